@@ -1,0 +1,189 @@
+"""The table and the verdict of a validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from conjmc.checks.alignment import AlignedVariable
+from conjmc.checks.convergence import measure_mixing
+from conjmc.checks.two_sample import DEPENDENCE_CHECKS, MARGINAL_CHECKS, Comparison
+
+type Verdict = Literal["agrees", "disagrees", "inconclusive"]
+
+CHECKS = (*MARGINAL_CHECKS, *DEPENDENCE_CHECKS)
+NOT_FINITE = "not_finite"
+# Looser than the usual 1.01 and 400, which the worst of many healthy elements misses by chance.
+# The tests already widen their standard errors for slow mixing.
+MAX_R_HAT = 1.05
+MIN_ESS = 200
+MAX_DIVERGENT_SHARE = 0.002
+ROWS_SHOWN = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ValidationReport:
+    """How a set of draws compares with PyMC's MCMC on the same model.
+
+    Attributes
+    ----------
+    verdict : {"agrees", "disagrees", "inconclusive"}
+        Inconclusive means that chains have not converged, so the comparison cannot be trusted.
+    reason : str
+        Why, in a sentence.
+    table : pandas.DataFrame
+        A row per element. Each check has a column of z scores, for the draws minus MCMC;
+        ``failed`` names the checks that the element fails.
+    critical_z : float
+        The size of z beyond which a check fails. It grows with the number of tests.
+    idata, mcmc_idata : xarray.DataTree
+        The draws that were checked, and the output of ``pm.sample``.
+    seconds : float or None
+        The time ``conjmc.sample`` took; None if the draws were given.
+    mcmc_seconds : float
+        The time ``pm.sample`` took, compilation included.
+    """
+
+    verdict: Verdict
+    reason: str
+    table: pd.DataFrame
+    critical_z: float
+    idata: xr.DataTree
+    mcmc_idata: xr.DataTree
+    seconds: float | None
+    mcmc_seconds: float
+
+    @property
+    def passed(self) -> bool:
+        """Whether the verdict is "agrees"."""
+        return self.verdict == "agrees"
+
+    def __repr__(self) -> str:
+        timing = f"MCMC took {self.mcmc_seconds:.3g} s"
+        if self.seconds is not None:
+            timing += f", conjmc {self.seconds:.3g} s"
+        lines = [f"Validation: {self.verdict}", self.reason, f"{timing}."]
+        if self.verdict == "disagrees":
+            failures = self.table[~self.table["passed"]]
+            worst_first = np.argsort(-failures[list(CHECKS)].abs().max(axis=1).to_numpy())
+            for label, row in failures.iloc[worst_first[:ROWS_SHOWN]].iterrows():
+                lines.append(f"  {label}: {_describe_failures(row)}")
+            if len(failures) > ROWS_SHOWN:
+                lines.append(f"  and {len(failures) - ROWS_SHOWN} more in .table")
+        return "\n".join(lines)
+
+
+def tabulate(variables: Sequence[AlignedVariable], comparison: Comparison) -> pd.DataFrame:
+    """Lay out a row per element: its medians, its worst z in each check, and its mixing."""
+    table = pd.concat([_summarise(variable) for variable in variables], ignore_index=True)
+    not_finite = table.pop(NOT_FINITE)
+    tests = _worst_tests(variables, comparison)
+    failed = (tests[list(CHECKS)].abs() > comparison.critical_z).assign(**{NOT_FINITE: not_finite})
+    return (
+        pd.concat([tests, table], axis=1)
+        .assign(
+            failed=[", ".join(failed.columns[row]) for row in failed.to_numpy()],
+            passed=~failed.any(axis=1),
+        )
+        .set_axis([label for variable in variables for label in variable.labels])
+    )
+
+
+def judge(
+    table: pd.DataFrame, mcmc_idata: xr.DataTree, free_variables: Sequence[AlignedVariable]
+) -> tuple[Verdict, str]:
+    """Reach a verdict, and give its reason."""
+    # No failing of MCMC would excuse these.
+    if broken := table["failed"].str.contains(NOT_FINITE).sum():
+        return "disagrees", f"{broken} of {len(table)} elements have NaN or infinite draws."
+    problems = [
+        *_mixing_problems(table["mcmc_ess"], table["mcmc_r_hat"]),
+        *_divergences(mcmc_idata),
+        *_stuck_variables(table, free_variables),
+    ]
+    if problems:
+        return "inconclusive", (
+            f"MCMC has not converged: {'; '.join(problems)}. "
+            "Try more `draws` or `tune`, or a higher `target_accept`."
+        )
+    if failures := (~table["passed"]).sum():
+        return "disagrees", f"{failures} of {len(table)} elements differ from MCMC."
+    # Draws that mix badly have standard errors wide enough to agree with anything.
+    if problems := _mixing_problems(table["ess"], table["r_hat"]):
+        return "inconclusive", (
+            f"The draws under test are too few or have not converged: {'; '.join(problems)}."
+        )
+    return "agrees", f"{len(table)} of {len(table)} elements match MCMC within Monte Carlo error."
+
+
+def _summarise(variable: AlignedVariable) -> pd.DataFrame:
+    columns = {}
+    finite = []
+    for prefix, draws in ("", variable.candidate), ("mcmc_", variable.reference):
+        mixing = measure_mixing(draws)
+        columns[f"{prefix}median"] = np.quantile(
+            draws.astype(float, copy=False), 0.5, axis=(1, 2), method="lower"
+        )
+        columns[f"{prefix}ess"] = mixing.ess
+        columns[f"{prefix}r_hat"] = mixing.r_hat
+        finite.append(np.isfinite(draws).all(axis=(1, 2)))
+    # A Deterministic may be undefined for some draws; then MCMC's has such values too.
+    return pd.DataFrame({**columns, NOT_FINITE: ~finite[0] & finite[1]})
+
+
+def _worst_tests(variables: Sequence[AlignedVariable], comparison: Comparison) -> pd.DataFrame:
+    """Find each element's largest z in each check, and the partner in its worst pair."""
+    labels = [label for variable in variables for label in variable.labels]
+    names = [variable.name for variable in variables for _ in variable.labels]
+    z = {check: np.full(len(labels), np.nan) for check in CHECKS}
+    partners = np.full(len(labels), "", dtype=object)
+    for outcome in sorted(comparison.outcomes, key=lambda outcome: abs(outcome.z)):
+        if outcome.partner is None:
+            z[outcome.check][outcome.elements] = outcome.z
+            continue
+        for own, other in (outcome.elements, outcome.partner), (outcome.partner, outcome.elements):
+            # One element at odds with a variable's average does not implicate all of its elements.
+            if len(own) == 1 or len(other) > 1:
+                z[outcome.check][own] = outcome.z
+                partners[own] = labels[other[0]] if len(other) == 1 else f"all of {names[other[0]]}"
+    return pd.DataFrame({**z, "partner": partners})
+
+
+def _mixing_problems(ess: "pd.Series[float]", r_hat: "pd.Series[float]") -> list[str]:
+    problems = []
+    if r_hat.max() > MAX_R_HAT:
+        problems.append(f"R-hat of {r_hat.idxmax()} is {r_hat.max():.3f}, above {MAX_R_HAT}")
+    if ess.min() < MIN_ESS:
+        problems.append(f"ESS of {ess.idxmin()} is {int(ess.min())}, below {MIN_ESS}")
+    return problems
+
+
+def _divergences(mcmc_idata: xr.DataTree) -> list[str]:
+    stats = mcmc_idata.children.get("sample_stats")
+    if stats is None or "diverging" not in stats:
+        return []
+    diverging = stats.dataset["diverging"].values
+    if diverging.mean() <= MAX_DIVERGENT_SHARE:
+        return []
+    return [f"{diverging.sum()} of {diverging.size} transitions diverged"]
+
+
+def _stuck_variables(table: pd.DataFrame, free_variables: Sequence[AlignedVariable]) -> list[str]:
+    """Catch what R-hat cannot: every chain started at one point and never left it."""
+    rows = {variable.name: table.loc[variable.labels] for variable in free_variables}
+    return [
+        f"{name} never moved"
+        for name, own in rows.items()
+        if own["mcmc_ess"].isna().all() and not own["passed"].all()
+    ]
+
+
+def _describe_failures(row: "pd.Series[float]") -> str:
+    failed = str(row["failed"]).split(", ")
+    text = ", ".join(
+        f"{check} (z = {row[check]:+.1f})" if check in CHECKS else check for check in failed
+    )
+    return f"{text} with {row['partner']}" if failed[-1] in DEPENDENCE_CHECKS else text

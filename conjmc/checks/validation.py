@@ -1,0 +1,143 @@
+"""`validate`: run both samplers and compare their draws."""
+
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from conjmc.checks.alignment import align, posterior_group
+from conjmc.checks.report import ValidationReport, judge, tabulate
+from conjmc.checks.two_sample import compare_samples
+
+SAMPLE_SIZE = {"draws": 2500, "chains": 4}
+# Above PyMC's 0.8, at which even well-behaved skewed posteriors see some divergences.
+TARGET_ACCEPT = 0.9
+NUTS_SETTINGS = {"step", "nuts", "nuts_sampler_kwargs", "target_accept"}
+DISPLAY_SETTINGS = ("progressbar", "quiet")
+
+
+def validate(
+    model: pm.Model | None = None,
+    *,
+    idata: xr.DataTree | None = None,
+    var_names: str | Iterable[str] | None = None,
+    random_seed: int | Sequence[int] | np.random.Generator | None = None,
+    **kwargs: Any,
+) -> ValidationReport:
+    """Compare conjmc's draws with PyMC's own MCMC on the untouched model.
+
+    Rank tests compare each element's location, spread and tails, and the dependence between
+    elements. Correct draws are said to disagree in at most 1% of runs, whatever the model's size.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default, the model on the context stack.
+    idata : xarray.DataTree, optional
+        Draws to check in place of those of ``conjmc.sample``. They are aligned with the model by
+        dim name and by label.
+    var_names : str or iterable of str, optional
+        The free variables and Deterministics to compare. By default all of them, except
+        Deterministics that `idata` lacks.
+    random_seed : int, sequence of int or numpy.random.Generator, optional
+        Seeds both samplers, with independent streams.
+    **kwargs
+        Passed to ``pm.sample``, which by default runs 4 chains of 2,500 draws.
+
+    Returns
+    -------
+    ValidationReport
+
+    Raises
+    ------
+    ValueError
+        If `var_names` are not the model's, or `idata` lacks a variable or has other shapes or
+        labels than the model.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     p = pm.Beta("p", 2, 5)
+    ...     y = pm.Binomial("y", 20, p, observed=7)
+    ...     report = validate(random_seed=1, progressbar=False)
+    >>> report.verdict
+    'agrees'
+    """
+    model = pm.modelcontext(model)
+    names = _names_to_compare(model, var_names, idata)
+    own_seed, mcmc_seed = np.random.default_rng(random_seed).integers(2**31, size=2).tolist()
+    shared = {"model": model, "var_names": None if var_names is None else names, **SAMPLE_SIZE}
+
+    seconds = None
+    if idata is None:
+        from conjmc.api import sample
+
+        display = {key: kwargs[key] for key in DISPLAY_SETTINGS if key in kwargs}
+        idata, seconds = _timed(sample, random_seed=own_seed, **shared, **display)
+    settings = shared | _mcmc_settings(model, kwargs)
+    mcmc_idata, mcmc_seconds = _timed(pm.sample, random_seed=mcmc_seed, **settings)
+
+    candidate, reference = posterior_group(idata), posterior_group(mcmc_idata)
+    aligned = (align(name, candidate[name], reference[name]) for name in names)
+    variables = [variable for variable in aligned if variable.labels]
+    if not variables:
+        raise ValueError(f"There is nothing to compare: {names} have no elements.")
+    comparison = compare_samples(
+        [variable.candidate for variable in variables],
+        [variable.reference for variable in variables],
+    )
+    table = tabulate(variables, comparison)
+    free = [variable for variable in variables if model[variable.name] in model.free_RVs]
+    verdict, reason = judge(table, mcmc_idata, free)
+    return ValidationReport(
+        verdict=verdict,
+        reason=reason,
+        table=table,
+        critical_z=comparison.critical_z,
+        idata=idata,
+        mcmc_idata=mcmc_idata,
+        seconds=seconds,
+        mcmc_seconds=mcmc_seconds,
+    )
+
+
+def _names_to_compare(
+    model: pm.Model, var_names: str | Iterable[str] | None, idata: xr.DataTree | None
+) -> list[str]:
+    """Resolve `var_names`, and refuse bad ones before any time is spent on sampling."""
+    free = [variable.name for variable in model.free_RVs]
+    known = free + [variable.name for variable in model.deterministics]
+    available = set(known if idata is None else posterior_group(idata).data_vars)
+    if var_names is None:
+        names = [name for name in known if name in available or name in free]
+    else:
+        names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"`var_names` {unknown} are not among the model's free variables and "
+            f"Deterministics, {known}."
+        )
+    if missing := [name for name in names if name not in available]:
+        raise ValueError(
+            f"The posterior in `idata` lacks {missing}. Use `var_names` to compare the rest."
+        )
+    if not names:
+        raise ValueError("There is nothing to compare: no variable is selected.")
+    return names
+
+
+def _mcmc_settings(model: pm.Model, kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"compute_convergence_checks": False}  # the report has its own
+    # pm.sample rejects a NUTS setting when no variable gets NUTS.
+    if not model.discrete_value_vars and not NUTS_SETTINGS & kwargs.keys():
+        defaults["target_accept"] = TARGET_ACCEPT
+    return defaults | kwargs
+
+
+def _timed(sampler: Callable[..., xr.DataTree], **settings: Any) -> tuple[xr.DataTree, float]:
+    start = perf_counter()
+    idata = sampler(**settings)
+    return idata, perf_counter() - start

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy  # loads scipy.special on first use; `import pymc` does not load it
 
 from conjmc.checks.convergence import Vector, effective_size
 from conjmc.checks.pairs import build_features, centred, choose_pairs, unit_rows
@@ -63,7 +63,7 @@ class Comparison:
     @property
     def critical_z(self) -> float:
         """The size of z at which a test fails: Bonferroni's, as the tests are dependent."""
-        return float(-special.ndtri(FAMILY_LEVEL / 2 / len(self.outcomes)))
+        return float(-scipy.special.ndtri(FAMILY_LEVEL / 2 / len(self.outcomes)))
 
 
 def compare_samples(candidate: Sequence[Draws], reference: Sequence[Draws]) -> Comparison:
@@ -113,8 +113,8 @@ def _welch_z(candidate: _MeanScore, reference: _MeanScore) -> Vector:
         for error, side in zip(errors, sides, strict=True)
     )
     t = (candidate.mean - reference.mean) / np.sqrt(total)
-    tail = np.maximum(special.stdtr(freedom, -np.abs(t)), np.finfo(float).tiny)
-    z: Vector = np.copysign(special.ndtri(tail), t)
+    tail = np.maximum(scipy.special.stdtr(freedom, -np.abs(t)), np.finfo(float).tiny)
+    z: Vector = np.copysign(scipy.special.ndtri(tail), t)
     return z
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from conjmc.api import sample
 from conjmc.checks.alignment import align, posterior_group
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
@@ -73,8 +74,6 @@ def validate(
 
     seconds = None
     if idata is None:
-        from conjmc.api import sample
-
         display = {key: kwargs[key] for key in DISPLAY_SETTINGS if key in kwargs}
         idata, seconds = _timed(sample, random_seed=own_seed, **shared, **display)
     settings = shared | _mcmc_settings(model, kwargs)

@@ -1,0 +1,1 @@
+"""Conjugate priors and the likelihoods that update them. Arrays in, arrays out."""

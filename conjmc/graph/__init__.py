@@ -1,0 +1,1 @@
+"""The only code that knows PyMC's and PyTensor's ops."""

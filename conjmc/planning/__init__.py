@@ -1,0 +1,1 @@
+"""Decides what is integrated out, does it, and checks the result against PyMC."""

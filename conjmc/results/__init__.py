@@ -1,0 +1,1 @@
+"""What users get back: draws as a DataTree, and the `Posterior`."""

@@ -1,0 +1,1 @@
+"""What runs on the part of a model that is left."""

@@ -1,0 +1,42 @@
+"""Array types, and helpers that keep broadcast arrays from being copied."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+type Array = NDArray[Any]
+type Shape = tuple[int, ...]
+type Sparse = Any  # a scipy.sparse.csr_array; SciPy ships no types
+
+
+def compact(array: ArrayLike) -> Array:
+    """Undo broadcasting: axes that only repeat one value get length 1."""
+    array = np.asarray(array)
+    return array[(*(slice(0, 1) if step == 0 else slice(None) for step in array.strides), ...)]
+
+
+def flatten(array: ArrayLike, shape: Shape) -> Array:
+    """Broadcast to `shape` and ravel. A single value stays a view."""
+    return np.broadcast_to(array, shape).reshape(-1)
+
+
+def total(array: ArrayLike, shape: Shape) -> float:
+    """Sum an array as if it had been broadcast to `shape`."""
+    array = compact(array)
+    size = np.prod(shape, dtype=float)
+    return float(array.sum() * (size / array.size)) if size else 0.0
+
+
+def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> Array:
+    """Add up `weights` by `index`, both broadcast to `shape`."""
+    index, weights = compact(np.broadcast_to(index, shape)), np.broadcast_to(weights, shape)
+    if weights.size == 0:
+        return np.zeros(length)
+    if compact(weights).size == 1:
+        scale = float(weights.flat[0]) * weights.size / index.size
+        return scale * np.bincount(index.ravel(), minlength=length)
+    repeated = tuple(axis for axis, n in enumerate(shape) if index.shape[axis] != n)
+    if repeated:
+        weights = weights.sum(repeated, keepdims=True, dtype=float)
+    return np.bincount(index.ravel(), weights.ravel(), minlength=length)

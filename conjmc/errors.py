@@ -1,0 +1,35 @@
+"""Why a model has no closed form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class NotConjugateError(ValueError):
+    """The model cannot take the route that was asked for."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """What keeps some variables from being integrated out, and the nearest way round it."""
+
+    variables: frozenset[str]
+    reason: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.remedy}".strip()
+
+
+class Refused(Exception):
+    """Carries a `Refusal` up to the planner."""
+
+    def __init__(self, variables: Iterable[str], reason: str, remedy: str = "") -> None:
+        self.refusal = Refusal(frozenset(variables), reason, remedy)
+        super().__init__(str(self.refusal))
+
+
+def quoted(names: Iterable[str], most: int = 6) -> str:
+    """List names for a message."""
+    names = sorted(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"`{name}`" for name in names[:most]) + rest

@@ -1,0 +1,73 @@
+"""What every conjugate family provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+
+from conjmc.arrays import Array
+
+type Frozen = Any  # a frozen SciPy distribution, or something used like one
+
+TINY = np.finfo(float).tiny
+
+
+class Accepts(IntEnum):
+    """The likelihood terms that a variable x can absorb."""
+
+    NOTHING = 0
+    PROBABILITY = 1  # log x and log(1 - x)
+    SIMPLEX = 2  # log x
+    RATE = 3  # log x and x
+    SCALE = 4  # log x and 1 / x
+    MATRIX = 5  # log det x and x
+
+
+@dataclass(frozen=True)
+class Message:
+    """The log likelihood `log * log(u) + log_complement * log(1 - u) - decay * u`, elementwise.
+
+    u is the variable, or its reciprocal for an inverse Gamma. For a matrix, the first entry of
+    `log` multiplies the log determinant.
+    """
+
+    log: Array
+    log_complement: Array
+    decay: Array
+
+
+class Family(ABC):
+    """Independent distributions of one family, with the shape of a variable."""
+
+    @property
+    @abstractmethod
+    def accepts(self) -> Accepts: ...
+
+    @abstractmethod
+    def update(self, message: Message) -> Self: ...
+
+    @abstractmethod
+    def is_proper(self) -> bool: ...
+
+    @abstractmethod
+    def log_normalizer(self) -> Array:
+        """The log of the kernel's integral."""
+
+    @abstractmethod
+    def log_kernel(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, count: int) -> Array: ...
+
+    @abstractmethod
+    def tempered(self) -> Self:
+        """A neighbour whose draws stay clear of the edge of the support."""
+
+    @abstractmethod
+    def marginals(self) -> Frozen: ...
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """The family's name and hyperparameters, as PyMC spells them."""

@@ -1,0 +1,47 @@
+"""The Beta family."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array
+from conjmc.families.base import Accepts, Family, Frozen, Message
+
+
+@dataclass(frozen=True)
+class Beta(Family):
+    """Density proportional to x**(alpha - 1) * (1 - x)**(beta - 1)."""
+
+    alpha: Array
+    beta: Array
+
+    @property
+    def accepts(self) -> Accepts:
+        return Accepts.PROBABILITY
+
+    def update(self, message: Message) -> "Beta":
+        return Beta(self.alpha + message.log, self.beta + message.log_complement)
+
+    def is_proper(self) -> bool:
+        return bool(np.all(self.alpha > 0) and np.all(self.beta > 0))
+
+    def log_normalizer(self) -> Array:
+        return np.asarray(scipy.special.betaln(self.alpha, self.beta))
+
+    def log_kernel(self, x: Array) -> Array:
+        return np.asarray((self.alpha - 1) * np.log(x) + (self.beta - 1) * np.log1p(-x))
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        return rng.beta(self.alpha, self.beta, (count, *self.alpha.shape))
+
+    def tempered(self) -> "Beta":
+        floor = 1 + 1e-6 * (self.alpha + self.beta)  # 1 - x must keep its digits
+        return Beta(self.alpha + floor, self.beta + floor)
+
+    def marginals(self) -> Frozen:
+        return scipy.stats.beta(self.alpha, self.beta)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"family": "Beta", "alpha": self.alpha, "beta": self.beta}

@@ -1,0 +1,182 @@
+"""Marginal and predictive distributions that SciPy lacks, in SciPy's interface.
+
+This module loads `scipy.stats`, which is slow, so it is imported on first use.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import integrate, special, stats
+from scipy.optimize import elementwise
+
+from conjmc.arrays import Array
+
+
+def _if_exists(exists: Array, value: Array, otherwise: float = np.inf) -> Array:
+    return np.where(exists, value, otherwise)
+
+
+class _HalfT(stats.rv_continuous):
+    def _logpdf(self, x: Array, df: Array) -> Any:
+        return np.log(2) + stats.t.logpdf(x, df)
+
+    def _pdf(self, x: Array, df: Array) -> Any:
+        return np.exp(self._logpdf(x, df))
+
+    def _cdf(self, x: Array, df: Array) -> Any:
+        return special.betainc(0.5, df / 2, x**2 / (df + x**2))
+
+    def _ppf(self, q: Array, df: Array) -> Any:
+        return stats.t.isf((1 - q) / 2, df)
+
+    def _stats(self, df: Array) -> Any:
+        with np.errstate(all="ignore"):
+            mean = _if_exists(df > 1, 2 * np.sqrt(df) / ((df - 1) * special.beta(0.5, df / 2)))
+            return mean, _if_exists(df > 2, df / (df - 2) - mean**2), None, None
+
+
+class _LogT(stats.rv_continuous):
+    """exp(s * T) for a Student-t T; log-normal where df is infinite."""
+
+    def _logpdf(self, x: Array, df: Array, s: Array) -> Any:
+        return stats.t.logpdf(np.log(x), df, scale=s) - np.log(x)
+
+    def _pdf(self, x: Array, df: Array, s: Array) -> Any:
+        return np.exp(self._logpdf(x, df, s))
+
+    def _cdf(self, x: Array, df: Array, s: Array) -> Any:
+        return stats.t.cdf(np.log(x), df, scale=s)
+
+    def _ppf(self, q: Array, df: Array, s: Array) -> Any:
+        return np.exp(stats.t.ppf(q, df, scale=s))
+
+    def _stats(self, df: Array, s: Array) -> Any:
+        mean, variance = stats.lognorm.stats(s)
+        return _if_exists(np.isinf(df), mean), _if_exists(np.isinf(df), variance), None, None
+
+    _support_mask = stats.rv_continuous._open_support_mask
+
+
+class _DoubleLomax(stats.rv_continuous):
+    def _logpdf(self, x: Array, c: Array) -> Any:
+        return np.log(c / 2) - (c + 1) * np.log1p(np.abs(x))
+
+    def _pdf(self, x: Array, c: Array) -> Any:
+        return np.exp(self._logpdf(x, c))
+
+    def _cdf(self, x: Array, c: Array) -> Any:
+        tail = stats.lomax.sf(np.abs(x), c) / 2
+        return np.where(x < 0, tail, 1 - tail)
+
+    def _ppf(self, q: Array, c: Array) -> Any:
+        return np.sign(q - 0.5) * stats.lomax.isf(2 * np.minimum(q, 1 - q), c)
+
+    def _stats(self, c: Array) -> Any:
+        with np.errstate(all="ignore"):
+            variance = _if_exists(c > 2, 2 / ((c - 1) * (c - 2)))
+        return _if_exists(c > 1, np.zeros_like(c), np.nan), variance, None, None
+
+
+class _LogLomax(stats.rv_continuous):
+    """exp(b * L) for a Lomax L. It has no moments."""
+
+    def _logpdf(self, x: Array, c: Array, b: Array) -> Any:
+        return stats.lomax.logpdf(np.log(x), c, scale=b) - np.log(x)
+
+    def _pdf(self, x: Array, c: Array, b: Array) -> Any:
+        return np.exp(self._logpdf(x, c, b))
+
+    def _cdf(self, x: Array, c: Array, b: Array) -> Any:
+        return stats.lomax.cdf(np.log(x), c, scale=b)
+
+    def _ppf(self, q: Array, c: Array, b: Array) -> Any:
+        return np.exp(stats.lomax.ppf(q, c, scale=b))
+
+    def _stats(self, c: Array, b: Array) -> Any:
+        return np.inf * c, np.inf * c, None, None
+
+
+class _WeibullGamma(type(stats.burr12)):  # type: ignore[misc]
+    """SciPy's Burr XII, whose missing moments are infinite rather than NaN."""
+
+    def _stats(self, c: Array, d: Array) -> Any:
+        with np.errstate(all="ignore"):
+            mean, square = (d * special.beta(d - n / c, 1 + n / c) for n in (1, 2))
+        return _if_exists(c * d > 1, mean), _if_exists(c * d > 2, square - mean**2), None, None
+
+
+class _BetaNegativeBinomial(type(stats.betanbinom)):  # type: ignore[misc]
+    """SciPy's, for any positive n."""
+
+    def _argcheck(self, n: Array, a: Array, b: Array) -> Any:
+        return (n > 0) & (a > 0) & (b > 0)
+
+
+class _WishartEntry(stats.rv_continuous):
+    """The sum of nu products of two standard normals with correlation rho.
+
+    It is `(1 + rho) / 2 * A - (1 - rho) / 2 * B` for independent chi-squared A and B. The one
+    with the smaller weight is integrated over.
+    """
+
+    def _argcheck(self, nu: Array, rho: Array) -> Any:
+        return (nu > 0) & (np.abs(rho) <= 1)
+
+    def _get_support(self, nu: Array, rho: Array) -> Any:
+        return np.where(rho == 1, 0.0, -np.inf), np.inf
+
+    def _average(self, function: Any, x: Array, nu: Array, rho: Array) -> Array:
+        """E function((x + small * B) / large), over the B for which the argument is positive."""
+        x, nu, rho = np.broadcast_arrays(np.where(rho < 0, -x, x), nu, np.abs(rho))
+        large, small = (1 + rho) / 2, (1 - rho) / 2
+        with np.errstate(all="ignore"):
+            kink = np.where(x < 0, -x / small, 0)
+        start = np.maximum(kink, stats.chi2.ppf(1e-17, nu))
+        stop = stats.chi2.isf(1e-17, nu) + np.maximum(kink - nu, 0)
+
+        def integrand(b: Array, x: Array, nu: Array, large: Array, small: Array) -> Any:
+            return _chi2_pdf(nu, b) * function(nu, np.maximum((x + small * b) / large, 0))
+
+        result = np.array(function(nu, np.maximum(x, 0)))
+        mixed = small > 0
+        arguments = tuple(values[mixed] for values in (x, nu, large, small))
+        result[mixed] = integrate.tanhsinh(
+            integrand, start[mixed], stop[mixed], args=arguments, minlevel=4, rtol=1e-10
+        ).integral
+        return result
+
+    def _pdf(self, x: Array, nu: Array, rho: Array) -> Any:
+        return self._average(_chi2_pdf, x, nu, rho) * 2 / (1 + np.abs(rho))
+
+    def _cdf(self, x: Array, nu: Array, rho: Array) -> Any:
+        mass = self._average(special.chdtr, x, nu, rho)
+        return np.where(rho < 0, 1 - mass, mass)
+
+    def _ppf(self, q: Array, nu: Array, rho: Array) -> Any:
+        def gap(x: Array, q: Array, nu: Array, rho: Array) -> Any:
+            return self._cdf(x, nu, rho) - q
+
+        mean, variance = self._stats(nu, rho)[:2]
+        # Cantelli's inequality brackets every quantile.
+        bracket = mean - np.sqrt(variance * (1 - q) / q), mean + np.sqrt(variance * q / (1 - q))
+        return elementwise.find_root(gap, bracket, args=(q, nu, rho), tolerances={"xrtol": 1e-10}).x
+
+    def _stats(self, nu: Array, rho: Array) -> Any:
+        return nu * rho, nu * (1 + rho**2), None, None
+
+    def _rvs(self, nu: Array, rho: Array, size: Any = None, random_state: Any = None) -> Any:
+        first, second = (random_state.chisquare(nu, size) for _ in range(2))
+        return ((1 + rho) * first - (1 - rho) * second) / 2
+
+
+def _chi2_pdf(nu: Array, x: Array) -> Any:
+    return np.exp(special.xlogy(nu / 2 - 1, x / 2) - x / 2 - special.gammaln(nu / 2)) / 2
+
+
+half_t = _HalfT(a=0, name="half_t")
+log_t = _LogT(a=0, name="log_t")
+double_lomax = _DoubleLomax(name="double_lomax")
+log_lomax = _LogLomax(a=1, name="log_lomax")
+weibull_gamma = _WeibullGamma(a=0, name="burr12")
+beta_negative_binomial = _BetaNegativeBinomial(name="betanbinom")
+wishart_entry = _WishartEntry(name="wishart_entry")

@@ -1,0 +1,69 @@
+"""SciPy's version of each scalar distribution, for known parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array, Shape
+from conjmc.families.base import Frozen
+from conjmc.families.vectors import Categorical
+
+FIXED: dict[str, Callable[..., Frozen]] = {
+    "Bernoulli": lambda p: scipy.stats.bernoulli(p),
+    "Beta": lambda alpha, beta: scipy.stats.beta(alpha, beta),
+    "Binomial": lambda n, p: scipy.stats.binom(n, p),
+    "Categorical": Categorical,
+    "Cauchy": lambda alpha, beta: scipy.stats.cauchy(alpha, beta),
+    "DiscreteUniform": lambda lower, upper: scipy.stats.randint(lower, upper + 1),
+    "Exponential": lambda scale: scipy.stats.expon(scale=scale),
+    "Gamma": lambda alpha, scale: scipy.stats.gamma(alpha, scale=scale),
+    "Geometric": lambda p: scipy.stats.geom(p),
+    "HalfCauchy": lambda beta: scipy.stats.halfcauchy(scale=beta),
+    "HalfNormal": lambda loc, sigma: scipy.stats.halfnorm(loc, sigma),
+    "InverseGamma": lambda alpha, beta: scipy.stats.invgamma(alpha, scale=beta),
+    "Laplace": lambda mu, b: scipy.stats.laplace(mu, b),
+    "Multinomial": lambda n, p: scipy.stats.multinomial(n.astype(int), p),
+    "NegativeBinomial": lambda n, p: scipy.stats.nbinom(n, p),
+    "Pareto": lambda alpha, m: scipy.stats.pareto(alpha, scale=m),
+    "Poisson": lambda mu: scipy.stats.poisson(mu),
+    "StudentT": lambda nu, mu, sigma: scipy.stats.t(nu, mu, sigma),
+    "Uniform": lambda lower, upper: scipy.stats.uniform(lower, upper - lower),
+    "Weibull": lambda alpha, beta: scipy.stats.weibull_min(alpha, scale=beta),
+}
+
+
+@dataclass(frozen=True)
+class Piecewise:
+    """`chosen` where `mask` holds and `other` elsewhere. All three have one shape."""
+
+    mask: Array
+    chosen: Frozen
+    other: Frozen
+
+    def __getattr__(self, method: str) -> Callable[..., Array]:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        chosen, other = getattr(self.chosen, method), getattr(self.other, method)
+        return lambda *args, **kwargs: np.where(
+            self.mask, chosen(*args, **kwargs), other(*args, **kwargs)
+        )
+
+
+def reshaped(frozen: Frozen, move: Callable[[Array], Array], shape: Shape) -> Frozen:
+    """Broadcast an elementwise distribution to `shape`, then `move` its elements."""
+
+    def moved(values: Any) -> Array:
+        return np.array(move(np.broadcast_to(values, shape)))
+
+    if isinstance(frozen, Piecewise):
+        return Piecewise(
+            moved(frozen.mask),
+            reshaped(frozen.chosen, move, shape),
+            reshaped(frozen.other, move, shape),
+        )
+    if isinstance(frozen, Categorical):
+        return Categorical(np.stack([moved(p) for p in np.moveaxis(frozen.p, -1, 0)], axis=-1))
+    return frozen.dist(*map(moved, frozen.args), **{k: moved(v) for k, v in frozen.kwds.items()})

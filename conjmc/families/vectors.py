@@ -1,0 +1,149 @@
+"""Distributions with vector parameters, batched over leading axes as SciPy's are not.
+
+`size` in `rvs` is the shape of the batch of draws, and must end with the distribution's own.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from conjmc.arrays import Array, Shape
+from conjmc.families.base import Frozen
+from conjmc.families.dirichlet import Dirichlet
+
+
+def _batch(size: int | Shape | None, own: Shape) -> Shape:
+    return own if size is None else np.broadcast_shapes(size, own)
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One of 0 ... K - 1, with probabilities `p` along the last axis."""
+
+    p: Array
+
+    def mean(self) -> Array:
+        return np.asarray(self.p @ np.arange(self.p.shape[-1]))
+
+    def var(self) -> Array:
+        return np.asarray(
+            (self.p * (np.arange(self.p.shape[-1]) - self.mean()[..., None]) ** 2).sum(-1)
+        )
+
+    def std(self) -> Array:
+        return np.asarray(np.sqrt(self.var()))
+
+    def pmf(self, k: ArrayLike) -> Array:
+        return np.asarray(
+            np.vecdot(self.p, np.asarray(k)[..., None] == np.arange(self.p.shape[-1]))
+        )
+
+    def logpmf(self, k: ArrayLike) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(self.pmf(k)))
+
+    def cdf(self, k: ArrayLike) -> Array:
+        return np.asarray(
+            np.vecdot(self.p, np.asarray(k)[..., None] >= np.arange(self.p.shape[-1]))
+        )
+
+    def ppf(self, q: ArrayLike) -> Array:
+        return np.asarray((self.p.cumsum(-1)[..., :-1] < np.asarray(q)[..., None]).sum(-1))
+
+    def interval(self, confidence: float) -> tuple[Array, Array]:
+        return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
+
+    def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
+        return self.ppf(np.random.default_rng(random_state).random(_batch(size, self.p.shape[:-1])))
+
+
+@dataclass(frozen=True)
+class DirichletMultinomial:
+    """Counts of `n` trials whose probabilities follow Dirichlet(`a`)."""
+
+    a: Array
+    n: Array
+
+    def marginals(self) -> Frozen:
+        return scipy.stats.betabinom(
+            self.n[..., None], self.a, self.a.sum(-1, keepdims=True) - self.a
+        )
+
+    def mean(self) -> Array:
+        return np.asarray(self.marginals().mean())
+
+    def var(self) -> Array:
+        return np.asarray(self.marginals().var())
+
+    def std(self) -> Array:
+        return np.asarray(self.marginals().std())
+
+    def logpmf(self, counts: ArrayLike) -> Array:
+        counts, gammaln = np.asarray(counts), scipy.special.gammaln
+        orderings = gammaln(self.n + 1) - gammaln(counts + 1).sum(-1)
+        gain = Dirichlet(self.a + counts).log_normalizer() - Dirichlet(self.a).log_normalizer()
+        possible = (counts.sum(-1) == self.n) & np.all((counts >= 0) & (counts % 1 == 0), axis=-1)
+        return np.where(possible, orderings + gain, -np.inf)
+
+    def pmf(self, counts: ArrayLike) -> Array:
+        return np.asarray(np.exp(self.logpmf(counts)))
+
+    def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
+        rng = np.random.default_rng(random_state)
+        batch = _batch(size, np.broadcast_shapes(self.n.shape, self.a.shape[:-1]))
+        p = Dirichlet(np.broadcast_to(self.a, batch + self.a.shape[-1:])).draw(rng, 1)[0]
+        return rng.multinomial(self.n.astype(np.int64), p)
+
+
+@dataclass(frozen=True)
+class MultivariateT:
+    """A multivariate t; a multivariate normal where `df` is infinite."""
+
+    loc: Array
+    shape: Array
+    df: Array
+
+    def marginals(self) -> Frozen:
+        spread = np.sqrt(np.diagonal(self.shape, axis1=-2, axis2=-1))
+        return student_t(self.df[..., None], self.loc, spread)
+
+    def mean(self) -> Array:
+        return np.asarray(self.marginals().mean())
+
+    def var(self) -> Array:
+        return np.asarray(self.marginals().var())
+
+    def std(self) -> Array:
+        return np.asarray(self.marginals().std())
+
+    def logpdf(self, x: ArrayLike) -> Array:
+        width, root, df = self.loc.shape[-1], np.linalg.cholesky(self.shape), self.df
+        distance = (np.matvec(np.linalg.inv(root), np.asarray(x) - self.loc) ** 2).sum(-1)
+        log_det = np.log(np.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
+        with np.errstate(invalid="ignore"):
+            gammas = scipy.special.gammaln(width / 2) - scipy.special.betaln(df / 2, width / 2)
+            heavy = gammas - width / 2 * np.log(df / 2) - (df + width) / 2 * np.log1p(distance / df)
+        kernel = np.where(np.isinf(df), -distance / 2, heavy)
+        return np.asarray(kernel - log_det - width / 2 * np.log(2 * np.pi))
+
+    def pdf(self, x: ArrayLike) -> Array:
+        return np.asarray(np.exp(self.logpdf(x)))
+
+    def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
+        rng, light = np.random.default_rng(random_state), np.isinf(self.df)
+        batch = _batch(size, np.broadcast_shapes(self.loc.shape[:-1], self.shape.shape[:-2]))
+        noise = np.matvec(
+            np.linalg.cholesky(self.shape), rng.standard_normal((*batch, self.loc.shape[-1]))
+        )
+        df = np.where(light, 1, self.df)
+        stretch = np.where(light, 1, np.sqrt(df / rng.chisquare(df, batch)))
+        return np.asarray(self.loc + noise * stretch[..., None])
+
+
+def student_t(df: Array, loc: Array, scale: Array) -> Frozen:
+    """SciPy's t, or its normal if every `df` is infinite."""
+    df, loc, scale = np.broadcast_arrays(df, loc, scale)
+    return scipy.stats.norm(loc, scale) if np.isinf(df).all() else scipy.stats.t(df, loc, scale)

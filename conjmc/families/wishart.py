@@ -1,0 +1,76 @@
+"""The Wishart family."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array
+from conjmc.families.base import TINY, Accepts, Family, Frozen, Message
+
+
+@dataclass(frozen=True)
+class Wishart(Family):
+    """Density proportional to det(x)**((nu - D - 1) / 2) * exp(-trace(scatter @ x) / 2).
+
+    `scatter` is the inverse of PyMC's V.
+    """
+
+    nu: Array
+    scatter: Array
+
+    @property
+    def accepts(self) -> Accepts:
+        return Accepts.MATRIX
+
+    @property
+    def width(self) -> int:
+        return int(self.scatter.shape[-1])
+
+    def update(self, message: Message) -> "Wishart":
+        return Wishart(self.nu + 2 * message.log[..., 0, 0], self.scatter + 2 * message.decay)
+
+    def is_proper(self) -> bool:
+        return bool(np.all(self.nu > self.width - 1))
+
+    def log_normalizer(self) -> Array:
+        log_det = self.width * np.log(2) - np.linalg.slogdet(self.scatter).logabsdet
+        return np.asarray(
+            self.nu / 2 * log_det + scipy.special.multigammaln(self.nu / 2, self.width)
+        )
+
+    def log_kernel(self, x: Array) -> Array:
+        log_det, trace = np.linalg.slogdet(x).logabsdet, (self.scatter * x).sum((-2, -1))
+        return np.asarray(((self.nu - self.width - 1) * log_det - trace) / 2)
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        # Bartlett's decomposition.
+        shape, steps = (count, *self.scatter.shape), np.arange(self.width)
+        triangle = np.tril(rng.standard_normal(shape), -1)
+        squares = rng.chisquare(self.nu[..., None] - steps, shape[:-1])
+        triangle[..., steps, steps] = np.sqrt(np.maximum(squares, TINY))
+        root = self._scale_root() @ triangle
+        return np.asarray(root @ root.mT)
+
+    def tempered(self) -> "Wishart":
+        return Wishart(self.nu + self.width + 2, self.scatter)
+
+    def scale(self) -> Array:
+        root = self._scale_root()
+        return np.asarray(root @ root.mT)
+
+    def _scale_root(self) -> Array:
+        return np.linalg.inv(np.linalg.cholesky(self.scatter)).mT
+
+    def marginals(self) -> Frozen:
+        from conjmc.families.extra import wishart_entry
+
+        scale = self.scale()
+        spread = np.sqrt(np.diagonal(scale, axis1=-2, axis2=-1))
+        product = spread[..., :, None] * spread[..., None, :]
+        correlation = np.where(np.eye(self.width, dtype=bool), 1, scale / product)
+        return wishart_entry(self.nu[..., None, None], correlation, scale=product)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"family": "Wishart", "nu": self.nu, "V": self.scale()}

@@ -1,0 +1,1 @@
+"""How an expression depends on the variables that are integrated out. Arrays only."""

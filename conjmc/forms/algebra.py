@@ -1,0 +1,163 @@
+"""Arithmetic on any mix of constants and forms. What has no known form raises `Unsupported`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from conjmc.arrays import Array, Shape
+from conjmc.forms import affine, matrices, monomial
+from conjmc.forms.affine import Affine
+from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.monomial import Monomial, Ratio
+
+type Value = Any  # a Form or a constant
+
+
+def shape_of(value: Value) -> Shape:
+    return value.shape if isinstance(value, Form) else np.shape(value)
+
+
+def rearranged(value: Value, move: Callable[[Array], Array]) -> Value:
+    if isinstance(value, Opaque):
+        return Opaque(value.names, value.through, move(np.broadcast_to(False, value.shape)).shape)
+    return value.rearranged(move) if isinstance(value, Affine | Monomial | Ratio) else move(value)
+
+
+def broadcast(value: Value, shape: Shape) -> Value:
+    return rearranged(value, lambda x: np.broadcast_to(x, shape))
+
+
+def gather(values: Sequence[Value], places: Array) -> Value:
+    """Index the values, ravelled end to end."""
+    joined: Value
+    if not any(isinstance(value, Form) for value in values):
+        joined = np.concatenate([np.ravel(value) for value in values])
+    elif _any_affine(*values):
+        joined = affine.concatenate([as_affine(value) for value in values])
+    else:
+        joined = monomial.concatenate([as_monomial(value) for value in values])
+    return rearranged(joined, lambda x: x[places])
+
+
+def as_affine(value: Value) -> Affine:
+    if isinstance(value, Form) and not isinstance(value, Affine):
+        raise Unsupported
+    return value if isinstance(value, Affine) else Affine.constant(value)
+
+
+def as_monomial(value: Value) -> Monomial:
+    if isinstance(value, Form) and not isinstance(value, Monomial):
+        raise Unsupported
+    return value if isinstance(value, Monomial) else Monomial.constant(value)
+
+
+def simplified(value: Value) -> Value:
+    """A form in which no variable is left becomes a constant."""
+    if isinstance(value, Monomial) and not value.live.any():
+        return np.broadcast_to(value.offset, value.shape)
+    return value
+
+
+def add(left: Value, right: Value) -> Value:
+    if _any_affine(left, right):
+        return affine.add(as_affine(left), as_affine(right))
+    if _is_logged(left) or _is_logged(right):
+        return log(multiply(exp(left), exp(right)))
+    if isinstance(left, Ratio) or isinstance(right, Ratio):
+        (a, b), (c, d) = _fraction(left), _fraction(right)
+        above = monomial.add(monomial.multiply(a, d), monomial.multiply(c, b))
+        return monomial.divide(above, monomial.multiply(b, d))
+    return monomial.add(as_monomial(left), as_monomial(right))
+
+
+def negative(value: Value) -> Value:
+    return multiply(value, -1.0) if isinstance(value, Form) else -np.asarray(value, dtype=float)
+
+
+def multiply(left: Value, right: Value) -> Value:
+    if not isinstance(left, Form):
+        left, right = right, left
+    if not isinstance(left, Form):
+        return np.multiply(left, right, dtype=float)
+    if isinstance(left, Affine) and not isinstance(right, Form):
+        return affine.scale(left, np.asarray(right, dtype=float))
+    if _is_logged(left) and not isinstance(right, Form):
+        return log(power(exp(left), right))
+    if isinstance(left, Ratio) or isinstance(right, Ratio):
+        (a, b), (c, d) = _fraction(left), _fraction(right)
+        return monomial.divide(monomial.multiply(a, c), monomial.multiply(b, d))
+    return monomial.multiply(as_monomial(left), as_monomial(right))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    if isinstance(exponent, Form):
+        raise Unsupported
+    if not isinstance(base, Form):
+        return np.float_power(base, exponent)
+    if np.all(exponent == 1):
+        return multiply(base, exponent)
+    above, below = _fraction(base)
+    if np.all(exponent == -1):
+        return monomial.divide(monomial.multiply(below, as_monomial(-exponent)), above)
+    return monomial.divide(monomial.raise_to(above, exponent), monomial.raise_to(below, exponent))
+
+
+def divide(above: Value, below: Value) -> Value:
+    return multiply(above, power(below, -1.0))
+
+
+def log(value: Value) -> Value:
+    return Ratio(*_fraction(value), logged=True)
+
+
+def exp(value: Value) -> Value:
+    if not isinstance(value, Form):
+        return np.exp(np.asarray(value, dtype=float))
+    if not (isinstance(value, Ratio) and value.logged):
+        raise Unsupported
+    return monomial.divide(value.above, value.below)
+
+
+def sigmoid(value: Value) -> Value:
+    above, below = _fraction(exp(value))
+    return monomial.divide(above, monomial.add(above, below))
+
+
+def total(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
+    shape = shape_of(value)
+    kept = [length for axis, length in enumerate(shape) if axis not in axes]
+    terms = math.prod(shape[axis] for axis in axes)
+    last = range(-len(axes), 0)
+    value = rearranged(value, lambda x: np.moveaxis(x, axes, last).reshape(*kept, terms))
+    if isinstance(value, Affine):
+        return affine.contract(value, np.ones(1))
+    return monomial.sum_last(as_monomial(value), generic_points)
+
+
+def matmul(left: Value, right: Value, generic_points: Array) -> Value:
+    if shape_of(left)[-1] != shape_of(right)[-2]:
+        raise ValueError(f"shapes {shape_of(left)} and {shape_of(right)} do not match")
+    if not _any_affine(left, right):
+        return matrices.matmul(as_monomial(left), as_monomial(right), generic_points)
+    rows = rearranged(left, lambda x: x[..., :, None, :])
+    columns = rearranged(right, lambda x: x.mT[..., None, :, :])
+    form, weights = (rows, columns) if isinstance(left, Affine) else (columns, rows)
+    if isinstance(weights, Form):
+        raise Unsupported("a product")
+    return affine.contract(form, weights)
+
+
+def _any_affine(*values: Value) -> bool:
+    return any(isinstance(value, Affine) for value in values)
+
+
+def _is_logged(value: Value) -> bool:
+    return isinstance(value, Ratio) and value.logged
+
+
+def _fraction(value: Value) -> tuple[Monomial, Monomial]:
+    if isinstance(value, Ratio) and not value.logged:
+        return value.above, value.below
+    return as_monomial(value), Monomial.constant(1.0)

@@ -1,0 +1,47 @@
+"""What all forms share."""
+
+import math
+from dataclasses import dataclass
+
+from conjmc.arrays import Shape
+
+
+class Unsupported(Exception):
+    """The result of an operation is not of any form that conjmc knows."""
+
+
+class Form:
+    """An array-valued expression of free variables. A constant is a plain array instead."""
+
+    names: frozenset[str]
+
+    @property
+    def shape(self) -> Shape:
+        raise Unsupported
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque(Form):
+    """An expression of unknown form.
+
+    `through` names the first operation that was not understood. It is None where the variables
+    themselves are not being integrated out.
+    """
+
+    names: frozenset[str]
+    through: str | None = None
+    known_shape: Shape | None = None
+
+    @property
+    def shape(self) -> Shape:
+        if self.known_shape is None:
+            raise Unsupported
+        return self.known_shape
+
+    @property
+    def size(self) -> int:
+        return 0

@@ -1,0 +1,66 @@
+"""The distributions whose parameters conjmc can read, by the exact type of their op."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pymc.distributions import continuous, discrete, multivariate
+from pytensor.tensor.random import basic
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Parameters are named for what the op holds: a Gamma's is a scale, not PyMC's rate."""
+
+    name: str
+    parameters: tuple[str, ...]
+    core_ndims: tuple[int, ...]
+
+
+def _entry(name: str, parameters: str = "", *core_ndims: int) -> Distribution:
+    names = tuple(parameters.split())
+    return Distribution(name, names, core_ndims or (0,) * len(names))
+
+
+FLAT = _entry("Flat")
+
+_BY_OP: dict[type, Distribution] = {
+    basic.BernoulliRV: _entry("Bernoulli", "p"),
+    basic.BetaRV: _entry("Beta", "alpha beta"),
+    basic.BinomialRV: _entry("Binomial", "n p"),
+    basic.CategoricalRV: _entry("Categorical", "p", 1),
+    basic.CauchyRV: _entry("Cauchy", "alpha beta"),
+    basic.DirichletRV: _entry("Dirichlet", "a", 1),
+    basic.ExponentialRV: _entry("Exponential", "scale"),
+    basic.GammaRV: _entry("Gamma", "alpha scale"),
+    basic.GeometricRV: _entry("Geometric", "p"),
+    basic.HalfNormalRV: _entry("HalfNormal", "loc sigma"),
+    basic.InvGammaRV: _entry("InverseGamma", "alpha beta"),
+    basic.LaplaceRV: _entry("Laplace", "mu b"),
+    basic.LogNormalRV: _entry("LogNormal", "mu sigma"),
+    basic.MultinomialRV: _entry("Multinomial", "n p", 0, 1),
+    basic.MvNormalRV: _entry("MvNormal", "mu cov", 1, 2),
+    basic.NegBinomialRV: _entry("NegativeBinomial", "n p"),
+    basic.NormalRV: _entry("Normal", "mu sigma"),
+    basic.ParetoRV: _entry("Pareto", "alpha m"),
+    basic.PoissonRV: _entry("Poisson", "mu"),
+    basic.StudentTRV: _entry("StudentT", "nu mu sigma"),
+    basic.UniformRV: _entry("Uniform", "lower upper"),
+    continuous.BetaClippedRV: _entry("Beta", "alpha beta"),
+    continuous.FlatRV: FLAT,
+    continuous.HalfCauchyRV: _entry("HalfCauchy", "beta"),
+    continuous.HalfFlatRV: _entry("HalfFlat"),
+    continuous.WeibullBetaRV: _entry("Weibull", "alpha beta"),
+    discrete.DiscreteUniformRV: _entry("DiscreteUniform", "lower upper"),
+    multivariate.WishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
+}
+
+
+def distribution_of(op: Any) -> Distribution | None:
+    if type(op) is multivariate.ZeroSumNormalRV:
+        return _entry("ZeroSumNormal", "sigma support_shape", op.ndim_supp, 1)
+    return _BY_OP.get(type(op))
+
+
+def display_name(op: Any) -> str:
+    known = distribution_of(op)
+    return known.name if known else type(op).__name__.strip("_").removesuffix("RV")

@@ -1,0 +1,191 @@
+"""Runs PyTensor graphs in NumPy, in float64, with nothing compiled."""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+import scipy
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Constant
+from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.linalg import Cholesky, MatrixInverse, SolveTriangular
+from pytensor.tensor.math import Dot
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from conjmc.arrays import Array
+from conjmc.graph.walk import Node, Symbol, Walker
+
+
+def evaluator(
+    known: Mapping[Symbol, Any], aliases: Mapping[Symbol, Symbol] | None = None
+) -> Walker:
+    return Walker(known, run, leaf_value, aliases)
+
+
+def leaf_value(symbol: Symbol) -> Any:
+    if isinstance(symbol, Constant):
+        return widened(symbol.data)
+    if not hasattr(symbol, "get_value"):
+        raise NotImplementedError(f"`{symbol}` has no value")
+    return widened(symbol.get_value(borrow=True))
+
+
+def widened(value: Any) -> Any:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return value.astype(float, copy=False) if is_float else value
+
+
+def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
+    """Apply one op to arrays."""
+    op = node.op
+    if isinstance(op, RNGConsumerOp):
+        raise NotImplementedError(f"`{op_name(op)}` is random")
+    if (function := broadcasting_function(node)) is not None:
+        return [function(*inputs)]
+    if isinstance(op, OpFromGraph):
+        return evaluator(dict(zip(op.inner_inputs, inputs, strict=True)))(op.inner_outputs)
+    if isinstance(op, Blockwise):
+        return _loop_over_blocks(node, inputs)
+    if isinstance(op, AllocEmpty):
+        return [np.zeros([int(length) for length in inputs], dtype=op.dtype)]
+    return perform(node, inputs)
+
+
+def perform(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """Apply an op by its own Python implementation."""
+    storage: list[list[Any]] = [[None] for _ in node.outputs]
+    node.op.perform(node, list(inputs), storage)
+    return [widened(cell[0]) for cell in storage]
+
+
+def core_op(op: Any) -> Any:
+    """The scalar or matrix op that `op` applies over its batch axes."""
+    if isinstance(op, Elemwise):
+        return op.scalar_op
+    return op.core_op if isinstance(op, Blockwise) else op
+
+
+def op_name(op: Any) -> str:
+    return str(getattr(core_op(op), "name", None) or type(core_op(op)).__name__).lower()
+
+
+def broadcasting_function(node: Node) -> Callable[..., Array] | None:
+    """A NumPy function for the node that also accepts further leading axes, if there is one."""
+    op, core = node.op, core_op(node.op)
+    if isinstance(op, Elemwise) and len(node.outputs) == 1:
+        return functools.partial(_elementwise, node)
+    if isinstance(op, CAReduce) and getattr(op.scalar_op, "nfunc_spec", None):
+        return functools.partial(_reduce, node)
+    if type(core) is Dot:
+        return _matmul
+    if type(core) is MatrixInverse:
+        return np.linalg.inv
+    if type(core) is Cholesky:
+        return cholesky if core.lower else lambda matrix: cholesky(matrix).mT
+    if type(core) is SolveTriangular and not core.unit_diagonal:
+        return functools.partial(_solve_triangular, core)
+    return None
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor. NumPy alone would ignore the upper triangle and let NaN through."""
+    spread = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
+    if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * spread[..., None] * spread[..., None, :]):
+        raise np.linalg.LinAlgError("Matrix is not symmetric and positive definite")
+    return np.linalg.cholesky(matrix)
+
+
+def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
+    """PyTensor stretches only the axes that were known to have length 1 when it built the graph."""
+    shapes = [np.shape(value) for value in values]
+    for symbol, shape in zip(symbols, shapes, strict=True):
+        for axis, stretches in enumerate(symbol.type.broadcastable, -symbol.type.ndim):
+            if not stretches and shape[axis] == 1 and any(other[axis] != 1 for other in shapes):
+                raise ValueError(f"shapes {shapes} do not match")
+
+
+_SCALAR_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    ps.Cast: lambda x: x,
+    ps.Identity: lambda x: x,
+    ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
+    ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    ps.Softplus: lambda x: np.logaddexp(0, x),
+    ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+}
+
+
+@functools.cache
+def _numpy_function(name: str) -> Any:
+    return pkgutil.resolve_name(name if "." in name else f"numpy.{name}")
+
+
+def _elementwise(node: Node, *inputs: Any) -> Array:
+    scalar_op = node.op.scalar_op
+    if len(inputs) > 1:
+        check_broadcast(node.inputs, inputs)
+    dtype = np.dtype(node.outputs[0].dtype)
+    if dtype.kind == "f":
+        dtype = np.dtype(float)
+    if dtype.kind != "b":  # else integers would wrap, or divide as integers
+        first = int(isinstance(scalar_op, ps.Switch | ps.Second))
+        inputs = (*inputs[:first], *(np.asarray(x, dtype=dtype) for x in inputs[first:]))
+    function = _SCALAR_FUNCTIONS.get(type(scalar_op))
+    if function is None and (spec := getattr(scalar_op, "nfunc_spec", None)):
+        function = _numpy_function(spec[0])
+        if spec[1] != len(inputs):
+            return np.asarray(functools.reduce(function, inputs), dtype=dtype)
+    function = function or np.frompyfunc(scalar_op.impl, len(inputs), 1)
+    return np.asarray(function(*inputs), dtype=dtype)
+
+
+def _reduce(node: Node, values: Array) -> Array:
+    ndim, dtype = node.inputs[0].type.ndim, np.dtype(node.outputs[0].dtype)
+    axes = range(ndim) if node.op.axis is None else node.op.axis
+    function = _numpy_function(node.op.scalar_op.nfunc_spec[0])
+    values = np.asarray(values, dtype=float if dtype.kind == "f" else dtype)
+    return np.asarray(function.reduce(values, axis=tuple(axis % ndim - ndim for axis in axes)))
+
+
+def _matmul(left: Array, right: Array) -> Array:
+    if right.shape[-1] == 1 and right.ndim > 2 and left.size == np.prod(left.shape[-2:]):
+        # One matrix times many vectors is one product, not many.
+        rows = right[..., 0] @ left.reshape(left.shape[-2:]).T
+        return np.asarray(rows.reshape((1,) * (left.ndim - right.ndim) + rows.shape)[..., None])
+    return np.asarray(left @ right)
+
+
+def _solve_triangular(op: Any, matrix: Array, values: Array) -> Array:
+    columns = values[..., None] if op.b_ndim == 1 else values
+    width = matrix.shape[-1]
+    if matrix.size == width**2 and columns.ndim >= matrix.ndim:
+        moved = np.moveaxis(columns, -2, 0)
+        solved = scipy.linalg.solve_triangular(
+            matrix.reshape(width, width),
+            moved.reshape(width, -1),
+            lower=op.lower,
+            check_finite=False,
+        )
+        solved = np.moveaxis(solved.reshape(moved.shape), 0, -2)
+    else:
+        solved = np.linalg.solve(np.tril(matrix) if op.lower else np.triu(matrix), columns)
+    return np.asarray(solved[..., 0] if op.b_ndim == 1 else solved)
+
+
+def _loop_over_blocks(node: Node, inputs: list[Any]) -> list[Array]:
+    """`Blockwise.perform` may compile its core op, so loop here."""
+    batch_ndim = node.op.batch_ndim(node)
+    cores = [pt.tensor(dtype=s.dtype, shape=s.type.shape[batch_ndim:]) for s in node.inputs]
+    core_node = node.op.core_op.make_node(*cores)
+    batch = np.broadcast_shapes(*(x.shape[:batch_ndim] for x in inputs))
+    inputs = [np.broadcast_to(x, batch + x.shape[batch_ndim:]) for x in inputs]
+    results = [run(core_node, [x[(*at, ...)] for x in inputs]) for at in np.ndindex(batch)]
+    if not results:
+        raise NotImplementedError(f"`{op_name(node.op)}` of an empty array")
+    stacks = map(np.stack, zip(*results, strict=True))
+    return [stack.reshape(batch + stack.shape[1:]) for stack in stacks]

@@ -1,0 +1,106 @@
+"""Draws the variables that no data depends on, and computes Deterministics."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import applys_between
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
+
+from conjmc.arrays import Array
+from conjmc.errors import Refused, quoted
+from conjmc.graph.batched import Batch, batch_evaluator, per_draw
+from conjmc.graph.density import Density
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Symbol
+
+# These are improper, or take their draws and their density from separate user code.
+_NOT_DRAWN = ("Flat", "HalfFlat", "ICAR", "Custom", "Simulator", "Truncated", "PartialObserved")
+
+
+def can_draw(variable: Variable, graph: ModelGraph) -> bool:
+    """Whether drawing from the variable's op gives what sampling its density would."""
+    if variable.node is None or variable.obstacle:
+        return False
+    op = variable.node.op
+    nested = random_ops(variable.node.inputs, graph)
+    # Only a symbolic distribution, such as a mixture, takes distributions as parameters.
+    if not isinstance(op, SymbolicRandomVariable) and (
+        nested or not isinstance(op, RandomVariable)
+    ):
+        return False
+    return all(map(_is_drawable, [op, *nested]))
+
+
+def random_ops(symbols: Iterable[Symbol], graph: ModelGraph) -> list[Any]:
+    """The random ops behind `symbols` that are not variables of the model."""
+    own = graph.symbols
+    nodes = applys_between(own, [symbol for symbol in symbols if symbol not in own])
+    return [n.op for n in nodes if isinstance(n.op, RNGConsumerOp) and own.isdisjoint(n.outputs)]
+
+
+def _is_drawable(op: Any) -> bool:
+    if isinstance(op, RNGConsumerOp) and (
+        not type(op).__module__.startswith(("pymc.distributions", "pytensor.tensor.random"))
+        or type(op).__name__.startswith(_NOT_DRAWN)
+    ):
+        return False
+    if isinstance(op, OpFromGraph):
+        return all(_is_drawable(n.op) for n in applys_between(op.inner_inputs, op.inner_outputs))
+    return not isinstance(op, HasInnerGraph)
+
+
+def draw_forward(
+    graph: ModelGraph,
+    variables: Iterable[Variable],
+    draws: Mapping[str, Array],
+    count: int,
+    rng: np.random.Generator,
+) -> dict[str, Array]:
+    """Draw `variables`, given parents first, once for each of the other variables' `draws`."""
+    evaluate = batch_evaluator(_known(graph, draws), count, rng, graph.observations)
+    drawn = {}
+    for variable in variables:
+        with _refusing(variable.name):
+            density = Density(variable, graph)
+            if broken := density.broken_condition(evaluate(density.inputs), count):
+                raise Refused(
+                    variable.parents,
+                    f"`{variable.name}` ({variable.label}) needs {broken}, which cuts off part of "
+                    f"the posterior of {quoted(variable.parents)}",
+                    f"For a closed form, keep the parameters of `{variable.name}` in range.",
+                )
+            [batch] = evaluate([variable.symbol])
+        evaluate.values[variable.symbol] = batch
+        drawn[variable.name] = np.array(per_draw(batch, count), order="C", copy=None)
+    return drawn
+
+
+def compute_deterministics(
+    graph: ModelGraph, names: Iterable[str], draws: Mapping[str, Array], count: int
+) -> dict[str, Array]:
+    evaluate = batch_evaluator(_known(graph, draws), count, None, graph.observations)
+    computed = {}
+    for name in names:
+        symbol = graph.deterministics[name]
+        with _refusing(name):
+            [evaluate.values[symbol]] = evaluate([symbol])
+        computed[name] = np.array(per_draw(evaluate.values[symbol], count), order="C")
+    return computed
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except (NotImplementedError, ValueError, IndexError) as error:
+        raise Refused([name], f"`{name}` cannot be computed from draws: {error}") from error
+
+
+def _known(graph: ModelGraph, draws: Mapping[str, Array]) -> dict[Symbol, Any]:
+    return graph.known({name: Batch(values) for name, values in draws.items()})

@@ -1,0 +1,49 @@
+"""Tells a default transform from one that may restrict the support, and so the posterior."""
+
+from typing import Any
+
+import numpy as np
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph.basic import Variable, equal_computations
+
+from conjmc.graph.evaluate import evaluator
+from conjmc.graph.walk import Symbol
+
+
+def keeps_support(transform: Any, symbol: Symbol) -> bool:
+    """Whether `transform` is none at all, or the one that PyMC gives the distribution."""
+    if transform is None:
+        return True
+    default = _default_transform(symbol.owner.op, symbol)
+    if type(transform).__module__ == "pymc.dims.distributions.transforms":
+        return _matches_in_dims(transform, default, symbol)
+    if type(transform) is not type(default):
+        return False
+    if transform.name == "interval":
+        bounds, defaults = (t.args_fn(*symbol.owner.inputs) for t in (transform, default))
+        return all(map(_same, bounds, defaults))
+    if transform.name == "cholesky-cov":  # its one setting is the size of the matrix
+        return True
+    return all(_same(value, vars(default)[key]) for key, value in vars(transform).items())
+
+
+def _same(setting: Any, default: Any) -> bool:
+    if isinstance(setting, Variable) and isinstance(default, Variable):
+        return setting is default or bool(equal_computations([setting], [default]))
+    return bool(setting == default)
+
+
+def _matches_in_dims(transform: Any, default: Any, symbol: Symbol) -> bool:
+    """`pymc.dims` has its own classes, with the names of the ordinary ones."""
+    if default is None or transform.name != default.name:
+        return False
+    if transform.name != "interval":
+        return True
+    defaults = default.args_fn(*symbol.owner.inputs)
+    if any(bound is None for bound in defaults):
+        return False
+    try:
+        lower, upper = evaluator({})(defaults)
+    except NotImplementedError:
+        return False
+    return bool(np.all(transform.lower.data <= lower) and np.all(transform.upper.data >= upper))

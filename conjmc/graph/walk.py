@@ -1,0 +1,69 @@
+"""One traversal of PyTensor graphs, shared by every interpreter in this package."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+type Symbol = Any  # a pytensor Variable
+type Node = Any  # a pytensor Apply
+
+_LARGE = 2**16
+
+
+class Walker:
+    """Gives each symbol a value, from the leaves up, without changing or compiling the graph.
+
+    Small values are kept between calls; large ones are dropped after their last use.
+    `aliases` stand in for symbols, as data does for an observed variable.
+    """
+
+    def __init__(
+        self,
+        known: Mapping[Symbol, Any],
+        apply: Callable[[Node, list[Any]], Sequence[Any]],
+        leaf: Callable[[Symbol], Any],
+        aliases: Mapping[Symbol, Symbol] | None = None,
+    ) -> None:
+        self.values = dict(known)
+        self._apply, self._leaf, self._aliases = apply, leaf, aliases or {}
+
+    def __call__(self, outputs: Sequence[Symbol]) -> list[Any]:
+        values = self.values
+        outputs = [self._aliases.get(symbol, symbol) for symbol in outputs]
+        order = self._schedule(outputs)
+        uses = Counter(symbol for inputs in (outputs, *order.values()) for symbol in inputs)
+        large = set()
+        for node, inputs in order.items():
+            results = self._apply(node, [values[symbol] for symbol in inputs])
+            for symbol, result in zip(node.outputs, results, strict=True):
+                if symbol not in values:
+                    values[symbol] = result
+                    if getattr(result, "size", 0) > _LARGE:
+                        large.add(symbol)
+            uses.subtract(inputs)
+            for symbol in [s for s in large if not uses[s]]:
+                large.remove(symbol)
+                del values[symbol]
+        results = [values[symbol] for symbol in outputs]
+        for symbol in large:
+            del values[symbol]
+        return results
+
+    def _schedule(self, outputs: Sequence[Symbol]) -> dict[Node, list[Symbol]]:
+        """The nodes still to run, inputs first. A loop, as graphs outgrow the call stack."""
+        order: dict[Node, list[Symbol]] = {}
+        pending: list[tuple[Symbol, list[Symbol] | None]] = [(s, None) for s in outputs[::-1]]
+        while pending:
+            symbol, inputs = pending.pop()
+            node = symbol.owner
+            if inputs is not None:
+                order[node] = inputs
+            elif symbol in self.values or node in order:
+                continue
+            elif node is None:
+                self.values[symbol] = self._leaf(symbol)
+            else:
+                inputs = [self._aliases.get(s, s) for s in node.inputs]
+                pending.append((symbol, inputs))
+                pending.extend((s, None) for s in inputs[::-1])
+        return order

@@ -1,0 +1,113 @@
+"""The posterior of the variables that were integrated out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc import sparse
+from conjmc.arrays import Array, Sparse
+from conjmc.families.base import Family
+from conjmc.families.gamma import Gamma
+from conjmc.forms.affine import Affine
+from conjmc.forms.base import Form
+from conjmc.gaussian.block import Block
+from conjmc.planning.slots import Slots
+
+
+@dataclass(frozen=True)
+class GaussianGroup:
+    """Variables that are jointly Gaussian given their precisions, each a map of the unknowns."""
+
+    forms: Mapping[str, Affine]
+    block: Block
+    log_jacobian: float
+
+    def local(self, matrix: Sparse) -> Sparse:
+        """The coefficients on this group's unknowns, ordered as `block.columns.ravel()`."""
+        columns = self.block.columns.ravel()
+        return sparse.widen(matrix, max(matrix.shape[1], columns.max() + 1))[:, columns]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A point, its posterior log density, and how much of that may be rounding error."""
+
+    point: dict[str, Array]
+    log_density: float
+    rounding: float
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    """Independent families, and Gaussian groups given them.
+
+    `log_evidence` counts an improper prior's density as 1.
+    """
+
+    families: Mapping[str, Family]
+    groups: Sequence[GaussianGroup]
+    forms: Mapping[str, Form]
+    slots: Slots
+    log_evidence: float
+
+    def draw(self, rng: np.random.Generator, count: int) -> dict[str, Array]:
+        """Undo the eliminations in reverse: the families, then the groups given them."""
+        draws = {name: family.draw(rng, count) for name, family in self.families.items()}
+        for group in self.groups:
+            noise = rng.standard_normal((*group.block.columns.shape, count))
+            draws |= _variables(
+                group, group.block.draw(noise, self._precision(group.block, draws, count))
+            )
+        return self._completed(draws, count)
+
+    def probe(self, rng: np.random.Generator) -> Probe:
+        """A moderate point of the posterior, for the guard."""
+        draws = {name: family.tempered().draw(rng, 1) for name, family in self.families.items()}
+        log_density, size = 0.0, abs(self.slots.constant)
+        for name, family in self.families.items():
+            kernel, normalizer = family.log_kernel(draws[name][0]), family.log_normalizer()
+            log_density += np.sum(kernel - normalizer)
+            size += np.sum(np.abs(kernel) + np.abs(normalizer))
+        for group in self.groups:
+            block = group.block
+            noise = rng.standard_normal((*block.columns.shape, 1))
+            precision = self._precision(block, draws, 1)
+            draws |= _variables(group, block.draw(noise, precision))
+            log_dets = np.linalg.slogdet(precision).logabsdet
+            log_density += (log_dets.mean() * len(noise) - np.sum(noise**2)) / 2
+            log_density -= block.log_volume + group.log_jacobian
+            diagonal = np.arange(block.columns.shape[1]) * (block.columns.shape[1] + 1)
+            scales = self._rates(block.residuals.slot + diagonal, draws, 1)[0]
+            size += np.sqrt(np.sum(scales * block.magnitude**2))
+        point = {name: values[0] for name, values in self._completed(draws, 1).items()}
+        return Probe(point, float(log_density), float(size * 256 * np.finfo(float).eps))
+
+    def _completed(self, draws: Mapping[str, Array], count: int) -> dict[str, Array]:
+        """Add the Gaussian variables with no unknown: empty ones, and zero sums of one term."""
+        return {
+            name: draws[name] if name in draws else np.zeros((count, *form.shape))
+            for name, form in self.forms.items()
+        }
+
+    def _precision(self, block: Block, draws: Mapping[str, Array], count: int) -> Array:
+        width = block.columns.shape[1]
+        first = block.slot[:1] if np.all(block.slot == block.slot[0]) else block.slot
+        entries = first[:, None, None] + np.arange(width**2).reshape(width, width)
+        return np.moveaxis(self._rates(entries, draws, count), 0, 1)
+
+    def _rates(self, slot: Array, draws: Mapping[str, Array], count: int) -> Array:
+        rates = {}
+        for name in self.slots.owners(slot):
+            family = self.families[name]
+            rates[name] = family.rate(draws[name]) if isinstance(family, Gamma) else draws[name]
+        return self.slots.look_up(slot, rates, (count,))
+
+
+def _variables(group: GaussianGroup, unknowns: Array) -> dict[str, Array]:
+    count = unknowns.shape[-1]
+    unknowns = unknowns.reshape(-1, count)
+    return {
+        name: (group.local(form.matrix) @ unknowns).T.reshape(count, *form.shape)
+        for name, form in group.forms.items()
+    }

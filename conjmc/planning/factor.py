@@ -1,0 +1,106 @@
+"""One variable's density, with its parameters read as forms."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array, Shape
+from conjmc.errors import Refused, quoted
+from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Likelihood, Role
+from conjmc.forms import algebra
+from conjmc.forms.affine import Affine
+from conjmc.forms.algebra import Value, shape_of
+from conjmc.forms.base import Form, Opaque
+from conjmc.gaussian.rows import Noise
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.planning import links
+from conjmc.planning.links import Link, Unlinked
+from conjmc.planning.slots import Slots
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A variable with its parameters read as forms."""
+
+    graph: ModelGraph
+    variable: Variable
+    parameters: Mapping[str, Value]
+
+    @property
+    def constants(self) -> dict[str, Array]:
+        items = self.parameters.items()
+        return {name: np.asarray(x, dtype=float) for name, x in items if not isinstance(x, Form)}
+
+    def batch_shape(self) -> Shape:
+        """The batch shape that the parameters broadcast to."""
+        assert self.variable.distribution is not None
+        shapes = map(shape_of, self.parameters.values())
+        pairs = zip(shapes, self.variable.distribution.core_ndims, strict=True)
+        return np.broadcast_shapes(*(shape[: len(shape) - core] for shape, core in pairs))
+
+    def refuse(self, parameter: str, how: str) -> Refused:
+        form, variable = self.parameters[parameter], self.variable
+        names = form.names if isinstance(form, Form) else frozenset()
+        if isinstance(form, Opaque):
+            labels = sorted({self.graph.variables[name].label for name in names})
+            how = (
+                f"through {form.through}" if form.through else f"with a {' or '.join(labels)} prior"
+            )
+        subject = (
+            f"{quoted(names)} {'reach' if len(names) > 1 else 'reaches'}"
+            if names
+            else "A value reaches"
+        )
+        reason = f"{subject} the `{parameter}` of `{variable.name}` ({variable.label}) {how}"
+        likelihood = LIKELIHOODS.get(variable.kind or "")
+        advice = likelihood.advice if likelihood else GAUSSIAN_LIKELIHOODS.get(variable.kind or "")
+        if not advice or (likelihood and not variable.observed):
+            advice = f"give `{variable.name}` a fixed `{parameter}`"
+        return Refused(
+            names if variable.observed else {*names, variable.name},
+            reason,
+            f"For a closed form, {advice}.",
+        )
+
+    def require_constant(self, *except_for: str) -> None:
+        for name, value in self.parameters.items():
+            if isinstance(value, Form) and name not in except_for:
+                raise self.refuse(name, "where no prior is conjugate")
+
+    @contextlib.contextmanager
+    def reading(self, parameter: str) -> Iterator[Value]:
+        """Give failures to link this parameter their context."""
+        if isinstance(self.parameters[parameter], Opaque):
+            raise self.refuse(parameter, "")
+        try:
+            yield self.parameters[parameter]
+        except Unlinked as error:
+            raise self.refuse(parameter, str(error)) from None
+        except ValueError as error:
+            raise ValueError(f"invalid `{parameter}`: {error}") from error
+
+    def link(self, likelihood: Likelihood, slots: Slots) -> tuple[Link, dict[str, Array]]:
+        """The link to the conjugate parameter, and the values of the other parameters."""
+        self.require_constant(likelihood.parameter)
+        others = {k: x for k, x in self.constants.items() if k != likelihood.parameter}
+        with self.reading(likelihood.parameter) as value:
+            if likelihood.role is Role.POSITIVE:
+                return links.positive_link(value, likelihood.exponent(**others), slots), others
+            return links.probability_link(value, slots, likelihood.role is Role.SIMPLEX), others
+
+    def mean(self) -> Affine:
+        if "mu" not in self.parameters:
+            return Affine.constant(np.zeros(()))
+        with self.reading("mu") as value:
+            if isinstance(value, Form) and not isinstance(value, Affine):
+                raise Unlinked("with a prior that is not Normal")
+            return algebra.as_affine(value)
+
+    def noise(self, shape: Shape, slots: Slots) -> Noise:
+        if self.variable.kind == "MvNormal":
+            with self.reading("cov") as cov:
+                return links.vector_noise(cov, shape, slots)
+        with self.reading("sigma") as sigma:
+            return links.scalar_noise(sigma, shape, slots)

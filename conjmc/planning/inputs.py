@@ -1,0 +1,50 @@
+"""Rejects data and fixed parameters that no value of the free variables could make valid."""
+
+import contextlib
+
+import numpy as np
+
+from conjmc.arrays import Array
+from conjmc.families.support import check_support, require
+from conjmc.forms.algebra import shape_of
+from conjmc.forms.base import Form, Unsupported
+from conjmc.graph.density import Density
+from conjmc.graph.forward import can_draw
+from conjmc.planning.factor import Factor
+
+
+def check_parameters(factor: Factor) -> None:
+    variable, graph = factor.variable, factor.graph
+    if variable.node is None or (
+        variable.distribution is None and (variable.parents or not can_draw(variable, graph))
+    ):
+        return
+    density = Density(variable, graph)
+    if variable.distribution is None:
+        inputs = graph.evaluator()(density.inputs)
+    else:
+        inputs = [None if isinstance(x, Form) else x for x in factor.parameters.values()]
+        for name, values in factor.constants.items():
+            if not np.isfinite(values).all():
+                raise ValueError(
+                    f"invalid `{name}`: it is not finite, or comes from a value out of range"
+                )
+    if broken := density.broken_condition(inputs):
+        raise ValueError(f"invalid parameters: it needs {broken}")
+
+
+def check_data(factor: Factor, y: Array, partial: bool) -> None:
+    variable, known = factor.variable, factor.constants
+    uncast = factor.graph.uncast_data(variable)
+    if uncast is not None:
+        require(uncast, uncast == np.round(uncast), "whole numbers")
+    if partial:  # the cells are a flat list, which the parameters do not line up with
+        check_support(variable.kind, y, {})
+        return
+    if variable.kind == "Categorical":
+        with contextlib.suppress(Unsupported):
+            known["width"] = np.asarray(shape_of(factor.parameters["p"])[-1])
+    if variable.kind == "ZeroSumNormal":
+        for axis in range(-variable.support_ndim, 0):
+            require(y, np.abs(y.mean(axis, keepdims=True)) <= 1e-9, "values that sum to zero")
+    check_support(variable.kind, y, known)

@@ -1,0 +1,48 @@
+"""The table of means, standard deviations and intervals."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from conjmc.families.base import Frozen
+from conjmc.planning.plan import Plan
+from conjmc.results.tree import Labels, check_request, draw_arrays
+
+_DRAWS = 4000
+
+
+def summarize(
+    plan: Plan,
+    labels: Labels,
+    marginals: Mapping[str, Frozen],
+    ci_prob: float | None,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    from arviz_base import rcParams
+
+    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
+    tails = (1 - ci_prob) / 2, (1 + ci_prob) / 2
+    names = check_request(plan, _DRAWS, 1, None)
+    others = [name for name in names if name not in marginals]
+    draws = draw_arrays(plan, others, rng, _DRAWS) if others else {}
+
+    index, sources, rows = [], [], [np.empty((0, 4))]
+    for name in names:
+        if name in marginals:
+            marginal = marginals[name]
+            columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, tails)]
+        else:
+            values = draws[name].astype(float)
+            columns = [values.mean(0), values.std(0, ddof=1), *np.quantile(values, tails, axis=0)]
+        rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
+        array = labels.dataset({name: np.asarray(columns[0])})[name]
+        places = itertools.product(*(map(str, array[dim].values) for dim in array.dims))
+        index += [f"{name}[{', '.join(place)}]" if place else name for place in places]
+        sources += ["exact" if name in marginals else "draws"] * array.size
+    interval = f"eti{100 * ci_prob:g}"
+    headings = ["mean", "sd", f"{interval}_lb", f"{interval}_ub"]
+    return pd.DataFrame(np.concatenate(rows), index, headings).assign(source=sources)

@@ -1,0 +1,100 @@
+"""Lays draws out as `pm.sample` does."""
+
+import functools
+import importlib.metadata
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pymc.backends.arviz import (
+    coords_and_dims_for_inferencedata,
+    dict_to_dataset_drop_incompatible_coords,
+)
+
+from conjmc.arrays import Array
+from conjmc.graph.forward import compute_deterministics
+from conjmc.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A model's coords, and the dims of its variables."""
+
+    coords: Mapping[str, Any]
+    dims: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, model: Any, coords: Any = None, dims: Any = None) -> "Labels":
+        own_coords, own_dims = coords_and_dims_for_inferencedata(model)
+        return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}))
+
+    def dataset(self, arrays: Mapping[str, Array], sample_dims: Iterable[str] = ()) -> xr.Dataset:
+        dims = {
+            name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(self.dims[name])]
+            for name in arrays
+            if name in self.dims
+        }
+        dataset: xr.Dataset = dict_to_dataset_drop_incompatible_coords(
+            dict(arrays),
+            coords=dict(self.coords),
+            dims=dims,
+            sample_dims=list(sample_dims),
+            attrs={"inference_library": "conjmc", "inference_library_version": version()},
+            check_conventions=False,
+        )
+        return dataset
+
+
+@functools.cache
+def version() -> str:
+    return importlib.metadata.version("conjmc")
+
+
+def check_request(
+    plan: Plan, draws: int, chains: int, var_names: Iterable[str] | None
+) -> list[str]:
+    """The names to store."""
+    for option, value in (("draws", draws), ("chains", chains)):
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"`{option}` must be a positive integer, not {value!r}")
+    available = [*(variable.name for variable in plan.graph.free), *plan.graph.deterministics]
+    if var_names is None:
+        return available
+    wanted = {var_names} if isinstance(var_names, str) else set(var_names)
+    if unknown := wanted.difference(available):
+        raise ValueError(
+            f"`var_names` has {sorted(unknown)}, which are not free variables or Deterministics"
+        )
+    return [name for name in available if name in wanted]
+
+
+def draw_arrays(
+    plan: Plan, names: list[str], rng: np.random.Generator, count: int
+) -> dict[str, Array]:
+    """Draws of free variables and Deterministics, with the axes that the user gave them."""
+    graph, draws = plan.graph, plan.draw(rng, count)
+    computed = [name for name in names if name in graph.deterministics]
+    arrays = compute_deterministics(graph, computed, draws, count)
+    for name in set(names).difference(computed):
+        arrays[name] = draws[name].transpose(0, *(axis + 1 for axis in graph.variables[name].axes))
+    return {name: arrays[name] for name in names}
+
+
+def draw_tree(
+    plan: Plan, labels: Labels, names: list[str], draws: int, chains: int, rng: np.random.Generator
+) -> xr.DataTree:
+    start, graph = time.perf_counter(), plan.graph
+    arrays = draw_arrays(plan, names, rng, chains * draws)
+    arrays = {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in arrays.items()}
+    posterior = labels.dataset(arrays, ["chain", "draw"])
+    posterior.attrs |= {
+        "conjmc_route": plan.route,
+        "sampling_time": time.perf_counter() - start,
+        "tuning_steps": 0,
+    }
+    data = {"observed_data": graph.observed_data(), "constant_data": graph.constant_data()}
+    groups = {group: labels.dataset(values) for group, values in data.items()}
+    return xr.DataTree.from_dict({"posterior": posterior, **groups})

@@ -1,0 +1,73 @@
+"""Sparse matrix operations that SciPy lacks, or does slowly on nearly dense input."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array, Sparse
+
+# BLAS does a multiply-add about this many times faster than a sparse product.
+_DENSE_ADVANTAGE = 30
+_CHUNK_ENTRIES = 2**22
+
+
+def from_rows(weights: Array, columns: Array, width: int) -> Sparse:
+    """The matrix whose row i holds `weights[i]` at `columns[i]`; both are (rows, k)."""
+    rows, k = columns.shape
+    dtype = np.int32 if max(rows * k, width) < 2**31 else np.int64
+    parts = (
+        np.array(weights, dtype=float, order="C").ravel(),
+        np.array(columns, dtype=dtype, order="C").ravel(),
+        np.arange(rows + 1, dtype=dtype) * k,
+    )
+    return scipy.sparse.csr_array(parts, shape=(rows, width))
+
+
+def diagonal(values: Array) -> Sparse:
+    return from_rows(values[:, None], np.arange(len(values))[:, None], len(values))
+
+
+def widen(matrix: Sparse, width: int) -> Sparse:
+    """Append empty columns, sharing the entries."""
+    if matrix.shape[1] == width:
+        return matrix
+    parts = (matrix.data, matrix.indices, matrix.indptr)
+    return scipy.sparse.csr_array(parts, shape=(matrix.shape[0], width))
+
+
+def stack(matrices: Sequence[Sparse]) -> Sparse:
+    """Stack matrices of different widths."""
+    if len(matrices) == 1:
+        return matrices[0]
+    width = max(matrix.shape[1] for matrix in matrices)
+    return scipy.sparse.vstack([widen(matrix, width) for matrix in matrices], format="csr")
+
+
+def product(left: Sparse, right: Sparse) -> Sparse:
+    """`left @ right`, through BLAS where that is quicker."""
+    rows, inner = left.shape
+    dense_work = rows * inner * right.shape[1]
+    sparse_work = left.nnz * right.nnz / max(inner, 1)
+    if dense_work > _DENSE_ADVANTAGE * sparse_work or sparse_work < 10 * left.nnz + 1e5:
+        return left @ right
+    dense = right.toarray()
+    return stack([scipy.sparse.csr_array(chunk @ dense) for chunk in _dense_chunks(left)])
+
+
+def gram(matrix: Sparse) -> Sparse:
+    """`matrix.T @ matrix`, through BLAS where that is quicker."""
+    rows, width = matrix.shape
+    if rows * width**2 > _DENSE_ADVANTAGE * matrix.nnz**2 / max(rows, 1):
+        return (matrix.T @ matrix).tocsr()
+    products = (chunk.T @ chunk for chunk in _dense_chunks(matrix))
+    return scipy.sparse.csr_array(sum(products, np.zeros((width, width))))
+
+
+def _dense_chunks(matrix: Sparse) -> Iterator[Array]:
+    step = max(_CHUNK_ENTRIES // max(matrix.shape[1], 1), 1)
+    if matrix.shape[0] <= step:
+        yield matrix.toarray()
+        return
+    for start in range(0, matrix.shape[0], step):
+        yield matrix[start : start + step].toarray()

@@ -1,0 +1,44 @@
+"""References that share no code with conjmc."""
+
+import warnings
+
+import numpy as np
+import pytensor
+from pymc.model.transform.conditioning import remove_value_transforms
+from pytensor.compile.mode import Mode
+
+UNCOMPILED = Mode(linker="py", optimizer=None)
+
+
+def log_joint(model):
+    """PyMC's log density of the whole model, as a function of untransformed values by name."""
+    model = remove_value_transforms(model)
+    with pytensor.config.change_flags(cxx=""), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        terms = model.logp(sum=False)
+        function = pytensor.function(model.value_vars, terms, mode=UNCOMPILED, on_unused_input="ignore")
+    names = [variable.name for variable in model.value_vars]
+    return lambda point: sum(term.sum() for term in function(*(point[name] for name in names)))
+
+
+def gaussian_posterior(log_density, size):
+    """The mean, covariance and log integral of a quadratic log density, from unit differences."""
+    eye, origin = np.eye(size), log_density(np.zeros(size))
+    ahead = np.array([log_density(step) for step in eye])
+    pairs = np.array([[log_density(a + b) for a in eye] for b in eye])
+    precision = ahead[:, None] + ahead - pairs - origin
+    slope = ahead - origin + np.diag(precision) / 2
+    cov = np.linalg.inv(precision)
+    mean = cov @ slope
+    return mean, cov, origin + slope @ mean / 2 + np.linalg.slogdet(2 * np.pi * cov)[1] / 2
+
+
+def flat_draws(tree, name):
+    values = tree["posterior"][name].values
+    return values.reshape(-1, *values.shape[2:])
+
+
+def assert_mean(draws, expected, errors=5):
+    """The draws' mean lies within some standard errors of `expected`."""
+    error = draws.std(0) / np.sqrt(len(draws))
+    np.testing.assert_array_less(np.abs(draws.mean(0) - expected), errors * error + 1e-9)

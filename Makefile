@@ -1,0 +1,44 @@
+BIN := $(CURDIR)/.venv/bin
+# mypy and import-linter see models/ as conjmc.models only when it lies inside the package.
+AS_SHIPPED := build/as-shipped
+
+.PHONY: demo test lint types layers pytest format notebooks benchmark venv as-shipped
+
+demo: venv
+	"$(BIN)/python" examples/demo.py
+
+test: lint types layers pytest
+
+lint: venv
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+
+types: venv as-shipped
+	cd $(AS_SHIPPED) && "$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --package conjmc
+
+layers: venv as-shipped
+	cd $(AS_SHIPPED) && "$(BIN)/lint-imports" --config "$(CURDIR)/pyproject.toml" --no-cache
+
+pytest: venv
+	"$(BIN)/pytest" --numprocesses 2
+
+format: venv
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+# Refresh the stored outputs.
+notebooks: venv
+	"$(BIN)/python" scripts/run_notebooks.py notebooks/*.ipynb
+
+# `make benchmark ONLY="import scale"` runs some of them.
+benchmark: venv
+	"$(BIN)/python" -m benchmarks $(ONLY)
+
+venv:
+	@bash scripts/make-venv.sh
+
+as-shipped:
+	@rm -rf $(AS_SHIPPED)/conjmc
+	@mkdir -p $(AS_SHIPPED)
+	@cp -Rp conjmc $(AS_SHIPPED)/conjmc
+	@cp -Rp models $(AS_SHIPPED)/conjmc/models

@@ -17,7 +17,7 @@ types: venv as-shipped
 	cd $(AS_SHIPPED) && "$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --package conjmc
 
 layers: venv as-shipped
-	cd $(AS_SHIPPED) && "$(BIN)/lint-imports" --config "$(CURDIR)/pyproject.toml" --no-cache
+	cd $(AS_SHIPPED) && "$(BIN)/lint-imports" --no-cache --no-logo "$(CURDIR)/pyproject.toml"
 
 pytest: venv
 	"$(BIN)/pytest" --numprocesses 2

@@ -1,0 +1,78 @@
+"""The examples in the documentation run, away from the checkout."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.image
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)")
+WARNING_OR_PATH = re.compile(r"Warning|Traceback|site-packages|(?<![\w</])/\w+/\w+|[A-Z]:\\")
+
+
+def file_name(path):
+    return path.name
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def printed_text(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return "\n".join(
+        output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs
+    )
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in text_of(p)], ids=file_name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = text_of(page), {"__name__": "__main__"}
+    blocks = list(PYTHON_BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python"), "a block is indented or left open"
+    for block in blocks:
+        # Blank lines make a traceback point at the right line of the page.
+        padding = "\n" * text.count("\n", 0, block.start(1))
+        exec(compile(padding + block[1], page, "exec"), namespace)
+
+
+def test_links_lead_to_files():
+    broken = [
+        (page.name, link)
+        for page in PAGES
+        for link in RELATIVE_LINK.findall(PYTHON_BLOCK.sub("", text_of(page)))
+        if not (page.parent / link).exists()
+    ]
+    assert not broken
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=file_name)
+def test_notebook_runs(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert set(re.findall(r"Validation: (\w+)", printed_text(notebook))) <= {"agrees"}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=file_name)
+def test_notebook_is_stored_with_clean_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)), "run `make notebooks`"
+    assert not WARNING_OR_PATH.findall(printed_text(notebook))
+
+
+def test_demo_agrees_with_mcmc_and_saves_its_plot(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "demo.py"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "exact" in output
+    assert "\nagrees" in output
+    assert matplotlib.image.imread(tmp_path / "build" / "demo.png").std() > 0

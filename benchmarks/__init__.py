@@ -1,0 +1,1 @@
+"""conjmc's benchmarks. docs/benchmarks.md has the method and the figures."""

@@ -1,0 +1,36 @@
+"""Run benchmarks, and print their results as one Markdown table."""
+
+import argparse
+from collections.abc import Callable, Iterator
+
+from benchmarks import fallback, import_time, scale, small_models
+from benchmarks.measure import Result
+
+# Each takes the number of repeats, and yields rows of the table.
+BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
+    "import": import_time.run,
+    "scale": scale.run,
+    "fallback": fallback.run,
+    "small": small_models.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--repeats", type=int, default=5, help="timed runs behind each median")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+
+    print("| benchmark | case | conjmc | baseline | comparison | target |")
+    print("|---|---|---|---|---|---|", flush=True)
+    for name in arguments.names or BENCHMARKS:
+        for result in BENCHMARKS[name](arguments.repeats):
+            print(f"| `{name}` | {' | '.join(result)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,9 @@ def log_joint(model):
     with pytensor.config.change_flags(cxx=""), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         terms = model.logp(sum=False)
-        function = pytensor.function(model.value_vars, terms, mode=UNCOMPILED, on_unused_input="ignore")
+        function = pytensor.function(
+            model.value_vars, terms, mode=UNCOMPILED, on_unused_input="ignore"
+        )
     names = [variable.name for variable in model.value_vars]
     return lambda point: sum(term.sum() for term in function(*(point[name] for name in names)))
 

@@ -58,7 +58,10 @@ EXAMPLES = {
     "ZeroSumNormal": (RATES, lambda t: {"sigma": t[..., None] ** -0.5, "support_shape": [3]}),
     "MvNormal/scalar": (RATES, lambda t: {"mu": [0.4, 1.0], "cov": COV / each(t)}),
     "MvNormal": (MATRICES, lambda t: {"mu": [0.4, 1.0], "tau": 2.5 * t}),
-    "MvNormal/inverted": (MATRICES, lambda t: {"mu": [0.4, 1.0], "cov": pm.math.matrix_inverse(t) / 3}),
+    "MvNormal/inverted": (
+        MATRICES,
+        lambda t: {"mu": [0.4, 1.0], "cov": pm.math.matrix_inverse(t) / 3},
+    ),
 }
 PAIRS = [(prior, example) for example, (priors, _) in EXAMPLES.items() for prior in priors]
 
@@ -102,7 +105,9 @@ def scipy_log_density(x, family, **parameters):
         case "InverseGamma":
             return stats.invgamma.logpdf(x, parameters["alpha"], scale=parameters["beta"]).sum()
         case "Dirichlet":
-            return sum(stats.dirichlet.logpdf(x[i], parameters["a"][i]) for i in np.ndindex(x.shape[:-1]))
+            return sum(
+                stats.dirichlet.logpdf(x[i], parameters["a"][i]) for i in np.ndindex(x.shape[:-1])
+            )
     nu, scale = parameters["nu"], parameters["V"]
     return sum(stats.wishart.logpdf(x[i], nu[i], scale[i]) for i in np.ndindex(x.shape[:-2]))
 
@@ -127,14 +132,17 @@ def test_bayes_rule(prior, example, shape):
 
 
 @pytest.mark.parametrize(
-    ("prior", "example"), [pair for pair in PAIRS if pair[0] != "HalfFlat" and "Zero" not in pair[1]]
+    ("prior", "example"),
+    [pair for pair in PAIRS if pair[0] != "HalfFlat" and "Zero" not in pair[1]],
 )
 def test_predictive_density_is_the_gain_in_evidence(prior, example):
     model, y = make(prior, example, (2,))
     earlier = conjmc.posterior(build(prior, example, (2,), y[:-1]))
     predictive = earlier.predictive("y")
     log_density = predictive.logpmf if y.dtype.kind == "i" else predictive.logpdf
-    assert_allclose(log_density(y[-1]).sum(), conjmc.log_evidence(model) - earlier.log_evidence, rtol=1e-9)
+    assert_allclose(
+        log_density(y[-1]).sum(), conjmc.log_evidence(model) - earlier.log_evidence, rtol=1e-9
+    )
 
 
 @pytest.mark.parametrize("example", [name for name in EXAMPLES if "Zero" not in name])

@@ -47,7 +47,9 @@ MAPS = {
     "einsum": lambda v, s, m: pt.einsum("nk,jk->nj", X, m),
     "tensordot": lambda v, s, m: pt.tensordot(X, m, axes=[[1], [1]]),
     "diagonal": lambda v, s, m: pt.diagonal(m) + (pt.diag(v) @ X.T)[:2, 0],
-    "solve": lambda v, s, m: pt.linalg.solve(COV, v) + pt.linalg.solve_triangular(COV, m[0], lower=True),
+    "solve": lambda v, s, m: (
+        pt.linalg.solve(COV, v) + pt.linalg.solve_triangular(COV, m[0], lower=True)
+    ),
     "like": lambda v, s, m: pt.ones_like(v) * s / v.shape[0] + pt.full((2, 3), s),
     "roll": lambda v, s, m: pt.roll(v, 1) + pt.flip(m, 1) + pt.diff(m, axis=0),
     "kron": lambda v, s, m: pt.linalg.kron(np.eye(2), m),
@@ -60,7 +62,9 @@ def assert_matches_pymc(model, bases=None):
     post, joint = conjmc.posterior(model), log_joint(model)
     tree = post.sample(4000, chains=1, random_seed=0)
     shapes = {rv.name: flat_draws(tree, rv.name).shape[1:] for rv in model.free_RVs}
-    basis = linalg.block_diag(*((bases or {}).get(n, np.eye(math.prod(s))) for n, s in shapes.items()))
+    basis = linalg.block_diag(
+        *((bases or {}).get(n, np.eye(math.prod(s))) for n, s in shapes.items())
+    )
     cuts = np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1]
 
     def log_density(z):
@@ -70,7 +74,9 @@ def assert_matches_pymc(model, bases=None):
     mean, cov, log_evidence = gaussian_posterior(log_density, basis.shape[1])
     mean, cov = basis @ mean, basis @ cov @ basis.T
     assert_allclose(np.concatenate([np.ravel(post[n].mean()) for n in shapes]), mean, atol=1e-6)
-    assert_allclose(np.concatenate([np.ravel(post[n].var()) for n in shapes]), np.diag(cov), rtol=1e-6)
+    assert_allclose(
+        np.concatenate([np.ravel(post[n].var()) for n in shapes]), np.diag(cov), rtol=1e-6
+    )
     if not any(isinstance(rv.owner.op, pm.Flat) for rv in model.free_RVs):
         assert_allclose(post.log_evidence, log_evidence, rtol=1e-6)
     draws = np.hstack([flat_draws(tree, name).reshape(4000, -1) for name in shapes]) - mean
@@ -116,7 +122,9 @@ def test_zero_sum(shape, axes):
         effect = pm.ZeroSumNormal("effect", 2, shape=shape, n_zerosum_axes=axes)
         index = np.arange(9) ** 2 % math.prod(shape)
         pm.Normal("y", pm.Normal("base", 0, 3) + effect.ravel()[index], observed=np.arange(9.0))
-    parts = [linalg.helmert(n).T if i >= len(shape) - axes else np.eye(n) for i, n in enumerate(shape)]
+    parts = [
+        linalg.helmert(n).T if i >= len(shape) - axes else np.eye(n) for i, n in enumerate(shape)
+    ]
     assert_matches_pymc(model, {"effect": parts[0] if len(parts) == 1 else np.kron(*parts)})
 
 
@@ -147,7 +155,9 @@ def test_normal_gamma_in_groups_is_a_multivariate_t_in_each():
         pm.Normal("y", mu[GROUP], variance[GROUP] ** 0.5, observed=y)
         post = conjmc.posterior()
     marginal = stats.multivariate_t(np.ones(3), 2 / 3 * (np.eye(3) + 4), df=6)
-    assert_allclose(post.log_evidence, marginal.logpdf(y[GROUP == 0]) + marginal.logpdf(y[GROUP == 2]))
+    assert_allclose(
+        post.log_evidence, marginal.logpdf(y[GROUP == 0]) + marginal.logpdf(y[GROUP == 2])
+    )
     assert_allclose(post["mu"].ppf(0.9)[1], stats.t(6, 1, np.sqrt(8 / 3)).ppf(0.9))
     tree = post.sample(5000, chains=1, random_seed=0)
     mu, variance = flat_draws(tree, "mu"), flat_draws(tree, "variance")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -40,6 +40,8 @@ class Message:
 
 class Family(ABC):
     """Independent distributions of one family, with the shape of a variable."""
+
+    requirement: ClassVar[str] = "parameters that are positive and finite"
 
     @property
     @abstractmethod

@@ -16,7 +16,7 @@ def _if_exists(exists: Array, value: Array, otherwise: float = np.inf) -> Array:
     return np.where(exists, value, otherwise)
 
 
-class _HalfT(stats.rv_continuous):
+class _HalfT(stats.rv_continuous):  # type: ignore[misc]
     def _logpdf(self, x: Array, df: Array) -> Any:
         return np.log(2) + stats.t.logpdf(x, df)
 
@@ -35,7 +35,7 @@ class _HalfT(stats.rv_continuous):
             return mean, _if_exists(df > 2, df / (df - 2) - mean**2), None, None
 
 
-class _LogT(stats.rv_continuous):
+class _LogT(stats.rv_continuous):  # type: ignore[misc]
     """exp(s * T) for a Student-t T; log-normal where df is infinite."""
 
     def _logpdf(self, x: Array, df: Array, s: Array) -> Any:
@@ -57,7 +57,7 @@ class _LogT(stats.rv_continuous):
     _support_mask = stats.rv_continuous._open_support_mask
 
 
-class _DoubleLomax(stats.rv_continuous):
+class _DoubleLomax(stats.rv_continuous):  # type: ignore[misc]
     def _logpdf(self, x: Array, c: Array) -> Any:
         return np.log(c / 2) - (c + 1) * np.log1p(np.abs(x))
 
@@ -77,7 +77,7 @@ class _DoubleLomax(stats.rv_continuous):
         return _if_exists(c > 1, np.zeros_like(c), np.nan), variance, None, None
 
 
-class _LogLomax(stats.rv_continuous):
+class _LogLomax(stats.rv_continuous):  # type: ignore[misc]
     """exp(b * L) for a Lomax L. It has no moments."""
 
     def _logpdf(self, x: Array, c: Array, b: Array) -> Any:
@@ -112,7 +112,7 @@ class _BetaNegativeBinomial(type(stats.betanbinom)):  # type: ignore[misc]
         return (n > 0) & (a > 0) & (b > 0)
 
 
-class _WishartEntry(stats.rv_continuous):
+class _WishartEntry(stats.rv_continuous):  # type: ignore[misc]
     """The sum of nu products of two standard normals with correlation rho.
 
     It is `(1 + rho) / 2 * A - (1 - rho) / 2 * B` for independent chi-squared A and B. The one

@@ -17,6 +17,8 @@ class Wishart(Family):
     `scatter` is the inverse of PyMC's V.
     """
 
+    requirement = "nu > p - 1, and a positive definite scale"
+
     nu: Array
     scatter: Array
 

@@ -105,6 +105,8 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def divide(above: Value, below: Value) -> Value:
+    if isinstance(below, Monomial) and isinstance(above, Monomial):
+        return monomial.divide(above, below)
     return multiply(above, power(below, -1.0))
 
 

@@ -53,7 +53,7 @@ class Density:
     def __init__(self, variable: Variable, graph: ModelGraph) -> None:
         assert variable.node is not None
         self._variable, node = variable, variable.node
-        like = variable.value if variable.observed else variable.symbol
+        like = variable.symbol if variable.value is None else variable.value
         if variable.distribution is None:
             value = like.type()
             logp = pm.logp(variable.symbol, value, warn_rvs=False)

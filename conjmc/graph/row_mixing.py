@@ -65,7 +65,9 @@ def _run_versions(node: Node, inputs: list[Any]) -> Sequence[Any]:
     names = frozenset[str]().union(*(x.names for x in versions))
     if isinstance(node.op, Shape | Shape_i):
         names = frozenset()
-    outputs = [_Versions(*values, names) for values in zip(*results, strict=True)]
+    outputs = [
+        _Versions(old, new, joined, names) for old, new, joined in zip(*results, strict=True)
+    ]
     if names and not all(map(_is_joined, outputs)):
         raise ValueError(
             f"`{op_name(node.op)}` mixes the rows of {quoted(names)}, so new rows would change "

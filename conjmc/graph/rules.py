@@ -25,7 +25,7 @@ from conjmc.graph import evaluate, rearrange
 from conjmc.graph.evaluate import core_op, op_name
 from conjmc.graph.walk import Node, Symbol, Walker
 
-_ELEMENTWISE: dict[type, Callable[..., Value]] = {
+_ELEMENTWISE: dict[type, Any] = {
     ps.Identity: lambda x: x,
     ps.Add: lambda *terms: functools.reduce(algebra.add, terms),
     ps.Sub: lambda x, y: algebra.add(x, algebra.negative(y)),

@@ -62,9 +62,7 @@ class Elimination:
     def _visit(self, variable: Variable) -> None:
         if not variable.observed:
             self._read.define(variable.symbol, Opaque(frozenset([variable.name])))
-        symbols = variable.parameters
-        forms = dict(zip(symbols, self._read(list(symbols.values())), strict=True))
-        factor = Factor(self._graph, variable, forms)
+        factor = Factor.of(self._graph, variable, self._read)
         inputs.check_parameters(factor)
         if variable.observed:
             self._observe(factor)
@@ -91,6 +89,10 @@ class Elimination:
             prior = PRIORS[variable.kind].build(shape, **factor.constants)
         if prior is None or shape is None:
             raise Refused([name], f"The {variable.label} prior of `{name}` is not a conjugate one")
+        if variable.kind not in IMPROPER_PRIORS and not (
+            prior.is_proper() and np.isfinite(prior.log_normalizer()).all()
+        ):
+            raise ValueError(f"invalid parameters: it needs {prior.requirement}")
         self._priors[name] = prior
         self._define(variable, self._slots.declare(name, prior, shape))
 

@@ -15,6 +15,7 @@ from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Opaque
 from conjmc.gaussian.rows import Noise
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.rules import FormReader
 from conjmc.planning import links
 from conjmc.planning.links import Link, Unlinked
 from conjmc.planning.slots import Slots
@@ -27,6 +28,11 @@ class Factor:
     graph: ModelGraph
     variable: Variable
     parameters: Mapping[str, Value]
+
+    @classmethod
+    def of(cls, graph: ModelGraph, variable: Variable, read: FormReader) -> "Factor":
+        symbols = variable.parameters
+        return cls(graph, variable, dict(zip(symbols, read(list(symbols.values())), strict=True)))
 
     @property
     def constants(self) -> dict[str, Array]:

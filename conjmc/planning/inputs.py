@@ -30,6 +30,7 @@ def check_parameters(factor: Factor) -> None:
                     f"invalid `{name}`: it is not finite, or comes from a value out of range"
                 )
     if broken := density.broken_condition(inputs):
+        broken = broken.replace("posdef", "a symmetric, positive definite")
         raise ValueError(f"invalid parameters: it needs {broken}")
 
 

@@ -106,7 +106,7 @@ class Unknowns:
                 "which is too many to factor",
             ) from None
         except (block.Singular, np.linalg.LinAlgError) as error:
-            loose = error.columns if isinstance(error, block.Singular) else []
+            loose = error.columns if isinstance(error, block.Singular) else columns[:0]
             involved = [name for name in names if np.isin(self._columns[name], loose).any()]
             if involved and all(self._variables[name].kind == "Flat" for name in involved):
                 raise ValueError(

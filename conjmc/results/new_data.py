@@ -34,7 +34,7 @@ def applied(
 def _same_rows(data: Mapping[str, Any]) -> dict[str, Any]:
     """Give pandas inputs that hold the same rows in different orders the order of the first."""
     indexes = [x.index for x in data.values() if isinstance(x, pd.Series | pd.DataFrame)]
-    rows = indexes[0] if indexes else None
+    rows: Any = indexes[0] if indexes else None
     return {
         name: x.loc[rows]
         if isinstance(x, pd.Series | pd.DataFrame) and _is_permutation(x.index, rows)

@@ -48,7 +48,6 @@ def of_variable(graph: ModelGraph, closed_form: ClosedForm, name: str) -> Frozen
     try:
         with naming(variable), np.errstate(all="ignore"):
             factor = _factor(graph, closed_form, name, parts)
-            inputs.check_parameters(factor)
             frozen = _distribution(factor, closed_form)
     except (Refused, MixedScales) as error:
         reason = str(error) or "Its mean and its noise scale with different variables."
@@ -69,6 +68,7 @@ def _factor(graph: ModelGraph, closed_form: ClosedForm, name: str, parts: list[V
     variable, distribution = parts[0], parts[0].distribution
     if distribution is None:
         raise Refused([], f"conjmc cannot read a {variable.label}")
+    inputs.check_parameters(Factor.of(graph, variable, read))
     parameters = {}
     for key, core in zip(distribution.parameters, distribution.core_ndims, strict=True):
         symbols = [part.parameters[key] for part in parts]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pymc as pm
+from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.hmc.base_hmc import BaseHMC
 
 # These ask for something that only a run of `pm.sample` has, unless left at these values.
@@ -25,7 +26,7 @@ def _keywords() -> frozenset[str]:
     named = (
         inspect.signature(x).parameters for x in (pm.sample, pm.NUTS.__init__, BaseHMC.__init__)
     )
-    steps = (step.name for step in pm.STEP_METHODS)
+    steps = (step.name for step in STEP_METHODS)
     return frozenset(steps).union(*named) - {"self", "vars", "kwargs", "pytensor_kwargs"}
 
 

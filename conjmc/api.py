@@ -10,12 +10,14 @@ from pymc.util import get_random_generator
 
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.graph.model import read_model
-from conjmc.planning.explanation import Explanation, explain_plan
-from conjmc.planning.plan import ROUTES, Plan, make_plan
+from conjmc.planning.plan import make_plan
+from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
 from conjmc.results.posterior import Posterior
-from conjmc.results.tree import Labels, check_request, draw_tree
+from conjmc.results.tree import Labels, check_request, to_tree
 from conjmc.solvers.fallback import sample_with_pymc
 from conjmc.solvers.options import needing_pymc
+from conjmc.solvers.run import run
+from conjmc.solvers.solution import ROUTES, Solution, solve
 
 _log = logging.getLogger("conjmc")
 
@@ -31,7 +33,7 @@ def sample(
     route: str | None = None,
     **kwargs: Any,
 ) -> xr.DataTree:
-    """Draw from a model's posterior: exactly if it is conjugate, else with `pm.sample`.
+    """Draw from a model's posterior: solve its conjugate structure, and sample only the rest.
 
     Parameters
     ----------
@@ -62,52 +64,53 @@ def sample(
     if route is not None and route not in ROUTES:
         raise ValueError(f"`route` must be one of {', '.join(ROUTES)}, not {route!r}")
     options = needing_pymc(kwargs)
-    plan = _plan(model)
+    plan = make_plan(read_model(model))
     if not plan.graph.free:
         raise ValueError("the model has no free variables to sample")
+    shared = {"draws": draws, "chains": chains, "progressbar": progressbar}
 
-    if route == "mcmc":
-        reason = "It was asked for."
-    elif options:
-        reason = f"Only pm.sample can honour `{options[0]}`."
-    elif plan.refusals:
-        reason = str(plan.refusals[0])
-    elif route not in (None, plan.route):
-        reason = f"The model takes the {plan.route} route."
+    if route == "mcmc" or options:
+        reason = f"Only pm.sample can honour `{options[0]}`." if options else "It was asked for."
     else:
-        try:
-            tree = _sample_plan(plan, model, draws, chains, random_seed, var_names, kwargs)
-        except Refused as refused:
-            reason = str(refused)
-        else:
-            _report(plan.route, "The draws are independent.", kwargs)
-            return tree
+        solution = solve(plan, route)
+        reason = " ".join(map(str, [*solution.handovers, *plan.refusals[:1]]))
+        if route not in (None, solution.route):
+            reason = f"The model takes the {solution.route} route. {reason}"
+        elif solution.route != "mcmc":
+            names = check_request(plan.graph, draws, chains, var_names)
+            try:
+                return _sample(solution, model, names, random_seed, shared | kwargs)
+            except Refused as refused:
+                reason = str(refused)
     if route not in (None, "mcmc"):
         raise NotConjugateError(f"the {route} route cannot be had. {reason}")
     _report("mcmc", reason, kwargs)
-    shared = {"draws": draws, "chains": chains, "random_seed": random_seed, "var_names": var_names}
-    result: xr.DataTree = sample_with_pymc(model=model, progressbar=progressbar, **shared, **kwargs)
+    shared |= {"random_seed": random_seed, "var_names": var_names}
+    result: xr.DataTree = sample_with_pymc(model=model, **shared, **kwargs)
     return result
 
 
 def explain(model: Any = None) -> Explanation:
     """Say what `sample` would do with each variable, and why, without sampling."""
-    return explain_plan(_plan(pm.modelcontext(model)))
+    return explain_solution(solve(make_plan(read_model(pm.modelcontext(model)))))
 
 
 def posterior(model: Any = None) -> Posterior:
-    """The posterior in closed form.
+    """The posterior, in closed form or by quadrature.
 
     Raises
     ------
     NotConjugateError
-        If the model has none; the message says why.
+        If the model needs a sampler; the message says why.
     """
     model = pm.modelcontext(model)
-    plan = _plan(model)
-    if plan.refusals:
-        raise NotConjugateError("\n".join(map(str, plan.refusals)))
-    return Posterior(plan, Labels.of(model))
+    solution = solve(make_plan(read_model(model, copy_constants=True)))
+    if solution.route not in ("exact", "quadrature"):
+        reasons = dict.fromkeys(map(str, solution.refusals))
+        raise NotConjugateError(
+            "\n".join([f"the model takes the {solution.route} route.", *reasons])
+        )
+    return Posterior(solution, Labels.of(model))
 
 
 def log_evidence(model: Any = None) -> float:
@@ -116,28 +119,21 @@ def log_evidence(model: Any = None) -> float:
     Raises
     ------
     ValueError
-        If a prior is improper, or the model has no closed form (`NotConjugateError`).
+        If a prior is improper or unnormalised, or the model needs a sampler (`NotConjugateError`).
     """
     return posterior(model).log_evidence
 
 
-def _plan(model: Any) -> Plan:
-    return make_plan(read_model(model))
-
-
-def _sample_plan(
-    plan: Plan,
-    model: Any,
-    draws: int,
-    chains: int,
-    random_seed: Any,
-    var_names: Sequence[str] | None,
-    options: dict[str, Any],
+def _sample(
+    solution: Solution, model: Any, names: list[str], random_seed: Any, options: dict[str, Any]
 ) -> xr.DataTree:
-    names = check_request(plan, draws, chains, var_names)
+    rng = get_random_generator(random_seed)
+    drawn = run(solution, options["draws"], options["chains"], rng, model, options)
     layout = options.get("idata_kwargs") or {}
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))
-    tree = draw_tree(plan, labels, names, draws, chains, get_random_generator(random_seed))
+    tree = to_tree(solution.graph, labels, names, drawn)
+    summary = f"{SUMMARIES[solution.route].capitalize()}."
+    _report(solution.route, " ".join([summary, *map(str, solution.handovers)]), options)
     if wanted := layout.get("log_likelihood"):
         observed = None if wanted is True else wanted
         pm.compute_log_likelihood(tree, var_names=observed, model=model, progressbar=False)

@@ -1,5 +1,6 @@
 """Array types, and helpers that keep broadcast arrays from being copied."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,3 +41,23 @@ def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> 
     if repeated:
         weights = weights.sum(repeated, keepdims=True, dtype=float)
     return np.bincount(index.ravel(), weights.ravel(), minlength=length)
+
+
+def distinct(*indices: Array) -> tuple[list[Array], Array]:
+    """The distinct combinations of some non-negative indices, and which one each element has."""
+    parts = np.broadcast_arrays(*map(compact, indices))
+    bounds = [int(part.max(initial=0)) + 1 for part in parts]
+    codes = np.ravel_multi_index(parts, bounds) if len(parts) > 1 else parts[0]
+    if math.prod(bounds) <= 4 * codes.size:  # counting beats sorting
+        seen = np.zeros(math.prod(bounds), dtype=bool)
+        seen[codes] = True
+        found, which = np.flatnonzero(seen), (np.cumsum(seen) - 1)[codes]
+    else:
+        found, which = np.unique(codes, return_inverse=True)
+    return list(np.unravel_index(found, bounds)), np.asarray(which).reshape(np.shape(codes))
+
+
+def runs(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """Pairs (i, j) with j in `range(starts[i], starts[i] + counts[i])`."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) + np.repeat(starts - np.cumsum(counts) + counts, counts)

@@ -8,6 +8,10 @@ class NotConjugateError(ValueError):
     """The model cannot take the route that was asked for."""
 
 
+class ImproperError(ValueError):
+    """The posterior has no finite integral."""
+
+
 @dataclass(frozen=True)
 class Refusal:
     """What keeps some variables from being integrated out, and the nearest way round it."""

@@ -71,3 +71,22 @@ def _dense_chunks(matrix: Sparse) -> Iterator[Array]:
         return
     for start in range(0, matrix.shape[0], step):
         yield matrix[start : start + step].toarray()
+
+
+def summing(targets: Array, count: int, weights: Array | None = None) -> Sparse:
+    """The matrix that adds row i of its operand, times `weights[i]`, to row `targets[i]`."""
+    weights = np.ones(len(targets)) if weights is None else weights
+    return from_rows(weights[:, None], targets[:, None], count).T.tocsr()
+
+
+def with_columns(matrix: Sparse, columns: Array, width: int) -> Sparse:
+    """Move each stored entry to a new column. Entries that meet add up."""
+    parts = (matrix.data.copy(), columns, matrix.indptr.copy())
+    moved = scipy.sparse.csr_array(parts, shape=(matrix.shape[0], width))
+    moved.sum_duplicates()
+    return moved
+
+
+def entry_rows(matrix: Sparse) -> Array:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))

@@ -43,6 +43,13 @@ class Family(ABC):
 
     requirement: ClassVar[str] = "parameters that are positive and finite"
 
+    def repeated(self, count: int) -> Self:
+        """The same distributions `count` times, along a new first axis."""
+        arrays = {k: np.asarray(x) for k, x in vars(self).items() if not isinstance(x, bool)}
+        return type(self)(
+            **vars(self) | {k: np.broadcast_to(x, (count, *x.shape)) for k, x in arrays.items()}
+        )
+
     @property
     @abstractmethod
     def accepts(self) -> Accepts: ...
@@ -51,7 +58,8 @@ class Family(ABC):
     def update(self, message: Message) -> Self: ...
 
     @abstractmethod
-    def is_proper(self) -> bool: ...
+    def proper(self) -> Array:
+        """Which of the distributions have a finite integral."""
 
     @abstractmethod
     def log_normalizer(self) -> Array:

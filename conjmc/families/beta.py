@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, compact
 from conjmc.families.base import Accepts, Family, Frozen, Message
 
 
@@ -24,11 +24,13 @@ class Beta(Family):
     def update(self, message: Message) -> "Beta":
         return Beta(self.alpha + message.log, self.beta + message.log_complement)
 
-    def is_proper(self) -> bool:
-        return bool(np.all(self.alpha > 0) and np.all(self.beta > 0))
+    def proper(self) -> Array:
+        return np.asarray((self.alpha > 0) & (self.beta > 0))
 
     def log_normalizer(self) -> Array:
-        return np.asarray(scipy.special.betaln(self.alpha, self.beta))
+        return np.broadcast_to(
+            scipy.special.betaln(compact(self.alpha), compact(self.beta)), self.alpha.shape
+        )
 
     def log_kernel(self, x: Array) -> Array:
         return np.asarray((self.alpha - 1) * np.log(x) + (self.beta - 1) * np.log1p(-x))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, compact
 from conjmc.families.base import Accepts, Family, Frozen, Message
 
 
@@ -23,12 +23,13 @@ class Dirichlet(Family):
     def update(self, message: Message) -> "Dirichlet":
         return Dirichlet(self.a + message.log)
 
-    def is_proper(self) -> bool:
-        return bool(np.all(self.a > 0))
+    def proper(self) -> Array:
+        return np.asarray(np.all(self.a > 0, axis=-1))
 
     def log_normalizer(self) -> Array:
         gammaln = scipy.special.gammaln
-        return np.asarray(gammaln(self.a).sum(-1) - gammaln(self.a.sum(-1)))
+        each = np.broadcast_to(gammaln(compact(self.a)), self.a.shape)
+        return np.asarray(each.sum(-1) - gammaln(self.a.sum(-1)))
 
     def log_kernel(self, x: Array) -> Array:
         return np.asarray(((self.a - 1) * np.log(x)).sum(-1))

@@ -1,5 +1,6 @@
 """SciPy's version of each scalar distribution, for known parameters."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,13 @@ import scipy
 
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
-from conjmc.families.vectors import Categorical
+from conjmc.families.numerical import Numerical
+from conjmc.families.vectors import Categorical, Multinomial
 
 FIXED: dict[str, Callable[..., Frozen]] = {
     "Bernoulli": lambda p: scipy.stats.bernoulli(p),
     "Beta": lambda alpha, beta: scipy.stats.beta(alpha, beta),
+    "BetaBinomial": lambda n, alpha, beta: scipy.stats.betabinom(n, alpha, beta),
     "Binomial": lambda n, p: scipy.stats.binom(n, p),
     "Categorical": Categorical,
     "Cauchy": lambda alpha, beta: scipy.stats.cauchy(alpha, beta),
@@ -21,11 +24,13 @@ FIXED: dict[str, Callable[..., Frozen]] = {
     "Exponential": lambda scale: scipy.stats.expon(scale=scale),
     "Gamma": lambda alpha, scale: scipy.stats.gamma(alpha, scale=scale),
     "Geometric": lambda p: scipy.stats.geom(p),
+    "Gumbel": lambda mu, beta: scipy.stats.gumbel_r(mu, beta),
     "HalfCauchy": lambda beta: scipy.stats.halfcauchy(scale=beta),
     "HalfNormal": lambda loc, sigma: scipy.stats.halfnorm(loc, sigma),
     "InverseGamma": lambda alpha, beta: scipy.stats.invgamma(alpha, scale=beta),
     "Laplace": lambda mu, b: scipy.stats.laplace(mu, b),
-    "Multinomial": lambda n, p: scipy.stats.multinomial(n.astype(int), p),
+    "Logistic": lambda mu, s: scipy.stats.logistic(mu, s),
+    "Multinomial": Multinomial,
     "NegativeBinomial": lambda n, p: scipy.stats.nbinom(n, p),
     "Pareto": lambda alpha, m: scipy.stats.pareto(alpha, scale=m),
     "Poisson": lambda mu: scipy.stats.poisson(mu),
@@ -53,17 +58,20 @@ class Piecewise:
 
 
 def reshaped(frozen: Frozen, move: Callable[[Array], Array], shape: Shape) -> Frozen:
-    """Broadcast an elementwise distribution to `shape`, then `move` its elements."""
+    """Broadcast a batch of distributions to `shape`, then `move` them."""
 
     def moved(values: Any) -> Array:
         return np.array(move(np.broadcast_to(values, shape)))
 
+    if isinstance(frozen, Numerical):
+        return frozen.moved(move, shape)
     if isinstance(frozen, Piecewise):
-        return Piecewise(
-            moved(frozen.mask),
-            reshaped(frozen.chosen, move, shape),
-            reshaped(frozen.other, move, shape),
-        )
-    if isinstance(frozen, Categorical):
-        return Categorical(np.stack([moved(p) for p in np.moveaxis(frozen.p, -1, 0)], axis=-1))
+        parts = (reshaped(part, move, shape) for part in (frozen.chosen, frozen.other))
+        return Piecewise(moved(frozen.mask), *parts)
+    if hasattr(frozen, "CORE_NDIMS"):
+        places, fields = moved(np.arange(math.prod(shape)).reshape(shape)), []
+        for values, core in zip(vars(frozen).values(), frozen.CORE_NDIMS, strict=True):
+            own = values.shape[values.ndim - core :]
+            fields.append(np.broadcast_to(values, shape + own).reshape(-1, *own)[places])
+        return type(frozen)(*fields)
     return frozen.dist(*map(moved, frozen.args), **{k: moved(v) for k, v in frozen.kwds.items()})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, compact
 from conjmc.families.base import TINY, Accepts, Family, Frozen, Message
 
 
@@ -30,11 +30,14 @@ class Gamma(Family):
     def update(self, message: Message) -> "Gamma":
         return Gamma(self.alpha + message.log, self.beta + message.decay, self.inverse)
 
-    def is_proper(self) -> bool:
-        return bool(np.all(self.alpha > 0) and np.all(self.beta > 0))
+    def proper(self) -> Array:
+        return np.asarray((self.alpha > 0) & (self.beta > 0))
 
     def log_normalizer(self) -> Array:
-        return np.asarray(scipy.special.gammaln(self.alpha) - self.alpha * np.log(self.beta))
+        alpha, beta = compact(self.alpha), compact(self.beta)
+        return np.broadcast_to(
+            scipy.special.gammaln(alpha) - alpha * np.log(beta), self.alpha.shape
+        )
 
     def log_kernel(self, x: Array) -> Array:
         u = self.rate(x)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array, Shape
+from conjmc.dense import solve_triangular
 from conjmc.families.base import Accepts, Family
 from conjmc.families.beta import Beta
 from conjmc.families.dirichlet import Dirichlet
@@ -23,7 +24,7 @@ class Prior:
 
 
 def _full(shape: Shape, *values: Array | float) -> list[Array]:
-    return [np.array(np.broadcast_to(value, shape), dtype=float) for value in values]
+    return [np.broadcast_to(np.array(value, dtype=float), shape) for value in values]
 
 
 def _beta(shape: Shape, alpha: Array | float, beta: Array | float) -> Beta:
@@ -40,7 +41,7 @@ def _gamma(shape: Shape, alpha: Array | float, beta: Array | float, inverse: boo
 
 
 def _wishart(shape: Shape, nu: Array, scale_chol: Array) -> Wishart:
-    whitener = np.linalg.inv(scale_chol)
+    whitener = solve_triangular(scale_chol, np.eye(shape[-1]))
     return Wishart(*_full(shape[:-2], nu), *_full(shape, whitener.mT @ whitener))
 
 

@@ -27,6 +27,7 @@ _RULES: dict[str, list[_Rule]] = {
     "Bernoulli": [_Rule("0 or 1", _UNIT.holds)],
     "Beta": [_UNIT],
     "Binomial": [_NOT_NEGATIVE, _Rule("at most `n`", lambda y, n: y <= n, ("n",))],
+    "BetaBinomial": [_NOT_NEGATIVE, _Rule("at most `n`", lambda y, n: y <= n, ("n",))],
     "Categorical": [
         _NOT_NEGATIVE,
         _Rule("below the number of categories", lambda y, width: y < width, ("width",)),

@@ -3,6 +3,7 @@
 `size` in `rvs` is the shape of the batch of draws, and must end with the distribution's own.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from conjmc.arrays import Array, Shape
-from conjmc.families.base import Frozen
+from conjmc.families.base import TINY, Frozen
 from conjmc.families.dirichlet import Dirichlet
 
 
@@ -22,6 +23,8 @@ def _batch(size: int | Shape | None, own: Shape) -> Shape:
 @dataclass(frozen=True)
 class Categorical:
     """One of 0 ... K - 1, with probabilities `p` along the last axis."""
+
+    CORE_NDIMS = (1,)
 
     p: Array
 
@@ -60,17 +63,9 @@ class Categorical:
         return self.ppf(np.random.default_rng(random_state).random(_batch(size, self.p.shape[:-1])))
 
 
-@dataclass(frozen=True)
-class DirichletMultinomial:
-    """Counts of `n` trials whose probabilities follow Dirichlet(`a`)."""
-
-    a: Array
-    n: Array
-
-    def marginals(self) -> Frozen:
-        return scipy.stats.betabinom(
-            self.n[..., None], self.a, self.a.sum(-1, keepdims=True) - self.a
-        )
+class _Vectors(ABC):
+    @abstractmethod
+    def marginals(self) -> Frozen: ...
 
     def mean(self) -> Array:
         return np.asarray(self.marginals().mean())
@@ -80,6 +75,46 @@ class DirichletMultinomial:
 
     def std(self) -> Array:
         return np.asarray(self.marginals().std())
+
+
+@dataclass(frozen=True)
+class Multinomial(_Vectors):
+    """Counts of `n` trials with probabilities `p`."""
+
+    CORE_NDIMS = (0, 1)
+
+    n: Array
+    p: Array
+
+    def marginals(self) -> Frozen:
+        return scipy.stats.binom(self.n[..., None], self.p)
+
+    def logpmf(self, counts: ArrayLike) -> Array:
+        return np.asarray(scipy.stats.multinomial.logpmf(counts, self.n.astype(np.int64), self.p))
+
+    def pmf(self, counts: ArrayLike) -> Array:
+        return np.asarray(np.exp(self.logpmf(counts)))
+
+    def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
+        batch = _batch(size, np.broadcast_shapes(self.n.shape, self.p.shape[:-1]))
+        return np.random.default_rng(random_state).multinomial(
+            self.n.astype(np.int64), self.p, batch
+        )
+
+
+@dataclass(frozen=True)
+class DirichletMultinomial(_Vectors):
+    """Counts of `n` trials whose probabilities follow Dirichlet(`a`)."""
+
+    CORE_NDIMS = (1, 0)
+
+    a: Array
+    n: Array
+
+    def marginals(self) -> Frozen:
+        return scipy.stats.betabinom(
+            self.n[..., None], self.a, self.a.sum(-1, keepdims=True) - self.a
+        )
 
     def logpmf(self, counts: ArrayLike) -> Array:
         counts, gammaln = np.asarray(counts), scipy.special.gammaln
@@ -99,8 +134,10 @@ class DirichletMultinomial:
 
 
 @dataclass(frozen=True)
-class MultivariateT:
+class MultivariateT(_Vectors):
     """A multivariate t; a multivariate normal where `df` is infinite."""
+
+    CORE_NDIMS = (1, 2, 0)
 
     loc: Array
     shape: Array
@@ -110,14 +147,9 @@ class MultivariateT:
         spread = np.sqrt(np.diagonal(self.shape, axis1=-2, axis2=-1))
         return student_t(self.df[..., None], self.loc, spread)
 
-    def mean(self) -> Array:
-        return np.asarray(self.marginals().mean())
-
-    def var(self) -> Array:
-        return np.asarray(self.marginals().var())
-
-    def std(self) -> Array:
-        return np.asarray(self.marginals().std())
+    def elementwise(self) -> Frozen:
+        """For vectors of length 1, the distribution of their element."""
+        return student_t(self.df, self.loc[..., 0], np.sqrt(self.shape[..., 0, 0]))
 
     def logpdf(self, x: ArrayLike) -> Array:
         width, root, df = self.loc.shape[-1], np.linalg.cholesky(self.shape), self.df
@@ -145,5 +177,5 @@ class MultivariateT:
 
 def student_t(df: Array, loc: Array, scale: Array) -> Frozen:
     """SciPy's t, or its normal if every `df` is infinite."""
-    df, loc, scale = np.broadcast_arrays(df, loc, scale)
+    df, loc, scale = np.broadcast_arrays(df, loc, np.maximum(scale, TINY))
     return scipy.stats.norm(loc, scale) if np.isinf(df).all() else scipy.stats.t(df, loc, scale)

@@ -33,13 +33,14 @@ class Wishart(Family):
     def update(self, message: Message) -> "Wishart":
         return Wishart(self.nu + 2 * message.log[..., 0, 0], self.scatter + 2 * message.decay)
 
-    def is_proper(self) -> bool:
-        return bool(np.all(self.nu > self.width - 1))
+    def proper(self) -> Array:
+        return np.asarray(self.nu > self.width - 1)
 
     def log_normalizer(self) -> Array:
         log_det = self.width * np.log(2) - np.linalg.slogdet(self.scatter).logabsdet
+        gammas = scipy.special.gammaln((self.nu[..., None] - np.arange(self.width)) / 2).sum(-1)
         return np.asarray(
-            self.nu / 2 * log_det + scipy.special.multigammaln(self.nu / 2, self.width)
+            self.nu / 2 * log_det + gammas + self.width * (self.width - 1) / 4 * np.log(np.pi)
         )
 
     def log_kernel(self, x: Array) -> Array:

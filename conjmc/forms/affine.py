@@ -44,7 +44,7 @@ class Affine(Form):
 
     def rows(self) -> Sparse:
         """One row of coefficients per element."""
-        return _take_rows(self.matrix, self.pick.reshape(-1))
+        return take_rows(self.matrix, self.pick.reshape(-1))
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Affine":
         offset = compact(self.offset)
@@ -82,8 +82,8 @@ def add(left: Affine, right: Affine) -> Affine:
     else:
         pick = np.arange(first.size).reshape(first.shape)
     width = max(left.matrix.shape[1], right.matrix.shape[1])
-    left_rows = sparse.widen(_take_rows(left.matrix, first.ravel()), width)
-    right_rows = sparse.widen(_take_rows(right.matrix, second.ravel()), width)
+    left_rows = sparse.widen(take_rows(left.matrix, first.ravel()), width)
+    right_rows = sparse.widen(take_rows(right.matrix, second.ravel()), width)
     return Affine(names, offset, left_rows + right_rows, np.broadcast_to(pick, shape))
 
 
@@ -126,7 +126,7 @@ def scatter_add(form: Affine, targets: Array, shape: Shape) -> Affine:
     return Affine.of_rows(form.names, offset.reshape(shape), combine @ form.matrix, shape)
 
 
-def _take_rows(matrix: Sparse, rows: Array) -> Sparse:
+def take_rows(matrix: Sparse, rows: Array) -> Sparse:
     if len(rows) == matrix.shape[0] and np.array_equal(rows, np.arange(len(rows))):
         return matrix
     _check_size(len(rows) * matrix.nnz / max(matrix.shape[0], 1))

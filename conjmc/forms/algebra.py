@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape
-from conjmc.forms import affine, matrices, monomial
+from conjmc.arrays import Array, Shape, compact
+from conjmc.forms import affine, matrices, monomial, scaled
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.monomial import Monomial, Ratio
+from conjmc.forms.scaled import Scaled
 
 type Value = Any  # a Form or a constant
 
@@ -22,7 +23,11 @@ def shape_of(value: Value) -> Shape:
 def rearranged(value: Value, move: Callable[[Array], Array]) -> Value:
     if isinstance(value, Opaque):
         return Opaque(value.names, value.through, move(np.broadcast_to(False, value.shape)).shape)
-    return value.rearranged(move) if isinstance(value, Affine | Monomial | Ratio) else move(value)
+    return (
+        value.rearranged(move)
+        if isinstance(value, Affine | Monomial | Ratio | Scaled)
+        else move(value)
+    )
 
 
 def broadcast(value: Value, shape: Shape) -> Value:
@@ -36,12 +41,16 @@ def gather(values: Sequence[Value], places: Array) -> Value:
         joined = np.concatenate([np.ravel(value) for value in values])
     elif _any_affine(*values):
         joined = affine.concatenate([as_affine(value) for value in values])
+    elif _any_scaled(*values):
+        joined = scaled.concatenate(_all_scaled(*values))
     else:
         joined = monomial.concatenate([as_monomial(value) for value in values])
     return rearranged(joined, lambda x: x[places])
 
 
 def as_affine(value: Value) -> Affine:
+    if isinstance(value, Scaled):
+        return scaled.as_affine(value)
     if isinstance(value, Form) and not isinstance(value, Affine):
         raise Unsupported
     return value if isinstance(value, Affine) else Affine.constant(value)
@@ -61,7 +70,7 @@ def simplified(value: Value) -> Value:
 
 
 def add(left: Value, right: Value) -> Value:
-    if _any_affine(left, right):
+    if _any_affine(left, right) or _any_scaled(left, right):
         return affine.add(as_affine(left), as_affine(right))
     if _is_logged(left) or _is_logged(right):
         return log(multiply(exp(left), exp(right)))
@@ -83,6 +92,10 @@ def multiply(left: Value, right: Value) -> Value:
         return np.multiply(left, right, dtype=float)
     if isinstance(left, Affine) and not isinstance(right, Form):
         return affine.scale(left, np.asarray(right, dtype=float))
+    if _any_scaled(left, right):
+        if not _any_affine(left, right):
+            return scaled.multiply(*_all_scaled(left, right))
+        return scaled.times_affine(*((left, right) if isinstance(left, Scaled) else (right, left)))
     if _is_logged(left) and not isinstance(right, Form):
         return log(power(exp(left), right))
     if isinstance(left, Ratio) or isinstance(right, Ratio):
@@ -98,6 +111,12 @@ def power(base: Value, exponent: Value) -> Value:
         return np.float_power(base, exponent)
     if np.all(exponent == 1):
         return multiply(base, exponent)
+    if isinstance(base, Scaled):
+        if compact(exponent).size != 1:
+            raise Unsupported
+        value = float(np.ravel(compact(exponent))[0])
+        shape = np.broadcast_shapes(base.shape, np.shape(exponent))
+        return broadcast(scaled.of_factors(base, lambda x: x**value, value), shape)
     above, below = _fraction(base)
     if np.all(exponent == -1):
         return monomial.divide(monomial.multiply(below, as_monomial(-exponent)), above)
@@ -108,6 +127,13 @@ def divide(above: Value, below: Value) -> Value:
     if isinstance(below, Monomial) and isinstance(above, Monomial):
         return monomial.divide(above, below)
     return multiply(above, power(below, -1.0))
+
+
+def of_factors(value: Value, function: Callable[[Array], Array], exponent: float) -> Value:
+    """Apply a function with f(a * b) = f(a) * f(b), and f(x) = x**exponent for positive x."""
+    if isinstance(value, Scaled):
+        return scaled.of_factors(value, function, exponent)
+    return monomial.of_factor(as_monomial(value), function, exponent)
 
 
 def log(value: Value) -> Value:
@@ -133,26 +159,39 @@ def total(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
     terms = math.prod(shape[axis] for axis in axes)
     last = range(-len(axes), 0)
     value = rearranged(value, lambda x: np.moveaxis(x, axes, last).reshape(*kept, terms))
-    if isinstance(value, Affine):
-        return affine.contract(value, np.ones(1))
+    if isinstance(value, Affine | Scaled):
+        return affine.contract(as_affine(value), np.ones(1))
     return monomial.sum_last(as_monomial(value), generic_points)
 
 
 def matmul(left: Value, right: Value, generic_points: Array) -> Value:
     if shape_of(left)[-1] != shape_of(right)[-2]:
         raise ValueError(f"shapes {shape_of(left)} and {shape_of(right)} do not match")
-    if not _any_affine(left, right):
+    if not (_any_affine(left, right) or _any_scaled(left, right)):
         return matrices.matmul(as_monomial(left), as_monomial(right), generic_points)
     rows = rearranged(left, lambda x: x[..., :, None, :])
     columns = rearranged(right, lambda x: x.mT[..., None, :, :])
-    form, weights = (rows, columns) if isinstance(left, Affine) else (columns, rows)
-    if isinstance(weights, Form):
+    form, weights = (rows, columns) if isinstance(left, Form) else (columns, rows)
+    if not isinstance(weights, Form):
+        return affine.contract(as_affine(form), weights)
+    if not _any_scaled(left, right):
         raise Unsupported("a product")
-    return affine.contract(form, weights)
+    return affine.contract(as_affine(multiply(form, weights)), np.ones(1))
 
 
 def _any_affine(*values: Value) -> bool:
     return any(isinstance(value, Affine) for value in values)
+
+
+def _any_scaled(*values: Value) -> bool:
+    return any(isinstance(value, Scaled) for value in values)
+
+
+def _all_scaled(*values: Value) -> list[Scaled]:
+    columns = next(value.columns for value in values if isinstance(value, Scaled))
+    bases = [value if isinstance(value, Scaled) else as_monomial(value) for value in values]
+    unit = np.zeros((), dtype=int)
+    return [x if isinstance(x, Scaled) else Scaled(x.names, x, unit, columns) for x in bases]
 
 
 def _is_logged(value: Value) -> bool:

@@ -15,7 +15,7 @@ from conjmc.arrays import Array, Sparse
 
 MAX_DENSE = 6000
 _MAX_FILL = 100_000_000
-_SMALL = 64
+SMALL = 64
 
 
 class TooLarge(Exception):
@@ -67,7 +67,8 @@ class Cholesky:
 def factorize(matrix: Sparse) -> Cholesky:
     """Raises `LinAlgError` if the matrix is not numerically positive definite."""
     remaining, steps = np.arange(matrix.shape[0]), []
-    while (chosen := _unlinked_columns(matrix)) is not None:
+    while is_worth_a_level(matrix):
+        chosen = unlinked_columns(matrix)
         pivots = matrix.diagonal()[chosen]
         if not np.all(pivots > 0):
             raise np.linalg.LinAlgError("Matrix is not positive definite")
@@ -88,12 +89,13 @@ def factorize(matrix: Sparse) -> Cholesky:
     return Cholesky(order, levels, inverse)
 
 
-def _unlinked_columns(matrix: Sparse) -> Array | None:
-    """Columns that share no entry and cause little fill, or None if the rest is best done dense."""
-    size = matrix.shape[0]
-    if size <= _SMALL or matrix.nnz > 0.2 * size**2:
-        return None
-    degree = np.diff(matrix.indptr)
+def is_worth_a_level(matrix: Sparse) -> bool:
+    return bool(matrix.shape[0] > SMALL and matrix.nnz <= 0.2 * matrix.shape[0] ** 2)
+
+
+def unlinked_columns(matrix: Sparse) -> Array:
+    """Columns that share no entry and cause little fill."""
+    size, degree = matrix.shape[0], np.diff(matrix.indptr)
     if not degree.all():
         raise np.linalg.LinAlgError("Matrix is singular")
     # Scattered tie-breaks let a chain lose a third of its columns in each round.

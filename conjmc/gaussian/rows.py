@@ -13,7 +13,7 @@ class Noise:
     """The precision of n vectors of length D; scalars are vectors of length 1.
 
     Multiplying residual i by `weight[i] * whitener[which[i]]` leaves independent entries, of
-    precision u[slot[i]] with u[0] = 1. If `wishart`, it leaves a vector whose precision is the
+    precision u[slot[i]] * g[key[i]], with u[0] = g[0] = 1. If `wishart`, it leaves a vector whose precision is the
     matrix that starts at u[slot[i, 0]].
     """
 
@@ -21,7 +21,13 @@ class Noise:
     whitener: Array
     which: Array
     slot: Array
+    key: Array
     wishart: bool = False
+
+    @classmethod
+    def unit(cls, count: int) -> "Noise":
+        zeros = np.broadcast_to(0, count)
+        return cls(np.broadcast_to(1.0, count), np.ones((1, 1, 1)), zeros, zeros[:, None], zeros)
 
     @property
     def is_diagonal(self) -> bool:
@@ -33,7 +39,9 @@ class Noise:
                 residual = residual @ self.whitener[0].T
             else:
                 residual = np.matvec(self.whitener[self.which], residual)
-        return Residuals(residual * self.weight[:, None], self.slot, self.wishart)
+        return Residuals(
+            residual * self.weight[:, None], self.slot, self.wishart, self.key[:, None]
+        )
 
     def whitening_matrix(self) -> Sparse:
         count, width = self.slot.shape
@@ -53,6 +61,7 @@ class Residuals:
     values: Array
     slot: Array
     wishart: bool
+    key: Array | int = 0
 
 
 @dataclass(frozen=True)
@@ -69,41 +78,41 @@ def pool(matrix: Sparse, pick: Array, target: Array, noise: Noise) -> tuple[Rows
 
     The means are `(matrix @ x)[pick]`.
     """
-    key, groups = np.ascontiguousarray(pick[:, 0]), matrix.shape[0]
-    fields = (pick, noise.which, noise.slot)
-    tables = [_by_group(key, x, groups) for x in fields] if pick.size > groups else []
-    if not tables or not all(map(_is_uniform, [key] * 3, tables, fields)):
+    group, groups = np.ascontiguousarray(pick[:, 0]), matrix.shape[0]
+    fields = (pick, noise.which, noise.slot, noise.key)
+    tables = [_by_group(group, x, groups) for x in fields] if pick.size > groups else []
+    if not tables or not all(map(_is_uniform, [group] * len(fields), tables, fields)):
         return Rows(matrix[pick.ravel()], target, noise), None
 
     precision = compact(noise.weight) ** 2
     uniform = precision.size == 1
-    weights = np.bincount(key, None if uniform else precision, groups).astype(float)
+    weights = np.bincount(group, None if uniform else precision, groups).astype(float)
     seen = weights > 0
     # Measuring from one member of each group keeps the digits of data at a large offset.
-    centre = _by_group(key, target, groups)
-    scatter = target - centre[key]
+    centre = _by_group(group, target, groups)
+    scatter = target - centre[group]
     for column in range(target.shape[1]):
         deviation = scatter[:, column]
-        shift = np.bincount(key, deviation if uniform else deviation * precision, groups)
+        shift = np.bincount(group, deviation if uniform else deviation * precision, groups)
         shift[seen] /= weights[seen]
-        deviation -= shift[key]
+        deviation -= shift[group]
         centre[:, column] += shift
 
-    pick, which, slot = (table[seen] for table in tables)
+    pick, which, slot, key = (table[seen] for table in tables)
     weight = np.sqrt(weights[seen] * (precision if uniform else 1))
-    pooled = Noise(weight, noise.whitener, which, slot, noise.wishart)
+    pooled = Noise(weight, noise.whitener, which, slot, key, noise.wishart)
     return Rows(matrix[pick.ravel()], centre[seen], pooled), noise.whiten(scatter)
 
 
-def _by_group(key: Array, values: Array, groups: int) -> Array:
+def _by_group(group: Array, values: Array, groups: int) -> Array:
     """One member's values for each group."""
     table = np.zeros((groups, *values.shape[1:]), dtype=values.dtype)
     if len(compact(values)) == 1:
         table[:] = values[0]
     else:
-        table[key] = values
+        table[group] = values
     return table
 
 
-def _is_uniform(key: Array, table: Array, values: Array) -> bool:
-    return len(compact(values)) == 1 or np.array_equal(table[key], values)
+def _is_uniform(group: Array, table: Array, values: Array) -> bool:
+    return len(compact(values)) == 1 or np.array_equal(table[group], values)

@@ -1,20 +1,24 @@
 """Runs a graph for many draws at once, drawing from its random ops on the way."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg import Cholesky, MatrixInverse
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i
 
-from conjmc.arrays import Array
-from conjmc.graph.evaluate import broadcasting_function, leaf_value, run
-from conjmc.graph.rearrange import IDENTITIES, moved_inputs, origins
+from conjmc import dense, sparse
+from conjmc.arrays import Array, flatten
+from conjmc.graph.evaluate import broadcasting_function, core_op, leaf_value, run
+from conjmc.graph.rearrange import IDENTITIES, UPDATES, moved_inputs, origins, update_targets
 from conjmc.graph.walk import Node, Symbol, Walker
 
 
@@ -49,40 +53,83 @@ def _run_batch(
     count: int, rng: np.random.Generator | None, node: Node, inputs: list[Any]
 ) -> Sequence[Any]:
     op = node.op
-    batched = [isinstance(x, Batch) for x in inputs]
-    arrays = [x.values if isinstance(x, Batch) else x for x in inputs]
     if isinstance(op, OpFromGraph):
         known = dict(zip(op.inner_inputs, inputs, strict=True))
         return batch_evaluator(known, count, rng)(op.inner_outputs)
     if isinstance(op, RandomVariable) and rng is not None:
         return [inputs[0], Batch(_draw(node, inputs, count, rng))]
+    batched = [isinstance(x, Batch) for x in inputs]
     if not any(batched):
         return run(node, inputs)
-    if isinstance(op, IDENTITIES):
-        return inputs[:1]
+    arrays = [x.values if isinstance(x, Batch) else x for x in inputs]
     if isinstance(op, Shape | Shape_i):
         return run(node, [arrays[0][0]])
+    return [Batch(x) for x in batched_function(node, arrays, batched)(*arrays)]
+
+
+def batched_function(
+    node: Node, inputs: Sequence[Any], batched: Sequence[bool]
+) -> Callable[..., Sequence[Array]]:
+    """The node as a function of arrays like `inputs`, whose `batched` ones have a first axis of draws."""
+    op, moved = node.op, moved_inputs(node)
+    shapes = [np.shape(x)[is_batch:] for x, is_batch in zip(inputs, batched, strict=True)]
+    first = batched.index(True)
+    if isinstance(op, IDENTITIES):
+        return lambda x: [x]
     if isinstance(op, DimShuffle):
-        kept = np.moveaxis(arrays[0], [axis + 1 for axis in op.shuffle], range(-len(op.shuffle), 0))
-        lengths = [1 if axis == "x" else arrays[0].shape[axis + 1] for axis in op.new_order]
-        return [Batch(kept.reshape(count, *lengths))]
+        order = [0, *(axis + 1 for axis in (*op.drop, *op.shuffle))]
+        lengths = [1 if axis == "x" else shapes[0][axis] for axis in op.new_order]
+        return lambda x: [x.transpose(order).reshape(len(x), *lengths)]
     if isinstance(op, CumOp) and op.axis is not None:
         accumulate = np.cumsum if op.mode == "add" else np.cumprod
-        return [Batch(accumulate(arrays[0], axis=op.axis + (op.axis >= 0)))]
+        return lambda x: [accumulate(x, axis=op.axis + (op.axis >= 0))]
+    if isinstance(op, CheckParameterValue):  # as PyMC compiles it
+        trailing = (..., *[None] * len(shapes[0]))
+        return lambda x, *holds: [
+            np.where(np.all(np.broadcast_arrays(*holds), 0)[trailing], x, -np.inf)
+        ]
     if (function := broadcasting_function(node)) is not None:
-        return [Batch(function(*arrays))]
-    moved = moved_inputs(node)
+        if isinstance(core_op(op), Cholesky | MatrixInverse):
+            return lambda x: [dense.or_nan(function, x)]
+        return lambda *arrays: [function(*arrays)]
+
+    def as_rows(arrays: Sequence[Any], position: int) -> Array:
+        size = math.prod(shapes[position])
+        return np.broadcast_to(
+            np.reshape(arrays[position], (-1 if size else 1, size)), (len(arrays[first]), size)
+        )
+
     if sum(batched[i] for i in moved) == sum(batched):
-        sources = [per_draw(inputs[i], count) for i in moved]
-        rows = [source.reshape(count, source[0].size) for source in sources]
-        joined = np.concatenate(rows, axis=1) if len(rows) > 1 else rows[0]
-        shapes = [source.shape[1:] for source in sources]
-        return [Batch(joined.take(places, axis=1)) for places in origins(node, arrays, shapes)]
-    results = [
-        run(node, [x.values[draw, ...] if isinstance(x, Batch) else x for x in inputs])
-        for draw in range(count)
-    ]
-    return [Batch(np.stack(draws)) for draws in zip(*results, strict=True)]
+        places = origins(node, inputs, [shapes[i] for i in moved])
+
+        def gather(*arrays: Any) -> list[Array]:
+            rows = [as_rows(arrays, i) for i in moved]
+            joined = np.concatenate(rows, axis=1) if len(rows) > 1 else rows[0]
+            return [joined.take(place, axis=1) for place in places]
+
+        return gather
+    if isinstance(op, UPDATES) and not (
+        any(batched[2:]) or getattr(op, "ignore_duplicates", False)
+    ):
+        targets = update_targets(node, shapes[0], inputs[2:])
+        sources = flatten(np.arange(math.prod(shapes[1])).reshape(shapes[1]), targets.shape)
+        add = sparse.summing(targets.ravel(), math.prod(shapes[0]))
+
+        def increment(*arrays: Any) -> list[Array]:
+            total = as_rows(arrays, 0) + (add @ as_rows(arrays, 1).T[sources]).T
+            return [total.reshape(len(total), *shapes[0]).astype(np.result_type(*arrays[:2]))]
+
+        return increment
+
+    def loop(*arrays: Any) -> list[Array]:
+        pairs = list(zip(arrays, batched, strict=True))
+        draws = range(len(arrays[first]))
+        results = [
+            run(node, [x[draw, ...] if varies else x for x, varies in pairs]) for draw in draws
+        ]
+        return [np.stack(values) for values in zip(*results, strict=True)]
+
+    return loop
 
 
 def _draw(node: Node, inputs: list[Any], count: int, rng: np.random.Generator) -> Array:

@@ -56,7 +56,7 @@ class Density:
         like = variable.symbol if variable.value is None else variable.value
         if variable.distribution is None:
             value = like.type()
-            logp = pm.logp(variable.symbol, value, warn_rvs=False)
+            logp = pm.logp(variable.distributed, value, warn_rvs=False)
             leaves = graph.symbols | graph.data.keys()
             self.inputs = [symbol for symbol in ancestors([logp], leaves) if symbol in leaves]
             self._graph = _graph(value, self.inputs, logp)

@@ -26,6 +26,9 @@ FLAT = _entry("Flat")
 _BY_OP: dict[type, Distribution] = {
     basic.BernoulliRV: _entry("Bernoulli", "p"),
     basic.BetaRV: _entry("Beta", "alpha beta"),
+    basic.BetaBinomialRV: _entry("BetaBinomial", "n alpha beta"),
+    basic.GumbelRV: _entry("Gumbel", "mu beta"),
+    basic.LogisticRV: _entry("Logistic", "mu s"),
     basic.BinomialRV: _entry("Binomial", "n p"),
     basic.CategoricalRV: _entry("Categorical", "p", 1),
     basic.CauchyRV: _entry("Cauchy", "alpha beta"),

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-import scipy
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
-from pytensor.tensor.linalg import Cholesky, MatrixInverse, SolveTriangular
+from pytensor.tensor.linalg import Cholesky, MatrixInverse, Solve, SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RNGConsumerOp
 
+from conjmc import dense
 from conjmc.arrays import Array
 from conjmc.graph.walk import Node, Symbol, Walker
 
@@ -46,6 +46,8 @@ def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
     op = node.op
     if isinstance(op, RNGConsumerOp):
         raise NotImplementedError(f"`{op_name(op)}` is random")
+    if isinstance(op, Elemwise) and len(inputs) > 1:
+        check_broadcast(node.inputs, inputs)
     if (function := broadcasting_function(node)) is not None:
         return [function(*inputs)]
     if isinstance(op, OpFromGraph):
@@ -79,7 +81,7 @@ def broadcasting_function(node: Node) -> Callable[..., Array] | None:
     """A NumPy function for the node that also accepts further leading axes, if there is one."""
     op, core = node.op, core_op(node.op)
     if isinstance(op, Elemwise) and len(node.outputs) == 1:
-        return functools.partial(_elementwise, node)
+        return _elementwise(node)
     if isinstance(op, CAReduce) and getattr(op.scalar_op, "nfunc_spec", None):
         return functools.partial(_reduce, node)
     if type(core) is Dot:
@@ -88,8 +90,10 @@ def broadcasting_function(node: Node) -> Callable[..., Array] | None:
         return np.linalg.inv
     if type(core) is Cholesky:
         return cholesky if core.lower else lambda matrix: cholesky(matrix).mT
-    if type(core) is SolveTriangular and not core.unit_diagonal:
-        return functools.partial(_solve_triangular, core)
+    if (type(core) is SolveTriangular and not core.unit_diagonal) or (
+        type(core) is Solve and core.assume_a == "gen"
+    ):
+        return functools.partial(_solve, core)
     return None
 
 
@@ -115,7 +119,7 @@ _SCALAR_FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Identity: lambda x: x,
     ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
     ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
-    ps.Softplus: lambda x: np.logaddexp(0, x),
+    ps.Softplus: lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }
 
@@ -125,23 +129,23 @@ def _numpy_function(name: str) -> Any:
     return pkgutil.resolve_name(name if "." in name else f"numpy.{name}")
 
 
-def _elementwise(node: Node, *inputs: Any) -> Array:
-    scalar_op = node.op.scalar_op
-    if len(inputs) > 1:
-        check_broadcast(node.inputs, inputs)
-    dtype = np.dtype(node.outputs[0].dtype)
-    if dtype.kind == "f":
-        dtype = np.dtype(float)
-    if dtype.kind != "b":  # else integers would wrap, or divide as integers
-        first = int(isinstance(scalar_op, ps.Switch | ps.Second))
-        inputs = (*inputs[:first], *(np.asarray(x, dtype=dtype) for x in inputs[first:]))
+def _elementwise(node: Node) -> Callable[..., Array]:
+    scalar_op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
+    dtype = np.dtype(float) if dtype.kind == "f" else dtype
     function = _SCALAR_FUNCTIONS.get(type(scalar_op))
     if function is None and (spec := getattr(scalar_op, "nfunc_spec", None)):
-        function = _numpy_function(spec[0])
-        if spec[1] != len(inputs):
-            return np.asarray(functools.reduce(function, inputs), dtype=dtype)
-    function = function or np.frompyfunc(scalar_op.impl, len(inputs), 1)
-    return np.asarray(function(*inputs), dtype=dtype)
+        pairwise = _numpy_function(spec[0])
+        variadic = spec[1] != len(node.inputs)
+        function = (lambda *terms: functools.reduce(pairwise, terms)) if variadic else pairwise
+    apply = function or np.frompyfunc(scalar_op.impl, len(node.inputs), 1)
+    # Operands take the result's type first, else integers would wrap, or divide as integers.
+    uncast = len(node.inputs) if dtype.kind == "b" else isinstance(scalar_op, ps.Switch | ps.Second)
+
+    def run_elementwise(*inputs: Any) -> Array:
+        cast = [np.asarray(x, dtype=dtype) for x in inputs[uncast:]]
+        return np.asarray(apply(*inputs[:uncast], *cast), dtype=dtype)
+
+    return run_elementwise
 
 
 def _reduce(node: Node, values: Array) -> Array:
@@ -160,21 +164,13 @@ def _matmul(left: Array, right: Array) -> Array:
     return np.asarray(left @ right)
 
 
-def _solve_triangular(op: Any, matrix: Array, values: Array) -> Array:
+def _solve(op: Any, matrix: Array, values: Array) -> Array:
     columns = values[..., None] if op.b_ndim == 1 else values
-    width = matrix.shape[-1]
-    if matrix.size == width**2 and columns.ndim >= matrix.ndim:
-        moved = np.moveaxis(columns, -2, 0)
-        solved = scipy.linalg.solve_triangular(
-            matrix.reshape(width, width),
-            moved.reshape(width, -1),
-            lower=op.lower,
-            check_finite=False,
-        )
-        solved = np.moveaxis(solved.reshape(moved.shape), 0, -2)
+    if type(op) is SolveTriangular:
+        solved = dense.solve_triangular(matrix, columns, op.lower)
     else:
-        solved = np.linalg.solve(np.tril(matrix) if op.lower else np.triu(matrix), columns)
-    return np.asarray(solved[..., 0] if op.b_ndim == 1 else solved)
+        solved = np.linalg.solve(matrix, columns)
+    return solved[..., 0] if op.b_ndim == 1 else solved
 
 
 def _loop_over_blocks(node: Node, inputs: list[Any]) -> list[Array]:

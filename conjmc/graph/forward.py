@@ -74,7 +74,7 @@ def draw_forward(
                     f"the posterior of {quoted(variable.parents)}",
                     f"For a closed form, keep the parameters of `{variable.name}` in range.",
                 )
-            [batch] = evaluate([variable.symbol])
+            [batch] = evaluate([variable.distributed])
         evaluate.values[variable.symbol] = batch
         drawn[variable.name] = np.array(per_draw(batch, count), order="C", copy=None)
     return drawn

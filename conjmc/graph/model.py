@@ -1,8 +1,9 @@
 """Reads a PyMC model into plain records. The model itself is never changed."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
@@ -12,6 +13,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.scalar import Cast
@@ -19,6 +21,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.xtensor.type import XTensorType
 
 from conjmc.arrays import Array
+from conjmc.errors import quoted
 from conjmc.graph.distributions import FLAT, Distribution, display_name, distribution_of
 from conjmc.graph.evaluate import core_op, evaluator, leaf_value
 from conjmc.graph.rearrange import IDENTITIES
@@ -43,6 +46,8 @@ class Variable:
         The transposition from `symbol` to the variable as the user sees it.
     obstacle
         What makes the density differ from that of `node`, if anything does.
+    transform
+        The user's own transform, if it may restrict the support.
     parents
         The free variables that its density depends on.
     """
@@ -56,11 +61,22 @@ class Variable:
     size: Symbol | None
     axes: tuple[int, ...]
     obstacle: str = ""
+    transform: Any = None
     parents: frozenset[str] = frozenset()
 
     @property
     def observed(self) -> bool:
         return self.value is not None
+
+    @property
+    def distributed(self) -> Symbol:
+        """The output of `node` that has its density."""
+        assert self.node is not None
+        return self.symbol if self.symbol.owner is self.node else self.node.default_output()
+
+    @property
+    def discrete(self) -> bool:
+        return not self.symbol.dtype.startswith("float")
 
     @property
     def kind(self) -> str | None:
@@ -80,12 +96,18 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Potential:
+    symbol: Symbol
+    parents: frozenset[str]
+
+
+@dataclass(frozen=True)
 class ModelGraph:
     """A model's variables, parents first, with its data as it was when it was read."""
 
     variables: Mapping[str, Variable]
     deterministics: Mapping[str, Symbol]
-    potentials: Mapping[str, frozenset[str]]
+    potentials: Mapping[str, Potential]
     observations: Mapping[Symbol, Symbol]
     data: Mapping[Symbol, Any]
     named_data: Mapping[str, Symbol]
@@ -97,6 +119,17 @@ class ModelGraph:
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
         return frozenset(variable.symbol for variable in self.variables.values())
+
+    @functools.cached_property
+    def input_size(self) -> int:
+        """How many numbers the density reads: its data, covariates and other constants."""
+        uses = [
+            symbol for variable in self.variables.values() for symbol in _dependencies(variable)
+        ]
+        leaves = graph_inputs(
+            [*uses, *(potential.symbol for potential in self.potentials.values())]
+        )
+        return sum(np.size(self.data.get(leaf, getattr(leaf, "data", 0))) for leaf in leaves)
 
     def evaluator(self, point: Mapping[str, Any] | None = None) -> Walker:
         """Evaluates expressions, given values for the free variables that they use."""
@@ -134,12 +167,60 @@ class ModelGraph:
         named = {name: symbol for name, symbol in self.named_data.items() if symbol not in observed}
         return dict(zip(named, map(np.array, self.evaluator()(list(named.values()))), strict=True))
 
+    def whole(self, name: str) -> Variable:
+        """A variable; if PyMC split it in two for the gaps in its data, as it was before."""
+        if name in self.variables:
+            return self.variables[name]
+        seen, unseen = (self.variables.get(f"{name}_{half}") for half in ("observed", "unobserved"))
+        if name not in self.deterministics or seen is None or unseen is None:
+            observed = quoted(v.name for v in self.variables.values() if v.observed)
+            raise KeyError(
+                f"`{name}` is not a random variable of the model, which observes {observed}"
+            )
+        node, parents = seen.node, seen.parents - {unseen.name}
+        if node is not None and unseen.node is not None and seen.distribution is not None:
+            pairs = zip(seen.parameters.values(), unseen.parameters.values(), strict=True)
+            parameters = [_common_source(*pair) for pair in pairs]
+            symbolic = hasattr(node.op, "rv_op")
+            node = (
+                node.op.rv_op(*parameters).owner
+                if symbolic
+                else node.op.make_node(node.inputs[0], None, *parameters)
+            )
+        axes = tuple(range(self.deterministics[name].type.ndim))
+        return dataclasses.replace(seen, name=name, node=node, parents=parents, axes=axes)
+
+    def restricted(self, names: Set[str]) -> "ModelGraph":
+        """These variables and Potentials alone. They must include their own parents."""
+        variables = {name: v for name, v in self.variables.items() if name in names}
+        potentials = {name: p for name, p in self.potentials.items() if name in names}
+        return dataclasses.replace(
+            self, variables=variables, potentials=potentials, deterministics={}
+        )
+
+    def observing(self, values: Mapping[str, Array]) -> "ModelGraph":
+        """The model in which these free variables were seen to have these values."""
+        variables = {
+            name: dataclasses.replace(
+                v,
+                parents=v.parents.difference(values),
+                value=v.symbol if name in values else v.value,
+            )
+            for name, v in self.variables.items()
+        }
+        seen = {variables[name].symbol: variables[name].symbol for name in values}
+        observations = {**self.observations, **seen}
+        return dataclasses.replace(
+            self, variables=variables, observations=observations, data=self.known(values)
+        )
+
     def with_data(self, data: Mapping[str, Any]) -> "ModelGraph":
         replaced = {self.named_data[name]: values for name, values in data.items()}
         return dataclasses.replace(self, data={**self.data, **replaced})
 
 
-def read_model(model: Any) -> ModelGraph:
+def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
+    """A constant shares its memory with the array it was made from, unless `copy_constants`."""
     named = [*model.basic_RVs, *model.deterministics, *model.potentials, *model.data_vars]
     values = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     plain = _without_dims([*named, *values])
@@ -160,13 +241,16 @@ def read_model(model: Any) -> ModelGraph:
         uses = _dependencies(variable)
         variables[name] = dataclasses.replace(variable, parents=frozenset().union(*reach(uses)))
 
-    shared = [s for s in graph_inputs(list(plain.values())) if isinstance(s, SharedVariable)]
+    leaves = list(graph_inputs(list(plain.values())))
+    data = {leaf: leaf_value(leaf) for leaf in leaves if isinstance(leaf, SharedVariable)}
+    if copy_constants:
+        data |= {leaf: copy.copy(leaf_value(leaf)) for leaf in leaves if isinstance(leaf, Constant)}
     return ModelGraph(
         variables={name: variables[name] for name in _parents_first(variables)},
         deterministics={symbol.name: plain[symbol] for symbol in model.deterministics},
-        potentials={symbol.name: reach([plain[symbol]])[0] for symbol in model.potentials},
+        potentials={p.name: Potential(plain[p], reach([plain[p]])[0]) for p in model.potentials},
         observations=observations,
-        data={symbol: leaf_value(symbol) for symbol in shared},
+        data=data,
         named_data={symbol.name: next(graph_inputs([plain[symbol]])) for symbol in model.data_vars},
     )
 
@@ -178,6 +262,16 @@ def _parents_first(variables: Mapping[str, Variable]) -> list[str]:
         return list(variables)
     parents = {name: sorted(variable.parents) for name, variable in variables.items()}
     return list(TopologicalSorter(parents).static_order())
+
+
+def _common_source(first: Symbol, second: Symbol) -> Symbol:
+    """The expression that both were indexed from."""
+    sources = {first}
+    while first.owner:
+        sources.add(first := first.owner.inputs[0])
+    while second not in sources and second.owner:
+        second = second.owner.inputs[0]
+    return second
 
 
 def _union(node: Node, inputs: list[frozenset[str]]) -> list[frozenset[str]]:
@@ -208,22 +302,40 @@ def _untransposed(symbol: Symbol) -> tuple[Symbol, tuple[int, ...]]:
 def _variable(
     name: str, symbol: Symbol, axes: tuple[int, ...], value: Symbol | None, transform: Any
 ) -> Variable:
-    node, obstacle = symbol.owner, ""
+    node, obstacle, own_transform = symbol.owner, "", None
     if isinstance(node.op, MinibatchRandomVariable):
         obstacle = "is rescaled by `total_size`"
     elif value is None and not keeps_support(transform, symbol):
         obstacle = f"has the transform `{transform.name}`, which may restrict its support"
+        own_transform = transform
 
     if isinstance(node.op, PartialObservedRV):
         whole, mask = node.inputs
-        if value is None:
+        if not node.op.ndim_supp and distribution_of(whole.owner.op):
+            # PyMC splits most scalar distributions like this itself.
+            op, own = whole.owner.op, mask if value is None else ~mask
+            parameters = [pt.broadcast_to(p, mask.shape)[own] for p in op.dist_params(whole.owner)]
+            node = op.rv_op(*parameters).owner
+        elif value is None:
             size = mask.sum()[None]
-            return Variable(name, symbol, None, FLAT, "missing cells", None, size, axes, obstacle)
-        blank = pt.zeros(mask.shape, dtype=whole.dtype)
-        node, value = whole.owner, blank[mask].set(node.outputs[1])[~mask].set(value)
+            return Variable(
+                name, symbol, None, FLAT, "missing cells", None, size, axes, obstacle, own_transform
+            )
+        else:
+            blank = pt.zeros(mask.shape, dtype=whole.dtype)
+            node, value = whole.owner, blank[mask].set(node.outputs[1])[~mask].set(value)
 
     distribution = distribution_of(node.op)
     size = node.op.size_param(node) if distribution else None
     return Variable(
-        name, symbol, node, distribution, display_name(node.op), value, size, axes, obstacle
+        name,
+        symbol,
+        node,
+        distribution,
+        display_name(node.op),
+        value,
+        size,
+        axes,
+        obstacle,
+        own_transform,
     )

@@ -8,7 +8,6 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.assumptions.specify import SpecifyAssumptions
 from pytensor.compile.ops import DeepCopyOp, ViewOp
-from pytensor.graph.basic import equal_computations
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, extra_ops, subtensor
 from pytensor.tensor.elemwise import DimShuffle
@@ -18,7 +17,7 @@ from pytensor.xtensor.basic import Rename, TensorFromXTensor, XTensorFromTensor
 
 from conjmc.arrays import Array, Shape
 from conjmc.graph.evaluate import core_op, perform
-from conjmc.graph.walk import Node, Symbol
+from conjmc.graph.walk import Node
 
 IDENTITIES = (
     ViewOp,
@@ -81,8 +80,3 @@ def update_targets(node: Node, target_shape: Shape, indices: Sequence[Any]) -> A
     """The flat places that an `inc_subtensor` adds to."""
     index = subtensor.unflatten_index_variables(indices, node.op.idx_list)
     return np.asarray(np.arange(math.prod(target_shape)).reshape(target_shape)[tuple(index)])
-
-
-def same_expression(first: Symbol, second: Symbol) -> bool:
-    """Whether two expressions are one, as far as their graphs show."""
-    return bool(equal_computations([first], [second]))

@@ -1,30 +1,38 @@
 """Finds expressions in which one row of the data changes the value of another."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.basic import ARange
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from conjmc.arrays import Array
-from conjmc.errors import quoted
 from conjmc.graph.evaluate import leaf_value, op_name, run
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
 
 
 @dataclass(frozen=True)
-class _Versions:
-    """A value under the old data, the new data, and both joined; `names` are the inputs in it."""
+class _Nudged:
+    """A value before and after one row of the input changed, and the axis that holds its rows."""
 
-    old: Any
-    new: Any
-    joined: Any
-    names: frozenset[str]
+    before: Array
+    after: Array
+    axis: int
 
 
-_UNTESTED = object()
+@dataclass(frozen=True)
+class _Counted:
+    """A value that follows from the number of rows, and what it would be with one more."""
+
+    before: Array
+    after: Array
 
 
 def check_rowwise(
@@ -33,63 +41,102 @@ def check_rowwise(
     data: Mapping[str, Array],
     point: Mapping[str, Array],
 ) -> None:
-    """Raise unless each row gets the same value whether its batch is alone or joined to the other.
+    """Raise unless changing one row of an input changes that row of the expressions alone.
 
-    `point` gives the free variables any values.
+    `data` holds the new inputs, and `point` gives the free variables any values.
     """
-    known = graph.known(point)
-    for name, new in data.items():
-        symbol = graph.named_data[name]
-        old = graph.data[symbol]
-        if new.ndim and new.shape[1:] == old.shape[1:] and not np.array_equal(old, new):
-            known[symbol] = _Versions(old, new, np.concatenate([old, new]), frozenset([name]))
     with np.errstate(all="ignore"):
-        Walker(known, _run_versions, leaf_value, graph.observations)(symbols)
+        lengths = {
+            length for value in graph.evaluator(point)(symbols) for length in np.shape(value)
+        }
+        for name, new in data.items():
+            symbol = graph.named_data[name]
+            old = graph.data[symbol]
+            resized = [axis for axis in range(old.ndim) if old.shape[axis] != new.shape[axis]]
+            axes = resized or [axis for axis, length in enumerate(old.shape) if length in lengths]
+            if not axes or not old.size or np.array_equal(old, new):
+                continue
+            count = old.shape[axes[0]]
+            for row, direction in ((0, 1), (count // 2, -1)):
+                nudged = _Nudged(old, _nudge(old, axes[0], row, direction), axes[0])
+                apply = functools.partial(_run_both, graph, name, row, count)
+                Walker(
+                    graph.known(point) | {symbol: nudged}, apply, leaf_value, graph.observations
+                )(symbols)
 
 
-def _run_versions(node: Node, inputs: list[Any]) -> Sequence[Any]:
-    versions = [x for x in inputs if isinstance(x, _Versions)]
-    untested = [_UNTESTED] * len(node.outputs)
-    if any(x is _UNTESTED for x in inputs):
-        return untested
-    try:
-        if not versions:
-            return run(node, inputs)
-        results = [
-            run(node, [getattr(x, version) if isinstance(x, _Versions) else x for x in inputs])
-            for version in ("old", "new", "joined")
-        ]
-    except (ValueError, IndexError, NotImplementedError):
-        # The input's length is fixed by something else, so it does not hold rows.
-        return untested
-    names = frozenset[str]().union(*(x.names for x in versions))
+def _nudge(values: Array, axis: int, row: int, direction: int) -> Array:
+    """Real numbers leave their range; whole numbers, which may be indices, go to its end."""
+    nudged, end = values.copy(), values.max() if direction > 0 else values.min()
+    if values.dtype.kind == "f":
+        end += direction * (np.ptp(values) + 1)
+    np.moveaxis(nudged, axis, 0)[row] = end
+    return nudged
+
+
+def _run_both(
+    graph: ModelGraph, name: str, row: int, count: int, node: Node, inputs: list[Any]
+) -> Sequence[Any]:
+    before = run(node, [x.before if isinstance(x, _Nudged | _Counted) else x for x in inputs])
+    counted = any(isinstance(x, _Counted) for x in inputs)
+    mixing = ValueError(
+        f"`{op_name(node.op)}` mixes the rows of `{name}`, so new rows would change "
+        "what the model means. Compute that step in NumPy, from the fitted data, instead."
+    )
+    if counted and isinstance(node.op, Elemwise) and node.outputs[0].dtype.startswith("float"):
+        raise mixing
+    if not any(isinstance(x, _Nudged) for x in inputs):
+        return _recount(node, inputs, before) if counted else before
     if isinstance(node.op, Shape | Shape_i):
-        names = frozenset()
-    outputs = [
-        _Versions(old, new, joined, names) for old, new, joined in zip(*results, strict=True)
-    ]
-    if names and not all(map(_is_joined, outputs)):
-        raise ValueError(
-            f"`{op_name(node.op)}` mixes the rows of {quoted(names)}, so new rows would change "
-            "what the model means. Compute that step in NumPy, from the fitted data, instead."
+        longer = np.add(inputs[0].before.shape, np.arange(inputs[0].before.ndim) == inputs[0].axis)
+        [after] = run(node, [np.broadcast_to(0, longer)])
+        return before if np.array_equal(before[0], after) else [_Counted(before[0], after)]
+    if isinstance(node.op, AdvancedSubtensor) and isinstance(inputs[0], _Nudged):
+        if (
+            not set(graph.named_data.values()).isdisjoint(graph_inputs(node.inputs[1:]))
+            and not counted
+        ):
+            return before  # a table that other data looks up
+    try:
+        after = run(
+            node, [x.after if isinstance(x, _Nudged) else getattr(x, "before", x) for x in inputs]
         )
-    return outputs
-
-
-def _is_joined(value: _Versions) -> bool:
-    old, new, joined = map(np.asarray, (value.old, value.new, value.joined))
-    grown = [
-        axis
-        for axis in range(joined.ndim)
-        if joined.shape[axis] == old.shape[axis] + new.shape[axis]
-    ]
-    for axis in grown:
-        others = [
-            shape[:axis] + shape[axis + 1 :] for shape in (old.shape, new.shape, joined.shape)
+    except (ValueError, IndexError):  # the nudge took a value out of range
+        return before
+    results = []
+    for old, new in zip(before, after, strict=True):
+        same = (
+            np.isclose(old, new, rtol=1e-12, atol=0, equal_nan=True)
+            if old.shape == new.shape
+            else None
+        )
+        if same is not None and same.all():
+            results.append(old)
+            continue
+        axes = [
+            a
+            for a in range(old.ndim)
+            if old.shape[a] == count and same is not None and np.delete(same, row, a).all()
         ]
-        if len(set(others)) == 1:
-            parts = np.concatenate([old, new], axis).astype(float)
-            scale = np.abs(parts[np.isfinite(parts)]).max(initial=0)
-            if np.allclose(parts, joined, rtol=1e-9, atol=1e-12 * scale, equal_nan=True):
-                return True
-    return False
+        if not axes:
+            raise mixing
+        results.append(_Nudged(old, new, axes[0]))
+    return results
+
+
+def _recount(node: Node, inputs: list[Any], before: Sequence[Any]) -> Sequence[Any]:
+    """A count that only sets a shape does no harm; one that becomes a value may."""
+    if isinstance(node.op, ARange) or any(
+        isinstance(x, _Counted) and x.before.shape != x.after.shape for x in inputs[:1]
+    ):
+        return [_Counted(np.asarray(x), np.empty((np.size(x) + 1,))) for x in before]
+    try:
+        after = run(node, [x.after if isinstance(x, _Counted) else x for x in inputs])
+    except (ValueError, IndexError, AssertionError):
+        return before
+    return [
+        _Counted(np.asarray(old), np.asarray(new))
+        if np.shape(old) == np.shape(new) and np.any(old != new)
+        else old
+        for old, new in zip(before, after, strict=True)
+    ]

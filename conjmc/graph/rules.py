@@ -17,12 +17,13 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import Softmax
 
 from conjmc.arrays import Array
-from conjmc.forms import affine, algebra, matrices, monomial
+from conjmc.forms import affine, algebra, matrices
 from conjmc.forms.algebra import Value, as_affine, as_monomial, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.monomial import Ratio
 from conjmc.graph import evaluate, rearrange
 from conjmc.graph.evaluate import core_op, op_name
+from conjmc.graph.givens import SUMS, Deferred
 from conjmc.graph.walk import Node, Symbol, Walker
 
 _ELEMENTWISE: dict[type, Any] = {
@@ -36,8 +37,8 @@ _ELEMENTWISE: dict[type, Any] = {
     ps.Reciprocal: lambda x: algebra.power(x, -1.0),
     ps.Sqr: lambda x: algebra.power(x, 2.0),
     ps.Sqrt: lambda x: algebra.power(x, 0.5),
-    ps.Abs: lambda x: monomial.of_factor(as_monomial(x), np.abs, 1.0),
-    ps.Sign: lambda x: monomial.of_factor(as_monomial(x), np.sign, 0.0),
+    ps.Abs: lambda x: algebra.of_factors(x, np.abs, 1.0),
+    ps.Sign: lambda x: algebra.of_factors(x, np.sign, 0.0),
     ps.Log: algebra.log,
     ps.Log1p: lambda x: algebra.log(algebra.add(x, 1.0)),
     ps.Exp: algebra.exp,
@@ -67,6 +68,14 @@ class FormReader:
     def define(self, symbol: Symbol, form: Value) -> None:
         self._walker.values[symbol] = form
 
+    def resolve(self, value: Value, linear: bool = False) -> Value:
+        """Give keys to an expression in the remainder. Any other form stays as it is."""
+        return (
+            value.givens.resolve(value, self._rule, linear)
+            if isinstance(value, Deferred)
+            else value
+        )
+
     def _apply(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         forms = [x for x in inputs if isinstance(x, Form)]
         if isinstance(node.op, RNGConsumerOp):
@@ -75,10 +84,25 @@ class FormReader:
         try:
             if not forms:
                 return evaluate.run(node, inputs)
+            deferred = [x for x in forms if isinstance(x, Deferred)]
+            if len(deferred) == len(forms) and not _uses_shapes_only(node, inputs):
+                return [
+                    Deferred(_names(forms), s, deferred[0].givens, inputs) for s in node.outputs
+                ]
+            if deferred and not any(isinstance(x, Opaque) for x in forms):
+                inputs = self._resolved(node, inputs)
             return [algebra.simplified(x) for x in self._rule(node, inputs)]
         except (Unsupported, NotImplementedError) as error:
             through = str(error) if isinstance(error, Unsupported) else ""
             return [_opaque(node, inputs, through, output) for output in node.outputs]
+
+    def _resolved(self, node: Node, inputs: list[Value]) -> list[Value]:
+        if _uses_shapes_only(node, inputs):
+            return inputs
+        adds = isinstance(core_op(node.op), SUMS) or bool(rearrange.moved_inputs(node))
+        linear = adds and any(isinstance(x, affine.Affine) for x in inputs)
+        skipped = int(isinstance(core_op(node.op), ps.Second))
+        return [*inputs[:skipped], *(self.resolve(x, linear) for x in inputs[skipped:])]
 
     def _rule(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         op, core, first = node.op, core_op(node.op), inputs[0]
@@ -86,7 +110,7 @@ class FormReader:
             return [first]
         if isinstance(op, Shape | Shape_i):
             return evaluate.run(node, [np.broadcast_to(0.0, shape_of(first))])
-        if isinstance(core, ps.Second):
+        if isinstance(core, ps.Second) and not isinstance(inputs[1], Deferred):
             return [algebra.broadcast(inputs[1], np.broadcast_shapes(*map(shape_of, inputs)))]
         if rearrange.moved_inputs(node):
             return _moved(node, inputs)
@@ -99,7 +123,7 @@ class FormReader:
                     weights, algebra.rearranged(total, lambda x: np.expand_dims(x, axes))
                 )
             ]
-        if isinstance(op, OpFromGraph):
+        if isinstance(op, OpFromGraph) and not any(isinstance(x, Deferred) for x in inputs):
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
             return FormReader(leaves, {}, self._generic_points)._walker(op.inner_outputs)
         if any(isinstance(x, Opaque) for x in inputs):
@@ -134,6 +158,11 @@ class FormReader:
                 first, affine.scatter_add(as_affine(inputs[1]), targets, shape_of(first))
             )
         raise Unsupported
+
+
+def _uses_shapes_only(node: Node, inputs: list[Value]) -> bool:
+    is_fill = isinstance(core_op(node.op), ps.Second) and not isinstance(inputs[1], Form)
+    return is_fill or isinstance(node.op, Shape | Shape_i)
 
 
 def _moved(node: Node, inputs: list[Value]) -> Sequence[Value]:

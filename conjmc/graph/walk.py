@@ -29,7 +29,7 @@ class Walker:
 
     def __call__(self, outputs: Sequence[Symbol]) -> list[Any]:
         values = self.values
-        outputs = [self._aliases.get(symbol, symbol) for symbol in outputs]
+        outputs = [self._resolve(symbol) for symbol in outputs]
         order = self._schedule(outputs)
         uses = Counter(symbol for inputs in (outputs, *order.values()) for symbol in inputs)
         large = set()
@@ -49,6 +49,11 @@ class Walker:
             del values[symbol]
         return results
 
+    def _resolve(self, symbol: Symbol) -> Symbol:
+        while (target := self._aliases.get(symbol, symbol)) is not symbol:
+            symbol = target
+        return symbol
+
     def _schedule(self, outputs: Sequence[Symbol]) -> dict[Node, list[Symbol]]:
         """The nodes still to run, inputs first. A loop, as graphs outgrow the call stack."""
         order: dict[Node, list[Symbol]] = {}
@@ -63,7 +68,7 @@ class Walker:
             elif node is None:
                 self.values[symbol] = self._leaf(symbol)
             else:
-                inputs = [self._aliases.get(s, s) for s in node.inputs]
+                inputs = [self._resolve(s) for s in node.inputs]
                 pending.append((symbol, inputs))
                 pending.extend((s, None) for s in inputs[::-1])
         return order

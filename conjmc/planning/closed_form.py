@@ -5,28 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse
+from conjmc.arrays import Array, Shape
 from conjmc.families.base import Family
 from conjmc.families.gamma import Gamma
-from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form
 from conjmc.gaussian.block import Block
+from conjmc.gaussian.pattern import Factors
+from conjmc.planning.groups import FixedGroup, VaryingGroup
 from conjmc.planning.slots import Slots
-
-
-@dataclass(frozen=True)
-class GaussianGroup:
-    """Variables that are jointly Gaussian given their precisions, each a map of the unknowns."""
-
-    forms: Mapping[str, Affine]
-    block: Block
-    log_jacobian: float
-
-    def local(self, matrix: Sparse) -> Sparse:
-        """The coefficients on this group's unknowns, ordered as `block.columns.ravel()`."""
-        columns = self.block.columns.ravel()
-        return sparse.widen(matrix, max(matrix.shape[1], columns.max() + 1))[:, columns]
 
 
 @dataclass(frozen=True)
@@ -42,28 +28,40 @@ class Probe:
 class ClosedForm:
     """Independent families, and Gaussian groups given them.
 
-    `log_evidence` counts an improper prior's density as 1.
+    Where there is a remainder, this holds one posterior for each of S values of it: `lead` is
+    (S,), every family has that first axis, and `givens` has a column of g for each.
+    `log_evidence` counts an improper prior's density as 1, and `rounding` is its likely error.
     """
 
     families: Mapping[str, Family]
-    groups: Sequence[GaussianGroup]
+    groups: Sequence[FixedGroup]
+    varying: Sequence[tuple[VaryingGroup, Factors]]
     forms: Mapping[str, Form]
     slots: Slots
-    log_evidence: float
+    lead: Shape
+    givens: Array
+    log_evidence: Array
+    rounding: Array
 
     def draw(self, rng: np.random.Generator, count: int) -> dict[str, Array]:
-        """Undo the eliminations in reverse: the families, then the groups given them."""
-        draws = {name: family.draw(rng, count) for name, family in self.families.items()}
+        """Undo the eliminations in reverse: the families, then the groups given them.
+
+        With a remainder, `count` is S, and there is one draw for each value of it.
+        """
+        draws = {name: self._draw(family, rng, count) for name, family in self.families.items()}
         for group in self.groups:
             noise = rng.standard_normal((*group.block.columns.shape, count))
-            draws |= _variables(
-                group, group.block.draw(noise, self._precision(group.block, draws, count))
+            draws |= group.variables(
+                group.block.draw(noise, self._precision(group.block, draws, count))
             )
+        for varying, factors in self.varying:
+            noise = rng.standard_normal((varying.block.size, count))
+            draws |= varying.variables(varying.block.draw(factors, noise))
         return self._completed(draws, count)
 
     def probe(self, rng: np.random.Generator) -> Probe:
-        """A moderate point of the posterior, for the guard."""
-        draws = {name: family.tempered().draw(rng, 1) for name, family in self.families.items()}
+        """A moderate point of the posterior, for the guard. S must be 1."""
+        draws = {name: self._draw(f.tempered(), rng, 1) for name, f in self.families.items()}
         log_density, size = 0.0, abs(self.slots.constant)
         for name, family in self.families.items():
             kernel, normalizer = family.log_kernel(draws[name][0]), family.log_normalizer()
@@ -73,15 +71,24 @@ class ClosedForm:
             block = group.block
             noise = rng.standard_normal((*block.columns.shape, 1))
             precision = self._precision(block, draws, 1)
-            draws |= _variables(group, block.draw(noise, precision))
+            draws |= group.variables(block.draw(noise, precision))
             log_dets = np.linalg.slogdet(precision).logabsdet
             log_density += (log_dets.mean() * len(noise) - np.sum(noise**2)) / 2
             log_density -= block.log_volume + group.log_jacobian
             diagonal = np.arange(block.columns.shape[1]) * (block.columns.shape[1] + 1)
             scales = self._rates(block.residuals.slot + diagonal, draws, 1)[0]
             size += np.sqrt(np.sum(scales * block.magnitude**2))
-        point = {name: values[0] for name, values in self._completed(draws, 1).items()}
-        return Probe(point, float(log_density), float(size * 256 * np.finfo(float).eps))
+        for varying, factors in self.varying:
+            noise = rng.standard_normal((varying.block.size, 1))
+            draws |= varying.variables(varying.block.draw(factors, noise))
+            log_density -= np.sum(noise**2) / 2 + factors.log_volume[0] + varying.log_jacobian
+            size += varying.block.magnitude
+        point = {name: values[0, ...] for name, values in self._completed(draws, 1).items()}
+        rounding = 256 * np.finfo(float).eps * size + 64 * self.rounding.sum()
+        return Probe(point, float(log_density), float(rounding))
+
+    def _draw(self, family: Family, rng: np.random.Generator, count: int) -> Array:
+        return family.draw(rng, 1)[0] if self.lead else family.draw(rng, count)
 
     def _completed(self, draws: Mapping[str, Array], count: int) -> dict[str, Array]:
         """Add the Gaussian variables with no unknown: empty ones, and zero sums of one term."""
@@ -102,12 +109,3 @@ class ClosedForm:
             family = self.families[name]
             rates[name] = family.rate(draws[name]) if isinstance(family, Gamma) else draws[name]
         return self.slots.look_up(slot, rates, (count,))
-
-
-def _variables(group: GaussianGroup, unknowns: Array) -> dict[str, Array]:
-    count = unknowns.shape[-1]
-    unknowns = unknowns.reshape(-1, count)
-    return {
-        name: (group.local(form.matrix) @ unknowns).T.reshape(count, *form.shape)
-        for name, form in group.forms.items()
-    }

@@ -2,22 +2,23 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
 from conjmc.arrays import Array, Shape
 from conjmc.errors import Refusal, Refused, quoted
-from conjmc.families.base import Family
-from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS
+from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.forms.algebra import shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.tape import Columns
 from conjmc.graph.density import Density
+from conjmc.graph.givens import Deferred, Givens
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rules import FormReader
-from conjmc.planning import inputs, messages
-from conjmc.planning.closed_form import ClosedForm
+from conjmc.planning import gaussian_terms, inputs, messages
+from conjmc.planning.conjugate import Conjugate, Prior
 from conjmc.planning.factor import Factor
 from conjmc.planning.slots import Slots
 from conjmc.planning.unknowns import Unknowns
@@ -27,16 +28,31 @@ class Elimination:
     """One pass over the model, parents first.
 
     It goes on past a refusal, so that every reason is known and all bad input is found.
-    `refusals` is keyed by the variable whose density was refused.
+    `remainder` holds one value of each variable that stays, after an axis of length 1.
+
+    Attributes
+    ----------
+    refusals
+        By the variable whose density was refused.
+    unabsorbed
+        The variables whose density involves the remainder alone, and is left to PyMC's formula.
+    shapes
+        Of the free variables, where they are known.
     """
 
-    def __init__(self, graph: ModelGraph, integrated: Set[str]) -> None:
-        self._graph, self._integrated = graph, integrated
-        self._slots, self._unknowns = Slots(), Unknowns(graph.variables)
-        self._read = FormReader(graph.data, graph.observations, lambda: self._slots.generic_points)
-        self._priors: dict[str, Family] = {}
+    def __init__(
+        self, graph: ModelGraph, integrated: Set[str], remainder: Mapping[str, Array] | None = None
+    ) -> None:
+        self._graph, self._integrated, self._remainder = graph, integrated, remainder or {}
+        self._slots = Slots(Columns())
+        self._unknowns, self.tape = Unknowns(graph.variables, self._slots), self._slots.columns.tape
+        leaves = {**graph.data, **Givens(graph, self._remainder, self._slots.columns).leaves}
+        self._read = FormReader(leaves, graph.observations, lambda: self._slots.generic_points)
+        self._priors: dict[str, Prior] = {}
         self._forms: dict[str, Form] = {}
         self.refusals: dict[str, Refusal] = {}
+        self.unabsorbed: list[Variable] = []
+        self.shapes: dict[str, Shape] = {}
         for variable in graph.variables.values():
             try:
                 with naming(variable):
@@ -44,22 +60,15 @@ class Elimination:
             except Refused as refused:
                 self.refusals[variable.name] = refused.refusal
 
-    def finish(self) -> ClosedForm:
-        """Eliminate the Gaussian groups, then the families that their messages complete."""
-        slots = self._slots
-        groups = self._unknowns.eliminate(slots)
-        log_evidence, families = slots.constant, {}
-        for name, prior in self._priors.items():
-            families[name] = posterior = prior.update(slots.message(name))
-            if not posterior.is_proper():
-                raise ValueError(f"the posterior of `{name}` is improper: there is too little data")
-            change = posterior.log_normalizer()
-            if self._graph.variables[name].kind not in IMPROPER_PRIORS:
-                change = change - prior.log_normalizer()
-            log_evidence += float(change.sum())
-        return ClosedForm(families, groups, self._forms, slots, log_evidence)
+    def finish(self, sources: Sequence[Array] = ()) -> Conjugate:
+        """`sources` are those of the tape, at one valid value of the remainder."""
+        groups, varying = self._unknowns.eliminate(lambda: self.tape.run(sources, 1)[:, 0])
+        return Conjugate(self._priors, groups, varying, self._forms, self._slots)
 
     def _visit(self, variable: Variable) -> None:
+        if variable.name in self._remainder:
+            self.unabsorbed.append(variable)
+            return
         if not variable.observed:
             self._read.define(variable.symbol, Opaque(frozenset([variable.name])))
         factor = Factor.of(self._graph, variable, self._read)
@@ -72,6 +81,8 @@ class Elimination:
     def _declare(self, factor: Factor) -> None:
         variable, name, shape = factor.variable, factor.variable.name, self._shape(factor)
         self._read.define(variable.symbol, Opaque(frozenset([name]), None, shape))
+        if shape is not None:
+            self.shapes[name] = shape
         if name not in self._integrated:
             return
         if variable.obstacle:
@@ -80,21 +91,27 @@ class Elimination:
             zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
             if variable.kind != "Flat":
-                self._add_gaussian(factor, form)
+                gaussian_terms.absorb(factor, form, self._slots, self._unknowns)
             return
-        prior = None
+        not_conjugate = Refused(
+            [name], f"The {variable.label} prior of `{name}` is not a conjugate one"
+        )
+        given = {k: x for k, x in factor.parameters.items() if isinstance(x, Deferred)}
         if variable.kind in PRIORS or variable.kind in GAUSSIAN_PRIORS:
-            factor.require_constant()
-        if variable.kind in PRIORS and shape is not None:
-            prior = PRIORS[variable.kind].build(shape, **factor.constants)
-        if prior is None or shape is None:
-            raise Refused([name], f"The {variable.label} prior of `{name}` is not a conjugate one")
-        if variable.kind not in IMPROPER_PRIORS and not (
-            prior.is_proper() and np.isfinite(prior.log_normalizer()).all()
-        ):
-            raise ValueError(f"invalid parameters: it needs {prior.requirement}")
+            factor.require_constant(*given)
+        if variable.kind not in PRIORS or shape is None or (given and variable.kind == "Uniform"):
+            raise not_conjugate
+        prior = Prior(
+            variable.kind, shape, factor.constants | {k: x.givens.cut(x) for k, x in given.items()}
+        )
+        if not given:
+            if (family := prior.at(None)) is None:
+                raise not_conjugate
+            valid = family.proper().all() and np.isfinite(family.log_normalizer()).all()
+            if not valid and variable.kind not in IMPROPER_PRIORS:
+                raise ValueError(f"invalid parameters: it needs {family.requirement}")
         self._priors[name] = prior
-        self._define(variable, self._slots.declare(name, prior, shape))
+        self._define(variable, self._slots.declare(name, PRIORS[prior.kind].accepts, shape))
 
     def _define(self, variable: Variable, form: Form) -> Form:
         self._forms[variable.name] = form
@@ -121,7 +138,7 @@ class Elimination:
             return None if size is None or variable.support_ndim else tuple(map(int, size))
 
     def _observe(self, factor: Factor) -> None:
-        variable, kind = factor.variable, factor.variable.kind or ""
+        variable = factor.variable
         if variable.obstacle:
             raise _obstructed(variable)
         y = self._graph.observed_value(variable)
@@ -133,8 +150,21 @@ class Elimination:
             self._check_size(factor, y)
         if not variable.parents:
             self._slots.add_constant(self._fixed_log_density(variable, y))
-        elif kind in GAUSSIAN_LIKELIHOODS and (kind == "MvNormal" or not partial):
-            self._add_gaussian(factor, self._read([variable.value])[0] if partial else y)
+        elif variable.parents <= self._remainder.keys():
+            if partial or not self._reduce(factor, y):
+                self.unabsorbed.append(variable)
+        else:
+            self._absorb(factor, y, partial)
+        if not self._slots.is_finite():
+            raise ValueError("its data is impossible under the model, or overflows")
+
+    def _absorb(self, factor: Factor, y: Array, partial: bool) -> None:
+        variable, kind = factor.variable, factor.variable.kind or ""
+        if kind in GAUSSIAN_LIKELIHOODS and (kind == "MvNormal" or not partial):
+            value = self._read([variable.value])[0] if partial else y
+            gaussian_terms.absorb(
+                factor, self._read.resolve(value, True), self._slots, self._unknowns
+            )
         elif kind in LIKELIHOODS and not partial:
             messages.absorb(factor, LIKELIHOODS[kind], y, self._slots)
         else:
@@ -145,8 +175,28 @@ class Elimination:
                 f"and has {what}",
                 f"For a closed form, give `{variable.name}` a conjugate likelihood.",
             )
-        if not self._slots.is_finite():
-            raise ValueError("its data is impossible under the model, or overflows")
+
+    def _reduce(self, factor: Factor, y: Array) -> bool:
+        """Reduce data on the remainder alone to its statistics, if it has any."""
+        likelihood = LIKELIHOODS.get(factor.variable.kind or "")
+        if isinstance(factor.parameters.get("cov"), Deferred):
+            return False
+        try:
+            if likelihood and likelihood.role is Role.PROBABILITY:
+                probability = factor.parameters[likelihood.parameter]
+                if (
+                    not isinstance(probability, Deferred)
+                    or 4 * math.prod(probability.shape) > y.size
+                ):
+                    return False
+                messages.absorb_given_probability(factor, likelihood, y, self._slots)
+            elif likelihood and likelihood.role is Role.SIMPLEX:
+                return False
+            else:
+                self._absorb(factor, y, partial=False)
+        except Refused:
+            return False
+        return True
 
     def _check_size(self, factor: Factor, y: Array) -> None:
         """PyMC repeats the data to fill a declared shape, which no one means."""
@@ -158,11 +208,6 @@ class Elimination:
                 f"`{name}` has the shape {declared}, which repeats its data of shape {y.shape}",
                 f"For a closed form, give `{name}` and its parameters the shape of its data.",
             )
-
-    def _add_gaussian(self, factor: Factor, value: Form | Array) -> None:
-        names, rows = messages.absorb_gaussian(factor, value, self._slots)
-        if rows is not None:
-            self._unknowns.add(names, rows)
 
     def _fixed_log_density(self, variable: Variable, y: Array) -> float:
         density = Density(variable, self._graph)

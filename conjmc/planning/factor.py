@@ -12,7 +12,7 @@ from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Likel
 from conjmc.forms import algebra
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
-from conjmc.forms.base import Form, Opaque
+from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.gaussian.rows import Noise
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rules import FormReader
@@ -28,11 +28,14 @@ class Factor:
     graph: ModelGraph
     variable: Variable
     parameters: Mapping[str, Value]
+    read: FormReader
 
     @classmethod
     def of(cls, graph: ModelGraph, variable: Variable, read: FormReader) -> "Factor":
         symbols = variable.parameters
-        return cls(graph, variable, dict(zip(symbols, read(list(symbols.values())), strict=True)))
+        return cls(
+            graph, variable, dict(zip(symbols, read(list(symbols.values())), strict=True)), read
+        )
 
     @property
     def constants(self) -> dict[str, Array]:
@@ -50,24 +53,17 @@ class Factor:
         form, variable = self.parameters[parameter], self.variable
         names = form.names if isinstance(form, Form) else frozenset()
         if isinstance(form, Opaque):
-            labels = sorted({self.graph.variables[name].label for name in names})
-            how = (
-                f"through {form.through}" if form.through else f"with a {' or '.join(labels)} prior"
-            )
-        subject = (
-            f"{quoted(names)} {'reach' if len(names) > 1 else 'reaches'}"
-            if names
-            else "A value reaches"
-        )
-        reason = f"{subject} the `{parameter}` of `{variable.name}` ({variable.label}) {how}"
+            labels = " or ".join(sorted({self.graph.variables[name].label for name in names}))
+            how = f"through {form.through}" if form.through else f"with a {labels} prior"
+        verb = "reach" if len(names) > 1 else "reaches"
+        target = f"the `{parameter}` of `{variable.name}` ({variable.label})"
         likelihood = LIKELIHOODS.get(variable.kind or "")
         advice = likelihood.advice if likelihood else GAUSSIAN_LIKELIHOODS.get(variable.kind or "")
         if not advice or (likelihood and not variable.observed):
             advice = f"give `{variable.name}` a fixed `{parameter}`"
+        reason = f"{quoted(names) or 'A value'} {verb} {target} {how}"
         return Refused(
-            names if variable.observed else {*names, variable.name},
-            reason,
-            f"For a closed form, {advice}.",
+            names or variable.parents or [variable.name], reason, f"For a closed form, {advice}."
         )
 
     def require_constant(self, *except_for: str) -> None:
@@ -76,12 +72,12 @@ class Factor:
                 raise self.refuse(name, "where no prior is conjugate")
 
     @contextlib.contextmanager
-    def reading(self, parameter: str) -> Iterator[Value]:
+    def reading(self, parameter: str, linear: bool = False) -> Iterator[Value]:
         """Give failures to link this parameter their context."""
         if isinstance(self.parameters[parameter], Opaque):
             raise self.refuse(parameter, "")
         try:
-            yield self.parameters[parameter]
+            yield self.read.resolve(self.parameters[parameter], linear)
         except Unlinked as error:
             raise self.refuse(parameter, str(error)) from None
         except ValueError as error:
@@ -99,10 +95,11 @@ class Factor:
     def mean(self) -> Affine:
         if "mu" not in self.parameters:
             return Affine.constant(np.zeros(()))
-        with self.reading("mu") as value:
-            if isinstance(value, Form) and not isinstance(value, Affine):
-                raise Unlinked("with a prior that is not Normal")
-            return algebra.as_affine(value)
+        with self.reading("mu", linear=True) as value:
+            try:
+                return algebra.as_affine(value)
+            except Unsupported:
+                raise Unlinked("with a prior that is not Normal") from None
 
     def noise(self, shape: Shape, slots: Slots) -> Noise:
         if self.variable.kind == "MvNormal":

@@ -1,47 +1,74 @@
-"""Checks a closed form against PyMC's own log density."""
+"""Checks a plan against PyMC's own log density."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import pytensor
 
+from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.graph.density import Density
 from conjmc.graph.model import ModelGraph
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import naming
+from conjmc.planning.marginal import Marginal
 
-_PROBES = 2
+
+def check_exact(graph: ModelGraph, closed_form: ClosedForm) -> None:
+    rng = np.random.default_rng(0)
+    for _ in range(2):
+        _check(graph, closed_form, {}, float(closed_form.log_evidence), rng)
 
 
-def check(graph: ModelGraph, closed_form: ClosedForm) -> None:
-    """Bayes' rule: prior times likelihood equals evidence times posterior, at any point."""
-    variables = [
-        variable
-        for variable in graph.variables.values()
-        if variable.node and (variable.observed or variable.name in closed_form.forms)
-    ]
-    densities = [Density(variable, graph) for variable in variables]
+def check_marginal(marginal: Marginal, points: Array) -> None:
+    rng = np.random.default_rng(0)
+    for point in points:
+        state = marginal.at(point[None])
+        values = {name: x[0, ...] for name, x in state.values.items()}
+        with np.errstate(all="ignore"):
+            _check(
+                marginal.graph,
+                state.closed_form,
+                values,
+                (state.log_density - state.log_jacobian)[0],
+                rng,
+            )
+
+
+def _check(
+    graph: ModelGraph,
+    closed_form: ClosedForm,
+    remainder: Mapping[str, Array],
+    log_marginal: float,
+    rng: np.random.Generator,
+) -> None:
+    """Bayes' rule: the joint density is the remainder's marginal times the rest's conditional."""
+    probe = closed_form.probe(rng)
+    point = {**probe.point, **remainder}
+    evaluate = graph.evaluator(point)
+    log_joint = size = 0.0
+    for potential in graph.potentials.values():
+        log_joint += np.sum(evaluate([potential.symbol])[0])
+    for variable in graph.variables.values():
+        if variable.node is None or not (variable.observed or variable.name in point):
+            continue
+        with naming(variable):
+            [value] = evaluate([variable.value if variable.observed else variable.symbol])
+            if not value.size:
+                continue
+            density = Density(variable, graph)
+            try:
+                for terms in density.log_terms(value, evaluate(density.inputs)):
+                    log_joint += terms.sum()
+                    size += np.abs(terms).sum()
+            except np.linalg.LinAlgError:  # at the probe, so no fault of the input
+                log_joint = np.nan
     # PyMC's densities hold their constants at this precision.
     relative = max(1e-9, 16 * float(np.finfo(pytensor.config.floatX).eps))
-    rng = np.random.default_rng(0)
-    for _ in range(_PROBES):
-        probe = closed_form.probe(rng)
-        evaluate = graph.evaluator(probe.point)
-        log_joint = size = 0.0
-        for variable, density in zip(variables, densities, strict=True):
-            with naming(variable):
-                [value] = evaluate([variable.value if variable.observed else variable.symbol])
-                if not value.size:
-                    continue
-                try:
-                    for terms in density.log_terms(value, evaluate(density.inputs)):
-                        log_joint += terms.sum()
-                        size += np.abs(terms).sum()
-                except np.linalg.LinAlgError:  # at the probe, so no fault of the input
-                    log_joint = np.nan
-        gap = log_joint - closed_form.log_evidence - probe.log_density
-        if not (np.isfinite(gap) and abs(gap) <= 1e-6 + relative * size + probe.rounding):
-            raise Refused(
-                closed_form.forms,
-                f"The closed form for {quoted(closed_form.forms)} differs from PyMC's log density "
-                f"by {gap:.3g} at a test point, so it is not used",
-            )
+    gap = log_joint - log_marginal - probe.log_density
+    if not (np.isfinite(gap) and abs(gap) <= 1e-6 + relative * size + probe.rounding):
+        raise Refused(
+            point,
+            f"The closed form for {quoted(point)} differs from PyMC's log density "
+            f"by {gap:.3g} at a test point, so it is not used",
+        )

@@ -11,9 +11,12 @@ from conjmc.forms import matrices, monomial
 from conjmc.forms.algebra import Value, as_monomial
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import ROUNDING, Monomial, Part
+from conjmc.forms.scaled import Scaled
 from conjmc.gaussian.rows import Noise
 from conjmc.graph.evaluate import cholesky
 from conjmc.planning.slots import Slots
+
+_NO_KEY = np.zeros((), dtype=int)
 
 
 class Unlinked(Exception):
@@ -25,20 +28,29 @@ class Link:
     """The parameter, to the likelihood's exponent, is `factor` times what `slot` absorbs.
 
     That is a Gamma variable, the reciprocal of an inverse Gamma, a probability, one minus a
-    probability where `complement`, or 1.
+    probability where `complement`, or 1. It is also multiplied by the given value `g[key]`.
     """
 
     factor: Array
     slot: Array
     complement: Array
+    key: Array
 
 
 def positive_link(value: Value, exponent: Array | float, slots: Slots) -> Link:
+    key = _NO_KEY
+    if isinstance(value, Scaled):
+        value, key = value.base, value.key
     factor, slot, power = _product(_scalars(value))
     _check_power(slot, power, exponent, slots)
+    if key.any():
+        if np.any(factor < 0) or compact(exponent).size > 1:
+            raise Unlinked("with a factor whose sign or power is not known")
+        slots.given.require_positive(key)
+        key = slots.columns.tape.power(key, float(np.ravel(exponent)[0]))
     if np.any(factor < 0):
         raise ValueError("it is negative")
-    return Link(factor**exponent, slot, np.zeros((), dtype=bool))
+    return Link(factor**exponent, slot, np.zeros((), dtype=bool), key)
 
 
 def probability_link(value: Value, slots: Slots, simplex: bool) -> Link:
@@ -60,7 +72,7 @@ def probability_link(value: Value, slots: Slots, simplex: bool) -> Link:
         _check_sums_to_one(form, slots)
     if np.any(factor < 0) or (not simplex and np.any(factor > 1 + ROUNDING)):
         raise ValueError("it is not between 0 and 1")
-    return Link(factor, slot if live.all() else np.where(live, slot, 0), complement)
+    return Link(factor, slot if live.all() else np.where(live, slot, 0), complement, _NO_KEY)
 
 
 def scalar_noise(sigma: Value, shape: Shape, slots: Slots) -> Noise:
@@ -71,12 +83,14 @@ def scalar_noise(sigma: Value, shape: Shape, slots: Slots) -> Noise:
         whitener=np.ones((1, 1, 1)),
         which=np.broadcast_to(0, count),
         slot=flatten(link.slot, shape)[:, None],
+        key=flatten(link.key, shape),
     )
 
 
 def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
     form, (*batch, width) = _monomial(cov), shape
     count = math.prod(batch)
+    zeros = np.broadcast_to(0, count)
     if form.shape[-2:] != (width, width):
         raise ValueError(f"its shape is {form.shape}, for vectors of length {width}")
     try:
@@ -94,17 +108,19 @@ def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
         whitener = np.tril(np.linalg.inv(cholesky(constant))).reshape(-1, width, width)
         which = flatten(np.arange(len(whitener)).reshape(constant.shape[:-2]), tuple(batch))
         slot = np.broadcast_to(rows.slot, shape).reshape(count, width)
-        return Noise(np.broadcast_to(1.0, count), whitener, which, slot)
+        return Noise(np.broadcast_to(1.0, count), whitener, which, slot, zeros)
     if form.part is not Part.INVERSE or np.any(slots.width[first] != width):
         raise Unlinked("other than as the precision, where a Wishart is conjugate")
     if np.any(multiplier <= 0):
         raise ValueError("it is not positive definite")
     slot = np.broadcast_to(first[..., None], shape).reshape(count, width)
     weight = flatten(multiplier**-0.5, tuple(batch))
-    return Noise(weight, np.eye(width)[None], np.broadcast_to(0, count), slot, wishart=True)
+    return Noise(weight, np.eye(width)[None], zeros, slot, zeros, wishart=True)
 
 
 def _monomial(value: Value) -> Monomial:
+    if isinstance(value, Scaled):
+        raise Unlinked("together with other variables")
     if isinstance(value, Form) and not isinstance(value, Monomial):
         raise Unlinked("with a prior of the wrong family")
     form = as_monomial(value)

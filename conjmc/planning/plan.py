@@ -1,92 +1,106 @@
-"""Chooses what to integrate out, and so the route."""
+"""Splits a model into parts that share no variable, and plans each."""
 
-import functools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
-from conjmc.errors import Refusal, Refused, quoted
+from conjmc.errors import ImproperError, Refusal, Refused, quoted
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.linking import connected
 from conjmc.planning import guard
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import Elimination
-
-ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc")
-_TRIAL_DRAWS = 1000
-_TRIAL_ELEMENTS = 1_000_000
+from conjmc.planning.remainder import Part, plan_part
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Either a closed form, with the variables to draw forward from it, or why there is none."""
+    """What is to be done with each free variable.
+
+    Attributes
+    ----------
+    closed_form
+        Of the parts that are wholly conjugate.
+    parts
+        Those that are conjugate once a small remainder is given.
+    left
+        The other parts' variables and Potentials, which only PyMC can sample.
+    forward
+        The variables that no data depends on.
+    refusals
+        Why the model is not wholly conjugate, and why `left` is left.
+    """
 
     graph: ModelGraph
-    closed_form: ClosedForm | None
+    closed_form: ClosedForm
+    parts: Sequence[Part]
+    left: frozenset[str]
     forward: Sequence[Variable]
     refusals: Sequence[Refusal]
-
-    @property
-    def route(self) -> str:
-        return "mcmc" if self.closed_form is None else "exact"
-
-    @functools.cached_property
-    def any_point(self) -> dict[str, Array]:
-        """One value of each free variable."""
-        return {name: x[0, ...] for name, x in self.draw(np.random.default_rng(0), 1).items()}
-
-    def draw(self, rng: np.random.Generator, count: int) -> dict[str, Array]:
-        """Independent joint draws of the free variables."""
-        assert self.closed_form is not None
-        draws = self.closed_form.draw(rng, count)
-        return draws | forward.draw_forward(self.graph, self.forward, draws, count, rng)
 
 
 def make_plan(graph: ModelGraph) -> Plan:
     with np.errstate(all="ignore"):  # what is not finite is caught, and named
-        needed = _needed(graph)
-        optional = _optional(graph, needed)
-        refusals = [_potential(name, parents) for name, parents in graph.potentials.items()]
-        while True:
-            integrated = needed | optional
-            drawn = [variable for variable in graph.free if variable.name not in integrated]
-            elimination = Elimination(graph, integrated)
-            failed = set(elimination.refusals)
-            if refusals or failed - optional:
-                refusals += _most_telling_first(graph, elimination.refusals, optional)
-                return Plan(graph, None, drawn, refusals)
-            if not failed:
+        return _make_plan(graph)
+
+
+def _make_plan(graph: ModelGraph) -> Plan:
+    needed = _needed(graph)
+    optional = _optional(graph, needed)
+    parts, left, refusals = [], set[str](), list[Refusal]()
+    rest, components = graph, _components(graph, needed)
+    while True:
+        integrated = (needed | optional) & rest.variables.keys()
+        elimination = Elimination(rest, integrated)
+        found = {name: _potential(name, p.parents) for name, p in rest.potentials.items()}
+        found |= _most_telling_first(graph, elimination.refusals)
+        if not found:
+            try:
+                closed_form = elimination.finish().alone()
+                guard.check_exact(rest, closed_form)
+                break
+            except Refused as refused:
+                blamed = refused.refusal.variables
+                found = dict.fromkeys(
+                    sorted(blamed & optional or blamed or rest.variables), refused.refusal
+                )
+        # An optional variable that is refused is drawn forward instead, as is all below it.
+        removed = set[str]()
+        for names in components:
+            if own := [refusal for name, refusal in found.items() if name in names]:
+                refusals += dict.fromkeys(own)
+                removed |= names
                 try:
-                    return _checked(Plan(graph, elimination.finish(), drawn, []))
+                    parts.append(plan_part(graph.restricted(names), elimination.shapes))
                 except Refused as refused:
-                    failed = optional & refused.refusal.variables
-                    if not failed:
-                        return Plan(graph, None, drawn, [refused.refusal])
-            optional -= _with_descendants(graph, failed)
+                    refusals.append(refused.refusal)
+                    left |= names
+        below = _with_descendants(graph, removed | (found.keys() - needed))
+        optional -= below
+        unreached = {v.name for v in rest.variables.values() if v.observed and v.parents & below}
+        rest = rest.restricted(
+            {*rest.variables, *rest.potentials} - removed - below - unreached - found.keys()
+        )
+    solved = needed | closed_form.forms.keys()
+    drawn = [variable for variable in graph.free if variable.name not in solved]
+    return Plan(graph, closed_form, parts, frozenset(left), drawn, refusals)
 
 
-def _checked(plan: Plan) -> Plan:
-    assert plan.closed_form is not None
-    guard.check(plan.graph, plan.closed_form)
-    if not (plan.forward or plan.graph.deterministics):
-        return plan
-    rng = np.random.default_rng(0)
-    draws = plan.draw(rng, 1)
-    forward.compute_deterministics(plan.graph, plan.graph.deterministics, draws, 1)
-    # PyMC gives no mass to values that make a child's parameters invalid, even an unobserved one's.
-    if any(variable.parents for variable in plan.forward):
-        size = sum(values.size for values in draws.values())
-        plan.draw(rng, min(_TRIAL_DRAWS, math.ceil(_TRIAL_ELEMENTS / max(size, 1))))
-    return plan
+def _components(graph: ModelGraph, needed: Set[str]) -> list[set[str]]:
+    """The needed variables, data and Potentials, in sets that share no free variable."""
+    links = [{name, *potential.parents} for name, potential in graph.potentials.items()]
+    for variable in graph.variables.values():
+        if variable.name in needed or (variable.observed and graph.has_data(variable)):
+            links.append({variable.name, *variable.parents})
+    return connected(links)
 
 
 def _needed(graph: ModelGraph) -> set[str]:
     """The free variables that cannot simply be drawn given their parents."""
-    needed = set[str]().union(*graph.potentials.values())
+    needed = set[str]().union(*(potential.parents for potential in graph.potentials.values()))
     for variable in reversed(list(graph.variables.values())):
         if variable.observed:
             if graph.has_data(variable):
@@ -97,7 +111,7 @@ def _needed(graph: ModelGraph) -> set[str]:
                 and variable.kind in IMPROPER_PRIORS
                 and not variable.obstacle
             ):
-                raise ValueError(
+                raise ImproperError(
                     f"the posterior of `{variable.name}` is improper: its prior is "
                     f"{variable.label}, and no data depends on it"
                 )
@@ -140,19 +154,17 @@ def _potential(name: str, parents: frozenset[str]) -> Refusal:
     )
 
 
-def _most_telling_first(
-    graph: ModelGraph, refusals: Mapping[str, Refusal], optional: set[str]
-) -> list[Refusal]:
+def _most_telling_first(graph: ModelGraph, refusals: Mapping[str, Refusal]) -> dict[str, Refusal]:
     """A child's refusal says what prior its parent would need, so it comes before the parent's.
 
     Not so where the parent's prior is of a conjugate kind, and was refused for another reason.
     """
-    names = [name for name in refusals if name not in optional]
-    kinds = (*PRIORS, *GAUSSIAN_PRIORS)
-    causes = [
-        n
-        for n in names
-        if graph.variables[n].obstacle
-        or (graph.variables[n].kind in kinds and not graph.variables[n].observed)
-    ]
-    return [refusals[name] for name in [*causes, *(n for n in reversed(names) if n not in causes)]]
+
+    def is_cause(name: str) -> bool:
+        variable = graph.variables[name]
+        conjugate = variable.kind in (*PRIORS, *GAUSSIAN_PRIORS) and not variable.observed
+        return conjugate or bool(variable.obstacle)
+
+    return {
+        name: refusals[name] for name in [*filter(is_cause, refusals), *reversed(list(refusals))]
+    }

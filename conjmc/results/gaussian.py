@@ -6,18 +6,21 @@ import numpy as np
 
 from conjmc import sparse
 from conjmc.arrays import Array, Shape, Sparse, compact
+from conjmc.families.base import Frozen
 from conjmc.families.gamma import Gamma
 from conjmc.families.vectors import MultivariateT
 from conjmc.families.wishart import Wishart
 from conjmc.forms.affine import Affine
-from conjmc.gaussian.block import MixedScales, fold
+from conjmc.forms.tape import ONE, Columns
+from conjmc.gaussian.block import Block, MixedScales, fold
 from conjmc.gaussian.rows import Noise
 from conjmc.planning.closed_form import ClosedForm
+from conjmc.planning.groups import keyed_rows
 
 
 @dataclass(frozen=True)
 class _Spread:
-    """Covariances (n, D, D) at unit precision, with each entry's slot; -1 where there is none."""
+    """Covariances (S, n, D, D) at unit precision, with each entry's slot; -1 where there is none."""
 
     covariance: Array
     slot: Array
@@ -28,51 +31,89 @@ class _Spread:
         return _Spread(self.covariance + other.covariance, np.maximum(self.slot, other.slot))
 
 
-def distribution(
-    closed_form: ClosedForm, form: Affine, shape: Shape, vector: bool, noise: Noise | None
-) -> MultivariateT:
-    """The distribution of `form` plus noise: by its last axis if `vector`, else by element.
+def marginals(closed_form: ClosedForm, name: str) -> Frozen:
+    form = closed_form.forms[name]
+    assert isinstance(form, Affine)
+    mean = Mean(form, form.shape, False, closed_form.slots.columns, closed_form.givens)
+    return distribution(closed_form, mean, None).elementwise()
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A form broadcast to `shape`, and what its columns stand for. Its elements are taken
+    singly, or if `vector` along the last axis."""
+
+    form: Affine
+    shape: Shape
+    vector: bool
+    columns: Columns
+    givens: Array
+
+
+def distribution(closed_form: ClosedForm, mean: Mean, noise: Noise | Array | None) -> MultivariateT:
+    """The distribution of the mean plus noise, which may be a covariance matrix at each node.
 
     Raises `MixedScales` if that is a mixture with no closed form.
     """
-    batch, width = (shape[:-1], shape[-1]) if vector else (shape, 1)
+    form, shape, count = mean.form, mean.shape, closed_form.givens.shape[1]
+    batch, width = (shape[:-1], shape[-1]) if mean.vector else (shape, 1)
     pick = np.broadcast_to(form.pick, shape).reshape(-1, width)
     _, first, back = np.unique(pick[:, 0], return_index=True, return_inverse=True)
     if not np.array_equal(pick[first][back], pick):
         first = back = np.arange(len(pick))
     matrix = form.matrix[pick[first].ravel()]
 
-    mean = np.broadcast_to(form.offset, shape).reshape(-1, width)
-    spread = _Spread(np.zeros((len(pick), width, width)), np.full(pick.shape, -1))
+    # The terms in no unknown come first, so each group then takes only its own.
+    given = keyed_rows(matrix, mean.columns, np.empty(0, dtype=int))
+    loc = given.times(np.ones((1, count)), mean.givens).T.reshape(count, len(first), width)
+    matrix = matrix @ sparse.diagonal(1.0 * (mean.columns.unknown[: matrix.shape[1]] != ONE))
+    spread = _Spread(np.zeros((1, len(first), width, width)), np.full((len(first), width), -1))
     for group in closed_form.groups:
-        if form.names.isdisjoint(group.forms):
-            continue
-        block, rows = group.block, group.local(matrix)
-        mean = mean + (rows @ block.mean.ravel()).reshape(-1, width)[back]
-        depth = block.columns.shape[1]
-        slot = _row_slots(rows, (block.slot[:, None] + _diagonal(depth)).ravel()).reshape(-1, width)
-        if not block.wishart:
-            covariance = block.covariance(rows, width)
-        elif width == depth:
-            vectors = fold(rows, np.arange(rows.shape[1]).reshape(-1, depth))
-            covariance = block.covariance(vectors) * np.eye(width)
-        elif width == 1:
-            merged = np.arange(rows.shape[1])[:, None] // depth
-            covariance = block.covariance(
-                rows @ sparse.from_rows(np.ones(merged.shape), merged, len(block.mean))
-            )
-        else:
-            raise MixedScales
-        spread = spread.plus(_Spread(covariance[back], slot[back]))
-    if noise is not None:
-        root = np.linalg.inv(noise.whitener)
-        covariance = (root @ root.mT)[compact(noise.which)] / noise.weight[:, None, None] ** 2
-        spread = spread.plus(_Spread(covariance, noise.slot + noise.wishart * _diagonal(width)))
+        if not form.names.isdisjoint(group.forms):
+            if keyed_rows(matrix, mean.columns, group.columns).key.any():
+                raise MixedScales
+            rows = group.local(matrix)
+            loc = loc + (rows @ group.block.mean.ravel()).reshape(-1, width)
+            spread = spread.plus(_fixed_spread(group.block, rows, width))
+    for varying, _ in closed_form.varying:
+        if not form.names.isdisjoint(varying.forms):
+            keyed = keyed_rows(matrix, mean.columns, varying.columns)
+            own, covariance = varying.block.moments(closed_form.givens, keyed, mean.givens, width)
+            loc, spread = loc + own, spread.plus(_Spread(covariance, np.zeros_like(spread.slot)))
+    loc = loc[:, back] + np.broadcast_to(form.offset, shape).reshape(-1, width)
+    spread = _Spread(spread.covariance[:, back], spread.slot[back])
 
+    if isinstance(noise, Noise):
+        root = np.linalg.inv(noise.whitener)
+        precision = noise.weight**2 * mean.givens[noise.key].T
+        covariance = (root @ root.mT)[compact(noise.which)] / precision[..., None, None]
+        spread = spread.plus(_Spread(covariance, noise.slot + noise.wishart * _diagonal(width)))
+    elif noise is not None:
+        spread = spread.plus(
+            _Spread(noise.reshape(count, -1, width, width), np.zeros_like(spread.slot))
+        )
     df, scale = _integrated(closed_form, np.maximum(spread.slot, 0), spread.covariance)
+    batch = closed_form.lead + batch
     return MultivariateT(
-        mean.reshape(*batch, width), scale.reshape(*batch, width, width), df.reshape(batch)
+        loc.reshape(*batch, width), scale.reshape(*batch, width, width), df.reshape(batch)
     )
+
+
+def _fixed_spread(block: Block, rows: Sparse, width: int) -> _Spread:
+    depth = block.columns.shape[1]
+    slot = _row_slots(rows, (block.slot[:, None] + _diagonal(depth)).ravel()).reshape(-1, width)
+    if not block.wishart:
+        covariance = block.covariance(rows, width)
+    elif width == depth:
+        vectors = fold(rows, np.arange(rows.shape[1]).reshape(-1, depth))
+        covariance = block.covariance(vectors) * np.eye(width)
+    elif width == 1:
+        covariance = block.covariance(
+            sparse.with_columns(rows, rows.indices // depth, len(block.mean))
+        )
+    else:
+        raise MixedScales
+    return _Spread(covariance[None], slot)
 
 
 def _diagonal(width: int) -> Array:
@@ -89,7 +130,7 @@ def _row_slots(rows: Sparse, column_slot: Array) -> Array:
 
 def _integrated(closed_form: ClosedForm, slot: Array, covariance: Array) -> tuple[Array, Array]:
     """Degrees of freedom and shape matrices, once the precision at `slot` is integrated out."""
-    slots, width = closed_form.slots, slot.shape[1]
+    slots, width, lead = closed_form.slots, slot.shape[1], closed_form.lead
     degrees, scatters = {}, {}
     for name in slots.owners(slot):
         family = closed_form.families[name]
@@ -99,13 +140,13 @@ def _integrated(closed_form: ClosedForm, slot: Array, covariance: Array) -> tupl
         elif isinstance(family, Gamma):
             degrees[name], scatters[name] = 2 * family.alpha, 2 * family.beta
     first = slot[:, 0]
-    df = slots.look_up(first, degrees)
+    df = slots.look_up(first, degrees, lead)
     whole = (slots.width[first] == width) & (width > 1)
     if np.any(slot != first[:, None] + whole[:, None] * _diagonal(width)):
         raise MixedScales
     entries = first[:, None, None] + whole[:, None, None] * np.arange(width**2).reshape(
         width, width
     )
-    covariance = np.where(whole[:, None, None], covariance[:, :1, :1], covariance)
-    scale = covariance * slots.look_up(entries, scatters) / df[:, None, None]
+    covariance = np.where(whole[:, None, None], covariance[..., :1, :1], covariance)
+    scale = covariance * slots.look_up(entries, scatters, lead) / df[..., None, None]
     return np.where(first == 0, np.inf, df), scale

@@ -11,24 +11,23 @@ from conjmc.arrays import Array
 from conjmc.errors import quoted
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.row_mixing import check_rowwise
-from conjmc.planning.plan import Plan
 from conjmc.results.tree import Labels
+from conjmc.solvers.solution import Solution
 
 
-def applied(
-    plan: Plan, labels: Labels, variables: Sequence[Variable], data: Mapping[str, Any]
-) -> ModelGraph:
-    """The graph with `data` in place, once it is known to mean the same there."""
-    graph = plan.graph
+def checked(
+    solution: Solution, labels: Labels, variable: Variable, data: Mapping[str, Any]
+) -> dict[str, Array]:
+    """`data` as arrays, once it is known to mean to `variable` what the old data did."""
+    graph = solution.graph
     if unknown := set(data) - set(graph.named_data):
         known = quoted(graph.named_data) or "none"
         raise ValueError(f"{quoted(unknown)} is not `pm.Data` in the model, which has {known}")
     arrays = {
         name: _as_input(graph, labels, name, values) for name, values in _same_rows(data).items()
     }
-    symbols = [symbol for variable in variables for symbol in variable.parameters.values()]
-    check_rowwise(graph, symbols, arrays, plan.any_point)
-    return graph.with_data(arrays)
+    check_rowwise(graph, list(variable.parameters.values()), arrays, solution.any_point)
+    return arrays
 
 
 def _same_rows(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from conjmc.families.base import Frozen
-from conjmc.planning.plan import Plan
-from conjmc.results.tree import Labels, check_request, draw_arrays
+from conjmc.results.tree import Labels, check_request, named_arrays
+from conjmc.solvers.solution import Solution
 
-_DRAWS = 4000
+_DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
 
 
 def summarize(
-    plan: Plan,
+    solution: Solution,
     labels: Labels,
     marginals: Mapping[str, Frozen],
     ci_prob: float | None,
@@ -26,9 +26,14 @@ def summarize(
     if not 0 < ci_prob < 1:
         raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
     tails = (1 - ci_prob) / 2, (1 + ci_prob) / 2
-    names = check_request(plan, _DRAWS, 1, None)
+    names = check_request(graph := solution.graph, _DRAWS, 1, None)
     others = [name for name in names if name not in marginals]
-    draws = draw_arrays(plan, others, rng, _DRAWS) if others else {}
+    draws = {}
+    if others:
+        one = {name: x[None] for name, x in solution.any_point.items()}
+        size = sum(x.size for x in (one | named_arrays(graph, others, one, 1)).values())
+        count = int(np.clip(_DRAWN_ELEMENTS // max(size, 1), _FEWEST_DRAWS, _DRAWS))
+        draws = named_arrays(graph, others, solution.draw(rng, count), count)
 
     index, sources, rows = [], [], [np.empty((0, 4))]
     for name in names:
@@ -36,7 +41,7 @@ def summarize(
             marginal = marginals[name]
             columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, tails)]
         else:
-            values = draws[name].astype(float)
+            values = draws.pop(name).astype(float, copy=False)
             columns = [values.mean(0), values.std(0, ddof=1), *np.quantile(values, tails, axis=0)]
         rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
         array = labels.dataset({name: np.asarray(columns[0])})[name]

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.metadata
-import time
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,8 @@ from pymc.backends.arviz import (
 
 from conjmc.arrays import Array
 from conjmc.graph.forward import compute_deterministics
-from conjmc.planning.plan import Plan
+from conjmc.graph.model import ModelGraph
+from conjmc.solvers.run import Run
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ def version() -> str:
 
 
 def check_request(
-    plan: Plan, draws: int, chains: int, var_names: Iterable[str] | None
+    graph: ModelGraph, draws: int, chains: int, var_names: Iterable[str] | None
 ) -> list[str]:
     """The names to store."""
     for option, value in (("draws", draws), ("chains", chains)):
         if not isinstance(value, int | np.integer) or value < 1:
             raise ValueError(f"`{option}` must be a positive integer, not {value!r}")
-    available = [*(variable.name for variable in plan.graph.free), *plan.graph.deterministics]
+    available = [*(variable.name for variable in graph.free), *graph.deterministics]
     if var_names is None:
         return available
     wanted = {var_names} if isinstance(var_names, str) else set(var_names)
@@ -71,11 +72,10 @@ def check_request(
     return [name for name in available if name in wanted]
 
 
-def draw_arrays(
-    plan: Plan, names: list[str], rng: np.random.Generator, count: int
+def named_arrays(
+    graph: ModelGraph, names: list[str], draws: Mapping[str, Array], count: int
 ) -> dict[str, Array]:
-    """Draws of free variables and Deterministics, with the axes that the user gave them."""
-    graph, draws = plan.graph, plan.draw(rng, count)
+    """The draws of free variables and Deterministics, with the axes that the user gave them."""
     computed = [name for name in names if name in graph.deterministics]
     arrays = compute_deterministics(graph, computed, draws, count)
     for name in set(names).difference(computed):
@@ -83,18 +83,13 @@ def draw_arrays(
     return {name: arrays[name] for name in names}
 
 
-def draw_tree(
-    plan: Plan, labels: Labels, names: list[str], draws: int, chains: int, rng: np.random.Generator
-) -> xr.DataTree:
-    start, graph = time.perf_counter(), plan.graph
-    arrays = draw_arrays(plan, names, rng, chains * draws)
-    arrays = {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in arrays.items()}
-    posterior = labels.dataset(arrays, ["chain", "draw"])
-    posterior.attrs |= {
-        "conjmc_route": plan.route,
-        "sampling_time": time.perf_counter() - start,
-        "tuning_steps": 0,
-    }
-    data = {"observed_data": graph.observed_data(), "constant_data": graph.constant_data()}
-    groups = {group: labels.dataset(values) for group, values in data.items()}
-    return xr.DataTree.from_dict({"posterior": posterior, **groups})
+def to_tree(graph: ModelGraph, labels: Labels, names: list[str], run: Run) -> xr.DataTree:
+    arrays = named_arrays(graph, names, run.draws, math.prod(run.shape))
+    arrays = {name: x.reshape(run.shape + x.shape[1:]) for name, x in arrays.items()}
+    groups = {"posterior": labels.dataset(arrays, ["chain", "draw"])}
+    groups["posterior"].attrs |= run.attrs
+    if run.stats:
+        groups["sample_stats"] = Labels({}, {}).dataset(run.stats, ["chain", "draw"])
+    groups["observed_data"] = labels.dataset(graph.observed_data())
+    groups["constant_data"] = labels.dataset(graph.constant_data())
+    return xr.DataTree.from_dict(groups)

@@ -1,0 +1,174 @@
+"""A weighted sum of distributions, one for each quadrature node."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from conjmc.arrays import Array, Shape
+from conjmc.families.base import Frozen
+from conjmc.families.fixed import reshaped
+from conjmc.families.numerical import Numerical, integer_quantile
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Quadrature nodes: their share of the mass, and how far below the peak they lie, in logs."""
+
+    weights: Array
+    depths: Array
+
+
+def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
+    """The mean and variance of a mixture, from those at its nodes, along a first axis.
+
+    The nodes reach 30 below the peak. A sum whose terms have not begun to fall by then diverges.
+    """
+
+    def expect(term: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
+        sums: Any = 0.0
+        for nodes, mean, variance in parts:
+            shells = np.stack(
+                [nodes.depths >= 0, (nodes.depths > 8) & (nodes.depths <= 19), nodes.depths > 19]
+            )
+            sums = sums + np.einsum(
+                "ks,s...->k...", (shells + 1e-300) * nodes.weights, term(mean, variance)
+            )
+        return sums[0], (sums[2] > 0.5 * sums[1]) & (sums[2] > 1e-3 * sums[0])
+
+    with np.errstate(all="ignore"):
+        heaviest = max(parts, key=lambda part: part[0].weights.max())
+        centre = np.nan_to_num(heaviest[1][heaviest[0].weights.argmax()], posinf=0, neginf=0)
+        above, rises = expect(lambda mean, _: np.maximum(mean - centre, 0))
+        below, falls = expect(lambda mean, _: np.maximum(centre - mean, 0))
+        overall = centre + np.where(rises, np.inf, above) - np.where(falls, np.inf, below)
+        spread, grows = expect(lambda mean, variance: variance + (mean - overall) ** 2)
+    return overall[()], np.where(grows | np.isinf(overall), np.inf, spread)[()]
+
+
+@dataclass(frozen=True)
+class Mixture(Numerical):
+    """Each of `parts` is a batch of distributions of `shape`, along a first axis of nodes.
+
+    If `vector`, the last axis of `shape` is that of one observation.
+    """
+
+    parts: Sequence[tuple[Nodes, Frozen]]
+    shape: Shape
+    vector: bool = False
+
+    @functools.cached_property
+    def _moments(self) -> tuple[Array, Array]:
+        return moments([(nodes, frozen.mean(), frozen.var()) for nodes, frozen in self.parts])
+
+    def mean(self) -> Array:
+        return np.copy(self._moments[0])[()]
+
+    def var(self) -> Array:
+        return np.copy(self._moments[1])[()]
+
+    def cdf(self, x: ArrayLike) -> Array:
+        return np.minimum(self._average("cdf", x), 1)
+
+    def pdf(self, x: ArrayLike) -> Array:
+        return np.exp(self.logpdf(x))
+
+    def pmf(self, x: ArrayLike) -> Array:
+        return np.exp(self.logpmf(x))
+
+    def logpdf(self, x: ArrayLike) -> Array:
+        return self._log_average("logpdf", x)
+
+    def logpmf(self, x: ArrayLike) -> Array:
+        return self._log_average("logpmf", x)
+
+    def ppf(self, q: ArrayLike) -> Array:
+        q = np.asarray(q, dtype=float) + np.zeros(self.shape)
+        # The mixture's quantile lies among those of its components.
+        low, high, guess = np.inf, -np.inf, 0.0
+        for weights, values in self._each("ppf", q, 1e-9):
+            low, high = np.fmin(low, values.min(0)), np.fmax(high, values.max(0))
+            guess = guess + np.tensordot(weights, values, 1)
+        if hasattr(self.parts[0][1], "logpmf"):
+            return integer_quantile(self.cdf, q, low - 1, high)
+        x = np.clip(guess, low, high)
+        for _ in range(200):
+            gap = self.cdf(x) - q
+            settled = ~(np.abs(gap) > 1e-8 * np.minimum(q, 1 - q) + 1e-11) | ~(
+                high - low > 1e-15 * np.abs(x)
+            )
+            if settled.all():
+                break
+            low, high = np.where(gap < 0, x, low), np.where(gap < 0, high, x)
+            with np.errstate(all="ignore"):
+                newton = x - gap / self._average("pdf", x)
+            x = np.where(
+                settled, x, np.where((newton > low) & (newton < high), newton, (low + high) / 2)
+            )
+        return np.asarray(x)[()]
+
+    def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
+        rng, own = np.random.default_rng(random_state), self.shape[: len(self.shape) - self.vector]
+        batch = np.broadcast_shapes(() if size is None else size, own)
+        extra = batch[: len(batch) - len(own)]
+        weights = np.concatenate([nodes.weights for nodes, _ in self.parts])
+        chosen = rng.choice(len(weights), int(np.prod(extra)), p=weights / weights.sum())
+        draws, order, start = [], [], 0
+        for nodes, frozen in self.parts:
+            mine = np.flatnonzero((chosen >= start) & (chosen < start + len(nodes.weights)))
+            if len(mine):
+                picked = reshaped(
+                    frozen, operator.itemgetter(chosen[mine] - start), (len(nodes.weights), *own)
+                )
+                draws.append(picked.rvs(size=(len(mine), *own), random_state=rng))
+                order.append(mine)
+            start += len(nodes.weights)
+        return np.concatenate(draws)[np.argsort(np.concatenate(order))].reshape(extra + self.shape)
+
+    def marginals(self) -> "Mixture":
+        return Mixture([(nodes, frozen.marginals()) for nodes, frozen in self.parts], self.shape)
+
+    def moved(self, move: Callable[[Array], Array], shape: Shape) -> "Mixture":
+        places = move(
+            np.broadcast_to(np.arange(np.prod(self.shape, dtype=int)).reshape(self.shape), shape)
+        )
+        parts = [
+            (
+                nodes,
+                reshaped(
+                    frozen,
+                    lambda x: x.reshape(len(x), -1)[:, places],
+                    (len(nodes.weights), *self.shape),
+                ),
+            )
+            for nodes, frozen in self.parts
+        ]
+        return Mixture(parts, places.shape)
+
+    def _each(self, method: str, x: ArrayLike, least: float) -> Iterator[tuple[Array, Array]]:
+        """Weights, and the components' values along a first axis."""
+        x = np.asarray(x) + np.zeros(self.shape)
+        axis = x.ndim - len(self.shape)
+        for nodes, frozen in self.parts:
+            if nodes.weights.sum() > least:
+                yield (
+                    nodes.weights,
+                    np.moveaxis(getattr(frozen, method)(np.expand_dims(x, axis)), axis, 0),
+                )
+
+    def _average(self, method: str, x: ArrayLike) -> Array:
+        return np.asarray(
+            sum(np.tensordot(w, values, 1) for w, values in self._each(method, x, 1e-11))
+        )[()]
+
+    def _log_average(self, method: str, x: ArrayLike) -> Array:
+        terms = [
+            scipy.special.logsumexp(values.T + np.log(w), axis=-1).T
+            for w, values in self._each(method, x, 0)
+        ]
+        return np.logaddexp.reduce(terms)

@@ -1,0 +1,66 @@
+"""The base of distributions that are computed, and used like SciPy's frozen ones."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from conjmc.arrays import Array, Shape
+
+
+class Numerical(ABC):
+    """What follows from a distribution's moments, cdf and quantiles."""
+
+    @abstractmethod
+    def mean(self) -> Array: ...
+
+    @abstractmethod
+    def var(self) -> Array: ...
+
+    @abstractmethod
+    def cdf(self, x: ArrayLike) -> Array: ...
+
+    @abstractmethod
+    def ppf(self, q: ArrayLike) -> Array: ...
+
+    @abstractmethod
+    def moved(self, move: Callable[[Array], Array], shape: Shape) -> "Numerical":
+        """Broadcast to `shape`, then `move` the elements."""
+
+    def std(self) -> Array:
+        return np.sqrt(self.var())
+
+    def stats(self) -> tuple[Array, Array]:
+        return self.mean(), self.var()
+
+    def sf(self, x: ArrayLike) -> Array:
+        return 1 - self.cdf(x)
+
+    def median(self) -> Array:
+        return self.ppf(0.5)
+
+    def interval(self, confidence: ArrayLike) -> tuple[Array, Array]:
+        tail = (1 - np.asarray(confidence)) / 2
+        return self.ppf(tail), self.ppf(1 - tail)
+
+    def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
+        shape = np.broadcast_shapes(() if size is None else size, np.shape(self.mean()))
+        return self.ppf(np.random.default_rng(random_state).random(shape))
+
+
+def integer_quantile(cdf: Callable[[Array], Array], q: Array, low: Any, high: Any) -> Array:
+    """The least whole number above `low` whose cdf reaches q. `high` may be infinite."""
+    q, low, high = np.broadcast_arrays(q, low, np.minimum(high, np.finfo(float).max))
+    while True:
+        # Far apart, step in the logarithm.
+        middle = np.floor(np.minimum(low / 2 + high / 2, low + 8 + 7 * np.abs(low)))
+        undecided = (middle > low) & (middle < high)
+        if not undecided.any():
+            return np.array(high)[()]
+        reached = cdf(np.where(undecided, middle, low + 1)) >= q - 1e-12
+        low, high = (
+            np.where(undecided & ~reached, middle, low),
+            np.where(undecided & reached, middle, high),
+        )

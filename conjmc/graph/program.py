@@ -1,0 +1,106 @@
+"""A graph prepared for being run on many batches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.tensor.basic import Nonzero
+from pytensor.tensor.extra_ops import Unique
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from conjmc.arrays import Array
+from conjmc.graph.batched import batched_function
+from conjmc.graph.evaluate import leaf_value, run
+from conjmc.graph.rearrange import UPDATES
+from conjmc.graph.walk import Node, Symbol, Walker
+
+
+@dataclass(frozen=True)
+class _Register:
+    """Where a value that differs between draws is kept, and its value in the trial run."""
+
+    index: int
+    trial: Array
+
+
+class Program:
+    """Maps batches of `inputs` to batches of `outputs`, each along a first axis.
+
+    One trial run, on the values that `inputs` holds, computes all that does not depend on them and
+    chooses a NumPy call for every other node. `work` counts the elements that one draw computes,
+    and `peak` the most in one array.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[Symbol, Array],
+        outputs: Sequence[Symbol],
+        known: Mapping[Symbol, Any],
+        aliases: Mapping[Symbol, Symbol],
+    ) -> None:
+        self._steps: list[tuple[Callable[..., Sequence[Array]], list[Any], list[int]]] = []
+        self._registers, self.work, self.peak = 0, 0, 1
+        start = {symbol: self._register(value) for symbol, value in inputs.items()}
+        results = Walker({**known, **start}, self._record, leaf_value, aliases)(outputs)
+        self.trial = [x.trial if isinstance(x, _Register) else np.asarray(x)[None] for x in results]
+        self._outputs = [_place(x) for x in results]
+        last_use = {
+            x.index: i
+            for i, (_, uses, _) in enumerate(self._steps)
+            for x in uses
+            if isinstance(x, _Place)
+        }
+        kept = {x.index for x in self._outputs if isinstance(x, _Place)}
+        self._spent: list[list[int]] = [[] for _ in self._steps]
+        for index in last_use.keys() - kept:
+            self._spent[last_use[index]].append(index)
+
+    def __call__(self, inputs: Sequence[Array], count: int) -> list[Array]:
+        values: dict[int, Array] = dict(enumerate(inputs))
+        for (function, uses, sets), spent in zip(self._steps, self._spent, strict=True):
+            results = function(*[values[x.index] if type(x) is _Place else x for x in uses])
+            values.update(zip(sets, results, strict=True))
+            for index in spent:
+                del values[index]
+        return [
+            values[x.index] if isinstance(x, _Place) else np.broadcast_to(x, (count, *np.shape(x)))
+            for x in self._outputs
+        ]
+
+    def _register(self, trial: Array) -> _Register:
+        self._registers += 1
+        self.work, self.peak = self.work + trial.size, max(self.peak, trial.size)
+        return _Register(self._registers - 1, trial)
+
+    def _record(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+        batched = [isinstance(x, _Register) for x in inputs]
+        if not any(batched):
+            return run(node, inputs)
+        if isinstance(node.op, OpFromGraph):
+            known = dict(zip(node.op.inner_inputs, inputs, strict=True))
+            return Walker(known, self._record, leaf_value)(node.op.inner_outputs)
+        arrays = [x.trial if isinstance(x, _Register) else x for x in inputs]
+        if isinstance(node.op, Shape | Shape_i):
+            return run(node, [arrays[0][0]])
+        # A mask that depends on the inputs makes shapes do so too, which one trial cannot tell.
+        if isinstance(node.op, Nonzero | Unique) or (
+            isinstance(node.op, (AdvancedSubtensor, *UPDATES))
+            and any(x.trial.dtype == bool for x in inputs[1:] if isinstance(x, _Register))
+        ):
+            raise NotImplementedError("a shape depends on the value of a free variable")
+        function = batched_function(node, arrays, batched)
+        results = [self._register(x) for x in function(*arrays)]
+        self._steps.append((function, [_place(x) for x in inputs], [x.index for x in results]))
+        return results
+
+
+@dataclass(frozen=True)
+class _Place:
+    index: int
+
+
+def _place(value: Any) -> Any:
+    return _Place(value.index) if isinstance(value, _Register) else value

@@ -1,0 +1,111 @@
+"""Turns a Gaussian density into rows for its unknowns, and messages to its precision."""
+
+import math
+
+import numpy as np
+
+from conjmc import dense, sparse
+from conjmc.arrays import Shape, compact, distinct, total
+from conjmc.forms import algebra
+from conjmc.forms.affine import Affine
+from conjmc.forms.algebra import Value, shape_of
+from conjmc.forms.base import Form, Unsupported
+from conjmc.gaussian.rows import Noise, Rows, pool
+from conjmc.graph.evaluate import cholesky
+from conjmc.graph.givens import Deferred
+from conjmc.graph.model import Variable
+from conjmc.planning.factor import Factor
+from conjmc.planning.slots import Slots
+from conjmc.planning.unknowns import Unknowns
+
+_MAX_COMPRESSED = 64
+
+
+def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> None:
+    """`value` is the data, or the variable's own form."""
+    variable, mean = factor.variable, factor.mean()
+    own = factor.batch_shape() + (1,) * variable.support_ndim
+    shape = np.broadcast_shapes(shape_of(value), mean.shape, own)
+    cov = factor.parameters.get("cov")
+    noise = (
+        Noise.unit(math.prod(shape)) if isinstance(cov, Deferred) else factor.noise(shape, slots)
+    )
+    if variable.kind == "LogNormal":
+        value = np.log(value)
+        slots.add_constant(-value, shape)
+    _add_normalizer(noise, _rank_per_element(variable, shape), slots)
+    try:
+        if isinstance(value, Form) or isinstance(cov, Deferred):
+            mean, value = algebra.add(mean, algebra.negative(value)), 0.0
+        if isinstance(cov, Deferred):
+            mean = _whitened(mean, cov, shape, slots)
+    except Unsupported as error:
+        raise factor.refuse("mu", f"through {error}") from None
+
+    target = np.broadcast_to(value - compact(mean.offset), shape).reshape(noise.slot.shape)
+    if not mean.names:
+        slots.add_residuals(noise.whiten(target))
+        return
+    pick = np.broadcast_to(mean.pick, shape).reshape(noise.slot.shape)
+    rows, within = pool(mean.matrix, pick, target, noise)
+    if not (np.isfinite(rows.matrix.data).all() and np.isfinite(rows.target).all()):
+        raise ValueError("invalid `mu`: it is not finite")
+    if within is not None:
+        slots.add_residuals(within)
+    if names := unknowns.among(mean.names):
+        unknowns.add(names, rows)
+    elif noise.wishart:
+        raise factor.refuse("cov", "while its mean depends on other variables")
+    else:
+        _add_given_rows(rows, slots)
+
+
+def _whitened(residual: Affine, cov: Deferred, shape: Shape, slots: Slots) -> Affine:
+    """Multiply by the inverse Cholesky factor of a covariance that the remainder decides."""
+    width = shape[-1]
+    inverse = cov.givens.cut(
+        cov, lambda x: dense.solve_triangular(dense.or_nan(cholesky, x), np.eye(width))
+    )
+    diagonal = np.diagonal(inverse.key, axis1=-2, axis2=-1)
+    slots.given.require_positive(diagonal)
+    slots.given.add_log(diagonal, 1.0, shape)
+    columns = algebra.rearranged(residual, lambda x: np.broadcast_to(x, shape)[..., None])
+    product = algebra.matmul(
+        algebra.multiply(inverse, np.tri(width)), columns, slots.generic_points
+    )
+    return algebra.as_affine(algebra.rearranged(product, lambda x: x[..., 0]))
+
+
+def _add_given_rows(rows: Rows, slots: Slots) -> None:
+    """Rows whose mean is a function of the remainder alone."""
+    noise, tape = rows.noise, slots.columns.tape
+    by_key = sparse.with_columns(rows.matrix, slots.columns.key[rows.matrix.indices], tape.count)
+    target = sparse.from_rows(
+        rows.target.reshape(-1, 1), np.zeros((rows.target.size, 1)), tape.count
+    )
+    white = noise.whitening_matrix() @ (by_key - target)
+    slot, key = noise.slot.ravel(), np.repeat(noise.key, noise.slot.shape[1])
+    [used], _ = distinct(white.indices)
+    if len(used) < min(_MAX_COMPRESSED, len(slot)) and len(distinct(slot, key)[0][0]) == 1:
+        root = np.linalg.qr(white[:, used].toarray(), mode="r")
+        white = sparse.from_rows(root, np.broadcast_to(used, root.shape), tape.count)
+        slot, key = slot[: len(root)], key[: len(root)]
+    slots.add(slot, slot.shape, decay=0.5, key=tape.product(tape.squares(white), key))
+
+
+def _rank_per_element(variable: Variable, shape: Shape) -> float:
+    if variable.kind != "ZeroSumNormal":
+        return 1.0
+    return math.prod(1 - 1 / length for length in shape[len(shape) - variable.support_ndim :])
+
+
+def _add_normalizer(noise: Noise, rank: float, slots: Slots) -> None:
+    count, width = noise.slot.shape
+    log_dets = np.log(np.diagonal(noise.whitener, axis1=1, axis2=2)).sum(-1)
+    constant = total(log_dets[compact(noise.which)], (count,)) + rank * width * (
+        total(np.log(compact(noise.weight)), (count,)) - count * np.log(2 * np.pi) / 2
+    )
+    slot = noise.slot[:, :1] if noise.wishart else noise.slot
+    slots.add(slot, slot.shape, log=rank / 2)
+    slots.add_constant(constant)
+    slots.given.add_log(noise.key, rank * width / 2, (count,))

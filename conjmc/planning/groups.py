@@ -1,0 +1,62 @@
+"""Sets of variables that are jointly Gaussian, given their precisions and the remainder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc import sparse
+from conjmc.arrays import Array, Sparse
+from conjmc.forms.affine import Affine
+from conjmc.forms.tape import ONE, Columns
+from conjmc.gaussian.block import Block
+from conjmc.gaussian.varying import Keyed, VaryingBlock
+
+
+@dataclass(frozen=True)
+class Group:
+    """Each variable's form is a map of the unknowns `columns`."""
+
+    forms: Mapping[str, Affine]
+    columns: Array
+    log_jacobian: float
+
+    def local(self, matrix: Sparse) -> Sparse:
+        """The coefficients on this group's unknowns."""
+        return sparse.widen(matrix, max(matrix.shape[1], self.columns.max(initial=0) + 1))[
+            :, self.columns
+        ]
+
+    def variables(self, unknowns: Array) -> dict[str, Array]:
+        """The variables' draws, from a column of the unknowns for each."""
+        count, place = unknowns.shape[-1], {}
+        unknowns = unknowns.reshape(-1, count)
+        for name, form in self.forms.items():
+            matrix = self.local(form.matrix)
+            # Most variables are a run of the unknowns as they stand.
+            start = matrix.indices[0] if matrix.nnz else 0
+            run = np.arange(start, start + form.size)
+            plain = np.array_equal(matrix.indices, run) and np.all(matrix.data == 1)
+            values = unknowns[start : start + form.size] if plain else matrix @ unknowns
+            place[name] = values.T.reshape(count, *form.shape)
+        return place
+
+
+@dataclass(frozen=True)
+class FixedGroup(Group):
+    block: Block
+
+
+@dataclass(frozen=True)
+class VaryingGroup(Group):
+    block: VaryingBlock
+
+
+def keyed_rows(matrix: Sparse, columns: Columns, unknowns: Array) -> Keyed:
+    """Rows in the `unknowns` and the number 1; terms in any other unknown are dropped."""
+    local = np.full(len(columns) + 1, -1)
+    local[unknowns], local[ONE] = np.arange(len(unknowns)), len(unknowns)
+    unknown = local[columns.unknown]
+    if np.any(unknown[matrix.indices] < 0):
+        matrix = matrix @ sparse.diagonal(1.0 * (unknown[: matrix.shape[1]] >= 0))
+    return Keyed.merged(matrix, unknown, columns.key, len(unknowns))

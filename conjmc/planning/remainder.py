@@ -1,0 +1,195 @@
+"""Chooses the least that must remain of one connected part of a model, and whether that pays."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array, Shape
+from conjmc.errors import ImproperError, Refusal, Refused, quoted
+from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
+from conjmc.graph.coordinates import Coordinates, can_remain, shape_of_variable
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.supports import finite_support
+from conjmc.planning.elimination import Elimination
+from conjmc.planning.marginal import Marginal
+
+MAX_QUADRATURE = 3
+MAX_COLLAPSED = 40
+
+# Costs are in array elements computed, at about a nanosecond each.
+_EVALUATIONS = 10_000
+_CASE_WORK, _CONTINUOUS_CASE_WORK = 1_500_000, 40_000_000
+_SAMPLER_START, _SAMPLER_WORK_PER_INPUT = 2e9, 1e6
+_INDEPENDENCE_GAIN = 4  # effective draws here for each that a sampler of the whole model gets
+
+
+@dataclass(frozen=True)
+class Case:
+    """One value of the discrete remainder, and the density of the continuous one given it."""
+
+    values: Mapping[str, Array]
+    marginal: Marginal
+
+
+@dataclass(frozen=True)
+class Part:
+    """`reasons` says why the remainder cannot be integrated out in closed form."""
+
+    graph: ModelGraph
+    integrated: frozenset[str]
+    remainder: frozenset[str]
+    cases: Sequence[Case]
+    reasons: Sequence[Refusal]
+
+    @property
+    def dimension(self) -> int:
+        return self.cases[0].marginal.dimension
+
+
+def plan_part(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> Part:
+    """Move variables to the remainder until the rest can be integrated out.
+
+    Raises `Refused` if the part is better left to PyMC.
+    """
+    if blocked := [v.name for v in graph.variables.values() if v.obstacle and not v.transform]:
+        raise Refused(blocked, f"{quoted(blocked)} cannot be read")
+    shapes = dict(known_shapes)
+    for variable in graph.free:
+        if variable.name not in shapes:
+            shapes[variable.name] = shape_of_variable(graph, variable, shapes)
+    conjugate = (*PRIORS, *GAUSSIAN_PRIORS)
+    remainder = {v.name for v in graph.free if v.obstacle or v.kind not in conjugate}
+    remainder = remainder.union(*(potential.parents for potential in graph.potentials.values()))
+    reasons: list[Refusal] = []
+    while True:
+        remainder = _with_parents(graph, remainder)
+        try:
+            cases = list(_cases(graph, remainder, shapes))
+        except _Blocked as blocked_by:
+            reasons += blocked_by.refusals.values()
+            remainder |= _to_demote(graph, blocked_by.refusals, remainder, shapes)
+            continue
+        integrated = frozenset(v.name for v in graph.free) - remainder
+        return Part(graph, integrated, frozenset(remainder), cases, reasons)
+
+
+@dataclass
+class _Blocked(Exception):
+    refusals: Mapping[str, Refusal]
+
+
+def _cases(graph: ModelGraph, remainder: set[str], shapes: Mapping[str, Shape]) -> Iterator[Case]:
+    staying = [variable for variable in graph.free if variable.name in remainder]
+    continuous = [variable for variable in staying if not variable.discrete]
+    integrated = {variable.name for variable in graph.free} - remainder
+    size = sum(math.prod(shapes[variable.name]) for variable in continuous)
+    _require(size <= 2 * MAX_COLLAPSED, remainder, f"{size:,} elements")
+    _require(all(map(can_remain, continuous)), remainder, "a transform that conjmc cannot follow")
+    coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
+    discrete = [variable for variable in staying if variable.discrete]
+    most = MAX_COLLAPSED if integrated and not discrete else MAX_QUADRATURE
+    _require(coordinates.dimension <= most, remainder, f"{coordinates.dimension} elements")
+
+    budget = _INDEPENDENCE_GAIN * (_SAMPLER_START + _SAMPLER_WORK_PER_INPUT * graph.input_size)
+    per_case = (_CONTINUOUS_CASE_WORK if continuous else _CASE_WORK) + 30 * graph.input_size
+    failure, found = None, False
+    for values in _enumerate(graph, discrete, shapes, int(budget / per_case)):
+        seen = graph.observing(values)
+        own = coordinates.on(seen)
+        try:
+            elimination = Elimination(seen, integrated, own.values(own.any_point))
+            if elimination.refusals:
+                raise _Blocked(elimination.refusals)
+            try:
+                marginal = Marginal(seen, own, elimination)
+            except Refused as refused:
+                raise _Blocked({"": refused.refusal}) from None
+        except ImproperError:
+            raise
+        except ValueError as error:  # the data rules this value out
+            failure = error
+            continue
+        blocks = sum(group.block.work for group in marginal.conjugate.varying)
+        affordable = _EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count) <= budget
+        _require(affordable, integrated, "too many dependencies for their elimination to pay")
+        found = True
+        yield Case(values, marginal)
+    if failure and not found:
+        raise failure
+
+
+def _enumerate(
+    graph: ModelGraph, variables: Sequence[Variable], shapes: Mapping[str, Shape], most: int
+) -> Iterator[dict[str, Array]]:
+    names = [variable.name for variable in variables]
+    supports = [finite_support(graph, variable) for variable in variables]
+    ranges = [support for support in supports if support is not None]
+    _require(len(ranges) == len(names), set(names), "no bound on their values")
+    sizes = [math.prod(shapes[name]) for name in names]
+    log_count = sum(
+        size * math.log(len(values)) for size, values in zip(sizes, ranges, strict=True)
+    )
+    _require(log_count <= math.log(max(most, 1)), set(names), "too many values to list")
+    each = [
+        itertools.product(values, repeat=size) for size, values in zip(sizes, ranges, strict=True)
+    ]
+    for choice in itertools.product(*each):
+        yield {
+            name: np.reshape(x, shapes[name]).astype(np.int64)
+            for name, x in zip(names, choice, strict=True)
+        }
+
+
+def _require(holds: bool, names: set[str], what: str) -> None:
+    if not holds:
+        raise Refused(names, f"{quoted(names)} {'have' if len(names) > 1 else 'has'} {what}")
+
+
+def _with_parents(graph: ModelGraph, names: set[str]) -> set[str]:
+    """A discrete variable is as good as observed, so its parents may still be integrated out."""
+    names = set(names)
+    for variable in reversed(graph.free):
+        if variable.name in names and not variable.discrete:
+            names |= variable.parents
+    return names
+
+
+def _to_demote(
+    graph: ModelGraph,
+    refusals: Mapping[str, Refusal],
+    remainder: set[str],
+    shapes: Mapping[str, Shape],
+) -> set[str]:
+    """For each refusal, the fewest elements whose staying may lift it."""
+
+    def size(names: set[str]) -> int:
+        # A mean can be integrated out under any covariance, but no Wishart under any mean.
+        return sum(math.prod(shapes[n]) for n in names if graph.variables[n].kind != "Wishart")
+
+    undeclared = {
+        n
+        for n in refusals
+        if n and graph.variables[n].kind in PRIORS and not graph.variables[n].observed
+    }
+    demoted: set[str] = set()
+    for at, refusal in refusals.items():
+        blamed = set(refusal.variables) - remainder
+        if (blamed - {at}) & undeclared:
+            continue  # it follows from the refusal of a parent's prior
+        if not blamed and at and not graph.variables[at].observed:
+            blamed = {at}
+        elif not blamed and at:
+            blamed = set(graph.variables[at].parents) - remainder
+        gaussian = {name for name in blamed if graph.variables[name].kind in GAUSSIAN_PRIORS}
+        if gaussian and gaussian != blamed:
+            blamed = min(blamed - gaussian, gaussian, key=size)
+        elif len(blamed) > 1:
+            blamed.remove(max(sorted(blamed), key=lambda name: size({name})))
+        demoted |= blamed
+    if not demoted:
+        refusal = next(iter(refusals.values()))
+        raise Refused(refusal.variables, refusal.reason, refusal.remedy)
+    return demoted

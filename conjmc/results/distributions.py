@@ -1,0 +1,91 @@
+"""Marginal and predictive distributions, from whichever part of a solution holds the variables."""
+
+import math
+from collections.abc import Mapping, Set
+
+import numpy as np
+
+from conjmc.arrays import Array, Shape
+from conjmc.errors import NotConjugateError, quoted
+from conjmc.families.base import Frozen
+from conjmc.families.fixed import reshaped
+from conjmc.graph.model import Variable
+from conjmc.planning.closed_form import ClosedForm
+from conjmc.planning.marginal import State
+from conjmc.planning.remainder import Case
+from conjmc.results import gaussian, predictive, remainder
+from conjmc.results.nodes import Rule, deep_rule, mix
+from conjmc.solvers.solution import Solution
+
+
+class Distributions:
+    def __init__(self, solution: Solution) -> None:
+        self._solution, self._rules = solution, dict[int, Rule]()
+        self._marginals: dict[str, Frozen] = {}
+
+    def marginal(self, variable: Variable) -> Frozen:
+        """Elementwise, with the variable's shape and the user's order of axes."""
+        if variable.name not in self._marginals:
+            self._marginals[variable.name] = self._marginal(variable)
+        shape = self._solution.any_point[variable.name].shape
+        return reshaped(self._marginals[variable.name], lambda x: x.transpose(variable.axes), shape)
+
+    def predictive(self, variable: Variable, data: Mapping[str, Array]) -> tuple[Frozen, Shape]:
+        """In the order of axes of the variable's symbol."""
+        rule = self._rule(variable.parents, variable.name)
+        if rule is None:
+            graph = self._solution.graph.with_data(data)
+            frozen, shape, _ = predictive.given(
+                graph, variable, self._solution.plan.closed_form, {}
+            )
+            return frozen, shape
+
+        def component(case: Case, state: State) -> tuple[Frozen, Shape, bool]:
+            graph = self._solution.graph.observing(case.values).with_data(data)
+            return predictive.given(graph, variable, state.closed_form, state.values)
+
+        sizes = [np.size(x) for x in data.values()] or [rule.quadrature.part.graph.input_size]
+        mixture = mix(rule, max(sizes), component)
+        return mixture, mixture.shape
+
+    def _marginal(self, variable: Variable) -> Frozen:
+        name, closed_form = variable.name, self._solution.plan.closed_form
+        if name in closed_form.forms:
+            return _integrated(closed_form, name)
+        if not any(name in q.part.graph.variables for q in self._solution.quadratures):
+            frozen, _ = self.predictive(variable, {})
+            try:
+                return frozen.marginals() if variable.support_ndim else frozen
+            except AttributeError:
+                raise NotConjugateError(f"`{name}` has no marginals in closed form") from None
+        rule = self._rule({name}, name)
+        assert rule is not None
+        if name in rule.quadrature.part.remainder:
+            return remainder.of_variable(rule, name)
+        shape = self._solution.any_point[name].shape
+        return mix(
+            rule,
+            math.prod(shape),
+            lambda _, state: (_integrated(state.closed_form, name), shape, False),
+        )
+
+    def _rule(self, names: Set[str], wanted: str) -> Rule | None:
+        """The nodes of the part that holds `names`; None if no quadrature does."""
+        for index, quadrature in enumerate(self._solution.quadratures):
+            own = quadrature.part.graph.variables.keys()
+            if own.isdisjoint(names):
+                continue
+            if not own >= names:
+                raise NotConjugateError(
+                    f"`{wanted}` has no closed form: it joins {quoted(names - own)} to {quoted(names & own)}"
+                )
+            if index not in self._rules:
+                self._rules[index] = deep_rule(quadrature)
+            return self._rules[index]
+        return None
+
+
+def _integrated(closed_form: ClosedForm, name: str) -> Frozen:
+    if name in closed_form.families:
+        return closed_form.families[name].marginals()
+    return gaussian.marginals(closed_form, name)

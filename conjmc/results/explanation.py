@@ -1,0 +1,102 @@
+"""The plan in words."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from conjmc.errors import Refusal, quoted
+from conjmc.graph.model import Variable
+from conjmc.planning.closed_form import ClosedForm
+from conjmc.planning.groups import FixedGroup
+from conjmc.solvers.solution import Solution
+
+SUMMARIES = {
+    "exact": "the posterior has a closed form, and the draws are independent",
+    "quadrature": "a few variables are integrated numerically, and the draws are independent",
+    "collapsed": "a sampler runs on what is not conjugate, and the rest is drawn exactly",
+    "mcmc": "the model goes to pm.sample",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `conjmc.sample` would do with a model.
+
+    Attributes
+    ----------
+    route
+        The route's name.
+    treatments
+        What happens to each free variable, and why.
+    refusals
+        Everything that stands between the model and a closed form.
+    """
+
+    route: str
+    treatments: Mapping[str, str]
+    refusals: Sequence[Refusal]
+
+    def _lines(self) -> list[tuple[str, str]]:
+        others = [
+            ("(model)", str(r)) for r in self.refusals if r.variables.isdisjoint(self.treatments)
+        ]
+        return [*self.treatments.items(), *others]
+
+    def __repr__(self) -> str:
+        lines = [f"  {name}: {text}" for name, text in self._lines()]
+        return "\n".join([f"Route {self.route}: {SUMMARIES[self.route]}.", *lines])
+
+    def _repr_html_(self) -> str:
+        table = pd.DataFrame(self._lines(), columns=["variable", "treatment"])
+        with pd.option_context("display.max_colwidth", None):
+            rows = table.to_html(index=False, justify="left")
+        return f"<p>Route <b>{self.route}</b>: {SUMMARIES[self.route]}.</p>{rows}"
+
+
+def explain_solution(solution: Solution) -> Explanation:
+    treatments = {v.name: _treatment(solution, v) for v in solution.graph.free}
+    return Explanation(solution.route, treatments, solution.refusals)
+
+
+def _treatment(solution: Solution, variable: Variable) -> str:
+    name, plan = variable.name, solution.plan
+    blocks = [refusal for refusal in solution.refusals if name in refusal.variables]
+    if solution.route == "mcmc" or name in solution.left:
+        # The first reason says why there is no closed form, the last why there is no short cut.
+        causes = [refusal for refusal in blocks if refusal not in solution.handovers][:1]
+        causes += [refusal for refusal in blocks if refusal in solution.handovers][:1]
+        blocked = frozenset[str]().union(*(refusal.variables for refusal in solution.refusals))
+        others = quoted(blocked) or "the rest of the model"
+        return f"MCMC. {' '.join(map(str, causes))}" if causes else f"MCMC, along with {others}."
+    if name in plan.closed_form.forms:
+        return f"{_family(plan.closed_form, name)}, in closed form."
+    for part in plan.parts:
+        if name in part.integrated:
+            marginal = part.cases[0].marginal
+            family = _family(marginal.at(marginal.coordinates.any_point).closed_form, name)
+            return f"integrated out. {family}, in closed form given {quoted(part.remainder)}."
+        if name in part.remainder:
+            how = "enumeration" if variable.discrete else "quadrature"
+            if any(part is sampled for sampled, _ in solution.sampled):
+                how = "MCMC on the remainder"
+            handovers = [refusal for refusal in blocks if refusal in solution.handovers]
+            causes = [refusal for refusal in blocks if refusal not in handovers][:1]
+            return " ".join([f"{how}.", *map(str, causes + handovers)])
+    given_parents = f" given {quoted(variable.parents)}" if variable.parents else ""
+    return f"drawn from its {variable.label} distribution{given_parents}: no data depends on it."
+
+
+def _family(closed_form: ClosedForm, name: str) -> str:
+    if name in closed_form.families:
+        return f"{closed_form.families[name].parameters()['family']} posterior"
+    text = "Normal posterior"
+    for group in (*closed_form.groups, *(group for group, _ in closed_form.varying)):
+        if name in group.forms:
+            if isinstance(group, FixedGroup) and (
+                given := closed_form.slots.owners(group.block.slot)
+            ):
+                text += f" given {quoted(given)}"
+            if others := set(group.forms) - {name}:
+                text += f", jointly with {quoted(others)}"
+    return text

@@ -1,0 +1,125 @@
+"""Quadrature nodes for summaries: deep enough for moments, and as fine as a mixture needs."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array, Shape
+from conjmc.families.base import Frozen
+from conjmc.families.mixture import Mixture, Nodes
+from conjmc.planning.marginal import State
+from conjmc.planning.remainder import Case
+from conjmc.solvers.lattice import Lattice, OverBudget, fill, to_points
+from conjmc.solvers.quadrature import Quadrature, Region
+
+_DEPTH = 30.0
+_MOST_NODES = 400_000
+_CHUNK_ELEMENTS = 2**22
+_SHELLS = (12.0, 22.0)  # nodes are grouped by depth, so that a cdf can skip the lightest
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Lattices that cover a part's posterior, with their shares of its mass."""
+
+    quadrature: Quadrature
+    pieces: Sequence[tuple[Region, Lattice]]
+
+    @functools.cached_property
+    def shares(self) -> Array:
+        return np.asarray(scipy.special.softmax([lattice.log_mass for _, lattice in self.pieces]))
+
+    def refined(self, ratio: float) -> "Rule":
+        """With the spacing times `ratio`, and the tails followed far down."""
+        pieces = []
+        for region, lattice in self.pieces:
+            if len(lattice.spacing):
+                parts = np.full(len(lattice.spacing), 1 if ratio == 1 else int(1 / ratio) + 1)
+                seeds = lattice.subdivided(_DEPTH, parts)
+                lattice = fill(
+                    region.log_density,
+                    lattice.mode,
+                    lattice.spacing * ratio,
+                    seeds,
+                    _DEPTH,
+                    _MOST_NODES,
+                )
+            pieces.append((region, lattice))
+        return Rule(self.quadrature, pieces)
+
+    def states(self, size: int) -> Iterator[tuple[Nodes, Case, State, int, Array]]:
+        """The model at the nodes, in chunks that have room for `size` more numbers a node.
+
+        Also yields the piece, and the nodes' places in its lattice.
+        """
+        for piece, ((region, lattice), share) in enumerate(
+            zip(self.pieces, self.shares, strict=True)
+        ):
+            depths = lattice.log_weights.max() - lattice.log_weights
+            for shell in range(len(_SHELLS) + 1):
+                members = np.flatnonzero(
+                    (np.digitize(depths, _SHELLS) == shell) & (depths < _DEPTH) & (share > 1e-15)
+                )
+                for chunk in region.case.marginal.chunks(len(members), size, _CHUNK_ELEMENTS):
+                    own = members[chunk]
+                    state = region.case.marginal.at(to_points(lattice.mode, lattice.t[own])[0])
+                    yield (
+                        Nodes(share * lattice.weights[own], depths[own]),
+                        region.case,
+                        state,
+                        piece,
+                        own,
+                    )
+
+
+def deep_rule(quadrature: Quadrature) -> Rule:
+    rule = Rule(quadrature, quadrature.pieces)
+    try:
+        return rule.refined(1)
+    except OverBudget:
+        return rule
+
+
+def mix(
+    rule: Rule, size: int, component: Callable[[Case, State], tuple[Frozen, Shape, bool]]
+) -> Mixture:
+    """Average a distribution over the remainder.
+
+    `component` gives it at a batch of nodes, with its shape and whether it is of vectors. If it
+    moves by more than its own spread from node to node, the sum would be bumpy; the nodes are
+    then brought closer, as far as their number allows.
+    """
+    for _ in range(4):
+        parts, jumps = [], [0.0]
+        for nodes, case, state, piece, places in rule.states(size):
+            frozen, shape, vector = component(case, state)
+            parts.append((nodes, frozen))
+            if nodes.depths.min() < 3:
+                jumps.append(_largest_jump(rule.pieces[piece][1], places, frozen))
+        if max(jumps) <= 1.3:
+            break
+        try:
+            rule = rule.refined(max(1.1 / max(jumps), 0.1))
+        except OverBudget:
+            break
+    return Mixture(parts, shape, vector)
+
+
+def _largest_jump(lattice: Lattice, places: Array, frozen: Frozen) -> float:
+    """The typical move of the mean between neighbouring nodes, in sds, for the worst element."""
+    with np.errstate(all="ignore"):
+        mean, spread = (np.reshape(x, (len(places), -1)) for x in (frozen.mean(), frozen.std()))
+        largest = 0.0
+        for ahead in lattice.beside[:, 1, places]:
+            there = np.minimum(np.searchsorted(places, ahead), len(places) - 1)
+            paired = places[there] == ahead
+            weights = lattice.weights[places] * paired
+            squares = np.nan_to_num(
+                ((mean[there] - mean) / np.maximum(spread, spread[there])) ** 2, posinf=0
+            )
+            if paired.any():
+                largest = max(largest, np.sqrt(weights @ squares / weights.sum()).max(initial=0))
+    return float(largest)

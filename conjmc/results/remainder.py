@@ -1,0 +1,109 @@
+"""The marginals of the variables that quadrature runs over."""
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array
+from conjmc.families.base import Frozen
+from conjmc.families.mixture import Mixture, Nodes, moments
+from conjmc.families.tabulated import Table, Tabulated
+from conjmc.results.nodes import Rule
+from conjmc.solvers.lattice import Lattice, OverBudget, fill, to_points, to_stretched
+from conjmc.solvers.modes import Mode
+from conjmc.solvers.quadrature import Region
+from conjmc.solvers.rejection import Proposals
+
+_DEPTH = 20.0
+_MOST_NODES = 400_000
+_CLOUD_POWER = 16
+
+
+def of_variable(rule: Rule, name: str) -> Frozen:
+    if name in rule.pieces[0][0].case.values:
+        values = np.stack([region.case.values[name] for region, _ in rule.pieces])
+        nodes = Nodes(np.maximum(rule.shares, np.finfo(float).tiny), np.zeros(len(values)))
+        return Mixture([(nodes, scipy.stats.randint(values, values + 1))], values.shape[1:])
+    at_nodes = [(nodes, state.values[name]) for nodes, _, state, _, _ in rule.states(1)]
+    mean, variance = map(np.asarray, moments([(nodes, x, 0 * x) for nodes, x in at_nodes]))
+    tables = np.empty(mean.size, dtype=object)
+    cloud = None
+    for element in range(mean.size):
+        tables[element] = _along_its_axis(rule, name, element)
+        if tables[element] is None:
+            cloud = cloud or _cloud(rule, name)
+            tables[element] = _from_cloud(cloud[0][:, element], cloud[1])
+    return Tabulated(tables.reshape(mean.shape), mean, variance)
+
+
+def _values(region: Region, points: Array, name: str) -> Array:
+    return region.case.marginal.coordinates.values(points)[name].reshape(len(points), -1)
+
+
+def _along_its_axis(rule: Rule, name: str, element: int) -> Table | None:
+    """The table of an element that rises with one coordinate and depends on no other, as most do."""
+    curves = []
+    for (region, lattice), share in zip(rule.quadrature.pieces, rule.shares, strict=True):
+        if share < 1e-9:
+            continue
+        mode = lattice.mode
+        steps = np.linalg.norm(mode.root, axis=1) * np.eye(len(mode.centre))
+        centre, *moved = _values(region, mode.centre + np.vstack([0 * steps[0], steps]), name)[
+            :, element
+        ]
+        moving = np.flatnonzero(moved != centre)
+        if len(moving) != 1 or moved[moving[0]] < centre:
+            return None
+        try:
+            points, cdf = _coordinate_cdf(region, lattice, moving[0])
+        except OverBudget:
+            return None
+        curves.append((share, Table(x := _values(region, points, name)[:, element], cdf), x))
+    x = np.unique(np.concatenate([x[:: 1 + len(curves) // 8] for _, _, x in curves]))
+    return Table(x, sum(share * table.cdf(x) for share, table, _ in curves))
+
+
+def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[Array, Array]:
+    """Sum a lattice whose first axis alone moves the coordinate, and interpolate along that axis."""
+    mode, dimension = lattice.mode, len(lattice.spacing)
+    order = np.roll(np.arange(dimension), -coordinate)
+    triangle = np.linalg.qr(mode.root[order].T, mode="r").T
+    frame = Mode(
+        mode.centre, (triangle * np.sign(np.diagonal(triangle)))[np.argsort(order)], mode.height
+    )
+    spacing = np.full(dimension, lattice.spacing.min())
+    spacing[0] = min(spacing[0], 0.4)
+    seeds = to_stretched(
+        frame, to_points(mode, lattice.subdivided(_DEPTH, np.full(dimension, 2)))[0]
+    )
+    turned = fill(region.log_density, frame, spacing, seeds, _DEPTH, _MOST_NODES)
+
+    first = turned.cells[:, 0].min()
+    masses = np.bincount(turned.cells[:, 0] - first, turned.weights)
+    knots = (first + np.arange(len(masses)) + turned.shift[0]) * spacing[0]
+    t = np.zeros((min(64 * len(knots), max(4000, 2 * len(knots))), dimension))
+    t[:, 0] = np.linspace(knots[0], knots[-1], len(t))
+    # The floor, and the ceiling on the spline, keep it from ringing at a cliff.
+    heights = np.log(masses + masses.max() * np.exp(-_DEPTH - 5))
+    ceiling = np.interp(t[:, 0], knots, scipy.ndimage.maximum_filter1d(heights, 3)) + 0.05
+    density = np.exp(np.minimum(scipy.interpolate.CubicSpline(knots, heights)(t[:, 0]), ceiling))
+    return to_points(frame, t)[0], scipy.integrate.cumulative_simpson(density, initial=0)
+
+
+def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
+    """Evenly spread values of the variable, with their weights."""
+    quadrature = rule.quadrature
+    uniform = scipy.stats.qmc.Sobol(quadrature.part.dimension + 1, rng=0).random_base2(_CLOUD_POWER)
+    pieces, points, ratios = Proposals(quadrature)(uniform)
+    own = [pieces == piece for piece in range(len(quadrature.pieces))]
+    regions = [
+        (region, rows)
+        for (region, _), rows in zip(quadrature.pieces, own, strict=True)
+        if rows.any()
+    ]
+    values = np.concatenate([_values(region, points[rows], name) for region, rows in regions])
+    return values, np.concatenate([ratios[rows] for _, rows in regions])
+
+
+def _from_cloud(values: Array, weights: Array) -> Table:
+    levels = np.concatenate([[0], scipy.special.ndtr(np.linspace(-3.6, 3.6, 49)), [1]])
+    return Table(np.quantile(values, levels, weights=weights, method="inverted_cdf"), levels)

@@ -1,0 +1,138 @@
+"""MCMC on the remainder alone: Metropolis-Hastings with a fitted independent proposal.
+
+Proposals do not depend on the chain's state, so all their densities are computed in batches.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+from rich.progress import track
+
+from conjmc.arrays import Array
+from conjmc.errors import Refused, quoted
+from conjmc.planning.remainder import Part
+from conjmc.solvers.modes import Mode
+from conjmc.solvers.proposal import Proposal
+
+_log = logging.getLogger("conjmc")
+
+_ROUNDS = 12
+_ROUND_WORK = 2e8
+_GOOD_EFFICIENCY, _LEAST_EFFICIENCY = 0.6, 0.03
+_STEPS = 20  # of the progress bar
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Draws of all the part's free variables, chain after chain, and the sampler's statistics."""
+
+    draws: dict[str, Array]
+    stats: dict[str, Array]
+
+
+def sample(
+    part: Part,
+    modes: Sequence[Mode],
+    draws: int,
+    chains: int,
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> Chains:
+    """Raises `Refused` if no proposal fits well enough for the chains to mix."""
+    marginal = part.cases[0].marginal
+    proposal, efficiency, starts = _adapt(part, modes, chains, rng)
+    # Steps for each kept draw: enough to move each time, unless they are dear.
+    moves = 1.5 if marginal.work * draws * chains / efficiency < _ROUND_WORK else 0.6
+    thin = math.ceil(moves / efficiency)
+    points, log_proposal = proposal.draw(rng, chains * draws * thin)
+    batches = np.array_split(points, _STEPS if progressbar else 1)
+    shown = track(batches, f"Sampling {', '.join(sorted(part.remainder))}", disable=not progressbar)
+    heights = np.concatenate([marginal.log_density(batch) for batch in shown])
+
+    points, heights, log_ratios = (
+        np.concatenate(both)
+        for both in zip(starts, (points, heights, heights - log_proposal), strict=True)
+    )
+    log_ratios = np.nan_to_num(log_ratios, nan=-np.inf, neginf=-np.inf)
+    if scipy.special.softmax(log_ratios).max() > max(0.01, 20 / (efficiency * len(points))):
+        raise _poor_fit(part)
+    states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, thin)
+    moved = (states == chains + np.arange(states.size).reshape(states.shape)).mean(-1)
+    kept = states[..., -1]
+    _warn_unless_converged(part, points[kept])
+    stats = {"lp": heights[kept], "acceptance_rate": moved}
+    return Chains(marginal.draw(points[kept.ravel()], rng), stats)
+
+
+def _adapt(
+    part: Part, modes: Sequence[Mode], chains: int, rng: np.random.Generator
+) -> tuple[Proposal, float, tuple[Array, Array, Array]]:
+    """The best proposal, its share of effective draws, and a start for each chain."""
+    marginal, dimension = part.cases[0].marginal, part.dimension
+    count = int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
+    proposal, best, stalled = Proposal.at_modes(modes), None, 0
+    for _ in range(_ROUNDS):
+        points, log_proposal = proposal.draw(rng, count)
+        heights = marginal.log_density(points)
+        log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
+        if np.isfinite(log_ratios).sum() < 4 * dimension:
+            break
+        weights = scipy.special.softmax(log_ratios)
+        efficiency = 1 / np.sum(weights**2) / count
+        stalled = 0 if best is None or efficiency > 1.1 * best[1] else stalled + 1
+        if best is None or efficiency > best[1]:
+            chosen = rng.choice(count, chains, p=weights)
+            best = proposal, efficiency, (points[chosen], heights[chosen], log_ratios[chosen])
+        if efficiency > _GOOD_EFFICIENCY or (stalled > 1 and best[1] > 3 * _LEAST_EFFICIENCY):
+            break
+        # Flattened weights keep a poor round from fitting its few best points.
+        while 1 / np.sum(weights**2) < min(count / 20, np.isfinite(log_ratios).sum() / 2):
+            log_ratios = 0.8 * log_ratios
+            weights = scipy.special.softmax(log_ratios)
+        proposal = Proposal.fitted(points, weights, rng)
+    if best is None or best[1] < _LEAST_EFFICIENCY:
+        raise _poor_fit(part)
+    return best
+
+
+def _run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:
+    """The state after each proposal. The first `chains` entries are the starts."""
+    ratios = log_ratios.tolist()
+    states = []
+    for state, proposals in enumerate(np.arange(chains, len(ratios)).reshape(chains, -1)):
+        for proposal, slack in zip(
+            proposals.tolist(), rng.standard_exponential(len(proposals)).tolist(), strict=True
+        ):
+            if ratios[proposal] + slack > ratios[state]:
+                state = proposal
+            states.append(state)
+    return np.array(states)
+
+
+def _warn_unless_converged(part: Part, points: Array) -> None:
+    """PyMC's thresholds, on the remainder; the other variables are exact draws given it."""
+    from arviz_stats.base import array_stats  # slow to import
+
+    chains, draws, _ = points.shape
+    names, series = quoted(part.remainder), np.moveaxis(points, -1, 0)
+    if draws < 100:
+        _log.warning(
+            "Only %d draws per chain: too few to check the convergence of %s.", draws, names
+        )
+        return
+    if chains > 1 and not np.all(array_stats.rhat(series) <= 1.01):
+        _log.warning(
+            "The rhat statistic is larger than 1.01 for some of %s. Take more draws.", names
+        )
+    if not np.all(array_stats.ess(series) >= 100 * chains):
+        _log.warning("The effective sample size per chain is below 100 for some of %s.", names)
+
+
+def _poor_fit(part: Part) -> Refused:
+    return Refused(
+        part.remainder, f"The collapsed sampler does not mix on {quoted(part.remainder)}"
+    )

@@ -1,0 +1,157 @@
+"""The trapezoid rule on a lattice that grows to follow the mass.
+
+The rule converges exponentially on a smooth density. Coordinates are whitened at a mode, and
+stretched by a sinh, so that a heavy tail takes few nodes.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array
+from conjmc.solvers.modes import LogDensity, Mode
+
+_STRETCH = 4.0
+_REACH = 160.0  # in stretched units: 5e17 standard deviations
+
+
+class OverBudget(Exception):
+    """The lattice would take more nodes than it may."""
+
+
+def to_points(mode: Mode, t: Array) -> tuple[Array, Array]:
+    """The points at stretched coordinates t, and the log Jacobian there."""
+    points = mode.centre + _STRETCH * np.sinh(t / _STRETCH) @ mode.root.T
+    return points, np.log(np.cosh(t / _STRETCH)).sum(-1) + np.linalg.slogdet(mode.root).logabsdet
+
+
+def to_stretched(mode: Mode, points: Array) -> Array:
+    return np.asarray(
+        _STRETCH * np.arcsinh((points - mode.centre) @ np.linalg.inv(mode.root).T / _STRETCH)
+    )
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """Nodes at `t = (cells + shift) * spacing`, in the order of their codes.
+
+    `heights` is the log density of t, and NaN where that could not be computed.
+    """
+
+    mode: Mode
+    spacing: Array
+    shift: Array
+    cells: Array
+    heights: Array
+
+    @property
+    def t(self) -> Array:
+        return np.asarray((self.cells + self.shift) * self.spacing)
+
+    @functools.cached_property
+    def log_weights(self) -> Array:
+        return np.where(np.isnan(self.heights), -np.inf, self.heights) + np.log(self.spacing).sum()
+
+    @functools.cached_property
+    def log_mass(self) -> float:
+        return float(scipy.special.logsumexp(self.log_weights))
+
+    @property
+    def weights(self) -> Array:
+        return np.asarray(np.exp(self.log_weights - self.log_mass))
+
+    def significant(self, depth: float) -> Array:
+        return np.asarray(self.log_weights > self.log_weights.max() - depth)
+
+    @functools.cached_property
+    def beside(self) -> Array:
+        """The nodes (axis, side, node) one cell behind and ahead; -1 off the lattice."""
+        codes, strides = _encode(self.cells), _strides(len(self.spacing))
+        wanted = codes + strides[:, None, None] * np.array([[-1], [1]])
+        found = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
+        return np.where(codes[found] == wanted, found, -1)
+
+    @property
+    def neighbours(self) -> Array:
+        """The heights at `beside`."""
+        return np.where(self.beside >= 0, self.heights[self.beside], -np.inf)
+
+    def unresolved(self) -> float:
+        """The share of the mass that may be missed at a wall, or where the density is lost."""
+        beside = self.neighbours
+        with np.errstate(invalid="ignore"):
+            cliff = np.any(beside < self.heights - 100, axis=(0, 1))
+        lost = np.isnan(beside).any((0, 1))
+        # What lies beyond a lost node does not shrink with the spacing.
+        return float(self.weights @ (cliff / 2 + lost * 5 / self.spacing.min(initial=1)))
+
+    def roughness(self) -> Array:
+        """For each axis, the density's spectrum near the highest frequency that the rule resolves."""
+        return np.asarray(np.abs(self.weights @ np.exp(0.9j * np.pi * self.cells)))
+
+    def subdivided(self, depth: float, parts: Array) -> Array:
+        """Points t that split each significant cell into `parts` along the axes."""
+        steps = [(np.arange(count) + 0.5) / count - 0.5 for count in parts]
+        offsets = np.array(list(itertools.product(*steps))) * self.spacing
+        return np.concatenate(self.t[self.significant(depth)] + offsets[:, None])
+
+
+def ball(dimension: int, radius: float, spacing: float) -> Array:
+    axis = np.arange(-radius, radius + spacing / 2, spacing)
+    points = np.array(list(itertools.product(axis, repeat=dimension)))
+    return points[np.linalg.norm(points, axis=1) <= radius]
+
+
+def fill(
+    log_density: LogDensity, mode: Mode, spacing: Array, seeds: Array, depth: float, budget: float
+) -> Lattice:
+    """Start at the cells of `seeds`, and add neighbours until all within `depth` of the top have theirs."""
+    dimension = len(spacing)
+    # Each spacing has its own offset, so that the errors of two lattices are unrelated.
+    shift = np.modf(1000 * np.sqrt(np.arange(2, 2 + dimension)) * spacing)[0]
+    strides = _strides(dimension)
+    new = np.unique(_encode(np.rint(seeds / spacing - shift).astype(np.int64)))
+    codes, heights = np.empty(0, dtype=np.int64), np.empty(0)
+    for round_number in itertools.count():
+        if len(codes) + len(new) > budget:
+            raise OverBudget
+        t = (_decode(new, dimension) + shift) * spacing
+        points, log_jacobian = to_points(mode, t)
+        found = np.where(
+            np.abs(t).max(1, initial=0) < _REACH, log_density(points) + log_jacobian, np.nan
+        )
+        codes, heights = np.concatenate([codes, new]), np.concatenate([heights, found])
+        edge = new[found > np.nanmax(heights, initial=-np.inf) - depth]
+        beside = edge[:, None] + np.concatenate([strides, -strides])
+        missing = ~np.isin(beside, codes)
+        if not missing.any():
+            break
+        # A long tail is followed in longer and longer strides.
+        outward = (beside - edge[:, None])[missing]
+        reach = np.arange(min(2 ** (round_number // dimension), 64 // dimension**2))
+        new = np.setdiff1d(beside[missing][:, None] + outward[:, None] * reach, codes)
+    order = np.argsort(codes)
+    return Lattice(mode, spacing, shift, _decode(codes[order], dimension), heights[order])
+
+
+def _strides(dimension: int) -> Array:
+    return np.asarray(1 << 60 // max(dimension, 2) * np.arange(dimension)[::-1])
+
+
+def _half(dimension: int) -> int:
+    return 1 << 60 // max(dimension, 2) - 1
+
+
+def _encode(cells: Array) -> Array:
+    if np.abs(cells).max(initial=0) >= _half(cells.shape[1]) - 64:
+        raise OverBudget
+    return np.asarray((cells + _half(cells.shape[1])) @ _strides(cells.shape[1]))
+
+
+def _decode(codes: Array, dimension: int) -> Array:
+    return np.asarray(
+        codes[:, None] // _strides(dimension) % (2 * _half(dimension)) - _half(dimension)
+    )

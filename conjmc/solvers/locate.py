@@ -1,0 +1,71 @@
+"""Finds where a remainder's posterior lies, and guards the plan there."""
+
+import numpy as np
+
+from conjmc.arrays import Array
+from conjmc.errors import ImproperError, Refused, quoted
+from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.planning import guard
+from conjmc.planning.marginal import Marginal
+from conjmc.solvers.modes import Mode, choose_starts, climb
+
+_SCAN_WORK = 2e7
+_LEAST_MASS = 1e-12
+
+
+def locate(marginal: Marginal, effort: float = 1.0) -> list[Mode]:
+    """The modes that hold any mass, largest first; none if the density is zero wherever tried."""
+    dimension, rng = marginal.dimension, np.random.default_rng(0)
+    if not dimension:
+        [height] = marginal.log_density(np.empty((1, 0)))
+        modes = [Mode(np.empty(0), np.empty((0, 0)), height)] if height != -np.inf else []
+    else:
+        count = int(np.clip(effort * _SCAN_WORK / marginal.work, 16 * dimension, 1024))
+        near = 2 * rng.standard_normal((count // 4, dimension))
+        points = np.concatenate([marginal.coordinates.scatter(rng, count - len(near)), near])
+        modes = _search(marginal, points, max(count // (4 * dimension**2), 2))
+    if modes:
+        mode = modes[0]
+        points = np.stack([mode.centre + mode.root @ rng.standard_normal(dimension), mode.centre])
+        usable = np.isfinite(marginal.log_density(points)) | [False, True]
+        guard.check_marginal(marginal, points[usable][:1] if effort < 1 else points[usable])
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass + np.log(_LEAST_MASS)]
+
+
+def _search(marginal: Marginal, points: Array, most: int) -> list[Mode]:
+    rounding = np.inf
+    while True:
+        modes = climb(
+            marginal.log_density, choose_starts(points, marginal.log_density(points), most)
+        )
+        if not modes or not marginal.conjugate.varying:
+            return modes
+        before, [rounding] = rounding, marginal.at(modes[0].centre[None]).rounding
+        if not 1e-8 < rounding < before / 10:
+            return modes
+        marginal.recentre(modes[0].centre)
+        points = np.concatenate([points, modes[0].centre[None]])
+
+
+def check_proper(marginal: Marginal, mode: Mode) -> None:
+    """Raise if the mass keeps on, as far as it can be followed, where a prior is improper."""
+    for axis in marginal.coordinates.axes:
+        if axis.variable.kind not in IMPROPER_PRIORS or axis.variable.node is None:
+            continue
+        logs = np.linspace(-40, 40, 41)
+        for coordinate in range(axis.span.start, axis.span.stop):
+            points = np.tile(mode.centre, (len(logs), 1))
+            points[:, coordinate] = logs if axis.transform else np.sinh(logs)
+            mass = marginal.log_density(points) + (0 if axis.transform else np.abs(logs))
+            mass = mass[~np.isnan(mass)]
+            if len(mass) > 3 and max(mass[0], mass[-1]) > mass.max() - 0.5 > -np.inf:
+                raise ImproperError(
+                    f"the posterior of `{axis.variable.name}` is improper: its prior is "
+                    f"{axis.variable.label}, and the data does not bound it"
+                )
+
+
+def nowhere(names: frozenset[str]) -> Refused:
+    return Refused(
+        names, f"No value of {quoted(names)} was found at which the model has any density"
+    )

@@ -1,0 +1,157 @@
+"""Integrates over the remainder, to an error that is estimated and must hold."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array
+from conjmc.errors import Refused, quoted
+from conjmc.planning.remainder import Case, Part
+from conjmc.solvers.lattice import Lattice, OverBudget, ball, fill, to_points, to_stretched
+from conjmc.solvers.modes import Mode
+
+TOLERANCE = 1e-4
+DEPTH = 14.0
+_AIMS = {1: 1e-8, 2: 2e-6}  # in few dimensions, far more than the tolerance costs next to nothing
+_WORK, _FEWEST_NODES, _MOST_NODES = 5e8, 30_000, 300_000
+_LEAST_SHARE = 1e-10
+
+
+@dataclass(frozen=True)
+class Region:
+    """The mass about some modes of one case, which a deep valley parts from that of the `others`."""
+
+    case: Case
+    modes: Sequence[Mode]
+    others: Sequence[Mode]
+
+    def log_density(self, points: Array) -> Array:
+        heights = self.case.marginal.log_density(points)
+        if not self.others:
+            return heights
+        own, other = (
+            np.max([mode.height - mode.distance(points) ** 2 / 2 for mode in modes], axis=0)
+            for modes in (self.modes, self.others)
+        )
+        return np.where(own >= other, heights, -np.inf)
+
+    @functools.cached_property
+    def log_mass(self) -> float:
+        return float(np.logaddexp.reduce([mode.log_mass for mode in self.modes]))
+
+
+@dataclass(frozen=True)
+class Quadrature:
+    """`error` is the estimated error of `log_evidence`."""
+
+    part: Part
+    pieces: Sequence[tuple[Region, Lattice]]
+    log_evidence: float
+    error: float
+
+
+def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
+    """`modes` has those of each case. Raises `Refused` if the error does not come within tolerance."""
+    regions = [r for case, own in zip(part.cases, modes, strict=True) for r in _regions(case, own)]
+    log_masses = np.array([region.log_mass for region in regions])
+    shares = scipy.special.softmax(log_masses)
+    pieces, errors = [], []
+    try:
+        for region, share in zip(regions, shares, strict=True):
+            if share > _LEAST_SHARE or not part.dimension:
+                slack = min((1 + 1 / (len(regions) * max(share, _LEAST_SHARE))) / 2, 300)
+                lattice, error = _converged(region, slack)
+                pieces.append((region, lattice))
+                errors.append(error)
+        log_masses = np.array([lattice.log_mass for _, lattice in pieces])
+        error = float(scipy.special.softmax(log_masses) @ errors)
+    except OverBudget:
+        error = np.inf
+    if not error <= TOLERANCE:
+        estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
+        raise Refused(
+            part.remainder, f"Quadrature over {quoted(part.remainder)} does not converge{estimate}"
+        )
+    return Quadrature(part, pieces, float(scipy.special.logsumexp(log_masses)), error)
+
+
+def _regions(case: Case, modes: Sequence[Mode]) -> list[Region]:
+    sets: list[list[Mode]] = []
+    for mode in modes:
+        home = next((found for found in sets if any(_joined(case, mode, m) for m in found)), None)
+        if home is None:
+            sets.append([mode])
+        else:
+            home.append(mode)
+    return [
+        Region(case, own, [m for other in sets if other is not own for m in other]) for own in sets
+    ]
+
+
+def _joined(case: Case, first: Mode, second: Mode) -> bool:
+    line = np.linspace(first.centre, second.centre, 33)
+    return bool(case.marginal.log_density(line).min() > min(first.height, second.height) - DEPTH)
+
+
+def _converged(region: Region, slack: float) -> tuple[Lattice, float]:
+    """Refine until two lattices agree. Their difference is then about the coarser one's error."""
+    mode, marginal = region.modes[0], region.case.marginal
+    dimension = marginal.dimension
+    if not dimension:
+        return Lattice(
+            mode, np.empty(0), np.empty(0), np.empty((1, 0), int), np.array([mode.height])
+        ), 0.0
+    aim = slack * _AIMS.get(dimension, TOLERANCE / 2)
+    depth = DEPTH + 4 * max(3 - dimension, 0)
+    budget = float(np.clip(_WORK / marginal.work, _FEWEST_NODES, _MOST_NODES))
+    rounding = float(marginal.at(mode.centre[None]).rounding[0])
+
+    spacing = _first_spacing(region)
+    peaks = to_stretched(mode, np.stack([peak.centre for peak in region.modes]))
+    seeds = np.concatenate([ball(dimension, 5, 0.8), peaks])
+    lattice, errors = fill(region.log_density, mode, spacing, seeds, depth, budget), [np.inf]
+    while True:
+        budget -= len(lattice.cells)
+        rough = lattice.roughness()
+        ratio = np.where(
+            rough >= min(0.05 * rough.max(), 0.003), 0.55 if dimension < 3 else 0.7, 0.9
+        )
+        seeds = np.concatenate([lattice.subdivided(depth + 1, np.full(dimension, 2)), peaks])
+        try:
+            finer = fill(region.log_density, mode, lattice.spacing * ratio, seeds, depth, budget)
+        except OverBudget:
+            return lattice, max(errors[-2:]) + rounding
+        errors.append(_difference(lattice, finer) + finer.unresolved())
+        lattice = finer
+        # At a jump the differences are erratic, so one that is small may be so by chance.
+        if errors[-1] <= max(aim, rounding) and (dimension > 2 or errors[-2] <= 1e-3 * slack):
+            return lattice, errors[-1] + rounding + np.exp(-depth)
+
+
+def _first_spacing(region: Region) -> Array:
+    """Fine enough not to step over the narrowest of the modes."""
+    main, *lesser = region.modes
+    spacing = np.full(len(main.centre), 1.0 if len(main.centre) > 2 else 0.8)
+    for mode in lesser:
+        if mode.log_mass > main.log_mass + np.log(TOLERANCE / 100):
+            steps = to_points(main, to_stretched(main, mode.centre) + 0.01 * np.eye(len(spacing)))[
+                0
+            ]
+            spacing = np.minimum(spacing, 0.012 / mode.distance(steps))
+    return spacing
+
+
+def _difference(coarse: Lattice, fine: Lattice) -> float:
+    """In the log mass, and in the first two moments, which seldom also agree by chance."""
+    mean = fine.weights @ fine.t
+    spread = np.sqrt(fine.weights @ (fine.t - mean) ** 2)
+    first, second = (
+        [lattice.weights @ ((lattice.t - mean) / spread / 4) ** power for power in (1, 2)]
+        for lattice in (coarse, fine)
+    )
+    return float(
+        max(abs(coarse.log_mass - fine.log_mass), np.abs(np.subtract(first, second)).max())
+    )

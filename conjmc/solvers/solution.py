@@ -1,0 +1,132 @@
+"""Gives each part of a plan its solver, and so the model its route."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array
+from conjmc.errors import Refusal, Refused
+from conjmc.graph import forward
+from conjmc.graph.model import ModelGraph
+from conjmc.planning.plan import Plan
+from conjmc.planning.remainder import MAX_QUADRATURE, Part
+from conjmc.solvers import rejection
+from conjmc.solvers.locate import check_proper, locate, nowhere
+from conjmc.solvers.modes import Mode
+from conjmc.solvers.quadrature import Quadrature, integrate
+
+ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc")
+_TRIAL_DRAWS = 1000
+_TRIAL_ELEMENTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A plan with its integrals done.
+
+    Attributes
+    ----------
+    sampled
+        The parts whose remainder is left to the collapsed sampler, with its modes.
+    left
+        The variables and Potentials that only PyMC can sample.
+    handovers
+        Why a solver gave up.
+    """
+
+    plan: Plan
+    quadratures: Sequence[Quadrature]
+    sampled: Sequence[tuple[Part, Sequence[Mode]]]
+    left: frozenset[str]
+    handovers: Sequence[Refusal]
+
+    @property
+    def graph(self) -> ModelGraph:
+        return self.plan.graph
+
+    @property
+    def route(self) -> str:
+        if not (self.sampled or self.left):
+            return "quadrature" if self.quadratures else "exact"
+        explained = [v.name for v in self.graph.variables.values() if v.observed and v.parents]
+        solved = self.sampled or self.quadratures or not self.left.issuperset(explained)
+        separable = not self.left or any(variable.name in self.left for variable in self.graph.free)
+        return "collapsed" if solved and separable else "mcmc"
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        reasons = [reason for part in self.plan.parts for reason in part.reasons]
+        return [*self.handovers, *self.plan.refusals, *reasons]
+
+    @functools.cached_property
+    def any_point(self) -> dict[str, Array]:
+        """One value of each free variable."""
+        return {name: x[0, ...] for name, x in self.draw(np.random.default_rng(0), 1).items()}
+
+    def draw(
+        self, rng: np.random.Generator, count: int, sampled: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """Joint draws of the free variables, given those that a sampler made."""
+        draws = {**self.plan.closed_form.draw(rng, count), **(sampled or {})}
+        for quadrature in self.quadratures:
+            draws |= rejection.draw(quadrature, rng, count)
+        return draws | forward.draw_forward(self.graph, self.plan.forward, draws, count, rng)
+
+
+def solve(plan: Plan, route: str | None = None) -> Solution:
+    """`route` is the one that the user demands, which decides where a part could take either."""
+    quadratures, sampled, left, handovers = [], [], set(plan.left), []
+    for part in plan.parts:
+        try:
+            with np.errstate(all="ignore"):
+                modes = [locate(case.marginal, 1 / len(part.cases)) for case in part.cases]
+                if not any(modes):
+                    raise nowhere(part.remainder)
+                can_sample = not part.cases[0].values
+                most = MAX_QUADRATURE + (route == "quadrature")
+                if part.dimension <= most and not (route == "collapsed" and can_sample):
+                    try:
+                        quadratures.append(integrate(part, modes))
+                        continue
+                    except Refused as refused:
+                        _check_proper(part, modes)
+                        # With nothing integrated out, NUTS is better, unless it could miss a mode.
+                        if not (can_sample and (part.integrated or len(modes[0]) > 1)):
+                            raise
+                        handovers.append(refused.refusal)
+                else:
+                    _check_proper(part, modes)
+            sampled.append((part, modes[0]))
+        except Refused as refused:
+            handovers.append(refused.refusal)
+            left |= {*part.graph.variables, *part.graph.potentials}
+    solution = Solution(plan, quadratures, sampled, frozenset(left), handovers)
+    try:
+        _try_forward(solution)
+    except Refused as refused:
+        everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
+        return Solution(plan, [], [], everything, [refused.refusal, *handovers])
+    return solution
+
+
+def _check_proper(part: Part, modes: Sequence[Sequence[Mode]]) -> None:
+    for case, own in zip(part.cases, modes, strict=True):
+        if own:
+            check_proper(case.marginal, own[0])
+
+
+def _try_forward(solution: Solution) -> None:
+    """Raise `Refused` if the Deterministics or the unobserved children cannot be had from draws."""
+    graph, children = solution.graph, [v for v in solution.plan.forward if v.parents]
+    if solution.sampled or solution.left or not (solution.plan.forward or graph.deterministics):
+        return
+    draws = {name: x[None] for name, x in solution.any_point.items()}
+    forward.compute_deterministics(graph, graph.deterministics, draws, 1)
+    if children:  # PyMC gives no mass to values that make even an unobserved child invalid
+        size = sum(values.size for values in draws.values())
+        solution.draw(
+            np.random.default_rng(0), min(_TRIAL_DRAWS, math.ceil(_TRIAL_ELEMENTS / max(size, 1)))
+        )

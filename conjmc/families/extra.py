@@ -10,6 +10,9 @@ from scipy import integrate, special, stats
 from scipy.optimize import elementwise
 
 from conjmc.arrays import Array
+from conjmc.families.numerical import integer_quantile
+
+_MOST_TERMS = 100
 
 
 def _if_exists(exists: Array, value: Array, otherwise: float = np.inf) -> Array:
@@ -105,11 +108,46 @@ class _WeibullGamma(type(stats.burr12)):  # type: ignore[misc]
         return _if_exists(c * d > 1, mean), _if_exists(c * d > 2, square - mean**2), None, None
 
 
-class _BetaNegativeBinomial(type(stats.betanbinom)):  # type: ignore[misc]
+class _BetaMixture:
+    """SciPy sums the pmf for a cdf, which takes as long as the count is large."""
+
+    def _cdf(self, k: Array, n: Array, a: Array, b: Array) -> Any:
+        k, n, a, b = np.broadcast_arrays(np.floor(k), n, a, b)
+        cdf, small = np.empty(k.shape), k < _MOST_TERMS
+        counts = np.arange(k[small].max(initial=0) + 1)[:, None]
+        terms = self.pmf(counts, n[small], a[small], b[small])  # type: ignore[attr-defined]
+        cdf[small] = np.sum(terms, axis=0, where=counts <= k[small])
+        cdf[~small] = self._far_cdf(*(x[~small] for x in (k, n, a, b)))  # type: ignore[attr-defined]
+        return cdf
+
+    def _ppf(self, q: Array, n: Array, a: Array, b: Array) -> Any:
+        highest = self._get_support(n, a, b)[1]  # type: ignore[attr-defined]
+        return integer_quantile(lambda k: self._cdf(k, n, a, b), q + 0 * (n + a + b), -1, highest)
+
+
+class _BetaBinomial(_BetaMixture, type(stats.betabinom)):  # type: ignore[misc]
+    def _far_cdf(self, k: Array, n: Array, a: Array, b: Array) -> Array:
+        return np.where(k < n, _beta_below(a, b, k + 1, np.maximum(n - k, 1)), 1)
+
+
+class _BetaNegativeBinomial(_BetaMixture, type(stats.betanbinom)):  # type: ignore[misc]
     """SciPy's, for any positive n."""
 
     def _argcheck(self, n: Array, a: Array, b: Array) -> Any:
         return (n > 0) & (a > 0) & (b > 0)
+
+    def _far_cdf(self, k: Array, n: Array, a: Array, b: Array) -> Array:
+        return _beta_below(n, k + 1, a, b)
+
+
+def _beta_below(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """P(Beta(a, b) < Beta(c, d)), averaged over the quantiles of the narrower."""
+    swap = 1 / a + 1 / b < 1 / c + 1 / d
+    a, b, c, d = np.where(swap, [c, d, a, b], [a, b, c, d])
+    scores = np.linspace(-7, 7, 57)[:, None]
+    below = special.betainc(a, b, special.betaincinv(c, d, special.ndtr(scores)))
+    mean = special.softmax(-(scores[:, 0] ** 2) / 2) @ below
+    return np.where(swap, 1 - mean, mean)
 
 
 class _WishartEntry(stats.rv_continuous):  # type: ignore[misc]
@@ -178,5 +216,6 @@ log_t = _LogT(a=0, name="log_t")
 double_lomax = _DoubleLomax(name="double_lomax")
 log_lomax = _LogLomax(a=1, name="log_lomax")
 weibull_gamma = _WeibullGamma(a=0, name="burr12")
+beta_binomial = _BetaBinomial(name="betabinom")
 beta_negative_binomial = _BetaNegativeBinomial(name="betanbinom")
 wishart_entry = _WishartEntry(name="wishart_entry")

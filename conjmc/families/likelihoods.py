@@ -115,7 +115,7 @@ LIKELIHOODS: dict[str, Likelihood] = {
         "p",
         Role.PROBABILITY,
         _binomial,
-        lambda a, b, n: scipy.stats.betabinom(n, a, b),
+        lambda a, b, n: _extra().beta_binomial(n, a, b),
         _PROBABILITY,
     ),
     "Geometric": Likelihood(

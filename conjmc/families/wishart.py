@@ -59,6 +59,11 @@ class Wishart(Family):
     def tempered(self) -> "Wishart":
         return Wishart(self.nu + self.width + 2, self.scatter)
 
+    def condition(self) -> Array:
+        """The condition number, whatever the units."""
+        spread = np.sqrt(np.diagonal(self.scatter, axis1=-2, axis2=-1))
+        return np.asarray(np.linalg.cond(self.scatter / spread[..., None] / spread[..., None, :]))
+
     def scale(self) -> Array:
         root = self._scale_root()
         return np.asarray(root @ root.mT)

@@ -117,6 +117,14 @@ def contract(form: Affine, weights: Array) -> Affine:
     return Affine(form.names, offset, sparse.product(combine, form.matrix), pick)
 
 
+def map_first_axis(matrix: Sparse, form: Affine) -> Affine:
+    """`matrix @ form`, for a sparse matrix and a vector or matrix."""
+    shape, columns = (matrix.shape[0], *form.shape[1:]), math.prod(form.shape[1:])
+    each = scipy.sparse.kron(matrix, sparse.diagonal(np.ones(columns)), format="csr")
+    offset = (each @ flatten(form.offset, form.shape)).reshape(shape)
+    return Affine.of_rows(form.names, offset, sparse.product(each, form.rows()), shape)
+
+
 def scatter_add(form: Affine, targets: Array, shape: Shape) -> Affine:
     """An array of `shape` in which each element of `form` is added at its flat target."""
     size, pick = math.prod(shape), flatten(form.pick, targets.shape)

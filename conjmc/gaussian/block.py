@@ -118,7 +118,10 @@ def solve(terms: Sequence[Rows], columns: Array) -> Block:
         mean, residual = mean + step, residual - rebased @ step
     mean = basis @ mean
     magnitude = abs(whitening) @ (abs(matrix) @ np.abs(mean) + np.abs(target))
-    residuals = Residuals(whitening @ residual, slot, wishart)
+    residual = whitening @ residual
+    # A perfect fit must leave nothing, or an improper posterior would look proper.
+    residual[np.abs(residual) < 2 * np.finfo(float).eps * magnitude] = 0
+    residuals = Residuals(residual, slot, wishart)
     return Block(table, mean, precision, basis, factor, column_slot, wishart, residuals, magnitude)
 
 

@@ -10,18 +10,14 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions import transforms
 from pymc.pytensorf import resolve_shapes
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import applys_between
-from pytensor.tensor.special import Softmax
 
 from conjmc.arrays import Array, Shape
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
-from conjmc.graph.evaluate import core_op
+from conjmc.graph.density import runnable
 from conjmc.graph.forward import can_draw
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol
@@ -166,14 +162,8 @@ def _log_terms(
             value = source.type()
             aliases[value] = source
             terms.append(pm.logp(variable.distributed, value, warn_rvs=False).sum())
-    # log(1 - sigmoid(x)) is -inf from x = 37 on, unless it is rewritten as PyMC does.
-    nodes = applys_between(graph.symbols, terms)
-    if any(isinstance(core_op(node.op), ps.Sigmoid | Softmax) for node in nodes):
-        stand_ins = {symbol: symbol.type() for symbol in graph.symbols}
-        terms = graph_replace(terms, stand_ins, strict=False)
-        terms = rewrite_graph(terms, include=("canonicalize", "stabilize"), clone=True)
-        aliases |= {stand_in: symbol for symbol, stand_in in stand_ins.items()}
-    return terms, aliases
+    terms, stand_ins = runnable(graph, terms)
+    return terms, aliases | stand_ins
 
 
 def _transform(variable: Variable) -> Any:

@@ -9,14 +9,23 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, applys_between
-from pytensor.tensor.basic import MakeVector, ScalarFromTensor
+from pytensor.scalar import Sigmoid, Switch
+from pytensor.tensor.basic import (
+    Alloc,
+    MakeVector,
+    ScalarFromTensor,
+    get_underlying_scalar_constant_value,
+)
 from pytensor.tensor.math import All
+from pytensor.tensor.special import Softmax
 from pytensor.tensor.type_other import NoneConst
 
 from conjmc.arrays import Array
 from conjmc.graph.batched import batch_evaluator, per_draw
-from conjmc.graph.evaluate import evaluator
+from conjmc.graph.evaluate import core_op, evaluator
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol, Walker
 
@@ -56,10 +65,13 @@ class Density:
         like = variable.symbol if variable.value is None else variable.value
         if variable.distribution is None:
             value = like.type()
-            logp = pm.logp(variable.distributed, value, warn_rvs=False)
-            leaves = graph.symbols | graph.data.keys()
-            self.inputs = [symbol for symbol in ancestors([logp], leaves) if symbol in leaves]
-            self._graph = _graph(value, self.inputs, logp)
+            [logp], aliases = runnable(
+                graph, [pm.logp(variable.distributed, value, warn_rvs=False)]
+            )
+            leaves = graph.symbols | graph.data.keys() | aliases.keys()
+            used = [symbol for symbol in ancestors([logp], leaves) if symbol in leaves]
+            self.inputs = [aliases.get(symbol, symbol) for symbol in used]
+            self._graph = _graph(value, used, logp)
             return
         self.inputs = list(variable.parameters.values())
         types = [(s.dtype[0] == "f", s.type.broadcastable) for s in (like, *self.inputs)]
@@ -85,6 +97,28 @@ class Density:
                 return condition.text
         return None
 
+    def ruled_out(self, value: Array, inputs: Sequence[Any]) -> Array:
+        """Where PyMC's formula is -inf whatever the inputs that are None, as outside a truncation."""
+        graph, pairs = self._graph, zip(self._graph.inputs, inputs, strict=True)
+        known = {graph.value: value, **{symbol: x for symbol, x in pairs if x is not None}}
+        unknown = set(graph.inputs) - known.keys()
+        evaluate, logp = evaluator(known | dict(graph.checks)), graph.logp
+        ruled_out = np.zeros((), dtype=bool)
+        while logp.owner is not None:
+            op, operands = core_op(logp.owner.op), logp.owner.inputs
+            if isinstance(op, CheckParameterValue | Alloc):
+                logp = operands[0]
+                continue
+            walls = [
+                i for i in (1, 2) if isinstance(op, Switch) and _is_minus_infinity(operands[i])
+            ]
+            if not walls:
+                break
+            if unknown.isdisjoint(ancestors(operands[:1], graph.inputs)):
+                ruled_out = ruled_out | (evaluate(operands[:1])[0].astype(bool) == (walls[0] == 1))
+            logp = operands[3 - walls[0]]
+        return ruled_out
+
     def log_terms(self, value: Array, inputs: Sequence[Array]) -> Iterator[Array]:
         """The pointwise log density, in chunks."""
         graph = self._graph
@@ -107,6 +141,27 @@ class Density:
         for start in range(0, len(value), step):
             rows = slice(start, start + step)
             yield [x[rows] if cut else x for x, cut in zip(arrays, by_row, strict=True)]
+
+
+def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
+    """Rewrite log densities as PyMC would before running them, if they need it.
+
+    They do if they take the shape of a component distribution, or hold a sigmoid: unless it is
+    rewritten, log(1 - sigmoid(x)) is -inf from x = 37 on. Also returns the aliases of the result.
+    """
+    ops = (core_op(node.op) for node in applys_between(graph.symbols, terms))
+    if not (graph.random_ops(terms) or any(isinstance(op, Sigmoid | Softmax) for op in ops)):
+        return terms, {}
+    stand_ins = {symbol: symbol.type() for symbol in graph.symbols}
+    terms = graph_replace(terms, stand_ins, strict=False)
+    terms = rewrite_graph(terms, include=("ShapeOpt", "canonicalize", "stabilize"), clone=True)
+    return terms, {stand_in: symbol for symbol, stand_in in stand_ins.items()}
+
+
+def _is_minus_infinity(symbol: Symbol) -> bool:
+    return bool(
+        np.all(get_underlying_scalar_constant_value(symbol, raise_not_constant=False) == -np.inf)
+    )
 
 
 def _holds(evaluate: Walker, condition: _Condition, count: int) -> bool:

@@ -67,3 +67,11 @@ def distribution_of(op: Any) -> Distribution | None:
 def display_name(op: Any) -> str:
     known = distribution_of(op)
     return known.name if known else type(op).__name__.strip("_").removesuffix("RV")
+
+
+def is_builtin(op: Any) -> bool:
+    """Whether the op is one of PyMC's own distributions, rather than a user's code."""
+    modules = ("pymc.distributions", "pytensor.tensor.random")
+    return type(op).__module__.startswith(modules) and not type(op).__name__.startswith(
+        ("Custom", "Simulator")
+    )

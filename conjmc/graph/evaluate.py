@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Constant
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
@@ -20,6 +21,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from conjmc import dense
 from conjmc.arrays import Array
 from conjmc.graph.walk import Node, Symbol, Walker
+
+_LEAST_PIVOT = 1e-7
 
 
 def evaluator(
@@ -54,6 +57,9 @@ def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
         return evaluator(dict(zip(op.inner_inputs, inputs, strict=True)))(op.inner_outputs)
     if isinstance(op, Blockwise):
         return _loop_over_blocks(node, inputs)
+    if isinstance(op, IfElse):
+        count = len(node.outputs)
+        return inputs[1 : 1 + count] if inputs[0] else inputs[1 + count :]
     if isinstance(op, AllocEmpty):
         return [np.zeros([int(length) for length in inputs], dtype=op.dtype)]
     return perform(node, inputs)
@@ -102,7 +108,11 @@ def cholesky(matrix: Array) -> Array:
     spread = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
     if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * spread[..., None] * spread[..., None, :]):
         raise np.linalg.LinAlgError("Matrix is not symmetric and positive definite")
-    return np.linalg.cholesky(matrix)
+    root = np.linalg.cholesky(matrix)
+    # Rounding lets some singular matrices through.
+    if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * spread):
+        raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
+    return root
 
 
 def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
@@ -139,7 +149,9 @@ def _elementwise(node: Node) -> Callable[..., Array]:
         function = (lambda *terms: functools.reduce(pairwise, terms)) if variadic else pairwise
     apply = function or np.frompyfunc(scalar_op.impl, len(node.inputs), 1)
     # Operands take the result's type first, else integers would wrap, or divide as integers.
-    uncast = len(node.inputs) if dtype.kind == "b" else isinstance(scalar_op, ps.Switch | ps.Second)
+    uncast = int(isinstance(scalar_op, ps.Switch | ps.Second))
+    if dtype.kind == "b" or any(symbol.dtype.startswith("complex") for symbol in node.inputs):
+        uncast = len(node.inputs)
 
     def run_elementwise(*inputs: Any) -> Array:
         cast = [np.asarray(x, dtype=dtype) for x in inputs[uncast:]]

@@ -15,11 +15,12 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.density import Density
+from conjmc.graph.distributions import is_builtin
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol
 
-# These are improper, or take their draws and their density from separate user code.
-_NOT_DRAWN = ("Flat", "HalfFlat", "ICAR", "Custom", "Simulator", "Truncated", "PartialObserved")
+# These are improper, or cannot be drawn without compiling.
+_NOT_DRAWN = ("Flat", "HalfFlat", "ICAR", "Truncated", "PartialObserved")
 
 
 def can_draw(variable: Variable, graph: ModelGraph) -> bool:
@@ -27,7 +28,7 @@ def can_draw(variable: Variable, graph: ModelGraph) -> bool:
     if variable.node is None or variable.obstacle:
         return False
     op = variable.node.op
-    nested = random_ops(variable.node.inputs, graph)
+    nested = graph.random_ops(variable.node.inputs)
     # Only a symbolic distribution, such as a mixture, takes distributions as parameters.
     if not isinstance(op, SymbolicRandomVariable) and (
         nested or not isinstance(op, RandomVariable)
@@ -36,17 +37,9 @@ def can_draw(variable: Variable, graph: ModelGraph) -> bool:
     return all(map(_is_drawable, [op, *nested]))
 
 
-def random_ops(symbols: Iterable[Symbol], graph: ModelGraph) -> list[Any]:
-    """The random ops behind `symbols` that are not variables of the model."""
-    own = graph.symbols
-    nodes = applys_between(own, [symbol for symbol in symbols if symbol not in own])
-    return [n.op for n in nodes if isinstance(n.op, RNGConsumerOp) and own.isdisjoint(n.outputs)]
-
-
 def _is_drawable(op: Any) -> bool:
     if isinstance(op, RNGConsumerOp) and (
-        not type(op).__module__.startswith(("pymc.distributions", "pytensor.tensor.random"))
-        or type(op).__name__.startswith(_NOT_DRAWN)
+        not is_builtin(op) or type(op).__name__.startswith(_NOT_DRAWN)
     ):
         return False
     if isinstance(op, OpFromGraph):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
@@ -15,9 +15,10 @@ from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors, applys_between, graph_inputs
 from pytensor.scalar import Cast
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.xtensor.type import XTensorType
 
 from conjmc.arrays import Array
@@ -166,6 +167,12 @@ class ModelGraph:
         observed = set(graph_inputs(self.observations.values()))
         named = {name: symbol for name, symbol in self.named_data.items() if symbol not in observed}
         return dict(zip(named, map(np.array, self.evaluator()(list(named.values()))), strict=True))
+
+    def random_ops(self, symbols: Iterable[Symbol]) -> list[Any]:
+        """The random ops behind `symbols` that are not variables of the model."""
+        nodes = applys_between(self.symbols, [s for s in symbols if s not in self.symbols])
+        own = (node for node in nodes if self.symbols.isdisjoint(node.outputs))
+        return [node.op for node in own if isinstance(node.op, RNGConsumerOp)]
 
     def whole(self, name: str) -> Variable:
         """A variable; if PyMC split it in two for the gaps in its data, as it was before."""

@@ -91,12 +91,11 @@ def _run_both(
         longer = np.add(inputs[0].before.shape, np.arange(inputs[0].before.ndim) == inputs[0].axis)
         [after] = run(node, [np.broadcast_to(0, longer)])
         return before if np.array_equal(before[0], after) else [_Counted(before[0], after)]
-    if isinstance(node.op, AdvancedSubtensor) and isinstance(inputs[0], _Nudged):
-        if (
-            not set(graph.named_data.values()).isdisjoint(graph_inputs(node.inputs[1:]))
-            and not counted
-        ):
-            return before  # a table that other data looks up
+    indexed = (
+        isinstance(node.op, AdvancedSubtensor) and isinstance(inputs[0], _Nudged) and not counted
+    )
+    if indexed and not set(graph.named_data.values()).isdisjoint(graph_inputs(node.inputs[1:])):
+        return before  # a table that other data looks up
     try:
         after = run(
             node, [x.after if isinstance(x, _Nudged) else getattr(x, "before", x) for x in inputs]

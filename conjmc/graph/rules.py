@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
+import scipy
 from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import IfElse
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -26,6 +28,7 @@ from conjmc.graph.evaluate import core_op, op_name
 from conjmc.graph.givens import SUMS, Deferred
 from conjmc.graph.walk import Node, Symbol, Walker
 
+_MAX_CUMSUM = 4000  # its terms all depend on each other
 _ELEMENTWISE: dict[type, Any] = {
     ps.Identity: lambda x: x,
     ps.Add: lambda *terms: functools.reduce(algebra.add, terms),
@@ -126,7 +129,11 @@ class FormReader:
         if isinstance(op, OpFromGraph) and not any(isinstance(x, Deferred) for x in inputs):
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
             return FormReader(leaves, {}, self._generic_points)._walker(op.inner_outputs)
-        if any(isinstance(x, Opaque) for x in inputs):
+        if isinstance(op, IfElse) and not isinstance(first, Form):
+            return evaluate.run(node, inputs)
+        if any(isinstance(x, Opaque) for x in inputs) or node.outputs[0].dtype.startswith(
+            "complex"
+        ):
             raise Unsupported
         if isinstance(core, ps.Cast) and node.outputs[0].dtype.startswith("float"):
             return [first]
@@ -142,6 +149,11 @@ class FormReader:
             return algebra.total(first, _axes(op.axis, first), self._generic_points())
         if type(core) is Dot:
             return matmul(*inputs)
+        if type(op).__module__.startswith("pytensor.sparse") and type(op).__name__ in (
+            "Dot",
+            "StructuredDot",
+        ):
+            return _sparse_product(*inputs)
         if type(core) is MatrixInverse:
             return matrices.inverse(as_monomial(first))
         if type(core) is Cholesky:
@@ -205,9 +217,20 @@ def _solve(op: Any, matrix: Value, values: Value, matmul: Callable[[Value, Value
     return algebra.rearranged(solved, lambda x: x[..., 0])
 
 
+def _sparse_product(left: Any, right: Any) -> Value:
+    if scipy.sparse.issparse(left):
+        return affine.map_first_axis(scipy.sparse.csr_array(left), as_affine(right))
+    if not scipy.sparse.issparse(right):
+        raise Unsupported
+    transposed = as_affine(left).rearranged(np.transpose)
+    return affine.map_first_axis(scipy.sparse.csr_array(right.T), transposed).rearranged(
+        np.transpose
+    )
+
+
 def _cumsum(form: affine.Affine, axis: int) -> Value:
     length = form.shape[axis]
-    if length**2 > affine.MAX_ENTRIES:
+    if length > _MAX_CUMSUM:
         raise Unsupported(f"a `cumsum` of {length:,} terms")
     terms = form.rearranged(lambda x: np.moveaxis(x, axis, -1)[..., None, :])
     return affine.contract(terms, np.tri(length)).rearranged(lambda x: np.moveaxis(x, -1, axis))

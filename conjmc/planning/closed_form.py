@@ -8,6 +8,7 @@ import numpy as np
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import Family
 from conjmc.families.gamma import Gamma
+from conjmc.families.wishart import Wishart
 from conjmc.forms.base import Form
 from conjmc.gaussian.block import Block
 from conjmc.gaussian.pattern import Factors
@@ -67,6 +68,8 @@ class ClosedForm:
             kernel, normalizer = family.log_kernel(draws[name][0]), family.log_normalizer()
             log_density += np.sum(kernel - normalizer)
             size += np.sum(np.abs(kernel) + np.abs(normalizer))
+            if isinstance(family, Wishart):
+                size += np.sum(family.nu * family.condition()) / 64
         for group in self.groups:
             block = group.block
             noise = rng.standard_normal((*block.columns.shape, 1))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array, Shape
-from conjmc.errors import ImproperError
+from conjmc.errors import ImproperError, Refused
 from conjmc.families.base import Family, Message
 from conjmc.families.priors import IMPROPER_PRIORS, PRIORS
+from conjmc.families.wishart import Wishart
 from conjmc.forms.algebra import Value
 from conjmc.forms.base import Form
 from conjmc.forms.scaled import Scaled
@@ -20,6 +21,7 @@ from conjmc.planning.slots import Slots
 
 _EPSILON = np.finfo(float).eps
 _SPECIAL_FUNCTION_WORK = 30
+_MOST_CONDITION = 1e12
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,14 @@ class Conjugate:
             if not self._fixed[name].proper().all():
                 raise ImproperError(
                     f"the posterior of `{name}` is improper: there is too little data"
+                )
+            if isinstance(family := self._fixed[name], Wishart) and not np.all(
+                family.condition() < _MOST_CONDITION
+            ):
+                raise Refused(
+                    [name],
+                    f"The posterior of `{name}` is too near to singular to hold in floating point",
+                    "Centre the data, or give its mean a prior that is near it.",
                 )
             self._constant += float(change.sum())
 

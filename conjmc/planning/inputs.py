@@ -9,6 +9,7 @@ from conjmc.families.support import check_support, require
 from conjmc.forms.algebra import shape_of
 from conjmc.forms.base import Form, Unsupported
 from conjmc.graph.density import Density
+from conjmc.graph.distributions import is_builtin
 from conjmc.graph.forward import can_draw
 from conjmc.planning.factor import Factor
 
@@ -49,3 +50,14 @@ def check_data(factor: Factor, y: Array, partial: bool) -> None:
         for axis in range(-variable.support_ndim, 0):
             require(y, np.abs(y.mean(axis, keepdims=True)) <= 1e-9, "values that sum to zero")
     check_support(variable.kind, y, known)
+    if variable.distribution is None and y.size and not variable.support_ndim:
+        _check_by_formula(factor, y)
+
+
+def _check_by_formula(factor: Factor, y: Array) -> None:
+    graph, variable = factor.graph, factor.variable
+    if variable.node is None or not is_builtin(variable.node.op):
+        return
+    density, free = Density(variable, graph), {v.symbol for v in graph.free}
+    values = [None if s in free else graph.evaluator()([s])[0] for s in density.inputs]
+    require(y, ~density.ruled_out(y, values), "within its support")

@@ -157,7 +157,7 @@ def _check_power(slot: Array, power: Array, exponent: Array | float, slots: Slot
         given, needed = (
             np.broadcast_to(x, wrong.shape)[wrong][0] for x in (power, sign / exponent)
         )
-        raise Unlinked(f"to the power {given:g}, where only {needed:g} is conjugate")
+        raise Unlinked(f"to the power {given:.10g}, where only {needed:.10g} is conjugate")
 
 
 def _check_sums_to_one(form: Monomial, slots: Slots) -> None:

@@ -22,7 +22,9 @@ def of_variable(rule: Rule, name: str) -> Frozen:
     if name in rule.pieces[0][0].case.values:
         values = np.stack([region.case.values[name] for region, _ in rule.pieces])
         nodes = Nodes(np.maximum(rule.shares, np.finfo(float).tiny), np.zeros(len(values)))
-        return Mixture([(nodes, scipy.stats.randint(values, values + 1))], values.shape[1:])
+        return Mixture(
+            [(nodes, scipy.stats.poisson(0, loc=values))], values.shape[1:]
+        )  # point masses
     at_nodes = [(nodes, state.values[name]) for nodes, _, state, _, _ in rule.states(1)]
     mean, variance = map(np.asarray, moments([(nodes, x, 0 * x) for nodes, x in at_nodes]))
     tables = np.empty(mean.size, dtype=object)

@@ -1,6 +1,7 @@
 """Array types, and helpers that keep broadcast arrays from being copied."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 type Array = NDArray[Any]
 type Shape = tuple[int, ...]
 type Sparse = Any  # a scipy.sparse.csr_array; SciPy ships no types
+
+_PIECE = 2**16
 
 
 def compact(array: ArrayLike) -> Array:
@@ -29,6 +32,22 @@ def total(array: ArrayLike, shape: Shape) -> float:
     return float(array.sum() * (size / array.size)) if size else 0.0
 
 
+def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, ...]]:
+    """Pieces of arrays that broadcast to `shape`, each with its own shape first.
+
+    Temporaries of this size stay in the cache, which is several times quicker than fresh memory.
+    """
+    size = math.prod(shape)
+    step = max(max(_PIECE, least) * shape[0] // size, 1) if size > max(_PIECE, least) else None
+    if step is None:
+        yield shape, *arrays
+        return
+    cut = [np.ndim(x) >= len(shape) and len(x) == shape[0] for x in arrays]
+    for start in range(0, shape[0], step):
+        pieces = (x[start : start + step] if c else x for x, c in zip(arrays, cut, strict=True))
+        yield (min(step, shape[0] - start), *shape[1:]), *pieces
+
+
 def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> Array:
     """Add up `weights` by `index`, both broadcast to `shape`."""
     index, weights = compact(np.broadcast_to(index, shape)), np.broadcast_to(weights, shape)
@@ -36,11 +55,15 @@ def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> 
         return np.zeros(length)
     if compact(weights).size == 1:
         scale = float(weights.flat[0]) * weights.size / index.size
-        return scale * np.bincount(index.ravel(), minlength=length)
+        pieces = by_rows(index.shape, index, least=length)
+        return scale * sum(
+            (np.bincount(i.ravel(), None, length) for _, i in pieces), np.zeros(length)
+        )
     repeated = tuple(axis for axis, n in enumerate(shape) if index.shape[axis] != n)
     if repeated:
         weights = weights.sum(repeated, keepdims=True, dtype=float)
-    return np.bincount(index.ravel(), weights.ravel(), minlength=length)
+    pieces = by_rows(weights.shape, index, weights, least=length)
+    return sum((np.bincount(i.ravel(), w.ravel(), length) for _, i, w in pieces), np.zeros(length))
 
 
 def distinct(*indices: Array) -> tuple[list[Array], Array]:

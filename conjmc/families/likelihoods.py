@@ -71,6 +71,14 @@ def _log_gamma(x: Array) -> Array:
     return np.asarray(scipy.special.gammaln(x))
 
 
+def _log_factorial(counts: Array) -> Array:
+    """Counts repeat, so a table is much quicker than the function."""
+    top = counts.max(initial=0)
+    if top > counts.size:
+        return _log_gamma(counts + 1)
+    return np.asarray(_log_gamma(np.arange(top + 1) + 1)[counts.astype(int)])
+
+
 def _log_choose(first: Array, second: Array) -> Array:
     """log of (first + second)! / (first! second!)."""
     return np.asarray(-np.log1p(first + second) - scipy.special.betaln(first + 1, second + 1))
@@ -85,7 +93,7 @@ def _negative_binomial(y: Array, n: Array) -> Term:
 
 
 def _multinomial(y: Array, n: Array) -> Term:
-    return Term(y, constant=_log_gamma(n + 1)[..., None] / y.shape[-1] - _log_gamma(y + 1))
+    return Term(y, constant=_log_gamma(n + 1)[..., None] / y.shape[-1] - _log_factorial(y))
 
 
 def _gamma(y: Array, alpha: Array) -> Term:
@@ -146,7 +154,7 @@ LIKELIHOODS: dict[str, Likelihood] = {
     "Poisson": Likelihood(
         "mu",
         Role.POSITIVE,
-        lambda y: Term(y, decay=1.0, constant=-_log_gamma(y + 1)),
+        lambda y: Term(y, decay=1.0, constant=-_log_factorial(y)),
         lambda a, b: scipy.stats.nbinom(a, b / (b + 1)),
         "pass a constant times a Gamma variable as `mu`",
     ),

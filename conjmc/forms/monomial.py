@@ -90,7 +90,7 @@ class Monomial(Form):
 
     def like_product(self, factor: Array, slot: Array, power: Array, shape: Shape) -> "Monomial":
         """The inverse of `as_product`."""
-        live = (slot != 0) & (power != 0)
+        live = (power != 0) & (True if not power.any() or slot.all() else slot != 0)
         offset, coefficient = np.zeros(()), factor
         if not live.all():
             offset, coefficient = np.where(live, 0.0, factor), np.where(live, factor, 0.0)

@@ -1,11 +1,12 @@
 """Gaussian terms as rows of a least-squares problem, with repeated rows pooled."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc import sparse
-from conjmc.arrays import Array, Sparse, compact
+from conjmc.arrays import Array, Sparse, by_rows, compact
 
 
 @dataclass(frozen=True)
@@ -73,46 +74,53 @@ class Rows:
     noise: Noise
 
 
-def pool(matrix: Sparse, pick: Array, target: Array, noise: Noise) -> tuple[Rows, Residuals | None]:
+def pool(
+    matrix: Sparse, pick: Array, target: Array, noise: Noise
+) -> tuple[Rows, Iterable[Residuals]]:
     """Replace vectors that have the same mean by their average and their scatter about it.
 
     The means are `(matrix @ x)[pick]`.
     """
-    group, groups = np.ascontiguousarray(pick[:, 0]), matrix.shape[0]
-    fields = (pick, noise.which, noise.slot, noise.key)
-    tables = [_by_group(group, x, groups) for x in fields] if pick.size > groups else []
-    if not tables or not all(map(_is_uniform, [group] * len(fields), tables, fields)):
-        return Rows(matrix[pick.ravel()], target, noise), None
+    group, groups = pick[:, 0], matrix.shape[0]
+    fields = [pick, noise.which, noise.slot, noise.key]
+    member = _members(group, groups) if pick.size > groups else None
+    if member is None or not all(
+        _is_uniform(group, member, x) for x in fields[pick.shape[1] == 1 :]
+    ):
+        return Rows(matrix[pick.ravel()], target, noise), ()
 
-    precision = compact(noise.weight) ** 2
-    uniform = precision.size == 1
-    weights = np.bincount(group, None if uniform else precision, groups).astype(float)
-    seen = weights > 0
     # Measuring from one member of each group keeps the digits of data at a large offset.
-    centre = _by_group(group, target, groups)
-    scatter = target - centre[group]
-    for column in range(target.shape[1]):
-        deviation = scatter[:, column]
-        shift = np.bincount(group, deviation if uniform else deviation * precision, groups)
-        shift[seen] /= weights[seen]
-        deviation -= shift[group]
-        centre[:, column] += shift
+    first, weights, shift = target[member], np.zeros(groups), np.zeros((target.shape[1], groups))
+    for _, own, values, weight in by_rows(group.shape, group, target, noise.weight, least=groups):
+        own, precision = own.copy(), weight**2
+        weights += np.bincount(own, precision, groups)
+        for sums, deviation in zip(shift, (values - first.take(own, axis=0)).T, strict=True):
+            sums += np.bincount(own, deviation * precision, groups)
+    seen = weights > 0
+    shift = (shift / np.where(seen, weights, 1)).T
 
-    pick, which, slot, key = (table[seen] for table in tables)
-    weight = np.sqrt(weights[seen] * (precision if uniform else 1))
-    pooled = Noise(weight, noise.whitener, which, slot, key, noise.wishart)
-    return Rows(matrix[pick.ravel()], centre[seen], pooled), noise.whiten(scatter)
+    def within() -> Iterator[Residuals]:
+        arrays = (group, target, noise.weight, noise.which, noise.slot, noise.key)
+        for _, own, values, weight, which, slot, key in by_rows(group.shape, *arrays, least=groups):
+            scatter = values - first.take(own, axis=0) - shift.take(own, axis=0)
+            yield Noise(weight, noise.whitener, which, slot, key, noise.wishart).whiten(scatter)
+
+    pick, which, slot, key = (x[member[seen]] for x in fields)
+    pooled = Noise(np.sqrt(weights[seen]), noise.whitener, which, slot, key, noise.wishart)
+    return Rows(matrix[pick.ravel()], (first + shift)[seen], pooled), within()
 
 
-def _by_group(group: Array, values: Array, groups: int) -> Array:
-    """One member's values for each group."""
-    table = np.zeros((groups, *values.shape[1:]), dtype=values.dtype)
+def _members(group: Array, groups: int) -> Array:
+    """One row of each group that has any."""
+    member, start = np.zeros(groups, dtype=int), 0
+    for (count,), own in by_rows(group.shape, group):
+        member[own], start = np.arange(start, start + count), start + count
+    return member
+
+
+def _is_uniform(group: Array, member: Array, values: Array) -> bool:
+    """Whether the rows of each group have the same values."""
     if len(compact(values)) == 1:
-        table[:] = values[0]
-    else:
-        table[group] = values
-    return table
-
-
-def _is_uniform(group: Array, table: Array, values: Array) -> bool:
-    return len(compact(values)) == 1 or np.array_equal(table[group], values)
+        return True
+    table, pieces = values[member], by_rows(group.shape, group, values)
+    return all(np.array_equal(table.take(own, axis=0), part) for _, own, part in pieces)

@@ -1,6 +1,6 @@
 """PyMC's own log density of one variable, as the reference that plans are checked against."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from pymc.logprob.abstract import _logprob
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.graph.traversal import ancestors, applys_between, walk
 from pytensor.scalar import Sigmoid, Switch
 from pytensor.tensor.basic import (
     Alloc,
@@ -19,17 +19,19 @@ from pytensor.tensor.basic import (
     ScalarFromTensor,
     get_underlying_scalar_constant_value,
 )
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.special import Softmax
 from pytensor.tensor.type_other import NoneConst
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, by_rows
 from conjmc.graph.batched import batch_evaluator, per_draw
 from conjmc.graph.evaluate import core_op, evaluator
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol, Walker
+from conjmc.parallel import in_chunks
 
-_CHUNK = 2**16  # elements; keeps the temporaries in cache
+_PIECE = 2**17
 
 
 @dataclass(frozen=True)
@@ -119,28 +121,42 @@ class Density:
             logp = operands[3 - walls[0]]
         return ruled_out
 
-    def log_terms(self, value: Array, inputs: Sequence[Array]) -> Iterator[Array]:
-        """The pointwise log density, in chunks."""
-        graph = self._graph
-        for chunk in self._chunks([value, *inputs]):
-            known = dict(zip([graph.value, *graph.inputs], chunk, strict=True))
-            yield evaluator(known | dict(graph.checks))([graph.logp])[0]
+    def total(self, value: Array, evaluate: Walker) -> tuple[float, float]:
+        """The log density, and the sum of its terms' sizes."""
+        graph, ndim = self._graph, self._variable.support_ndim
+        # The last elementwise steps of long parameters are also taken piece by piece.
+        sources = (
+            self.inputs
+            if ndim or value.size <= _PIECE
+            else _below_elementwise(self.inputs, evaluate)
+        )
+        inputs = evaluate(sources)
 
-    def _chunks(self, arrays: list[Array]) -> Iterator[list[Array]]:
-        distribution, value = self._variable.distribution, arrays[0]
-        batch_ndim = value.ndim - self._variable.support_ndim
-        if distribution is None or not batch_ndim or value.size <= _CHUNK:
-            yield arrays
-            return
-        cores = (self._variable.support_ndim, *distribution.core_ndims)
-        by_row = [
-            x.ndim - core == batch_ndim and len(x) == len(value)
-            for x, core in zip(arrays, cores, strict=True)
-        ]
-        step = max(_CHUNK * len(value) // value.size, 1)
-        for start in range(0, len(value), step):
-            rows = slice(start, start + step)
-            yield [x[rows] if cut else x for x, cut in zip(arrays, by_row, strict=True)]
+        def of_piece(piece: Sequence[Any]) -> tuple[float, float]:
+            with np.errstate(all="ignore"):
+                parameters = evaluator(dict(zip(sources, piece[2:], strict=True)))(self.inputs)
+                known = dict(
+                    zip([graph.value, *graph.inputs], [piece[1], *parameters], strict=True)
+                )
+                [terms] = evaluator(known | dict(graph.checks))([graph.logp])
+            return terms.sum(), np.abs(terms).sum()
+
+        # Parameters can be cut with the data if PyMC has lined up their axes with it.
+        distribution = self._variable.distribution
+        cores = zip(self.inputs, distribution.core_ndims, strict=True) if distribution else ()
+        batch = value.shape[: value.ndim - ndim]
+        aligned = distribution and all(x.type.ndim - core == len(batch) for x, core in cores)
+        pieces = list(by_rows(batch if aligned else (), value, *inputs, least=_PIECE))
+        log_density, size = np.sum(in_chunks(of_piece, pieces), axis=0)
+        return float(log_density), float(size)
+
+
+def _below_elementwise(symbols: Sequence[Symbol], evaluate: Walker) -> list[Symbol]:
+    def expand(symbol: Symbol) -> Sequence[Symbol]:
+        is_step = symbol.owner and isinstance(symbol.owner.op, Elemwise)
+        return symbol.owner.inputs if is_step and symbol not in evaluate.values else ()
+
+    return [symbol for symbol in walk(symbols, expand) if not expand(symbol)]
 
 
 def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:

@@ -12,8 +12,11 @@ from conjmc.families.wishart import Wishart
 from conjmc.forms.base import Form
 from conjmc.gaussian.block import Block
 from conjmc.gaussian.pattern import Factors
+from conjmc.parallel import in_chunks
 from conjmc.planning.groups import FixedGroup, VaryingGroup
 from conjmc.planning.slots import Slots
+
+_SHARES, _SHARED_FROM = 4, 200_000  # this many random numbers are worth sharing among threads
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,13 @@ class ClosedForm:
         return Probe(point, float(log_density), float(rounding))
 
     def _draw(self, family: Family, rng: np.random.Generator, count: int) -> Array:
-        return family.draw(rng, 1)[0] if self.lead else family.draw(rng, count)
+        if self.lead:
+            return family.draw(rng, 1)[0]
+        if count < _SHARES or count * family.proper().size < _SHARED_FROM:
+            return family.draw(rng, count)
+        counts = map(len, np.array_split(np.arange(count), _SHARES))
+        tasks = list(zip(rng.spawn(_SHARES), counts, strict=True))
+        return np.concatenate(in_chunks(lambda task: family.draw(*task), tasks))
 
     def _completed(self, draws: Mapping[str, Array], count: int) -> dict[str, Array]:
         """Add the Gaussian variables with no unknown: empty ones, and zero sums of one term."""

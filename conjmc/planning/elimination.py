@@ -210,9 +210,7 @@ class Elimination:
             )
 
     def _fixed_log_density(self, variable: Variable, y: Array) -> float:
-        density = Density(variable, self._graph)
-        values = self._graph.evaluator()(density.inputs)
-        return float(sum(terms.sum() for terms in density.log_terms(y, values)))
+        return Density(variable, self._graph).total(y, self._graph.evaluator())[0]
 
 
 def _obstructed(variable: Variable) -> Refused:

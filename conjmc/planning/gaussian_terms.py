@@ -42,7 +42,10 @@ def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> No
     except Unsupported as error:
         raise factor.refuse("mu", f"through {error}") from None
 
-    target = np.broadcast_to(value - compact(mean.offset), shape).reshape(noise.slot.shape)
+    offset = compact(mean.offset)
+    target = np.broadcast_to(value - offset if offset.any() else value, shape).reshape(
+        noise.slot.shape
+    )
     if not mean.names:
         slots.add_residuals(noise.whiten(target))
         return
@@ -50,8 +53,8 @@ def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> No
     rows, within = pool(mean.matrix, pick, target, noise)
     if not (np.isfinite(rows.matrix.data).all() and np.isfinite(rows.target).all()):
         raise ValueError("invalid `mu`: it is not finite")
-    if within is not None:
-        slots.add_residuals(within)
+    for residuals in within:
+        slots.add_residuals(residuals)
     if names := unknowns.among(mean.names):
         unknowns.add(names, rows)
     elif noise.wishart:

@@ -13,10 +13,13 @@ from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import naming
 from conjmc.planning.marginal import Marginal
 
+_LARGE = 1_000_000
+
 
 def check_exact(graph: ModelGraph, closed_form: ClosedForm) -> None:
     rng = np.random.default_rng(0)
-    for _ in range(2):
+    # The evidence is part of the identity, so one point tests it; a second is cheap insurance.
+    for _ in range(1 if graph.input_size > _LARGE else 2):
         _check(graph, closed_form, {}, float(closed_form.log_evidence), rng)
 
 
@@ -58,9 +61,8 @@ def _check(
                 continue
             density = Density(variable, graph)
             try:
-                for terms in density.log_terms(value, evaluate(density.inputs)):
-                    log_joint += terms.sum()
-                    size += np.abs(terms).sum()
+                own, own_size = density.total(value, evaluate)
+                log_joint, size = log_joint + own, size + own_size
             except np.linalg.LinAlgError:  # at the probe, so no fault of the input
                 log_joint = np.nan
     # PyMC's densities hold their constants at this precision.

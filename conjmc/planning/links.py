@@ -57,7 +57,7 @@ def probability_link(value: Value, slots: Slots, simplex: bool) -> Link:
     """A probability must be p or 1 - p. In a vector that sums to 1 it may be a multiple."""
     form = _scalars(value)
     offset, coefficient, slot, power = form.fields()
-    live, accepts = form.live, slots.accepts[slot]
+    live, accepts = form.live, slots.accepts[_representatives(slot, slots)]
     complement = live & (offset != 0)
     is_beta = accepts == Accepts.PROBABILITY
     if np.any(live & ~is_beta & ~(simplex & (accepts == Accepts.SIMPLEX))):
@@ -148,6 +148,8 @@ def _product(form: Monomial) -> tuple[Array, Array, Array]:
 def _check_power(slot: Array, power: Array, exponent: Array | float, slots: Slots) -> None:
     signs = np.zeros(len(Accepts), dtype=np.int8)
     signs[[Accepts.RATE, Accepts.SCALE]] = 1, -1
+    if np.size(power) == np.size(exponent) == 1:
+        slot = _representatives(slot, slots)
     sign, live = signs[slots.accepts][slot], slot != 0
     if np.any(live & (sign == 0)):
         raise Unlinked("with a prior of the wrong family")
@@ -158,6 +160,13 @@ def _check_power(slot: Array, power: Array, exponent: Array | float, slots: Slot
             np.broadcast_to(x, wrong.shape)[wrong][0] for x in (power, sign / exponent)
         )
         raise Unlinked(f"to the power {given:.10g}, where only {needed:.10g} is conjugate")
+
+
+def _representatives(slot: Array, slots: Slots) -> Array:
+    """One slot in place of many, if they are all of one kind."""
+    if slot.size <= 1 or np.ptp(slots.accepts[slot.min() : slot.max() + 1]):
+        return slot
+    return np.asarray(slot.min())
 
 
 def _check_sums_to_one(form: Monomial, slots: Slots) -> None:

@@ -38,6 +38,7 @@ class Marginal:
     ) -> None:
         self.graph, self.coordinates, self.dimension = graph, coordinates, coordinates.dimension
         self._names = [axis.variable.name for axis in coordinates.axes]
+        self._unabsorbed = [v.name for v in elimination.unabsorbed if v.node is not None]
         terms, aliases = coordinates.log_terms(elimination.unabsorbed)
         outputs = [
             *(axis.value for axis in coordinates.axes),
@@ -99,6 +100,15 @@ class Marginal:
 
         in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
         return draws
+
+    def impossible(self, points: Array) -> set[str]:
+        """The variables left to PyMC's formula whose density is zero at all of the points."""
+        _, start, stop = self._cuts
+        terms = self._program(list(self.coordinates.split(points).values()), len(points))[
+            start:stop
+        ]
+        own = zip(self._unabsorbed, terms[len(self.graph.potentials) :], strict=True)
+        return {name for name, term in own if not np.isfinite(term).any()}
 
     def recentre(self, point: Array) -> None:
         with np.errstate(all="ignore"):

@@ -1,9 +1,11 @@
 """Turns observations that are not Gaussian into messages to their conjugate parents."""
 
+import math
+
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, Shape, by_rows
 from conjmc.families.likelihoods import Likelihood, Role
 from conjmc.forms.algebra import shape_of
 from conjmc.planning.factor import Factor
@@ -18,11 +20,27 @@ def absorb(factor: Factor, likelihood: Likelihood, y: Array, slots: Slots) -> No
     if likelihood.by_category:
         width = shape_of(factor.parameters[likelihood.parameter])[-1]
         chosen = np.broadcast_to(y, shape)[..., None]
-        fields = (
+        tables = (
             np.broadcast_to(x, (*shape, width)) for x in (link.factor, link.slot, link.complement)
         )
-        weight, slot, complement = (np.take_along_axis(x, chosen, -1)[..., 0] for x in fields)
+        weight, slot, complement = (np.take_along_axis(x, chosen, -1)[..., 0] for x in tables)
         link = Link(weight, slot, complement, link.key)
+    fields = (link.factor, link.slot, link.complement, link.key)
+    # A vector's other parameters have no axis for its entries, so it is taken whole.
+    least = len(slots.accepts) if not factor.variable.support_ndim else math.prod(shape)
+    for piece, values, *parts in by_rows(shape, y, *fields, *others.values(), least=least):
+        known = dict(zip(others, parts[len(fields) :], strict=True))
+        _absorb_rows(likelihood, piece, values, Link(*parts[: len(fields)]), known, slots)
+
+
+def _absorb_rows(
+    likelihood: Likelihood,
+    shape: Shape,
+    y: Array,
+    link: Link,
+    others: dict[str, Array],
+    slots: Slots,
+) -> None:
     term = likelihood.term(np.asarray(y, dtype=float), **others)
     slots.add_constant(term.constant, shape)
 

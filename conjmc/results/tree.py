@@ -3,11 +3,12 @@
 import functools
 import importlib.metadata
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from pymc.backends.arviz import (
     coords_and_dims_for_inferencedata,
@@ -32,15 +33,21 @@ class Labels:
         own_coords, own_dims = coords_and_dims_for_inferencedata(model)
         return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}))
 
-    def dataset(self, arrays: Mapping[str, Array], sample_dims: Iterable[str] = ()) -> xr.Dataset:
+    def dataset(self, arrays: Mapping[str, Array], sample_dims: Sequence[str] = ()) -> xr.Dataset:
         dims = {
             name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(self.dims[name])]
             for name in arrays
             if name in self.dims
         }
+        # ArviZ would number an unnamed axis with an array, which xarray then copies.
+        numbered = {
+            f"{name}_dim_{axis}": pd.RangeIndex(length)
+            for name, values in arrays.items()
+            for axis, length in enumerate(values.shape[len(sample_dims) :])
+        }
         dataset: xr.Dataset = dict_to_dataset_drop_incompatible_coords(
             dict(arrays),
-            coords=dict(self.coords),
+            coords=numbered | dict(self.coords),
             dims=dims,
             sample_dims=list(sample_dims),
             attrs={"inference_library": "conjmc", "inference_library_version": version()},

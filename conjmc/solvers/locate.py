@@ -7,6 +7,7 @@ from conjmc.errors import ImproperError, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.planning import guard
 from conjmc.planning.marginal import Marginal
+from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import Mode, choose_starts, climb
 
 _SCAN_WORK = 2e7
@@ -21,9 +22,7 @@ def locate(marginal: Marginal, effort: float = 1.0) -> list[Mode]:
         modes = [Mode(np.empty(0), np.empty((0, 0)), height)] if height != -np.inf else []
     else:
         count = int(np.clip(effort * _SCAN_WORK / marginal.work, 16 * dimension, 1024))
-        near = 2 * rng.standard_normal((count // 4, dimension))
-        points = np.concatenate([marginal.coordinates.scatter(rng, count - len(near)), near])
-        modes = _search(marginal, points, max(count // (4 * dimension**2), 2))
+        modes = _search(marginal, _scan(marginal, count), max(count // (4 * dimension**2), 2))
     if modes:
         mode = modes[0]
         points = np.stack([mode.centre + mode.root @ rng.standard_normal(dimension), mode.centre])
@@ -65,7 +64,24 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
                 )
 
 
-def nowhere(names: frozenset[str]) -> Refused:
-    return Refused(
-        names, f"No value of {quoted(names)} was found at which the model has any density"
+def nowhere(part: Part) -> Exception:
+    """Why no point with any density was found: impossible data, if one variable's is to blame."""
+    blamed = set.intersection(
+        *(case.marginal.impossible(_scan(case.marginal, 256)) for case in part.cases)
     )
+    if observed := [name for name in blamed if name not in part.remainder]:
+        return ValueError(
+            f"the data of {quoted(observed)} is impossible at every value of {quoted(part.remainder)}"
+        )
+    return Refused(
+        part.remainder,
+        f"No value of {quoted(part.remainder)} was found at which the model has any density",
+    )
+
+
+def _scan(marginal: Marginal, count: int) -> Array:
+    """Points from the prior, and some of all sizes in case the data is far from it."""
+    rng = np.random.default_rng(0)
+    blind = rng.standard_normal((count // 4, marginal.dimension))
+    blind *= 10 ** rng.uniform(-0.5, 2, (len(blind), 1))
+    return np.concatenate([marginal.coordinates.scatter(rng, count - len(blind)), blind])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.errors import Refusal, Refused
+from conjmc.errors import Refusal, Refused, quoted
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph
 from conjmc.planning.plan import Plan
@@ -84,7 +84,7 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
             with np.errstate(all="ignore"):
                 modes = [locate(case.marginal, 1 / len(part.cases)) for case in part.cases]
                 if not any(modes):
-                    raise nowhere(part.remainder)
+                    raise nowhere(part)
                 can_sample = not part.cases[0].values
                 most = MAX_QUADRATURE + (route == "quadrature")
                 if part.dimension <= most and not (route == "collapsed" and can_sample):
@@ -100,8 +100,11 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
                 else:
                     _check_proper(part, modes)
             sampled.append((part, modes[0]))
-        except Refused as refused:
-            handovers.append(refused.refusal)
+        except (Refused, np.linalg.LinAlgError) as error:
+            degenerate = Refusal(
+                part.remainder, f"The posterior of {quoted(part.remainder)} is too near to singular"
+            )
+            handovers.append(error.refusal if isinstance(error, Refused) else degenerate)
             left |= {*part.graph.variables, *part.graph.potentials}
     solution = Solution(plan, quadratures, sampled, frozenset(left), handovers)
     try:

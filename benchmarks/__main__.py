@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import fallback, import_time, scale, small_models
+from benchmarks import fallback, hierarchies, import_time, scale, small_models
 from benchmarks.measure import Result
 
 # Each takes the number of repeats, and yields rows of the table.
@@ -12,6 +12,7 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "scale": scale.run,
     "fallback": fallback.run,
     "small": small_models.run,
+    "hierarchies": hierarchies.run,
 }
 
 

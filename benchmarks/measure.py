@@ -6,6 +6,9 @@ from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
+import arviz as az
+import xarray as xr
+
 QUIET = {"progressbar": False, "quiet": True}
 
 
@@ -44,3 +47,10 @@ def peak_bytes(call: Callable[[], object]) -> int:
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def smallest_ess(idata: xr.DataTree) -> float:
+    """The bulk ESS of the worst element, counted as no more than the number of draws."""
+    draws = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
+    sizes = az.ess(idata, method="bulk").data_vars.values()
+    return min(draws, *(float(ess.min()) for ess in sizes))

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import arviz as az
 import numpy as np
 import pymc as pm
-import xarray as xr
 
 import conjmc
-from benchmarks.measure import QUIET, Result, median_seconds
+from benchmarks.measure import QUIET, Result, median_seconds, smallest_ess
 
 
 def beta_binomial(rng: np.random.Generator) -> None:
@@ -34,10 +32,6 @@ CASES: dict[str, Callable[[np.random.Generator], None]] = {
     "Dirichlet-Multinomial, 10 categories": dirichlet_multinomial,
     "Linear regression, 200 x 10": linear_regression,
 }
-
-
-def smallest_ess(idata: xr.DataTree) -> float:
-    return min(float(ess.min()) for ess in az.ess(idata, method="bulk").data_vars.values())
 
 
 def run(repeats: int) -> Iterator[Result]:

@@ -43,6 +43,8 @@ def solve_triangular(matrix: Array, columns: Array, lower: bool = True) -> Array
 
 
 def _solve_one(matrix: Array, columns: Array, lower: bool) -> Array:
-    # LAPACK takes the transpose without a copy.
-    solved, singular = scipy.linalg.lapack.dtrtrs(matrix.T, columns, lower=not lower, trans=1)
+    flip = not matrix.flags.f_contiguous  # so that LAPACK takes it without a copy
+    solved, singular = scipy.linalg.lapack.dtrtrs(
+        matrix.T if flip else matrix, columns, lower=lower != flip, trans=flip
+    )
     return np.asarray(solved * np.nan if singular else solved)

@@ -1,8 +1,13 @@
-"""Runs pieces of array work side by side. NumPy releases the interpreter's lock while it computes."""
+"""Runs pieces of array work side by side. NumPy releases the interpreter's lock."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+
+import threadpoolctl
+
+_libraries = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 def in_chunks[Chunk, Result](
@@ -12,6 +17,7 @@ def in_chunks[Chunk, Result](
         return [function(chunk) for chunk in chunks]
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
     try:
-        return list(pool.map(function, chunks))
+        with _libraries().limit(limits=1, user_api="blas"):  # else the two kinds of thread compete
+            return list(pool.map(function, chunks))
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest

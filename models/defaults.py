@@ -1,7 +1,7 @@
 """The data summaries behind the default priors; each follows a change of units."""
 
 import numpy as np
-from scipy import linalg
+import scipy
 
 from conjmc.models.inputs import Array
 
@@ -60,7 +60,9 @@ def inverse_moments(deviations: Array, argument: str) -> Array:
     if not invertible:
         cause = "`y` has no spread in some direction (too few rows, or collinear columns)"
         raise needs_prior(cause, argument)
-    return np.asarray(linalg.cho_solve(linalg.cho_factor(moments), np.eye(len(moments))))
+    return np.asarray(
+        scipy.linalg.cho_solve(scipy.linalg.cho_factor(moments), np.eye(len(moments)))
+    )
 
 
 def robust_scale(values: Array, argument: str) -> Array:

@@ -147,7 +147,7 @@ def _beta_below(a: Array, b: Array, c: Array, d: Array) -> Array:
     scores = np.linspace(-7, 7, 57)[:, None]
     below = special.betainc(a, b, special.betaincinv(c, d, special.ndtr(scores)))
     mean = special.softmax(-(scores[:, 0] ** 2) / 2) @ below
-    return np.where(swap, 1 - mean, mean)
+    return np.asarray(np.where(swap, 1 - mean, mean))
 
 
 class _WishartEntry(stats.rv_continuous):  # type: ignore[misc]

@@ -90,7 +90,7 @@ class Mixture(Numerical):
     def ppf(self, q: ArrayLike) -> Array:
         q = np.asarray(q, dtype=float) + np.zeros(self.shape)
         # The mixture's quantile lies among those of its components.
-        low, high, guess = np.inf, -np.inf, 0.0
+        low, high, guess = np.full(q.shape, np.inf), np.full(q.shape, -np.inf), np.zeros(q.shape)
         for weights, values in self._each("ppf", q, 1e-9):
             low, high = np.fmin(low, values.min(0)), np.fmax(high, values.max(0))
             guess = guess + np.tensordot(weights, values, 1)
@@ -171,4 +171,4 @@ class Mixture(Numerical):
             scipy.special.logsumexp(values.T + np.log(w), axis=-1).T
             for w, values in self._each(method, x, 0)
         ]
-        return np.logaddexp.reduce(terms)
+        return np.asarray(np.logaddexp.reduce(terms))

@@ -14,6 +14,7 @@ from conjmc.arrays import Array, Sparse, distinct, runs
 from conjmc.gaussian import cholesky
 
 _MAX_PAIRS = 40_000_000
+_SPARSE_SHARE = 0.08  # a column with more links than this is quicker left to LAPACK
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class _Level:
 
 
 class Pattern:
-    """Entries are stored as the whole diagonal, then the upper triangle, in elimination order."""
+    """The unknowns have `place`s in elimination order. Entries are stored as the diagonal of the
+    levels, their upper triangle, and then the dense core, of which one triangle is used.
+    """
 
     def __init__(self, links: Sparse) -> None:
         self.size = size = links.shape[0]
@@ -46,7 +49,9 @@ class Pattern:
             len(remaining) <= cholesky.SMALL or cholesky.is_worth_a_level(links)
         ):
             chosen = cholesky.unlinked_columns(links)
-            if len(remaining) <= cholesky.SMALL and chosen.sum() < 3:
+            if cholesky.SMALL < len(remaining) <= cholesky.MAX_DENSE:
+                chosen &= np.diff(links.indptr) < _SPARSE_SHARE * len(remaining)
+            if chosen.sum() < 3 and len(remaining) <= cholesky.MAX_DENSE:
                 break
             coupling = links[chosen][:, ~chosen]
             links = (links[~chosen][:, ~chosen] + sparse.gram(coupling)).astype(bool).astype(float)
@@ -63,32 +68,30 @@ class Pattern:
             rows = self.place[columns] * (size + 1)
             linked = rows[sparse.entry_rows(coupling)] + self.place[later][coupling.indices]
             codes.append(np.sort(np.concatenate([linked, rows + size])))
-        width = len(remaining) + 1
-        above = np.triu_indices(width, 1)
-        core_codes = (above[0] + self.core.start) * (size + 1) + above[1] + self.core.start
-        self._codes = np.concatenate([*codes, core_codes])
-        self.stored = size + 1 + len(self._codes)
-        self.core_entries = self.entries(*np.meshgrid(*[np.arange(size + 1)[self.core]] * 2))
+        self.width = width = len(remaining) + 1
+        self._codes = np.concatenate([np.empty(0, dtype=int), *codes])
+        self.dense = slice(self.core.start + len(self._codes), None)
+        self.stored = self.dense.start + width**2
+        self.diagonal = self.entries(np.arange(size + 1), np.arange(size + 1))
         self.levels: list[_Level] = []
         for level in codes:
             self.levels.append(self._level(level))
-        self.work = int(pairs + 2 * self.stored + width**2 + width**3 / 100)
+        self.work = int(4 * pairs + 3 * self.stored + width**3 / 120)
         self.peak = max([self.stored, *(len(level.left) for level in self.levels)])
 
     def entries(self, first: Array, second: Array) -> Array:
         """Where the entries between these places are stored."""
-        codes = np.minimum(first, second) * (self.size + 1) + np.maximum(first, second)
-        return np.where(first == second, first, self.size + 1 + np.searchsorted(self._codes, codes))
-
-    def places(self) -> tuple[Array, Array]:
-        """The row and column of each stored entry."""
-        rows, columns = np.divmod(self._codes, self.size + 1)
-        diagonal = np.arange(self.size + 1)
-        return np.concatenate([diagonal, rows]), np.concatenate([diagonal, columns])
+        low, high, start = np.minimum(first, second), np.maximum(first, second), self.core.start
+        entries = np.where(
+            low < start, low, self.dense.start + (low - start) * self.width + high - start
+        )
+        off = (low < start) & (low != high)
+        entries[off] = start + np.searchsorted(self._codes, low[off] * (self.size + 1) + high[off])
+        return entries
 
     def _level(self, codes: Array) -> _Level:
         column, neighbour = np.divmod(codes, self.size + 1)
-        start = self.levels[-1].entries.stop if self.levels else self.size + 1
+        start = self.levels[-1].entries.stop if self.levels else self.core.start
         owner, position = column - column[0], np.arange(len(codes))
         left, right = runs(position, np.searchsorted(owner, owner, side="right") - position)
         target = self.entries(neighbour[left], neighbour[right])
@@ -110,14 +113,14 @@ class Pattern:
 class Factors:
     """The quadratics `v @ matrix @ v`, with v = (x, 1), that the columns of `values` store.
 
-    `values` is overwritten. `log_integral` is that of exp(-quadratic / 2) over x, `log_volume`
-    the same without the minimum, and `cancellation` the growth of rounding errors in the pivots.
+    `values` is overwritten. `log_integral` is that of exp(-quadratic / 2) over x, and `log_volume`
+    the same without the minimum. `rounding` is their likely error, given the `magnitudes` of the
+    terms that were summed to give each diagonal entry.
     """
 
-    def __init__(self, pattern: Pattern, values: Array) -> None:
+    def __init__(self, pattern: Pattern, values: Array, magnitudes: Array) -> None:
         self._pattern, self._values, size = pattern, values, pattern.size
-        values[size] += 1  # keeps the last pivot positive when the fit is perfect
-        diagonal = values[:size].copy()
+        values[-1] += 1  # keeps the last pivot positive when the fit is perfect
         for level in pattern.levels:
             coupling = values[level.entries]
             multipliers = coupling / values[level.columns].take(level.owner, axis=0)
@@ -125,36 +128,35 @@ class Factors:
             products *= coupling.take(level.right, axis=0)
             values[level.updated] -= level.by_updated @ products
             coupling[...] = multipliers
-        core = np.ascontiguousarray(values.T).take(pattern.core_entries, axis=1)
+        core = values[pattern.dense].reshape(pattern.width, pattern.width, -1).T
         self._core = dense.or_nan(np.linalg.cholesky, core)
-        values[pattern.core] = np.diagonal(self._core, axis1=1, axis2=2).T ** 2
-        pivots = values[:size]
+        roots = np.diagonal(self._core, axis1=1, axis2=2).T
+        pivots = np.concatenate([values[: pattern.core.start], roots[:-1] ** 2])
         self.log_volume = (size * np.log(2 * np.pi) - np.log(pivots).sum(0)) / 2
-        self.log_integral = self.log_volume - (values[size] - 1) / 2
-        self.cancellation = (diagonal / pivots).sum(0)
+        self.log_integral = self.log_volume - (roots[-1] ** 2 - 1) / 2
+        self.rounding = np.finfo(float).eps * ((magnitudes[:-1] / pivots).sum(0) + magnitudes[-1])
 
-    def solve(self, noise: Array | None = None) -> Array:
-        """v at the minimum, in the pattern's order; with standard `noise` (P, S), a draw of it."""
+    def solve(self, noise: Array) -> Array:
+        """A draw of x from standard `noise`, of shape (P, S); with zeros, the minimum."""
         pattern, values, core = self._pattern, self._values, self._core
         solved = np.ones((pattern.size + 1, values.shape[1]))
-        inner = slice(pattern.core.start, pattern.size)
-        target = -core[:, -1, :-1] if noise is None else noise[inner].T - core[:, -1, :-1]
-        solved[inner] = dense.solve_triangular(core[:, :-1, :-1].mT, target[..., None], False)[
-            ..., 0
-        ].T
+        # The last row asks that the last coordinate be 1.
+        target = np.concatenate([noise[pattern.core.start :].T, core[:, -1:, -1]], axis=1)
+        solved[pattern.core] = dense.solve_triangular(core.mT, target[..., None], False)[..., 0].T
         for level in reversed(pattern.levels):
             pull = level.by_owner @ (values[level.entries] * solved.take(level.neighbour, axis=0))
-            if noise is not None:
-                pull -= noise[level.columns] / np.sqrt(values[level.columns])
+            pull -= noise[level.columns] / np.sqrt(values[level.columns])
             np.negative(pull, out=solved[level.columns])
-        return solved[pattern.place]
+        return solved[pattern.place[:-1]]
 
     def covariance(self) -> Array:
         """The stored entries of the covariance of v, by Takahashi's recurrence."""
         pattern, values = self._pattern, self._values
         stored, root = np.zeros(values.shape), self._core[:, :-1, :-1]
         inverse = dense.solve_triangular(root, np.eye(root.shape[-1]))
-        stored[pattern.core_entries[:-1, :-1]] = np.moveaxis(inverse.mT @ inverse, 0, -1)
+        stored[pattern.dense].reshape(pattern.width, pattern.width, -1)[:-1, :-1] = (
+            inverse.mT @ inverse
+        ).T
         for level in reversed(pattern.levels):
             multipliers, shared, count = (
                 values[level.entries],

@@ -14,8 +14,8 @@ class Noise:
     """The precision of n vectors of length D; scalars are vectors of length 1.
 
     Multiplying residual i by `weight[i] * whitener[which[i]]` leaves independent entries, of
-    precision u[slot[i]] * g[key[i]], with u[0] = g[0] = 1. If `wishart`, it leaves a vector whose precision is the
-    matrix that starts at u[slot[i, 0]].
+    precision u[slot[i]] * g[key[i]], with u[0] = g[0] = 1. If `wishart`, it leaves a vector whose
+    precision is the matrix that starts at u[slot[i, 0]].
     """
 
     weight: Array

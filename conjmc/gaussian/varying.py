@@ -1,6 +1,7 @@
 """Integrates out Gaussian variables whose coefficients and precisions depend on the remainder."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy
@@ -9,6 +10,7 @@ from conjmc import sparse
 from conjmc.arrays import Array, Sparse, distinct, runs
 from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import TooLarge
+from conjmc.gaussian.equations import Equations, Factored, Terms, prepare, with_one
 from conjmc.gaussian.pattern import Factors, Pattern
 from conjmc.gaussian.rows import Noise, Rows
 
@@ -68,20 +70,27 @@ class VaryingBlock:
         self._change = scipy.sparse.block_array(
             [[solved.basis, solved.mean], [None, [[1.0]]]], format="csr"
         )
+        self._basis, self._mean = solved.basis, solved.mean
         self.magnitude = float(np.linalg.norm(solved.magnitude))
         self._rebased = rows.rebased(self._change)
-        self._equations = _Equations(self._rebased, None)
+        self._equations = _equations(self._rebased)
         self.work, self.peak = self._equations.work, self._equations.peak
 
     def recentred(self, reference: Array) -> "VaryingBlock":
         return VaryingBlock(self._rows, reference)
 
-    def factor(self, givens: Array) -> tuple[Factors, Array]:
-        """The factors for each column of g, and the rounding error in their log integrals."""
-        return self._equations.factor(givens)
+    def factor(self, givens: Array) -> Factored:
+        """The factors for each column of g."""
+        factors: Factored = self._equations.factor(givens)
+        return factors
 
-    def draw(self, factors: Factors, noise: Array) -> Array:
-        return np.asarray((self._change @ factors.solve(noise))[:-1])
+    def draw(self, factors: Factored, noise: Array) -> Array:
+        """Overwrites `noise`."""
+        unknowns = factors.solve(noise)
+        if self._basis.nnz > self.size:
+            unknowns = self._basis @ unknowns
+        unknowns += self._mean
+        return unknowns
 
     def moments(
         self, givens: Array, rows: Keyed, row_givens: Array, width: int
@@ -97,7 +106,7 @@ class VaryingBlock:
         links = scipy.sparse.csr_array(
             (np.ones(len(left)), (unknown[left], unknown[right])), shape=(self.size,) * 2
         )
-        equations = _Equations(self._rebased, links)
+        equations = _equations(self._rebased, links)
         place = equations.pattern.place[unknown]
         entry = equations.pattern.entries(place[left], place[right])
         (entry, first, second), which = distinct(entry, key[left], key[right])
@@ -110,9 +119,11 @@ class VaryingBlock:
         means, covariances = [], []
         step = max(_CHUNK_ENTRIES // max(equations.peak, len(entry)), 1)
         for start in range(0, givens.shape[1], step):
-            factors, _ = equations.factor(givens[:, start : start + step])
+            factors = equations.factor(givens[:, start : start + step])
             own = row_givens[:, start : start + step]
-            means.append(rows.times(factors.solve(), own).T)
+            means.append(
+                rows.times(with_one(factors.solve(np.zeros((self.size, own.shape[1])))), own).T
+            )
             covariances.append(
                 (combine @ (factors.covariance()[entry] * own[first] * own[second])).T
             )
@@ -122,53 +133,57 @@ class VaryingBlock:
         )
 
 
-class _Equations:
-    """The normal equations of some rows, with room for the further `links` between unknowns."""
+class _ByProducts:
+    """Normal equations from the rows' Gram matrix; features are products of two given values."""
 
     def __init__(self, rows: Keyed, links: Sparse | None) -> None:
-        (count, columns), width = rows.matrix.shape, rows.size + 1
-        products = min(np.sum(np.diff(rows.matrix.indptr) ** 2.0), columns**2) / 2
-        # Under a dense matrix of given values, as in a Gaussian process, the rows are fewer.
-        self._by_rows = rows.matrix.nnz + count * width * (1 + width / 20) < products
-        if self._by_rows:
-            self.pattern = Pattern(scipy.sparse.csr_array(np.ones((rows.size, rows.size))))
-            place = self.pattern.place[rows.unknown[rows.matrix.indices]]
-            cells = (sparse.entry_rows(rows.matrix) * width + place, rows.key[rows.matrix.indices])
-            self._assemble = scipy.sparse.csr_array(
-                (rows.matrix.data, cells), shape=(count * width, rows.key.max() + 1)
-            )
-            self._first, self._second = self.pattern.places()
-        else:
-            if products > _MAX_PRODUCTS:
-                raise TooLarge
-            gram = sparse.gram(rows.matrix).tocoo()
-            first, second = rows.unknown[gram.row], rows.unknown[gram.col]
-            linked = scipy.sparse.csr_array(
-                (np.ones(gram.nnz), (first, second)), shape=(width, width)
-            )[:-1, :-1]
-            self.pattern = Pattern(linked if links is None else linked + links)
-            first, second = self.pattern.place[first], self.pattern.place[second]
-            upper = first <= second
-            keys = rows.key[gram.row[upper]], rows.key[gram.col[upper]]
-            (self._first, self._second), which = distinct(np.minimum(*keys), np.maximum(*keys))
-            cells = (self.pattern.entries(first[upper], second[upper]), which)
-            self._assemble = scipy.sparse.csr_array(
-                (gram.data[upper], cells), shape=(self.pattern.stored, len(self._first))
-            )
-            self._magnitude = abs(self._assemble[[rows.size]])
-        self.work = self.pattern.work + self._assemble.nnz + len(self._first)
-        self.peak = max(self.pattern.peak, *self._assemble.shape)
+        gram = sparse.gram(rows.matrix).tocoo()
+        keys = rows.key[gram.row], rows.key[gram.col]
+        (self._first, self._second), feature = distinct(np.minimum(*keys), np.maximum(*keys))
+        unknowns = rows.unknown[gram.row], rows.unknown[gram.col]
+        terms = Terms(*unknowns, feature, gram.data, rows.size, len(self._first))
+        self._equations: Any = prepare(terms) if links is None else Equations(terms, links)
+        self.pattern = getattr(self._equations, "pattern", None)
+        self.work, self.peak = self._equations.work, self._equations.peak
 
-    def factor(self, givens: Array) -> tuple[Factors, Array]:
-        size = self.pattern.size
-        if self._by_rows:
-            rows = (self._assemble @ givens[: self._assemble.shape[1]]).T.reshape(
-                givens.shape[1], -1, size + 1
-            )
-            values = np.ascontiguousarray((rows.mT @ rows)[:, self._first, self._second].T)
-            magnitude = values[size].copy()
-        else:
-            products = givens[self._first] * givens[self._second]
-            values, magnitude = self._assemble @ products, (self._magnitude @ np.abs(products))[0]
-        factors = Factors(self.pattern, values)
-        return factors, np.finfo(float).eps * (factors.cancellation + magnitude)
+    def factor(self, givens: Array) -> Any:
+        return self._equations.factor(givens[self._first] * givens[self._second])
+
+
+class _ByRows:
+    """Normal equations from the rows themselves, which under a dense matrix of given values, as
+    in a Gaussian process, are far fewer than the products."""
+
+    def __init__(self, rows: Keyed) -> None:
+        count, self._width = rows.matrix.shape[0], rows.size + 1
+        self.pattern = Pattern(scipy.sparse.csr_array(np.ones((rows.size, rows.size))))
+        place = self.pattern.place[rows.unknown[rows.matrix.indices]]
+        cells = (
+            sparse.entry_rows(rows.matrix) * self._width + place,
+            rows.key[rows.matrix.indices],
+        )
+        self._assemble = scipy.sparse.csr_array(
+            (rows.matrix.data, cells), shape=(count * self._width, rows.key.max() + 1)
+        )
+        self.work, self.peak = (
+            self.pattern.work + self.cost(rows),
+            max(self.pattern.peak, count * self._width),
+        )
+
+    @staticmethod
+    def cost(rows: Keyed) -> int:
+        return int(rows.matrix.nnz + rows.matrix.shape[0] * (rows.size + 1) * (1 + rows.size / 20))
+
+    def factor(self, givens: Array) -> Factors:
+        rows = self._assemble @ givens[: self._assemble.shape[1]]
+        rows = np.ascontiguousarray(rows.T).reshape(givens.shape[1], -1, self._width)
+        values = (rows.mT @ rows).reshape(len(rows), -1).T
+        return Factors(self.pattern, values, values[self.pattern.diagonal])
+
+
+def _equations(rows: Keyed, links: Sparse | None = None) -> Any:
+    """With `links`, the equations have a `pattern` that holds them."""
+    products = min(np.sum(np.diff(rows.matrix.indptr) ** 2.0), rows.matrix.shape[1] ** 2) / 2
+    if min(products, _ByRows.cost(rows)) > _MAX_PRODUCTS:
+        raise TooLarge
+    return _ByRows(rows) if _ByRows.cost(rows) < products else _ByProducts(rows, links)

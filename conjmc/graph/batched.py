@@ -70,7 +70,7 @@ def _run_batch(
 def batched_function(
     node: Node, inputs: Sequence[Any], batched: Sequence[bool]
 ) -> Callable[..., Sequence[Array]]:
-    """The node as a function of arrays like `inputs`, whose `batched` ones have a first axis of draws."""
+    """The node as a function of arrays like `inputs`; `batched` ones start with a draw axis."""
     op, moved = node.op, moved_inputs(node)
     shapes = [np.shape(x)[is_batch:] for x, is_batch in zip(inputs, batched, strict=True)]
     first = batched.index(True)

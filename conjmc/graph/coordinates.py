@@ -39,7 +39,7 @@ _BIJECTIONS = {
 
 @dataclass(frozen=True)
 class Axis:
-    """One variable's share of the coordinates. `value` and `log_jacobian` are functions of `free`."""
+    """One variable's share of the coordinates. `value` and `log_jacobian` follow from `free`."""
 
     variable: Variable
     span: slice
@@ -86,7 +86,7 @@ class Coordinates:
         return other
 
     def log_terms(self, variables: Sequence[Variable]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
-        """The log densities of these variables and the Potentials, and the aliases that they need."""
+        """The log densities of these variables and the Potentials, with the aliases they need."""
         names = tuple(variable.name for variable in variables)
         if names not in self._terms:
             self._terms[names] = _log_terms(self._graph, variables)

@@ -100,7 +100,7 @@ class Density:
         return None
 
     def ruled_out(self, value: Array, inputs: Sequence[Any]) -> Array:
-        """Where PyMC's formula is -inf whatever the inputs that are None, as outside a truncation."""
+        """Where PyMC's formula is -inf whatever the inputs left None, as past a truncation."""
         graph, pairs = self._graph, zip(self._graph.inputs, inputs, strict=True)
         known = {graph.value: value, **{symbol: x for symbol, x in pairs if x is not None}}
         unknown = set(graph.inputs) - known.keys()

@@ -38,7 +38,7 @@ class Deferred(Form):
     inputs: Sequence[Value] | None = None
 
     @functools.cached_property
-    def shape(self) -> Shape:  # type: ignore[override]
+    def shape(self) -> Shape:
         return self.givens.shape(self.symbol)
 
     @property

@@ -11,7 +11,7 @@ from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
 from conjmc.forms.base import Form
 from conjmc.gaussian.block import Block
-from conjmc.gaussian.pattern import Factors
+from conjmc.gaussian.equations import Factored
 from conjmc.parallel import in_chunks
 from conjmc.planning.groups import FixedGroup, VaryingGroup
 from conjmc.planning.slots import Slots
@@ -39,7 +39,7 @@ class ClosedForm:
 
     families: Mapping[str, Family]
     groups: Sequence[FixedGroup]
-    varying: Sequence[tuple[VaryingGroup, Factors]]
+    varying: Sequence[tuple[VaryingGroup, Factored]]
     forms: Mapping[str, Form]
     slots: Slots
     lead: Shape
@@ -86,8 +86,8 @@ class ClosedForm:
             size += np.sqrt(np.sum(scales * block.magnitude**2))
         for varying, factors in self.varying:
             noise = rng.standard_normal((varying.block.size, 1))
-            draws |= varying.variables(varying.block.draw(factors, noise))
             log_density -= np.sum(noise**2) / 2 + factors.log_volume[0] + varying.log_jacobian
+            draws |= varying.variables(varying.block.draw(factors, noise))
             size += varying.block.magnitude
         point = {name: values[0, ...] for name, values in self._completed(draws, 1).items()}
         rounding = 256 * np.finfo(float).eps * size + 64 * self.rounding.sum()
@@ -95,7 +95,7 @@ class ClosedForm:
 
     def _draw(self, family: Family, rng: np.random.Generator, count: int) -> Array:
         if self.lead:
-            return family.draw(rng, 1)[0]
+            return np.asarray(family.draw(rng, 1)[0])
         if count < _SHARES or count * family.proper().size < _SHARED_FROM:
             return family.draw(rng, count)
         counts = map(len, np.array_split(np.arange(count), _SHARES))

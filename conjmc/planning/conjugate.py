@@ -130,9 +130,9 @@ class Conjugate:
             rounding += _EPSILON * size.reshape(count, -1).sum(1)
         varying = []
         for group in self.varying:
-            factors, error = group.block.factor(givens)
+            factors = group.block.factor(givens)
             log_evidence += factors.log_integral
-            rounding += error
+            rounding += factors.rounding
             varying.append((group, factors))
         log_evidence = np.where(valid, log_evidence, -np.inf)
         return ClosedForm(
@@ -149,7 +149,7 @@ class Conjugate:
 
 
 def _updated(prior: Prior, givens: Array | None, message: Message) -> tuple[Family, Array, Array]:
-    """The posterior, the log evidence of each of its distributions, and the size of what cancels."""
+    """The posterior, each distribution's log evidence, and the size of what cancels."""
     before = prior.at(givens)
     assert before is not None
     after = before.update(message)

@@ -1,5 +1,6 @@
 """Sets of variables that are jointly Gaussian, given their precisions and the remainder."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -29,17 +30,24 @@ class Group:
 
     def variables(self, unknowns: Array) -> dict[str, Array]:
         """The variables' draws, from a column of the unknowns for each."""
-        count, place = unknowns.shape[-1], {}
+        count = unknowns.shape[-1]
         unknowns = unknowns.reshape(-1, count)
-        for name, form in self.forms.items():
+        values = (unknowns[x] if isinstance(x, slice) else x @ unknowns for x in self._maps)
+        pairs = zip(self.forms.items(), values, strict=True)
+        return {name: x.T.reshape(count, *form.shape) for (name, form), x in pairs}
+
+    @functools.cached_property
+    def _maps(self) -> list[slice | Sparse]:
+        """Most variables are a run of the unknowns as they stand, which needs no copy."""
+        maps = []
+        for form in self.forms.values():
             matrix = self.local(form.matrix)
-            # Most variables are a run of the unknowns as they stand.
             start = matrix.indices[0] if matrix.nnz else 0
-            run = np.arange(start, start + form.size)
-            plain = np.array_equal(matrix.indices, run) and np.all(matrix.data == 1)
-            values = unknowns[start : start + form.size] if plain else matrix @ unknowns
-            place[name] = values.T.reshape(count, *form.shape)
-        return place
+            plain = np.array_equal(matrix.indices, start + np.arange(form.size))
+            maps.append(
+                slice(start, start + form.size) if plain and np.all(matrix.data == 1) else matrix
+            )
+        return maps
 
 
 @dataclass(frozen=True)

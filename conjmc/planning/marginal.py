@@ -1,7 +1,7 @@
 """The density of the continuous remainder, with the conjugate part integrated out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +19,13 @@ _CHUNK_ELEMENTS = 2**18
 _MOST_ROUNDING = 0.1
 
 
+def _ignore(count: int) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class State:
-    """The model at S points of the remainder's coordinates. `log_density` has the Jacobian in it."""
+    """The model at S points of the remainder's coordinates. `log_density` includes the Jacobian."""
 
     values: dict[str, Array]
     closed_form: ClosedForm
@@ -31,7 +35,7 @@ class State:
 
 
 class Marginal:
-    """A log density that is -inf where the model has no mass, and NaN where it cannot be computed."""
+    """A log density: -inf where the model has no mass, and NaN where it cannot be computed."""
 
     def __init__(
         self, graph: ModelGraph, coordinates: Coordinates, elimination: Elimination
@@ -79,27 +83,36 @@ class Marginal:
         log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         return State(values, closed_form, log_density, log_jacobian, rounding)
 
-    def log_density(self, points: Array) -> Array:
-        chunks = self.chunks(len(points), 1)
-        return np.concatenate(
-            [np.empty(0), *in_chunks(lambda rows: self.at(points[rows]).log_density, chunks)]
-        )
+    def log_density(self, points: Array, advance: Callable[[int], None] = _ignore) -> Array:
+        """`advance` is told of each number of points that is done."""
 
-    def draw(self, points: Array, rng: np.random.Generator) -> dict[str, Array]:
-        """The remainder at these points, and a draw of the other variables given each."""
+        def of_chunk(rows: slice) -> Array:
+            heights = self.at(points[rows]).log_density
+            advance(len(heights))
+            return heights
+
+        return np.concatenate([np.empty(0), *in_chunks(of_chunk, self.chunks(len(points), 1))])
+
+    def draw(
+        self, points: Array, rng: np.random.Generator, advance: Callable[[int], None] = _ignore
+    ) -> tuple[dict[str, Array], Array]:
+        """The remainder at the points with a draw of the rest given each, and the log densities."""
         sizes = {name: form.shape for name, form in self.conjugate.forms.items()}
         sizes |= {name: x.shape[1:] for name, x in self._run(points[:1])[0].items()}
         draws = {name: np.empty((len(points), *shape)) for name, shape in sizes.items()}
         chunks = self.chunks(len(points), sum(map(math.prod, sizes.values())))
 
-        def fill(task: tuple[slice, np.random.Generator]) -> None:
+        def fill(task: tuple[slice, np.random.Generator]) -> Array:
             state = self.at(points[task[0]])
-            drawn = state.closed_form.draw(task[1], len(state.log_density))
+            with np.errstate(all="ignore"):
+                drawn = state.closed_form.draw(task[1], len(state.log_density))
             for name, values in (state.values | drawn).items():
                 draws[name][task[0]] = values
+            advance(len(state.log_density))
+            return state.log_density
 
-        in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
-        return draws
+        heights = in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
+        return draws, np.concatenate(heights)
 
     def impossible(self, points: Array) -> set[str]:
         """The variables left to PyMC's formula whose density is zero at all of the points."""

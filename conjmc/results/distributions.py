@@ -77,7 +77,8 @@ class Distributions:
                 continue
             if not own >= names:
                 raise NotConjugateError(
-                    f"`{wanted}` has no closed form: it joins {quoted(names - own)} to {quoted(names & own)}"
+                    f"`{wanted}` has no closed form: it joins "
+                    f"{quoted(names - own)} to {quoted(names & own)}"
                 )
             if index not in self._rules:
                 self._rules[index] = deep_rule(quadrature)

@@ -20,7 +20,7 @@ from conjmc.planning.groups import keyed_rows
 
 @dataclass(frozen=True)
 class _Spread:
-    """Covariances (S, n, D, D) at unit precision, with each entry's slot; -1 where there is none."""
+    """Covariances (S, n, D, D) at unit precision, and each entry's slot, or -1 for none."""
 
     covariance: Array
     slot: Array

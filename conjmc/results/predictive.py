@@ -36,7 +36,7 @@ from conjmc.results import gaussian
 def given(
     graph: ModelGraph, variable: Variable, closed_form: ClosedForm, remainder: Mapping[str, Array]
 ) -> tuple[Frozen, Shape, bool]:
-    """The predictive at each value of the remainder, its shape there, and whether it is of vectors."""
+    """The predictive at each value of the remainder, its shape, and if it is of vectors."""
     try:
         with naming(variable), np.errstate(all="ignore"):
             return _Predictive(graph, variable, closed_form, remainder).distribution()

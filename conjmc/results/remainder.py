@@ -42,7 +42,7 @@ def _values(region: Region, points: Array, name: str) -> Array:
 
 
 def _along_its_axis(rule: Rule, name: str, element: int) -> Table | None:
-    """The table of an element that rises with one coordinate and depends on no other, as most do."""
+    """The table of an element that rises with one coordinate alone, as most do."""
     curves = []
     for (region, lattice), share in zip(rule.quadrature.pieces, rule.shares, strict=True):
         if share < 1e-9:
@@ -61,11 +61,11 @@ def _along_its_axis(rule: Rule, name: str, element: int) -> Table | None:
             return None
         curves.append((share, Table(x := _values(region, points, name)[:, element], cdf), x))
     x = np.unique(np.concatenate([x[:: 1 + len(curves) // 8] for _, _, x in curves]))
-    return Table(x, sum(share * table.cdf(x) for share, table, _ in curves))
+    return Table(x, np.sum([share * table.cdf(x) for share, table, _ in curves], axis=0))
 
 
 def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[Array, Array]:
-    """Sum a lattice whose first axis alone moves the coordinate, and interpolate along that axis."""
+    """Sum a lattice whose first axis alone moves the coordinate, and interpolate along it."""
     mode, dimension = lattice.mode, len(lattice.spacing)
     order = np.roll(np.arange(dimension), -coordinate)
     triangle = np.linalg.qr(mode.root[order].T, mode="r").T

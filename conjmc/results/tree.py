@@ -94,7 +94,7 @@ def to_tree(graph: ModelGraph, labels: Labels, names: list[str], run: Run) -> xr
     arrays = named_arrays(graph, names, run.draws, math.prod(run.shape))
     arrays = {name: x.reshape(run.shape + x.shape[1:]) for name, x in arrays.items()}
     groups = {"posterior": labels.dataset(arrays, ["chain", "draw"])}
-    groups["posterior"].attrs |= run.attrs
+    groups["posterior"].attrs.update(run.attrs)
     if run.stats:
         groups["sample_stats"] = Labels({}, {}).dataset(run.stats, ["chain", "draw"])
     groups["observed_data"] = labels.dataset(graph.observed_data())

@@ -3,27 +3,30 @@
 Proposals do not depend on the chain's state, so all their densities are computed in batches.
 """
 
+import contextlib
+import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import scipy
-from rich.progress import track
+from rich.markup import escape
+from rich.progress import Progress
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import Mode
-from conjmc.solvers.proposal import Proposal
+from conjmc.solvers.proposal import Proposal, Tilted
 
 _log = logging.getLogger("conjmc")
 
 _ROUNDS = 12
 _ROUND_WORK = 2e8
 _GOOD_EFFICIENCY, _LEAST_EFFICIENCY = 0.6, 0.03
-_STEPS = 20  # of the progress bar
+_DEAR_WORK = 2e9
 
 
 @dataclass(frozen=True)
@@ -45,40 +48,68 @@ def sample(
     """Raises `Refused` if no proposal fits well enough for the chains to mix."""
     marginal = part.cases[0].marginal
     proposal, efficiency, starts = _adapt(part, modes, chains, rng)
-    # Steps for each kept draw: enough to move each time, unless they are dear.
-    moves = 1.5 if marginal.work * draws * chains / efficiency < _ROUND_WORK else 0.6
-    thin = math.ceil(moves / efficiency)
-    points, log_proposal = proposal.draw(rng, chains * draws * thin)
-    batches = np.array_split(points, _STEPS if progressbar else 1)
-    shown = track(batches, f"Sampling {', '.join(sorted(part.remainder))}", disable=not progressbar)
-    heights = np.concatenate([marginal.log_density(batch) for batch in shown])
-
-    points, heights, log_ratios = (
+    # Cheap steps are taken until the chain has likely moved. After a dear one, the other
+    # variables are drawn at once, so that nothing is factored twice.
+    dear = marginal.work * draws * chains > _DEAR_WORK and efficiency > 0.3
+    dear = dear and not marginal.conjugate.priors  # a family cannot be drawn at an invalid point
+    thin = 1 if dear else math.ceil(1.5 / efficiency)
+    points, log_proposal = (
         np.concatenate(both)
-        for both in zip(starts, (points, heights, heights - log_proposal), strict=True)
+        for both in zip(starts, proposal.draw(rng, chains * draws * thin), strict=True)
     )
-    log_ratios = np.nan_to_num(log_ratios, nan=-np.inf, neginf=-np.inf)
+    with _progress(part, len(points), progressbar) as advance:
+        if dear:
+            proposed, heights = marginal.draw(points, rng, advance)
+        else:
+            heights = marginal.log_density(points, advance)
+
+    log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
     if scipy.special.softmax(log_ratios).max() > max(0.01, 20 / (efficiency * len(points))):
         raise _poor_fit(part)
     states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, thin)
     moved = (states == chains + np.arange(states.size).reshape(states.shape)).mean(-1)
     kept = states[..., -1]
     _warn_unless_converged(part, points[kept])
-    stats = {"lp": heights[kept], "acceptance_rate": moved}
-    return Chains(marginal.draw(points[kept.ravel()], rng), stats)
+    if dear:
+        drawn = {name: proposed.pop(name)[kept.ravel()] for name in list(proposed)}
+    else:
+        drawn, _ = marginal.draw(points[kept.ravel()], rng)
+    return Chains(drawn, {"lp": heights[kept], "acceptance_rate": moved})
+
+
+@contextlib.contextmanager
+def _progress(part: Part, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    with Progress(disable=not shown) as bar:
+        task = bar.add_task(escape(f"Sampling {', '.join(sorted(part.remainder))}"), total=total)
+        yield functools.partial(bar.advance, task)
 
 
 def _adapt(
     part: Part, modes: Sequence[Mode], chains: int, rng: np.random.Generator
-) -> tuple[Proposal, float, tuple[Array, Array, Array]]:
+) -> tuple[Proposal | Tilted, float, tuple[Array, Array]]:
     """The best proposal, its share of effective draws, and a start for each chain."""
     marginal, dimension = part.cases[0].marginal, part.dimension
     count = int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
+    dear = count * marginal.work > _ROUND_WORK / 2 and count < 1000
     proposal, best, stalled = Proposal.at_modes(modes), None, 0
     for _ in range(_ROUNDS):
         points, log_proposal = proposal.draw(rng, count)
         heights = marginal.log_density(points)
         log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
+        if (
+            dear
+            and len(modes) == 1
+            and np.isfinite(log_ratios).all()
+            and 5 * dimension * (dimension + 7) < 2 * count
+        ):
+            tilted = Tilted.fitted(proposal, modes[0], points, heights, log_proposal)
+            tilts = tilted.tilt(points, log_proposal)
+            weights = scipy.special.softmax(log_ratios)
+            # The effective share of draws from the tilted proposal, estimated from these.
+            efficiency = 1 / np.sum(weights**2 / scipy.special.softmax(tilts))
+            if efficiency > _GOOD_EFFICIENCY:
+                chosen = rng.choice(count, chains, p=weights)
+                return tilted, efficiency, (points[chosen], (log_proposal + tilts)[chosen])
         if np.isfinite(log_ratios).sum() < 4 * dimension:
             break
         weights = scipy.special.softmax(log_ratios)
@@ -86,7 +117,7 @@ def _adapt(
         stalled = 0 if best is None or efficiency > 1.1 * best[1] else stalled + 1
         if best is None or efficiency > best[1]:
             chosen = rng.choice(count, chains, p=weights)
-            best = proposal, efficiency, (points[chosen], heights[chosen], log_ratios[chosen])
+            best = proposal, efficiency, (points[chosen], log_proposal[chosen])
         if efficiency > _GOOD_EFFICIENCY or (stalled > 1 and best[1] > 3 * _LEAST_EFFICIENCY):
             break
         # Flattened weights keep a poor round from fitting its few best points.

@@ -53,7 +53,9 @@ class Lattice:
 
     @functools.cached_property
     def log_weights(self) -> Array:
-        return np.where(np.isnan(self.heights), -np.inf, self.heights) + np.log(self.spacing).sum()
+        return np.asarray(
+            np.where(np.isnan(self.heights), -np.inf, self.heights) + np.log(self.spacing).sum()
+        )
 
     @functools.cached_property
     def log_mass(self) -> float:
@@ -89,7 +91,7 @@ class Lattice:
         return float(self.weights @ (cliff / 2 + lost * 5 / self.spacing.min(initial=1)))
 
     def roughness(self) -> Array:
-        """For each axis, the density's spectrum near the highest frequency that the rule resolves."""
+        """For each axis, the density's spectrum near the highest frequency resolved."""
         return np.asarray(np.abs(self.weights @ np.exp(0.9j * np.pi * self.cells)))
 
     def subdivided(self, depth: float, parts: Array) -> Array:
@@ -102,13 +104,13 @@ class Lattice:
 def ball(dimension: int, radius: float, spacing: float) -> Array:
     axis = np.arange(-radius, radius + spacing / 2, spacing)
     points = np.array(list(itertools.product(axis, repeat=dimension)))
-    return points[np.linalg.norm(points, axis=1) <= radius]
+    return np.asarray(points[np.linalg.norm(points, axis=1) <= radius])
 
 
 def fill(
     log_density: LogDensity, mode: Mode, spacing: Array, seeds: Array, depth: float, budget: float
 ) -> Lattice:
-    """Start at the cells of `seeds`, and add neighbours until all within `depth` of the top have theirs."""
+    """Start at `seeds`, and add neighbours until all nodes within `depth` of the top have them."""
     dimension = len(spacing)
     # Each spacing has its own offset, so that the errors of two lattices are unrelated.
     shift = np.modf(1000 * np.sqrt(np.arange(2, 2 + dimension)) * spacing)[0]

@@ -71,7 +71,8 @@ def nowhere(part: Part) -> Exception:
     )
     if observed := [name for name in blamed if name not in part.remainder]:
         return ValueError(
-            f"the data of {quoted(observed)} is impossible at every value of {quoted(part.remainder)}"
+            f"the data of {quoted(observed)} is impossible at every value of "
+            f"{quoted(part.remainder)}"
         )
     return Refused(
         part.remainder,

@@ -9,7 +9,7 @@ from conjmc.arrays import Array
 
 type LogDensity = Callable[[Array], Array]
 
-_ITERATIONS = 100
+_ITERATIONS, _PATIENCE = 100, 25
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
@@ -58,7 +58,9 @@ def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
 def climb(log_density: LogDensity, starts: list[Mode]) -> list[Mode]:
     """Newton's method from all the starts at once. The distinct modes, largest first."""
     active, done = starts, list[Mode]()
-    for _ in range(_ITERATIONS):
+    for iteration in range(_ITERATIONS):
+        if done and iteration > _PATIENCE:  # what is still far below has lost its way
+            active = [mode for mode in active if mode.height > done[0].height - 30]
         if not active:
             break
         moved, settled = _step(log_density, active)

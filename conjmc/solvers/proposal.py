@@ -14,11 +14,12 @@ _DEGREES = 12.0
 _WIDE_SHARE, _WIDE_DEGREES, _WIDE_SCALE = 0.06, 3.0, 1.3
 _KNOTS = np.linspace(-2.1, 2.1, 7)
 _MOST_COMPONENTS = 8
+_TILT = 2.0
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """The mixture is over scores: each coordinate, mapped linearly from its `knots` to fixed ones."""
+    """A mixture over scores: each coordinate, mapped linearly from its `knots` to fixed ones."""
 
     knots: Array
     weights: Array
@@ -86,7 +87,7 @@ class Proposal:
     @property
     def _degrees(self) -> float:
         # A t differs more from a Gaussian the more dimensions it has.
-        return _DEGREES + 3 * self.means.shape[1]
+        return float(_DEGREES + 3 * self.means.shape[1])
 
     def _log_components(self, scores: Array, degrees: float, scale: float) -> Array:
         dimension, gammaln = scores.shape[1], scipy.special.gammaln
@@ -109,3 +110,52 @@ def _interpolate(values: Array, sources: Array, targets: Array) -> tuple[Array, 
     slopes = np.take_along_axis(np.diff(targets, axis=0) / np.diff(sources, axis=0), segment, 0)
     start, origin = np.take_along_axis(targets, segment, 0), np.take_along_axis(sources, segment, 0)
     return start + slopes * (values - origin), np.log(slopes).sum(1)
+
+
+@dataclass(frozen=True)
+class Tilted:
+    """A proposal reweighted towards a polynomial fit of the log density, within fixed bounds.
+
+    Where each evaluation is dear, a regression learns far more from a few than their weights do.
+    """
+
+    base: Proposal
+    mode: Mode
+    coefficients: Array
+
+    @classmethod
+    def fitted(
+        cls, base: Proposal, mode: Mode, points: Array, heights: Array, log_base: Array
+    ) -> "Tilted":
+        design, log_ratios = _monomials(mode, points), heights - log_base
+        level = float(scipy.special.logsumexp(log_ratios) - np.log(len(points)))
+        weights = np.exp(np.minimum(log_ratios - level, 0) / 2)
+        coefficients = np.linalg.lstsq(design * weights[:, None], (heights - level) * weights)[0]
+        return cls(base, mode, coefficients)
+
+    def tilt(self, points: Array, log_base: Array) -> Array:
+        return np.asarray(
+            np.clip(_monomials(self.mode, points) @ self.coefficients - log_base, -_TILT, _TILT)
+        )
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+        """Points, and their log densities up to a constant."""
+        points, heights = np.empty((0, len(self.mode.centre))), np.empty(0)
+        while len(points) < count:
+            more, log_base = self.base.draw(rng, 4 * count)
+            tilt = self.tilt(more, log_base)
+            keep = rng.standard_exponential(len(more)) > _TILT - tilt
+            points, heights = (
+                np.concatenate([points, more[keep]]),
+                np.append(heights, (log_base + tilt)[keep]),
+            )
+        return points[:count], heights[:count]
+
+
+def _monomials(mode: Mode, points: Array) -> Array:
+    """A full quadratic, and the third and fourth power of each coordinate, where skew lies."""
+    scores = (points - mode.centre) / np.linalg.norm(mode.root, axis=1)
+    first, second = np.triu_indices(scores.shape[1])
+    return np.column_stack(
+        [np.ones(len(points)), scores, scores[:, first] * scores[:, second], scores**3, scores**4]
+    )

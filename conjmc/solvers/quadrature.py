@@ -22,7 +22,7 @@ _LEAST_SHARE = 1e-10
 
 @dataclass(frozen=True)
 class Region:
-    """The mass about some modes of one case, which a deep valley parts from that of the `others`."""
+    """The mass about some modes of one case, which a deep valley parts from the `others`."""
 
     case: Case
     modes: Sequence[Mode]
@@ -54,7 +54,7 @@ class Quadrature:
 
 
 def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
-    """`modes` has those of each case. Raises `Refused` if the error does not come within tolerance."""
+    """`modes` has those of each case. Raises `Refused` if the error stays too large."""
     regions = [r for case, own in zip(part.cases, modes, strict=True) for r in _regions(case, own)]
     log_masses = np.array([region.log_mass for region in regions])
     shares = scipy.special.softmax(log_masses)

@@ -1,4 +1,4 @@
-"""Independent, continuous draws of the remainder, by rejection under the lattice's tangent planes."""
+"""Independent, continuous draws of the remainder, by rejection under a lattice's planes."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ _MOST_PROPOSALS = 50
 
 @dataclass(frozen=True)
 class _Envelope:
-    """In each cell, the log density is about `tops + slopes @ offset`, for offsets within a half."""
+    """In each cell, the log density is about `tops + slopes @ offset`, for offsets up to 1/2."""
 
     lattice: Lattice
     tops: Array
@@ -87,7 +87,7 @@ def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[s
     draws: dict[str, Array] = {}
     for piece in np.unique(pieces):
         case, own = quadrature.pieces[piece][0].case, pieces == piece
-        drawn = case.marginal.draw(points[own], rng)
+        drawn, _ = case.marginal.draw(points[own], rng)
         drawn |= {name: np.repeat(x[None], own.sum(), axis=0) for name, x in case.values.items()}
         if own.all():
             return drawn

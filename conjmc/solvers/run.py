@@ -55,7 +55,7 @@ def run(
         sampled |= part.draws
     if parts:
         own = {
-            "lp": sum(p.stats["lp"] for p in parts),
+            "lp": np.sum([p.stats["lp"] for p in parts], axis=0),
             "acceptance_rate": np.min([p.stats["acceptance_rate"] for p in parts], axis=0),
         }
         stats |= {f"collapsed_{name}" if solution.left else name: x for name, x in own.items()}

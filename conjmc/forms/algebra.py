@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from conjmc.arrays import Array, Shape, compact
-from conjmc.forms import affine, matrices, monomial, scaled
+from conjmc.forms import affine, matrices, monomial, polynomial, scaled
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.monomial import Monomial, Ratio
+from conjmc.forms.polynomial import Polynomial
 from conjmc.forms.scaled import Scaled
 
 type Value = Any  # a Form or a constant
@@ -25,7 +26,7 @@ def rearranged(value: Value, move: Callable[[Array], Array]) -> Value:
         return Opaque(value.names, value.through, move(np.broadcast_to(False, value.shape)).shape)
     return (
         value.rearranged(move)
-        if isinstance(value, Affine | Monomial | Ratio | Scaled)
+        if isinstance(value, Affine | Monomial | Polynomial | Ratio | Scaled)
         else move(value)
     )
 
@@ -39,6 +40,8 @@ def gather(values: Sequence[Value], places: Array) -> Value:
     joined: Value
     if not any(isinstance(value, Form) for value in values):
         joined = np.concatenate([np.ravel(value) for value in values])
+    elif _any_polynomial(*values):
+        joined = polynomial.concatenate([as_polynomial(value) for value in values])
     elif _any_affine(*values):
         joined = affine.concatenate([as_affine(value) for value in values])
     elif _any_scaled(*values):
@@ -62,6 +65,10 @@ def as_monomial(value: Value) -> Monomial:
     return value if isinstance(value, Monomial) else Monomial.constant(value)
 
 
+def as_polynomial(value: Value) -> Polynomial:
+    return value if isinstance(value, Polynomial) else Polynomial.of(as_monomial(value))
+
+
 def simplified(value: Value) -> Value:
     """A form in which no variable is left becomes a constant."""
     if isinstance(value, Monomial) and not value.live.any():
@@ -70,6 +77,8 @@ def simplified(value: Value) -> Value:
 
 
 def add(left: Value, right: Value) -> Value:
+    if _any_polynomial(left, right):
+        return polynomial.add(as_polynomial(left), as_polynomial(right))
     if _any_affine(left, right) or _any_scaled(left, right):
         return affine.add(as_affine(left), as_affine(right))
     if _is_logged(left) or _is_logged(right):
@@ -86,6 +95,8 @@ def negative(value: Value) -> Value:
 
 
 def multiply(left: Value, right: Value) -> Value:
+    if _any_polynomial(left, right):
+        return polynomial.multiply(as_polynomial(left), as_polynomial(right))
     if not isinstance(left, Form):
         left, right = right, left
     if not isinstance(left, Form):
@@ -159,6 +170,8 @@ def total(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
     terms = math.prod(shape[axis] for axis in axes)
     last = range(-len(axes), 0)
     value = rearranged(value, lambda x: np.moveaxis(x, axes, last).reshape(*kept, terms))
+    if isinstance(value, Polynomial):
+        return polynomial.sum_last(value)
     if isinstance(value, Affine | Scaled):
         return affine.contract(as_affine(value), np.ones(1))
     return monomial.sum_last(as_monomial(value), generic_points)
@@ -167,10 +180,12 @@ def total(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
 def matmul(left: Value, right: Value, generic_points: Array) -> Value:
     if shape_of(left)[-1] != shape_of(right)[-2]:
         raise ValueError(f"shapes {shape_of(left)} and {shape_of(right)} do not match")
-    if not (_any_affine(left, right) or _any_scaled(left, right)):
+    if not (_any_affine(left, right) or _any_scaled(left, right) or _any_polynomial(left, right)):
         return matrices.matmul(as_monomial(left), as_monomial(right), generic_points)
     rows = rearranged(left, lambda x: x[..., :, None, :])
     columns = rearranged(right, lambda x: x.mT[..., None, :, :])
+    if _any_polynomial(left, right):
+        return polynomial.sum_last(multiply(rows, columns))
     form, weights = (rows, columns) if isinstance(left, Form) else (columns, rows)
     if not isinstance(weights, Form):
         return affine.contract(as_affine(form), weights)
@@ -181,6 +196,10 @@ def matmul(left: Value, right: Value, generic_points: Array) -> Value:
 
 def _any_affine(*values: Value) -> bool:
     return any(isinstance(value, Affine) for value in values)
+
+
+def _any_polynomial(*values: Value) -> bool:
+    return any(isinstance(value, Polynomial) for value in values)
 
 
 def _any_scaled(*values: Value) -> bool:

@@ -47,3 +47,13 @@ def _matches_in_dims(transform: Any, default: Any, symbol: Symbol) -> bool:
     except NotImplementedError:
         return False
     return bool(np.all(transform.lower.data <= lower) and np.all(transform.upper.data >= upper))
+
+
+def is_positive(symbol: Symbol) -> bool:
+    """Whether the default transform shows that a variable with fixed parameters is above zero."""
+    default = _default_transform(symbol.owner.op, symbol)
+    name = getattr(default, "name", None)
+    if name != "interval":
+        return name in ("log", "logodds")
+    lower, _ = default.args_fn(*symbol.owner.inputs)
+    return lower is not None and bool(np.all(evaluator({})([lower])[0] >= 0))

@@ -1,0 +1,1 @@
+"""Latent Gaussian models: a table that is scores times loadings, plus noise. Arrays only."""

@@ -1,0 +1,129 @@
+"""The normal conditionals of the scores and of the loadings, for many chains at once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array
+from conjmc.factors.model import FactorModel, Table
+
+_FEW_GROUPS = 8
+_MANY_MATRICES = 400
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Vectors that share a precision matrix: vector i has matrix `which[i]`."""
+
+    which: Array
+    members: list[Array | slice] | None
+
+    @classmethod
+    def of(cls, which: Array) -> "Groups":
+        count = which.max() + 1
+        if count > _FEW_GROUPS:
+            return cls(which, None)
+        return cls(which, [np.flatnonzero(which == g) for g in range(count)] if count > 1 else [slice(None)])
+
+    def solve(self, precision: Array, shift: Array, noise: Array) -> Array:
+        """`inv(precision) @ shift`, plus `noise` coloured to have that precision.
+
+        `precision` is (chains, groups, M, M), and the others are (chains, vectors, M).
+        """
+        if self.members is None and shift[..., 0].size > _MANY_MATRICES:
+            return _solve_many(precision, self.which, shift, noise)
+        inverse = np.linalg.inv(np.linalg.cholesky(precision))
+        if self.members is None:
+            inverse = inverse[:, self.which]
+            return np.asarray(np.vecmat(np.matvec(inverse, shift) + noise, inverse))
+        solved = np.empty(shift.shape)
+        for group, own in enumerate(self.members):
+            solved[:, own] = (shift[:, own] @ inverse[:, group].mT + noise[:, own]) @ inverse[:, group]
+        return solved
+
+
+def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> Array:
+    """LAPACK's cost for each call outweighs a small matrix's, so run down all of them together."""
+    root, solved = np.ascontiguousarray(precision.transpose(2, 3, 0, 1)), shift.transpose(2, 0, 1).copy()
+    for k in range(len(root)):
+        root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
+        root[k:, k] /= np.sqrt(root[k, k])
+    if not np.array_equal(which, np.arange(root.shape[-1])):
+        root = root.take(which, axis=-1)
+    for k in range(len(root)):
+        solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k, :k], solved[:k])) / root[k, k]
+    solved += noise.transpose(2, 0, 1)
+    for k in reversed(range(len(root))):
+        solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])) / root[k, k]
+    return np.ascontiguousarray(solved.transpose(1, 2, 0))
+
+
+class Conditionals:
+    """On the rows of `table`, which are the model's own or stand in for them.
+
+    Loadings are (chains, D, K + F), scores (chains, n, K), and precisions u (chains, unknowns).
+    """
+
+    def __init__(self, model: FactorModel, table: Table) -> None:
+        self._model, self._table, self._rows = model, table, Groups.of(table.pattern)
+        seen, self._seen = np.unique(table.counts, axis=1, return_inverse=True)
+        self._seen_weights = None if table.weights is None else seen.T[:, table.pattern]
+        prior, noise = model.loading_prior, model.noise
+        traits = [self._seen, noise.factor, noise.index, model.free, prior.factor, prior.index]
+        _, self._first, which = np.unique(np.column_stack(traits), axis=0, return_index=True, return_inverse=True)
+        self._columns, free = Groups.of(which), model.free[self._first]
+        self._coupled, self._identity = free[:, :, None] & free[:, None, :], np.eye(free.shape[1])
+
+    def scores(self, loadings: Array, u: Array, noise: Array) -> Array:
+        model, table, latent = self._model, self._table, self._model.latent
+        own, known = loadings[..., :latent], loadings[..., latent:]
+        scaled = own * model.noise.at(u)[..., None]
+        if table.weights is None:
+            precision = (own.mT @ scaled)[:, None]
+            shift = table.values @ scaled - table.fixed @ (known.mT @ scaled)
+        else:
+            precision = _weighted_products(table.counts, own, scaled)
+            pulls = _weighted_products(table.counts, known, scaled)[:, table.pattern]
+            shift = table.weighted @ scaled - np.einsum("nf,cnfk->cnk", table.fixed, pulls)
+        precision = precision + model.score_prior.at(u)[:, None, None] * self._identity[:latent, :latent]
+        return self._rows.solve(precision, shift, noise)
+
+    def with_fixed(self, scores: Array) -> Array:
+        design = np.empty((*scores.shape[:2], len(self._identity)))
+        design[..., : scores.shape[2]], design[..., scores.shape[2] :] = scores, self._table.fixed
+        return design
+
+    def loadings(self, design: Array, u: Array, noise: Array) -> Array:
+        """`design` is the scores with the fixed ones."""
+        model, first, seen = self._model, self._first, self._seen_weights
+        tau = model.noise.at(u)[..., None]
+        if seen is None:
+            grams = (design.mT @ design)[:, None]
+            fitted = model.centre @ grams[:, 0]
+        else:
+            grams = _weighted_products(seen, design, design)
+            fitted, grams = np.matvec(grams[:, self._seen], model.centre), grams[:, self._seen[first]]
+        # A loading that is not free gets a unit precision and no pull, and so stays at its centre.
+        prior = np.where(model.free[first], model.loading_prior.factor[first] * u[:, model.loading_prior.index[first]], 1)
+        precision = grams * tau[:, first, None] * self._coupled + prior[..., None] * self._identity
+        shift = (self._table.weighted.T @ design - fitted) * tau * model.free
+        return np.asarray(model.centre + self._columns.solve(precision, shift, noise * model.free))
+
+    def squares(self, design: Array, loadings: Array) -> Array:
+        """For each precision in u, the sum of squares that it multiplies."""
+        model, table = self._model, self._table
+        cells = np.tile(table.scatter, (len(design), 1))
+        step = max(2**17 // table.values.shape[1], 1)
+        for start in range(0, len(table.values), step):
+            rows = slice(start, start + step)
+            residual = design[:, rows] @ loadings.mT - table.values[rows]
+            weighted = residual if table.weights is None else residual * table.weights[rows]
+            cells += np.einsum("cnd,cnd->cd", residual, weighted)
+        scores = design[..., : model.latent]
+        return model.by_unknown(cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - model.centre) ** 2)
+
+
+def _weighted_products(weights: Array, left: Array, right: Array) -> Array:
+    """For each row of `weights` (G, n), the weighted sum of the outer products of (chains, n, M)s."""
+    products = (left[..., None] * right[..., None, :]).reshape(*left.shape[:2], -1)
+    return np.asarray((weights @ products).reshape(len(left), len(weights), left.shape[2], right.shape[2]))

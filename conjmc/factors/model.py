@@ -1,0 +1,96 @@
+"""The model that the Gibbs sampler works on."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """`factor * u[index]`, where u holds the unknown precisions after u[0] = 1."""
+
+    factor: Array
+    index: Array
+
+    def at(self, u: Array) -> Array:
+        """For each row of u."""
+        return np.asarray(self.factor * u[:, self.index])
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells `values` (n, D), zero where there are none, beside the known scores `fixed` (n, F).
+
+    Row i has `counts[pattern[i], d]` observations of column d, and `values` holds their mean.
+    `scatter` is each column's sum of squares about those means.
+    """
+
+    values: Array
+    fixed: Array
+    pattern: Array
+    counts: Array
+    scatter: Array
+
+    @functools.cached_property
+    def weights(self) -> Array | None:
+        """The counts for each cell; None if all are 1."""
+        return None if np.all(self.counts == 1) else self.counts[self.pattern]
+
+    @functools.cached_property
+    def weighted(self) -> Array:
+        return self.values if np.all(self.counts <= 1) else self.values * self.weights
+
+
+@dataclass(frozen=True)
+class FactorModel:
+    """Cell (n, d) is normal about `scores[n] @ loadings[d]`, with precision `noise[d]`.
+
+    The first K scores of a row are independent normals of mean 0 and precision `score_prior`;
+    the others are known. Loadings (D, K + F) that are `free` are independent normals about `centre`,
+    of precision `loading_prior`; the others equal `centre`.
+    """
+
+    table: Table
+    free: Array
+    centre: Array
+    loading_prior: Precisions
+    score_prior: Precisions
+    noise: Precisions
+    unknowns: int
+
+    @property
+    def latent(self) -> int:
+        return len(self.score_prior.factor)
+
+    @functools.cached_property
+    def scalable(self) -> Array:
+        """Which components can be rescaled or flipped: those whose loadings are all about zero."""
+        return np.asarray(~np.any(self.centre[:, : self.latent] != 0, axis=0))
+
+    @functools.cached_property
+    def blocks(self) -> list[Array]:
+        """Sets of such components that load on the same columns, and so can be rotated."""
+        components = np.flatnonzero(self.scalable)
+        _, block = np.unique(self.free[:, components], axis=1, return_inverse=True)
+        return [components[block == index] for index in range(block.max(initial=-1) + 1)]
+
+    @functools.cached_property
+    def tallies(self) -> Array:
+        """How many normal terms each precision has."""
+        table = self.table
+        cells = np.bincount(table.pattern, minlength=len(table.counts)) @ table.counts
+        rows = np.full(self.latent, len(table.values))
+        return self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
+
+    def by_unknown(self, cells: Array, scores: Array, loadings: Array, scaled: bool = True) -> Array:
+        """Sum what belongs to each precision in u, for each chain, times its factor if `scaled`."""
+        chains, sums = len(cells), np.zeros(len(cells) * self.unknowns)
+        offsets = self.unknowns * np.arange(chains)[:, None]
+        for values, own in ((cells, self.noise), (scores, self.score_prior), (loadings, self.loading_prior)):
+            if own.index.any():
+                weights = values * own.factor if scaled else values
+                sums += np.bincount((offsets + own.index.ravel()).ravel(), weights.ravel(), len(sums))
+        return sums.reshape(chains, self.unknowns)

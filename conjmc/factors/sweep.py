@@ -1,0 +1,59 @@
+"""One sweep of the Gibbs sampler."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array
+from conjmc.factors.compress import compress
+from conjmc.factors.conditionals import Conditionals
+from conjmc.factors.expansion import Expansion
+from conjmc.factors.model import FactorModel
+from conjmc.factors.precisions import PrecisionPrior
+
+# Each normal draw overshoots its mean by this share of the last one's distance from it
+# (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
+OVERSHOOT = 0.6
+
+
+@dataclass(frozen=True)
+class State:
+    """Each has a first axis of chains. `scores` are those of the compressed rows."""
+
+    loadings: Array
+    u: Array
+    scores: Array
+
+
+class Sweep:
+    def __init__(self, model: FactorModel, prior: PrecisionPrior) -> None:
+        self._model, self._prior = model, prior
+        self.rows = compress(model.table, model.latent)
+        self._given = Conditionals(model, self.rows.table)
+        self._expand = Expansion(model, len(model.table.values))
+        self._overshoot = np.full((len(self.rows.table.values), 1), OVERSHOOT)
+        self._overshoot[self.rows.empty] = 0
+        self._fresh = np.sqrt((1 - self._overshoot) / (1 + self._overshoot))
+
+    @property
+    def work(self) -> int:
+        """About how many array elements one chain's sweep computes."""
+        table, width = self.rows.table, self._model.free.shape[1]
+        return int(table.values.size + width**2 * (len(table.counts) + len(self._model.free)))
+
+    def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> State:
+        return State(loadings, u, self._given.scores(loadings, u, self.rows.noise(rng, len(u))))
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        given, u = self._given, state.u
+        noise = self.rows.noise(rng, len(u)) * self._fresh
+        scores = given.scores(state.loadings, u, noise)
+        design = given.with_fixed(scores + self._overshoot * (scores - state.scores))
+
+        noise = rng.standard_normal(state.loadings.shape) * np.sqrt((1 - OVERSHOOT) / (1 + OVERSHOOT))
+        loadings = given.loadings(design, u, noise)
+        loadings += OVERSHOOT * (loadings - state.loadings)
+        self._expand(design, loadings, u, rng)
+        if self._model.unknowns > 1:
+            u = self._prior.update(u, self._model.tallies, given.squares(design, loadings), rng)
+        return State(loadings, u, design[..., : self._model.latent])

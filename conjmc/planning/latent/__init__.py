@@ -1,0 +1,1 @@
+"""Recognises a latent Gaussian model in the graph."""

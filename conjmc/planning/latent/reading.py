@@ -1,0 +1,144 @@
+"""Reads every density of a part as normal terms, whose means are polynomials in normal variables."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array, Shape, compact
+from conjmc.forms import algebra
+from conjmc.forms.algebra import Value, shape_of
+from conjmc.forms.base import Form, Unsupported
+from conjmc.forms.monomial import Monomial
+from conjmc.forms.polynomial import Polynomial
+from conjmc.graph.coordinates import shape_of_variable
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.products import free_ancestors
+from conjmc.graph.rules import FormReader
+from conjmc.graph.transforms import is_positive
+from conjmc.planning import inputs
+from conjmc.planning.elimination import naming
+from conjmc.planning.factor import Factor
+
+_NORMALS = ("Normal", "MvNormal", "Flat")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The standard deviation `factor * x[slot] ** power`, where x[0] = 1."""
+
+    factor: Array
+    slot: Array
+    power: Array
+
+    def fields(self) -> tuple[Array, Array, Array]:
+        return self.factor, self.slot, self.power
+
+
+@dataclass(frozen=True)
+class View:
+    """One observed variable."""
+
+    values: Array
+    mean: Polynomial
+    noise: Spread
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Every element of a free variable has a slot. The scales come first, from 1 on.
+
+    The slot of a scale that may be negative, such as a log standard deviation, holds its exponential.
+    """
+
+    spans: Mapping[str, tuple[int, Shape]]
+    scales: list[Variable]
+    logged: frozenset[str]
+    priors: Mapping[str, tuple[Array, Spread]]
+    views: list[View]
+
+    @property
+    def first_normal(self) -> int:
+        return 1 + sum(math.prod(self.spans[variable.name][1]) for variable in self.scales)
+
+    @property
+    def size(self) -> int:
+        return 1 + sum(math.prod(shape) for _, shape in self.spans.values())
+
+    def prior_of(self, slots: Array) -> tuple[Array, Spread]:
+        """The means and spreads of these normal elements."""
+        fields = np.zeros((4, *slots.shape))
+        for name, (mean, spread) in self.priors.items():
+            start, shape = self.spans[name]
+            own = (slots >= start) & (slots < start + math.prod(shape))
+            places = np.unravel_index(slots[own] - start, shape or (1,))
+            fields[:, own] = [np.broadcast_to(x, shape or (1,))[places] for x in (mean, *spread.fields())]
+        return fields[0], Spread(fields[1], fields[2].astype(int), fields[3])
+
+
+def read(graph: ModelGraph) -> Reading:
+    """Raises `Unsupported`, with the cause, for anything else."""
+    variables = graph.variables.values()
+    if graph.potentials or any(v.obstacle or v.node is None for v in variables):
+        raise Unsupported("a Potential, a transform or a rescaled likelihood")
+    spreads = [symbol for v in variables for name, symbol in v.parameters.items() if name != "mu"]
+    in_spreads = free_ancestors(graph, spreads)
+    scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_spreads]
+    if any(v.parents or v.discrete or v.support_ndim for v in scales):
+        raise Unsupported("a scale with a prior that is not fixed, or is not continuous and scalar")
+
+    logged = frozenset(v.name for v in scales if not is_positive(v.symbol))
+    shapes: dict[str, Shape] = {}
+    for variable in graph.free:
+        shapes[variable.name] = shape_of_variable(graph, variable, shapes)
+    spans, leaves, start = {}, {}, 1
+    for variable in sorted(graph.free, key=lambda v: v not in scales):
+        name, size = variable.name, math.prod(shapes[variable.name])
+        leaf = Monomial.of_slots(name, np.arange(start, start + size, dtype=np.int32).reshape(shapes[name]))
+        leaves[name] = algebra.log(leaf) if name in logged else leaf if variable in scales else Polynomial.of(leaf)
+        spans[name], start = (start, shapes[name]), start + size
+    bound = 1 + sum(math.prod(shapes[v.name]) for v in scales)
+    generic = np.random.default_rng(0).uniform(0.1, 0.9, (2, bound))
+    reader = FormReader(graph.known(leaves), graph.observations, lambda: generic)
+
+    priors, views = {}, []
+    for variable in variables:
+        with naming(variable):
+            factor = Factor.of(graph, variable, reader)
+            inputs.check_parameters(factor)
+            if variable.observed:
+                views.append(_view(factor))
+            elif variable not in scales:
+                mean = factor.parameters.get("mu", np.zeros(()))
+                if isinstance(mean, Form):
+                    raise Unsupported(f"a prior mean of `{variable.name}` that is not fixed")
+                priors[variable.name] = compact(mean), _spread(factor)
+    return Reading(spans, scales, logged, priors, views)
+
+
+def _view(factor: Factor) -> View:
+    variable = factor.variable
+    if variable.kind not in ("Normal", "MvNormal") or variable.value is not factor.graph.observations[variable.symbol]:
+        raise Unsupported(f"the likelihood of `{variable.name}`")
+    values = factor.graph.observed_value(variable)
+    inputs.check_data(factor, values, partial=False)
+    mean = algebra.as_polynomial(factor.parameters["mu"])
+    if np.broadcast_shapes(values.shape, mean.shape) != values.shape:
+        raise Unsupported(f"the shape of `{variable.name}`")
+    for part in (part for product in mean.products for part in product):
+        if not (np.isfinite(compact(part.offset)).all() and np.isfinite(compact(part.coefficient)).all()):
+            raise ValueError("invalid `mu`: it is not finite")
+    return View(values, mean.broadcast(values.shape), _spread(factor))
+
+
+def _spread(factor: Factor) -> Spread:
+    sigma: Value = factor.parameters.get("sigma", np.asarray(np.inf))
+    if (cov := factor.parameters.get("cov")) is not None:
+        if np.any(algebra.as_monomial(cov).as_product()[0] * (1 - np.eye(shape_of(cov)[-1]))):
+            raise Unsupported(f"correlations in `{factor.variable.name}`")
+        sigma = algebra.power(algebra.rearranged(cov, lambda x: np.diagonal(x, axis1=-2, axis2=-1)), 0.5)
+    spread = Spread(*algebra.as_monomial(sigma).as_product())
+    if not np.all(spread.factor > 0):
+        raise ValueError("invalid `sigma`: it is not positive")
+    return Spread(spread.factor, spread.slot, np.where(spread.slot.any(), spread.power, 0))

@@ -128,7 +128,7 @@ def _sample(
     solution: Solution, model: Any, names: list[str], random_seed: Any, options: dict[str, Any]
 ) -> xr.DataTree:
     rng = get_random_generator(random_seed)
-    drawn = run(solution, options["draws"], options["chains"], rng, model, options)
+    drawn = run(solution, options["draws"], options["chains"], rng, model, options, names)
     layout = options.get("idata_kwargs") or {}
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))
     tree = to_tree(solution.graph, labels, names, drawn)

@@ -23,7 +23,10 @@ class Groups:
         count = which.max() + 1
         if count > _FEW_GROUPS:
             return cls(which, None)
-        return cls(which, [np.flatnonzero(which == g) for g in range(count)] if count > 1 else [slice(None)])
+        return cls(
+            which,
+            [np.flatnonzero(which == g) for g in range(count)] if count > 1 else [slice(None)],
+        )
 
     def solve(self, precision: Array, shift: Array, noise: Array) -> Array:
         """`inv(precision) @ shift`, plus `noise` coloured to have that precision.
@@ -38,13 +41,18 @@ class Groups:
             return np.asarray(np.vecmat(np.matvec(inverse, shift) + noise, inverse))
         solved = np.empty(shift.shape)
         for group, own in enumerate(self.members):
-            solved[:, own] = (shift[:, own] @ inverse[:, group].mT + noise[:, own]) @ inverse[:, group]
+            solved[:, own] = (shift[:, own] @ inverse[:, group].mT + noise[:, own]) @ inverse[
+                :, group
+            ]
         return solved
 
 
 def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> Array:
     """LAPACK's cost for each call outweighs a small matrix's, so run down all of them together."""
-    root, solved = np.ascontiguousarray(precision.transpose(2, 3, 0, 1)), shift.transpose(2, 0, 1).copy()
+    root, solved = (
+        np.ascontiguousarray(precision.transpose(2, 3, 0, 1)),
+        shift.transpose(2, 0, 1).copy(),
+    )
     for k in range(len(root)):
         root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
         root[k:, k] /= np.sqrt(root[k, k])
@@ -54,7 +62,9 @@ def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> A
         solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k, :k], solved[:k])) / root[k, k]
     solved += noise.transpose(2, 0, 1)
     for k in reversed(range(len(root))):
-        solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])) / root[k, k]
+        solved[k] = (
+            solved[k] - np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
+        ) / root[k, k]
     return np.ascontiguousarray(solved.transpose(1, 2, 0))
 
 
@@ -70,7 +80,9 @@ class Conditionals:
         self._seen_weights = None if table.weights is None else seen.T[:, table.pattern]
         prior, noise = model.loading_prior, model.noise
         traits = [self._seen, noise.factor, noise.index, model.free, prior.factor, prior.index]
-        _, self._first, which = np.unique(np.column_stack(traits), axis=0, return_index=True, return_inverse=True)
+        _, self._first, which = np.unique(
+            np.column_stack(traits), axis=0, return_index=True, return_inverse=True
+        )
         self._columns, free = Groups.of(which), model.free[self._first]
         self._coupled, self._identity = free[:, :, None] & free[:, None, :], np.eye(free.shape[1])
 
@@ -85,7 +97,9 @@ class Conditionals:
             precision = _weighted_products(table.counts, own, scaled)
             pulls = _weighted_products(table.counts, known, scaled)[:, table.pattern]
             shift = table.weighted @ scaled - np.einsum("nf,cnfk->cnk", table.fixed, pulls)
-        precision = precision + model.score_prior.at(u)[:, None, None] * self._identity[:latent, :latent]
+        precision = (
+            precision + model.score_prior.at(u)[:, None, None] * self._identity[:latent, :latent]
+        )
         return self._rows.solve(precision, shift, noise)
 
     def with_fixed(self, scores: Array) -> Array:
@@ -102,9 +116,16 @@ class Conditionals:
             fitted = model.centre @ grams[:, 0]
         else:
             grams = _weighted_products(seen, design, design)
-            fitted, grams = np.matvec(grams[:, self._seen], model.centre), grams[:, self._seen[first]]
+            fitted, grams = (
+                np.matvec(grams[:, self._seen], model.centre),
+                grams[:, self._seen[first]],
+            )
         # A loading that is not free gets a unit precision and no pull, and so stays at its centre.
-        prior = np.where(model.free[first], model.loading_prior.factor[first] * u[:, model.loading_prior.index[first]], 1)
+        prior = np.where(
+            model.free[first],
+            model.loading_prior.factor[first] * u[:, model.loading_prior.index[first]],
+            1,
+        )
         precision = grams * tau[:, first, None] * self._coupled + prior[..., None] * self._identity
         shift = (self._table.weighted.T @ design - fitted) * tau * model.free
         return np.asarray(model.centre + self._columns.solve(precision, shift, noise * model.free))
@@ -120,10 +141,14 @@ class Conditionals:
             weighted = residual if table.weights is None else residual * table.weights[rows]
             cells += np.einsum("cnd,cnd->cd", residual, weighted)
         scores = design[..., : model.latent]
-        return model.by_unknown(cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - model.centre) ** 2)
+        return model.by_unknown(
+            cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - model.centre) ** 2
+        )
 
 
 def _weighted_products(weights: Array, left: Array, right: Array) -> Array:
-    """For each row of `weights` (G, n), the weighted sum of the outer products of (chains, n, M)s."""
+    """For each row of `weights` (G, n), a weighted sum of outer products of (chains, n, M)s."""
     products = (left[..., None] * right[..., None, :]).reshape(*left.shape[:2], -1)
-    return np.asarray((weights @ products).reshape(len(left), len(weights), left.shape[2], right.shape[2]))
+    return np.asarray(
+        (weights @ products).reshape(len(left), len(weights), left.shape[2], right.shape[2])
+    )

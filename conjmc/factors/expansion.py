@@ -21,7 +21,9 @@ class Expansion:
         # Score k can take on a multiple of score j if loading j can make up for it.
         allowed = np.array([np.all(model.free[used[:, k]], axis=0) for k in range(latent)])
         allowed[np.arange(latent), np.arange(latent)] = False
-        self._shears = [(k, row * 1.0, np.outer(row, row)) for k, row in enumerate(allowed) if row.any()]
+        self._shears = [
+            (k, row * 1.0, np.outer(row, row)) for k, row in enumerate(allowed) if row.any()
+        ]
         self._surplus = (rows - model.free[:, :latent].sum(0)) / 2
         self._identity = np.eye(model.free.shape[1])
         self._unlike = [block for block in model.blocks if len(alike_sets(model, block)) > 1]
@@ -34,7 +36,14 @@ class Expansion:
         if self._unlike:
             self._turn(design, loadings, score_prior, loading_prior, rng)
 
-    def _shear(self, design: Array, loadings: Array, score_prior: Array, loading_prior: Array, rng: np.random.Generator) -> None:
+    def _shear(
+        self,
+        design: Array,
+        loadings: Array,
+        score_prior: Array,
+        loading_prior: Array,
+        rng: np.random.Generator,
+    ) -> None:
         """Add to one score multiples of the others, which are jointly normal. It also shifts."""
         noise = rng.standard_normal((len(self._shears), *loadings.shape[::2]))
         gram = design.mT @ design
@@ -42,14 +51,23 @@ class Expansion:
             own, tau = loadings[:, :, k], score_prior[:, k, None]
             diagonal = np.vecmat(own * own, loading_prior) * allowed + (1 - allowed)
             precision = gram * (tau[..., None] * coupled) + diagonal[..., None] * self._identity
-            pull = np.vecmat(own, loading_prior * (loadings - self._model.centre)) - tau * gram[:, k]
+            pull = (
+                np.vecmat(own, loading_prior * (loadings - self._model.centre)) - tau * gram[:, k]
+            )
             pull = (pull + np.matvec(np.linalg.cholesky(precision), white)) * allowed
             amounts = np.linalg.solve(precision, pull[..., None])
             design[:, :, k] += (design @ amounts)[..., 0]
             loadings -= own[..., None] * amounts.mT
             gram[:, k] = gram[:, :, k] = np.vecmat(design[:, :, k], design)
 
-    def _scale(self, design: Array, loadings: Array, score_prior: Array, loading_prior: Array, rng: np.random.Generator) -> None:
+    def _scale(
+        self,
+        design: Array,
+        loadings: Array,
+        score_prior: Array,
+        loading_prior: Array,
+        rng: np.random.Generator,
+    ) -> None:
         """Multiply a score by exp(t / 2); t has the log density `c t - a exp(t) - b exp(-t)`."""
         latent, c = self._model.latent, self._surplus
         scores, own = design[..., :latent], loadings[..., :latent]
@@ -67,9 +85,21 @@ class Expansion:
         scores *= factor
         own /= factor
 
-    def _turn(self, design: Array, loadings: Array, score_prior: Array, loading_prior: Array, rng: np.random.Generator) -> None:
+    def _turn(
+        self,
+        design: Array,
+        loadings: Array,
+        score_prior: Array,
+        loading_prior: Array,
+        rng: np.random.Generator,
+    ) -> None:
         """Rotate random pairs of components whose priors differ. Twice the angle is von Mises."""
-        pairs = [pair for block in self._unlike for pair in itertools.batched(rng.permutation(block), 2) if len(pair) == 2]
+        pairs = [
+            pair
+            for block in self._unlike
+            for pair in itertools.batched(rng.permutation(block), 2)
+            if len(pair) == 2
+        ]
         first, second = np.array(pairs).T
         pull = np.zeros((len(design), len(first)), dtype=complex)
         planes = []
@@ -84,7 +114,14 @@ class Expansion:
 def alike_sets(model: FactorModel, block: Array) -> list[Array]:
     """The components of a block, in sets that have the same priors."""
     scores, loadings = model.score_prior, model.loading_prior
-    traits = np.vstack([scores.factor[block], scores.index[block], loadings.factor[:, block], loadings.index[:, block]])
+    traits = np.vstack(
+        [
+            scores.factor[block],
+            scores.index[block],
+            loadings.factor[:, block],
+            loadings.index[:, block],
+        ]
+    )
     _, kind = np.unique(traits, axis=1, return_inverse=True)
     return [block[kind == index] for index in range(kind.max() + 1)]
 
@@ -94,5 +131,7 @@ def random_rotations(sets: list[Array], size: int, count: int, rng: np.random.Ge
     rotations = np.tile(np.eye(size), (count, 1, 1))
     for own in sets:
         basis, triangle = np.linalg.qr(rng.standard_normal((count, len(own), len(own))))
-        rotations[:, own[:, None], own] = basis * np.sign(np.diagonal(triangle, axis1=1, axis2=2))[:, None]
+        rotations[:, own[:, None], own] = (
+            basis * np.sign(np.diagonal(triangle, axis1=1, axis2=2))[:, None]
+        )
     return rotations

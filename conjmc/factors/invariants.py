@@ -12,7 +12,9 @@ def invariants(model: FactorModel, loadings: Array, u: Array, most: int) -> dict
     width = len(model.free)
     columns = np.linspace(0, width - 1, min(most, width)).astype(int)
     spread = model.score_prior.at(u)[:, None] ** -0.5
-    own, far = (loadings[:, at, : model.latent] * spread for at in (columns, (columns + width // 2) % width))
+    own, far = (
+        loadings[:, at, : model.latent] * spread for at in (columns, (columns + width // 2) % width)
+    )
     _, distinct = np.unique(model.noise.index[columns], return_index=True)
     return {
         "common_variance": np.vecdot(own, own),

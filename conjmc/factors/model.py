@@ -49,8 +49,8 @@ class FactorModel:
     """Cell (n, d) is normal about `scores[n] @ loadings[d]`, with precision `noise[d]`.
 
     The first K scores of a row are independent normals of mean 0 and precision `score_prior`;
-    the others are known. Loadings (D, K + F) that are `free` are independent normals about `centre`,
-    of precision `loading_prior`; the others equal `centre`.
+    the others are known. Loadings (D, K + F) that are `free` are independent normals about
+    `centre`, of precision `loading_prior`; the others equal `centre`.
     """
 
     table: Table
@@ -83,14 +83,24 @@ class FactorModel:
         table = self.table
         cells = np.bincount(table.pattern, minlength=len(table.counts)) @ table.counts
         rows = np.full(self.latent, len(table.values))
-        return self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
+        return np.asarray(
+            self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
+        )
 
-    def by_unknown(self, cells: Array, scores: Array, loadings: Array, scaled: bool = True) -> Array:
+    def by_unknown(
+        self, cells: Array, scores: Array, loadings: Array, scaled: bool = True
+    ) -> Array:
         """Sum what belongs to each precision in u, for each chain, times its factor if `scaled`."""
         chains, sums = len(cells), np.zeros(len(cells) * self.unknowns)
         offsets = self.unknowns * np.arange(chains)[:, None]
-        for values, own in ((cells, self.noise), (scores, self.score_prior), (loadings, self.loading_prior)):
+        for values, own in (
+            (cells, self.noise),
+            (scores, self.score_prior),
+            (loadings, self.loading_prior),
+        ):
             if own.index.any():
                 weights = values * own.factor if scaled else values
-                sums += np.bincount((offsets + own.index.ravel()).ravel(), weights.ravel(), len(sums))
+                sums += np.bincount(
+                    (offsets + own.index.ravel()).ravel(), weights.ravel(), len(sums)
+                )
         return sums.reshape(chains, self.unknowns)

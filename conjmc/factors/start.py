@@ -15,7 +15,9 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
     known = np.zeros((len(cells), table.fixed.shape[1]))
     if known.size:
         products = (table.fixed[:, :, None] * table.fixed[:, None, :]).reshape(len(table.fixed), -1)
-        grams = (np.broadcast_to(seen, table.values.shape).T @ products).reshape(len(cells), *known.shape[1:] * 2)
+        grams = (np.broadcast_to(seen, table.values.shape).T @ products).reshape(
+            len(cells), *known.shape[1:] * 2
+        )
         known = np.matvec(np.linalg.pinv(grams), table.values.T @ table.fixed)
         known = np.where(model.free[:, latent:], known, model.centre[:, latent:])
     residual = (table.values - table.fixed @ known.T) * seen
@@ -24,23 +26,37 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
 
     # Columns that share their noise keep their relative sizes.
     group = model.noise.index
-    weights = model.noise.factor * (np.bincount(group) / np.maximum(np.bincount(group, variance * model.noise.factor), 1e-300))[group]
-    _, sizes, directions = np.linalg.svd(residual * np.sqrt(weights * rows) / cells, full_matrices=False)
+    weights = (
+        model.noise.factor
+        * (
+            np.bincount(group)
+            / np.maximum(np.bincount(group, variance * model.noise.factor), 1e-300)
+        )[group]
+    )
+    _, sizes, directions = np.linalg.svd(
+        residual * np.sqrt(weights * rows) / cells, full_matrices=False
+    )
     own = np.zeros((len(cells), latent))
     own[:, : len(sizes)] = directions[:latent].T * sizes[:latent]
-    own = _fit_zeros(own, (model.free | (model.centre != 0))[:, :latent]) / np.sqrt(weights)[:, None]
+    own = (
+        _fit_zeros(own, (model.free | (model.centre != 0))[:, :latent]) / np.sqrt(weights)[:, None]
+    )
     left = np.maximum(variance - np.sum(own**2, axis=1), 1e-6 * variance)
     own += 1e-3 * np.sqrt(variance)[:, None] * np.random.default_rng(0).standard_normal(own.shape)
     own *= np.sqrt(model.score_prior.factor)
     loadings = np.where(model.free, np.hstack([own, known]), model.centre)
 
     observations = np.bincount(model.table.pattern) @ model.table.counts
-    squares = model.by_unknown((left * observations)[None], rows / model.score_prior.factor[None], (loadings - model.centre)[None] ** 2)
+    squares = model.by_unknown(
+        (left * observations)[None],
+        rows / model.score_prior.factor[None],
+        (loadings - model.centre)[None] ** 2,
+    )
     return loadings, _likeliest(prior, model.tallies, squares)
 
 
 def _fit_zeros(loadings: Array, used: Array) -> Array:
-    """Rotate so that each component is as small as can be where it must be zero, narrowest first."""
+    """Rotate so that each component is smallest where it must be zero, narrowest first."""
     spare, rotation = np.eye(loadings.shape[1]), np.empty((loadings.shape[1],) * 2)
     for component in np.argsort(used.sum(0), kind="stable"):
         outside, everywhere = loadings[~used[:, component]] @ spare, loadings @ spare
@@ -54,6 +70,8 @@ def _likeliest(prior: PrecisionPrior, tallies: Array, squares: Array) -> Array:
     if len(tallies) == 1:
         return np.ones(1)
     guess = np.log((tallies[1:] + 1e-9) / (squares[0, 1:] + 1e-9 * (tallies[1:] == 0)))
-    logs = np.concatenate([guess + np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None] + 0 * guess])
+    logs = np.concatenate(
+        [guess + np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None] + 0 * guess]
+    )
     heights = np.nan_to_num(prior.log_conditional(logs, tallies, squares), nan=-np.inf)
     return np.append(1.0, np.exp(logs[heights.argmax(0), np.arange(len(guess))]))

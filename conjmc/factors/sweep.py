@@ -50,7 +50,9 @@ class Sweep:
         scores = given.scores(state.loadings, u, noise)
         design = given.with_fixed(scores + self._overshoot * (scores - state.scores))
 
-        noise = rng.standard_normal(state.loadings.shape) * np.sqrt((1 - OVERSHOOT) / (1 + OVERSHOOT))
+        noise = rng.standard_normal(state.loadings.shape) * np.sqrt(
+            (1 - OVERSHOOT) / (1 + OVERSHOOT)
+        )
         loadings = given.loadings(design, u, noise)
         loadings += OVERSHOOT * (loadings - state.loadings)
         self._expand(design, loadings, u, rng)

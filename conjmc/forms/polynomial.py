@@ -63,7 +63,10 @@ def sum_last(form: Polynomial) -> Polynomial:
     if not form.shape[-1]:
         return Polynomial.of(Monomial.constant(np.zeros(form.shape[:-1])))
     slices = (form.rearranged(operator.itemgetter((..., k))) for k in range(form.shape[-1]))
-    return Polynomial([p for part in slices for p in part.products if not any(map(_is_zero, p))] or [(Monomial.constant(np.zeros(form.shape[:-1])),)])
+    return Polynomial(
+        [p for part in slices for p in part.products if not any(map(_is_zero, p))]
+        or [(Monomial.constant(np.zeros(form.shape[:-1])),)]
+    )
 
 
 def concatenate(forms: Sequence[Polynomial]) -> Polynomial:
@@ -72,8 +75,14 @@ def concatenate(forms: Sequence[Polynomial]) -> Polynomial:
     _check_size(sum(len(form.products) for form in forms), sum(sizes))
     products = []
     for index, form in enumerate(forms):
-        before, after = (Monomial.constant(np.broadcast_to(0.0, sum(part))) for part in (sizes[:index], sizes[index + 1 :]))
-        products += [tuple(monomial.concatenate([before, f, after]) for f in product) for product in form.products]
+        before, after = (
+            Monomial.constant(np.broadcast_to(0.0, sum(part)))
+            for part in (sizes[:index], sizes[index + 1 :])
+        )
+        products += [
+            tuple(monomial.concatenate([before, f, after]) for f in product)
+            for product in form.products
+        ]
     return Polynomial(products)
 
 

@@ -1,7 +1,8 @@
 """Draws the variables that no data depends on, and computes Deterministics."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from conjmc.graph.walk import Symbol
 
 # These are improper, or cannot be drawn without compiling.
 _NOT_DRAWN = ("Flat", "HalfFlat", "ICAR", "Truncated", "PartialObserved")
+_PIECE_ELEMENTS = 2**24
 
 
 def can_draw(variable: Variable, graph: ModelGraph) -> bool:
@@ -55,6 +57,21 @@ def draw_forward(
     rng: np.random.Generator,
 ) -> dict[str, Array]:
     """Draw `variables`, given parents first, once for each of the other variables' `draws`."""
+    variables = list(variables)
+    return (
+        _in_pieces(functools.partial(_draw_piece, graph, variables, rng), graph, draws, count)
+        if variables
+        else {}
+    )
+
+
+def _draw_piece(
+    graph: ModelGraph,
+    variables: list[Variable],
+    rng: np.random.Generator,
+    draws: Mapping[str, Array],
+    count: int,
+) -> dict[str, Array]:
     evaluate = batch_evaluator(_known(graph, draws), count, rng, graph.observations)
     drawn = {}
     for variable in variables:
@@ -76,6 +93,17 @@ def draw_forward(
 def compute_deterministics(
     graph: ModelGraph, names: Iterable[str], draws: Mapping[str, Array], count: int
 ) -> dict[str, Array]:
+    names = list(names)
+    return (
+        _in_pieces(functools.partial(_compute_piece, graph, names), graph, draws, count)
+        if names
+        else {}
+    )
+
+
+def _compute_piece(
+    graph: ModelGraph, names: list[str], draws: Mapping[str, Array], count: int
+) -> dict[str, Array]:
     evaluate = batch_evaluator(_known(graph, draws), count, None, graph.observations)
     computed = {}
     for name in names:
@@ -84,6 +112,28 @@ def compute_deterministics(
             [evaluate.values[symbol]] = evaluate([symbol])
         computed[name] = np.array(per_draw(evaluate.values[symbol], count), order="C")
     return computed
+
+
+def _in_pieces(
+    function: Callable[[Mapping[str, Array], int], dict[str, Array]],
+    graph: ModelGraph,
+    draws: Mapping[str, Array],
+    count: int,
+) -> dict[str, Array]:
+    """A few draws at a time, as each may have intermediates as large as the data."""
+    step = max(
+        _PIECE_ELEMENTS // (1 + graph.input_size + sum(x[0].size for x in draws.values())), 1
+    )
+    if step >= count:
+        return function(draws, count)
+    results: dict[str, Array] = {}
+    for start in range(0, count, step):
+        piece = {name: values[start : start + step] for name, values in draws.items()}
+        for name, values in function(piece, min(step, count - start)).items():
+            if name not in results:
+                results[name] = np.empty((count, *values.shape[1:]), values.dtype)
+            results[name][start : start + step] = values
+    return results
 
 
 @contextlib.contextmanager

@@ -24,10 +24,12 @@ def has_normal_product(graph: ModelGraph) -> bool:
         multiplies = isinstance(core_op(node.op), Mul | Dot | OpFromGraph)
         return [sum(inputs) if multiplies else max(inputs, default=0)] * len(node.outputs)
 
-    degrees = {
-        v.symbol: int(v.kind in ("Normal", "MvNormal") and not v.observed and v.symbol.ndim > 0)
-        for v in graph.variables.values()
+    degrees = dict.fromkeys(graph.symbols, 0)
+    degrees |= {
+        v.symbol: 1 for v in graph.free if v.kind in ("Normal", "MvNormal") and v.symbol.ndim
     }
     observed = (variable for variable in graph.variables.values() if variable.observed)
     symbols = [symbol for variable in observed for symbol in variable.parameters.values()]
-    return max(Walker(degrees, degree, lambda _: 0)(symbols), default=0) > 1
+    return (
+        any(degrees.values()) and max(Walker(degrees, degree, lambda _: 0)(symbols), default=0) > 1
+    )

@@ -48,10 +48,22 @@ def _check(
     """Bayes' rule: the joint density is the remainder's marginal times the rest's conditional."""
     probe = closed_form.probe(rng)
     point = {**probe.point, **remainder}
+    joint, size = log_joint(graph, point)
+    gap = joint - log_marginal - probe.log_density
+    if not (np.isfinite(gap) and abs(gap) <= tolerance(size) + probe.rounding):
+        raise Refused(
+            point,
+            f"The closed form for {quoted(point)} differs from PyMC's log density "
+            f"by {gap:.3g} at a test point, so it is not used",
+        )
+
+
+def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
+    """PyMC's log density of the data and the variables in `point`, and the size of its terms."""
     evaluate = graph.evaluator(point)
-    log_joint = size = 0.0
+    total = size = 0.0
     for potential in graph.potentials.values():
-        log_joint += np.sum(evaluate([potential.symbol])[0])
+        total += np.sum(evaluate([potential.symbol])[0])
     for variable in graph.variables.values():
         if variable.node is None or not (variable.observed or variable.name in point):
             continue
@@ -62,15 +74,12 @@ def _check(
             density = Density(variable, graph)
             try:
                 own, own_size = density.total(value, evaluate)
-                log_joint, size = log_joint + own, size + own_size
+                total, size = total + own, size + own_size
             except np.linalg.LinAlgError:  # at the probe, so no fault of the input
-                log_joint = np.nan
-    # PyMC's densities hold their constants at this precision.
-    relative = max(1e-9, 16 * float(np.finfo(pytensor.config.floatX).eps))
-    gap = log_joint - log_marginal - probe.log_density
-    if not (np.isfinite(gap) and abs(gap) <= 1e-6 + relative * size + probe.rounding):
-        raise Refused(
-            point,
-            f"The closed form for {quoted(point)} differs from PyMC's log density "
-            f"by {gap:.3g} at a test point, so it is not used",
-        )
+                total = np.nan
+    return float(total), size
+
+
+def tolerance(size: float) -> float:
+    # PyMC's densities hold their constants at the precision of floatX.
+    return 1e-6 + max(1e-9, 16 * float(np.finfo(pytensor.config.floatX).eps)) * size

@@ -9,10 +9,12 @@ from conjmc.errors import ImproperError, Refusal, Refused, quoted
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.products import has_normal_product
 from conjmc.linking import connected
 from conjmc.planning import guard
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import Elimination
+from conjmc.planning.latent.part import LatentPart, plan_latent
 from conjmc.planning.remainder import Part, plan_part
 
 
@@ -26,6 +28,8 @@ class Plan:
         Of the parts that are wholly conjugate.
     parts
         Those that are conjugate once a small remainder is given.
+    latent
+        The factor models.
     left
         The other parts' variables and Potentials, which only PyMC can sample.
     forward
@@ -37,6 +41,7 @@ class Plan:
     graph: ModelGraph
     closed_form: ClosedForm
     parts: Sequence[Part]
+    latent: Sequence[LatentPart]
     left: frozenset[str]
     forward: Sequence[Variable]
     refusals: Sequence[Refusal]
@@ -51,7 +56,11 @@ def _make_plan(graph: ModelGraph) -> Plan:
     needed = _needed(graph)
     optional = _optional(graph, needed)
     parts, left, refusals = [], set[str](), list[Refusal]()
-    rest, components = graph, _components(graph, needed)
+    components = _components(graph, needed)
+    latent, near_misses = _factor_models(graph, components)
+    taken = {name for part in latent for name in part.graph.variables}
+    rest = _without(graph, graph, taken)
+    optional &= rest.variables.keys()
     while True:
         integrated = (needed | optional) & rest.variables.keys()
         elimination = Elimination(rest, integrated)
@@ -78,15 +87,32 @@ def _make_plan(graph: ModelGraph) -> Plan:
                 except Refused as refused:
                     refusals.append(refused.refusal)
                     left |= names
-        below = _with_descendants(graph, removed | (found.keys() - needed))
-        optional -= below
-        unreached = {v.name for v in rest.variables.values() if v.observed and v.parents & below}
-        rest = rest.restricted(
-            {*rest.variables, *rest.potentials} - removed - below - unreached - found.keys()
-        )
+        rest = _without(graph, rest, removed | found.keys())
+        optional &= rest.variables.keys()
     solved = needed | closed_form.forms.keys()
     drawn = [variable for variable in graph.free if variable.name not in solved]
-    return Plan(graph, closed_form, parts, frozenset(left), drawn, refusals)
+    return Plan(graph, closed_form, parts, latent, frozenset(left), drawn, refusals + near_misses)
+
+
+def _factor_models(
+    graph: ModelGraph, components: Iterable[Set[str]]
+) -> tuple[list[LatentPart], list[Refusal]]:
+    """These are looked for first, as reading a large one as a linear model would be wasted."""
+    found, near_misses = [], []
+    for names in components if has_normal_product(graph) else ():
+        if has_normal_product(part := graph.restricted(names)):
+            try:
+                found.append(plan_latent(part))
+            except Refused as refused:
+                near_misses.append(refused.refusal)
+    return found, near_misses
+
+
+def _without(graph: ModelGraph, rest: ModelGraph, names: Set[str]) -> ModelGraph:
+    """Drop these, and all that depends on them."""
+    below = _with_descendants(graph, names)
+    kept = {v.name for v in rest.variables.values() if v.parents.isdisjoint(below)}
+    return rest.restricted({*kept, *rest.potentials} - below)
 
 
 def _components(graph: ModelGraph, needed: Set[str]) -> list[set[str]]:

@@ -9,12 +9,14 @@ from conjmc.errors import Refusal, quoted
 from conjmc.graph.model import Variable
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
+from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.solution import Solution
 
 SUMMARIES = {
     "exact": "the posterior has a closed form, and the draws are independent",
     "quadrature": "a few variables are integrated numerically, and the draws are independent",
     "collapsed": "a sampler runs on what is not conjugate, and the rest is drawn exactly",
+    "gibbs": "scores, loadings and precisions are drawn in turn, each given the others",
     "mcmc": "the model goes to pm.sample",
 }
 
@@ -71,6 +73,9 @@ def _treatment(solution: Solution, variable: Variable) -> str:
         return f"MCMC. {' '.join(map(str, causes))}" if causes else f"MCMC, along with {others}."
     if name in plan.closed_form.forms:
         return f"{_family(plan.closed_form, name)}, in closed form."
+    for latent in plan.latent:
+        if name in latent.graph.variables:
+            return _factor_role(latent, name)
     for part in plan.parts:
         if name in part.integrated:
             marginal = part.cases[0].marginal
@@ -85,6 +90,17 @@ def _treatment(solution: Solution, variable: Variable) -> str:
             return " ".join([f"{how}.", *map(str, causes + handovers)])
     given_parents = f" given {quoted(variable.parents)}" if variable.parents else ""
     return f"drawn from its {variable.label} distribution{given_parents}: no data depends on it."
+
+
+def _factor_role(part: LatentPart, name: str) -> str:
+    if name in part.score_names:
+        return (
+            f"scores of a factor model with {part.model.latent} components. Normal given the rest."
+        )
+    if name in part.reading.priors:
+        return "loadings or offsets of a factor model. Normal given the rest."
+    how = "Conjugate" if part.prior.log_density is None else "Metropolis steps"
+    return f"a scale of a factor model. {how}, given sums of squares."
 
 
 def _family(closed_form: ClosedForm, name: str) -> str:

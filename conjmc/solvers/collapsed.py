@@ -3,25 +3,19 @@
 Proposals do not depend on the chain's state, so all their densities are computed in batches.
 """
 
-import contextlib
-import functools
-import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import scipy
-from rich.markup import escape
-from rich.progress import Progress
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import Mode
+from conjmc.solvers.monitor import progress, warn_unless_converged
 from conjmc.solvers.proposal import Proposal, Tilted
-
-_log = logging.getLogger("conjmc")
 
 _ROUNDS = 12
 _ROUND_WORK = 2e8
@@ -57,7 +51,9 @@ def sample(
         np.concatenate(both)
         for both in zip(starts, proposal.draw(rng, chains * draws * thin), strict=True)
     )
-    with _progress(part, len(points), progressbar) as advance:
+    with progress(
+        f"Sampling {', '.join(sorted(part.remainder))}", len(points), progressbar
+    ) as advance:
         if dear:
             proposed, heights = marginal.draw(points, rng, advance)
         else:
@@ -69,19 +65,12 @@ def sample(
     states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, thin)
     moved = (states == chains + np.arange(states.size).reshape(states.shape)).mean(-1)
     kept = states[..., -1]
-    _warn_unless_converged(part, points[kept])
+    warn_unless_converged(np.moveaxis(points[kept], -1, 0), quoted(part.remainder))
     if dear:
         drawn = {name: proposed.pop(name)[kept.ravel()] for name in list(proposed)}
     else:
         drawn, _ = marginal.draw(points[kept.ravel()], rng)
     return Chains(drawn, {"lp": heights[kept], "acceptance_rate": moved})
-
-
-@contextlib.contextmanager
-def _progress(part: Part, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    with Progress(disable=not shown) as bar:
-        task = bar.add_task(escape(f"Sampling {', '.join(sorted(part.remainder))}"), total=total)
-        yield functools.partial(bar.advance, task)
 
 
 def _adapt(
@@ -142,25 +131,6 @@ def _run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Arr
                 state = proposal
             states.append(state)
     return np.array(states)
-
-
-def _warn_unless_converged(part: Part, points: Array) -> None:
-    """PyMC's thresholds, on the remainder; the other variables are exact draws given it."""
-    from arviz_stats.base import array_stats  # slow to import
-
-    chains, draws, _ = points.shape
-    names, series = quoted(part.remainder), np.moveaxis(points, -1, 0)
-    if draws < 100:
-        _log.warning(
-            "Only %d draws per chain: too few to check the convergence of %s.", draws, names
-        )
-        return
-    if chains > 1 and not np.all(array_stats.rhat(series) <= 1.01):
-        _log.warning(
-            "The rhat statistic is larger than 1.01 for some of %s. Take more draws.", names
-        )
-    if not np.all(array_stats.ess(series) >= 100 * chains):
-        _log.warning("The effective sample size per chain is below 100 for some of %s.", names)
 
 
 def _poor_fit(part: Part) -> Refused:

@@ -1,6 +1,5 @@
 """Runs the chains of a latent Gaussian model."""
 
-import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
@@ -39,8 +38,11 @@ class Prepared:
 
 def prepare(part: LatentPart) -> Prepared:
     sweep = Sweep(part.model, part.prior)
-    loadings, u = spectral_start(part.model, sweep.rows.table, part.prior)
-    check_conditionals(part, loadings, u)
+    try:
+        loadings, u = spectral_start(part.model, sweep.rows.table, part.prior)
+        check_conditionals(part, loadings, u)
+    except np.linalg.LinAlgError:
+        raise _degenerate(part) from None
     return Prepared(part, sweep, loadings, u)
 
 
@@ -60,21 +62,27 @@ def sample(
         with progress("Warming up", tune, progressbar) as advance:
             runner.run(tune // 4, 1, advance)
             thin = _thinning(_watched(part, *runner.run(tune - tune // 4, 1, advance)))
-        with progress(f"Sampling, {thin} sweep{'s' * (thin > 1)} a draw", draws, progressbar) as advance:
+        with progress(
+            f"Sampling, {thin} sweep{'s' * (thin > 1)} a draw", draws, progressbar
+        ) as advance:
             loadings, u = runner.run(draws, thin, advance)
         if not np.isfinite(loadings).all():
             raise np.linalg.LinAlgError
     except np.linalg.LinAlgError:
-        names = [variable.name for variable in part.graph.free]
-        raise Refused(names, "The noise in the factor model shrinks to nothing, as its prior allows") from None
-    warn_unless_converged(_watched(part, loadings, u), "the variances and covariances that the loadings and noise imply")
+        raise _degenerate(part) from None
+    warn_unless_converged(
+        _watched(part, loadings, u),
+        "the variances and covariances that the loadings and noise imply",
+    )
 
     loadings, u = (x.reshape(chains * draws, *x.shape[2:]) for x in (loadings, u))
     # The posterior is the same in every orientation that the priors cannot tell apart.
     sets = [own for block in part.model.blocks for own in alike_sets(part.model, block)]
     loadings = loadings @ random_rotations(sets, loadings.shape[-1], len(u), rng)
     scores = None if wanted.isdisjoint(part.score_names) else _scores(part, loadings, u, rng)
-    return Chains(part.variables(loadings, u, scores, rng), {"n_steps": np.full((chains, draws), thin)})
+    return Chains(
+        part.variables(loadings, u, scores, rng), {"sweeps": np.full((chains, draws), thin)}
+    )
 
 
 class _Runner:
@@ -86,7 +94,11 @@ class _Runner:
         self._rngs, self._states = rng.spawn(len(sizes)), list[State]()
         for size, own in zip(sizes, self._rngs, strict=True):
             # Chains that start apart show a failure to mix.
-            lengths = np.where(prepared.part.model.scalable, own.lognormal(0, 0.2, (size, 1, prepared.part.model.latent)), 1)
+            lengths = np.where(
+                prepared.part.model.scalable,
+                own.lognormal(0, 0.2, (size, 1, prepared.part.model.latent)),
+                1,
+            )
             loadings = np.repeat(prepared.loadings[None], size, axis=0)
             loadings[..., : lengths.shape[-1]] *= lengths
             self._states.append(sweep.start(loadings, np.tile(prepared.u, (size, 1)), own))
@@ -94,7 +106,10 @@ class _Runner:
     def run(self, draws: int, thin: int, advance: Callable[[int], None]) -> tuple[Array, Array]:
         """Loadings and precisions, with first axes (chains, draws)."""
         size, first = len(self._states[0].u), self._states[0]
-        loadings, u = (np.empty((size * len(self._states), draws, *x.shape[1:])) for x in (first.loadings, first.u))
+        loadings, u = (
+            np.empty((size * len(self._states), draws, *x.shape[1:]))
+            for x in (first.loadings, first.u)
+        )
 
         def run_batch(task: tuple[int, range]) -> None:
             index, steps = task
@@ -115,8 +130,10 @@ class _Runner:
 
 def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
     """Series (quantity, chain, draw)."""
-    flat = (x.reshape(-1, *x.shape[2:]) for x in (loadings, u))
-    found = np.hstack(list(invariants(part.model, *flat, _WATCHED_COLUMNS).values()))  # type: ignore[call-arg]
+    flat_loadings, flat_u = (x.reshape(-1, *x.shape[2:]) for x in (loadings, u))
+    found = np.hstack(
+        list(invariants(part.model, flat_loadings, flat_u, _WATCHED_COLUMNS).values())
+    )
     return found.T.reshape(found.shape[1], *u.shape[:2])
 
 
@@ -133,13 +150,27 @@ def _thinning(series: Array) -> int:
 
 def _scores(part: LatentPart, loadings: Array, u: Array, rng: np.random.Generator) -> Array:
     model = part.model
-    given, scores = Conditionals(model, model.table), np.empty((len(u), len(model.table.values), model.latent))
-    step = max(_CHUNK_ELEMENTS // (scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2), 1)
+    given, scores = (
+        Conditionals(model, model.table),
+        np.empty((len(u), len(model.table.values), model.latent)),
+    )
+    step = max(
+        _CHUNK_ELEMENTS
+        // (scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2),
+        1,
+    )
     chunks = [slice(start, start + step) for start in range(0, len(u), step)]
 
     def fill(task: tuple[slice, np.random.Generator]) -> None:
         own = task[0]
-        scores[own] = given.scores(loadings[own], u[own], task[1].standard_normal(scores[own].shape))
+        scores[own] = given.scores(
+            loadings[own], u[own], task[1].standard_normal(scores[own].shape)
+        )
 
     in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
     return scores
+
+
+def _degenerate(part: LatentPart) -> Refused:
+    names = [variable.name for variable in part.graph.free]
+    return Refused(names, "The factor model fits its data with next to no noise, and is singular")

@@ -1,14 +1,16 @@
 """Draws every free variable of a solved model, running a sampler where one is needed."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.solvers import collapsed
+from conjmc.graph.model import ModelGraph
+from conjmc.graph.products import free_ancestors
+from conjmc.solvers import collapsed, gibbs
 from conjmc.solvers.fallback import sample_some
 from conjmc.solvers.solution import Solution
 
@@ -30,8 +32,12 @@ def run(
     rng: np.random.Generator,
     model: Any = None,
     options: Mapping[str, Any] | None = None,
+    names: Sequence[str] = (),
 ) -> Run:
-    """`options` are those of `pm.sample`, which runs on the `model`'s parts that are left to it."""
+    """`options` are those of `pm.sample`, which runs on the `model`'s parts that are left to it.
+
+    The scores of a factor model are drawn only if the variables in `names` need them.
+    """
     start, options = time.perf_counter(), options or {}
     sampled: dict[str, Array] = {}
     stats: dict[str, Array] = {}
@@ -60,6 +66,13 @@ def run(
         }
         stats |= {f"collapsed_{name}" if solution.left else name: x for name, x in own.items()}
 
+    for prepared in solution.latent:
+        tuning_steps = gibbs.TUNE if options.get("tune") is None else options["tune"]
+        wanted = _needed_for(solution.graph, names)
+        factors = gibbs.sample(prepared, draws, chains, tuning_steps, wanted, rng, shown)
+        sampled |= factors.draws
+        stats |= factors.stats
+
     everything = solution.draw(rng, chains * draws, sampled)
     attrs = {
         "conjmc_route": solution.route,
@@ -67,3 +80,11 @@ def run(
         "tuning_steps": tuning_steps,
     }
     return Run((chains, draws), everything, stats, attrs)
+
+
+def _needed_for(graph: ModelGraph, names: Sequence[str]) -> set[str]:
+    computed = [graph.deterministics[name] for name in names if name in graph.deterministics]
+    needed = {*names, *free_ancestors(graph, computed)}
+    for variable in reversed(graph.free):
+        needed |= variable.parents if variable.name in needed else set()
+    return needed

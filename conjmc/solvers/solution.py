@@ -13,7 +13,7 @@ from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph
 from conjmc.planning.plan import Plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
-from conjmc.solvers import rejection
+from conjmc.solvers import gibbs, rejection
 from conjmc.solvers.locate import check_proper, locate, nowhere
 from conjmc.solvers.modes import Mode
 from conjmc.solvers.quadrature import Quadrature, integrate
@@ -31,6 +31,8 @@ class Solution:
     ----------
     sampled
         The parts whose remainder is left to the collapsed sampler, with its modes.
+    latent
+        The Gibbs samplers of the factor models.
     left
         The variables and Potentials that only PyMC can sample.
     handovers
@@ -40,6 +42,7 @@ class Solution:
     plan: Plan
     quadratures: Sequence[Quadrature]
     sampled: Sequence[tuple[Part, Sequence[Mode]]]
+    latent: Sequence[gibbs.Prepared]
     left: frozenset[str]
     handovers: Sequence[Refusal]
 
@@ -49,12 +52,12 @@ class Solution:
 
     @property
     def route(self) -> str:
-        if not (self.sampled or self.left):
+        if not (self.sampled or self.latent or self.left):
             return "quadrature" if self.quadratures else "exact"
         explained = [v.name for v in self.graph.variables.values() if v.observed and v.parents]
         solved = self.sampled or self.quadratures or not self.left.issuperset(explained)
         separable = not self.left or any(variable.name in self.left for variable in self.graph.free)
-        return "collapsed" if solved and separable else "mcmc"
+        return ("gibbs" if self.latent else "collapsed") if solved and separable else "mcmc"
 
     @property
     def refusals(self) -> list[Refusal]:
@@ -73,7 +76,12 @@ class Solution:
         draws = {**self.plan.closed_form.draw(rng, count), **(sampled or {})}
         for quadrature in self.quadratures:
             draws |= rejection.draw(quadrature, rng, count)
-        return draws | forward.draw_forward(self.graph, self.plan.forward, draws, count, rng)
+        children, known = [], set(draws)
+        for variable in self.plan.forward:
+            if variable.parents <= known:  # else it hangs on scores that nobody asked for
+                children.append(variable)
+                known.add(variable.name)
+        return draws | forward.draw_forward(self.graph, children, draws, count, rng)
 
 
 def solve(plan: Plan, route: str | None = None) -> Solution:
@@ -106,12 +114,20 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
             )
             handovers.append(error.refusal if isinstance(error, Refused) else degenerate)
             left |= {*part.graph.variables, *part.graph.potentials}
-    solution = Solution(plan, quadratures, sampled, frozenset(left), handovers)
+    latent = []
+    for factors in plan.latent:
+        try:
+            with np.errstate(all="ignore"):
+                latent.append(gibbs.prepare(factors))
+        except Refused as refused:
+            handovers.append(refused.refusal)
+            left |= factors.graph.variables.keys()
+    solution = Solution(plan, quadratures, sampled, latent, frozenset(left), handovers)
     try:
         _try_forward(solution)
     except Refused as refused:
         everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
-        return Solution(plan, [], [], everything, [refused.refusal, *handovers])
+        return Solution(plan, [], [], [], everything, [refused.refusal, *handovers])
     return solution
 
 
@@ -124,7 +140,12 @@ def _check_proper(part: Part, modes: Sequence[Sequence[Mode]]) -> None:
 def _try_forward(solution: Solution) -> None:
     """Raise `Refused` if the Deterministics or the unobserved children cannot be had from draws."""
     graph, children = solution.graph, [v for v in solution.plan.forward if v.parents]
-    if solution.sampled or solution.left or not (solution.plan.forward or graph.deterministics):
+    if (
+        solution.sampled
+        or solution.latent
+        or solution.left
+        or not (solution.plan.forward or graph.deterministics)
+    ):
         return
     draws = {name: x[None] for name, x in solution.any_point.items()}
     forward.compute_deterministics(graph, graph.deterministics, draws, 1)

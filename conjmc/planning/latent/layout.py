@@ -1,7 +1,7 @@
 """Finds the rows, columns and components in the products that make up the views' means.
 
 Elements that meet in a cell on the side of the scores belong to one row, and likewise for loadings
-and columns. All index arrays keep their broadcast form, so a full table is never listed cell by cell.
+and columns. Index arrays keep their broadcast form, so a full table is never listed cell by cell.
 """
 
 import math
@@ -49,18 +49,27 @@ class Layout:
 
 
 def find_layout(reading: Reading) -> Layout:
-    terms, constants = [], [list[Term]() for _ in reading.views]
+    terms, constants = list[Term](), [list[Term]() for _ in reading.views]
     for index, view in enumerate(reading.views):
         for product in view.mean.products:
-            sides = [_side(factor) for factor in product if not factor.names.isdisjoint(reading.priors)]
+            sides = [
+                _side(factor) for factor in product if not factor.names.isdisjoint(reading.priors)
+            ]
             others = [factor for factor in product if factor.names.isdisjoint(reading.priors)]
             if len(sides) > 2:
                 raise Unsupported("a product of three normal variables")
-            term = Term(index, (*sides, None, None)[:2], others)
+            first, second, *_ = *sides, None, None
+            term = Term(index, (first, second), others)
             (terms if sides else constants[index]).append(term)
     terms = _oriented(sorted(terms, key=lambda term: term.sides[1] is None))
     found = [_places(reading, [(term.view, term.sides[side]) for term in terms]) for side in (0, 1)]
-    return Layout(terms, constants, (found[0][0], found[1][0]), (found[0][1], found[1][1]), _components(terms, reading.size))
+    return Layout(
+        terms,
+        constants,
+        (found[0][0], found[1][0]),
+        (found[0][1], found[1][1]),
+        _components(terms, reading.size),
+    )
 
 
 def _side(factor: Monomial) -> Side:
@@ -76,7 +85,9 @@ def _oriented(terms: Sequence[Term]) -> list[Term]:
     done, waiting = list[Term](), list(terms)
     while waiting:
         votes = ((term, _flipped(term, sides, done)) for term in waiting)
-        term, flipped = next(((t, vote) for t, vote in votes if vote is not None), (waiting[0], False))
+        term, flipped = next(
+            ((t, vote) for t, vote in votes if vote is not None), (waiting[0], False)
+        )
         waiting = [other for other in waiting if other is not term]
         done.append(Term(term.view, term.sides[::-1] if flipped else term.sides, term.others))
         for index, side in enumerate(done[-1].sides):
@@ -96,6 +107,9 @@ def _flipped(term: Term, sides: dict[str, int], done: Sequence[Term]) -> bool | 
         follows = [_follows(own.slot, side.slot) for side in other.sides if side]
         if follows[0] != follows[1]:
             return follows[1]
+        first, second = (side.slot.size for side in other.sides if side)
+        if follows[0] and first != second:  # a single column's offset follows the rows as well
+            return second < first
     return None
 
 
@@ -115,7 +129,9 @@ def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple
     slots = [(view, side.slot) for view, side in sides if side]
     anchors = [np.zeros((), dtype=np.int32)] * len(reading.views)
     for view, slot in slots:
-        if math.prod(np.broadcast_shapes(anchors[view].shape, slot.shape)) > max(anchors[view].size, slot.size):
+        if math.prod(np.broadcast_shapes(anchors[view].shape, slot.shape)) > max(
+            anchors[view].size, slot.size
+        ):
             raise Unsupported("factors that do not follow rows and columns")
         anchors[view] = np.where(anchors[view] > 0, anchors[view], slot)
     if not all(anchor.all() for anchor in anchors):
@@ -130,7 +146,9 @@ def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple
         edges.append(np.stack([first[slot[differs]], anchor[differs]]))
     used = np.unique(np.concatenate([anchor.ravel() for anchor in anchors]))
     ends = np.searchsorted(used, np.concatenate([*edges, np.stack([used, first[used]])], axis=1))
-    graph = scipy.sparse.coo_array((np.ones(ends.shape[1], dtype=bool), ends), shape=(len(used),) * 2)
+    graph = scipy.sparse.coo_array(
+        (np.ones(ends.shape[1], dtype=bool), ends), shape=(len(used),) * 2
+    )
     count, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
     return count, [labels[np.searchsorted(used, compact(anchor))] for anchor in anchors]
 

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
 
 from conjmc.arrays import Array
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Refused
 from conjmc.factors.model import FactorModel
 from conjmc.factors.precisions import PrecisionPrior
 from conjmc.families.gamma import Gamma
@@ -32,33 +32,79 @@ class LatentPart:
     prior: PrecisionPrior
 
     def owners(self, slots: Array) -> set[str]:
-        starts, names = [start for start, _ in self.reading.spans.values()], list(self.reading.spans)
+        starts, names = (
+            [start for start, _ in self.reading.spans.values()],
+            list(self.reading.spans),
+        )
         found = np.bincount(np.searchsorted(starts, slots.ravel(order="K"), side="right"))
         return {names[i] for i in np.flatnonzero(found[1:])}
 
-    def variables(self, loadings: Array, u: Array, scores: Array | None, rng: np.random.Generator) -> dict[str, Array]:
-        """The free variables at each of some draws; without `scores`, all but those that hold any."""
+    def variables(
+        self, loadings: Array, u: Array, scores: Array | None, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        """The free variables at some draws; without `scores`, all but those that hold any."""
         reading, places, count = self.reading, self.places, len(u)
         scales = u ** (1 / places.exponents)
         draws = _scale_values(reading, scales[:, 1:])
         free = self.model.free
         factor, slot, power = (x[free] for x in places.multiplier.fields())
-        sources = [(places.loadings[free], loadings[:, free] / (factor * scales[:, slot] ** power))]
-        if scores is not None:
-            sources.append((places.scores.ravel(), scores.reshape(count, -1)))
-        for name in (n for n in reading.priors if scores is not None or n not in self.score_names):
+        if slot.any():
+            factor = factor * scales[:, slot] ** power
+        elements = loadings[:, free] / factor
+        for name, sources in self._sources.items():
+            drawn = (
+                elements
+                if name not in self.score_names
+                else None
+                if scores is None
+                else scores.reshape(count, -1)
+            )
+            if drawn is None:
+                continue
             start, shape = reading.spans[name]
-            size = math.prod(shape)
-            values, unused = np.empty((count, size)), np.ones(size, dtype=bool)
-            for slots, drawn in sources:
-                own = np.flatnonzero((slots >= start) & (slots < start + size))
-                if len(own):
-                    values[:, slots[own] - start], unused[slots[own] - start] = drawn[:, own], False
+            is_whole = len(sources) == drawn.shape[1] and np.array_equal(
+                sources, np.arange(len(sources))
+            )
+            values = drawn if is_whole else drawn.take(sources, axis=1)
+            if len(unused := np.flatnonzero(sources < 0)):  # no data bears on these
+                mean, spread = reading.prior_of(start + unused)
+                values[:, unused] = rng.normal(
+                    mean, spread.factor * scales[:, spread.slot] ** spread.power
+                )
             draws[name] = values.reshape(count, *shape)
-            if unused.any():  # no data bears on these
-                mean, spread = reading.prior_of(start + np.flatnonzero(unused))
-                values[:, unused] = rng.normal(mean, spread.factor * scales[:, spread.slot] ** spread.power)
         return draws
+
+    def log_correction(self, u: Array, scores: Array) -> float:
+        """The sampler's log density less PyMC's, at one state, up to a constant.
+
+        The sampler has log precisions, loadings with their multipliers in, a score for every row
+        and component, and no element that no data bears on.
+        """
+        reading, places = self.reading, self.places
+        logs = np.log(u) / places.exponents
+        correction = sum(
+            x.sum()
+            for name, x in _by_scale(reading, logs[None, 1:]).items()
+            if name not in reading.logged
+        )
+        correction -= np.sum(places.multiplier.power * logs[places.multiplier.slot])
+        for name, sources in self._sources.items():
+            _, spread = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
+            correction += np.sum(spread.power * logs[spread.slot])
+        row, component = np.nonzero(places.scores == 0)
+        precision = self.model.score_prior.at(u[None])[0, component]
+        return float(
+            correction + np.sum(np.log(precision) - precision * scores[row, component] ** 2) / 2
+        )
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, Array]:
+        """For each normal element, its place among the scores or the free loadings, or -1."""
+        place = np.full(self.reading.size, -1, dtype=np.int32)
+        for slots in (self.places.scores.ravel(), self.places.loadings[self.model.free]):
+            place[slots] = np.arange(len(slots), dtype=np.int32)
+        spans = ((name, *self.reading.spans[name]) for name in self.reading.priors)
+        return {name: place[start : start + math.prod(shape)] for name, start, shape in spans}
 
     @functools.cached_property
     def score_names(self) -> set[str]:
@@ -68,7 +114,10 @@ class LatentPart:
         """The loadings and precisions, from draws of the variables."""
         reading, places = self.reading, self.places
         count = len(next(iter(draws.values())))
-        values = [np.exp(draws[v.name]) if v.name in reading.logged else draws[v.name] for v in reading.scales]
+        values = [
+            np.exp(draws[v.name]) if v.name in reading.logged else draws[v.name]
+            for v in reading.scales
+        ]
         scales = np.hstack([np.ones((count, 1)), *(x.reshape(count, -1) for x in values)])
         elements = np.ones((count, *places.loadings.shape))
         for name in self.owners(places.loadings):
@@ -92,7 +141,9 @@ def plan_latent(graph: ModelGraph) -> LatentPart:
             model, places = build(reading, layout, 1 - longer)
         if any(np.isinf(s.factor).any() for _, s in reading.priors.values()):
             _check_flat_priors(reading, model, places)
-        return LatentPart(graph, reading, model, places, _precision_prior(graph, reading, places.exponents[1:]))
+        return LatentPart(
+            graph, reading, model, places, _precision_prior(graph, reading, places.exponents[1:])
+        )
     except (Unsupported, NotImplementedError) as error:
         names = [variable.name for variable in graph.free]
         cause = str(error) or "a mean or scale of another form"
@@ -102,32 +153,53 @@ def plan_latent(graph: ModelGraph) -> LatentPart:
 def _check_flat_priors(reading: Reading, model: FactorModel, places: Places) -> None:
     """A Flat prior is safe on the one offset of a column that has data."""
     flat = model.free & (model.loading_prior.factor == 0)
-    declared = sum(math.prod(reading.spans[name][1]) for name, (_, s) in reading.priors.items() if np.isinf(s.factor).any())
+    declared = sum(
+        math.prod(reading.spans[name][1])
+        for name, (_, s) in reading.priors.items()
+        if np.isinf(s.factor).any()
+    )
     if flat[:, : model.latent].any() or flat.sum() != declared or flat.sum(1).max() > 1:
         raise Unsupported("a Flat prior on anything but an offset")
 
 
+def _by_scale(reading: Reading, values: Array) -> dict[str, Array]:
+    """Split rows that have one value for each scale's slot."""
+    spans = ((variable.name, *reading.spans[variable.name]) for variable in reading.scales)
+    return {
+        name: values[:, start - 1 : start - 1 + math.prod(shape)].reshape(len(values), *shape)
+        for name, start, shape in spans
+    }
+
+
 def _scale_values(reading: Reading, scales: Array) -> dict[str, Array]:
-    """The scale variables, from their slots."""
-    values = {}
-    for variable in reading.scales:
-        start, shape = reading.spans[variable.name]
-        own = scales[:, start - 1 : start - 1 + math.prod(shape)].reshape(len(scales), *shape)
-        values[variable.name] = np.log(own) if variable.name in reading.logged else own
-    return values
+    own = _by_scale(reading, scales)
+    return {name: np.log(x) if name in reading.logged else x for name, x in own.items()}
 
 
 def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> PrecisionPrior:
     gammas = [_as_gamma(graph, reading, variable.name, exponents) for variable in reading.scales]
     if all(gamma is not None for gamma in gammas):
-        shape, rate = (np.concatenate([np.empty(0), *(getattr(g, x).ravel() for g in gammas)]) for x in ("alpha", "beta"))
+        shape, rate = (
+            np.concatenate([np.empty(0), *(getattr(g, x).ravel() for g in gammas)])
+            for x in ("alpha", "beta")
+        )
         return PrecisionPrior(shape, rate, None)
 
     values = [variable.symbol.type() for variable in reading.scales]
-    terms, aliases = runnable(graph, [pm.logp(v.symbol, x, warn_rvs=False) for v, x in zip(reading.scales, values, strict=True)])
+    terms, aliases = runnable(
+        graph,
+        [pm.logp(v.symbol, x, warn_rvs=False) for v, x in zip(reading.scales, values, strict=True)],
+    )
     trial = _scale_values(reading, np.ones((1, len(exponents))))
-    program = Program(dict(zip(values, trial.values(), strict=True)), terms, graph.data, {**graph.observations, **aliases})
-    stretched = np.concatenate([np.full(x.size, name not in reading.logged) for name, x in trial.items()])
+    program = Program(
+        dict(zip(values, trial.values(), strict=True)),
+        terms,
+        graph.data,
+        {**graph.observations, **aliases},
+    )
+    stretched = np.concatenate(
+        [np.full(x.size, name not in reading.logged) for name, x in trial.items()]
+    )
 
     def log_density(logs: Array) -> Array:
         logs = logs / exponents
@@ -142,7 +214,15 @@ def _as_gamma(graph: ModelGraph, reading: Reading, name: str, exponents: Array) 
     variable, (start, shape) = graph.variables[name], reading.spans[name]
     if variable.kind not in ("Gamma", "Exponential", "InverseGamma"):
         return None
-    parameters = dict(zip(variable.parameters, graph.evaluator()(list(variable.parameters.values())), strict=True))
+    parameters = dict(
+        zip(variable.parameters, graph.evaluator()(list(variable.parameters.values())), strict=True)
+    )
     prior = PRIORS[variable.kind].build(shape, **parameters)
     assert isinstance(prior, Gamma)
-    return prior if np.all(exponents[start - 1 : start - 1 + math.prod(shape)] == (-1 if prior.inverse else 1)) else None
+    return (
+        prior
+        if np.all(
+            exponents[start - 1 : start - 1 + math.prod(shape)] == (-1 if prior.inverse else 1)
+        )
+        else None
+    )

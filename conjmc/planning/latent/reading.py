@@ -1,4 +1,4 @@
-"""Reads every density of a part as normal terms, whose means are polynomials in normal variables."""
+"""Reads a part's densities as normal terms, whose means are polynomials in normal variables."""
 
 import math
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class View:
 class Reading:
     """Every element of a free variable has a slot. The scales come first, from 1 on.
 
-    The slot of a scale that may be negative, such as a log standard deviation, holds its exponential.
+    The slot of a scale that may be negative, such as a log sd, holds its exponential.
     """
 
     spans: Mapping[str, tuple[int, Shape]]
@@ -73,7 +73,9 @@ class Reading:
             start, shape = self.spans[name]
             own = (slots >= start) & (slots < start + math.prod(shape))
             places = np.unravel_index(slots[own] - start, shape or (1,))
-            fields[:, own] = [np.broadcast_to(x, shape or (1,))[places] for x in (mean, *spread.fields())]
+            fields[:, own] = [
+                np.broadcast_to(x, shape or (1,))[places] for x in (mean, *spread.fields())
+            ]
         return fields[0], Spread(fields[1], fields[2].astype(int), fields[3])
 
 
@@ -95,8 +97,16 @@ def read(graph: ModelGraph) -> Reading:
     spans, leaves, start = {}, {}, 1
     for variable in sorted(graph.free, key=lambda v: v not in scales):
         name, size = variable.name, math.prod(shapes[variable.name])
-        leaf = Monomial.of_slots(name, np.arange(start, start + size, dtype=np.int32).reshape(shapes[name]))
-        leaves[name] = algebra.log(leaf) if name in logged else leaf if variable in scales else Polynomial.of(leaf)
+        leaf = Monomial.of_slots(
+            name, np.arange(start, start + size, dtype=np.int32).reshape(shapes[name])
+        )
+        leaves[name] = (
+            algebra.log(leaf)
+            if name in logged
+            else leaf
+            if variable in scales
+            else Polynomial.of(leaf)
+        )
         spans[name], start = (start, shapes[name]), start + size
     bound = 1 + sum(math.prod(shapes[v.name]) for v in scales)
     generic = np.random.default_rng(0).uniform(0.1, 0.9, (2, bound))
@@ -119,7 +129,10 @@ def read(graph: ModelGraph) -> Reading:
 
 def _view(factor: Factor) -> View:
     variable = factor.variable
-    if variable.kind not in ("Normal", "MvNormal") or variable.value is not factor.graph.observations[variable.symbol]:
+    if (
+        variable.kind not in ("Normal", "MvNormal")
+        or variable.value is not factor.graph.observations[variable.symbol]
+    ):
         raise Unsupported(f"the likelihood of `{variable.name}`")
     values = factor.graph.observed_value(variable)
     inputs.check_data(factor, values, partial=False)
@@ -127,7 +140,9 @@ def _view(factor: Factor) -> View:
     if np.broadcast_shapes(values.shape, mean.shape) != values.shape:
         raise Unsupported(f"the shape of `{variable.name}`")
     for part in (part for product in mean.products for part in product):
-        if not (np.isfinite(compact(part.offset)).all() and np.isfinite(compact(part.coefficient)).all()):
+        if not (
+            np.isfinite(compact(part.offset)).all() and np.isfinite(compact(part.coefficient)).all()
+        ):
             raise ValueError("invalid `mu`: it is not finite")
     return View(values, mean.broadcast(values.shape), _spread(factor))
 
@@ -137,7 +152,9 @@ def _spread(factor: Factor) -> Spread:
     if (cov := factor.parameters.get("cov")) is not None:
         if np.any(algebra.as_monomial(cov).as_product()[0] * (1 - np.eye(shape_of(cov)[-1]))):
             raise Unsupported(f"correlations in `{factor.variable.name}`")
-        sigma = algebra.power(algebra.rearranged(cov, lambda x: np.diagonal(x, axis1=-2, axis2=-1)), 0.5)
+        sigma = algebra.power(
+            algebra.rearranged(cov, lambda x: np.diagonal(x, axis1=-2, axis2=-1)), 0.5
+        )
     spread = Spread(*algebra.as_monomial(sigma).as_product())
     if not np.all(spread.factor > 0):
         raise ValueError("invalid `sigma`: it is not positive")

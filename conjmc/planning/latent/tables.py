@@ -35,7 +35,9 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     cells = sum(view.values.size for view in reading.views)
     if min(count, width) < 2 or count * width > max(_MOST_CELLS_PER_OBSERVATION * cells, 10_000):
         raise Unsupported("a table that is nearly empty, or has one row or column")
-    is_latent = np.bincount(layout.components, [term.sides[side] is not None for term in layout.terms]) > 0
+    is_latent = (
+        np.bincount(layout.components, [term.sides[side] is not None for term in layout.terms]) > 0
+    )
     number, latent = np.argsort(np.argsort(~is_latent, kind="stable")), int(is_latent.sum())
 
     scores, fixed = _Entries(count, latent, np.int32), _Entries(count, len(number) - latent, float)
@@ -64,11 +66,17 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
         for entries, values in zip(noise, view.noise.fields(), strict=True):
             entries.set(column, 0, values, True)
     centre, loading_prior = _loading_prior(reading, slots, multiplier)
-    spreads = loading_prior, _score_prior(reading, scores.values), Spread(*(x.values[:, 0] for x in noise))
+    spreads = (
+        loading_prior,
+        _score_prior(reading, scores.values),
+        Spread(*(x.values[:, 0] for x in noise)),
+    )
     exponents = _exponents(reading.first_normal, spreads)
     precisions = [Precisions(spread.factor**-2.0, spread.slot) for spread in spreads]
     table = _table(reading, layout, rows, columns, fixed.values, width)
-    model = FactorModel(table, slots > 0, centre, precisions[0], precisions[1], precisions[2], len(exponents))
+    model = FactorModel(
+        table, slots > 0, centre, precisions[0], precisions[1], precisions[2], len(exponents)
+    )
     return model, Places(scores.values, slots, multiplier, exponents)
 
 
@@ -112,7 +120,10 @@ def _split(term: Term, side: int, column: Array) -> tuple[tuple[Array, Array, Ar
 
 
 def _is_by_column(values: Array, column: Array) -> bool:
-    if any(length > 1 and column.shape[axis] == 1 for axis, length in enumerate(values.shape, -values.ndim)):
+    if any(
+        length > 1 and column.shape[axis] == 1
+        for axis, length in enumerate(values.shape, -values.ndim)
+    ):
         return False
     try:
         _Entries(column.max() + 1, 1, float).set(column, 0, values, True)
@@ -130,7 +141,10 @@ def _loading_prior(reading: Reading, slots: Array, multiplier: Spread) -> tuple[
     if np.any(scaled & (~free | (mean != 0) | (spread.slot > 0) | np.isinf(spread.factor))):
         raise Unsupported("a scale on loadings that have their own scale or mean")
     factor = np.where(free, np.abs(multiplier.factor) * spread.factor, np.inf)
-    slot, power = (np.where(scaled, a, b) for a, b in ((multiplier.slot, spread.slot), (multiplier.power, spread.power)))
+    slot, power = (
+        np.where(scaled, a, b)
+        for a, b in ((multiplier.slot, spread.slot), (multiplier.power, spread.power))
+    )
     return multiplier.factor * np.where(free, mean, 1), Spread(factor, slot, power)
 
 
@@ -140,7 +154,11 @@ def _score_prior(reading: Reading, slots: Array) -> Spread:
     fields = []
     for column in slots.T:
         mean, spread = reading.prior_of(column[column > 0])
-        if mean.any() or any(np.any(x != x[0]) for x in spread.fields()) or np.isinf(spread.factor[0]):
+        if (
+            mean.any()
+            or any(np.any(x != x[0]) for x in spread.fields())
+            or np.isinf(spread.factor[0])
+        ):
             raise Unsupported("scores whose prior differs between rows, or is not about zero")
         fields.append([x[0] for x in spread.fields()])
     return Spread(*map(np.array, zip(*fields, strict=True)))
@@ -153,26 +171,67 @@ def _exponents(count: int, spreads: tuple[Spread, ...]) -> Array:
     return np.where(exponents.values[:, 0] == 0, 1, exponents.values[:, 0])
 
 
-def _table(reading: Reading, layout: Layout, rows: list[Array], columns: list[Array], fixed: Array, width: int) -> Table:
+def _table(
+    reading: Reading,
+    layout: Layout,
+    rows: list[Array],
+    columns: list[Array],
+    fixed: Array,
+    width: int,
+) -> Table:
     count, parts = len(fixed), []
     for view, constants in zip(reading.views, layout.constants, strict=True):
         values = view.values
         for term in constants:
             if any(other.names for other in term.others):
                 raise Unsupported("a scale in the mean")
-            values = values - functools.reduce(np.multiply, (compact(other.offset) for other in term.others))
+            values = values - functools.reduce(
+                np.multiply, (compact(other.offset) for other in term.others)
+            )
         parts.append(values)
-    whole = all(np.array_equal(row, np.arange(count)[:, None]) and len(column) == 1 for row, column in zip(rows, columns, strict=True))
-    if whole and np.array_equal(np.hstack(columns), np.arange(width)[None]) and sum(x.size for x in parts) == count * width:
-        values = parts[0] if len(parts) == 1 else np.hstack(parts)
-        return Table(values, fixed, np.zeros(count, dtype=int), np.ones((1, width)), np.zeros(width))
+    if (whole := _side_by_side(parts, rows, columns, count, width)) is not None:
+        return Table(whole, fixed, np.zeros(count, dtype=int), np.ones((1, width)), np.zeros(width))
 
-    cell = np.concatenate([np.broadcast_to(r.astype(np.int64) * width + c, x.shape).ravel() for r, c, x in zip(rows, columns, parts, strict=True)])
+    cell = np.concatenate(
+        [
+            np.broadcast_to(r.astype(np.int64) * width + c, x.shape).ravel()
+            for r, c, x in zip(rows, columns, parts, strict=True)
+        ]
+    )
     flat = np.concatenate([x.ravel() for x in parts])
-    counts = np.bincount(cell, minlength=count * width)
+    counts: Array = np.bincount(cell, minlength=count * width)
     means = np.bincount(cell, flat, count * width) / np.maximum(counts, 1)
     scatter = np.bincount(cell % width, (flat - means[cell]) ** 2, width)
     counts = counts.reshape(count, width).astype(np.min_scalar_type(counts.max()))
     # Patterns are numbered as they first appear, so that rows that all differ need no look-up.
-    _, first, pattern = np.unique(counts.view(f"V{counts[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
-    return Table(means.reshape(count, width), fixed, np.argsort(np.argsort(first))[pattern], counts[np.sort(first)].astype(float), scatter)
+    _, first, pattern = np.unique(
+        counts.view(f"V{counts[0].nbytes}")[:, 0], return_index=True, return_inverse=True
+    )
+    return Table(
+        means.reshape(count, width),
+        fixed,
+        np.argsort(np.argsort(first))[pattern],
+        counts[np.sort(first)].astype(float),
+        scatter,
+    )
+
+
+def _side_by_side(
+    parts: list[Array], rows: list[Array], columns: list[Array], count: int, width: int
+) -> Array | None:
+    """The views as one table, if each is a whole block of columns. One view is not copied."""
+    blocks = []
+    for values, row, column in zip(parts, rows, columns, strict=True):
+        if row.size != count or column.size * count != values.size or count not in row.shape:
+            return None
+        if (
+            not np.array_equal(row.ravel(), np.arange(count))
+            or column.shape[row.shape.index(count)] > 1
+        ):
+            return None
+        blocks.append(np.moveaxis(values, row.shape.index(count), 0).reshape(count, -1))
+    order = np.concatenate([column.ravel() for column in columns])
+    if not np.array_equal(np.sort(order), np.arange(width)):
+        return None
+    table = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+    return table if np.array_equal(order, np.arange(width)) else table[:, np.argsort(order)]

@@ -12,6 +12,10 @@ from conjmc.api import sample
 from conjmc.checks.alignment import align, posterior_group
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
+from conjmc.graph.products import has_normal_product
+from conjmc.graph.reading import read_model
+from conjmc.planning.plan import Plan, make_plan
+from conjmc.results.orientation import oriented_names, stand_ins
 
 SAMPLE_SIZE = {"draws": 2500, "chains": 4}
 # Above PyMC's 0.8, at which even well-behaved skewed posteriors see some divergences.
@@ -42,7 +46,8 @@ def validate(
         dim name and by label.
     var_names : str or iterable of str, optional
         The free variables and Deterministics to compare. By default all of them, except
-        Deterministics that `idata` lacks.
+        Deterministics that `idata` lacks. In a factor model, what changes with a rotation of the
+        components is left out, and the variances and covariances that they imply are compared.
     random_seed : int, sequence of int or numpy.random.Generator, optional
         Seeds both samplers, with independent streams.
     **kwargs
@@ -80,6 +85,11 @@ def validate(
     mcmc_idata, mcmc_seconds = _timed(pm.sample, random_seed=mcmc_seed, **settings)
 
     candidate, reference = posterior_group(idata), posterior_group(mcmc_idata)
+    if var_names is None and (plan := _factor_plan(model)):
+        implied = [stand_ins(plan.latent, draws) for draws in (candidate, reference)]
+        candidate, reference = candidate.assign(implied[0]), reference.assign(implied[1])
+        oriented = oriented_names(plan)
+        names = [*(name for name in names if name not in oriented), *implied[0]]
     aligned = (align(name, candidate[name], reference[name]) for name in names)
     variables = [variable for variable in aligned if variable.labels]
     if not variables:
@@ -89,7 +99,9 @@ def validate(
         [variable.reference for variable in variables],
     )
     table = tabulate(variables, comparison)
-    free = [variable for variable in variables if model[variable.name] in model.free_RVs]
+    free = [
+        variable for variable in variables if model.named_vars.get(variable.name) in model.free_RVs
+    ]
     verdict, reason = judge(table, mcmc_idata, free)
     return ValidationReport(
         verdict=verdict,
@@ -126,6 +138,12 @@ def _names_to_compare(
     if not names:
         raise ValueError("There is nothing to compare: no variable is selected.")
     return names
+
+
+def _factor_plan(model: pm.Model) -> Plan | None:
+    graph = read_model(model)
+    plan = make_plan(graph) if has_normal_product(graph) else None
+    return plan if plan and plan.latent else None
 
 
 def _mcmc_settings(model: pm.Model, kwargs: dict[str, Any]) -> dict[str, Any]:

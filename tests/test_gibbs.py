@@ -1,0 +1,240 @@
+"""Factor models as users write them. The guard holds each conditional to PyMC's log density."""
+
+import logging
+
+import numpy as np
+import pymc as pm
+import pymc.dims as pmd
+import pytensor.tensor as pt
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+from oracles import assert_mean, flat_draws
+
+import conjmc
+from conjmc.factors.conditionals import Conditionals
+
+pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+
+RNG = np.random.default_rng(0)
+N, D, K = 40, 6, 2
+LOADINGS = RNG.normal(size=(D, K))
+X = RNG.normal(size=(N, K)) @ LOADINGS.T + 0.4 * RNG.normal(size=(N, D)) + np.arange(D)
+SEEN = RNG.random((N, D)) < 0.8
+SEEN[3], SEEN[:, 4] = False, False
+ROW, COLUMN = np.nonzero(SEEN)
+QUICK = {"progressbar": False, "random_seed": 0}
+
+
+def z(shape=(N, K), name="z"):
+    return pm.Normal(name, shape=shape)
+
+
+def w(shape=(D, K), name="w"):
+    return pm.Normal(name, shape=shape)
+
+
+def mu(shape=D):
+    return pm.Normal("mu", 1, 5, shape=shape)
+
+
+def sd(shape=None):
+    return pm.HalfNormal("sigma", 1, shape=shape)
+
+
+def table(mean, sigma=None, x=X, name="x"):
+    return pm.Normal(name, mean, sd() if sigma is None else sigma, observed=x)
+
+
+def sliced_views():
+    scores, sigma = z((N, 3)), sd(2)
+    table(scores @ w((4, 3)).T + mu(4), sigma[0], X[:, :4])
+    table(scores[:, :1] @ w((1, 2), "v") + pm.Flat("nu", shape=2), sigma[1], X[:, 4:], "y")
+
+
+def named_dims():
+    pm.modelcontext(None).add_coords({"n": range(N), "d": range(D), "k": range(K)})
+    mean = pmd.Normal("z", dims=("k", "n")).dot(pmd.Normal("w", dims=("d", "k")), dim="k")
+    pmd.Normal(
+        "x", mean, pmd.HalfNormal("sigma", 1, dims="d"), observed=pmd.as_xtensor(X, dims=("n", "d"))
+    )
+
+
+SPELLINGS = {
+    "transposed": lambda: table(w() @ z((K, N)) + mu()[:, None], x=X.T),
+    "dot": lambda: table(mu() + pm.math.dot(z(), w((K, D))), 0.5),
+    "einsum": lambda: table(pt.einsum("nk,dk->nd", z(), w())),
+    "broadcast and sum": lambda: table((z()[:, None] * w()).sum(-1) + mu()),
+    "one component": lambda: table(pt.outer(z(N), w(D)) - 2),
+    "long": lambda: table((z()[ROW] * w()[COLUMN]).sum(1) + mu()[COLUMN], sd(D)[COLUMN], X[SEEN]),
+    "long, picked from the table": lambda: table((z() @ w().T + mu())[ROW, COLUMN], x=X[SEEN]),
+    "repeated cells": lambda: table(
+        (z() @ w().T)[np.tile(ROW, 2), np.tile(COLUMN, 2)], x=np.append(X[SEEN], X[SEEN] + 1)
+    ),
+    "gaps": lambda: table(z() @ w().T + mu(), sd(D), np.where(SEEN, X, np.nan)),
+    "sliced views": sliced_views,
+    "a view of one column": lambda: [
+        table((s := z()) @ w().T),
+        table(s @ w(K, "v") + mu(()), 1, X[:, 0] + 1, "y"),
+    ],
+    "joined views": lambda: table(
+        pt.concatenate([(s := z()) @ w((K, 4)), s[:, :1] @ w((1, 2), "v")], axis=1)
+    ),
+    "two samples": lambda: [
+        table(z((15, K)) @ (v := w((K, D))), 1, X[:15]),
+        table(z((25, K), "t") @ v, 1, X[15:], "y"),
+    ],
+    "zero blocks": lambda: table(z() @ (w() * np.tri(D, K)).T),
+    "fixed loadings": lambda: table(z() @ pt.concatenate([np.eye(K), w((D - K, K))]).T + mu()),
+    "row effects": lambda: table(z() @ w().T + z(N, "b")[:, None] + mu()),
+    "covariates": lambda: table(z() @ w().T + X[:, :2] ** 2 @ w((2, D), "b")),
+    "relevance": lambda: table(
+        z() @ pm.Normal("w", tau=pm.Gamma("a", 1, 1, shape=K), shape=(D, K)).T
+    ),
+    "relevance, not centred": lambda: table(z() @ (w() * pm.HalfCauchy("a", 1, shape=K)).T + mu()),
+    "scaled scores": lambda: table(
+        pm.Normal("z", 0, pm.Exponential("a", 1, shape=K), shape=(N, K)) @ w().T
+    ),
+    "log noise": lambda: table(z() @ w().T, pt.exp(pm.Normal("log_sigma", -1, 1, shape=D))),
+    "bounded noise": lambda: table(z() @ w().T, pm.Uniform("sigma", 2, 3)),
+    "noise variance": lambda: table(
+        z() @ w().T, pt.sqrt(pm.InverseGamma("variance", 2, 1, shape=D))
+    ),
+    "multivariate": lambda: pm.MvNormal(
+        "x",
+        pm.MvNormal("z", np.zeros(K), np.eye(K), shape=(N, K)) @ w().T,
+        sd() ** 2 * np.eye(D),
+        observed=X,
+    ),
+    "wide": lambda: table(z((D, K)) @ w((K, N)) + pm.Normal("mu", shape=N), x=X.T),
+    "offset": lambda: table(z() @ w().T + pm.Normal("mu", 1e9, 5, shape=D), x=X + 1e9),
+    "named dims": named_dims,
+    "beside a conjugate part": lambda: [
+        table(z() @ w().T),
+        pm.Binomial("k", 9, pm.Beta("p", 1, 1), observed=2),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name):
+    with pm.Model() as model:
+        SPELLINGS[name]()
+        draws = conjmc.sample(10, tune=10, chains=2, route="gibbs", **QUICK)["posterior"]
+    shapes = model.eval_rv_shapes() if name != "named dims" else {"z": (K, N)}
+    for variable in (rv.name for rv in model.free_RVs):
+        assert np.isfinite(draws[variable]).all()
+        assert draws[variable].shape[2:] == tuple(shapes.get(variable, draws[variable].shape[2:]))
+        assert (draws[variable].std(["chain", "draw"]) > 0).all()
+
+
+NEAR_MISSES = {
+    "link": lambda: table(pt.tanh(z() @ w().T)),
+    "heavy tails": lambda: pm.StudentT("x", nu=4, mu=z() @ w().T, observed=X),
+    "symmetric": lambda: table((s := z((D, K))) @ s.T, x=X[:D]),
+    "three ways": lambda: table((z() * w(K, "v")) @ w().T),
+    "noise by cell": lambda: table(z() @ w().T, 1 + np.abs(X)),
+    "scores with means": lambda: table(pm.Normal("z", X[:, :K]) @ pm.Normal("w", LOADINGS).T),
+    "smooth scores": lambda: table(pt.cumsum(z(), axis=0) @ w().T),
+    "weighted cells": lambda: table(z() @ w().T * np.abs(X)),
+    "positive loadings": lambda: table(
+        z() @ pm.HalfNormal("w", shape=(D, K)).T + z(N, "b")[:, None] * w(D, "v") ** 2
+    ),
+    "potential": lambda: [table(z() @ (v := w()).T), pm.Potential("pull", -pt.abs(v).sum())],
+    "ordered": lambda: table(
+        z() @ pm.Normal("w", shape=(D, K), transform=pm.distributions.transforms.ordered).T
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses(name):
+    with pm.Model():
+        NEAR_MISSES[name]()
+        explanation = conjmc.explain()
+    assert explanation.route != "gibbs"
+    assert "differs from PyMC" not in str(explanation.refusals)
+
+
+@pytest.mark.parametrize("block", ["scores", "loadings", "squares"])
+def test_the_guard_catches_a_faulty_conditional(block, monkeypatch):
+    right = getattr(Conditionals, block)
+    monkeypatch.setattr(Conditionals, block, lambda *arguments: 1.01 * right(*arguments))
+    with pm.Model():
+        table(z() @ w().T, pm.Gamma("tau", 1, 1) ** -0.5)
+        with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):
+            conjmc.sample(route="gibbs")
+
+
+def test_bad_input_is_named():
+    with pm.Model():
+        table(z() @ w().T, x=np.where(SEEN, X, np.inf))
+        with pytest.raises(ValueError, match=r"`x`.*finite"):
+            conjmc.sample()
+
+
+def test_validate_compares_what_rotation_leaves_alone():
+    seen = SEEN | (np.arange(D) == 4)
+    with pm.Model():
+        loadings = w() * pm.LogNormal("relevance", 0, 0.3, shape=K)
+        pm.Deterministic("first", loadings[:, 0])
+        mean = pm.Deterministic("mean", z()[:, None] * loadings).sum(-1) + mu()
+        pm.Deterministic("fitted", mean[:2])
+        table(mean[seen], pm.LogNormal("sigma", -1, 0.3, shape=D)[np.nonzero(seen)[1]], X[seen])
+        report = conjmc.validate(**QUICK)
+        assert report.verdict == "agrees", report
+        compared = {label.split("[")[0] for label in report.table.index}
+        assert compared == {
+            "mu",
+            "sigma",
+            "fitted",
+            "implied_common_variance",
+            "implied_covariance",
+        }
+        report.idata["posterior"]["w"].values[:, :, 0] *= 1.1
+        assert conjmc.validate(idata=report.idata, **QUICK).verdict == "disagrees"
+
+
+def test_simulated_parameters_are_recovered(caplog):
+    rng, sigma = np.random.default_rng(1), np.linspace(0.3, 0.8, D)
+    x = (
+        rng.normal(size=(20_000, K)) @ LOADINGS.T
+        + sigma * rng.normal(size=(20_000, D))
+        + np.arange(D)
+    )
+    with pm.Model(), caplog.at_level(logging.WARNING, "conjmc"):
+        table(z((len(x), K)) @ w().T + mu(), sd(D), x)
+        tree = conjmc.sample(var_names=["w", "mu", "sigma"], **QUICK)
+    assert not caplog.records
+    loadings = flat_draws(tree, "w")
+    pairs = [
+        (loadings @ loadings.mT, LOADINGS @ LOADINGS.T),
+        (flat_draws(tree, "sigma"), sigma),
+        (flat_draws(tree, "mu"), np.arange(D)),
+    ]
+    for draws, truth in pairs:
+        assert np.all(np.abs(draws.mean(0) - truth) < 4 * draws.std(0))
+        assert draws.std(0).max() < 0.1
+    assert_mean(loadings, 0)  # no orientation is preferred
+
+
+def test_scores_and_gaps_are_drawn_with_their_loadings():
+    with pm.Model():
+        table(z() @ w().T + mu(), 0.4, np.where(SEEN, X, np.nan))
+        tree, again = (conjmc.sample(500, **QUICK) for _ in range(2))
+    xr.testing.assert_equal(tree["posterior"].dataset, again["posterior"].dataset)
+    scores, loadings, offsets = (flat_draws(tree, name) for name in ("z", "w", "mu"))
+    fitted = scores @ loadings.mT + offsets[:, None]
+    assert_allclose((fitted - X)[:, SEEN].std(), 0.4, rtol=0.1)
+    assert_allclose((fitted - flat_draws(tree, "x"))[:, ~SEEN].std(), 0.4, rtol=0.02)
+    assert_allclose(
+        [scores[:, 3].std(), loadings[:, 4].std(), offsets[:, 4].std() / 5], 1, rtol=0.06
+    )
+
+
+def test_chains_that_are_too_short_warn(caplog):
+    with pm.Model():
+        table(z() @ w().T + mu())
+        tree = conjmc.sample(100, tune=0, chains=2, **QUICK)
+    assert "sweeps" in tree["sample_stats"]
+    assert any("effective sample size" in record.message for record in caplog.records)

@@ -1,0 +1,101 @@
+"""A joint-distribution test of the sweep (Geweke, JASA 99, 2004).
+
+Parameters that were drawn from the prior are an exact posterior draw for data simulated from them.
+A correct sweep keeps them so, and the joint distribution of parameters and data stays as it was.
+"""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from conjmc.factors import expansion
+from conjmc.factors.conditionals import Groups
+from conjmc.factors.model import FactorModel, Precisions, Table
+from conjmc.factors.precisions import PrecisionPrior
+from conjmc.factors.sweep import Sweep
+
+WIDTH, UNKNOWNS = 4, 6
+GAMMA = PrecisionPrior(np.full(5, 4.0), np.full(5, 3.0), None)
+LOG_NORMAL = PrecisionPrior(np.zeros(5), np.zeros(5), lambda logs: -2 * logs**2)
+COMPLETE, GAPS = np.ones((1, WIDTH)), np.array([[1, 1, 1, 1], [1, 0, 2, 0], [0, 0, 0, 1.0]])
+FULL, BLOCKS = np.ones((WIDTH, 3), dtype=bool), np.array([[1, 1, 1]] * 2 + [[1, 0, 1]] * 2) > 0
+
+# name: (the prior of the precisions, patterns of gaps, rows with each, which loadings are free)
+CASES = {
+    "compressed": (GAMMA, COMPLETE, [14], FULL),
+    "few rows": (LOG_NORMAL, COMPLETE, [3], FULL),
+    "gaps and zero blocks": (LOG_NORMAL, GAPS, [9, 2, 6], BLOCKS),
+}
+
+
+def simulate(case, rng):
+    prior, counts, sizes, free = CASES[case]
+    u = np.append(1, rng.gamma(4, 1 / 3, 5) if prior is GAMMA else rng.lognormal(0, 0.5, 5))
+    centre = np.zeros(free.shape) + np.array([0, 0, 0.5])
+    loading_prior = Precisions(np.where(free, 0.7, 0), free * np.array([1, 2, 0]))
+    score_prior, noise = (
+        Precisions(np.array([1, 2.0]), np.array([0, 3])),
+        Precisions(np.full(WIDTH, 2.0), np.array([4, 4, 5, 5])),
+    )
+    loadings = centre + free * rng.normal(size=free.shape) / np.sqrt(0.7 * u[loading_prior.index])
+    pattern = np.repeat(np.arange(len(sizes)), sizes)
+    scores = rng.normal(size=(len(pattern), 2)) / np.sqrt(score_prior.factor * u[score_prior.index])
+    fixed, seen, sd = np.ones((len(pattern), 1)), counts[pattern], (2 * u[noise.index]) ** -0.5
+    errors = sd * rng.normal(size=seen.shape) / np.sqrt(np.maximum(seen, 1))
+    values = (np.hstack([scores, fixed]) @ loadings.T + errors) * (seen > 0)
+    scatter = np.sum((seen == 2) * (sd * rng.normal(size=seen.shape)) ** 2, axis=0)
+    table = Table(values, fixed, pattern, counts, scatter)
+    return (
+        FactorModel(table, free, centre, loading_prior, score_prior, noise, UNKNOWNS),
+        loadings,
+        u,
+    )
+
+
+def features(model, loadings, u):
+    """Bounded or logged, so that their means settle. Some tie the parameters to the data."""
+    own, values = loadings[:, :2], model.table.values
+    standard = (loadings - model.centre) * np.sqrt(model.loading_prior.at(u[None])[0])
+    fit = np.sum((values @ own) ** 2, axis=0) / np.sum(own**2, axis=0) / np.sum(values**2)
+    gap = (values.mean(0) - loadings[:, 2]) ** 2
+    logs = np.log([*u[1:], *np.sum(own**2, axis=0), *np.sum(standard**2, axis=0), *gap])
+    return np.concatenate(
+        [logs, fit, np.tanh(own[0] @ own.T), [np.tanh(own[:, 0] @ own[:, 1]) ** 2]]
+    )
+
+
+def worst_score(case, repeats):
+    rng, changes = np.random.default_rng(0), []
+    for _ in range(repeats):
+        model, loadings, u = simulate(case, rng)
+        sweep = Sweep(model, CASES[case][0])
+        state = sweep.start(np.stack([loadings] * 6), np.stack([u] * 6), rng)
+        for _ in range(6):
+            state = sweep(state, rng)
+        after = [features(model, *chain) for chain in zip(state.loadings, state.u, strict=True)]
+        changes.append(np.mean(after, axis=0) - features(model, loadings, u))
+    return np.abs(stats.ttest_1samp(changes, 0).statistic).max()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_sweep_keeps_the_joint_distribution(case):
+    assert worst_score(case, 1200) < 4
+
+
+def test_a_wrong_jacobian_would_show(monkeypatch):
+    build = expansion.Expansion.__init__
+    monkeypatch.setattr(
+        expansion.Expansion, "__init__", lambda self, model, rows: build(self, model, rows + 2)
+    )
+    assert worst_score("compressed", 500) > 5
+
+
+@pytest.mark.parametrize(("groups", "vectors"), [(1, 5), (3, 9), (12, 30), (12, 300), (300, 300)])
+def test_every_way_of_solving_agrees_with_numpy(groups, vectors):
+    rng, which = np.random.default_rng(0), np.arange(vectors) % groups
+    roots = rng.normal(size=(2, groups, 3, 6))
+    precision, (shift, noise) = roots @ roots.mT, rng.normal(size=(2, 2, vectors, 3, 1))
+    own = precision[:, which]
+    expected = np.linalg.solve(own, shift) + np.linalg.solve(np.linalg.cholesky(own).mT, noise)
+    solved = Groups.of(which).solve(precision.copy(), shift[..., 0], noise[..., 0])
+    np.testing.assert_allclose(solved, expected[..., 0])

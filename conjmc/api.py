@@ -9,7 +9,7 @@ import xarray as xr
 from pymc.util import get_random_generator
 
 from conjmc.errors import NotConjugateError, Refused
-from conjmc.graph.model import read_model
+from conjmc.graph.reading import read_model
 from conjmc.planning.plan import make_plan
 from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
 from conjmc.results.posterior import Posterior

@@ -28,6 +28,7 @@ def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
     """The mean and variance of a mixture, from those at its nodes, along a first axis.
 
     The nodes reach 30 below the peak. A sum whose terms have not begun to fall by then diverges.
+    Any other goes on as a geometric series, as it does in a power-law tail.
     """
 
     def expect(term: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
@@ -39,7 +40,9 @@ def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
             sums = sums + np.einsum(
                 "ks,s...->k...", (shells + 1e-300) * nodes.weights, term(mean, variance)
             )
-        return sums[0], (sums[2] > 0.5 * sums[1]) & (sums[2] > 1e-3 * sums[0])
+        decay = np.clip(np.nan_to_num(sums[2] / sums[1]), 0, 0.5)
+        beyond = np.where(decay > 0, sums[2] * decay / (1 - decay), 0)
+        return sums[0] + beyond, (sums[2] > 0.5 * sums[1]) & (sums[2] > 1e-3 * sums[0])
 
     with np.errstate(all="ignore"):
         heaviest = max(parts, key=lambda part: part[0].weights.max())
@@ -99,9 +102,9 @@ class Mixture(Numerical):
         x = np.clip(guess, low, high)
         for _ in range(200):
             gap = self.cdf(x) - q
-            settled = ~(np.abs(gap) > 1e-8 * np.minimum(q, 1 - q) + 1e-11) | ~(
-                high - low > 1e-15 * np.abs(x)
-            )
+            with np.errstate(invalid="ignore"):
+                room = high - low > 1e-15 * np.abs(x)
+            settled = ~(room & (np.abs(gap) > 1e-8 * np.minimum(q, 1 - q) + 1e-11))
             if settled.all():
                 break
             low, high = np.where(gap < 0, x, low), np.where(gap < 0, high, x)

@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions import transforms
 from pymc.pytensorf import resolve_shapes
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import applys_between
 
 from conjmc.arrays import Array, Shape
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
-from conjmc.graph.density import runnable
+from conjmc.graph.distributions import display_name
 from conjmc.graph.forward import can_draw
+from conjmc.graph.logp import logp_of, runnable
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.row_scales import RowScales
 from conjmc.graph.walk import Symbol
 
 # The transforms of PyMC that are one to one, with a Jacobian that is right in every constant.
@@ -35,6 +37,7 @@ _BIJECTIONS = {
     "cholesky-cov-packed",
     "cholesky_corr",
 }
+_WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta", "CustomSymbolicDist")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Coordinates:
         known = graph.known({name: np.zeros(shape) for name, shape in shapes.items()})
         for variable in (graph.variables[name] for name in names):
             transform, symbol = _transform(variable), variable.symbol
+            if variable.label == "LKJCholeskyCov" and variable.transform is None:
+                transform = RowScales(math.isqrt(2 * shapes[variable.name][-1]))
             forward = transform.forward(symbol, *symbol.owner.inputs) if transform else symbol
             known[symbol] = Batch(np.zeros((1, *shapes[variable.name])))
             shape = per_draw(
@@ -142,6 +147,12 @@ def can_remain(variable: Variable) -> bool:
     return all(step.name in _BIJECTIONS and type(step).__module__ in own for step in steps)
 
 
+def may_have_atoms(graph: ModelGraph, variable: Variable) -> bool:
+    """Whether single values may hold mass, which an integral of the density would miss."""
+    nodes = applys_between(graph.symbols - {variable.symbol}, [variable.symbol])
+    return any(display_name(node.op).startswith(_WITH_ATOMS) for node in nodes)
+
+
 def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str, Shape]) -> Shape:
     """`shapes` has those of its parents."""
     if None not in variable.symbol.type.shape:
@@ -155,15 +166,15 @@ def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str
 def _log_terms(
     graph: ModelGraph, variables: Sequence[Variable]
 ) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
-    terms, aliases = [p.symbol.sum() for p in graph.potentials.values()], {}
+    terms, aliases = runnable(graph, [p.symbol.sum() for p in graph.potentials.values()])
     for variable in variables:
         if variable.node is not None:
             source = variable.symbol if variable.value is None else variable.value
             value = source.type()
-            aliases[value] = source
-            terms.append(pm.logp(variable.distributed, value, warn_rvs=False).sum())
-    terms, stand_ins = runnable(graph, terms)
-    return terms, aliases | stand_ins
+            term, own = logp_of(graph, variable, value)
+            terms.append(term.sum())
+            aliases |= {value: source, **own}
+    return terms, aliases
 
 
 def _transform(variable: Variable) -> Any:

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.utils import CheckParameterValue
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, applys_between, walk
-from pytensor.scalar import Sigmoid, Switch
+from pytensor.scalar import Switch
 from pytensor.tensor.basic import (
     Alloc,
     MakeVector,
@@ -21,12 +18,12 @@ from pytensor.tensor.basic import (
 )
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
-from pytensor.tensor.special import Softmax
 from pytensor.tensor.type_other import NoneConst
 
 from conjmc.arrays import Array, by_rows
 from conjmc.graph.batched import batch_evaluator, per_draw
 from conjmc.graph.evaluate import core_op, evaluator
+from conjmc.graph.logp import logp_of
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.parallel import in_chunks
@@ -67,9 +64,7 @@ class Density:
         like = variable.symbol if variable.value is None else variable.value
         if variable.distribution is None:
             value = like.type()
-            [logp], aliases = runnable(
-                graph, [pm.logp(variable.distributed, value, warn_rvs=False)]
-            )
+            logp, aliases = logp_of(graph, variable, value)
             leaves = graph.symbols | graph.data.keys() | aliases.keys()
             used = [symbol for symbol in ancestors([logp], leaves) if symbol in leaves]
             self.inputs = [aliases.get(symbol, symbol) for symbol in used]
@@ -157,21 +152,6 @@ def _below_elementwise(symbols: Sequence[Symbol], evaluate: Walker) -> list[Symb
         return symbol.owner.inputs if is_step and symbol not in evaluate.values else ()
 
     return [symbol for symbol in walk(symbols, expand) if not expand(symbol)]
-
-
-def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
-    """Rewrite log densities as PyMC would before running them, if they need it.
-
-    They do if they take the shape of a component distribution, or hold a sigmoid: unless it is
-    rewritten, log(1 - sigmoid(x)) is -inf from x = 37 on. Also returns the aliases of the result.
-    """
-    ops = (core_op(node.op) for node in applys_between(graph.symbols, terms))
-    if not (graph.random_ops(terms) or any(isinstance(op, Sigmoid | Softmax) for op in ops)):
-        return terms, {}
-    stand_ins = {symbol: symbol.type() for symbol in graph.symbols}
-    terms = graph_replace(terms, stand_ins, strict=False)
-    terms = rewrite_graph(terms, include=("ShapeOpt", "canonicalize", "stabilize"), clone=True)
-    return terms, {stand_in: symbol for symbol, stand_in in stand_ins.items()}
 
 
 def _is_minus_infinity(symbol: Symbol) -> bool:

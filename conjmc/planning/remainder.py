@@ -10,7 +10,7 @@ import numpy as np
 from conjmc.arrays import Array, Shape
 from conjmc.errors import ImproperError, Refusal, Refused, quoted
 from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
-from conjmc.graph.coordinates import Coordinates, can_remain, shape_of_variable
+from conjmc.graph.coordinates import Coordinates, can_remain, may_have_atoms, shape_of_variable
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.supports import finite_support
 from conjmc.planning.elimination import Elimination
@@ -56,7 +56,7 @@ def plan_part(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> Part:
     """
     if blocked := [v.name for v in graph.variables.values() if v.obstacle and not v.transform]:
         raise Refused(blocked, f"{quoted(blocked)} cannot be read")
-    shapes = dict(known_shapes)
+    shapes = {name: shape for name, shape in known_shapes.items() if name in graph.variables}
     for variable in graph.free:
         if variable.name not in shapes:
             shapes[variable.name] = shape_of_variable(graph, variable, shapes)
@@ -86,12 +86,14 @@ def _cases(graph: ModelGraph, remainder: set[str], shapes: Mapping[str, Shape]) 
     continuous = [variable for variable in staying if not variable.discrete]
     integrated = {variable.name for variable in graph.free} - remainder
     size = sum(math.prod(shapes[variable.name]) for variable in continuous)
-    _require(size <= 2 * MAX_COLLAPSED, remainder, f"{size:,} elements")
-    _require(all(map(can_remain, continuous)), remainder, "a transform that conjmc cannot follow")
+    _require(size <= 2 * MAX_COLLAPSED, remainder, _too_many(size))
+    for variable in continuous:
+        _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
+        _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
     most = MAX_COLLAPSED if integrated and not discrete else MAX_QUADRATURE
-    _require(coordinates.dimension <= most, remainder, f"{coordinates.dimension} elements")
+    _require(coordinates.dimension <= most, remainder, _too_many(coordinates.dimension))
 
     budget = _INDEPENDENCE_GAIN * (_SAMPLER_START + _SAMPLER_WORK_PER_INPUT * graph.input_size)
     per_case = (_CONTINUOUS_CASE_WORK if continuous else _CASE_WORK) + 30 * graph.input_size
@@ -127,7 +129,7 @@ def _enumerate(
     names = [variable.name for variable in variables]
     supports = [finite_support(graph, variable) for variable in variables]
     ranges = [support for support in supports if support is not None]
-    _require(len(ranges) == len(names), set(names), "no bound on their values")
+    _require(len(ranges) == len(names), set(names), "no fixed, finite list of values")
     sizes = [math.prod(shapes[name]) for name in names]
     log_count = sum(
         size * math.log(len(values)) for size, values in zip(sizes, ranges, strict=True)
@@ -141,6 +143,10 @@ def _enumerate(
             name: np.reshape(x, shapes[name]).astype(np.int64)
             for name, x in zip(names, choice, strict=True)
         }
+
+
+def _too_many(elements: int) -> str:
+    return f"{elements:,} elements that cannot be integrated out, which is too many"
 
 
 def _require(holds: bool, names: set[str], what: str) -> None:

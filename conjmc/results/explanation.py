@@ -64,8 +64,9 @@ def _treatment(solution: Solution, variable: Variable) -> str:
     blocks = [refusal for refusal in solution.refusals if name in refusal.variables]
     if solution.route == "mcmc" or name in solution.left:
         # The first reason says why there is no closed form, the last why there is no short cut.
-        causes = [refusal for refusal in blocks if refusal not in solution.handovers][:1]
-        causes += [refusal for refusal in blocks if refusal in solution.handovers][:1]
+        handovers = [refusal for refusal in blocks if refusal in solution.handovers]
+        planned = [refusal for refusal in blocks if refusal not in handovers]
+        causes = list(dict.fromkeys(planned[:1] + (handovers or planned[-1:])))
         blocked = frozenset[str]().union(*(refusal.variables for refusal in solution.refusals))
         others = quoted(blocked) or "the rest of the model"
         return f"MCMC. {' '.join(map(str, causes))}" if causes else f"MCMC, along with {others}."

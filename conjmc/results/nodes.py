@@ -18,6 +18,7 @@ from conjmc.solvers.quadrature import Quadrature, Region
 _DEPTH = 30.0
 _MOST_NODES = 400_000
 _CHUNK_ELEMENTS = 2**22
+_LARGEST_JUMP, _BUMPY_SHARE = 1.7, 0.02
 _SHELLS = (12.0, 22.0)  # nodes are grouped by depth, so that a cdf can skip the lightest
 
 
@@ -38,6 +39,8 @@ class Rule:
         for region, lattice in self.pieces:
             if len(lattice.spacing):
                 parts = np.full(len(lattice.spacing), 1 if ratio == 1 else int(1 / ratio) + 1)
+                if lattice.significant(_DEPTH).sum() / ratio ** len(parts) > _MOST_NODES:
+                    raise OverBudget
                 seeds = lattice.subdivided(_DEPTH, parts)
                 lattice = fill(
                     region.log_density,
@@ -99,17 +102,21 @@ def mix(
             parts.append((nodes, frozen))
             if nodes.depths.min() < 3:
                 jumps.append(_largest_jump(rule.pieces[piece][1], places, frozen))
-        if max(jumps) <= 1.3:
+        if max(jumps) <= _LARGEST_JUMP:
             break
         try:
-            rule = rule.refined(max(1.1 / max(jumps), 0.1))
+            rule = rule.refined(max(0.85 * _LARGEST_JUMP / max(jumps), 0.1))
         except OverBudget:
             break
     return Mixture(parts, shape, vector)
 
 
 def _largest_jump(lattice: Lattice, places: Array, frozen: Frozen) -> float:
-    """The typical move of the mean between neighbouring nodes, in sds, for the worst element."""
+    """How far the worst element's mean moves between neighbouring nodes, in sds.
+
+    The nodes that move most are left out, up to a small weight: in the neck of a funnel the sd
+    shrinks without end, and no spacing would do.
+    """
     with np.errstate(all="ignore"):
         mean, spread = (np.reshape(x, (len(places), -1)) for x in (frozen.mean(), frozen.std()))
         largest = 0.0
@@ -117,9 +124,11 @@ def _largest_jump(lattice: Lattice, places: Array, frozen: Frozen) -> float:
             there = np.minimum(np.searchsorted(places, ahead), len(places) - 1)
             paired = places[there] == ahead
             weights = lattice.weights[places] * paired
-            squares = np.nan_to_num(
-                ((mean[there] - mean) / np.maximum(spread, spread[there])) ** 2, posinf=0
-            )
-            if paired.any():
-                largest = max(largest, np.sqrt(weights @ squares / weights.sum()).max(initial=0))
+            moves = np.abs(mean[there] - mean) / np.maximum(spread, spread[there])
+            if paired.any() and moves.size:
+                moves = np.nan_to_num(moves, posinf=0)
+                typical = np.quantile(
+                    moves, 1 - _BUMPY_SHARE, axis=0, weights=weights, method="inverted_cdf"
+                )
+                largest = max(largest, typical.max())
     return float(largest)

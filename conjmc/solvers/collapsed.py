@@ -27,6 +27,7 @@ _ROUNDS = 12
 _ROUND_WORK = 2e8
 _GOOD_EFFICIENCY, _LEAST_EFFICIENCY = 0.6, 0.03
 _DEAR_WORK = 2e9
+_MOST_LOST = 0.02  # the share of proposals that may be rejected for want of a density
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ def sample(
             heights = marginal.log_density(points, advance)
 
     log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
+    if np.isnan(heights).mean() > _MOST_LOST:
+        raise Refused(
+            part.remainder,
+            f"Rounding hides the density of {quoted(part.remainder)} where it may have mass",
+        )
     if scipy.special.softmax(log_ratios).max() > max(0.01, 20 / (efficiency * len(points))):
         raise _poor_fit(part)
     states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, thin)

@@ -72,9 +72,7 @@ class Lattice:
     def beside(self) -> Array:
         """The nodes (axis, side, node) one cell behind and ahead; -1 off the lattice."""
         codes, strides = _encode(self.cells), _strides(len(self.spacing))
-        wanted = codes + strides[:, None, None] * np.array([[-1], [1]])
-        found = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
-        return np.where(codes[found] == wanted, found, -1)
+        return _find(codes, codes + strides[:, None, None] * np.array([[-1], [1]]))
 
     @property
     def neighbours(self) -> Array:
@@ -115,8 +113,8 @@ def fill(
     # Each spacing has its own offset, so that the errors of two lattices are unrelated.
     shift = np.modf(1000 * np.sqrt(np.arange(2, 2 + dimension)) * spacing)[0]
     strides = _strides(dimension)
-    new = np.unique(_encode(np.rint(seeds / spacing - shift).astype(np.int64)))
-    codes, heights = np.empty(0, dtype=np.int64), np.empty(0)
+    new = _sorted_set(_encode(np.rint(seeds / spacing - shift).astype(np.int64)))
+    codes, heights, top = np.empty(0, dtype=np.int64), np.empty(0), -np.inf
     for round_number in itertools.count():
         if len(codes) + len(new) > budget:
             raise OverBudget
@@ -125,18 +123,31 @@ def fill(
         found = np.where(
             np.abs(t).max(1, initial=0) < _REACH, log_density(points) + log_jacobian, np.nan
         )
-        codes, heights = np.concatenate([codes, new]), np.concatenate([heights, found])
-        edge = new[found > np.nanmax(heights, initial=-np.inf) - depth]
+        places, top = np.searchsorted(codes, new), np.nanmax(found, initial=top)
+        codes, heights = np.insert(codes, places, new), np.insert(heights, places, found)
+        edge = new[found > top - depth]
         beside = edge[:, None] + np.concatenate([strides, -strides])
-        missing = ~np.isin(beside, codes)
+        missing = _find(codes, beside) < 0
         if not missing.any():
             break
         # A long tail is followed in longer and longer strides.
         outward = (beside - edge[:, None])[missing]
         reach = np.arange(min(2 ** (round_number // dimension), 64 // dimension**2))
-        new = np.setdiff1d(beside[missing][:, None] + outward[:, None] * reach, codes)
-    order = np.argsort(codes)
-    return Lattice(mode, spacing, shift, _decode(codes[order], dimension), heights[order])
+        new = _sorted_set(beside[missing][:, None] + outward[:, None] * reach)
+        new = new[_find(codes, new) < 0]
+    return Lattice(mode, spacing, shift, _decode(codes, dimension), heights)
+
+
+def _sorted_set(codes: Array) -> Array:
+    """`np.unique` hashes integers, which is many times slower on these."""
+    codes = np.sort(codes, axis=None)
+    return np.delete(codes, np.flatnonzero(codes[1:] == codes[:-1]))
+
+
+def _find(codes: Array, wanted: Array) -> Array:
+    """The places of `wanted` among the sorted `codes`, and -1 for those that are absent."""
+    found = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
+    return np.where(codes[found] == wanted, found, -1)
 
 
 def _strides(dimension: int) -> Array:

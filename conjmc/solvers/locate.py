@@ -3,12 +3,12 @@
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.errors import ImproperError, Refused, quoted
-from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.errors import Refused, quoted
 from conjmc.planning import guard
 from conjmc.planning.marginal import Marginal
 from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import Mode, choose_starts, climb
+from conjmc.solvers.tails import check_proper
 
 _SCAN_WORK = 2e7
 _LEAST_MASS = 1e-12
@@ -25,6 +25,7 @@ def locate(marginal: Marginal, effort: float = 1.0) -> list[Mode]:
         modes = _search(marginal, _scan(marginal, count), max(count // (4 * dimension**2), 2))
     if modes:
         mode = modes[0]
+        check_proper(marginal, mode)
         points = np.stack([mode.centre + mode.root @ rng.standard_normal(dimension), mode.centre])
         usable = np.isfinite(marginal.log_density(points)) | [False, True]
         guard.check_marginal(marginal, points[usable][:1] if effort < 1 else points[usable])
@@ -44,24 +45,6 @@ def _search(marginal: Marginal, points: Array, most: int) -> list[Mode]:
             return modes
         marginal.recentre(modes[0].centre)
         points = np.concatenate([points, modes[0].centre[None]])
-
-
-def check_proper(marginal: Marginal, mode: Mode) -> None:
-    """Raise if the mass keeps on, as far as it can be followed, where a prior is improper."""
-    for axis in marginal.coordinates.axes:
-        if axis.variable.kind not in IMPROPER_PRIORS or axis.variable.node is None:
-            continue
-        logs = np.linspace(-40, 40, 41)
-        for coordinate in range(axis.span.start, axis.span.stop):
-            points = np.tile(mode.centre, (len(logs), 1))
-            points[:, coordinate] = logs if axis.transform else np.sinh(logs)
-            mass = marginal.log_density(points) + (0 if axis.transform else np.abs(logs))
-            mass = mass[~np.isnan(mass)]
-            if len(mass) > 3 and max(mass[0], mass[-1]) > mass.max() - 0.5 > -np.inf:
-                raise ImproperError(
-                    f"the posterior of `{axis.variable.name}` is improper: its prior is "
-                    f"{axis.variable.label}, and the data does not bound it"
-                )
 
 
 def nowhere(part: Part) -> Exception:

@@ -66,6 +66,8 @@ def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
                 lattice, error = _converged(region, slack)
                 pieces.append((region, lattice))
                 errors.append(error)
+                if share * error > 100 * TOLERANCE:  # the other regions cannot make up for it
+                    raise OverBudget
         log_masses = np.array([lattice.log_mass for _, lattice in pieces])
         error = float(scipy.special.softmax(log_masses) @ errors)
     except OverBudget:

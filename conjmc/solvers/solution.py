@@ -14,9 +14,10 @@ from conjmc.graph.model import ModelGraph
 from conjmc.planning.plan import Plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
 from conjmc.solvers import rejection
-from conjmc.solvers.locate import check_proper, locate, nowhere
+from conjmc.solvers.locate import locate, nowhere
 from conjmc.solvers.modes import Mode
 from conjmc.solvers.quadrature import Quadrature, integrate
+from conjmc.solvers.tails import check_within_reach
 
 ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc")
 _TRIAL_DRAWS = 1000
@@ -92,13 +93,11 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
                         quadratures.append(integrate(part, modes))
                         continue
                     except Refused as refused:
-                        _check_proper(part, modes)
                         # With nothing integrated out, NUTS is better, unless it could miss a mode.
                         if not (can_sample and (part.integrated or len(modes[0]) > 1)):
                             raise
                         handovers.append(refused.refusal)
-                else:
-                    _check_proper(part, modes)
+                check_within_reach(part.cases[0].marginal, modes[0][0])
             sampled.append((part, modes[0]))
         except (Refused, np.linalg.LinAlgError) as error:
             degenerate = Refusal(
@@ -113,12 +112,6 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
         everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
         return Solution(plan, [], [], everything, [refused.refusal, *handovers])
     return solution
-
-
-def _check_proper(part: Part, modes: Sequence[Sequence[Mode]]) -> None:
-    for case, own in zip(part.cases, modes, strict=True):
-        if own:
-            check_proper(case.marginal, own[0])
 
 
 def _try_forward(solution: Solution) -> None:

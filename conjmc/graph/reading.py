@@ -1,0 +1,132 @@
+"""Reads a PyMC model into plain records. The model itself is never changed."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from graphlib import TopologicalSorter
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import PartialObservedRV
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.xtensor.type import XTensorType
+
+from conjmc.graph.distributions import FLAT, display_name, distribution_of
+from conjmc.graph.evaluate import leaf_value
+from conjmc.graph.model import ModelGraph, Potential, Variable
+from conjmc.graph.transforms import keeps_support
+from conjmc.graph.walk import Node, Symbol, Walker
+
+
+def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
+    """A constant shares its memory with the array it was made from, unless `copy_constants`."""
+    named = [*model.basic_RVs, *model.deterministics, *model.potentials, *model.data_vars]
+    values = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    plain = _without_dims([*named, *values])
+
+    variables, observations, observed = {}, {}, set(model.observed_RVs)
+    for rv in model.basic_RVs:
+        symbol, axes = _untransposed(plain[rv])
+        value = None
+        if rv in observed:
+            value = plain[model.rvs_to_values[rv]]
+            value = value if axes == tuple(sorted(axes)) else value.transpose(*np.argsort(axes))
+            observations[symbol] = value
+        variables[rv.name] = _variable(rv.name, symbol, axes, value, model.rvs_to_transforms[rv])
+
+    own_names = {v.symbol: frozenset([v.name]) for v in variables.values() if not v.observed}
+    reach = Walker(own_names, _union, lambda _: frozenset(), observations)
+    for name, variable in variables.items():
+        variables[name] = dataclasses.replace(
+            variable, parents=frozenset().union(*reach(variable.inputs))
+        )
+
+    leaves = list(graph_inputs(list(plain.values())))
+    data = {leaf: leaf_value(leaf) for leaf in leaves if isinstance(leaf, SharedVariable)}
+    if copy_constants:
+        data |= {leaf: copy.copy(leaf_value(leaf)) for leaf in leaves if isinstance(leaf, Constant)}
+    return ModelGraph(
+        variables={name: variables[name] for name in _parents_first(variables)},
+        deterministics={symbol.name: plain[symbol] for symbol in model.deterministics},
+        potentials={p.name: Potential(plain[p], reach([plain[p]])[0]) for p in model.potentials},
+        observations=observations,
+        data=data,
+        named_data={symbol.name: next(graph_inputs([plain[symbol]])) for symbol in model.data_vars},
+    )
+
+
+def _parents_first(variables: Mapping[str, Variable]) -> list[str]:
+    """The model's own order where that will do, and one that is the same in every run."""
+    place = {name: i for i, name in enumerate(variables)}
+    if all(place[p] < place[v.name] for v in variables.values() for p in v.parents):
+        return list(variables)
+    parents = {name: sorted(variable.parents) for name, variable in variables.items()}
+    return list(TopologicalSorter(parents).static_order())
+
+
+def _union(node: Node, inputs: list[frozenset[str]]) -> list[frozenset[str]]:
+    return [frozenset[str]().union(*inputs)] * len(node.outputs)
+
+
+def _without_dims(symbols: Sequence[Symbol]) -> dict[Symbol, Symbol]:
+    """Map each symbol to its equal in a graph of plain tensors, cloned if it uses `pymc.dims`."""
+    if not any(isinstance(s.type, XTensorType) for s in ancestors(symbols)):
+        return {symbol: symbol for symbol in symbols}
+    tensors = [s.values if isinstance(s.type, XTensorType) else s for s in symbols]
+    lowered = rewrite_graph(tensors, include=("lower_xtensor",), clone=True)
+    return dict(zip(symbols, lowered, strict=True))
+
+
+def _untransposed(symbol: Symbol) -> tuple[Symbol, tuple[int, ...]]:
+    axes = tuple(range(symbol.type.ndim))
+    while isinstance(op := symbol.owner.op, DimShuffle) and not (op.drop or op.augment):
+        symbol, axes = symbol.owner.inputs[0], tuple(op.new_order[axis] for axis in axes)
+    return symbol, axes
+
+
+def _variable(
+    name: str, symbol: Symbol, axes: tuple[int, ...], value: Symbol | None, transform: Any
+) -> Variable:
+    node, obstacle, own_transform = symbol.owner, "", None
+    if isinstance(node.op, MinibatchRandomVariable):
+        obstacle = "is rescaled by `total_size`"
+    elif value is None and not keeps_support(transform, symbol):
+        obstacle = f"has the transform `{transform.name}`, which may restrict its support"
+        own_transform = transform
+
+    if isinstance(node.op, PartialObservedRV):
+        whole, mask = node.inputs
+        if not node.op.ndim_supp and distribution_of(whole.owner.op):
+            # PyMC splits most scalar distributions like this itself.
+            op, own = whole.owner.op, mask if value is None else ~mask
+            parameters = [pt.broadcast_to(p, mask.shape)[own] for p in op.dist_params(whole.owner)]
+            node = op.rv_op(*parameters).owner
+        elif value is None:
+            size = mask.sum()[None]
+            return Variable(
+                name, symbol, None, FLAT, "missing cells", None, size, axes, obstacle, own_transform
+            )
+        else:
+            blank = pt.zeros(mask.shape, dtype=whole.dtype)
+            node, value = whole.owner, blank[mask].set(node.outputs[1])[~mask].set(value)
+
+    distribution = distribution_of(node.op)
+    size = node.op.size_param(node) if distribution else None
+    return Variable(
+        name,
+        symbol,
+        node,
+        distribution,
+        display_name(node.op),
+        value,
+        size,
+        axes,
+        obstacle,
+        own_transform,
+    )

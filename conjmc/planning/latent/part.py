@@ -15,7 +15,7 @@ from conjmc.factors.precisions import PrecisionPrior
 from conjmc.families.gamma import Gamma
 from conjmc.families.priors import PRIORS
 from conjmc.forms.base import Unsupported
-from conjmc.graph.density import runnable
+from conjmc.graph.logp import runnable
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.program import Program
 from conjmc.planning.latent.layout import find_layout

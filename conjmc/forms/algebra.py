@@ -10,6 +10,7 @@ from conjmc.arrays import Array, Shape, compact
 from conjmc.forms import affine, matrices, monomial, polynomial, scaled
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.linked import Linked
 from conjmc.forms.monomial import Monomial, Ratio
 from conjmc.forms.polynomial import Polynomial
 from conjmc.forms.scaled import Scaled
@@ -26,7 +27,7 @@ def rearranged(value: Value, move: Callable[[Array], Array]) -> Value:
         return Opaque(value.names, value.through, move(np.broadcast_to(False, value.shape)).shape)
     return (
         value.rearranged(move)
-        if isinstance(value, Affine | Monomial | Polynomial | Ratio | Scaled)
+        if isinstance(value, Affine | Linked | Monomial | Polynomial | Ratio | Scaled)
         else move(value)
     )
 
@@ -159,7 +160,17 @@ def exp(value: Value) -> Value:
     return monomial.divide(value.above, value.below)
 
 
+def softmax(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
+    if isinstance(value, Polynomial) and len(axes) == 1:
+        return Linked.softmax(value, axes[0])
+    weights = exp(value)
+    sums = total(weights, axes, generic_points)
+    return divide(weights, rearranged(sums, lambda x: np.expand_dims(x, tuple(axes))))
+
+
 def sigmoid(value: Value) -> Value:
+    if isinstance(value, Polynomial):
+        return Linked([value])
     above, below = _fraction(exp(value))
     return monomial.divide(above, monomial.add(above, below))
 

@@ -42,6 +42,9 @@ class Polynomial(Form):
         _check_size(len(self.products), compact(first.slot).size)
         return Polynomial([tuple(f.rearranged(move) for f in product) for product in self.products])
 
+    def live_products(self) -> list[Product]:
+        return [product for product in self.products if not any(map(_is_zero, product))]
+
     def broadcast(self, shape: Shape) -> "Polynomial":
         return self.rearranged(lambda x: np.broadcast_to(x, shape))
 
@@ -60,13 +63,9 @@ def multiply(left: Polynomial, right: Polynomial) -> Polynomial:
 
 def sum_last(form: Polynomial) -> Polynomial:
     _check_size(len(form.products) * form.shape[-1], 1)
-    if not form.shape[-1]:
-        return Polynomial.of(Monomial.constant(np.zeros(form.shape[:-1])))
     slices = (form.rearranged(operator.itemgetter((..., k))) for k in range(form.shape[-1]))
-    return Polynomial(
-        [p for part in slices for p in part.products if not any(map(_is_zero, p))]
-        or [(Monomial.constant(np.zeros(form.shape[:-1])),)]
-    )
+    zero = (Monomial.constant(np.broadcast_to(0.0, form.shape[:-1])),)
+    return Polynomial([product for part in slices for product in part.live_products()] or [zero])
 
 
 def concatenate(forms: Sequence[Polynomial]) -> Polynomial:

@@ -118,14 +118,7 @@ class FormReader:
         if rearrange.moved_inputs(node):
             return _moved(node, inputs)
         if isinstance(op, Softmax):
-            weights = algebra.exp(first)
-            axes = _axes(op.axis, first)
-            total = algebra.total(weights, axes, self._generic_points())
-            return [
-                algebra.divide(
-                    weights, algebra.rearranged(total, lambda x: np.expand_dims(x, axes))
-                )
-            ]
+            return [algebra.softmax(first, _axes(op.axis, first), self._generic_points())]
         if isinstance(op, OpFromGraph) and not any(isinstance(x, Deferred) for x in inputs):
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
             return FormReader(leaves, {}, self._generic_points)._walker(op.inner_outputs)

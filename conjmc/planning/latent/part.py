@@ -12,13 +12,15 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused
 from conjmc.factors.model import FactorModel
 from conjmc.factors.precisions import PrecisionPrior
+from conjmc.factors.softmax import Softmax
 from conjmc.families.gamma import Gamma
 from conjmc.families.priors import PRIORS
 from conjmc.forms.base import Unsupported
 from conjmc.graph.logp import runnable
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.program import Program
-from conjmc.planning.latent.layout import find_layout
+from conjmc.planning.latent.layout import Layout, find_layout
+from conjmc.planning.latent.questions import gather_items
 from conjmc.planning.latent.reading import Reading, read
 from conjmc.planning.latent.tables import Places, build
 
@@ -30,6 +32,7 @@ class LatentPart:
     model: FactorModel
     places: Places
     prior: PrecisionPrior
+    softmax: Softmax | None  # the likelihood, if the data is categorical
 
     def owners(self, slots: Array) -> set[str]:
         starts, names = (
@@ -136,29 +139,38 @@ def plan_latent(graph: ModelGraph) -> LatentPart:
         # The longer side is tried first as the scores, since a sweep does not grow with that one.
         longer = int(layout.counts[1] > layout.counts[0])
         try:
-            model, places = build(reading, layout, longer)
+            return _part(graph, reading, layout, longer)
         except Unsupported:
-            model, places = build(reading, layout, 1 - longer)
-        if any(np.isinf(s.factor).any() for _, s in reading.priors.values()):
-            _check_flat_priors(reading, model, places)
-        return LatentPart(
-            graph, reading, model, places, _precision_prior(graph, reading, places.exponents[1:])
-        )
+            return _part(graph, reading, layout, 1 - longer)
     except (Unsupported, NotImplementedError) as error:
         names = [variable.name for variable in graph.free]
         cause = str(error) or "a mean or scale of another form"
         raise Refused(names, f"The Gibbs sampler for factor models cannot take {cause}") from None
 
 
+def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> LatentPart:
+    model, places = build(reading, layout, side)
+    if any(np.isinf(spread.factor).any() for _, spread in reading.priors.values()):
+        _check_flat_priors(reading, model, places)
+    softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
+    prior = _precision_prior(graph, reading, places.exponents[1:])
+    return LatentPart(graph, reading, model, places, prior, softmax)
+
+
 def _check_flat_priors(reading: Reading, model: FactorModel, places: Places) -> None:
-    """A Flat prior is safe on the one offset of a column that has data."""
+    """A Flat prior is safe on the one offset of a normal column that has data."""
     flat = model.free & (model.loading_prior.factor == 0)
     declared = sum(
         math.prod(reading.spans[name][1])
         for name, (_, s) in reading.priors.items()
         if np.isinf(s.factor).any()
     )
-    if flat[:, : model.latent].any() or flat.sum() != declared or flat.sum(1).max() > 1:
+    if (
+        reading.questions
+        or flat[:, : model.latent].any()
+        or flat.sum() != declared
+        or flat.sum(1).max() > 1
+    ):
         raise Unsupported("a Flat prior on anything but an offset")
 
 

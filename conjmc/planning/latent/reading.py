@@ -10,6 +10,7 @@ from conjmc.arrays import Array, Shape, compact
 from conjmc.forms import algebra
 from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Unsupported
+from conjmc.forms.linked import Linked
 from conjmc.forms.monomial import Monomial
 from conjmc.forms.polynomial import Polynomial
 from conjmc.graph.coordinates import shape_of_variable
@@ -22,6 +23,7 @@ from conjmc.planning.elimination import naming
 from conjmc.planning.factor import Factor
 
 _NORMALS = ("Normal", "MvNormal", "Flat")
+_COUNTS = ("Bernoulli", "Binomial", "Categorical", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,19 @@ class Spread:
 
 @dataclass(frozen=True)
 class View:
-    """One observed variable."""
+    """One observed variable; or one level of it, with its counts and its logits."""
 
     values: Array
     mean: Polynomial
     noise: Spread
+
+
+@dataclass(frozen=True)
+class Question:
+    """A categorical variable: the views of its levels, and the counts of one whose logit is zero."""
+
+    views: range
+    reference: Array | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,7 @@ class Reading:
     logged: frozenset[str]
     priors: Mapping[str, tuple[Array, Spread]]
     views: list[View]
+    questions: list[Question]
 
     @property
     def first_normal(self) -> int:
@@ -84,7 +95,12 @@ def read(graph: ModelGraph) -> Reading:
     variables = graph.variables.values()
     if graph.potentials or any(v.obstacle or v.node is None for v in variables):
         raise Unsupported("a Potential, a transform or a rescaled likelihood")
-    spreads = [symbol for v in variables for name, symbol in v.parameters.items() if name != "mu"]
+    spreads = [
+        symbol
+        for v in variables
+        for name, symbol in v.parameters.items()
+        if name not in ("mu", "p")
+    ]
     in_spreads = free_ancestors(graph, spreads)
     scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_spreads]
     if any(v.parents or v.discrete or v.support_ndim for v in scales):
@@ -112,39 +128,75 @@ def read(graph: ModelGraph) -> Reading:
     generic = np.random.default_rng(0).uniform(0.1, 0.9, (2, bound))
     reader = FormReader(graph.known(leaves), graph.observations, lambda: generic)
 
-    priors, views = {}, []
+    priors, views, questions = {}, list[View](), []
     for variable in variables:
         with naming(variable):
             factor = Factor.of(graph, variable, reader)
             inputs.check_parameters(factor)
-            if variable.observed:
+            if variable.observed and variable.kind in _COUNTS:
+                levels, reference = _levels(factor)
+                questions.append(Question(range(len(views), len(views) + len(levels)), reference))
+                views += levels
+            elif variable.observed:
                 views.append(_view(factor))
             elif variable not in scales:
                 mean = factor.parameters.get("mu", np.zeros(()))
                 if isinstance(mean, Form):
                     raise Unsupported(f"a prior mean of `{variable.name}` that is not fixed")
                 priors[variable.name] = compact(mean), _spread(factor)
-    return Reading(spans, scales, logged, priors, views)
+    if questions and sum(len(question.views) for question in questions) < len(views):
+        raise Unsupported("both normal and categorical data")
+    return Reading(spans, scales, logged, priors, views, questions)
 
 
 def _view(factor: Factor) -> View:
+    if factor.variable.kind not in ("Normal", "MvNormal"):
+        raise Unsupported(f"the likelihood of `{factor.variable.name}`")
+    values = _data(factor)
+    return View(values, _as_mean(factor, factor.parameters["mu"], values.shape), _spread(factor))
+
+
+def _levels(factor: Factor) -> tuple[list[View], Array | None]:
+    kind, values, p = factor.variable.kind, _data(factor), factor.parameters["p"]
+    if not isinstance(p, Linked) or isinstance(factor.parameters.get("n"), Form):
+        raise Unsupported(f"the link of `{factor.variable.name}`")
+    unit = Spread(np.ones(()), np.zeros((), dtype=int), np.zeros(()))
+    if kind in ("Bernoulli", "Binomial"):
+        if p.level is not None:
+            raise Unsupported(f"the link of `{factor.variable.name}`")
+        failures = np.broadcast_to(factor.constants.get("n", 1) - values, values.shape)
+        return [
+            View(values.astype(float), _as_mean(factor, p.logits[0], values.shape), unit)
+        ], failures
+    views, reference = [], None
+    for level, logit in enumerate(p.by_level()):
+        counts = (values == level if kind == "Categorical" else values[..., level]).astype(float)
+        if reference is None and not logit.live_products():
+            reference = counts
+        else:
+            views.append(View(counts, _as_mean(factor, logit, counts.shape), unit))
+    return views, reference
+
+
+def _data(factor: Factor) -> Array:
     variable = factor.variable
-    if (
-        variable.kind not in ("Normal", "MvNormal")
-        or variable.value is not factor.graph.observations[variable.symbol]
-    ):
-        raise Unsupported(f"the likelihood of `{variable.name}`")
+    if variable.value is not factor.graph.observations[variable.symbol]:
+        raise Unsupported(f"the gaps within the vectors of `{variable.name}`")
     values = factor.graph.observed_value(variable)
     inputs.check_data(factor, values, partial=False)
-    mean = algebra.as_polynomial(factor.parameters["mu"])
-    if np.broadcast_shapes(values.shape, mean.shape) != values.shape:
-        raise Unsupported(f"the shape of `{variable.name}`")
+    return values
+
+
+def _as_mean(factor: Factor, value: Value, shape: Shape) -> Polynomial:
+    mean = algebra.as_polynomial(value)
+    if np.broadcast_shapes(shape, mean.shape) != shape:
+        raise Unsupported(f"the shape of `{factor.variable.name}`")
     for part in (part for product in mean.products for part in product):
-        if not (
-            np.isfinite(compact(part.offset)).all() and np.isfinite(compact(part.coefficient)).all()
-        ):
+        if not all(np.isfinite(compact(x)).all() for x in (part.offset, part.coefficient)):
+            if factor.variable.kind in _COUNTS:
+                raise Unsupported("logits that are not finite")
             raise ValueError("invalid `mu`: it is not finite")
-    return View(values, mean.broadcast(values.shape), _spread(factor))
+    return Polynomial(mean.live_products() or mean.products[:1]).broadcast(shape)
 
 
 def _spread(factor: Factor) -> Spread:

@@ -35,15 +35,14 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     cells = sum(view.values.size for view in reading.views)
     if min(count, width) < 2 or count * width > max(_MOST_CELLS_PER_OBSERVATION * cells, 10_000):
         raise Unsupported("a table that is nearly empty, or has one row or column")
-    is_latent = (
-        np.bincount(layout.components, [term.sides[side] is not None for term in layout.terms]) > 0
-    )
+    components = _with_offsets_joined(layout, side)
+    is_latent = np.bincount(components, [term.sides[side] is not None for term in layout.terms]) > 0
     number, latent = np.argsort(np.argsort(~is_latent, kind="stable")), int(is_latent.sum())
 
     scores, fixed = _Entries(count, latent, np.int32), _Entries(count, len(number) - latent, float)
     loadings = [_Entries(width, len(number), dtype) for dtype in (np.int32, float, np.int32, float)]
     present: list[Any] = [0] * len(reading.views)
-    for term, k in zip(layout.terms, number[layout.components], strict=True):
+    for term, k in zip(layout.terms, number[components], strict=True):
         row, column, score = rows[term.view], columns[term.view], term.sides[side]
         fields, known = _split(term, side, column)
         live = fields[1] != 0
@@ -78,6 +77,18 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
         table, slots > 0, centre, precisions[0], precisions[1], precisions[2], len(exponents)
     )
     return model, Places(scores.values, slots, multiplier, exponents)
+
+
+def _with_offsets_joined(layout: Layout, side: int) -> Array:
+    """The offsets of different views all multiply the same known score, which is 1."""
+    components, by_view = layout.components.copy(), dict[int, list[int]]()
+    plain = np.array([term.sides[side] is None and not term.others for term in layout.terms])
+    for component in np.setdiff1d(components, components[~plain]):
+        own = layout.components == component
+        earlier = by_view.setdefault(layout.terms[np.argmax(own)].view, [])
+        earlier.append(component)
+        components[own] = -len(earlier)
+    return np.unique(components, return_inverse=True)[1]
 
 
 class _Entries:
@@ -183,8 +194,8 @@ def _table(
     for view, constants in zip(reading.views, layout.constants, strict=True):
         values = view.values
         for term in constants:
-            if any(other.names for other in term.others):
-                raise Unsupported("a scale in the mean")
+            if reading.questions or any(other.names for other in term.others):
+                raise Unsupported("a scale in the mean, or a constant in the logits")
             values = values - functools.reduce(
                 np.multiply, (compact(other.offset) for other in term.others)
             )

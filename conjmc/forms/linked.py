@@ -1,0 +1,53 @@
+"""Probabilities that are the sigmoid or softmax of polynomials."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array, Shape, compact
+from conjmc.forms.base import Form, Unsupported
+from conjmc.forms.polynomial import Polynomial
+
+
+@dataclass(frozen=True, eq=False)
+class Linked(Form):
+    """Each element is entry `level` of the softmax of its `logits`; with no `level`, a sigmoid."""
+
+    logits: Sequence[Polynomial]
+    level: Array | None = None
+
+    @classmethod
+    def softmax(cls, form: Polynomial, axis: int) -> "Linked":
+        shape, before = form.shape, (slice(None),) * axis
+        slices = (operator.itemgetter((*before, slice(k, k + 1))) for k in range(shape[axis]))
+        level = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+        return cls(
+            [form.rearranged(own).broadcast(shape) for own in slices], np.broadcast_to(level, shape)
+        )
+
+    @property
+    def names(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset[str]().union(*(logit.names for logit in self.logits))
+
+    @property
+    def shape(self) -> Shape:
+        return self.logits[0].shape
+
+    def rearranged(self, move: Callable[[Array], Array]) -> "Linked":
+        level = None if self.level is None else move(self.level)
+        return Linked([logit.rearranged(move) for logit in self.logits], level)
+
+    def by_level(self) -> list[Polynomial]:
+        """The logits of each vector along the last axis, if it is one whole softmax in order."""
+        if self.level is None or not np.array_equal(
+            np.unique(self.level.reshape(-1, self.shape[-1]), axis=0), [range(len(self.logits))]
+        ):
+            raise Unsupported("probabilities that are not a whole softmax")
+        for factor in (f for logit in self.logits for product in logit.products for f in product):
+            if any(
+                np.any(x != x[..., :1]) for x in map(np.atleast_1d, map(compact, factor.fields()))
+            ):
+                raise Unsupported("probabilities that are not a whole softmax")
+        return [logit.rearranged(operator.itemgetter((..., 0))) for logit in self.logits]

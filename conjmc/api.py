@@ -44,7 +44,7 @@ def sample(
     route
         Demand this route.
     **kwargs
-        Any other keyword of `pm.sample`. Sampler settings are used if a sampler runs. `step`,
+        Any other keyword of `pm.sample`. Sampler settings are used if it runs. `step`,
         `trace`, `callback`, `return_inferencedata=False` and `discard_tuned_samples=False` select
         the `mcmc` route.
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytensor
 from pymc.model.transform.conditioning import remove_value_transforms
 from pytensor.compile.mode import Mode
+from scipy import special
 
 UNCOMPILED = Mode(linker="py", optimizer=None)
 
@@ -44,3 +45,20 @@ def assert_mean(draws, expected, errors=5):
     """The draws' mean lies within some standard errors of `expected`."""
     error = draws.std(0) / np.sqrt(len(draws))
     np.testing.assert_array_less(np.abs(draws.mean(0) - expected), errors * error + 1e-9)
+
+
+def grid_posterior(log_density, *axes):
+    """The log integral and each node's share of it, by the midpoint rule on evenly spaced axes."""
+    heights = log_density(*np.meshgrid(*axes, indexing="ij"))
+    log_cell = sum(np.log(axis[1] - axis[0]) for axis in axes)
+    return special.logsumexp(heights) + log_cell, special.softmax(heights)
+
+
+def midpoints(start, stop, count):
+    return start + (np.arange(count) + 0.5) * (stop - start) / count
+
+
+def normal_logpdf(residual, cov):
+    """For a stack of dense covariance matrices."""
+    solved = np.linalg.solve(cov, residual[:, None])[..., 0]
+    return -(np.linalg.slogdet(2 * np.pi * cov)[1] + solved @ residual) / 2

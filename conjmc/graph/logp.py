@@ -16,7 +16,7 @@ type Aliases = dict[Symbol, Symbol]
 
 def logp_of(graph: ModelGraph, variable: Variable, value: Symbol) -> tuple[Symbol, Aliases]:
     """The elementwise log density at `value`, and the aliases that it needs."""
-    distributed, aliases = variable.distributed, {}
+    distributed, aliases = variable.distributed, dict[Symbol, Symbol]()
     if variable.distribution is None:
         # PyMC rewrites a composite distribution, and would make random copies of its parents.
         [distributed], aliases = _with_stand_ins([distributed], graph.symbols - {variable.symbol})

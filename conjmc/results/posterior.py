@@ -1,4 +1,4 @@
-"""The posterior in closed form."""
+"""The posterior, in closed form or by quadrature."""
 
 import functools
 import html
@@ -45,7 +45,8 @@ class Posterior:
         """Each block's `family` and hyperparameters, in PyMC's names.
 
         Jointly Gaussian variables are one block, named for all of them, and are ravelled end to
-        end. Where a block has `given`, its precision is `tau` times that variable's.
+        end. Where a block has `given`, its precision is `tau` times that variable's. A block that
+        is conjugate only given quadrature's variables has just its `family` and `given`.
         """
         return display.parameters(self._solution)
 

@@ -12,6 +12,8 @@ from conjmc.solvers.modes import Mode
 _DEGREES = 12.0
 # A share of the draws has far heavier tails, which bounds the weight of what the fit missed.
 _WIDE_SHARE, _WIDE_DEGREES, _WIDE_SCALE = 0.06, 3.0, 1.3
+# Another is stretched along one coordinate, since a spread near zero has a long tail all alone.
+_LONG_SHARE, _LONG_STRETCH = 0.06, 5.0
 _KNOTS = np.linspace(-2.1, 2.1, 7)
 _MOST_COMPONENTS = 8
 _TILT = 2.0
@@ -54,13 +56,13 @@ class Proposal:
             knots, np.full(count, 1 / count), means, np.stack([np.linalg.cholesky(overall)] * count)
         )
         for _ in range(12 if count > 1 else 1):
-            shares = scipy.special.softmax(fit._log_components(scores, 1e6, 1.0), axis=0) * weights
+            squares = np.sum(fit._whitened(scores) ** 2, axis=-1)
+            shares = scipy.special.softmax(fit._log_components(squares, 1e6), axis=0) * weights
             totals = shares.sum(1) + 1e-12
             means = shares @ scores / totals[:, None]
             gaps = scores - means[:, None]
-            prior = (
-                dimension + 2
-            ) / effective  # keeps a component from shrinking onto a few points
+            # This keeps a component from shrinking onto a few points.
+            prior = (dimension + 2) / effective
             scatter = (gaps.mT * shares[:, None]) @ gaps + prior * overall
             fit = cls(
                 knots,
@@ -73,34 +75,55 @@ class Proposal:
     def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         """Points, and their log densities."""
         component = rng.choice(len(self.weights), count, p=self.weights)
-        wide = rng.random(count) < _WIDE_SHARE
+        kind = rng.random(count)
+        wide, long = kind < _WIDE_SHARE, np.flatnonzero(kind > 1 - _LONG_SHARE)
         degrees = np.where(wide, _WIDE_DEGREES, self._degrees)
         scale = np.where(wide, _WIDE_SCALE, 1) * np.sqrt(degrees / rng.chisquare(degrees))
         scores = rng.standard_normal((count, self.means.shape[1])) * scale[:, None]
+        along = self._axes[component[long], rng.integers(scores.shape[1], size=len(long))]
+        scores[long] += (_LONG_STRETCH - 1) * np.vecdot(scores[long], along)[:, None] * along
         for index, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
             scores[component == index] = mean + scores[component == index] @ root.T
         points, log_slopes = _interpolate(scores, _KNOTS[:, None] + 0 * self.knots, self.knots)
-        narrow = self._log_components(scores, self._degrees, 1.0) + np.log1p(-_WIDE_SHARE)
-        broad = self._log_components(scores, _WIDE_DEGREES, _WIDE_SCALE) + np.log(_WIDE_SHARE)
-        return points, scipy.special.logsumexp(np.concatenate([narrow, broad]), axis=0) - log_slopes
+        return points, self._log_density(scores) - log_slopes
+
+    def _log_density(self, scores: Array) -> Array:
+        white = self._whitened(scores)
+        squares, dimension = np.vecdot(white, white), scores.shape[1]
+        usual = self._log_components(squares, self._degrees) + np.log1p(-_WIDE_SHARE - _LONG_SHARE)
+        wide = self._log_components(squares / _WIDE_SCALE**2, _WIDE_DEGREES)
+        total = np.logaddexp(usual, wide + np.log(_WIDE_SHARE / _WIDE_SCALE**dimension))
+        for along in self._axes.transpose(1, 0, 2):
+            shrunk = squares - (1 - _LONG_STRETCH**-2) * np.matvec(white, along) ** 2
+            long = self._log_components(shrunk, self._degrees)
+            total = np.logaddexp(total, long + np.log(_LONG_SHARE / dimension / _LONG_STRETCH))
+        return np.asarray(scipy.special.logsumexp(total, axis=0))
+
+    @property
+    def _axes(self) -> Array:
+        """Unit vectors (component, coordinate, :) that move one coordinate, once whitened."""
+        axes = np.linalg.inv(self.roots).mT
+        return np.asarray(axes / np.linalg.norm(axes, axis=-1, keepdims=True))
 
     @property
     def _degrees(self) -> float:
         # A t differs more from a Gaussian the more dimensions it has.
         return float(_DEGREES + 3 * self.means.shape[1])
 
-    def _log_components(self, scores: Array, degrees: float, scale: float) -> Array:
-        dimension, gammaln = scores.shape[1], scipy.special.gammaln
-        white = (scores - self.means[:, None]) @ np.linalg.inv(scale * self.roots).mT
+    def _whitened(self, scores: Array) -> Array:
+        return np.asarray((scores - self.means[:, None]) @ np.linalg.inv(self.roots).mT)
+
+    def _log_components(self, squares: Array, degrees: float) -> Array:
+        """The weighted log densities, at these squared distances from each component."""
+        dimension, gammaln = self.means.shape[1], scipy.special.gammaln
         constant = (
             gammaln((degrees + dimension) / 2)
             - gammaln(degrees / 2)
             - dimension / 2 * np.log(degrees * np.pi)
         )
-        heights = np.log(self.weights) - np.linalg.slogdet(scale * self.roots).logabsdet + constant
+        heights = np.log(self.weights) - np.linalg.slogdet(self.roots).logabsdet + constant
         return np.asarray(
-            heights[:, None]
-            - (degrees + dimension) / 2 * np.log1p(np.vecdot(white, white) / degrees)
+            heights[:, None] - (degrees + dimension) / 2 * np.log1p(squares / degrees)
         )
 
 

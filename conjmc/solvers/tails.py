@@ -102,7 +102,7 @@ def _keeps_on(heights: Array, positions: Array, mode: Mode) -> bool:
         return False
     if abs(positions[-2]) > _FAR:
         heights = heights + np.log(np.abs(positions))
-    return bool(heights[-1] > heights[-2] - 1e-4)
+    return bool(heights[-1] > heights[-2] - 1e-3)
 
 
 def _is_wide(marginal: Marginal, point: Array, height: float) -> bool:

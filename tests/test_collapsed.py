@@ -1,0 +1,172 @@
+"""The collapsed route, against quadrature and against long runs of PyMC's sampler."""
+
+import logging
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_array_equal, assert_array_less
+from oracles import assert_mean, flat_draws
+from scipy import special, stats
+
+import conjmc
+from conjmc.solvers import collapsed
+from conjmc.solvers.proposal import Proposal
+
+RNG = np.random.default_rng(2)
+GROUP, X = RNG.integers(12, size=120), np.column_stack([np.ones(120), RNG.normal(size=(120, 2))])
+Y = RNG.normal(np.vecdot(X, RNG.normal(0.5, 0.7, (12, 3))[GROUP]))
+QUIET = {"progressbar": False, "random_seed": 0}
+
+
+def one_way():
+    effect = pm.Normal("effect", pm.Normal("mu"), pm.HalfNormal("tau"), shape=12)
+    pm.Normal("y", effect[GROUP], pm.HalfNormal("sigma", 2), observed=Y)
+
+
+def correlated(centred=False):
+    chol, *_ = pm.LKJCholeskyCov("chol", n=3, eta=2, sd_dist=pm.Exponential.dist(1, shape=3))
+    mu = pm.Normal("mu", shape=3)
+    if centred:
+        effect = pm.MvNormal("effect", mu, chol=chol, shape=(12, 3))
+    else:
+        effect = pm.Deterministic("effect", mu + (chol @ pm.Normal("z", shape=(3, 12))).T)
+    pm.Normal("y", (effect[GROUP] * X).sum(1), pm.HalfNormal("sigma"), observed=Y)
+
+
+def noise_by_group():
+    mean = X @ pm.Normal("slope", shape=3)
+    pm.Normal("y", mean, pm.HalfCauchy("sigma", 1, shape=6)[GROUP // 2], observed=Y)
+
+
+def overdispersed_counts():
+    shape = pm.Gamma("shape", 3, 1)
+    rate = pm.Gamma("frailty", shape, shape, shape=12)[GROUP] * pt.exp(X @ pm.Normal("b", shape=3))
+    pm.Poisson("y", rate, observed=np.floor(np.abs(Y)))
+
+
+def assert_same_posterior(first, second, names):
+    """Means and two quantiles agree to within 4.5 Monte Carlo standard errors."""
+    trees = [tree["posterior"].to_dataset()[names] for tree in (first, second)]
+    for prob in (None, 0.1, 0.9):
+        if prob is None:
+            values = [tree.mean(("chain", "draw")) for tree in trees]
+            errors = [az.mcse(tree) for tree in trees]
+        else:
+            values = [tree.quantile(prob, ("chain", "draw")) for tree in trees]
+            errors = [az.mcse(tree, method="quantile", prob=prob) for tree in trees]
+        for name in names:
+            error = np.hypot(errors[0][name], errors[1][name])
+            assert_array_less(np.abs(values[0][name] - values[1][name]), 4.5 * error + 1e-9)
+
+
+def long_mcmc():
+    return pm.sample(3000, chains=2, cores=1, target_accept=0.9, **QUIET)
+
+
+@pytest.mark.parametrize("build", [noise_by_group, overdispersed_counts])
+def test_agrees_with_long_mcmc(build):
+    with pm.Model() as model:
+        build()
+        ours = conjmc.sample(route="collapsed", **QUIET)
+        assert_same_posterior(ours, long_mcmc(), [rv.name for rv in model.free_RVs])
+
+
+def test_correlated_effects_agree_with_long_mcmc_in_both_spellings():
+    with pm.Model():
+        correlated()
+        reference = long_mcmc()
+    for centred in (False, True):
+        with pm.Model():
+            correlated(centred)
+            ours = conjmc.sample(route="collapsed", **QUIET)
+        assert_same_posterior(ours, reference, ["chol", "mu", "effect", "sigma"])
+        assert az.ess(ours, var_names=["chol"])["chol"].min() > 1000
+
+
+@pytest.mark.parametrize("dear", [False, True])
+def test_agrees_with_quadrature(dear, monkeypatch):
+    if dear:  # as for a large model, where the proposal is fitted by regression
+        monkeypatch.setattr(collapsed, "_DEAR_WORK", 0)
+        monkeypatch.setattr(collapsed, "_ROUND_WORK", 1)
+    with pm.Model():
+        one_way()
+        sampled = conjmc.sample(4000, route="collapsed", **QUIET)
+        integrated = conjmc.sample(4000, route="quadrature", **QUIET)
+    assert_same_posterior(sampled, integrated, ["mu", "tau", "sigma", "effect"])
+    assert set(sampled["sample_stats"]) == {"lp", "acceptance_rate"}
+    assert "sample_stats" not in integrated
+
+
+def test_proposal_density_is_that_of_its_draws():
+    """Then importance weights average to one, for a target in its bulk or out along one axis."""
+    rng = np.random.default_rng(0)
+    cloud = rng.gamma(3, size=(4000, 3)) @ [[1, 0.8, 0], [0, 1, 0.5], [0, 0, 2]]
+    points, log_density = Proposal.fitted(cloud, np.full(4000, 1 / 4000), rng).draw(rng, 400_000)
+    for shift in (0, 9):
+        target = stats.multivariate_normal(
+            cloud.mean(0) + np.array([shift, 0, 0]), np.cov(cloud.T) / 4
+        )
+        assert_mean(np.exp(target.logpdf(points) - log_density), 1, errors=4)
+
+
+def test_takes_over_from_quadrature_and_says_so(caplog):
+    counts, time = np.array([5, 4, 6, 3, 1, 2, 0, 1]), np.arange(8)
+    with pm.Model(), caplog.at_level(logging.INFO, "conjmc"):
+        rates = pm.Exponential("early", 1), pm.Exponential("late", 1)
+        pm.Poisson("y", pt.switch(time < pm.Uniform("k", 0, 7), *rates), observed=counts)
+        tree = conjmc.sample(**QUIET)
+    assert tree["posterior"].attrs["conjmc_route"] == "collapsed"
+    assert "Quadrature over `early`, `k`, `late` does not converge" in caplog.text
+    before, steps = np.cumsum(counts)[:-1], time[1:]
+    sides = (before, steps), (counts.sum() - before, 8 - steps)
+    logs = sum(special.gammaln(total + 1) - (total + 1) * np.log1p(n) for total, n in sides)
+    assert_mean(flat_draws(tree, "k"), special.softmax(logs) @ (steps - 0.5), errors=6)
+
+
+def test_a_chain_that_would_not_mix_is_refused(monkeypatch):
+    monkeypatch.setattr(collapsed, "_LEAST_EFFICIENCY", 0.99)
+    with pm.Model():
+        noise_by_group()
+        with pytest.raises(conjmc.NotConjugateError, match="does not mix on `sigma`"):
+            conjmc.sample(route="collapsed", **QUIET)
+
+
+def test_seed_progress_bar_and_warnings(capsys, caplog):
+    with pm.Model():
+        noise_by_group()
+        quiet = conjmc.sample(50, **QUIET)
+        assert not capsys.readouterr().out
+        shown = conjmc.sample(50, random_seed=0)
+    assert "Sampling sigma" in capsys.readouterr().out
+    assert "too few to check the convergence of `sigma`" in caplog.text
+    assert_array_equal(quiet["posterior"]["slope"], shown["posterior"]["slope"])
+
+
+def test_has_no_closed_form_and_is_not_exact():
+    with pm.Model():
+        noise_by_group()
+        assert conjmc.explain().treatments["sigma"].startswith("MCMC on the remainder")
+        for call in (conjmc.posterior, lambda: conjmc.sample(route="exact")):
+            with pytest.raises(conjmc.NotConjugateError, match="takes the collapsed route"):
+                call()
+
+
+def test_pymc_samples_only_the_part_without_structure():
+    with pm.Model(coords={"arm": list("abcd")}):
+        p = pm.Beta("p", 1, 1, dims="arm")
+        pm.Binomial("wins", 8, p, observed=np.arange(4), dims="arm")
+        b = pm.Normal("b", dims="arm", initval=np.ones(4))
+        pm.Bernoulli("z", logit_p=b[GROUP % 4], observed=Y > 0)
+        pm.Deterministic("both", p * b, dims="arm")
+        noise_by_group()
+        starts = {"p": np.full(4, 0.3), "b": np.zeros(4)}
+        tree = conjmc.sample(500, tune=300, chains=2, cores=1, initvals=starts, **QUIET)
+    posterior = tree["posterior"]
+    assert posterior.attrs["conjmc_route"] == "collapsed"
+    assert {"diverging", "collapsed_lp"} <= set(tree["sample_stats"])
+    assert posterior["both"].equals(posterior["p"] * posterior["b"])
+    assert list(posterior["both"]["arm"]) == list("abcd")
+    assert_mean(flat_draws(tree, "p"), (1 + np.arange(4)) / 10)

@@ -1,4 +1,7 @@
-"""Textbook models, each built as a plain ``pm.Model``."""
+"""Textbook models, each built as a plain ``pm.Model``, and estimators that fit them."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from conjmc.models.counts import (
     beta_bernoulli,
@@ -6,13 +9,22 @@ from conjmc.models.counts import (
     dirichlet_categorical,
     dirichlet_multinomial,
 )
+from conjmc.models.latent import cca, pls, ppca, supervised_pca
 from conjmc.models.multivariate import mvnormal_mean, mvnormal_precision, normal_wishart
 from conjmc.models.regression import curve_fit, linear_regression
 from conjmc.models.univariate import normal_gamma, normal_mean, normal_precision, student_t
 
+if TYPE_CHECKING:
+    from conjmc.models.estimators import CCA, PLS, PPCA, SupervisedPCA
+
 __all__ = [
+    "CCA",
+    "PLS",
+    "PPCA",
+    "SupervisedPCA",
     "beta_bernoulli",
     "beta_binomial",
+    "cca",
     "curve_fit",
     "dirichlet_categorical",
     "dirichlet_multinomial",
@@ -23,5 +35,18 @@ __all__ = [
     "normal_mean",
     "normal_precision",
     "normal_wishart",
+    "pls",
+    "ppca",
     "student_t",
+    "supervised_pca",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:  # an estimator: scikit-learn is slow to import, so it waits until now
+        return getattr(importlib.import_module("conjmc.models.estimators"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -34,6 +34,16 @@ def as_floats(name: str, values: Values) -> Array:
         cells = np.asarray(values)
     except ValueError as error:
         raise ValueError(f"`{name}` must be rectangular: its rows differ in length.") from error
+    if cells.dtype.kind in "biuf" and not np.ma.isMaskedArray(values):
+        floats = np.array(cells, dtype=np.float64, order="C")  # a large table is copied only once
+    else:
+        floats = _parse(name, values, cells)
+    if np.isinf(floats).any():
+        raise ValueError(f"`{name}` holds an infinite value.")
+    return floats
+
+
+def _parse(name: str, values: Any, cells: NDArray[Any]) -> Array:
     present = ~np.asarray(pd.isna(cells))
     if np.ma.isMaskedArray(values):
         present = present & ~np.ma.getmaskarray(values)
@@ -48,8 +58,6 @@ def as_floats(name: str, values: Values) -> Array:
         floats[present] = entries
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"`{name}` must hold real numbers: {error}.") from error
-    if np.isinf(floats).any():
-        raise ValueError(f"`{name}` holds an infinite value.")
     return floats
 
 
@@ -104,6 +112,13 @@ def require_counts(name: str, floats: Array) -> Array:
 def require_positive(name: str, floats: Array) -> Array:
     """Return `floats` if they are all above zero."""
     return require(name, floats, floats > 0, "positive")
+
+
+def as_count(name: str, value: object, least: int) -> int:
+    """Return a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def as_scalar(name: str, value: Values) -> Array:

@@ -59,19 +59,26 @@ def paired_rows(name: str, covariate: Values, y: Values) -> tuple[Array, Array]:
     observed = ~np.isnan(outcomes)
     if inputs.ndim == 0:
         return inputs, outcomes[observed]
-    if len(inputs) != len(outcomes):
-        raise ValueError(f"`{name}` has {len(inputs)} rows, but `y` has {len(outcomes)}.")
-
-    input_labels, outcome_labels = axis_labels(covariate, 0), axis_labels(y, 0)
-    if input_labels is not None and outcome_labels is not None:
-        order = _order(input_labels, outcome_labels)
-        if order is None:
-            raise ValueError(
-                f"`{name}` and `y` have indexes that cannot be matched one to one. "
-                "Align them, or pass plain arrays to pair the rows by position."
-            )
-        inputs = inputs[order]
+    inputs = in_row_order(name, covariate, inputs, "y", y, len(outcomes))
     return inputs[observed], outcomes[observed]
+
+
+def in_row_order(
+    name: str, values: Values, floats: Array, other_name: str, other: Values, n_rows: int
+) -> Array:
+    """Return `floats`, which were read from `values`, row for row with the `n_rows` of `other`."""
+    if len(floats) != n_rows:
+        raise ValueError(f"`{name}` has {len(floats)} rows, but `{other_name}` has {n_rows}.")
+    own_labels, other_labels = axis_labels(values, 0), axis_labels(other, 0)
+    if own_labels is None or other_labels is None or own_labels.equals(other_labels):
+        return floats
+    order = _order(own_labels, other_labels)
+    if order is None:
+        raise ValueError(
+            f"`{name}` and `{other_name}` have indexes that cannot be matched one to one. "
+            "Align them, or pass plain arrays to pair the rows by position."
+        )
+    return floats[order]
 
 
 def column_labels(name: str, table: Values, width: int, *hyperparameters: Values | None) -> Labels:

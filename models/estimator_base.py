@@ -1,0 +1,380 @@
+"""What the latent estimators share: fitting through `conjmc.sample`, and reading the draws."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, Self
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import pymc as pm
+import scipy
+import xarray as xr
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import conjmc
+from conjmc.models import conditioning, rotation
+from conjmc.models.blocks import COLUMN_DIMS, VIEWS, Structure
+from conjmc.models.conditioning import Columns
+from conjmc.models.containers import like
+from conjmc.models.dimension import choose_structure
+from conjmc.models.factor_model import Noise
+from conjmc.models.inputs import Array, as_count, as_floats
+from conjmc.models.labels import axis_labels, in_row_order
+from conjmc.models.trace import Stacking
+from conjmc.models.views import View, as_view
+
+type Count = int | Literal["auto"]
+
+_GAPS_ALLOWED = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
+# Counting components needs no precision.
+_TRIAL = {"draws": 100, "chains": 2, "compute_convergence_checks": False}
+
+
+class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """A builder's model as a scikit-learn estimator. `PPCA` describes the parameters."""
+
+    def __init__(
+        self,
+        n_components: Count = "auto",
+        *,
+        noise: Noise = "per_view",
+        standardize: bool = True,
+        relevance: bool = True,
+        rotation: Literal["varimax"] | None = None,
+        draws: int = 500,
+        tune: int | None = None,
+        chains: int = 4,
+        predictive_draws: int = 200,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.noise = noise
+        self.standardize = standardize
+        self.relevance = relevance
+        self.rotation = rotation
+        self.draws = draws
+        self.tune = tune
+        self.chains = chains
+        self.predictive_draws = predictive_draws
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Draw the parameters from their posterior, and align the loadings.
+
+        Parameters
+        ----------
+        X : array_like, shape (N, D)
+            NaN marks a missing cell.
+        y : array_like, shape (N,) or (N, T)
+            The second view, which may have missing cells too. `PPCA` ignores it.
+        """
+        if self.rotation not in (None, "varimax"):
+            raise ValueError(f"`rotation` must be None or 'varimax', not {self.rotation!r}.")
+        n_kept = as_count("predictive_draws", self.predictive_draws, least=1)
+        views = self._read(X, y, reset=True)
+        self._labels = [view.columns for view in views]
+        self._stacking = _stack(views, self.standardize)
+        rng = self.random_state
+        if not isinstance(rng, np.random.Generator):
+            rng = np.random.default_rng(check_random_state(rng).randint(2**31))
+
+        self._structure = self._choose_structure(views, rng)
+        self.model_ = self._model(views, self._structure, self.relevance)
+        del views  # if they are copies, the sampler needs the room
+        self.idata_ = _sample(self.model_, rng, self.tune, draws=self.draws, chains=self.chains)
+
+        columns = self._stacking.read(self.idata_, self._structure)
+        self._orient(columns)
+        self._stacking.write(self.idata_, self._structure, columns.loadings)
+        self._kept = columns.thinned(n_kept)
+        self._summarise(columns)
+        return self
+
+    def transform(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
+        """Return the rows' mean shared scores, given their observed cells.
+
+        Parameters
+        ----------
+        X : array_like, shape (N, D)
+        y : array_like, optional
+            Condition on the second view as well.
+        return_std : bool
+            Also return the standard deviations, which include the parameters' uncertainty.
+        """
+        table = self._table(X, y)
+        mean, std = self._scores(self._kept[: table.shape[1]], table, return_std)
+        return (mean, std) if return_std else mean
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Return the mean of the first view at the given shared scores, of shape (N, K)."""
+        check_is_fitted(self)
+        scores = check_array(X)
+        if scores.shape[1] != self.n_components_:
+            raise ValueError(f"Expected {self.n_components_} scores a row, not {scores.shape[1]}.")
+        return np.asarray(scores @ self.components_ + self.mean_)
+
+    def impute(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
+        """Return `X`, in its own container, with each gap filled by its predictive mean.
+
+        Given `y`, the views inform each other, and the result is a pair. With `return_std`, the
+        standard deviations follow in the same form; they are 0 for observed cells.
+        """
+        filled, std = self._imputed(X, y)
+        result = self._like_input(X, y, filled)
+        return (result, self._like_input(X, y, std)) if return_std else result
+
+    def impute_interval(self, X: Any, y: Any = None, *, probability: float = 0.9) -> Any:
+        """Return lower and upper bounds for each cell, both in the form that `impute` returns."""
+        bounds = normal_interval(*self._imputed(X, y), probability)
+        return tuple(self._like_input(X, y, bound) for bound in bounds)
+
+    def score_samples(self, X: Any, y: Any = None) -> Array:
+        """Return the log predictive density of each row's observed cells, in the data's units."""
+        table = self._table(X, y)
+        return conditioning.log_density(self._kept[: table.shape[1]], table)
+
+    def get_covariance(self) -> Array:
+        """Return the posterior mean of the covariance of the columns of `X`."""
+        check_is_fitted(self)
+        return self._all_draws()[: self.n_features_in_].covariance()
+
+    def interval(self, name: str, probability: float = 0.9) -> tuple[Array, Array]:
+        """Return the equal-tailed credible interval of a fitted attribute.
+
+        Parameters
+        ----------
+        name : str
+            Such as ``"components_"``, ``"coef_"``, ``"vip_"`` or ``"canonical_correlations_"``.
+        probability : float
+
+        Returns
+        -------
+        lower, upper : ndarray
+            Each is shaped like the attribute.
+        """
+        check_is_fitted(self)
+        quantities, tail = self._quantities(self._all_draws()), _tail(probability)
+        attribute = name.removesuffix("_") + "_"
+        if attribute not in quantities:
+            raise ValueError(f"`name` must be one of {sorted(quantities)}, not {name!r}.")
+        lower, upper = np.quantile(quantities[attribute](), [tail, 1 - tail], axis=0)
+        return lower, upper
+
+    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+        """Call the estimator's builder."""
+        raise NotImplementedError
+
+    def _private_counts(self) -> Sequence[Count]:
+        """Return the number of private components that is asked for, view by view."""
+        raise NotImplementedError
+
+    def _most_shared(self, widths: Sequence[int]) -> int:
+        return widths[0]
+
+    def _groups(self, columns: Columns) -> list[slice]:
+        """Return the runs of components within which a rotation changes nothing."""
+        structure = self._structure
+        return [slice(0, structure.n_shared), *map(structure.private, range(len(self._labels)))]
+
+    def _order_shared(self, columns: Columns) -> None:
+        """Turn the shared components from their principal axes to better ones, if there are any."""
+
+    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+        """Return how to compute the draws of each attribute that has an interval."""
+        x, shared = columns[: self.n_features_in_], slice(0, self._structure.n_shared)
+        return {
+            "components_": lambda: x.loadings[..., shared].mT,
+            "mean_": lambda: x.offset,
+            "noise_variance_": lambda: x.noise_sd**2,
+            "explained_variance_ratio_": lambda: self._explained(columns, slice(None))[:, shared],
+        }
+
+    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+        self.n_components_ = self._n_features_out = self._structure.n_shared
+        for name, compute in self._quantities(columns).items():
+            if name not in skip:
+                setattr(self, name, compute().mean(axis=0))
+
+        labels = {
+            block.components.start + k: f"{block.dim}_{k}"
+            for block in self._structure.blocks()
+            for k in range(block.components.stop - block.components.start)
+        }
+        shares = [self._explained(columns, view).mean(axis=0) for view in self._stacking.views]
+        self.explained_variance_by_view_ = pd.DataFrame(
+            dict(zip(VIEWS, shares, strict=False)), index=[labels[k] for k in sorted(labels)]
+        )
+        names = pd.Index([labels[k] for k in range(self.n_components_)])
+        self.loadings_ = pd.DataFrame(
+            self.components_.T, self._labels[0].rename(COLUMN_DIMS[0]), names
+        )
+
+    def _explained(self, columns: Columns, which: slice) -> Array:
+        """Return each component's share of the variance of some columns, draw by draw."""
+        part, weights = columns[which], self._stacking.unit[which] ** -2
+        variances = np.einsum("sdk,sdk,d->sk", part.loadings, part.loadings, weights)
+        return np.asarray(variances / (variances.sum(axis=1) + part.noise_sd**2 @ weights)[:, None])
+
+    def _read(self, X: Any, y: Any, reset: bool) -> list[View]:
+        """Check the input, without copying what is float64 already."""
+        views = [as_view("X", X, validate_data(self, _unmasked(X), reset=reset, **_GAPS_ALLOWED))]
+        if len(self._private_counts()) == 1 or (y is None and not reset):
+            return views
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        floats = check_array(_unmasked(y), input_name="y", ensure_2d=False, **_GAPS_ALLOWED)
+        if reset:
+            self._y_shape = floats.shape[1:]
+        view = as_view("y", y, in_row_order("y", y, floats, "X", X, len(views[0].table)))
+        if not reset:
+            fitted, named = self._labels[1], axis_labels(y, 1) is not None
+            renamed = named and not isinstance(fitted, pd.RangeIndex)
+            if len(view.columns) != len(fitted) or (renamed and not view.columns.equals(fitted)):
+                raise ValueError(
+                    f"`y` has the columns {list(view.columns)}, but had {list(fitted)} in `fit`."
+                )
+        return [*views, view]
+
+    def _tables(self, X: Any, y: Any) -> list[Array]:
+        check_is_fitted(self)
+        return [view.table for view in self._read(X, y, reset=False)]
+
+    def _table(self, X: Any, y: Any) -> Array:
+        tables = self._tables(X, y)
+        return tables[0] if len(tables) == 1 else np.hstack(tables)
+
+    def _model(self, views: Sequence[View], structure: Structure, relevance: bool) -> pm.Model:
+        stacking = self._stacking
+        tables = [pd.DataFrame(view.table, columns=view.columns, copy=False) for view in views]
+        varying = [stacking.spread[view] > 0 for view in stacking.views]
+        tables = [t if v.all() else t.loc[:, v] for t, v in zip(tables, varying, strict=True)]
+        priors = {
+            name: tuple(values[stacking.modelled(i)] for i in range(len(views)))
+            for name, values in (("mu0", stacking.mean), ("scale", stacking.spread))
+        }
+        return self._build(
+            *tables,
+            structure=structure,
+            noise=self.noise,
+            standardize=self.standardize,
+            relevance=relevance,
+            **{name: value if len(views) > 1 else value[0] for name, value in priors.items()},
+        )
+
+    def _choose_structure(self, views: Sequence[View], rng: np.random.Generator) -> Structure:
+        n_shared = _count("n_components", self.n_components, least=1)
+        n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
+        if n_shared is not None and None not in n_private:
+            return Structure(n_shared, tuple(count or 0 for count in n_private))
+
+        def fit(trial: Structure) -> Sequence[Columns]:
+            idata = _sample(self._model(views, trial, relevance=True), rng, self.tune, **_TRIAL)
+            return self._stacking.split(self._stacking.read(idata, trial))
+
+        n_rows = min(int(np.sum(~np.isnan(view.table).all(axis=1))) for view in views)
+        widths = [np.count_nonzero(self._stacking.spread[view]) for view in self._stacking.views]
+        sizes = [int(width) for width in widths]
+        return choose_structure(n_shared, n_private, n_rows, sizes, self._most_shared(sizes), fit)
+
+    def _orient(self, columns: Columns) -> None:
+        """Rotate the draws in place, with the columns on a common scale."""
+        loadings, noise_sd, unit = columns.loadings, columns.noise_sd, self._stacking.unit
+        loadings /= unit[:, None]
+        noise_sd /= unit
+        groups = [loadings[..., run] for run in self._groups(columns) if run.stop > run.start]
+        for group in groups:
+            rotation.align(group)
+        if self.rotation == "varimax":
+            rotation.varimax(groups[0])
+        else:
+            self._order_shared(columns)
+        rotation.fix_signs(loadings)
+        loadings *= unit[:, None]
+        noise_sd *= unit
+
+    def _all_draws(self) -> Columns:
+        return self._stacking.read(self.idata_, self._structure)
+
+    def _scores(
+        self, given: Columns, table: Array, with_std: bool, directions: Array | None = None
+    ) -> tuple[Array, Array | None]:
+        shared = np.eye(self.n_components_, self._structure.n_total)
+        rows = shared if directions is None else directions @ shared
+        wanted = Columns.of_scores(rows, len(given.offset))
+        return conditioning.predict(given, table, wanted, with_std)
+
+    def _imputed(self, X: Any, y: Any) -> tuple[Array, Array]:
+        table = self._table(X, y)
+        return conditioning.impute(self._kept[: table.shape[1]], table)
+
+    def _like_input(self, X: Any, y: Any, table: Array) -> Any:
+        x_part, y_part = np.hsplit(table, [self.n_features_in_])
+        if not y_part.size:
+            return like(X, x_part)
+        return like(X, x_part), like(y, in_row_order("X", X, y_part, "y", y, len(table)))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "loadings_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "model_" in state:  # it holds local functions, which plain pickle refuses
+            state["model_"] = cloudpickle.dumps(state["model_"])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model_" in state:
+            state = state | {"model_": cloudpickle.loads(state["model_"])}
+        super().__setstate__(state)
+
+
+def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array, Array]:
+    """Return the central interval of the Normal that has these moments."""
+    reach = -scipy.special.ndtri(_tail(probability)) * std
+    return mean - reach, mean + reach
+
+
+def _tail(probability: float) -> float:
+    if not 0 < probability < 1:
+        raise ValueError(f"`probability` must be between 0 and 1, not {probability!r}.")
+    return (1 - probability) / 2
+
+
+def _count(name: str, value: Count, least: int) -> int | None:
+    return None if isinstance(value, str) and value == "auto" else as_count(name, value, least)
+
+
+def _unmasked(values: Any) -> Any:
+    """scikit-learn would read the numbers under a mask."""
+    return as_floats("X", values) if np.ma.isMaskedArray(values) else values
+
+
+def _stack(views: Sequence[View], standardize: bool) -> Stacking:
+    means, spreads = zip(*(view.moments() for view in views), strict=True)
+    for view, spread in zip(views, spreads, strict=True):
+        if not spread.any():
+            raise ValueError(
+                f"Every column of `{view.name}` is constant (n_samples = {len(view.table)})."
+            )
+    widths = tuple(len(view.columns) for view in views)
+    return Stacking(widths, np.concatenate(means), np.concatenate(spreads), standardize)
+
+
+def _sample(
+    model: pm.Model, rng: np.random.Generator, tune: int | None, **sizes: Any
+) -> xr.DataTree:
+    """Draw everything but the scores, which `transform` gives at a fraction of the memory."""
+    names = [
+        v.name for v in model.free_RVs if "obs" not in model.named_vars_to_dims.get(v.name, ())
+    ]
+    sample = partial(conjmc.sample, route="gibbs", progressbar=False, quiet=True)
+    return sample(model=model, var_names=names, random_seed=rng, tune=tune, **sizes)

@@ -1,0 +1,292 @@
+"""scikit-learn estimators for the Gaussian latent models, with uncertainty and missing cells."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+
+from conjmc.models import association, conditioning, latent, rotation
+from conjmc.models.blocks import Structure
+from conjmc.models.conditioning import Columns, Conditional
+from conjmc.models.estimator_base import Count, LatentEstimator, normal_interval
+from conjmc.models.factor_model import Noise
+from conjmc.models.inputs import Array
+
+
+class PPCA(LatentEstimator):
+    """Bayesian probabilistic PCA, or factor analysis with ``noise="diagonal"``.
+
+    Parameters
+    ----------
+    n_components : int or "auto"
+        "auto" keeps those that survive a trial fit under relevance priors, up to 40.
+    noise : {"shared", "per_view", "diagonal"}
+        One noise level in all, one for each view, or one for each column.
+    standardize : bool
+        Measure each column in its own standard deviations. Results are in the data's units anyway.
+    relevance : bool
+        Let each component's loadings have a scale of their own.
+    rotation : {None, "varimax"}
+        By default the components are principal axes.
+    draws, tune, chains : int
+        As in `conjmc.sample`.
+    predictive_draws : int
+        How many of the draws are averaged over for new rows.
+    random_state : int, RandomState or Generator, optional
+
+    Attributes
+    ----------
+    components_ : ndarray, shape (K, D)
+        Mean aligned loadings, in the data's units, in order of variance. The cubes of each row,
+        standardised and weighted towards early columns, have a positive sum.
+    loadings_ : DataFrame, shape (D, K)
+        The same, with labels.
+    mean_, noise_variance_ : ndarray, shape (D,)
+    explained_variance_ratio_ : ndarray, shape (K,)
+        Each component's share of the total variance, after any standardising.
+    explained_variance_by_view_ : DataFrame
+        The share of each view's variance, for shared and private components.
+    n_components_ : int
+    model_ : pymc.Model
+        The builder's model, of the columns that are not constant.
+    idata_ : DataTree
+        Aligned draws of its parameters, without the scores.
+    """
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the mean of `score_samples`."""
+        return float(self.score_samples(X).mean())
+
+    def _private_counts(self) -> Sequence[Count]:
+        return (0,)
+
+    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+        return latent.ppca(tables[0], structure.n_shared, **options)
+
+
+class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ignore[misc]
+    """Two views, of which the second is predicted from the first."""
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Return the predictive mean of `y` given each row's observed cells.
+
+        With `return_std`, also its standard deviation: that of a new observation, with the
+        uncertainty of the scores and of the parameters.
+        """
+        table = self._table(X, None)
+        x, y = self._stacking.split(self._kept)
+        moments = conditioning.predict(x, table, y, return_std)
+        mean, std = (None if m is None else m.reshape(-1, *self._y_shape) for m in moments)
+        return (mean, std) if return_std else mean
+
+    def predict_interval(self, X: Any, probability: float = 0.9) -> tuple[Array, Array]:
+        """Return lower and upper bounds for a new observation of `y`."""
+        mean, std = self.predict(X, return_std=True)
+        return normal_interval(mean, std, probability)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R² of the predictions, over the observed cells, averaged over the targets."""
+        actual = self._tables(X, y)[1]
+        predicted, seen = self.predict(X).reshape(actual.shape), ~np.isnan(actual)
+        weights = np.ones(len(actual)) if sample_weight is None else np.asarray(sample_weight)
+        scores = [
+            r2_score(actual[rows, j], predicted[rows, j], sample_weight=weights[rows])
+            for j, rows in enumerate(seen.T)
+            if rows.any()
+        ]
+        return float(np.mean(scores))
+
+    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+        x, y = self._stacking.split(columns)
+        shape = (len(x.offset), *self._y_shape, -1)
+        return super()._quantities(columns) | {
+            "y_components_": lambda: y.loadings[..., : self._structure.n_shared].mT,
+            "y_noise_variance_": lambda: y.noise_sd**2,
+            "coef_": lambda: (y.loadings @ Conditional(x).gain()).reshape(shape),
+        }
+
+    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+        super()._summarise(columns, (*skip, "coef_"))
+        # From the draws that `predict` uses, so that the two agree exactly.
+        x, y = self._stacking.split(self._kept)
+        slopes, intercept = Conditional(x).regression(y)
+        self.coef_ = slopes.reshape(*self._y_shape, -1)
+        self.intercept_ = intercept.reshape(self._y_shape)[()]
+
+
+class SupervisedPCA(_Regressor):
+    """Regression through components that explain both `X` and `y`.
+
+    Parameters and attributes are those of `PPCA`, and the following.
+
+    Attributes
+    ----------
+    coef_, intercept_ : ndarray, shapes (D,) and (), or (T, D) and (T,) if `y` is a table
+        A complete row's prediction is ``row @ coef_.T + intercept_``.
+    y_components_ : ndarray, shape (K, T)
+    y_noise_variance_ : ndarray, shape (T,)
+    """
+
+    def _private_counts(self) -> Sequence[Count]:
+        return 0, 0
+
+    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+        return latent.supervised_pca(tables[0], tables[1], structure.n_shared, **options)
+
+
+class _WithPrivate(_Regressor):
+    """Two views, with components that only one of them has."""
+
+    def __init__(
+        self,
+        n_components: Count = "auto",
+        n_private: Any = "auto",
+        *,
+        noise: Noise = "per_view",
+        standardize: bool = True,
+        relevance: bool = True,
+        rotation: Literal["varimax"] | None = None,
+        draws: int = 500,
+        tune: int | None = None,
+        chains: int = 4,
+        predictive_draws: int = 200,
+        random_state: Any = None,
+    ) -> None:
+        # scikit-learn reads the parameters from the signature, so they cannot be inherited.
+        super().__init__(
+            n_components,
+            noise=noise,
+            standardize=standardize,
+            relevance=relevance,
+            rotation=rotation,
+            draws=draws,
+            tune=tune,
+            chains=chains,
+            predictive_draws=predictive_draws,
+            random_state=random_state,
+        )
+        self.n_private = n_private
+
+
+class PLS(_WithPrivate):
+    """Bayesian partial least squares: `SupervisedPCA`, with components that only `X` has.
+
+    The data tell at most one shared component for each target from the private ones. Those come
+    first; any further "shared" components are the strongest of the rest, with no loading on `y`.
+
+    Parameters
+    ----------
+    n_components, n_private : int or "auto"
+        The numbers of shared and of private components. The other parameters are those of `PPCA`.
+
+    Attributes
+    ----------
+    vip_ : ndarray, shape (D,)
+        Variable importance in the projection on the identified components: the length of a
+        feature's covariance with the targets, after any standardising. Its mean square is 1.
+    n_private_, n_identified_ : int
+        The other attributes are those of `SupervisedPCA`.
+    """
+
+    def _private_counts(self) -> Sequence[Count]:
+        return self.n_private, 0
+
+    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+        counts = structure.n_shared, structure.n_private[0]
+        return latent.pls(tables[0], tables[1], *counts, **options)
+
+    def _groups(self, columns: Columns) -> list[slice]:
+        targets, n_shared = np.r_[self._stacking.modelled(1)], self._structure.n_shared
+        self.n_identified_ = min(n_shared, len(targets))
+        if self.n_identified_ < n_shared:
+            rotation.isolate_targets(columns.loadings[..., :n_shared], targets)
+        return [slice(0, self.n_identified_), slice(self.n_identified_, self._structure.n_total)]
+
+    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+        def vip() -> Array:
+            identified = columns.loadings[..., : self.n_identified_] / self._stacking.unit[:, None]
+            return association.importance(*(identified[:, view] for view in self._stacking.views))
+
+        return super()._quantities(columns) | {"vip_": vip}
+
+    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+        super()._summarise(columns, (*skip, "vip_"))
+        self.vip_ = np.sqrt(np.mean(self._quantities(columns)["vip_"]() ** 2, axis=0))
+        self.n_private_ = self._structure.n_private[0]
+
+
+class CCA(_WithPrivate):
+    """Bayesian canonical correlation analysis: both views have private components.
+
+    The shared components are in order of canonical correlation, which is the order of the
+    variance that each view explains in the other's variate.
+
+    Parameters
+    ----------
+    n_components : int or "auto"
+        The number of shared components.
+    n_private : int, "auto" or a pair of these
+        The number that each view has to itself. The other parameters are those of `PPCA`.
+
+    Attributes
+    ----------
+    canonical_correlations_ : ndarray, shape (K,)
+        Posterior means, largest first.
+    n_private_ : pair of int
+        The other attributes are those of `SupervisedPCA`.
+    """
+
+    def transform(self, X: Any, Y: Any = None, *, return_std: bool = False) -> Any:
+        """Return each view's shared scores, from that view alone.
+
+        Unless `rotation` is set, they lie along that view's canonical directions.
+
+        Returns
+        -------
+        x_scores[, y_scores][, x_std[, y_std]] : ndarray, shape (N, K)
+            Those of `Y` if it is given; standard deviations with `return_std`.
+        """
+        tables = self._tables(X, Y)
+        views = zip(self._stacking.split(self._kept), tables, self._directions, strict=False)
+        moments = [self._scores(view, table, return_std, rows) for view, table, rows in views]
+        means, stds = zip(*moments, strict=True)
+        results = means + stds if return_std else means
+        return results if len(results) > 1 else results[0]
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Fit, and return the scores of both views, as scikit-learn's `CCA` does."""
+        return self.fit(X, y).transform(X, y)
+
+    def _private_counts(self) -> Sequence[Count]:
+        return latent.for_both_views(self.n_private)
+
+    def _most_shared(self, widths: Sequence[int]) -> int:
+        return min(widths)
+
+    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+        n_private = structure.n_private[0], structure.n_private[1]
+        return latent.cca(tables[0], tables[1], structure.n_shared, n_private, **options)
+
+    def _canonical_directions(self, columns: Columns) -> tuple[Array, Array]:
+        x, y = self._stacking.split(columns)
+        return association.canonical_directions(x, y, self._structure.n_shared)
+
+    def _order_shared(self, columns: Columns) -> None:
+        between = np.add(*self._canonical_directions(columns))
+        shared = columns.loadings[..., : self._structure.n_shared]
+        rotation.rotate(shared, rotation.nearest_rotation(between.T))
+
+    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+        (x, y), n_shared = self._stacking.split(columns), self._structure.n_shared
+        return super()._quantities(columns) | {
+            "canonical_correlations_": lambda: association.canonical_correlations(x, y, n_shared)
+        }
+
+    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+        super()._summarise(columns, skip)
+        self.n_private_ = self._structure.n_private
+        self._directions = (None, None) if self.rotation else self._canonical_directions(columns)

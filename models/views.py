@@ -1,0 +1,72 @@
+"""The tables of a latent model: one view or two, with a row for each of the same things."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from conjmc.models.inputs import Array, Values, as_floats, unwrap
+from conjmc.models.labels import Labels, column_labels, in_row_order, rows_first
+
+# Temporaries of this many numbers stay in the cache, or near it.
+_PIECE = 2**19
+
+
+@dataclass(frozen=True)
+class View:
+    """A table of rows by columns, with NaN in its gaps."""
+
+    name: str
+    table: Array
+    columns: Labels
+
+    def moments(self) -> tuple[Array, Array]:
+        """Return the mean and standard deviation of each column's observed cells."""
+        # Offsets from an observed value keep the digits of distant data, and a constant exact.
+        origin = np.fmin.reduce(self.table, axis=0, initial=np.nan)
+        if np.isnan(origin).any():
+            empty = self.columns[np.isnan(origin)].tolist()
+            raise ValueError(f"`{self.name}` is all missing (NaN) in column(s) {empty}: drop them.")
+        chunks = [self.table[rows] for rows in pieces(*self.table.shape)]
+        count = sum(len(chunk) - np.isnan(chunk).sum(axis=0) for chunk in chunks)
+        mean = origin + sum(np.nansum(chunk - origin, axis=0) for chunk in chunks) / count
+        squares = sum(np.nansum((chunk - mean) ** 2, axis=0) for chunk in chunks)
+        return mean, np.sqrt(squares / count)
+
+
+def pieces(length: int, item_size: int) -> Iterator[slice]:
+    """Cut a run of items, of `item_size` numbers each, so that temporaries stay small."""
+    step = max(_PIECE // max(item_size, 1), 1)
+    return (slice(start, start + step) for start in range(0, length, step))
+
+
+def pooled(spread: Array) -> Array:
+    """Return the one standard deviation that has the same total variance, for each column."""
+    return np.full(len(spread), np.sqrt(np.mean(spread**2)))
+
+
+def as_view(name: str, values: Values, floats: Array) -> View:
+    """Label the `floats` that were read from `values`. A vector is one column."""
+    table = floats[:, None] if floats.ndim == 1 else floats
+    if table.ndim != 2 or table.shape[1] == 0:
+        raise ValueError(
+            f"`{name}` must be a table of rows by columns, but has shape {floats.shape}."
+        )
+    held = unwrap(values)
+    if floats.ndim == 1 and isinstance(held, pd.Series | xr.DataArray) and held.name is not None:
+        return View(name, table, pd.Index([held.name]))
+    return View(name, table, column_labels(name, held, table.shape[1]))
+
+
+def read_views(x: Values, *others: Values) -> list[View]:
+    """Return `x`, and `y` if given, row for row, without the rows that have no observed cell."""
+    x = rows_first(x, others[0]) if others else x
+    views = [as_view("x", x, as_floats("x", x))]
+    for y in others:
+        view = as_view("y", y, as_floats("y", y))
+        table = in_row_order("y", y, view.table, "x", x, len(views[0].table))
+        views.append(replace(view, table=table))
+    empty = np.all([np.isnan(view.table).all(axis=1) for view in views], axis=0)
+    return [replace(view, table=view.table[~empty]) for view in views] if empty.any() else views

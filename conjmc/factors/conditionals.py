@@ -140,10 +140,7 @@ class Conditionals:
             residual = design[:, rows] @ loadings.mT - table.values[rows]
             weighted = residual if table.weights is None else residual * table.weights[rows]
             cells += np.einsum("cnd,cnd->cd", residual, weighted)
-        scores = design[..., : model.latent]
-        return model.by_unknown(
-            cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - model.centre) ** 2
-        )
+        return model.squares(design[..., : model.latent], loadings, cells)
 
 
 def _weighted_products(weights: Array, left: Array, right: Array) -> Array:

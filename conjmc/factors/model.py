@@ -87,6 +87,13 @@ class FactorModel:
             self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
         )
 
+    def squares(self, scores: Array, loadings: Array, cells: Array | None = None) -> Array:
+        """For each precision in u, the sum of squares that it multiplies; `cells` by column."""
+        cells = np.zeros(loadings.shape[:2]) if cells is None else cells
+        return self.by_unknown(
+            cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - self.centre) ** 2
+        )
+
     def by_unknown(
         self, cells: Array, scores: Array, loadings: Array, scaled: bool = True
     ) -> Array:

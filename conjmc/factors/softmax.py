@@ -31,45 +31,39 @@ class Softmax:
     """
 
     def __init__(self, items: Sequence[Items], width: int) -> None:
-        self._items, self._single = (
-            items,
-            [(x.counts.astype(np.float32), x.totals.astype(np.float32)) for x in items],
-        )
-        self.rows, self.count = items[0].totals.shape[1], sum(len(x.totals) for x in items)
-        self.item_of = np.zeros(width + 1, dtype=int)
-        contrasts, self._spans, first_item = [], [], 0
+        self._items = items
+        self._single = [(x.counts.astype(np.float32), x.totals.astype(np.float32)) for x in items]
+        self.shifts = np.concatenate([own.columns[0] >= 0 for own in items])
+        self.rows, self.count = items[0].totals.shape[1], len(self.shifts)
+        item_of, self._spans = np.zeros(width + 1, dtype=int), list[slice]()
         for own in items:
-            levels, count = own.counts.shape[:2]
-            self.item_of[own.columns] = first_item + np.arange(count)
-            start = self._spans[-1][0].stop if self._spans else 0
-            self._spans.append(
-                (slice(start, start + levels * count), slice(first_item, first_item + count))
-            )
-            eye = np.eye(width + 1, width)
-            contrasts.append((eye[own.columns[1:]] - eye[own.columns[:1]]).reshape(-1, width))
-            first_item += count
-        self.item_of, self._contrasts = self.item_of[:-1], np.concatenate(contrasts)
-        self._single_contrasts = self._contrasts.astype(np.float32)
+            item_of[own.columns] = item_of.max() + 1 + np.arange(own.columns.shape[1])
+            start = self._spans[-1].stop if self._spans else 0
+            self._spans.append(slice(start, start + own.columns[1:].size))
+        self.item_of = item_of[:-1] - 1
+        eye = np.eye(width + 1, width)
+        self._contrasts = np.concatenate(
+            [(eye[own.columns[1:]] - eye[own.columns[:1]]).reshape(-1, width) for own in items]
+        )
 
     def log_likelihood(self, loadings: Array, design: Array) -> Array:
-        """Of each cell, (chains, items, n)."""
-        slopes, cells = self._contrasts @ loadings, np.empty((len(design), self.count, self.rows))
-        for own, (span, items) in zip(self._items, self._spans, strict=True):
+        """For each chain, up to a constant."""
+        slopes, total = self._contrasts @ loadings, np.zeros(len(design))
+        for own, span in zip(self._items, self._spans, strict=True):
             for rows in self._pieces(own, len(design)):
                 logits = (slopes[:, span] @ design[..., rows]).reshape(
                     len(design), *own.counts.shape[:2], -1
                 )
-                gain = np.einsum("clin,lin->cin", logits, own.counts[..., rows])
-                cells[:, items, rows] = gain - own.totals[:, rows] * np.log(
-                    _one_plus_sum(np.exp(logits, out=logits))
-                )
-        return cells
+                total += np.einsum("clin,lin->c", logits, own.counts[..., rows])
+                log_sums = np.log(_one_plus_sum(np.exp(logits, out=logits)))
+                total -= np.einsum("cin,in->c", log_sums, own.totals[:, rows])
+        return total
 
     def gradients(self, loadings: Array, design: Array) -> tuple[Array, Array]:
-        """With respect to both, which are in single precision."""
-        slopes = self._single_contrasts @ loadings
+        """With respect to the loadings and to the design."""
+        slopes, design = (self._contrasts @ loadings).astype(np.float32), design.astype(np.float32)
         by_slopes, by_design = np.zeros_like(slopes), np.zeros_like(design)
-        for own, (counts, totals), (span, _) in zip(self._items, self._single, self._spans, strict=True):
+        for own, (counts, totals), span in zip(self._items, self._single, self._spans, strict=True):
             for rows in self._pieces(own, len(design)):
                 flat = slopes[:, span] @ design[..., rows]
                 odds = np.exp(flat, out=flat).reshape(len(design), *counts.shape[:2], -1)
@@ -78,7 +72,7 @@ class Softmax:
                 np.subtract(counts[..., rows], odds, out=odds)
                 by_design[..., rows] += slopes[:, span].mT @ flat
                 by_slopes[:, span] += flat @ design[..., rows].mT
-        return self._single_contrasts.T @ by_slopes, by_design
+        return self._contrasts.T @ by_slopes, by_design
 
     def _pieces(self, items: Items, chains: int) -> list[slice]:
         step = max(_PIECE_ELEMENTS // (chains * items.counts[..., 0].size), 64)

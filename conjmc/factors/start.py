@@ -75,3 +75,9 @@ def _likeliest(prior: PrecisionPrior, tallies: Array, squares: Array) -> Array:
     )
     heights = np.nan_to_num(prior.log_conditional(logs, tallies, squares), nan=-np.inf)
     return np.append(1.0, np.exp(logs[heights.argmax(0), np.arange(len(guess))]))
+
+
+def small_start(model: FactorModel, prior: PrecisionPrior) -> tuple[Array, Array]:
+    """Loadings near their centres, from which a Hamiltonian path finds its own way."""
+    loadings = model.centre + model.free * np.random.default_rng(0).normal(0, 0.3, model.free.shape)
+    return loadings, _likeliest(prior, 0 * model.tallies, np.zeros((1, model.unknowns)))

@@ -14,6 +14,7 @@ from conjmc.factors.precisions import PrecisionPrior
 # Each normal draw overshoots its mean by this share of the last one's distance from it
 # (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
 OVERSHOOT = 0.6
+_SWEEPS_PER_EFFECTIVE_DRAW, _MOST_THINNING = 3, 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,13 @@ class Sweep:
     def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> State:
         return State(loadings, u, self._given.scores(loadings, u, self.rows.noise(rng, len(u))))
 
-    def __call__(self, state: State, rng: np.random.Generator) -> State:
+    def paced(self, state: State, autocorrelation_time: float) -> tuple[State, int]:
+        """The state to go on from after the warm-up, and the sweeps to take for each draw."""
+        thin = round(autocorrelation_time / _SWEEPS_PER_EFFECTIVE_DRAW)
+        return state, int(np.clip(thin, 1, _MOST_THINNING))
+
+    def __call__(self, state: State, rng: np.random.Generator, adapt: bool = False) -> State:
+        """There is nothing to `adapt`."""
         given, u = self._given, state.u
         noise = self.rows.noise(rng, len(u)) * self._fresh
         scores = given.scores(state.loadings, u, noise)

@@ -16,7 +16,7 @@ SUMMARIES = {
     "exact": "the posterior has a closed form, and the draws are independent",
     "quadrature": "a few variables are integrated numerically, and the draws are independent",
     "collapsed": "a sampler runs on what is not conjugate, and the rest is drawn exactly",
-    "gibbs": "scores, loadings and precisions are drawn in turn, each given the others",
+    "gibbs": "blocks of variables are updated in turn, each given the others",
     "mcmc": "the model goes to pm.sample",
 }
 
@@ -94,12 +94,11 @@ def _treatment(solution: Solution, variable: Variable) -> str:
 
 
 def _factor_role(part: LatentPart, name: str) -> str:
+    how = "Normal given the rest" if part.softmax is None else "Hamiltonian and expansion steps"
     if name in part.score_names:
-        return (
-            f"scores of a factor model with {part.model.latent} components. Normal given the rest."
-        )
+        return f"scores of a factor model with {part.model.latent} components. {how}."
     if name in part.reading.priors:
-        return "loadings or offsets of a factor model. Normal given the rest."
+        return f"loadings or offsets of a factor model. {how}."
     how = "Conjugate" if part.prior.log_density is None else "Metropolis steps"
     return f"a scale of a factor model. {how}, given sums of squares."
 

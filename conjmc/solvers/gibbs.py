@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,20 +10,20 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import alike_sets, random_rotations
+from conjmc.factors.hamiltonian import HamiltonianSweep
 from conjmc.factors.invariants import invariants
-from conjmc.factors.start import spectral_start
+from conjmc.factors.start import small_start, spectral_start
 from conjmc.factors.sweep import State, Sweep
 from conjmc.parallel import in_chunks
-from conjmc.planning.latent.guard import check_conditionals
+from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.collapsed import Chains
 from conjmc.solvers.monitor import progress, warn_unless_converged
 
 TUNE = 200
 _WATCHED_COLUMNS = 8
-_SWEEPS_PER_EFFECTIVE_DRAW, _MOST_THINNING = 3, 8
 _OWN_THREAD_WORK = 50_000
-_BATCH = 25  # sweeps between looks at the keyboard
+_BATCH_WORK = 4_000_000  # between looks at the keyboard
 _CHUNK_ELEMENTS = 2**19
 
 
@@ -31,12 +32,17 @@ class Prepared:
     """A sampler whose conditionals have passed the guard, and where it starts."""
 
     part: LatentPart
-    sweep: Sweep
+    sweep: Any  # a Sweep or a HamiltonianSweep
     loadings: Array
     u: Array
 
 
 def prepare(part: LatentPart) -> Prepared:
+    if part.softmax is not None:
+        gliding = HamiltonianSweep(part.model, part.prior, part.softmax)
+        loadings, u = small_start(part.model, part.prior)
+        check_density(part, gliding, loadings, u)
+        return Prepared(part, gliding, loadings, u)
     sweep = Sweep(part.model, part.prior)
     try:
         loadings, u = spectral_start(part.model, sweep.rows.table, part.prior)
@@ -55,34 +61,38 @@ def sample(
     rng: np.random.Generator,
     progressbar: bool,
 ) -> Chains:
-    """The scores are drawn, at the end, only if some of them are `wanted`."""
-    part = prepared.part
-    runner = _Runner(prepared, chains, rng)
+    """Scores come back only if some are `wanted`. Given normal data, they are drawn at the end."""
+    part, runner = prepared.part, _Runner(prepared, chains, rng)
+    with_scores = not wanted.isdisjoint(part.score_names)
     try:
         with progress("Warming up", tune, progressbar) as advance:
-            runner.run(tune // 4, 1, advance)
-            thin = _thinning(_watched(part, *runner.run(tune - tune // 4, 1, advance)))
-        with progress(
-            f"Sampling, {thin} sweep{'s' * (thin > 1)} a draw", draws, progressbar
-        ) as advance:
-            loadings, u = runner.run(draws, thin, advance)
+            runner.run(tune // 2, advance, adapt=True)
+            loadings, u, _ = runner.run(tune - tune // 2, advance, adapt=True)
+            runner.pace(_autocorrelation_time(_watched(part, loadings, u)))
+        with progress("Sampling", draws, progressbar) as advance:
+            loadings, u, scores = runner.run(
+                draws, advance, keep_scores=with_scores and part.softmax is not None
+            )
         if not np.isfinite(loadings).all():
             raise np.linalg.LinAlgError
     except np.linalg.LinAlgError:
         raise _degenerate(part) from None
     warn_unless_converged(
-        _watched(part, loadings, u),
-        "the variances and covariances that the loadings and noise imply",
+        _watched(part, loadings, u), "the variances and covariances that the factors imply"
     )
 
-    loadings, u = (x.reshape(chains * draws, *x.shape[2:]) for x in (loadings, u))
+    loadings, u, scores = (x.reshape(chains * draws, *x.shape[2:]) for x in (loadings, u, scores))
     # The posterior is the same in every orientation that the priors cannot tell apart.
     sets = [own for block in part.model.blocks for own in alike_sets(part.model, block)]
-    loadings = loadings @ random_rotations(sets, loadings.shape[-1], len(u), rng)
-    scores = None if wanted.isdisjoint(part.score_names) else _scores(part, loadings, u, rng)
-    return Chains(
-        part.variables(loadings, u, scores, rng), {"sweeps": np.full((chains, draws), thin)}
-    )
+    turns, latent = random_rotations(sets, loadings.shape[-1], len(u), rng), part.model.latent
+    loadings = loadings @ turns
+    if with_scores and part.softmax is None:
+        scores = _scores(part, loadings, u, rng)
+    else:
+        for own, turn in zip(scores, turns, strict=True):
+            own[...] = own @ turn[:latent, :latent]
+    drawn = part.variables(loadings, u, scores if with_scores else None, rng)
+    return Chains(drawn, {"sweeps": np.full((chains, draws), runner.thin)})
 
 
 class _Runner:
@@ -90,6 +100,7 @@ class _Runner:
 
     def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
         self._sweep = sweep = prepared.sweep
+        self.thin = 1
         sizes = [1] * chains if sweep.work > _OWN_THREAD_WORK else [chains]
         self._rngs, self._states = rng.spawn(len(sizes)), list[State]()
         for size, own in zip(sizes, self._rngs, strict=True):
@@ -103,29 +114,44 @@ class _Runner:
             loadings[..., : lengths.shape[-1]] *= lengths
             self._states.append(sweep.start(loadings, np.tile(prepared.u, (size, 1)), own))
 
-    def run(self, draws: int, thin: int, advance: Callable[[int], None]) -> tuple[Array, Array]:
-        """Loadings and precisions, with first axes (chains, draws)."""
-        size, first = len(self._states[0].u), self._states[0]
-        loadings, u = (
-            np.empty((size * len(self._states), draws, *x.shape[1:]))
-            for x in (first.loadings, first.u)
-        )
+    def pace(self, autocorrelation_time: float) -> None:
+        for index, state in enumerate(self._states):
+            self._states[index], self.thin = self._sweep.paced(state, autocorrelation_time)
+
+    def run(
+        self,
+        draws: int,
+        advance: Callable[[int], None],
+        adapt: bool = False,
+        keep_scores: bool = False,
+    ) -> list[Array]:
+        """Loadings, precisions, and scores (of no rows, unless kept), as (chains, draws, ...)."""
+
+        def kept(state: State) -> list[Array]:
+            return [state.loadings, state.u, state.scores[:, : None if keep_scores else 0]]
+
+        size = len(self._states[0].u)
+        records = [
+            np.empty((size * len(self._states), draws, *x.shape[1:])) for x in kept(self._states[0])
+        ]
 
         def run_batch(task: tuple[int, range]) -> None:
             index, steps = task
-            own, state = slice(size * index, size * (index + 1)), self._states[index]
+            state = self._states[index]
             with np.errstate(all="ignore"):
                 for draw in steps:
-                    for _ in range(thin):
-                        state = self._sweep(state, self._rngs[index])
-                    loadings[own, draw], u[own, draw] = state.loadings, state.u
+                    for _ in range(self.thin):
+                        state = self._sweep(state, self._rngs[index], adapt)
+                    for record, values in zip(records, kept(state), strict=True):
+                        record[size * index : size * (index + 1), draw] = values
             self._states[index] = state
 
-        for start in range(0, draws, _BATCH):
-            steps = range(start, min(start + _BATCH, draws))
+        batch = int(np.clip(_BATCH_WORK // self._sweep.work, 1, 25))
+        for start in range(0, draws, batch):
+            steps = range(start, min(start + batch, draws))
             in_chunks(run_batch, [(index, steps) for index in range(len(self._states))])
             advance(len(steps))
-        return loadings, u
+        return records
 
 
 def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
@@ -137,15 +163,14 @@ def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
     return found.T.reshape(found.shape[1], *u.shape[:2])
 
 
-def _thinning(series: Array) -> int:
-    """From the worst autocorrelation time in the warm-up, by the variance of batch means."""
-    length = series.shape[-1] // 5
+def _autocorrelation_time(series: Array) -> float:
+    """The worst, by the variance of batch means; a typical one if the warm-up is too short."""
+    length = series.shape[-1] // 4
     if length < 10:
-        return 1
-    means = series[..., : 5 * length].reshape(len(series), -1, length).mean(-1)
+        return 4.0
+    means = series[..., : 4 * length].reshape(len(series), -1, length).mean(-1)
     with np.errstate(all="ignore"):
-        times = np.nan_to_num(length * means.var(1, ddof=1) / series.var((1, 2)))
-    return int(np.clip(round(times.max() / _SWEEPS_PER_EFFECTIVE_DRAW), 1, _MOST_THINNING))
+        return float(np.nan_to_num(length * means.var(1, ddof=1) / series.var((1, 2))).max())
 
 
 def _scores(part: LatentPart, loadings: Array, u: Array, rng: np.random.Generator) -> Array:

@@ -1,12 +1,11 @@
 """Checks the Gibbs sampler's conditionals against PyMC's own log density."""
 
-import itertools
-
 import numpy as np
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused
 from conjmc.factors.conditionals import Conditionals
+from conjmc.factors.hamiltonian import HamiltonianSweep
 from conjmc.planning.guard import log_joint, tolerance
 from conjmc.planning.latent.part import LatentPart
 
@@ -27,11 +26,6 @@ def check_conditionals(part: LatentPart, loadings: Array, u: Array) -> None:
         for x in (u, later)
     )
 
-    def pymc(loadings: Array, u: Array, scores: Array) -> tuple[float, float]:
-        point = part.variables(loadings, u, scores, np.random.default_rng(0))
-        log_density, size = log_joint(part.graph, {name: x[0, ...] for name, x in point.items()})
-        return log_density + part.log_correction(u[0], scores[0]), size
-
     states = [
         (loadings, u, first),
         (loadings, u, scores),
@@ -39,7 +33,7 @@ def check_conditionals(part: LatentPart, loadings: Array, u: Array) -> None:
         (third, u, scores),
         (third, later, scores),
     ]
-    heights, sizes = zip(*itertools.starmap(pymc, states), strict=True)
+    heights, sizes = zip(*(_by_pymc(part, *state) for state in states), strict=True)
     gaps = {
         "scores": heights[1] - heights[0] - _noise_change(score_noise),
         "loadings": heights[3] - heights[2] - _noise_change(loading_noise),
@@ -50,13 +44,52 @@ def check_conditionals(part: LatentPart, loadings: Array, u: Array) -> None:
         np.einsum("nd,nd->d", model.table.values, model.table.values) @ model.noise.at(u)[0]
     )
     for block, gap in gaps.items():
-        if not abs(gap) <= tolerance(max(sizes)) + 256 * digits:
-            names = [variable.name for variable in part.graph.free]
-            raise Refused(
-                names,
-                f"The conditional of the {block} differs from PyMC's log density "
-                f"by {gap:.3g}, so it is not used",
-            )
+        _require(part, f"conditional of the {block}", gap, tolerance(max(sizes)) + 256 * digits)
+
+
+def check_density(part: LatentPart, sweep: HamiltonianSweep, loadings: Array, u: Array) -> None:
+    """The density that the Hamiltonian step accepts by must change as PyMC's does."""
+    model, rng, gaps = part.model, np.random.default_rng(0), []
+    for _ in range(2):
+        own = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
+        scores = rng.normal(0, 0.5, (1, *part.places.scores.shape))
+        log_density = sweep.log_likelihood(own, scores)[0]
+        fixed = np.sum(
+            model.loading_prior.at(u[None]) * (own - model.centre) ** 2,
+            where=model.loading_prior.index == 0,
+        )
+        fixed += np.sum(
+            model.score_prior.at(u[None]) * scores**2, where=model.score_prior.index == 0
+        )
+        log_density += (
+            part.prior.log_conditional(
+                np.log(u[None, 1:]), model.tallies, model.squares(scores, own)
+            ).sum()
+            - fixed / 2
+        )
+        height, size = _by_pymc(part, own, u[None], scores)
+        gaps.append(height - log_density)
+        u = (
+            part.prior.update(u[None], model.tallies, model.squares(scores, own), rng)[0]
+            if model.unknowns > 1
+            else u
+        )
+    _require(part, "density", gaps[1] - gaps[0], tolerance(size))
+
+
+def _by_pymc(part: LatentPart, loadings: Array, u: Array, scores: Array) -> tuple[float, float]:
+    point = part.variables(loadings, u, scores, np.random.default_rng(0))
+    log_density, size = log_joint(part.graph, {name: x[0, ...] for name, x in point.items()})
+    return log_density + part.log_correction(u[0], scores[0]), size
+
+
+def _require(part: LatentPart, what: str, gap: float, allowed: float) -> None:
+    if not abs(gap) <= allowed:
+        raise Refused(
+            [variable.name for variable in part.graph.free],
+            f"The factor model's {what} differs from PyMC's log density by {gap:.3g}, "
+            "so it is not used",
+        )
 
 
 def _noise_change(noise: Array) -> float:

@@ -49,7 +49,7 @@ class View:
 
 @dataclass(frozen=True)
 class Question:
-    """A categorical variable: the views of its levels, and the counts of one whose logit is zero."""
+    """A categorical variable: the views of its levels, and the counts of one with no logit."""
 
     views: range
     reference: Array | None

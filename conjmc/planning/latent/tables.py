@@ -85,7 +85,7 @@ def _with_offsets_joined(layout: Layout, side: int) -> Array:
     plain = np.array([term.sides[side] is None and not term.others for term in layout.terms])
     for component in np.setdiff1d(components, components[~plain]):
         own = layout.components == component
-        earlier = by_view.setdefault(layout.terms[np.argmax(own)].view, [])
+        earlier = by_view.setdefault(layout.terms[int(np.argmax(own))].view, [])
         earlier.append(component)
         components[own] = -len(earlier)
     return np.unique(components, return_inverse=True)[1]

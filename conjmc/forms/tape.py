@@ -37,6 +37,8 @@ class Tape:
         return np.asarray(derived[which])
 
     def power(self, keys: Array, exponent: float) -> Array:
+        if exponent == -2:  # the usual one, for which NumPy has no quick way
+            return self.apply(lambda g: 1 / (g * g), keys)
         return keys if exponent == 1 else self.apply(lambda g: g**exponent, keys)
 
     def product(self, first: Array, second: Array) -> Array:

@@ -14,6 +14,7 @@ from conjmc.linking import connected
 from conjmc.planning import guard
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import Elimination
+from conjmc.planning.heavy_tails import MixturePart, plan_heavy_tails
 from conjmc.planning.latent.part import LatentPart, plan_latent
 from conjmc.planning.remainder import Part, plan_part
 
@@ -30,6 +31,8 @@ class Plan:
         Those that are conjugate once a small remainder is given.
     latent
         The factor models.
+    mixtures
+        The linear models with Student-t noise that need its Gamma weights.
     left
         The other parts' variables and Potentials, which only PyMC can sample.
     forward
@@ -42,6 +45,7 @@ class Plan:
     closed_form: ClosedForm
     parts: Sequence[Part]
     latent: Sequence[LatentPart]
+    mixtures: Sequence[MixturePart]
     left: frozenset[str]
     forward: Sequence[Variable]
     refusals: Sequence[Refusal]
@@ -55,7 +59,7 @@ def make_plan(graph: ModelGraph) -> Plan:
 def _make_plan(graph: ModelGraph) -> Plan:
     needed = _needed(graph)
     optional = _optional(graph, needed)
-    parts, left, refusals = [], set[str](), list[Refusal]()
+    parts, mixtures, left, refusals = [], [], set[str](), list[Refusal]()
     components = _components(graph, needed)
     latent, near_misses = _factor_models(graph, components)
     taken = {name for part in latent for name in part.graph.variables}
@@ -85,13 +89,21 @@ def _make_plan(graph: ModelGraph) -> Plan:
                 try:
                     parts.append(plan_part(graph.restricted(names), elimination.shapes))
                 except Refused as refused:
-                    refusals.append(refused.refusal)
-                    left |= names
+                    robust = plan_heavy_tails(graph.restricted(names), elimination.shapes)
+                    if isinstance(robust, Part):
+                        parts.append(robust)
+                    elif robust is not None:
+                        mixtures.append(robust)
+                    else:
+                        refusals.append(refused.refusal)
+                        left |= names
         rest = _without(graph, rest, removed | found.keys())
         optional &= rest.variables.keys()
     solved = needed | closed_form.forms.keys()
     drawn = [variable for variable in graph.free if variable.name not in solved]
-    return Plan(graph, closed_form, parts, latent, frozenset(left), drawn, refusals + near_misses)
+    return Plan(
+        graph, closed_form, parts, latent, mixtures, frozenset(left), drawn, refusals + near_misses
+    )
 
 
 def _factor_models(

@@ -49,25 +49,38 @@ class Part:
         return self.cases[0].marginal.dimension
 
 
-def plan_part(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> Part:
-    """Move variables to the remainder until the rest can be integrated out.
-
-    Raises `Refused` if the part is better left to PyMC.
-    """
-    if blocked := [v.name for v in graph.variables.values() if v.obstacle and not v.transform]:
-        raise Refused(blocked, f"{quoted(blocked)} cannot be read")
-    shapes = {name: shape for name, shape in known_shapes.items() if name in graph.variables}
+def all_shapes(graph: ModelGraph, known: Mapping[str, Shape]) -> dict[str, Shape]:
+    shapes = {name: shape for name, shape in known.items() if name in graph.variables}
     for variable in graph.free:
         if variable.name not in shapes:
             shapes[variable.name] = shape_of_variable(graph, variable, shapes)
+    return shapes
+
+
+def plan_part(
+    graph: ModelGraph,
+    known_shapes: Mapping[str, Shape],
+    given: frozenset[str] = frozenset(),
+    most_alone: int = MAX_QUADRATURE,
+) -> Part:
+    """Move variables to the remainder until the rest can be integrated out.
+
+    `given` stays whatever its size, as the caller updates it. `most_alone` limits a remainder
+    beside which nothing is integrated out. Raises `Refused` if the part is better left to PyMC.
+    """
+    if blocked := [v.name for v in graph.variables.values() if v.obstacle and not v.transform]:
+        raise Refused(blocked, f"{quoted(blocked)} cannot be read")
+    shapes = all_shapes(graph, known_shapes)
     conjugate = (*PRIORS, *GAUSSIAN_PRIORS)
     remainder = {v.name for v in graph.free if v.obstacle or v.kind not in conjugate}
-    remainder = remainder.union(*(potential.parents for potential in graph.potentials.values()))
+    remainder = remainder.union(
+        given, *(potential.parents for potential in graph.potentials.values())
+    )
     reasons: list[Refusal] = []
     while True:
         remainder = _with_parents(graph, remainder)
         try:
-            cases = list(_cases(graph, remainder, shapes))
+            cases = list(_cases(graph, remainder, shapes, given, most_alone))
         except _Blocked as blocked_by:
             reasons += blocked_by.refusals.values()
             remainder |= _to_demote(graph, blocked_by.refusals, remainder, shapes)
@@ -81,19 +94,26 @@ class _Blocked(Exception):
     refusals: Mapping[str, Refusal]
 
 
-def _cases(graph: ModelGraph, remainder: set[str], shapes: Mapping[str, Shape]) -> Iterator[Case]:
+def _cases(
+    graph: ModelGraph,
+    remainder: set[str],
+    shapes: Mapping[str, Shape],
+    given: frozenset[str],
+    most_alone: int,
+) -> Iterator[Case]:
     staying = [variable for variable in graph.free if variable.name in remainder]
     continuous = [variable for variable in staying if not variable.discrete]
     integrated = {variable.name for variable in graph.free} - remainder
-    size = sum(math.prod(shapes[variable.name]) for variable in continuous)
+    aside = sum(math.prod(shapes[name]) for name in given)
+    size = sum(math.prod(shapes[variable.name]) for variable in continuous) - aside
     _require(size <= 2 * MAX_COLLAPSED, remainder, _too_many(size))
     for variable in continuous:
         _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
-    most = MAX_COLLAPSED if integrated and not discrete else MAX_QUADRATURE
-    _require(coordinates.dimension <= most, remainder, _too_many(coordinates.dimension))
+    most = MAX_QUADRATURE if discrete else MAX_COLLAPSED if integrated else most_alone
+    _require(coordinates.dimension - aside <= most, remainder, _too_many(coordinates.dimension))
 
     budget = _INDEPENDENCE_GAIN * (_SAMPLER_START + _SAMPLER_WORK_PER_INPUT * graph.input_size)
     per_case = (_CONTINUOUS_CASE_WORK if continuous else _CASE_WORK) + 30 * graph.input_size

@@ -74,6 +74,11 @@ def _treatment(solution: Solution, variable: Variable) -> str:
         return f"MCMC. {' '.join(map(str, causes))}" if causes else f"MCMC, along with {others}."
     if name in plan.closed_form.forms:
         return f"{_family(plan.closed_form, name)}, in closed form."
+    for mixture in plan.mixtures:
+        if name in mixture.given.integrated:
+            return "Normal, given the scales and a Gamma weight for each Student-t observation."
+        if name in mixture.graph.variables:
+            return "Metropolis steps, with the coefficients or the Gamma weights integrated out."
     for latent in plan.latent:
         if name in latent.graph.variables:
             return _factor_role(latent, name)

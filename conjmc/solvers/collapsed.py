@@ -74,8 +74,10 @@ def sample(
     warn_unless_converged(np.moveaxis(points[kept], -1, 0), quoted(part.remainder))
     if dear:
         drawn = {name: proposed.pop(name)[kept.ravel()] for name in list(proposed)}
-    else:
+    elif part.integrated:
         drawn, _ = marginal.draw(points[kept.ravel()], rng)
+    else:
+        drawn = marginal.coordinates.values(points[kept.ravel()])
     return Chains(drawn, {"lp": heights[kept], "acceptance_rate": moved})
 
 

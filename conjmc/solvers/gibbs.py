@@ -20,7 +20,6 @@ from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.collapsed import Chains
 from conjmc.solvers.monitor import progress, warn_unless_converged
 
-TUNE = 200
 _WATCHED_COLUMNS = 8
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard

@@ -10,9 +10,11 @@ import numpy as np
 from conjmc.arrays import Array
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.products import free_ancestors
-from conjmc.solvers import collapsed, gibbs
+from conjmc.solvers import collapsed, gibbs, scale_mixture
 from conjmc.solvers.fallback import sample_some
 from conjmc.solvers.solution import Solution
+
+_TUNE = 200
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,13 @@ def run(
         }
         stats |= {f"collapsed_{name}" if solution.left else name: x for name, x in own.items()}
 
-    for prepared in solution.latent:
-        tuning_steps = gibbs.TUNE if options.get("tune") is None else options["tune"]
-        wanted = _needed_for(solution.graph, names)
-        factors = gibbs.sample(prepared, draws, chains, tuning_steps, wanted, rng, shown)
-        sampled |= factors.draws
-        stats |= factors.stats
+    tune = _TUNE if options.get("tune") is None else options["tune"]
+    wanted = _needed_for(solution.graph, names) if solution.latent else set()
+    for result in (
+        *(gibbs.sample(x, draws, chains, tune, wanted, rng, shown) for x in solution.latent),
+        *(scale_mixture.sample(x, draws, chains, tune, rng, shown) for x in solution.mixtures),
+    ):
+        sampled, stats, tuning_steps = sampled | result.draws, stats | result.stats, tune
 
     everything = solution.draw(rng, chains * draws, sampled)
     attrs = {

@@ -11,9 +11,11 @@ from conjmc.arrays import Array
 from conjmc.errors import Refusal, Refused, quoted
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph
+from conjmc.planning.heavy_tails import MixturePart
+from conjmc.planning.latent.part import LatentPart
 from conjmc.planning.plan import Plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
-from conjmc.solvers import gibbs, rejection
+from conjmc.solvers import gibbs, rejection, scale_mixture
 from conjmc.solvers.locate import locate, nowhere
 from conjmc.solvers.modes import Mode
 from conjmc.solvers.quadrature import Quadrature, integrate
@@ -34,6 +36,8 @@ class Solution:
         The parts whose remainder is left to the collapsed sampler, with its modes.
     latent
         The Gibbs samplers of the factor models.
+    mixtures
+        The Student-t models that have a Gibbs sampler, with its start.
     left
         The variables and Potentials that only PyMC can sample.
     handovers
@@ -44,6 +48,7 @@ class Solution:
     quadratures: Sequence[Quadrature]
     sampled: Sequence[tuple[Part, Sequence[Mode]]]
     latent: Sequence[gibbs.Prepared]
+    mixtures: Sequence[scale_mixture.Prepared]
     left: frozenset[str]
     handovers: Sequence[Refusal]
 
@@ -52,13 +57,21 @@ class Solution:
         return self.plan.graph
 
     @property
+    def runs_chains(self) -> bool:
+        return bool(self.sampled or self.latent or self.mixtures or self.left)
+
+    @property
     def route(self) -> str:
-        if not (self.sampled or self.latent or self.left):
+        if not self.runs_chains:
             return "quadrature" if self.quadratures else "exact"
         explained = [v.name for v in self.graph.variables.values() if v.observed and v.parents]
         solved = self.sampled or self.quadratures or not self.left.issuperset(explained)
         separable = not self.left or any(variable.name in self.left for variable in self.graph.free)
-        return ("gibbs" if self.latent else "collapsed") if solved and separable else "mcmc"
+        return (
+            ("gibbs" if self.latent or self.mixtures else "collapsed")
+            if solved and separable
+            else "mcmc"
+        )
 
     @property
     def refusals(self) -> list[Refusal]:
@@ -113,32 +126,31 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
             )
             handovers.append(error.refusal if isinstance(error, Refused) else degenerate)
             left |= {*part.graph.variables, *part.graph.potentials}
-    latent = []
-    for factors in plan.latent:
+    latent, mixtures = [], []
+    blocked: list[LatentPart | MixturePart] = [*plan.latent, *plan.mixtures]
+    for own in blocked:
         try:
             with np.errstate(all="ignore"):
-                latent.append(gibbs.prepare(factors))
+                if isinstance(own, LatentPart):
+                    latent.append(gibbs.prepare(own))
+                else:
+                    mixtures.append(scale_mixture.prepare(own))
         except Refused as refused:
             handovers.append(refused.refusal)
-            left |= factors.graph.variables.keys()
-    solution = Solution(plan, quadratures, sampled, latent, frozenset(left), handovers)
+            left |= {*own.graph.variables, *own.graph.potentials}
+    solution = Solution(plan, quadratures, sampled, latent, mixtures, frozenset(left), handovers)
     try:
         _try_forward(solution)
     except Refused as refused:
         everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
-        return Solution(plan, [], [], [], everything, [refused.refusal, *handovers])
+        return Solution(plan, [], [], [], [], everything, [refused.refusal, *handovers])
     return solution
 
 
 def _try_forward(solution: Solution) -> None:
     """Raise `Refused` if the Deterministics or the unobserved children cannot be had from draws."""
     graph, children = solution.graph, [v for v in solution.plan.forward if v.parents]
-    if (
-        solution.sampled
-        or solution.latent
-        or solution.left
-        or not (solution.plan.forward or graph.deterministics)
-    ):
+    if solution.runs_chains or not (solution.plan.forward or graph.deterministics):
         return
     draws = {name: x[None] for name, x in solution.any_point.items()}
     forward.compute_deterministics(graph, graph.deterministics, draws, 1)

@@ -9,7 +9,7 @@ from conjmc.models.blocks import Structure
 from conjmc.models.conditioning import Columns
 from conjmc.models.inputs import Array
 
-# How many components an open count is offered; the next offer is made if a view uses them all.
+# How many components the trial fit has; the next offer is made if it uses them all.
 OFFERS = (10, 20, 40)
 # The posterior probability with which a component must stand out from chance.
 _CONFIDENCE = 0.95
@@ -25,29 +25,23 @@ def choose_structure(
 ) -> Structure:
     """Fill in the counts that are None. `fit` returns each view's draws under relevance priors."""
     # The noise needs a dimension to itself, and enough rows to be told from the components.
-    limits = [max(min(width - 1, (n_rows - 1) // 2), 0) for width in widths]
-    tried = None
+    most = (n_rows - 1) // 2
+    limits = [min(width - 1, most) for width in widths]
+    room = max(min(sum(limits), most), 1)
     for offer in OFFERS:
-        shared = n_shared or max(min(offer, most_shared, max(limits)), 1)
-        private = tuple(
-            max(min(offer, limit - shared), 0) if count is None else count
-            for count, limit in zip(n_private, limits, strict=True)
-        )
-        trial = Structure(shared, private)
-        if trial == tried:
-            break
-        tried, views = trial, fit(trial)
+        # All are offered as shared: each view's relevance scales switch off those it does not need.
+        total = min(offer, room)
+        views = fit(Structure(total, (0,) * len(widths)))
         ranks = [_rank(view, n_rows, limit) for view, limit in zip(views, limits, strict=True)]
-        crossing = _crossing(views, shared, ranks, n_rows)
-        used_up = (rank >= shared + own for rank, own in zip(ranks, private, strict=True))
-        if not any(used_up) and (n_shared or crossing < shared):
+        crossing = _crossing(views, total, ranks, n_rows)
+        if total == room or sum(ranks) - crossing < total:
             break
 
-    # A direction of one view alone may sit in either block, so only these ranks are identified.
     if n_shared is None:
+        # What belongs to one view alone must be shared if it finds no private place.
         pairs = zip(ranks, n_private, strict=True)
         unplaced = sum(max(rank - crossing - own, 0) for rank, own in pairs if own is not None)
-        n_shared = int(np.clip(crossing + unplaced, 1, shared))
+        n_shared = int(np.clip(crossing + unplaced, 1, min(total, most_shared)))
     counts = zip(ranks, n_private, strict=True)
     return Structure(
         n_shared, tuple(max(rank - n_shared, 0) if own is None else own for rank, own in counts)
@@ -58,8 +52,8 @@ def _rank(view: Columns, n_rows: int, limit: int) -> int:
     """Count the directions whose variance, over the noise's, the rows suffice to detect."""
     whitened = view.whitened()
     strengths = np.linalg.eigvalsh(whitened.mT @ whitened)
-    # Below this, a component's sample eigenvalue is lost among those of the noise.
-    return min(_count_above(strengths, np.sqrt(whitened.shape[1] / n_rows)), limit)
+    # Chance alone lifts the noise's largest sample eigenvalue by about this much.
+    return min(_count_above(strengths, 2 * np.sqrt(whitened.shape[1] / n_rows)), limit)
 
 
 def _crossing(views: Sequence[Columns], n_shared: int, ranks: Sequence[int], n_rows: int) -> int:

@@ -1,7 +1,6 @@
 """What the latent estimators share: fitting through `conjmc.sample`, and reading the draws."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Literal, Self
 
 import cloudpickle
@@ -15,7 +14,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import conjmc
-from conjmc.models import conditioning, rotation
+from conjmc.models import conditioning, latent, rotation
 from conjmc.models.blocks import COLUMN_DIMS, VIEWS, Structure
 from conjmc.models.conditioning import Columns
 from conjmc.models.containers import like
@@ -82,7 +81,9 @@ class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             rng = np.random.default_rng(check_random_state(rng).randint(2**31))
 
         self._structure = self._choose_structure(views, rng)
-        self.model_ = self._model(views, self._structure, self.relevance)
+        self.model_ = self._model(
+            self._build, views, structure=self._structure, relevance=self.relevance
+        )
         del views  # if they are copies, the sampler needs the room
         self.idata_ = _sample(self.model_, rng, self.tune, draws=self.draws, chains=self.chains)
 
@@ -165,14 +166,14 @@ class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
 
     def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
         """Call the estimator's builder."""
-        raise NotImplementedError
+        return _all_shared(*tables, structure=structure, **options)
 
     def _private_counts(self) -> Sequence[Count]:
         """Return the number of private components that is asked for, view by view."""
         raise NotImplementedError
 
     def _most_shared(self, widths: Sequence[int]) -> int:
-        return widths[0]
+        return sum(widths)
 
     def _groups(self, columns: Columns) -> list[slice]:
         """Return the runs of components within which a rotation changes nothing."""
@@ -247,23 +248,18 @@ class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         tables = self._tables(X, y)
         return tables[0] if len(tables) == 1 else np.hstack(tables)
 
-    def _model(self, views: Sequence[View], structure: Structure, relevance: bool) -> pm.Model:
+    def _model(
+        self, build: Callable[..., pm.Model], views: Sequence[View], **options: Any
+    ) -> pm.Model:
         stacking = self._stacking
         tables = [pd.DataFrame(view.table, columns=view.columns, copy=False) for view in views]
         varying = [stacking.spread[view] > 0 for view in stacking.views]
         tables = [t if v.all() else t.loc[:, v] for t, v in zip(tables, varying, strict=True)]
-        priors = {
-            name: tuple(values[stacking.modelled(i)] for i in range(len(views)))
-            for name, values in (("mu0", stacking.mean), ("scale", stacking.spread))
-        }
-        return self._build(
-            *tables,
-            structure=structure,
-            noise=self.noise,
-            standardize=self.standardize,
-            relevance=relevance,
-            **{name: value if len(views) > 1 else value[0] for name, value in priors.items()},
-        )
+        # These are the builder's defaults; passing them saves it a pass over the data.
+        for name, values in (("mu0", stacking.mean), ("scale", stacking.spread)):
+            by_view = tuple(values[stacking.modelled(i)] for i in range(len(views)))
+            options[name] = by_view if len(views) > 1 else by_view[0]
+        return build(*tables, noise=self.noise, standardize=self.standardize, **options)
 
     def _choose_structure(self, views: Sequence[View], rng: np.random.Generator) -> Structure:
         n_shared = _count("n_components", self.n_components, least=1)
@@ -272,7 +268,8 @@ class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             return Structure(n_shared, tuple(count or 0 for count in n_private))
 
         def fit(trial: Structure) -> Sequence[Columns]:
-            idata = _sample(self._model(views, trial, relevance=True), rng, self.tune, **_TRIAL)
+            model = self._model(_all_shared, views, structure=trial, relevance=True)
+            idata = _sample(model, rng, self.tune, **_TRIAL)
             return self._stacking.split(self._stacking.read(idata, trial))
 
         n_rows = min(int(np.sum(~np.isnan(view.table).all(axis=1))) for view in views)
@@ -343,6 +340,11 @@ def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array,
     return mean - reach, mean + reach
 
 
+def _all_shared(*tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+    builder: Callable[..., pm.Model] = latent.ppca if len(tables) == 1 else latent.supervised_pca
+    return builder(*tables, structure.n_shared, **options)
+
+
 def _tail(probability: float) -> float:
     if not 0 < probability < 1:
         raise ValueError(f"`probability` must be between 0 and 1, not {probability!r}.")
@@ -370,11 +372,11 @@ def _stack(views: Sequence[View], standardize: bool) -> Stacking:
 
 
 def _sample(
-    model: pm.Model, rng: np.random.Generator, tune: int | None, **sizes: Any
+    model: pm.Model, rng: np.random.Generator, tune: int | None, **settings: Any
 ) -> xr.DataTree:
     """Draw everything but the scores, which `transform` gives at a fraction of the memory."""
     names = [
         v.name for v in model.free_RVs if "obs" not in model.named_vars_to_dims.get(v.name, ())
     ]
-    sample = partial(conjmc.sample, route="gibbs", progressbar=False, quiet=True)
-    return sample(model=model, var_names=names, random_seed=rng, tune=tune, **sizes)
+    settings |= {"route": "gibbs", "progressbar": False, "quiet": True}
+    return conjmc.sample(model=model, var_names=names, random_seed=rng, tune=tune, **settings)

@@ -29,7 +29,8 @@ class PPCA(LatentEstimator):
     standardize : bool
         Measure each column in its own standard deviations. Results are in the data's units anyway.
     relevance : bool
-        Let each component's loadings have a scale of their own.
+        Let each component's loadings have a scale of their own. With private components and many
+        columns, that pulls the shared ones towards principal axes, which can harm predictions.
     rotation : {None, "varimax"}
         By default the components are principal axes.
     draws, tune, chains : int
@@ -63,9 +64,6 @@ class PPCA(LatentEstimator):
 
     def _private_counts(self) -> Sequence[Count]:
         return (0,)
-
-    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
-        return latent.ppca(tables[0], structure.n_shared, **options)
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ignore[misc]
@@ -133,9 +131,6 @@ class SupervisedPCA(_Regressor):
 
     def _private_counts(self) -> Sequence[Count]:
         return 0, 0
-
-    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
-        return latent.supervised_pca(tables[0], tables[1], structure.n_shared, **options)
 
 
 class _WithPrivate(_Regressor):

@@ -51,7 +51,7 @@ def factor_model(
     """Build ``view ~ N(loadings @ z + mu, noise)``, with the zero blocks of `structure`."""
     if noise not in (choices := get_args(Noise.__value__)):
         raise ValueError(f"`noise` must be one of {choices}, not {noise!r}.")
-    structure.check_fits(*views[0].table.shape)
+    structure.check_fits(len(views[0].table), sum(len(view.columns) for view in views))
     given = zip(views, _per_view("mu0", mu0, views), _per_view("scale", scale, views), strict=True)
     by_column = standardize or noise == "diagonal"
     centres, units = zip(*(_centre_and_unit(*each, by_column) for each in given), strict=True)

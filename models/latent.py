@@ -118,11 +118,12 @@ def cca(
     pymc.Model
     """
     views, structure = read_views(x, y), _structure(n_components, *for_both_views(n_private))
-    if structure.n_shared > len(views[1].columns):
-        raise ValueError(
-            f"Too many components: n_components = {n_components}, but `y` has only "
-            f"{len(views[1].columns)} column(s) to correlate."
-        )
+    for view in views:
+        if structure.n_shared > len(view.columns):
+            raise ValueError(
+                f"Too many components: n_components = {n_components}, but `{view.name}` has only "
+                f"{len(view.columns)} column(s) to correlate."
+            )
     return factor_model(views, structure, noise, **options)
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from conjmc.models.categorical import categorical_pca
 from conjmc.models.counts import (
     beta_bernoulli,
     beta_binomial,
@@ -15,15 +16,18 @@ from conjmc.models.regression import curve_fit, linear_regression
 from conjmc.models.univariate import normal_gamma, normal_mean, normal_precision, student_t
 
 if TYPE_CHECKING:
+    from conjmc.models.categorical_estimator import CategoricalPCA
     from conjmc.models.estimators import CCA, PLS, PPCA, SupervisedPCA
 
 __all__ = [
     "CCA",
     "PLS",
     "PPCA",
+    "CategoricalPCA",
     "SupervisedPCA",
     "beta_bernoulli",
     "beta_binomial",
+    "categorical_pca",
     "cca",
     "curve_fit",
     "dirichlet_categorical",
@@ -44,7 +48,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in __all__:  # an estimator: scikit-learn is slow to import, so it waits until now
-        return getattr(importlib.import_module("conjmc.models.estimators"), name)
+        module = "categorical_estimator" if name == "CategoricalPCA" else "estimators"
+        return getattr(importlib.import_module(f"conjmc.models.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,0 +1,286 @@
+"""Categorical PCA as a scikit-learn estimator."""
+
+from collections.abc import Hashable
+from typing import Any, Literal, Self
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import conjmc
+from conjmc.models import levels, rotation, softmax_scores
+from conjmc.models.categorical import LOADING_SCALE, OFFSET_SCALE, categorical_pca
+from conjmc.models.inputs import Array, as_positive
+from conjmc.models.labels import is_positional
+from conjmc.models.levels import GAP, Codes, Column
+from conjmc.models.softmax_scores import Parameters
+
+
+class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Bayesian PCA of a table of strings, categoricals, booleans or integer codes, with gaps.
+
+    Parameters
+    ----------
+    n_components : int
+    loading_scale, offset_scale : float
+        As in `categorical_pca`.
+    handle_unknown : {"error", "ignore"}
+        Refuse a level that `fit` did not see, or treat its cell as missing.
+    tolerance : float
+        The standard error allowed in a row's mean scores and in its probabilities, from the
+        integral over scores and draws. A row's log probability is allowed five times as much.
+    draws, tune, chains, progressbar
+        As in `conjmc.sample`.
+    random_state : int, RandomState or Generator, optional
+
+    Attributes
+    ----------
+    level_coordinates_ : DataFrame, shape (L, K)
+        The mean scores of the rows that have each level, under the model. Indexed by column and
+        level, as are the next three.
+    loadings_, loadings_std_ : DataFrame, shape (L, K)
+        The mean and standard deviation of the aligned loadings, centred within each column.
+        Components are in order of variance, and point towards the commoner levels, on balance.
+    offsets_ : Series, shape (L,)
+    components_ : ndarray, shape (K, L)
+        The transpose of `loadings_`.
+    explained_variance_ : ndarray, shape (K,)
+        The variance that each component gives to the logits, with the levels weighted by their
+        frequency, summed over the columns.
+    categories_ : dict
+        Each column's levels.
+    n_components_ : int
+    model_ : pymc.Model
+        The builder's model, of the columns that have several levels, in an order that depends on
+        their content alone.
+    idata_ : DataTree
+        Aligned draws of its parameters, without the scores.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        loading_scale: float = LOADING_SCALE,
+        offset_scale: float = OFFSET_SCALE,
+        handle_unknown: Literal["error", "ignore"] = "error",
+        tolerance: float = 0.02,
+        draws: int = 250,
+        tune: int | None = None,
+        chains: int = 4,
+        progressbar: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.loading_scale = loading_scale
+        self.offset_scale = offset_scale
+        self.handle_unknown = handle_unknown
+        self.tolerance = tolerance
+        self.draws = draws
+        self.tune = tune
+        self.chains = chains
+        self.progressbar = progressbar
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Draw the parameters from their posterior, and align the loadings.
+
+        Parameters
+        ----------
+        X : DataFrame or array_like, shape (N, D)
+            None, NaN and ``pd.NA`` mark a missing cell.
+        y : ignored
+        """
+        if self.handle_unknown not in (choices := ("error", "ignore")):
+            raise ValueError(f"`handle_unknown` must be in {choices}, not {self.handle_unknown!r}.")
+        as_positive("tolerance", self.tolerance)
+        vars(self).pop("level_coordinates_", None)  # a failed refit must not pass for a fit
+        frame = levels.as_frame("X", X)
+        validate_data(self, frame, skip_check_array=True)
+        self._arrange(frame)
+        codes = self._encode(frame)
+
+        cells = zip(self._columns, codes.T, strict=True)
+        varying = {column.name: column.decode(c) for column, c in cells if len(column.levels) > 1}
+        if not varying:
+            raise ValueError(f"Every column of `X` has only one level: {list(self.categories_)}.")
+        self.model_ = categorical_pca(
+            pd.DataFrame(varying),
+            self.n_components,
+            loading_scale=self.loading_scale,
+            offset_scale=self.offset_scale,
+        )
+        rng = self.random_state
+        if not isinstance(rng, np.random.Generator):
+            rng = np.random.default_rng(check_random_state(rng).randint(2**31))
+        self.idata_ = conjmc.sample(
+            self.draws,
+            model=self.model_,
+            tune=self.tune,
+            chains=self.chains,
+            var_names=["w", "mu"],
+            route="gibbs",
+            random_seed=rng,
+            progressbar=self.progressbar,
+            quiet=not self.progressbar,
+        )
+        self._align(codes)
+        self._summarise()
+        return self
+
+    def transform(self, X: Any, *, return_std: bool = False) -> Any:
+        """Return the rows' mean scores, given their observed cells.
+
+        Parameters
+        ----------
+        X : DataFrame or array_like, shape (N, D)
+            Labelled columns may come in any order.
+        return_std : bool
+            Also return the standard deviations, which include the parameters' uncertainty.
+        """
+        codes = self._encode(self._frame(X))
+        mean, std = softmax_scores.score_moments(self._parameters, codes, self.tolerance)
+        return (mean, std) if return_std else mean
+
+    def predict_proba(self, X: Any) -> pd.DataFrame:
+        """Return the probability of every level, given each row's observed cells.
+
+        The result's columns are indexed by column and level. For a cell that is observed, they
+        describe a second answer to the same question; hide the cell to predict it from the rest.
+        """
+        frame = self._frame(X)
+        table = softmax_scores.level_probabilities(
+            self._parameters, self._encode(frame), self.tolerance
+        )
+        return pd.DataFrame(table[:, self._shown], frame.index, self.loadings_.index)
+
+    def impute(self, X: Any) -> Any:
+        """Return `X`, in its own container and dtypes, with the likeliest level in each gap."""
+        frame = self._frame(X)
+        codes, gappy = self._encode(frame), frame.isna().to_numpy().any(axis=1)
+        if gappy.any():
+            table = softmax_scores.level_probabilities(
+                self._parameters, codes[gappy], self.tolerance
+            )
+            codes[gappy] = np.transpose([table[:, r].argmax(axis=1) for r in self._parameters.runs])
+        own_names = self._own_names(frame)
+        pairs = zip(self._columns, codes.T, strict=True)
+        return levels.fill_gaps(X, {own_names[c.name]: c.decode(cells) for c, cells in pairs})
+
+    def score_samples(self, X: Any) -> Array:
+        """Return the log predictive probability of each row's observed cells."""
+        codes = self._encode(self._frame(X))
+        return softmax_scores.log_probability(self._parameters, codes, self.tolerance)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the mean of `score_samples`."""
+        return float(self.score_samples(X).mean())
+
+    def _arrange(self, frame: pd.DataFrame) -> None:
+        """Find the levels, and the canonical order in which all the work is done."""
+        columns = levels.read_columns(frame)
+        order = levels.canonical_order(columns, levels.encode_table(columns, frame))
+        runs = levels.level_runs(columns)
+        self.categories_ = {column.name: column.levels for column in columns}
+        self._columns = [Column(columns[j].name, columns[j].levels[ranked]) for j, ranked in order]
+        self._shown = np.argsort(np.concatenate([runs[j].start + ranked for j, ranked in order]))
+
+    def _frame(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        return levels.as_frame("X", X)
+
+    def _own_names(self, frame: pd.DataFrame) -> dict[Hashable, Hashable]:
+        """Return the label in `frame` of each fitted column."""
+        fitted, given = list(self.categories_), list(frame.columns)
+        if set(fitted) == set(given):
+            return dict(zip(fitted, fitted, strict=True))
+        if not (is_positional(frame.columns) or fitted == list(range(len(fitted)))):
+            lacking = [name for name in fitted if name not in given]
+            extra = [name for name in given if name not in fitted]
+            raise ValueError(f"`X` lacks the fitted column(s) {lacking}, and has {extra} besides.")
+        if len(given) != len(fitted):
+            raise ValueError(f"`X` has {len(given)} columns, but had {len(fitted)} in `fit`.")
+        return dict(zip(fitted, given, strict=True))
+
+    def _encode(self, frame: pd.DataFrame) -> Codes:
+        own_names, positions = self._own_names(frame), {name: j for j, name in enumerate(frame)}
+        ordered = frame.iloc[:, [positions[own_names[column.name]] for column in self._columns]]
+        return levels.encode_table(self._columns, ordered, self.handle_unknown == "ignore")
+
+    def _align(self, codes: Codes) -> None:
+        """Take from the draws the shifts and rotations that change no probability."""
+        posterior: Any = self.idata_["posterior"]
+        runs = levels.level_runs(self._columns)
+        sizes = [len(column.levels) for column in self._columns]
+        modelled = np.repeat(sizes, sizes) > 1
+
+        def read(name: str) -> Array:
+            raw = np.concatenate(posterior[name].values)
+            draws = np.zeros((len(raw), len(modelled), *raw.shape[2:]))
+            draws[:, modelled] = raw
+            return draws
+
+        loadings, offsets = read("w"), read("mu")
+        # The loadings of rare levels are mostly their prior, and must not steer the axes.
+        weights = np.empty((len(modelled), 1))
+        for column, cells, run in zip(self._columns, codes.T, runs, strict=True):
+            counts = levels.level_counts(column, cells) + 0.5
+            loadings[:, run] -= np.average(loadings[:, run], 1, counts, keepdims=True)
+            weights[run, 0] = np.sqrt(counts / counts.sum())
+        loadings *= weights
+        rotation.align(loadings)
+        self.explained_variance_ = np.mean(np.sum(loadings**2, axis=1), axis=0)
+        # A binary column's loadings mirror each other, so only the levels' ranks can give a sign.
+        # Columns often tie too, so the earlier ones count for more.
+        commonness = np.concatenate([np.linspace(1, -1, size) for size in sizes])
+        balance = (commonness * np.linspace(2, 1, len(commonness))) @ loadings.mean(axis=0)
+        loadings *= np.where(balance < 0, -1, 1) / weights
+
+        for name, draws in (("w", loadings), ("mu", offsets)):
+            for run in runs:
+                draws[:, run] -= draws[:, run].mean(axis=1, keepdims=True)
+            raw = posterior[name]
+            posterior[name] = raw.copy(data=draws[:, modelled].reshape(raw.shape))
+        self._parameters = Parameters(loadings, offsets, runs)
+
+    def _summarise(self) -> None:
+        draws = self._parameters
+        self.n_components_ = self._n_features_out = self.n_components
+        index = levels.level_index(self.categories_)
+        names = [f"component_{k}" for k in range(self.n_components)]
+
+        def labelled(table: Array) -> pd.DataFrame:
+            return pd.DataFrame(table[self._shown], index, names)
+
+        self.loadings_ = labelled(draws.loadings.mean(axis=0))
+        self.loadings_std_ = labelled(draws.loadings.std(axis=0))
+        self.components_ = self.loadings_.to_numpy().T
+        self.offsets_ = pd.Series(draws.offsets.mean(axis=0)[self._shown], index, name="offset")
+        # A level lies where a row does of which nothing else is known.
+        lone_cells = np.full((len(index), len(draws.runs)), GAP)
+        for position, run in enumerate(draws.runs):
+            lone_cells[run, position] = range(run.stop - run.start)
+        coordinates, _ = softmax_scores.score_moments(draws, lone_cells, self.tolerance)
+        self.level_coordinates_ = labelled(coordinates)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "level_coordinates_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.categorical = tags.input_tags.string = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "model_" in state:  # it holds local functions, which plain pickle refuses
+            state["model_"] = cloudpickle.dumps(state["model_"])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model_" in state:
+            state = state | {"model_": cloudpickle.loads(state["model_"])}
+        super().__setstate__(state)

@@ -1,0 +1,197 @@
+"""Read a table of labels as codes, and write labels back into its gaps."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from conjmc.models.inputs import Mask, unwrap
+from conjmc.models.labels import Labels, axis_labels
+
+type Codes = NDArray[np.intp]
+
+GAP = -1
+# So few distinct values can be levels, whatever they are and however short the table is.
+_FEW_LEVELS = 10
+# More distinct whole numbers than this are likelier to be ages or amounts than codes.
+_MOST_INTEGER_CODES = 50
+
+
+@dataclass(frozen=True)
+class Column:
+    """A categorical column. A cell's code is the position of its label among the `levels`."""
+
+    name: Hashable
+    levels: Labels
+
+    def encode(self, cells: pd.Series, ignore_unknown: bool = False) -> Codes:
+        """Return the codes of the cells, with `GAP` for the missing ones."""
+        codes, labels = _factorize(self.name, cells)
+        # A dictionary, unlike an index, takes True, 1 and 1.0 for the same label.
+        positions = {label: position for position, label in enumerate(self.levels)}
+        unknown = [label for label in labels if label not in positions]
+        if unknown and not ignore_unknown:
+            raise ValueError(
+                f"Column {self.name!r} holds {unknown[0]!r}, which is not among the levels seen in "
+                f"`fit`: {self.levels.tolist()}. Declare it there in a pandas Categorical, or "
+                "pass handle_unknown='ignore' to treat it as missing."
+            )
+        # The last entry is the one that a missing cell's -1 selects.
+        return np.array([*(positions.get(label, GAP) for label in labels), GAP])[codes]
+
+    def decode(self, codes: Codes) -> pd.Categorical:
+        """Return the cells that have these codes."""
+        return pd.Categorical.from_codes(codes, self.levels)
+
+
+def as_frame(name: str, values: Any) -> pd.DataFrame:
+    """Return any table of labels as a DataFrame."""
+    frame = unwrap(values)
+    if not isinstance(frame, pd.DataFrame):
+        # As objects, so that NumPy does not turn a NaN among strings into the label "nan".
+        cells = np.ma.asarray(frame, dtype=object)
+        if cells.ndim != 2:
+            raise ValueError(
+                f"`{name}` must be a dense table of rows by columns, but has shape {cells.shape}."
+            )
+        objects = np.where(np.ma.getmaskarray(cells), np.array(None), cells.data)
+        frame = pd.DataFrame(objects, axis_labels(values, 0), axis_labels(values, 1), dtype=object)
+    if frame.empty:
+        raise ValueError(f"`{name}` must have rows and columns, but has shape {frame.shape}.")
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()].tolist()
+        raise ValueError(f"The columns of `{name}` have repeated labels: {repeated}.")
+    return frame
+
+
+def read_columns(frame: pd.DataFrame) -> list[Column]:
+    """Find each column's levels: those that a Categorical declares, or else its sorted labels."""
+    return [Column(name, _levels(name, cells)) for name, cells in frame.items()]
+
+
+def encode_table(
+    columns: Sequence[Column], frame: pd.DataFrame, ignore_unknown: bool = False
+) -> Codes:
+    """Return the codes of a frame whose columns are `columns`, in that order."""
+    pairs = zip(columns, frame.items(), strict=True)
+    return np.column_stack([column.encode(cells, ignore_unknown) for column, (_, cells) in pairs])
+
+
+def level_runs(columns: Sequence[Column]) -> list[slice]:
+    """Return where each column's levels lie among those of all the columns."""
+    sizes = [len(column.levels) for column in columns]
+    return [slice(end - n, end) for end, n in zip(np.cumsum(sizes).tolist(), sizes, strict=True)]
+
+
+def level_index(categories: Mapping[Hashable, Labels]) -> pd.MultiIndex:
+    """Return the pairs of column and level."""
+    names = [name for name, labels in categories.items() for _ in labels]
+    labels = [label for labels in categories.values() for label in labels]
+    arrays = [pd.Index(entries, dtype=object, tupleize_cols=False) for entries in (names, labels)]
+    return pd.MultiIndex.from_arrays(arrays, names=["column", "level"])
+
+
+def level_counts(column: Column, codes: Codes) -> Codes:
+    """Return how many of a column's cells have each level."""
+    return np.bincount(codes[codes != GAP], minlength=len(column.levels))
+
+
+def canonical_order(columns: Sequence[Column], codes: Codes) -> list[tuple[int, Codes]]:
+    """Order the columns, and each one's levels, by content: labels and positions play no part.
+
+    Returns
+    -------
+    list of (int, ndarray)
+        The position of each column in turn, and those of its levels, the commonest first.
+    """
+    keys, level_orders = [], []
+    for column, cells in zip(columns, codes.T, strict=True):
+        counts, rows = level_counts(column, cells), np.flatnonzero(cells != GAP)
+        first_row = np.full(len(counts), len(cells))
+        np.minimum.at(first_row, cells[rows], rows)
+        order = np.lexsort((column.levels.map(str).to_numpy(str), first_row, -counts))
+        ranks = np.append(np.argsort(order), GAP)[cells]
+        # Labels only settle ties between levels, or columns, that the data cannot tell apart.
+        keys.append((counts[order].tolist(), ranks.tobytes(), str(column.name)))
+        level_orders.append(order)
+    return [(j, level_orders[j]) for j in sorted(range(len(keys)), key=keys.__getitem__)]
+
+
+def fill_gaps(original: Any, guesses: Mapping[Hashable, pd.Categorical]) -> Any:
+    """Return `original`, in its own container, with each gap taken from its column's guesses."""
+    frame = as_frame("X", original).copy()
+    for position, (name, cells) in enumerate(list(frame.items())):
+        if (gaps := cells.isna().to_numpy()).any():
+            frame.isetitem(position, _filled(cells, gaps, guesses[name][gaps].tolist()))
+    if isinstance(original, pd.DataFrame):
+        return frame
+    if isinstance(original, xr.Dataset):
+        return original.copy(data={name: frame[name].to_numpy() for name in original.data_vars})
+    if isinstance(original, Mapping):
+        return frame.to_dict("list")
+    cells = frame.to_numpy()
+    if isinstance(original, list | tuple):
+        return type(original)(cells.tolist())
+    narrowed = _narrowed(cells, np.asarray(original).dtype)
+    if isinstance(original, xr.DataArray):
+        return original.copy(data=narrowed)
+    return np.ma.array(narrowed) if np.ma.isMaskedArray(original) else narrowed
+
+
+def _filled(cells: pd.Series, gaps: Mask, labels: list[Any]) -> Any:
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        declared = set(cells.cat.categories)
+        cells = cells.cat.add_categories([x for x in dict.fromkeys(labels) if x not in declared])
+    filled = cells.copy()
+    try:
+        filled.iloc[gaps] = labels
+    except (TypeError, ValueError):  # pandas takes a column with no label in it for floats
+        filled = cells.astype(object)
+        filled.iloc[gaps] = labels
+    return filled
+
+
+def _narrowed(cells: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return objects in `dtype`, unless that would change one of them."""
+    try:
+        cast = cells.astype(dtype)
+    except (TypeError, ValueError, OverflowError):
+        return cells
+    return cast if (cast == cells).all() else cells
+
+
+def _factorize(name: Hashable, cells: pd.Series) -> tuple[Codes, Labels]:
+    try:
+        codes, labels = cells.factorize()
+    except TypeError as error:
+        raise ValueError(f"Column {name!r} must hold one label in each cell: {error}.") from error
+    return codes, labels
+
+
+def _levels(name: Hashable, cells: pd.Series) -> Labels:
+    labels, n_cells = _factorize(name, cells)[1], cells.count()
+    if not n_cells:
+        raise ValueError(f"Column {name!r} is all missing: drop it.")
+    found = f"Column {name!r} has {len(labels)} distinct values in {n_cells} cells"
+    if len(labels) > max(_FEW_LEVELS, n_cells / 2):
+        raise ValueError(f"{found}, like an identifier or a continuous quantity: drop or bin it.")
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return cells.cat.categories
+    labels = pd.Index(labels.tolist(), tupleize_cols=False)
+    if labels.dtype.kind in "iuf":
+        numbers = labels.to_numpy()
+        if np.isinf(numbers).any():
+            raise ValueError(f"Column {name!r} holds an infinite value.")
+        if len(labels) > (_FEW_LEVELS if (numbers % 1).any() else _MOST_INTEGER_CODES):
+            raise ValueError(
+                f"{found}, like a continuous quantity: drop or bin it. If they are levels, make it "
+                "a pandas Categorical."
+            )
+    try:
+        return labels.sort_values()
+    except TypeError:  # labels of several types
+        return labels[np.argsort([repr(label) for label in labels])]

@@ -1,4 +1,4 @@
-"""Effective draws a second on small conjugate models, against nutpie."""
+"""Effective draws a second on small models, against nutpie."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 
 import conjmc
-from benchmarks.measure import QUIET, Result, median_seconds, smallest_ess
+from benchmarks.measure import QUIET, Result, median_seconds, smallest_ess, target
 
 
 def beta_binomial(rng: np.random.Generator) -> None:
@@ -27,30 +27,51 @@ def linear_regression(rng: np.random.Generator) -> None:
     pm.Normal("y", x @ w, tau=tau, observed=rng.normal(x @ rng.normal(size=10)))
 
 
-CASES: dict[str, Callable[[np.random.Generator], None]] = {
-    "Beta-Binomial, 20 groups": beta_binomial,
-    "Dirichlet-Multinomial, 10 categories": dirichlet_multinomial,
-    "Linear regression, 200 x 10": linear_regression,
+def robust_regression(rng: np.random.Generator, known_nu: bool) -> None:
+    x = rng.normal(size=(500, 10))
+    y = x @ rng.normal(size=10) + rng.standard_t(4, 500)
+    nu = 4 if known_nu else pm.Gamma("nu", 2, 0.1)
+    mean = pm.Normal("intercept", 0, 5) + x @ pm.Normal("w", 0, 2, shape=10)
+    pm.StudentT("y", nu=nu, mu=mean, sigma=pm.HalfNormal("sigma", 2), observed=y)
+
+
+def robust_hierarchy(rng: np.random.Generator) -> None:
+    group = rng.integers(80, size=900)
+    y = rng.normal(0, 0.5, 80)[group] + rng.standard_t(4, 900)
+    effect = pm.Normal("effect", pm.Normal("mu", 0, 5), pm.HalfNormal("tau", 1), shape=80)
+    nu, sigma = pm.Gamma("nu", 2, 0.1), pm.HalfNormal("sigma", 2)
+    pm.StudentT("y", nu=nu, mu=effect[group], sigma=sigma, observed=y)
+
+
+# name: (what adds the model to the context, the ratio to reach)
+CASES: dict[str, tuple[Callable[[np.random.Generator], None], int | None]] = {
+    "Beta-Binomial, 20 groups": (beta_binomial, None),
+    "Dirichlet-Multinomial, 10 categories": (dirichlet_multinomial, None),
+    "Linear regression, 200 x 10": (linear_regression, None),
+    "Student-t regression, 500 x 10": (partial(robust_regression, known_nu=True), 5),
+    "The same, nu unknown": (partial(robust_regression, known_nu=False), 5),
+    "Student-t hierarchy, 900 rows in 80 groups": (robust_hierarchy, 1),
 }
 
 
 def run(repeats: int) -> Iterator[Result]:
-    for name, case in CASES.items():
+    for name, (case, goal) in CASES.items():
         with pm.Model() as model:
             case(np.random.default_rng(0))
         settings = {"model": model, "chains": 4, "random_seed": 0, **QUIET}
-        exact = partial(conjmc.sample, route="exact", **settings)
+        ours = partial(conjmc.sample, **settings)
         nutpie = partial(
             pm.sample, nuts_sampler="nutpie", compute_convergence_checks=False, **settings
         )
 
         # The seed is fixed, so the warm-up's draws are those of the timed runs.
-        exact_ess, nutpie_ess = smallest_ess(exact()), smallest_ess(nutpie())
-        exact_seconds, nutpie_seconds = median_seconds(exact, nutpie, repeats=repeats)
-        exact_rate, nutpie_rate = exact_ess / exact_seconds, nutpie_ess / nutpie_seconds
+        own_ess, nutpie_ess = smallest_ess(ours()), smallest_ess(nutpie())
+        own_seconds, nutpie_seconds = median_seconds(ours, nutpie, repeats=repeats)
+        own_rate, nutpie_rate = own_ess / own_seconds, nutpie_ess / nutpie_seconds
         yield Result(
             name,
-            f"{exact_rate:,.0f} ESS/s ({exact_seconds:.3f} s)",
+            f"{own_rate:,.0f} ESS/s ({own_seconds:.3f} s)",
             f"nutpie {nutpie_rate:,.0f} ESS/s ({nutpie_seconds:.2f} s)",
-            f"{exact_rate / nutpie_rate:.0f}x",
+            f"{own_rate / nutpie_rate:,.1f}x",
+            target(f"{goal}x", own_rate >= goal * nutpie_rate) if goal else "",
         )

@@ -1,5 +1,6 @@
 """Unusual graphs, layouts and inputs on the exact route."""
 
+import mpmath
 import numpy as np
 import pymc as pm
 import pymc.dims as pmd
@@ -186,3 +187,18 @@ def test_cdf_at_large_counts_is_the_sum_of_the_pmf(ours, scipys, n, a, b):
     counts = np.array([99, 100, 101, 170, 1000, 1700, 2990, 2999, 3000])
     summed = scipys.pmf(np.arange(3001), n, a, b).cumsum()
     assert_allclose(ours.cdf(counts, n, a, b), summed[counts], atol=1e-8)
+
+
+@pytest.mark.parametrize("hours", [1e7, 1e17])
+def test_a_rare_event_keeps_its_digits(hours):
+    with pm.Model():
+        pm.Poisson("y", pm.Gamma("rate", 1, 1) * pm.Data("hours", [hours]), observed=[999])
+        predictive = conjmc.posterior().predictive("y", {"hours": [1.0]})
+    with mpmath.workdps(60):
+        chance = 1 / (mpmath.mpf(hours) + 2)
+        none, one = (1 - chance) ** 1000, 1000 * chance * (1 - chance) ** 1000
+        expected = [1000 / (hours + 1), float(mpmath.log(one)), float(1 - none)]
+    assert_allclose(
+        np.ravel([predictive.mean(), predictive.logpmf(1), predictive.sf(0)]), expected, rtol=1e-9
+    )
+    assert predictive.ppf(0.5) == predictive.rvs(random_state=0) == 0

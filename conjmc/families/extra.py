@@ -108,6 +108,36 @@ class _WeibullGamma(type(stats.burr12)):  # type: ignore[misc]
         return _if_exists(c * d > 1, mean), _if_exists(c * d > 2, square - mean**2), None, None
 
 
+class _GammaPoisson(stats.rv_discrete):  # type: ignore[misc]
+    """The negative binomial by its Gamma's rate b. SciPy's p = b / (b + 1) rounds to 1."""
+
+    def _logpmf(self, k: Array, a: Array, b: Array) -> Any:
+        return -np.log(a + k) - special.betaln(a, k + 1) - a * np.log1p(1 / b) - k * np.log1p(b)
+
+    def _pmf(self, k: Array, a: Array, b: Array) -> Any:
+        return np.exp(self._logpmf(k, a, b))
+
+    def _cdf(self, k: Array, a: Array, b: Array) -> Any:
+        return special.betaincc(np.floor(k) + 1, a, 1 / (b + 1))
+
+    def _sf(self, k: Array, a: Array, b: Array) -> Any:
+        return special.betainc(np.floor(k) + 1, a, 1 / (b + 1))
+
+    def _ppf(self, q: Array, a: Array, b: Array) -> Any:
+        return integer_quantile(lambda k: self._cdf(k, a, b), q + 0 * (a + b), -1, np.inf)
+
+    def _stats(self, a: Array, b: Array) -> Any:
+        return a / b, a / b * (1 + 1 / b), None, None
+
+    def _rvs(self, a: Array, b: Array, size: Any = None, random_state: Any = None) -> Any:
+        return random_state.poisson(random_state.gamma(a, 1 / b, size))
+
+
+def gamma_poisson(a: Array, b: Array) -> Any:
+    """SciPy's own distribution, wherever that keeps its digits."""
+    return stats.nbinom(a, b / (b + 1)) if np.all(b < 1e6) else _gamma_poisson(a, b)
+
+
 class _BetaMixture:
     """SciPy sums the pmf for a cdf, which takes as long as the count is large."""
 
@@ -216,6 +246,7 @@ log_t = _LogT(a=0, name="log_t")
 double_lomax = _DoubleLomax(name="double_lomax")
 log_lomax = _LogLomax(a=1, name="log_lomax")
 weibull_gamma = _WeibullGamma(a=0, name="burr12")
+_gamma_poisson = _GammaPoisson(name="gamma_poisson")
 beta_binomial = _BetaBinomial(name="betabinom")
 beta_negative_binomial = _BetaNegativeBinomial(name="betanbinom")
 wishart_entry = _WishartEntry(name="wishart_entry")

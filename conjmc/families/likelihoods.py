@@ -155,7 +155,7 @@ LIKELIHOODS: dict[str, Likelihood] = {
         "mu",
         Role.POSITIVE,
         lambda y: Term(y, decay=1.0, constant=-_log_factorial(y)),
-        lambda a, b: scipy.stats.nbinom(a, b / (b + 1)),
+        lambda a, b: _extra().gamma_poisson(a, b),
         "pass a constant times a Gamma variable as `mu`",
     ),
     "Exponential": Likelihood(

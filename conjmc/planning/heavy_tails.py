@@ -1,5 +1,6 @@
 """Plans a linear model with Student-t noise that has too many unknowns for quadrature."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from conjmc.planning.remainder import Part, all_shapes, plan_part
 
 _MOST_SCALES = 4
 _MOST_DIRECT = 30
+_ROUGH_DRAWS = 32
 
 
 @dataclass(frozen=True)
@@ -95,10 +97,24 @@ def plan_heavy_tails(
         )
         is_plain = not scaled and not any(variable.parents for variable in graph.free)
         if is_plain and sum(map(math.prod, shapes.values())) <= _MOST_DIRECT:
-            return plan_part(graph, shapes, most_alone=_MOST_DIRECT)
+            direct = plan_part(graph, shapes, most_alone=_MOST_DIRECT)
+            return dataclasses.replace(
+                direct, near=_normal_fit(given, [graph.observed_value(v) for v in heavy])
+            )
         return _mixture(graph, given, heavy, noise, shapes)
     except (Refused, NotImplementedError):
         return None
+
+
+def rough_spreads(values: Sequence[Array]) -> Array:
+    return np.concatenate([np.full(y.size, y.std() or 1.0) for y in values])
+
+
+def _normal_fit(given: Part, values: Sequence[Array]) -> dict[str, Array]:
+    marginal, spreads = given.cases[0].marginal, rough_spreads(values)
+    point = np.append(marginal.coordinates.any_point[0, : given.dimension - len(spreads)], spreads)
+    draws, _ = marginal.draw(np.tile(point, (_ROUGH_DRAWS, 1)), np.random.default_rng(0))
+    return {name: draws[name] for name in given.integrated}
 
 
 def _mixture(

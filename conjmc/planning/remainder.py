@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from conjmc.arrays import Array, Shape
 from conjmc.errors import ImproperError, Refusal, Refused, quoted
+from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS
 from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
 from conjmc.graph.coordinates import Coordinates, can_remain, may_have_atoms, shape_of_variable
 from conjmc.graph.model import ModelGraph, Variable
@@ -36,13 +37,17 @@ class Case:
 
 @dataclass(frozen=True)
 class Part:
-    """`reasons` says why the remainder cannot be integrated out in closed form."""
+    """`reasons` says why the remainder cannot be integrated out in closed form.
+
+    `near` holds draws of some of it from a rough fit, if there is one, to start the search from.
+    """
 
     graph: ModelGraph
     integrated: frozenset[str]
     remainder: frozenset[str]
     cases: Sequence[Case]
     reasons: Sequence[Refusal]
+    near: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def dimension(self) -> int:
@@ -76,6 +81,9 @@ def plan_part(
     remainder = remainder.union(
         given, *(potential.parents for potential in graph.potentials.values())
     )
+    for variable in graph.variables.values():
+        if variable.observed and variable.kind not in (*LIKELIHOODS, *GAUSSIAN_LIKELIHOODS):
+            remainder |= variable.parents
     reasons: list[Refusal] = []
     while True:
         remainder = _with_parents(graph, remainder)

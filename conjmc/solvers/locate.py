@@ -1,5 +1,7 @@
 """Finds where a remainder's posterior lies, and guards the plan there."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from conjmc.arrays import Array
@@ -14,12 +16,19 @@ _SCAN_WORK = 2e7
 _LEAST_MASS = 1e-12
 
 
-def locate(marginal: Marginal, effort: float = 1.0) -> list[Mode]:
+def locate(marginal: Marginal, effort: float, near: Mapping[str, Array]) -> list[Mode]:
     """The modes that hold any mass, largest first; none if the density is zero wherever tried."""
     dimension, rng = marginal.dimension, np.random.default_rng(0)
     if not dimension:
         [height] = marginal.log_density(np.empty((1, 0)))
         modes = [Mode(np.empty(0), np.empty((0, 0)), height)] if height != -np.inf else []
+    elif near:
+        points = marginal.coordinates.scatter(rng, len(next(iter(near.values()))))
+        for axis in (
+            a for a in marginal.coordinates.axes if a.variable.name in near and not a.transform
+        ):
+            points[:, axis.span] = near[axis.variable.name].reshape(len(points), -1)
+        modes = _search(marginal, points, 1)
     else:
         count = int(np.clip(effort * _SCAN_WORK / marginal.work, 16 * dimension, 1024))
         modes = _search(marginal, _scan(marginal, count), max(count // (4 * dimension**2), 2))

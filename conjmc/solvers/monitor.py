@@ -31,9 +31,9 @@ def warn_unless_converged(series: Array, what: str) -> None:
             "Only %d draws per chain: too few to check the convergence of %s.", draws, what
         )
         return
-    if chains > 1 and not np.all(array_stats.rhat(series) <= 1.01):
+    if chains > 1 and not np.all(array_stats.rhat(series, method="split") <= 1.01):
         _log.warning(
             "The rhat statistic is larger than 1.01 for some of %s. Take more draws.", what
         )
-    if not np.all(array_stats.ess(series) >= 100 * chains):
+    if not np.all(array_stats.ess(series, method="mean") >= 100 * chains):
         _log.warning("The effective sample size per chain is below 100 for some of %s.", what)

@@ -16,7 +16,7 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.parallel import one_blas_thread
 from conjmc.planning import guard
-from conjmc.planning.heavy_tails import MixturePart
+from conjmc.planning.heavy_tails import MixturePart, rough_spreads
 from conjmc.planning.marginal import Marginal
 from conjmc.solvers.collapsed import Chains
 from conjmc.solvers.modes import LogDensity, Mode, choose_starts, climb
@@ -82,7 +82,7 @@ class Prepared:
 def prepare(part: MixturePart) -> Prepared:
     """Find a start, and guard both halves of the sweep there."""
     marginal, rng = part.given.cases[0].marginal, np.random.default_rng(0)
-    spreads = np.concatenate([np.full(y.size, y.std() or 1.0) for y in part.values])
+    spreads = rough_spreads(part.values)
     for _ in range(2):
         scales = _mode(
             part, marginal, part.scales, functools.partial(_given_spreads, marginal, spreads)

@@ -104,7 +104,9 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
     for part in plan.parts:
         try:
             with np.errstate(all="ignore"):
-                modes = [locate(case.marginal, 1 / len(part.cases)) for case in part.cases]
+                modes = [
+                    locate(case.marginal, 1 / len(part.cases), part.near) for case in part.cases
+                ]
                 if not any(modes):
                     raise nowhere(part)
                 can_sample = not part.cases[0].values

@@ -48,6 +48,8 @@ class Structure:
 
     def check_fits(self, n_rows: int, n_features: int) -> None:
         """Refuse more components than the data has dimensions."""
+        if n_features < 2:
+            raise ValueError("Components need two columns that vary, but n_features = 1.")
         if self.n_shared > n_features:
             raise ValueError(
                 f"Too many components: n_components = {self.n_shared}, "

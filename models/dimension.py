@@ -25,16 +25,15 @@ def choose_structure(
 ) -> Structure:
     """Fill in the counts that are None. `fit` returns each view's draws under relevance priors."""
     # The noise needs a dimension to itself, and enough rows to be told from the components.
-    most = (n_rows - 1) // 2
-    limits = [min(width - 1, most) for width in widths]
-    room = max(min(sum(limits), most), 1)
+    room = max(min(sum(widths) - len(widths), (n_rows - 1) // 2), 1)
     for offer in OFFERS:
         # All are offered as shared: each view's relevance scales switch off those it does not need.
         total = min(offer, room)
         views = fit(Structure(total, (0,) * len(widths)))
-        ranks = [_rank(view, n_rows, limit) for view, limit in zip(views, limits, strict=True)]
+        whitened = [view.whitened()[:, view.informative()] for view in views]
+        ranks = [_rank(loadings, n_rows) for loadings in whitened]
         crossing = _crossing(views, total, ranks, n_rows)
-        if total == room or sum(ranks) - crossing < total:
+        if total == room or _rank(np.concatenate(whitened, axis=1), n_rows) < total:
             break
 
     if n_shared is None:
@@ -48,12 +47,15 @@ def choose_structure(
     )
 
 
-def _rank(view: Columns, n_rows: int, limit: int) -> int:
-    """Count the directions whose variance, over the noise's, the rows suffice to detect."""
-    whitened = view.whitened()
-    strengths = np.linalg.eigvalsh(whitened.mT @ whitened)
-    # Chance alone lifts the noise's largest sample eigenvalue by about this much.
-    return min(_count_above(strengths, 2 * np.sqrt(whitened.shape[1] / n_rows)), limit)
+def _rank(whitened: Array, n_rows: int) -> int:
+    """Count the directions whose variance stands out from that of all the weaker ones."""
+    n_draws, width, n_components = whitened.shape
+    variances, count = np.ones((n_draws, width)), min(width, n_components)
+    variances[:, :count] += np.linalg.eigvalsh(whitened.mT @ whitened)[:, ::-1][:, :count]
+    # Not from the noise's: components to spare can take over part of it.
+    weaker = np.cumsum(variances[:, :0:-1], axis=1)[:, ::-1] / np.arange(width - 1, 0, -1)
+    # Chance alone lifts the largest sample eigenvalue of pure noise by about this much.
+    return _count_above(variances[:, :-1] / weaker - 1, 2 * np.sqrt(width / n_rows))
 
 
 def _crossing(views: Sequence[Columns], n_shared: int, ranks: Sequence[int], n_rows: int) -> int:
@@ -65,4 +67,6 @@ def _crossing(views: Sequence[Columns], n_shared: int, ranks: Sequence[int], n_r
 
 
 def _count_above(draws: Array, threshold: float) -> int:
-    return int(np.sum(np.mean(draws > threshold, axis=0) >= _CONFIDENCE))
+    """Count up to the last of some ordered quantities that is surely above the threshold."""
+    above = np.flatnonzero(np.mean(draws > threshold, axis=0) >= _CONFIDENCE)
+    return int(above.max(initial=-1)) + 1

@@ -29,8 +29,8 @@ class PPCA(LatentEstimator):
     standardize : bool
         Measure each column in its own standard deviations. Results are in the data's units anyway.
     relevance : bool
-        Let each component's loadings have a scale of their own. With private components and many
-        columns, that pulls the shared ones towards principal axes, which can harm predictions.
+        Let each component's loadings have a scale of their own. Without it, data with far more
+        columns than rows gets inflated loadings.
     rotation : {None, "varimax"}
         By default the components are principal axes.
     draws, tune, chains : int
@@ -202,15 +202,16 @@ class PLS(_WithPrivate):
         return [slice(0, self.n_identified_), slice(self.n_identified_, self._structure.n_total)]
 
     def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
-        def vip() -> Array:
-            identified = columns.loadings[..., : self.n_identified_] / self._stacking.unit[:, None]
-            return association.importance(*(identified[:, view] for view in self._stacking.views))
+        return super()._quantities(columns) | {"vip_": lambda: self._importance(columns.loadings)}
 
-        return super()._quantities(columns) | {"vip_": vip}
+    def _importance(self, loadings: Array) -> Array:
+        identified = loadings[..., : self.n_identified_] / self._stacking.unit[:, None]
+        return association.importance(*(identified[:, view] for view in self._stacking.views))
 
     def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
         super()._summarise(columns, (*skip, "vip_"))
-        self.vip_ = np.sqrt(np.mean(self._quantities(columns)["vip_"]() ** 2, axis=0))
+        # The mean of the draws' own would credit an idle feature with its uncertainty.
+        self.vip_ = self._importance(columns.loadings.mean(axis=0, keepdims=True))[0]
         self.n_private_ = self._structure.n_private[0]
 
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import fallback, hierarchies, import_time, scale, small_models
+from benchmarks import categorical, fallback, hierarchies, import_time, latent, scale, small_models
 from benchmarks.measure import Result
 
 # Each takes the number of repeats, and yields rows of the table.
@@ -13,6 +13,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "fallback": fallback.run,
     "small": small_models.run,
     "hierarchies": hierarchies.run,
+    "latent": latent.run,
+    "categorical": categorical.run,
 }
 
 

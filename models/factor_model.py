@@ -147,7 +147,8 @@ def _observe_cells(
 ) -> None:
     """Observe a complete view as a table, and one with gaps as a list of its cells."""
     if not np.isnan(view.table).any():
-        data = pm.Data(f"{view.name}_data", view.table, dims=("obs", column_dim), borrow=True)
+        data = pm.Data(f"{view.name}_data", view.table[:0], dims=("obs", column_dim))
+        data.set_value(view.table, borrow=True)  # already a copy, which pm.Data would copy again
         observe(pm.Normal, data, mu=mean, sigma=sd)
         return
     cells, dim = np.nonzero(~np.isnan(view.table)), f"{view.name}_cell"

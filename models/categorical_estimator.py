@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-import conjmc
+from conjmc.api import sample
 from conjmc.models import levels, rotation, softmax_scores
 from conjmc.models.categorical import LOADING_SCALE, OFFSET_SCALE, categorical_pca
 from conjmc.models.inputs import Array, as_positive
@@ -30,8 +30,9 @@ class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     handle_unknown : {"error", "ignore"}
         Refuse a level that `fit` did not see, or treat its cell as missing.
     tolerance : float
-        The standard error allowed in a row's mean scores and in its probabilities, from the
-        integral over scores and draws. A row's log probability is allowed five times as much.
+        The standard error allowed in a row's mean scores, from the integral over scores and draws,
+        as a share of their standard deviations. A probability is allowed half of this number, and
+        a row's log probability twice it.
     draws, tune, chains, progressbar
         As in `conjmc.sample`.
     random_state : int, RandomState or Generator, optional
@@ -67,7 +68,7 @@ class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         loading_scale: float = LOADING_SCALE,
         offset_scale: float = OFFSET_SCALE,
         handle_unknown: Literal["error", "ignore"] = "error",
-        tolerance: float = 0.02,
+        tolerance: float = 0.07,
         draws: int = 250,
         tune: int | None = None,
         chains: int = 4,
@@ -97,7 +98,7 @@ class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         if self.handle_unknown not in (choices := ("error", "ignore")):
             raise ValueError(f"`handle_unknown` must be in {choices}, not {self.handle_unknown!r}.")
         as_positive("tolerance", self.tolerance)
-        vars(self).pop("level_coordinates_", None)  # a failed refit must not pass for a fit
+        self.__dict__.pop("level_coordinates_", None)  # a failed refit must not pass for a fit
         frame = levels.as_frame("X", X)
         validate_data(self, frame, skip_check_array=True)
         self._arrange(frame)
@@ -116,7 +117,7 @@ class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         rng = self.random_state
         if not isinstance(rng, np.random.Generator):
             rng = np.random.default_rng(check_random_state(rng).randint(2**31))
-        self.idata_ = conjmc.sample(
+        self.idata_ = sample(
             self.draws,
             model=self.model_,
             tune=self.tune,

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from conjmc.models.inputs import Mask, unwrap
+from conjmc.models.inputs import unwrap
 from conjmc.models.labels import Labels, axis_labels
 
 type Codes = NDArray[np.intp]
@@ -89,10 +89,16 @@ def level_runs(columns: Sequence[Column]) -> list[slice]:
 
 def level_index(categories: Mapping[Hashable, Labels]) -> pd.MultiIndex:
     """Return the pairs of column and level."""
-    names = [name for name, labels in categories.items() for _ in labels]
     labels = [label for labels in categories.values() for label in labels]
-    arrays = [pd.Index(entries, dtype=object, tupleize_cols=False) for entries in (names, labels)]
-    return pd.MultiIndex.from_arrays(arrays, names=["column", "level"])
+    owners = [j for j, labels in enumerate(categories.values()) for _ in labels]
+    # An index cannot hold both True and 1. Either finds the other, and the number reads better.
+    distinct = dict.fromkeys(sorted(labels, key=pd.api.types.is_bool))
+    positions = {label: position for position, label in enumerate(distinct)}
+    tiers: list[Any] = [
+        pd.Index(list(entries), dtype=object, tupleize_cols=False)
+        for entries in (categories, distinct)
+    ]
+    return pd.MultiIndex(tiers, [owners, [positions[x] for x in labels]], names=["column", "level"])
 
 
 def level_counts(column: Column, codes: Codes) -> Codes:
@@ -125,7 +131,7 @@ def fill_gaps(original: Any, guesses: Mapping[Hashable, pd.Categorical]) -> Any:
     """Return `original`, in its own container, with each gap taken from its column's guesses."""
     frame = as_frame("X", original).copy()
     for position, (name, cells) in enumerate(list(frame.items())):
-        if (gaps := cells.isna().to_numpy()).any():
+        if len(gaps := np.flatnonzero(cells.isna())):
             frame.isetitem(position, _filled(cells, gaps, guesses[name][gaps].tolist()))
     if isinstance(original, pd.DataFrame):
         return frame
@@ -133,16 +139,16 @@ def fill_gaps(original: Any, guesses: Mapping[Hashable, pd.Categorical]) -> Any:
         return original.copy(data={name: frame[name].to_numpy() for name in original.data_vars})
     if isinstance(original, Mapping):
         return frame.to_dict("list")
-    cells = frame.to_numpy()
+    table = frame.to_numpy()
     if isinstance(original, list | tuple):
-        return type(original)(cells.tolist())
-    narrowed = _narrowed(cells, np.asarray(original).dtype)
+        return type(original)(table.tolist())
+    narrowed = _narrowed(table, np.asarray(original).dtype)
     if isinstance(original, xr.DataArray):
         return original.copy(data=narrowed)
     return np.ma.array(narrowed) if np.ma.isMaskedArray(original) else narrowed
 
 
-def _filled(cells: pd.Series, gaps: Mask, labels: list[Any]) -> Any:
+def _filled(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
     if isinstance(cells.dtype, pd.CategoricalDtype):
         declared = set(cells.cat.categories)
         cells = cells.cat.add_categories([x for x in dict.fromkeys(labels) if x not in declared])
@@ -169,7 +175,7 @@ def _factorize(name: Hashable, cells: pd.Series) -> tuple[Codes, Labels]:
         codes, labels = cells.factorize()
     except TypeError as error:
         raise ValueError(f"Column {name!r} must hold one label in each cell: {error}.") from error
-    return codes, labels
+    return codes, pd.Index(labels.tolist(), tupleize_cols=False)
 
 
 def _levels(name: Hashable, cells: pd.Series) -> Labels:
@@ -181,7 +187,6 @@ def _levels(name: Hashable, cells: pd.Series) -> Labels:
         raise ValueError(f"{found}, like an identifier or a continuous quantity: drop or bin it.")
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return cells.cat.categories
-    labels = pd.Index(labels.tolist(), tupleize_cols=False)
     if labels.dtype.kind in "iuf":
         numbers = labels.to_numpy()
         if np.isinf(numbers).any():

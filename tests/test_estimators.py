@@ -199,6 +199,14 @@ def test_pls_reports_only_what_is_identified(pls):
     assert_allclose(other_split.components_[0], pls.components_[0], atol=0.06)
 
 
+def test_pls_with_fewer_shared_components_than_targets_has_reduced_rank():
+    fit = PLS(2, 2, standardize=False, **QUICK).fit(X, Y[:, :3])
+    assert fit.idata_.posterior["b_x"].sizes["x_private"] == 2
+    assert not fit.explained_variance_by_view_["y"][2:].any()
+    sizes = np.linalg.svd(fit.coef_, compute_uv=False)
+    assert sizes[2] < 0.05 * sizes[0]
+
+
 def test_cca_recovers_the_canonical_correlations(cca):
     joint = BLOCKS @ BLOCKS.T + 0.25 * np.eye(14)
     product = np.linalg.solve(joint[:8, :8], joint[:8, 8:]) @ np.linalg.solve(

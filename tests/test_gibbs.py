@@ -136,6 +136,7 @@ NEAR_MISSES = {
     "noise by cell": lambda: table(z() @ w().T, 1 + np.abs(X)),
     "scores with means": lambda: table(pm.Normal("z", X[:, :K]) @ pm.Normal("w", LOADINGS).T),
     "smooth scores": lambda: table(pt.cumsum(z(), axis=0) @ w().T),
+    "multiplied by zero": lambda: table(0 * (z() @ w().T)),
     "weighted cells": lambda: table(z() @ w().T * np.abs(X)),
     "positive loadings": lambda: table(
         z() @ pm.HalfNormal("w", shape=(D, K)).T + z(N, "b")[:, None] * w(D, "v") ** 2
@@ -230,6 +231,55 @@ def test_scores_and_gaps_are_drawn_with_their_loadings():
     assert_allclose(
         [scores[:, 3].std(), loadings[:, 4].std(), offsets[:, 4].std() / 5], 1, rtol=0.06
     )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("anchor", ["prior mean", "fixed loading"])
+def test_loadings_face_their_anchor(anchor, sign):
+    rng, truth = np.random.default_rng(0), sign * np.linspace(1, 1.5, D)
+    x = np.outer(rng.normal(size=200), truth) + 0.3 * rng.normal(size=(200, D))
+    with pm.Model():
+        if anchor == "prior mean":
+            loadings = pm.Normal("w", sign, 1, shape=D)
+        else:
+            loadings = pt.concatenate([truth[:1], w(D - 1)])
+        table(pt.outer(z(200), loadings) + mu(), x=x)
+        found = flat_draws(conjmc.sample(100, route="gibbs", **QUICK), "w").mean(0)
+    assert_allclose(found, truth[-len(found) :], rtol=0.15)
+
+
+def test_mirror_images_get_their_share():
+    """The likelihood is the same at w and -w, so their odds are the prior's."""
+    with pm.Model():
+        table(pt.outer(z(N), pm.Normal("w", 0.2, 1, shape=D)), x=X - X.mean(0))
+        total = flat_draws(conjmc.sample(500, route="gibbs", **QUICK), "w").sum(1)
+    assert_allclose(np.mean(total > 0), np.mean(1 / (1 + np.exp(-0.4 * abs(total)))), atol=0.04)
+
+
+def test_a_mirror_that_is_not_an_axis_is_found():
+    """Swapping the components changes nothing, and no rotation or change of one sign does it."""
+    with pm.Model():
+        table(z() @ pm.Normal("w", 3, 0.5, shape=(D, K)).T + mu(), 0.1)
+        loadings = conjmc.sample(200, route="gibbs", **QUICK)["posterior"]["w"].to_numpy()
+    turning = np.linalg.det(loadings.mT @ LOADINGS)
+    assert_allclose(np.mean(turning > 0, axis=1), 0.5, atol=0.15)
+
+
+def test_scales_that_stick_warn(caplog):
+    """Only the product of the two scales is held by the data, or seen in the covariances."""
+    x = np.tile(X - X.mean(0), (5, 5)) + np.random.default_rng(0).normal(size=(5 * N, 5 * D))
+    with pm.Model():
+        scores = pm.Normal("z", 0, pm.HalfNormal("a"), shape=(5 * N, K))
+        table(scores @ pm.Normal("w", 0, pm.HalfNormal("b"), shape=(K, 5 * D)), x=x)
+        conjmc.sample(500, var_names=["a"], **QUICK)
+    assert "effective sample size" in caplog.text
+
+
+def test_scores_too_large_for_memory_are_named_before_sampling():
+    with pm.Model():
+        table(z((100_000, K)) @ w().T, x=np.tile(X, (2500, 1)))
+        with pytest.raises(ValueError, match=r"`z`.*var_names"):
+            conjmc.sample(5_000_000, **QUICK)
 
 
 def test_chains_that_are_too_short_warn(caplog):

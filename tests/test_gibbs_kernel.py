@@ -27,13 +27,19 @@ CASES = {
     "compressed": (GAMMA, COMPLETE, [14], FULL),
     "few rows": (LOG_NORMAL, COMPLETE, [3], FULL),
     "gaps and zero blocks": (LOG_NORMAL, GAPS, [9, 2, 6], BLOCKS),
+    "prior means": (GAMMA, COMPLETE, [9], FULL),
+    "a fixed loading": (GAMMA, GAPS, [7, 2, 3], np.arange(12).reshape(WIDTH, 3) > 0),
+}
+CENTRES = {
+    "prior means": np.array([[1, 0.5, 0.5], [1, -1, 0], [0, 1, 0], [0.5, 0, 1]]),
+    "a fixed loading": np.tile([0.4, 1, 0.5], (WIDTH, 1)),
 }
 
 
 def simulate(case, rng):
     prior, counts, sizes, free = CASES[case]
     u = np.append(1, rng.gamma(4, 1 / 3, 5) if prior is GAMMA else rng.lognormal(0, 0.5, 5))
-    centre = np.zeros(free.shape) + np.array([0, 0, 0.5])
+    centre = CENTRES.get(case, np.zeros(free.shape) + np.array([0, 0, 0.5]))
     loading_prior = Precisions(np.where(free, 0.7, 0), free * np.array([1, 2, 0]))
     score_prior, noise = (
         Precisions(np.array([1, 2.0]), np.array([0, 3])),
@@ -61,8 +67,9 @@ def features(model, loadings, u):
     fit = np.sum((values @ own) ** 2, axis=0) / np.sum(own**2, axis=0) / np.sum(values**2)
     gap = (values.mean(0) - loadings[:, 2]) ** 2
     logs = np.log([*u[1:], *np.sum(own**2, axis=0), *np.sum(standard**2, axis=0), *gap])
+    signed = [*own.sum(0), np.linalg.det(own[:2])] if model.centre[:, :2].any() else []
     return np.concatenate(
-        [logs, fit, np.tanh(own[0] @ own.T), [np.tanh(own[:, 0] @ own[:, 1]) ** 2]]
+        [logs, fit, np.tanh([*own[0] @ own.T, *signed]), [np.tanh(own[:, 0] @ own[:, 1]) ** 2]]
     )
 
 

@@ -130,6 +130,14 @@ class Conditionals:
         shift = (self._table.weighted.T @ design - fitted) * tau * model.free
         return np.asarray(model.centre + self._columns.solve(precision, shift, noise * model.free))
 
+    def pinned_log_likelihood(self, design: Array, loadings: Array, u: Array) -> Array:
+        """Of the columns that have a fixed loading, up to what depends on u alone."""
+        table, own = self._table, self._model.pinned.any(1)
+        squares = (design @ loadings[:, own].mT - table.values[:, own]) ** 2
+        if table.weights is not None:
+            squares *= table.weights[:, own]
+        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(u)[:, own]) / 2)
+
     def squares(self, design: Array, loadings: Array) -> Array:
         """For each precision in u, the sum of squares that it multiplies."""
         model, table = self._model, self._table

@@ -12,6 +12,8 @@ import numpy as np
 from conjmc.arrays import Array
 from conjmc.factors.model import FactorModel
 
+_NEWTON_STEPS = 5
+
 
 class Expansion:
     def __init__(self, model: FactorModel, rows: int) -> None:
@@ -68,19 +70,27 @@ class Expansion:
         loading_prior: Array,
         rng: np.random.Generator,
     ) -> None:
-        """Multiply a score by exp(t / 2); t has the log density `c t - a exp(t) - b exp(-t)`."""
+        """Multiply a score by exp(t / 2).
+
+        t has the log density `c t - a exp(t) - b exp(-t) + d exp(-t / 2)`; prior means give d.
+        """
         latent, c = self._model.latent, self._surplus
         scores, own = design[..., :latent], loadings[..., :latent]
         a = score_prior * np.einsum("cnk,cnk->ck", scores, scores) / 2
         b = np.einsum("cdk,cdk->ck", own * own, loading_prior[..., :latent]) / 2
         bend = np.sqrt(c * c + 4 * a * b)
         mode = np.log(np.where(c > 0, (c + bend) / (2 * a), 2 * b / (bend - c)))
+        d = np.einsum("cdk,cdk->ck", own, (loading_prior * self._model.centre)[..., :latent])
+        for _ in range(_NEWTON_STEPS if d.any() else 0):
+            up, down, pull = a * np.exp(mode), b * np.exp(-mode), d * np.exp(-mode / 2)
+            bend = np.maximum(up + down - pull / 4, (up + down) / 4)
+            mode += np.clip((c - up + down - pull / 2) / bend, -1, 1)
         # An independent proposal: the Laplace approximation, with the tails of a t.
         spread, jump = bend**-0.5, rng.standard_t(8, a.shape)
         t = mode + spread * jump
-        gain = c * t - a * np.expm1(t) - b * np.expm1(-t)
+        gain = c * t - a * np.expm1(t) - b * np.expm1(-t) + d * np.expm1(-t / 2)
         gain += 4.5 * np.log((8 + jump**2) / (8 + (mode / spread) ** 2))
-        accepted = (gain > -rng.standard_exponential(a.shape)) & self._model.scalable
+        accepted = (gain > -rng.standard_exponential(a.shape)) & ~self._model.pinned.any(0)
         factor = np.exp(np.where(accepted, t, 0) / 2)[:, None]
         scores *= factor
         own /= factor

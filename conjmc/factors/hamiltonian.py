@@ -13,6 +13,7 @@ from conjmc.arrays import Array
 from conjmc.factors.expansion import Expansion
 from conjmc.factors.model import FactorModel
 from conjmc.factors.precisions import PrecisionPrior
+from conjmc.factors.reflection import Reflection
 from conjmc.factors.softmax import Softmax
 from conjmc.factors.sweep import State
 
@@ -44,6 +45,9 @@ class HamiltonianSweep:
     def __init__(self, model: FactorModel, prior: PrecisionPrior, likelihood: Softmax) -> None:
         self._model, self._prior, self._likelihood = model, prior, likelihood
         self._expand = Expansion(model, likelihood.rows)
+        self._reflect = Reflection(
+            model, lambda design, loadings, _: likelihood.log_likelihood(loadings, design.mT)
+        )
         self._by_item = np.eye(likelihood.count)[likelihood.item_of].T
         # Adding the same to every level's logit changes nothing, if all of them can take it.
         self._shiftable = (self._by_item @ ~model.free == 0) & likelihood.shifts[:, None]
@@ -77,6 +81,9 @@ class HamiltonianSweep:
         loadings, design, log_likelihood, tuning = self._glide(state, rng, adapt)
         self._expand(design.mT, loadings, u, rng)
         self._shift(loadings, u, rng)
+        self._reflect(design.mT, loadings, u, rng)
+        if model.pinned.any():
+            log_likelihood = self._likelihood.log_likelihood(loadings, design)
         scores = design[:, : model.latent].mT
         if model.unknowns > 1:
             u = self._prior.update(u, model.tallies, model.squares(scores, loadings), rng)

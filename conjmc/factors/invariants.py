@@ -21,3 +21,20 @@ def invariants(model: FactorModel, loadings: Array, u: Array, most: int) -> dict
         "covariance": np.vecdot(own, far),
         "log_noise_precision": np.log(u[:, model.noise.index[columns[distinct]]]),
     }
+
+
+def other_invariants(model: FactorModel, loadings: Array, u: Array, most: int) -> Array:
+    """What can stick while the implied covariances mix, as (draws, quantities): offsets, loadings
+    that cannot be rescaled freely, and the priors' precisions, sorted to lose their order."""
+    latent, prior = model.latent, model.loading_prior.index
+    unturned = np.append(~model.scalable, np.ones(prior.shape[1] - latent, dtype=bool))
+    columns, components = (_spaced(x, most) for x in np.nonzero(model.free & unturned))
+    found = [loadings[:, columns, components]]
+    for index in (model.score_prior.index, prior[:, :latent], prior[:, latent:]):
+        own = _spaced(np.setdiff1d(index, 0), 16 * most)
+        found.append(np.log(_spaced(np.sort(u[:, own]).T, most).T))
+    return np.hstack(found)
+
+
+def _spaced(values: Array, most: int) -> Array:
+    return np.asarray(values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)])

@@ -73,8 +73,17 @@ class FactorModel:
     @functools.cached_property
     def blocks(self) -> list[Array]:
         """Sets of such components that load on the same columns, and so can be rotated."""
-        components = np.flatnonzero(self.scalable)
-        _, block = np.unique(self.free[:, components], axis=1, return_inverse=True)
+        return self.by_columns(np.flatnonzero(self.scalable))
+
+    @functools.cached_property
+    def pinned(self) -> Array:
+        """Which loadings (D, K) are fixed at something other than zero."""
+        return np.asarray(~self.free & (self.centre != 0))[:, : self.latent]
+
+    def by_columns(self, components: Array) -> list[Array]:
+        """These components, in sets that load on the same columns."""
+        used = self.free[:, components] | self.pinned[:, components]
+        _, block = np.unique(used, axis=1, return_inverse=True)
         return [components[block == index] for index in range(block.max(initial=-1) + 1)]
 
     @functools.cached_property

@@ -44,12 +44,13 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
     left = np.maximum(variance - np.sum(own**2, axis=1), 1e-6 * variance)
     own += 1e-3 * np.sqrt(variance)[:, None] * np.random.default_rng(0).standard_normal(own.shape)
     own *= np.sqrt(model.score_prior.factor)
+    own, lengths = _face_centres(model, own)
     loadings = np.where(model.free, np.hstack([own, known]), model.centre)
 
     observations = np.bincount(model.table.pattern) @ model.table.counts
     squares = model.by_unknown(
         (left * observations)[None],
-        rows / model.score_prior.factor[None],
+        rows * lengths**2 / model.score_prior.factor[None],
         (loadings - model.centre)[None] ** 2,
     )
     return loadings, _likeliest(prior, model.tallies, squares)
@@ -63,6 +64,24 @@ def _fit_zeros(loadings: Array, used: Array) -> Array:
         axes = np.linalg.eigh(outside.T @ outside - 1e-6 * everywhere.T @ everywhere)[1]
         rotation[:, component], spare = spare @ axes[:, 0], spare @ axes[:, 1:]
     return np.asarray(loadings @ rotation * used)
+
+
+def _face_centres(model: FactorModel, loadings: Array) -> tuple[Array, Array]:
+    """Turn the components towards their fixed loadings and prior means, away from lesser modes.
+
+    Fixed loadings also set the length of scores whose scale is unknown; those come back too.
+    """
+    turned, lengths = loadings.copy(), np.ones(model.latent)
+    centre, prior = model.centre[:, : model.latent], model.loading_prior.factor[:, : model.latent]
+    pull = centre * np.where(model.pinned, 1e3 * (prior.max() or 1), prior)
+    for own in model.by_columns(np.arange(model.latent)):
+        if not model.scalable[own].all():
+            left, _, right = np.linalg.svd(loadings[:, own].T @ pull[:, own])
+            turned[:, own] = loadings[:, own] @ left @ right
+    for k in np.flatnonzero(model.pinned.any(0) & (model.score_prior.index > 0)):
+        found, fixed = (np.linalg.norm(x[model.pinned[:, k], k]) for x in (turned, centre))
+        lengths[k] = found / fixed
+    return turned / lengths, lengths
 
 
 def _likeliest(prior: PrecisionPrior, tallies: Array, squares: Array) -> Array:

@@ -10,6 +10,7 @@ from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import Expansion
 from conjmc.factors.model import FactorModel
 from conjmc.factors.precisions import PrecisionPrior
+from conjmc.factors.reflection import Reflection
 
 # Each normal draw overshoots its mean by this share of the last one's distance from it
 # (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
@@ -32,6 +33,7 @@ class Sweep:
         self.rows = compress(model.table, model.latent)
         self._given = Conditionals(model, self.rows.table)
         self._expand = Expansion(model, len(model.table.values))
+        self._reflect = Reflection(model, self._given.pinned_log_likelihood)
         self._overshoot = np.full((len(self.rows.table.values), 1), OVERSHOOT)
         self._overshoot[self.rows.empty] = 0
         self._fresh = np.sqrt((1 - self._overshoot) / (1 + self._overshoot))
@@ -63,6 +65,7 @@ class Sweep:
         loadings = given.loadings(design, u, noise)
         loadings += OVERSHOOT * (loadings - state.loadings)
         self._expand(design, loadings, u, rng)
+        self._reflect(design, loadings, u, rng)
         if self._model.unknowns > 1:
             u = self._prior.update(u, self._model.tallies, given.squares(design, loadings), rng)
         return State(loadings, u, design[..., : self._model.latent])

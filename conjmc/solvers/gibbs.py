@@ -1,5 +1,6 @@
 """Runs the chains of a latent Gaussian model."""
 
+import os
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.errors import Refused
+from conjmc.errors import Refused, quoted
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import alike_sets, random_rotations
 from conjmc.factors.hamiltonian import HamiltonianSweep
-from conjmc.factors.invariants import invariants
+from conjmc.factors.invariants import invariants, other_invariants
 from conjmc.factors.start import small_start, spectral_start
 from conjmc.factors.sweep import State, Sweep
 from conjmc.parallel import in_chunks
@@ -63,6 +64,8 @@ def sample(
     """Scores come back only if some are `wanted`. Given normal data, they are drawn at the end."""
     part, runner = prepared.part, _Runner(prepared, chains, rng)
     with_scores = not wanted.isdisjoint(part.score_names)
+    if with_scores:
+        _check_room(part, chains * draws)
     try:
         with progress("Warming up", tune, progressbar) as advance:
             runner.run(tune // 2, advance, adapt=True)
@@ -76,11 +79,14 @@ def sample(
             raise np.linalg.LinAlgError
     except np.linalg.LinAlgError:
         raise _degenerate(part) from None
+    implied = _watched(part, loadings, u)
+    loadings, u, scores = (x.reshape(chains * draws, *x.shape[2:]) for x in (loadings, u, scores))
+    others = other_invariants(part.model, loadings, u, _WATCHED_COLUMNS).T
     warn_unless_converged(
-        _watched(part, loadings, u), "the variances and covariances that the factors imply"
+        np.concatenate([implied, others.reshape(len(others), chains, draws)]),
+        "the factor model's offsets, scales and implied covariances",
     )
 
-    loadings, u, scores = (x.reshape(chains * draws, *x.shape[2:]) for x in (loadings, u, scores))
     # The posterior is the same in every orientation that the priors cannot tell apart.
     sets = [own for block in part.model.blocks for own in alike_sets(part.model, block)]
     turns, latent = random_rotations(sets, loadings.shape[-1], len(u), rng), part.model.latent
@@ -92,6 +98,16 @@ def sample(
             own[...] = own @ turn[:latent, :latent]
     drawn = part.variables(loadings, u, scores if with_scores else None, rng)
     return Chains(drawn, {"sweeps": np.full((chains, draws), runner.thin)})
+
+
+def _check_room(part: LatentPart, draws: int) -> None:
+    """The scores are drawn last, so a result that cannot be held would waste the whole run."""
+    needed = 8 * draws * part.places.scores.size
+    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise ValueError(
+            f"{draws} draws of {quoted(part.score_names)} take {needed / 1e9:,.0f} GB, more than "
+            "this computer's memory. Take fewer, or give `var_names` that do not depend on them."
+        )
 
 
 class _Runner:

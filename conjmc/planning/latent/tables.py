@@ -160,6 +160,8 @@ def _loading_prior(reading: Reading, slots: Array, multiplier: Spread) -> tuple[
 
 
 def _score_prior(reading: Reading, slots: Array) -> Spread:
+    if not slots.any(0).all():
+        raise Unsupported("a component that is multiplied by zero")
     if np.bincount(slots.ravel(order="K"))[1:].max() > 1:
         raise Unsupported("a score that several rows share")
     fields = []

@@ -149,9 +149,8 @@ def brute_force(parameters, codes, nodes, log_weights):
     return mean, np.sqrt(square - mean**2), shares, np.log(integral)
 
 
-@pytest.mark.parametrize("tolerance", [0.07, 0.02])
-@pytest.mark.parametrize(("n_components", "strength"), [(1, 4), (2, 1), (2, 3), (3, 1.5), (5, 0.6)])
-def test_the_integrals_match_brute_force(n_components, strength, tolerance):
+@pytest.mark.parametrize(("n_components", "strength"), [(1, 4), (2, 1), (2, 3), (3, 1.5), (5, 0.5)])
+def test_the_integrals_match_brute_force(n_components, strength):
     parameters = random_parameters(n_components, strength, jitter=0.2, seed=n_components)
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(24, n_components)) @ parameters.means[0].T + parameters.means[1]
@@ -159,21 +158,22 @@ def test_the_integrals_match_brute_force(n_components, strength, tolerance):
     codes = np.transpose([logits[:, run].argmax(axis=1) for run in parameters.runs])
     codes[rng.random(codes.shape) < np.linspace(0, 1, len(codes))[:, None]] = levels.GAP
     # The trapezoid rule converges geometrically on smooth integrands that vanish at the ends.
-    reach, count = {1: (6, 600), 2: (6, 150), 3: (5.5, 40), 5: (4.2, 11)}[n_components]
+    reach, count = {1: (6, 600), 2: (6, 150), 3: (5.5, 40), 5: (4, 9)}[n_components]
     axis, step = np.linspace(-reach, reach, count, retstep=True)
     nodes = np.array(list(itertools.product(axis, repeat=n_components)))
     log_weights = (stats.norm.logpdf(nodes) + np.log(step)).sum(axis=1)
     mean, std, shares, log_probability = brute_force(parameters, codes, nodes, log_weights)
 
-    found_mean, found_std = softmax_scores.score_moments(parameters, codes, tolerance)
-    assert_allclose((found_mean - mean) / std, 0, atol=3 * tolerance)
-    assert np.sqrt(np.mean(((found_mean - mean) / std) ** 2)) < tolerance
-    assert_allclose(found_std, std, rtol=0.04 + tolerance)
-    found = softmax_scores.level_probabilities(parameters, codes, tolerance)
-    assert_allclose(found, shares, atol=1.5 * tolerance)
-    found = softmax_scores.log_probability(parameters, codes, tolerance)
-    assert_allclose(found, log_probability, atol=6 * tolerance)
-    assert abs(np.mean(found - log_probability)) < tolerance
+    for tolerance in (0.07, 0.02):
+        found_mean, found_std = softmax_scores.score_moments(parameters, codes, tolerance)
+        assert_allclose((found_mean - mean) / std, 0, atol=3 * tolerance)
+        assert np.sqrt(np.mean(((found_mean - mean) / std) ** 2)) < tolerance
+        assert_allclose(found_std, std, rtol=0.04 + tolerance)
+        found = softmax_scores.level_probabilities(parameters, codes, tolerance)
+        assert_allclose(found, shares, atol=1.5 * tolerance)
+        found = softmax_scores.log_probability(parameters, codes, tolerance)
+        assert_allclose(found, log_probability, atol=6 * tolerance)
+        assert abs(np.mean(found - log_probability)) < tolerance
 
 
 def test_a_missed_tolerance_is_reported(caplog):

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-import conjmc
+from conjmc.api import sample
 from conjmc.models import conditioning, latent, rotation
 from conjmc.models.blocks import COLUMN_DIMS, VIEWS, Structure
 from conjmc.models.conditioning import Columns
@@ -379,4 +379,4 @@ def _sample(
         v.name for v in model.free_RVs if "obs" not in model.named_vars_to_dims.get(v.name, ())
     ]
     settings |= {"route": "gibbs", "progressbar": False, "quiet": True}
-    return conjmc.sample(model=model, var_names=names, random_seed=rng, tune=tune, **settings)
+    return sample(model=model, var_names=names, random_seed=rng, tune=tune, **settings)

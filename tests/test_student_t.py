@@ -104,3 +104,15 @@ def test_the_sweep_keeps_the_joint_distribution():
             features(y, state.spreads, **draws) - features(y, spreads, effect, spread, nu, sigma)
         )
     assert np.abs(stats.ttest_1samp(changes, 0).statistic).max() < 3.7
+
+
+def test_chains_in_different_modes_of_one_group_warn(caplog):
+    rng, group = np.random.default_rng(0), np.arange(180) % 6
+    y = 0.2 * rng.normal(size=180)
+    y[group == 3] = np.append(y[:15] + 3, -y[:15] - 3)
+    with pm.Model():
+        effects = pm.Normal("a", 0, pm.LogNormal("tau", 1, 0.1), shape=6)
+        pm.StudentT("y", nu=2, mu=effects[group], sigma=0.2, observed=y)
+        tree = conjmc.sample(500, chains=6, route="gibbs", progressbar=False, random_seed=0)
+    assert np.ptp(tree["posterior"]["a"].mean("draw").to_numpy()[:, 3]) > 5
+    assert "rhat" in caplog.text

@@ -24,6 +24,7 @@ from conjmc.solvers.monitor import progress, warn_unless_converged
 from conjmc.solvers.tries import Walk
 
 _SCALE_TRIES, _NOISE_TRIES = 3, 8
+_LOOSENING = 30
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,10 @@ def sample(
 ) -> Chains:
     part = prepared.part
     scales, noise = (Walk.about(mode, chains, rng) for mode in (prepared.scales, prepared.noise))
-    state = State(scales, noise, np.tile(prepared.spreads, (chains, 1)))
+    # Each chain decides afresh which observations are outliers, bar the gross ones. Otherwise all
+    # would share the rough fit's mode, and agree.
+    loose = np.maximum(prepared.spreads, _LOOSENING * np.median(prepared.spreads))
+    state = State(scales, noise, np.tile(loose, (chains, 1)))
     with (
         progress("Sampling", tune + draws, progressbar) as advance,
         np.errstate(all="ignore"),
@@ -162,7 +166,8 @@ def sample(
             names, f"The Gibbs sampler for {quoted(names)} left the range of floating point"
         )
     ends = [
-        drawn[name].reshape(chains, draws, -1)[..., :1] for name in sorted(part.given.integrated)
+        _most_disputed(drawn[name].reshape(chains, draws, -1))
+        for name in sorted(part.given.integrated)
     ]
     warn_unless_converged(
         np.concatenate([*(path.T for path in paths), *(x.transpose(2, 0, 1) for x in ends)]),
@@ -172,6 +177,13 @@ def sample(
         name: values.reshape(chains * draws, *values.shape[2:]) for name, values in drawn.items()
     }
     return Chains(flat, {"sweeps": np.ones((chains, draws), dtype=int)})
+
+
+def _most_disputed(values: Array) -> Array:
+    """The element on which the chains differ most: outliers can give any one of them two modes."""
+    with np.errstate(all="ignore"):
+        disagreement = np.nan_to_num(values.mean(1).var(0) / values.var(1).mean(0))
+    return values[..., np.argsort(disagreement)[-1:]]
 
 
 def _run(

@@ -3,11 +3,8 @@
 from collections.abc import Hashable
 from typing import Any, Literal, Self
 
-import cloudpickle
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from conjmc.api import sample
@@ -17,9 +14,10 @@ from conjmc.models.inputs import Array, as_positive
 from conjmc.models.labels import is_positional
 from conjmc.models.levels import GAP, Codes, Column
 from conjmc.models.softmax_scores import Parameters
+from conjmc.models.transformer import ModelTransformer
 
 
-class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+class CategoricalPCA(ModelTransformer):
     """Bayesian PCA of a table of strings, categoricals, booleans or integer codes, with gaps.
 
     Parameters
@@ -114,9 +112,7 @@ class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             loading_scale=self.loading_scale,
             offset_scale=self.offset_scale,
         )
-        rng = self.random_state
-        if not isinstance(rng, np.random.Generator):
-            rng = np.random.default_rng(check_random_state(rng).randint(2**31))
+        rng = self._generator()
         self.idata_ = sample(
             self.draws,
             model=self.model_,
@@ -274,14 +270,3 @@ class CategoricalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.categorical = tags.input_tags.string = True
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if "model_" in state:  # it holds local functions, which plain pickle refuses
-            state["model_"] = cloudpickle.dumps(state["model_"])
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "model_" in state:
-            state = state | {"model_": cloudpickle.loads(state["model_"])}
-        super().__setstate__(state)

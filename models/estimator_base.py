@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
 import scipy
 import xarray as xr
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from conjmc.api import sample
@@ -23,6 +21,7 @@ from conjmc.models.factor_model import Noise
 from conjmc.models.inputs import Array, as_count, as_floats
 from conjmc.models.labels import axis_labels, in_row_order
 from conjmc.models.trace import Stacking
+from conjmc.models.transformer import ModelTransformer
 from conjmc.models.views import View, as_view
 
 type Count = int | Literal["auto"]
@@ -32,7 +31,7 @@ _GAPS_ALLOWED = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 _TRIAL = {"draws": 100, "chains": 2, "compute_convergence_checks": False}
 
 
-class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+class LatentEstimator(ModelTransformer):
     """A builder's model as a scikit-learn estimator. `PPCA` describes the parameters."""
 
     def __init__(
@@ -76,9 +75,7 @@ class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         views = self._read(X, y, reset=True)
         self._labels = [view.columns for view in views]
         self._stacking = _stack(views, self.standardize)
-        rng = self.random_state
-        if not isinstance(rng, np.random.Generator):
-            rng = np.random.default_rng(check_random_state(rng).randint(2**31))
+        rng = self._generator()
 
         self._structure = self._choose_structure(views, rng)
         self.model_ = self._model(
@@ -321,17 +318,6 @@ class LatentEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if "model_" in state:  # it holds local functions, which plain pickle refuses
-            state["model_"] = cloudpickle.dumps(state["model_"])
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "model_" in state:
-            state = state | {"model_": cloudpickle.loads(state["model_"])}
-        super().__setstate__(state)
 
 
 def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array, Array]:

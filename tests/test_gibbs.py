@@ -288,3 +288,18 @@ def test_chains_that_are_too_short_warn(caplog):
         tree = conjmc.sample(100, tune=0, chains=2, **QUICK)
     assert "sweeps" in tree["sample_stats"]
     assert any("effective sample size" in record.message for record in caplog.records)
+
+
+def test_a_lone_column_does_not_start_without_noise():
+    """Beside nearly collinear columns, it could take a component for itself and keep it."""
+    rng = np.random.default_rng(1)
+    scores = rng.normal(size=(150, 4))
+    x = (scores * [1, 0.1, 0.01, 0.003]) @ rng.normal(size=(4, 30))
+    x += rng.normal(0, 3e-4, x.shape)
+    y = scores.sum(1) + rng.normal(0, 0.5, 150)
+    with pm.Model():
+        own = z((150, 4))
+        pm.Normal("x", own @ z((4, 30), "w"), pm.HalfNormal("sigma_x"), observed=x)
+        pm.Normal("y", own @ z(4, "v"), pm.HalfNormal("sigma_y"), observed=y)
+        idata = conjmc.sample(100, tune=50, route="gibbs", var_names=["sigma_y"], **QUICK)
+    assert_allclose(idata.posterior["sigma_y"].mean("draw"), 0.5, rtol=0.2)

@@ -6,6 +6,8 @@ from conjmc.arrays import Array
 from conjmc.factors.model import FactorModel, Table
 from conjmc.factors.precisions import PrecisionPrior
 
+_REWEIGHTINGS = 3
+
 
 def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> tuple[Array, Array]:
     """Loadings (D, K + F) and precisions u. `table` may be compressed."""
@@ -24,25 +26,11 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
     variance = np.sum(residual**2, axis=0) / cells
     variance = np.where(variance > 0, variance, variance.max() or 1)
 
-    # Columns that share their noise keep their relative sizes.
-    group = model.noise.index
-    weights = (
-        model.noise.factor
-        * (
-            np.bincount(group)
-            / np.maximum(np.bincount(group, variance * model.noise.factor), 1e-300)
-        )[group]
-    )
-    _, sizes, directions = np.linalg.svd(
-        residual * np.sqrt(weights * rows) / cells, full_matrices=False
-    )
-    own = np.zeros((len(cells), latent))
-    own[:, : len(sizes)] = directions[:latent].T * sizes[:latent]
-    own = (
-        _fit_zeros(own, (model.free | (model.centre != 0))[:, :latent]) / np.sqrt(weights)[:, None]
-    )
+    own = _components(model, residual * np.sqrt(rows) / cells, variance)
+    spread = np.sqrt(variance)[:, None]
+    own = spread * _fit_zeros(own / spread, (model.free | (model.centre != 0))[:, :latent])
     left = np.maximum(variance - np.sum(own**2, axis=1), 1e-6 * variance)
-    own += 1e-3 * np.sqrt(variance)[:, None] * np.random.default_rng(0).standard_normal(own.shape)
+    own += 1e-3 * spread * np.random.default_rng(0).standard_normal(own.shape)
     own *= np.sqrt(model.score_prior.factor)
     own, lengths = _face_centres(model, own)
     loadings = np.where(model.free, np.hstack([own, known]), model.centre)
@@ -54,6 +42,33 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
         (loadings - model.centre)[None] ** 2,
     )
     return loadings, _likeliest(prior, model.tallies, squares)
+
+
+def _components(model: FactorModel, table: Array, variance: Array) -> Array:
+    """Loadings from the principal components of the columns, each weighted by its precision.
+
+    A column with a noise of its own could take a whole component and seem to have no noise, where
+    a chain would stay. So its noise is judged by how well the other columns predict it.
+    """
+    group, factor, latent = model.noise.index, model.noise.factor, model.latent
+
+    def pooled(values: Array) -> Array:
+        return np.asarray(np.bincount(group, values)[group] / np.bincount(group)[group])
+
+    if len(table) > table.shape[1]:
+        table = np.linalg.qr(table, mode="r")
+    noise = largest = pooled(variance * factor)
+    for _ in range(_REWEIGHTINGS if np.ptp(group) else 1):
+        weights = factor / np.maximum(noise, 1e-300)
+        _, sizes, directions = np.linalg.svd(table * np.sqrt(weights), full_matrices=False)
+        unexplained = pooled(noise * (sizes[latent:] ** 2 @ directions[latent:] ** 2))
+        freedom = pooled((1 - np.sum(directions[:latent] ** 2, axis=0)) ** 2)
+        noise = np.clip(
+            (unexplained + 1e-24 * largest) / (freedom + 1e-24), 1e-8 * largest, largest
+        )
+    own = np.zeros((table.shape[1], latent))
+    own[:, : len(sizes)] = directions[:latent].T * sizes[:latent]
+    return np.asarray(own / np.sqrt(weights)[:, None])
 
 
 def _fit_zeros(loadings: Array, used: Array) -> Array:

@@ -303,3 +303,18 @@ def test_a_lone_column_does_not_start_without_noise():
         pm.Normal("y", own @ z(4, "v"), pm.HalfNormal("sigma_y"), observed=y)
         idata = conjmc.sample(100, tune=50, route="gibbs", var_names=["sigma_y"], **QUICK)
     assert_allclose(idata.posterior["sigma_y"].mean("draw"), 0.5, rtol=0.2)
+
+
+def test_branched_chains_agree_with_plain_ones():
+    with pm.Model():
+        w = z((D, K), "w")
+        pm.Deterministic("covariance", w @ w.T)
+        pm.Normal("x", z() @ w.T + z(D, "mu"), pm.HalfNormal("sigma"), observed=X)
+        options = {"var_names": ["covariance", "sigma"], **QUICK}
+        branched = conjmc.sample(1501, tune=400, **options).posterior
+        plain = conjmc.sample(1501, tune=199, **options).posterior
+    assert branched["sigma"].shape == (4, 1501)
+    assert len(np.unique(branched["covariance"][..., 0, 0])) == 4 * 1501
+    for name in options["var_names"]:
+        gap = branched[name].mean(("chain", "draw")) - plain[name].mean(("chain", "draw"))
+        assert np.all(np.abs(gap) < 0.2 * plain[name].std(("chain", "draw")))

@@ -1,5 +1,6 @@
 """Runs the chains of a latent Gaussian model."""
 
+import math
 import os
 from collections.abc import Callable, Set
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ _WATCHED_COLUMNS = 8
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _CHUNK_ELEMENTS = 2**19
+_MOST_BRANCHES, _LEAST_TUNE_TO_BRANCH = 8, 200
+_BRANCH_LENGTH, _BRANCH_GAP = 20, 2  # in autocorrelation times
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,11 @@ def sample(
         with progress("Warming up", tune, progressbar) as advance:
             runner.run(tune // 2, advance, adapt=True)
             loadings, u, _ = runner.run(tune - tune // 2, advance, adapt=True)
-            runner.pace(_autocorrelation_time(_watched(part, loadings, u)))
+            time = _autocorrelation_time(_watched(part, loadings, u))
+            runner.pace(time)
+            # The estimate of the time holds only if the warm-up was many times as long.
+            if part.softmax is None and tune >= max(16 * time, _LEAST_TUNE_TO_BRANCH):
+                runner.branch(draws, time)
         with progress("Sampling", draws, progressbar) as advance:
             loadings, u, scores = runner.run(
                 draws, advance, keep_scores=with_scores and part.softmax is not None
@@ -115,7 +122,7 @@ class _Runner:
 
     def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
         self._sweep = sweep = prepared.sweep
-        self.thin = 1
+        self.thin, self._branches = 1, 1
         sizes = [1] * chains if sweep.work > _OWN_THREAD_WORK else [chains]
         self._rngs, self._states = rng.spawn(len(sizes)), list[State]()
         for size, own in zip(sizes, self._rngs, strict=True):
@@ -133,6 +140,23 @@ class _Runner:
         for index, state in enumerate(self._states):
             self._states[index], self.thin = self._sweep.paced(state, autocorrelation_time)
 
+    def branch(self, draws: int, autocorrelation_time: float) -> None:
+        """Continue each light chain along several branches, whose draws are put end to end.
+
+        A sweep of a small model costs little more for 32 states than for 4.
+        """
+        state, time = self._states[0], max(autocorrelation_time, 1) / self.thin
+        count = min(
+            _MOST_BRANCHES,
+            int(draws / (_BRANCH_LENGTH * time)),
+            _OWN_THREAD_WORK // self._sweep.work,
+        )
+        if count > 1:
+            parts = (state.loadings, state.u, state.scores)
+            self._states = [State(*(np.repeat(x, count, axis=0) for x in parts))]
+            self.run(math.ceil(_BRANCH_GAP * time), lambda _: None)
+            self._branches = count
+
     def run(
         self,
         draws: int,
@@ -145,9 +169,10 @@ class _Runner:
         def kept(state: State) -> list[Array]:
             return [state.loadings, state.u, state.scores[:, : None if keep_scores else 0]]
 
-        size = len(self._states[0].u)
+        size, length = len(self._states[0].u), math.ceil(draws / self._branches)
         records = [
-            np.empty((size * len(self._states), draws, *x.shape[1:])) for x in kept(self._states[0])
+            np.empty((size * len(self._states), length, *x.shape[1:]))
+            for x in kept(self._states[0])
         ]
 
         def run_batch(task: tuple[int, range]) -> None:
@@ -162,11 +187,12 @@ class _Runner:
             self._states[index] = state
 
         batch = int(np.clip(_BATCH_WORK // self._sweep.work, 1, 25))
-        for start in range(0, draws, batch):
-            steps = range(start, min(start + batch, draws))
+        for start in range(0, length, batch):
+            steps = range(start, min(start + batch, length))
             in_chunks(run_batch, [(index, steps) for index in range(len(self._states))])
-            advance(len(steps))
-        return records
+            advance(len(steps) * self._branches)
+        joined = len(records[0]) // self._branches, self._branches * length
+        return [record.reshape(*joined, *record.shape[2:])[:, :draws] for record in records]
 
 
 def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:

@@ -1,6 +1,6 @@
 """Runs the chains of a latent Gaussian model."""
 
-import math
+import dataclasses
 import os
 from collections.abc import Callable, Set
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from conjmc.factors.sweep import State, Sweep
 from conjmc.parallel import in_chunks
 from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
+from conjmc.solvers.branches import Branches, autocorrelation_time
 from conjmc.solvers.collapsed import Chains
 from conjmc.solvers.monitor import progress, warn_unless_converged
 
@@ -26,8 +27,6 @@ _WATCHED_COLUMNS = 8
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _CHUNK_ELEMENTS = 2**19
-_MOST_BRANCHES, _LEAST_TUNE_TO_BRANCH = 8, 200
-_BRANCH_LENGTH, _BRANCH_GAP = 20, 2  # in autocorrelation times
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,10 @@ def sample(
         with progress("Warming up", tune, progressbar) as advance:
             runner.run(tune // 2, advance, adapt=True)
             loadings, u, _ = runner.run(tune - tune // 2, advance, adapt=True)
-            time = _autocorrelation_time(_watched(part, loadings, u))
+            time = autocorrelation_time(_watched(part, loadings, u))
             runner.pace(time)
-            # The estimate of the time holds only if the warm-up was many times as long.
-            if part.softmax is None and tune >= max(16 * time, _LEAST_TUNE_TO_BRANCH):
-                runner.branch(draws, time)
+            room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
+            runner.branch(Branches.of(draws, tune, time, room, runner.thin))
         with progress("Sampling", draws, progressbar) as advance:
             loadings, u, scores = runner.run(
                 draws, advance, keep_scores=with_scores and part.softmax is not None
@@ -122,7 +120,7 @@ class _Runner:
 
     def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
         self._sweep = sweep = prepared.sweep
-        self.thin, self._branches = 1, 1
+        self.thin, self._branches = 1, Branches()
         sizes = [1] * chains if sweep.work > _OWN_THREAD_WORK else [chains]
         self._rngs, self._states = rng.spawn(len(sizes)), list[State]()
         for size, own in zip(sizes, self._rngs, strict=True):
@@ -136,26 +134,19 @@ class _Runner:
             loadings[..., : lengths.shape[-1]] *= lengths
             self._states.append(sweep.start(loadings, np.tile(prepared.u, (size, 1)), own))
 
-    def pace(self, autocorrelation_time: float) -> None:
+    def pace(self, time: float) -> None:
         for index, state in enumerate(self._states):
-            self._states[index], self.thin = self._sweep.paced(state, autocorrelation_time)
+            self._states[index], self.thin = self._sweep.paced(state, time)
 
-    def branch(self, draws: int, autocorrelation_time: float) -> None:
-        """Continue each light chain along several branches, whose draws are put end to end.
-
-        A sweep of a small model costs little more for 32 states than for 4.
-        """
-        state, time = self._states[0], max(autocorrelation_time, 1) / self.thin
-        count = min(
-            _MOST_BRANCHES,
-            int(draws / (_BRANCH_LENGTH * time)),
-            _OWN_THREAD_WORK // self._sweep.work,
-        )
-        if count > 1:
-            parts = (state.loadings, state.u, state.scores)
-            self._states = [State(*(np.repeat(x, count, axis=0) for x in parts))]
-            self.run(math.ceil(_BRANCH_GAP * time), lambda _: None)
-            self._branches = count
+    def branch(self, branches: Branches) -> None:
+        self._states = [
+            dataclasses.replace(
+                state, **{n: branches.split(getattr(state, n)) for n in ("loadings", "u", "scores")}
+            )
+            for state in self._states
+        ]
+        self.run(branches.gap, lambda _: None)
+        self._branches = branches
 
     def run(
         self,
@@ -169,7 +160,7 @@ class _Runner:
         def kept(state: State) -> list[Array]:
             return [state.loadings, state.u, state.scores[:, : None if keep_scores else 0]]
 
-        size, length = len(self._states[0].u), math.ceil(draws / self._branches)
+        size, length = len(self._states[0].u), self._branches.length(draws)
         records = [
             np.empty((size * len(self._states), length, *x.shape[1:]))
             for x in kept(self._states[0])
@@ -190,9 +181,8 @@ class _Runner:
         for start in range(0, length, batch):
             steps = range(start, min(start + batch, length))
             in_chunks(run_batch, [(index, steps) for index in range(len(self._states))])
-            advance(len(steps) * self._branches)
-        joined = len(records[0]) // self._branches, self._branches * length
-        return [record.reshape(*joined, *record.shape[2:])[:, :draws] for record in records]
+            advance(len(steps) * self._branches.count)
+        return [self._branches.join(record, draws) for record in records]
 
 
 def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
@@ -202,16 +192,6 @@ def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
         list(invariants(part.model, flat_loadings, flat_u, _WATCHED_COLUMNS).values())
     )
     return found.T.reshape(found.shape[1], *u.shape[:2])
-
-
-def _autocorrelation_time(series: Array) -> float:
-    """The worst, by the variance of batch means; a typical one if the warm-up is too short."""
-    length = series.shape[-1] // 4
-    if length < 10:
-        return 4.0
-    means = series[..., : 4 * length].reshape(len(series), -1, length).mean(-1)
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(length * means.var(1, ddof=1) / series.var((1, 2))).max())
 
 
 def _scores(part: LatentPart, loadings: Array, u: Array, rng: np.random.Generator) -> Array:

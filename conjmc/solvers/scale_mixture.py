@@ -5,6 +5,7 @@ draws the coefficients. It then updates the noise's scale and degrees of freedom
 the weights integrated out, and draws the weights.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from conjmc.parallel import one_blas_thread
 from conjmc.planning import guard
 from conjmc.planning.heavy_tails import MixturePart, rough_spreads
 from conjmc.planning.marginal import Marginal
+from conjmc.solvers.branches import Branches, autocorrelation_time
 from conjmc.solvers.collapsed import Chains
 from conjmc.solvers.modes import LogDensity, Mode, choose_starts, climb
 from conjmc.solvers.monitor import progress, warn_unless_converged
@@ -25,6 +27,7 @@ from conjmc.solvers.tries import Walk
 
 _SCALE_TRIES, _NOISE_TRIES = 3, 8
 _LOOSENING = 30
+_BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
 
 
 @dataclass(frozen=True)
@@ -155,28 +158,42 @@ def sample(
         one_blas_thread(),
     ):
         for steps in (tune // 2, tune - tune // 2):
-            state, _, paths = _run(part, state, steps, rng, advance)
+            state, drawn, paths = _run(part, state, steps, rng, advance)
             state = State(
                 state.scales.fitted(paths[0]), state.noise.fitted(paths[1]), state.spreads
             )
-        _, drawn, paths = _run(part, state, draws, rng, advance)
+        time = autocorrelation_time(_watched(part, drawn, paths)) if tune else np.inf
+        branches = Branches.of(draws, tune, time, _BRANCH_OBSERVATIONS // len(loose))
+        scales, noise = (
+            dataclasses.replace(walk, points=branches.split(walk.points))
+            for walk in (state.scales, state.noise)
+        )
+        state = State(scales, noise, branches.split(state.spreads))
+        state, _, _ = _run(part, state, branches.gap, rng, lambda _: None)
+        _, drawn, paths = _run(
+            part, state, branches.length(draws), rng, lambda _: advance(branches.count)
+        )
+    drawn = {name: branches.join(values, draws) for name, values in drawn.items()}
+    paths = [branches.join(path.swapaxes(0, 1), draws).swapaxes(0, 1) for path in paths]
     names = [variable.name for variable in part.graph.free]
     if not all(np.isfinite(values).all() for values in drawn.values()):
         raise Refused(
             names, f"The Gibbs sampler for {quoted(names)} left the range of floating point"
         )
-    ends = [
-        _most_disputed(drawn[name].reshape(chains, draws, -1))
-        for name in sorted(part.given.integrated)
-    ]
-    warn_unless_converged(
-        np.concatenate([*(path.T for path in paths), *(x.transpose(2, 0, 1) for x in ends)]),
-        quoted(names),
-    )
+    warn_unless_converged(_watched(part, drawn, paths), quoted(names))
     flat = {
         name: values.reshape(chains * draws, *values.shape[2:]) for name, values in drawn.items()
     }
     return Chains(flat, {"sweeps": np.ones((chains, draws), dtype=int)})
+
+
+def _watched(part: MixturePart, drawn: dict[str, Array], paths: list[Array]) -> Array:
+    """Series (quantity, chain, draw)."""
+    ends = [
+        _most_disputed(drawn[name].reshape(*drawn[name].shape[:2], -1))
+        for name in sorted(part.given.integrated)
+    ]
+    return np.concatenate([*(path.T for path in paths), *(x.transpose(2, 0, 1) for x in ends)])
 
 
 def _most_disputed(values: Array) -> Array:

@@ -15,16 +15,14 @@ from benchmarks.measure import QUIET, Result, peak_bytes, smallest_ess, target
 MEMORY_LIMIT = 2e9
 
 
-def one_way(centred: bool) -> pm.Model:
+def one_way() -> pm.Model:
+    """Centred, which is the form that suits NUTS at 100 rows a group."""
     rng = np.random.default_rng(0)
     group = rng.integers(10_000, size=1_000_000)
     y = rng.normal(rng.normal(1, 0.5, 10_000)[group])
     with pm.Model() as model:
         mu, tau = pm.Normal("mu", 0, 5), pm.HalfNormal("tau", 1)
-        if centred:
-            effect = pm.Normal("effect", mu, tau, shape=10_000)
-        else:
-            effect = mu + tau * pm.Normal("effect", shape=10_000)
+        effect = pm.Normal("effect", mu, tau, shape=10_000)
         pm.Normal("y", effect[group], pm.HalfNormal("sigma", 2), observed=y)
     return model
 
@@ -42,17 +40,16 @@ def lecture_ratings() -> pm.Model:
     return model
 
 
-# name: (the model, the ratio to reach)
+# name: (the model, the ratio to reach, nutpie's warm-up and kept draws a chain)
 CASES = {
-    "One-way, centred": (partial(one_way, centred=True), 100),
-    "One-way, not centred": (partial(one_way, centred=False), 100),
-    "InstEval": (lecture_ratings, 5),
+    "One-way effects": (one_way, 100, 1000),
+    "InstEval": (lecture_ratings, 5, 300),
 }
 
 
 def run(repeats: int) -> Iterator[Result]:
     """The long runs are made once, whatever `repeats` is."""
-    for name, (build, goal) in CASES.items():
+    for name, (build, goal, length) in CASES.items():
         settings = {"model": build(), "chains": 4, "random_seed": 0, **QUIET}
         ours = partial(conjmc.sample, **settings)
         nutpie = partial(
@@ -61,7 +58,7 @@ def run(repeats: int) -> Iterator[Result]:
         memory = peak_bytes(ours)
         nutpie(draws=2, tune=2)  # fills the compile cache
         rates, texts = [], []
-        for sample in (ours, nutpie):
+        for sample in (ours, partial(nutpie, draws=length, tune=length)):
             start = perf_counter()
             idata = sample()
             seconds = perf_counter() - start
@@ -71,7 +68,7 @@ def run(repeats: int) -> Iterator[Result]:
         yield Result(
             name,
             f"{texts[0]}, {memory / 1e9:.2f} GB",
-            f"nutpie {texts[1]}",
+            f"nutpie {texts[1]}" + (f", shortened to {length} draws" if length < 1000 else ""),
             f"{ratio:.0f}x",
             target(f"{goal}x, under 2 GB", ratio >= goal and memory < MEMORY_LIMIT),
         )

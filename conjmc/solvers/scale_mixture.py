@@ -25,7 +25,7 @@ from conjmc.solvers.modes import LogDensity, Mode, choose_starts, climb
 from conjmc.solvers.monitor import progress, warn_unless_converged
 from conjmc.solvers.tries import Walk
 
-_SCALE_TRIES, _NOISE_TRIES = 3, 8
+_SCALE_TRIES, _NOISE_TRIES = 4, 5
 _LOOSENING = 30
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
 

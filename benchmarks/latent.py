@@ -46,20 +46,23 @@ def prediction() -> Iterator[Result]:
     x, y = meats.filter(like="x_").to_numpy(), meats["fat"].to_numpy()
     candidates = (cross_decomposition.PLSRegression(k) for k in range(1, 26))
     best = min(root_mean_square(cross_val_predict(pls, x, y, cv=FOLDS) - y) for pls in candidates)
-    errors, covered = [], []
-    for train, test in FOLDS.split(x):
-        fit = models.PLS(1, 19, **SHORT_RUN).fit(x[train], y[train])
-        lower, upper = fit.predict_interval(x[test], 0.9)
-        errors.extend(fit.predict(x[test]) - y[test])
-        covered.extend((lower < y[test]) & (y[test] < upper))
-    error, coverage = root_mean_square(np.array(errors)), np.mean(covered)
-    yield Result(
-        "`PLS(1, 19)` on meat spectra, cross-validated RMSE",
-        f"{error:.2f}; 90% intervals cover {coverage:.0%}",
-        f"best `PLSRegression` {best:.2f}",
-        f"{error / best:.2f}x",
-        target("within 1.15x, covering 80-98%", error <= 1.15 * best and 0.8 <= coverage <= 0.98),
-    )
+    for sizes in ((15, 0), (1, 19)):
+        errors, covered = [], []
+        for train, test in FOLDS.split(x):
+            fit = models.PLS(*sizes, **SHORT_RUN).fit(x[train], y[train])
+            lower, upper = fit.predict_interval(x[test], 0.9)
+            errors.extend(fit.predict(x[test]) - y[test])
+            covered.extend((lower < y[test]) & (y[test] < upper))
+        error, coverage = root_mean_square(np.array(errors)), np.mean(covered)
+        yield Result(
+            f"`PLS{sizes}` on meat spectra, cross-validated RMSE",
+            f"{error:.2f}; 90% intervals cover {coverage:.0%}",
+            f"best `PLSRegression` {best:.2f}",
+            f"{error / best:.2f}x",
+            target(
+                "within 1.15x, covering 80-98%", error <= 1.15 * best and 0.8 <= coverage <= 0.98
+            ),
+        )
 
 
 def correlation() -> Iterator[Result]:

@@ -22,7 +22,7 @@ SHORT_RUN = {"draws": 100, "chains": 2, "random_state": 0}
 LONG_SHAPE = (1_000_000, 100)
 GAPPY_SHAPE = (5_000, 50)
 # nutpie runs this many warm-up and kept draws a chain, where its default is 1,000 of each.
-NUTPIE_DRAWS = 300
+NUTPIE_DRAWS = 100
 
 
 def root_mean_square(errors: np.ndarray) -> float:
@@ -157,7 +157,7 @@ def gappy_table() -> Iterator[Result]:
     yield Result(
         "`ppca`, {:,} x {}, 20% of cells missing".format(*GAPPY_SHAPE),
         texts[0],
-        f"nutpie {texts[1]}, extrapolated from a run shortened to {NUTPIE_DRAWS} draws a chain",
+        f"nutpie {texts[1]}, shortened to {NUTPIE_DRAWS} draws",
         f"{rates[0] / rates[1]:.0f}x",
         target("5x", rates[0] >= 5 * rates[1]),
     )

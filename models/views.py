@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import xarray as xr
 
 from conjmc.models.inputs import Array, Values, as_floats, unwrap
 from conjmc.models.labels import Labels, column_labels, in_row_order, rows_first
+from conjmc.parallel import in_chunks
 
 # Temporaries of this many numbers stay in the cache, or near it.
 _PIECE = 2**19
@@ -30,9 +32,17 @@ class View:
             empty = self.columns[np.isnan(origin)].tolist()
             raise ValueError(f"`{self.name}` is all missing (NaN) in column(s) {empty}: drop them.")
         chunks = [self.table[rows] for rows in pieces(*self.table.shape)]
-        count = sum(len(chunk) - np.isnan(chunk).sum(axis=0) for chunk in chunks)
-        mean = origin + sum(np.nansum(chunk - origin, axis=0) for chunk in chunks) / count
-        squares = sum(np.nansum((chunk - mean) ** 2, axis=0) for chunk in chunks)
+
+        def sums_about(centre: Array, chunk: Array) -> Array:
+            offsets = chunk - centre
+            gaps = np.isnan(offsets)
+            offsets[gaps] = 0
+            count = len(chunk) - gaps.sum(axis=0) if gaps.any() else len(chunk) + 0 * centre
+            return np.stack([count, offsets.sum(axis=0), np.einsum("nd,nd->d", offsets, offsets)])
+
+        count, total, _ = np.sum(in_chunks(partial(sums_about, origin), chunks), axis=0)
+        mean = origin + total / count
+        _, _, squares = np.sum(in_chunks(partial(sums_about, mean), chunks), axis=0)
         return mean, np.sqrt(squares / count)
 
 

@@ -40,16 +40,16 @@ def lecture_ratings() -> pm.Model:
     return model
 
 
-# name: (the model, the ratio to reach, nutpie's warm-up and kept draws a chain)
+# name: (the model, the ratio to reach)
 CASES = {
-    "One-way effects": (one_way, 100, 1000),
-    "InstEval": (lecture_ratings, 5, 300),
+    "One-way effects": (one_way, 100),
+    "InstEval": (lecture_ratings, 5),
 }
 
 
 def run(repeats: int) -> Iterator[Result]:
     """The long runs are made once, whatever `repeats` is."""
-    for name, (build, goal, length) in CASES.items():
+    for name, (build, goal) in CASES.items():
         settings = {"model": build(), "chains": 4, "random_seed": 0, **QUIET}
         ours = partial(conjmc.sample, **settings)
         nutpie = partial(
@@ -58,7 +58,7 @@ def run(repeats: int) -> Iterator[Result]:
         memory = peak_bytes(ours)
         nutpie(draws=2, tune=2)  # fills the compile cache
         rates, texts = [], []
-        for sample in (ours, partial(nutpie, draws=length, tune=length)):
+        for sample in (ours, nutpie):
             start = perf_counter()
             idata = sample()
             seconds = perf_counter() - start
@@ -68,7 +68,7 @@ def run(repeats: int) -> Iterator[Result]:
         yield Result(
             name,
             f"{texts[0]}, {memory / 1e9:.2f} GB",
-            f"nutpie {texts[1]}" + (f", shortened to {length} draws" if length < 1000 else ""),
+            f"nutpie {texts[1]}",
             f"{ratio:.0f}x",
             target(f"{goal}x, under 2 GB", ratio >= goal and memory < MEMORY_LIMIT),
         )

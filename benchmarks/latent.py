@@ -144,16 +144,14 @@ def gappy_table() -> Iterator[Result]:
     settings = {"model": model, "chains": 4, "var_names": names, "random_seed": 0, **QUIET}
     nutpie = partial(pm.sample, nuts_sampler="nutpie", compute_convergence_checks=False, **settings)
     nutpie(draws=2, tune=2)  # fills the compile cache
-    rates, texts = [], []
-    for sample in (
-        partial(conjmc.sample, route="gibbs", **settings),
-        partial(nutpie, draws=NUTPIE_DRAWS, tune=NUTPIE_DRAWS),
-    ):
-        start = perf_counter()
-        idata = sample()
-        seconds = perf_counter() - start
-        rates.append(smallest_ess(invariants(idata)) / seconds)
-        texts.append(f"{rates[-1]:,.1f} ESS/s ({seconds:.1f} s)")
+    start = perf_counter()
+    idata = conjmc.sample(route="gibbs", **settings)
+    middle = perf_counter()
+    nutpie(draws=NUTPIE_DRAWS, tune=NUTPIE_DRAWS)
+    seconds = middle - start, perf_counter() - middle
+    # So short a run does not converge, so every draw of nutpie's is counted as effective.
+    rates = smallest_ess(invariants(idata)) / seconds[0], 4 * NUTPIE_DRAWS / seconds[1]
+    texts = [f"{r:,.1f} ESS/s ({t:.1f} s)" for r, t in zip(rates, seconds, strict=True)]
     yield Result(
         "`ppca`, {:,} x {}, 20% of cells missing".format(*GAPPY_SHAPE),
         texts[0],

@@ -19,9 +19,8 @@ class Expansion:
     def __init__(self, model: FactorModel, rows: int) -> None:
         """`rows` is how many rows of scores the design stands for."""
         self._model, latent = model, model.latent
-        used = model.free | (model.centre != 0)
         # Score k can take on a multiple of score j if loading j can make up for it.
-        allowed = np.array([np.all(model.free[used[:, k]], axis=0) for k in range(latent)])
+        allowed = np.array([np.all(model.free[model.used[:, k]], axis=0) for k in range(latent)])
         allowed[np.arange(latent), np.arange(latent)] = False
         self._shears = [
             (k, row * 1.0, np.outer(row, row)) for k, row in enumerate(allowed) if row.any()

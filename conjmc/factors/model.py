@@ -80,10 +80,14 @@ class FactorModel:
         """Which loadings (D, K) are fixed at something other than zero."""
         return np.asarray(~self.free & (self.centre != 0))[:, : self.latent]
 
+    @functools.cached_property
+    def used(self) -> Array:
+        """Which loadings (D, K + F) are not fixed at zero."""
+        return np.asarray(self.free | (self.centre != 0))
+
     def by_columns(self, components: Array) -> list[Array]:
         """These components, in sets that load on the same columns."""
-        used = self.free[:, components] | self.pinned[:, components]
-        _, block = np.unique(used, axis=1, return_inverse=True)
+        _, block = np.unique(self.used[:, components], axis=1, return_inverse=True)
         return [components[block == index] for index in range(block.max(initial=-1) + 1)]
 
     @functools.cached_property

@@ -19,12 +19,16 @@ def _if_exists(exists: Array, value: Array, otherwise: float = np.inf) -> Array:
     return np.where(exists, value, otherwise)
 
 
-class _HalfT(stats.rv_continuous):  # type: ignore[misc]
+class _FromLogDensity(stats.rv_continuous):  # type: ignore[misc]
+    """SciPy would otherwise differentiate the CDF. It reads the shapes' names from that."""
+
+    def _pdf(self, x: Array, *shapes: Array) -> Any:
+        return np.exp(self._logpdf(x, *shapes))
+
+
+class _HalfT(_FromLogDensity):
     def _logpdf(self, x: Array, df: Array) -> Any:
         return np.log(2) + stats.t.logpdf(x, df)
-
-    def _pdf(self, x: Array, df: Array) -> Any:
-        return np.exp(self._logpdf(x, df))
 
     def _cdf(self, x: Array, df: Array) -> Any:
         return special.betainc(0.5, df / 2, x**2 / (df + x**2))
@@ -38,14 +42,11 @@ class _HalfT(stats.rv_continuous):  # type: ignore[misc]
             return mean, _if_exists(df > 2, df / (df - 2) - mean**2), None, None
 
 
-class _LogT(stats.rv_continuous):  # type: ignore[misc]
+class _LogT(_FromLogDensity):
     """exp(s * T) for a Student-t T; log-normal where df is infinite."""
 
     def _logpdf(self, x: Array, df: Array, s: Array) -> Any:
         return stats.t.logpdf(np.log(x), df, scale=s) - np.log(x)
-
-    def _pdf(self, x: Array, df: Array, s: Array) -> Any:
-        return np.exp(self._logpdf(x, df, s))
 
     def _cdf(self, x: Array, df: Array, s: Array) -> Any:
         return stats.t.cdf(np.log(x), df, scale=s)
@@ -60,12 +61,9 @@ class _LogT(stats.rv_continuous):  # type: ignore[misc]
     _support_mask = stats.rv_continuous._open_support_mask
 
 
-class _DoubleLomax(stats.rv_continuous):  # type: ignore[misc]
+class _DoubleLomax(_FromLogDensity):
     def _logpdf(self, x: Array, c: Array) -> Any:
         return np.log(c / 2) - (c + 1) * np.log1p(np.abs(x))
-
-    def _pdf(self, x: Array, c: Array) -> Any:
-        return np.exp(self._logpdf(x, c))
 
     def _cdf(self, x: Array, c: Array) -> Any:
         tail = stats.lomax.sf(np.abs(x), c) / 2
@@ -80,14 +78,11 @@ class _DoubleLomax(stats.rv_continuous):  # type: ignore[misc]
         return _if_exists(c > 1, np.zeros_like(c), np.nan), variance, None, None
 
 
-class _LogLomax(stats.rv_continuous):  # type: ignore[misc]
+class _LogLomax(_FromLogDensity):
     """exp(b * L) for a Lomax L. It has no moments."""
 
     def _logpdf(self, x: Array, c: Array, b: Array) -> Any:
         return stats.lomax.logpdf(np.log(x), c, scale=b) - np.log(x)
-
-    def _pdf(self, x: Array, c: Array, b: Array) -> Any:
-        return np.exp(self._logpdf(x, c, b))
 
     def _cdf(self, x: Array, c: Array, b: Array) -> Any:
         return stats.lomax.cdf(np.log(x), c, scale=b)

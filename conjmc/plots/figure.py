@@ -1,0 +1,71 @@
+"""Figures and grids of panels, under ArviZ's settings and the active style."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+from arviz_base import rcParams
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+_PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.3, 3.2
+_MOST_COLUMNS = 4
+
+
+class NotebookFigure(Figure):
+    """Appears once in Jupyter, whether or not it is the cell's result."""
+
+    def _repr_mimebundle_(self, **_: Any) -> None:
+        # Jupyter is about to show it. Left open, it would be shown again when the cell ends.
+        if "inline" in plt.get_backend():
+            plt.close(self)
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """An empty pyplot figure; the size is in inches."""
+    return plt.figure(figsize=(width, height), layout="constrained", FigureClass=NotebookFigure)
+
+
+def panel_grid(count: int, wide: int = 0) -> tuple[Figure, list[Axes]]:
+    """`count` small panels in rows, then `wide` panels that each take a whole row."""
+    check_panels(count + wide)
+    rows = -(-count // _MOST_COLUMNS)
+    columns = -(-count // rows) if rows else 1
+    heights = [_PANEL_HEIGHT * (1.3 if count == 1 else 1)] * rows + [_WIDE_HEIGHT] * wide
+    figure = new_figure(max(_PANEL_WIDTH * columns, 11 if wide else 6), sum(heights) + 0.5)
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    cells = [grid[divmod(i, columns)] for i in range(count)]
+    cells += [grid[rows + i, :] for i in range(wide)]
+    panels = [figure.add_subplot(cell) for cell in cells]
+    for panel in panels:
+        panel.tick_params(labelsize="medium")
+    return figure, panels
+
+
+def fits(count: int) -> bool:
+    """Whether ArviZ's `plot.max_subplots` allows this many panels."""
+    return rcParams["plot.max_subplots"] is None or count <= rcParams["plot.max_subplots"]
+
+
+def check_panels(count: int) -> None:
+    if not fits(count):
+        raise ValueError(
+            f"the figure would have {count} panels, but ArviZ's rcParams['plot.max_subplots'] is "
+            f"{rcParams['plot.max_subplots']}: select fewer, or raise it"
+        )
+
+
+def probability(ci_prob: float | None) -> float:
+    """The mass of an interval, which defaults to ArviZ's `stats.ci_prob`."""
+    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
+    return float(ci_prob)
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def ink() -> Any:
+    """The style's colour for text, which shows on its background."""
+    return plt.rcParams["text.color"]

@@ -1,0 +1,72 @@
+"""Users' names as matplotlib text."""
+
+import re
+import textwrap
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+
+_LONGEST_NAME = 40
+_TITLE_WIDTH = 26
+_LEGEND_ROWS = 16
+
+
+def plain(text: object) -> str:
+    """Text that matplotlib shows as it stands; it would typeset what lies between two `$`."""
+    return str(text).replace("$", r"\$")
+
+
+def clipped(name: object) -> str:
+    """A long name without its middle, since names tend to differ at their ends."""
+    text, half = str(name), _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"
+
+
+def element_label(
+    labeller: Any, name: str | None, sel: Mapping[Hashable, Any], isel: Mapping[Hashable, int]
+) -> str:
+    """An ArviZ labeller's label. Mathematics that it adds is typeset; the model's names are not."""
+    label = str(labeller.make_label_flat(name, sel, isel))
+    own = sorted((str(x) for x in (name, *sel, *sel.values()) if "$" in str(x)), key=len)[::-1]
+    return re.sub("|".join(map(re.escape, own)), lambda x: plain(x[0]), label) if own else label
+
+
+def wrapped(label: str) -> str:
+    """An escaped label, in lines that fit over a small panel."""
+    has_mathematics = "$" in label.replace(r"\$", "")
+    return label if has_mathematics else textwrap.fill(label, _TITLE_WIDTH)
+
+
+def name_ticks(axis: Axis, labels: Sequence[str], most: int) -> None:
+    """Put escaped labels at 0, 1, 2, ...; of more than `most`, an evenly spaced few."""
+    places = np.arange(0, len(labels), -(-len(labels) // most))
+    shown = [labels[place] for place in places]
+    axis.set_ticks(places, shown, fontsize="small")
+    width = axis.axes.get_position().width * axis.axes.figure.bbox.width / axis.axes.figure.dpi
+    if axis is axis.axes.xaxis and (max(map(len, shown)) + 1) * len(shown) > 9 * width:
+        axis.set_tick_params(labelrotation=90)
+
+
+def legend(
+    figure: Figure, entries: Sequence[tuple[Any, str]], *, beside: bool = False, title: str = ""
+) -> Legend:
+    """A legend of (artist, escaped label) pairs, above or beside the panels, so it hides nothing."""
+    handles, labels = zip(*entries, strict=True)
+    across = int(figure.get_figwidth() * 10 // (max(map(len, labels)) + 6))
+    made = figure.legend(
+        handles,
+        [""] * len(labels),
+        loc="outside right upper" if beside else "outside upper center",
+        ncols=-(-len(labels) // _LEGEND_ROWS) if beside else int(np.clip(across, 1, len(labels))),
+        title=title or None,
+        fontsize="medium",
+        frameon=False,
+    )
+    # Older versions of matplotlib drop an entry whose label starts with an underscore.
+    for text, label in zip(made.get_texts(), labels, strict=True):
+        text.set_text(label)
+    return made

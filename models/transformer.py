@@ -5,7 +5,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_random_state, estimator_html_repr
+
+from conjmc.models import display
+from conjmc.results import markup
 
 
 class ModelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -17,6 +20,18 @@ class ModelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         if isinstance(self.random_state, np.random.Generator):
             return self.random_state
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
+
+    def _html_repr(self) -> str:
+        """scikit-learn's diagram, and under it what the fit found."""
+        found = display.as_html(self) if self.__sklearn_is_fitted__() else ""
+        return markup.block(estimator_html_repr(self), found)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
+        # `repr` itself stays a constructor call, which pipelines and searches print.
+        bundle = dict(super()._repr_mimebundle_(**kwargs))
+        if self.__sklearn_is_fitted__():
+            bundle["text/plain"] += f"\n{display.as_text(self)}"
+        return bundle
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())

@@ -6,8 +6,9 @@ import matplotlib.pyplot as plt
 from arviz_base import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-_PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.3, 3.2
+_PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.4, 3.6
 _MOST_COLUMNS = 4
 
 
@@ -22,7 +23,8 @@ class NotebookFigure(Figure):
 
 def new_figure(width: float, height: float) -> Figure:
     """An empty pyplot figure; the size is in inches."""
-    return plt.figure(figsize=(width, height), layout="constrained", FigureClass=NotebookFigure)
+    layout = ConstrainedLayoutEngine(h_pad=0.07, w_pad=0.07)
+    return plt.figure(figsize=(width, height), layout=layout, FigureClass=NotebookFigure)
 
 
 def panel_grid(count: int, wide: int = 0) -> tuple[Figure, list[Axes]]:

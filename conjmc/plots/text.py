@@ -6,13 +6,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
 _LONGEST_NAME = 40
 _TITLE_WIDTH = 26
-_LEGEND_ROWS = 16
+_LETTERS_AN_INCH = 11
 
 
 def plain(text: object) -> str:
@@ -43,28 +44,26 @@ def wrapped(label: str) -> str:
 
 def name_ticks(axis: Axis, labels: Sequence[str], most: int) -> None:
     """Put escaped labels at 0, 1, 2, ...; of more than `most`, an evenly spaced few."""
-    places = np.arange(0, len(labels), -(-len(labels) // most))
+    places = range(0, len(labels), -(-len(labels) // most))
     shown = [labels[place] for place in places]
     axis.set_ticks(places, shown, fontsize="small")
-    width = axis.axes.get_position().width * axis.axes.figure.bbox.width / axis.axes.figure.dpi
-    if axis is axis.axes.xaxis and (max(map(len, shown)) + 1) * len(shown) > 9 * width:
+    inches = axis.axes.bbox.width / axis.axes.figure.dpi
+    longest = max(len(line) for label in shown for line in label.split("\n"))
+    if axis is axis.axes.xaxis and (longest + 1) * len(shown) > _LETTERS_AN_INCH * inches:
         axis.set_tick_params(labelrotation=90)
 
 
 def legend(
-    figure: Figure, entries: Sequence[tuple[Any, str]], *, beside: bool = False, title: str = ""
+    owner: Figure | Axes, entries: Sequence[tuple[Any, str]], title: str | None = None
 ) -> Legend:
-    """A legend of (artist, escaped label) pairs, above or beside the panels, so it hides nothing."""
+    """A legend of (artist, escaped label) pairs: above a figure's panels, or beside one panel."""
     handles, labels = zip(*entries, strict=True)
-    across = int(figure.get_figwidth() * 10 // (max(map(len, labels)) + 6))
-    made = figure.legend(
-        handles,
-        [""] * len(labels),
-        loc="outside right upper" if beside else "outside upper center",
-        ncols=-(-len(labels) // _LEGEND_ROWS) if beside else int(np.clip(across, 1, len(labels))),
-        title=title or None,
-        fontsize="medium",
-        frameon=False,
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    if isinstance(owner, Figure):
+        across = owner.get_figwidth() * _LETTERS_AN_INCH // (np.mean([len(x) for x in labels]) + 6)
+        place = {"loc": "outside upper center", "ncols": int(np.clip(across, 1, len(labels)))}
+    made = owner.legend(
+        handles, [""] * len(labels), title=title, fontsize="medium", frameon=False, **place
     )
     # Older versions of matplotlib drop an entry whose label starts with an underscore.
     for text, label in zip(made.get_texts(), labels, strict=True):

@@ -1,7 +1,6 @@
 """The closed form as hyperparameters, and as text."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,13 @@ from conjmc.families.gamma import Gamma
 from conjmc.graph.model import ModelGraph
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
+from conjmc.results import markup
 from conjmc.solvers.solution import Solution
 
 _MAX_DENSE = 2000
+_BLOCKS_AS_TEXT = 30
+_LONGEST_NAMES = 60
+_NUMERICAL = "by quadrature"
 
 
 def parameters(solution: Solution) -> dict[str, dict[str, Any]]:
@@ -89,13 +92,51 @@ def _as_precision(closed_form: ClosedForm, name: str) -> str:
     return f"1 / {name}" if isinstance(family, Gamma) and family.inverse else name
 
 
-def describe(blocks: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    return {name: _call(**block) for name, block in blocks.items()}
+def as_text(solution: Solution) -> str:
+    lines = [
+        f"  {name} ~ {text}" if text != _NUMERICAL else f"  {name}: {text}"
+        for name, text in _describe(solution)
+    ]
+    if len(lines) > _BLOCKS_AS_TEXT:
+        shown = _BLOCKS_AS_TEXT - 10
+        lines[shown:] = [f"  and {len(lines) - shown} more in .parameters"]
+    return "\n".join([f"Posterior, {solution.route} route", *lines, *_hint(solution)])
+
+
+def as_html(solution: Solution) -> str:
+    rows = [[markup.code(name), markup.text(text)] for name, text in _describe(solution)]
+    return markup.block(
+        f"<p>Posterior, <b>{solution.route}</b> route</p>",
+        markup.table(["variable", "distribution"], rows),
+        *(f"<p>{markup.prose(hint)}</p>" for hint in _hint(solution)),
+    )
+
+
+def _describe(solution: Solution) -> list[tuple[str, str]]:
+    lines = [(_abridged(name), _call(**block)) for name, block in parameters(solution).items()]
+    # They are in no block, but a reader would miss them.
+    for variable in solution.plan.forward:
+        given = f" given {_abridged(', '.join(sorted(variable.parents)))}" * bool(variable.parents)
+        lines.append((variable.name, f"{variable.label}{given}, as in the prior"))
+    return lines
+
+
+def _hint(solution: Solution) -> list[str]:
+    return ["For means and intervals, call `.summary()`."] if solution.quadratures else []
+
+
+def _abridged(names: str) -> str:
+    """The first few names of a joint block."""
+    parts = names.split(", ")
+    if len(names) <= _LONGEST_NAMES or len(parts) < 6:
+        return names
+    return f"{', '.join(parts[:4])} and {len(parts) - 4} more"
 
 
 def _call(family: str, given: str = "", **hyperparameters: Any) -> str:
+    given = _abridged(given)
     if not hyperparameters:
-        return f"{family} given {given}" if given else "by quadrature"
+        return f"{family} given {given}" if given else _NUMERICAL
     texts = {key: _short(value) for key, value in hyperparameters.items()}
     if given and "given_by_element" not in texts:
         key, operator = ("tau", "*") if "tau" in texts else ("cov", "/")

@@ -1,15 +1,15 @@
 """The plan in words."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import pandas as pd
 
 from conjmc.errors import Refusal, quoted
 from conjmc.graph.model import Variable
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
 from conjmc.planning.latent.part import LatentPart
+from conjmc.results import markup
 from conjmc.solvers.solution import Solution
 
 SUMMARIES = {
@@ -19,6 +19,7 @@ SUMMARIES = {
     "gibbs": "blocks of variables are updated in turn, each given the others",
     "mcmc": "the model goes to pm.sample",
 }
+_MOST_UNGROUPED = 12
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,21 +40,48 @@ class Explanation:
     treatments: Mapping[str, str]
     refusals: Sequence[Refusal]
 
-    def _lines(self) -> list[tuple[str, str]]:
+    def _lines(self) -> list[tuple[list[str], str]]:
+        """In a long plan, variables that are treated alike share a line, and obstacles lead."""
+        lines = [([name], text) for name, text in self.treatments.items()]
         others = [
-            ("(model)", str(r)) for r in self.refusals if r.variables.isdisjoint(self.treatments)
+            (["(model)"], str(r)) for r in self.refusals if r.variables.isdisjoint(self.treatments)
         ]
-        return [*self.treatments.items(), *others]
+        if len(lines) <= _MOST_UNGROUPED:
+            return lines + others
+        alike: dict[str, list[str]] = {}
+        for name, text in self.treatments.items():
+            alike.setdefault(_unnamed(text), []).append(name)
+        blocked = frozenset[str]().union(*(refusal.variables for refusal in self.refusals))
+        grouped = [
+            (names, text if len(names) > 1 else self.treatments[names[0]])
+            for text, names in alike.items()
+        ]
+        return others + sorted(grouped, key=lambda line: blocked.isdisjoint(line[0]))
 
     def __repr__(self) -> str:
-        lines = [f"  {name}: {text}" for name, text in self._lines()]
+        lines = [f"  {', '.join(names)}: {text}" for names, text in self._lines()]
         return "\n".join([f"Route {self.route}: {SUMMARIES[self.route]}.", *lines])
 
     def _repr_html_(self) -> str:
-        table = pd.DataFrame(self._lines(), columns=["variable", "treatment"])
-        with pd.option_context("display.max_colwidth", None):
-            rows = table.to_html(index=False, justify="left")
-        return f"<p>Route <b>{self.route}</b>: {SUMMARIES[self.route]}.</p>{rows}"
+        rows = [[_names_as_html(names), markup.prose(text)] for names, text in self._lines()]
+        return markup.block(
+            f"<p>Route <b>{self.route}</b>: {SUMMARIES[self.route]}.</p>",
+            markup.table(["variable", "treatment"], rows),
+        )
+
+
+def _unnamed(treatment: str) -> str:
+    """Without a variable's partners in its Gaussian block, which differ for each of them."""
+    return re.sub(r"jointly with (`[^`]*`(, )?)+( and \d+ more)?", "jointly with others", treatment)
+
+
+def _names_as_html(names: Sequence[str]) -> str:
+    marked = [markup.code(name) for name in names]
+    if len(names) <= 6:
+        return ", ".join(marked)
+    return markup.folded(
+        f"{', '.join(marked[:3])} and {len(names) - 3} more", ", ".join(marked[3:])
+    )
 
 
 def explain_solution(solution: Solution) -> Explanation:

@@ -1,0 +1,158 @@
+"""Loadings with their intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from conjmc.arrays import Array
+from conjmc.models.blocks import COLUMN_DIMS, VIEWS
+from conjmc.plots.figure import check_panels, ink, new_figure, percent, probability
+from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
+from conjmc.plots.text import clipped, name_ticks, plain
+
+_MOST_COMPONENTS = 6
+_MOST_LISTED = 60
+_MOST_LEVEL_TICKS = 150
+
+
+@dataclass(frozen=True)
+class _View:
+    """`bounds` has the lower bounds, means and upper bounds, by columns, by components."""
+
+    name: str
+    columns: Any
+    bounds: Array
+
+    @property
+    def labels(self) -> list[str]:
+        return [plain(clipped(column)) for column in self.columns]
+
+
+def plot_loadings(
+    estimator: Any,
+    *,
+    components: int | Sequence[int] | None = None,
+    standardize: bool | None = None,
+    ci_prob: float | None = None,
+) -> Figure:
+    """Draw the loadings of the shared components, with intervals, for each view.
+
+    A view of over 60 columns, such as a spectrum, is a line with a band.
+
+    Parameters
+    ----------
+    estimator
+        A fitted estimator from `conjmc.models`.
+    components : int or sequence of int, optional
+        By default the first 6.
+    standardize : bool, optional
+        Divide each loading by its column's standard deviation under the model, which makes it
+        their correlation; or keep the data's units. By default, as the estimator was fitted.
+        `CategoricalPCA`'s loadings are always in logits.
+    ci_prob : float, optional
+        The mass of the intervals; by default ArviZ's `stats.ci_prob`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
+    first = range(min(estimator.n_components_, _MOST_COMPONENTS))
+    chosen = chosen_components(estimator, first if components is None else components)
+    if categorical:
+        views, unit = [_levels(estimator, ci_prob)], "loading, in logits"
+    else:
+        standardize = estimator.standardize if standardize is None else standardize
+        views = _gaussian_views(estimator, standardize, ci_prob)
+        unit = "standardised loading" if standardize else "loading, in the data's units"
+    check_panels(len(views) * len(chosen))
+    wide = not categorical and max(len(view.columns) for view in views) > _MOST_LISTED
+    figure = (_across if wide else _down)(views, chosen)
+    figure.align_ylabels()
+    caption = f"{unit}: mean and {percent(ci_prob)} interval"
+    figure.supxlabel(caption, fontsize="medium", fontweight="normal")
+    return figure
+
+
+def _levels(estimator: Any, ci_prob: float) -> _View:
+    mean, reach = estimator.loadings_, normal_reach(ci_prob) * estimator.loadings_std_
+    names = [level_name(*pair) for pair in mean.index]
+    return _View("", names, np.array([mean - reach, mean, mean + reach]))
+
+
+def _gaussian_views(estimator: Any, standardize: bool, ci_prob: float) -> list[_View]:
+    """From the aligned draws, which leave out the constant columns."""
+    draws, views = estimator.idata_["posterior"], []
+    two = len(estimator.explained_variance_by_view_.columns) > 1
+    for view, dim, prefix in zip(VIEWS[: 1 + two], COLUMN_DIMS, ("", "y_"), strict=False):
+        shared, private = (f"{stem}_{view}" if two else stem for stem in "wb")
+        loadings = np.concatenate(draws[shared].to_numpy())
+        lower, upper = np.quantile(loadings, [(1 - ci_prob) / 2, (1 + ci_prob) / 2], axis=0)
+        bounds = np.array([lower, loadings.mean(axis=0), upper])
+        if standardize:
+            noise = getattr(estimator, f"{prefix}noise_variance_")
+            blocks = [draws[name].to_numpy() for name in (shared, private) if name in draws]
+            variance = noise[noise > 0] + sum((x**2).sum(-1).mean((0, 1)) for x in blocks)
+            bounds /= np.sqrt(variance)[:, None]
+        views.append(_View(f"view {view}" if two else "", draws[shared].get_index(dim), bounds))
+    return views
+
+
+def _down(views: Sequence[_View], chosen: Sequence[int]) -> Figure:
+    """Columns listed down the page, with the components side by side."""
+    heights = [0.2 * min(len(view.columns), _MOST_LEVEL_TICKS) + 0.3 for view in views]
+    margin = 0.08 * max(len(label) for view in views for label in view.labels)
+    figure = new_figure(max(margin + 0.6 + 2.1 * len(chosen), 5), sum(heights) + 1.2)
+    grid = figure.subplots(
+        len(views), len(chosen), sharex="row", sharey="row", squeeze=False, height_ratios=heights
+    )
+    for i, (view, panels) in enumerate(zip(views, grid, strict=True)):
+        y = np.arange(len(view.columns))
+        for k, panel in zip(chosen, panels, strict=True):
+            lower, mean, upper = view.bounds[..., k]
+            panel.axvline(0, color=ink(), linewidth=0.6, alpha=0.5)
+            panel.hlines(y, lower, upper, color=f"C{i}")
+            panel.plot(mean, y, "o", color=f"C{i}", markersize=4)
+            panel.grid(True, axis="y", alpha=0.25)
+            panel.tick_params(axis="x", labelsize="medium")
+            panel.locator_params(axis="x", nbins=3)
+            panel.set_title("" if i else f"component {k}", fontsize="large")
+        name_ticks(panels[0].yaxis, view.labels, _MOST_LEVEL_TICKS)
+        panels[0].set_ylim(len(y) - 0.3, -0.7)
+        panels[0].set_ylabel(view.name, fontsize="medium")
+    return figure
+
+
+def _across(views: Sequence[_View], chosen: Sequence[int]) -> Figure:
+    """Columns across the page, with a row for each component."""
+    widths = [np.clip(len(view.columns), 12, _MOST_LISTED) for view in views]
+    figure = new_figure(10, 1.5 * len(chosen) + 1.2)
+    grid = figure.subplots(
+        len(chosen), len(views), sharex="col", squeeze=False, width_ratios=widths
+    )
+    for i, (view, panels) in enumerate(zip(views, grid.T, strict=True)):
+        band = len(view.columns) > _MOST_LISTED
+        numbers = pd.to_numeric(pd.Series(list(view.columns)), errors="coerce")
+        ordered = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
+        measured = band and ordered and view.columns.dtype.kind != "M"  # such as wavelengths
+        x = numbers.to_numpy() if measured else np.arange(len(numbers))
+        for k, panel in zip(chosen, panels, strict=True):
+            lower, mean, upper = view.bounds[..., k]
+            panel.axhline(0, color=ink(), linewidth=0.6, alpha=0.5)
+            if band:
+                panel.fill_between(x, lower, upper, color=f"C{i}", alpha=0.3, linewidth=0)
+                panel.margins(x=0)
+            else:
+                panel.vlines(x, lower, upper, color=f"C{i}")
+                panel.set_xlim(-0.7, len(x) - 0.3)
+            panel.plot(x, mean, "-" if band else "o", color=f"C{i}", markersize=4, lw=1)
+            panel.tick_params(labelsize="medium")
+            panel.set_ylabel("" if i else f"component {k}", fontsize="medium")
+        panels[0].set_title(view.name, fontsize="large")
+        if not measured:
+            name_ticks(panels[-1].xaxis, view.labels, int(50 * widths[i] / sum(widths)))
+    return figure

@@ -1,0 +1,161 @@
+"""The posterior along a chain of updates."""
+
+import datetime
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from pymc.util import get_random_generator
+
+from conjmc.arrays import Array
+from conjmc.plots.comparison import Kind, arrange, central, compare, grid_for, limit_view
+from conjmc.plots.densities import Series
+from conjmc.plots.figure import percent, probability
+from conjmc.plots.marginals import Marginals
+from conjmc.plots.selection import Names, Selection, select
+from conjmc.plots.sources import Solved
+from conjmc.plots.text import clipped, legend, name_ticks, plain
+from conjmc.results.posterior import Posterior
+
+_MOST_OVERLAID = 6
+_MOST_NAMED_LINES = 8
+
+
+def plot_updates(
+    posteriors: Iterable[Posterior] | Mapping[Any, Posterior],
+    *,
+    var_names: Names = None,
+    filter_vars: str | None = None,
+    coords: Mapping[str, Any] | None = None,
+    overlay: bool | None = None,
+    kind: Kind = "auto",
+    xlabel: str = "step",
+    ci_prob: float | None = None,
+    labeller: Any = None,
+    random_seed: Any = 0,
+) -> Figure:
+    """Draw how the posterior changes from one update to the next.
+
+    Parameters
+    ----------
+    posteriors : sequence or mapping of Posterior
+        In order. A mapping's keys name the steps; numbers and dates also place them on the axis.
+    overlay : bool, optional
+        Lay the densities over each other, or else draw the median and an interval against the
+        step. By default, up to 6 posteriors are overlaid.
+    xlabel : str
+        What the steps are, such as "visitors".
+    var_names, filter_vars, coords, kind, ci_prob, labeller, random_seed
+        As in `plot_prior_posterior`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    ci_prob, rng = probability(ci_prob), get_random_generator(random_seed)
+    if isinstance(posteriors, Posterior):
+        posteriors = [posteriors]
+    chain = dict(posteriors if isinstance(posteriors, Mapping) else enumerate(posteriors))
+    if not chain or not all(isinstance(post, Posterior) for post in chain.values()):
+        raise ValueError("`posteriors` must be a sequence or a mapping of one Posterior or more")
+    sources = {step: Solved(post, rng) for step, post in chain.items()}
+    *_, last = sources.values()
+    selections = select(last.layout, last.is_free, var_names, filter_vars, coords, labeller)
+    layout = arrange(selections, kind)
+    for step, source in sources.items():
+        _check_alike(step, source.layout, selections)
+    marginals = {s.name: [source.marginals(s) for source in sources.values()] for s in selections}
+
+    if not (len(chain) <= _MOST_OVERLAID if overlay is None else overlay):
+        return _trajectories(*layout, marginals, list(chain), plain(xlabel), ci_prob)
+    names = [f"{xlabel} = {step}" if isinstance(step, numbers.Real) else step for step in chain]
+    # The last takes the colour that a posterior has everywhere else.
+    series = [
+        Series(plain(clipped(name)), f"C{(i + 1) % len(names)}") for i, name in enumerate(names)
+    ]
+    stages = {name: list(zip(series, own, strict=True)) for name, own in marginals.items()}
+    return compare(*layout, stages, {}, ci_prob)
+
+
+def _check_alike(step: Any, layout: xr.Dataset, selections: Sequence[Selection]) -> None:
+    for selection in selections:
+        own = layout.get(selection.name)
+        if (
+            own is None
+            or own.dims[2:] != tuple(selection.indexes)
+            or not all(own.get_index(dim).equals(x) for dim, x in selection.indexes.items())
+        ):
+            raise ValueError(
+                f"posterior {step!r} lacks `{selection.name}`, or gives it other coords than the "
+                "last one does"
+            )
+
+
+def _trajectories(
+    apart: Sequence[Selection],
+    together: Sequence[Selection],
+    marginals: Mapping[str, Sequence[Marginals]],
+    steps: Sequence[Any],
+    xlabel: str,
+    ci_prob: float,
+) -> Figure:
+    figure, panels = grid_for(apart, together)
+    unused, entries = iter(panels), []
+    for selection in (*apart, *together):
+        # Steps, by lower bound, median and upper bound, by elements.
+        bounds = np.array([central(each, ci_prob) for each in marginals[selection.name]])
+        if any(selection is other for other in together):
+            panel = next(unused)
+            _draw_lines(panel, _place_steps(panel, steps, xlabel), bounds, selection, ci_prob)
+            continue
+        for own in np.moveaxis(bounds, 2, 0):
+            panel = next(unused)
+            x = _place_steps(panel, steps, xlabel)
+            band = panel.fill_between(x, own[:, 0], own[:, 2], color="C0", alpha=0.25, linewidth=0)
+            [line] = panel.plot(x, own[:, 1], color="C0")
+            entries = [(line, "median"), (band, f"{percent(ci_prob)} interval")]
+            limit_view(panel, [*own, _later(own)])
+    if entries:
+        legend(figure, entries)
+    return figure
+
+
+def _draw_lines(panel: Axes, x: Any, bounds: Array, selection: Selection, ci_prob: float) -> None:
+    """All elements at once; if they are few, with their names and intervals."""
+    few = len(selection.places) <= _MOST_NAMED_LINES
+    style: dict[str, Any] = {} if few else {"color": "C0", "alpha": 0.5, "linewidth": 1}
+    lines = panel.plot(x, bounds[:, 1], **style)
+    if few:
+        for line, own in zip(lines, np.moveaxis(bounds, 2, 0), strict=True):
+            panel.fill_between(x, own[:, 0], own[:, 2], color=line.get_color(), alpha=0.15, lw=0)
+        legend(panel, list(zip(lines, selection.labels(named=False), strict=True)))
+    what = f"median, {percent(ci_prob)} interval" if few else f"medians of {len(lines)} elements"
+    panel.set_ylabel(what, fontsize="medium")
+    shown = bounds if few else bounds[:, [1, 1, 1]]
+    limit_view(panel, [*shown, _later(shown)])
+
+
+def _later(bounds: Array) -> Array:
+    """The bounds of all but the first steps, whose vagueness must not set the view."""
+    return np.moveaxis(bounds[-(-len(bounds) // 5) :] if len(bounds) > 1 else bounds, 1, 0)
+
+
+def _place_steps(panel: Axes, steps: Sequence[Any], xlabel: str) -> Any:
+    panel.set_xlabel(xlabel, fontsize="medium")
+    panel.margins(x=0)
+    if all(isinstance(step, numbers.Real) for step in steps):
+        whole = all(isinstance(step, numbers.Integral) for step in steps)
+        panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole))
+        return steps
+    if all(isinstance(step, datetime.date | np.datetime64) for step in steps):
+        panel.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=6))  # type: ignore[no-untyped-call]
+        panel.xaxis.set_major_formatter(ConciseDateFormatter(dates))  # type: ignore[no-untyped-call]
+        return steps
+    name_ticks(panel.xaxis, [plain(clipped(step)) for step in steps], 12)
+    return np.arange(len(steps))

@@ -3,7 +3,16 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import categorical, fallback, hierarchies, import_time, latent, scale, small_models
+from benchmarks import (
+    categorical,
+    fallback,
+    hierarchies,
+    import_time,
+    latent,
+    scale,
+    small_models,
+    updating,
+)
 from benchmarks.measure import Result
 
 # Each takes the number of repeats, and yields rows of the table.
@@ -15,6 +24,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "hierarchies": hierarchies.run,
     "latent": latent.run,
     "categorical": categorical.run,
+    "updates": updating.run_chain,
+    "cluster": updating.run_cluster,
 }
 
 

@@ -4,17 +4,23 @@ import importlib
 import logging
 from types import ModuleType
 
-from conjmc.api import explain, log_evidence, posterior, sample
-from conjmc.checks import ValidationReport, validate
+from conjmc.api import explain, load, log_evidence, posterior, sample
+from conjmc.checks import CalibrationReport, ValidationReport, calibrate, validate
+from conjmc.comparison import compare
 from conjmc.errors import NotConjugateError
-from conjmc.results.posterior import Posterior
+from conjmc.results.posterior import Posterior, merge
 
 __all__ = [
+    "CalibrationReport",
     "NotConjugateError",
     "Posterior",
     "ValidationReport",
+    "calibrate",
+    "compare",
     "explain",
+    "load",
     "log_evidence",
+    "merge",
     "posterior",
     "sample",
     "validate",
@@ -27,6 +33,6 @@ if not logging.root.handlers:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "models":  # it builds on this module, so is loaded on first use
-        return importlib.import_module("conjmc.models")
+    if name in ("models", "plots"):  # they build on this module, so are loaded on first use
+        return importlib.import_module(f"conjmc.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """The functions that users call."""
 
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ from conjmc.results.tree import Labels, check_request, to_tree
 from conjmc.solvers.fallback import sample_with_pymc
 from conjmc.solvers.options import needing_pymc
 from conjmc.solvers.run import run
-from conjmc.solvers.solution import ROUTES, Solution, solve
+from conjmc.solvers.solution import ROUTES, Solution, solve, solve_without_sampling
+from conjmc.updating import storage
+from conjmc.updating.intake import Intake
 
 _log = logging.getLogger("conjmc")
 
@@ -104,13 +107,24 @@ def posterior(model: Any = None) -> Posterior:
         If the model needs a sampler; the message says why.
     """
     model = pm.modelcontext(model)
-    solution = solve(make_plan(read_model(model, copy_constants=True)))
-    if solution.route not in ("exact", "quadrature"):
-        reasons = dict.fromkeys(map(str, solution.refusals))
-        raise NotConjugateError(
-            "\n".join([f"the model takes the {solution.route} route.", *reasons])
-        )
+    solution = solve_without_sampling(read_model(model, copy_constants=True))
     return Posterior(solution, Labels.of(model))
+
+
+def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
+    """The posterior that `Posterior.save` wrote.
+
+    The model supplies the structure only: its own data is not absorbed.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, foreign or newer, or the model's structure or prior differs.
+    """
+    model = pm.modelcontext(model)
+    labels = Labels.of(model)
+    intake = Intake(read_model(model, copy_constants=True), labels.coords, labels.dims)
+    return Posterior(storage.load(path, intake), labels)
 
 
 def log_evidence(model: Any = None) -> float:

@@ -1,6 +1,6 @@
 """Turn what users hold into checked float64 arrays, before PyMC can cast it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,57 +8,15 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
+from conjmc.floats import as_floats as as_floats
+from conjmc.floats import unwrap as unwrap
+
 type Array = NDArray[np.float64]
 type Mask = NDArray[np.bool_]
 type Values = ArrayLike | pd.DataFrame | xr.Dataset | Mapping[Any, Any] | list[Any]
 
 # From here on float64, which carries the counts, skips whole numbers.
 _COUNT_LIMIT = 2.0**53
-
-
-def unwrap(values: Values) -> Any:
-    """Return mappings and datasets as pandas objects, and anything else as it is."""
-    if isinstance(values, xr.Dataset):
-        return pd.DataFrame({name: column.to_pandas() for name, column in values.items()})
-    if isinstance(values, Mapping):
-        entries: dict[Hashable, Any] = dict(values)
-        is_flat = all(map(pd.api.types.is_scalar, entries.values()))
-        return pd.Series(entries) if is_flat else pd.DataFrame(entries)
-    return values
-
-
-def as_floats(name: str, values: Values) -> Array:
-    """Return a float64 copy of `values`, with NaN for every kind of missing entry."""
-    values = unwrap(values)
-    try:
-        cells = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"`{name}` must be rectangular: its rows differ in length.") from error
-    if cells.dtype.kind in "biuf" and not np.ma.isMaskedArray(values):
-        floats = np.array(cells, dtype=np.float64, order="C")  # a large table is copied only once
-    else:
-        floats = _parse(name, values, cells)
-    if np.isinf(floats).any():
-        raise ValueError(f"`{name}` holds an infinite value.")
-    return floats
-
-
-def _parse(name: str, values: Any, cells: NDArray[Any]) -> Array:
-    present = ~np.asarray(pd.isna(cells))
-    if np.ma.isMaskedArray(values):
-        present = present & ~np.ma.getmaskarray(values)
-    entries = cells[present]
-
-    # NumPy would parse text, count the days of a date and drop an imaginary part.
-    has_text = entries.dtype == object and any(isinstance(entry, str) for entry in entries)
-    if has_text or entries.dtype.kind not in "biufO":
-        raise ValueError(f"`{name}` must hold real numbers, not text, dates or complex numbers.")
-    floats = np.full(cells.shape, np.nan)
-    try:
-        floats[present] = entries
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"`{name}` must hold real numbers: {error}.") from error
-    return floats
 
 
 def as_complete(name: str, values: Values) -> Array:

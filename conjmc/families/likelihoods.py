@@ -73,10 +73,10 @@ def _log_gamma(x: Array) -> Array:
 
 def _log_factorial(counts: Array) -> Array:
     """Counts repeat, so a table is much quicker than the function."""
-    top = counts.max(initial=0)
-    if top > counts.size:
+    top, whole = counts.max(initial=0), counts.astype(int)
+    if top > counts.size or np.any(whole != counts):  # statistics hold fractions
         return _log_gamma(counts + 1)
-    return np.asarray(_log_gamma(np.arange(top + 1) + 1)[counts.astype(int)])
+    return np.asarray(_log_gamma(np.arange(top + 1) + 1)[whole])
 
 
 def _log_choose(first: Array, second: Array) -> Array:

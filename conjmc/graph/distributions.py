@@ -6,6 +6,8 @@ from typing import Any
 from pymc.distributions import continuous, discrete, multivariate
 from pytensor.tensor.random import basic
 
+from conjmc.graph import counted
+
 
 @dataclass(frozen=True)
 class Distribution:
@@ -53,6 +55,8 @@ _BY_OP: dict[type, Distribution] = {
     continuous.HalfCauchyRV: _entry("HalfCauchy", "beta"),
     continuous.HalfFlatRV: _entry("HalfFlat"),
     continuous.WeibullBetaRV: _entry("Weibull", "alpha beta"),
+    counted.CountedMvNormalRV: _entry("MvNormal", "mu cov count", 1, 2, 0),
+    counted.CountedNormalRV: _entry("Normal", "mu sigma count"),
     discrete.DiscreteUniformRV: _entry("DiscreteUniform", "lower upper"),
     multivariate.WishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
 }

@@ -115,7 +115,8 @@ class ModelGraph:
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset(variable.symbol for variable in self.variables.values())
+        """With those of the observations that statistics have replaced."""
+        return frozenset([*(v.symbol for v in self.variables.values()), *self.observations])
 
     @functools.cached_property
     def input_size(self) -> int:
@@ -181,13 +182,7 @@ class ModelGraph:
         node, parents = seen.node, seen.parents - {unseen.name}
         if node is not None and unseen.node is not None and seen.distribution is not None:
             pairs = zip(seen.parameters.values(), unseen.parameters.values(), strict=True)
-            parameters = [_common_source(*pair) for pair in pairs]
-            symbolic = hasattr(node.op, "rv_op")
-            node = (
-                node.op.rv_op(*parameters).owner
-                if symbolic
-                else node.op.make_node(node.inputs[0], None, *parameters)
-            )
+            node = with_parameters(node, [_common_source(*pair) for pair in pairs])
         axes = tuple(range(self.deterministics[name].type.ndim))
         return dataclasses.replace(seen, name=name, node=node, parents=parents, axes=axes)
 
@@ -218,6 +213,13 @@ class ModelGraph:
     def with_data(self, data: Mapping[str, Any]) -> "ModelGraph":
         replaced = {self.named_data[name]: values for name, values in data.items()}
         return dataclasses.replace(self, data={**self.data, **replaced})
+
+
+def with_parameters(node: Node, parameters: Iterable[Symbol]) -> Node:
+    """The same distribution, with the shape of these parameters."""
+    if hasattr(node.op, "rv_op"):
+        return node.op.rv_op(*parameters).owner
+    return node.op.make_node(node.inputs[0], None, *parameters)
 
 
 def _common_source(first: Symbol, second: Symbol) -> Symbol:

@@ -18,6 +18,16 @@ from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
 
 
+class MixedRows(ValueError):
+    """Its arguments name the op and the array."""
+
+    def __str__(self) -> str:
+        return (
+            f"`{self.args[0]}` mixes the rows of `{self.args[1]}`, so new rows would change "
+            "what the model means. Compute that step in NumPy, from the fitted data, instead."
+        )
+
+
 @dataclass(frozen=True)
 class _Nudged:
     """A value before and after one row of the input changed, and the axis that holds its rows."""
@@ -56,13 +66,26 @@ def check_rowwise(
             axes = resized or [axis for axis, length in enumerate(old.shape) if length in lengths]
             if not axes or not old.size or np.array_equal(old, new):
                 continue
-            count = old.shape[axes[0]]
-            for row, direction in ((0, 1), (count // 2, -1)):
-                nudged = _Nudged(old, _nudge(old, axes[0], row, direction), axes[0])
-                apply = functools.partial(_run_both, graph, name, row, count)
-                Walker(
-                    graph.known(point) | {symbol: nudged}, apply, leaf_value, graph.observations
-                )(symbols)
+            check_input(graph, symbols, name, symbol, axes[0], point)
+
+
+def check_input(
+    graph: ModelGraph,
+    symbols: Sequence[Symbol],
+    name: str,
+    symbol: Symbol,
+    axis: int,
+    point: Mapping[str, Array],
+) -> None:
+    """Raise `MixedRows` if the expressions mix the rows that an input has along `axis`."""
+    values = graph.data[symbol]
+    count = values.shape[axis]
+    for row, direction in ((0, 1), (count // 2, -1)):
+        nudged = _Nudged(values, _nudge(values, axis, row, direction), axis)
+        apply = functools.partial(_run_both, graph, name, row, count)
+        Walker(graph.known(point) | {symbol: nudged}, apply, leaf_value, graph.observations)(
+            symbols
+        )
 
 
 def _nudge(values: Array, axis: int, row: int, direction: int) -> Array:
@@ -79,10 +102,7 @@ def _run_both(
 ) -> Sequence[Any]:
     before = run(node, [x.before if isinstance(x, _Nudged | _Counted) else x for x in inputs])
     counted = any(isinstance(x, _Counted) for x in inputs)
-    mixing = ValueError(
-        f"`{op_name(node.op)}` mixes the rows of `{name}`, so new rows would change "
-        "what the model means. Compute that step in NumPy, from the fitted data, instead."
-    )
+    mixing = MixedRows(op_name(node.op), name)
     if counted and isinstance(node.op, Elemwise) and node.outputs[0].dtype.startswith("float"):
         raise mixing
     if not any(isinstance(x, _Nudged) for x in inputs):

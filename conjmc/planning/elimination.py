@@ -10,7 +10,6 @@ from conjmc.arrays import Array, Shape
 from conjmc.errors import Refusal, Refused, quoted
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
-from conjmc.forms.algebra import shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.tape import Columns
 from conjmc.graph.density import Density
@@ -132,8 +131,7 @@ class Elimination:
                 raise ValueError(f"its parameters do not fit its shape {batch}")
             if variable.kind == "ZeroSumNormal":
                 return batch + tuple(map(int, parameters["support_shape"].ravel()))
-            last = shape_of(list(parameters.values())[-1]) if variable.support_ndim else ()
-            return batch + last[len(last) - variable.support_ndim :]
+            return batch + factor.support_shape()
         except Unsupported:
             return None if size is None or variable.support_ndim else tuple(map(int, size))
 

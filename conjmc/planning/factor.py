@@ -49,6 +49,14 @@ class Factor:
         pairs = zip(shapes, self.variable.distribution.core_ndims, strict=True)
         return np.broadcast_shapes(*(shape[: len(shape) - core] for shape, core in pairs))
 
+    def support_shape(self) -> Shape:
+        """The shape of one vector or matrix, which the last parameter with such axes has."""
+        if not (ndim := self.variable.support_ndim):
+            return ()
+        assert self.variable.distribution is not None
+        pairs = zip(self.parameters.values(), self.variable.distribution.core_ndims, strict=True)
+        return shape_of([value for value, core in pairs if core][-1])[-ndim:]
+
     def refuse(self, parameter: str, how: str) -> Refused:
         form, variable = self.parameters[parameter], self.variable
         names = form.names if isinstance(form, Form) else frozenset()

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from conjmc import dense, sparse
-from conjmc.arrays import Shape, compact, distinct, total
+from conjmc.arrays import Array, Shape, compact, distinct
 from conjmc.forms import algebra
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
@@ -33,12 +33,15 @@ def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> No
     if variable.kind == "LogNormal":
         value = np.log(value)
         slots.add_constant(-value, shape)
-    _add_normalizer(noise, _rank_per_element(variable, shape), slots)
+    counts = factor.constants.get("count", 1.0)
+    # Under a covariance that the remainder decides, the noise is of single elements.
+    each = np.repeat(counts, len(noise.slot) // np.size(counts)) if np.size(counts) > 1 else counts
+    _add_normalizer(noise, np.ravel(_rank_per_element(variable, shape) * each), slots)
     try:
         if isinstance(value, Form) or isinstance(cov, Deferred):
             mean, value = algebra.add(mean, algebra.negative(value)), 0.0
         if isinstance(cov, Deferred):
-            mean = _whitened(mean, cov, shape, slots)
+            mean = _whitened(mean, cov, shape, counts, slots)
     except Unsupported as error:
         raise factor.refuse("mu", f"through {error}") from None
 
@@ -63,7 +66,9 @@ def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> No
         _add_given_rows(rows, slots)
 
 
-def _whitened(residual: Affine, cov: Deferred, shape: Shape, slots: Slots) -> Affine:
+def _whitened(
+    residual: Affine, cov: Deferred, shape: Shape, counts: Array | float, slots: Slots
+) -> Affine:
     """Multiply by the inverse Cholesky factor of a covariance that the remainder decides."""
     width = shape[-1]
     inverse = cov.givens.cut(
@@ -71,7 +76,7 @@ def _whitened(residual: Affine, cov: Deferred, shape: Shape, slots: Slots) -> Af
     )
     diagonal = np.diagonal(inverse.key, axis1=-2, axis2=-1)
     slots.given.require_positive(diagonal)
-    slots.given.add_log(diagonal, 1.0, shape)
+    slots.given.add_log(diagonal, np.expand_dims(counts, -1), shape)
     columns = algebra.rearranged(residual, lambda x: np.broadcast_to(x, shape)[..., None])
     product = algebra.matmul(
         algebra.multiply(inverse, np.tri(width)), columns, slots.generic_points
@@ -102,13 +107,12 @@ def _rank_per_element(variable: Variable, shape: Shape) -> float:
     return math.prod(1 - 1 / length for length in shape[len(shape) - variable.support_ndim :])
 
 
-def _add_normalizer(noise: Noise, rank: float, slots: Slots) -> None:
+def _add_normalizer(noise: Noise, rank: Array, slots: Slots) -> None:
     count, width = noise.slot.shape
     log_dets = np.log(np.diagonal(noise.whitener, axis1=1, axis2=2)).sum(-1)
-    constant = total(log_dets[compact(noise.which)], (count,)) + rank * width * (
-        total(np.log(compact(noise.weight)), (count,)) - count * np.log(2 * np.pi) / 2
-    )
+    slots.add_constant(rank * log_dets[compact(noise.which)], (count,))
+    slots.add_constant(rank * width * np.log(compact(noise.weight)), (count,))
+    slots.add_constant(rank * width * np.log(2 * np.pi) / -2, (count,))
     slot = noise.slot[:, :1] if noise.wishart else noise.slot
-    slots.add(slot, slot.shape, log=rank / 2)
-    slots.add_constant(constant)
+    slots.add(slot, slot.shape, log=rank[:, None] / 2)
     slots.given.add_log(noise.key, rank * width / 2, (count,))

@@ -98,7 +98,8 @@ class Marginal:
     ) -> tuple[dict[str, Array], Array]:
         """The remainder at the points with a draw of the rest given each, and the log densities."""
         sizes = {name: form.shape for name, form in self.conjugate.forms.items()}
-        sizes |= {name: x.shape[1:] for name, x in self._run(points[:1])[0].items()}
+        with np.errstate(all="ignore"):
+            sizes |= {name: x.shape[1:] for name, x in self._run(points[:1])[0].items()}
         draws = {name: np.empty((len(points), *shape)) for name, shape in sizes.items()}
         chunks = self.chunks(len(points), sum(map(math.prod, sizes.values())))
 

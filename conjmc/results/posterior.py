@@ -1,8 +1,9 @@
 """The posterior, in closed form or by quadrature."""
 
+import contextlib
 import functools
-import html
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,15 @@ from conjmc.errors import NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.priors import IMPROPER_PRIORS
-from conjmc.results import display, new_data, summary
+from conjmc.planning.plan import make_plan
+from conjmc.results import as_prior, decisions, display, new_data, summary
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels, check_request, to_tree
 from conjmc.solvers.run import run
-from conjmc.solvers.solution import Solution
+from conjmc.solvers.solution import Solution, needs_sampler, solve_without_sampling
+from conjmc.updating import storage
+from conjmc.updating.intake import Intake
+from conjmc.updating.ledger import Ledger, merged, new_origin
 
 
 class Posterior:
@@ -28,9 +33,16 @@ class Posterior:
     It is immutable: a later `pm.set_data` does not reach it.
     """
 
-    def __init__(self, solution: Solution, labels: Labels) -> None:
-        self._solution, self._graph, self._labels = solution, solution.graph, labels
-        self._distributions = Distributions(solution)
+    def __init__(self, source: Solution | Ledger, labels: Labels) -> None:
+        """From a solved model, or from statistics, which are solved when first read."""
+        self._source, self._labels = source, labels
+        self._graph = source.intake.graph if isinstance(source, Ledger) else source.graph
+        self._origin = "" if isinstance(source, Ledger) else new_origin()
+
+    @property
+    def route(self) -> str:
+        """`exact` or `quadrature`."""
+        return self._solution.route
 
     def __getitem__(self, name: str) -> Frozen:
         """A free variable's elementwise marginals, as a frozen SciPy distribution of its shape."""
@@ -52,8 +64,10 @@ class Posterior:
 
     @property
     def log_evidence(self) -> float:
-        """log p(data), with every constant."""
+        """log p(data) of all the data absorbed so far, with every constant."""
         free = self._graph.free
+        if isinstance(self._source, Ledger) and self._source.discounted:
+            raise ValueError("there is no evidence: `discount` has forgotten part of the data")
         if improper := [v.name for v in free if v.node and v.kind in IMPROPER_PRIORS]:
             raise ValueError(f"there is no evidence: the prior of {quoted(improper)} is improper")
         if altered := [*self._graph.potentials, *(v.name for v in free if v.transform)]:
@@ -61,7 +75,7 @@ class Posterior:
                 f"there is no evidence: {quoted(altered)} leaves the prior unnormalised"
             )
         integrals = sum(quadrature.log_evidence for quadrature in self._solution.quadratures)
-        return float(self._solution.plan.closed_form.log_evidence + integrals)
+        return float(self._solution.plan.closed_form.log_evidence + integrals + self._solved[1])
 
     @property
     def error(self) -> float:
@@ -103,11 +117,102 @@ class Posterior:
         names = check_request(self._graph, draws, chains, None)
         rng = get_random_generator(random_seed)
         try:
-            return to_tree(
+            tree = to_tree(
                 self._graph, self._labels, names, run(self._solution, draws, chains, rng)
             )
         except Refused as refused:
             raise NotConjugateError(str(refused)) from None
+        return tree.drop_nodes("observed_data") if isinstance(self._source, Ledger) else tree
+
+    def update(self, batch: Mapping[str, Any], *, discount: float = 1.0) -> "Posterior":
+        """The posterior that has also absorbed `batch`. This one stays as it is.
+
+        Parameters
+        ----------
+        batch
+            New observations, and each `pm.Data` that varies with their rows, by name. Values are
+            lists, NumPy, pandas, xarray or Dask. A missing observation is skipped.
+        discount
+            The likelihood of all earlier data is first raised to this power, so that a batch of
+            `k` updates ago counts `discount**k` times. The prior is never forgotten.
+
+        Raises
+        ------
+        ValueError
+            If the batch is invalid, or the model's meaning would change from batch to batch.
+        """
+        ledger, possible = self._ledger.updated(batch, discount)
+        return Posterior(ledger, self._labels)._checked(possible)
+
+    def prior(self) -> "Posterior":
+        """The same model with no data, from which to update shards for `conjmc.merge`."""
+        return Posterior(Ledger(self._ledger.intake), self._labels)._checked(possible=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one netCDF file for `conjmc.load`. If that fails, a file at `path` stays whole."""
+        storage.save(self._ledger, path)
+
+    def best(self, name: str, minimize: bool = False) -> pd.DataFrame:
+        """Each element's `probability_best`, and the `expected_loss` of choosing it.
+
+        The loss is how far the element falls short of the best one, in the variable's units.
+        """
+        return decisions.best(self._solution, self._distributions, self._labels, name, minimize)
+
+    def uplift(
+        self, name: str, of: Any, over: Any, *, relative: bool = False, ci_prob: float | None = None
+    ) -> pd.Series:
+        """The difference between two elements of a vector, which are given by their labels.
+
+        If `relative`, it is `of / over - 1`. `ci_prob` defaults to ArviZ's.
+        """
+        return decisions.uplift(
+            self._solution, self._distributions, self._labels, name, (of, over), relative, ci_prob
+        )
+
+    def as_prior(self) -> dict[str, Any]:
+        """Add the free variables to the model in context, with this posterior as their prior.
+
+        Returns them by name. It needs the `exact` route.
+        """
+        return as_prior.create(self._solution, self._labels)
+
+    @functools.cached_property
+    def _ledger(self) -> Ledger:
+        if isinstance(self._source, Ledger):
+            return self._source
+        intake = Intake(self._graph, self._labels.coords, self._labels.dims)
+        ledger = Ledger.of_own_data(intake, self._origin)
+        intake.solvable.add(frozenset(ledger.tallies))
+        return ledger
+
+    @functools.cached_property
+    def _solved(self) -> tuple[Solution, float]:
+        """With the part of the log evidence that its graph lacks."""
+        if not isinstance(self._source, Ledger):
+            return self._source, 0.0
+        graph, constant = self._source.graph()
+        return solve_without_sampling(graph), constant
+
+    @property
+    def _solution(self) -> Solution:
+        return self._solved[0]
+
+    @functools.cached_property
+    def _distributions(self) -> Distributions:
+        return Distributions(self._solution)
+
+    def _checked(self, possible: bool) -> "Posterior":
+        """Raise now what more data cannot mend. A few rows alone may defeat quadrature."""
+        ledger = self._ledger
+        if frozenset(ledger.tallies) not in ledger.intake.solvable:
+            if needs_sampler(make_plan(ledger.graph()[0])):
+                _ = self._solved
+            ledger.intake.solvable.add(frozenset(ledger.tallies))
+        if not possible:
+            with contextlib.suppress(NotConjugateError):
+                _ = self._solved
+        return self
 
     @functools.cached_property
     def _marginals(self) -> dict[str, Frozen]:
@@ -129,13 +234,25 @@ class Posterior:
         return dataset
 
     def __repr__(self) -> str:
-        lines = (f"  {name} ~ {text}" for name, text in display.describe(self.parameters).items())
-        return "\n".join([f"Posterior, {self._solution.route} route", *lines])
+        return display.as_text(self._solution)
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><th>{html.escape(name)}</th>"
-            f"<td style='text-align: left'>{html.escape(text)}</td></tr>"
-            for name, text in display.describe(self.parameters).items()
-        )
-        return f"<p>Posterior, <b>{self._solution.route}</b> route</p><table>{rows}</table>"
+        return display.as_html(self._solution)
+
+
+def merge(posteriors: Iterable[Posterior]) -> Posterior:
+    """The posterior given all the shards' data, with the prior counted once.
+
+    Raises
+    ------
+    ValueError
+        If their priors, structure or coords differ, or two hold the same data by descent.
+    """
+    shards = list(posteriors)
+    if others := [type(x).__name__ for x in shards if not isinstance(x, Posterior)]:
+        raise TypeError(f"`merge` takes a list of Posteriors, not of {others[0]}")
+    if not shards:
+        raise ValueError("`merge` needs at least one Posterior")
+    ledger = merged([shard._ledger for shard in shards])
+    possible = not any(tally.kept for tally in ledger.tallies.values())
+    return Posterior(ledger, shards[0]._labels)._checked(possible)

@@ -96,9 +96,7 @@ class _Predictive:
 
     def distribution(self) -> tuple[Frozen, Shape, bool]:
         factor, kind = self._factor, self._kind
-        shape = self._batch
-        if vector := bool(factor.variable.support_ndim):
-            shape += shape_of(list(factor.parameters.values())[-1])[-1:]
+        shape, vector = self._batch + factor.support_shape()[-1:], factor.variable.support_ndim > 0
         if kind in GAUSSIAN_LIKELIHOODS and kind != "ZeroSumNormal":
             frozen = self._gaussian(shape)
         elif all(self._is_known(value) for value in factor.parameters.values()):

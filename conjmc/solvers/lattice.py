@@ -79,14 +79,15 @@ class Lattice:
         """The heights at `beside`."""
         return np.where(self.beside >= 0, self.heights[self.beside], -np.inf)
 
-    def unresolved(self) -> float:
-        """The share of the mass that may be missed at a wall, or where the density is lost."""
+    def unresolved(self) -> tuple[float, float]:
+        """The shares of the mass that may be missed at a wall, and where the density is lost."""
         beside = self.neighbours
         with np.errstate(invalid="ignore"):
             cliff = np.any(beside < self.heights - 100, axis=(0, 1))
         lost = np.isnan(beside).any((0, 1))
         # What lies beyond a lost node does not shrink with the spacing.
-        return float(self.weights @ (cliff / 2 + lost * 5 / self.spacing.min(initial=1)))
+        beyond = self.weights @ lost * 5 / self.spacing.min(initial=1)
+        return float(self.weights @ cliff / 2), float(beyond)
 
     def roughness(self) -> Array:
         """For each axis, the density's spectrum near the highest frequency resolved."""

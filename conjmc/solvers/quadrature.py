@@ -126,10 +126,12 @@ def _converged(region: Region, slack: float) -> tuple[Lattice, float]:
             finer = fill(region.log_density, mode, lattice.spacing * ratio, seeds, depth, budget)
         except OverBudget:
             return lattice, max(errors[-2:]) + rounding
-        errors.append(_difference(lattice, finer) + finer.unresolved())
+        at_walls, lost = finer.unresolved()
+        errors.append(_difference(lattice, finer) + at_walls + lost)
         lattice = finer
+        floor = max(aim, rounding, min(2 * lost, TOLERANCE / 10))  # no spacing finds what is lost
         # At a jump the differences are erratic, so one that is small may be so by chance.
-        if errors[-1] <= max(aim, rounding) and (dimension > 2 or errors[-2] <= 1e-3 * slack):
+        if errors[-1] <= floor and (dimension > 2 or errors[-2] <= 1e-3 * slack):
             return lattice, errors[-1] + rounding + np.exp(-depth)
 
 

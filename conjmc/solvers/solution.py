@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.errors import Refusal, Refused, quoted
+from conjmc.errors import NotConjugateError, Refusal, Refused, quoted
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph
 from conjmc.planning.heavy_tails import MixturePart
 from conjmc.planning.latent.part import LatentPart
-from conjmc.planning.plan import Plan
+from conjmc.planning.plan import Plan, make_plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
 from conjmc.solvers import gibbs, rejection, scale_mixture
 from conjmc.solvers.locate import locate, nowhere
@@ -146,6 +146,22 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
     except Refused as refused:
         everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
         return Solution(plan, [], [], [], [], everything, [refused.refusal, *handovers])
+    return solution
+
+
+def needs_sampler(plan: Plan) -> bool:
+    """Whether the plan alone rules out the `exact` and `quadrature` routes."""
+    large = any(part.dimension > MAX_QUADRATURE for part in plan.parts)
+    return bool(large or plan.latent or plan.mixtures or plan.left)
+
+
+def solve_without_sampling(graph: ModelGraph) -> Solution:
+    solution = solve(make_plan(graph))
+    if solution.route not in ("exact", "quadrature"):
+        reasons = dict.fromkeys(map(str, solution.refusals))
+        raise NotConjugateError(
+            "\n".join([f"the model takes the {solution.route} route.", *reasons])
+        )
     return solution
 
 

@@ -1,0 +1,31 @@
+"""Normal densities whose normaliser counts any number of times.
+
+A few such rows, taken from a QR factor, have the likelihood of all the rows behind it.
+"""
+
+from typing import Any
+
+import pymc as pm
+from pymc.logprob.abstract import _logprob
+from pytensor.tensor.random.op import RandomVariable
+
+from conjmc.graph.walk import Symbol
+
+
+class CountedNormalRV(RandomVariable):  # type: ignore[misc]
+    name, signature, dtype = "counted_normal", "(),(),()->()", "float64"
+
+
+class CountedMvNormalRV(RandomVariable):  # type: ignore[misc]
+    name, signature, dtype = "counted_mvnormal", "(n),(n,n),()->(n)", "float64"
+
+
+def _log_density(op: Any, values: tuple[Symbol], *inputs: Symbol, **_: Any) -> Symbol:
+    (value,), (mu, spread, count) = values, inputs[2:]
+    density = pm.MvNormal.logp if op.ndim_supp else pm.Normal.logp
+    origin = value.zeros_like()
+    return density(value, mu, spread) + (count - 1) * density(origin, origin, spread)
+
+
+_logprob.register(CountedNormalRV, _log_density)
+_logprob.register(CountedMvNormalRV, _log_density)

@@ -1,0 +1,61 @@
+"""A graph prepared for being run many times, on inputs of any length."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from conjmc.arrays import Array
+from conjmc.graph.evaluate import broadcasting_function, leaf_value, run
+from conjmc.graph.walk import Node, Symbol, Walker
+
+
+@dataclass(frozen=True)
+class _Varying:
+    place: int
+
+
+class Recipe:
+    """What does not depend on `inputs` is computed once, and the rest is a list of NumPy calls."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Symbol],
+        outputs: Sequence[Symbol],
+        known: Mapping[Symbol, Any],
+        aliases: Mapping[Symbol, Symbol],
+    ) -> None:
+        self._start: list[Any] = [None] * len(inputs)
+        self._steps: list[tuple[Callable[..., Any], list[int], int | slice]] = []
+        varying = {symbol: _Varying(place) for place, symbol in enumerate(inputs)}
+        results = Walker({**known, **varying}, self._record, leaf_value, aliases)(outputs)
+        self._outputs = [self._place(result) for result in results]
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        values = [*inputs, *self._start[len(inputs) :]]
+        for function, uses, sets in self._steps:
+            values[sets] = function(*[values[place] for place in uses])
+        return [values[place] for place in self._outputs]
+
+    def _place(self, value: Any) -> int:
+        if isinstance(value, _Varying):
+            return value.place
+        self._start.append(value)
+        return len(self._start) - 1
+
+    def _record(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+        if not any(isinstance(value, _Varying) for value in inputs):
+            return run(node, inputs)
+        uses = [self._place(value) for value in inputs]
+        places = [self._place(None) for _ in node.outputs]
+        if (function := broadcasting_function(node)) is not None:
+            self._steps.append((function, uses, places[0]))
+        else:
+            self._steps.append(
+                (functools.partial(_run, node), uses, slice(places[0], places[-1] + 1))
+            )
+        return [_Varying(place) for place in places]
+
+
+def _run(node: Node, *inputs: Any) -> Sequence[Any]:
+    return run(node, list(inputs))

@@ -1,0 +1,97 @@
+"""Lines labelled data up with a model's coords, and with other data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from conjmc.arrays import Array
+
+type Index = Any  # a pandas Index, or None for an axis with no labels
+
+
+def axes_of(values: Any, dims: Sequence[str | None]) -> tuple[Any, list[Index]]:
+    """The values with their named axes in the order of `dims`, and each axis's labels."""
+    if isinstance(values, xr.DataArray):
+        if set(dims) <= set(values.dims):
+            values = values.transpose(..., *dims)
+        elif set(dims[1:]) <= set(values.dims):
+            values = values.transpose(..., *dims[1:])
+        return values, [values.indexes.get(dim) for dim in values.dims]
+    return values, list(values.axes) if isinstance(values, pd.Series | pd.DataFrame) else []
+
+
+def coord_for(own: Index, dim: str | None, length: int, coords: Mapping[str, Any]) -> str | None:
+    """The coord that labels an axis. One with no dim takes a coord that has its text labels."""
+    if own is None:
+        return None
+    if dim is not None and dim in coords:
+        wanted = pd.Index(coords[dim])
+        if isinstance(own, pd.RangeIndex):
+            return dim if is_permutation(own, wanted) else None
+        return None if is_positional(wanted) and not own.isin(wanted).all() else dim
+    if pd.api.types.is_numeric_dtype(own):
+        return None
+    shared = {name: own.isin(x).sum() for name, x in coords.items() if len(x) == length}
+    return max(shared, key=shared.__getitem__) if any(shared.values()) else None
+
+
+def in_coord_order(
+    name: str, array: Array, axis: int, own: Index, dim: str, coord: Any, complete: bool
+) -> Array:
+    """Unless it must be `complete`, a label that is absent gets NaN."""
+    wanted = pd.Index(coord)
+    if own.equals(wanted):
+        return array
+    unknown = own[~own.isin(wanted)]
+    if len(unknown) or not own.is_unique or (complete and len(own) != len(wanted)):
+        cause = f"; {_listed(unknown)} is unknown" if len(unknown) else ""
+        raise ValueError(
+            f"`{name}` has the labels {_listed(own)} along `{dim}`, "
+            f"where the model has {_listed(wanted)}{cause}"
+        )
+    padding = [(0, int(i == axis)) for i in range(array.ndim)]
+    padded: Array = np.pad(array, padding, constant_values=np.nan)
+    return padded.take(np.asarray(own.get_indexer(wanted)), axis)
+
+
+def as_codes(name: str, values: Any, coord: Any) -> Any:
+    """The positions in `coord` of values that are labels. Plain numbers are positions already."""
+    cells, wanted = np.asarray(values), pd.Index(coord)
+    present = pd.Index(cells[~pd.isna(cells)].tolist())
+    categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+    numbers = present.inferred_type in (
+        "integer",
+        "floating",
+        "mixed-integer-float",
+        "boolean",
+        "empty",
+    )
+    if numbers and not (categorical and pd.api.types.is_numeric_dtype(wanted)):
+        return values
+    if len(unknown := present[~present.isin(wanted)].unique()):
+        raise ValueError(
+            f"`{name}` holds the unknown label(s) {_listed(unknown)}; "
+            f"the model has {_listed(wanted)}"
+        )
+    codes = np.full(cells.shape, np.nan)
+    codes[~pd.isna(cells)] = wanted.get_indexer(present)
+    return codes
+
+
+def is_permutation(own: Index, other: Index) -> bool:
+    return bool(
+        own.is_unique and len(own) == len(other) and own.isin(other).all() and other.is_unique
+    )
+
+
+def is_positional(index: Index) -> bool:
+    return bool(index.equals(pd.RangeIndex(len(index))))
+
+
+def _listed(labels: Index, most: int = 8) -> str:
+    return str(labels[:most].tolist()) + (
+        f" and {len(labels) - most} more" if len(labels) > most else ""
+    )

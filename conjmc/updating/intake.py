@@ -1,0 +1,202 @@
+"""A model, read for the data that it can take."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conjmc import cluster
+from conjmc.arrays import Array
+from conjmc.errors import quoted
+from conjmc.floats import as_floats
+from conjmc.graph import row_inputs
+from conjmc.graph.coordinates import Coordinates
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.supports import finite_support
+from conjmc.planning.remainder import all_shapes
+from conjmc.updating.batches import BatchReader
+from conjmc.updating.stream import Stream
+from conjmc.updating.tally import Tally, total
+from conjmc.updating.template import Template
+
+
+class Intake:
+    """Every posterior of one line of descent shares this.
+
+    Attributes
+    ----------
+    structure
+        The free variables, but for predictions, which may follow the model's own rows.
+    point
+        An unremarkable value of each, whatever the data.
+    solvable
+        The sets of observed variables whose data is known to leave the model a closed form.
+    """
+
+    def __init__(
+        self, graph: ModelGraph, coords: Mapping[str, Any], dims: Mapping[str, Any]
+    ) -> None:
+        self.graph, self.coords, self.dims = graph, coords, dims
+        self.structure = _structure(graph)
+        self.point = _generic_point(graph, self.structure)
+        self.solvable: set[frozenset[str]] = set()
+        self._priors = {
+            leaf: name
+            for name, symbols in (
+                *((v.name, row_inputs.parameters_of(v)) for v in self.structure if v.node),
+                *((name, [potential.symbol]) for name, potential in graph.potentials.items()),
+            )
+            for leaf in row_inputs.leaves_by_value(graph, symbols)
+        }
+        self.streams = {
+            variable.name: Stream(
+                Template(graph, variable, with_gaps, self.point, self._priors.keys())
+            )
+            for variable, with_gaps in row_inputs.observed_variables(graph, self.point)
+        }
+        self._readers = {k: BatchReader(x.template, coords, dims) for k, x in self.streams.items()}
+        self._observed_by = {
+            name: {
+                key
+                for own in stream.inputs
+                if own.symbol in row_inputs.leaves_by_value(graph, [stream.template.original.value])
+                for key in own.keys
+            }
+            for name, stream in self.streams.items()
+        }
+
+    def check_separable(self, name: str) -> None:
+        """Raise unless batches of this variable mean apart what they would together."""
+        if mixing := self.streams[name].template.mixing:
+            raise ValueError(mixing)
+        for own in self.streams[name].inputs:
+            if own.symbol in self._priors:
+                raise ValueError(
+                    f"`{self._priors[own.symbol]}` is computed from the rows of `{own.name}`, so "
+                    "new rows would change the prior. Compute it in NumPy, once, instead."
+                )
+
+    def absorb(self, batch: Any) -> tuple[dict[str, Tally], bool]:
+        """A tally for each observed variable in the batch, and whether all are surely valid."""
+        batch = _as_mapping(batch)
+        chosen = {
+            name: self._readers[name].select(batch)
+            for name, keys in self._observed_by.items()
+            if not keys.isdisjoint(batch)
+        }
+        for key in batch.keys() - set[str]().union(*chosen.values()):
+            self._check_unused(key, batch[key])
+        tallies, sure = {}, True
+        for name, values in chosen.items():
+            self.check_separable(name)
+            stream, reader = self.streams[name], self._readers[name]
+            if any(map(cluster.is_lazy, values.values())):
+                tallies[name] = _absorb_lazily(stream, reader, values)
+            else:
+                tallies[name], possible = _absorb(stream, reader, values)
+                sure &= possible
+        return tallies, sure
+
+    def _check_unused(self, key: str, values: Any) -> None:
+        keys = {name: [k for x in s.inputs for k in x.keys] for name, s in self.streams.items()}
+        if users := [name for name, own in keys.items() if key in own]:
+            raise ValueError(f"the batch has `{key}`, but no observations of {quoted(users)}")
+        if key in keys:
+            raise ValueError(
+                f"`{key}` is computed from {quoted(self._observed_by[key])}: give that"
+            )
+        if key not in self.graph.named_data:
+            known = quoted({k for own in keys.values() for k in own}, 12) or "nothing"
+            raise ValueError(f"the batch has the unknown key `{key}`; the model takes {known}")
+        own = self.graph.data[self.graph.named_data[key]]
+        if cluster.is_lazy(values) or not np.array_equal(as_floats(key, values), own):
+            raise ValueError(
+                f"`{key}` does not vary with the rows of an observed variable. It is part of the "
+                "model, so a batch cannot change it"
+            )
+
+
+def _absorb(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> tuple[Tally, bool]:
+    tally, sure = Tally(), True
+    for rows in reader.read(values):
+        own, possible = stream.tally(rows)
+        if not possible:
+            stream.check(rows)
+        tally, sure = tally + own, sure and possible
+    return tally, sure
+
+
+def _absorb_lazily(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> Tally:
+    if stream.reducer is None:
+        raise _no_statistics(stream)
+    columns = {}
+    for own in stream.inputs:
+        for key in values.keys() & own.keys:
+            ndim = values[key].ndim if cluster.is_lazy(values[key]) else np.ndim(values[key])
+            if ndim and (own.axis == 0 or ndim > own.own.ndim):
+                columns[key] = values[key]
+            elif cluster.is_lazy(values[key]):
+                raise ValueError(
+                    f"`{key}` has no rows along its first axis for Dask to split: compute it"
+                )
+    shared = {key: x for key, x in values.items() if key not in columns}
+    return cluster.reduce_rows(columns, functools.partial(_reduce, stream, reader, shared), total)
+
+
+def _reduce(
+    stream: Stream, reader: BatchReader, shared: dict[str, Any], block: dict[str, Any]
+) -> Tally:
+    tally, _ = _absorb(stream, reader, shared | block)
+    if tally.kept:
+        raise _no_statistics(stream)
+    return tally.folded()
+
+
+def _no_statistics(stream: Stream) -> ValueError:
+    return ValueError(
+        f"the rows of `{stream.name}` ({stream.template.original.label}) have no statistics of "
+        "fixed size in this model, so Dask cannot reduce them. Pass them in memory."
+    )
+
+
+def _as_mapping(batch: Any) -> Mapping[str, Any]:
+    if isinstance(batch, pd.DataFrame) or (cluster.is_lazy(batch) and hasattr(batch, "columns")):
+        return {name: batch[name] for name in batch.columns}
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"a batch maps names to values, as in {{'y': y}}, not {type(batch).__name__}"
+        )
+    return batch
+
+
+def _structure(graph: ModelGraph) -> list[Variable]:
+    needed = set[str]().union(*(potential.parents for potential in graph.potentials.values()))
+    for variable in reversed(list(graph.variables.values())):
+        if variable.observed or variable.name in needed:
+            needed |= variable.parents
+    data = set(graph.named_data.values())
+    return [
+        variable
+        for variable in graph.free
+        if variable.name in needed
+        or not (
+            variable.parents
+            or variable.name.endswith("_unobserved")
+            or data.intersection(row_inputs.leaves_by_value(graph, variable.inputs))
+        )
+    ]
+
+
+def _generic_point(graph: ModelGraph, variables: list[Variable]) -> dict[str, Array]:
+    graph = graph.restricted({variable.name for variable in variables})
+    shapes, discrete = all_shapes(graph, {}), {}
+    for variable in (variable for variable in variables if variable.discrete):
+        support = finite_support(graph, variable) or [1]
+        discrete[variable.name] = np.full(shapes[variable.name], support[len(support) // 2])
+    continuous = [variable.name for variable in variables if not variable.discrete]
+    with np.errstate(all="ignore"):
+        coordinates = Coordinates(graph.observing(discrete), continuous, shapes)
+        point = np.random.default_rng(0).uniform(0.2, 0.8, (1, coordinates.dimension))
+        return discrete | {name: x[0, ...] for name, x in coordinates.values(point).items()}

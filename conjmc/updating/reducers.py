@@ -1,0 +1,257 @@
+"""How each likelihood's rows become a table, and a table a few stand-in observations.
+
+The stand-ins are ordinary variables of the graph, so every route reads them as it does data.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+import scipy
+from pytensor.tensor.random import basic
+
+from conjmc.arrays import Array, Shape
+from conjmc.families.likelihoods import LIKELIHOODS, Role
+from conjmc.forms.base import Unsupported
+from conjmc.graph.counted import CountedMvNormalRV, CountedNormalRV
+from conjmc.graph.features import FeatureReader, Term, scalar_weight
+from conjmc.graph.model import Variable
+from conjmc.graph.walk import Node, Symbol
+from conjmc.updating.tables import Table
+
+type Evaluate = Callable[[Sequence[Symbol]], list[Array]]
+
+_LEAST_DECAY = 1e-150  # a Poisson count needs some exposure, and this much changes nothing
+_NO_CODE = pt.constant(0, dtype="int64")
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """The log likelihood of a table is that of `value` under `node`, less `constant`."""
+
+    node: Node
+    value: Array
+    constant: float
+
+
+class Reducer(ABC):
+    """`outputs` are the expressions of a batch whose values `reduce` takes."""
+
+    outputs: list[Symbol]
+
+    @abstractmethod
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+        """A row for each observation, and its term that depends on no variable."""
+
+    @abstractmethod
+    def stand_in(self, table: Table) -> StandIn: ...
+
+
+def choose(variable: Variable, read: FeatureReader, evaluate: Evaluate) -> Reducer | None:
+    """None if the rows have no statistics of fixed size. `evaluate` runs on some rows."""
+    try:
+        if variable.parents and variable.kind in ("Normal", "LogNormal", "MvNormal"):
+            return _Gaussian(variable, read, evaluate)
+        if variable.parents and variable.kind in LIKELIHOODS:
+            return _ROLES[LIKELIHOODS[variable.kind].role](variable, read, evaluate)
+    except (Unsupported, RecursionError):
+        pass
+    return None
+
+
+class _Gaussian(Reducer):
+    """Keys are the codes of the spread and of the mean's terms. Roots are weights, then targets."""
+
+    def __init__(self, variable: Variable, read: FeatureReader, evaluate: Evaluate) -> None:
+        mu, spread = variable.parameters.values()
+        self._core, self._logged = variable.support_ndim, variable.kind == "LogNormal"
+        self._spread, terms = read.product(spread, 2 * self._core), read.terms(mu, self._core)
+        self._terms = [term for term in terms if term.feature]
+        offsets = (t.weight.sum(0) if t.summed else t.weight for t in terms if not t.feature)
+        pairs = [x for term in self._terms for x in (scalar_weight(term, self._core), term.code)]
+        self.outputs = [
+            sum(offsets, pt.constant(0.0)),
+            scalar_weight(self._spread, 2 * self._core),
+            _code(self._spread),
+            *pairs,
+        ]
+        self._ndim = ndim = mu.ndim + 1
+        lengths = [len(x) if np.ndim(x) == ndim else 1 for x in evaluate(pairs)]
+        self._widths = list(map(max, lengths[::2], lengths[1::2]))
+
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+        offset, factor, code, *pairs = values
+        core, count = self._core, math.prod(batch)
+        depth = y.shape[-1] if core else 1
+        y = np.log(y) if self._logged else y
+        roots, keys, start = np.empty((sum(self._widths) + depth, count)), [], 0
+        for width, weight, own in zip(self._widths, pairs[::2], pairs[1::2], strict=True):
+            roots[start : start + width] = self._by_term(weight, batch)
+            keys.append((width, self._by_term(own, batch)))
+            start += width
+        target = np.broadcast_to(y - offset, batch + y.shape[y.ndim - core :])
+        roots[start:] = target.reshape(count, depth).T
+        scale = _flat(factor, batch, 2 * core) ** (0.5 if core else 1)
+        if scale.size > 1 or scale[0] != 1:
+            roots /= scale
+        constant = -depth * (np.log(scale) + np.log(2 * np.pi) / 2)
+        if self._logged:
+            constant = constant - _flat(y, batch)
+        keys.insert(0, (1, _flat(code, batch, 2 * core)[None]))
+        return Table(_keys(keys, count), np.ones((count, 1)), roots.T), constant
+
+    def stand_in(self, table: Table) -> StandIn:
+        core, start, parts = self._core, 0, []
+        for term, width in zip(self._terms, self._widths, strict=True):
+            assert term.feature is not None
+            codes = _unrepeated(table.keys[:, 1 + start : 1 + start + width])
+            weights = table.roots[:, start : start + width].reshape(-1, width, *[1] * core)
+            parts.append((pt.constant(weights) * term.feature.at(codes)).sum(1))
+            start += width
+        target = table.roots[:, start:] if core else table.roots[:, start]
+        mu = sum(parts, pt.constant(np.zeros((1, *target.shape[1:]))))
+        feature = self._spread.feature
+        spread = feature.at(_unrepeated(table.keys[:, 0])) if feature else np.ones(1)
+        counts = table.sums[:, 0]
+        node = _node((CountedMvNormalRV if core else CountedNormalRV)(), mu, spread, counts)
+        depth = table.roots.shape[1] - start
+        return StandIn(node, target, -counts.sum() * depth * np.log(2 * np.pi) / 2)
+
+    def _by_term(self, values: Array, batch: Shape) -> Array:
+        """(terms or 1, cells or 1)."""
+        if values.ndim < self._ndim:
+            return _flat(values, batch, self._core)[None]
+        values = values[..., 0] if self._core else values
+        if values.size != len(values):
+            values = values.reshape(
+                len(values), *[1] * (len(batch) + 1 - values.ndim), *values.shape[1:]
+            )
+            values = np.broadcast_to(values, (len(values), *batch))
+        return values.reshape(len(values), -1)
+
+
+class _Conjugate(Reducer):
+    """A likelihood of the registry, whose other parameters are data."""
+
+    def __init__(self, variable: Variable, read: FeatureReader, evaluate: Evaluate) -> None:
+        self._likelihood = likelihood = LIKELIHOODS[variable.kind or ""]
+        others = dict(variable.parameters)
+        parameter = others.pop(likelihood.parameter)
+        if not all(map(read.is_data, others.values())):
+            raise Unsupported
+        self._names, self._core = list(others), int(likelihood.role is Role.SIMPLEX)
+        reading = read.product if likelihood.role is Role.POSITIVE else read.element
+        term = reading(parameter, self._core)
+        if term.feature is None:
+            raise Unsupported
+        self._feature = term.feature
+        self._depth = np.shape(evaluate([parameter])[0])[-1] if self._core else 1
+        self.outputs = [scalar_weight(term, 0), term.code, *others.values()]
+
+    def _others(self, values: Sequence[Array]) -> dict[str, Array]:
+        pairs = zip(self._names, values[2:], strict=True)
+        return {name: np.asarray(x, dtype=float) for name, x in pairs}
+
+
+class _Probability(_Conjugate):
+    """The key is the probability's code. Sums are successes and failures."""
+
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+        term = self._likelihood.term(y, **self._others(values))
+        table = _table([values[1]], [term.log, term.log_complement], batch)
+        return table, _flat(term.constant, batch)
+
+    def stand_in(self, table: Table) -> StandIn:
+        successes, trials = table.sums[:, 0], table.sums.sum(1)
+        node = _node(basic.binomial, trials, self._feature.at(table.keys[:, 0]))
+        return StandIn(node, successes, _constant("Binomial", successes, n=trials))
+
+
+class _Simplex(_Conjugate):
+    """Keys are the vector's code and a category, whose count is the sum."""
+
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+        term, code = self._likelihood.term(y, **self._others(values)), values[1]
+        if self._likelihood.by_category:
+            return _table([code[..., 0], y], [term.log], batch), _flat(term.constant, batch)
+        cells = (*batch, self._depth)
+        return _table([code, np.arange(self._depth)], [y], cells), _flat(term.constant, cells)
+
+    def stand_in(self, table: Table) -> StandIn:
+        codes, which = np.unique(table.keys[:, 0], return_inverse=True)
+        counts = np.zeros((len(codes), self._depth))
+        counts[which, table.keys[:, 1]] = table.sums[:, 0]
+        node = _node(basic.multinomial, counts.sum(-1), self._feature.at(codes))
+        return StandIn(node, counts, _constant("Multinomial", counts, n=counts.sum(-1)))
+
+
+class _Positive(_Conjugate):
+    """Keys are the code and the bits of the exponent. Sums are a Gamma's shape and rate."""
+
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+        (factor, code), others = values[:2], self._others(values)
+        term = self._likelihood.term(y, **others)
+        exponent = np.array(self._likelihood.exponent(**others), dtype=float)
+        sums = [term.log / exponent, term.decay * factor**exponent]
+        constant = term.constant + scipy.special.xlogy(term.log, factor) + 0 * np.sqrt(factor)
+        return _table([code, exponent.view(np.int64)], sums, batch), _flat(constant, batch)
+
+    def stand_in(self, table: Table) -> StandIn:
+        shape, decay = table.sums[:, 0], np.maximum(table.sums[:, 1], _LEAST_DECAY)
+        exponent = _unrepeated(table.keys[:, 1].copy().view(float))
+        node = _node(basic.poisson, decay * self._feature.at(table.keys[:, 0]) ** exponent)
+        return StandIn(node, shape, _constant("Poisson", shape) + shape @ np.log(decay))
+
+
+_ROLES: dict[Role, type[_Conjugate]] = {
+    Role.PROBABILITY: _Probability,
+    Role.SIMPLEX: _Simplex,
+    Role.POSITIVE: _Positive,
+}
+
+
+def _node(op: Any, *parameters: Any) -> Node:
+    return op.make_node(pt.random.shared_rng(seed=0), None, *parameters)
+
+
+def _code(term: Term) -> Symbol:
+    return _NO_CODE if term.code is None else term.code
+
+
+def _constant(kind: str, y: Array, **others: Array) -> float:
+    return float(np.sum(LIKELIHOODS[kind].term(y, **others).constant))
+
+
+def _unrepeated(values: Array) -> Array:
+    return values[:1] if np.all(values == values[:1]) else values
+
+
+def _flat(values: Array | float, shape: Shape, core: int = 0) -> Array:
+    """One value for each cell, or one for all."""
+    values = np.asarray(values)
+    if values.size > 1:
+        values = values.reshape(*values.shape[: values.ndim - core], -1)[..., 0]
+        values = values if values.shape == shape else np.broadcast_to(values, shape)
+    return values.reshape(-1)
+
+
+def _keys(blocks: Sequence[tuple[int, Array]], count: int) -> Array:
+    """Blocks of columns, each with its width. Keys that all cells share take no memory."""
+    keys = np.empty((sum(width for width, _ in blocks), max(x.shape[1] for _, x in blocks)), int)
+    start = 0
+    for width, codes in blocks:
+        keys[start : (start := start + width)] = codes
+    return np.broadcast_to(keys.T, (count, len(keys)))
+
+
+def _table(keys: Sequence[Array], sums: Sequence[Array | float], shape: Shape) -> Table:
+    count = math.prod(shape)
+    columns = np.empty((len(sums), count))
+    for column, values in zip(columns, sums, strict=True):
+        column[:] = _flat(values, shape)
+    blocks = [(1, _flat(codes, shape)[None]) for codes in keys]
+    return Table(_keys(blocks, count), columns.T, np.empty((count, 0)))

@@ -1,0 +1,132 @@
+"""Tells whether two models have the same variables, coords, priors and likelihoods.
+
+They are compared by their values at one point, not by their graphs, which change with PyMC.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array, compact
+from conjmc.errors import quoted
+from conjmc.graph.density import Density
+from conjmc.graph.row_inputs import parameters_of
+from conjmc.updating.intake import Intake
+from conjmc.updating.tally import Rows
+
+type Fact = tuple[str, str]  # what it is about, and the name of that
+
+_WORDS = {
+    "variables": "the free variables",
+    "observed": "the observed variables",
+    "potentials": "the Potentials",
+    "distribution": "the distribution of `{}`",
+    "shape": "the shape of `{}`",
+    "coords": "the coords of `{}`",
+    "inputs": "the inputs of `{}`",
+    "prior": "the prior of `{}`",
+    "potential": "the Potential `{}`",
+    "likelihood": "the likelihood of `{}`",
+    "rows": "the rows of `{}`, which the model mixes",
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`numbers` are computed from the `point` of the free variables, and the made-up `probes`."""
+
+    texts: Mapping[Fact, list[str]]
+    numbers: Mapping[Fact, list[Array]]
+    point: Mapping[str, Array]
+    probes: Mapping[str, Rows]
+
+
+def of(intake: Intake) -> Signature:
+    probes = {name: stream.template.probe for name, stream in intake.streams.items()}
+    facts = _facts(intake)
+    numbers = {fact: _numbers(intake, fact, intake.point, probes) for fact in facts}
+    return Signature(dict(_texts(intake)), numbers, intake.point, probes)
+
+
+def difference(signature: Signature, intake: Intake) -> str:
+    """The first thing in which the model is not as the signature says, if there is one."""
+    texts = dict(_texts(intake))
+    for fact in {**signature.texts, **texts}:
+        first, second = signature.texts.get(fact, []), texts.get(fact, [])
+        if first != second:
+            changed = [
+                [x for x in a if x not in set(b)] for a, b in ((first, second), (second, first))
+            ]
+            shown = [quoted(own) or "none" for own in changed]
+            return f"{_words(fact)}: {' against '.join(shown) if any(changed) else 'the order'}"
+    for fact, expected in signature.numbers.items():
+        try:
+            found = _numbers(intake, fact, signature.point, signature.probes)
+            same = len(found) == len(expected) and all(map(_close, found, expected))
+        except (ValueError, IndexError, AssertionError):
+            same = False
+        if not same:
+            return _words(fact)
+    return ""
+
+
+def _words(fact: Fact) -> str:
+    return _WORDS[fact[0]].format(fact[1])
+
+
+def _close(first: Array, second: Array) -> bool:
+    return bool(np.allclose(first, second, rtol=1e-11, atol=0, equal_nan=True))
+
+
+def _texts(intake: Intake) -> Iterator[tuple[Fact, list[str]]]:
+    yield ("variables", ""), sorted(variable.name for variable in intake.structure)
+    yield ("observed", ""), sorted(intake.streams)
+    yield ("potentials", ""), sorted(intake.graph.potentials)
+    dims = []
+    for variable in intake.structure:
+        transform = [variable.transform.name] if variable.transform else []
+        yield ("distribution", variable.name), [variable.label, *transform]
+        yield ("shape", variable.name), [str(intake.point[variable.name].shape)]
+        dims += intake.dims.get(variable.name, ())
+    for name, stream in intake.streams.items():
+        yield ("distribution", name), [stream.template.original.label]
+        layouts = []
+        for own in stream.inputs:
+            shape = ["rows" if i == own.axis else str(n) for i, n in enumerate(own.own.shape)]
+            layouts.append(f"{own.keys[0] if own.keys else 'array'}[{', '.join(shape)}]")
+            named = next((intake.dims[key] for key in own.keys[::-1] if key in intake.dims), ())
+            dims += [dim for axis, dim in enumerate(named) if axis != own.axis]
+        yield ("inputs", name), layouts
+    for dim in sorted(intake.coords.keys() & dims):
+        yield ("coords", dim), [str(label) for label in intake.coords[dim]]
+
+
+def _facts(intake: Intake) -> list[Fact]:
+    return [
+        *(("prior", variable.name) for variable in intake.structure if variable.node),
+        *(("potential", name) for name in intake.graph.potentials),
+        *(("likelihood", name) for name in intake.streams),
+        *(("rows", name) for name, stream in intake.streams.items() if stream.template.mixing),
+    ]
+
+
+def _numbers(
+    intake: Intake, fact: Fact, point: Mapping[str, Array], probes: Mapping[str, Rows]
+) -> list[Array]:
+    (about, name), graph = fact, intake.graph
+    evaluate = graph.evaluator(point)
+    with np.errstate(all="ignore"):
+        if about == "likelihood":
+            template = intake.streams[name].template
+            symbols = [template.variable.value, *parameters_of(template.variable)]
+            values = template.evaluate(symbols, probes[name], point)
+        elif about == "rows":  # Deterministics and predictions would use the model's own
+            values = [x.own for x in intake.streams[name].inputs if not x.holds_observations]
+        elif about == "potential":
+            values = evaluate([graph.potentials[name].symbol])
+        elif (variable := graph.variables[name]).distribution:
+            values = evaluate(list(variable.parameters.values()))
+        else:
+            values = [np.asarray(Density(variable, graph).total(point[name], evaluate)[0])]
+    return [np.array(compact(x), dtype=float) for x in values]

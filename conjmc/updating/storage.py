@@ -1,0 +1,136 @@
+"""A ledger as one netCDF file. docs/updating.md describes the format."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from conjmc.arrays import Array
+from conjmc.updating import signature
+from conjmc.updating.intake import Intake
+from conjmc.updating.ledger import Ledger
+from conjmc.updating.signature import Signature
+from conjmc.updating.tables import Table
+from conjmc.updating.tally import Tally
+
+VERSION = 1
+_FORMAT = "conjmc.Posterior"
+_POOLS = {"floats": "<f8", "integers": "<i8"}
+
+
+def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
+    own, pools = signature.of(ledger.intake), {pool: list[Array]() for pool in _POOLS}
+    sizes = dict.fromkeys(_POOLS, 0)
+
+    def place(array: Array) -> dict[str, Any]:
+        pool = "floats" if array.dtype.kind == "f" else "integers"
+        pools[pool].append(array.ravel())
+        sizes[pool] += array.size
+        return {"$array": pool, "start": sizes[pool] - array.size, "shape": array.shape}
+
+    contents = {
+        "origins": sorted(ledger.origins),
+        "discounted": ledger.discounted,
+        "texts": list(own.texts.items()),
+        "numbers": list(own.numbers.items()),
+        "point": list(own.point.items()),
+        "probes": list(own.probes.items()),
+        "tallies": [[name, _fields(tally.folded())] for name, tally in ledger.tallies.items()],
+    }
+    text = json.dumps(contents, default=place).encode()
+    arrays = {"contents": np.frombuffer(text, np.uint8)}
+    # A netCDF dimension of length 0 is an unlimited one, so each pool ends in a spare zero.
+    arrays |= {k: np.concatenate([*pools[k], [0]], dtype=dtype) for k, dtype in _POOLS.items()}
+    dataset = xr.Dataset(
+        {name: (f"{name}_index", values) for name, values in arrays.items()},
+        attrs={"format": _FORMAT, "format_version": VERSION, "sha256": _digest(arrays)},
+    )
+    _replace(Path(path).expanduser().resolve(), dataset.to_netcdf(engine="h5netcdf"))
+
+
+def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
+    arrays = _read(Path(path).expanduser())
+
+    def fetch(entry: dict[str, Any]) -> Any:
+        if "$array" not in entry:
+            return entry
+        start, shape = entry["start"], entry["shape"]
+        return arrays[entry["$array"]][start : start + math.prod(shape)].reshape(shape)
+
+    try:
+        contents = json.loads(arrays["contents"].tobytes(), object_hook=fetch)
+        texts, numbers = ({tuple(k): x for k, x in contents[key]} for key in ("texts", "numbers"))
+        saved = Signature(texts, numbers, dict(contents["point"]), dict(contents["probes"]))
+        tallies = {name: _tally(**fields) for name, fields in contents["tallies"]}
+        origins, discounted = frozenset(contents["origins"]), bool(contents["discounted"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"`{path}` is damaged: its contents cannot be read") from error
+    if difference := signature.difference(saved, intake):
+        raise ValueError(f"the posterior in `{path}` and this model differ in {difference}")
+    tallies = {k: intake.streams[k].verified(tally, saved.point) for k, tally in tallies.items()}
+    return Ledger(intake, tallies, origins, discounted)
+
+
+def _fields(tally: Tally) -> dict[str, Any]:
+    return vars(tally) | {"tables": [vars(table) for table in tally.tables]}
+
+
+def _tally(tables: list[dict[str, Array]], kept: list[list[Array]], **totals: float) -> Tally:
+    return Tally(tuple(Table(**x) for x in tables), kept=tuple(map(tuple, kept)), **totals)
+
+
+def _digest(arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name in ("contents", *_POOLS):
+        digest.update(np.ascontiguousarray(arrays[name], _POOLS.get(name)).data)
+    return digest.hexdigest()
+
+
+def _replace(path: Path, contents: memoryview) -> None:
+    """Write beside the file, then rename: a reader finds the old one or the new, whole."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file:
+        try:
+            with xr.open_dataset(
+                file, engine="h5netcdf", decode_cf=False, phony_dims="sort"
+            ) as dataset:
+                attrs, arrays = dict(dataset.attrs), {}
+                known = str(attrs.get("format")), str(attrs.get("format_version"))
+                if known == (_FORMAT, str(VERSION)):
+                    arrays = {name: dataset[name].to_numpy() for name in ("contents", *_POOLS)}
+        except Exception as error:  # HDF5 has many ways to fail on bytes that are not its own
+            raise ValueError(
+                f"`{path}` is not a saved posterior, or is cut short or damaged"
+            ) from error
+    if known[0] != _FORMAT:
+        raise ValueError(f"`{path}` is a netCDF file, but not one that `Posterior.save` wrote")
+    if not arrays:
+        raise ValueError(
+            f"`{path}` has format version {known[1]}, and this conjmc reads version {VERSION}. "
+            "A newer file needs a newer conjmc."
+        )
+    if _digest(arrays) != attrs.get("sha256"):
+        raise ValueError(f"`{path}` is damaged: its checksum does not match")
+    return arrays

@@ -1,0 +1,71 @@
+"""Statistics as rows under integer keys. Rows with one key can be folded into a few."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.arrays import Array, compact
+
+_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Table:
+    """Under each key, only the totals of `sums` and the Gram matrix of `roots` matter."""
+
+    keys: Array
+    sums: Array
+    roots: Array
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Array) -> "Table":
+        return Table(self.keys[rows], self.sums[rows], self.roots[rows])
+
+    def weighted(self, weight: float) -> "Table":
+        return Table(self.keys, self.sums * weight, self.roots * weight**0.5)
+
+
+def fold(tables: Sequence[Table]) -> Table:
+    """One table, in which a key has no more rows than `roots` has columns."""
+    table = tables[0]
+    if len(tables) > 1:
+        table = Table(*map(np.concatenate, zip(*(vars(t).values() for t in tables), strict=True)))
+    if not len(table):
+        return table
+    distinct = compact(table.keys)
+    varying = distinct[:, np.any(distinct != distinct[0], axis=0)]
+    starts = np.zeros(1, dtype=int)
+    if varying.size:
+        order = np.lexsort(varying.T)
+        table, varying = table[order], varying[order]
+        starts = np.append(0, 1 + np.flatnonzero(np.any(varying[1:] != varying[:-1], axis=1)))
+    keys, totals = table.keys[starts], np.add.reduceat(table.sums, starts)
+    if not table.roots.size:
+        return Table(keys, totals, table.roots[starts])
+    counts, roots = _triangular(np.diff(starts, append=len(table)), table.roots)
+    sums = np.zeros((len(roots), totals.shape[1]))
+    sums[np.cumsum(counts) - counts] = totals
+    return Table(np.repeat(keys, counts, axis=0), sums, roots)
+
+
+def _triangular(counts: Array, rows: Array) -> tuple[Array, Array]:
+    """Replace each long run of rows by its R factor, in rounds of equal blocks."""
+    width = rows.shape[1]
+    if len(counts) == 1:
+        rows = np.linalg.qr(rows, mode="r") if len(rows) > width else rows
+        return np.array([len(rows)]), rows
+    while (long := counts > width).any():
+        block = int(np.clip(counts[long].mean(), 2 * width, max(_BLOCK, 2 * width)))
+        blocks = -(-counts // block) * long
+        folded, left = np.repeat(long, counts), np.where(long, blocks * width, counts)
+        shift = (np.cumsum(blocks) - blocks) * block - (np.cumsum(counts) - counts)
+        padded = np.zeros((blocks.sum() * block, width))
+        padded[(np.arange(len(rows)) + np.repeat(shift, counts))[folded]] = rows[folded]
+        result, made = np.empty((left.sum(), width)), np.repeat(long, left)
+        result[made] = np.linalg.qr(padded.reshape(-1, block, width), mode="r").reshape(-1, width)
+        result[~made] = rows[~folded]
+        counts, rows = left, result
+    return counts, rows

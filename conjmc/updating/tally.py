@@ -1,0 +1,62 @@
+"""All that is kept of one observed variable's data."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from conjmc.arrays import Array
+from conjmc.updating.tables import Table, fold
+
+type Rows = tuple[Array, ...]  # a value for each input, with NaN for a missing observation
+
+_MOST_RECENT, _LEAST_FOLDED = 32, 256
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The log likelihood is that of the `tables`, plus `constant`, plus that of the `kept` rows.
+
+    `log_density` is what PyMC's formula gave at the check point for the rows behind the tables,
+    and `size` the sum of its terms' sizes. The tables must give the same.
+    """
+
+    tables: tuple[Table, ...] = ()
+    constant: float = 0.0
+    log_density: float = 0.0
+    size: float = 0.0
+    kept: tuple[Rows, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.tables or self.kept)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            _bounded(self.tables + other.tables),
+            self.constant + other.constant,
+            self.log_density + other.log_density,
+            self.size + other.size,
+            self.kept + other.kept,
+        )
+
+    def weighted(self, weight: float) -> "Tally":
+        """With the likelihood of the tables raised to this power."""
+        tables = tuple(table.weighted(weight) for table in self.tables)
+        constant, log_density = weight * self.constant, weight * self.log_density
+        return Tally(tables, constant, log_density, weight * self.size, self.kept)
+
+    def folded(self) -> "Tally":
+        return dataclasses.replace(self, tables=(fold(self.tables),)) if self.tables else self
+
+
+def total(tallies: Sequence[Tally]) -> Tally:
+    return sum(tallies, Tally()).folded()
+
+
+def _bounded(tables: tuple[Table, ...]) -> tuple[Table, ...]:
+    """Fold small batches a few at a time, and into the large first table only when that pays."""
+    if len(tables) < 2:
+        return tables
+    settled, *recent = tables
+    if sum(map(len, recent)) > max(len(settled), _LEAST_FOLDED):
+        return (fold(tables),)
+    return (settled, fold(recent)) if len(recent) > _MOST_RECENT else tables

@@ -1,0 +1,183 @@
+"""An observed variable, rewritten to read any rows."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence, Set
+
+import numpy as np
+import pytensor.tensor as pt
+
+from conjmc.arrays import Array
+from conjmc.graph.model import ModelGraph, Variable, with_parameters
+from conjmc.graph.rebuild import rebuilt, with_node
+from conjmc.graph.row_inputs import Input, find_inputs, parameters_of
+from conjmc.graph.row_mixing import MixedRows, check_input
+from conjmc.graph.walk import Symbol
+from conjmc.updating.tally import Rows
+
+type Observed = tuple[Variable, dict[Symbol, Array]]  # a variable, and the data that it reads
+
+FAILURES = (ValueError, IndexError, AssertionError)  # of ops, on values that do not suit them
+_PROBE_ROWS = 7
+
+
+class Template:
+    """`point` gives the free variables any values, and `of_priors` is the data that priors read.
+
+    Attributes
+    ----------
+    variable
+        Reads `symbols`, one for each of the `inputs`. `original` reads the model's own arrays.
+    mixing
+        Why the rows cannot be taken in separate batches, if they cannot.
+    probe
+        Made-up rows, on which two models can be compared.
+    """
+
+    def __init__(
+        self,
+        graph: ModelGraph,
+        variable: Variable,
+        with_gaps: Array | None,
+        point: Mapping[str, Array],
+        of_priors: Set[Symbol],
+    ) -> None:
+        self.graph, self.point, self.name = graph, point, variable.name
+        self.original = rebuilt(graph, variable, {}) if variable.distribution else variable
+        self.inputs, made_by = find_inputs(graph, self.original, with_gaps, point, of_priors)
+        self.symbols = [_fresh(own, as_float=not own.whole) for own in self.inputs]
+        try:
+            self.variable = self._on(self.symbols)
+        except (TypeError, IndexError):  # some step needs integers
+            self.symbols = [_fresh(own, as_float=False) for own in self.inputs]
+            self.variable = self._on(self.symbols)
+        self.inputs = [
+            dataclasses.replace(own, whole=own.whole or symbol.dtype[0] != "f")
+            for own, symbol in zip(self.inputs, self.symbols, strict=True)
+        ]
+        axes = [own.axis for own in self.inputs]
+        if not (made_by or self._takes_any_length()):
+            self.inputs = [dataclasses.replace(own, axis=None) for own in self.inputs]
+        self.mixing = str(MixedRows(made_by, self.name)) if made_by else self._find_mixing(axes)
+        self.probe = self.own if self.mixing else self._made_up(0)
+
+    @property
+    def own(self) -> Rows:
+        return tuple(own.own for own in self.inputs)
+
+    def evaluate(
+        self, symbols: Sequence[Symbol], rows: Rows, point: Mapping[str, Array]
+    ) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return self._holding(rows).evaluator(point)(symbols)
+
+    def cells(self, rows: Rows) -> tuple[list[Array], Array | None]:
+        """The values of `symbols`, with gaps filled; if there are any, which cells are seen."""
+        arrays, seen = self._typed(rows), None
+        for i, (own, values) in enumerate(zip(self.inputs, rows, strict=True)):
+            if own.holds_observations and (gaps := np.isnan(values)).any():
+                marks = (*arrays[:i], gaps, *arrays[i + 1 :])
+                seen = self.evaluate([self.variable.value], marks, {})[0] == 0
+                seen = seen.all(tuple(range(-self.variable.support_ndim, 0)))
+        return arrays, seen
+
+    def observing(self, rows: Rows, name: str) -> Observed:
+        """A variable of its own for these rows."""
+        symbols = [symbol.type() for symbol in self.symbols]
+        arrays, seen = self.cells(rows)
+        variable = dataclasses.replace(self._on(symbols), name=name)
+        if seen is not None:
+            assert variable.distribution is not None
+            cores = zip(variable.parameters.values(), variable.distribution.core_ndims, strict=True)
+            parameters = [
+                pt.broadcast_to(p, (*seen.shape, *tuple(p.shape)[p.ndim - core :]))[seen.nonzero()]
+                for p, core in cores
+            ]
+            value: Symbol = variable.value
+            node = with_parameters(variable.node, parameters)
+            variable = with_node(variable, node, value[seen.nonzero()])
+        return variable, dict(zip(symbols, arrays, strict=True))
+
+    def _on(self, symbols: Sequence[Symbol]) -> Variable:
+        new = {own.symbol: symbol for own, symbol in zip(self.inputs, symbols, strict=True)}
+        return rebuilt(self.graph, self.original, new)
+
+    def _typed(self, rows: Rows) -> list[Array]:
+        return [
+            (filled(values) if own.holds_observations else values).astype(symbol.dtype, copy=False)
+            for symbol, own, values in zip(self.symbols, self.inputs, rows, strict=True)
+        ]
+
+    def _holding(self, rows: Rows) -> ModelGraph:
+        data = {**self.graph.data, **dict(zip(self.symbols, self._typed(rows), strict=True))}
+        return dataclasses.replace(self.graph, data=data, named_data={})
+
+    def _takes_any_length(self) -> bool:
+        """Not so if the number of rows is written into the model, as in `pt.ones(100)`."""
+        variable = self.variable
+        symbols = [variable.value, *parameters_of(variable)]
+        try:
+            values = self.evaluate(symbols, self._made_up(0), self.point)
+            if variable.distribution:
+                cores = (variable.support_ndim, *variable.distribution.core_ndims)
+                pairs = zip(values, cores, strict=True)
+                np.broadcast_shapes(*(x.shape[: x.ndim - core] for x, core in pairs))
+        except FAILURES:
+            return False
+        return True
+
+    def _find_mixing(self, axes: Sequence[int | None]) -> str:
+        """In a fixed layout, the rows are along the first axis."""
+        variable = self.variable
+        symbols = [variable.value, *parameters_of(variable)]
+        for pattern in (0, 1) if variable.symbol.ndim > variable.support_ndim else ():
+            graph = self._holding(self._made_up(pattern))
+            for own, symbol, axis in zip(self.inputs, self.symbols, axes, strict=True):
+                if not (own.own.ndim and graph.data[symbol].shape[axis or 0] > 1):
+                    continue
+                try:
+                    with np.errstate(all="ignore"):
+                        check_input(graph, symbols, own.name, symbol, axis or 0, self.point)
+                except MixedRows as error:
+                    return str(error)
+                except FAILURES as error:
+                    return f"`{self.name}` cannot be computed from other rows: {error}"
+        return ""
+
+    def _made_up(self, pattern: int) -> Rows:
+        """Whole numbers have a lone least or greatest value, which a nudge then moves."""
+        rng, rows = np.random.default_rng(pattern), []
+        for own in self.inputs:
+            shape = [_PROBE_ROWS if i == own.axis else n for i, n in enumerate(own.own.shape)]
+            values = rng.uniform(0.2, 0.8, shape)
+            if own.whole or own.own.dtype.kind != "f":
+                values[...] = 1 - pattern
+                if values.size and values.ndim:
+                    by_row = np.moveaxis(values, own.axis or 0, 0)
+                    by_row[pattern * (len(by_row) // 2)] = pattern
+                values *= not own.levels or own.levels[0] > 1
+            rows.append(values)
+        return tuple(rows)
+
+
+def with_observed(graph: ModelGraph, observed: Sequence[Observed]) -> ModelGraph:
+    """The model with these observed variables in place of its own."""
+    variables = {v.name: v for v in (*graph.free, *(variable for variable, _ in observed))}
+    return dataclasses.replace(
+        graph,
+        variables=variables,
+        observations={**graph.observations, **{v.symbol: v.value for v, _ in observed}},
+        data={**graph.data, **{s: x for _, data in observed for s, x in data.items()}},
+    )
+
+
+def filled(values: Array) -> Array:
+    """With a value that is there in place of each gap."""
+    gaps = np.isnan(values)
+    return np.where(gaps, np.append(values[~gaps], 1)[0], values) if gaps.any() else values
+
+
+def _fresh(own: Input, as_float: bool) -> Symbol:
+    dtype = own.symbol.dtype
+    dtype = "float64" if as_float or dtype[0] == "f" else dtype if dtype == "bool" else "int64"
+    shape = [None if axis == own.axis else n for axis, n in enumerate(own.symbol.type.shape)]
+    return own.symbol.type.clone(dtype=dtype, shape=shape)()

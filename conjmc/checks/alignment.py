@@ -1,12 +1,14 @@
 """From labelled posteriors to arrays of (element, chain, draw) that list elements alike."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 
 from conjmc.checks.ranks import Draws
@@ -25,6 +27,75 @@ class AlignedVariable:
     reference: Draws
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A variable's dims and their labels, as the model has them."""
+
+    name: str
+    dims: list[Hashable]
+    indexes: list["pd.Index[Any]"]
+
+    @classmethod
+    def of(cls, name: str, values: xr.DataArray) -> "Layout":
+        dims = [dim for dim in values.dims if dim not in SAMPLE_DIMS]
+        return cls(name, dims, [values.get_index(dim) for dim in dims])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.indexes))
+
+    @property
+    def labels(self) -> list[str]:
+        return [
+            f"{self.name}[{', '.join(map(str, key))}]" if key else self.name
+            for key in itertools.product(*self.indexes)
+        ]
+
+    def arrange(self, draws: xr.DataArray) -> Draws:
+        """Put the elements of `draws` in this order, by dim name and by label."""
+        found, found_dims = _samples_last(self.name, draws, self.dims)
+        if found.shape[:-2] != self.shape:
+            raise ValueError(
+                f"`{self.name}` has shape {found.shape[:-2]} in `idata`, "
+                f"but {self.shape} in the model."
+            )
+        axes = zip(self.dims, found_dims, self.indexes, strict=True)
+        for axis, (dim, found_dim, wanted) in enumerate(axes):
+            given = draws.get_index(found_dim)
+            # ArviZ counts from 0 for want of labels, unless the model's are the same.
+            unlabelled = given.equals(pd.RangeIndex(len(given))) and (
+                found_dim != dim or not given.isin(wanted).all()
+            )
+            if not unlabelled and not given.equals(wanted):
+                found = found.take(_positions(self.name, dim, given, wanted), axis=axis)
+        return found.reshape(math.prod(self.shape), *found.shape[-2:])
+
+
+def names_to_compare(
+    model: pm.Model, var_names: str | Iterable[str] | None, idata: xr.DataTree | None
+) -> list[str]:
+    """Resolve `var_names`, and refuse bad ones before any time is spent on sampling."""
+    free = [variable.name for variable in model.free_RVs]
+    known = free + [variable.name for variable in model.deterministics]
+    available = set(known if idata is None else posterior_group(idata).data_vars)
+    if var_names is None:
+        names = [name for name in known if name in available or name in free]
+    else:
+        names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"`var_names` {unknown} are not among the model's free variables and "
+            f"Deterministics, {known}."
+        )
+    if missing := [name for name in names if name not in available]:
+        raise ValueError(
+            f"The posterior in `idata` lacks {missing}. Use `var_names` to compare the rest."
+        )
+    if not names:
+        raise ValueError("There is nothing to compare: no variable is selected.")
+    return names
+
+
 def posterior_group(idata: xr.DataTree) -> xr.Dataset:
     """Take the posterior draws out of `idata`."""
     if not isinstance(idata, xr.DataTree):
@@ -36,33 +107,8 @@ def posterior_group(idata: xr.DataTree) -> xr.Dataset:
 
 def align(name: str, candidate: xr.DataArray, reference: xr.DataArray) -> AlignedVariable:
     """Put the candidate's elements in the reference's order, by dim name and by label."""
-    dims = [dim for dim in reference.dims if dim not in SAMPLE_DIMS]
-    found, found_dims = _samples_last(name, candidate, dims)
-    expected, _ = _samples_last(name, reference, dims)
-    if found.shape[:-2] != expected.shape[:-2]:
-        raise ValueError(
-            f"`{name}` has shape {found.shape[:-2]} in `idata`, "
-            f"but {expected.shape[:-2]} in the model."
-        )
-    indexes = [reference.get_index(dim) for dim in dims]
-    for axis, (dim, found_dim, wanted) in enumerate(zip(dims, found_dims, indexes, strict=True)):
-        given = candidate.get_index(found_dim)
-        # Counting from 0 is what ArviZ does for want of labels, unless the model's are the same.
-        unlabelled = given.equals(pd.RangeIndex(len(given))) and (
-            found_dim != dim or not given.isin(wanted).all()
-        )
-        if not unlabelled and not given.equals(wanted):
-            found = found.take(_positions(name, dim, given, wanted), axis=axis)
-    labels = [
-        f"{name}[{', '.join(map(str, key))}]" if key else name
-        for key in itertools.product(*indexes)
-    ]
-    return AlignedVariable(
-        name,
-        labels,
-        candidate=found.reshape(len(labels), *found.shape[-2:]),
-        reference=expected.reshape(len(labels), *expected.shape[-2:]),
-    )
+    layout = Layout.of(name, reference)
+    return AlignedVariable(name, layout.labels, *map(layout.arrange, (candidate, reference)))
 
 
 def _samples_last(

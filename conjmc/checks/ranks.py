@@ -23,15 +23,12 @@ def pooled_ranks(samples: Sequence[Draws]) -> list[Scores]:
 
     Tied draws share their mean rank, so a constant element scores 0. NaN ranks with infinity.
     """
-    epsilon = max(
-        float(np.finfo(sample.dtype if sample.dtype.kind == "f" else float).eps)
-        for sample in samples
-    )
+    tolerance = rounding_error(samples)
     ranks = [np.empty(sample.shape, dtype=np.float32) for sample in samples]
     boundaries = np.cumsum([sample.shape[1] * sample.shape[2] for sample in samples])[:-1]
     for element in range(len(samples[0])):
         values = np.concatenate([sample[element].ravel() for sample in samples], dtype=float)
-        pooled = _centred_ranks(values, ROUNDING_ULPS * epsilon)
+        pooled = _centred_ranks(values, tolerance)
         for target, part in zip(ranks, np.split(pooled, boundaries), strict=True):
             target[element] = part.reshape(target.shape[1:])
     return ranks
@@ -42,10 +39,20 @@ def spread_scores(ranks: Scores) -> Scores:
     return np.square(ranks)
 
 
+def rounding_error(samples: Sequence[Draws]) -> float:
+    """The relative difference that the coarsest of the samples' types could leave by rounding."""
+    types = (sample.dtype if sample.dtype.kind == "f" else float for sample in samples)
+    return ROUNDING_ULPS * max(float(np.finfo(dtype).eps) for dtype in types)
+
+
+def comparable(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Make NaN and infinity large numbers, whose differences do not overflow."""
+    largest = np.finfo(float).max / 2
+    return np.where(np.isnan(values), largest, values.clip(-largest, largest))
+
+
 def _centred_ranks(values: NDArray[np.float64], tolerance: float) -> NDArray[np.float64]:
-    largest = np.finfo(float).max / 2  # so that differences do not overflow
-    values = np.where(np.isnan(values), largest, values.clip(-largest, largest))
-    distinct, codes = np.unique(values, return_inverse=True)
+    distinct, codes = np.unique(comparable(values), return_inverse=True)
     if np.abs(distinct).max() < CANCELLATION_RESIDUE and distinct.size < values.size / 4:
         return np.zeros(values.size)
     codes = _merge_rounding_errors(distinct, tolerance)[codes]

@@ -1,16 +1,22 @@
 """The table and the verdict of a validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from conjmc.checks import display
 from conjmc.checks.alignment import AlignedVariable
 from conjmc.checks.convergence import measure_mixing
+from conjmc.checks.tables import PANELS, with_results, worst_tests
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS, MARGINAL_CHECKS, Comparison
+from conjmc.results.posterior import Posterior
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 type Verdict = Literal["agrees", "disagrees", "inconclusive"]
 
@@ -21,7 +27,6 @@ NOT_FINITE = "not_finite"
 MAX_R_HAT = 1.05
 MIN_ESS = 200
 MAX_DIVERGENT_SHARE = 0.002
-ROWS_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,40 +60,71 @@ class ValidationReport:
     mcmc_idata: xr.DataTree
     seconds: float | None
     mcmc_seconds: float
+    _variables: Sequence[AlignedVariable]
+    _exact: Posterior | None
 
     @property
     def passed(self) -> bool:
         """Whether the verdict is "agrees"."""
         return self.verdict == "agrees"
 
-    def __repr__(self) -> str:
+    def plot(
+        self, var_names: str | Iterable[str] | None = None, *, max_elements: int = PANELS
+    ) -> "Figure":
+        """Draw each element's exact density over a histogram of its MCMC draws, with the verdict.
+
+        The draws under test stand in for the density where there is no closed form, or where
+        they were given as `idata`. If a pair fails for its dependence, a last panel shows it.
+
+        Parameters
+        ----------
+        var_names : str or iterable of str, optional
+            The variables, or single elements as ``.table`` labels them. By default, all.
+        max_elements : int
+            Of more elements than this, those that differ most from MCMC are drawn.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from conjmc.checks.density_plot import plot_densities  # matplotlib is slow to import
+
+        source = "idata" if self.seconds is None else "conjmc"
+        return plot_densities(
+            self._summary, self._variables, self._exact, source, var_names, max_elements
+        )
+
+    @property
+    def _summary(self) -> display.Summary:
         timing = f"MCMC took {self.mcmc_seconds:.3g} s"
         if self.seconds is not None:
             timing += f", conjmc {self.seconds:.3g} s"
-        lines = [f"Validation: {self.verdict}", self.reason, f"{timing}."]
-        if self.verdict == "disagrees":
-            failures = self.table[~self.table["passed"]]
-            worst_first = np.argsort(-failures[list(CHECKS)].abs().max(axis=1).to_numpy())
-            for label, row in failures.iloc[worst_first[:ROWS_SHOWN]].iterrows():
-                lines.append(f"  {label}: {_describe_failures(row)}")
-            if len(failures) > ROWS_SHOWN:
-                lines.append(f"  and {len(failures) - ROWS_SHOWN} more in .table")
-        return "\n".join(lines)
+        return display.Summary(
+            subject="Validation",
+            verdict=self.verdict,
+            reason=self.reason,
+            notes=[f"{timing}."],
+            table=self.table,
+            names=[variable.name for variable in self._variables for _ in variable.labels],
+            critical_z=self.critical_z,
+            reference="MCMC",
+            formats={"median": ".4g", "mcmc_median": ".4g", "ess": ",.0f", "mcmc_ess": ",.0f"},
+        )
+
+    def __repr__(self) -> str:
+        return self._summary.as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary.as_html()
 
 
 def tabulate(variables: Sequence[AlignedVariable], comparison: Comparison) -> pd.DataFrame:
     """Lay out a row per element: its medians, its worst z in each check, and its mixing."""
-    table = pd.concat([_summarise(variable) for variable in variables], ignore_index=True)
-    not_finite = table.pop(NOT_FINITE)
-    tests = _worst_tests(variables, comparison)
-    failed = (tests[list(CHECKS)].abs() > comparison.critical_z).assign(**{NOT_FINITE: not_finite})
-    return (
-        pd.concat([tests, table], axis=1)
-        .assign(
-            failed=[", ".join(failed.columns[row]) for row in failed.to_numpy()],
-            passed=~failed.any(axis=1),
-        )
-        .set_axis([label for variable in variables for label in variable.labels])
+    tests = worst_tests([(v.name, v.labels) for v in variables], comparison, CHECKS)
+    table = pd.concat([_summarise(variable) for variable in variables]).set_axis(tests.index)
+    not_finite = table.pop(NOT_FINITE).to_numpy()
+    return with_results(
+        pd.concat([tests, table], axis=1), comparison.critical_z, **{NOT_FINITE: not_finite}
     )
 
 
@@ -98,7 +134,7 @@ def judge(
     """Reach a verdict, and give its reason."""
     # No failing of MCMC would excuse these.
     if broken := table["failed"].str.contains(NOT_FINITE).sum():
-        return "disagrees", f"{broken} of {len(table)} elements have NaN or infinite draws."
+        return "disagrees", f"{broken:,} of {len(table):,} elements have NaN or infinite draws."
     problems = [
         *_mixing_problems(table["mcmc_ess"], table["mcmc_r_hat"]),
         *_divergences(mcmc_idata),
@@ -110,13 +146,16 @@ def judge(
             "Try more `draws` or `tune`, or a higher `target_accept`."
         )
     if failures := (~table["passed"]).sum():
-        return "disagrees", f"{failures} of {len(table)} elements differ from MCMC."
+        return "disagrees", f"{failures:,} of {len(table):,} elements differ from MCMC."
     # Draws that mix badly have standard errors wide enough to agree with anything.
     if problems := _mixing_problems(table["ess"], table["r_hat"]):
         return "inconclusive", (
             f"The draws under test are too few or have not converged: {'; '.join(problems)}."
         )
-    return "agrees", f"{len(table)} of {len(table)} elements match MCMC within Monte Carlo error."
+    return (
+        "agrees",
+        f"{len(table):,} of {len(table):,} elements match MCMC within Monte Carlo error.",
+    )
 
 
 def _summarise(variable: AlignedVariable) -> pd.DataFrame:
@@ -132,24 +171,6 @@ def _summarise(variable: AlignedVariable) -> pd.DataFrame:
         finite.append(np.isfinite(draws).all(axis=(1, 2)))
     # A Deterministic may be undefined for some draws; then MCMC's has such values too.
     return pd.DataFrame({**columns, NOT_FINITE: ~finite[0] & finite[1]})
-
-
-def _worst_tests(variables: Sequence[AlignedVariable], comparison: Comparison) -> pd.DataFrame:
-    """Find each element's largest z in each check, and the partner in its worst pair."""
-    labels = [label for variable in variables for label in variable.labels]
-    names = [variable.name for variable in variables for _ in variable.labels]
-    z = {check: np.full(len(labels), np.nan) for check in CHECKS}
-    partners = np.full(len(labels), "", dtype=object)
-    for outcome in sorted(comparison.outcomes, key=lambda outcome: abs(outcome.z)):
-        if outcome.partner is None:
-            z[outcome.check][outcome.elements] = outcome.z
-            continue
-        for own, other in (outcome.elements, outcome.partner), (outcome.partner, outcome.elements):
-            # One element at odds with a variable's average does not implicate all of its elements.
-            if len(own) == 1 or len(other) > 1:
-                z[outcome.check][own] = outcome.z
-                partners[own] = labels[other[0]] if len(other) == 1 else f"all of {names[other[0]]}"
-    return pd.DataFrame({**z, "partner": partners})
 
 
 def _mixing_problems(ess: "pd.Series[float]", r_hat: "pd.Series[float]") -> list[str]:
@@ -179,11 +200,3 @@ def _stuck_variables(table: pd.DataFrame, free_variables: Sequence[AlignedVariab
         for name, own in rows.items()
         if own["mcmc_ess"].isna().all() and not own["passed"].all()
     ]
-
-
-def _describe_failures(row: "pd.Series[float]") -> str:
-    failed = str(row["failed"]).split(", ")
-    text = ", ".join(
-        f"{check} (z = {row[check]:+.1f})" if check in CHECKS else check for check in failed
-    )
-    return f"{text} with {row['partner']}" if failed[-1] in DEPENDENCE_CHECKS else text

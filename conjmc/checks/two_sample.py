@@ -75,7 +75,7 @@ def compare_samples(candidate: Sequence[Draws], reference: Sequence[Draws]) -> C
     return Comparison(
         (
             *_test_marginals(candidate_ranks, reference_ranks),
-            *_test_dependence(candidate_ranks, reference_ranks, sizes),
+            *compare_dependence(candidate_ranks, reference_ranks, sizes),
         )
     )
 
@@ -132,9 +132,10 @@ def _marginal_means(ranks: Scores) -> list[_MeanScore]:
     return [location, *(_mean_score(s, location.ess) for s in (spread_scores(ranks), *tails))]
 
 
-def _test_dependence(
+def compare_dependence(
     candidate: Scores, reference: Scores, sizes: Sequence[int]
 ) -> Iterator[Outcome]:
+    """Test the pooled ranks of elements, which form variables of the given sizes, in pairs."""
     features = build_features(candidate, reference, sizes)
     candidate_pilot, candidate_rest = _split_off_pilot(features.candidate)
     reference_pilot, reference_rest = _split_off_pilot(features.reference)

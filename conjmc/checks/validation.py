@@ -8,8 +8,8 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from conjmc.api import sample
-from conjmc.checks.alignment import align, posterior_group
+from conjmc.api import posterior, sample
+from conjmc.checks.alignment import align, names_to_compare, posterior_group
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
 from conjmc.graph.products import has_normal_product
@@ -73,14 +73,16 @@ def validate(
     'agrees'
     """
     model = pm.modelcontext(model)
-    names = _names_to_compare(model, var_names, idata)
+    names = names_to_compare(model, var_names, idata)
     own_seed, mcmc_seed = np.random.default_rng(random_seed).integers(2**31, size=2).tolist()
     shared = {"model": model, "var_names": None if var_names is None else names, **SAMPLE_SIZE}
 
-    seconds = None
+    seconds, exact = None, None
     if idata is None:
         display = {key: kwargs[key] for key in DISPLAY_SETTINGS if key in kwargs}
         idata, seconds = _timed(sample, random_seed=own_seed, **shared, **display)
+        if idata["posterior"].attrs["conjmc_route"] in ("exact", "quadrature"):
+            exact = posterior(model)  # now, since the model's data may change before it is plotted
     settings = shared | _mcmc_settings(model, kwargs)
     mcmc_idata, mcmc_seconds = _timed(pm.sample, random_seed=mcmc_seed, **settings)
 
@@ -112,32 +114,9 @@ def validate(
         mcmc_idata=mcmc_idata,
         seconds=seconds,
         mcmc_seconds=mcmc_seconds,
+        _variables=variables,
+        _exact=exact,
     )
-
-
-def _names_to_compare(
-    model: pm.Model, var_names: str | Iterable[str] | None, idata: xr.DataTree | None
-) -> list[str]:
-    """Resolve `var_names`, and refuse bad ones before any time is spent on sampling."""
-    free = [variable.name for variable in model.free_RVs]
-    known = free + [variable.name for variable in model.deterministics]
-    available = set(known if idata is None else posterior_group(idata).data_vars)
-    if var_names is None:
-        names = [name for name in known if name in available or name in free]
-    else:
-        names = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(
-            f"`var_names` {unknown} are not among the model's free variables and "
-            f"Deterministics, {known}."
-        )
-    if missing := [name for name in names if name not in available]:
-        raise ValueError(
-            f"The posterior in `idata` lacks {missing}. Use `var_names` to compare the rest."
-        )
-    if not names:
-        raise ValueError("There is nothing to compare: no variable is selected.")
-    return names
 
 
 def _factor_plan(model: pm.Model) -> Plan | None:

@@ -1,0 +1,142 @@
+"""The table and the verdict of a calibration."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
+
+from conjmc.checks import display
+from conjmc.checks.tables import PANELS, with_results, worst_tests
+from conjmc.checks.uniformity import CHECKS, RankTests
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+type Verdict = Literal["calibrated", "miscalibrated", "inconclusive"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CalibrationReport:
+    """How true values rank among a sampler's draws, over simulations from the prior.
+
+    Attributes
+    ----------
+    verdict : {"calibrated", "miscalibrated", "inconclusive"}
+        Inconclusive means that simulations failed, or that the draws are too autocorrelated.
+    reason : str
+        Why, in a sentence.
+    table : pandas.DataFrame
+        A row per element and log density. Each check has a column of z scores, for the draws
+        minus the truth; ``failed`` names the checks that the row fails.
+    critical_z : float
+        The size of z beyond which a check fails. It grows with the number of tests.
+    ranks : pandas.DataFrame
+        The true values' ranks as fractions, which should be uniform on (0, 1). It has a row for
+        each simulation that worked, and a column for each row of `table`.
+    draws : int
+        How many draws each rank is among, after thinning.
+    failures : mapping of int to str
+        The error of each simulation that failed, by its number.
+    """
+
+    verdict: Verdict
+    reason: str
+    table: pd.DataFrame
+    critical_z: float
+    ranks: pd.DataFrame
+    draws: int
+    failures: Mapping[int, str]
+    _names: Sequence[str]
+
+    @property
+    def passed(self) -> bool:
+        """Whether the verdict is "calibrated"."""
+        return self.verdict == "calibrated"
+
+    def plot(
+        self, var_names: str | Iterable[str] | None = None, *, max_elements: int = PANELS
+    ) -> "Figure":
+        """Draw rank plots, with the verdict: each ECDF of the ranks, less the uniform one.
+
+        Parameters
+        ----------
+        var_names : str or iterable of str, optional
+            The variables, or single rows as ``.table`` labels them. By default, all.
+        max_elements : int
+            Of more rows than this, the worst are drawn.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from conjmc.checks.rank_plot import plot_ranks  # matplotlib is slow to import
+
+        return plot_ranks(self._summary, self.ranks.to_numpy().T, var_names, max_elements)
+
+    @property
+    def _summary(self) -> display.Summary:
+        simulations = len(self.ranks)
+        notes = [
+            f"{simulations:,} simulations, ranked among {self.draws} draws each, can show a shift "
+            f"of about {self.critical_z / simulations**0.5:.2g} posterior sds."
+        ]
+        if self.failures:
+            number, error = next(iter(self.failures.items()))
+            notes.append(f"Simulation {number}, the first in .failures, raised {error}")
+        return display.Summary(
+            subject="Calibration",
+            verdict=self.verdict,
+            reason=self.reason,
+            notes=notes,
+            table=self.table,
+            names=self._names,
+            critical_z=self.critical_z,
+            reference="the truth",
+            formats={},
+        )
+
+    def __repr__(self) -> str:
+        return self._summary.as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary.as_html()
+
+
+def make_report(
+    variables: Sequence[tuple[str, Sequence[str]]],
+    tests: RankTests,
+    simulations: int,
+    failures: Mapping[int, str],
+) -> CalibrationReport:
+    """`variables` holds each one's name, and the labels of its elements."""
+    critical_z = tests.comparison.critical_z
+    table = worst_tests(variables, tests.comparison, CHECKS).assign(autocorrelated=tests.sticky)
+    table = with_results(table, critical_z)
+    worked = pd.Index([n for n in range(simulations) if n not in failures], name="simulation")
+    verdict, reason = _judge(table, simulations, len(failures))
+    return CalibrationReport(
+        verdict=verdict,
+        reason=reason,
+        table=table,
+        critical_z=critical_z,
+        ranks=pd.DataFrame(tests.ranks.T, index=worked, columns=table.index),
+        draws=tests.draws,
+        failures=failures,
+        _names=[name for name, labels in variables for _ in labels],
+    )
+
+
+def _judge(table: pd.DataFrame, simulations: int, failed: int) -> tuple[Verdict, str]:
+    problems = [f"{failed:,} of {simulations:,} simulations failed."] if failed else []
+    if len(sticky := table.index[table["autocorrelated"]]):
+        others = f" and {len(sticky) - 1:,} more" if len(sticky) > 1 else ""
+        problems.append(
+            f"The draws of {sticky[0]}{others} are too autocorrelated to rank. Try more `draws`."
+        )
+    if (~table["passed"] & ~table["autocorrelated"]).any():
+        wrong = f"The ranks of {(~table['passed']).sum():,} of {len(table):,} quantities are off."
+        return "miscalibrated", " ".join([wrong, *problems])
+    if problems:
+        return "inconclusive", " ".join(problems)
+    return "calibrated", f"The ranks of all {len(table):,} quantities are consistent with chance."

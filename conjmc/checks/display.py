@@ -1,0 +1,103 @@
+"""A report as text, and as HTML that takes its colours from the page."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from conjmc.checks.tables import describe_failures, largest_z, worst_first, z_scores
+
+ROWS_SHOWN = 10
+# Jupyter would typeset whatever lies between two `$` in the names.
+NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is shown of a report.
+
+    Attributes
+    ----------
+    names
+        The variable of each row of `table`.
+    reference
+        What the draws were compared with.
+    formats
+        The columns that are shown besides the checks, with their formats.
+    """
+
+    subject: str
+    verdict: str
+    reason: str
+    notes: Sequence[str]
+    table: pd.DataFrame
+    names: Sequence[str]
+    critical_z: float
+    reference: str
+    formats: Mapping[str, str]
+
+    @property
+    def title(self) -> str:
+        return f"{self.subject}: {self.verdict}"
+
+    def as_text(self) -> str:
+        table, order = self.table, worst_first(self.table)
+        lines = [self.title, self.reason, *self.notes]
+        failures = table.iloc[order[: (~table["passed"]).sum()]]
+        if failures.empty:
+            lines.append(
+                f"The largest z is {largest_z(table).max():.1f}, for {table.index[order[0]]}; "
+                f"a check fails beyond {self.critical_z:.1f}."
+            )
+        elif self.verdict != "inconclusive":
+            rows = failures.iloc[:ROWS_SHOWN].iterrows()
+            lines += [f"  {label}: {describe_failures(row)}" for label, row in rows]
+            if len(failures) > ROWS_SHOWN:
+                lines.append(f"  and {len(failures) - ROWS_SHOWN:,} more in .table")
+        return "\n".join(lines)
+
+    def as_html(self) -> str:
+        table = self.table
+        key = (
+            f"Each check is a z score for the draws minus {self.reference}, "
+            f"and fails beyond ±{self.critical_z:.1f}."
+        )
+        if len(table) > ROWS_SHOWN:
+            key = f"The worst {ROWS_SHOWN} of the {len(table):,} rows in .table. {key}"
+            table = table.iloc[worst_first(table)[:ROWS_SHOWN]]
+        checks = list(z_scores(table).dropna(axis=1, how="all").columns)
+        columns = ["", "result", *self.formats, *checks]
+        if table["partner"].any():
+            columns.append("partner")
+        head = "".join(_cell("th", column.replace("_", " "), column) for column in columns)
+        body = "".join(
+            f"<tr>{''.join(self._row_cell(row, column) for column in columns)}</tr>"
+            for _, row in table.iterrows()
+        )
+        return (
+            f'<div class="{NO_MATHEMATICS}">'
+            f"<p>{self.subject}: <b>{self.verdict}</b>. {escape(self.reason)}</p>"
+            f'<div style="overflow-x: auto"><table style="table-layout: auto">'
+            f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
+            f"<p><small>{'<br>'.join(map(escape, [key, *self.notes]))}</small></p></div>"
+        )
+
+    def _row_cell(self, row: "pd.Series[Any]", column: str) -> str:
+        if not column:
+            return _cell("th", str(row.name), column)
+        if column == "result":
+            text = "passes" if row["passed"] else "fails"
+            return _cell("td", text, column, marked=not row["passed"])
+        value = row[column]
+        if column != "partner":
+            value = "" if np.isnan(value) else format(value, self.formats.get(column, "+z.1f"))
+        return _cell("td", value, column, marked=column in row["failed"].split(", "))
+
+
+def _cell(tag: str, text: str, column: str, marked: bool = False) -> str:
+    side = "left" if column in ("", "result", "partner") else "right"
+    content = f"<b><u>{escape(text)}</u></b>" if marked else escape(text)
+    return f'<{tag} style="text-align: {side}">{content}</{tag}>'

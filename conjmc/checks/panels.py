@@ -1,0 +1,72 @@
+"""What the figures of both reports share: the choice of elements, titles and the verdict."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from conjmc.checks.display import Summary
+from conjmc.checks.pairs import Indices
+from conjmc.checks.tables import failed_checks, worst_first
+from conjmc.checks.two_sample import DEPENDENCE_CHECKS
+from conjmc.errors import quoted
+from conjmc.plots.text import clipped, plain, wrapped
+
+CHARACTERS_PER_INCH = 9
+LINE_HEIGHT = 0.25
+
+
+def choose_rows(
+    summary: Summary, var_names: str | Iterable[str] | None, most: int
+) -> tuple[Indices, str]:
+    """The positions of the rows to draw, and what to say if some are left out."""
+    if not isinstance(most, int | np.integer) or most < 1:
+        raise ValueError(f"`max_elements` must be a positive integer, not {most!r}.")
+    table, rows = summary.table, np.arange(len(summary.table))
+    if var_names is not None:
+        wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+        if not wanted or not set(wanted) <= {*summary.names, *table.index}:
+            raise ValueError(
+                f"`var_names` must be among {quoted(set(summary.names))} or their elements, "
+                f"not {wanted}."
+            )
+        rows = rows[np.isin(summary.names, wanted) | table.index.isin(wanted)]
+    if len(rows) <= most:
+        return rows, ""
+    worst = rows[worst_first(table.iloc[rows])[:most]]
+    return worst, f"Showing the worst {most} of {len(rows):,}."
+
+
+def name_panel(panel: Axes, summary: Summary, position: int) -> None:
+    """Give it the element's label, and its clearest failure if it has any."""
+    row = summary.table.iloc[position]
+    lines = [clipped(row.name)]
+    if not row["passed"]:
+        check = failed_checks(row)[0]
+        partner = f" with {clipped(row['partner'])}" if check in DEPENDENCE_CHECKS else ""
+        lines.append(f"fails {check.replace('_', ' ')}{partner}")
+    panel.set_title(
+        "\n".join(wrapped(plain(line)) for line in lines),
+        fontsize="medium",
+        fontweight="normal" if row["passed"] else "bold",
+    )
+
+
+def add_verdict(
+    figure: Figure, summary: Summary, note: str, entries: Sequence[tuple[Any, str]]
+) -> None:
+    """Put the verdict above the panels, and a legend of (artist, label) pairs below them."""
+    width, height = figure.get_size_inches()
+    lines = textwrap.wrap(f"{summary.reason} {note}", int(CHARACTERS_PER_INCH * width))
+    figure.set_figheight(height + LINE_HEIGHT * (len(lines) + 1))
+    figure.suptitle(plain("\n".join([summary.title, *lines])), fontsize="large")
+    figure.legend(
+        *zip(*entries, strict=True),
+        loc="outside lower center",
+        ncols=len(entries),
+        fontsize="medium",
+        frameon=False,
+    )

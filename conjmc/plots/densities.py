@@ -71,12 +71,12 @@ def draw_densities(
             panel.plot(x, y, linestyle=series.linestyle, **style)
             if place == len(curves) - 1:
                 panel.fill_between(x, y, color=series.color, alpha=0.2, linewidth=0)
-        peaks.append(_peak(y, np.inf if discrete else extent.height))
+        if not _is_spike(extent, extents[-1], discrete):
+            peaks.append(_peak(y, np.inf if discrete else extent.height))
     if peaks and peaks[-1] > 0:
         panel.set_ylim(0, 1.08 * min(max(peaks), 3 * peaks[-1]))
-    if low < high:
-        margin = 0.02 * (high - low) + 0.5 * discrete
-        panel.set_xlim(low - margin, high + margin)
+    margin = 0.02 * (high - low) + 0.5 * discrete or 1
+    panel.set_xlim(low - margin, high + margin)
     panel.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=discrete))
     panel.ticklabel_format(axis="x", scilimits=(-3, 5))
     panel.yaxis.set_visible(discrete)
@@ -85,25 +85,23 @@ def draw_densities(
     panel.set_ylabel("probability", fontsize="medium")
 
     (series, marginal), extent = curves[0], extents[0]
-    if (
-        (high - low) / _NARROWEST
-        <= extent.high - extent.low + discrete
-        <= 2 * (high - low + discrete)
-    ):
+    wide = extent.high - extent.low > 2 * (high - low + discrete)
+    if not (wide or _is_spike(extent, extents[-1], discrete)):
         return []
     lower, upper = marginal.quantiles([(1 - ci_prob) / 2, (1 + ci_prob) / 2])[:, 0]
     ends = " to ".join(f"{float(f'{end:.3g}'):g}" for end in (lower, upper))
     return [f"{series.label}: {percent(ci_prob)} in {ends}"]
 
 
+def _is_spike(extent: _Extent, last: _Extent, discrete: bool) -> bool:
+    return not discrete and _NARROWEST * (extent.high - extent.low) < last.high - last.low
+
+
 def _view(extents: Sequence[_Extent], discrete: bool) -> tuple[float, float]:
     last = extents[-1]
     width = last.high - last.low + discrete
-    shown = [
-        extent
-        for extent in extents
-        if width / _NARROWEST <= extent.high - extent.low + discrete <= WIDEST * width
-    ]
+    narrow = [extent for extent in extents if extent.high - extent.low <= WIDEST * width]
+    shown = [extent for extent in narrow if not _is_spike(extent, last, discrete)]
     low, high = min(extent.low for extent in shown), max(extent.high for extent in shown)
     if len(shown) < len(extents):  # leave room to see the others, short of their supports' ends
         low = min(low, max(last.low - width / 3, min(extent.ends[0] for extent in extents)))

@@ -51,7 +51,7 @@ def plot_loadings(
         By default the first 6.
     standardize : bool, optional
         Divide each loading by its column's standard deviation under the model, which makes it
-        their correlation; or keep the data's units. By default, as the estimator was fitted.
+        about their correlation; or keep the data's units. By default, as the estimator was fitted.
         `CategoricalPCA`'s loadings are always in logits.
     ci_prob : float, optional
         The mass of the intervals; by default ArviZ's `stats.ci_prob`.

@@ -68,5 +68,6 @@ class Drawn:
         if len(np.unique(near)) < 2:
             return np.full(len(x), np.nan)
         grid, density, _ = array_stats.kde(near, bw="silverman")
-        inside = (x >= near.min()) & (x <= near.max())
-        return np.asarray(inside * np.interp(x, grid, density) * len(near) / len(self.draws))
+        # As in ArviZ, the curve ends where the draws do.
+        share = len(near) / len(self.draws)
+        return np.asarray(share * np.interp(x, grid, density, left=np.nan, right=np.nan))

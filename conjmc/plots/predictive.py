@@ -16,7 +16,7 @@ from conjmc.families.base import Frozen
 from conjmc.models.labels import is_positional
 from conjmc.plots.figure import ink, new_figure, percent, probability
 from conjmc.plots.rows import Covariate, Rows, covariates, new_inputs
-from conjmc.plots.text import clipped, legend, name_ticks, plain
+from conjmc.plots.text import date_ticks, legend, name_ticks, plain
 from conjmc.results.posterior import Posterior
 
 _GRID = 150
@@ -201,10 +201,12 @@ def _points(observed: Any, axis: _Axis, rows: Rows) -> tuple[Any, Any] | None:
 
 def _on_axis(panel: Axes, x: Any, points: tuple[Any, Any] | None) -> tuple[Any, Any]:
     """Numbers and dates stand for themselves, and any other label gets a tick."""
+    if x.dtype.kind == "M":
+        date_ticks(panel.xaxis)
     if x.dtype.kind in _ORDERED:
         return x, points
     labels = pd.Index(pd.unique(np.concatenate([x, x if points is None else points[0]])))
-    name_ticks(panel.xaxis, [plain(clipped(label)) for label in labels], 50)
+    name_ticks(panel.xaxis, list(map(plain, labels)), 50)
     places = labels.get_indexer(x)
     return places, None if points is None else (labels.get_indexer(points[0]), points[1])
 
@@ -225,7 +227,9 @@ def _draw(
             )
         else:
             artist = panel.vlines(*ends, "C0", linewidth=thickness * depth, alpha=0.3 * depth)
-        entries.append((artist, f"{percent(mass)} predictive"))
+        # The inner interval lies on the outer, and so must its key.
+        under = entries[-1][0] if entries else ()
+        entries.append(((*under, artist), f"{percent(mass)} predictive"))
     [line] = panel.plot(x, centre, "-" if curve else "_", color="C0", markersize=3 + 3 * thickness)
     return [(line, word), *entries]
 

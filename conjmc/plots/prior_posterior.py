@@ -81,12 +81,13 @@ def plot_prior_posterior(
 
     # Nothing says whether a Potential is part of the prior or of the likelihood.
     label = "prior, without Potentials" if graph.potentials else "prior"
+    final = "posterior" if idata is None else "posterior, from draws"
     layout, stages, notes = arrange(selections, kind), {}, {}
     for selection, after in zip(selections, posteriors, strict=True):
         before = _prior(graph, labels, selection, idata, rng)
-        both = {Series(label, "C1", "--"): before, Series("posterior", "C0"): after}
+        both = {Series(label, "C1", "--"): before, Series(final, "C0"): after}
         stages[selection.name] = [(series, each) for series, each in both.items() if each]
-        pairs = ("prior", before), ("posterior", after)
+        pairs = ("prior", before), ("posterior", after if idata is None else None)
         drawn = " and ".join(word for word, each in pairs if isinstance(each, Drawn))
         notes[selection.name] = [f"{drawn} from draws"] if drawn else []
         if before is None:

@@ -99,7 +99,7 @@ def _mark_levels(panel: Axes, marks: pd.DataFrame, columns: list[Any]) -> int:
     if marks.shape[1] == 1:
         points = np.column_stack([points, [columns.index(column) for column, _ in marks.index]])
         names = [level for _, level in marks.index]
-        name_ticks(panel.yaxis, [plain(clipped(column)) for column in columns], len(columns))
+        name_ticks(panel.yaxis, list(map(plain, columns)), len(columns))
         panel.set_ylim(len(columns) - 0.3, -0.8)
         panel.grid(True, axis="y", alpha=0.25)
     panel.scatter(
@@ -161,7 +161,8 @@ def _draw_rows(figure: Figure, panel: Axes, points: Array, labels: Any) -> Array
             entries.append((dots, plain(clipped(groups[code]))))
         rest = ~np.isin(codes, commonest)
     if rest.any():
-        dots = panel.scatter(*points[rest].T, color=ink(), **style | {"alpha": 0.3})
+        style["alpha"] = 0.3
+        dots = panel.scatter(*points[rest].T, color=ink(), **style)
         entries.append((dots, "(missing)" if labels[rest].isna().all() else "(other)"))
     if entries:
         for handle in legend(panel, entries, title).legend_handles:

@@ -2,12 +2,13 @@
 
 import re
 import textwrap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
@@ -38,19 +39,31 @@ def element_label(
 
 def wrapped(label: str) -> str:
     """An escaped label, in lines that fit over a small panel."""
+    return _rewritten(label, lambda text: textwrap.fill(text, _TITLE_WIDTH))
+
+
+def _rewritten(label: str, rewrite: Callable[[str], str]) -> str:
+    """Cut or break an escaped label, but neither an escape nor a labeller's mathematics."""
     has_mathematics = "$" in label.replace(r"\$", "")
-    return label if has_mathematics else textwrap.fill(label, _TITLE_WIDTH)
+    return label if has_mathematics else plain(rewrite(label.replace(r"\$", "$")))
 
 
 def name_ticks(axis: Axis, labels: Sequence[str], most: int) -> None:
     """Put escaped labels at 0, 1, 2, ...; of more than `most`, an evenly spaced few."""
     places = range(0, len(labels), -(-len(labels) // most))
-    shown = [labels[place] for place in places]
+    shown = [_rewritten(labels[place], clipped) for place in places]
     axis.set_ticks(places, shown, fontsize="small")
     inches = axis.axes.bbox.width / axis.axes.figure.dpi
     longest = max(len(line) for label in shown for line in label.split("\n"))
     if axis is axis.axes.xaxis and (longest + 1) * len(shown) > _LETTERS_AN_INCH * inches:
         axis.set_tick_params(labelrotation=90)
+
+
+def date_ticks(axis: Axis) -> None:
+    """Few and short enough not to run into each other."""
+    dates = AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+    axis.set_major_locator(dates)
+    axis.set_major_formatter(ConciseDateFormatter(dates))  # type: ignore[no-untyped-call]
 
 
 def legend(

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from pymc.util import get_random_generator
@@ -20,7 +19,7 @@ from conjmc.plots.figure import percent, probability
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.selection import Names, Selection, select
 from conjmc.plots.sources import Solved
-from conjmc.plots.text import clipped, legend, name_ticks, plain
+from conjmc.plots.text import clipped, date_ticks, legend, name_ticks, plain
 from conjmc.results.posterior import Posterior
 
 _MOST_OVERLAID = 6
@@ -154,8 +153,7 @@ def _place_steps(panel: Axes, steps: Sequence[Any], xlabel: str) -> Any:
         panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole))
         return steps
     if all(isinstance(step, datetime.date | np.datetime64) for step in steps):
-        panel.xaxis.set_major_locator(dates := AutoDateLocator(minticks=2, maxticks=6))  # type: ignore[no-untyped-call]
-        panel.xaxis.set_major_formatter(ConciseDateFormatter(dates))  # type: ignore[no-untyped-call]
+        date_ticks(panel.xaxis)
         return steps
-    name_ticks(panel.xaxis, [plain(clipped(step)) for step in steps], 12)
+    name_ticks(panel.xaxis, list(map(plain, steps)), 12)
     return np.arange(len(steps))

@@ -44,7 +44,7 @@ def plot_explained_variance(estimator: Any, *, ci_prob: float | None = None) -> 
         bars = panel.bar(x, shares, width, color=f"C{i}")
         if not categorical:
             name = f"view {view}: " if table.shape[1] > 1 else ""
-            entries.append((bars, f"{name}{shares.sum():.0%} in all"))
+            entries.append((bars, f"{name}{shares.sum():.0%} in total"))
         if not categorical and table.shape[1] == 1:
             lower, tops[i] = estimator.interval("explained_variance_ratio_", ci_prob)
             entries.append((panel.vlines(x, lower, tops[i], ink()), f"{percent(ci_prob)} interval"))

@@ -99,7 +99,7 @@ def as_text(solution: Solution) -> str:
     ]
     if len(lines) > _BLOCKS_AS_TEXT:
         shown = _BLOCKS_AS_TEXT - 10
-        lines[shown:] = [f"  and {len(lines) - shown} more in .parameters"]
+        lines[shown:] = [f"  and {len(lines) - shown} more"]
     return "\n".join([f"Posterior, {solution.route} route", *lines, *_hint(solution)])
 
 

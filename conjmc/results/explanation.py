@@ -1,6 +1,7 @@
 """The plan in words."""
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ SUMMARIES = {
     "mcmc": "the model goes to pm.sample",
 }
 _MOST_UNGROUPED = 12
+_MOST_IN_LINE = 6
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +61,7 @@ class Explanation:
         return others + sorted(grouped, key=lambda line: blocked.isdisjoint(line[0]))
 
     def __repr__(self) -> str:
-        lines = [f"  {', '.join(names)}: {text}" for names, text in self._lines()]
+        lines = [_line_as_text(names, text) for names, text in self._lines()]
         return "\n".join([f"Route {self.route}: {SUMMARIES[self.route]}.", *lines])
 
     def _repr_html_(self) -> str:
@@ -75,9 +77,16 @@ def _unnamed(treatment: str) -> str:
     return re.sub(r"jointly with (`[^`]*`(, )?)+( and \d+ more)?", "jointly with others", treatment)
 
 
+def _line_as_text(names: Sequence[str], treatment: str) -> str:
+    if len(names) <= _MOST_IN_LINE:
+        return f"  {', '.join(names)}: {treatment}"
+    listed = textwrap.wrap(", ".join(names), 90, break_long_words=False, break_on_hyphens=False)
+    return "\n      ".join([f"  {len(names)} variables: {treatment}", *listed])
+
+
 def _names_as_html(names: Sequence[str]) -> str:
     marked = [markup.code(name) for name in names]
-    if len(names) <= 6:
+    if len(names) <= _MOST_IN_LINE:
         return ", ".join(marked)
     return markup.folded(
         f"{', '.join(marked[:3])} and {len(names) - 3} more", ", ".join(marked[3:])

@@ -1,5 +1,6 @@
 """PyMC's own log density of one variable, as the reference that plans are checked against."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from conjmc.graph.batched import batch_evaluator, per_draw
 from conjmc.graph.evaluate import core_op, evaluator
 from conjmc.graph.logp import logp_of
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.recipe import Recipe
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.parallel import in_chunks
 
@@ -45,6 +47,10 @@ class _Graph:
     logp: Symbol
     checks: Mapping[Symbol, Any]  # to skip: `conditions` has them one by one
     conditions: Sequence[_Condition]
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return Recipe([self.value, *self.inputs], [self.logp], self.checks, {})
 
 
 # Building a logp graph takes longer than solving a small model, so each is built once.
@@ -130,10 +136,7 @@ class Density:
         def of_piece(piece: Sequence[Any]) -> tuple[float, float]:
             with np.errstate(all="ignore"):
                 parameters = evaluator(dict(zip(sources, piece[2:], strict=True)))(self.inputs)
-                known = dict(
-                    zip([graph.value, *graph.inputs], [piece[1], *parameters], strict=True)
-                )
-                [terms] = evaluator(known | dict(graph.checks))([graph.logp])
+                [terms] = graph.recipe([piece[1], *parameters])
             return terms.sum(), np.abs(terms).sum()
 
         # Parameters can be cut with the data if PyMC has lined up their axes with it.
@@ -142,7 +145,10 @@ class Density:
         batch = value.shape[: value.ndim - ndim]
         aligned = distribution and all(x.type.ndim - core == len(batch) for x, core in cores)
         pieces = list(by_rows(batch if aligned else (), value, *inputs, least=_PIECE))
-        log_density, size = np.sum(in_chunks(of_piece, pieces), axis=0)
+        if len(pieces) == 1 and not ndim:  # too little to hold BLAS's threads back for
+            log_density, size = of_piece(pieces[0])
+        else:
+            log_density, size = np.sum(in_chunks(of_piece, pieces), axis=0)
         return float(log_density), float(size)
 
 

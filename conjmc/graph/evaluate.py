@@ -118,6 +118,8 @@ def cholesky(matrix: Array) -> Array:
 def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
     """PyTensor stretches only the axes that were known to have length 1 when it built the graph."""
     shapes = [np.shape(value) for value in values]
+    if len(set(shapes)) == 1:
+        return
     for symbol, shape in zip(symbols, shapes, strict=True):
         for axis, stretches in enumerate(symbol.type.broadcastable, -symbol.type.ndim):
             if not stretches and shape[axis] == 1 and any(other[axis] != 1 for other in shapes):

@@ -34,26 +34,37 @@ class Labels:
         return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}))
 
     def dataset(self, arrays: Mapping[str, Array], sample_dims: Sequence[str] = ()) -> xr.Dataset:
-        dims = {
-            name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(self.dims[name])]
-            for name in arrays
-            if name in self.dims
+        from arviz_base import make_attrs, rcParams
+
+        attrs = {"inference_library": "conjmc", "inference_library_version": version()}
+        dims, lengths, fits = {}, dict[str, int](), True
+        for name, values in arrays.items():
+            named = [*self.dims.get(name, ()), *[None] * values.ndim]
+            axes = range(max(values.ndim - len(sample_dims), len(self.dims.get(name, ()))))
+            dims[name] = [named[axis] or f"{name}_dim_{axis}" for axis in axes]
+            fits &= len(sample_dims) + len(axes) == values.ndim
+            for dim, length in zip([*sample_dims, *dims[name]], values.shape, strict=False):
+                coord = self.coords.get(dim, range(length))
+                fits &= lengths.setdefault(dim, length) == length == len(coord)
+        if not fits:  # PyMC pads such variables, and warns
+            padded: xr.Dataset = dict_to_dataset_drop_incompatible_coords(
+                dict(arrays),
+                coords=dict(self.coords),
+                dims=dims,
+                sample_dims=list(sample_dims),
+                attrs=attrs,
+                check_conventions=False,
+            )
+            return padded
+        # ArviZ would copy every coord for each variable, and then align them all.
+        first = rcParams["data.index_origin"]
+        coords = {
+            dim: self.coords[dim] if dim in self.coords else pd.RangeIndex(first, first + length)
+            for dim, length in lengths.items()
         }
-        # ArviZ would number an unnamed axis with an array, which xarray then copies.
-        numbered = {
-            f"{name}_dim_{axis}": pd.RangeIndex(length)
-            for name, values in arrays.items()
-            for axis, length in enumerate(values.shape[len(sample_dims) :])
-        }
-        dataset: xr.Dataset = dict_to_dataset_drop_incompatible_coords(
-            dict(arrays),
-            coords=numbered | dict(self.coords),
-            dims=dims,
-            sample_dims=list(sample_dims),
-            attrs={"inference_library": "conjmc", "inference_library_version": version()},
-            check_conventions=False,
-        )
-        return dataset
+        variables = {name: ([*sample_dims, *dims[name]], x) for name, x in arrays.items()}
+        coords = {dim: (dim, labels) for dim, labels in coords.items()}
+        return xr.Dataset(variables, coords, make_attrs(attrs, sample_dims=sample_dims))
 
 
 @functools.cache
@@ -99,4 +110,4 @@ def to_tree(graph: ModelGraph, labels: Labels, names: list[str], run: Run) -> xr
         groups["sample_stats"] = Labels({}, {}).dataset(run.stats, ["chain", "draw"])
     groups["observed_data"] = labels.dataset(graph.observed_data())
     groups["constant_data"] = labels.dataset(graph.constant_data())
-    return xr.DataTree.from_dict(groups)
+    return xr.DataTree(children={name: xr.DataTree(group) for name, group in groups.items()})

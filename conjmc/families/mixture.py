@@ -54,7 +54,7 @@ def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
     return overall[()], np.where(grows | np.isinf(overall), np.inf, spread)[()]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Mixture(Numerical):
     """Each of `parts` is a batch of distributions of `shape`, along a first axis of nodes.
 

@@ -29,6 +29,13 @@ class Numerical(ABC):
     def moved(self, move: Callable[[Array], Array], shape: Shape) -> "Numerical":
         """Broadcast to `shape`, then `move` the elements."""
 
+    def __repr__(self) -> str:
+        mean, std = (
+            np.array2string(np.asarray(x), precision=4, threshold=9)
+            for x in (self.mean(), self.std())
+        )
+        return f"<distribution by quadrature: mean {mean}, sd {std}>"
+
     def std(self) -> Array:
         return np.sqrt(self.var())
 

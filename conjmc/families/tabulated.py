@@ -38,7 +38,7 @@ class Table:
         return np.where((q >= 0) & (q <= 1), x, np.nan)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Tabulated(Numerical):
     """`tables` is an array of `Table`s, with the shape of the `means` and `variances`."""
 

@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
+from pymc.distributions.distribution import _support_point
 from pymc.distributions.multivariate import WishartRV
 from pymc.logprob.abstract import _logprob
 
@@ -16,6 +17,11 @@ class BatchedWishartRV(WishartRV):  # type: ignore[misc]
     """Make one with `rv_op(nu, scale_chol)`."""
 
 
+@_support_point.register(BatchedWishartRV)  # type: ignore[untyped-decorator]
+def _mean(op: Any, rv: Symbol, rng: Any, size: Any, nu: Symbol, scale_chol: Symbol) -> Symbol:
+    return nu[..., None, None] * (scale_chol @ scale_chol.mT)
+
+
 @_logprob.register(BatchedWishartRV)  # type: ignore[untyped-decorator]
 def _log_density(
     op: Any, values: Any, rng: Any, size: Any, nu: Symbol, scale_chol: Symbol, **_: Any
@@ -24,7 +30,9 @@ def _log_density(
     [value] = values
     width = value.shape[-1].astype(nu.dtype)
     steps = pt.arange(value.shape[-1])
-    own, scale = (pt.diagonal(x, axis1=-2, axis2=-1) for x in (pt.linalg.cholesky(value), scale_chol))
+    own, scale = (
+        pt.diagonal(x, axis1=-2, axis2=-1) for x in (pt.linalg.cholesky(value), scale_chol)
+    )
     log_ratio = pt.log(own / scale / np.sqrt(2)).sum(-1)
     gammas = pt.gammaln((nu[..., None] - steps) / 2) - pt.gammaln((width - steps) / 2)
     logp = pm.Wishart.logp(value, width, scale_chol) + (nu - width) * log_ratio - gammas.sum(-1)

@@ -5,7 +5,7 @@ before it. Where no PyMC distribution fits a variable, it gets a helper of white
 """
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,11 @@ from conjmc.arrays import Array, Shape, Sparse
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Family
 from conjmc.families.gamma import Gamma
+from conjmc.families.wishart import Wishart
 from conjmc.gaussian.cholesky import MAX_DENSE, TooLarge
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Symbol
+from conjmc.graph.wishart import BatchedWishartRV
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
 from conjmc.results.conditionals import Conditional, chain, components
@@ -93,12 +95,17 @@ def _is_incidental(graph: ModelGraph, name: str) -> bool:
 
 
 def _distribution(family: Family) -> Symbol:
+    if isinstance(family, Wishart):
+        nu, root = np.unique(family.nu), _constant(np.linalg.cholesky(family.scale()))
+        if len(nu) == 1:
+            return pm.Wishart.dist(_constant(nu[0]), scale_chol=root)
+        return BatchedWishartRV.rv_op(_constant(family.nu), root)
     parameters = family.parameters()
     kind = getattr(pm, parameters.pop("family"))
     return kind.dist(**{key: _constant(values) for key, values in parameters.items()})
 
 
-def _steps(group: FixedGroup, dropped: Set[str]) -> list[_Step]:
+def _steps(group: FixedGroup, dropped: set[str]) -> list[_Step]:
     block, width = group.block, group.block.columns.shape[1]
     direct, sharing = {}, {}
     for name, form in group.forms.items():
@@ -111,7 +118,8 @@ def _steps(group: FixedGroup, dropped: Set[str]) -> list[_Step]:
                 continue
         if len(places):
             sharing[name] = np.unique(places // width)
-    sets = {(name,): rows for name, rows in (direct | ({} if block.wishart else sharing)).items()}
+    alone = direct if block.wishart else direct | sharing
+    sets: dict[tuple[str, ...], Array] = {(name,): rows for name, rows in alone.items()}
     if block.wishart and sharing:
         sets[tuple(sharing)] = np.unique(np.concatenate(list(sharing.values())))
     order = sorted(sets, key=lambda names: (dropped.issuperset(names), len(sets[names])))
@@ -164,7 +172,7 @@ def _add_direct(
     new: Rebuilder, name: str, shape: Shape, mean: Symbol, conditional: Conditional, noise: "_Noise"
 ) -> Symbol:
     covariance = conditional.covariance
-    largest = np.bincount(components(conditional.precision)).max()
+    largest = int(np.bincount(components(conditional.precision)).max())
     if largest == 1:
         return new.random(name, noise.independent(mean, covariance.diagonal(), shape))
     width, entries = shape[-1], covariance.tocoo()
@@ -195,8 +203,10 @@ class _Noise:
         batch = shape[: len(shape) - len(self.core)]
         variances, mean = variances.reshape(batch), mean.reshape(shape)
         if self.core:
-            tau = self._precision(batch) / _constant(variances[..., None, None])
-            return pm.MvNormal.dist(mean, tau=tau, shape=shape)
+            # Not `tau`: PyMC's density for a batch of precision matrices is wrong.
+            root = pt.linalg.cholesky(pt.linalg.inv(self._precision(batch)))
+            chol = root * _constant(np.sqrt(variances)[..., None, None])
+            return pm.MvNormal.dist(mean, chol=chol, shape=shape)
         return pm.Normal.dist(mean, self._scaled(np.sqrt(variances), shape), shape=shape)
 
     def correlated(self, mean: Symbol, covariances: Array) -> Symbol:

@@ -20,7 +20,6 @@ from conjmc.solvers.solution import Solution
 
 # Where a moment is infinite, the largest draw keeps a share of the sum however many there are.
 _LARGEST_SHARE = 0.01
-_INTEGRATION_ERROR = 1e-8
 
 type _Ranking = tuple[Array, Array, dict[str, Any]]
 
@@ -151,7 +150,7 @@ def _uplift(elements: Elements, places: Array, relative: bool) -> _Uplift:
         return _exact(difference)
     if (a := elements.dirichlet) is not None:
         if relative:
-            return _of_independent(scipy.stats.gamma(a[places]), relative)
+            return _of_independent(scipy.stats.gamma(a[places], scale=1), relative)
         return _of_shares(a[places], np.delete(a, places).sum())
     pair = elements.independent(places)
     if pair is None or (relative and pair.dist.name not in (*_RECIPROCALS, "norm", "t")):
@@ -160,20 +159,20 @@ def _uplift(elements: Elements, places: Array, relative: bool) -> _Uplift:
 
 
 def _exact(frozen: Frozen) -> _Uplift:
-    how = {"method": "exact", "probability_error": 0.0}
+    how = {"method": "exact"}
     return _Uplift(float(mean_of(frozen)), frozen.std(), frozen.ppf, frozen.sf(0), how)
 
 
 _RECIPROCALS: dict[str, Callable[..., Frozen]] = {
     "beta": lambda a, b: scipy.stats.betaprime(b, a, loc=1),
-    "gamma": lambda a, scale=1: scipy.stats.invgamma(a, scale=1 / scale),
+    "gamma": lambda a, scale: scipy.stats.invgamma(a, scale=1 / scale),
     "invgamma": lambda a, scale: scipy.stats.gamma(a, scale=1 / scale),
 }
 
 
 def _of_independent(pair: Frozen, relative: bool) -> _Uplift:
     means, variances = mean_of(pair), pair.var()
-    cdf, how = independent.contrast_cdf(pair, relative), _integrated()
+    cdf, how = independent.contrast_cdf(pair, relative), {"method": "integration"}
     low, middle, high = np.nan_to_num(pair.ppf([[0.25], [0.5], [0.75]]))
     if not relative:
         start = _start(middle[0] - middle[1], np.max(high - low))
@@ -216,10 +215,6 @@ def _start(guess: float, spread: float) -> tuple[float, float]:
     return (guess, spread) if abs(guess) < 1e30 and 1e-30 < spread < 1e30 else (0.0, 1.0)
 
 
-def _integrated() -> dict[str, Any]:
-    return {"method": "integration", "probability_error": _INTEGRATION_ERROR}
-
-
 def _of_shares(a: Array, rest: float) -> _Uplift:
     if not rest:
         return _exact(scipy.stats.beta(*a, loc=-1, scale=2))
@@ -231,7 +226,7 @@ def _of_shares(a: Array, rest: float) -> _Uplift:
         sd,
         lambda level: independent.quantile(cdf, level, mean, sd),
         scipy.stats.beta(*a).sf(0.5),
-        _integrated(),
+        {"method": "integration"},
     )
 
 

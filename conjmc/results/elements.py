@@ -198,4 +198,5 @@ def _index(labels: Labels, name: str, count: int) -> pd.Index:
         return pd.RangeIndex(count, name=dim)
     if np.ndim(values) > 1:
         return pd.MultiIndex.from_arrays(np.transpose(values))
-    return pd.Index(list(values) if values.dtype == object else values, name=dim)
+    index: pd.Index = pd.Index(list(values) if values.dtype == object else values, name=dim)
+    return index

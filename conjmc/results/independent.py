@@ -39,7 +39,7 @@ class Line:
                 marks = np.log(quantiles[leader])
             else:
                 self.centre = quantiles[leader, 2]
-                self._scale = float(np.clip(np.ptp(quantiles[leader, 1:4:2]) / 6, TINY, 1e20))
+                self._scale = 0.4 / self.frozen.pdf(self.centre)[leader, 0]
                 marks = np.arcsinh((quantiles[leader] - self.centre) / self._scale)
         inner = np.clip(np.nan_to_num(sign * marks), -_FAR, _FAR)
         self.edges = np.concatenate([[-_FARTHEST, -_FAR, _FAR, _FARTHEST], inner])
@@ -170,7 +170,7 @@ def _wins(line: Line) -> Integral:
 
 
 def _shortfall(line: Line, leader: int, sign: int, edges: Array) -> tuple[float, float]:
-    """E[max - x[leader]]: the integral of the chance that the leader is below x, and another above."""
+    """E[max - x[leader]]: the integral over x of P(the leader is below x, another above it)."""
 
     def curves(t: Array) -> tuple[Array, Array]:
         with np.errstate(divide="ignore"):

@@ -45,7 +45,7 @@ class Rebuilder:
                     self._check_dim(name, dim, shape[axis])
                     lengths[dim] = shape[axis]
         for dim in (dim for dim in lengths if dim not in model.coords):
-            values = self._labels.coords.get(dim)
+            values: Any = self._labels.coords.get(dim)
             if np.ndim(values) > 1:  # the labels are tuples
                 values = map(tuple, np.asarray(values).tolist())
             model.add_coord(dim, values, length=lengths[dim])
@@ -97,8 +97,10 @@ class Rebuilder:
             return
         ours, theirs = self._labels.coords.get(dim), self._model.coords[dim]
         [own_length] = evaluator({})([self._model.dim_lengths[dim]])
-        labelled = ours is not None and theirs is not None
-        if own_length != length or (labelled and not np.array_equal(ours, np.array(theirs))):
+        differ = (
+            ours is not None and theirs is not None and not np.array_equal(ours, np.array(theirs))
+        )
+        if own_length != length or differ:
             raise ValueError(
                 f"the model's `{dim}` differs from that of `{name}` in its labels, their order or "
                 f"their number. Leave `{dim}` out of `coords`, and `as_prior` adds it."

@@ -1,0 +1,198 @@
+"""A draft's posterior by brute force. It imports nothing from conjmc."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+from oracles import log_joint
+from scipy import sparse, special
+
+from random_models import integration
+from random_models.features import features
+from random_models.integration import CHAINS, DRAWS, Unsure
+from random_models.target import Target
+
+METHODS = ("algebra", "grid", "importance", "chains")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`mean` and `variance` have the free variables end to end; `errors` is as in `Integral`.
+
+    `method` is the least accurate one used.
+    """
+
+    method: str
+    log_evidence: float
+    mean: np.ndarray
+    variance: np.ndarray
+    errors: np.ndarray
+    draws: dict
+
+
+def solve(draft, rng):
+    """Raises `Unsure` if any of its own checks fails."""
+    discrete = [node for node in draft.free if node.levels]
+    cases = [
+        _solve_case(Target(draft, {n.name: x for n, x in zip(discrete, own, strict=True)}), rng)
+        for own in itertools.product(*(node.levels for node in discrete))
+    ]
+    reference = _mixed(cases, rng) if discrete else cases[0]
+    _check_against_pymc(draft, reference.draws)
+    if reference.method == "chains":
+        _check_chains(features(reported(draft, reference.draws)))
+    return reference
+
+
+def reported(draft, draws):
+    """The variables and Deterministics to compare, as (elements, draws)."""
+    return np.concatenate([x.array(draws).reshape(-1, DRAWS) for x in draft.reported.values()])
+
+
+def _solve_case(target, rng):
+    start = target.start
+    [height], mean, variance = target.moments(start[None])
+    total = Reference("algebra", height, mean[:, 0], variance[:, 0], np.zeros(1 + len(mean)), {})
+    points, blocks = np.tile(start, (DRAWS, 1)), []
+    if len(start):
+        scales = integration.widths(target.log_density, start)
+        blocks = _independent_blocks(target, scales, rng)
+    # Each block moves the density, and its own elements' moments, from their values at the start.
+    for block in blocks:
+        own = _integrate(target, block, scales[block], rng)
+        moved = (own.mean != mean[:, 0]) | (np.abs(own.variance / variance[:, 0] - 1) > 1e-12)
+        points[:, block] = own.points
+        share = np.append(1, np.where(moved, np.sqrt(own.variance), 0))
+        total = Reference(
+            max(total.method, own.method, key=METHODS.index),
+            total.log_evidence + (own.log_mass - height),
+            total.mean + (own.mean - mean[:, 0]),
+            total.variance + (own.variance - variance[:, 0]),
+            total.errors + np.where(share == 0, 0, own.errors * share),
+            {},
+        )
+    errors = np.where(total.errors == 0, 0, total.errors / np.append(1, np.sqrt(total.variance)))
+    if len(blocks) > 1:
+        _check_blocks(target, blocks, points[:: DRAWS // 64])
+    distinct, which = np.unique(points, axis=0, return_inverse=True)
+    conditional = target.at(distinct)
+    draws, log_conditional = conditional.draw(rng, which)
+    # Bayes' rule holds at every draw only if the inner variables have the distribution assumed.
+    gaps = target.draft.log_joint(draws) - log_conditional - conditional.log_density[which]
+    if not np.quantile(np.nan_to_num(np.abs(gaps), nan=np.inf), 0.99, method="higher") < 1e-3:
+        raise Unsure("the conditional breaks Bayes' rule")
+    return replace(total, errors=errors + np.median(np.abs(gaps)), draws=draws)
+
+
+def _independent_blocks(target, scales, rng):
+    """Coordinates are linked if their effects on the log density do not add, or share an element."""
+    size, linked = len(scales), False
+    eye = np.eye(size)
+    for _ in range(4):
+        base, step = (
+            target.start + scales * rng.normal(size=size),
+            2 * scales * rng.normal(size=size),
+        )
+        points = base + step * np.vstack([0 * eye[0], eye, (eye[:, None] + eye).reshape(-1, size)])
+        heights, means, variances = target.moments(points)
+        single, pairs = heights[1 : size + 1], heights[size + 1 :].reshape(size, size)
+        linked |= ~(np.abs(pairs - single - single[:, None] + heights[0]) < 1e-6)
+        shifts, growth = (np.abs(x[:, 1 : size + 1] - x[:, :1]) for x in (means, variances))
+        spread = shifts.max(1, keepdims=True) + np.sqrt(variances[:, :1])
+        moves = (shifts > 1e-8 * spread) | (growth > 1e-8 * spread**2)
+        linked |= moves.T @ moves
+    count, labels = sparse.csgraph.connected_components(linked)
+    return [np.flatnonzero(labels == label) for label in range(count)]
+
+
+def _check_blocks(target, blocks, points):
+    """At posterior draws, the blocks' effects must add, and no two may move the same element."""
+    at_start, together = target.moments(target.start[None]), target.moments(points)
+    apart = [target.moments(_embedded(target, block, points[:, block])) for block in blocks]
+    sd = np.sqrt(together[1].var(1) + together[2].mean(1))[:, None]
+    for i, unit in enumerate([1, sd, sd**2]):
+        effects = np.abs([own[i] - at_start[i] for own in apart]) > 1e-6 * unit
+        gaps = together[i] - at_start[i] - sum(own[i] - at_start[i] for own in apart)
+        if not np.all(np.abs(gaps) <= 1e-5 * unit) or (i == 1 and effects.sum(0).max() > 1):
+            raise Unsure("the blocks are not independent")
+
+
+def _embedded(target, block, points):
+    whole = np.tile(target.start, (len(points), 1))
+    whole[:, block] = points
+    return whole
+
+
+def _integrate(target, block, scales, rng):
+    def height(points):
+        return target.log_density(_embedded(target, block, points))
+
+    def evaluate(points):
+        return target.moments(_embedded(target, block, points))
+
+    start = target.start[block]
+    frame, log_mass = integration.fit_frame(height, start, scales, rng)
+    if not np.array_equal(target.start, target.second_start):
+        # Where the prior and the data conflict, there may be a mode near each.
+        other, other_mass = integration.fit_frame(height, target.second_start[block], scales, rng)
+        if other_mass > log_mass + 25:
+            frame = other
+        elif other_mass > log_mass - 25 and np.linalg.norm(frame.whiten(other.centre[None])) > 6:
+            raise Unsure("two modes")
+    if len(block) <= 3:
+        return integration.on_grid(evaluate, frame, rng)
+    sampled = integration.by_importance(evaluate, frame, rng)
+    return sampled or integration.by_chains(height, frame, start, rng)
+
+
+def _mixed(cases, rng):
+    log_masses = np.array([case.log_evidence for case in cases])
+    shares = special.softmax(log_masses)
+    means, variances = np.array([c.mean for c in cases]), np.array([c.variance for c in cases])
+    origin = means[shares.argmax()]
+    shift = shares @ (means - origin)
+    which = rng.choice(len(cases), DRAWS, p=shares)[:, None]
+    return Reference(
+        max((case.method for case in cases), key=METHODS.index),
+        special.logsumexp(log_masses),
+        origin + shift,
+        shares @ (variances + (means - origin - shift) ** 2),
+        shares @ [case.errors + 2 * case.errors[0] for case in cases],
+        {name: np.choose(which, [case.draws[name] for case in cases]) for name in cases[0].draws},
+    )
+
+
+def _check_against_pymc(draft, draws):
+    """The SciPy density must be the model's, at the truth and at two posterior draws."""
+    pymc_log_joint = log_joint(draft.model)
+    gaps = {
+        f"{node.name}_unobserved": node.value[node.missing][:, 0, 0]
+        for node in draft.observed
+        if node.missing is not None
+    }
+    for values in [draft.truth, *({n: x[..., [i], :] for n, x in draws.items()} for i in (0, -1))]:
+        values = {node.name: _exactly(node, values[node.name]) for node in draft.free}
+        [own] = draft.log_joint(values, with_gaps=False)
+        theirs = pymc_log_joint({name: x[..., 0, 0] for name, x in values.items()} | gaps)
+        if not abs(own - theirs) < 1e-5 + 2e-7 * abs(own):  # PyMC holds some constants as float32
+            raise Unsure(f"the SciPy density is not PyMC's: {own} against {theirs}")
+
+
+def _exactly(node, value):
+    """PyMC holds a zero sum to an absolute tolerance, which rounding breaks in large units."""
+    if node.family != "ZeroSumNormal":
+        return value
+    return np.concatenate([value[:-1], -value[:-1].cumsum(0)[-1:]])
+
+
+def _check_chains(values):
+    """The two sets of starts must agree, as must early and late draws, and chains must mix."""
+    chains = values.reshape(len(values), CHAINS, -1)
+    means = chains.mean(2)
+    early, late = (half.mean(2) for half in np.split(chains, 2, axis=2))
+    for contrast in (np.subtract(*np.split(means, 2, axis=1)), early - late):
+        errors = contrast.std(1, ddof=1) / np.sqrt(contrast.shape[1])
+        if np.any(np.abs(contrast.mean(1)) > 5 * errors):
+            raise Unsure("the chains disagree")
+    if np.any(means.var(1) / CHAINS > values.var(1) / 400):
+        raise Unsure("the chains have under 400 effective draws")

@@ -193,6 +193,8 @@ def matmul(left: Value, right: Value, generic_points: Array) -> Value:
         raise ValueError(f"shapes {shape_of(left)} and {shape_of(right)} do not match")
     if not (_any_affine(left, right) or _any_scaled(left, right) or _any_polynomial(left, right)):
         return matrices.matmul(as_monomial(left), as_monomial(right), generic_points)
+    if shape_of(left)[-1] == 1 and _any_scaled(left, right):  # an outer product has no sum
+        return multiply(left, right)
     rows = rearranged(left, lambda x: x[..., :, None, :])
     columns = rearranged(right, lambda x: x.mT[..., None, :, :])
     if _any_polynomial(left, right):

@@ -25,6 +25,7 @@ def rebuilt(graph: ModelGraph, variable: Variable, new: Mapping[Symbol, Symbol])
     value, *inputs = (symbol for [symbol] in rebuild([variable.value, *uses]))
     if variable.distribution:
         return with_node(variable, with_parameters(variable.node, inputs), value)
+    inputs = list(map(_at_width_of, variable.node.inputs, inputs))
     node = variable.node.clone_with_new_inputs(inputs, strict=False)
     symbol = node.outputs[variable.distributed.index]
     with contextlib.suppress(NotImplementedError):  # it then takes the model's own shape only
@@ -35,6 +36,12 @@ def rebuilt(graph: ModelGraph, variable: Variable, new: Mapping[Symbol, Symbol])
 def with_node(variable: Variable, node: Node, value: Symbol) -> Variable:
     symbol, size = node.default_output(), node.op.size_param(node)
     return dataclasses.replace(variable, symbol=symbol, node=node, value=value, size=size)
+
+
+def _at_width_of(old: Symbol, new: Symbol) -> Symbol:
+    """A symbolic distribution takes only the dtypes that it was built for."""
+    before, after = (getattr(symbol.type, "dtype", "") for symbol in (old, new))
+    return new.astype(before) if before != after and before[0] == after[0] else new
 
 
 def _boxed(symbol: Symbol) -> Boxed:

@@ -12,11 +12,13 @@ from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.tape import Columns
+from conjmc.graph.coordinates import shape_of_variable
 from conjmc.graph.density import Density
 from conjmc.graph.givens import Deferred, Givens
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.pieces import has_pieces, pieces_of
 from conjmc.graph.rules import FormReader
-from conjmc.planning import gaussian_terms, inputs, messages
+from conjmc.planning import composites, gaussian_terms, inputs, messages
 from conjmc.planning.conjugate import Conjugate, Prior
 from conjmc.planning.factor import Factor
 from conjmc.planning.slots import Slots
@@ -67,6 +69,7 @@ class Elimination:
     def _visit(self, variable: Variable) -> None:
         if variable.name in self._remainder:
             self.unabsorbed.append(variable)
+            self.shapes[variable.name] = self._remainder[variable.name].shape[1:]
             return
         if not variable.observed:
             self._read.define(variable.symbol, Opaque(frozenset([variable.name])))
@@ -86,10 +89,12 @@ class Elimination:
             return
         if variable.obstacle:
             raise _obstructed(variable)
-        if variable.kind in GAUSSIAN_PRIORS and shape is not None:
+        if composites.is_gaussian(variable) and shape is not None:
             zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
-            if variable.kind != "Flat":
+            if pieces := pieces_of(self._graph, variable):
+                composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
+            elif variable.kind != "Flat":
                 gaussian_terms.absorb(factor, form, self._slots, self._unknowns)
             return
         not_conjugate = Refused(
@@ -120,6 +125,8 @@ class Elimination:
     def _shape(self, factor: Factor) -> Shape | None:
         variable, parameters = factor.variable, factor.parameters
         if variable.size is None:
+            if has_pieces(variable) and variable.parents <= self.shapes.keys():
+                return shape_of_variable(self._graph, variable, self.shapes)
             static = variable.symbol.type.shape
             return None if None in static else tuple(static)
         [size] = self._read([variable.size])
@@ -149,8 +156,10 @@ class Elimination:
         if not variable.parents:
             self._slots.add_constant(self._fixed_log_density(variable, y))
         elif variable.parents <= self._remainder.keys():
-            if partial or not self._reduce(factor, y):
+            if partial or not variable.distribution or not self._reduce(factor, y):
                 self.unabsorbed.append(variable)
+        elif pieces := pieces_of(self._graph, variable):
+            composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
         else:
             self._absorb(factor, y, partial)
         if not self._slots.is_finite():

@@ -43,7 +43,10 @@ class Marginal:
         self.graph, self.coordinates, self.dimension = graph, coordinates, coordinates.dimension
         self._names = [axis.variable.name for axis in coordinates.axes]
         self._unabsorbed = [v.name for v in elimination.unabsorbed if v.node is not None]
-        terms, aliases = coordinates.log_terms(elimination.unabsorbed)
+        try:
+            terms, aliases = coordinates.log_terms(elimination.unabsorbed)
+        except NotImplementedError as error:
+            raise Refused(self._names, f"PyMC gives no density: {error}") from error
         outputs = [
             *(axis.value for axis in coordinates.axes),
             *(axis.log_jacobian for axis in coordinates.axes),

@@ -13,6 +13,7 @@ from conjmc.graph.products import has_normal_product
 from conjmc.linking import connected
 from conjmc.planning import guard
 from conjmc.planning.closed_form import ClosedForm
+from conjmc.planning.composites import is_gaussian
 from conjmc.planning.elimination import Elimination
 from conjmc.planning.heavy_tails import MixturePart, plan_heavy_tails
 from conjmc.planning.latent.part import LatentPart, plan_latent
@@ -200,7 +201,7 @@ def _most_telling_first(graph: ModelGraph, refusals: Mapping[str, Refusal]) -> d
 
     def is_cause(name: str) -> bool:
         variable = graph.variables[name]
-        conjugate = variable.kind in (*PRIORS, *GAUSSIAN_PRIORS) and not variable.observed
+        conjugate = (variable.kind in PRIORS or is_gaussian(variable)) and not variable.observed
         return conjugate or bool(variable.obstacle)
 
     return {

@@ -10,10 +10,12 @@ import numpy as np
 from conjmc.arrays import Array, Shape
 from conjmc.errors import ImproperError, Refusal, Refused, quoted
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS
-from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
+from conjmc.families.priors import PRIORS
 from conjmc.graph.coordinates import Coordinates, can_remain, may_have_atoms, shape_of_variable
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.pieces import has_pieces
 from conjmc.graph.supports import finite_support
+from conjmc.planning.composites import is_gaussian
 from conjmc.planning.elimination import Elimination
 from conjmc.planning.marginal import Marginal
 
@@ -76,13 +78,15 @@ def plan_part(
     if blocked := [v.name for v in graph.variables.values() if v.obstacle and not v.transform]:
         raise Refused(blocked, f"{quoted(blocked)} cannot be read")
     shapes = all_shapes(graph, known_shapes)
-    conjugate = (*PRIORS, *GAUSSIAN_PRIORS)
-    remainder = {v.name for v in graph.free if v.obstacle or v.kind not in conjugate}
+    remainder = {
+        v.name for v in graph.free if v.obstacle or not (v.kind in PRIORS or is_gaussian(v))
+    }
     remainder = remainder.union(
         given, *(potential.parents for potential in graph.potentials.values())
     )
     for variable in graph.variables.values():
-        if variable.observed and variable.kind not in (*LIKELIHOODS, *GAUSSIAN_LIKELIHOODS):
+        readable = variable.kind in (*LIKELIHOODS, *GAUSSIAN_LIKELIHOODS) or has_pieces(variable)
+        if variable.observed and not readable:
             remainder |= variable.parents
     reasons: list[Refusal] = []
     while True:
@@ -217,7 +221,7 @@ def _to_demote(
             blamed = {at}
         elif not blamed and at:
             blamed = set(graph.variables[at].parents) - remainder
-        gaussian = {name for name in blamed if graph.variables[name].kind in GAUSSIAN_PRIORS}
+        gaussian = {name for name in blamed if is_gaussian(graph.variables[name])}
         if gaussian and gaussian != blamed:
             blamed = min(blamed - gaussian, gaussian, key=size)
         elif len(blamed) > 1:

@@ -108,6 +108,8 @@ def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
         whitener = np.tril(np.linalg.inv(cholesky(constant))).reshape(-1, width, width)
         which = flatten(np.arange(len(whitener)).reshape(constant.shape[:-2]), tuple(batch))
         slot = np.broadcast_to(rows.slot, shape).reshape(count, width)
+        if width == 1:  # the noise of scalars is all in their weights
+            return Noise(whitener[which, 0, 0], np.ones((1, 1, 1)), zeros, slot, zeros)
         return Noise(np.broadcast_to(1.0, count), whitener, which, slot, zeros)
     if form.part is not Part.INVERSE or np.any(slots.width[first] != width):
         raise Unlinked("other than as the precision, where a Wishart is conjugate")

@@ -1,0 +1,22 @@
+"""Faults that `random_models` found, each reduced to its kind and held to the right value."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import conjmc
+
+
+@pytest.mark.parametrize("variances", [[9.0], [9.0, 0.25, 4.0]], ids=["shared", "each"])
+def test_mv_normal_of_one_element(variances):
+    y, variances = np.array([1.0, 2.0, -0.5]), np.array(variances)
+    with pm.Model():
+        x = pm.MvNormal("x", mu=[2.0], cov=[[16.0]])
+        pm.MvNormal("y", x, cov=variances[:, None, None], observed=y[:, None])
+        post = conjmc.posterior()
+    cov = 16 + variances * np.eye(3)
+    assert post.route == "exact"
+    assert_allclose(post.log_evidence, stats.multivariate_normal.logpdf(y, np.full(3, 2), cov))
+    assert_allclose(post["x"].mean(), 2 + 16 * np.linalg.solve(cov, y - 2).sum())

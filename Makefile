@@ -1,13 +1,13 @@
 BIN := $(CURDIR)/.venv/bin
-# mypy and import-linter see models/ as conjmc.models only when it lies inside the package.
+# mypy, import-linter and the API reference see models/ as conjmc.models only when it lies inside the package.
 AS_SHIPPED := build/as-shipped
 
-.PHONY: demo test lint types layers pytest format notebooks benchmark venv as-shipped
+.PHONY: demo test lint types layers pytest format notebooks lab docs validate benchmark venv as-shipped
 
 demo: venv
 	"$(BIN)/python" examples/demo.py
 
-test: lint types layers pytest
+test: lint types layers docs pytest
 
 lint: venv
 	"$(BIN)/ruff" check .
@@ -29,6 +29,18 @@ format: venv
 # Refresh the stored outputs.
 notebooks: venv
 	"$(BIN)/python" scripts/run_notebooks.py notebooks/*.ipynb
+
+lab: venv
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[lab]'
+	"$(BIN)/jupyter" lab notebooks
+
+# The manual as a site, in build/site. A warning is an error.
+docs: venv as-shipped
+	"$(BIN)/mkdocs" build --strict
+
+# Every builder against PyMC's MCMC.
+validate: venv
+	"$(BIN)/python" scripts/validate_builders.py
 
 # `make benchmark ONLY="import scale"` runs some of them.
 benchmark: venv

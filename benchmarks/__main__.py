@@ -12,6 +12,7 @@ from benchmarks import (
     scale,
     small_models,
     updating,
+    wide,
 )
 from benchmarks.measure import Result
 
@@ -26,6 +27,11 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "categorical": categorical.run,
     "updates": updating.run_chain,
     "cluster": updating.run_cluster,
+    "routes": wide.run_routes,
+    "calls": wide.run_calls,
+    "estimators": wide.run_estimators,
+    "jags": wide.run_jags,
+    "growth": wide.run_growth,
 }
 
 

@@ -137,3 +137,30 @@ def logistic(rows: int) -> Case:
     bugs = """for (j in 1:6) { b[j] ~ dnorm(0, 1) }
     for (i in 1:length(y)) { y[i] ~ dbern(ilogit(inprod(X[i, ], b))) }"""
     return Case(model, ["b"], bugs, {"y": y, "X": X})
+
+
+def separate(count: int) -> pm.Model:
+    with pm.Model() as model:
+        for i in range(count):
+            pm.Poisson(f"y{i}", pm.Gamma(f"rate{i}", 2, 1), observed=[i % 5, 3])
+    return model
+
+
+def summed(count: int) -> pm.Model:
+    """A regression with a variable for each column."""
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        mean = sum(pm.Normal(f"b{i}") * rng.normal(size=500) for i in range(count))
+        pm.Normal("y", mean, 1, observed=rng.normal(size=500))
+    return model
+
+
+def observed_apart(count: int) -> pm.Model:
+    """A hierarchy that was written as a loop over its groups."""
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        mu, spread = pm.Normal("mu"), pm.HalfNormal("spread")
+        for i in range(count):
+            y = rng.normal(rng.normal(), size=5)
+            pm.Normal(f"y{i}", pm.Normal(f"a{i}", mu, spread), 1, observed=y)
+    return model

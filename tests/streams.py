@@ -160,6 +160,12 @@ def crossed_slopes(y, X, g, h):
     pm.Normal("y", (X * b[g] + pm.Normal("a")).sum(-1) + c[h], 1.5, observed=y)
 
 
+@case(EXACT, "real", "X", "g")
+def summed_over_one_column(y, X, g):
+    b, a = pm.Normal("b", shape=(4, 1)), pm.Normal("a", dims="group")
+    pm.Normal("y", (X[:, :1] * b[g]).sum(1) + (a[g, None] + X).sum(1), 2, observed=y)
+
+
 @case(EXACT, "vectors")
 def columns(y):
     pm.Normal("y", pm.Normal("mu", 0, 2, dims="feature"), np.array([1.0, 2.0, 3.0]), observed=y)

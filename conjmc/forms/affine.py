@@ -31,6 +31,11 @@ class Affine(Form):
     def shape(self) -> Shape:
         return self.pick.shape
 
+    @property
+    def entries(self) -> int:
+        """About how many numbers it holds. A long sum leaves many such forms behind."""
+        return max(self.size, 8 * int(self.matrix.nnz))
+
     @classmethod
     def of_rows(cls, names: frozenset[str], offset: Array, rows: Sparse, shape: Shape) -> "Affine":
         return cls(names, offset, rows, np.arange(rows.shape[0]).reshape(shape))

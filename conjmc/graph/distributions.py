@@ -6,7 +6,7 @@ from typing import Any
 from pymc.distributions import continuous, discrete, multivariate
 from pytensor.tensor.random import basic
 
-from conjmc.graph import counted
+from conjmc.graph import counted, wishart
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ _BY_OP: dict[type, Distribution] = {
     counted.CountedNormalRV: _entry("Normal", "mu sigma count"),
     discrete.DiscreteUniformRV: _entry("DiscreteUniform", "lower upper"),
     multivariate.WishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
+    wishart.BatchedWishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
 }
 
 

@@ -209,8 +209,8 @@ class FeatureReader:
         def first(x: Symbol) -> Symbol:
             x = pt.shape_padleft(x, symbol.ndim - x.ndim)
             if x.type.broadcastable[axis]:  # it counts once for each element of the sum
-                kept = tuple(slice(None if i == axis else 1) for i in range(symbol.ndim))
-                x = pt.second(symbol[kept], x)
+                length = [symbol.shape[axis] if i == axis else 1 for i in range(symbol.ndim)]
+                x = pt.second(pt.zeros(length), x)
             return pt.moveaxis(x, axis, 0)
 
         return [term.moved(first, summed=True) for term in terms]
@@ -283,7 +283,8 @@ def _keeps_core(node: Node, core: int) -> bool:
 
 
 def _filling(symbol: Symbol, code: Symbol, core: int) -> Symbol:
-    return pt.second(symbol[(..., *[slice(1)] * core)] if core else symbol, code)
+    batch = tuple(symbol.shape)[: symbol.ndim - core]
+    return pt.second(pt.zeros((*batch, *[1] * core)) if core else symbol, code)
 
 
 def _leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> Term:

@@ -38,7 +38,7 @@ class Walker:
             for symbol, result in zip(node.outputs, results, strict=True):
                 if symbol not in values:
                     values[symbol] = result
-                    if getattr(result, "size", 0) > _LARGE:
+                    if getattr(result, "entries", getattr(result, "size", 0)) > _LARGE:
                         large.add(symbol)
             uses.subtract(inputs)
             for symbol in [s for s in large if not uses[s]]:

@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from conjmc.results.summary import probability as probability
+
 _PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.4, 3.6
 _MOST_COLUMNS = 4
 
@@ -54,14 +56,6 @@ def check_panels(count: int) -> None:
             f"the figure would have {count} panels, but ArviZ's rcParams['plot.max_subplots'] is "
             f"{rcParams['plot.max_subplots']}: select fewer, or raise it"
         )
-
-
-def probability(ci_prob: float | None) -> float:
-    """The mass of an interval, which defaults to ArviZ's `stats.ci_prob`."""
-    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
-    if not 0 < ci_prob < 1:
-        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
-    return float(ci_prob)
 
 
 def percent(share: float) -> str:

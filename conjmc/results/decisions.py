@@ -15,6 +15,7 @@ from conjmc.results import independent
 from conjmc.results.distributions import Distributions
 from conjmc.results.elements import Elements
 from conjmc.results.independent import mean_of
+from conjmc.results.summary import probability
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
 
@@ -119,11 +120,7 @@ def uplift(
     relative: bool,
     ci_prob: float | None,
 ) -> pd.Series:
-    from arviz_base import rcParams
-
-    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
-    if not 0 < ci_prob < 1:
-        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
+    ci_prob = probability(ci_prob)
     elements = Elements(solution, distributions, labels, name)
     places = np.array([elements.place(label) for label in pair])
     if places[0] == places[1]:

@@ -13,6 +13,16 @@ from conjmc.solvers.solution import Solution
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
 
 
+def probability(ci_prob: float | None) -> float:
+    """The mass of an interval, which defaults to ArviZ's `stats.ci_prob`."""
+    from arviz_base import rcParams
+
+    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
+    return float(ci_prob)
+
+
 def summarize(
     solution: Solution,
     labels: Labels,
@@ -20,11 +30,7 @@ def summarize(
     ci_prob: float | None,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
-    from arviz_base import rcParams
-
-    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
-    if not 0 < ci_prob < 1:
-        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
+    ci_prob = probability(ci_prob)
     tails = (1 - ci_prob) / 2, (1 + ci_prob) / 2
     names = check_request(graph := solution.graph, _DRAWS, 1, None)
     others = [name for name in names if name not in marginals]

@@ -1,16 +1,18 @@
 """A ledger as one netCDF file. docs/updating.md describes the format."""
 
+import contextlib
 import hashlib
+import io
 import json
 import math
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import xarray as xr
 
 from conjmc.arrays import Array
 from conjmc.updating import signature
@@ -48,11 +50,11 @@ def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
     arrays = {"contents": np.frombuffer(text, np.uint8)}
     # A netCDF dimension of length 0 is an unlimited one, so each pool ends in a spare zero.
     arrays |= {k: np.concatenate([*pools[k], [0]], dtype=dtype) for k, dtype in _POOLS.items()}
-    dataset = xr.Dataset(
-        {name: (f"{name}_index", values) for name, values in arrays.items()},
-        attrs={"format": _FORMAT, "format_version": VERSION, "sha256": _digest(arrays)},
-    )
-    _replace(Path(path).expanduser().resolve(), dataset.to_netcdf(engine="h5netcdf"))
+    with _replacing(Path(path).expanduser().resolve()) as file, _open(file, "w") as dataset:
+        dataset.attrs.update(format=_FORMAT, format_version=VERSION, sha256=_digest(arrays))
+        for name, values in arrays.items():
+            dataset.dimensions[f"{name}_index"] = len(values)
+            dataset.create_variable(name, (f"{name}_index",), data=values)
 
 
 def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
@@ -93,14 +95,22 @@ def _digest(arrays: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def _replace(path: Path, contents: memoryview) -> None:
+def _open(file: IO[bytes], mode: str) -> Any:
+    import h5netcdf
+
+    return h5netcdf.File(file, mode)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write beside the file, then rename: a reader finds the old one or the new, whole."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial, contents = path.with_name(f".{uuid.uuid4().hex}.partial"), io.BytesIO()
+    yield contents  # HDF5 does not recover well from a failed write
     try:
         with partial.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, partial)
-            file.write(contents)
+            file.write(contents.getbuffer())
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -113,13 +123,11 @@ def _replace(path: Path, contents: memoryview) -> None:
 def _read(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
         try:
-            with xr.open_dataset(
-                file, engine="h5netcdf", decode_cf=False, phony_dims="sort"
-            ) as dataset:
+            with _open(file, "r") as dataset:
                 attrs, arrays = dict(dataset.attrs), {}
                 known = str(attrs.get("format")), str(attrs.get("format_version"))
                 if known == (_FORMAT, str(VERSION)):
-                    arrays = {name: dataset[name].to_numpy() for name in ("contents", *_POOLS)}
+                    arrays = {name: dataset[name][...] for name in ("contents", *_POOLS)}
         except Exception as error:  # HDF5 has many ways to fail on bytes that are not its own
             raise ValueError(
                 f"`{path}` is not a saved posterior, or is cut short or damaged"

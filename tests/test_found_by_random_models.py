@@ -20,3 +20,14 @@ def test_mv_normal_of_one_element(variances):
     assert post.route == "exact"
     assert_allclose(post.log_evidence, stats.multivariate_normal.logpdf(y, np.full(3, 2), cov))
     assert_allclose(post["x"].mean(), 2 + 16 * np.linalg.solve(cov, y - 2).sum())
+
+
+@pytest.mark.parametrize("depth", [18.0, 21.0, 24.0])
+def test_a_clip_deep_in_the_tail_leaves_the_mean_finite(depth):
+    """Given `s`, the mean of `x` is the same but for values of `s` that have next to no mass."""
+    with pm.Model():
+        s = pm.Normal("s")
+        x = pm.Normal("x", 0, 1)
+        pm.Normal("y", x, 1 + pm.math.maximum(s - np.sqrt(2 * depth), 0), observed=3.0)
+        post = conjmc.posterior()
+    assert_allclose([post["x"].mean(), post["x"].std()], [1.5, np.sqrt(0.5)], rtol=1e-6)

@@ -49,7 +49,13 @@ def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
         centre = np.nan_to_num(heaviest[1][heaviest[0].weights.argmax()], posinf=0, neginf=0)
         above, rises = expect(lambda mean, _: np.maximum(mean - centre, 0))
         below, falls = expect(lambda mean, _: np.maximum(centre - mean, 0))
-        overall = centre + np.where(rises, np.inf, above) - np.where(falls, np.inf, below)
+        # One side's sum may rise from nothing, as past a clip, and still be negligible.
+        _, heavy = expect(lambda mean, variance: variance + (mean - centre) ** 2)
+        above, below = (
+            np.where(rises & heavy, np.inf, above),
+            np.where(falls & heavy, np.inf, below),
+        )
+        overall = centre + above - below
         spread, grows = expect(lambda mean, variance: variance + (mean - overall) ** 2)
     return overall[()], np.where(grows | np.isinf(overall), np.inf, spread)[()]
 

@@ -159,9 +159,7 @@ def _wishart(nu, V):
         constant = nu / 2 * np.linalg.slogdet(2 * scale)[1] + special.multigammaln(nu / 2, width)
         return (nu - width - 1) * _log_det(cholesky(x)) - trace / 2 - constant
 
-    return Law(
-        logpdf, lambda rng, _: stats.wishart.rvs(nu, scale, random_state=rng)[..., None, None]
-    )
+    return Law(logpdf, lambda rng, _: stats.wishart.rvs(nu, scale, 1, rng).reshape(V.shape))
 
 
 def _lkj_cholesky(eta, sigma):

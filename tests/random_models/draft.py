@@ -30,6 +30,7 @@ _VECTORS = ("Dirichlet", "Multinomial", "MvNormal", "ZeroSumNormal", "Wishart", 
 class Node:
     """A variable. `value` is its data, or the truth that the data was simulated from.
 
+    `second_start` is where the posterior may have another mode.
     `guess` gives its distribution given all the others, which the oracle tests before using.
     """
 
@@ -39,7 +40,7 @@ class Node:
     value: np.ndarray | None = None
     missing: np.ndarray | None = None
     support: Support | None = None
-    prior_draw: np.ndarray | None = None
+    second_start: np.ndarray | None = None
     levels: Sequence[int] = ()
     guess: Callable | None = None
     is_linear: bool = False
@@ -107,7 +108,7 @@ class Draft:
 
     def variable(self, family, shape=(), *, levels=(), support=None, options=None, **parameters):
         node = self._node(family, parameters)
-        node.value = node.prior_draw = node.law(self.truth).draw(self.rng, shape)
+        node.value = node.second_start = node.law(self.truth).draw(self.rng, shape)
         node.levels, self.has_evidence = levels, self.has_evidence and "Flat" not in family
         if not levels:
             node.support = support or default_support(

@@ -138,6 +138,38 @@ def on_grid(evaluate, frame, rng):
         spacing *= 0.5 if size == 1 else 0.7
 
 
+def on_two_grids(evaluate, frames, rng):
+    """For two modes: the density is split smoothly into a share for each."""
+
+    def share_of(own):
+        def evaluate_share(points):
+            heights, *moments = evaluate(points)
+            nearness = [-4 * np.log1p((frame.whiten(points) ** 2).sum(1) / 8) for frame in frames]
+            return heights + special.log_softmax(nearness, axis=0)[own], *moments
+
+        return evaluate_share
+
+    parts = [on_grid(share_of(own), frame, rng) for own, frame in enumerate(frames)]
+    fields = ("log_mass", "mean", "variance", "errors")
+    *summary, which = mix(*([getattr(part, f) for part in parts] for f in fields), rng)
+    return Integral("grid", *summary, np.choose(which, [part.points for part in parts]))
+
+
+def mix(log_masses, means, variances, errors, rng):
+    """The log mass, moments and errors of a sum of parts, and the part of each draw."""
+    shares, means, errors = special.softmax(log_masses), np.array(means), np.array(errors)
+    origin = means[shares.argmax()]
+    shift = shares @ (means - origin)
+    squares = shares[:, None] * (variances + (means - origin - shift) ** 2)
+    variance = squares.sum(0)
+    # A light part that lies far off may hold much of the variance.
+    weights = np.maximum(shares[:, None], squares / np.maximum(variance, 1e-300))
+    of_moments = (weights * (errors[:, 1:] + errors[:, :1])).sum(0)
+    errors = np.append(shares @ errors[:, 0], of_moments)
+    which = rng.choice(len(shares), (DRAWS, 1), p=shares)
+    return special.logsumexp(log_masses), origin + shift, variance, errors, which
+
+
 def by_importance(evaluate, frame, rng, count=16_384):
     """None if the weights are too uneven to trust. Errors are six standard errors."""
     points, own = frame.propose(rng, count)

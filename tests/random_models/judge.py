@@ -21,6 +21,7 @@ from random_models.recipes import generate
 _TOLERANCES = {"exact": (1e-6, 1e-6), "quadrature": (1e-4, 2e-3)}
 _LARGEST_ORACLE_ERROR = {"algebra": 1e-3, "grid": 2e-3, "importance": 0.15, "chains": 0}
 _LARGEST_Z = 6.3  # Student's t with about 60 degrees of freedom: 4e-8 for each feature
+_LEAST_DISCRETE_SD = 0.05  # the sd of a variable that is all but certain is no unit for errors
 _LEVELS = np.array([0.05, 0.5, 0.95])
 
 
@@ -29,7 +30,7 @@ class Verdict:
     """`findings` has the details of each of `wrong`, `guard`, `crash` and `unsure` that applies."""
 
     seed: int
-    tags: list
+    tags: list = field(default_factory=list)
     route: str = "error"
     method: str = ""
     updated: bool = False
@@ -44,9 +45,9 @@ class _NeedsPyMC(Exception):
     """Stands in for `pm.sample`, whose answer is PyMC's own and would need compiling."""
 
 
-def judge(seed):
-    start, draft = time.process_time(), generate(seed)
-    verdict = Verdict(seed, draft.tags)
+def judge(seed, kind=None):
+    """`kind` is a recipe to follow, in place of a random one."""
+    start, verdict = time.process_time(), Verdict(seed)
     refusals = mock.patch.object(Refused, "__init__", autospec=True, side_effect=Refused.__init__)
     with (
         refusals as refused,
@@ -54,7 +55,7 @@ def judge(seed):
         warnings.catch_warnings(action="ignore"),
     ):
         try:
-            _compare(draft, verdict)
+            _compare(generate(seed, kind), verdict)
         except _NeedsPyMC:
             verdict.route = "mcmc"
         except Unsure as error:
@@ -70,7 +71,7 @@ def judge(seed):
 
 
 def _compare(draft, verdict):
-    options = {"draws": DRAWS // 4, "random_seed": verdict.seed}
+    options, verdict.tags = {"draws": DRAWS // 4, "random_seed": verdict.seed}, draft.tags
     try:
         post = conjmc.posterior(draft.model)
         verdict.route, tree = post.route, post.sample(**options)
@@ -118,12 +119,14 @@ def _answer(draft, post):
     return log_evidence, mean, sd, known
 
 
-def _differences(answer, log_evidence, mean, sd):
+def _differences(answer, log_evidence, mean, sd, least_sd=0):
     """Of the log evidence, and then of each element's moments in sds, less float64's spacing."""
     moved = np.maximum(np.abs(answer[1] - mean), np.abs(answer[2] - sd))
     same = ((answer[1] == mean) & (answer[2] == sd)) | (moved <= 1e-14 * np.abs(mean))
     with np.errstate(all="ignore"):
-        return np.append(abs(answer[0] - log_evidence), np.where(same, 0, moved / sd))
+        return np.append(
+            abs(answer[0] - log_evidence), np.where(same, 0, moved / np.maximum(sd, least_sd))
+        )
 
 
 def _allowed(route, size):
@@ -138,7 +141,10 @@ def _check_answer(draft, answer, reference, verdict):
     known = answer[3]
     mean, sd = reference.mean[known], np.sqrt(reference.variance[known])
     errors = reference.errors[np.append(True, known)]
-    gaps = _differences(answer, reference.log_evidence, mean, sd)
+    least_sd = np.concatenate(
+        [np.full(n.value.size, _LEAST_DISCRETE_SD * bool(n.levels)) for n in draft.free]
+    )
+    gaps = _differences(answer, reference.log_evidence, mean, sd, least_sd[known])
     gaps[0] = gaps[0] if draft.has_evidence else 0
     sure = errors <= _LARGEST_ORACLE_ERROR[reference.method]
     margin = errors * (1 if reference.method == "importance" else 3)

@@ -155,6 +155,10 @@ class _Terms:
         def plain():
             return d.variable("Normal", mu=unit, sigma=unit)
 
+        def mirrored(x):
+            d.free[-1].second_start = -d.free[-1].value
+            return x
+
         def penalised():
             x = plain()
             d.potential(-((x / unit) ** d.pick(2, 4)))
@@ -162,9 +166,9 @@ class _Terms:
 
         coefficient = d.choose(
             clip=lambda: ex.clip(plain(), d.pick(0, -5) * unit, d.pick(2, 7) * unit),
-            absolute=lambda: ex.absolute(plain()),
+            absolute=lambda: ex.absolute(mirrored(plain())),
             exp=lambda: unit * ex.exp(plain() / unit / 2),
-            product=lambda: plain() * d.variable("Normal", mu=1.0, sigma=0.3),
+            product=lambda: mirrored(plain()) * mirrored(d.variable("Normal", mu=1.0, sigma=0.3)),
             laplace_prior=lambda: d.variable("Laplace", mu=0.0, b=unit),
             student_prior=lambda: d.variable("StudentT", nu=6.0, mu=0.0, sigma=unit),
             penalised=penalised,

@@ -1,11 +1,11 @@
-"""A draft's posterior by brute force. It imports nothing from conjmc."""
+"""A draft's posterior by brute force. It shares no code with conjmc."""
 
 import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
 from oracles import log_joint
-from scipy import sparse, special
+from scipy import sparse
 
 from random_models import integration
 from random_models.features import features
@@ -85,7 +85,7 @@ def _solve_case(target, rng):
 
 
 def _independent_blocks(target, scales, rng):
-    """Coordinates are linked if their effects on the log density do not add, or share an element."""
+    """Coordinates are linked if they interact in the log density, or move the same element."""
     size, linked = len(scales), False
     eye = np.eye(size)
     for _ in range(4):
@@ -133,12 +133,13 @@ def _integrate(target, block, scales, rng):
     start = target.start[block]
     frame, log_mass = integration.fit_frame(height, start, scales, rng)
     if not np.array_equal(target.start, target.second_start):
-        # Where the prior and the data conflict, there may be a mode near each.
         other, other_mass = integration.fit_frame(height, target.second_start[block], scales, rng)
-        if other_mass > log_mass + 25:
+        if other_mass > log_mass + 40:
             frame = other
-        elif other_mass > log_mass - 25 and np.linalg.norm(frame.whiten(other.centre[None])) > 6:
-            raise Unsure("two modes")
+        elif other_mass > log_mass - 40 and np.linalg.norm(frame.whiten(other.centre[None])) > 4:
+            if len(block) > 3:
+                raise Unsure("two modes in many dimensions")
+            return integration.on_two_grids(evaluate, [frame, other], rng)
     if len(block) <= 3:
         return integration.on_grid(evaluate, frame, rng)
     sampled = integration.by_importance(evaluate, frame, rng)
@@ -146,20 +147,10 @@ def _integrate(target, block, scales, rng):
 
 
 def _mixed(cases, rng):
-    log_masses = np.array([case.log_evidence for case in cases])
-    shares = special.softmax(log_masses)
-    means, variances = np.array([c.mean for c in cases]), np.array([c.variance for c in cases])
-    origin = means[shares.argmax()]
-    shift = shares @ (means - origin)
-    which = rng.choice(len(cases), DRAWS, p=shares)[:, None]
-    return Reference(
-        max((case.method for case in cases), key=METHODS.index),
-        special.logsumexp(log_masses),
-        origin + shift,
-        shares @ (variances + (means - origin - shift) ** 2),
-        shares @ [case.errors + 2 * case.errors[0] for case in cases],
-        {name: np.choose(which, [case.draws[name] for case in cases]) for name in cases[0].draws},
-    )
+    fields = ("log_evidence", "mean", "variance", "errors")
+    *summary, which = integration.mix(*([getattr(c, f) for c in cases] for f in fields), rng)
+    draws = {n: np.choose(which, [case.draws[n] for case in cases]) for n in cases[0].draws}
+    return Reference(max((case.method for case in cases), key=METHODS.index), *summary, draws)
 
 
 def _check_against_pymc(draft, draws):

@@ -112,7 +112,7 @@ def restricted(d, family, lower, upper, **parameters):
     x = d.variable(
         family, support=supports.between((), lower, upper), options=options, **parameters
     )
-    d.free[-1].value = d.free[-1].prior_draw = d.rng.uniform(lower, upper, (1, 1))
+    d.free[-1].value = d.free[-1].second_start = d.rng.uniform(lower, upper, (1, 1))
     d.has_evidence = False
     return x
 

@@ -255,7 +255,7 @@ def generalised(d, rows):
         beta = d.variable(
             "Normal", (2,), support=supports.ordered(), options=options, sigma=1 / size
         )
-        d.free[-1].value = d.free[-1].prior_draw = np.sort(d.free[-1].value, 0)
+        d.free[-1].value = d.free[-1].second_start = np.sort(d.free[-1].value, 0)
         d.has_evidence = False
     else:
         beta = d.variable("Normal", (width,), sigma=0.7 / size)
@@ -336,11 +336,11 @@ _SHARES = {
 }
 
 
-def generate(seed):
+def generate(seed, kind=None):
     """The model of this seed. A draft whose data PyMC cannot hold is drawn again."""
     for attempt in range(100):
         d, shares = Draft([seed, attempt]), np.array(list(_SHARES.values()))
-        recipe = d.rng.choice(list(_SHARES), p=shares / shares.sum())
+        recipe = kind or d.rng.choice(list(_SHARES), p=shares / shares.sum())
         d.tags.append(recipe.__name__)
         try:
             with d.model, warnings.catch_warnings(action="ignore"):

@@ -43,7 +43,7 @@ class Target:
         inner = {node.name for node in (*self.guessed, *self.linear)}
         self.outer = [node for node in free if node.name not in inner]
         self.start, self._centre = _coordinates(self.outer), _coordinates(self.linear)
-        self.second_start = _coordinates(self.outer, "prior_draw")
+        self.second_start = _coordinates(self.outer, "second_start")
 
     def log_density(self, points):
         return np.concatenate([self.at(chunk).log_density for chunk in _chunks(points)])

@@ -121,7 +121,7 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
     ValueError
         If the file is damaged, foreign or newer, or the model's structure or prior differs.
     """
-    model = pm.modelcontext(model)
+    path, model = os.fspath(path), pm.modelcontext(model)
     labels = Labels.of(model)
     intake = Intake(read_model(model, copy_constants=True), labels.coords, labels.dims)
     return Posterior(storage.load(path, intake), labels)

@@ -91,7 +91,9 @@ def dirichlet_categorical(y: Values, *, alpha: Values = 1.0) -> pm.Model:
     """
     codes, categories = encode(y, alpha)
     with new_model(len(codes), category=categories) as model:
-        observe(pm.Categorical, y_container(codes), p=_dirichlet_prior(alpha, categories))
+        y_data = y_container(codes)
+        y_data.tag.of_labels = True  # so that a batch's `y` is read as this one was
+        observe(pm.Categorical, y_data, p=_dirichlet_prior(alpha, categories))
     return model
 
 

@@ -91,7 +91,7 @@ def arms(request):
         {"k_data": [4, None, 1], "n": [5, None, 2]},
         {"k": pd.Series({"C": 1, "A": 4}), "n": {"A": 5, "C": 2}},
         {"k": [[3, 0, 1], [1, 0, 0]], "n": [[3, 0, 2], [2, 0, 0]]},
-        {"k": pd.DataFrame({"C": [1, None], "A": [3, 1]}), "n": [[3, 9, 2], [2, 9, 9]]},
+        {"k": pd.DataFrame({"C": [1, None], "A": [3, 1]}), "n": {"A": [3, 2], "C": [2, 9]}},
     ],
 )
 def test_an_observation_for_each_arm(arms, batch):
@@ -107,6 +107,9 @@ def test_an_observation_for_each_arm(arms, batch):
         ({"k": [1, 1], "n": [4, 4]}, r"`k` has the shape \(2,\), where the model needs \(3\)"),
         ({"k": {"A": 1, "D": 1}, "n": 4}, r"\['D'\] is unknown"),
         ({"k": pd.Series([1, 1], ["A", "A"]), "n": 4}, "`k` has the labels"),
+        ({"k": {"x": 1, "y": 1, "z": 1}, "n": 4}, "is unknown"),
+        ({"k": pd.Series(1, range(2, 5)), "n": 4}, "is unknown"),
+        ({"k": {"C": 1, "A": 1, "B": 1}, "n": [4, 5, 6]}, "`n` has none"),
         ({"k": {"A": 1, "B": 1}, "n": {"A": 4}}, "`n` has missing values"),
         ({"k": [1, 5, 1], "n": 4}, "`k`.*at most `n`, but holds 5"),
         ({"k": [1, 1.5, 1], "n": 4}, "`k` must hold whole numbers"),
@@ -132,6 +135,8 @@ def test_rejected_arms(arms, batch, message):
         ("regression", {"X": pd.DataFrame(np.ones((2, 3)), columns=[*"uvz"])}, "'z'. is unknown"),
         ("regression", {"X": pd.DataFrame(np.ones((2, 2)), columns=[*"uv"])}, "`X` has.*'w'"),
         ("regression", {"x": pd.Series(1, [3, 4]), "y": pd.Series(1, [4, 5])}, "different labels"),
+        ("regression", {"x": pd.Series([1, 1]), "y": pd.Series(1, [1, 2])}, "different labels"),
+        ("regression", {"x": pd.Series([1, 2]), "y": pd.Series(1, [1, 0])}, "`X` has none"),
         ("poisson_exposure", {"g": [0, 4]}, "`g` must be from 0 to 3, but holds 4"),
         ("poisson_exposure", {"g": [0, -1]}, "`g` must be from 0 to 3, but holds -1"),
         ("poisson_exposure", {"g": ["a", "z"]}, r"`g` holds the unknown label\(s\) \['z'\]"),
@@ -275,9 +280,15 @@ def test_a_plain_array_is_never_reused(mean, count):
         (lambda x: x - x.mean(), "sum"),
         (lambda x: pt.cumsum(x), "cumop"),
         (lambda x: x[::-1], "subtensor"),
+        (lambda x: x - x[-3:].sum(), "subtensor"),
+        (lambda x: x - pt.maximum(x - 25, 0).sum(), "sum"),
+        (lambda x: x - pt.eq(x, 2).sum(), "sum"),
+        (lambda x: pt.cumsum(x > 22), "cumop"),
+        (lambda x: pt.cumprod(x > 22), "cumop"),
+        (lambda x: pt.sort(pt.clip(x, 25, 60)), "sort"),
+        (lambda x: (x[:, None] - x).sum(1), "sub"),
         (lambda x: pt.concatenate([[0], x])[:-1], "subtensor"),
         (lambda x: x / x.shape[0], "`x`"),
-        (lambda x: pt.arange(len(x.get_value())), "arange"),
         (lambda x: x + pt.arange(x.shape[0]), "`x`|arange"),
     ],
 )
@@ -288,6 +299,8 @@ def test_an_expression_that_mixes_rows_is_refused(covariate, name, dtype, count)
         post = conjmc.posterior()
     with pytest.raises(ValueError, match=f"(?=.*mixes the rows).*({name})"):
         post.update({"x": [1], "y": [1.0]})
+    with pytest.raises(ValueError, match="mixes the rows"):
+        post.predictive("y", {"x": np.arange(20, 24)})
     if count:
         with pytest.raises(ValueError, match="mixes the rows"):
             conjmc.merge([post])
@@ -308,3 +321,70 @@ def test_a_prior_may_take_its_shape_from_the_data():
         pm.Normal("y", X @ pm.Normal("b", shape=X.shape[1]), 1, observed=[1.0, 2.0])
         post = conjmc.posterior().update({"X": [[1, 0]], "y": [5]})
     assert_allclose(post["b"].mean(), [2, 1])
+
+
+def test_a_lag_or_a_series_is_refused_by_name():
+    with pm.Model():
+        y = pm.Data("states", [0, 1, 1, 0])
+        pm.Bernoulli("y", pm.Beta("p", 1, 1, shape=2)[y[:-1]], observed=y[1:])
+        chain = conjmc.posterior()
+    with pytest.raises(ValueError, match="`subtensor` mixes the rows"):
+        chain.update({"states": [0, 0, 1, 1]})
+    with pm.Model():
+        start = pm.Normal.dist()
+        pm.GaussianRandomWalk("y", pm.Normal("drift"), init_dist=start, observed=[0.0, 1, 3])
+        walk = conjmc.posterior()
+    with pytest.raises(ValueError, match="mixes the rows of `y`"):
+        walk.update({"y": [4.0, 6, 7]})
+
+
+def test_one_vector_does_not_reuse_a_plain_array():
+    with pm.Model():
+        pm.MvNormal("y", pm.Normal("b") * np.arange(3.0), np.eye(3), observed=[0.0, 1, 3])
+        post = conjmc.posterior()
+    with pytest.raises(ValueError, match=r"Wrap it in `pm\.Data`"):
+        post.update({"y": [4.0, 6, 7]})
+
+
+@pytest.mark.parametrize("in_prior", [True, False])
+@pytest.mark.parametrize("by_dim", [True, False])
+def test_the_number_of_rows_is_refused_as_a_value(in_prior, by_dim):
+    with pm.Model() as model:
+        x = pm.Data("x", np.arange(7.0), dims="row")
+        scale = 1 / pt.sqrt(model.dim_lengths["row"] if by_dim else x.shape[0])
+        b = pm.Normal("b", 0, scale if in_prior else 1)
+        pm.Normal("y", b * x, 1 if in_prior else scale, observed=np.ones(7))
+        post = conjmc.posterior()
+    with pytest.raises(ValueError, match=r"number of rows|mixes the rows"):
+        post.update({"x": [1.0], "y": [1.0]})
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], [True, False]])
+def test_a_builder_reads_numbers_as_labels_in_a_batch_too(labels):
+    post = conjmc.posterior(models.dirichlet_categorical([], alpha=dict.fromkeys(labels, 1)))
+    post = post.update({"y": [labels[0]] * 4}).update({"y": np.array(labels[-1:])})
+    assert_allclose(post.parameters["p"]["a"][[0, -1]], [5, 2])
+
+
+def test_numbered_arms_follow_their_labels():
+    with pm.Model(coords={"arm": [10, 20, 30]}):
+        pm.Poisson("y", pm.Gamma("rate", 1, 1, dims="arm"), observed=[0, 0, 0])
+        post = conjmc.posterior().update({"y": pd.Series({30: 5, 10: 2})})
+    assert_allclose(post["rate"].mean(), [1, 0.5, 2])
+
+
+def test_an_index_takes_the_labels_of_the_axis_that_it_picks_from():
+    with pm.Model(coords={"state": ["a", "b"], "county": ["b", "a"]}):
+        rate = pm.Gamma("rate", 1, 1, dims="state")[pm.Data("state_of", [0, 0], dims="county")]
+        pm.Poisson("y", (rate * np.array([1, 3]))[pm.Data("g", [0])], observed=[0])
+        post = conjmc.posterior().update({"g": ["a"], "y": [4]})
+    assert_allclose(post["rate"].mean(), [1, 1])
+
+
+def test_transposed_data_comes_by_its_own_name():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mu", shape=2), 1, observed=pm.Data("wide", np.zeros((2, 1))).T)
+        post = conjmc.posterior()
+    assert_allclose(post.update({"wide": [[4, 4], [0, 0]]})["mu"].mean(), [2, 0])
+    with pytest.raises(ValueError, match="computed from `wide`"):
+        post.update({"y": [[4, 0], [4, 0]]})

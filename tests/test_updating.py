@@ -1,11 +1,13 @@
 """Updating and merging give what one pass over all the data gives."""
 
+import copy
 import functools
 import pickle
 
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import streams
 from hypothesis import given
@@ -280,6 +282,48 @@ def test_different_models_neither_merge_nor_load(change, difference, tmp_path):
     post.save(tmp_path / "post.nc")
     with pytest.raises(ValueError, match=difference):
         conjmc.load(tmp_path / "post.nc", shard(**change))
+
+
+def _observe(mean):
+    pm.Normal("y", mean, 1, observed=[1.0, 2.0, 0.5])
+
+
+SUBTLE = {
+    "hinge": lambda a, x, g, k: _observe(a * pt.maximum(x - 30 - k, 0)),
+    "threshold": lambda a, x, g, k: _observe(a * (x / 10 > 3 + k / 100)),
+    "shifted log": lambda a, x, g, k: _observe(a * pt.log(x - 1 - k)),
+    "table": lambda a, x, g, k: _observe(a * pt.constant([1.0, 1, 1 + k])[g]),
+    "component": lambda a, x, g, k: pm.Censored(
+        "y", (pm.Normal, pm.Logistic)[k].dist(a, 1), -5, 5, observed=[1.0]
+    ),
+    "custom": lambda a, x, g, k: pm.CustomDist(
+        "y", a, logp=lambda y, a: pm.logp(pm.Normal.dist(a, 1 + k), y), observed=[1.0]
+    ),
+    "wall": lambda a, x, g, k: (_observe(a), pm.Potential("wall", pt.switch(a < 9 + k, 0, -50))),
+}
+
+
+@pytest.mark.parametrize("name", SUBTLE)
+def test_subtle_differences_are_seen(name, tmp_path):
+    def build(k):
+        with pm.Model() as model:
+            SUBTLE[name](pm.Normal("a"), pm.Data("x", [25.0, 45, 70]), pm.Data("g", [0, 1, 2]), k)
+        return model
+
+    conjmc.posterior(build(0)).save(tmp_path / "post.nc")
+    conjmc.load(tmp_path / "post.nc", build(0))
+    with pytest.raises(ValueError, match="differ in"):
+        conjmc.load(tmp_path / "post.nc", build(1))
+
+
+def test_shards_start_from_a_flat_prior():
+    with pm.Model():
+        pm.Normal("y", pm.Flat("mu"), 2, observed=[9.0])
+        prior = conjmc.posterior().prior()
+    with pytest.raises(ValueError, match="improper"):
+        prior.mean()
+    post = conjmc.merge([prior.update({"y": [1, 2]}), copy.deepcopy(prior).update({"y": [3, 6]})])
+    assert_allclose([post["mu"].mean(), post["mu"].std()], [3, 1])
 
 
 def test_shards_built_on_plain_arrays_with_gaps_merge():

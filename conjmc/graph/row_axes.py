@@ -30,12 +30,15 @@ class Trace:
         The data and constants that have it, with its place in each.
     tied
         Whether a free variable has it, which fixes its length.
+    passed
+        Every array on the way that has it.
     made_by
         An op that makes the axis out of data of some other length, as a lag does.
     """
 
     arrays: dict[Symbol, int] = field(default_factory=dict)
     tied: bool = False
+    passed: list[Axis] = field(default_factory=list)
     made_by: str = ""
 
 
@@ -66,6 +69,7 @@ class Tracer:
             if entry in seen or axis < 0 or self._shapes[symbol][axis] != length:
                 continue
             seen.add(entry)
+            trace.passed.append(entry)
             symbol = self._graph.observations.get(symbol, symbol)
             if symbol in self._free:
                 trace.tied |= not symbol.type.broadcastable[axis]

@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.traversal import applys_between, walk
-from pytensor.scalar import Cast
+from pytensor.graph.traversal import ancestors, applys_between, walk
+from pytensor.scalar import Cast, Clip, LogicalComparison, Maximum, Minimum
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
@@ -20,6 +19,10 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rearrange import IDENTITIES
 from conjmc.graph.row_axes import Axis, Tracer
 from conjmc.graph.walk import Node, Symbol
+
+type Levels = tuple[int, list[tuple[str, int]]]
+
+_THRESHOLDS = (Clip, LogicalComparison, Maximum, Minimum)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Input:
     whole
         Whether the model would truncate a fraction.
     levels
-        If it is an index: the length of the axis that it picks from, and the array that has it.
+        If it is an index: the length of the axis that it picks from, and the named arrays that
+        have that axis, with its place in each.
     optional
         Whether it is a single value, which a batch may leave as it is in the model.
     """
@@ -50,7 +54,7 @@ class Input:
     axis: int | None
     holds_observations: bool
     whole: bool
-    levels: tuple[int, Symbol] | None
+    levels: Levels | None
     optional: bool
 
     @property
@@ -115,13 +119,14 @@ def find_inputs(
         if not trace.tied:
             break
 
+    if not ndim and type(variable.distributed.owner.op).__module__.endswith(".timeseries"):
+        made_by = variable.label  # its one observation is a whole series
     keys = _keys(graph, variable)
     optional = set()
     for leaf in [_source(graph, value), *leaves_by_value(graph, [value, *parameters])]:
         if leaf in axes or leaf in of_priors or leaf.owner is not None:
             continue
-        is_covariate = not variable.support_ndim and np.size(getattr(leaf, "data", 0)) > 1
-        if not ndim and (leaf in keys or is_covariate):
+        if not ndim and (leaf in keys or np.size(getattr(leaf, "data", 0)) > 1):
             axes[leaf] = None
         elif leaf in keys and not leaf.type.ndim:
             axes[leaf] = None
@@ -206,21 +211,39 @@ def _keys(graph: ModelGraph, variable: Variable) -> dict[Symbol, tuple[str, ...]
     keys: dict[Symbol, tuple[str, ...]] = {s: (name,) for name, s in graph.named_data.items()}
     others = (v for v in graph.variables.values() if v.observed and v.name != variable.name)
     for observed in (*others, variable):
-        if (leaf := _source(graph, observed.value)).owner is None:
+        leaf = _source(graph, observed.value)
+        if leaf.owner is None and not (leaf in keys and _is_transposed(observed, leaf)):
             keys[leaf] = (observed.name, *keys.get(leaf, ()))
     return keys
 
 
+def _is_transposed(observed: Variable, leaf: Symbol) -> bool:
+    """By the user, so that the variable and its data have different layouts."""
+    moves = (getattr(node.op, "shuffle", ()) for node in applys_between([leaf], [observed.value]))
+    return isinstance(leaf.type, pt.TensorType) and any([*x] != sorted(x) for x in moves)
+
+
 def _integer_uses(
     graph: ModelGraph, variable: Variable, tracer: Tracer
-) -> tuple[dict[Symbol, tuple[int, Symbol]], set[Symbol]]:
+) -> tuple[dict[Symbol, Levels], set[Symbol]]:
     """What each index picks from, and all the arrays that must hold whole numbers."""
-    levels: dict[Symbol, Any] = {}
+    names = {symbol: name for name, symbol in {**graph.named_data, **graph.deterministics}.items()}
+    free = {v.symbol: v for v in graph.free}
+
+    def levels_of(table: Symbol, axis: int) -> Levels:
+        length = tracer.shape(table)[axis]
+        passed = tracer.trace([(table, axis)], length).passed
+        named = [(names[symbol], own) for symbol, own in passed if symbol in names]
+        return length, named + [
+            (free[x].name, free[x].axes.index(i)) for x, i in passed if x in free
+        ]
+
+    levels = {}
     whole = [variable.value] if variable.discrete else []
     if variable.kind in ("Binomial", "BetaBinomial", "Multinomial"):
         whole.append(variable.parameters["n"])
     if variable.kind == "Categorical":
-        levels[variable.value] = tracer.shape(p := variable.parameters["p"])[-1], p
+        levels[variable.value] = levels_of(p := variable.parameters["p"], p.ndim - 1)
     for node in applys_between(graph.symbols, [variable.value, *parameters_of(variable)]):
         if isinstance(core_op(node.op), Cast) and node.outputs[0].dtype[0] in "iu":
             whole += node.inputs
@@ -228,6 +251,21 @@ def _integer_uses(
             table, *indices = node.inputs
             for axis, entry in enumerate(node.op.idx_list):
                 if not isinstance(entry, slice) and indices[entry].dtype != "bool":
-                    levels[indices[entry]] = tracer.shape(table)[axis], table
+                    levels[indices[entry]] = levels_of(table, axis)
     sources = {_source(graph, index): picked for index, picked in levels.items()}
     return sources, {*sources, *(_source(graph, symbol) for symbol in whole)}
+
+
+def fixed_parts(graph: ModelGraph, symbols: Sequence[Symbol], inputs: Set[Symbol]) -> list[Symbol]:
+    """What trial values could miss: tables that `inputs` look up, and what sets a threshold."""
+    found: list[Symbol] = []
+    for node in applys_between(graph.symbols, symbols):
+        if isinstance(node.op, Subtensor | AdvancedSubtensor):
+            table, index = (
+                inputs.isdisjoint(ancestors(x)) for x in (node.inputs[:1], node.inputs[1:])
+            )
+            found += node.inputs[:1] if table and not index else []
+        elif isinstance(core_op(node.op), _THRESHOLDS):
+            leaves = leaves_by_value(graph, node.inputs)
+            found += [x for x in leaves if x not in inputs and not x.type.ndim]
+    return list(dict.fromkeys(found))

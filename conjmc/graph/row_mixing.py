@@ -1,6 +1,8 @@
 """Finds expressions in which one row of the data changes the value of another."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.basic import ARange
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
@@ -16,6 +18,8 @@ from conjmc.arrays import Array
 from conjmc.graph.evaluate import leaf_value, op_name, run
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
+
+_FAILURES = (ValueError, IndexError, AssertionError)
 
 
 class MixedRows(ValueError):
@@ -29,11 +33,10 @@ class MixedRows(ValueError):
 
 
 @dataclass(frozen=True)
-class _Nudged:
-    """A value before and after one row of the input changed, and the axis that holds its rows."""
+class _ByRow:
+    """A value that has the input's rows along `axis`."""
 
     before: Array
-    after: Array
     axis: int
 
 
@@ -59,14 +62,22 @@ def check_rowwise(
         lengths = {
             length for value in graph.evaluator(point)(symbols) for length in np.shape(value)
         }
+        usable = []
         for name, new in data.items():
             symbol = graph.named_data[name]
             old = graph.data[symbol]
             resized = [axis for axis in range(old.ndim) if old.shape[axis] != new.shape[axis]]
             axes = resized or [axis for axis, length in enumerate(old.shape) if length in lengths]
-            if not axes or not old.size or np.array_equal(old, new):
+            if not axes or np.array_equal(old, new):
                 continue
-            check_input(graph, symbols, name, symbol, axes[0], point)
+            if old.shape[axes[0]] > 2:
+                check_input(graph, symbols, name, symbol, axes[0], point)
+            elif new.size:  # the model has too few rows to tell by
+                with contextlib.suppress(*_FAILURES):
+                    graph.with_data(data).evaluator(point)(symbols)
+                    usable.append((name, symbol, axes[0]))
+        for name, symbol, axis in usable:
+            check_input(graph.with_data(data), symbols, name, symbol, axis, point)
 
 
 def check_input(
@@ -77,70 +88,80 @@ def check_input(
     axis: int,
     point: Mapping[str, Array],
 ) -> None:
-    """Raise `MixedRows` if the expressions mix the rows that an input has along `axis`."""
-    values = graph.data[symbol]
-    count = values.shape[axis]
-    for row, direction in ((0, 1), (count // 2, -1)):
-        nudged = _Nudged(values, _nudge(values, axis, row, direction), axis)
-        apply = functools.partial(_run_both, graph, name, row, count)
-        Walker(graph.known(point) | {symbol: nudged}, apply, leaf_value, graph.observations)(
-            symbols
-        )
+    """Raise `MixedRows` unless every op keeps apart the rows that an input has along `axis`."""
+    known = graph.known(point) | {symbol: _ByRow(graph.data[symbol], axis)}
+    Walker(known, functools.partial(_follow, graph, name), leaf_value, graph.observations)(symbols)
+
+
+def _follow(graph: ModelGraph, name: str, node: Node, inputs: list[Any]) -> Sequence[Any]:
+    op, mixing = node.op, MixedRows(op_name(node.op), name)
+    values = [x.before if isinstance(x, _ByRow | _Counted) else x for x in inputs]
+    before, counted = run(node, values), any(isinstance(x, _Counted) for x in inputs)
+    axes = {i: x.axis for i, x in enumerate(inputs) if isinstance(x, _ByRow)}
+    if counted and isinstance(op, Elemwise) and (axes or node.outputs[0].dtype.startswith("float")):
+        raise mixing
+    if not axes:
+        return _recount(node, inputs, before) if counted else before
+    if isinstance(op, Shape | Shape_i):
+        longer = np.add(values[0].shape, np.arange(values[0].ndim) == axes[0])
+        [after] = run(node, [np.broadcast_to(0, longer)])
+        return before if np.array_equal(before[0], after) else [_Counted(before[0], after)]
+    indexed = isinstance(op, AdvancedSubtensor) and 0 in axes and not counted
+    if indexed and not set(graph.named_data.values()).isdisjoint(graph_inputs(node.inputs[1:])):
+        return before  # a table that other data looks up
+    if isinstance(op, Elemwise):
+        kept = [list(set(axes.values())) if len(set(axes.values())) == 1 else []] * len(before)
+    elif isinstance(op, DimShuffle):
+        kept = [[i for i, source in enumerate(op.new_order) if source == axes[0]]]
+    else:
+        kept = _unmixed_axes(node, values, axes, before)
+    if not all(kept):
+        raise mixing
+    return [_ByRow(result, own[0]) for result, own in zip(before, kept, strict=True)]
+
+
+def _unmixed_axes(
+    node: Node, values: list[Any], axes: Mapping[int, int], results: Sequence[Any]
+) -> list[list[int]]:
+    """The axes of each result along which a change to one row stays in that row.
+
+    The op is tried alone, on plain values too, so that no threshold above it hides the change.
+    """
+    count = next(values[i].shape[axis] for i, axis in axes.items())
+    kept = [[i for i, n in enumerate(np.shape(x)) if n == count] for x in results]
+    plain = [_plain(x) if i in axes else x for i, x in enumerate(values)]
+    for base, (row, direction) in itertools.product(
+        (values, plain), ((0, 1), (count // 2, -1), (count - 1, 1), (0, -1))
+    ):
+        nudged = [
+            _nudge(x, axes[i], row, direction) if i in axes else x for i, x in enumerate(base)
+        ]
+        try:
+            pairs = zip(run(node, base), run(node, nudged), strict=True)
+        except _FAILURES:  # the nudge took a value out of range
+            continue
+        for own, result, (old, new) in zip(kept, results, pairs, strict=True):
+            if not np.shape(old) == np.shape(new) == np.shape(result):
+                own.clear()
+                continue
+            same = np.isclose(old, new, rtol=1e-12, atol=0, equal_nan=True)
+            own[:] = [axis for axis in own if np.delete(same, row, axis).all()]
+    return kept
+
+
+def _plain(values: Array) -> Array:
+    return np.random.default_rng(0).uniform(1, 2, values.shape).astype(values.dtype)
 
 
 def _nudge(values: Array, axis: int, row: int, direction: int) -> Array:
-    """Real numbers leave their range; whole numbers, which may be indices, go to its end."""
-    nudged, end = values.copy(), values.max() if direction > 0 else values.min()
+    """Real numbers leave their range; whole numbers, which may be indices, take one step."""
+    nudged = values.copy()
+    rows = np.moveaxis(nudged, axis, 0)
     if values.dtype.kind == "f":
-        end += direction * (np.ptp(values) + 1)
-    np.moveaxis(nudged, axis, 0)[row] = end
+        rows[row] = direction * (1 + 2 * np.abs(values[np.isfinite(values)]).max(initial=0))
+    else:
+        rows[row] = ~rows[row] if values.dtype.kind == "b" else rows[row].astype(int) + direction
     return nudged
-
-
-def _run_both(
-    graph: ModelGraph, name: str, row: int, count: int, node: Node, inputs: list[Any]
-) -> Sequence[Any]:
-    before = run(node, [x.before if isinstance(x, _Nudged | _Counted) else x for x in inputs])
-    counted = any(isinstance(x, _Counted) for x in inputs)
-    mixing = MixedRows(op_name(node.op), name)
-    if counted and isinstance(node.op, Elemwise) and node.outputs[0].dtype.startswith("float"):
-        raise mixing
-    if not any(isinstance(x, _Nudged) for x in inputs):
-        return _recount(node, inputs, before) if counted else before
-    if isinstance(node.op, Shape | Shape_i):
-        longer = np.add(inputs[0].before.shape, np.arange(inputs[0].before.ndim) == inputs[0].axis)
-        [after] = run(node, [np.broadcast_to(0, longer)])
-        return before if np.array_equal(before[0], after) else [_Counted(before[0], after)]
-    indexed = (
-        isinstance(node.op, AdvancedSubtensor) and isinstance(inputs[0], _Nudged) and not counted
-    )
-    if indexed and not set(graph.named_data.values()).isdisjoint(graph_inputs(node.inputs[1:])):
-        return before  # a table that other data looks up
-    try:
-        after = run(
-            node, [x.after if isinstance(x, _Nudged) else getattr(x, "before", x) for x in inputs]
-        )
-    except (ValueError, IndexError):  # the nudge took a value out of range
-        return before
-    results = []
-    for old, new in zip(before, after, strict=True):
-        same = (
-            np.isclose(old, new, rtol=1e-12, atol=0, equal_nan=True)
-            if old.shape == new.shape
-            else None
-        )
-        if same is not None and same.all():
-            results.append(old)
-            continue
-        axes = [
-            a
-            for a in range(old.ndim)
-            if old.shape[a] == count and same is not None and np.delete(same, row, a).all()
-        ]
-        if not axes:
-            raise mixing
-        results.append(_Nudged(old, new, axes[0]))
-    return results
 
 
 def _recount(node: Node, inputs: list[Any], before: Sequence[Any]) -> Sequence[Any]:
@@ -151,7 +172,7 @@ def _recount(node: Node, inputs: list[Any], before: Sequence[Any]) -> Sequence[A
         return [_Counted(np.asarray(x), np.empty((np.size(x) + 1,))) for x in before]
     try:
         after = run(node, [x.after if isinstance(x, _Counted) else x for x in inputs])
-    except (ValueError, IndexError, AssertionError):
+    except _FAILURES:
         return before
     return [
         _Counted(np.asarray(old), np.asarray(new))

@@ -45,11 +45,18 @@ def _as_input(graph: ModelGraph, labels: Labels, name: str, values: Any, rows: A
     if isinstance(values, pd.Series | pd.DataFrame) and alignment.is_permutation(axes[0], rows):
         numbers, axes[0] = numbers[axes[0].get_indexer(rows)], rows
     for axis, (own, dim) in enumerate(zip(axes, [*dims, *[None] * old.ndim], strict=False)):
-        if (dim := alignment.coord_for(own, dim, old.shape[axis], labels.coords)) is None:
+        if own is not None and dim is None:  # text that is a whole coord can mean only that
+            named = (
+                k for k, x in labels.coords.items() if alignment.is_permutation(own, pd.Index(x))
+            )
+            dim = next(named, None) if axis and not pd.api.types.is_numeric_dtype(own) else None
+        if own is None or dim is None or dim not in labels.coords:
             continue
-        # The first axis may instead hold new rows.
         coord = pd.Index(labels.coords[dim])
-        if axis or (alignment.is_permutation(own, coord) and not alignment.is_positional(coord)):
+        reordered, numbered = alignment.is_permutation(own, coord), alignment.is_positional(coord)
+        # The first axis may instead hold new rows.
+        wrong = axis and not numbered and not isinstance(own, pd.RangeIndex)
+        if wrong or (reordered and (axis or not numbered)):
             numbers = alignment.in_coord_order(name, numbers, axis, own, dim, coord, True)
     if old.dtype.kind == "f":
         return numbers

@@ -12,7 +12,7 @@ import xarray as xr
 from pymc.util import get_random_generator
 
 from conjmc.arrays import Array
-from conjmc.errors import NotConjugateError, Refused, quoted
+from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.priors import IMPROPER_PRIORS
@@ -203,14 +203,15 @@ class Posterior:
         return Distributions(self._solution)
 
     def _checked(self, possible: bool) -> "Posterior":
-        """Raise now what more data cannot mend. A few rows alone may defeat quadrature."""
+        """Raise now what more data cannot mend. A few rows may leave it improper, or stiff."""
         ledger = self._ledger
         if frozenset(ledger.tallies) not in ledger.intake.solvable:
-            if needs_sampler(make_plan(ledger.graph()[0])):
-                _ = self._solved
-            ledger.intake.solvable.add(frozenset(ledger.tallies))
+            with contextlib.suppress(ImproperError):
+                if needs_sampler(make_plan(ledger.graph()[0])):
+                    _ = self._solved
+                ledger.intake.solvable.add(frozenset(ledger.tallies))
         if not possible:
-            with contextlib.suppress(NotConjugateError):
+            with contextlib.suppress(ImproperError, NotConjugateError):
                 _ = self._solved
         return self
 
@@ -232,6 +233,9 @@ class Posterior:
         dataset = self._labels.dataset(values)
         dataset.attrs.clear()
         return dataset
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Posterior":
+        return self  # it is immutable, and its graph's symbols must stay the ones they are
 
     def __repr__(self) -> str:
         return display.as_text(self._solution)

@@ -1,6 +1,6 @@
 """Lines labelled data up with a model's coords, and with other data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,19 +23,9 @@ def axes_of(values: Any, dims: Sequence[str | None]) -> tuple[Any, list[Index]]:
     return values, list(values.axes) if isinstance(values, pd.Series | pd.DataFrame) else []
 
 
-def coord_for(own: Index, dim: str | None, length: int, coords: Mapping[str, Any]) -> str | None:
-    """The coord that labels an axis. One with no dim takes a coord that has its text labels."""
-    if own is None:
-        return None
-    if dim is not None and dim in coords:
-        wanted = pd.Index(coords[dim])
-        if isinstance(own, pd.RangeIndex):
-            return dim if is_permutation(own, wanted) else None
-        return None if is_positional(wanted) and not own.isin(wanted).all() else dim
-    if pd.api.types.is_numeric_dtype(own):
-        return None
-    shared = {name: own.isin(x).sum() for name, x in coords.items() if len(x) == length}
-    return max(shared, key=shared.__getitem__) if any(shared.values()) else None
+def is_labelled(own: Index, coord: Any) -> bool:
+    """pandas's default numbering is no labels, unless the coord is those numbers."""
+    return own is not None and (not is_positional(own) or is_permutation(own, pd.Index(coord)))
 
 
 def in_coord_order(
@@ -57,8 +47,8 @@ def in_coord_order(
     return padded.take(np.asarray(own.get_indexer(wanted)), axis)
 
 
-def as_codes(name: str, values: Any, coord: Any) -> Any:
-    """The positions in `coord` of values that are labels. Plain numbers are positions already."""
+def as_codes(name: str, values: Any, coord: Any, numbers_too: bool) -> Any:
+    """The positions in `coord` of labels. Plain numbers are positions, unless `numbers_too`."""
     cells, wanted = np.asarray(values), pd.Index(coord)
     present = pd.Index(cells[~pd.isna(cells)].tolist())
     categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
@@ -69,8 +59,10 @@ def as_codes(name: str, values: Any, coord: Any) -> Any:
         "boolean",
         "empty",
     )
-    if numbers and not (categorical and pd.api.types.is_numeric_dtype(wanted)):
+    if numbers and not ((categorical or numbers_too) and pd.api.types.is_numeric_dtype(wanted)):
         return values
+    if numbers:  # an index tells True from 1
+        present, wanted = present.astype(float), wanted.astype(float)
     if len(unknown := present[~present.isin(wanted)].unique()):
         raise ValueError(
             f"`{name}` holds the unknown label(s) {_listed(unknown)}; "

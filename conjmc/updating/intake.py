@@ -1,11 +1,15 @@
 """A model, read for the data that it can take."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
+from pytensor.graph.traversal import ancestors
 
 from conjmc import cluster
 from conjmc.arrays import Array
@@ -19,7 +23,7 @@ from conjmc.planning.remainder import all_shapes
 from conjmc.updating.batches import BatchReader
 from conjmc.updating.stream import Stream
 from conjmc.updating.tally import Tally, total
-from conjmc.updating.template import Template
+from conjmc.updating.template import FAILURES, Template
 
 
 class Intake:
@@ -42,12 +46,11 @@ class Intake:
         self.structure = _structure(graph)
         self.point = _generic_point(graph, self.structure)
         self.solvable: set[frozenset[str]] = set()
+        self._uses = {v.name: row_inputs.parameters_of(v) for v in self.structure if v.node}
+        self._uses |= {name: [potential.symbol] for name, potential in graph.potentials.items()}
         self._priors = {
             leaf: name
-            for name, symbols in (
-                *((v.name, row_inputs.parameters_of(v)) for v in self.structure if v.node),
-                *((name, [potential.symbol]) for name, potential in graph.potentials.items()),
-            )
+            for name, symbols in self._uses.items()
             for leaf in row_inputs.leaves_by_value(graph, symbols)
         }
         self.streams = {
@@ -57,6 +60,8 @@ class Intake:
             for variable, with_gaps in row_inputs.observed_variables(graph, self.point)
         }
         self._readers = {k: BatchReader(x.template, coords, dims) for k, x in self.streams.items()}
+        counting = ((name, self._counts_rows(x.template)) for name, x in self.streams.items())
+        self._counting = {name: user for name, user in counting if user}
         self._observed_by = {
             name: {
                 key
@@ -77,6 +82,42 @@ class Intake:
                     f"`{self._priors[own.symbol]}` is computed from the rows of `{own.name}`, so "
                     "new rows would change the prior. Compute it in NumPy, once, instead."
                 )
+        if name in self._counting:
+            raise ValueError(
+                f"`{self._counting[name]}` depends on the number of rows of `{name}`, which would "
+                "change from batch to batch. Write that number as a constant instead."
+            )
+
+    def _counts_rows(self, template: Template) -> str:
+        """The variable whose density changes with the number of this one's rows, if one does."""
+        resized = {
+            x.symbol: np.broadcast_to(0, np.add(x.own.shape, np.arange(x.own.ndim) == x.axis))
+            for x in template.inputs
+            if x.axis is not None
+        }
+        dims = {
+            dim
+            for own in template.inputs
+            for key in own.keys
+            for axis, dim in enumerate(self.dims.get(key, ()))
+            if dim and axis == own.axis
+        }
+        uses = {**self._uses, template.name: row_inputs.parameters_of(template.original)}
+        for name, symbols in uses.items():
+            leaves = row_inputs.leaves_by_value(self.graph, symbols)
+            if any(x.name in dims and x not in self.graph.named_data.values() for x in leaves):
+                return name  # PyMC names a dim's length for the dim
+            if name == template.name or resized.keys().isdisjoint(
+                ancestors(symbols, self.graph.symbols)
+            ):
+                continue
+            longer = dataclasses.replace(self.graph, data={**self.graph.data, **resized})
+            with np.errstate(all="ignore"), contextlib.suppress(*FAILURES):
+                before, after = (g.evaluator(self.point)(symbols) for g in (self.graph, longer))
+                if all(map(np.array_equal, before, after)):
+                    continue
+            return name
+        return ""
 
     def absorb(self, batch: Any) -> tuple[dict[str, Tally], bool]:
         """A tally for each observed variable in the batch, and whether all are surely valid."""
@@ -103,6 +144,9 @@ class Intake:
         keys = {name: [k for x in s.inputs for k in x.keys] for name, s in self.streams.items()}
         if users := [name for name, own in keys.items() if key in own]:
             raise ValueError(f"the batch has `{key}`, but no observations of {quoted(users)}")
+        for stream in self.streams.values():
+            if stream.template.mixing and (key == stream.name or key in self.graph.named_data):
+                raise ValueError(stream.template.mixing)
         if key in keys:
             raise ValueError(
                 f"`{key}` is computed from {quoted(self._observed_by[key])}: give that"
@@ -134,6 +178,8 @@ def _absorb_lazily(stream: Stream, reader: BatchReader, values: Mapping[str, Any
     columns = {}
     for own in stream.inputs:
         for key in values.keys() & own.keys:
+            if isinstance(values[key], xr.DataArray):
+                values = {**values, key: reader.in_model_order(key, values[key])}
             ndim = values[key].ndim if cluster.is_lazy(values[key]) else np.ndim(values[key])
             if ndim and (own.axis == 0 or ndim > own.own.ndim):
                 columns[key] = values[key]

@@ -1,9 +1,9 @@
 """Tells whether two models have the same variables, coords, priors and likelihoods.
 
-They are compared by their values at one point, not by their graphs, which change with PyMC.
+They are compared by their values on trial inputs, not by their graphs, which change with PyMC.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +11,11 @@ import numpy as np
 from conjmc.arrays import Array, compact
 from conjmc.errors import quoted
 from conjmc.graph.density import Density
-from conjmc.graph.row_inputs import parameters_of
+from conjmc.graph.row_inputs import fixed_parts, parameters_of
+from conjmc.graph.walk import Symbol
 from conjmc.updating.intake import Intake
 from conjmc.updating.tally import Rows
+from conjmc.updating.template import FAILURES, Template
 
 type Fact = tuple[str, str]  # what it is about, and the name of that
 
@@ -27,7 +29,8 @@ _WORDS = {
     "inputs": "the inputs of `{}`",
     "prior": "the prior of `{}`",
     "potential": "the Potential `{}`",
-    "likelihood": "the likelihood of `{}`",
+    "likelihood": "the likelihood of `{}`. A value that may differ belongs in `pm.Data`",
+    "fixed": "a threshold or a table of `{}`",
     "rows": "the rows of `{}`, which the model mixes",
 }
 
@@ -39,11 +42,11 @@ class Signature:
     texts: Mapping[Fact, list[str]]
     numbers: Mapping[Fact, list[Array]]
     point: Mapping[str, Array]
-    probes: Mapping[str, Rows]
+    probes: Mapping[str, Sequence[Rows]]
 
 
 def of(intake: Intake) -> Signature:
-    probes = {name: stream.template.probe for name, stream in intake.streams.items()}
+    probes = {name: stream.template.probes() for name, stream in intake.streams.items()}
     facts = _facts(intake)
     numbers = {fact: _numbers(intake, fact, intake.point, probes) for fact in facts}
     return Signature(dict(_texts(intake)), numbers, intake.point, probes)
@@ -64,7 +67,7 @@ def difference(signature: Signature, intake: Intake) -> str:
         try:
             found = _numbers(intake, fact, signature.point, signature.probes)
             same = len(found) == len(expected) and all(map(_close, found, expected))
-        except (ValueError, IndexError, AssertionError):
+        except FAILURES:
             same = False
         if not same:
             return _words(fact)
@@ -76,7 +79,8 @@ def _words(fact: Fact) -> str:
 
 
 def _close(first: Array, second: Array) -> bool:
-    return bool(np.allclose(first, second, rtol=1e-11, atol=0, equal_nan=True))
+    rounding = 1e-13 * np.abs(first[np.isfinite(first)]).max(initial=0)
+    return bool(np.allclose(first, second, rtol=1e-10, atol=rounding, equal_nan=True))
 
 
 def _texts(intake: Intake) -> Iterator[tuple[Fact, list[str]]]:
@@ -107,20 +111,29 @@ def _facts(intake: Intake) -> list[Fact]:
         *(("prior", variable.name) for variable in intake.structure if variable.node),
         *(("potential", name) for name in intake.graph.potentials),
         *(("likelihood", name) for name in intake.streams),
+        *(
+            ("fixed", name)
+            for name in (
+                *(v.name for v in intake.structure if v.node),
+                *intake.graph.potentials,
+                *intake.streams,
+            )
+        ),
         *(("rows", name) for name, stream in intake.streams.items() if stream.template.mixing),
     ]
 
 
 def _numbers(
-    intake: Intake, fact: Fact, point: Mapping[str, Array], probes: Mapping[str, Rows]
+    intake: Intake, fact: Fact, point: Mapping[str, Array], probes: Mapping[str, Sequence[Rows]]
 ) -> list[Array]:
     (about, name), graph = fact, intake.graph
     evaluate = graph.evaluator(point)
     with np.errstate(all="ignore"):
         if about == "likelihood":
             template = intake.streams[name].template
-            symbols = [template.variable.value, *parameters_of(template.variable)]
-            values = template.evaluate(symbols, probes[name], point)
+            values = [x for rows in probes[name] for x in _likelihood(template, rows, point)]
+        elif about == "fixed":
+            values = evaluate(_fixed(intake, name))
         elif about == "rows":  # Deterministics and predictions would use the model's own
             values = [x.own for x in intake.streams[name].inputs if not x.holds_observations]
         elif about == "potential":
@@ -130,3 +143,26 @@ def _numbers(
         else:
             values = [np.asarray(Density(variable, graph).total(point[name], evaluate)[0])]
     return [np.array(compact(x), dtype=float) for x in values]
+
+
+def _likelihood(template: Template, rows: Rows, point: Mapping[str, Array]) -> list[Array]:
+    """NaN stands for what cannot be computed from these rows."""
+    variable, values = template.variable, []
+    others = [] if variable.distribution else [template.log_density]
+    for symbol in (variable.value, *parameters_of(variable), *others):
+        try:
+            values += template.evaluate([symbol], rows, point)
+        except FAILURES:
+            values.append(np.asarray(np.nan))
+    return values
+
+
+def _fixed(intake: Intake, name: str) -> list[Symbol]:
+    graph = intake.graph
+    if name in graph.potentials:
+        return fixed_parts(graph, [graph.potentials[name].symbol], set())
+    if name not in intake.streams:
+        return fixed_parts(graph, parameters_of(graph.variables[name]), set())
+    template = intake.streams[name].template
+    symbols = [template.variable.value, *parameters_of(template.variable)]
+    return fixed_parts(graph, symbols, set(template.symbols))

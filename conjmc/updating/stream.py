@@ -11,7 +11,6 @@ from conjmc.arrays import Array
 from conjmc.graph.density import Density
 from conjmc.graph.distributions import distribution_of
 from conjmc.graph.features import FeatureReader
-from conjmc.graph.logp import logp_of
 from conjmc.graph.model import Variable
 from conjmc.graph.products import free_ancestors
 from conjmc.graph.rebuild import with_node
@@ -35,7 +34,7 @@ class Stream:
     def __init__(self, template: Template) -> None:
         self.template, self.name, self.inputs = template, template.name, template.inputs
         graph, variable, point = template.graph, template.variable, template.point
-        log_density, aliases = logp_of(graph, variable, variable.value)
+        log_density, aliases = template.log_density, template.aliases
         with np.errstate(all="ignore"):
             self.reducer = reducers.choose(
                 variable,
@@ -57,8 +56,11 @@ class Stream:
     def check(self, rows: Rows) -> None:
         """Raise the error that a model built on these rows would, if they are invalid."""
         graph = with_observed(self.template.graph, [self.template.observing(rows, self.name)])
-        with np.errstate(all="ignore"):
-            Elimination(graph, {variable.name for variable in graph.free})
+        try:
+            with np.errstate(all="ignore"):
+                Elimination(graph, {variable.name for variable in graph.free})
+        except ValueError as error:  # a place among these rows need not be one in the batch
+            raise ValueError(str(error).partition(" at index ")[0]) from None
 
     def observed(self, tally: Tally) -> tuple[list[Observed], float]:
         """Variables with the tally's log likelihood, once the number is added to theirs."""

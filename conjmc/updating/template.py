@@ -7,6 +7,8 @@ import numpy as np
 import pytensor.tensor as pt
 
 from conjmc.arrays import Array
+from conjmc.graph.evaluate import evaluator
+from conjmc.graph.logp import logp_of
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
 from conjmc.graph.rebuild import rebuilt, with_node
 from conjmc.graph.row_inputs import Input, find_inputs, parameters_of
@@ -30,7 +32,9 @@ class Template:
     mixing
         Why the rows cannot be taken in separate batches, if they cannot.
     probe
-        Made-up rows, on which two models can be compared.
+        Rows that it can be evaluated on: made up, if it can be on any but its own.
+    pinned
+        Whether the number of rows is written into the model, as in `pt.ones(100)`.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class Template:
         of_priors: Set[Symbol],
     ) -> None:
         self.graph, self.point, self.name = graph, point, variable.name
+        self.aliases: dict[Symbol, Symbol] = {}
         self.original = rebuilt(graph, variable, {}) if variable.distribution else variable
         self.inputs, made_by = find_inputs(graph, self.original, with_gaps, point, of_priors)
         self.symbols = [_fresh(own, as_float=not own.whole) for own in self.inputs]
@@ -55,10 +60,27 @@ class Template:
             for own, symbol in zip(self.inputs, self.symbols, strict=True)
         ]
         axes = [own.axis for own in self.inputs]
-        if not (made_by or self._takes_any_length()):
+        self.pinned = not (made_by or self._takes_any_length())
+        if self.pinned:
             self.inputs = [dataclasses.replace(own, axis=None) for own in self.inputs]
         self.mixing = str(MixedRows(made_by, self.name)) if made_by else self._find_mixing(axes)
-        self.probe = self.own if self.mixing else self._made_up(0)
+        self.probe = self.own if self.mixing else self._made_up()
+        self.log_density, self.aliases = logp_of(graph, self.variable, self.variable.value)
+
+    def probes(self) -> list[Rows]:
+        """Rows of many sizes and both signs, on which two models can be compared."""
+        if self.mixing:
+            return [self.own]
+        rng, probes = np.random.default_rng(0), [self.probe]
+        for sign, largest in ((1, 2), (1, 6), (-1, 6)):
+            pairs = zip(self.inputs, self.probe, strict=True)
+            probes.append(
+                tuple(
+                    x if own.whole else sign * 10 ** rng.uniform(0, largest, x.shape)
+                    for own, x in pairs
+                )
+            )
+        return probes
 
     @property
     def own(self) -> Rows:
@@ -68,7 +90,8 @@ class Template:
         self, symbols: Sequence[Symbol], rows: Rows, point: Mapping[str, Array]
     ) -> list[Array]:
         with np.errstate(all="ignore"):
-            return self._holding(rows).evaluator(point)(symbols)
+            graph = self._holding(rows)
+            return evaluator(graph.known(point), {**graph.observations, **self.aliases})(symbols)
 
     def cells(self, rows: Rows) -> tuple[list[Array], Array | None]:
         """The values of `symbols`, with gaps filled; if there are any, which cells are seen."""
@@ -112,11 +135,10 @@ class Template:
         return dataclasses.replace(self.graph, data=data, named_data={})
 
     def _takes_any_length(self) -> bool:
-        """Not so if the number of rows is written into the model, as in `pt.ones(100)`."""
         variable = self.variable
         symbols = [variable.value, *parameters_of(variable)]
         try:
-            values = self.evaluate(symbols, self._made_up(0), self.point)
+            values = self.evaluate(symbols, self._made_up(), self.point)
             if variable.distribution:
                 cores = (variable.support_ndim, *variable.distribution.core_ndims)
                 pairs = zip(values, cores, strict=True)
@@ -129,33 +151,29 @@ class Template:
         """In a fixed layout, the rows are along the first axis."""
         variable = self.variable
         symbols = [variable.value, *parameters_of(variable)]
-        for pattern in (0, 1) if variable.symbol.ndim > variable.support_ndim else ():
-            graph = self._holding(self._made_up(pattern))
-            for own, symbol, axis in zip(self.inputs, self.symbols, axes, strict=True):
-                if not (own.own.ndim and graph.data[symbol].shape[axis or 0] > 1):
-                    continue
-                try:
-                    with np.errstate(all="ignore"):
-                        check_input(graph, symbols, own.name, symbol, axis or 0, self.point)
-                except MixedRows as error:
-                    return str(error)
-                except FAILURES as error:
-                    return f"`{self.name}` cannot be computed from other rows: {error}"
+        if variable.symbol.ndim == variable.support_ndim:
+            return ""
+        graph = self._holding(self._made_up())
+        for own, symbol, axis in zip(self.inputs, self.symbols, axes, strict=True):
+            if not (own.own.ndim and graph.data[symbol].shape[axis or 0] > 1):
+                continue
+            try:
+                with np.errstate(all="ignore"):
+                    check_input(graph, symbols, own.name, symbol, axis or 0, self.point)
+            except MixedRows as error:
+                return str(error)
+            except FAILURES as error:
+                return f"`{self.name}` cannot be computed from other rows: {error}"
         return ""
 
-    def _made_up(self, pattern: int) -> Rows:
-        """Whole numbers have a lone least or greatest value, which a nudge then moves."""
-        rng, rows = np.random.default_rng(pattern), []
+    def _made_up(self) -> Rows:
+        """Small values, which suit an index, a count or a scale."""
+        rng, rows = np.random.default_rng(0), []
         for own in self.inputs:
             shape = [_PROBE_ROWS if i == own.axis else n for i, n in enumerate(own.own.shape)]
             values = rng.uniform(0.2, 0.8, shape)
-            if own.whole or own.own.dtype.kind != "f":
-                values[...] = 1 - pattern
-                if values.size and values.ndim:
-                    by_row = np.moveaxis(values, own.axis or 0, 0)
-                    by_row[pattern * (len(by_row) // 2)] = pattern
-                values *= not own.levels or own.levels[0] > 1
-            rows.append(values)
+            top = min(own.levels[0] - 1, 1) if own.levels else 1
+            rows.append(np.asarray(np.round(values) * top) if own.whole else values)
         return tuple(rows)
 
 

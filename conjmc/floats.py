@@ -10,9 +10,19 @@ from numpy.typing import NDArray
 
 from conjmc.arrays import Array
 
+_NOT_REAL = (str, bytes, np.datetime64, np.timedelta64, np.complexfloating)
+
 
 def unwrap(values: Any) -> Any:
-    """Return mappings and datasets as pandas objects, and anything else as it is."""
+    """Return mappings, datasets and lists of labelled rows as pandas objects.
+
+    A list of masked rows becomes one masked array, and anything else stays as it is.
+    """
+    if isinstance(values, list | tuple) and values:
+        if isinstance(values[0], pd.Series | Mapping):
+            return pd.DataFrame([pd.Series(row) for row in values]).reset_index(drop=True)
+        if isinstance(values[0], np.ndarray) and any(map(np.ma.isMaskedArray, values)):
+            return np.ma.stack(values)
     if isinstance(values, xr.Dataset):
         return pd.DataFrame({name: column.to_pandas() for name, column in values.items()})
     if isinstance(values, Mapping):
@@ -25,6 +35,8 @@ def unwrap(values: Any) -> Any:
 def as_floats(name: str, values: Any, copy: bool = True) -> Array:
     """Return `values` in float64, with NaN for every kind of missing entry."""
     values = unwrap(values)
+    if hasattr(values, "toarray"):
+        raise ValueError(f"`{name}` is a sparse matrix: pass its `.toarray()`.")
     try:
         cells = np.asarray(values)
     except ValueError as error:
@@ -46,7 +58,7 @@ def _parse(name: str, values: Any, cells: NDArray[Any]) -> Array:
     entries = cells[present]
 
     # NumPy would parse text, count the days of a date and drop an imaginary part.
-    has_text = entries.dtype == object and any(isinstance(entry, str) for entry in entries)
+    has_text = entries.dtype == object and any(isinstance(x, _NOT_REAL) for x in entries)
     if has_text or entries.dtype.kind not in "biufO":
         raise ValueError(f"`{name}` must hold real numbers, not text, dates or complex numbers.")
     floats = np.full(cells.shape, np.nan)

@@ -3,7 +3,15 @@
 import numpy as np
 import pandas as pd
 
-from conjmc.models.inputs import Array, Values, as_complete, as_floats, require, require_counts
+from conjmc.models.inputs import (
+    Array,
+    Values,
+    as_complete,
+    as_floats,
+    given,
+    require,
+    require_counts,
+)
 from conjmc.models.labels import Labels, axis_labels, is_positional
 
 # A code this large is an identifier, and counting up to it would exhaust memory.
@@ -12,6 +20,8 @@ _CODE_LIMIT = 1_000_000
 
 def encode(y: Values, alpha: Values) -> tuple[Array, Labels]:
     """Return the position of each observed value among the categories, and the categories."""
+    if isinstance(y := given(y), pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]  # the column knows its categories
     # As objects, so that NumPy does not turn a NaN among strings into the label "nan".
     cells = np.ma.asarray(y, dtype=object)
     if cells.shape[1:] not in {(), (1,)}:

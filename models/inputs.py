@@ -34,9 +34,16 @@ def as_column(name: str, floats: Array) -> Array:
     return floats.reshape(-1)
 
 
+def given(y: Values | None) -> Values:
+    """Return `y`, unless it is None, which would pass for one missing observation."""
+    if y is None:
+        raise ValueError("`y` is None. For a model with no data yet, pass an empty list.")
+    return y
+
+
 def observed_column(y: Values) -> Array:
     """Return the entries of a one-dimensional `y` that are not missing."""
-    column = as_column("y", as_floats("y", y))
+    column = as_column("y", as_floats("y", given(y)))
     return column[~np.isnan(column)]
 
 
@@ -77,6 +84,13 @@ def as_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def as_flag(name: str, value: object) -> bool:
+    """Return True or False. Any text, "no" too, would pass for True."""
+    if not (isinstance(value, int | np.integer | np.bool_) and value in (0, 1)):
+        raise ValueError(f"`{name}` must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def as_scalar(name: str, value: Values) -> Array:

@@ -20,11 +20,20 @@ type Labels = pd.Index
 def axis_labels(values: Values | None, axis: int) -> Labels | None:
     """Return the labels along one axis of a pandas or xarray object, if it has any."""
     held = None if values is None else unwrap(values)
+    if isinstance(held, pd.DataFrame) and not axis and _has_bare_rows(values):
+        return None
     if isinstance(held, pd.Series | pd.DataFrame) and axis < held.ndim:
         return held.axes[axis]
     if isinstance(held, xr.DataArray) and axis < held.ndim:
         return held.indexes.get(held.dims[axis])
     return None
+
+
+def _has_bare_rows(values: object) -> bool:
+    """Tell whether a table's row numbers are only pandas' own making."""
+    if isinstance(values, dict):
+        return all(isinstance(column, list | tuple | np.ndarray) for column in values.values())
+    return isinstance(values, list | tuple)
 
 
 def is_positional(labels: Labels) -> bool:

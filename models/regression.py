@@ -8,7 +8,7 @@ import xarray as xr
 
 from conjmc.models import defaults
 from conjmc.models.basis import Basis, design_matrix, polynomial
-from conjmc.models.inputs import Array, Values, as_column, as_positive, as_scalar
+from conjmc.models.inputs import Array, Values, as_column, as_flag, as_positive, as_scalar
 from conjmc.models.labels import (
     Labels,
     as_positive_definite,
@@ -124,6 +124,7 @@ def linear_regression(
     pymc.Model
         Its posterior is Normal-Gamma.
     """
+    fit_intercept = as_flag("fit_intercept", fit_intercept)
     if intercept0 is not None and not fit_intercept:
         raise ValueError("`intercept0` needs `fit_intercept=True`.")
     inputs, outcomes = _regression_rows(x, y)

@@ -20,6 +20,13 @@ def _batch(size: int | Shape | None, own: Shape) -> Shape:
     return own if size is None else np.broadcast_shapes(size, own)
 
 
+def _codes(k: ArrayLike) -> Array:
+    try:
+        return np.asarray(k, dtype=float)
+    except (TypeError, ValueError):
+        raise ValueError("give categories by their positions 0, 1, ..., not by labels") from None
+
+
 @dataclass(frozen=True)
 class Categorical:
     """One of 0 ... K - 1, with probabilities `p` along the last axis."""
@@ -40,18 +47,14 @@ class Categorical:
         return np.asarray(np.sqrt(self.var()))
 
     def pmf(self, k: ArrayLike) -> Array:
-        return np.asarray(
-            np.vecdot(self.p, np.asarray(k)[..., None] == np.arange(self.p.shape[-1]))
-        )
+        return np.asarray(np.vecdot(self.p, _codes(k)[..., None] == np.arange(self.p.shape[-1])))
 
     def logpmf(self, k: ArrayLike) -> Array:
         with np.errstate(divide="ignore"):
             return np.asarray(np.log(self.pmf(k)))
 
     def cdf(self, k: ArrayLike) -> Array:
-        return np.asarray(
-            np.vecdot(self.p, np.asarray(k)[..., None] >= np.arange(self.p.shape[-1]))
-        )
+        return np.asarray(np.vecdot(self.p, _codes(k)[..., None] >= np.arange(self.p.shape[-1])))
 
     def ppf(self, q: ArrayLike) -> Array:
         return np.asarray((self.p.cumsum(-1)[..., :-1] < np.asarray(q)[..., None]).sum(-1))

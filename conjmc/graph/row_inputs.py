@@ -133,7 +133,7 @@ def find_inputs(
             optional.add(leaf)
 
     holders = axes.keys() & set(leaves_by_value(graph, [value]))
-    levels, whole = _integer_uses(graph, variable, tracer)
+    levels, whole = _levels(graph, variable, tracer)
     inputs = []
     for leaf, along in axes.items():
         [own] = graph.evaluator()([leaf])
@@ -223,10 +223,9 @@ def _is_transposed(observed: Variable, leaf: Symbol) -> bool:
     return isinstance(leaf.type, pt.TensorType) and any([*x] != sorted(x) for x in moves)
 
 
-def _integer_uses(
+def _levels(
     graph: ModelGraph, variable: Variable, tracer: Tracer
 ) -> tuple[dict[Symbol, Levels], set[Symbol]]:
-    """What each index picks from, and all the arrays that must hold whole numbers."""
     names = {symbol: name for name, symbol in {**graph.named_data, **graph.deterministics}.items()}
     free = {v.symbol: v for v in graph.free}
 
@@ -238,20 +237,29 @@ def _integer_uses(
             (free[x].name, free[x].axes.index(i)) for x, i in passed if x in free
         ]
 
-    levels = {}
-    whole = [variable.value] if variable.discrete else []
+    indices, whole = integer_uses(graph, variable)
+    return {index: levels_of(*picked) for index, picked in indices.items()}, whole
+
+
+def integer_uses(
+    graph: ModelGraph, variable: Variable
+) -> tuple[dict[Symbol, tuple[Symbol, int]], set[Symbol]]:
+    """The array and axis that each index picks from, and the arrays that must be whole numbers."""
+    levels: dict[Symbol, tuple[Symbol, int]] = {}
+    data = [variable.value] if variable.observed else []
+    whole = list(data) if variable.discrete else []
     if variable.kind in ("Binomial", "BetaBinomial", "Multinomial"):
         whole.append(variable.parameters["n"])
     if variable.kind == "Categorical":
-        levels[variable.value] = levels_of(p := variable.parameters["p"], p.ndim - 1)
-    for node in applys_between(graph.symbols, [variable.value, *parameters_of(variable)]):
+        levels |= dict.fromkeys(data, (p := variable.parameters["p"], p.ndim - 1))
+    for node in applys_between(graph.symbols, [*data, *parameters_of(variable)]):
         if isinstance(core_op(node.op), Cast) and node.outputs[0].dtype[0] in "iu":
             whole += node.inputs
         elif isinstance(node.op, Subtensor | AdvancedSubtensor):
             table, *indices = node.inputs
             for axis, entry in enumerate(node.op.idx_list):
                 if not isinstance(entry, slice) and indices[entry].dtype != "bool":
-                    levels[indices[entry]] = levels_of(table, axis)
+                    levels[indices[entry]] = table, axis
     sources = {_source(graph, index): picked for index, picked in levels.items()}
     return sources, {*sources, *(_source(graph, symbol) for symbol in whole)}
 

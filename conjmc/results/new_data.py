@@ -1,6 +1,6 @@
 """Takes new values for `pm.Data` inputs, as users hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from conjmc.arrays import Array
 from conjmc.errors import quoted
 from conjmc.floats import as_floats, unwrap
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.row_inputs import integer_uses
 from conjmc.graph.row_mixing import check_rowwise
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
@@ -21,18 +22,31 @@ def checked(
 ) -> dict[str, Array]:
     """`data` as arrays, once it is known to mean to `variable` what the old data did."""
     graph = solution.graph
+    if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
+        raise TypeError(
+            "`data` must be a dict from the names of `pm.Data` to their values; the model has "
+            f"{quoted(graph.named_data) or 'none'}"
+        )
     if unknown := set(data) - set(graph.named_data):
         known = quoted(graph.named_data) or "none"
         raise ValueError(f"{quoted(unknown)} is not `pm.Data` in the model, which has {known}")
     data = {name: unwrap(values) for name, values in data.items()}
     rows = next((x.index for x in data.values() if isinstance(x, pd.Series | pd.DataFrame)), None)
-    arrays = {name: _as_input(graph, labels, name, values, rows) for name, values in data.items()}
-    check_rowwise(graph, list(variable.parameters.values()), arrays, solution.any_point)
+    fixed = {dim for parent in variable.parents for dim in labels.dims.get(parent, ())}
+    arrays = {name: _as_input(graph, labels, name, x, rows, fixed) for name, x in data.items()}
+    arrays = _in_model_types(graph, variable, arrays)
+    if arrays:
+        check_rowwise(graph, list(variable.parameters.values()), arrays, solution.any_point)
     return arrays
 
 
-def _as_input(graph: ModelGraph, labels: Labels, name: str, values: Any, rows: Any) -> Array:
-    """`rows` is the order in which to take rows that have those labels."""
+def _as_input(
+    graph: ModelGraph, labels: Labels, name: str, values: Any, rows: Any, fixed: Set[str]
+) -> Array:
+    """`rows` is the order in which to take rows that have those labels.
+
+    The dims in `fixed` are those of free variables, and so can have no new labels.
+    """
     old, dims = graph.data[graph.named_data[name]], labels.dims.get(name, ())
     values, axes = alignment.axes_of(values, dims)
     numbers = as_floats(name, values)
@@ -55,11 +69,29 @@ def _as_input(graph: ModelGraph, labels: Labels, name: str, values: Any, rows: A
         coord = pd.Index(labels.coords[dim])
         reordered, numbered = alignment.is_permutation(own, coord), alignment.is_positional(coord)
         # The first axis may instead hold new rows.
-        wrong = axis and not numbered and not isinstance(own, pd.RangeIndex)
+        wrong = (axis or dim in fixed) and not numbered and not isinstance(own, pd.RangeIndex)
         if wrong or (reordered and (axis or not numbered)):
             numbers = alignment.in_coord_order(name, numbers, axis, own, dim, coord, True)
-    if old.dtype.kind == "f":
-        return numbers
-    if np.any(numbers != np.round(numbers)):
-        raise ValueError(f"`{name}` holds whole numbers in the model, but not here")
-    return numbers.astype(old.dtype if old.dtype.kind == "b" else np.int64)
+    return numbers
+
+
+def _in_model_types(
+    graph: ModelGraph, variable: Variable, arrays: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Refuse what a cast or an index would turn into something else."""
+    indices, whole = integer_uses(graph, variable) if variable.node else ({}, set())
+    cast = {}
+    for name, numbers in arrays.items():
+        old = graph.data[symbol := graph.named_data[name]]
+        kind = old.dtype.kind
+        if kind == "b" and not np.isin(numbers, (0, 1)).all():
+            raise ValueError(f"`{name}` holds only True and False in the model, but not here")
+        if (kind != "f" or symbol in whole) and np.any(numbers % 1) and not np.any(old % 1):
+            raise ValueError(f"`{name}` holds whole numbers in the model, but not here")
+        if symbol in indices and np.any(numbers < 0) and not np.any(old < 0):
+            raise ValueError(
+                f"`{name}` is an index, but holds {numbers.min():.0f}, which would count from the "
+                "end. pandas codes an unknown label as -1."
+            )
+        cast[name] = numbers if kind == "f" else numbers.astype(bool if kind == "b" else np.int64)
+    return cast

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from oracles import grid_posterior, midpoints
 from scipy import stats
 
 import conjmc
@@ -31,3 +32,21 @@ def test_a_clip_deep_in_the_tail_leaves_the_mean_finite(depth):
         pm.Normal("y", x, 1 + pm.math.maximum(s - np.sqrt(2 * depth), 0), observed=3.0)
         post = conjmc.posterior()
     assert_allclose([post["x"].mean(), post["x"].std()], [1.5, np.sqrt(0.5)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("centre", [1.0, 0.6, 0.3])
+def test_a_lesser_mode_within_the_reach_of_a_wide_one(centre):
+    """The data fixes `a * b`, so `b` has a mode on each side of a narrow valley at zero."""
+    with pm.Model():
+        a, b = pm.Normal("a", 1, 1), pm.Normal("b", centre, 0.3)
+        pm.Normal("y", a * b, 0.001, observed=0.8)
+        post = conjmc.posterior()
+
+    def log_density(b):
+        return stats.norm.logpdf(b, centre, 0.3) + stats.norm.logpdf(0.8, b, np.hypot(b, 0.001))
+
+    nodes = midpoints(-4, 5, 20_000)
+    log_evidence, weights = grid_posterior(log_density, nodes)
+    assert_allclose(post.log_evidence, log_evidence, atol=1e-6)
+    assert_allclose(post["b"].mean(), weights @ nodes, atol=1e-5)
+    assert_allclose(post["b"].cdf(0), weights[nodes < 0].sum(), atol=1e-5)

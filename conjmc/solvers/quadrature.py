@@ -83,19 +83,29 @@ def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
 def _regions(case: Case, modes: Sequence[Mode]) -> list[Region]:
     sets: list[list[Mode]] = []
     for mode in modes:
-        home = next((found for found in sets if any(_joined(case, mode, m) for m in found)), None)
-        if home is None:
+        homes = [found for found in sets if any(_joined(case, mode, m) for m in found)]
+        if not homes:
             sets.append([mode])
-        else:
-            home.append(mode)
+            continue
+        homes[0] += [*(m for bridged in homes[1:] for m in bridged), mode]
+        sets = [found for found in sets if not any(found is bridged for bridged in homes[1:])]
     return [
         Region(case, own, [m for other in sets if other is not own for m in other]) for own in sets
     ]
 
 
 def _joined(case: Case, first: Mode, second: Mode) -> bool:
-    line = np.linspace(first.centre, second.centre, 33)
-    return bool(case.marginal.log_density(line).min() > min(first.height, second.height) - DEPTH)
+    """Unless the border that `Region` would draw between them lies in a deep valley."""
+    out, back = first.distance(second.centre) ** 2 / 2, second.distance(first.centre) ** 2 / 2
+    lead = first.height - second.height
+    if not -back < lead < out:  # one would take the other's very peak
+        return True
+    # The share of the way at which their two Gaussians are equally high.
+    share = (lead + back) / (back + np.sqrt(out * back + lead * (out - back)))
+    [border] = case.marginal.log_density(
+        np.array([first.centre + share * (second.centre - first.centre)])
+    )
+    return bool(border > min(first.height, second.height) - DEPTH)
 
 
 def _converged(region: Region, slack: float) -> tuple[Lattice, float]:
@@ -116,6 +126,8 @@ def _converged(region: Region, slack: float) -> tuple[Lattice, float]:
     seeds = np.concatenate([ball(dimension, 5, 0.8), peaks])
     lattice, errors = fill(region.log_density, mode, spacing, seeds, depth, budget), [np.inf]
     while True:
+        if not np.isfinite(lattice.log_mass):  # it has nowhere to grow from
+            raise OverBudget
         budget -= len(lattice.cells)
         rough = lattice.roughness()
         ratio = np.where(

@@ -2,11 +2,14 @@
 
 import argparse
 import dataclasses
+import gc
 import json
 import logging
 import sys
 from collections import Counter
 from pathlib import Path
+
+import pytensor
 
 from random_models.judge import Verdict, judge
 
@@ -59,4 +62,8 @@ def main(arguments=None):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
+    # Building graphs is much of the time, and these make it quicker.
+    pytensor.config.traceback__limit = 0
+    gc.freeze()
+    gc.set_threshold(100_000)
     sys.exit(main())

@@ -70,7 +70,7 @@ class Target:
         for name, guess in guesses.items():
             log_density -= guess.logpdf(means[name]).sum(0)[:, 0]
             # Under so sharp a conditional, the difference is all rounding.
-            log_density[(variances[name] < 1e-11 * means[name] ** 2).any(0)[:, 0]] = np.nan
+            log_density[~(variances[name] > 1e-11 * means[name] ** 2).all(0)[:, 0]] = np.nan
 
         def draw(rng, which):
             noise = rng.standard_normal((len(which), mode.shape[1]))

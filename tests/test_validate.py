@@ -1,9 +1,14 @@
 """`validate` against closed-form draws with planted errors, and its tests on simulated chains."""
 
+import functools
+import runpy
 import subprocess
 import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import arviz as az
+import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
@@ -11,6 +16,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, special, stats
 
+from conjmc import models
 from conjmc.checks import pairs, validate
 from conjmc.checks.convergence import measure_mixing
 from conjmc.checks.ranks import pooled_ranks
@@ -22,6 +28,7 @@ COORDS = {"group": ["a", "b", "c"], "side": ["left", "right"]}
 DIMS = {"p": ["group"], "grid": ["group", "side"]}
 OBSERVED = np.array([0.3, -1.2, 0.8, 1.9])
 COUNTS = np.array([3, 9, 20])
+LABELS = ["$5 to $10", "<i>&"]
 
 
 def autoregressive(rng, elements, draws, autocorrelation=0.0):
@@ -106,6 +113,30 @@ def failed_checks(report):
     return report.table.loc[~report.table["passed"], "failed"].to_dict()
 
 
+def sampling(idata):
+    """A stand-in for `pm.sample`, with its signature, from which conjmc learns its keywords."""
+    return functools.wraps(pm.sample)(lambda **_: idata)
+
+
+def titles(figure):
+    return [panel.get_title() for panel in figure.axes]
+
+
+def legend_texts(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def html_rows(report):
+    page = ElementTree.fromstring(report._repr_html_().replace("<br>", "<br/>"))
+    return [["".join(cell.itertext()) for cell in row] for row in page.iter("tr")]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
 @pytest.fixture(scope="module")
 def model():
     return build_model()
@@ -126,7 +157,7 @@ def revalidate(model, healthy, monkeypatch):
     """`validate`, with the one real MCMC run standing in for a fresh one."""
 
     def run(idata, mcmc_idata=healthy.mcmc_idata, **options):
-        monkeypatch.setattr(pm, "sample", lambda **_: mcmc_idata)
+        monkeypatch.setattr(pm, "sample", sampling(mcmc_idata))
         return validate(model, idata=idata, **options)
 
     return run
@@ -181,6 +212,10 @@ class TestRealMCMC:
         assert list(failed_checks(report)) == ["grid[b, left]"]
         assert check in failed_checks(report)["grid[b, left]"]
         assert f"{check} (z = " in repr(report)
+
+    def test_prior_returned(self, revalidate, draws):
+        draws["p"] = np.random.default_rng(0).dirichlet(np.ones(3), SIZE)
+        assert list(failed_checks(revalidate(as_idata(draws)))) == ["p[a]", "p[b]", "p[c]"]
 
     def test_z_is_draws_minus_mcmc(self, revalidate, draws):
         draws["mu"] += 1
@@ -295,6 +330,120 @@ class TestAlignment:
             validate(model, idata={"mu": []})
 
 
+@pytest.fixture(scope="module")
+def exact():
+    """A report on conjmc's own answer, with SciPy's draws in the place of MCMC's."""
+    with pm.Model(coords={"arm": LABELS}) as model:
+        p = pm.Beta("p", 2, 5, dims="arm")
+        pm.Binomial("y", 20, p, observed=pm.Data("seen", [7, 12]))
+        pm.Deterministic("lift", p[1] - p[0])
+        pm.Poisson("k", 3)
+        pm.Cauchy("c", 0, 1)
+        pm.Gamma("g", 0.2, 1)
+    rng, size = np.random.default_rng(0), (4, 2500)
+    p = rng.beta([9, 14], [18, 13], (*size, 2))
+    draws = {"p": p, "lift": p[..., 1] - p[..., 0], "k": rng.poisson(3, size)}
+    draws |= {"c": rng.standard_cauchy(size), "g": rng.gamma(0.2, size=size)}
+    mcmc = az.from_dict({"posterior": draws}, coords={"arm": LABELS}, dims={"p": ["arm"]})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pm, "sample", sampling(mcmc))
+        report = validate(model, random_seed=0, quiet=True)
+    pm.set_data({"seen": [0, 0]}, model)  # must not reach the plot
+    return report
+
+
+class TestDisplay:
+    @pytest.mark.parametrize(
+        ("label", "density"),
+        [
+            ("p[<i>&]", stats.beta(14, 13).pdf),
+            ("c", stats.cauchy.pdf),
+            ("g", lambda x: x * stats.gamma.pdf(x, 0.2)),  # that of log g
+        ],
+    )
+    def test_exact_density_lies_over_the_histogram(self, exact, label, density):
+        [panel] = exact.plot(label).axes
+        (x, y), bars = panel.lines[0].get_data(), panel.patches[0].get_data()
+        assert_allclose(y / y.max(), density(x) / density(x).max())
+        centres = (bars.edges[1:] + bars.edges[:-1]) / 2
+        assert_allclose(np.interp(centres, x, y), bars.values, atol=0.12 * y.max())
+        assert bars.values.max() < 0.2  # the tails have not squeezed the bulk into a few bins
+
+    def test_discrete_probabilities(self, exact):
+        [panel] = exact.plot("k").axes
+        k, chances = panel.lines[0].get_data()
+        assert_allclose(chances, stats.poisson.pmf(k, 3))
+        assert_allclose([bar.get_height() for bar in panel.patches], chances, atol=0.015)
+
+    def test_whole_figure(self, exact):
+        figure = exact.plot()
+        assert figure.get_suptitle().startswith("Validation: agrees")
+        assert titles(figure) == [r"p[\$5 to \$10]", "p[<i>&]", "k", "c", "g", "lift"]
+        assert legend_texts(figure) == ["MCMC draws", "exact posterior", "conjmc draws"]
+
+    def test_given_draws_are_shown_and_not_the_closed_form(self, revalidate, draws):
+        draws["grid"][..., 2, 1] += 3  # Normal(5, 1)
+        draws["mu"][0, 0] = np.nan
+        figure = revalidate(as_idata(draws)).plot(max_elements=2)
+        assert titles(figure) == ["grid[c, right]\nfails location", "mu\nfails not finite"]
+        assert "worst 2 of 12" in figure.get_suptitle().replace("\n", " ")
+        assert legend_texts(figure) == ["MCMC draws", "idata draws"]
+        histograms = (patch.get_data() for patch in figure.axes[0].patches)
+        means = [shares @ (edges[1:] + edges[:-1]) / 2 for shares, edges, _ in histograms]
+        assert_allclose(means, [5, 8], atol=0.1)
+
+    def test_lost_dependence_is_shown_as_a_pair(self, revalidate, draws):
+        draws["tau"] = shuffled(draws["tau"])
+        pair = revalidate(as_idata(draws)).plot(["mu", "total"]).axes[-1]
+        assert (pair.get_xlabel(), pair.get_ylabel()) == ("mu", "tau")
+
+    @pytest.mark.parametrize(
+        "options", [{"var_names": "nu"}, {"var_names": []}, {"max_elements": 0}]
+    )
+    def test_bad_selection(self, healthy, options):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            healthy.plot(**options)
+
+    def test_html_keeps_names_as_text_and_sets_no_colour(self, exact):
+        assert [row[0] for row in html_rows(exact)[1:]] == list(exact.table.index)
+        assert "color" not in exact._repr_html_()
+
+    def test_html_of_a_long_table_starts_with_the_worst(self, revalidate, draws):
+        draws["grid"][..., 2, 1] += 1
+        rows = html_rows(revalidate(as_idata(draws)))
+        assert len(rows) == 11
+        assert [rows[1][:2], rows[2][1]] == [["grid[c, right]", "fails"], "passes"]
+
+
+@pytest.fixture(scope="module")
+def script():
+    return runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "validate_builders.py"))
+
+
+class TestBuildersScript:
+    def test_every_builder_has_a_case_and_a_row_in_the_docs(self, script):
+        builders = {name for name in models.__all__ if name.islower()}
+        assert {case.builder for case in script["all_cases"]()} == builders
+        page = (Path(__file__).parents[1] / "docs" / "validation.md").read_text(encoding="utf-8")
+        assert all(f"| `{name}` |" in page for name in builders)
+
+    def test_builder_without_a_case_fails(self, script, monkeypatch):
+        monkeypatch.setattr(models, "__all__", [*models.__all__, "new"])
+        monkeypatch.setattr(models, "new", build_model, raising=False)
+        with pytest.raises(SystemExit, match="no case for new"):
+            script["main"]([])
+
+    def test_exit_status_follows_the_verdict(self, script, monkeypatch, capsys):
+        p = np.random.default_rng(0).beta(1 + 10, 1 + 34, SIZE)  # 10 successes in 44
+        monkeypatch.setattr(pm, "sample", sampling(az.from_dict({"posterior": {"p": p}})))
+        script["main"](["beta_binomial"])
+        assert capsys.readouterr().out.endswith("| agrees |\n")
+        p += 0.05
+        with pytest.raises(SystemExit, match="beta_binomial"):
+            script["main"](["beta_binomial"])
+        assert capsys.readouterr().out.endswith("| disagrees |\n")
+
+
 class TestArrayStatistics:
     def test_ranks_match_scipy(self):
         rng = np.random.default_rng(0)
@@ -379,6 +528,6 @@ class TestArrayStatistics:
 def test_importing_the_checks_does_not_import_arviz():
     script = (
         "import sys, pymc; before = set(sys.modules); import conjmc.checks; "
-        "sys.exit(any(name.startswith('arviz') for name in set(sys.modules) - before))"
+        "sys.exit(any(n.startswith(('arviz', 'matplotlib')) for n in set(sys.modules) - before))"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

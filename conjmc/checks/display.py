@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from conjmc.checks.tables import describe_failures, largest_z, worst_first, z_scores
+from conjmc.results import markup
 
 ROWS_SHOWN = 10
-# Jupyter would typeset whatever lies between two `$` in the names.
-NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
+MARK = "border: 1px solid; border-radius: 3px; padding: 0 3px"
 
 
 @dataclass(frozen=True)
@@ -77,12 +76,11 @@ class Summary:
             f"<tr>{''.join(self._row_cell(row, column) for column in columns)}</tr>"
             for _, row in table.iterrows()
         )
-        return (
-            f'<div class="{NO_MATHEMATICS}">'
-            f"<p>{self.subject}: <b>{self.verdict}</b>. {escape(self.reason)}</p>"
+        return markup.block(
+            f"<p>{self.subject}: <b>{self.verdict}</b>. {markup.prose(self.reason)}</p>"
             f'<div style="overflow-x: auto"><table style="table-layout: auto">'
             f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-            f"<p><small>{'<br>'.join(map(escape, [key, *self.notes]))}</small></p></div>"
+            f"<p><small>{'<br>'.join(map(markup.prose, [key, *self.notes]))}</small></p>"
         )
 
     def _row_cell(self, row: "pd.Series[Any]", column: str) -> str:
@@ -99,5 +97,5 @@ class Summary:
 
 def _cell(tag: str, text: str, column: str, marked: bool = False) -> str:
     side = "left" if column in ("", "result", "partner") else "right"
-    content = f"<b><u>{escape(text)}</u></b>" if marked else escape(text)
+    content = f'<b style="{MARK}">{markup.text(text)}</b>' if marked else markup.text(text)
     return f'<{tag} style="text-align: {side}">{content}</{tag}>'

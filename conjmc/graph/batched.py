@@ -18,7 +18,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from conjmc import dense, sparse
 from conjmc.arrays import Array, flatten
 from conjmc.graph.evaluate import broadcasting_function, core_op, leaf_value, run
-from conjmc.graph.rearrange import IDENTITIES, UPDATES, moved_inputs, origins, update_targets
+from conjmc.graph.rearrange import IDENTITIES, adds_at, moved_inputs, origins, update_targets
 from conjmc.graph.walk import Node, Symbol, Walker
 
 
@@ -108,9 +108,7 @@ def batched_function(
             return [joined.take(place, axis=1) for place in places]
 
         return gather
-    if isinstance(op, UPDATES) and not (
-        any(batched[2:]) or getattr(op, "ignore_duplicates", False)
-    ):
+    if adds_at(node) and not any(batched[2:]):
         targets = update_targets(node, shapes[0], inputs[2:])
         sources = flatten(np.arange(math.prod(shapes[1])).reshape(shapes[1]), targets.shape)
         add = sparse.summing(targets.ravel(), math.prod(shapes[0]))

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions import transforms
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.pytensorf import resolve_shapes
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import applys_between
 
 from conjmc.arrays import Array, Shape
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
-from conjmc.graph.distributions import display_name
+from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.forward import can_draw
 from conjmc.graph.logp import logp_of, runnable
 from conjmc.graph.model import ModelGraph, Variable
@@ -26,18 +27,19 @@ from conjmc.graph.walk import Symbol
 
 # The transforms of PyMC that are one to one, with a Jacobian that is right in every constant.
 _BIJECTIONS = {
-    "log",
-    "log_exp_m1",
-    "logodds",
-    "interval",
-    "ordered",
-    "simplex",
-    "zerosum",
-    "cholesky-cov",
-    "cholesky-cov-packed",
-    "cholesky_corr",
+    transforms.CholeskyCorrTransform,
+    transforms.CholeskyCovPacked,
+    transforms.CholeskyCovTransform,
+    transforms.Interval,
+    transforms.IntervalTransform,
+    transforms.LogExpM1,
+    transforms.LogOddsTransform,
+    transforms.LogTransform,
+    transforms.Ordered,
+    transforms.SimplexTransform,
+    transforms.ZeroSumTransform,
 }
-_WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta", "CustomSymbolicDist")
+_WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta")
 
 
 @dataclass(frozen=True)
@@ -142,15 +144,18 @@ def can_remain(variable: Variable) -> bool:
     if variable.obstacle and variable.transform is None:
         return False
     transform = _transform(variable)
-    steps = getattr(transform, "transform_list", [transform] if transform else [])
-    own = ("pymc.distributions.transforms", "pymc.logprob.transforms")
-    return all(step.name in _BIJECTIONS and type(step).__module__ in own for step in steps)
+    steps = transform.transform_list if type(transform) is transforms.Chain else [transform]
+    return transform is None or all(type(step) in _BIJECTIONS for step in steps)
 
 
 def may_have_atoms(graph: ModelGraph, variable: Variable) -> bool:
     """Whether single values may hold mass, which an integral of the density would miss."""
     nodes = applys_between(graph.symbols - {variable.symbol}, [variable.symbol])
-    return any(display_name(node.op).startswith(_WITH_ATOMS) for node in nodes)
+    symbolic = (node.op for node in nodes if isinstance(node.op, SymbolicRandomVariable))
+    return any(
+        display_name(op) in _WITH_ATOMS or not (is_builtin(op) or distribution_of(op))
+        for op in symbolic
+    )
 
 
 def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str, Shape]) -> Shape:

@@ -24,8 +24,10 @@ from pytensor.tensor.type_other import NoneConst
 from conjmc.arrays import Array, by_rows
 from conjmc.graph.batched import batch_evaluator, per_draw
 from conjmc.graph.evaluate import core_op, evaluator
+from conjmc.graph.familiar import require_familiar
 from conjmc.graph.logp import logp_of
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.parametrisation import require_usual_meaning
 from conjmc.graph.recipe import Recipe
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.parallel import in_chunks
@@ -78,7 +80,8 @@ class Density:
             return
         self.inputs = list(variable.parameters.values())
         types = [(s.dtype[0] == "f", s.type.broadcastable) for s in (like, *self.inputs)]
-        key = (_logprob.dispatch(type(node.op)), variable.support_ndim, *types)
+        settings = (x for x in vars(node.op).items() if isinstance(x[1], int | float))
+        key = (_logprob.dispatch(type(node.op)), variable.support_ndim, *types, *settings)
         if key not in _GRAPHS:
             value, *inputs = (
                 pt.tensor(
@@ -87,7 +90,9 @@ class Density:
                 for real, axes in types
             )
             logp = _logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
-            _GRAPHS[key] = _graph(value, inputs, logp)
+            made, kind = _graph(value, inputs, logp), variable.distribution.name
+            require_usual_meaning(kind, variable.support_ndim, [value, *inputs], made.recipe)
+            _GRAPHS[key] = made
         self._graph = _GRAPHS[key]
 
     def broken_condition(self, inputs: Sequence[Any], count: int = 1) -> str | None:
@@ -179,6 +184,7 @@ def _graph(value: Symbol, inputs: Sequence[Symbol], logp: Symbol) -> _Graph:
     leaves = {value, *inputs}
     checks, conditions = {}, []
     for node in applys_between(leaves, [logp]):
+        require_familiar([node])
         if isinstance(node.op, CheckParameterValue):
             for check in node.inputs[1:]:
                 checks[check] = True

@@ -5,6 +5,7 @@ from typing import Any
 
 from pymc.distributions import continuous, discrete, multivariate
 from pytensor.tensor.random import basic
+from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.graph import counted, wishart
 
@@ -62,6 +63,21 @@ _BY_OP: dict[type, Distribution] = {
     wishart.BatchedWishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
 }
 
+_MODULES = ("pymc.distributions", "pytensor.tensor.random")
+# Those of these that are improper are listed in `forward`, and those with atoms in `coordinates`.
+_NAMES = """
+    AsymmetricLaplace AutoRegressive Bernoulli Beta BetaBinomial BetaClipped Binomial CAR
+    Categorical Cauchy Censored ChoiceWithoutReplacement DiracDelta Dirichlet DirichletMultinomial
+    DiscreteUniform DiscreteWeibull EulerMaruyama ExGaussian Exponential Flat GARCH11 Gamma GenGamma
+    Geometric Gumbel HalfCauchy HalfFlat HalfNormal HalfStudentT Hurdle HyperGeometric ICAR Integers
+    Interpolated InvGamma KroneckerNormal Kumaraswamy Laplace LKJCholeskyCov LKJCorr Logistic
+    LogNormal MatrixNormal Mixture Moyal Multinomial MvNormal MvStudentT NegBinomial Normal Pareto
+    PartialObserved Permutation Poisson PolyaGamma PrecisionMvNormal RandomWalk Rice SkewNormal
+    SkewStudentT StickBreakingWeights StudentT Triangular Truncated TruncatedNormal TruncExponential
+    Uniform VonMises Wald Weibull WeibullBeta Wishart ZeroSumNormal
+"""
+_REVIEWED = frozenset(_NAMES.split())
+
 
 def distribution_of(op: Any) -> Distribution | None:
     if type(op) is multivariate.ZeroSumNormalRV:
@@ -71,12 +87,19 @@ def distribution_of(op: Any) -> Distribution | None:
 
 def display_name(op: Any) -> str:
     known = distribution_of(op)
-    return known.name if known else type(op).__name__.strip("_").removesuffix("RV")
+    return known.name if known else _short_name(type(op))
 
 
 def is_builtin(op: Any) -> bool:
     """Whether the op is one of PyMC's own distributions, rather than a user's code."""
-    modules = ("pymc.distributions", "pytensor.tensor.random")
-    return type(op).__module__.startswith(modules) and not type(op).__name__.startswith(
-        ("Custom", "Simulator")
-    )
+    return type(op).__module__.startswith(_MODULES) and _short_name(type(op)) in _REVIEWED
+
+
+def is_new(cls: type) -> bool:
+    """Whether it is a distribution that PyMC has added since `_REVIEWED` was written."""
+    is_own = issubclass(cls, RNGConsumerOp) and cls.__module__.startswith(_MODULES)
+    return is_own and _short_name(cls) not in _REVIEWED
+
+
+def _short_name(cls: type) -> str:
+    return cls.__name__.strip("_").removesuffix("RV")

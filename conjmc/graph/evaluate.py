@@ -89,7 +89,8 @@ def broadcasting_function(node: Node) -> Callable[..., Array] | None:
     if isinstance(op, Elemwise) and len(node.outputs) == 1:
         return _elementwise(node)
     if isinstance(op, CAReduce) and getattr(op.scalar_op, "nfunc_spec", None):
-        return functools.partial(_reduce, node)
+        # With `initial`, a maximum of no elements has a value, which the op itself knows.
+        return None if getattr(op, "initial", False) else functools.partial(_reduce, node)
     if type(core) is Dot:
         return _matmul
     if type(core) is MatrixInverse:
@@ -166,8 +167,11 @@ def _reduce(node: Node, values: Array) -> Array:
     ndim, dtype = node.inputs[0].type.ndim, np.dtype(node.outputs[0].dtype)
     axes = range(ndim) if node.op.axis is None else node.op.axis
     function = _numpy_function(node.op.scalar_op.nfunc_spec[0])
-    values = np.asarray(values, dtype=float if dtype.kind == "f" else dtype)
-    return np.asarray(function.reduce(values, axis=tuple(axis % ndim - ndim for axis in axes)))
+    # The terms are combined in `acc_dtype`, and only the result is cast.
+    working = np.dtype(node.op.acc_dtype or dtype)
+    values = np.asarray(values, dtype=float if working.kind == "f" else working)
+    reduced = function.reduce(values, axis=tuple(axis % ndim - ndim for axis in axes))
+    return np.asarray(reduced, dtype=float if dtype.kind == "f" else dtype)
 
 
 def _matmul(left: Array, right: Array) -> Array:

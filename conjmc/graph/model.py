@@ -100,7 +100,10 @@ class Potential:
 
 @dataclass(frozen=True)
 class ModelGraph:
-    """A model's variables, parents first, with its data as it was when it was read."""
+    """A model's variables, parents first, with its data as it was when it was read.
+
+    `unreadable` says why the graph cannot be trusted to mean what it seems to, if so.
+    """
 
     variables: Mapping[str, Variable]
     deterministics: Mapping[str, Symbol]
@@ -108,6 +111,7 @@ class ModelGraph:
     observations: Mapping[Symbol, Symbol]
     data: Mapping[Symbol, Any]
     named_data: Mapping[str, Symbol]
+    unreadable: str = ""
 
     @property
     def free(self) -> list[Variable]:

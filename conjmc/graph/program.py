@@ -14,6 +14,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from conjmc.arrays import Array
 from conjmc.graph.batched import batched_function
 from conjmc.graph.evaluate import leaf_value, run
+from conjmc.graph.familiar import require_familiar
 from conjmc.graph.rearrange import UPDATES
 from conjmc.graph.walk import Node, Symbol, Walker
 
@@ -76,6 +77,7 @@ class Program:
         return _Register(self._registers - 1, trial)
 
     def _record(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+        require_familiar([node])
         batched = [isinstance(x, _Register) for x in inputs]
         if not any(batched):
             return run(node, inputs)

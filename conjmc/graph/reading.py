@@ -19,6 +19,7 @@ from pytensor.xtensor.type import XTensorType
 
 from conjmc.graph.distributions import FLAT, display_name, distribution_of
 from conjmc.graph.evaluate import leaf_value
+from conjmc.graph.familiar import require_familiar
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.transforms import keeps_support
 from conjmc.graph.walk import Node, Symbol, Walker
@@ -47,7 +48,8 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
             variable, parents=frozenset().union(*reach(variable.inputs))
         )
 
-    leaves = list(graph_inputs(list(plain.values())))
+    symbols = list(ancestors(plain.values()))
+    leaves = [symbol for symbol in symbols if symbol.owner is None]
     data = {leaf: leaf_value(leaf) for leaf in leaves if isinstance(leaf, SharedVariable)}
     if copy_constants:
         data |= {leaf: copy.copy(leaf_value(leaf)) for leaf in leaves if isinstance(leaf, Constant)}
@@ -58,7 +60,16 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
         observations=observations,
         data=data,
         named_data={symbol.name: next(graph_inputs([plain[symbol]])) for symbol in model.data_vars},
+        unreadable=_why_unreadable(symbols),
     )
+
+
+def _why_unreadable(symbols: Sequence[Symbol]) -> str:
+    try:
+        require_familiar(symbol.owner for symbol in symbols if symbol.owner)
+    except NotImplementedError as error:
+        return str(error)
+    return ""
 
 
 def _parents_first(variables: Mapping[str, Variable]) -> list[str]:
@@ -100,7 +111,7 @@ def _variable(
         obstacle = f"has the transform `{transform.name}`, which may restrict its support"
         own_transform = transform
 
-    if isinstance(node.op, PartialObservedRV):
+    if isinstance(node.op, PartialObservedRV) and len(node.inputs) == 2:
         whole, mask = node.inputs
         if not node.op.ndim_supp and distribution_of(whole.owner.op):
             # PyMC splits most scalar distributions like this itself.

@@ -54,9 +54,24 @@ def moved_inputs(node: Node) -> range:
         return range(1)
     if isinstance(op, basic.Join | basic.MakeVector):
         return range(len(node.inputs))
-    if isinstance(op, UPDATES) and op.set_instead_of_inc:
+    if isinstance(op, UPDATES) and op.set_instead_of_inc and not truncates(node):
         return range(2)
     return range(1, 3) if isinstance(core_op(op), ps.Switch) else range(0)
+
+
+def truncates(node: Node) -> bool:
+    """Whether a sum or an update loses something to its dtype, as reals put among integers do."""
+    result = np.dtype(node.outputs[0].dtype)
+    terms = node.inputs[1 if isinstance(node.op, UPDATES) else 0]
+    return not np.can_cast(terms.dtype, result, "same_kind" if result.kind == "f" else "safe")
+
+
+def adds_at(node: Node) -> bool:
+    """Whether it adds its second input to some elements of its first, once for each mention."""
+    op = node.op
+    return isinstance(op, UPDATES) and not (
+        op.set_instead_of_inc or getattr(op, "ignore_duplicates", False) or truncates(node)
+    )
 
 
 def origins(node: Node, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[Array]:

@@ -138,7 +138,7 @@ class FormReader:
     def _linear_algebra(self, node: Node, inputs: list[Value]) -> Value:
         op, core, first = node.op, core_op(node.op), inputs[0]
         matmul = functools.partial(algebra.matmul, generic_points=self._generic_points())
-        if type(op) is Sum:
+        if type(op) is Sum and not rearrange.truncates(node):
             return algebra.total(first, _axes(op.axis, first), self._generic_points())
         if type(core) is Dot:
             return matmul(*inputs)
@@ -156,7 +156,7 @@ class FormReader:
             return _solve(core, first, inputs[1], matmul)
         if type(op) is CumOp and op.mode == "add" and op.axis is not None:
             return _cumsum(as_affine(first), op.axis)
-        if isinstance(op, rearrange.UPDATES) and not getattr(op, "ignore_duplicates", False):
+        if rearrange.adds_at(node):
             _require_constant(inputs[2:])
             targets = rearrange.update_targets(node, shape_of(first), inputs[2:])
             return algebra.add(
@@ -194,8 +194,10 @@ def _select(node: Node, rest: list[Any], output: int, values: Array) -> Array:
 
 def _solve(op: Any, matrix: Value, values: Value, matmul: Callable[[Value, Value], Value]) -> Value:
     inverse: Value
+    if type(op) is Solve and op.assume_a not in ("gen", "pos", "sym"):  # it ignores some entries
+        raise Unsupported
     if isinstance(matrix, Form):
-        if type(op) is not Solve or op.assume_a not in ("gen", "pos", "sym"):
+        if type(op) is not Solve:
             raise Unsupported
         inverse = matrices.inverse(as_monomial(matrix))
     elif type(op) is SolveTriangular and not op.unit_diagonal:

@@ -9,6 +9,16 @@ from pytensor.graph.basic import Variable, equal_computations
 from conjmc.graph.evaluate import evaluator
 from conjmc.graph.walk import Symbol
 
+# The transforms of `pymc.dims`: the ordinary one that each stands for, and its settings.
+_IN_DIMS = {
+    "CircularTransform": ("circular",),
+    "IntervalTransform": ("interval", "lower", "upper"),
+    "LogOddsTransform": ("logodds",),
+    "LogTransform": ("log",),
+    "SimplexTransform": ("simplex", "core_dim"),
+    "ZeroSumTransform": ("zerosum", "dims"),
+}
+
 
 def keeps_support(transform: Any, symbol: Symbol) -> bool:
     """Whether `transform` is none at all, or the one that PyMC gives the distribution."""
@@ -24,7 +34,8 @@ def keeps_support(transform: Any, symbol: Symbol) -> bool:
         return all(map(_same, bounds, defaults))
     if transform.name == "cholesky-cov":  # its one setting is the size of the matrix
         return True
-    return all(_same(value, vars(default)[key]) for key, value in vars(transform).items())
+    own, usual = vars(transform), vars(default)
+    return own.keys() == usual.keys() and all(_same(own[key], usual[key]) for key in own)
 
 
 def _same(setting: Any, default: Any) -> bool:
@@ -34,8 +45,8 @@ def _same(setting: Any, default: Any) -> bool:
 
 
 def _matches_in_dims(transform: Any, default: Any, symbol: Symbol) -> bool:
-    """`pymc.dims` has its own classes, with the names of the ordinary ones."""
-    if default is None or transform.name != default.name:
+    known = _IN_DIMS.get(type(transform).__name__)
+    if default is None or known != (default.name, *sorted(vars(transform))):
         return False
     if transform.name != "interval":
         return True

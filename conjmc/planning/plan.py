@@ -53,6 +53,10 @@ class Plan:
 
 
 def make_plan(graph: ModelGraph) -> Plan:
+    if graph.unreadable:
+        nothing = Elimination(graph.restricted(set()), set()).finish().alone()
+        left = frozenset([*graph.variables, *graph.potentials])
+        return Plan(graph, nothing, [], [], [], left, [], [Refusal(left, graph.unreadable)])
     with np.errstate(all="ignore"):  # what is not finite is caught, and named
         return _make_plan(graph)
 

@@ -214,10 +214,10 @@ def _to_demote(
     }
     demoted: set[str] = set()
     for at, refusal in refusals.items():
-        blamed = set(refusal.variables) - remainder
+        blamed = {name for name in refusal.variables if name in shapes} - remainder
         if (blamed - {at}) & undeclared:
             continue  # it follows from the refusal of a parent's prior
-        if not blamed and at and not graph.variables[at].observed:
+        if not blamed and at in shapes and at not in remainder:
             blamed = {at}
         elif not blamed and at:
             blamed = set(graph.variables[at].parents) - remainder

@@ -18,6 +18,9 @@ from scipy import stats
 
 import conjmc
 from conjmc import models
+from conjmc.graph.reading import read_model
+from conjmc.planning.plan import make_plan
+from conjmc.results.orientation import oriented_names
 
 INTERPRETED = Mode(linker="py", optimizer=None)
 QUIET = {"progressbar": False, "quiet": True}
@@ -239,3 +242,11 @@ def test_scikit_learn_waits_for_an_estimator():
         "m.PPCA; assert 'sklearn' in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_sign_of_every_lone_component_is_known_to_be_arbitrary():
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 4))
+    model = conjmc.models.cca(x, y, 1, 1)
+    by_component = {v.name for v in model.free_RVs if v.ndim == 2}
+    assert len(by_component) == 7
+    assert oriented_names(make_plan(read_model(model))) == by_component

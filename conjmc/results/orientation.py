@@ -24,19 +24,24 @@ def oriented_names(plan: Plan) -> set[str]:
         loadings = np.where(model.free, rng.standard_normal(model.free.shape), model.centre)[None]
         scores = rng.standard_normal((1, *part.places.scores.shape))
         u = np.append(1, rng.uniform(0.5, 2, model.unknowns - 1))[None]
-        turn = random_rotations(model.blocks, model.free.shape[1], 1, rng)
+        size = model.free.shape[1]
+        turns = [random_rotations(model.blocks, size, 1, rng)]
+        # Half the random turns of a lone component leave it as it is, so reflect each block too.
+        turns += [np.diag(np.where(np.arange(size) == b[0], -1.0, 1.0))[None] for b in model.blocks]
         other_u = u.copy()
         other_u[:, _by_component(part)] *= 2
-        own = turn[:, : model.latent, : model.latent]
-        draws = [
-            part.variables(*state, np.random.default_rng(0))
-            for state in ((loadings, u, scores), (loadings @ turn, other_u, scores @ own))
+        states = [(loadings, u, scores)] + [
+            (loadings @ turn, other_u, scores @ turn[:, : model.latent, : model.latent])
+            for turn in turns
         ]
+        draws = [part.variables(*state, np.random.default_rng(0)) for state in states]
         reach = {name: free_ancestors(graph, [x]) for name, x in graph.deterministics.items()}
         inside = [name for name, used in reach.items() if used <= draws[0].keys()]
-        first, second = (x | compute_deterministics(graph, inside, x, 1) for x in draws)
+        first, *others = (x | compute_deterministics(graph, inside, x, 1) for x in draws)
         changed = {
-            name for name in first if not np.allclose(first[name], second[name], equal_nan=True)
+            name
+            for name in first
+            if not all(np.allclose(first[name], other[name], equal_nan=True) for other in others)
         }
         oriented |= changed | {name for name in reach.keys() - inside if reach[name] & changed}
     return oriented

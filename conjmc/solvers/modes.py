@@ -10,6 +10,7 @@ from conjmc.arrays import Array
 type LogDensity = Callable[[Array], Array]
 
 _ITERATIONS, _PATIENCE = 100, 25
+_BLOCK = 128  # of points, whose distances stay in the cache
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
@@ -43,9 +44,11 @@ def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
     # Ranks make the distances the same whatever the scales and tails of the prior.
     ranks = (points.argsort(0).argsort(0) / len(points))[keep].astype(np.float32)
     squares = np.sum(ranks**2, axis=1)
-    gaps = squares[:, None] + squares - 2 * ranks @ ranks.T
-    gaps[np.tri(len(keep), dtype=bool).T] = np.inf
-    to_better = gaps.min(1)
+    to_better = np.empty(len(keep), dtype=np.float32)
+    for own in (slice(start, start + _BLOCK) for start in range(0, len(keep), _BLOCK)):
+        gaps = squares[own, None] + squares[: own.stop] - 2 * ranks[own] @ ranks[: own.stop].T
+        gaps[:, own][np.tri(len(gaps), dtype=bool).T] = np.inf
+        to_better[own] = gaps.min(1)
     chosen = keep[to_better >= 3 ** (2 / np.sqrt(points.shape[1])) * np.median(to_better) * 2][
         :most
     ]

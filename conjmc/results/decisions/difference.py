@@ -1,4 +1,4 @@
-"""Which element of a vector is best, and by how much one exceeds another."""
+"""By how much one element of a vector exceeds another."""
 
 import math
 from collections.abc import Callable
@@ -11,95 +11,14 @@ import scipy
 
 from conjmc.arrays import Array
 from conjmc.families.base import Frozen
-from conjmc.results import independent
+from conjmc.results.decisions import independent
+from conjmc.results.decisions.elements import Elements
+from conjmc.results.decisions.independent import mean_of
+from conjmc.results.decisions.sampled import LARGEST_SHARE, standard_error
 from conjmc.results.distributions import Distributions
-from conjmc.results.elements import Elements
-from conjmc.results.independent import mean_of
 from conjmc.results.summary import probability
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
-
-# Where a moment is infinite, the largest draw keeps a share of the sum however many there are.
-_LARGEST_SHARE = 0.01
-
-type _Ranking = tuple[Array, Array, dict[str, Any]]
-
-
-def best(
-    solution: Solution, distributions: Distributions, labels: Labels, name: str, minimize: bool
-) -> pd.DataFrame:
-    elements = Elements(solution, distributions, labels, name)
-    with np.errstate(all="ignore"):  # infinite moments are results here
-        probability, loss, how = _ranking(elements, -1 if minimize else 1)
-    table = pd.DataFrame({"probability_best": probability, "expected_loss": loss}, elements.index)
-    table.attrs.update(how)
-    return table
-
-
-def _ranking(elements: Elements, sign: int) -> _Ranking:
-    places = np.arange(elements.count)
-    exact = {"method": "exact", "probability_error": 0.0, "loss_error": 0.0}
-    if elements.count == 1:
-        return np.ones(1), np.zeros(1), exact
-    if elements.count == 2 and (difference := elements.difference(places)) is not None:
-        return *_of_two(difference, sign), exact
-    # A Dirichlet is independent Gammas over their sum, and is independent of that sum.
-    a = elements.dirichlet
-    marginals = (
-        elements.independent(places) if a is None else scipy.stats.gamma(a, scale=1 / a.sum())
-    )
-    if marginals is None:
-        return _ranking_from_draws(elements, sign)
-    probability, loss, errors = independent.largest(marginals, sign)
-    return probability, loss, {"method": "integration", **errors}
-
-
-def _of_two(difference: Frozen, sign: int) -> tuple[Array, Array]:
-    """From the Normal or t of the first element less the second."""
-    *shapes, centre, scale = difference.args
-    standard, lead = difference.dist(*shapes), sign * np.array([centre, -centre]) / scale
-    df = shapes[0] if shapes else np.inf
-    tail = standard.pdf(lead) * ((1 + lead**2 / df) / (1 - 1 / df) if df > 1 else np.inf)
-    return standard.cdf(lead), scale * np.maximum(tail - lead * standard.sf(lead), 0)
-
-
-def _ranking_from_draws(elements: Elements, sign: int) -> _Ranking:
-    count, marginals = elements.draw_count, elements.marginals(np.arange(elements.count))
-    wins, sums, squares, worst = np.zeros((4, elements.count))
-    for values in elements.draws():
-        top = (values := sign * values).max(1, keepdims=True)
-        tied = values == top
-        wins += (tied / tied.sum(1, keepdims=True)).sum(0)
-        losses = np.where(tied, 0, top - values)
-        sums, squares = sums + losses.sum(0), squares + (losses**2).sum(0)
-        worst = np.maximum(worst, losses.max(0))
-    probability, loss = wins / count, sums / count
-    loss_errors = np.sqrt(np.maximum(squares / count - loss**2, 0) / count)
-    finite = marginals is not None and np.isfinite(marginals.mean()).all()
-    if not finite and not worst.max() <= _LARGEST_SHARE * sums.max():
-        loss = np.where(worst <= _LARGEST_SHARE * sums, loss, np.nan)
-    if not finite and _is_t_without_mean(elements):
-        loss = np.full(elements.count, np.inf)
-    return (
-        probability,
-        loss,
-        {
-            "method": "draws",
-            "draws": count,
-            "probability_error": _standard_error(probability, count),
-            "loss_error": float(np.max(loss_errors, initial=0, where=np.isfinite(loss))),
-        },
-    )
-
-
-def _is_t_without_mean(elements: Elements) -> bool:
-    """Whether two elements differ by so much that no choice has a finite loss."""
-    difference = elements.difference(np.arange(2))
-    return difference is not None and not np.isfinite(difference.mean())
-
-
-def _standard_error(probability: Array | float, count: int) -> float:
-    return math.sqrt(max(np.max(probability * (1 - probability)), 1 / count) / count)
 
 
 @dataclass(frozen=True)
@@ -231,7 +150,7 @@ def _uplift_from_draws(elements: Elements, places: Array, relative: bool) -> _Up
     of, over = np.concatenate([values[:, places] for values in elements.draws()]).T
     values = np.where(of == over, 0, of / over - 1 if relative else of - over)
     spread = np.abs(values - np.median(values))
-    has_mean, has_sd = (np.max(spread**k) <= _LARGEST_SHARE * np.sum(spread**k) for k in (1, 2))
+    has_mean, has_sd = (np.max(spread**k) <= LARGEST_SHARE * np.sum(spread**k) for k in (1, 2))
     mean, sd = values.mean() if has_mean else np.nan, values.std(ddof=1) if has_sd else np.nan
     if relative and np.ptp(over) > 0 and (elements.is_normal or over.min() <= 0 <= over.max()):
         mean = sd = np.nan
@@ -244,7 +163,7 @@ def _uplift_from_draws(elements: Elements, places: Array, relative: bool) -> _Up
     how = {
         "method": "draws",
         "draws": count,
-        "probability_error": _standard_error(probability, count),
+        "probability_error": standard_error(probability, count),
     }
     return _Uplift(
         mean, sd, lambda level: np.quantile(values, level, method="inverted_cdf"), probability, how

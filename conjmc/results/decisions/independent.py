@@ -9,7 +9,7 @@ import scipy
 from conjmc.arrays import Array
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.results.stieltjes import Integral, integrate
+from conjmc.results.decisions.stieltjes import Integral, integrate
 
 _FAR, _FARTHEST = 300.0, 1e12
 _LEVELS = np.array([1e-12, 1e-3, 0.5, 1 - 1e-3, 1 - 1e-12])

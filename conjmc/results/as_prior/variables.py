@@ -25,8 +25,8 @@ from conjmc.graph.walk import Symbol
 from conjmc.graph.wishart import BatchedWishartRV
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
+from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.results.conditionals import Conditional, chain, components
-from conjmc.results.rebuilding import Rebuilder
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
 

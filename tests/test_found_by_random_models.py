@@ -8,6 +8,7 @@ from oracles import grid_posterior, midpoints
 from scipy import stats
 
 import conjmc
+from conjmc.solvers.modes import Mode, climb
 
 
 @pytest.mark.parametrize("variances", [[9.0], [9.0, 0.25, 4.0]], ids=["shared", "each"])
@@ -50,3 +51,18 @@ def test_a_lesser_mode_within_the_reach_of_a_wide_one(centre):
     assert_allclose(post.log_evidence, log_evidence, atol=1e-6)
     assert_allclose(post["b"].mean(), weights @ nodes, atol=1e-5)
     assert_allclose(post["b"].cdf(0), weights[nodes < 0].sum(), atol=1e-5)
+
+
+def test_a_climb_from_far_below_keeps_its_true_height():
+    def log_density(points):
+        [u] = points.T
+        with np.errstate(all="ignore"):
+            return -400 - np.exp(-2 * u) - np.abs(u)
+
+    starts = [
+        Mode(u, np.array([[0.002]]), log_density(u[None])[0]) for u in np.array([[0.2], [-79]])
+    ]
+    modes = climb(log_density, starts)
+    assert_allclose(modes[0].centre, np.log(2) / 2, atol=0.1)
+    for mode in modes:
+        assert_allclose(mode.height, log_density(mode.centre[None]))

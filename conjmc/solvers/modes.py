@@ -101,7 +101,9 @@ def _step(log_density: LogDensity, modes: list[Mode]) -> tuple[list[Mode], Array
     # Stop at the first peak along the line: a higher one further on may be another mode.
     falling = np.diff(trials, append=-np.inf) <= 0
     stride = np.argmax(falling & (trials > heights[:, None]), axis=1)
-    gain = np.maximum(trials[np.arange(len(modes)), stride] - heights, 0)
+    # Not as `heights + gain`, which from far below would round to a height of zero.
+    reached = np.maximum(trials[np.arange(len(modes)), stride], heights)
+    gain = reached - heights
     centres = centres + np.matvec(roots, newton) * (_STRIDES[stride] * (gain > 0))[:, None]
 
     settled = (gain < 0.05) & np.all(np.abs(np.log(sizes)) < 0.5, axis=1)
@@ -109,7 +111,7 @@ def _step(log_density: LogDensity, modes: list[Mode]) -> tuple[list[Mode], Array
     power = np.where(settled[:, None] | (sizes > 20), -0.5, -0.4)
     roots = roots @ axes * np.minimum(sizes, 1e3)[:, None] ** power[:, None]
     lost = ~(np.abs(np.linalg.slogdet(roots).logabsdet) < 200 * centres.shape[1])
-    moved = [Mode(*parts) for parts in zip(centres, roots, heights + gain, strict=True)]
+    moved = [Mode(*parts) for parts in zip(centres, roots, reached, strict=True)]
     return moved, settled | lost
 
 

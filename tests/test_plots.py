@@ -315,6 +315,14 @@ def test_levels_are_marked_and_named(table, categorical, components):
     assert not overlap(panel.texts)
 
 
+def test_wide_intervals_are_drawn_for_fewer_rows(table, categorical):
+    sharp = models.PPCA(1, **QUICK).fit(np.add.outer(table["d"].to_numpy(), X) + np.eye(150, 25))
+    many = plots.plot_scores(sharp, np.add.outer(table["d"].to_numpy(), X))
+    few = plots.plot_scores(categorical, table > 0)
+    assert len(many.axes[0].collections[1].get_segments()) == 30
+    assert 5 <= len(few.axes[0].collections[1].get_segments()) < 15
+
+
 def test_loadings_of_both_views(table, cca):
     raw = plots.plot_loadings(cca, components=1, standardize=False, ci_prob=0.8)
     scaled = plots.plot_loadings(cca, components=1)
@@ -338,7 +346,9 @@ def test_a_spectrum_is_a_band_and_its_variance_has_an_interval():
     rng, wavelengths = np.random.default_rng(0), np.linspace(850, 1050, 200)
     spectra = rng.normal(size=(40, 1)) * np.sin(wavelengths / 20) + rng.normal(0, 0.2, (40, 200))
     fit = models.PPCA(1, standardize=False, **QUICK).fit(pd.DataFrame(spectra, columns=wavelengths))
-    x, *edges = band(plots.plot_loadings(fit).axes[0].collections[0])
+    figure = plots.plot_loadings(fit)
+    assert "loading" in figure.get_suptitle()
+    x, *edges = band(figure.axes[0].collections[0])
     assert_allclose(x, wavelengths)
     assert_allclose(edges, np.array(fit.interval("components_", 0.89))[:, 0])
     [panel] = plots.plot_explained_variance(fit).axes

@@ -74,7 +74,8 @@ def plot_loadings(
     figure = (_across if wide else _down)(views, chosen)
     figure.align_ylabels()
     caption = f"{unit}: mean and {percent(ci_prob)} interval"
-    figure.supxlabel(caption, fontsize="medium", fontweight="normal")
+    # Under a row of wavelengths, it would be read as their label.
+    (figure.suptitle if wide else figure.supxlabel)(caption, fontsize="medium", fontweight="normal")
     return figure
 
 

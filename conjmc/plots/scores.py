@@ -19,7 +19,8 @@ from conjmc.plots.figure import ink, new_figure, percent, probability
 from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
 from conjmc.plots.text import clipped, legend, name_ticks, plain
 
-_MOST_CROSSES = 30
+_FEWEST_CROSSES, _MOST_CROSSES = 5, 30
+_CROSS_INK = 3  # the length of all the intervals along an axis, in spans of the scores
 _MOST_GROUPS = 12
 _MOST_LEVEL_LABELS = 150
 _MARKERS = "os^v"
@@ -49,7 +50,8 @@ def plot_scores(
         Which of a `CategoricalPCA`'s levels to mark, at their `level_coordinates_`.
     ci_prob : float, optional
         The mass of the intervals, which are a Normal's with each score's mean and standard
-        deviation; by default ArviZ's `stats.ci_prob`. Up to 30 evenly spaced rows get them.
+        deviation; by default ArviZ's `stats.ci_prob`. Up to 30 evenly spaced rows get them, or
+        fewer if they would hide the map.
 
     Returns
     -------
@@ -76,7 +78,7 @@ def plot_scores(
     panels[0].set_ylabel(names[1])
     colors = _draw_rows(figure, panels[0], mean, labels)
 
-    some = np.unique(np.linspace(0, len(mean) - 1, _MOST_CROSSES).round().astype(int))
+    some = np.unique(np.linspace(0, len(mean) - 1, _count_crosses(mean, reach)).round().astype(int))
     if len(chosen) == 1:
         some = mean[:, 1].argsort()[some]
     (x, y), (dx, dy) = mean[some].T, reach[some].T
@@ -91,6 +93,14 @@ def plot_scores(
     if marked and (named := _mark_levels(panels[-1], marks, marked)) < len(marks):
         key.get_texts()[-1].set_text(f"level ({named} of {len(marks)} named)")
     return figure
+
+
+def _count_crosses(mean: Array, reach: Array) -> int:
+    if len(mean) <= _MOST_CROSSES:
+        return len(mean)
+    with np.errstate(divide="ignore", invalid="ignore"):  # an axis may have no intervals
+        room = _CROSS_INK * np.ptp(mean, axis=0) / (2 * reach.mean(axis=0))
+    return int(np.clip(np.fmin.reduce(room, initial=_MOST_CROSSES), _FEWEST_CROSSES, None))
 
 
 def _mark_levels(panel: Axes, marks: pd.DataFrame, columns: list[Any]) -> int:

@@ -66,3 +66,17 @@ def test_a_climb_from_far_below_keeps_its_true_height():
     assert_allclose(modes[0].centre, np.log(2) / 2, atol=0.1)
     for mode in modes:
         assert_allclose(mode.height, log_density(mode.centre[None]))
+
+
+def test_a_spread_of_unknown_form_and_shape():
+    y, weights = np.array([0.3, -1.2, 2.0]), np.array([1.0, 2.0, 0.5])
+    with pm.Model():
+        sigma = pm.math.cumprod(pm.Data("weights", weights) * pm.LogNormal("s", 0, 0.3))
+        pm.Normal("y", 0, sigma, observed=y)
+        post = conjmc.posterior()
+
+    def log_density(s):
+        sigma = np.cumprod(weights * s[:, None], axis=1)
+        return stats.lognorm.logpdf(s, 0.3) + stats.norm.logpdf(y, 0, sigma).sum(1)
+
+    assert_allclose(post.log_evidence, grid_posterior(log_density, midpoints(0, 9, 4000))[0], 1e-6)

@@ -9,7 +9,7 @@ from conjmc.arrays import Array, Shape, compact, distinct
 from conjmc.forms import algebra
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
-from conjmc.forms.base import Form, Unsupported
+from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.gaussian.rows import Noise, Rows, pool
 from conjmc.graph.evaluate import cholesky
 from conjmc.graph.givens import Deferred
@@ -24,6 +24,9 @@ _MAX_COMPRESSED = 64
 def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> None:
     """`value` is the data, or the variable's own form."""
     variable, mean = factor.variable, factor.mean()
+    for name, parameter in factor.parameters.items():
+        if isinstance(parameter, Opaque):  # even its shape may be unknown
+            raise factor.refuse(name, "")
     own = factor.batch_shape() + (1,) * variable.support_ndim
     shape = np.broadcast_shapes(shape_of(value), mean.shape, own)
     cov = factor.parameters.get("cov")

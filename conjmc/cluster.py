@@ -2,15 +2,16 @@
 
 import itertools
 import math
+import operator
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from conjmc.arrays import Array, Shape
 from conjmc.errors import quoted
 
 type Key = Any
@@ -51,42 +52,78 @@ def reduce_rows[T](
     ValueError
         If the rows cannot be paired.
     """
-    from dask.task_spec import DataNode, TaskRef
+    from dask.task_spec import TaskRef
+
+    graph, level, _ = _apply(columns, reduce)
+    shared = _share(graph, combine)
+    while len(level) > 1:
+        groups = itertools.batched(map(TaskRef, level), _FAN_IN)
+        level = _add(graph, "combine", [(_on_results, shared, *group) for group in groups])
+    result: T = _compute(graph, level[0])
+    return result
+
+
+def map_rows(
+    columns: Mapping[str, Any],
+    function: Callable[[dict[str, Any]], Sequence[Array]],
+    row_shapes: Sequence[Shape],
+) -> list[Any]:
+    """Dask arrays of what `function` gives for each block: float arrays with a row for each row.
+
+    Blocks are as in `reduce_rows`, and nothing is computed unless their rows must be counted.
+    """
+    import dask.array as da
+    from dask.task_spec import Task, TaskRef
+
+    graph, results, lengths = _apply(columns, function)
+    arrays = []
+    for place, shape in enumerate(row_shapes):
+        name = _fresh("map")
+        keys = [(name, i, *[0] * len(shape)) for i in range(len(results))]
+        own = {
+            k: Task(k, operator.getitem, TaskRef(r), place)
+            for k, r in zip(keys, results, strict=True)
+        }
+        arrays.append(da.Array(graph | own, name, (lengths, *((n,) for n in shape)), dtype=float))
+    return arrays
+
+
+def _apply(
+    columns: Mapping[str, Any], function: Callable[[dict[str, Any]], Any]
+) -> tuple[Graph, list[Key], tuple[float, ...]]:
+    """A graph that calls `function` on each block, their keys, and their lengths or NaN."""
+    from dask.task_spec import TaskRef
 
     lazy = {name: values for name, values in columns.items() if is_lazy(values)}
     graph, keys = _blocks(lazy)
     if len(lazy) == len(columns) and _split_alike(lazy, keys):
         blocks = [list(map(TaskRef, keys[name])) for name in columns]
+        first = next(iter(lazy.values()))
+        lengths = (math.nan,) * len(blocks[0]) if _is_frame(first) else first.chunks[0]
     else:
-        blocks = _cut_alike(columns, graph, keys)
-
-    # Fresh names spare Dask from hashing the functions, and one node holds them for all tasks.
-    functions = _fresh("functions")
-    graph[functions] = DataNode(functions, _Functions(tuple(columns), reduce, combine))
-    shared = TaskRef(functions)
-    level = _add(
-        graph, "reduce", [(_Functions.leaf, shared, *b) for b in zip(*blocks, strict=True)]
-    )
-    while len(level) > 1:
-        groups = itertools.batched(map(TaskRef, level), _FAN_IN)
-        level = _add(graph, "combine", [(_Functions.node, shared, *g) for g in groups])
-    result: T = _compute(graph, level[0])
-    return result
+        blocks, lengths = _cut_alike(columns, graph, keys)
+    shared = _share(graph, function)
+    calls = [(_on_block, shared, list(columns), *block) for block in zip(*blocks, strict=True)]
+    return graph, _add(graph, "block", calls), lengths
 
 
-@dataclass(frozen=True)
-class _Functions[T]:
-    names: tuple[str, ...]
-    reduce: Callable[[dict[str, Any]], T]
-    combine: Callable[[Sequence[T]], T]
+def _share(graph: Graph, function: Callable[..., Any]) -> Any:
+    """One node for all the tasks that need it. A fresh name spares Dask from hashing it."""
+    from dask.task_spec import DataNode, TaskRef
 
-    def leaf(self, *values: Any) -> T:
-        block = dict(zip(self.names, values, strict=True))
-        _check_paired(block)
-        return self.reduce(block)
+    key = _fresh("function")
+    graph[key] = DataNode(key, function)
+    return TaskRef(key)
 
-    def node(self, *results: T) -> T:
-        return self.combine(results)
+
+def _on_block[T](function: Callable[[dict[str, Any]], T], names: list[str], *values: Any) -> T:
+    block = dict(zip(names, values, strict=True))
+    _check_paired(block)
+    return function(block)
+
+
+def _on_results[T](combine: Callable[[Sequence[T]], T], *results: T) -> T:
+    return combine(results)
 
 
 def _blocks(lazy: Mapping[str, Any]) -> tuple[Graph, dict[str, list[Key]]]:
@@ -104,7 +141,7 @@ def _blocks(lazy: Mapping[str, Any]) -> tuple[Graph, dict[str, list[Key]]]:
     if arrays:
         plans.append((arrays, collections_to_expr(list(arrays.values())).optimize()))
     graph: Graph = {}
-    keys = {}
+    keys: dict[str, list[Key]] = {}
     for names, plan in plans:
         graph.update(plan.__dask_graph__())
         nested = plan.__dask_keys__() if len(names) > 1 else [plan.__dask_keys__()]
@@ -130,13 +167,13 @@ def _split_alike(lazy: Mapping[str, Any], keys: Mapping[str, list[Key]]) -> bool
     """Whether blocks can be paired uncounted. Each pair is checked when it is reduced."""
     if all(map(_is_frame, lazy.values())):
         return len(set(map(len, keys.values()))) == 1
-    return len(lazy) == 1 and not isinstance(*lazy.values(), xr.DataArray)
+    return len(lazy) == 1 and not any(isinstance(x, xr.DataArray) for x in lazy.values())
 
 
 def _cut_alike(
     columns: Mapping[str, Any], graph: Graph, keys: Mapping[str, list[Key]]
-) -> list[list[Any]]:
-    """Cut every variable wherever a block of any of them ends."""
+) -> tuple[list[list[Any]], tuple[float, ...]]:
+    """Cut every variable wherever a block of any of them ends. The pieces' lengths come second."""
     from dask.task_spec import TaskRef
 
     lengths = _lengths(columns, graph, keys)
@@ -157,7 +194,7 @@ def _cut_alike(
             source = TaskRef(keys[name][block])
             calls.append((_piece, name, source, lengths[name][block], within, labels))
         cut.append(list(map(TaskRef, _add(graph, "rows", calls))))
-    return cut
+    return cut, tuple(rows.stop - rows.start for rows, _ in pieces)
 
 
 def _lengths(

@@ -1,34 +1,36 @@
-"""What the latent estimators share: fitting through `conjmc.sample`, and reading the draws."""
+"""What the latent estimators share: fitting their builder's model, and reading the draws."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import scipy
-import xarray as xr
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from conjmc.api import sample
-from conjmc.models import conditioning, latent, rotation
+from conjmc.cluster import is_lazy
+from conjmc.models import conditioning, latent, lazy, rotation
 from conjmc.models.blocks import COLUMN_DIMS, VIEWS, Structure
 from conjmc.models.conditioning import Columns
 from conjmc.models.containers import like
 from conjmc.models.dimension import choose_structure
 from conjmc.models.factor_model import Noise
-from conjmc.models.inputs import Array, as_count, as_floats
+from conjmc.models.inputs import Array, as_count
 from conjmc.models.labels import axis_labels, in_row_order
+from conjmc.models.sampling import add_data, sample_as_if, sample_parameters
+from conjmc.models.summary import Summary
 from conjmc.models.trace import Stacking
 from conjmc.models.transformer import ModelTransformer
-from conjmc.models.views import View, as_view
+from conjmc.models.views import GAPS_ALLOWED, View, as_view, read_table, unmasked
 
 type Count = int | Literal["auto"]
 
-_GAPS_ALLOWED = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
+_MANY_ROWS = 20_000
 # Counting components needs no precision.
-_TRIAL = {"draws": 100, "chains": 2, "compute_convergence_checks": False}
+_TRIAL: dict[str, Any] = {"draws": 100, "chains": 2, "compute_convergence_checks": False}
 
 
 class LatentEstimator(ModelTransformer):
@@ -65,24 +67,43 @@ class LatentEstimator(ModelTransformer):
         Parameters
         ----------
         X : array_like, shape (N, D)
-            NaN marks a missing cell.
+            NaN marks a missing cell. Dask data must be complete, and is reduced where it lies.
         y : array_like, shape (N,) or (N, T)
             The second view, which may have missing cells too. `PPCA` ignores it.
         """
         if self.rotation not in (None, "varimax"):
             raise ValueError(f"`rotation` must be None or 'varimax', not {self.rotation!r}.")
         n_kept = as_count("predictive_draws", self.predictive_draws, least=1)
-        views = self._read(X, y, reset=True)
+        self.__dict__.pop("loadings_", None)  # a failed refit must not pass for a fit
+        inputs = self._lazy_inputs(X, y)
+        if inputs:
+            views = self._read_specimens(inputs, reset=True)
+            summary: Summary | None = lazy.summarise(inputs, views)
+        else:
+            views = self._read(X, y, reset=True)
+            is_quicker = _is_long_and_complete(views)
+            summary = Summary.of([view.table for view in views]) if is_quicker else None
         self._labels = [view.columns for view in views]
-        self._stacking = _stack(views, self.standardize)
+        self._stacking = _stack(views, summary, self.standardize)
         rng = self._generator()
 
-        self._structure = self._choose_structure(views, rng)
-        self.model_ = self._model(
-            self._build, views, structure=self._structure, relevance=self.relevance
+        self._structure = self._choose_structure(views, summary, rng)
+        build = partial(
+            self._model, self._build, structure=self._structure, relevance=self.relevance
         )
-        del views  # if they are copies, the sampler needs the room
-        self.idata_ = _sample(self.model_, rng, self.tune, draws=self.draws, chains=self.chains)
+        settings: dict[str, Any] = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
+        if summary is None:
+            self.model_ = build(views)
+            del views  # if they are copies, the sampler needs the room
+            self.idata_ = sample_parameters(self.model_, rng, **settings)
+        else:
+            stand_ins = summary.stand_ins(views, self._structure.n_total)
+            self.idata_ = sample_as_if(summary.count, build(stand_ins), rng, **settings)
+            if inputs:
+                self.model_ = build(stand_ins, marginal=True, total_size=summary.count)
+            else:
+                self.model_ = build(views)
+                add_data(self.idata_, self.model_)
 
         columns = self._stacking.read(self.idata_, self._structure)
         self._orient(columns)
@@ -102,13 +123,17 @@ class LatentEstimator(ModelTransformer):
         return_std : bool
             Also return the standard deviations, which include the parameters' uncertainty.
         """
+        if inputs := self._lazy_inputs(X, y):
+            return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
         table = self._table(X, y)
         mean, std = self._scores(self._kept[: table.shape[1]], table, return_std)
         return (mean, std) if return_std else mean
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: Any) -> Any:
         """Return the mean of the first view at the given shared scores, of shape (N, K)."""
         check_is_fitted(self)
+        if inputs := self._lazy_inputs(X):
+            return lazy.by_blocks(self._light().inverse_transform, inputs)
         scores = check_array(X)
         if scores.shape[1] != self.n_components_:
             raise ValueError(f"Expected {self.n_components_} scores a row, not {scores.shape[1]}.")
@@ -129,8 +154,10 @@ class LatentEstimator(ModelTransformer):
         bounds = normal_interval(*self._imputed(X, y), probability)
         return tuple(self._like_input(X, y, bound) for bound in bounds)
 
-    def score_samples(self, X: Any, y: Any = None) -> Array:
+    def score_samples(self, X: Any, y: Any = None) -> Any:
         """Return the log predictive density of each row's observed cells, in the data's units."""
+        if inputs := self._lazy_inputs(X, y):
+            return lazy.by_blocks(self._light().score_samples, inputs)
         table = self._table(X, y)
         return conditioning.log_density(self._kept[: table.shape[1]], table)
 
@@ -216,15 +243,33 @@ class LatentEstimator(ModelTransformer):
         variances = np.einsum("sdk,sdk,d->sk", part.loadings, part.loadings, weights)
         return np.asarray(variances / (variances.sum(axis=1) + part.noise_sd**2 @ weights)[:, None])
 
+    def _lazy_inputs(self, X: Any, y: Any = None, **others: Any) -> dict[str, Any]:
+        """Return the arguments that count, by name, if Dask holds any of them; else nothing."""
+        given = {"y": y if len(self._private_counts()) > 1 else None} | others
+        inputs = {"X": X} | {name: values for name, values in given.items() if values is not None}
+        return inputs if any(map(is_lazy, inputs.values())) else {}
+
+    def _light(self) -> Self:
+        """Return a copy for workers, without the data and the draws that new rows do not need."""
+        check_is_fitted(self)
+        light = object.__new__(type(self))
+        light.__dict__ = {k: v for k, v in vars(self).items() if k not in ("model_", "idata_")}
+        return light
+
+    def _read_specimens(self, inputs: dict[str, Any], reset: bool) -> list[View]:
+        """Check the columns of Dask input, and return views that hold none of its rows."""
+        y = lazy.specimen("y", inputs["y"]) if "y" in inputs else None
+        return self._read(lazy.specimen("X", inputs["X"]), y, reset)
+
     def _read(self, X: Any, y: Any, reset: bool) -> list[View]:
         """Check the input, without copying what is float64 already."""
-        views = [as_view("X", X, validate_data(self, _unmasked(X), reset=reset, **_GAPS_ALLOWED))]
+        views = [as_view("X", X, validate_data(self, unmasked(X), reset=reset, **GAPS_ALLOWED))]
         if len(self._private_counts()) == 1 or (y is None and not reset):
             return views
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        floats = check_array(_unmasked(y), input_name="y", ensure_2d=False, **_GAPS_ALLOWED)
+        floats = read_table("y", y)
         if reset:
             self._y_shape = floats.shape[1:]
         view = as_view("y", y, in_row_order("y", y, floats, "X", X, len(views[0].table)))
@@ -258,18 +303,25 @@ class LatentEstimator(ModelTransformer):
             options[name] = by_view if len(views) > 1 else by_view[0]
         return build(*tables, noise=self.noise, standardize=self.standardize, **options)
 
-    def _choose_structure(self, views: Sequence[View], rng: np.random.Generator) -> Structure:
+    def _choose_structure(
+        self, views: Sequence[View], summary: Summary | None, rng: np.random.Generator
+    ) -> Structure:
         n_shared = _count("n_components", self.n_components, least=1)
         n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
         if n_shared is not None and None not in n_private:
             return Structure(n_shared, tuple(count or 0 for count in n_private))
 
         def fit(trial: Structure) -> Sequence[Columns]:
-            model = self._model(_all_shared, views, structure=trial, relevance=True)
-            idata = _sample(model, rng, self.tune, **_TRIAL)
+            rows = views if summary is None else summary.stand_ins(views, trial.n_total)
+            model = self._model(_all_shared, rows, structure=trial, relevance=True)
+            sample = sample_parameters if summary is None else partial(sample_as_if, n_rows)
+            idata = sample(model, rng, tune=self.tune, **_TRIAL)
             return self._stacking.split(self._stacking.read(idata, trial))
 
-        n_rows = min(int(np.sum(~np.isnan(view.table).all(axis=1))) for view in views)
+        if summary is None:
+            n_rows = min(int(np.sum(~np.isnan(view.table).all(axis=1))) for view in views)
+        else:
+            n_rows = summary.count
         widths = [np.count_nonzero(self._stacking.spread[view]) for view in self._stacking.views]
         sizes = [int(width) for width in widths]
         return choose_structure(n_shared, n_private, n_rows, sizes, self._most_shared(sizes), fit)
@@ -302,6 +354,11 @@ class LatentEstimator(ModelTransformer):
         return conditioning.predict(given, table, wanted, with_std)
 
     def _imputed(self, X: Any, y: Any) -> tuple[Array, Array]:
+        if self._lazy_inputs(X, y):
+            raise ValueError(
+                "Imputing needs its input in memory, not in Dask. Apply it block by block, "
+                "as in `X.map_partitions(estimator.impute)`."
+            )
         table = self._table(X, y)
         return conditioning.impute(self._kept[: table.shape[1]], table)
 
@@ -341,28 +398,20 @@ def _count(name: str, value: Count, least: int) -> int | None:
     return None if isinstance(value, str) and value == "auto" else as_count(name, value, least)
 
 
-def _unmasked(values: Any) -> Any:
-    """scikit-learn would read the numbers under a mask."""
-    return as_floats("X", values) if np.ma.isMaskedArray(values) else values
+def _is_long_and_complete(views: Sequence[View]) -> bool:
+    """Tell whether a summary is much quicker to fit than the rows are."""
+    n_rows, width = len(views[0].table), sum(len(view.columns) for view in views)
+    return n_rows >= max(_MANY_ROWS, 10 * width) and not any(np.isnan(v.table.sum()) for v in views)
 
 
-def _stack(views: Sequence[View], standardize: bool) -> Stacking:
-    means, spreads = zip(*(view.moments() for view in views), strict=True)
-    for view, spread in zip(views, spreads, strict=True):
-        if not spread.any():
-            raise ValueError(
-                f"Every column of `{view.name}` is constant (n_samples = {len(view.table)})."
-            )
-    widths = tuple(len(view.columns) for view in views)
-    return Stacking(widths, np.concatenate(means), np.concatenate(spreads), standardize)
-
-
-def _sample(
-    model: pm.Model, rng: np.random.Generator, tune: int | None, **settings: Any
-) -> xr.DataTree:
-    """Draw everything but the scores, which `transform` gives at a fraction of the memory."""
-    names = [
-        v.name for v in model.free_RVs if "obs" not in model.named_vars_to_dims.get(v.name, ())
-    ]
-    settings |= {"route": "gibbs", "progressbar": False, "quiet": True}
-    return sample(model=model, var_names=names, random_seed=rng, tune=tune, **settings)
+def _stack(views: Sequence[View], summary: Summary | None, standardize: bool) -> Stacking:
+    if summary is None:
+        n_rows = len(views[0].table)
+        mean, spread = np.hstack([view.moments() for view in views])
+    else:
+        n_rows, mean, spread = summary.count, summary.mean, summary.spread
+    stacking = Stacking(tuple(len(view.columns) for view in views), mean, spread, standardize)
+    for view, columns in zip(views, stacking.views, strict=True):
+        if not spread[columns].any():
+            raise ValueError(f"Every column of `{view.name}` is constant (n_samples = {n_rows}).")
+    return stacking

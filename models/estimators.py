@@ -1,6 +1,7 @@
 """scikit-learn estimators for the Gaussian latent models, with uncertainty and missing cells."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ import pymc as pm
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from conjmc.models import association, conditioning, latent, rotation
+from conjmc.models import association, conditioning, latent, lazy, rotation
 from conjmc.models.blocks import Structure
 from conjmc.models.conditioning import Columns, Conditional
 from conjmc.models.estimator_base import Count, LatentEstimator, normal_interval
@@ -53,9 +54,10 @@ class PPCA(LatentEstimator):
         The share of each view's variance, for shared and private components.
     n_components_ : int
     model_ : pymc.Model
-        The builder's model, of the columns that are not constant.
+        The builder's model, of the columns that are not constant. After a fit to Dask data, its
+        marginal form on a few weighted rows, which have the same likelihood as the data.
     idata_ : DataTree
-        Aligned draws of its parameters, without the scores.
+        Aligned draws of its parameters, without the scores, and without any Dask data.
     """
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -75,6 +77,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         With `return_std`, also its standard deviation: that of a new observation, with the
         uncertainty of the scores and of the parameters.
         """
+        if inputs := self._lazy_inputs(X):
+            return lazy.by_blocks(partial(self._light().predict, return_std=return_std), inputs)
         table = self._table(X, None)
         x, y = self._stacking.split(self._kept)
         moments = conditioning.predict(x, table, y, return_std)
@@ -88,6 +92,10 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R² of the predictions, over the observed cells, averaged over the targets."""
+        if inputs := self._lazy_inputs(X, y, sample_weight=sample_weight):
+            light = self._light()
+            light._read_specimens(inputs, reset=False)
+            return lazy.r_squared(light.predict, inputs)
         actual = self._tables(X, y)[1]
         predicted, seen = self.predict(X).reshape(actual.shape), ~np.isnan(actual)
         weights = np.ones(len(actual)) if sample_weight is None else np.asarray(sample_weight)
@@ -246,6 +254,8 @@ class CCA(_WithPrivate):
         x_scores[, y_scores][, x_std[, y_std]] : ndarray, shape (N, K)
             Those of `Y` if it is given; standard deviations with `return_std`.
         """
+        if inputs := self._lazy_inputs(X, Y):
+            return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
         tables = self._tables(X, Y)
         views = zip(self._stacking.split(self._kept), tables, self._directions, strict=False)
         moments = [self._scores(view, table, return_std, rows) for view, table, rows in views]

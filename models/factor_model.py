@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 
 from conjmc.models import defaults
 from conjmc.models.blocks import COLUMN_DIMS, Block, Structure
-from conjmc.models.inputs import Array, Values, as_positive, require
+from conjmc.models.inputs import Array, Values, as_count, as_positive, require
 from conjmc.models.labels import as_vector
 from conjmc.models.layout import new_model, observe
 from conjmc.models.marginal import observe_marginal
@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     scale: PerView
     loading_scale: float
     noise_scale: float
+    total_size: int | None
 
 
 def factor_model(
@@ -47,10 +48,17 @@ def factor_model(
     scale: PerView = None,
     loading_scale: float = 1.0,
     noise_scale: float = 1.0,
+    total_size: int | None = None,
 ) -> pm.Model:
     """Build ``view ~ N(loadings @ z + mu, noise)``, with the zero blocks of `structure`."""
     if noise not in (choices := get_args(Noise.__value__)):
         raise ValueError(f"`noise` must be one of {choices}, not {noise!r}.")
+    if total_size is not None:
+        total_size = as_count("total_size", total_size, least=1)
+        if (
+            not marginal
+        ):  # scaling the density of rows and their scores would give another posterior
+            raise ValueError("`total_size` needs `marginal=True`.")
     structure.check_fits(len(views[0].table), sum(len(view.columns) for view in views))
     given = zip(views, _per_view("mu0", mu0, views), _per_view("scale", scale, views), strict=True)
     by_column = standardize or noise == "diagonal"
@@ -71,7 +79,7 @@ def factor_model(
             structure, noise, units, standardize, as_positive("noise_scale", noise_scale)
         )
         if marginal:
-            observe_marginal(views, structure, loadings, offsets, noise_sds)
+            observe_marginal(views, structure, loadings, offsets, noise_sds, total_size)
             return model
 
         groups = {block.scores: block.dim for block, _ in loadings}

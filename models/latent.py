@@ -37,6 +37,8 @@ def ppca(
     loading_scale, noise_scale : float, default 1
         The prior scales of the loadings (Normal) and of ``sigma`` (half-normal, above a millionth
         of its scale), as multiples of `scale`.
+    total_size : int, optional
+        With `marginal`, weight the rows so that they count as this many, as in PyMC.
 
     Returns
     -------

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from conjmc.cluster import is_lazy
 from conjmc.models.inputs import unwrap
 from conjmc.models.labels import Labels, axis_labels
 
@@ -50,6 +51,11 @@ class Column:
 
 def as_frame(name: str, values: Any) -> pd.DataFrame:
     """Return any table of labels as a DataFrame."""
+    if is_lazy(values):
+        raise ValueError(
+            f"`{name}` is held by Dask, but categorical PCA needs all its rows in memory. "
+            "Call its `compute()`, on a sample of the rows if they are too many."
+        )
     frame = unwrap(values)
     if not isinstance(frame, pd.DataFrame):
         # As objects, so that NumPy does not turn a NaN among strings into the label "nan".

@@ -19,6 +19,7 @@ def observe_marginal(
     loadings: Sequence[tuple[Block, Tensor]],
     offsets: Sequence[Tensor],
     noise_sds: Sequence[Tensor],
+    total_size: int | None,
 ) -> None:
     """Observe the views side by side, each row as ``N(mu, W @ W.T + diag(noise_sd**2))``."""
     matrices = [pt.zeros((len(view.columns), structure.n_total)) for view in views]
@@ -45,6 +46,7 @@ def observe_marginal(
         random=_draw,
         signature="(d),(d,k),(d),(d)->(d)",
         observed=data,
+        total_size=total_size,
         dims=("obs", dim),
     )
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn.utils import check_array
 
 from conjmc.models.inputs import Array, Values, as_floats, unwrap
 from conjmc.models.labels import Labels, column_labels, in_row_order, rows_first
@@ -14,6 +16,7 @@ from conjmc.parallel import in_chunks
 
 # Temporaries of this many numbers stay in the cache, or near it.
 _PIECE = 2**19
+GAPS_ALLOWED = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,26 @@ class View:
         return mean, np.sqrt(squares / count)
 
 
-def pieces(length: int, item_size: int) -> Iterator[slice]:
+def pieces(length: int, item_size: int, least: int = 1) -> Iterator[slice]:
     """Cut a run of items, of `item_size` numbers each, so that temporaries stay small."""
-    step = max(_PIECE // max(item_size, 1), 1)
+    step = max(_PIECE // max(item_size, 1), least)
     return (slice(start, start + step) for start in range(0, length, step))
 
 
 def pooled(spread: Array) -> Array:
     """Return the one standard deviation that has the same total variance, for each column."""
     return np.full(len(spread), np.sqrt(np.mean(spread**2)))
+
+
+def unmasked(values: Any) -> Any:
+    """scikit-learn would read the numbers under a mask."""
+    return as_floats("X", values) if np.ma.isMaskedArray(values) else values
+
+
+def read_table(name: str, values: Any, **options: Any) -> Array:
+    """Read a vector or a table as scikit-learn does, without copying what is float64 already."""
+    options |= GAPS_ALLOWED
+    return np.asarray(check_array(unmasked(values), input_name=name, ensure_2d=False, **options))
 
 
 def as_view(name: str, values: Values, floats: Array) -> View:

@@ -15,28 +15,24 @@ logging.getLogger("pymc").setLevel(logging.ERROR)
 
 
 @pytest.fixture(scope="session")
-def _client():
-    from dask.distributed import Client, LocalCluster
+def _workers():
+    from dask.distributed import LocalCluster
 
-    with (
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.CRITICAL,
-        ) as workers,
-        Client(workers, set_as_default=False) as client,
-    ):
-        yield client
+    with LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        # The scheduler serves HTTP even so, by default on a fixed port of every interface.
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.CRITICAL,
+    ) as workers:
+        yield workers
 
 
 @pytest.fixture
-def cluster(_client):
-    """The client of two worker processes, which is Dask's scheduler during this test alone."""
-    import dask
-
-    _client.wait_for_workers(2, timeout=15)
-    with dask.config.set(scheduler=_client):
-        yield _client
+def cluster(_workers):
+    """A client of two worker processes, which is Dask's scheduler during this test alone."""
+    with _workers.get_client() as client:
+        client.wait_for_workers(2, timeout=120)  # an earlier test may have killed one
+        yield client

@@ -38,15 +38,14 @@ class Compressed:
 
 def compress(table: Table, latent: int) -> Compressed:
     known, width = table.fixed.shape[1], table.values.shape[1]
-    sizes = np.bincount(table.pattern)
     ranks = np.count_nonzero(table.counts, axis=1) + known
-    large = np.flatnonzero(sizes > ranks + latent)
+    large = np.flatnonzero(table.sizes > ranks + latent)
     kept = np.flatnonzero(~np.isin(table.pattern, large))
     blocks, patterns = [np.hstack([table.fixed[kept], table.values[kept]])], [table.pattern[kept]]
     for pattern in large:
         columns = np.append(np.ones(known, dtype=bool), table.counts[pattern] > 0)
         block = np.zeros((ranks[pattern] + latent, known + width))
-        block[: ranks[pattern], columns] = _triangle(
+        block[: ranks[pattern], columns] = np.sqrt(table.copies) * _triangle(
             table, np.flatnonzero(table.pattern == pattern), columns
         )
         blocks.append(block)
@@ -56,7 +55,7 @@ def compress(table: Table, latent: int) -> Compressed:
     return Compressed(
         Table(values, fixed, np.concatenate(patterns), table.counts, table.scatter),
         empty=ends[:, None] - latent + np.arange(latent),
-        degrees=(sizes - ranks)[large, None] - np.arange(latent),
+        degrees=(table.sizes - ranks)[large, None] - np.arange(latent),
     )
 
 

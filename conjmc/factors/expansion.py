@@ -16,7 +16,7 @@ _NEWTON_STEPS = 5
 
 
 class Expansion:
-    def __init__(self, model: FactorModel, rows: int) -> None:
+    def __init__(self, model: FactorModel, rows: float) -> None:
         """`rows` is how many rows of scores the design stands for."""
         self._model, latent = model, model.latent
         # Score k can take on a multiple of score j if loading j can make up for it.

@@ -25,7 +25,8 @@ class Table:
     """Cells `values` (n, D), zero where there are none, beside the known scores `fixed` (n, F).
 
     Row i has `counts[pattern[i], d]` observations of column d, and `values` holds their mean.
-    `scatter` is each column's sum of squares about those means.
+    `scatter` is each column's sum of squares about those means. Each row counts as `copies` rows
+    with scores of their own; a table with more than 1 can be swept only once it is compressed.
     """
 
     values: Array
@@ -33,6 +34,16 @@ class Table:
     pattern: Array
     counts: Array
     scatter: Array
+    copies: float = 1
+
+    @property
+    def rows(self) -> float:
+        return len(self.values) * self.copies
+
+    @functools.cached_property
+    def sizes(self) -> Array:
+        """How many rows have each pattern."""
+        return np.asarray(np.bincount(self.pattern, minlength=len(self.counts)) * self.copies)
 
     @functools.cached_property
     def weights(self) -> Array | None:
@@ -94,8 +105,8 @@ class FactorModel:
     def tallies(self) -> Array:
         """How many normal terms each precision has."""
         table = self.table
-        cells = np.bincount(table.pattern, minlength=len(table.counts)) @ table.counts
-        rows = np.full(self.latent, len(table.values))
+        cells = table.sizes @ table.counts
+        rows = np.full(self.latent, table.rows)
         return np.asarray(
             self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
         )

@@ -11,9 +11,9 @@ _REWEIGHTINGS = 3
 
 def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> tuple[Array, Array]:
     """Loadings (D, K + F) and precisions u. `table` may be compressed."""
-    latent, rows = model.latent, len(model.table.values)
+    latent, rows = model.latent, model.table.rows
     seen = np.ones((1, 1)) if table.weights is None else table.weights > 0
-    cells = np.maximum(np.bincount(model.table.pattern) @ (model.table.counts > 0), 1)
+    cells = np.maximum(model.table.sizes @ (model.table.counts > 0), 1)
     known = np.zeros((len(cells), table.fixed.shape[1]))
     if known.size:
         products = (table.fixed[:, :, None] * table.fixed[:, None, :]).reshape(len(table.fixed), -1)
@@ -35,7 +35,7 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
     own, lengths = _face_centres(model, own)
     loadings = np.where(model.free, np.hstack([own, known]), model.centre)
 
-    observations = np.bincount(model.table.pattern) @ model.table.counts
+    observations = model.table.sizes @ model.table.counts
     squares = model.by_unknown(
         (left * observations)[None],
         rows * lengths**2 / model.score_prior.factor[None],

@@ -32,7 +32,7 @@ class Sweep:
         self._model, self._prior = model, prior
         self.rows = compress(model.table, model.latent)
         self._given = Conditionals(model, self.rows.table)
-        self._expand = Expansion(model, len(model.table.values))
+        self._expand = Expansion(model, model.table.rows)
         self._reflect = Reflection(model, self._given.pinned_log_likelihood)
         self._overshoot = np.full((len(self.rows.table.values), 1), OVERSHOOT)
         self._overshoot[self.rows.empty] = 0

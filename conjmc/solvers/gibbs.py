@@ -45,10 +45,29 @@ def prepare(part: LatentPart) -> Prepared:
         loadings, u = small_start(part.model, part.prior)
         check_density(part, gliding, loadings, u)
         return Prepared(part, gliding, loadings, u)
+    prepared = _started(part)
+    try:
+        check_conditionals(part, prepared.loadings, prepared.u)
+    except np.linalg.LinAlgError:
+        raise _degenerate(part) from None
+    return prepared
+
+
+def as_if(rows: int, prepared: Prepared) -> Prepared:
+    """The sampler for this many rows with the mean and covariance of a part's own. No scores."""
+    part, table = prepared.part, prepared.part.model.table
+    if rows == len(table.values):
+        return prepared
+    if table.weights is not None or np.any(table.fixed != 1) or not len(prepared.sweep.rows.empty):
+        raise ValueError("Only a complete table that can be compressed can stand for more rows.")
+    table = dataclasses.replace(table, copies=rows / len(table.values))
+    return _started(dataclasses.replace(part, model=dataclasses.replace(part.model, table=table)))
+
+
+def _started(part: LatentPart) -> Prepared:
     sweep = Sweep(part.model, part.prior)
     try:
         loadings, u = spectral_start(part.model, sweep.rows.table, part.prior)
-        check_conditionals(part, loadings, u)
     except np.linalg.LinAlgError:
         raise _degenerate(part) from None
     return Prepared(part, sweep, loadings, u)

@@ -1,0 +1,266 @@
+"""`reduce_rows` pairs the right rows or refuses, and leaves them on the workers."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+
+import cloudpickle
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from conjmc.cluster import is_lazy, reduce_rows
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers need not import the tests
+
+ROWS = 240
+COLUMNS = list("abcde")
+TABLE = pd.DataFrame({name: np.arange(ROWS) * (i + 2.0) for i, name in enumerate(COLUMNS)})
+TABLE["y"] = np.arange(ROWS)
+
+
+def joined(parts):
+    return list(itertools.chain(*parts))
+
+
+def blocks(**columns):
+    return reduce_rows(columns, lambda block: [block], joined)
+
+
+def assert_paired(found, expected=TABLE):
+    assert_array_equal(np.concatenate([block["x"] for block in found]), expected[COLUMNS])
+    assert_array_equal(np.concatenate([block["y"] for block in found]), expected["y"])
+    assert all(len(block["x"]) == len(block["y"]) for block in found)
+
+
+@pytest.fixture(scope="module")
+def parquet(tmp_path_factory):
+    """Twelve files, whose row labels all start at 0."""
+    folder = tmp_path_factory.mktemp("parquet")
+    for i in range(12):
+        part = TABLE[20 * i : 20 * i + 20].assign(u=0, v=0, w=0)
+        part.to_parquet(folder / f"{i:02}.parquet", index=False)
+    return folder
+
+
+def test_is_lazy():
+    frame, array = dd.from_pandas(TABLE, 2), da.ones(3)
+    assert all(map(is_lazy, [frame, frame["y"], array, xr.DataArray(array)]))
+    eager = xr.DataArray(np.ones(3), coords={"lazy": ("row", array)}, dims="row")
+    assert not any(map(is_lazy, [TABLE, TABLE["y"], np.ones(3), eager, [1], 1.0, None]))
+
+
+def test_conjmc_needs_no_dask():
+    program = (
+        "import sys; sys.modules['dask'] = None; import conjmc.cluster, conjmc.models;"
+        "assert not conjmc.cluster.is_lazy([1])"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def chunkings(cuts):
+    return tuple(np.diff([0, *sorted(cuts), ROWS]).tolist())
+
+
+CHUNKS = st.lists(st.sampled_from([0, 1, 7, 100, 120, 239, ROWS]), max_size=12).map(chunkings)
+
+
+@given(CHUNKS, CHUNKS)
+def test_any_two_chunkings_pair_in_order(first, second):
+    x = da.from_array(TABLE[COLUMNS].to_numpy(), chunks=(first, (2, 3)))
+    assert_paired(blocks(x=x, y=da.from_array(TABLE["y"].to_numpy(), chunks=(second,))))
+
+
+PAIRS = {
+    "columns": lambda f: (f[COLUMNS], f["y"]),
+    "derived": lambda f: (f[COLUMNS] * 1, f["y"] + 0 * f["u"]),
+    "values": lambda f: (f[COLUMNS].values, f["y"].values),
+    "frame and values": lambda f: (f[COLUMNS], f["y"].values),
+    "frame and array": lambda f: (f[COLUMNS], da.arange(ROWS, chunks=50)),
+    "frame and numpy": lambda f: (f[COLUMNS], np.arange(ROWS)),
+    "list": lambda f: (f[COLUMNS].values, list(range(ROWS))),
+    "repartitioned": lambda f: (f[COLUMNS], f["y"].repartition(npartitions=5)),
+    "one partition": lambda f: (f[COLUMNS], f["y"].repartition(npartitions=1)),
+    "persisted": lambda f: ((g := f.persist())[COLUMNS], g["y"]),
+    "sorted": lambda f: ((g := f.sort_values("a"))[COLUMNS], g["y"]),
+}
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_rows_of_one_parquet_table_pair(cluster, parquet, pair):
+    x, y = PAIRS[pair](dd.read_parquet(parquet))
+    assert_paired(blocks(x=x, y=y))
+
+
+@pytest.mark.parametrize("scheduler", ["synchronous", "threads", "processes"])
+def test_local_schedulers(parquet, scheduler):
+    frame = dd.read_parquet(parquet)
+    with dask.config.set(scheduler=scheduler, num_workers=1):
+        assert_paired(blocks(x=frame[COLUMNS], y=frame["y"]))
+
+
+@pytest.mark.parametrize("filesystem", ["fsspec", "arrow"])
+def test_filtered_rows_and_empty_partitions(cluster, parquet, filesystem):
+    frame = dd.read_parquet(parquet, filesystem=filesystem)
+    frame = frame[frame["y"] > 110]
+    found = blocks(x=frame[COLUMNS], y=frame["y"])
+    assert_paired(found, frame.compute())
+    assert sorted(len(block["y"]) for block in found) == [0] * 5 + [9] + [20] * 6
+
+
+def test_shuffled_rows_stay_together(cluster, parquet):
+    frame = dd.read_parquet(parquet).shuffle("a")
+    found = blocks(x=frame[COLUMNS], y=frame["y"])
+    order = np.concatenate([block["y"] for block in found])
+    assert sorted(order) == list(range(ROWS))
+    assert_paired(found, TABLE.iloc[order])
+
+
+def test_parquet_files_are_read_once_and_only_the_columns_used(parquet, monkeypatch):
+    from dask.dataframe.io.parquet.arrow import ArrowDatasetEngine
+
+    frame, reads, read = dd.read_parquet(parquet), [], ArrowDatasetEngine.read_partition
+
+    def counted(*args, **kwargs):
+        part = read(*args, **kwargs)
+        reads.append(list(part.columns))
+        return part
+
+    monkeypatch.setattr(ArrowDatasetEngine, "read_partition", counted)
+    blocks(x=frame[COLUMNS], y=frame["y"])
+    assert reads == [[*COLUMNS, "y"]] * 12
+
+
+def lazy(table, partitions=4):
+    return dd.from_pandas(table, partitions, sort=False)
+
+
+MISALIGNED = {
+    "shorter array": lambda f: da.arange(ROWS - 1, chunks=60),
+    "longer numpy": lambda f: np.arange(ROWS + 1),
+    "filtered": lambda f: f["y"][f["y"] > 3],
+    "filtered values": lambda f: f["y"][f["y"] > 3].values,
+    "reversed": lambda f: lazy(TABLE["y"][::-1]),
+    "reversed, other partitions": lambda f: lazy(TABLE["y"][::-1], 3),
+    "reversed pandas": lambda f: TABLE["y"][::-1],
+    "reversed xarray": lambda f: TABLE["y"][::-1].to_xarray().chunk(50),
+    "one partition of four": lambda f: f["y"].partitions[0],
+}
+
+
+@pytest.mark.parametrize("case", MISALIGNED)
+def test_misaligned_rows_are_refused(cluster, case):
+    frame = lazy(TABLE)
+    with pytest.raises(ValueError, match=r"`x`.*`y`"):
+        blocks(x=frame[COLUMNS], y=MISALIGNED[case](frame))
+
+
+@pytest.mark.parametrize("filesystem", ["fsspec", "arrow"])
+def test_two_filters_that_keep_equally_many_rows_are_refused(parquet, filesystem):
+    frame = dd.read_parquet(parquet, filesystem=filesystem)
+    with pytest.raises(ValueError, match=r"`x`.*`y`"):
+        blocks(x=frame[frame["y"] != 3][COLUMNS], y=frame[frame["y"] != 4]["y"])
+
+
+def test_chunks_that_misstate_their_length_are_refused():
+    y = da.arange(ROWS, chunks=60).map_blocks(lambda block: np.r_[block, 0], dtype=int)
+    with pytest.raises(ValueError, match="`y` has 61 rows"):
+        blocks(x=TABLE, y=y)
+
+
+@pytest.mark.parametrize("y", [1.0, da.ones(3).sum(), lazy(TABLE)["y"].sum(), dask.delayed([1])])
+def test_single_values_are_refused(y):
+    with pytest.raises(ValueError, match="`y` has no rows"):
+        blocks(x=da.ones(3), y=y)
+
+
+def test_blocks_keep_their_containers_and_labels(cluster):
+    index = pd.Index(np.arange(6) * 10, name="row")
+    table = pd.DataFrame({"n": [1, None, 3, 4, 5, 6], "g": list("abcabc")}, index)
+    table = table.astype({"n": "Int64", "g": "category"})
+    cube = xr.DataArray(np.arange(12).reshape(6, 2), {"row": index, "side": ["l", "r"]}, name="c")
+    found = blocks(frame=lazy(table, 2), series=table["g"], cube=cube.chunk(row=4, side=1))
+    assert [list(block) for block in found] == [["frame", "series", "cube"]] * 3
+    pd.testing.assert_frame_equal(pd.concat(block["frame"] for block in found), table)
+    pd.testing.assert_series_equal(pd.concat(block["series"] for block in found), table["g"])
+    xr.testing.assert_identical(xr.concat([block["cube"] for block in found], "row"), cube)
+
+
+def test_no_rows_at_all():
+    (found,) = blocks(x=da.ones((0, 2)), y=np.ones(0))
+    assert found["x"].shape == (0, 2)
+
+
+def test_an_exception_arrives_as_it_is(cluster):
+    def fail(block):
+        raise KeyError("unknown label")
+
+    with pytest.raises(KeyError) as raised:
+        reduce_rows({"y": da.ones(4, chunks=2)}, fail, sum)
+    assert raised.type is KeyError
+    assert raised.value.args == ("unknown label",)
+
+
+def test_functions_are_not_shipped_with_every_task(cluster):
+    shipped = []
+
+    class Costly:
+        def __reduce__(self):
+            shipped.append(1)
+            return int, ()
+
+    costly = Costly()
+
+    def times_shipped(chunks):
+        shipped.clear()
+        columns = {"y": da.ones(40, chunks=40 // chunks)}
+        assert reduce_rows(columns, lambda block: len(block["y"]) + costly, sum) == 40
+        return len(shipped)
+
+    assert times_shipped(40) == times_shipped(2) > 0
+
+
+def test_a_killed_worker_changes_nothing(cluster, tmp_path):
+    marker = tmp_path / "killed"
+
+    def dying(block):
+        if 120 in block["y"].to_numpy() and not marker.exists():
+            marker.write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [block]
+
+    frame, before = lazy(TABLE, 24), set(cluster.run(os.getpid).values())
+    assert_paired(reduce_rows({"x": frame[COLUMNS], "y": frame["y"]}, dying, joined))
+    assert int(marker.read_text()) in before
+
+
+def test_no_rows_reach_the_client(cluster, tmp_path):
+    """Rows leave a trace when they are unpickled in this process, which holds the scheduler too."""
+    client, trace = os.getpid(), tmp_path / "arrived"
+
+    def arrive(value):
+        if os.getpid() == client:
+            trace.touch()
+        return Row(value)
+
+    class Row(int):
+        def __reduce__(self):
+            return arrive, (int(self),)
+
+    numbers = da.arange(ROWS, chunks=20)
+    rows = numbers.map_blocks(lambda block: np.frompyfunc(Row, 1, 1)(block), dtype=object)
+    columns = {"x": rows[numbers >= 0], "y": da.arange(ROWS, chunks=50)}
+    total = reduce_rows(columns, lambda block: int(block["x"] @ block["y"]), sum)
+    assert total == sum(i * i for i in range(ROWS))
+    assert not trace.exists()
+    rows.compute()
+    assert trace.exists()

@@ -1,22 +1,24 @@
 """The functions that users call."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
-import pymc as pm
 import xarray as xr
-from pymc.util import get_random_generator
 
-from conjmc.errors import NotConjugateError, Refused
-from conjmc.graph.reading import read_model
+from conjmc.errors import NotConjugateError, Refused, quoted
+from conjmc.graph.model import ModelGraph
+from conjmc.graph.reading import model_in_context, read_model
+from conjmc.graph.sizes import Sizes
 from conjmc.planning.plan import make_plan
 from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
 from conjmc.results.posterior import Posterior
-from conjmc.results.tree import Labels, check_request, to_tree
-from conjmc.solvers.fallback import sample_with_pymc
-from conjmc.solvers.options import needing_pymc
+from conjmc.results.tree import Labels, stored_names, to_tree
+from conjmc.solvers.fallback import add_log_likelihood, sample_with_pymc
+from conjmc.solvers.options import check_counts, generator, needing_pymc
+from conjmc.solvers.room import fitted_to_room
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import ROUTES, Solution, solve, solve_without_sampling
 from conjmc.updating import storage
@@ -61,15 +63,21 @@ def sample(
     NotConjugateError
         If `route` cannot be had.
     ValueError
-        For impossible data, invalid hyperparameters or an improper posterior.
+        For impossible data, invalid hyperparameters or an improper posterior; for a result that
+        cannot fit in memory; and, as in PyMC, for an interrupt before a chain's first draws. A
+        later interrupt returns the draws so far.
     """
-    model, chains = pm.modelcontext(model), 4 if chains is None else chains
+    chains = 4 if chains is None else chains
+    check_counts(1, chains=chains)
+    check_counts(0, draws=draws, tune=0 if kwargs.get("tune") is None else kwargs["tune"])
+    model, rng = model_in_context(model), generator(random_seed)
     if route is not None and route not in ROUTES:
         raise ValueError(f"`route` must be one of {', '.join(ROUTES)}, not {route!r}")
     options = needing_pymc(kwargs)
     plan = make_plan(read_model(model))
     if not plan.graph.free:
         raise ValueError("the model has no free variables to sample")
+    names = stored_names(plan.graph, var_names)
     shared = {"draws": draws, "chains": chains, "progressbar": progressbar}
 
     if route == "mcmc" or options:
@@ -80,22 +88,30 @@ def sample(
         if route not in (None, solution.route):
             reason = f"The model takes the {solution.route} route. {reason}"
         elif solution.route != "mcmc":
-            names = check_request(plan.graph, draws, chains, var_names)
+            check_counts(1, draws=draws)
             try:
-                return _sample(solution, model, names, random_seed, shared | kwargs)
+                return _sample(solution, model, names, rng, shared | kwargs)
             except Refused as refused:
                 reason = str(refused)
     if route not in (None, "mcmc"):
         raise NotConjugateError(f"the {route} route cannot be had. {reason}")
+    sizes = Sizes.inferred(plan.graph, plan.shapes).of
+    added = _log_likelihoods(plan.graph, kwargs)
+    free = (variable.name for variable in plan.graph.free)
+    settings = fitted_to_room(shared | kwargs, {**sizes, **added}, [*names, *added], free)
     _report("mcmc", reason, kwargs)
-    shared |= {"random_seed": random_seed, "var_names": var_names}
-    result: xr.DataTree = sample_with_pymc(model=model, **shared, **kwargs)
+    result: xr.DataTree = sample_with_pymc(
+        model=model,
+        random_seed=generator(random_seed),
+        var_names=None if var_names is None else names,
+        **settings,
+    )
     return result
 
 
 def explain(model: Any = None) -> Explanation:
     """Say what `sample` would do with each variable, and why, without sampling."""
-    return explain_solution(solve(make_plan(read_model(pm.modelcontext(model)))))
+    return explain_solution(solve(make_plan(read_model(model_in_context(model)))))
 
 
 def posterior(model: Any = None) -> Posterior:
@@ -106,7 +122,7 @@ def posterior(model: Any = None) -> Posterior:
     NotConjugateError
         If the model needs a sampler; the message says why.
     """
-    model = pm.modelcontext(model)
+    model = model_in_context(model)
     solution = solve_without_sampling(read_model(model, copy_constants=True))
     return Posterior(solution, Labels.of(model))
 
@@ -121,7 +137,7 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
     ValueError
         If the file is damaged, foreign or newer, or the model's structure or prior differs.
     """
-    path, model = os.fspath(path), pm.modelcontext(model)
+    path, model = os.fspath(path), model_in_context(model)
     labels = Labels.of(model)
     intake = Intake(read_model(model, copy_constants=True), labels.coords, labels.dims)
     return Posterior(storage.load(path, intake), labels)
@@ -139,19 +155,35 @@ def log_evidence(model: Any = None) -> float:
 
 
 def _sample(
-    solution: Solution, model: Any, names: list[str], random_seed: Any, options: dict[str, Any]
+    solution: Solution, model: Any, names: list[str], rng: Any, options: dict[str, Any]
 ) -> xr.DataTree:
-    rng = get_random_generator(random_seed)
-    drawn = run(solution, options["draws"], options["chains"], rng, model, options, names)
+    added = _log_likelihoods(solution.graph, options)
+    drawn = run(solution, names, options["draws"], options["chains"], rng, model, options, added)
     layout = options.get("idata_kwargs") or {}
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))
-    tree = to_tree(solution.graph, labels, names, drawn)
+    tree = to_tree(solution.graph, labels, drawn)
     summary = f"{SUMMARIES[solution.route].capitalize()}."
     _report(solution.route, " ".join([summary, *map(str, solution.handovers)]), options)
-    if wanted := layout.get("log_likelihood"):
-        observed = None if wanted is True else wanted
-        pm.compute_log_likelihood(tree, var_names=observed, model=model, progressbar=False)
+    if added:
+        add_log_likelihood(tree, list(added), model)
     return tree
+
+
+def _log_likelihoods(graph: ModelGraph, options: dict[str, Any]) -> dict[str, int]:
+    """The observed variables whose log likelihood is asked for, with its bytes a draw."""
+    if not (wanted := (options.get("idata_kwargs") or {}).get("log_likelihood")):
+        return {}
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    observed = {v.name: v for v in graph.variables.values() if v.observed}
+    if unknown := () if wanted is True else set(wanted) - observed.keys():
+        raise ValueError(
+            f"`log_likelihood` names {quoted(unknown)}, which the model does not observe"
+        )
+    sizes = {}
+    for name in observed if wanted is True else wanted:
+        shape = graph.observed_value(observed[name]).shape
+        sizes[name] = 8 * math.prod(shape[: len(shape) - observed[name].support_ndim])
+    return sizes
 
 
 def _report(route: str, reason: str, options: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import threadpoolctl
 
-_libraries = functools.cache(threadpoolctl.ThreadpoolController)
 _lock = threading.Lock()
-_limits: list[contextlib.ExitStack] = []
+_found: list[list[int]] = []  # the numbers of threads that each caller found
 
 
 def in_chunks[Chunk, Result](
@@ -33,12 +33,20 @@ def one_blas_thread() -> Iterator[None]:
 
     The setting belongs to the process, so it is the last caller to leave that restores it.
     """
+    libraries = _libraries()
     with _lock:
-        _limits.append(stack := contextlib.ExitStack())
-        if len(_limits) == 1:
-            stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+        _found.append([library.get_num_threads() for library in libraries])
+        for library in libraries:
+            library.set_num_threads(1)
     try:
         yield
     finally:
         with _lock:
-            _limits.pop().close()
+            for library, threads in zip(libraries, _found.pop(), strict=True):
+                library.set_num_threads(threads)
+
+
+@functools.cache
+def _libraries() -> list[threadpoolctl.LibController]:
+    importlib.import_module("scipy.linalg")  # its BLAS is not NumPy's, and is found only if loaded
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)

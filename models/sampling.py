@@ -11,8 +11,9 @@ from conjmc.api import sample
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.graph.reading import read_model
 from conjmc.planning.plan import make_plan
-from conjmc.results.tree import Labels, check_request, to_tree
+from conjmc.results.tree import Labels, to_tree
 from conjmc.solvers import gibbs
+from conjmc.solvers.options import check_counts
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import solve
 
@@ -38,17 +39,18 @@ def sample_as_if(
     The model is planned and guarded as it stands. The result has no groups of data.
     """
     graph, chains = read_model(model), 4 if chains is None else chains
-    names = check_request(graph, draws, chains, _parameters(model))
+    check_counts(1, draws=draws, chains=chains)
+    check_counts(0, tune=settings.get("tune") or 0)
     solution = solve(make_plan(graph), "gibbs")
     try:
         if solution.left:
             raise Refused(solution.left, " ".join(map(str, solution.refusals[:1])).rstrip("."))
         (prepared,) = solution.latent
         solution = replace(solution, latent=[gibbs.as_if(n_rows, prepared)])
-        drawn = run(solution, draws, chains, rng, model, settings, names)
+        drawn = run(solution, _parameters(model), draws, chains, rng, model, settings)
     except Refused as refused:
         raise NotConjugateError(f"the gibbs route cannot be had. {refused}") from None
-    return to_tree(graph, Labels.of(model), names, drawn).drop_nodes(list(_DATA_GROUPS))
+    return to_tree(graph, Labels.of(model), drawn).drop_nodes(list(_DATA_GROUPS))
 
 
 def add_data(idata: xr.DataTree, model: pm.Model) -> None:

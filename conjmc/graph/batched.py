@@ -40,7 +40,7 @@ def batch_evaluator(
     aliases: Mapping[Symbol, Symbol] | None = None,
 ) -> Walker:
     """Values in and out are `Batch`es of `count` draws, or plain arrays where all draws agree."""
-    return Walker(known, functools.partial(_run_batch, count, rng), leaf_value, aliases)
+    return Walker(known, functools.partial(run_batch, count, rng), leaf_value, aliases)
 
 
 def per_draw(value: Any, count: int) -> Array:
@@ -49,7 +49,7 @@ def per_draw(value: Any, count: int) -> Array:
     return np.broadcast_to(value, (count, *np.shape(value)))
 
 
-def _run_batch(
+def run_batch(
     count: int, rng: np.random.Generator | None, node: Node, inputs: list[Any]
 ) -> Sequence[Any]:
     op = node.op

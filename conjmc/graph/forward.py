@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
-from conjmc.graph.batched import Batch, batch_evaluator, per_draw
+from conjmc.graph.batched import Batch, batch_evaluator, per_draw, run_batch
 from conjmc.graph.density import Density
 from conjmc.graph.distributions import is_builtin
+from conjmc.graph.evaluate import leaf_value
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.walk import Symbol
+from conjmc.graph.walk import Node, Symbol, Walker
 
 # These are improper, or cannot be drawn without compiling.
 _NOT_DRAWN = ("Flat", "HalfFlat", "ICAR", "Truncated", "PartialObserved")
@@ -112,6 +113,25 @@ def _compute_piece(
             [evaluate.values[symbol]] = evaluate([symbol])
         computed[name] = np.array(per_draw(evaluate.values[symbol], count), order="C")
     return computed
+
+
+def trial_run(
+    graph: ModelGraph, names: Iterable[str], point: Mapping[str, Array]
+) -> tuple[dict[str, Array], int]:
+    """Deterministics at one point, and the bytes of the largest array that varies on the way."""
+    values, sizes = {}, [0]
+
+    def apply(node: Node, inputs: list[Any]) -> Sequence[Any]:
+        results = run_batch(1, None, node, inputs)
+        sizes.extend(x.values.nbytes for x in results if isinstance(x, Batch))
+        return results
+
+    known = _known(graph, {name: x[None] for name, x in point.items()})
+    evaluate = Walker(known, apply, leaf_value, graph.observations)
+    for name in names:
+        with _refusing(name):
+            values[name] = per_draw(evaluate([graph.deterministics[name]])[0], 1)
+    return values, max(sizes)
 
 
 def _in_pieces(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV
+from pymc.model.core import BaseModel, modelcontext
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
@@ -23,6 +24,13 @@ from conjmc.graph.familiar import require_familiar
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.transforms import keeps_support
 from conjmc.graph.walk import Node, Symbol, Walker
+
+
+def model_in_context(model: Any) -> Any:
+    """`model`, or with None the one on this thread's context stack."""
+    if model is not None and not isinstance(model, BaseModel):
+        raise TypeError(f"`model` must be a `pm.Model`, not a {type(model).__name__}")
+    return modelcontext(model)
 
 
 def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:

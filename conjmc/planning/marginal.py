@@ -1,7 +1,7 @@
 """The density of the continuous remainder, with the conjugate part integrated out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,10 +17,6 @@ from conjmc.planning.elimination import Elimination
 
 _CHUNK_ELEMENTS = 2**18
 _MOST_ROUNDING = 0.1
-
-
-def _ignore(count: int) -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -86,19 +82,12 @@ class Marginal:
         log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         return State(values, closed_form, log_density, log_jacobian, rounding)
 
-    def log_density(self, points: Array, advance: Callable[[int], None] = _ignore) -> Array:
-        """`advance` is told of each number of points that is done."""
+    def log_density(self, points: Array) -> Array:
+        chunks = self.chunks(len(points), 1)
+        heights = in_chunks(lambda rows: self.at(points[rows]).log_density, chunks)
+        return np.concatenate([np.empty(0), *heights])
 
-        def of_chunk(rows: slice) -> Array:
-            heights = self.at(points[rows]).log_density
-            advance(len(heights))
-            return heights
-
-        return np.concatenate([np.empty(0), *in_chunks(of_chunk, self.chunks(len(points), 1))])
-
-    def draw(
-        self, points: Array, rng: np.random.Generator, advance: Callable[[int], None] = _ignore
-    ) -> tuple[dict[str, Array], Array]:
+    def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:
         """The remainder at the points with a draw of the rest given each, and the log densities."""
         sizes = {name: form.shape for name, form in self.conjugate.forms.items()}
         with np.errstate(all="ignore"):
@@ -112,7 +101,6 @@ class Marginal:
                 drawn = state.closed_form.draw(task[1], len(state.log_density))
             for name, values in (state.values | drawn).items():
                 draws[name][task[0]] = values
-            advance(len(state.log_density))
             return state.log_density
 
         heights = in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc.arrays import Shape
 from conjmc.errors import ImproperError, Refusal, Refused, quoted
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.products import has_normal_product
 from conjmc.linking import connected
+from conjmc.parallel import one_blas_thread
 from conjmc.planning import guard
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.composites import is_gaussian
@@ -40,6 +42,8 @@ class Plan:
         The variables that no data depends on.
     refusals
         Why the model is not wholly conjugate, and why `left` is left.
+    shapes
+        Of the free variables, as far as planning has found them.
     """
 
     graph: ModelGraph
@@ -50,14 +54,16 @@ class Plan:
     left: frozenset[str]
     forward: Sequence[Variable]
     refusals: Sequence[Refusal]
+    shapes: Mapping[str, Shape]
 
 
 def make_plan(graph: ModelGraph) -> Plan:
     if graph.unreadable:
         nothing = Elimination(graph.restricted(set()), set()).finish().alone()
         left = frozenset([*graph.variables, *graph.potentials])
-        return Plan(graph, nothing, [], [], [], left, [], [Refusal(left, graph.unreadable)])
-    with np.errstate(all="ignore"):  # what is not finite is caught, and named
+        return Plan(graph, nothing, [], [], [], left, [], [Refusal(left, graph.unreadable)], {})
+    # What is not finite is caught, and named. Rounding must not depend on the number of cores.
+    with np.errstate(all="ignore"), one_blas_thread():
         return _make_plan(graph)
 
 
@@ -70,9 +76,11 @@ def _make_plan(graph: ModelGraph) -> Plan:
     taken = {name for part in latent for name in part.graph.variables}
     rest = _without(graph, graph, taken)
     optional &= rest.variables.keys()
+    shapes = {name: shape for part in latent for name, (_, shape) in part.reading.spans.items()}
     while True:
         integrated = (needed | optional) & rest.variables.keys()
         elimination = Elimination(rest, integrated)
+        shapes |= elimination.shapes
         found = {name: _potential(name, p.parents) for name, p in rest.potentials.items()}
         found |= _most_telling_first(graph, elimination.refusals)
         if not found:
@@ -106,8 +114,9 @@ def _make_plan(graph: ModelGraph) -> Plan:
         optional &= rest.variables.keys()
     solved = needed | closed_form.forms.keys()
     drawn = [variable for variable in graph.free if variable.name not in solved]
+    refusals += near_misses
     return Plan(
-        graph, closed_form, parts, latent, mixtures, frozenset(left), drawn, refusals + near_misses
+        graph, closed_form, parts, latent, mixtures, frozenset(left), drawn, refusals, shapes
     )
 
 

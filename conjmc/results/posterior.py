@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from pymc.util import get_random_generator
 
 from conjmc.arrays import Array
 from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
@@ -19,7 +18,9 @@ from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, new_data, summary
 from conjmc.results.distributions import Distributions
-from conjmc.results.tree import Labels, check_request, to_tree
+from conjmc.results.labelled_vectors import LabelledVectors
+from conjmc.results.tree import Labels, stored_names, to_tree
+from conjmc.solvers.options import check_counts, generator
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import Solution, needs_sampler, solve_without_sampling
 from conjmc.updating import storage
@@ -46,11 +47,14 @@ class Posterior:
 
     def __getitem__(self, name: str) -> Frozen:
         """A free variable's elementwise marginals, as a frozen SciPy distribution of its shape."""
-        variable = self._graph.variables.get(name)
+        variable = self._graph.variables.get(_as_name(name))
         if variable is None or variable.observed:
             free = quoted(variable.name for variable in self._graph.free)
             raise KeyError(f"`{name}` is not a free variable; those are {free}")
         return self._distributions.marginal(variable)
+
+    def __contains__(self, name: object) -> bool:
+        return any(variable.name == name for variable in self._graph.free)
 
     @property
     def parameters(self) -> dict[str, dict[str, Any]]:
@@ -96,7 +100,7 @@ class Posterior:
         `ci_prob` defaults to ArviZ's. The `source` column marks the rows that had to come from
         draws, which `random_seed` seeds.
         """
-        rng = get_random_generator(random_seed)
+        rng = generator(random_seed)
         return summary.summarize(self._solution, self._labels, self._marginals, ci_prob, rng)
 
     def predictive(self, name: str, data: Mapping[str, Any] | None = None) -> Frozen:
@@ -105,20 +109,37 @@ class Posterior:
         It has one element for each set of parameters: a scalar if the observations are
         identically distributed. `data` gives new values for `pm.Data` inputs.
         """
-        variable = self._graph.whole(name)
-        inputs = new_data.checked(self._solution, self._labels, variable, data) if data else {}
+        variable = self._graph.whole(_as_name(name))
+        inputs = (
+            {} if data is None else new_data.checked(self._solution, self._labels, variable, data)
+        )
         frozen, shape = self._distributions.predictive(variable, inputs)
+        if variable.support_ndim == 1:
+            return LabelledVectors(frozen, name, shape[-1], self._labels)
         if variable.support_ndim or len(shape) != len(variable.axes) or len(shape) < 2:
             return frozen
         return reshaped(frozen, lambda x: x.transpose(variable.axes), shape)
 
-    def sample(self, draws: int = 1000, *, chains: int = 4, random_seed: Any = None) -> xr.DataTree:
-        """Independent joint draws, laid out as by `pm.sample`."""
-        names = check_request(self._graph, draws, chains, None)
-        rng = get_random_generator(random_seed)
+    def sample(
+        self,
+        draws: int = 1000,
+        *,
+        chains: int = 4,
+        random_seed: Any = None,
+        var_names: Iterable[str] | None = None,
+    ) -> xr.DataTree:
+        """Independent joint draws, laid out as by `pm.sample`.
+
+        Raises
+        ------
+        ValueError
+            If the draws of `var_names`, by default of everything, cannot fit in memory.
+        """
+        check_counts(1, draws=draws, chains=chains)
+        names, rng = stored_names(self._graph, var_names), generator(random_seed)
         try:
             tree = to_tree(
-                self._graph, self._labels, names, run(self._solution, draws, chains, rng)
+                self._graph, self._labels, run(self._solution, names, draws, chains, rng)
             )
         except Refused as refused:
             raise NotConjugateError(str(refused)) from None
@@ -242,6 +263,12 @@ class Posterior:
 
     def _repr_html_(self) -> str:
         return display.as_html(self._solution)
+
+
+def _as_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"give a variable's name as a string, not a {type(name).__name__}")
+    return name
 
 
 def merge(posteriors: Iterable[Posterior]) -> Posterior:

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from conjmc.families.base import Frozen
-from conjmc.results.tree import Labels, check_request, named_arrays
+from conjmc.results.tree import Labels, stored_names, user_draws
+from conjmc.solvers.run import run
 from conjmc.solvers.solution import Solution
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
@@ -18,8 +19,8 @@ def probability(ci_prob: float | None) -> float:
     from arviz_base import rcParams
 
     ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
-    if not 0 < ci_prob < 1:
-        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob}")
+    if not (isinstance(ci_prob, float | np.floating) and 0 < ci_prob < 1):
+        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob!r}")
     return float(ci_prob)
 
 
@@ -32,14 +33,13 @@ def summarize(
 ) -> pd.DataFrame:
     ci_prob = probability(ci_prob)
     tails = (1 - ci_prob) / 2, (1 + ci_prob) / 2
-    names = check_request(graph := solution.graph, _DRAWS, 1, None)
+    names = stored_names(graph := solution.graph)
     others = [name for name in names if name not in marginals]
     draws = {}
     if others:
-        one = {name: x[None] for name, x in solution.any_point.items()}
-        size = sum(x.size for x in (one | named_arrays(graph, others, one, 1)).values())
+        size = sum(solution.sizes.of[name] for name in others) // 8
         count = int(np.clip(_DRAWN_ELEMENTS // max(size, 1), _FEWEST_DRAWS, _DRAWS))
-        draws = named_arrays(graph, others, solution.draw(rng, count), count)
+        draws = user_draws(graph, run(solution, others, count, 1, rng))
 
     index, sources, rows = [], [], [np.empty((0, 4))]
     for name in names:
@@ -47,7 +47,7 @@ def summarize(
             marginal = marginals[name]
             columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, tails)]
         else:
-            values = draws.pop(name).astype(float, copy=False)
+            values = draws.pop(name)[0].astype(float, copy=False)
             columns = [values.mean(0), values.std(0, ddof=1), *np.quantile(values, tails, axis=0)]
         rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
         array = labels.dataset({name: np.asarray(columns[0])})[name]

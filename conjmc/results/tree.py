@@ -2,12 +2,10 @@
 
 import functools
 import importlib.metadata
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.backends.arviz import (
@@ -16,6 +14,7 @@ from pymc.backends.arviz import (
 )
 
 from conjmc.arrays import Array
+from conjmc.errors import quoted
 from conjmc.graph.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
 from conjmc.solvers.run import Run
@@ -72,20 +71,18 @@ def version() -> str:
     return importlib.metadata.version("conjmc")
 
 
-def check_request(
-    graph: ModelGraph, draws: int, chains: int, var_names: Iterable[str] | None
-) -> list[str]:
-    """The names to store."""
-    for option, value in (("draws", draws), ("chains", chains)):
-        if not isinstance(value, int | np.integer) or value < 1:
-            raise ValueError(f"`{option}` must be a positive integer, not {value!r}")
+def stored_names(graph: ModelGraph, var_names: Iterable[str] | None = None) -> list[str]:
     available = [*(variable.name for variable in graph.free), *graph.deterministics]
     if var_names is None:
         return available
-    wanted = {var_names} if isinstance(var_names, str) else set(var_names)
-    if unknown := wanted.difference(available):
+    wanted = list(var_names) if isinstance(var_names, Iterable) else [var_names]
+    wanted = [var_names] if isinstance(var_names, str) else wanted
+    if not wanted or not all(isinstance(name, str) for name in wanted):
+        raise ValueError(f"`var_names` must be a list of one or more names, not {var_names!r}")
+    if unknown := set(wanted).difference(available):
         raise ValueError(
-            f"`var_names` has {sorted(unknown)}, which are not free variables or Deterministics"
+            f"`var_names` has {quoted(unknown)}, but the free variables and Deterministics are "
+            f"{quoted(available)}"
         )
     return [name for name in available if name in wanted]
 
@@ -101,10 +98,14 @@ def named_arrays(
     return {name: arrays[name] for name in names}
 
 
-def to_tree(graph: ModelGraph, labels: Labels, names: list[str], run: Run) -> xr.DataTree:
-    arrays = named_arrays(graph, names, run.draws, math.prod(run.shape))
-    arrays = {name: x.reshape(run.shape + x.shape[1:]) for name, x in arrays.items()}
-    groups = {"posterior": labels.dataset(arrays, ["chain", "draw"])}
+def user_draws(graph: ModelGraph, run: Run) -> dict[str, Array]:
+    """With the axes that the user gave them."""
+    axes = {v.name: (0, 1, *(axis + 2 for axis in v.axes)) for v in graph.free}
+    return {name: x.transpose(axes[name]) if name in axes else x for name, x in run.draws.items()}
+
+
+def to_tree(graph: ModelGraph, labels: Labels, run: Run) -> xr.DataTree:
+    groups = {"posterior": labels.dataset(user_draws(graph, run), ["chain", "draw"])}
     groups["posterior"].attrs.update(run.attrs)
     if run.stats:
         groups["sample_stats"] = Labels({}, {}).dataset(run.stats, ["chain", "draw"])

@@ -34,6 +34,10 @@ class Branches:
     def split(self, by_chain: Array) -> Array:
         return np.repeat(by_chain, self.count, axis=0)
 
+    def step(self, length: int) -> int:
+        """The draws of each chain in a piece, if `length` of each branch keep their runs long."""
+        return self.count * max(length, self.gap * _LENGTH // _GAP)
+
     def length(self, draws: int) -> int:
         return math.ceil(draws / self.count)
 

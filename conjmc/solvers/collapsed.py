@@ -5,7 +5,6 @@ Proposals do not depend on the chain's state, so all their densities are compute
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import scipy
@@ -14,71 +13,90 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import Mode
-from conjmc.solvers.monitor import progress, warn_unless_converged
+from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, lengths
 from conjmc.solvers.proposal import Proposal, Tilted
 
 _ROUNDS = 12
 _ROUND_WORK = 2e8
 _GOOD_EFFICIENCY, _LEAST_EFFICIENCY = 0.6, 0.03
 _DEAR_WORK = 2e9
+_PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step
 _MOST_LOST = 0.02  # the share of proposals that may be rejected for want of a density
 
 
-@dataclass(frozen=True)
-class Chains:
-    """Draws of all the part's free variables, chain after chain, and the sampler's statistics."""
-
-    draws: dict[str, Array]
-    stats: dict[str, Array]
-
-
-def sample(
-    part: Part,
-    modes: Sequence[Mode],
-    draws: int,
-    chains: int,
-    rng: np.random.Generator,
-    progressbar: bool,
-) -> Chains:
+def start(part: Part, modes: Sequence[Mode], request: Request, rng: np.random.Generator) -> Stream:
     """Raises `Refused` if no proposal fits well enough for the chains to mix."""
-    marginal = part.cases[0].marginal
-    proposal, efficiency, starts = _adapt(part, modes, chains, rng)
-    # Cheap steps are taken until the chain has likely moved. After a dear one, the other
-    # variables are drawn at once, so that nothing is factored twice.
-    dear = marginal.work * draws * chains > _DEAR_WORK and efficiency > 0.3
-    dear = dear and not marginal.conjugate.priors  # a family cannot be drawn at an invalid point
-    thin = 1 if dear else math.ceil(1.5 / efficiency)
-    points, log_proposal = (
-        np.concatenate(both)
-        for both in zip(starts, proposal.draw(rng, chains * draws * thin), strict=True)
-    )
-    with progress(
-        f"Sampling {', '.join(sorted(part.remainder))}", len(points), progressbar
-    ) as advance:
-        if dear:
-            proposed, heights = marginal.draw(points, rng, advance)
-        else:
-            heights = marginal.log_density(points, advance)
+    chains = _Chains(part, modes, request, rng)
+    work = request.chains * chains.thin * (part.cases[0].marginal.work + _POINT_WORK)
+    step = int(np.clip(_PIECE_WORK // work, 1, request.step))
+    return Stream(map(chains.advance, lengths(request.draws, step)), chains.review)
 
-    log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
-    if np.isnan(heights).mean() > _MOST_LOST:
-        raise Refused(
-            part.remainder,
-            f"Rounding hides the density of {quoted(part.remainder)} where it may have mass",
+
+class _Chains:
+    def __init__(
+        self, part: Part, modes: Sequence[Mode], request: Request, rng: np.random.Generator
+    ) -> None:
+        self._part, self._rng = part, rng
+        self._marginal = marginal = part.cases[0].marginal
+        self._proposal, self._efficiency, starts = _adapt(part, modes, request.chains, rng)
+        self._points, self._log_proposal = starts
+        # Cheap steps are taken until the chain has likely moved. After a dear one, the other
+        # variables are drawn at once, so that nothing is factored twice.
+        self._dear = (
+            marginal.work * request.draws * request.chains > _DEAR_WORK
+            and self._efficiency > 0.3
+            and not marginal.conjugate.priors  # a family cannot be drawn at an invalid point
         )
-    if scipy.special.softmax(log_ratios).max() > max(0.01, 20 / (efficiency * len(points))):
-        raise _poor_fit(part)
-    states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, thin)
-    moved = (states == chains + np.arange(states.size).reshape(states.shape)).mean(-1)
-    kept = states[..., -1]
-    warn_unless_converged(np.moveaxis(points[kept], -1, 0), quoted(part.remainder))
-    if dear:
-        drawn = {name: proposed.pop(name)[kept.ravel()] for name in list(proposed)}
-    elif part.integrated:
-        drawn, _ = marginal.draw(points[kept.ravel()], rng)
-    else:
-        drawn = marginal.coordinates.values(points[kept.ravel()])
-    return Chains(drawn, {"lp": heights[kept], "acceptance_rate": moved})
+        self.thin = 1 if self._dear else math.ceil(1.5 / self._efficiency)
+        self._values, self._heights = self._evaluate(self._points)
+        self._tried, self._lost, self._largest, self._log_total = 0, 0, -np.inf, -np.inf
+
+    def advance(self, draws: int) -> Piece:
+        chains, rng = len(self._points), self._rng
+        points, log_proposal = self._proposal.draw(rng, chains * draws * self.thin)
+        values, heights = self._evaluate(points)
+        points = np.concatenate([self._points, points])
+        log_proposal = np.concatenate([self._log_proposal, log_proposal])
+        heights = np.concatenate([self._heights, heights])
+        log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
+        self._tally(heights[chains:], log_ratios[chains:])
+
+        states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, self.thin)
+        moved = (states == chains + np.arange(states.size).reshape(states.shape)).mean(-1)
+        kept, last = states[..., -1], states[:, -1, -1]
+        self._points, self._log_proposal = points[last], log_proposal[last]
+        self._heights = heights[last]
+        if self._dear:
+            drawn = {k: np.concatenate([x, values.pop(k)])[kept] for k, x in self._values.items()}
+            self._values = {name: x[:, -1].copy() for name, x in drawn.items()}
+        elif self._part.integrated:
+            drawn = by_chain(self._marginal.draw(points[kept.ravel()], rng)[0], chains)
+        else:
+            drawn = by_chain(self._marginal.coordinates.values(points[kept.ravel()]), chains)
+        return Piece(drawn, {"lp": heights[kept], "acceptance_rate": moved}, points[kept])
+
+    def review(self, series: Array) -> tuple[Array, str]:
+        remainder = self._part.remainder
+        if self._lost > _MOST_LOST * self._tried:
+            raise Refused(
+                remainder,
+                f"Rounding hides the density of {quoted(remainder)} where it may have mass",
+            )
+        share = math.exp(self._largest - self._log_total) if self._log_total > -np.inf else 1.0
+        if share > max(0.01, 20 / (self._efficiency * self._tried)):
+            raise _poor_fit(self._part)
+        return series, quoted(remainder)
+
+    def _evaluate(self, points: Array) -> tuple[dict[str, Array], Array]:
+        if self._dear:
+            return self._marginal.draw(points, self._rng)
+        return {}, self._marginal.log_density(points)
+
+    def _tally(self, heights: Array, log_ratios: Array) -> None:
+        self._tried += len(heights)
+        self._lost += int(np.isnan(heights).sum())
+        self._log_total = float(np.logaddexp.reduce(log_ratios, initial=self._log_total))
+        self._largest = max(self._largest, log_ratios.max())
 
 
 def _adapt(

@@ -1,21 +1,41 @@
 """Runs `pm.sample`, on the untouched model or on the parts of it that have no structure."""
 
-from collections.abc import Mapping, Set
+import threading
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import xarray as xr
 
+from conjmc.graph.model import Variable
+from conjmc.solvers import interrupts
+from conjmc.solvers.pieces import Piece
+
+# PyTensor's compiler changes the process's configuration, so threads take turns.
+_turn = threading.RLock()
+
 
 def sample_with_pymc(**options: Any) -> Any:
-    result = pm.sample(**options)
+    with _turn:
+        result = pm.sample(**options)
     if isinstance(result, xr.DataTree) and "posterior" in result:
         result["posterior"].attrs["conjmc_route"] = "mcmc"
     return result
 
 
-def sample_some(model: Any, names: Set[str], options: Mapping[str, Any]) -> xr.DataTree:
-    """Sample the variables and Potentials in `names`, which must depend on no others."""
+def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> None:
+    with _turn:
+        pm.compute_log_likelihood(tree, var_names=names, model=model, progressbar=False)
+
+
+def sample_some(
+    model: Any, names: Set[str], kept: Sequence[Variable], options: Mapping[str, Any]
+) -> tuple[Piece, int]:
+    """Sample the variables and Potentials in `names`, which must depend on no others.
+
+    Returns the draws of those that are `kept`, and the number of tuning steps.
+    """
     options = {key: value for key, value in options.items() if key != "idata_kwargs"}
     if (starts := options.get("initvals")) is not None:
         values = {model.rvs_to_values[rv].name for rv in model.free_RVs if rv.name in names}
@@ -28,8 +48,31 @@ def sample_some(model: Any, names: Set[str], options: Mapping[str, Any]) -> xr.D
             }
 
         options["initvals"] = own(starts) if isinstance(starts, Mapping) else list(map(own, starts))
-    result: xr.DataTree = pm.sample(model=_submodel(model, names), **options)
-    return result
+    var_names = [variable.name for variable in kept]
+    tree = sample_with_pymc(model=_submodel(model, names), var_names=var_names, **options)
+    draws = {
+        v.name: tree["posterior"][v.name].to_numpy().transpose(0, 1, *(np.argsort(v.axes) + 2))
+        for v in kept
+    }
+    stats = {str(name): x.to_numpy() for name, x in tree["sample_stats"].data_vars.items()}
+    piece = _without_padding(Piece(draws, stats))
+    if piece.length < options["draws"]:
+        interrupts.accept(piece.length, options["draws"])
+    return piece, tree["posterior"].attrs["tuning_steps"]
+
+
+def _without_padding(piece: Piece) -> Piece:
+    """nutpie fills interrupted chains up with NaN. As PyMC does, keep the most whole draws."""
+    gaps = (np.isnan(x).any(tuple(range(2, x.ndim))) for x in piece.draws.values())
+    counts = np.sum(~np.any(list(gaps), axis=0), axis=1)
+    if np.all(counts == piece.length):
+        return piece
+    length = max(counts, key=lambda count: count * np.sum(counts >= count))
+    draws, stats = (
+        {name: x[counts >= length, :length] for name, x in own.items()}
+        for own in (piece.draws, piece.stats)
+    )
+    return Piece(draws, stats)
 
 
 def _submodel(model: Any, names: Set[str]) -> Any:

@@ -1,15 +1,15 @@
 """Runs the chains of a latent Gaussian model."""
 
+import contextlib
 import dataclasses
-import os
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Refused
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import alike_sets, random_rotations
 from conjmc.factors.hamiltonian import HamiltonianSweep
@@ -20,12 +20,14 @@ from conjmc.parallel import in_chunks
 from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.branches import Branches, autocorrelation_time
-from conjmc.solvers.collapsed import Chains
-from conjmc.solvers.monitor import progress, warn_unless_converged
+from conjmc.solvers.monitor import progress
+from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, lengths, spans
 
 _WATCHED_COLUMNS = 8
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
+_PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250
+_PATH_WORK = 20  # a Hamiltonian sweep passes over its table this often
 _CHUNK_ELEMENTS = 2**19
 
 
@@ -46,10 +48,8 @@ def prepare(part: LatentPart) -> Prepared:
         check_density(part, gliding, loadings, u)
         return Prepared(part, gliding, loadings, u)
     prepared = _started(part)
-    try:
+    with _unless_singular(part):
         check_conditionals(part, prepared.loadings, prepared.u)
-    except np.linalg.LinAlgError:
-        raise _degenerate(part) from None
     return prepared
 
 
@@ -66,72 +66,65 @@ def as_if(rows: int, prepared: Prepared) -> Prepared:
 
 def _started(part: LatentPart) -> Prepared:
     sweep = Sweep(part.model, part.prior)
-    try:
+    with _unless_singular(part):
         loadings, u = spectral_start(part.model, sweep.rows.table, part.prior)
-    except np.linalg.LinAlgError:
-        raise _degenerate(part) from None
     return Prepared(part, sweep, loadings, u)
 
 
-def sample(
-    prepared: Prepared,
-    draws: int,
-    chains: int,
-    tune: int,
-    wanted: Set[str],
-    rng: np.random.Generator,
-    progressbar: bool,
-) -> Chains:
-    """Scores come back only if some are `wanted`. Given normal data, they are drawn at the end."""
-    part, runner = prepared.part, _Runner(prepared, chains, rng)
-    with_scores = not wanted.isdisjoint(part.score_names)
-    if with_scores:
-        _check_room(part, chains * draws)
-    try:
-        with progress("Warming up", tune, progressbar) as advance:
-            runner.run(tune // 2, advance, adapt=True)
-            loadings, u, _ = runner.run(tune - tune // 2, advance, adapt=True)
-            time = autocorrelation_time(_watched(part, loadings, u))
-            runner.pace(time)
-            room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
-            runner.branch(Branches.of(draws, tune, time, room, runner.thin))
-        with progress("Sampling", draws, progressbar) as advance:
-            loadings, u, scores = runner.run(
-                draws, advance, keep_scores=with_scores and part.softmax is not None
-            )
-        if not np.isfinite(loadings).all():
-            raise np.linalg.LinAlgError
-    except np.linalg.LinAlgError:
-        raise _degenerate(part) from None
-    implied = _watched(part, loadings, u)
-    loadings, u, scores = (x.reshape(chains * draws, *x.shape[2:]) for x in (loadings, u, scores))
-    others = other_invariants(part.model, loadings, u, _WATCHED_COLUMNS).T
-    warn_unless_converged(
-        np.concatenate([implied, others.reshape(len(others), chains, draws)]),
-        "the factor model's offsets, scales and implied covariances",
+def start(
+    prepared: Prepared, request: Request, needed: Set[str], rng: np.random.Generator
+) -> Stream:
+    """Scores are drawn only if some are `needed`."""
+    part, runner, tune = prepared.part, _Runner(prepared, request.chains, rng), request.tune
+    watched = [np.empty((request.chains, 0, 1))]
+    with _unless_singular(part), progress("Warming up", tune, request.shown) as advance:
+        for steps in (tune // 2, tune - tune // 2):
+            blocks = (runner.run(n, advance, adapt=True) for n in lengths(steps, runner.step))
+            watched = [_watched(part, loadings, u) for loadings, u, _ in blocks] or watched
+        time = autocorrelation_time(np.moveaxis(np.concatenate(watched, axis=1), -1, 0))
+        runner.pace(time)
+        room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
+        runner.branch(Branches.of(request.draws, tune, time, room, runner.thin))
+    pieces = _pieces(part, runner, request, not needed.isdisjoint(part.score_names), rng)
+    return Stream(
+        pieces,
+        lambda series: (series, "the factor model's offsets, scales and implied covariances"),
     )
 
+
+def _pieces(
+    part: LatentPart,
+    runner: "_Runner",
+    request: Request,
+    with_scores: bool,
+    rng: np.random.Generator,
+) -> Iterator[Piece]:
+    """Given normal data, the chain keeps no scores, and they are drawn for each piece."""
+    model, chains = part.model, request.chains
+    keep_scores = with_scores and part.softmax is not None
+    given = Conditionals(model, model.table) if with_scores and not keep_scores else None
     # The posterior is the same in every orientation that the priors cannot tell apart.
-    sets = [own for block in part.model.blocks for own in alike_sets(part.model, block)]
-    turns, latent = random_rotations(sets, loadings.shape[-1], len(u), rng), part.model.latent
-    loadings = loadings @ turns
-    if with_scores and part.softmax is None:
-        scores = _scores(part, loadings, u, rng)
-    else:
-        for own, turn in zip(scores, turns, strict=True):
-            own[...] = own @ turn[:latent, :latent]
-    drawn = part.variables(loadings, u, scores if with_scores else None, rng)
-    return Chains(drawn, {"sweeps": np.full((chains, draws), runner.thin)})
-
-
-def _check_room(part: LatentPart, draws: int) -> None:
-    """The scores are drawn last, so a result that cannot be held would waste the whole run."""
-    needed = 8 * draws * part.places.scores.size
-    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-        raise ValueError(
-            f"{draws} draws of {quoted(part.score_names)} take {needed / 1e9:,.0f} GB, more than "
-            "this computer's memory. Take fewer, or give `var_names` that do not depend on them."
-        )
+    sets = [own for block in model.blocks for own in alike_sets(model, block)]
+    step = min(runner.step, request.step) if keep_scores else runner.step
+    for length in lengths(request.draws, step):
+        with _unless_singular(part):
+            states = runner.run(length, lambda _: None, keep_scores=keep_scores)
+            if not np.isfinite(states[0]).all():
+                raise np.linalg.LinAlgError
+        for span in spans(length, request.step):
+            implied = _watched(part, states[0][:, span], states[1][:, span])
+            loadings, u, scores = (end_to_end(x[:, span]) for x in states)
+            others = other_invariants(model, loadings, u, _WATCHED_COLUMNS)
+            others = others.reshape(*implied.shape[:2], others.shape[1])
+            turns = random_rotations(sets, loadings.shape[-1], len(u), rng)
+            loadings = loadings @ turns
+            if given is None:
+                scores = scores @ turns[:, : model.latent, : model.latent]
+            else:
+                scores = _scores(part, given, loadings, u, rng)
+            drawn = part.variables(loadings, u, scores if with_scores else None, rng)
+            stats = {"sweeps": np.full(implied.shape[:2], runner.thin)}
+            yield Piece(by_chain(drawn, chains), stats, np.concatenate([implied, others], axis=-1))
 
 
 class _Runner:
@@ -139,19 +132,26 @@ class _Runner:
 
     def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
         self._sweep = sweep = prepared.sweep
+        self._work = sweep.work * (1 if prepared.part.softmax is None else _PATH_WORK)
         self.thin, self._branches = 1, Branches()
         sizes = [1] * chains if sweep.work > _OWN_THREAD_WORK else [chains]
         self._rngs, self._states = rng.spawn(len(sizes)), list[State]()
         for size, own in zip(sizes, self._rngs, strict=True):
             # Chains that start apart show a failure to mix.
-            lengths = np.where(
+            stretch = np.where(
                 prepared.part.model.scalable,
                 own.lognormal(0, 0.2, (size, 1, prepared.part.model.latent)),
                 1,
             )
             loadings = np.repeat(prepared.loadings[None], size, axis=0)
-            loadings[..., : lengths.shape[-1]] *= lengths
+            loadings[..., : stretch.shape[-1]] *= stretch
             self._states.append(sweep.start(loadings, np.tile(prepared.u, (size, 1)), own))
+
+    @property
+    def step(self) -> int:
+        """The draws of each chain that are made in one go, and that an interrupt may lose."""
+        sweeps = min(_PIECE_WORK // self._work, _PIECE_SWEEPS)
+        return self._branches.step(max(sweeps // self.thin, 1))
 
     def pace(self, time: float) -> None:
         for index, state in enumerate(self._states):
@@ -196,7 +196,7 @@ class _Runner:
                         record[size * index : size * (index + 1), draw] = values
             self._states[index] = state
 
-        batch = int(np.clip(_BATCH_WORK // self._sweep.work, 1, 25))
+        batch = int(np.clip(_BATCH_WORK // (self._work * self.thin), 1, 25))
         for start in range(0, length, batch):
             steps = range(start, min(start + batch, length))
             in_chunks(run_batch, [(index, steps) for index in range(len(self._states))])
@@ -205,26 +205,22 @@ class _Runner:
 
 
 def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
-    """Series (quantity, chain, draw)."""
-    flat_loadings, flat_u = (x.reshape(-1, *x.shape[2:]) for x in (loadings, u))
-    found = np.hstack(
-        list(invariants(part.model, flat_loadings, flat_u, _WATCHED_COLUMNS).values())
-    )
-    return found.T.reshape(found.shape[1], *u.shape[:2])
+    """Series (chain, draw, quantity)."""
+    found = invariants(part.model, end_to_end(loadings), end_to_end(u), _WATCHED_COLUMNS)
+    return np.hstack(list(found.values())).reshape(*u.shape[:2], -1)
 
 
-def _scores(part: LatentPart, loadings: Array, u: Array, rng: np.random.Generator) -> Array:
+def _scores(
+    part: LatentPart, given: Conditionals, loadings: Array, u: Array, rng: np.random.Generator
+) -> Array:
     model = part.model
-    given, scores = (
-        Conditionals(model, model.table),
-        np.empty((len(u), len(model.table.values), model.latent)),
-    )
+    scores = np.empty((len(u), len(model.table.values), model.latent))
     step = max(
         _CHUNK_ELEMENTS
         // (scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2),
         1,
     )
-    chunks = [slice(start, start + step) for start in range(0, len(u), step)]
+    chunks = list(spans(len(u), step))
 
     def fill(task: tuple[slice, np.random.Generator]) -> None:
         own = task[0]
@@ -236,6 +232,12 @@ def _scores(part: LatentPart, loadings: Array, u: Array, rng: np.random.Generato
     return scores
 
 
-def _degenerate(part: LatentPart) -> Refused:
-    names = [variable.name for variable in part.graph.free]
-    return Refused(names, "The factor model fits its data with next to no noise, and is singular")
+@contextlib.contextmanager
+def _unless_singular(part: LatentPart) -> Iterator[None]:
+    try:
+        yield
+    except np.linalg.LinAlgError:
+        raise Refused(
+            [variable.name for variable in part.graph.free],
+            "The factor model fits its data with next to no noise, and is singular",
+        ) from None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,12 +13,21 @@ from rich.progress import Progress
 from conjmc.arrays import Array
 
 _log = logging.getLogger("conjmc")
+_display = threading.Lock()
 
 
 @contextlib.contextmanager
 def progress(description: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    with Progress(disable=not shown) as bar:
-        yield functools.partial(bar.advance, bar.add_task(escape(description), total=total))
+    """rich has one live display, so a call shows no bar while another one does."""
+    if not (shown and _display.acquire(blocking=False)):
+        yield lambda _: None
+        return
+    try:
+        # Redirections that end out of order would leave `sys.stdout` replaced.
+        with Progress(redirect_stdout=False, redirect_stderr=False) as bar:
+            yield functools.partial(bar.advance, bar.add_task(escape(description), total=total))
+    finally:
+        _display.release()
 
 
 def warn_unless_converged(series: Array, what: str) -> None:

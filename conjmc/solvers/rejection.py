@@ -1,5 +1,7 @@
 """Independent, continuous draws of the remainder, by rejection under a lattice's planes."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +10,11 @@ import scipy
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.solvers.lattice import Lattice, to_points
+from conjmc.solvers.pieces import Piece, Request, by_chain, lengths, spans
 from conjmc.solvers.quadrature import TOLERANCE, Quadrature
 
 _MOST_PROPOSALS = 50
+_AHEAD = 2**17
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,22 @@ class Proposals:
 
 def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[str, Array]:
     """Draws of all the part's free variables."""
-    pieces, points = _draw_remainder(quadrature, rng, count)
+    return _completed(quadrature, *_draw_remainder(quadrature, rng, count), rng)
+
+
+def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -> Iterator[Piece]:
+    """The remainder is small, and rejection needs many proposals at once, so it is drawn ahead."""
+    chains = request.chains
+    for length in lengths(request.draws, math.ceil(_AHEAD / chains)):
+        regions, points = _draw_remainder(quadrature, rng, chains * length)
+        for span in spans(len(points), chains * request.step):
+            yield Piece(by_chain(_completed(quadrature, regions[span], points[span], rng), chains))
+
+
+def _completed(
+    quadrature: Quadrature, pieces: Array, points: Array, rng: np.random.Generator
+) -> dict[str, Array]:
+    count = len(points)
     draws: dict[str, Array] = {}
     for piece in np.unique(pieces):
         case, own = quadrature.pieces[piece][0].case, pieces == piece

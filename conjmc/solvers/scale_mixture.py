@@ -15,19 +15,21 @@ import scipy
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
-from conjmc.parallel import one_blas_thread
 from conjmc.planning import guard
 from conjmc.planning.heavy_tails import MixturePart, rough_spreads
 from conjmc.planning.marginal import Marginal
 from conjmc.solvers.branches import Branches, autocorrelation_time
-from conjmc.solvers.collapsed import Chains
 from conjmc.solvers.modes import LogDensity, Mode, choose_starts, climb
-from conjmc.solvers.monitor import progress, warn_unless_converged
+from conjmc.solvers.monitor import progress
+from conjmc.solvers.pieces import Piece, Request, Stream, lengths
 from conjmc.solvers.tries import Walk
 
 _SCALE_TRIES, _NOISE_TRIES = 4, 5
 _LOOSENING = 30
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
+_PIECE_OBSERVATIONS, _PIECE_SWEEPS = 500_000, 125  # the most that an interrupt loses
+_SUSPECTS = 32  # elements of each variable that are watched, chosen in the warm-up
+_LEAST_HELD = 4
 
 
 @dataclass(frozen=True)
@@ -138,87 +140,99 @@ def _mode(part: MixturePart, marginal: Marginal, dimension: int, log_density: Lo
     return modes[0]
 
 
-def sample(
-    prepared: Prepared,
-    draws: int,
-    chains: int,
-    tune: int,
-    rng: np.random.Generator,
-    progressbar: bool,
-) -> Chains:
-    part = prepared.part
-    scales, noise = (Walk.about(mode, chains, rng) for mode in (prepared.scales, prepared.noise))
-    # Each chain decides afresh which observations are outliers, bar the gross ones. Otherwise all
-    # would share the rough fit's mode, and agree.
-    loose = np.maximum(prepared.spreads, _LOOSENING * np.median(prepared.spreads))
-    state = State(scales, noise, np.tile(loose, (chains, 1)))
-    with (
-        progress("Sampling", tune + draws, progressbar) as advance,
-        np.errstate(all="ignore"),
-        one_blas_thread(),
-    ):
-        for steps in (tune // 2, tune - tune // 2):
-            state, drawn, paths = _run(part, state, steps, rng, advance)
-            state = State(
-                state.scales.fitted(paths[0]), state.noise.fitted(paths[1]), state.spreads
-            )
-        time = autocorrelation_time(_watched(part, drawn, paths)) if tune else np.inf
-        branches = Branches.of(draws, tune, time, _BRANCH_OBSERVATIONS // len(loose))
+def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
+    chains, tune = _Chains(prepared, request.chains, rng), request.tune
+    time = np.inf
+    with progress("Warming up", tune, request.shown) as advance:
+        for steps in filter(None, (tune // 2, tune - tune // 2)):
+            time = chains.warm_up(steps, max(request.step, _LEAST_HELD), advance)
+    observations = len(prepared.spreads)
+    branches = Branches.of(
+        min(request.draws, request.step), tune, time, _BRANCH_OBSERVATIONS // observations
+    )
+    chains.branch(branches)
+    steps = int(np.clip(_PIECE_OBSERVATIONS // (request.chains * observations), 1, _PIECE_SWEEPS))
+    step = min(branches.step(steps), request.step)
+    return Stream(map(chains.advance, lengths(request.draws, step)), chains.review)
+
+
+class _Chains:
+    def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
+        self._part, self._rng, self._branches = prepared.part, rng, Branches()
+        scales, noise = (Walk.about(x, chains, rng) for x in (prepared.scales, prepared.noise))
+        # Each chain decides afresh which observations are outliers, bar the gross ones. Otherwise
+        # all would share the rough fit's mode, and agree.
+        loose = np.maximum(prepared.spreads, _LOOSENING * np.median(prepared.spreads))
+        self._state = State(scales, noise, np.tile(loose, (chains, 1)))
+        self._walked = len(prepared.scales.centre) + len(prepared.noise.centre)
+        self._suspects = dict.fromkeys(sorted(self._part.given.integrated), np.arange(_SUSPECTS))
+
+    def warm_up(self, steps: int, held: int, advance: Callable[[int], None]) -> float:
+        """Fit the proposals, and return the autocorrelation time of the last `held` sweeps."""
+        drawn, path = self._run(steps, held, advance)
+        state, scales = self._state, self._state.scales.points.shape[1]
+        paths = np.split(path.swapaxes(0, 1), [scales], axis=2)
+        self._state = State(
+            state.scales.fitted(paths[0]), state.noise.fitted(paths[1]), state.spreads
+        )
+        for name in self._suspects:
+            self._suspects[name] = _most_disputed(_elements(drawn[name]), _SUSPECTS)
+        series = np.moveaxis(self._watched(drawn, path[:, -held:]), -1, 0)
+        return autocorrelation_time(self.review(series)[0])
+
+    def branch(self, branches: Branches) -> None:
         scales, noise = (
             dataclasses.replace(walk, points=branches.split(walk.points))
-            for walk in (state.scales, state.noise)
+            for walk in (self._state.scales, self._state.noise)
         )
-        state = State(scales, noise, branches.split(state.spreads))
-        state, _, _ = _run(part, state, branches.gap, rng, lambda _: None)
-        _, drawn, paths = _run(
-            part, state, branches.length(draws), rng, lambda _: advance(branches.count)
-        )
-    drawn = {name: branches.join(values, draws) for name, values in drawn.items()}
-    paths = [branches.join(path.swapaxes(0, 1), draws).swapaxes(0, 1) for path in paths]
-    names = [variable.name for variable in part.graph.free]
-    if not all(np.isfinite(values).all() for values in drawn.values()):
-        raise Refused(
-            names, f"The Gibbs sampler for {quoted(names)} left the range of floating point"
-        )
-    warn_unless_converged(_watched(part, drawn, paths), quoted(names))
-    flat = {
-        name: values.reshape(chains * draws, *values.shape[2:]) for name, values in drawn.items()
-    }
-    return Chains(flat, {"sweeps": np.ones((chains, draws), dtype=int)})
+        self._state = State(scales, noise, branches.split(self._state.spreads))
+        self._run(branches.gap, 0)
+        self._branches = branches
+
+    def advance(self, draws: int) -> Piece:
+        steps, join = self._branches.length(draws), self._branches.join
+        drawn, path = self._run(steps, steps)
+        drawn, path = {name: join(x, draws) for name, x in drawn.items()}, join(path, draws)
+        if not all(np.isfinite(values).all() for values in drawn.values()):
+            raise Refused(
+                drawn, f"The Gibbs sampler for {quoted(drawn)} left the range of floating point"
+            )
+        return Piece(drawn, {"sweeps": np.ones(path.shape[:2], int)}, self._watched(drawn, path))
+
+    def review(self, series: Array) -> tuple[Array, str]:
+        walked, suspects = series[: self._walked], np.moveaxis(series[self._walked :], 0, -1)
+        worst = np.moveaxis(suspects[..., _most_disputed(suspects, len(self._suspects))], -1, 0)
+        names = quoted(variable.name for variable in self._part.graph.free)
+        return np.concatenate([walked, worst]), names
+
+    def _watched(self, drawn: dict[str, Array], path: Array) -> Array:
+        own = ((_elements(drawn[name]), at) for name, at in self._suspects.items())
+        return np.concatenate([path, *(x[..., at[at < x.shape[-1]]] for x, at in own)], axis=-1)
+
+    def _run(
+        self, steps: int, held: int, advance: Callable[[int], None] = lambda _: None
+    ) -> tuple[dict[str, Array], Array]:
+        """The last `held` draws and the two walks' whole path, as (chains, steps, ...)."""
+        drawn: dict[str, Array] = {}
+        path, held = np.empty((len(self._state.spreads), steps, self._walked)), min(held, steps)
+        for step in range(-steps, 0):
+            with np.errstate(all="ignore"):
+                self._state, draws = sweep(self._part, self._state, self._rng)
+            path[:, step] = np.hstack([self._state.scales.points, self._state.noise.points])
+            for name, values in draws.items() if step >= -held else ():
+                if name not in drawn:
+                    drawn[name] = np.empty((len(values), held, *values.shape[1:]))
+                drawn[name][:, step] = values
+            advance(1)
+        return drawn, path
 
 
-def _watched(part: MixturePart, drawn: dict[str, Array], paths: list[Array]) -> Array:
-    """Series (quantity, chain, draw)."""
-    ends = [
-        _most_disputed(drawn[name].reshape(*drawn[name].shape[:2], -1))
-        for name in sorted(part.given.integrated)
-    ]
-    return np.concatenate([*(path.T for path in paths), *(x.transpose(2, 0, 1) for x in ends)])
+def _elements(values: Array) -> Array:
+    return values.reshape(*values.shape[:2], -1)
 
 
-def _most_disputed(values: Array) -> Array:
-    """The element on which the chains differ most: outliers can give any one of them two modes."""
+def _most_disputed(values: Array, count: int) -> Array:
+    """The elements on which the chains differ most: outliers can give any one of them two modes."""
     with np.errstate(all="ignore"):
         disagreement = np.nan_to_num(values.mean(1).var(0) / values.var(1).mean(0))
-    return values[..., np.argsort(disagreement)[-1:]]
-
-
-def _run(
-    part: MixturePart,
-    state: State,
-    steps: int,
-    rng: np.random.Generator,
-    advance: Callable[[int], None],
-) -> tuple[State, dict[str, Array], list[Array]]:
-    """Also the draws (chains, steps, ...), and the two walks' paths (steps, chains, dimension)."""
-    drawn: dict[str, Array] = {}
-    paths = [np.empty((steps, *walk.points.shape)) for walk in (state.scales, state.noise)]
-    for step in range(steps):
-        state, draws = sweep(part, state, rng)
-        paths[0][step], paths[1][step] = state.scales.points, state.noise.points
-        for name, values in draws.items():
-            if not step:
-                drawn[name] = np.empty((len(values), steps, *values.shape[1:]))
-            drawn[name][:, step] = values
-        advance(1)
-    return state, drawn, paths
+    return np.argsort(-disagreement)[:count]

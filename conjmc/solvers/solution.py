@@ -11,7 +11,10 @@ from conjmc.arrays import Array
 from conjmc.errors import NotConjugateError, Refusal, Refused, quoted
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph
+from conjmc.graph.sizes import Sizes
+from conjmc.parallel import one_blas_thread
 from conjmc.planning.heavy_tails import MixturePart
+from conjmc.planning.improper import check_algebraically
 from conjmc.planning.latent.part import LatentPart
 from conjmc.planning.plan import Plan, make_plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
@@ -83,21 +86,29 @@ class Solution:
         """One value of each free variable."""
         return {name: x[0, ...] for name, x in self.draw(np.random.default_rng(0), 1).items()}
 
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        if self.runs_chains or not (self.plan.forward or self.graph.deterministics):
+            return Sizes.inferred(self.graph, self.plan.shapes)
+        return Sizes.at(self.graph, self.any_point)
+
     def draw(
         self, rng: np.random.Generator, count: int, sampled: Mapping[str, Array] | None = None
     ) -> dict[str, Array]:
         """Joint draws of the free variables, given those that a sampler made."""
         draws = {**self.plan.closed_form.draw(rng, count), **(sampled or {})}
         for quadrature in self.quadratures:
-            draws |= rejection.draw(quadrature, rng, count)
+            if not quadrature.part.remainder <= draws.keys():
+                draws |= rejection.draw(quadrature, rng, count)
         children, known = [], set(draws)
         for variable in self.plan.forward:
-            if variable.parents <= known:  # else it hangs on scores that nobody asked for
+            if variable.parents <= known:  # else it hangs on something that nobody asked for
                 children.append(variable)
                 known.add(variable.name)
         return draws | forward.draw_forward(self.graph, children, draws, count, rng)
 
 
+@one_blas_thread()
 def solve(plan: Plan, route: str | None = None) -> Solution:
     """`route` is the one that the user demands, which decides where a part could take either."""
     quadratures, sampled, left, handovers = [], [], set(plan.left), []
@@ -140,6 +151,8 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
         except Refused as refused:
             handovers.append(refused.refusal)
             left |= {*own.graph.variables, *own.graph.potentials}
+    if left:
+        check_algebraically(plan.graph.restricted(left), plan.shapes)
     solution = Solution(plan, quadratures, sampled, latent, mixtures, frozenset(left), handovers)
     try:
         _try_forward(solution)
@@ -170,10 +183,9 @@ def _try_forward(solution: Solution) -> None:
     graph, children = solution.graph, [v for v in solution.plan.forward if v.parents]
     if solution.runs_chains or not (solution.plan.forward or graph.deterministics):
         return
-    draws = {name: x[None] for name, x in solution.any_point.items()}
-    forward.compute_deterministics(graph, graph.deterministics, draws, 1)
+    sizes = solution.sizes
     if children:  # PyMC gives no mass to values that make even an unobserved child invalid
-        size = sum(values.size for values in draws.values())
+        size = sum(sizes.of[variable.name] for variable in graph.free) // 8
         solution.draw(
             np.random.default_rng(0), min(_TRIAL_DRAWS, math.ceil(_TRIAL_ELEMENTS / max(size, 1)))
         )

@@ -15,6 +15,8 @@ from conjmc.models.labels import is_positional
 from conjmc.models.levels import GAP, Codes, Column
 from conjmc.models.softmax_scores import Parameters
 from conjmc.models.transformer import ModelTransformer
+from conjmc.parallel import one_blas_thread
+from conjmc.solvers.interrupts import all_or_nothing
 
 
 class CategoricalPCA(ModelTransformer):
@@ -84,6 +86,8 @@ class CategoricalPCA(ModelTransformer):
         self.progressbar = progressbar
         self.random_state = random_state
 
+    @all_or_nothing()
+    @one_blas_thread()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Draw the parameters from their posterior, and align the loadings.
 

@@ -19,12 +19,14 @@ from conjmc.models.containers import like
 from conjmc.models.dimension import choose_structure
 from conjmc.models.factor_model import Noise
 from conjmc.models.inputs import Array, as_count
-from conjmc.models.labels import axis_labels, in_row_order
+from conjmc.models.labels import Labels, axis_labels, in_row_order, is_positional
 from conjmc.models.sampling import add_data, sample_as_if, sample_parameters
 from conjmc.models.summary import Summary
 from conjmc.models.trace import Stacking
 from conjmc.models.transformer import ModelTransformer
-from conjmc.models.views import GAPS_ALLOWED, View, as_view, read_table, unmasked
+from conjmc.models.views import GAPS_ALLOWED, View, as_view, read_table, readable
+from conjmc.parallel import one_blas_thread
+from conjmc.solvers.interrupts import all_or_nothing
 
 type Count = int | Literal["auto"]
 
@@ -61,6 +63,8 @@ class LatentEstimator(ModelTransformer):
         self.predictive_draws = predictive_draws
         self.random_state = random_state
 
+    @all_or_nothing()
+    @one_blas_thread()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Draw the parameters from their posterior, and align the loadings.
 
@@ -134,7 +138,10 @@ class LatentEstimator(ModelTransformer):
         check_is_fitted(self)
         if inputs := self._lazy_inputs(X):
             return lazy.by_blocks(self._light().inverse_transform, inputs)
-        scores = check_array(X)
+        if isinstance(X, pd.DataFrame):  # as `transform` or `loadings_` labels the components
+            for names in (self.get_feature_names_out(), self.loadings_.columns):
+                X = X[names] if set(X.columns) == set(names) else X
+        scores = check_array(readable("X", X))
         if scores.shape[1] != self.n_components_:
             raise ValueError(f"Expected {self.n_components_} scores a row, not {scores.shape[1]}.")
         return np.asarray(scores @ self.components_ + self.mean_)
@@ -182,7 +189,7 @@ class LatentEstimator(ModelTransformer):
         """
         check_is_fitted(self)
         quantities, tail = self._quantities(self._all_draws()), _tail(probability)
-        attribute = name.removesuffix("_") + "_"
+        attribute = str(name).removesuffix("_") + "_"
         if attribute not in quantities:
             raise ValueError(f"`name` must be one of {sorted(quantities)}, not {name!r}.")
         lower, upper = np.quantile(quantities[attribute](), [tail, 1 - tail], axis=0)
@@ -263,7 +270,11 @@ class LatentEstimator(ModelTransformer):
 
     def _read(self, X: Any, y: Any, reset: bool) -> list[View]:
         """Check the input, without copying what is float64 already."""
-        views = [as_view("X", X, validate_data(self, unmasked(X), reset=reset, **GAPS_ALLOWED))]
+        views = [
+            as_view("X", X, validate_data(self, readable("X", X), reset=reset, **GAPS_ALLOWED))
+        ]
+        if not reset:  # scikit-learn checks only a DataFrame's columns, and only if they are text
+            _check_columns("X", views[0].columns, self._labels[0])
         if len(self._private_counts()) == 1 or (y is None and not reset):
             return views
         if y is None:
@@ -274,12 +285,9 @@ class LatentEstimator(ModelTransformer):
             self._y_shape = floats.shape[1:]
         view = as_view("y", y, in_row_order("y", y, floats, "X", X, len(views[0].table)))
         if not reset:
-            fitted, named = self._labels[1], axis_labels(y, 1) is not None
-            renamed = named and not isinstance(fitted, pd.RangeIndex)
-            if len(view.columns) != len(fitted) or (renamed and not view.columns.equals(fitted)):
-                raise ValueError(
-                    f"`y` has the columns {list(view.columns)}, but had {list(fitted)} in `fit`."
-                )
+            fitted = self._labels[1]
+            named = axis_labels(y, 1) is not None  # a Series may have any name
+            _check_columns("y", view.columns if named else pd.RangeIndex(len(view.columns)), fitted)
         return [*views, view]
 
     def _tables(self, X: Any, y: Any) -> list[Array]:
@@ -389,9 +397,16 @@ def _all_shared(*tables: pd.DataFrame, structure: Structure, **options: Any) -> 
 
 
 def _tail(probability: float) -> float:
-    if not 0 < probability < 1:
+    if not (isinstance(probability, float | np.floating) and 0 < probability < 1):
         raise ValueError(f"`probability` must be between 0 and 1, not {probability!r}.")
     return (1 - probability) / 2
+
+
+def _check_columns(name: str, own: Labels, fitted: Labels) -> None:
+    """Columns with no labels, here or in `fit`, go by position."""
+    by_position = is_positional(own) or (is_positional(fitted) and set(own) != set(fitted))
+    if len(own) != len(fitted) or not (by_position or own.equals(fitted)):
+        raise ValueError(f"`{name}` has the columns {list(own)}, but had {list(fitted)} in `fit`.")
 
 
 def _count(name: str, value: Count, least: int) -> int | None:

@@ -15,7 +15,8 @@ from conjmc.models.blocks import Structure
 from conjmc.models.conditioning import Columns, Conditional
 from conjmc.models.estimator_base import Count, LatentEstimator, normal_interval
 from conjmc.models.factor_model import Noise
-from conjmc.models.inputs import Array
+from conjmc.models.inputs import Array, as_complete
+from conjmc.models.labels import in_row_order
 
 
 class PPCA(LatentEstimator):
@@ -92,13 +93,20 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R² of the predictions, over the observed cells, averaged over the targets."""
+        if y is None:
+            raise ValueError("`score` needs `y`.")
         if inputs := self._lazy_inputs(X, y, sample_weight=sample_weight):
             light = self._light()
             light._read_specimens(inputs, reset=False)
             return lazy.r_squared(light.predict, inputs)
         actual = self._tables(X, y)[1]
         predicted, seen = self.predict(X).reshape(actual.shape), ~np.isnan(actual)
-        weights = np.ones(len(actual)) if sample_weight is None else np.asarray(sample_weight)
+        if not seen.any():
+            raise ValueError("`y` has no observed value to score.")
+        weights = np.ones(len(actual))
+        if sample_weight is not None:
+            weights = np.atleast_1d(as_complete("sample_weight", sample_weight))
+            weights = in_row_order("sample_weight", sample_weight, weights, "X", X, len(actual))
         scores = [
             r2_score(actual[rows, j], predicted[rows, j], sample_weight=weights[rows])
             for j, rows in enumerate(seen.T)

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 
 from conjmc.models import defaults
 from conjmc.models.blocks import COLUMN_DIMS, Block, Structure
-from conjmc.models.inputs import Array, Values, as_count, as_positive, require
+from conjmc.models.inputs import Array, Values, as_count, as_flag, as_positive, require
 from conjmc.models.labels import as_vector
 from conjmc.models.layout import new_model, observe
 from conjmc.models.marginal import observe_marginal
@@ -61,6 +61,12 @@ def factor_model(
             raise ValueError("`total_size` needs `marginal=True`.")
     structure.check_fits(len(views[0].table), sum(len(view.columns) for view in views))
     given = zip(views, _per_view("mu0", mu0, views), _per_view("scale", scale, views), strict=True)
+    for name, flag in {
+        "relevance": relevance,
+        "standardize": standardize,
+        "marginal": marginal,
+    }.items():
+        as_flag(name, flag)
     by_column = standardize or noise == "diagonal"
     centres, units = zip(*(_centre_and_unit(*each, by_column) for each in given), strict=True)
     loading_sd = as_positive("loading_scale", loading_scale)

@@ -19,6 +19,8 @@ class ModelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
     def _generator(self) -> np.random.Generator:
         if isinstance(self.random_state, np.random.Generator):
             return self.random_state
+        if self.random_state is None:  # scikit-learn would draw from NumPy's global state
+            return np.random.default_rng()
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
 
     def _html_repr(self) -> str:

@@ -60,15 +60,23 @@ def pooled(spread: Array) -> Array:
     return np.full(len(spread), np.sqrt(np.mean(spread**2)))
 
 
-def unmasked(values: Any) -> Any:
-    """scikit-learn would read the numbers under a mask."""
-    return as_floats("X", values) if np.ma.isMaskedArray(values) else values
+def readable(name: str, values: Any) -> Any:
+    """scikit-learn would read the numbers under a mask or behind a date, and fail on `pd.NA`."""
+    dtypes = values.dtypes if isinstance(values, pd.DataFrame) else [getattr(values, "dtype", None)]
+    kinds = {getattr(dtype, "kind", "") for dtype in dtypes}
+    if kinds & {"m", "M"}:
+        raise ValueError(f"`{name}` must hold real numbers, not dates or durations.")
+    if "O" in kinds and isinstance(values, pd.DataFrame | pd.Series):
+        return values.astype(object).where(values.notna(), np.nan)
+    return as_floats(name, values) if np.ma.isMaskedArray(values) else values
 
 
 def read_table(name: str, values: Any, **options: Any) -> Array:
     """Read a vector or a table as scikit-learn does, without copying what is float64 already."""
     options |= GAPS_ALLOWED
-    return np.asarray(check_array(unmasked(values), input_name=name, ensure_2d=False, **options))
+    return np.asarray(
+        check_array(readable(name, values), input_name=name, ensure_2d=False, **options)
+    )
 
 
 def as_view(name: str, values: Values, floats: Array) -> View:

@@ -1,12 +1,19 @@
 """Bad input is an error that names the variable, on every route."""
 
+import pickle
+
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import conjmc
+from conjmc import models
+from conjmc.graph.reading import read_model
+from conjmc.planning.improper import check_algebraically
 
 NOT_DEFINITE, LOPSIDED = np.array([[1.0, 2.0], [2.0, 1.0]]), np.array([[1.0, 0.9], [0.0, 1.0]])
 
@@ -185,3 +192,194 @@ def test_a_change_of_units_changes_nothing(offset, scale, width):
     assert_allclose((post["mu"].mean() - offset) / scale, plain["mu"].mean(), atol=2e-7)
     assert_allclose(post["mu"].std() / scale, plain["mu"].std(), rtol=1e-9)
     assert_allclose(post.log_evidence + y.size * np.log(scale), plain.log_evidence, rtol=1e-11)
+
+
+X, GROUP = np.random.default_rng(0).normal(size=(40, 8)), np.arange(40) % 4
+FLIPS = np.random.default_rng(1).random(40) < 0.5
+
+
+def logistic(design, flips=FLIPS):
+    pm.Bernoulli("y", logit_p=design @ pm.Flat("bad", shape=design.shape[1]), observed=flips)
+
+
+def line(scale, y):
+    pm.Normal("y", pm.Normal("a") + pm.Laplace("b", 0, 1) * X[:, 0], scale, observed=y)
+
+
+IMPROPER = {
+    "constant data": lambda: pm.Normal("y", mean(), pm.HalfCauchy("bad", 1), observed=[3.0] * 5),
+    "constant data, all uniform": lambda: pm.Normal(
+        "y", pm.Uniform("mean", 0, 9), pm.Uniform("bad", 0, 9), observed=[3.0] * 5
+    ),
+    "points on a line": lambda: line(pm.HalfNormal("bad"), 1 + 2 * X[:, 0]),
+    "one constant group": lambda: pm.Normal(
+        "y", mean(4)[GROUP], pm.HalfNormal("bad", shape=4)[GROUP], observed=X[:, 0] * GROUP
+    ),
+    "ridge": lambda: pm.Bernoulli("y", logit_p=pm.Flat("a") + pm.Flat("bad"), observed=FLIPS),
+    "every dummy and an intercept": lambda: logistic(np.c_[np.eye(4)[GROUP], np.ones(40)]),
+    "a repeated column": lambda: logistic(np.c_[X, 0.1 * X[:, 0]]),
+    "separation": lambda: logistic(X, X.sum(1) > 0),
+}
+PROPER = {
+    "points near a line": lambda: line(pm.HalfNormal("s"), 1 + 2 * X[:, 0] + 1e-11 * X[:, 1]),
+    "a prior that keeps off zero": lambda: line(pm.Gamma("s", 38.5, 1), 1 + 2 * X[:, 0]),
+    "a fit out of bounds": lambda: pm.Normal(
+        "y", pm.Uniform("mean", 0, 1), pm.HalfNormal("s"), observed=[3.0] * 5
+    ),
+    "as many values as means": lambda: pm.Normal(
+        "y", mean(40), pm.HalfNormal("s"), observed=X[:, 0]
+    ),
+    "a timestamp and an intercept": lambda: logistic(np.c_[X[:, :5], 1e10 + GROUP, np.ones(40)]),
+    "a ridge with a Potential": lambda: (
+        pm.Bernoulli("y", logit_p=pm.Flat("a") + (b := pm.Flat("b")), observed=FLIPS),
+        pm.Potential("prior", -(b**2)),
+    ),
+    "a ridge with a proper prior": lambda: pm.Bernoulli(
+        "y", logit_p=pm.Flat("a") + mean(4)[GROUP], observed=FLIPS
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IMPROPER)
+def test_an_improper_posterior_never_goes_to_a_sampler(name):
+    with pm.Model():
+        IMPROPER[name]()
+        with pytest.raises(ValueError, match="`bad` is improper"):
+            conjmc.explain()
+
+
+@pytest.mark.parametrize("name", PROPER)
+def test_a_near_miss_is_not_shown_improper(name):
+    with pm.Model() as model:
+        PROPER[name]()
+    check_algebraically(read_model(model), {})
+
+
+@pytest.mark.parametrize("route", [None, "mcmc"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"draws": 1e3},
+        {"draws": True},
+        {"tune": -1},
+        {"chains": "2"},
+        {"var_names": []},
+        {"var_names": ["p", "typo"]},
+        {"random_seed": -1},
+        {"random_seed": 0.5},
+        {"model": [0, 1]},
+        {"idata_kwargs": ["log_likelihood"]},
+    ],
+    ids=str,
+)
+def test_a_bad_argument_is_named(options, route):
+    with models.beta_bernoulli([0, 1]), pytest.raises((TypeError, ValueError)) as caught:
+        conjmc.sample(route=route, **options)
+    assert f"`{next(iter(options))}`" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("y", {"group": [-1], "treated": [True], "n": [5]}, "`group` is an index"),
+        ("y", {"group": [0], "treated": [2], "n": [5]}, "`treated` holds only True"),
+        ("y", {"group": [0], "treated": [True], "n": [2.5]}, "`n` holds whole"),
+        ("z", {"hours": pd.Series({"b": 1, "c": 2})}, r"`hours`.*\['c'\] is unknown"),
+        ("z", pd.DataFrame({"hours": [1, 2]}), "`data` must be a dict"),
+    ],
+)
+def test_new_data_that_would_be_misread_is_refused(name, data, cause):
+    with pm.Model(coords={"unit": ["a", "b"]}):
+        group, treated = pm.Data("group", [0, 1]), pm.Data("treated", np.array([False, True]))
+        chance = pm.Beta("p", 1, 1, shape=(2, 2))[group, treated.astype("int64")]
+        pm.Binomial("y", pm.Data("n", [4.0, 4.0]).astype("int64"), chance, observed=[1, 2])
+        hours = pm.Data("hours", [1.0, 2.0], dims="unit")
+        pm.Poisson("z", hours * pm.Gamma("rate", 1, 1, dims="unit"), observed=[1, 2])
+        post = conjmc.posterior()
+    with pytest.raises((TypeError, ValueError), match=cause):
+        post.predictive(name, data)
+
+
+def test_a_predictive_reads_points_by_their_labels():
+    table = pd.DataFrame(X[:, :2] * [1, 9], columns=["a", "b"])
+    vectors = conjmc.posterior(models.normal_wishart(table)).predictive("y")
+    expected = stats.multivariate_t(vectors.loc, vectors.shape, vectors.df).logpdf(table)
+    for points in (table[["b", "a"]], xr.DataArray(table, dims=("row", "feature")).T):
+        assert_allclose(vectors.logpdf(points), expected)
+    assert_allclose(pickle.loads(pickle.dumps(vectors)).logpdf(table.iloc[0, ::-1]), expected[0])
+    with pytest.raises(ValueError, match="`y` has 2 elements"):
+        vectors.logpdf([1.0])
+    with pytest.raises(ValueError, match="positions"):
+        conjmc.posterior(models.dirichlet_categorical(["a", "b"])).predictive("y").pmf("a")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [pd.Series({"a": 3, "b": 5}), pd.Series({"b": 1, "a": 2})],
+        [{"a": 3, "b": 5}, {"b": 1, "a": 2}],
+        [np.array([3, 5]), np.ma.array([7, 7], mask=True), np.ma.array([2, 1])],
+    ],
+    ids=["Series", "records", "masked"],
+)
+def test_a_list_of_rows(rows):
+    assert models.dirichlet_multinomial(rows)["y_data"].get_value().tolist() == [[3, 5], [2, 1]]
+
+
+def test_a_table_with_no_row_labels_is_paired_by_position():
+    y = pd.Series(X[:, 1], np.arange(40)[::-1])
+    assert_allclose(models.linear_regression({"a": X[:, 0]}, y)["x"].get_value(), X[:, :1])
+
+
+def test_a_table_of_one_column_keeps_its_categories():
+    table = pd.DataFrame({"size": pd.Categorical([5, 7], [7, 5, 9])})
+    assert models.dirichlet_categorical(table).coords["category"] == (7, 5, 9)
+
+
+@pytest.mark.parametrize(
+    "y", [None, [np.datetime64("2020"), None], [b"1", None], [np.complex128(1j), None]], ids=str
+)
+def test_what_only_looks_like_numbers_is_refused(y):
+    with pytest.raises(ValueError, match="`y`"):
+        models.normal_mean(y, 1, mu0=0)
+
+
+TABLE = pd.DataFrame(X[:, :4] + X[:, 4:5], np.arange(40)[::-1], [10, 11, 12, 13])
+TARGET = pd.Series(X[:, 4], TABLE.index)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return models.SupervisedPCA(2, draws=5, tune=5, random_state=0).fit(TABLE, TARGET)
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (TABLE.iloc[:, ::-1], "has the columns"),
+        (xr.DataArray(TABLE).isel(dim_1=[1, 0, 2, 3]), "has the columns"),
+        (xr.DataArray(TABLE[:4]).T, "has the columns"),
+        (np.zeros((2, 4), "datetime64[D]"), "must hold real numbers"),
+    ],
+)
+def test_an_estimator_refuses_a_table_that_it_would_misread(fitted, table, cause):
+    with pytest.raises(ValueError, match=f"`X` {cause}"):
+        fitted.predict(table)
+
+
+def test_an_estimator_follows_labels_and_gaps(fitted):
+    weights, seen = pd.Series(np.arange(40.0), TABLE.index), TABLE > -1
+    assert fitted.score(TABLE, TARGET, weights[::-1]) == fitted.score(TABLE, TARGET, weights.values)
+    objects = TABLE.astype(object).where(seen, pd.NA)
+    assert_allclose(fitted.predict(objects), fitted.predict(TABLE.where(seen).to_numpy()))
+    scores = pd.DataFrame(X[:, :2], columns=fitted.get_feature_names_out())
+    assert_allclose(
+        fitted.inverse_transform(scores.iloc[:, ::-1]), fitted.inverse_transform(X[:, :2])
+    )
+
+
+def test_text_is_not_a_flag():
+    with pytest.raises(ValueError, match="`standardize` must be True or False"):
+        models.ppca(X, 1, standardize="no")
+    with pytest.raises(ValueError, match="`fit_intercept` must be True or False"):
+        models.linear_regression(X, TARGET, "no")

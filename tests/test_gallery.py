@@ -367,7 +367,7 @@ GAUSSIAN = {
     ),
     "hidden matrix": lambda: noisy(pm.MatrixNormal("x", PANEL / 2, rowcov=ROWS, colcov=COV), PANEL),
     "observed matrices": lambda: pm.MatrixNormal(
-        "y", coefficients(2), rowchol=ROWS, colcov=COV, observed=np.stack([PANEL, PANEL**2])
+        "y", coefficients(2), rowchol=ROWS, colchol=COV, observed=np.stack([PANEL, PANEL**2])
     ),
 }
 
@@ -535,6 +535,9 @@ NEAR_MISSES = {
         walk(steps=5, transform=pm.distributions.transforms.ordered), SERIES
     ),
     "stochastic volatility": lambda: pm.Normal("y", 0, pt.exp(walk(steps=5)), observed=SERIES),
+    "large hidden matrix": lambda: noisy(
+        pm.MatrixNormal("x", 0.0, rowcov=1 + np.eye(101), colcov=COV), np.zeros((101, 2))
+    ),
     "unknown bound": lambda: censored(
         pm.Exponential.dist(pm.Gamma("rate", 2, 2, shape=6)), upper=4 + pm.HalfNormal("bound")
     ),

@@ -109,7 +109,8 @@ def require_familiar(nodes: Iterable[Node]) -> None:
 
 
 def _is_familiar(op: Any, node: Node) -> bool:
-    known = _known_as(type(op))
+    cls: type = type(op)
+    known = _known_as(cls)
     if known is None:
         return False
     props, count = known

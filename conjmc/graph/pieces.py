@@ -4,6 +4,7 @@ The guard checks the product against PyMC's density of the whole.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,13 @@ import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.multivariate import MatrixNormalRV
 from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
+from pytensor.graph.traversal import applys_between
 
+from conjmc.arrays import Shape
+from conjmc.errors import Refused
 from conjmc.families.support import check_support, require
 from conjmc.graph.distributions import distribution_of
+from conjmc.graph.evaluate import core_op
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
 from conjmc.graph.products import free_ancestors
 from conjmc.graph.walk import Node, Symbol
@@ -30,6 +35,8 @@ _SURVIVAL: dict[str | None, Callable[..., Symbol]] = {
 }
 # The inputs that are themselves distributions.
 _COMPONENTS = {RandomWalkRV: (0, 1), AutoRegressiveRV: (2,), MatrixNormalRV: ()}
+# PyMC works on a matrix's two covariances apart. Past these sizes that beats their product.
+_MOST_LINKED_CELLS, _MOST_OBSERVED_CELLS = 200, 2000
 
 
 def is_gaussian_composite(variable: Variable) -> bool:
@@ -67,6 +74,24 @@ def pieces_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
     return pieces
 
 
+def require_affordable(graph: ModelGraph, variable: Variable, shape: Shape) -> None:
+    """Refuse a MatrixNormal whose cells would all depend on each other, if they are many."""
+    node, cells = variable.node, math.prod(shape[-2:])
+    most = _MOST_OBSERVED_CELLS if variable.observed else _MOST_LINKED_CELLS
+    if node is None or type(node.op) is not MatrixNormalRV or cells <= most:
+        return
+    _, row_chol, _ = node.op.dist_params(node)
+    is_fixed = not free_ancestors(graph, [row_chol])
+    if not is_fixed or (
+        not variable.observed and np.tril(graph.evaluator()([row_chol])[0], -1).any()
+    ):
+        raise Refused(
+            variable.parents if variable.observed else [variable.name],
+            f"`{variable.name}` (MatrixNormal) has {cells:,} cells that all depend on each other, "
+            "which is too many",
+        )
+
+
 def _random_walk(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
     start, step = (symbol.owner for symbol in node.inputs[:2])
     path = pt.moveaxis(value, -node.op.ndim_supp, 0)
@@ -87,7 +112,10 @@ def _matrix_normal(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
     mu, row_chol, column_chol = node.op.dist_params(node)
     count = row_chol.shape[-1]
     whitener = pt.linalg.solve_triangular(row_chol, pt.eye(count), lower=True, b_ndim=2)
-    rows = pm.MvNormal.dist(0.0, chol=column_chol)
+    # PyMC reads the lower triangle alone. Masking a computed factor would hide a Wishart in it.
+    steps = applys_between(graph.symbols, [column_chol])
+    is_factor = any(type(core_op(step.op)) is pt.linalg.Cholesky for step in steps)
+    rows = pm.MvNormal.dist(0.0, chol=column_chol if is_factor else pt.tril(column_chol))
     stretch = pm.Exponential.dist(scale=pt.diagonal(row_chol, axis1=-2, axis2=-1)[..., None])
     residual = value - mu
     return [(rows.owner, pt.tril(whitener) @ residual), (stretch.owner, pt.zeros(residual.shape))]

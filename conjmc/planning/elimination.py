@@ -16,7 +16,7 @@ from conjmc.graph.coordinates import shape_of_variable
 from conjmc.graph.density import Density
 from conjmc.graph.givens import Deferred, Givens
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.pieces import has_pieces, pieces_of
+from conjmc.graph.pieces import has_pieces, pieces_of, require_affordable
 from conjmc.graph.rules import FormReader
 from conjmc.planning import composites, gaussian_terms, inputs, messages
 from conjmc.planning.conjugate import Conjugate, Prior
@@ -93,6 +93,7 @@ class Elimination:
             zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
             if pieces := pieces_of(self._graph, variable):
+                require_affordable(self._graph, variable, shape)
                 composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
             elif variable.kind != "Flat":
                 gaussian_terms.absorb(factor, form, self._slots, self._unknowns)
@@ -159,6 +160,7 @@ class Elimination:
             if partial or not variable.distribution or not self._reduce(factor, y):
                 self.unabsorbed.append(variable)
         elif pieces := pieces_of(self._graph, variable):
+            require_affordable(self._graph, variable, y.shape)
             composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
         else:
             self._absorb(factor, y, partial)

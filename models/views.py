@@ -67,7 +67,7 @@ def readable(name: str, values: Any) -> Any:
     if kinds & {"m", "M"}:
         raise ValueError(f"`{name}` must hold real numbers, not dates or durations.")
     if "O" in kinds and isinstance(values, pd.DataFrame | pd.Series):
-        return values.astype(object).where(values.notna(), np.nan)
+        return values.astype(object).fillna(np.nan)
     return as_floats(name, values) if np.ma.isMaskedArray(values) else values
 
 

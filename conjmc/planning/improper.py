@@ -200,7 +200,7 @@ def _power_at_zero(linear: _Linear, scale: Variable) -> Array:
     ):
         return np.ones(len(linear.columns[scale.name]))
     if scale.kind == "Gamma":
-        return _constants(linear, scale)[0]
+        return np.asarray(_constants(linear, scale)[0])
     raise Unsupported
 
 

@@ -234,7 +234,7 @@ def walls():
 
 
 def constant_data():
-    pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("x"), observed=np.ones(4))
+    pm.Normal("y", pm.Normal("mu"), tau=pm.HalfCauchy("x", 1), observed=np.full(20, 3.0))
 
 
 def mass_below_the_smallest_float():
@@ -247,7 +247,9 @@ def mass_below_the_smallest_float():
     [
         (walls, "does not converge"),
         (
-            lambda: pm.Bernoulli("y", logit_p=pm.Flat("a") + pm.Flat("x"), observed=[0, 1]),
+            lambda: pm.Bernoulli(
+                "y", logit_p=pm.Flat("a").clip(-np.inf, np.inf) + pm.Flat("x"), observed=[0, 1]
+            ),
             "singular",
         ),
         (constant_data, "does not fall off"),

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+FAILURES = (ValueError, IndexError, AssertionError)  # of ops, on values that do not suit them
+
 
 class NotConjugateError(ValueError):
     """The model cannot take the route that was asked for."""

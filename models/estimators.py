@@ -13,10 +13,11 @@ from sklearn.metrics import r2_score
 from conjmc.models import association, conditioning, latent, lazy, rotation
 from conjmc.models.blocks import Structure
 from conjmc.models.conditioning import Columns, Conditional
-from conjmc.models.estimator_base import Count, LatentEstimator, normal_interval
+from conjmc.models.estimator_base import LatentEstimator, normal_interval
 from conjmc.models.factor_model import Noise
 from conjmc.models.inputs import Array, as_complete
 from conjmc.models.labels import in_row_order
+from conjmc.models.view_reader import Count
 
 
 class PPCA(LatentEstimator):

@@ -13,6 +13,7 @@ from conjmc.models.inputs import (
     require_positive,
     unwrap,
 )
+from conjmc.updating.alignment import is_positional as is_positional
 
 type Labels = pd.Index
 
@@ -34,11 +35,6 @@ def _has_bare_rows(values: object) -> bool:
     if isinstance(values, dict):
         return all(isinstance(column, list | tuple | np.ndarray) for column in values.values())
     return isinstance(values, list | tuple)
-
-
-def is_positional(labels: Labels) -> bool:
-    """Tell whether the labels are 0, 1, 2, ..., as pandas makes them when given none."""
-    return labels.equals(pd.RangeIndex(len(labels)))
 
 
 def _order(labels: Labels, target: Labels) -> list[int] | None:

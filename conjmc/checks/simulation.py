@@ -19,7 +19,7 @@ from conjmc.errors import quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.evaluate import core_op
-from conjmc.graph.logp import logp_of
+from conjmc.graph.logp import total_logp
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.reading import read_model
 from conjmc.graph.walk import Symbol
@@ -81,11 +81,8 @@ class LogDensities:
         graph = read_model(model)
         self._free, self._aliases, self._terms = graph.free, dict(graph.observations), {}
         for variable in (v for v in graph.variables.values() if v.node is not None):
-            source = variable.symbol if variable.value is None else variable.value
-            value = source.type()
-            term, aliases = logp_of(graph, variable, value)
-            self._terms[variable.name] = term.sum()
-            self._aliases |= {value: source, **aliases}
+            self._terms[variable.name], aliases = total_logp(graph, variable)
+            self._aliases |= aliases
         self._observed = [name for name in self._terms if graph.variables[name].observed]
         self.labels = [*(f"log likelihood of {name}" for name in self._observed), "log density"]
 

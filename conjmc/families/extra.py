@@ -42,21 +42,29 @@ class _HalfT(_FromLogDensity):
             return mean, _if_exists(df > 2, df / (df - 2) - mean**2), None, None
 
 
-class _LogT(_FromLogDensity):
+class _Exp(_FromLogDensity):
+    """exp(stretch * X), where X follows `logged` with one shape parameter."""
+
+    logged: Any
+
+    def _logpdf(self, x: Array, shape: Array, stretch: Array) -> Any:
+        return self.logged.logpdf(np.log(x), shape, scale=stretch) - np.log(x)
+
+    def _cdf(self, x: Array, shape: Array, stretch: Array) -> Any:
+        return self.logged.cdf(np.log(x), shape, scale=stretch)
+
+    def _ppf(self, q: Array, shape: Array, stretch: Array) -> Any:
+        return np.exp(self.logged.ppf(q, shape, scale=stretch))
+
+
+class _LogT(_Exp):
     """exp(s * T) for a Student-t T; log-normal where df is infinite."""
 
-    def _logpdf(self, x: Array, df: Array, s: Array) -> Any:
-        return stats.t.logpdf(np.log(x), df, scale=s) - np.log(x)
+    logged = stats.t
 
-    def _cdf(self, x: Array, df: Array, s: Array) -> Any:
-        return stats.t.cdf(np.log(x), df, scale=s)
-
-    def _ppf(self, q: Array, df: Array, s: Array) -> Any:
-        return np.exp(stats.t.ppf(q, df, scale=s))
-
-    def _stats(self, df: Array, s: Array) -> Any:
-        mean, variance = stats.lognorm.stats(s)
-        return _if_exists(np.isinf(df), mean), _if_exists(np.isinf(df), variance), None, None
+    def _stats(self, shape: Array, stretch: Array) -> Any:
+        mean, variance = stats.lognorm.stats(stretch)
+        return _if_exists(np.isinf(shape), mean), _if_exists(np.isinf(shape), variance), None, None
 
     _support_mask = stats.rv_continuous._open_support_mask
 
@@ -78,20 +86,13 @@ class _DoubleLomax(_FromLogDensity):
         return _if_exists(c > 1, np.zeros_like(c), np.nan), variance, None, None
 
 
-class _LogLomax(_FromLogDensity):
+class _LogLomax(_Exp):
     """exp(b * L) for a Lomax L. It has no moments."""
 
-    def _logpdf(self, x: Array, c: Array, b: Array) -> Any:
-        return stats.lomax.logpdf(np.log(x), c, scale=b) - np.log(x)
+    logged = stats.lomax
 
-    def _cdf(self, x: Array, c: Array, b: Array) -> Any:
-        return stats.lomax.cdf(np.log(x), c, scale=b)
-
-    def _ppf(self, q: Array, c: Array, b: Array) -> Any:
-        return np.exp(stats.lomax.ppf(q, c, scale=b))
-
-    def _stats(self, c: Array, b: Array) -> Any:
-        return np.inf * c, np.inf * c, None, None
+    def _stats(self, shape: Array, stretch: Array) -> Any:
+        return np.inf * shape, np.inf * shape, None, None
 
 
 class _WeibullGamma(type(stats.burr12)):  # type: ignore[misc]

@@ -20,7 +20,7 @@ from conjmc.arrays import Array, Shape
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.forward import can_draw
-from conjmc.graph.logp import logp_of, runnable
+from conjmc.graph.logp import runnable, total_logp
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.row_scales import RowScales
 from conjmc.graph.walk import Symbol
@@ -174,11 +174,9 @@ def _log_terms(
     terms, aliases = runnable(graph, [p.symbol.sum() for p in graph.potentials.values()])
     for variable in variables:
         if variable.node is not None:
-            source = variable.symbol if variable.value is None else variable.value
-            value = source.type()
-            term, own = logp_of(graph, variable, value)
-            terms.append(term.sum())
-            aliases |= {value: source, **own}
+            term, own = total_logp(graph, variable)
+            terms.append(term)
+            aliases |= own
     return terms, aliases
 
 

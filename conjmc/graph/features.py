@@ -6,10 +6,7 @@ on the variables only through sums of their weights, whatever route the model ta
 
 import dataclasses
 import functools
-import itertools
-import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,44 +28,22 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.evaluate import core_op
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.rearrange import IDENTITIES, moved_inputs
+from conjmc.graph.terms import (
+    Feature,
+    Term,
+    applied,
+    combined,
+    expanded,
+    joined,
+    leaf,
+    mapped,
+    multiplied,
+    scalar_weight,
+)
 from conjmc.graph.walk import Node, Symbol, Walker
 
 # f(a * b) = f(a) * f(b)
 _MULTIPLICATIVE = (ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Abs, ps.Sign, ps.Pow)
-_MOST_TERMS = 5000
-
-
-@dataclass(frozen=True)
-class Feature:
-    """`size` scalars, vectors or matrices. `at` writes the expression of those with given codes.
-
-    Only the codes that data names are ever written, so `size` may be huge.
-    """
-
-    size: int
-    at: Callable[[Array], Symbol]
-
-    def __post_init__(self) -> None:
-        if self.size >= 2**62:
-            raise Unsupported
-
-
-@dataclass(frozen=True)
-class Term:
-    """`weight * feature[code]`, summed over a first axis if `summed`.
-
-    `weight` and `code` are expressions of the data that broadcast to the parameter's shape.
-    A term that is data alone has no feature, and None is a weight of 1.
-    """
-
-    weight: Symbol
-    feature: Feature | None = None
-    code: Symbol = None
-    summed: bool = False
-
-    def moved(self, move: Callable[[Symbol], Symbol], summed: bool | None = None) -> "Term":
-        weight, code = (None if x is None else move(x) for x in (self.weight, self.code))
-        return Term(weight, self.feature, code, self.summed if summed is None else summed)
 
 
 class _Uses(NamedTuple):
@@ -106,16 +81,16 @@ class FeatureReader:
             return [term for x in inputs for term in self.terms(x, core)]
         if isinstance(op, ps.Sub | ps.Neg):
             kept = self.terms(inputs[0], core) if len(inputs) > 1 else []
-            return kept + _products(self.terms(inputs[-1], core), [Term(pt.constant(-1.0))])
+            return kept + expanded(self.terms(inputs[-1], core), [Term(pt.constant(-1.0))])
         if isinstance(op, ps.Mul):
-            return functools.reduce(_products, (self.terms(x, core) for x in inputs))
+            return functools.reduce(expanded, (self.terms(x, core) for x in inputs))
         if isinstance(op, ps.TrueDiv):
-            below = _applied(pt.reciprocal, self.product(inputs[1], core))
-            return _products(self.terms(inputs[0], core), [below])
+            below = applied(pt.reciprocal, self.product(inputs[1], core))
+            return expanded(self.terms(inputs[0], core), [below])
         if isinstance(op, ps.Switch) and self.is_data(inputs[0]):
             masks = (Term(test(inputs[0], 0).astype("float64")) for test in (pt.neq, pt.eq))
             pairs = zip(inputs[1:], masks, strict=True)
-            return [term for x, mask in pairs for term in _products(self.terms(x, core), [mask])]
+            return [term for x, mask in pairs for term in expanded(self.terms(x, core), [mask])]
         if type(op) is Sum and op.axis is not None and len(op.axis) == 1:
             return self._summed(inputs[0], op.axis[0] % inputs[0].ndim, core)
         if type(op) is Dot and core < 2 and (not core or self.is_data(inputs[0])):
@@ -123,7 +98,7 @@ class FeatureReader:
             columns = [
                 t.moved(lambda x: x[..., None, :]) for t in self._summed(inputs[1], -2, core)
             ]
-            return _products(rows, columns, along_one_sum=True)
+            return expanded(rows, columns, along_one_sum=True)
         return [self.product(symbol, core)]
 
     def product(self, symbol: Symbol, core: int) -> Term:
@@ -138,7 +113,7 @@ class FeatureReader:
         if passed := _passed_on(node, core):
             return passed.of([self.product(passed.symbol, passed.core)])[0]
         if isinstance(op, ps.Mul):
-            return functools.reduce(_product, (self.product(x, core) for x in node.inputs))
+            return functools.reduce(multiplied, (self.product(x, core) for x in node.inputs))
         if isinstance(op, ps.TrueDiv):
             return self.product(first * pt.reciprocal(others[0]), core)
         if isinstance(op, ps.Exp) and first.owner and isinstance(core_op(first.owner.op), ps.Add):
@@ -147,11 +122,11 @@ class FeatureReader:
             exponents = [np.unique(x) for x in self._evaluate(others)]
             if all(len(x) == 1 for x in exponents):
                 scalars = [pt.constant(float(x[0]), dtype="float64") for x in exponents]
-                return _applied(lambda x: node.op(x, *scalars), self.product(first, core))
+                return applied(lambda x: node.op(x, *scalars), self.product(first, core))
         if type(op) is MatrixInverse and core == 2:
             term = self.product(first, core)
-            inverse = _applied(pt.linalg.inv, dataclasses.replace(term, weight=None))
-            return _product(inverse, _applied(pt.reciprocal, Term(scalar_weight(term, core))))
+            inverse = applied(pt.linalg.inv, dataclasses.replace(term, weight=None))
+            return multiplied(inverse, applied(pt.reciprocal, Term(scalar_weight(term, core))))
         raise Unsupported
 
     def element(self, symbol: Symbol, core: int) -> Term:
@@ -170,7 +145,7 @@ class FeatureReader:
 
     def _element(self, symbol: Symbol, core: int) -> Term:
         if not self._uses([symbol])[0].data:
-            return _leaf(symbol, np.shape(self._evaluate([symbol])[0]), core)
+            return leaf(symbol, np.shape(self._evaluate([symbol])[0]), core)
         if (node := symbol.owner) is None:
             raise Unsupported
         op, moved = node.op, moved_inputs(node)
@@ -182,10 +157,10 @@ class FeatureReader:
             return self._moved(node, moved, core)
         if isinstance(op, Softmax) and core == 1 and op.axis in (-1, (-1,), (symbol.ndim - 1,)):
             function = functools.partial(pt.special.softmax, axis=-1)
-            return _combined(function, [self.element(node.inputs[0], core)])
+            return combined(function, [self.element(node.inputs[0], core)])
         whole = isinstance(op, Blockwise) and {*map(len, op.inputs_sig + op.outputs_sig)} == {core}
         if (isinstance(op, Elemwise) or whole) and len(node.outputs) == 1:
-            return _combined(op, [self.element(x, core) for x in node.inputs])
+            return combined(op, [self.element(x, core) for x in node.inputs])
         raise Unsupported
 
     def _moved(self, node: Node, moved: range, core: int) -> Term:
@@ -199,7 +174,7 @@ class FeatureReader:
             start = sum(feature.size for feature in features)
             inputs[i] = _filling(inputs[i], term.code + start if start else term.code, core)
             features.append(term.feature)
-        return Term(None, _joined(features, core), node.op(*inputs))
+        return Term(None, joined(features, core), node.op(*inputs))
 
     def _summed(self, symbol: Symbol, axis: int, core: int) -> list[Term]:
         terms, axis = self.terms(symbol, core), axis % symbol.ndim
@@ -214,14 +189,6 @@ class FeatureReader:
             return pt.moveaxis(x, axis, 0)
 
         return [term.moved(first, summed=True) for term in terms]
-
-
-def scalar_weight(term: Term, core: int) -> Symbol:
-    """The weight, which must be the same all through each vector or matrix."""
-    weight = pt.constant(1.0, dtype="float64") if term.weight is None else term.weight
-    if term.feature is not None and not all(weight.type.broadcastable[::-1][:core]):
-        raise Unsupported
-    return weight
 
 
 def _combined_uses(node: Node, inputs: list[_Uses]) -> list[_Uses]:
@@ -249,7 +216,7 @@ class _Passed:
         term = term.moved(lambda x: pt.shape_padleft(x, ndim - x.ndim).dimshuffle(order))
         if term.feature is None or not self.added:
             return term
-        widened = _mapped(functools.partial(pt.shape_padright, n_ones=self.added), [term.feature])
+        widened = mapped(functools.partial(pt.shape_padright, n_ones=self.added), [term.feature])
         return dataclasses.replace(term, feature=widened)
 
 
@@ -285,68 +252,3 @@ def _keeps_core(node: Node, core: int) -> bool:
 def _filling(symbol: Symbol, code: Symbol, core: int) -> Symbol:
     batch = tuple(symbol.shape)[: symbol.ndim - core]
     return pt.second(pt.zeros((*batch, *[1] * core)) if core else symbol, code)
-
-
-def _leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> Term:
-    batch, own = shape[: len(shape) - core], shape[len(shape) - core :]
-    size = math.prod(batch)
-
-    def at(codes: Array) -> Symbol:
-        if size == 1:
-            return pt.reshape(symbol, (1,) * codes.ndim + own)
-        return pt.reshape(symbol, (size, *own))[codes]
-
-    return Term(None, Feature(size, at), pt.constant(np.arange(size).reshape(batch + (1,) * core)))
-
-
-def _mapped(function: Callable[..., Symbol], features: Sequence[Feature]) -> Feature:
-    """A function of every combination of the features' elements, numbered in C order."""
-    sizes = [feature.size for feature in features]
-
-    def at(codes: Array) -> Symbol:
-        pairs = zip(features, np.unravel_index(codes, sizes), strict=True)
-        return function(*(feature.at(own) for feature, own in pairs))
-
-    return Feature(math.prod(sizes), at)
-
-
-def _joined(features: Sequence[Feature], core: int) -> Feature:
-    """The features' elements, end to end."""
-    if len(features) == 1:
-        return features[0]
-    first, rest = features[0], _joined(features[1:], core)
-
-    def at(codes: Array) -> Symbol:
-        own = codes < first.size
-        choices = first.at(np.where(own, codes, 0)), rest.at(np.where(own, 0, codes - first.size))
-        return pt.switch(own.reshape(own.shape + (1,) * core), *choices)
-
-    return Feature(first.size + rest.size, at)
-
-
-def _combined(function: Callable[..., Symbol], terms: Sequence[Term]) -> Term:
-    features = [term.feature for term in terms if term.feature is not None]
-    feature, code = _mapped(function, features), terms[0].code
-    for term, own in zip(terms[1:], features[1:], strict=True):
-        code = code * np.int64(own.size) + term.code if own.size > 1 else code
-    return Term(None, feature, code)
-
-
-def _applied(function: Callable[[Symbol], Symbol], term: Term) -> Term:
-    weight = None if term.weight is None else function(term.weight)
-    return Term(weight, term.feature and _mapped(function, [term.feature]), term.code)
-
-
-def _product(left: Term, right: Term) -> Term:
-    live = [term for term in (left, right) if term.feature is not None]
-    both = _combined(operator.mul, live) if len(live) > 1 else (*live, Term(None))[0]
-    weights = [term.weight for term in (left, right) if term.weight is not None]
-    weight = functools.reduce(operator.mul, weights) if weights else None
-    return Term(weight, both.feature, both.code, left.summed or right.summed)
-
-
-def _products(left: list[Term], right: list[Term], along_one_sum: bool = False) -> list[Term]:
-    two_sums = any(term.summed for term in left) and any(term.summed for term in right)
-    if (two_sums and not along_one_sum) or len(left) * len(right) > _MOST_TERMS:
-        raise Unsupported
-    return list(itertools.starmap(_product, itertools.product(left, right)))

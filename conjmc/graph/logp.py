@@ -24,6 +24,14 @@ def logp_of(graph: ModelGraph, variable: Variable, value: Symbol) -> tuple[Symbo
     return term, aliases | more
 
 
+def total_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
+    """The summed log density at the variable's own value, and the aliases that it needs."""
+    source = variable.symbol if variable.value is None else variable.value
+    value = source.type()
+    term, aliases = logp_of(graph, variable, value)
+    return term.sum(), {value: source, **aliases}
+
+
 def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], Aliases]:
     """Rewrite log densities as PyMC would before running them, if they need it.
 

@@ -15,11 +15,10 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from conjmc.arrays import Array
+from conjmc.errors import FAILURES
 from conjmc.graph.evaluate import leaf_value, op_name, run
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
-
-_FAILURES = (ValueError, IndexError, AssertionError)
 
 
 class MixedRows(ValueError):
@@ -73,7 +72,7 @@ def check_rowwise(
             if old.shape[axes[0]] > 2:
                 check_input(graph, symbols, name, symbol, axes[0], point)
             elif new.size:  # the model has too few rows to tell by
-                with contextlib.suppress(*_FAILURES):
+                with contextlib.suppress(*FAILURES):
                     graph.with_data(data).evaluator(point)(symbols)
                     usable.append((name, symbol, axes[0]))
         for name, symbol, axis in usable:
@@ -138,7 +137,7 @@ def _unmixed_axes(
         ]
         try:
             pairs = zip(run(node, base), run(node, nudged), strict=True)
-        except _FAILURES:  # the nudge took a value out of range
+        except FAILURES:  # the nudge took a value out of range
             continue
         for own, result, (old, new) in zip(kept, results, pairs, strict=True):
             if not np.shape(old) == np.shape(new) == np.shape(result):
@@ -172,7 +171,7 @@ def _recount(node: Node, inputs: list[Any], before: Sequence[Any]) -> Sequence[A
         return [_Counted(np.asarray(x), np.empty((np.size(x) + 1,))) for x in before]
     try:
         after = run(node, [x.after if isinstance(x, _Counted) else x for x in inputs])
-    except _FAILURES:
+    except FAILURES:
         return before
     return [
         _Counted(np.asarray(old), np.asarray(new))

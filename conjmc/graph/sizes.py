@@ -15,14 +15,14 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import applys_between
 
 from conjmc.arrays import Array, Shape
-from conjmc.errors import Refused
+from conjmc.errors import FAILURES, Refused
 from conjmc.graph.coordinates import shape_of_variable
 from conjmc.graph.evaluate import core_op
 from conjmc.graph.forward import trial_run
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Symbol
 
-_CANNOT_TELL = (NotImplementedError, ValueError, IndexError, AssertionError)
+_CANNOT_TELL = (NotImplementedError, *FAILURES)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 import numpy as np
 
 from conjmc.arrays import Array, Shape
-from conjmc.errors import Refusal, Refused, quoted
+from conjmc.errors import FAILURES, Refusal, Refused, quoted
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.forms.base import Form, Opaque, Unsupported
@@ -237,5 +237,5 @@ def naming(variable: Variable) -> Iterator[None]:
     except NotImplementedError as error:
         names = variable.parents | {variable.name}
         raise Refused(names, f"`{variable.name}` cannot be read: {error}") from error
-    except (ValueError, IndexError, AssertionError) as error:
+    except FAILURES as error:
         raise ValueError(f"`{variable.name}` ({variable.label}): {error}") from error

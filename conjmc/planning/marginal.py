@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.errors import Refused, quoted
+from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.coordinates import Coordinates
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.program import Program
@@ -56,7 +56,7 @@ class Marginal:
             self._program = Program(
                 coordinates.split(point), outputs, graph.data, {**graph.observations, **aliases}
             )
-        except (NotImplementedError, ValueError, IndexError, AssertionError) as error:
+        except (NotImplementedError, *FAILURES) as error:
             raise Refused(
                 self._names,
                 f"The density of {quoted(self._names)} cannot be computed in batches: {error}",
@@ -127,7 +127,7 @@ class Marginal:
     def _run(self, points: Array) -> tuple[dict[str, Array], Array, Array, Sequence[Array]]:
         try:
             results = self._program(list(self.coordinates.split(points).values()), len(points))
-        except (ValueError, IndexError, AssertionError) as error:
+        except FAILURES as error:
             raise Refused(
                 self._names, f"The density of {quoted(self._names)} fails at some values: {error}"
             ) from error

@@ -80,6 +80,7 @@ def is_permutation(own: Index, other: Index) -> bool:
 
 
 def is_positional(index: Index) -> bool:
+    """Whether the labels are 0, 1, 2, ..., as pandas makes them when given none."""
     return bool(index.equals(pd.RangeIndex(len(index))))
 
 

@@ -13,7 +13,7 @@ from pytensor.graph.traversal import ancestors
 
 from conjmc import cluster
 from conjmc.arrays import Array
-from conjmc.errors import quoted
+from conjmc.errors import FAILURES, quoted
 from conjmc.floats import as_floats
 from conjmc.graph import row_inputs
 from conjmc.graph.coordinates import Coordinates
@@ -23,7 +23,7 @@ from conjmc.planning.remainder import all_shapes
 from conjmc.updating.batches import BatchReader
 from conjmc.updating.stream import Stream
 from conjmc.updating.tally import Tally, total
-from conjmc.updating.template import FAILURES, Template
+from conjmc.updating.template import Template
 
 
 class Intake:

@@ -18,8 +18,9 @@ from conjmc.arrays import Array, Shape
 from conjmc.families.likelihoods import LIKELIHOODS, Role
 from conjmc.forms.base import Unsupported
 from conjmc.graph.counted import CountedMvNormalRV, CountedNormalRV
-from conjmc.graph.features import FeatureReader, Term, scalar_weight
+from conjmc.graph.features import FeatureReader
 from conjmc.graph.model import Variable
+from conjmc.graph.terms import Term, scalar_weight
 from conjmc.graph.walk import Node, Symbol
 from conjmc.updating.tables import Table
 

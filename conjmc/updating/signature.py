@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array, compact
-from conjmc.errors import quoted
+from conjmc.errors import FAILURES, quoted
 from conjmc.graph.density import Density
 from conjmc.graph.row_inputs import fixed_parts, parameters_of
 from conjmc.graph.walk import Symbol
 from conjmc.updating.intake import Intake
 from conjmc.updating.tally import Rows
-from conjmc.updating.template import FAILURES, Template
+from conjmc.updating.template import Template
 
 type Fact = tuple[str, str]  # what it is about, and the name of that
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from conjmc.arrays import Array
+from conjmc.errors import FAILURES
 from conjmc.graph.density import Density
 from conjmc.graph.distributions import distribution_of
 from conjmc.graph.features import FeatureReader
@@ -19,7 +20,7 @@ from conjmc.planning.elimination import Elimination
 from conjmc.updating import reducers
 from conjmc.updating.tables import fold
 from conjmc.updating.tally import Rows, Tally
-from conjmc.updating.template import FAILURES, Observed, Template, with_observed
+from conjmc.updating.template import Observed, Template, with_observed
 
 _PIECE = 2**17
 _MOST_UNFOLDED = 256

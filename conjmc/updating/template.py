@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from conjmc.arrays import Array
+from conjmc.errors import FAILURES
 from conjmc.graph.evaluate import evaluator
 from conjmc.graph.logp import logp_of
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
@@ -18,7 +19,6 @@ from conjmc.updating.tally import Rows
 
 type Observed = tuple[Variable, dict[Symbol, Array]]  # a variable, and the data that it reads
 
-FAILURES = (ValueError, IndexError, AssertionError)  # of ops, on values that do not suit them
 _PROBE_ROWS = 7
 
 

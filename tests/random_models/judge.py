@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 
 import conjmc
-from conjmc.errors import Refused
+from conjmc.errors import ImproperError, Refused
 from random_models import oracle
 from random_models.features import largest_z
 from random_models.integration import DRAWS, Unsure
@@ -182,7 +182,7 @@ def _in_batches(draft, post, seed):
         for rows in np.split(order, np.sort(rng.integers(len(order) + 1, size=2))):
             post = post.update({name: values[rows] for name, values in draft.batch.items()})
         _ = post.route
-    except ValueError as error:
+    except (conjmc.NotConjugateError, ImproperError) as error:  # too few rows, or none
         draft.tags.append(f"update refused: {error}")
         return None
     return post

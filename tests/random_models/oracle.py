@@ -164,7 +164,10 @@ def _check_against_pymc(draft, draws):
     for values in [draft.truth, *({n: x[..., [i], :] for n, x in draws.items()} for i in (0, -1))]:
         values = {node.name: _exactly(node, values[node.name]) for node in draft.free}
         [own] = draft.log_joint(values, with_gaps=False)
-        theirs = pymc_log_joint({name: x[..., 0, 0] for name, x in values.items()} | gaps)
+        try:
+            theirs = pymc_log_joint({name: x[..., 0, 0] for name, x in values.items()} | gaps)
+        except NotImplementedError as error:  # as for an MvNormal with no rows
+            raise Unsure("PyTensor cannot run PyMC's density uncompiled") from error
         if not abs(own - theirs) < 1e-5 + 2e-7 * abs(own):  # PyMC holds some constants as float32
             raise Unsure(f"the SciPy density is not PyMC's: {own} against {theirs}")
 

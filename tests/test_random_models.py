@@ -1,0 +1,176 @@
+"""A slice of the differential test, and proof that it can fail."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+import pytensor.scalar as ps
+import pytest
+import random_models
+from numpy.testing import assert_allclose
+from random_models import __main__ as command
+from random_models import expressions as ex
+from random_models import integration, oracle, recipes
+from random_models.judge import judge
+from scipy import special, stats
+
+from conjmc import Posterior
+from conjmc.families.gamma import Gamma
+from conjmc.graph import rules
+from conjmc.planning import closed_form, guard
+
+
+def counts(d, _):
+    d.streams = True
+    d.observe("Poisson", (6,), mu=d.variable("Gamma", alpha=3.0, beta=0.5))
+
+
+def two_effects(d, _):
+    first, second = (d.variable("Normal", sigma=2.0) for _ in range(2))
+    d.observe("Normal", (3,), complete=True, mu=first + second, sigma=1.0)
+
+
+def clipped(d, _):
+    mean = ex.clip(d.variable("Normal", sigma=1.0), -2.5, 2.5)
+    d.observe("Normal", (1,), mu=mean, sigma=1.0)
+
+
+def test_a_slice_of_random_models(tmp_path, capsys):
+    log = tmp_path / "verdicts.jsonl"
+    status = command.main(["40", "--log", str(log)])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    for route in ("exact", "quadrature"):
+        models, agree = map(int, re.search(rf"\| {route} \| (\d+) \| (\d+)", report).groups())
+        assert agree >= max(0.9 * models, 10), report
+    command.main(["40", "--log", str(log)])
+    assert capsys.readouterr().out == report
+    assert len(log.read_text().splitlines()) == 40
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed", "route"),
+    [
+        (recipes.factors, 0, "gibbs"),
+        (recipes.robust_hierarchy, 1, "gibbs"),
+        (recipes.correlated_effects, 0, "collapsed"),
+        (counts, 0, "exact"),
+        (two_effects, 0, "exact"),
+        (clipped, 0, "quadrature"),
+    ],
+)
+def test_each_route_agrees(kind, seed, route):
+    verdict = judge(seed, kind)
+    assert (verdict.route, verdict.findings) == (route, {})
+
+
+def _changing(monkeypatch, owner, name, change):
+    original = getattr(owner, name)
+    if isinstance(original, property):
+        monkeypatch.setattr(owner, name, property(lambda self: change(original.fget(self))))
+    else:
+        monkeypatch.setattr(owner, name, lambda *args: change(original(*args)))
+
+
+def _shuffled(draws):
+    rng = np.random.default_rng(0)
+    return {name: rng.permutation(values) for name, values in draws.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "change", "finding", "words"),
+    [
+        (counts, Posterior, "log_evidence", lambda x: x + 1e-5, "wrong", "log evidence"),
+        (clipped, Posterior, "log_evidence", lambda x: x + 3e-4, "wrong", "log evidence"),
+        (counts, Posterior, "mean", lambda x: x * (1 + 1e-5), "wrong", "moments"),
+        (two_effects, Posterior, "std", lambda x: x * (1 + 1e-5), "wrong", "moments"),
+        (counts, Gamma, "draw", lambda x: 1.05 * x, "wrong", "the draws are off"),
+        (two_effects, closed_form.ClosedForm, "draw", _shuffled, "wrong", "the draws are off"),
+        (counts, Gamma, "marginals", lambda x: stats.norm(x.mean(), 2 * x.std()), "wrong", "cdf"),
+        (counts, Gamma, "log_kernel", lambda x: x + 1e-3, "guard", "differs from PyMC"),
+        (counts, Posterior, "std", lambda x: 1 / 0, "crash", "ZeroDivisionError"),
+    ],
+)
+def test_a_planted_error_is_found(monkeypatch, kind, owner, name, change, finding, words):
+    _changing(monkeypatch, owner, name, change)
+    assert words in " ".join(judge(0, kind).findings[finding])
+
+
+def test_an_ignored_clip_is_found_though_the_guard_misses_it(monkeypatch):
+    monkeypatch.setitem(rules._ELEMENTWISE, ps.Clip, lambda x, low, high: x)
+    monkeypatch.setattr(guard, "check_exact", lambda *_: None)
+    verdict = judge(0, clipped)
+    assert (verdict.route, list(verdict.findings)) == ("exact", ["wrong"])
+
+
+def test_a_lost_row_is_found(monkeypatch):
+    update = Posterior.update
+    monkeypatch.setattr(
+        Posterior, "update", lambda post, batch: update(post, {k: x[1:] for k, x in batch.items()})
+    )
+    assert "in batches" in judge(0, counts).findings["wrong"][0]
+
+
+def infinite_variance(d, _):
+    d.observe("Exponential", (1,), scale=d.variable("InverseGamma", alpha=0.8, beta=1.0))
+
+
+def another_density(d, rows):
+    counts(d, rows)
+    d.free[0].parameters["alpha"] = ex.lift(3.01)
+
+
+def wrong_guess(d, _):
+    d.observe("Poisson", (2,), mu=d.variable("Gamma", (2,), alpha=3.0, beta=0.5))
+    d.free[0].guess = lambda _: stats.gamma(np.full((2, 1, 1), 3.0))
+
+
+def hidden_curve(d, _):
+    mean = ex.affine(lambda x: x**3, lambda x: x**3, d.variable("Normal", sigma=1.0))
+    d.observe("Normal", (2,), mu=mean, sigma=1.0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (infinite_variance, "the integral's error"),
+        (another_density, "not PyMC's"),
+        (wrong_guess, "Bayes' rule"),
+        (hidden_curve, "Bayes' rule"),
+    ],
+)
+def test_the_oracle_knows_when_it_has_no_answer(kind, words):
+    verdict = judge(0, kind)
+    assert list(verdict.findings) == ["unsure"]
+    assert words in verdict.findings["unsure"][0]
+    assert "| all | 1 | 0 | 0 | 0 | 0 | 1 |" in command.table([verdict])
+
+
+def test_chains_that_have_not_mixed_are_no_answer(monkeypatch):
+    by_chains = integration.by_chains
+
+    def stuck(*arguments):
+        own = by_chains(*arguments, thinning=1)
+        return dataclasses.replace(own, points=np.repeat(own.points[::32], 32, axis=0))
+
+    monkeypatch.setattr(integration, "by_importance", lambda *_: None)
+    monkeypatch.setattr(integration, "by_chains", stuck)
+    assert "chains" in judge(0, recipes.robust_hierarchy).findings["unsure"][0]
+
+
+def test_the_oracle_gives_a_textbook_answer():
+    draft = recipes.generate(0, counts)
+    y = draft.observed[0].value.ravel()
+    with np.errstate(all="ignore"):
+        reference = oracle.solve(draft, np.random.default_rng(0))
+    alpha, beta = 3 + y.sum(), 6.5
+    ratio = special.gammaln(alpha) - alpha * np.log(beta) - special.gammaln(3) + 3 * np.log(0.5)
+    assert_allclose(reference.log_evidence, ratio - special.gammaln(y + 1).sum(), rtol=1e-10)
+    assert_allclose([reference.mean, reference.variance], [[alpha / beta], [alpha / beta**2]])
+
+
+def test_only_the_judge_imports_conjmc():
+    files = Path(random_models.__file__).parent.glob("*.py")
+    importing = [f.name for f in files if re.search(r"(from|import) conjmc", f.read_text())]
+    assert importing == ["judge.py"]

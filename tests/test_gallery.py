@@ -538,6 +538,9 @@ NEAR_MISSES = {
     "large hidden matrix": lambda: noisy(
         pm.MatrixNormal("x", 0.0, rowcov=1 + np.eye(101), colcov=COV), np.zeros((101, 2))
     ),
+    "walks with many spreads": lambda: noisy(
+        walk(sigma=pm.HalfNormal("step", shape=13), shape=(13, 6)), np.tile(SERIES, (13, 1))
+    ),
     "unknown bound": lambda: censored(
         pm.Exponential.dist(pm.Gamma("rate", 2, 2, shape=6)), upper=4 + pm.HalfNormal("bound")
     ),

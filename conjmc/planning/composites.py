@@ -1,9 +1,10 @@
 """Absorbs a composite distribution, such as a random walk, one piece at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.families.likelihoods import LIKELIHOODS
 from conjmc.families.priors import GAUSSIAN_PRIORS
@@ -18,10 +19,24 @@ from conjmc.planning.factor import Factor
 from conjmc.planning.slots import Slots
 from conjmc.planning.unknowns import Unknowns
 
+# Under more, a hidden series is dear to integrate out, and the collapsed sampler often fails.
+_MOST_GIVEN = 12
+
 
 def is_gaussian(variable: Variable) -> bool:
     """Whether its prior can join a Gaussian block."""
     return variable.kind in GAUSSIAN_PRIORS or is_gaussian_composite(variable)
+
+
+def require_few_given(variable: Variable, remainder: Mapping[str, Array]) -> None:
+    """`remainder` holds one value of each variable that stays."""
+    given = variable.parents & remainder.keys()
+    if (size := sum(remainder[name].size for name in given)) > _MOST_GIVEN:
+        raise Refused(
+            [variable.name],
+            f"`{variable.name}` ({variable.label}) depends on {size} elements of {quoted(given)}, "
+            "too many for its elimination to pay",
+        )
 
 
 def absorb(

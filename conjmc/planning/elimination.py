@@ -94,6 +94,7 @@ class Elimination:
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
             if pieces := pieces_of(self._graph, variable):
                 require_affordable(self._graph, variable, shape)
+                composites.require_few_given(variable, self._remainder)
                 composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
             elif variable.kind != "Flat":
                 gaussian_terms.absorb(factor, form, self._slots, self._unknowns)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.utils import check_array
 
 from conjmc.models.inputs import Array, Values, as_floats, unwrap
 from conjmc.models.labels import Labels, column_labels, in_row_order, rows_first
@@ -73,6 +72,8 @@ def readable(name: str, values: Any) -> Any:
 
 def read_table(name: str, values: Any, **options: Any) -> Array:
     """Read a vector or a table as scikit-learn does, without copying what is float64 already."""
+    from sklearn.utils import check_array  # slow to import, and the builders do without
+
     options |= GAPS_ALLOWED
     return np.asarray(
         check_array(readable(name, values), input_name=name, ensure_2d=False, **options)

@@ -388,3 +388,15 @@ def test_transposed_data_comes_by_its_own_name():
     assert_allclose(post.update({"wide": [[4, 4], [0, 0]]})["mu"].mean(), [2, 0])
     with pytest.raises(ValueError, match="computed from `wide`"):
         post.update({"y": [[4, 0], [4, 0]]})
+
+
+def test_predictive_takes_what_a_batch_takes():
+    post = prepared("poisson_exposure")[2]
+    expected = 2.5 * post["rate"].mean()[[3, 0]]
+    for data in ({"g": ["d", "a"], "w": 2.5}, pd.DataFrame({"g": ["d", "a"], "w": 2.5})):
+        assert_allclose(post.predictive("y", data).mean(), expected)
+    assert_allclose(
+        post.predictive("y", {"g": "d", "w": [2.5, 5]}).mean(), expected[0] * np.array([1, 2])
+    )
+    with pytest.raises(ValueError, match="unknown label"):
+        post.predictive("y", {"g": ["z"], "w": 1})

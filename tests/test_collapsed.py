@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from numpy.testing import assert_array_equal, assert_array_less
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from oracles import assert_mean, flat_draws
 from scipy import special, stats
 
@@ -170,3 +170,14 @@ def test_pymc_samples_only_the_part_without_structure():
     assert posterior["both"].equals(posterior["p"] * posterior["b"])
     assert list(posterior["both"]["arm"]) == list("abcd")
     assert_mean(flat_draws(tree, "p"), (1 + np.arange(4)) / 10)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_tail_of_a_curved_ridge_is_not_missed(seed):
+    """The data says nothing of a and b, so the mean of b is the prior variance of a."""
+    with pm.Model() as model:
+        a, others = pm.Logistic("a", 0, 0.5), pm.Logistic("others", 0, 1, shape=2)
+        b = pm.Logistic("b", a**2, 0.15)
+        pm.Normal("y", pm.Normal("mu", 0 * (b + others.sum()), 1), 1, observed=[0.0])
+    tree = conjmc.sample(4000, model=model, route="collapsed", random_seed=seed, quiet=True)
+    assert_allclose(tree["posterior"]["b"].mean(), stats.logistic(0, 0.5).var(), rtol=0.08)

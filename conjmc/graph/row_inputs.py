@@ -223,6 +223,13 @@ def _is_transposed(observed: Variable, leaf: Symbol) -> bool:
     return isinstance(leaf.type, pt.TensorType) and any([*x] != sorted(x) for x in moves)
 
 
+def index_levels(
+    graph: ModelGraph, variable: Variable, point: Mapping[str, Array]
+) -> dict[Symbol, Levels]:
+    """What each array that is an index picks from."""
+    return _levels(graph, variable, Tracer(graph, parameters_of(variable), point))[0]
+
+
 def _levels(
     graph: ModelGraph, variable: Variable, tracer: Tracer
 ) -> tuple[dict[Symbol, Levels], set[Symbol]]:

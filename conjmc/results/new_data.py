@@ -10,7 +10,7 @@ from conjmc.arrays import Array
 from conjmc.errors import quoted
 from conjmc.floats import as_floats, unwrap
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.row_inputs import integer_uses
+from conjmc.graph.row_inputs import index_levels, integer_uses
 from conjmc.graph.row_mixing import check_rowwise
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
@@ -22,6 +22,8 @@ def checked(
 ) -> dict[str, Array]:
     """`data` as arrays, once it is known to mean to `variable` what the old data did."""
     graph = solution.graph
+    if isinstance(data, pd.DataFrame):
+        data = {name: data[name] for name in data.columns}
     if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
         raise TypeError(
             "`data` must be a dict from the names of `pm.Data` to their values; the model has "
@@ -33,11 +35,34 @@ def checked(
     data = {name: unwrap(values) for name, values in data.items()}
     rows = next((x.index for x in data.values() if isinstance(x, pd.Series | pd.DataFrame)), None)
     fixed = {dim for parent in variable.parents for dim in labels.dims.get(parent, ())}
+    data = _with_codes(solution, labels, variable, data)
+    count = max((len(x) for x in data.values() if np.ndim(x)), default=1)
     arrays = {name: _as_input(graph, labels, name, x, rows, fixed) for name, x in data.items()}
+    arrays |= {  # one value serves all rows
+        name: np.repeat(x, count) for name, x in arrays.items() if x.ndim > np.ndim(data[name])
+    }
     arrays = _in_model_types(graph, variable, arrays)
     if arrays:
         check_rowwise(graph, list(variable.parameters.values()), arrays, solution.any_point)
     return arrays
+
+
+def _with_codes(
+    solution: Solution, labels: Labels, variable: Variable, data: dict[str, Any]
+) -> dict[str, Any]:
+    """Positions in place of the labels that an index is given by."""
+    graph = solution.graph
+    labelled = [name for name, values in data.items() if not alignment.is_numeric(values)]
+    if not labelled or variable.node is None:
+        return data
+    levels, coded = index_levels(graph, variable, solution.any_point), dict(data)
+    for name in labelled:
+        own = levels.get(graph.named_data[name])
+        if (coord := alignment.levels_coord(own, labels.coords, labels.dims)) is not None:
+            coded[name] = alignment.as_codes(name, data[name], coord, numbers_too=False)
+            if isinstance(data[name], pd.Series):
+                coded[name] = pd.Series(coded[name], data[name].index)
+    return coded
 
 
 def _as_input(

@@ -15,6 +15,7 @@ from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import Mode
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, lengths
 from conjmc.solvers.proposal import Proposal, Tilted
+from conjmc.solvers.scouting import scout
 
 _ROUNDS = 12
 _ROUND_WORK = 2e8
@@ -106,7 +107,8 @@ def _adapt(
     marginal, dimension = part.cases[0].marginal, part.dimension
     count = int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
     dear = count * marginal.work > _ROUND_WORK / 2 and count < 1000
-    proposal, best, stalled = Proposal.at_modes(modes), None, 0
+    first = proposal = Proposal.at_modes(modes)
+    best, stalled = None, 0
     for _ in range(_ROUNDS):
         points, log_proposal = proposal.draw(rng, count)
         heights = marginal.log_density(points)
@@ -131,8 +133,7 @@ def _adapt(
         efficiency = 1 / np.sum(weights**2) / count
         stalled = 0 if best is None or efficiency > 1.1 * best[1] else stalled + 1
         if best is None or efficiency > best[1]:
-            chosen = rng.choice(count, chains, p=weights)
-            best = proposal, efficiency, (points[chosen], log_proposal[chosen])
+            best = proposal, efficiency, points, heights, rng.choice(count, chains, p=weights)
         if efficiency > _GOOD_EFFICIENCY or (stalled > 1 and best[1] > 3 * _LEAST_EFFICIENCY):
             break
         # Flattened weights keep a poor round from fitting its few best points.
@@ -142,7 +143,13 @@ def _adapt(
         proposal = Proposal.fitted(points, weights, rng)
     if best is None or best[1] < _LEAST_EFFICIENCY:
         raise _poor_fit(part)
-    return best
+    fitted, efficiency, points, heights, chosen = best
+    if fitted is not first or efficiency <= _GOOD_EFFICIENCY:  # it is far from Gaussian
+        found = scout(marginal.log_density, fitted, points, heights, rng)
+        fitted, efficiency = found.proposal, found.efficiency
+        if efficiency < _LEAST_EFFICIENCY:
+            raise _poor_fit(part)
+    return fitted, efficiency, (points[chosen], fitted.log_density(points[chosen]))
 
 
 def _run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:

@@ -1,5 +1,6 @@
 """A mixture of Student-t distributions that is fitted to weighted points of a posterior."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -86,6 +87,13 @@ class Proposal:
             scores[component == index] = mean + scores[component == index] @ root.T
         points, log_slopes = _interpolate(scores, _KNOTS[:, None] + 0 * self.knots, self.knots)
         return points, self._log_density(scores) - log_slopes
+
+    def log_density(self, points: Array) -> Array:
+        scores, log_slopes = _interpolate(points, self.knots, _KNOTS[:, None] + 0 * self.knots)
+        return np.asarray(self._log_density(scores) + log_slopes)
+
+    def widened(self, factor: float) -> "Proposal":
+        return dataclasses.replace(self, roots=self.roots * factor)
 
     def _log_density(self, scores: Array) -> Array:
         white = self._whitened(scores)

@@ -1,6 +1,6 @@
 """Lines labelled data up with a model's coords, and with other data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from conjmc.arrays import Array
+from conjmc.graph.row_inputs import Levels
 
 type Index = Any  # a pandas Index, or None for an axis with no labels
 
@@ -45,6 +46,18 @@ def in_coord_order(
     padding = [(0, int(i == axis)) for i in range(array.ndim)]
     padded: Array = np.pad(array, padding, constant_values=np.nan)
     return padded.take(np.asarray(own.get_indexer(wanted)), axis)
+
+
+def levels_coord(levels: Levels | None, coords: Mapping[str, Any], dims: Mapping[str, Any]) -> Any:
+    """The labels of what an index picks from, if it has any."""
+    length, named = levels or (0, [])
+    used = (dims[name][axis] for name, axis in named if axis < len(dims.get(name, ())))
+    return next((coords[dim] for dim in used if len(coords.get(dim, ())) == length), None)
+
+
+def is_numeric(values: Any) -> bool:
+    dtype = getattr(values, "dtype", None)
+    return dtype is not None and pd.api.types.is_numeric_dtype(dtype)
 
 
 def as_codes(name: str, values: Any, coord: Any, numbers_too: bool) -> Any:

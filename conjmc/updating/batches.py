@@ -36,7 +36,7 @@ class BatchReader:
         self._template, self._inputs, self._coords = template, template.inputs, coords
         graph = template.graph
         self._dims = [next((dims[k] for k in x.keys[::-1] if k in dims), ()) for x in self._inputs]
-        self._levels = [_levels(x, coords, dims) for x in self._inputs]
+        self._levels = [alignment.levels_coord(x.levels, coords, dims) for x in self._inputs]
         nearby = (template.name, *sorted(template.original.parents))
         others = list(dict.fromkeys(dim for name in nearby for dim in dims.get(name, ())))
         pairs = zip(self._inputs, self._dims, strict=True)
@@ -97,7 +97,7 @@ class BatchReader:
         values, axes = alignment.axes_of(unwrap(values), self._dims[place])
         # A builder's observations are labels, though the data behind them holds positions.
         labels_only = name == self._template.name and getattr(own.symbol.tag, "of_labels", False)
-        if self._levels[place] is not None and (labels_only or not _is_numeric(values)):
+        if self._levels[place] is not None and (labels_only or not alignment.is_numeric(values)):
             values = alignment.as_codes(name, values, self._levels[place], labels_only)
         array = as_floats(name, values, copy=False)
         if not array.size:
@@ -223,18 +223,6 @@ def _unlabelled(name: str, other: str) -> ValueError:
         f"`{other}` has labels in another order, and `{name}` has none, so its order is in doubt. "
         "Label both, or neither."
     )
-
-
-def _is_numeric(values: Any) -> bool:
-    dtype = getattr(values, "dtype", None)
-    return dtype is not None and pd.api.types.is_numeric_dtype(dtype)
-
-
-def _levels(own: Input, coords: Mapping[str, Any], dims: Mapping[str, Any]) -> Any:
-    """The labels of what an index picks from, if it has any."""
-    length, named = own.levels or (0, [])
-    used = (dims[name][axis] for name, axis in named if axis < len(dims.get(name, ())))
-    return next((coords[dim] for dim in used if len(coords.get(dim, ())) == length), None)
 
 
 def _candidates(

@@ -202,3 +202,10 @@ def test_a_rare_event_keeps_its_digits(hours):
         np.ravel([predictive.mean(), predictive.logpmf(1), predictive.sf(0)]), expected, rtol=1e-9
     )
     assert predictive.ppf(0.5) == predictive.rvs(random_state=0) == 0
+
+
+def test_a_constant_potential_leaves_nothing_to_draw():
+    with pm.Model():
+        pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=[1, 1])
+        pm.Potential("constant", pm.math.constant(2.0))
+        assert_mean(flat_draws(conjmc.sample(random_seed=0), "p"), 3 / 4)

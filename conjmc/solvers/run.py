@@ -104,7 +104,11 @@ def _start(
         *(collapsed.start(part, modes, request, rng) for part, modes in solution.sampled),
         *(gibbs.start(prepared, request, needed, rng) for prepared in solution.latent),
         *(scale_mixture.start(prepared, request, rng) for prepared in solution.mixtures),
-        *(Stream(rejection.stream(own, request, rng)) for own in solution.quadratures),
+        *(
+            Stream(rejection.stream(own, request, rng))
+            for own in solution.quadratures
+            if own.part.graph.free  # a constant Potential is a part with nothing to draw
+        ),
     ]
 
 

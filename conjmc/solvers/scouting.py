@@ -36,20 +36,23 @@ def scout(
     """`points` are from the proposal. All rounds' points are pooled, and weighted as one sample."""
     count, dimension = points.shape
     sources, candidates = [proposal], [proposal]
+    known: dict[int, Array] = {}
+
+    def at_points(own: Proposal) -> Array:
+        done = known.get(id(own), np.empty(0))
+        if len(done) < len(points):
+            known[id(own)] = np.append(done, own.log_density(points[len(done) :]))
+        return known[id(own)]
+
     for attempt in range(_ROUNDS):
         sources.append(candidates[-1].widened(1 + 2.5 / np.sqrt(dimension)))
         more, _ = sources[-1].draw(rng, count)
         points, heights = np.concatenate([points, more]), np.append(heights, log_density(more))
-        pooled = scipy.special.logsumexp([x.log_density(points) for x in sources], axis=0)
-        log_weights = np.nan_to_num(heights - pooled, nan=-np.inf, neginf=-np.inf)
+        heights = np.nan_to_num(heights, nan=-np.inf, neginf=-np.inf)
+        log_weights = heights - scipy.special.logsumexp(list(map(at_points, sources)), axis=0)
         weights = scipy.special.softmax(log_weights)
         level = scipy.special.logsumexp(log_weights) - np.log(count)
-        ratios = [
-            np.exp(
-                np.minimum(np.nan_to_num(heights - level - x.log_density(points), nan=-np.inf), 50)
-            )
-            for x in candidates
-        ]
+        ratios = [np.exp(np.minimum(heights - level - at_points(x), 50)) for x in candidates]
         judged = [
             Scouted(x, min(1 / (weights @ own), 1), weights[own > _SELDOM].sum())
             for x, own in zip(candidates, ratios, strict=True)

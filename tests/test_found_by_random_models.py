@@ -53,11 +53,11 @@ def test_a_lesser_mode_within_the_reach_of_a_wide_one(centre):
     assert_allclose(post["b"].cdf(0), weights[nodes < 0].sum(), atol=1e-5)
 
 
+@np.errstate(all="ignore")
 def test_a_climb_from_far_below_keeps_its_true_height():
     def log_density(points):
         [u] = points.T
-        with np.errstate(all="ignore"):
-            return -400 - np.exp(-2 * u) - np.abs(u)
+        return -400 - np.exp(-2 * u) - np.abs(u)
 
     starts = [
         Mode(u, np.array([[0.002]]), log_density(u[None])[0]) for u in np.array([[0.2], [-79]])
@@ -80,3 +80,20 @@ def test_a_spread_of_unknown_form_and_shape():
         return stats.lognorm.logpdf(s, 0.3) + stats.norm.logpdf(y, 0, sigma).sum(1)
 
     assert_allclose(post.log_evidence, grid_posterior(log_density, midpoints(0, 9, 4000))[0], 1e-6)
+
+
+def test_a_sharp_conditional_under_three_scalars_has_a_smooth_cdf():
+    """The data fixes `scale * z`, so `z` moves by many of its own sds from node to node."""
+    with pm.Model():
+        scale, z = pm.LogNormal("scale", 0, 0.5), pm.Normal("z")
+        others = pm.math.tanh(pm.StudentT("u", nu=30) + pm.StudentT("v", nu=30))
+        pm.Normal("y", scale * z + 1e-6 * others, 0.01, observed=1.0)
+        post = conjmc.posterior()
+
+    def log_density(s):
+        return stats.lognorm.logpdf(s, 0.5) + stats.norm.logpdf(1, 0, np.hypot(s, 0.01))
+
+    s, points = midpoints(0, 15, 20_000), np.linspace(0.5, 1.5, 11)
+    variance = s**2 + 0.01**2
+    given = stats.norm.cdf(points[:, None], s / variance, 0.01 / np.sqrt(variance))
+    assert_allclose(post["z"].cdf(points), given @ grid_posterior(log_density, s)[1], atol=2e-3)

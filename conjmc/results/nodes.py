@@ -33,14 +33,18 @@ class Rule:
     def shares(self) -> Array:
         return np.asarray(scipy.special.softmax([lattice.log_mass for _, lattice in self.pieces]))
 
-    def refined(self, ratio: float) -> "Rule":
-        """With the spacing times `ratio`, and the tails followed far down."""
+    def refined(self, wanted: Array) -> "Rule":
+        """With each axis's spacing times `wanted`, or as near to that as the number of nodes
+        allows, and the tails followed far down."""
         pieces = []
-        for region, lattice in self.pieces:
+        for (region, lattice), ratio in zip(self.pieces, wanted, strict=True):
             if len(lattice.spacing):
-                parts = np.full(len(lattice.spacing), 1 if ratio == 1 else int(1 / ratio) + 1)
-                if lattice.significant(_DEPTH).sum() / ratio ** len(parts) > _MOST_NODES:
-                    raise OverBudget
+                room = _MOST_NODES / lattice.significant(_DEPTH).sum()
+                if room * ratio.prod() < 1:
+                    if room < 4:
+                        raise OverBudget
+                    ratio = ratio ** (np.log(2 / room) / np.log(ratio.prod()))
+                parts = np.where(ratio == 1, 1, (1 / ratio).astype(int) + 1)
                 seeds = lattice.subdivided(_DEPTH, parts)
                 lattice = fill(
                     region.log_density,
@@ -81,7 +85,7 @@ class Rule:
 def deep_rule(quadrature: Quadrature) -> Rule:
     rule = Rule(quadrature, quadrature.pieces)
     try:
-        return rule.refined(1)
+        return rule.refined(np.ones((len(rule.pieces), quadrature.part.dimension)))
     except OverBudget:
         return rule
 
@@ -96,31 +100,32 @@ def mix(
     then brought closer, as far as their number allows.
     """
     for _ in range(4):
-        parts, jumps = [], [0.0]
+        parts, jumps = [], np.zeros((len(rule.pieces), rule.quadrature.part.dimension))
         for nodes, case, state, piece, places in rule.states(size):
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))
             if nodes.depths.min() < 3:
-                jumps.append(_largest_jump(rule.pieces[piece][1], places, frozen))
-        if max(jumps) <= _LARGEST_JUMP:
+                own = _largest_jumps(rule.pieces[piece][1], places, frozen)
+                jumps[piece] = np.maximum(jumps[piece], own)
+        if jumps.max(initial=0) <= _LARGEST_JUMP:
             break
         try:
-            rule = rule.refined(max(0.85 * _LARGEST_JUMP / max(jumps), 0.1))
+            rule = rule.refined(1 / np.clip(jumps / (0.85 * _LARGEST_JUMP), 1, 10))
         except OverBudget:
             break
     return Mixture(parts, shape, vector)
 
 
-def _largest_jump(lattice: Lattice, places: Array, frozen: Frozen) -> float:
-    """How far the worst element's mean moves between neighbouring nodes, in sds.
+def _largest_jumps(lattice: Lattice, places: Array, frozen: Frozen) -> Array:
+    """How far the worst element's mean moves between neighbouring nodes along each axis, in sds.
 
     The nodes that move most are left out, up to a small weight: in the neck of a funnel the sd
     shrinks without end, and no spacing would do.
     """
     with np.errstate(all="ignore"):
         mean, spread = (np.reshape(x, (len(places), -1)) for x in (frozen.mean(), frozen.std()))
-        largest = 0.0
-        for ahead in lattice.beside[:, 1, places]:
+        largest = np.zeros(len(lattice.spacing))
+        for axis, ahead in enumerate(lattice.beside[:, 1, places]):
             there = np.minimum(np.searchsorted(places, ahead), len(places) - 1)
             paired = places[there] == ahead
             weights = lattice.weights[places] * paired
@@ -130,5 +135,5 @@ def _largest_jump(lattice: Lattice, places: Array, frozen: Frozen) -> float:
                 typical = np.quantile(
                     moves, 1 - _BUMPY_SHARE, axis=0, weights=weights, method="inverted_cdf"
                 )
-                largest = max(largest, typical.max())
-    return float(largest)
+                largest[axis] = typical.max()
+    return largest

@@ -25,21 +25,46 @@ def logistic_regression(rng: np.random.Generator) -> pm.Model:
     return model
 
 
-def run(repeats: int) -> Iterator[Result]:
-    model = logistic_regression(np.random.default_rng(0))
-    settings = {"model": model, "chains": 4, "random_seed": 0, **QUIET}
-    # No `route=`, which could skip the analysis whose cost is being measured.
-    ours, theirs = partial(conjmc.sample, **settings), partial(pm.sample, **settings)
-    warm_up = ours()
-    if (route := warm_up.posterior.attrs["conjmc_route"]) != "mcmc":
-        raise RuntimeError(f"the fallback benchmark's model takes the {route} route")
+def logistic_hierarchy(rng: np.random.Generator) -> pm.Model:
+    group = rng.integers(30, size=ROWS)
+    with pm.Model() as model:
+        effect = pm.Normal("effect", pm.Normal("mu"), pm.HalfNormal("spread"), shape=30)
+        pm.Bernoulli("y", logit_p=effect[group], observed=rng.logistic(np.sin(group)) > 0)
+    return model
 
-    seconds, baseline = median_seconds(ours, theirs, repeats=repeats)
-    overhead = seconds / baseline - 1
-    yield Result(
-        "Logistic regression",
-        f"{seconds:.2f} s",
-        f"`pm.sample` {baseline:.2f} s",
-        f"{overhead:+.1%}",
-        target(f"within {LIMIT:.0%}", overhead <= LIMIT),
-    )
+
+def lasso(rng: np.random.Generator) -> pm.Model:
+    """Its funnel shows only once the collapsed sampler has been tried."""
+    x = rng.normal(size=(100, PREDICTORS))
+    with pm.Model() as model:
+        w = pm.Laplace("w", 0, pm.HalfCauchy("spread", 1), shape=PREDICTORS)
+        mean = pm.Normal("intercept") + x @ w
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rng.normal(size=100))
+    return model
+
+
+CASES = {
+    "Logistic regression": logistic_regression,
+    "Logistic hierarchy": logistic_hierarchy,
+    "Centred lasso on noise": lasso,
+}
+
+
+def run(repeats: int) -> Iterator[Result]:
+    for name, build in CASES.items():
+        model = build(np.random.default_rng(0))
+        settings = {"model": model, "chains": 4, "random_seed": 0, **QUIET}
+        # No `route=`, which could skip the analysis whose cost is being measured.
+        ours, theirs = partial(conjmc.sample, **settings), partial(pm.sample, **settings)
+        if (route := ours().posterior.attrs["conjmc_route"]) != "mcmc":
+            raise RuntimeError(f"{name} takes the {route} route")
+
+        seconds, baseline = median_seconds(ours, theirs, repeats=repeats)
+        overhead = seconds / baseline - 1
+        yield Result(
+            name,
+            f"{seconds:.2f} s",
+            f"`pm.sample` {baseline:.2f} s",
+            f"{overhead:+.1%}",
+            target(f"within {LIMIT:.0%}", overhead <= LIMIT),
+        )

@@ -7,7 +7,9 @@ theme:
   color_mode: auto
   user_color_mode_toggle: true
   highlightjs: false
+extra_css: [style.css]
 exclude_docs: |
+  /templates/
   *.py
   __pycache__/
 validation:
@@ -43,6 +45,7 @@ markdown_extensions:
 plugins:
   - search
   - mkdocstrings:
+      custom_templates: docs/templates
       handlers:
         python:
           paths: [build/as-shipped]
@@ -54,6 +57,8 @@ plugins:
             show_root_heading: true
             show_source: false
             separate_signature: true
+            merge_init_into_class: true
+            show_signature_annotations: true
             line_length: 90
             members_order: source
             heading_level: 3

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 from collections import Counter
 
 import matplotlib.pyplot as plt
@@ -21,6 +22,7 @@ from conjmc import checks
 from conjmc.checks.calibration_report import make_report
 from conjmc.checks.simulation import LogDensities, Simulator
 from conjmc.checks.uniformity import CUTS, check_ranks, passing_shares, to_orders
+from conjmc.solvers import interrupts
 
 calibrate = functools.partial(checks.calibrate, random_seed=0, progressbar=False)
 X = np.array([0.4, 0.9, 1.3, 2.0])
@@ -304,3 +306,44 @@ class TestArrayStatistics:
         assert set(failed) <= {f"v0[{i}]" for i in (10, 11, 20, 21, 30, 31, 40, 41)}
         for i, check in (10, "location"), (20, "spread"), (30, "correlation"), (40, "shape"):
             assert check in failed[f"v0[{i}]"]
+
+
+@pytest.mark.parametrize("check", [checks.validate, checks.calibrate])
+def test_bad_arguments_are_named(check):
+    with pytest.raises(TypeError, match=r"`model` must be a `pm\.Model`, not a Posterior"):
+        check(conjmc.posterior(regression()))
+    with pytest.raises(ValueError, match="`random_seed` must be"):
+        check(regression(), random_seed=-1)
+    with pytest.raises(ValueError, match="`draws` must be"):
+        check(regression(), draws=2.5)
+
+
+def test_an_interrupted_chain_ends_the_calibration():
+    def sampler(**options):
+        interrupts.accept(500, 1000)
+        return textbook()(**options)
+
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(regression(), sampler=sampler, simulations=10)
+
+
+def test_a_notebook_without_widgets_is_not_warned_at_each_refresh():
+    def sampler(**options):
+        warnings.warn('install "ipywidgets" for Jupyter support', stacklevel=1)
+        warnings.warn("another", stacklevel=1)
+        return textbook()(**options)
+
+    with pytest.warns(UserWarning, match="another") as caught:
+        calibrate(regression(), sampler=sampler, simulations=10)
+    assert not any("ipywidgets" in str(warning.message) for warning in caught)
+
+
+def test_panels_are_shared_among_variables_and_free_ones_lead():
+    with pm.Model() as model:
+        a, b = pm.Normal("a"), pm.Normal("b")
+        mean = pm.Deterministic("mean", a + b * np.linspace(-3, 3, 40))
+        pm.Normal("y", mean, observed=np.zeros(40))
+    shown = titles(calibrate(model, simulations=20).plot(max_elements=5))
+    plt.close("all")
+    assert set(shown[:2]) == {"a", "b"}
+    assert sum(title.startswith("mean") for title in shown) == 1

@@ -1,7 +1,9 @@
 """`validate` against closed-form draws with planted errors, and its tests on simulated chains."""
 
+import contextlib
 import functools
 import runpy
+import signal as signals
 import subprocess
 import sys
 from pathlib import Path
@@ -386,7 +388,7 @@ class TestDisplay:
         draws["mu"][0, 0] = np.nan
         figure = revalidate(as_idata(draws)).plot(max_elements=2)
         assert titles(figure) == ["grid[c, right]\nfails location", "mu\nfails not finite"]
-        assert "worst 2 of 12" in figure.get_suptitle().replace("\n", " ")
+        assert "2 of 12, failures first" in figure.get_suptitle().replace("\n", " ")
         assert legend_texts(figure) == ["MCMC draws", "idata draws"]
         histograms = (patch.get_data() for patch in figure.axes[0].patches)
         means = [shares @ (edges[1:] + edges[:-1]) / 2 for shares, edges, _ in histograms]
@@ -531,3 +533,26 @@ def test_importing_the_checks_does_not_import_arviz():
         "sys.exit(any(n.startswith(('arviz', 'matplotlib')) for n in set(sys.modules) - before))"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_ctrl_c_that_pymc_catches_ends_the_validation(model, healthy, monkeypatch):
+    def interrupted(**_):
+        with contextlib.suppress(KeyboardInterrupt):
+            signals.raise_signal(signals.SIGINT)
+        return healthy.mcmc_idata.copy()
+
+    monkeypatch.setattr(pm, "sample", interrupted)
+    before = signals.signal(signals.SIGINT, signals.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            validate(model, idata=healthy.idata)
+    finally:
+        assert signals.signal(signals.SIGINT, before) is signals.default_int_handler
+
+
+def test_the_reference_claims_no_route(healthy):
+    assert "conjmc_route" not in healthy.mcmc_idata["posterior"].attrs
+
+
+def test_a_lone_element_is_singular(revalidate, draws):
+    assert revalidate(as_idata(draws), var_names="mu").reason.startswith("The only element matches")

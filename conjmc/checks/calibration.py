@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,14 @@ from conjmc.api import sample
 from conjmc.arrays import Array
 from conjmc.checks.alignment import Layout, names_to_compare, posterior_group
 from conjmc.checks.calibration_report import CalibrationReport, make_report
+from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.ranks import rounding_error
 from conjmc.checks.simulation import LogDensities, Simulator
 from conjmc.checks.uniformity import LEAST_DRAWS, MOST_DRAWS, Orders, check_ranks, to_orders
+from conjmc.graph.reading import model_in_context
 from conjmc.results.tree import Labels
 from conjmc.solvers.monitor import progress
+from conjmc.solvers.options import check_counts, generator
 
 SAMPLER_SETTINGS = {"draws": 1000, "chains": 1, "progressbar": False}
 LEAST_SIMULATIONS = 10
@@ -84,24 +88,27 @@ def calibrate(
     >>> report.verdict
     'calibrated'
     """
-    model = pm.modelcontext(model)
+    model = model_in_context(model)
+    check_counts(1, draws=(SAMPLER_SETTINGS | kwargs)["draws"])
     if not isinstance(simulations, int | np.integer) or simulations < LEAST_SIMULATIONS:
         raise ValueError(
             f"`simulations` must be an integer of at least {LEAST_SIMULATIONS}, "
             f"not {simulations!r}."
         )
-    rng = np.random.default_rng(random_seed)
+    rng = generator(random_seed)
     prior_seed, *seeds = rng.integers(2**30, size=1 + simulations).tolist()
     simulator = Simulator(model, prior_seed)
     ranker = _Ranker(simulator.model, var_names)
     settings = SAMPLER_SETTINGS | kwargs | {"model": simulator.model}
 
     orders, failures = list[Orders](), dict[int, str]()
-    with progress("Calibrating", simulations, progressbar) as advance, _hushed(), _no_model():
+    with _progress(simulations, progressbar) as advance, _hushed(), _no_model():
         for number, seed in enumerate(seeds):
             try:
                 truth = simulator.simulate()
-                orders.append(ranker.rank(truth, sampler(random_seed=seed, **settings)))
+                with ended_by_interrupt():
+                    idata = sampler(random_seed=seed, **settings)
+                orders.append(ranker.rank(truth, idata))
             except Exception as error:
                 failures[number] = f"{type(error).__name__}: {error}"
                 hopeless = not orders and len(failures) >= LEAST_SIMULATIONS
@@ -118,7 +125,8 @@ def calibrate(
         rng,
     )
     densities = [(label, [label]) for label in ranker.log_densities.labels]
-    return make_report([*variables, *densities], tests, simulations, failures)
+    free = [rv.name for rv in model.free_RVs]
+    return make_report([*variables, *densities], tests, simulations, failures, free)
 
 
 class _Ranker:
@@ -172,6 +180,14 @@ def _evenly_spaced(draws: Array) -> Array:
         raise ValueError(f"The sampler gave {count} draws; ranks need at least {LEAST_DRAWS}.")
     kept = min(count, MOST_DRAWS)
     return draws.reshape(len(draws), count)[:, np.arange(kept) * count // kept]
+
+
+@contextlib.contextmanager
+def _progress(simulations: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """In a notebook without ipywidgets, rich warns as the bar starts, and at every refresh."""
+    with warnings.catch_warnings(), progress("Calibrating", simulations, shown) as advance:
+        warnings.filterwarnings("ignore", 'install "ipywidgets"')
+        yield advance
 
 
 @contextlib.contextmanager

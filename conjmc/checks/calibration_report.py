@@ -48,6 +48,7 @@ class CalibrationReport:
     draws: int
     failures: Mapping[int, str]
     _names: Sequence[str]
+    _free: Sequence[str]
 
     @property
     def passed(self) -> bool:
@@ -64,7 +65,8 @@ class CalibrationReport:
         var_names : str or iterable of str, optional
             The variables, or single rows as ``.table`` labels them. By default, all.
         max_elements : int
-            Of more rows than this, the worst are drawn.
+            Of more rows than this, failures are drawn, and then the worst of each variable in
+            turn, free variables first.
 
         Returns
         -------
@@ -91,6 +93,7 @@ class CalibrationReport:
             notes=notes,
             table=self.table,
             names=self._names,
+            free=self._free,
             critical_z=self.critical_z,
             reference="the truth",
             formats={},
@@ -108,6 +111,7 @@ def make_report(
     tests: RankTests,
     simulations: int,
     failures: Mapping[int, str],
+    free: Sequence[str] = (),
 ) -> CalibrationReport:
     """`variables` holds each one's name, and the labels of its elements."""
     critical_z = tests.comparison.critical_z
@@ -124,6 +128,7 @@ def make_report(
         draws=tests.draws,
         failures=failures,
         _names=[name for name, labels in variables for _ in labels],
+        _free=free,
     )
 
 

@@ -22,6 +22,8 @@ class Summary:
     ----------
     names
         The variable of each row of `table`.
+    free
+        The names of the free variables.
     reference
         What the draws were compared with.
     formats
@@ -34,6 +36,7 @@ class Summary:
     notes: Sequence[str]
     table: pd.DataFrame
     names: Sequence[str]
+    free: Sequence[str]
     critical_z: float
     reference: str
     formats: Mapping[str, str]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -36,8 +37,14 @@ def choose_rows(
         rows = rows[np.isin(summary.names, wanted) | table.index.isin(wanted)]
     if len(rows) <= most:
         return rows, ""
-    worst = rows[worst_first(table.iloc[rows])[:most]]
-    return worst, f"Showing the worst {most} of {len(rows):,}."
+    worst = rows[worst_first(table.iloc[rows])]
+    failed = ~table["passed"].to_numpy()[worst]
+    names = pd.Series(np.asarray(summary.names)[worst])
+    turn = names.groupby(names).cumcount().to_numpy()
+    # The sort is stable, so the worst come first among equals.
+    chosen = worst[np.lexsort((~names.isin(summary.free), turn, ~failed))[:most]]
+    which = "failures first" if failed.any() else "the worst of each variable"
+    return chosen, f"Showing {most} of {len(rows):,}, {which}."
 
 
 def name_panel(panel: Axes, summary: Summary, position: int) -> None:

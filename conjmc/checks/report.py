@@ -61,6 +61,7 @@ class ValidationReport:
     seconds: float | None
     mcmc_seconds: float
     _variables: Sequence[AlignedVariable]
+    _free: Sequence[str]
     _exact: Posterior | None
 
     @property
@@ -81,7 +82,8 @@ class ValidationReport:
         var_names : str or iterable of str, optional
             The variables, or single elements as ``.table`` labels them. By default, all.
         max_elements : int
-            Of more elements than this, those that differ most from MCMC are drawn.
+            Of more elements than this, failures are drawn, and then the worst of each variable
+            in turn, free variables first.
 
         Returns
         -------
@@ -106,6 +108,7 @@ class ValidationReport:
             notes=[f"{timing}."],
             table=self.table,
             names=[variable.name for variable in self._variables for _ in variable.labels],
+            free=self._free,
             critical_z=self.critical_z,
             reference="MCMC",
             formats={"median": ".4g", "mcmc_median": ".4g", "ess": ",.0f", "mcmc_ess": ",.0f"},
@@ -134,7 +137,7 @@ def judge(
     """Reach a verdict, and give its reason."""
     # No failing of MCMC would excuse these.
     if broken := table["failed"].str.contains(NOT_FINITE).sum():
-        return "disagrees", f"{broken:,} of {len(table):,} elements have NaN or infinite draws."
+        return "disagrees", f"{_share(broken, table, 'has', 'have')} NaN or infinite draws."
     problems = [
         *_mixing_problems(table["mcmc_ess"], table["mcmc_r_hat"]),
         *_divergences(mcmc_idata),
@@ -146,7 +149,7 @@ def judge(
             "Try more `draws` or `tune`, or a higher `target_accept`."
         )
     if failures := (~table["passed"]).sum():
-        return "disagrees", f"{failures:,} of {len(table):,} elements differ from MCMC."
+        return "disagrees", f"{_share(failures, table, 'differs', 'differ')} from MCMC."
     # Draws that mix badly have standard errors wide enough to agree with anything.
     if problems := _mixing_problems(table["ess"], table["r_hat"]):
         return "inconclusive", (
@@ -154,8 +157,14 @@ def judge(
         )
     return (
         "agrees",
-        f"{len(table):,} of {len(table):,} elements match MCMC within Monte Carlo error.",
+        f"{_share(len(table), table, 'matches', 'match')} MCMC within Monte Carlo error.",
     )
+
+
+def _share(count: int, table: pd.DataFrame, singular: str, plural: str) -> str:
+    """Some of the table's elements, with the verb that agrees with them."""
+    subject = "The only element" if len(table) == 1 else f"{count:,} of {len(table):,} elements"
+    return f"{subject} {singular if count == 1 else plural}"
 
 
 def _summarise(variable: AlignedVariable) -> pd.DataFrame:

@@ -10,12 +10,15 @@ import xarray as xr
 
 from conjmc.api import posterior, sample
 from conjmc.checks.alignment import align, names_to_compare, posterior_group
+from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
 from conjmc.graph.products import has_normal_product
-from conjmc.graph.reading import read_model
+from conjmc.graph.reading import model_in_context, read_model
 from conjmc.planning.plan import Plan, make_plan
 from conjmc.results.orientation import oriented_names, stand_ins
+from conjmc.solvers.fallback import sample_with_pymc
+from conjmc.solvers.options import check_counts, generator
 
 SAMPLE_SIZE = {"draws": 2500, "chains": 4}
 # Above PyMC's 0.8, at which even well-behaved skewed posteriors see some divergences.
@@ -72,9 +75,10 @@ def validate(
     >>> report.verdict
     'agrees'
     """
-    model = pm.modelcontext(model)
+    model = model_in_context(model)
+    check_counts(1, draws=(SAMPLE_SIZE | kwargs)["draws"])
     names = names_to_compare(model, var_names, idata)
-    own_seed, mcmc_seed = np.random.default_rng(random_seed).integers(2**31, size=2).tolist()
+    own_seed, mcmc_seed = generator(random_seed).integers(2**31, size=2).tolist()
     shared = {"model": model, "var_names": None if var_names is None else names, **SAMPLE_SIZE}
 
     seconds, exact = None, None
@@ -84,9 +88,10 @@ def validate(
         if idata["posterior"].attrs["conjmc_route"] in ("exact", "quadrature"):
             exact = posterior(model)  # now, since the model's data may change before it is plotted
     settings = shared | _mcmc_settings(model, kwargs)
-    mcmc_idata, mcmc_seconds = _timed(pm.sample, random_seed=mcmc_seed, **settings)
+    mcmc_idata, mcmc_seconds = _timed(sample_with_pymc, random_seed=mcmc_seed, **settings)
 
     candidate, reference = posterior_group(idata), posterior_group(mcmc_idata)
+    del mcmc_idata["posterior"].attrs["conjmc_route"]  # the reference is PyMC's alone
     if var_names is None and (plan := _factor_plan(model)):
         implied = [stand_ins(plan.latent, draws) for draws in (candidate, reference)]
         candidate, reference = candidate.assign(implied[0]), reference.assign(implied[1])
@@ -115,6 +120,7 @@ def validate(
         seconds=seconds,
         mcmc_seconds=mcmc_seconds,
         _variables=variables,
+        _free=[variable.name for variable in free],
         _exact=exact,
     )
 
@@ -135,5 +141,6 @@ def _mcmc_settings(model: pm.Model, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _timed(sampler: Callable[..., xr.DataTree], **settings: Any) -> tuple[xr.DataTree, float]:
     start = perf_counter()
-    idata = sampler(**settings)
+    with ended_by_interrupt():
+        idata = sampler(**settings)
     return idata, perf_counter() - start

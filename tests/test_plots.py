@@ -265,7 +265,7 @@ def test_predictive_by_label_and_by_column():
     [panel] = plots.plot_predictive(post, "y", new).axes
     assert panel.get_xlabel() == "age"
     assert_allclose(band(panel.collections[0])[0], new["x"]["age"])
-    assert_allclose(panel.collections[2].get_offsets()[:, 0], table["age"])
+    assert len(panel.collections) == 2  # no row has that dose
     with pytest.raises(ValueError, match="`age`, `dose`"):
         plots.plot_predictive(post, "y", x="height")
     with pytest.raises(ValueError, match="25 predictions"):
@@ -412,3 +412,37 @@ def test_plots_are_imported_on_first_use():
         "conjmc.plots.plot_scores; assert 'sklearn' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("held", [np.ones(12, int), "b"])
+def test_predictive_points_are_those_of_the_group_held(held):
+    who = np.arange(len(X)) % 3
+    with pm.Model(coords={"subject": list("abc")}):
+        slope = pm.Normal("slope", dims="subject")
+        pm.Normal("y", slope[pm.Data("who", who)] * pm.Data("x", X), observed=Y)
+        post = conjmc.posterior()
+    [panel] = plots.plot_predictive(post, "y", {"x": np.linspace(0, 1, 12), "who": held}).axes
+    assert_allclose(panel.collections[2].get_offsets(), np.column_stack([X, Y])[who == 1])
+
+
+def test_many_elements_name_their_dim_and_their_extremes():
+    names = pd.Index([f"site {i}" for i in range(len(Y))])
+    with pm.Model(coords={"site": names}):
+        pm.Normal("y", pm.Normal("level", 0, pm.HalfNormal("sd"), dims="site"), observed=5 * Y)
+        post = conjmc.posterior()
+    [panel] = plots.plot_prior_posterior(post, var_names="level").axes
+    assert panel.get_xlabel() == "site"
+    assert "prior from draws" in panel.get_title("right")
+    [panel] = plots.plot_updates([post, post], var_names="level", overlay=False).axes
+    named = [text.get_text() for text in panel.get_legend().get_texts()]
+    assert named == list(names[np.argsort(-Y)[[0, 1, 2, -3, -2, -1]]])
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+def test_stacked_loadings_share_their_zero(standardize):
+    noise = np.random.default_rng(2).normal(0, 0.1, (2, len(X), 3))
+    x, y = X[:, None] * [1, 2, 3] + noise[0], 50 * (X[:, None] * [-3, 1, 1] + noise[1])
+    figure = plots.plot_loadings(models.CCA(1, 1, **QUICK).fit(x, y), standardize=standardize)
+    upper, lower = (np.array(panel.get_xlim()) for panel in figure.axes)
+    assert_allclose(upper / np.ptp(upper), lower / np.ptp(lower))
+    assert np.allclose(upper, lower) == standardize

@@ -13,7 +13,7 @@ from conjmc.plots.densities import WIDEST, Series, draw_densities
 from conjmc.plots.figure import fits, panel_grid, percent
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.selection import Selection
-from conjmc.plots.text import legend, name_ticks, wrapped
+from conjmc.plots.text import legend, name_ticks, plain, wrapped
 
 type Kind = Literal["auto", "panels", "intervals"]
 type Stages = Sequence[tuple[Series, Marginals]]
@@ -64,10 +64,15 @@ def compare(
     for selection, panel in zip(together, unused, strict=True):
         said = _draw_intervals(panel, stages[selection.name], ci_prob)
         name_ticks(panel.xaxis, selection.labels(named=False), _MOST_TICKS)
-        panel.set_xlabel("; ".join([*said, *notes.get(selection.name, ())]), fontsize="small")
+        panel.set_xlabel(plain(", ".join(map(str, selection.indexes))), fontsize="medium")
+        note = "\n".join([*said, *notes.get(selection.name, ())])
+        panel.set_title(note, loc="right", fontsize="small", fontweight="normal")
     fullest_first = sorted(stages.values(), key=len, reverse=True)
     drawn = dict.fromkeys(series for own in fullest_first for series, _ in own)
-    legend(figure, [(Line2D([], [], color=s.color, ls=s.linestyle), s.label) for s in drawn])
+    keys = [
+        Line2D([], [], color=s.color, ls=s.linestyle, marker="" if apart else "o") for s in drawn
+    ]
+    legend(figure, [(key, series.label) for key, series in zip(keys, drawn, strict=True)])
     return figure
 
 
@@ -96,7 +101,7 @@ def _draw_intervals(panel: Axes, stages: Stages, ci_prob: float) -> list[str]:
         x = np.arange(count) + 0.7 * (place - (len(stages) - 1) / 2) / len(stages)
         style: dict[str, Any] = {"color": series.color}
         style["alpha"] = 1 if place == len(stages) - 1 else 0.55
-        panel.vlines(x, bounds[0], bounds[2], linewidth=size / 2, **style)
+        panel.vlines(x, bounds[0], bounds[2], linewidth=size / 2, ls=series.linestyle, **style)
         panel.plot(x, bounds[1], "o", markersize=size + 1, label=series.label, **style)
     panel.set_xlim(-0.7, count - 0.3)
     panel.set_ylabel(f"median, {percent(ci_prob)} interval", fontsize="medium")

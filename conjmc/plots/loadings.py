@@ -71,7 +71,7 @@ def plot_loadings(
         unit = "standardised loading" if standardize else "loading, in the data's units"
     check_panels(len(views) * len(chosen))
     wide = not categorical and max(len(view.columns) for view in views) > _MOST_LISTED
-    figure = (_across if wide else _down)(views, chosen)
+    figure = _across(views, chosen) if wide else _down(views, chosen, bool(standardize))
     figure.align_ylabels()
     caption = f"{unit}: mean and {percent(ci_prob)} interval"
     # Under a row of wavelengths, it would be read as their label.
@@ -103,7 +103,7 @@ def _gaussian_views(estimator: Any, standardize: bool, ci_prob: float) -> list[_
     return views
 
 
-def _down(views: Sequence[_View], chosen: Sequence[int]) -> Figure:
+def _down(views: Sequence[_View], chosen: Sequence[int], one_unit: bool) -> Figure:
     """Columns listed down the page, with the components side by side."""
     heights = [0.2 * min(len(view.columns), _MOST_LEVEL_TICKS) + 0.3 for view in views]
     margin = 0.08 * max(len(label) for view in views for label in view.labels)
@@ -125,7 +125,19 @@ def _down(views: Sequence[_View], chosen: Sequence[int]) -> Figure:
         name_ticks(panels[0].yaxis, view.labels, _MOST_LEVEL_TICKS)
         panels[0].set_ylim(len(y) - 0.3, -0.7)
         panels[0].set_ylabel(view.name, fontsize="medium")
+    _align_zeros(grid, one_unit)
     return figure
+
+
+def _align_zeros(grid: Any, one_unit: bool) -> None:
+    """Put zero at the same place in every view. Views in their own units keep their own scales."""
+    limits = np.array([panels[0].get_xlim() for panels in grid])
+    reaches = np.abs(limits).max(axis=1, keepdims=True)
+    if one_unit:
+        reaches[:] = reaches.max()
+    shape = np.array([(limits / reaches).min(), (limits / reaches).max()])
+    for panels, reach in zip(grid, reaches, strict=True):
+        panels[0].set_xlim(reach * shape)
 
 
 def _across(views: Sequence[_View], chosen: Sequence[int]) -> Figure:

@@ -1,6 +1,6 @@
 """Predictive bands for curves and regressions."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +60,9 @@ def plot_predictive(
         or a position for each predicted row. By default the only input, else the rows' coords,
         else the prediction itself.
     observed : bool or pair of array_like
-        Whether to draw the model's data; or the `(x, y)` of other points. A posterior that was
-        updated, merged or loaded holds no rows.
+        Whether to draw the model's data; or the `(x, y)` of other points. Where `data` holds
+        inputs constant, only the rows with those values are drawn. A posterior that was updated,
+        merged or loaded holds no rows.
     ci_prob : float, optional
         The mass of the outer interval; by default ArviZ's `stats.ci_prob`. The inner has 50%.
 
@@ -103,7 +104,8 @@ def plot_predictive(
             f"`{name}` has {centre.size} predictions, but the axis `{axis.label}` has {count} "
             "positions. Pass `data`, or an `x` with one position for each."
         )
-    points = _points(observed, axis, rows)
+    others = [covariate for key, covariate in choices.items() if key != label]
+    points = _points(observed, axis, rows, rows.outcomes is None or _alike(others, new, rows))
 
     figure = new_figure(7.5, 4.5)
     panel = figure.add_subplot()
@@ -184,7 +186,19 @@ def _default_axis(name: str, rows: Rows, centre: Array, word: str, is_new: bool)
     return _Axis("row", places, None if is_new else places)
 
 
-def _points(observed: Any, axis: _Axis, rows: Rows) -> tuple[Any, Any] | None:
+def _alike(others: Iterable[Covariate], new: Mapping[str, Array], rows: Rows) -> Any:
+    """Which of the model's rows have the values at which `new` holds these covariates."""
+    alike: Any = True
+    for covariate in others:
+        if covariate.source in new and len(held := np.unique(covariate.read(new))) == 1:
+            own = covariate.read(rows.inputs)
+            # A decimal may have been rounded on its way into the model's data.
+            slack = 4 * np.finfo(own.dtype).eps * abs(held[0]) if own.dtype.kind == "f" else 0
+            alike = alike & np.isclose(own, held[0], rtol=0, atol=slack)
+    return alike
+
+
+def _points(observed: Any, axis: _Axis, rows: Rows, alike: Any) -> tuple[Any, Any] | None:
     if not isinstance(observed, bool | np.bool_):
         if len(observed) != 2 or np.shape(observed[0]) != np.shape(observed[1]):
             raise ValueError("`observed` must be True, False, or an `x` and a `y` of one length")
@@ -196,7 +210,8 @@ def _points(observed: Any, axis: _Axis, rows: Rows) -> tuple[Any, Any] | None:
         return None
     if len(axis.observed) != len(rows.outcomes):
         raise ValueError(f"`x` has {len(axis.observed)} positions, for {len(rows.outcomes)} rows")
-    return axis.observed, rows.outcomes
+    shown = np.broadcast_to(alike, len(rows.outcomes))
+    return axis.observed[shown], rows.outcomes[shown]
 
 
 def _on_axis(panel: Axes, x: Any, points: tuple[Any, Any] | None) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from pymc.util import get_random_generator
 from conjmc.arrays import Array
 from conjmc.plots.comparison import Kind, arrange, central, compare, grid_for, limit_view
 from conjmc.plots.densities import Series
-from conjmc.plots.figure import percent, probability
+from conjmc.plots.figure import ink, percent, probability
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.selection import Names, Selection, select
 from conjmc.plots.sources import Solved
@@ -24,6 +24,7 @@ from conjmc.results.posterior import Posterior
 
 _MOST_OVERLAID = 6
 _MOST_NAMED_LINES = 8
+_EXTREMES = 3
 
 
 def plot_updates(
@@ -126,18 +127,29 @@ def _trajectories(
 
 
 def _draw_lines(panel: Axes, x: Any, bounds: Array, selection: Selection, ci_prob: float) -> None:
-    """All elements at once; if they are few, with their names and intervals."""
+    """All elements at once; if they are few, with their intervals and all their names."""
     few = len(selection.places) <= _MOST_NAMED_LINES
-    style: dict[str, Any] = {} if few else {"color": "C0", "alpha": 0.5, "linewidth": 1}
+    style: dict[str, Any] = {} if few else {"color": ink(), "alpha": 0.25, "linewidth": 1}
     lines = panel.plot(x, bounds[:, 1], **style)
     if few:
         for line, own in zip(lines, np.moveaxis(bounds, 2, 0), strict=True):
             panel.fill_between(x, own[:, 0], own[:, 2], color=line.get_color(), alpha=0.15, lw=0)
         legend(panel, list(zip(lines, selection.labels(named=False), strict=True)))
+    else:
+        _name_extremes(panel, lines, bounds[-1, 1], selection)
     what = f"median, {percent(ci_prob)} interval" if few else f"medians of {len(lines)} elements"
     panel.set_ylabel(what, fontsize="medium")
     shown = bounds if few else bounds[:, [1, 1, 1]]
     limit_view(panel, [*shown, _later(shown)])
+
+
+def _name_extremes(panel: Axes, lines: Sequence[Any], ends: Array, selection: Selection) -> None:
+    """Colour and name the lines that end highest and lowest, from the top down."""
+    order, labels = np.argsort(-ends, kind="stable"), selection.labels(named=False)
+    extremes = [*order[:_EXTREMES], *order[-_EXTREMES:]]
+    for colour, place in enumerate(extremes):
+        lines[place].set(color=f"C{colour}", alpha=1, linewidth=1.8, zorder=3)
+    legend(panel, [(lines[place], labels[place]) for place in extremes], "highest and lowest")
 
 
 def _later(bounds: Array) -> Array:

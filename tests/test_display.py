@@ -118,3 +118,12 @@ def test_an_estimator_shows_inside_a_pipeline(table):
     markup = make_pipeline(StandardScaler(), models.PPCA(1, **QUICK)).fit(table)._repr_html_()
     assert "explained_variance_ratio_" in markup
     assert "ppca0" in markup
+
+
+def test_a_plan_for_mcmc_says_each_cause_once_and_gives_no_idle_advice():
+    with pm.Model():
+        level = pm.Normal("level", pm.Normal("state"), pm.HalfNormal("sd"), shape=8)
+        pm.Bernoulli("y", logit_p=level + pm.Normal("slope") * np.arange(8), observed=[0, 1] * 4)
+        plan = conjmc.explain()
+    for text in (repr(plan), Page(plan._repr_html_()).whole):
+        assert [text.count(x) for x in ("too many", "sigmoid", "Beta", "Gamma")] == [1, 1, 1, 0]

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from conjmc.errors import Refusal, quoted
 from conjmc.graph.model import Variable
@@ -49,7 +49,7 @@ class Explanation:
             (["(model)"], str(r)) for r in self.refusals if r.variables.isdisjoint(self.treatments)
         ]
         if len(lines) <= _MOST_UNGROUPED:
-            return lines + others
+            return (self._said_once() if self.route == "mcmc" else lines) + others
         alike: dict[str, list[str]] = {}
         for name, text in self.treatments.items():
             alike.setdefault(_unnamed(text), []).append(name)
@@ -59,6 +59,18 @@ class Explanation:
             for text, names in alike.items()
         ]
         return others + sorted(grouped, key=lambda line: blocked.isdisjoint(line[0]))
+
+    def _said_once(self) -> list[tuple[list[str], str]]:
+        """Equal treatments share a line, and a cause that several lines give gets its own."""
+        alike: dict[str, list[str]] = {}
+        for name, text in self.treatments.items():
+            alike.setdefault(text, []).append(name)
+        lines, shared = [(names, text) for text, names in alike.items()], []
+        for cause in map(str, self.refusals):
+            if sum(cause in text for _, text in lines) > 1:
+                lines = [(names, text.replace(f" {cause}", "")) for names, text in lines]
+                shared.append((["(model)"], cause))
+        return lines + shared
 
     def __repr__(self) -> str:
         lines = [_line_as_text(names, text) for names, text in self._lines()]
@@ -106,6 +118,8 @@ def _treatment(solution: Solution, variable: Variable) -> str:
         handovers = [refusal for refusal in blocks if refusal in solution.handovers]
         planned = [refusal for refusal in blocks if refusal not in handovers]
         causes = list(dict.fromkeys(planned[:1] + (handovers or planned[-1:])))
+        if solution.route == "mcmc" and _has_blocked_child(solution, name):
+            causes = [replace(c, remedy="") if c.variables == {name} else c for c in causes]
         blocked = frozenset[str]().union(*(refusal.variables for refusal in solution.refusals))
         others = quoted(blocked) or "the rest of the model"
         return f"MCMC. {' '.join(map(str, causes))}" if causes else f"MCMC, along with {others}."
@@ -135,10 +149,17 @@ def _treatment(solution: Solution, variable: Variable) -> str:
     return f"drawn from its {variable.label} distribution{given_parents}: no data depends on it."
 
 
+def _has_blocked_child(solution: Solution, name: str) -> bool:
+    """Whether a child needs a sampler on its own account, so that no other prior would help."""
+    children = {variable.name for variable in solution.graph.free if name in variable.parents}
+    return any(name not in r.variables and children & r.variables for r in solution.refusals)
+
+
 def _factor_role(part: LatentPart, name: str) -> str:
     how = "Normal given the rest" if part.softmax is None else "Hamiltonian and expansion steps"
     if name in part.score_names:
-        return f"scores of a factor model with {part.model.latent} components. {how}."
+        count = part.model.latent
+        return f"scores of a factor model with {count} component{'s' * (count != 1)}. {how}."
     if name in part.reading.priors:
         return f"loadings or offsets of a factor model. {how}."
     how = "Conjugate" if part.prior.log_density is None else "Metropolis steps"

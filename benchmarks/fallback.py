@@ -34,7 +34,7 @@ def logistic_hierarchy(rng: np.random.Generator) -> pm.Model:
 
 
 def lasso(rng: np.random.Generator) -> pm.Model:
-    """Its funnel shows only once the collapsed sampler has been tried."""
+    """Its funnel shows only in the search for a mode."""
     x = rng.normal(size=(100, PREDICTORS))
     with pm.Model() as model:
         w = pm.Laplace("w", 0, pm.HalfCauchy("spread", 1), shape=PREDICTORS)

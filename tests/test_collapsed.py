@@ -181,3 +181,13 @@ def test_the_tail_of_a_curved_ridge_is_not_missed(seed):
         pm.Normal("y", pm.Normal("mu", 0 * (b + others.sum()), 1), 1, observed=[0.0])
     tree = conjmc.sample(4000, model=model, route="collapsed", random_seed=seed, quiet=True)
     assert_allclose(tree["posterior"]["b"].mean(), stats.logistic(0, 0.5).var(), rtol=0.08)
+
+
+def test_a_funnel_with_no_mode_is_refused_before_any_run():
+    x = np.random.default_rng(0).normal(size=(100, 10))
+    with pm.Model() as model:
+        w = pm.Laplace("w", 0, pm.HalfCauchy("spread", 1), shape=10)
+        pm.Normal("y", pm.Normal("intercept") + x @ w, 1, observed=np.zeros(100))
+    plan = conjmc.explain(model)
+    assert plan.route == "mcmc"
+    assert "is a funnel" in repr(plan)

@@ -8,8 +8,8 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning import guard
 from conjmc.planning.marginal import Marginal
-from conjmc.planning.remainder import Part
-from conjmc.solvers.modes import Mode, choose_starts, climb
+from conjmc.planning.remainder import MAX_QUADRATURE, Part
+from conjmc.solvers.modes import Funnel, Mode, choose_starts, climb
 from conjmc.solvers.tails import check_proper
 
 _SCAN_WORK = 2e7
@@ -44,9 +44,16 @@ def locate(marginal: Marginal, effort: float, near: Mapping[str, Array]) -> list
 def _search(marginal: Marginal, points: Array, most: int) -> list[Mode]:
     rounding = np.inf
     while True:
-        modes = climb(
-            marginal.log_density, choose_starts(points, marginal.log_density(points), most)
-        )
+        starts = choose_starts(points, marginal.log_density(points), most)
+        try:  # quadrature can follow a funnel, but independent proposals cannot
+            modes = climb(marginal.log_density, starts, marginal.dimension <= MAX_QUADRATURE + 1)
+        except Funnel:
+            names = [axis.variable.name for axis in marginal.coordinates.axes]
+            raise Refused(
+                names,
+                f"The density of {quoted(names)} is a funnel, with no mode",
+                "For the collapsed sampler, write the hierarchy in non-centred form.",
+            ) from None
         if not modes or not marginal.conjugate.varying:
             return modes
         before, [rounding] = rounding, marginal.at(modes[0].centre[None]).rounding

@@ -11,6 +11,8 @@ type LogDensity = Callable[[Array], Array]
 
 _ITERATIONS, _PATIENCE = 100, 25
 _BLOCK = 128  # of points, whose distances stay in the cache
+_SHAPED = 12  # steps, after which a start has about the spread of where it is
+_NECK = 15.0  # a rise in log density
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
@@ -58,14 +60,26 @@ def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
     return [Mode(points[i], root, heights[i]) for i in chosen]
 
 
-def climb(log_density: LogDensity, starts: list[Mode]) -> list[Mode]:
-    """Newton's method from all the starts at once. The distinct modes, largest first."""
-    active, done = starts, list[Mode]()
+class Funnel(Exception):
+    """Every start leads to ever higher densities that hold no more mass."""
+
+
+def climb(log_density: LogDensity, starts: list[Mode], to_necks: bool = True) -> list[Mode]:
+    """Newton's method from all the starts at once. The distinct modes, largest first.
+
+    Unless it is to go `to_necks`, it raises `Funnel` once there is no other way up.
+    """
+    active, done, history = starts, list[Mode](), list[Array]()
     for iteration in range(_ITERATIONS):
         if done and iteration > _PATIENCE:  # what is still far below has lost its way
             active = [mode for mode in active if mode.height > done[0].height - 30]
         if not active:
             break
+        if not (to_necks or done) and iteration >= _SHAPED:
+            history.append(np.sort([(mode.height, mode.log_mass) for mode in active], axis=0))
+            rises = (history[-1] - own for own in history if len(own) == len(active))
+            if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
+                raise Funnel
         moved, settled = _step(log_density, active)
         done = _distinct([*done, *(m for m, s in zip(moved, settled, strict=True) if s)], [])
         active = _distinct([m for m, s in zip(moved, settled, strict=True) if not s], done)

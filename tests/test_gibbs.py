@@ -9,7 +9,8 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
-from oracles import assert_mean, flat_draws
+from oracles import assert_mean, flat_draws, grid_posterior, midpoints
+from scipy import stats
 
 import conjmc
 from conjmc.factors.conditionals import Conditionals
@@ -126,6 +127,88 @@ def test_spellings(name):
         assert np.isfinite(draws[variable]).all()
         assert draws[variable].shape[2:] == tuple(shapes.get(variable, draws[variable].shape[2:]))
         assert (draws[variable].std(["chain", "draw"]) > 0).all()
+
+
+def beside_a_table(mean, rows):
+    table((s := z()) @ w().T + mu())
+    table(mean(s, pm.Normal("nu", 1, 5), rows), 1, X[rows, 0], "y")
+
+
+def before_a_wide_transposed_table(rows):
+    table(w(K, "v") @ (s := z((K, N)))[:, rows] + pm.Flat("nu"), 1, X[rows, 0], "y")
+    table(w((2 * N, K)) @ s + mu(2 * N)[:, None], x=np.resize(X, (2 * N, N)))
+
+
+def joined_with_a_column(rows):
+    s, seen = z(), np.ones((N, D), dtype=bool)
+    seen[:, -1] = np.isin(np.arange(N), rows)
+    means = [s @ w((K, D - 1)) + mu(D - 1), s @ w((K, 1), "v") + pm.Normal("nu", 1, 5)]
+    table(pt.concatenate(means, axis=1)[seen], x=X[seen])
+
+
+def imputed_column(rows):
+    table((s := z()) @ w().T + mu())
+    y = np.where(np.isin(np.arange(N), rows), X[:, 0], np.nan)
+    table(s @ w(K, "v") + pm.Normal("nu", 1, 5), 1, y, "y")
+
+
+def binary_item(rows):
+    pm.Bernoulli("x", logit_p=(s := z()) @ w().T + mu(), observed=X > 2)
+    pm.Bernoulli("y", logit_p=s[rows] @ w(K, "v") + pm.Normal("nu", 1), observed=X[rows, 0] > 0)
+
+
+LISTED_COLUMNS = {
+    "offset": lambda rows: beside_a_table(lambda s, nu, i: s[i] @ w(K, "v") + nu, rows),
+    "covariate": lambda rows: beside_a_table(
+        lambda s, nu, i: (s[:, 0] * w((), "v") + nu * X[:, 1])[i], rows
+    ),
+    "private scores, loading first": lambda rows: beside_a_table(
+        lambda s, nu, i: (s @ w(K, "v") + nu * z(N, "t"))[i], rows
+    ),
+    "first, wide and transposed": before_a_wide_transposed_table,
+    "joined": joined_with_a_column,
+    "imputed": imputed_column,
+    "binary": binary_item,
+}
+
+
+@pytest.mark.parametrize("rows", [[7], [7, 7], [2, 7, 30]], ids=["one", "repeated", "several"])
+@pytest.mark.parametrize("name", LISTED_COLUMNS)
+def test_a_column_seen_in_some_rows(name, rows):
+    with pm.Model():
+        LISTED_COLUMNS[name](np.array(rows))
+        draws = conjmc.sample(4, tune=4, chains=1, route="gibbs", **QUICK)["posterior"]
+    assert draws["nu"].std() > 0
+
+
+@pytest.mark.parametrize("y_rows", [[0], [3], [0, 2, 3, 5, 6]], ids=["alone", "one", "several"])
+def test_columns_with_gaps_match_integration(y_rows):
+    """With the scores integrated out, x is normal and so is y given x. Row 0 has no x."""
+    x, y = X[:8, 0], X[y_rows, 1]
+    with pm.Model():
+        scores = z(8)
+        table((scores * pm.Normal("w", 0.5, 1, shape=1))[1:], 0.7, x[1:])
+        table((scores * w(1, "v") + pm.Normal("nu", 1, 1))[y_rows], 0.7, y, "y")
+        tree = conjmc.sample(1500, route="gibbs", **QUICK)
+
+    def log_density(a, b, offset):
+        height = stats.norm.logpdf(a, 0.5) + stats.norm.logpdf(b) + stats.norm.logpdf(offset, 1)
+        variance = a**2 + 0.49
+        height += sum(stats.norm.logpdf(value, 0, np.sqrt(variance)) for value in x[1:])
+        for row, value in zip(y_rows, y, strict=True):
+            slope = a * b / variance * (row > 0)
+            spread = np.sqrt(b**2 + 0.49 - slope * a * b)
+            height += stats.norm.logpdf(value, offset + slope * x[row], spread)
+        return height
+
+    def moments(a, b, offset):
+        return np.stack([a, a**2, a * b, b**2, offset, offset**2], axis=-1)
+
+    axes = [midpoints(-5, 6, 44)] * 3
+    _, shares = grid_posterior(log_density, *axes)
+    expected = np.tensordot(shares, moments(*np.meshgrid(*axes, indexing="ij")), 3)
+    draws = moments(*(flat_draws(tree, name).ravel() for name in ("w", "v", "nu")))
+    assert_mean(draws.reshape(60, -1, 6).mean(1), expected, errors=4)  # batches of a chain
 
 
 NEAR_MISSES = {

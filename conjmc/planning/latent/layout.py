@@ -48,7 +48,8 @@ class Layout:
     components: Array
 
 
-def find_layout(reading: Reading) -> Layout:
+def find_layout(reading: Reading, scores: int) -> Layout:
+    """A term that fits either way round, as in a view of one cell, is turned to suit `scores`."""
     terms, constants = list[Term](), [list[Term]() for _ in reading.views]
     for index, view in enumerate(reading.views):
         for product in view.mean.products:
@@ -61,7 +62,7 @@ def find_layout(reading: Reading) -> Layout:
             first, second, *_ = *sides, None, None
             term = Term(index, (first, second), others)
             (terms if sides else constants[index]).append(term)
-    terms = _oriented(sorted(terms, key=lambda term: term.sides[1] is None))
+    terms = _oriented(reading, sorted(terms, key=lambda term: term.sides[1] is None), scores)
     found = [_places(reading, [(term.view, term.sides[side]) for term in terms]) for side in (0, 1)]
     return Layout(
         terms,
@@ -77,7 +78,7 @@ def _side(factor: Monomial) -> Side:
     return Side(slot, coefficient, factor.names)
 
 
-def _oriented(terms: Sequence[Term]) -> list[Term]:
+def _oriented(reading: Reading, terms: Sequence[Term], scores: int) -> list[Term]:
     """Order each term's sides as the first term's are."""
     if not terms or terms[0].sides[1] is None:
         raise Unsupported("no product of two normal variables")
@@ -85,9 +86,8 @@ def _oriented(terms: Sequence[Term]) -> list[Term]:
     done, waiting = list[Term](), list(terms)
     while waiting:
         votes = ((term, _flipped(term, sides, done)) for term in waiting)
-        term, flipped = next(
-            ((t, vote) for t, vote in votes if vote is not None), (waiting[0], False)
-        )
+        undecided = waiting[0], bool(done) and _flipped_to_suit(reading, waiting[0], scores)
+        term, flipped = next(((t, vote) for t, vote in votes if vote is not None), undecided)
         waiting = [other for other in waiting if other is not term]
         done.append(Term(term.view, term.sides[::-1] if flipped else term.sides, term.others))
         for index, side in enumerate(done[-1].sides):
@@ -107,10 +107,28 @@ def _flipped(term: Term, sides: dict[str, int], done: Sequence[Term]) -> bool | 
         follows = [_follows(own.slot, side.slot) for side in other.sides if side]
         if follows[0] != follows[1]:
             return follows[1]
-        first, second = (side.slot.size for side in other.sides if side)
-        if follows[0] and first != second:  # a single column's offset follows the rows as well
-            return second < first
+        if follows[0]:  # a single column's offset follows the rows as well
+            first, second = (_count_met(own.slot, side.slot) for side in other.sides if side)
+            if first != second:
+                return second < first
     return None
+
+
+def _flipped_to_suit(reading: Reading, term: Term, scores: int) -> bool:
+    """A lone factor serves as a loading, and so does the smaller variable in a one-cell product."""
+    first, second = term.sides
+    if first is None or second is None:
+        return scores == 0
+    if any(np.ptp(side.slot) for side in (first, second)):
+        return False
+    sizes = [sum(math.prod(reading.spans[n][1]) for n in side.names) for side in (first, second)]
+    return sizes[scores] < sizes[1 - scores]
+
+
+def _count_met(slot: Array, other: Array) -> int:
+    """How many different elements of `other` share a cell with one of `slot`."""
+    slot, other = np.broadcast_arrays(slot, other)
+    return int(np.count_nonzero(np.bincount(other[slot > 0])[1:]))
 
 
 def _follows(slot: Array, other: Array) -> bool:

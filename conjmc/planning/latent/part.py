@@ -135,13 +135,13 @@ def plan_latent(graph: ModelGraph) -> LatentPart:
     """Raises `Refused` if the part is not a factor model that the Gibbs sampler can take."""
     try:
         reading = read(graph)
-        layout = find_layout(reading)
+        layout = functools.cache(functools.partial(find_layout, reading))
         # The longer side is tried first as the scores, since a sweep does not grow with that one.
-        longer = int(layout.counts[1] > layout.counts[0])
+        longer = int(layout(0).counts[1] > layout(0).counts[0])
         try:
-            return _part(graph, reading, layout, longer)
+            return _part(graph, reading, layout(longer), longer)
         except Unsupported:
-            return _part(graph, reading, layout, 1 - longer)
+            return _part(graph, reading, layout(1 - longer), 1 - longer)
     except (Unsupported, NotImplementedError) as error:
         names = [variable.name for variable in graph.free]
         cause = str(error) or "a mean or scale of another form"

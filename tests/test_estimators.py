@@ -259,6 +259,32 @@ def test_imputation_from_a_fit_with_gaps_covers_the_truth():
     assert 0.85 < np.mean(((lower < truth) & (truth < upper))[gaps]) < 0.95
 
 
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        PLS(1, 0, noise="shared", **QUICK),
+        SupervisedPCA(2, noise="diagonal", **QUICK),
+        CCA(1, 1, **QUICK),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_a_single_target_with_gaps_approaches_least_squares(estimator, width):
+    table = simulate(300, np.ones((width + 1, 1)))
+    holed = with_gaps(table, 0.1)
+    whole = holed[~np.isnan(holed).any(axis=1)]
+    expected = LinearRegression().fit(whole[:, :-1], whole[:, -1]).predict(table[:, :-1])
+    fit = clone(estimator).fit(holed[:, :-1], holed[:, -1])
+    assert np.sqrt(np.mean((fit.predict(table[:, :-1]) - expected) ** 2)) < 0.1 * expected.std()
+
+
+def test_gaps_do_not_start_a_column_without_noise():
+    """A surplus component could take that column for itself and keep it."""
+    holed = with_gaps(simulate(300, np.ones((4, 1)), noise=0.5), 0.1)
+    fit = PPCA(2, noise="diagonal", **QUICK).fit(holed)
+    assert_allclose(np.sqrt(fit.noise_variance_), 0.5, atol=0.25)
+
+
 def test_impute_keeps_the_container(ppca, cca):
     frame = FRAME[:4].round().astype({"a": "int64", "b": "Int64", "c": "float32"})
     frame.iloc[0, 1:3] = np.nan

@@ -29,7 +29,9 @@ def spectral_start(model: FactorModel, table: Table, prior: PrecisionPrior) -> t
     own = _components(model, residual * np.sqrt(rows) / cells, variance)
     spread = np.sqrt(variance)[:, None]
     own = spread * _fit_zeros(own / spread, model.used[:, :latent])
-    left = np.maximum(variance - np.sum(own**2, axis=1), 1e-6 * variance)
+    # Filling gaps inflates a column's variance, and its loadings with it. Taken at face value they
+    # could leave it no noise, where a chain would stay.
+    left = np.maximum(variance - np.sum(own**2, axis=1) * (cells / rows), 1e-6 * variance)
     own += 1e-3 * spread * np.random.default_rng(0).standard_normal(own.shape)
     own *= np.sqrt(model.score_prior.factor)
     own, lengths = _face_centres(model, own)

@@ -1,4 +1,4 @@
-"""Unusual graphs, layouts and inputs on the exact route."""
+"""Unusual graphs, layouts and inputs on the routes that need no chain."""
 
 import mpmath
 import numpy as np
@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import assert_mean, flat_draws
-from scipy import sparse, stats
+from scipy import integrate, sparse, stats
 
 import conjmc
 from conjmc.families import extra
@@ -209,3 +209,62 @@ def test_a_constant_potential_leaves_nothing_to_draw():
         pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=[1, 1])
         pm.Potential("constant", pm.math.constant(2.0))
         assert_mean(flat_draws(conjmc.sample(random_seed=0), "p"), 3 / 4)
+
+
+def test_marginals_that_are_partly_t_and_partly_normal_can_be_drawn():
+    sigma = pt.stack([pt.sqrt(pm.InverseGamma("v", 3, 2)), 1.0])
+    pm.Normal("y", pm.Normal("m", 0, sigma), sigma, observed=[[1.0, 2.0], [0.0, 1.0]])
+    post = conjmc.posterior()
+    draws = post["m"].rvs((2000, 2), random_state=0)
+    joint = post.sample(2000, chains=1, random_seed=0).posterior["m"][0]
+    assert stats.ks_2samp(draws[:, 0], joint[:, 0]).pvalue > 0.01
+    assert stats.kstest(draws[:, 1], stats.norm(1, 3**-0.5).cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"), [((1,), (600,)), ((2, 1), (2, 600)), ((1, 2), (20, 30, 2))], ids=str
+)
+def test_draws_by_quadrature_fill_an_axis_of_length_one(shape, size):
+    centres = 100.0 * np.arange(np.prod(shape)).reshape(shape)
+    m = pm.Normal("m", centres, pm.HalfNormal("tau"))
+    pm.Normal("y", m, 1, observed=centres + 1)
+    marginal = conjmc.posterior()["m"]
+    draws = marginal.rvs(size, random_state=0)
+    assert draws.shape == size
+    assert stats.kstest(marginal.cdf(draws).ravel(), "uniform").pvalue > 0.001
+
+
+def test_the_last_quantile_of_a_discrete_remainder_is_its_last_value():
+    k = pm.Categorical("which", [0.3, 0.3, 0.4])
+    pm.Normal("y", k, 2, observed=[1.0, 2.0, 0.0])
+    assert conjmc.posterior()["which"].ppf(1) == 2
+
+
+def test_a_categorical_predictive_has_a_median_and_a_survival_function():
+    pm.Categorical("y", pm.Dirichlet("p", np.ones(3)), observed=[1, 1, 2])
+    found = conjmc.posterior().predictive("y")
+    expected = stats.rv_discrete(values=(range(3), np.array([1, 3, 2]) / 6))
+    assert found.median() == expected.median()
+    assert_allclose(found.sf([-1, 0, 1.5, 2]), expected.sf([-1, 0, 1.5, 2]), atol=1e-12)
+
+
+def test_a_constant_potential_is_not_given_to_the_collapsed_sampler():
+    pm.Normal("y", pm.Normal("m", 0, pm.HalfNormal("tau")), 1, observed=[1.0, 2.0])
+    pm.Potential("constant", pt.as_tensor(1.0))
+    tree = conjmc.sample(200, route="collapsed", progressbar=False, random_seed=0)
+    assert tree.posterior.attrs["conjmc_route"] == "collapsed"
+
+
+def test_a_marginal_follows_a_bound_that_is_flat_about_the_mode():
+    x = pm.Uniform("x", 0, pt.maximum(1, pm.Normal("a", -0.5, 1)))
+    pm.Normal("y", x, 1, observed=[1.0])
+
+    def mass_above(lowest):
+        def given(a):
+            upper = max(1, a)
+            inside = max(stats.norm.cdf(upper, 1) - stats.norm.cdf(lowest, 1), 0)
+            return stats.norm.pdf(a, -0.5) * inside / upper
+
+        return integrate.quad(given, -9, 9, points=[1, 1.3])[0]
+
+    assert_allclose(conjmc.posterior()["x"].sf(1.3), mass_above(1.3) / mass_above(0), rtol=0.03)

@@ -26,6 +26,13 @@ class _FromLogDensity(stats.rv_continuous):  # type: ignore[misc]
         return np.exp(self._logpdf(x, *shapes))
 
 
+class _TOrNormal(type(stats.t)):  # type: ignore[misc]
+    """SciPy's t, which draws NaN where df is infinite."""
+
+    def _rvs(self, df: Array, size: Any = None, random_state: Any = None) -> Any:
+        return random_state.standard_t(np.minimum(df, 1e100), size)
+
+
 class _HalfT(_FromLogDensity):
     def _logpdf(self, x: Array, df: Array) -> Any:
         return np.log(2) + stats.t.logpdf(x, df)
@@ -237,6 +244,7 @@ def _chi2_pdf(nu: Array, x: Array) -> Any:
     return np.exp(special.xlogy(nu / 2 - 1, x / 2) - x / 2 - special.gammaln(nu / 2)) / 2
 
 
+t_or_normal = _TOrNormal(name="t")
 half_t = _HalfT(a=0, name="half_t")
 log_t = _LogT(a=0, name="log_t")
 double_lomax = _DoubleLomax(name="double_lomax")

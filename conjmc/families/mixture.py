@@ -124,9 +124,10 @@ class Mixture(Numerical):
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng, own = np.random.default_rng(random_state), self.shape[: len(self.shape) - self.vector]
         batch = np.broadcast_shapes(() if size is None else size, own)
-        extra = batch[: len(batch) - len(own)]
+        padded = (1,) * (len(batch) - len(own)) + own
+        repeats = [wanted if has == 1 else 1 for wanted, has in zip(batch, padded, strict=True)]
         weights = np.concatenate([nodes.weights for nodes, _ in self.parts])
-        chosen = rng.choice(len(weights), int(np.prod(extra)), p=weights / weights.sum())
+        chosen = rng.choice(len(weights), int(np.prod(repeats)), p=weights / weights.sum())
         draws, order, start = [], [], 0
         for nodes, frozen in self.parts:
             mine = np.flatnonzero((chosen >= start) & (chosen < start + len(nodes.weights)))
@@ -137,7 +138,11 @@ class Mixture(Numerical):
                 draws.append(picked.rvs(size=(len(mine), *own), random_state=rng))
                 order.append(mine)
             start += len(nodes.weights)
-        return np.concatenate(draws)[np.argsort(np.concatenate(order))].reshape(extra + self.shape)
+        ordered = np.concatenate(draws)[np.argsort(np.concatenate(order))]
+        # The repeats of each axis go beside it, as one of length 1 may be stretched too.
+        axes, core = np.arange(len(batch)), self.shape[len(own) :]
+        ordered = np.moveaxis(ordered.reshape((*repeats, *padded, *core)), axes, 2 * axes)
+        return ordered.reshape(batch + core)
 
     def marginals(self) -> "Mixture":
         return Mixture([(nodes, frozen.marginals()) for nodes, frozen in self.parts], self.shape)

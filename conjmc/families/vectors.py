@@ -59,6 +59,12 @@ class Categorical:
     def ppf(self, q: ArrayLike) -> Array:
         return np.asarray((self.p.cumsum(-1)[..., :-1] < np.asarray(q)[..., None]).sum(-1))
 
+    def sf(self, k: ArrayLike) -> Array:
+        return np.asarray(np.vecdot(self.p, _codes(k)[..., None] < np.arange(self.p.shape[-1])))
+
+    def median(self) -> Array:
+        return self.ppf(0.5)
+
     def interval(self, confidence: float) -> tuple[Array, Array]:
         return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
 
@@ -181,4 +187,10 @@ class MultivariateT(_Vectors):
 def student_t(df: Array, loc: Array, scale: Array) -> Frozen:
     """SciPy's t, or its normal if every `df` is infinite."""
     df, loc, scale = np.broadcast_arrays(df, loc, np.maximum(scale, TINY))
-    return scipy.stats.norm(loc, scale) if np.isinf(df).all() else scipy.stats.t(df, loc, scale)
+    if np.isinf(df).all():
+        return scipy.stats.norm(loc, scale)
+    if not np.isinf(df).any():
+        return scipy.stats.t(df, loc, scale)
+    from conjmc.families.extra import t_or_normal
+
+    return t_or_normal(df, loc, scale)

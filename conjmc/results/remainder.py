@@ -22,9 +22,8 @@ def of_variable(rule: Rule, name: str) -> Frozen:
     if name in rule.pieces[0][0].case.values:
         values = np.stack([region.case.values[name] for region, _ in rule.pieces])
         nodes = Nodes(np.maximum(rule.shares, np.finfo(float).tiny), np.zeros(len(values)))
-        return Mixture(
-            [(nodes, scipy.stats.poisson(0, loc=values))], values.shape[1:]
-        )  # point masses
+        point_masses = scipy.stats.binom(0, 0.5, loc=values)
+        return Mixture([(nodes, point_masses)], values.shape[1:])
     at_nodes = [(nodes, state.values[name]) for nodes, _, state, _, _ in rule.states(1)]
     mean, variance = map(np.asarray, moments([(nodes, x, 0 * x) for nodes, x in at_nodes]))
     tables = np.empty(mean.size, dtype=object)
@@ -54,6 +53,12 @@ def _along_its_axis(rule: Rule, name: str, element: int) -> Table | None:
         ]
         moving = np.flatnonzero(moved != centre)
         if len(moving) != 1 or moved[moving[0]] < centre:
+            return None
+        # A bound such as `maximum(1, a)` is flat about the mode, and moves further out.
+        nodes = to_points(mode, lattice.t[lattice.significant(_DEPTH)])[0]
+        pinned = np.where(np.arange(len(steps)) == moving[0], nodes, mode.centre)
+        found, alone = (_values(region, x, name)[:, element] for x in (nodes, pinned))
+        if not np.allclose(found, alone, rtol=0, atol=1e-9 * (moved[moving[0]] - centre)):
             return None
         try:
             points, cdf = _coordinate_cdf(region, lattice, moving[0])

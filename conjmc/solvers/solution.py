@@ -120,7 +120,7 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
                 ]
                 if not any(modes):
                     raise nowhere(part)
-                can_sample = not part.cases[0].values
+                can_sample = part.dimension > 0 and not part.cases[0].values
                 most = MAX_QUADRATURE + (route == "quadrature")
                 if part.dimension <= most and not (route == "collapsed" and can_sample):
                     try:

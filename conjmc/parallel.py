@@ -20,7 +20,7 @@ def in_chunks[Chunk, Result](
     with one_blas_thread():
         if len(chunks) < 2:
             return [function(chunk) for chunk in chunks]
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+        pool = ThreadPoolExecutor(min(_cores(), 4))
         try:
             return list(pool.map(function, chunks))
         finally:
@@ -44,6 +44,11 @@ def one_blas_thread() -> Iterator[None]:
         with _lock:
             for library, threads in zip(libraries, _found.pop(), strict=True):
                 library.set_num_threads(threads)
+
+
+def _cores() -> int:
+    """Those that this process may run on, where the system tells."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from routes import QUIET
 
 import conjmc
 from conjmc import models
+from conjmc.parallel import in_chunks
 
 SHORT = {"draws": 20, "tune": 10}
 
@@ -164,11 +165,22 @@ def everything():
     return [draws_of(build()) for build in (*routes.OWN, tangled)], fits(1), large.components_
 
 
+def test_no_more_threads_run_than_the_process_has_cores(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5}, raising=False)
+
+    def worker(_):
+        threading.Event().wait(0.01)  # an idle thread would be used again
+        return threading.get_ident()
+
+    assert len(set(in_chunks(worker, range(4)))) == 1
+
+
 ELSEWHERE = """
 import os, pickle, sys
 from test_threads_and_seeds import everything, threadpoolctl
 import scipy.linalg
-os.cpu_count = lambda: 3
+os.sched_getaffinity = lambda _: {0, 1, 2}
 threadpoolctl.threadpool_limits(2, "blas")
 sys.stdout.buffer.write(pickle.dumps(everything()))
 """

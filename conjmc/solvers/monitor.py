@@ -31,7 +31,11 @@ def progress(description: str, total: int, shown: bool) -> Iterator[Callable[[in
 
 
 def warn_unless_converged(series: Array, what: str) -> None:
-    """PyMC's thresholds, on series (quantity, chain, draw)."""
+    """PyMC's thresholds, on series (quantity, chain, draw).
+
+    They are applied to split R-hat and the mean's effective size. PyMC's rank-based ones would
+    take several times as long, which a small model would notice.
+    """
     from arviz_stats.base import array_stats  # slow to import
 
     series = series[np.ptp(series, axis=(1, 2)) > 0] if np.ptp(series) else series

@@ -264,3 +264,19 @@ def test_no_rows_reach_the_client(cluster, tmp_path):
     assert not trace.exists()
     rows.compute()
     assert trace.exists()
+
+
+def test_files_with_columns_in_another_order_are_read_by_name(tmp_path):
+    """Dask's `compute` matches the columns by name, but leaves each partition as its file was."""
+    TABLE[:100].to_csv(tmp_path / "0.csv", index=False)
+    TABLE[100:].iloc[:, ::-1].to_csv(tmp_path / "1.csv", index=False)
+    frame = dd.read_csv(tmp_path / "*.csv")
+    assert_paired(blocks(x=frame[COLUMNS], y=frame["y"]))
+    for others in ({}, {"y": np.arange(ROWS)}):
+        assert_array_equal(np.vstack([x["x"] for x in blocks(x=frame, **others)]), TABLE)
+
+
+def test_a_partition_with_other_columns_is_refused():
+    frame = dd.from_map(lambda other: TABLE[["a", other]], ["b", "c"])
+    with pytest.raises(ValueError, match=r"`x` has the columns \['a', 'c'\].*\['a', 'b'\]"):
+        blocks(x=frame)

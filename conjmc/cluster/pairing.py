@@ -154,6 +154,19 @@ def _piece(name: str, block: Any, length: int, rows: slice, labels: dict[str, An
     return _slice(block, rows) if labels is None else xr.DataArray(block[rows], **labels)
 
 
+def in_declared_order(name: str, partition: Any, columns: Any) -> Any:
+    """Dask does not hold a partition to its frame's `columns`: each file may have its own order."""
+    own = partition.columns
+    if own.equals(columns):
+        return partition
+    if not (own.is_unique and columns.is_unique and set(own) == set(columns)):
+        raise ValueError(
+            f"A partition of `{name}` has the columns {own.tolist()}, "
+            f"where its DataFrame has {columns.tolist()}."
+        )
+    return partition.iloc[:, own.get_indexer(columns)]
+
+
 def check_paired(block: Mapping[str, Any]) -> None:
     if len(set(map(len, block.values()))) > 1:
         counts = ", ".join(f"`{name}` has {len(values)}" for name, values in block.items())

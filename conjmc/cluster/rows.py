@@ -1,5 +1,6 @@
 """Applies functions to blocks of rows, where they lie."""
 
+import functools
 import itertools
 import math
 import operator
@@ -11,6 +12,7 @@ from conjmc.cluster.pairing import (
     blocks_of,
     check_paired,
     cut_alike,
+    in_declared_order,
     is_frame,
     is_lazy,
     split_alike,
@@ -95,8 +97,9 @@ def _apply(
         lengths = (math.nan,) * len(blocks[0]) if is_frame(first) else first.chunks[0]
     else:
         blocks, lengths = cut_alike(columns, graph, keys)
-    shared = _share(graph, function)
-    calls = [(_on_block, shared, list(columns), *block) for block in zip(*blocks, strict=True)]
+    tables = {name: x.columns for name, x in lazy.items() if is_frame(x) and x.ndim == 2}
+    shared = _share(graph, functools.partial(_on_block, function, list(columns), tables))
+    calls = [(operator.call, shared, *block) for block in zip(*blocks, strict=True)]
     return graph, add_tasks(graph, "block", calls), lengths
 
 
@@ -109,8 +112,15 @@ def _share(graph: Graph, function: Callable[..., Any]) -> Any:
     return TaskRef(key)
 
 
-def _on_block[T](function: Callable[[dict[str, Any]], T], names: list[str], *values: Any) -> T:
+def _on_block[T](
+    function: Callable[[dict[str, Any]], T],
+    names: list[str],
+    tables: Mapping[str, Any],
+    *values: Any,
+) -> T:
+    """`tables` has the columns of each Dask DataFrame."""
     block = dict(zip(names, values, strict=True))
+    block |= {name: in_declared_order(name, block[name], own) for name, own in tables.items()}
     check_paired(block)
     return function(block)
 

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from conjmc.cluster import map_rows, reduce_rows
-from conjmc.models.inputs import Array
+from conjmc.models.inputs import Array, as_column, as_complete
 from conjmc.models.summary import Summary
 from conjmc.models.views import View, read_table
 
@@ -84,13 +84,18 @@ def r_squared(predict: Callable[[Any], Array], inputs: Mapping[str, Any]) -> flo
         if not len(actual):
             return np.zeros((5, actual.shape[1]))
         seen = ~np.isnan(actual)
-        weights = seen * _table("sample_weight", block.get("sample_weight", np.ones(len(seen))))
+        by_row = as_complete("sample_weight", block.get("sample_weight", np.ones(len(seen))))
+        weights = seen * as_column("sample_weight", by_row)[:, None]
         errors = np.where(seen, actual - predict(block["X"]).reshape(actual.shape), 0)
         return _pool(
             np.stack([seen, weights, np.nan_to_num(actual), 0 * errors, weights * errors**2], 1)
         )
 
-    count, _, _, scatter, errors = reduce_rows(inputs, of_block, lambda p: _pool(np.stack(p)))
+    count, weight, _, scatter, errors = reduce_rows(inputs, of_block, lambda p: _pool(np.stack(p)))
+    if not count.any():
+        raise ValueError("`y` has no observed value to score.")
+    if not weight[count > 0].all():
+        raise ValueError("`sample_weight` must be non-zero for some observed value of each target.")
     # As in scikit-learn, a constant target scores 1 or 0, and a single cell nothing.
     scores = 1 - np.divide(errors, scatter, out=np.sign(errors), where=scatter > 0)
     return float(np.mean(np.where(count > 1, scores, np.nan)[count > 0]))

@@ -249,3 +249,18 @@ def test_what_would_collect_the_rows_is_refused(pls):
         pls.predict(LAZY_X[list("fedcba")])
     with pytest.raises(ValueError, match="`X` is held by Dask"):
         models.CategoricalPCA(1).fit(da.ones((9, 3)))
+
+
+@pytest.mark.parametrize(
+    ("y", "weights", "message"),
+    [
+        (Y, np.r_[np.nan, np.ones(ROWS - 1)], "`sample_weight` has a missing value"),
+        (Y, np.zeros(ROWS), "weight.* non-zero"),
+        (Y * np.nan, None, "`y` has no observed value"),
+    ],
+    ids=["missing weight", "no weight", "no target"],
+)
+def test_what_has_no_score_is_refused_as_in_memory(pls, y, weights, message):
+    for x in (X, LAZY_X):
+        with pytest.raises(ValueError, match=message):
+            pls.score(x, y, weights)

@@ -10,6 +10,7 @@ from conjmc.models.inputs import (
     as_column,
     as_complete,
     as_floats,
+    given,
     require_positive,
     unwrap,
 )
@@ -60,7 +61,7 @@ def paired_rows(name: str, covariate: Values, y: Values) -> tuple[Array, Array]:
     A scalar covariate stays a scalar.
     """
     covariate = rows_first(covariate, y)
-    inputs, outcomes = as_complete(name, covariate), as_column("y", as_floats("y", y))
+    inputs, outcomes = as_complete(name, covariate), as_column("y", as_floats("y", given(y)))
     observed = ~np.isnan(outcomes)
     if inputs.ndim == 0:
         return inputs, outcomes[observed]
@@ -99,8 +100,8 @@ def column_labels(name: str, table: Values, width: int, *hyperparameters: Values
 
 def implied_width(**hyperparameters: Values | None) -> int:
     """Return the length of the first hyperparameter that has one, as an empty list has no width."""
-    given = (as_floats(name, value) for name, value in hyperparameters.items() if value is not None)
-    return next((len(value) for value in given if value.ndim), 0)
+    known = (as_floats(name, value) for name, value in hyperparameters.items() if value is not None)
+    return next((len(value) for value in known if value.ndim), 0)
 
 
 def labelled_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, Labels]:

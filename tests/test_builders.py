@@ -397,6 +397,7 @@ REFUSALS = {
     "`n` must be whole.*2.7": lambda: models.beta_binomial([1], 2.7),
     "`n` must be below": lambda: models.beta_binomial([1], 2**70),
     "at most `n`": lambda: models.beta_binomial([6], 5),
+    "`y` is None": lambda: models.beta_binomial(None, 10),
     "`n` has a missing": lambda: models.beta_binomial([1], [None]),
     "'c', which is not": lambda: models.dirichlet_categorical(["c"], alpha={"a": 1, "b": 1}),
     "two categories": lambda: models.dirichlet_categorical(["a"]),

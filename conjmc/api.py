@@ -158,6 +158,8 @@ def _sample(
     solution: Solution, model: Any, names: list[str], rng: Any, options: dict[str, Any]
 ) -> xr.DataTree:
     added = _log_likelihoods(solution.graph, options)
+    if added and (absent := {variable.name for variable in solution.graph.free} - set(names)):
+        raise ValueError(f"`log_likelihood` needs {quoted(absent)}, which `var_names` leaves out")
     drawn = run(solution, names, options["draws"], options["chains"], rng, model, options, added)
     layout = options.get("idata_kwargs") or {}
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))

@@ -84,3 +84,7 @@ def runs(starts: Array, counts: Array) -> tuple[Array, Array]:
     """Pairs (i, j) with j in `range(starts[i], starts[i] + counts[i])`."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) + np.repeat(starts - np.cumsum(counts) + counts, counts)
+
+
+def spans(total: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, total)) for start in range(0, total, step))

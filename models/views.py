@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from conjmc.arrays import spans
 from conjmc.models.inputs import Array, Values, as_floats, unwrap
 from conjmc.models.labels import Labels, column_labels, in_row_order, rows_first
 from conjmc.parallel import in_chunks
@@ -51,7 +52,7 @@ class View:
 def pieces(length: int, item_size: int, least: int = 1) -> Iterator[slice]:
     """Cut a run of items, of `item_size` numbers each, so that temporaries stay small."""
     step = max(_PIECE // max(item_size, 1), least)
-    return (slice(start, start + step) for start in range(0, length, step))
+    return spans(length, step)
 
 
 def pooled(spread: Array) -> Array:

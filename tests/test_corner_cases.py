@@ -268,3 +268,10 @@ def test_a_marginal_follows_a_bound_that_is_flat_about_the_mode():
         return integrate.quad(given, -9, 9, points=[1, 1.3])[0]
 
     assert_allclose(conjmc.posterior()["x"].sf(1.3), mass_above(1.3) / mass_above(0), rtol=0.03)
+
+
+def test_a_log_likelihood_needs_every_free_variable():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b"), 1, observed=[1.0])
+        with pytest.raises(ValueError, match="needs `b`"):
+            conjmc.sample(var_names=["a"], idata_kwargs={"log_likelihood": True})

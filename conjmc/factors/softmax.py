@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 
 _PIECE_ELEMENTS = 2**17
 
@@ -76,7 +76,7 @@ class Softmax:
 
     def _pieces(self, items: Items, chains: int) -> list[slice]:
         step = max(_PIECE_ELEMENTS // (chains * items.counts[..., 0].size), 64)
-        return [slice(start, start + step) for start in range(0, self.rows, step)]
+        return list(spans(self.rows, step))
 
 
 def _one_plus_sum(odds: Array) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.coordinates import Coordinates
 from conjmc.graph.model import ModelGraph
@@ -122,7 +122,7 @@ class Marginal:
     def chunks(self, count: int, size: int, elements: int = _CHUNK_ELEMENTS) -> list[slice]:
         """Split `count` points so that no array outgrows `elements`, with `size` more a point."""
         step = max(elements // max(self._program.peak, self.conjugate.peak, size), 1)
-        return [slice(start, start + step) for start in range(0, count, step)]
+        return list(spans(count, step))
 
     def _run(self, points: Array) -> tuple[dict[str, Array], Array, Array, Sequence[Array]]:
         try:

@@ -1,95 +1,17 @@
-"""The closed form as hyperparameters, and as text."""
+"""A posterior as text and as HTML."""
 
-import copy
 from typing import Any
 
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.families.gamma import Gamma
-from conjmc.graph.model import ModelGraph
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.groups import FixedGroup
 from conjmc.results import markup
+from conjmc.results.hyperparameters import parameters
 from conjmc.solvers.solution import Solution
 
-_MAX_DENSE = 2000
 _BLOCKS_AS_TEXT = 30
 _LONGEST_NAMES = 60
 _NUMERICAL = "by quadrature"
-
-
-def parameters(solution: Solution) -> dict[str, dict[str, Any]]:
-    graph, closed_form = solution.graph, solution.plan.closed_form
-    blocks = {name: copy.deepcopy(f.parameters()) for name, f in closed_form.families.items()}
-    for name, block in blocks.items():
-        axes = graph.variables[name].axes
-        block |= {
-            k: np.array(x).transpose(axes) for k, x in block.items() if np.ndim(x) == len(axes) > 1
-        }
-    for group in closed_form.groups:
-        blocks[", ".join(group.forms)] = _gaussian(graph, group, closed_form)
-    for part in (quadrature.part for quadrature in solution.quadratures):
-        remainder = ", ".join(v.name for v in part.graph.free if v.name in part.remainder)
-        blocks |= {remainder: {"family": "Quadrature"}} if remainder else {}
-        conjugate = part.cases[0].marginal.conjugate
-        for name, prior in conjugate.priors.items():
-            family = {"Uniform": "Beta", "Exponential": "Gamma", "HalfFlat": "Gamma"}.get(
-                prior.kind, prior.kind
-            )
-            blocks[name] = {"family": family, "given": remainder}
-        for joint in (*conjugate.groups, *conjugate.varying):
-            blocks[", ".join(joint.forms)] = {"family": "MvNormal", "given": remainder}
-    return blocks
-
-
-def _gaussian(graph: ModelGraph, group: FixedGroup, closed_form: ClosedForm) -> dict[str, Any]:
-    block = group.block
-    picks = [form.pick.transpose(graph.variables[name].axes) for name, form in group.forms.items()]
-    rows = sparse.stack(
-        [group.local(f.matrix[p.ravel()]) for f, p in zip(group.forms.values(), picks, strict=True)]
-    )
-    mean, size = rows @ block.mean.ravel(), rows.shape[0]
-    owners = [_as_precision(closed_form, name) for name in closed_form.slots.owners(block.slot)]
-    given = {"given": ", ".join(owners)} if owners else {}
-    if owners and (len(owners) > 1 or not block.slot.all()):
-        scales = [
-            [*closed_form.slots.owners(slot), ""][0]
-            for slot in block.slot[rows.indices[rows.indptr[:-1]] // block.columns.shape[1]]
-        ]
-        given["given_by_element"] = np.array(scales)  # type: ignore[assignment]
-    small, square = size <= _MAX_DENSE, size == rows.shape[1]
-    if block.wishart:
-        tau = block.precision.toarray() if small else block.precision.copy()
-        if len(block.mean) == 1:
-            return {"family": "MvNormal", "mu": mean, "tau": tau[0, 0], **given}
-        mean = mean.reshape(picks[0].shape) if len(picks) == 1 else block.mean.copy()
-        return {"family": "MatrixNormal", "mu": mean, "tau": tau, **given}
-    tau = rows @ block.precision @ rows.T if square else block.precision.copy()
-    if square and len(picks) == 1 and tau.count_nonzero() == size:
-        tau = tau.diagonal().reshape(picks[0].shape)
-        return {
-            "family": "Normal",
-            "mu": mean.reshape(tau.shape),
-            **({"tau": tau} if given else {"sigma": tau**-0.5}),
-            **given,
-        }
-    if small and not (given and square):
-        return {"family": "MvNormal", "mu": mean, "cov": block.covariance(rows, size)[0], **given}
-    basis = {} if square else {"basis": rows}
-    return {
-        "family": "MvNormal",
-        "mu": mean,
-        "tau": tau.toarray() if small else tau,
-        **basis,
-        **given,
-    }
-
-
-def _as_precision(closed_form: ClosedForm, name: str) -> str:
-    family = closed_form.families[name]
-    return f"1 / {name}" if isinstance(family, Gamma) and family.inverse else name
 
 
 def as_text(solution: Solution) -> str:

@@ -16,7 +16,7 @@ from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.planning.plan import make_plan
-from conjmc.results import as_prior, decisions, display, new_data, summary
+from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled_vectors import LabelledVectors
 from conjmc.results.tree import Labels, stored_names, to_tree
@@ -64,7 +64,7 @@ class Posterior:
         end. Where a block has `given`, its precision is `tau` times that variable's. A block that
         is conjugate only given quadrature's variables has just its `family` and `given`.
         """
-        return display.parameters(self._solution)
+        return hyperparameters.parameters(self._solution)
 
     @property
     def log_evidence(self) -> float:

@@ -27,7 +27,10 @@ _MOST_LOST = 0.02  # the share of proposals that may be rejected for want of a d
 
 def start(part: Part, modes: Sequence[Mode], request: Request, rng: np.random.Generator) -> Stream:
     """Raises `Refused` if no proposal fits well enough for the chains to mix."""
-    chains = _Chains(part, modes, request, rng)
+    try:
+        chains = _Chains(part, modes, request, rng)
+    except np.linalg.LinAlgError:  # a proposal was fitted to too few distinct points
+        raise _poor_fit(part) from None
     work = request.chains * chains.thin * (part.cases[0].marginal.work + _POINT_WORK)
     step = int(np.clip(_PIECE_WORK // work, 1, request.step))
     return Stream(map(chains.advance, lengths(request.draws, step)), chains.review)

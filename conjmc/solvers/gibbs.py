@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.errors import Refused
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import alike_sets, random_rotations
@@ -21,7 +21,7 @@ from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.branches import Branches, autocorrelation_time
 from conjmc.solvers.monitor import progress
-from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, lengths, spans
+from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, lengths
 
 _WATCHED_COLUMNS = 8
 _OWN_THREAD_WORK = 50_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 
 type LogDensity = Callable[[Array], Array]
 
@@ -47,7 +47,7 @@ def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
     ranks = (points.argsort(0).argsort(0) / len(points))[keep].astype(np.float32)
     squares = np.sum(ranks**2, axis=1)
     to_better = np.empty(len(keep), dtype=np.float32)
-    for own in (slice(start, start + _BLOCK) for start in range(0, len(keep), _BLOCK)):
+    for own in spans(len(keep), _BLOCK):
         gaps = squares[own, None] + squares[: own.stop] - 2 * ranks[own] @ ranks[: own.stop].T
         gaps[:, own][np.tri(len(gaps), dtype=bool).T] = np.inf
         to_better[own] = gaps.min(1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,6 @@ class Stream:
         if self._review is None:
             return None
         return self._review(np.moveaxis(np.concatenate(self._watched, axis=1)[:, :draws], -1, 0))
-
-
-def spans(total: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 
 def lengths(total: int, step: int) -> Iterator[int]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.errors import Refused, quoted
 from conjmc.solvers.lattice import Lattice, to_points
-from conjmc.solvers.pieces import Piece, Request, by_chain, lengths, spans
+from conjmc.solvers.pieces import Piece, Request, by_chain, lengths
 from conjmc.solvers.quadrature import TOLERANCE, Quadrature
 
 _MOST_PROPOSALS = 50

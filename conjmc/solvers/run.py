@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.errors import Refused
 from conjmc.graph.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
@@ -16,7 +16,7 @@ from conjmc.parallel import one_blas_thread
 from conjmc.solvers import collapsed, gibbs, interrupts, rejection, scale_mixture
 from conjmc.solvers.fallback import sample_some
 from conjmc.solvers.monitor import progress, warn_unless_converged
-from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, spans
+from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end
 from conjmc.solvers.room import check_room, fitted_to_room
 from conjmc.solvers.solution import Solution
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pytensor.tensor as pt
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.errors import FAILURES
 from conjmc.graph.density import Density
 from conjmc.graph.distributions import distribution_of
@@ -153,7 +153,7 @@ class Stream:
             yield rows
             return
         step = max(_PIECE * count // size, min(8 * size // count, 2**14), 1)
-        for cut in (slice(start, start + step) for start in range(0, count, step)):
+        for cut in spans(count, step):
             yield tuple(x if axis is None else x[(*[slice(None)] * axis, cut)] for axis, x in pairs)
 
     def _joined(self, kept: Sequence[Rows]) -> list[Rows]:

@@ -33,7 +33,8 @@ class Stacking:
         """The scale on which columns are compared: their own spread, or else their view's."""
         if self.standardize:
             return np.where(self.spread > 0, self.spread, 1)
-        return np.concatenate([pooled(self.spread[view]) for view in self.views])
+        units = [pooled(self.spread[self.modelled(view)])[0] for view in range(len(self.widths))]
+        return np.repeat(units, self.widths)
 
     def modelled(self, view: int) -> Index:
         """Return where a view's varying columns lie; as a slice if possible, to spare copies."""

@@ -325,6 +325,15 @@ def test_constant_column_changes_nothing_else():
     assert_allclose(fit.impute(np.full((1, 9), np.nan))[0, 2], 0.1)
 
 
+def test_constant_columns_give_their_view_no_more_weight():
+    plain, padded = (
+        SupervisedPCA(2, standardize=False, **BRIEF, random_state=0).fit(x, Y[:100, 0])
+        for x in (X[:100], np.hstack([X[:100], np.ones((100, 20))]))
+    )
+    assert_allclose(padded.explained_variance_ratio_, plain.explained_variance_ratio_, rtol=1e-6)
+    assert_allclose(abs(padded.components_[:, :8]), abs(plain.components_), atol=1e-6)
+
+
 def test_wide_data_needs_no_square_matrix():
     table = simulate(60, np.random.default_rng(0).normal(size=(5000, 2)))
     holed = table[:3].copy()

@@ -55,9 +55,8 @@ def factor_model(
         raise ValueError(f"`noise` must be one of {choices}, not {noise!r}.")
     if total_size is not None:
         total_size = as_count("total_size", total_size, least=1)
-        if (
-            not marginal
-        ):  # scaling the density of rows and their scores would give another posterior
+        # Scaling the density of rows and their scores would give another posterior.
+        if not marginal:
             raise ValueError("`total_size` needs `marginal=True`.")
     structure.check_fits(len(views[0].table), sum(len(view.columns) for view in views))
     given = zip(views, _per_view("mu0", mu0, views), _per_view("scale", scale, views), strict=True)

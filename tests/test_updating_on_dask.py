@@ -62,3 +62,19 @@ def test_a_bad_block_is_named():
 def test_rows_with_no_statistics_are_refused():
     with pytest.raises(ValueError, match=r"`y` \(StudentT\) have no statistics"):
         prepared("student_t")[2].update({"y": da.ones(10)})
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_arrays_from_separate_shuffles_are_refused(on_cluster, request):
+    if on_cluster:
+        request.getfixturevalue("cluster")
+    data, prior, whole = prepared("known_errors")
+    left, right = (pd.DataFrame({key: x, "row": range(len(x))}) for key, x in data.items())
+    frame = dd.from_pandas(left, npartitions=4).merge(
+        dd.from_pandas(right, npartitions=3), on="row"
+    )
+    with pytest.raises(ValueError, match="`w`, `y` come from a Dask shuffle"):
+        prior.update({name: frame[name].values for name in data})
+    both = frame[["y", "w"]].values
+    assert_same(prior.update({"y": both[:, 0], "w": both[:, 1]}), whole)
+    assert_same(prior.update(frame[["y", "w"]]), whole)

@@ -11,6 +11,7 @@ from conjmc.arrays import Array, Shape
 from conjmc.cluster.pairing import (
     blocks_of,
     check_paired,
+    check_shuffles,
     cut_alike,
     in_declared_order,
     is_frame,
@@ -89,6 +90,7 @@ def _apply(
     """A graph that calls `function` on each block, their keys, and their lengths or NaN."""
     from dask.task_spec import TaskRef
 
+    check_shuffles(columns)
     lazy = {name: values for name, values in columns.items() if is_lazy(values)}
     graph, keys = blocks_of(lazy)
     if len(lazy) == len(columns) and split_alike(lazy, keys):

@@ -55,9 +55,8 @@ class Rows:
         inputs = {k: x for k, x in graph.constant_data().items() if graph.named_data[k] in read}
         complete = "observed_data" in posterior.sample(1, chains=1, random_seed=0)
         outcomes = graph.observed_data().get(name)
-        if (
-            complete and name in graph.deterministics
-        ):  # PyMC split it; the gaps are what follows their filling
+        # PyMC split it; the gaps are what follows their filling.
+        if complete and name in graph.deterministics:
             gaps, point = f"{name}_unobserved", posterior._solution.any_point
             first, second = (
                 graph.evaluator(point | {gaps: np.full_like(point[gaps], filling)})(

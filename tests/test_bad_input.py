@@ -285,7 +285,7 @@ def test_a_bad_argument_is_named(options, route):
         ("y", {"group": [0], "treated": [2], "n": [5]}, "`treated` holds only True"),
         ("y", {"group": [0], "treated": [True], "n": [2.5]}, "`n` holds whole"),
         ("z", {"hours": pd.Series({"b": 1, "c": 2})}, r"`hours`.*\['c'\] is unknown"),
-        ("z", pd.DataFrame({"hours": [1, 2]}), "`data` must be a dict"),
+        ("z", [1, 2], "`data` must be a dict"),
     ],
 )
 def test_new_data_that_would_be_misread_is_refused(name, data, cause):

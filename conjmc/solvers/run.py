@@ -12,7 +12,7 @@ from conjmc.errors import Refused
 from conjmc.graph.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.products import free_ancestors
-from conjmc.parallel import one_blas_thread
+from conjmc.parallel import in_chunks, one_blas_thread
 from conjmc.solvers import collapsed, gibbs, interrupts, rejection, scale_mixture
 from conjmc.solvers.fallback import sample_some
 from conjmc.solvers.monitor import progress, warn_unless_converged
@@ -20,6 +20,7 @@ from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end
 from conjmc.solvers.room import check_room, fitted_to_room
 from conjmc.solvers.solution import Solution
 
+_SHARED_BYTES = 2**22
 _TUNE = 200
 _PIECE_BYTES = 2**26
 _PIECE_COPIES = 5  # with the temporaries that it is made from
@@ -162,7 +163,10 @@ class _Record:
                 continue
             if name not in into:
                 into[name] = np.empty((chains, self._length, *shape), values.dtype)
-            into[name][:, start : start + length] = values
+            # Fresh memory is slow to touch, so large chains are copied side by side.
+            pairs = [(into[name][:, start : start + length], values)]
+            pairs = list(zip(*pairs[0], strict=True)) if values.nbytes > _SHARED_BYTES else pairs
+            in_chunks(lambda pair: np.copyto(*pair), pairs)
 
     def _pooled(self, pieces: Sequence[Piece]) -> dict[str, Array]:
         """The statistics, with those of the collapsed samplers as of one."""

@@ -25,6 +25,7 @@ from conjmc.graph.walk import Node, Symbol
 from conjmc.updating.tables import Table
 
 type Evaluate = Callable[[Sequence[Symbol]], list[Array]]
+type Room = Callable[[Shape], Array]  # gives an array to write into
 
 _LEAST_DECAY = 1e-150  # a Poisson count needs some exposure, and this much changes nothing
 _NO_CODE = pt.constant(0, dtype="int64")
@@ -45,7 +46,9 @@ class Reducer(ABC):
     outputs: list[Symbol]
 
     @abstractmethod
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+    def reduce(
+        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
+    ) -> tuple[Table, Array]:
         """A row for each observation, and its term that depends on no variable."""
 
     @abstractmethod
@@ -84,12 +87,14 @@ class _Gaussian(Reducer):
         lengths = [len(x) if np.ndim(x) == ndim else 1 for x in evaluate(pairs)]
         self._widths = list(map(max, lengths[::2], lengths[1::2]))
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+    def reduce(
+        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
+    ) -> tuple[Table, Array]:
         offset, factor, code, *pairs = values
         core, count = self._core, math.prod(batch)
         depth = y.shape[-1] if core else 1
         y = np.log(y) if self._logged else y
-        roots, keys, start = np.empty((sum(self._widths) + depth, count)), [], 0
+        roots, keys, start = room((sum(self._widths) + depth, count)), [], 0
         for width, weight, own in zip(self._widths, pairs[::2], pairs[1::2], strict=True):
             roots[start : start + width] = self._by_term(weight, batch)
             keys.append((width, self._by_term(own, batch)))
@@ -103,7 +108,7 @@ class _Gaussian(Reducer):
         if self._logged:
             constant = constant - _flat(y, batch)
         keys.insert(0, (1, _flat(code, batch, 2 * core)[None]))
-        return Table(_keys(keys, count), np.ones((count, 1)), roots.T), constant
+        return Table(_keys(keys, count), np.broadcast_to(1.0, (count, 1)), roots.T), constant
 
     def stand_in(self, table: Table) -> StandIn:
         core, start, parts = self._core, 0, []
@@ -161,7 +166,9 @@ class _Conjugate(Reducer):
 class _Probability(_Conjugate):
     """The key is the probability's code. Sums are successes and failures."""
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+    def reduce(
+        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
+    ) -> tuple[Table, Array]:
         term = self._likelihood.term(y, **self._others(values))
         table = _table([values[1]], [term.log, term.log_complement], batch)
         return table, _flat(term.constant, batch)
@@ -175,7 +182,9 @@ class _Probability(_Conjugate):
 class _Simplex(_Conjugate):
     """Keys are the vector's code and a category, whose count is the sum."""
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+    def reduce(
+        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
+    ) -> tuple[Table, Array]:
         term, code = self._likelihood.term(y, **self._others(values)), values[1]
         if self._likelihood.by_category:
             return _table([code[..., 0], y], [term.log], batch), _flat(term.constant, batch)
@@ -193,7 +202,9 @@ class _Simplex(_Conjugate):
 class _Positive(_Conjugate):
     """Keys are the code and the bits of the exponent. Sums are a Gamma's shape and rate."""
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape) -> tuple[Table, Array]:
+    def reduce(
+        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
+    ) -> tuple[Table, Array]:
         (factor, code), others = values[:2], self._others(values)
         term = self._likelihood.term(y, **others)
         exponent = np.array(self._likelihood.exponent(**others), dtype=float)

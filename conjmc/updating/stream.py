@@ -1,6 +1,7 @@
 """Turns one observed variable's rows into a tally, and a tally back into observed variables."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -48,9 +49,12 @@ class Stream:
     def tally(self, rows: Rows) -> tuple[Tally, bool]:
         """What to keep of the rows, and whether they are sure to be possible."""
         tally, possible = Tally(), True
+        pieces = list(self._pieces(rows))
+        # Each of many pieces is folded at once, so they can share their working memory.
+        room = functools.cache(np.empty) if len(pieces) > 1 else np.empty
         with np.errstate(all="ignore"):
-            for piece in self._pieces(rows):
-                own, finite = self._tally(piece)
+            for piece in pieces:
+                own, finite = self._tally(piece, room)
                 tally, possible = tally + own, possible and finite
         return tally, possible
 
@@ -119,7 +123,7 @@ class Stream:
         with np.errstate(all="ignore"):
             return Density(variable, graph).total(evaluate([variable.value])[0], evaluate)
 
-    def _tally(self, rows: Rows) -> tuple[Tally, bool]:
+    def _tally(self, rows: Rows, room: reducers.Room) -> tuple[Tally, bool]:
         arrays, seen = self.template.cells(rows)
         if (seen is not None and not seen.any()) or not all(x.size for x in arrays):
             return Tally(), True
@@ -134,14 +138,15 @@ class Stream:
         if not (self.reducer and math.isfinite(log_density)):
             return _keeping(rows), math.isfinite(log_density)
 
-        table, constants = self.reducer.reduce(y.astype(float, copy=False), values, batch)
+        table, constants = self.reducer.reduce(y.astype(float, copy=False), values, batch, room)
         constants = np.broadcast_to(constants, len(table))
         if keep is not None:
             keep = np.repeat(keep, len(table) // len(keep))
             table, constants = table[keep], constants[keep]
         if not math.isfinite(constant := float(constants.sum())):  # as under a negative factor
             return _keeping(rows), True
-        table = fold([table]) if len(table) > _MOST_UNFOLDED else table
+        is_long = len(table) > _MOST_UNFOLDED or room is not np.empty
+        table = fold([table], overwrite=True) if is_long else table
         return Tally((table,), constant, log_density, float(np.abs(terms).sum())), True
 
     def _pieces(self, rows: Rows) -> Iterator[Rows]:

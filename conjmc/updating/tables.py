@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from conjmc.arrays import Array, compact
 
@@ -28,8 +29,11 @@ class Table:
         return Table(self.keys, self.sums * weight, self.roots * weight**0.5)
 
 
-def fold(tables: Sequence[Table]) -> Table:
-    """One table, in which a key has no more rows than `roots` has columns."""
+def fold(tables: Sequence[Table], overwrite: bool = False) -> Table:
+    """A new table, in which a key has no more rows than `roots` has columns.
+
+    It may `overwrite` the tables. On a Dask worker, fresh memory costs more than the arithmetic.
+    """
     table = tables[0]
     if len(tables) > 1:
         table = Table(*map(np.concatenate, zip(*(vars(t).values() for t in tables), strict=True)))
@@ -45,18 +49,18 @@ def fold(tables: Sequence[Table]) -> Table:
     keys, totals = table.keys[starts], np.add.reduceat(table.sums, starts)
     if not table.roots.size:
         return Table(keys, totals, table.roots[starts])
-    counts, roots = _triangular(np.diff(starts, append=len(table)), table.roots)
+    counts, roots = _triangular(np.diff(starts, append=len(table)), table.roots, overwrite)
     sums = np.zeros((len(roots), totals.shape[1]))
     sums[np.cumsum(counts) - counts] = totals
-    return Table(np.repeat(keys, counts, axis=0), sums, roots)
+    return Table(np.repeat(keys, counts, axis=0), sums, np.array(roots))
 
 
-def _triangular(counts: Array, rows: Array) -> tuple[Array, Array]:
+def _triangular(counts: Array, rows: Array, overwrite: bool) -> tuple[Array, Array]:
     """Replace each long run of rows by its R factor, in rounds of equal blocks."""
     width = rows.shape[1]
-    if len(counts) == 1:
-        rows = np.linalg.qr(rows, mode="r") if len(rows) > width else rows
-        return np.array([len(rows)]), rows
+    if len(counts) == 1 and len(rows) > width:
+        packed = scipy.linalg.lapack.dgeqrf(rows, lwork=64 * width, overwrite_a=overwrite)[0]
+        return np.array([width]), np.triu(packed[:width])
     while (long := counts > width).any():
         block = int(np.clip(counts[long].mean(), 2 * width, max(_BLOCK, 2 * width)))
         blocks = -(-counts // block) * long

@@ -108,10 +108,7 @@ def _estimating(name: str, rows: int, repeats: int) -> dict[str, Timing]:
 
     rng = np.random.default_rng(0)
     table = rng.normal(rng.normal(size=(rows, 3)) @ rng.normal(size=(3, 13)), 0.5)
-    X, y = (
-        table[:, :10],
-        None if name.endswith("PPCA") or name == "CategoricalPCA" else table[:, 10:],
-    )
+    X, y = table[:, :10], None if name in ("PPCA", "CategoricalPCA") else table[:, 10:]
     X = np.digitize(X, [-1, 1]).astype(float) if name == "CategoricalPCA" else X
     gappy = np.where(rng.random(X.shape) < 0.1, np.nan, X)
     counts, peer = {
@@ -121,7 +118,8 @@ def _estimating(name: str, rows: int, repeats: int) -> dict[str, Timing]:
         "CCA": ((2, 1), cross_decomposition.CCA(2)),
         "CategoricalPCA": ((2,), None),
     }[name]
-    own = getattr(conjmc.models, name)(*counts, random_state=0)
+    quiet = {"progressbar": False} if name == "CategoricalPCA" else {}
+    own = getattr(conjmc.models, name)(*counts, random_state=0, **quiet)
     arguments = {
         "fit": (X, y),
         "transform": (X,),
@@ -165,9 +163,8 @@ def _row(case: str, sizes: Sequence[int], timings: Sequence[Timing], beat: str =
     if len(timings) > 1:
         before, after = timings[-2:]
         growth = after.warm / before.warm, after.peak / before.peak
-        goals.append(
-            target(f"time {growth[0]:.1f}x, memory {growth[1]:.1f}x", max(growth) <= MOST_GROWTH)
-        )
+        grown = f"time {growth[0]:.1f}x, memory {growth[1]:.1f}x"
+        goals.append(target(grown, max(growth) <= MOST_GROWTH))
     if beat:
         goals.append(
             target(f"beats {beat}", min(ratios[beat]) > 1)

@@ -111,4 +111,7 @@ def to_tree(graph: ModelGraph, labels: Labels, run: Run) -> xr.DataTree:
         groups["sample_stats"] = Labels({}, {}).dataset(run.stats, ["chain", "draw"])
     groups["observed_data"] = labels.dataset(graph.observed_data())
     groups["constant_data"] = labels.dataset(graph.constant_data())
-    return xr.DataTree(children={name: xr.DataTree(group) for name, group in groups.items()})
+    tree = xr.DataTree()
+    # Not through the constructor, which would copy each group.
+    tree.children = {name: xr.DataTree(group) for name, group in groups.items()}
+    return tree

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, Sparse
+from conjmc.arrays import Array, Sparse, spans
 
 # BLAS does a multiply-add about this many times faster than a sparse product.
 _DENSE_ADVANTAGE = 30
@@ -69,8 +69,8 @@ def _dense_chunks(matrix: Sparse) -> Iterator[Array]:
     if matrix.shape[0] <= step:
         yield matrix.toarray()
         return
-    for start in range(0, matrix.shape[0], step):
-        yield matrix[start : start + step].toarray()
+    for span in spans(matrix.shape[0], step):
+        yield matrix[span].toarray()
 
 
 def summing(targets: Array, count: int, weights: Array | None = None) -> Sparse:

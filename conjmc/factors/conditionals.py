@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.factors.model import FactorModel, Table
 
 _FEW_GROUPS = 8
@@ -143,8 +143,7 @@ class Conditionals:
         model, table = self._model, self._table
         cells = np.tile(table.scatter, (len(design), 1))
         step = max(2**17 // table.values.shape[1], 1)
-        for start in range(0, len(table.values), step):
-            rows = slice(start, start + step)
+        for rows in spans(len(table.values), step):
             residual = design[:, rows] @ loadings.mT - table.values[rows]
             weighted = residual if table.weights is None else residual * table.weights[rows]
             cells += np.einsum("cnd,cnd->cd", residual, weighted)

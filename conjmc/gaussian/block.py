@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc import sparse
-from conjmc.arrays import Array, Sparse
+from conjmc.arrays import Array, Sparse, spans
 from conjmc.gaussian.cholesky import Cholesky, factorize
 from conjmc.gaussian.rows import Residuals, Rows
 
@@ -73,8 +73,8 @@ class Block:
         depth = len(self.factor.core_inverse) + len(self.factor.levels) + 1
         step = width * max(_CHUNK_ENTRIES // (width * (depth if width == 1 else len(self.mean))), 1)
         parts = [np.empty((0, width, width))]
-        for start in range(0, rows.shape[0], step):
-            white = self.factor.whiten((rows[start : start + step] @ self.basis).T.tocsr())
+        for span in spans(rows.shape[0], step):
+            white = self.factor.whiten((rows[span] @ self.basis).T.tocsr())
             if width == 1:
                 parts.append(white.multiply(white).sum(0)[:, None, None])
             else:

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc import sparse
-from conjmc.arrays import Array, Sparse, distinct, runs
+from conjmc.arrays import Array, Sparse, distinct, runs, spans
 from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import TooLarge
 from conjmc.gaussian.equations import Equations, Factored, Terms, prepare, with_one
@@ -118,9 +118,9 @@ class VaryingBlock:
 
         means, covariances = [], []
         step = max(_CHUNK_ENTRIES // max(equations.peak, len(entry)), 1)
-        for start in range(0, givens.shape[1], step):
-            factors = equations.factor(givens[:, start : start + step])
-            own = row_givens[:, start : start + step]
+        for span in spans(givens.shape[1], step):
+            factors = equations.factor(givens[:, span])
+            own = row_givens[:, span]
             means.append(
                 rows.times(with_one(factors.solve(np.zeros((self.size, own.shape[1])))), own).T
             )

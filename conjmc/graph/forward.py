@@ -12,7 +12,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.errors import Refused, quoted
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw, run_batch
 from conjmc.graph.density import Density
@@ -147,12 +147,12 @@ def _in_pieces(
     if step >= count:
         return function(draws, count)
     results: dict[str, Array] = {}
-    for start in range(0, count, step):
-        piece = {name: values[start : start + step] for name, values in draws.items()}
-        for name, values in function(piece, min(step, count - start)).items():
+    for span in spans(count, step):
+        piece = {name: values[span] for name, values in draws.items()}
+        for name, values in function(piece, span.stop - span.start).items():
             if name not in results:
                 results[name] = np.empty((count, *values.shape[1:]), values.dtype)
-            results[name][start : start + step] = values
+            results[name][span] = values
     return results
 
 

@@ -163,10 +163,11 @@ class _Record:
                 continue
             if name not in into:
                 into[name] = np.empty((chains, self._length, *shape), values.dtype)
-            # Fresh memory is slow to touch, so large chains are copied side by side.
-            pairs = [(into[name][:, start : start + length], values)]
-            pairs = list(zip(*pairs[0], strict=True)) if values.nbytes > _SHARED_BYTES else pairs
-            in_chunks(lambda pair: np.copyto(*pair), pairs)
+            target = into[name][:, start : start + length]
+            if values.nbytes > _SHARED_BYTES:  # fresh memory is slow to touch: a thread a chain
+                in_chunks(lambda pair: np.copyto(*pair), list(zip(target, values, strict=True)))
+            else:
+                np.copyto(target, values)
 
     def _pooled(self, pieces: Sequence[Piece]) -> dict[str, Array]:
         """The statistics, with those of the collapsed samplers as of one."""

@@ -63,7 +63,8 @@ def is_numeric(values: Any) -> bool:
 def as_codes(name: str, values: Any, coord: Any, numbers_too: bool) -> Any:
     """The positions in `coord` of labels. Plain numbers are positions, unless `numbers_too`."""
     cells, wanted = np.asarray(values), pd.Index(coord)
-    present = pd.Index(cells[~pd.isna(cells)].tolist())
+    seen = ~pd.isna(cells)
+    present = pd.Index(cells[seen].tolist())
     categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
     numbers = present.inferred_type in (
         "integer",
@@ -82,7 +83,7 @@ def as_codes(name: str, values: Any, coord: Any, numbers_too: bool) -> Any:
             f"the model has {_listed(wanted)}"
         )
     codes = np.full(cells.shape, np.nan)
-    codes[~pd.isna(cells)] = wanted.get_indexer(present)
+    codes[seen] = wanted.get_indexer(present)
     return codes
 
 

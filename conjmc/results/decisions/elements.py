@@ -24,6 +24,7 @@ from conjmc.results import gaussian
 from conjmc.results.conditionals import components
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels, named_arrays
+from conjmc.solvers.pieces import lengths
 from conjmc.solvers.solution import Solution
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 200_000, 20_000, 40_000_000
@@ -128,8 +129,7 @@ class Elements:
     def draws(self) -> Iterator[Array]:
         """`draw_count` joint draws in pieces, the same ones every time."""
         rng, step = np.random.default_rng(0), max(_CHUNK_ELEMENTS // self._size, 1)
-        for start in range(0, self.draw_count, step):
-            count = min(step, self.draw_count - start)
+        for count in lengths(self.draw_count, step):
             try:
                 drawn = self._solution.draw(rng, count)
                 values = named_arrays(self._solution.graph, [self.name], drawn, count)[self.name]

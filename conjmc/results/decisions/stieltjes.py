@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 
 _DEGREE = 20
 _TOLERANCE = 1e-10
@@ -39,8 +39,8 @@ def integrate(
     step = max(_CHUNK_ELEMENTS // (width * _DEGREE), 1)
     for remaining in reversed(range(_ROUNDS)):
         last, rough = not remaining or len(panels) > _MOST_PANELS, []
-        for start in range(0, len(panels), step):
-            own = panels[start : start + step]
+        for span in spans(len(panels), step):
+            own = panels[span]
             estimates, errors, lower = _on_panels(curves, own)
             done = last | (errors <= _TOLERANCE * (size + lower.sum()))
             values, error = values + estimates[:, done].sum(1), error + errors[done].sum()

@@ -41,6 +41,8 @@ class Variable:
         The user's own transform, if it may restrict the support.
     parents
         The free variables that its density depends on.
+    initval
+        The model's start value or strategy, as the user gave it.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Variable:
     obstacle: str = ""
     transform: Any = None
     parents: frozenset[str] = frozenset()
+    initval: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def observed(self) -> bool:

@@ -47,7 +47,10 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
             value = plain[model.rvs_to_values[rv]]
             value = value if axes == tuple(sorted(axes)) else value.transpose(*np.argsort(axes))
             observations[symbol] = value
-        variables[rv.name] = _variable(rv.name, symbol, axes, value, model.rvs_to_transforms[rv])
+        variables[rv.name] = dataclasses.replace(
+            _variable(rv.name, symbol, axes, value, model.rvs_to_transforms[rv]),
+            initval=model.rvs_to_initial_values.get(rv),
+        )
 
     own_names = {v.symbol: frozenset([v.name]) for v in variables.values() if not v.observed}
     reach = Walker(own_names, _union, lambda _: frozenset(), observations)

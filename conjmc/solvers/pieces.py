@@ -1,7 +1,7 @@
 """How samplers hand over their draws: a few at a time, so that none has to hold them all."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,13 +11,17 @@ from conjmc.arrays import Array, spans
 
 @dataclass(frozen=True)
 class Request:
-    """`step` is the most draws of each chain that a piece may have."""
+    """`step` is the most draws of each chain that a piece may have.
+
+    `starts` has the user's start values for each chain, of any or none of the variables.
+    """
 
     draws: int
     chains: int
     tune: int
     step: int
     shown: bool
+    starts: Sequence[Mapping[str, Array]]
 
 
 @dataclass(frozen=True)

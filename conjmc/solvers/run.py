@@ -10,6 +10,7 @@ import numpy as np
 from conjmc.arrays import Array, spans
 from conjmc.errors import Refused
 from conjmc.graph.forward import compute_deterministics
+from conjmc.graph.initvals import starts_by_chain
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.products import free_ancestors
 from conjmc.parallel import in_chunks, one_blas_thread
@@ -52,6 +53,7 @@ def run(
     """
     start, options, draws, chains = time.perf_counter(), options or {}, int(draws), int(chains)
     graph, sizes = solution.graph, solution.sizes
+    starts = starts_by_chain(model, graph, solution.plan.shapes, options.get("initvals"), chains)
     needed = _needed_for(graph, names) if solution.latent or solution.left else set(names)
     drawn = sum(sizes.of[name] for name in _drawn(solution, needed))
     step = max(_PIECE_BYTES // max(chains * drawn, 1), 1)
@@ -73,7 +75,8 @@ def run(
 
     shown = solution.runs_chains and bool(options.get("progressbar")) and not options.get("quiet")
     tune = _TUNE if options.get("tune") is None else options["tune"]
-    request, record = Request(draws, chains, tune, step, shown), _Record(solution, names, draws)
+    request = Request(draws, chains, tune, step, shown, starts[:chains])
+    record = _Record(solution, names, draws)
     with one_blas_thread():  # rounding must not depend on the number of cores
         try:
             streams += _start(solution, request, needed, rng)

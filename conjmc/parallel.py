@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import threadpoolctl
+from threadpoolctl import LibController
 
 _lock = threading.Lock()
-_found: list[list[int]] = []  # the numbers of threads that each caller found
+_callers = 0
+_shared: dict[LibController, int] = {}  # the numbers of threads that the last caller restores
 
 
 def in_chunks[Chunk, Result](
@@ -22,7 +24,7 @@ def in_chunks[Chunk, Result](
             return [function(chunk) for chunk in chunks]
         pool = ThreadPoolExecutor(min(_cores(), 4))
         try:
-            return list(pool.map(function, chunks))
+            return list(pool.map(one_blas_thread()(function), chunks))
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the rest
 
@@ -31,19 +33,46 @@ def in_chunks[Chunk, Result](
 def one_blas_thread() -> Iterator[None]:
     """BLAS's threads compete with ours, and stall small products on a busy machine.
 
-    The setting belongs to the process, so it is the last caller to leave that restores it.
+    A setting that threads share is restored by the last caller to leave, and any other by the
+    caller that changed it. A limit that the user holds in another thread stays in force.
     """
-    libraries = _libraries()
-    with _lock:
-        _found.append([library.get_num_threads() for library in libraries])
-        for library in libraries:
-            library.set_num_threads(1)
+    global _callers
+    libraries, private = _blas().lib_controllers, dict[LibController, int]()
     try:
+        with _lock:
+            _callers += 1
+            for library in libraries:
+                threads = library.get_num_threads()
+                if threads != 1 and _set_threads(library, 1):
+                    (_shared if _is_shared(library) else private)[library] = threads
         yield
     finally:
         with _lock:
-            for library, threads in zip(libraries, _found.pop(), strict=True):
-                library.set_num_threads(threads)
+            _callers -= 1
+            if not _callers:
+                private |= _shared
+                _shared.clear()
+            for library, threads in private.items():
+                if library.get_num_threads() == 1:  # or else the user has set it since
+                    _set_threads(library, threads)
+
+
+def _set_threads(library: LibController, threads: int) -> bool:
+    """Set the number of threads, and say whether threadpoolctl allowed it."""
+    # threadpoolctl reserves OpenBLAS for the thread that sets it, until that thread's outermost
+    # `with` block ends. A block over no library ends the reservation and keeps the setting.
+    with _blas().select(user_api=[]).limit():
+        library.set_num_threads(threads)
+    return bool(library.get_num_threads() == threads)
+
+
+def _is_shared(library: LibController) -> bool:
+    """Whether another thread could restore what this one sets."""
+    layer = library.internal_api, getattr(library, "threading_layer", None)
+    is_per_thread = library.internal_api == "mkl" or layer == ("openblas", "openmp")
+    # The number of the user's `with` blocks around this thread. Older versions reserve nothing.
+    blocks = getattr(getattr(threadpoolctl, "CONTROLLING_THREAD_OWNERSHIP", None), "count", 0)
+    return not is_per_thread and not blocks
 
 
 def _cores() -> int:
@@ -52,6 +81,6 @@ def _cores() -> int:
 
 
 @functools.cache
-def _libraries() -> list[threadpoolctl.LibController]:
+def _blas() -> threadpoolctl.ThreadpoolController:
     importlib.import_module("scipy.linalg")  # its BLAS is not NumPy's, and is found only if loaded
-    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

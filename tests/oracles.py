@@ -9,17 +9,16 @@ from pytensor.compile.mode import Mode
 from scipy import special
 
 UNCOMPILED = Mode(linker="py", optimizer=None)
+STABILISED = UNCOMPILED.including("canonicalize", "stabilize")
 
 
-def log_joint(model):
+def log_joint(model, mode=UNCOMPILED):
     """PyMC's log density of the whole model, as a function of untransformed values by name."""
     model = remove_value_transforms(model)
     with pytensor.config.change_flags(cxx=""), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         terms = model.logp(sum=False)
-        function = pytensor.function(
-            model.value_vars, terms, mode=UNCOMPILED, on_unused_input="ignore"
-        )
+        function = pytensor.function(model.value_vars, terms, mode=mode, on_unused_input="ignore")
     names = [variable.name for variable in model.value_vars]
     return lambda point: sum(term.sum() for term in function(*(point[name] for name in names)))
 

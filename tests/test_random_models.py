@@ -13,6 +13,7 @@ from random_models import __main__ as command
 from random_models import expressions as ex
 from random_models import integration, oracle, recipes
 from random_models.judge import judge
+from random_models.planting import changing
 from scipy import special, stats
 
 from conjmc import Posterior
@@ -65,14 +66,6 @@ def test_each_route_agrees(kind, seed, route):
     assert (verdict.route, verdict.findings) == (route, {})
 
 
-def _changing(monkeypatch, owner, name, change):
-    original = getattr(owner, name)
-    if isinstance(original, property):
-        monkeypatch.setattr(owner, name, property(lambda self: change(original.fget(self))))
-    else:
-        monkeypatch.setattr(owner, name, lambda *args: change(original(*args)))
-
-
 def _shuffled(draws):
     rng = np.random.default_rng(0)
     return {name: rng.permutation(values) for name, values in draws.items()}
@@ -93,7 +86,7 @@ def _shuffled(draws):
     ],
 )
 def test_a_planted_error_is_found(monkeypatch, kind, owner, name, change, finding, words):
-    _changing(monkeypatch, owner, name, change)
+    changing(monkeypatch, owner, name, change)
     assert words in " ".join(judge(0, kind).findings[finding])
 
 
@@ -170,7 +163,7 @@ def test_the_oracle_gives_a_textbook_answer():
     assert_allclose([reference.mean, reference.variance], [[alpha / beta], [alpha / beta**2]])
 
 
-def test_only_the_judge_imports_conjmc():
-    files = Path(random_models.__file__).parent.glob("*.py")
+def test_only_the_judges_import_conjmc():
+    files = Path(random_models.__file__).parent.rglob("*.py")
     importing = [f.name for f in files if re.search(r"(from|import) conjmc", f.read_text())]
-    assert importing == ["judge.py"]
+    assert sorted(importing) == ["judge.py", "judge_hard.py"]

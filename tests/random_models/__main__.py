@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import gc
 import json
 import logging
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import pytensor
 
+from random_models.hard import HARD_SHARES
 from random_models.judge import Verdict, judge
+from random_models.judge_hard import judge_hard, outcome
 
 _ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc", "error")
 _FINDINGS = {
@@ -20,22 +23,41 @@ _FINDINGS = {
     "crash": "Crash",
     "unsure": "Oracle unsure",
 }
+_OUTCOMES = {
+    "right": "Right",
+    "flagged": "Flagged by R-hat",
+    "declined": "Left to PyMC",
+    "wrong": "Wrong",
+    "crash": "Crash",
+    "unsure": "Oracle unsure",
+}
 
 
 def table(verdicts):
-    lines = [
-        ["Route", "Models", "Agree", *_FINDINGS.values(), "Also in batches"],
-        ["---", *["--:"] * 7],
-    ]
-    for route in (*_ROUTES, "all"):
-        if own := [verdict for verdict in verdicts if route in (verdict.route, "all")]:
-            counts = [
-                len(own),
-                sum(bool(verdict.method) and not verdict.findings for verdict in own),
-                *(sum(kind in verdict.findings for verdict in own) for kind in _FINDINGS),
-                sum(verdict.updated for verdict in own),
-            ]
-            lines.append([route, *(f"{count:,}" for count in counts)])
+    columns = {
+        "Agree": lambda verdict: bool(verdict.method) and not verdict.findings,
+        **{title: lambda v, kind=kind: kind in v.findings for kind, title in _FINDINGS.items()},
+        "Also in batches": lambda verdict: verdict.updated,
+    }
+    return _table(verdicts, "Route", _ROUTES, lambda verdict: verdict.route, columns)
+
+
+def hard_tables(verdicts):
+    columns = {
+        **{title: lambda v, kind=kind: outcome(v) == kind for kind, title in _OUTCOMES.items()},
+        "Right, with a high R-hat": lambda verdict: outcome(verdict) == "right" and verdict.warned,
+    }
+    kinds = [kind.__name__ for kind in HARD_SHARES]
+    by_kind = _table(verdicts, "Kind", kinds, lambda v: next(iter(v.tags), None), columns)
+    return f"{by_kind}\n\n{_table(verdicts, 'Route', _ROUTES, lambda v: v.route, columns)}"
+
+
+def _table(verdicts, title, rows, row_of, columns):
+    lines = [[title, "Models", *columns], ["---", *["--:"] * (len(columns) + 1)]]
+    for row in (*rows, "all"):
+        if own := [verdict for verdict in verdicts if row in (row_of(verdict), "all")]:
+            counts = [len(own), *(sum(map(counts, own)) for counts in columns.values())]
+            lines.append([row, *(f"{count:,}" for count in counts)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -44,24 +66,35 @@ def main(arguments=None):
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first model's seed")
     parser.add_argument("--log", type=Path, help="keep verdicts here, and skip those it has")
+    parser.add_argument("--hard", action="store_true", help="models with several modes or overflow")
+    parser.add_argument("--cache", type=Path, help="with --hard, keep the oracle's answers here")
     options = parser.parse_args(arguments)
+    new = functools.partial(judge_hard, folder=options.cache) if options.hard else judge
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
-    done = {verdict.seed: verdict for verdict in (Verdict(**json.loads(line)) for line in lines)}
+    logged = (Verdict(**json.loads(line)) for line in lines)
+    done = {verdict.seed: verdict for verdict in logged if verdict.hard == options.hard}
     verdicts = []
     for seed in range(options.first, options.first + options.count):
-        verdicts.append(verdict := done.get(seed) or judge(seed))
+        verdicts.append(verdict := done.get(seed) or new(seed))
         if options.log and seed not in done:
             with options.log.open("a") as log:
                 print(json.dumps(dataclasses.asdict(verdict)), file=log)
         for kind, details in verdict.findings.items():
-            print(f"{seed} {verdict.route} {kind}: {'; '.join(details)}", flush=True)
-    methods = Counter(v.method for v in verdicts if v.method and not v.findings)
-    print(f"\n{table(verdicts)}\n\nAgreements by the oracle's method: {dict(methods)}")
-    return int(any(verdict.findings.keys() - {"unsure"} for verdict in verdicts))
+            print(
+                seed, *verdict.tags[:1], verdict.route, f"{kind}:", "; ".join(details), flush=True
+            )
+    if options.hard:
+        print(f"\n{hard_tables(verdicts)}")
+    else:
+        methods = Counter(v.method for v in verdicts if v.method and not v.findings)
+        print(f"\n{table(verdicts)}\n\nAgreements by the oracle's method: {dict(methods)}")
+    return int(any(verdict.findings.keys() - {"unsure", "flagged"} for verdict in verdicts))
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
+    logging.getLogger("pymc").setLevel(logging.ERROR)
+    # The hard judge reads conjmc's warnings, so they are hidden, not disabled.
+    logging.getLogger("conjmc").addFilter(lambda _: False)
     # Building graphs is much of the time, and these make it quicker.
     pytensor.config.traceback__limit = 0
     gc.freeze()

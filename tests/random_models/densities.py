@@ -1,10 +1,13 @@
 """Distributions by PyMC's names and parameters, written with SciPy for batches of points."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special, stats
+
+_ROOT_2_PI = np.sqrt(2 * np.pi)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,32 @@ def _scipy(family, *shapes, whiten=None, **place):
 
 def _normal(mu=0.0, sigma=None, tau=None):
     sigma = tau**-0.5 if sigma is None else sigma
-    return _scipy(stats.norm, loc=mu, scale=sigma, whiten=lambda x: (x - mu) / sigma)
+    law = _scipy(stats.norm, loc=mu, scale=sigma, whiten=lambda x: (x - mu) / sigma)
+    # Written out, as SciPy's argument checks would be most of the oracle's time.
+    return replace(law, logpdf=lambda x: -0.5 * law.whiten(x) ** 2 - np.log(_ROOT_2_PI * sigma))
+
+
+def _student_t(nu, mu, sigma):
+    def logpdf(x):
+        constant = -special.betaln(nu / 2, 0.5) - np.log(np.sqrt(nu) * sigma)
+        return constant - (nu + 1) / 2 * np.log1p((x - mu) ** 2 / (nu * sigma**2))
+
+    return replace(_scipy(stats.t, nu, loc=mu, scale=sigma), logpdf=logpdf)
+
+
+def _normal_mixture(w, mu, sigma):
+    """Each parameter is a vector over the components."""
+    parts = [_normal(*own) for own in zip(mu, sigma, strict=True)]
+
+    def logpdf(x):
+        terms = (np.log(share) + part.logpdf(x) for share, part in zip(w, parts, strict=True))
+        return functools.reduce(np.logaddexp, terms)
+
+    def draw(rng, shape):
+        labels = rng.choice(len(w), (*shape, 1, 1), p=w[:, 0, 0])
+        return np.choose(labels, [part.draw(rng, shape) for part in parts])
+
+    return Law(logpdf, draw)
 
 
 def _log_normal(**parameters):
@@ -184,6 +212,7 @@ LAWS = {
     "Beta": _beta,
     "Binomial": _binomial,
     "Categorical": _categorical,
+    "Cauchy": lambda alpha, beta: _student_t(1.0, alpha, beta),
     "CensoredExponential": _censored_exponential,
     "ChiSquared": lambda nu: _scipy(stats.chi2, nu),
     "Dirichlet": _dirichlet,
@@ -205,9 +234,10 @@ LAWS = {
     "MvNormal": _mv_normal,
     "NegativeBinomial": _negative_binomial,
     "Normal": _normal,
+    "NormalMixture": _normal_mixture,
     "Pareto": lambda alpha, m: _scipy(stats.pareto, alpha, scale=m),
     "Poisson": lambda mu: _scipy(stats.poisson, mu),
-    "StudentT": lambda nu, mu, sigma: _scipy(stats.t, nu, loc=mu, scale=sigma),
+    "StudentT": _student_t,
     "TruncatedNormal": _truncated_normal,
     "Uniform": lambda lower, upper: _scipy(stats.uniform, loc=lower, scale=upper - lower),
     "Weibull": lambda alpha, beta: _scipy(stats.weibull_min, alpha, scale=beta),

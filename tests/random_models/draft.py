@@ -32,6 +32,7 @@ class Node:
 
     `second_start` is where the posterior may have another mode.
     `guess` gives its distribution given all the others, which the oracle tests before using.
+    `standardise` gives a rough location and scale given earlier variables, to straighten a funnel.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Node:
     second_start: np.ndarray | None = None
     levels: Sequence[int] = ()
     guess: Callable | None = None
+    standardise: Callable | None = None
     is_linear: bool = False
 
     @functools.cached_property
@@ -54,13 +56,18 @@ class Node:
 
 
 class Draft:
-    """`streams` says that whatever varies by row is a `pm.Data`, and so is in `batch`."""
+    """`streams` says that whatever varies by row is a `pm.Data`, and so is in `batch`.
+
+    `overflows` says that PyMC's graph is right only after its stabilising rewrites.
+    `starts` and `scans` guide the oracle's global search.
+    """
 
     def __init__(self, seed):
         self.rng, self.model = np.random.default_rng(seed), pm.Model()
         self.free, self.observed, self.potentials = [], [], []
         self.reported, self.batch, self.tags = {}, {}, []
         self.has_evidence, self.streams = True, self.chance(0.4)
+        self.overflows, self.starts, self.scans = False, [], []
         self._count = 0
 
     def chance(self, probability):
@@ -86,6 +93,22 @@ class Draft:
 
     def at_truth(self, expression):
         return lift(expression).array(self.truth)[..., 0, 0]
+
+    def node(self, variable):
+        return next(node for node in self.free if {node.name} == variable.names)
+
+    def set_truth(self, variable, value):
+        node = self.node(variable)
+        node.value = node.second_start = _like(node, value)
+        return variable
+
+    def start(self, *pairs):
+        """A mode may lie near these (variable, value) pairs, with the rest at the truth."""
+        self.starts.append({self.node(x).name: _like(self.node(x), value) for x, value in pairs})
+
+    def scan(self, *pairs):
+        """Every combination of the values in these (scalar variable, values) is to be tried."""
+        self.scans.append({self.node(x).name: values for x, values in pairs})
 
     def constant(self, value):
         return self._data(value) if self.chance(0.15) else lift(value)
@@ -132,9 +155,13 @@ class Draft:
             self.tags.append("conflict")
             self.free[-1].value = move(self.free[-1].value)
 
-    def observe(self, family, shape, *, complete=False, **parameters):
+    def observe(self, family, shape, *, complete=False, data=None, **parameters):
+        """`data` is for a model that is not how its data arose. By default it is simulated."""
         node = self._node(family, parameters)
-        node.value = node.law(self.truth).draw(self.rng, shape)
+        if data is None:
+            node.value = node.law(self.truth).draw(self.rng, shape)
+        else:
+            node.value, complete = np.reshape(data, (*shape, 1, 1)), True
         data = node.value[..., 0, 0]
         if not np.all(np.abs(data) < (2**31 if data.dtype.kind == "i" else 1e100)):
             raise OverflowError  # PyMC would wrap it
@@ -180,3 +207,7 @@ class Draft:
         return constructor(
             node.name, **{k: x.tensor for k, x in node.parameters.items()}, **options
         )
+
+
+def _like(node, value):
+    return np.broadcast_to(np.asarray(value, float)[..., None, None], node.value.shape)

@@ -52,6 +52,12 @@ class Expr:
     def __rtruediv__(self, other):
         return lift(other) / self
 
+    def __lt__(self, other):
+        return curved(pt.lt, np.less, self, other)
+
+    def __gt__(self, other):
+        return curved(pt.gt, np.greater, self, other)
+
     def __pow__(self, power):
         return curved(lambda x: x**power, lambda x: x**power, self)
 
@@ -116,6 +122,7 @@ log1p, tanh = _elementwise(pt.log1p, np.log1p), _elementwise(pt.tanh, np.tanh)
 absolute, clip = _elementwise(pt.abs, np.abs), _elementwise(pt.clip, np.clip)
 maximum, sigmoid = _elementwise(pt.maximum, np.maximum), _elementwise(pt.sigmoid, special.expit)
 reciprocal = _elementwise(pt.reciprocal, np.reciprocal)
+sin, cos = _elementwise(pt.sin, np.sin), _elementwise(pt.cos, np.cos)
 at_least = _elementwise(pt.ge, np.greater_equal)
 
 

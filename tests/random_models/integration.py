@@ -7,10 +7,10 @@ is asked about. `height` gives the log density alone.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 DRAWS, CHAINS = 4096, 128
-_DEGREES = 5
+DEGREES = 5
 # For each dimension: the first spacing, the reach, the error aimed at, and the nodes after which
 # to stop, unless the answer is still rough.
 _GRIDS = {1: (0.25, 16, 1e-9, 8000), 2: (0.5, 9, 2e-6, 10_000), 3: (0.7, 7.5, 1e-4, 10_000)}
@@ -42,15 +42,21 @@ class Frame:
     root: np.ndarray
 
     def whiten(self, points):
-        return np.linalg.solve(self.root, (points - self.centre).T).T
+        return (points - self.centre) @ np.linalg.inv(self.root).T
 
     def propose(self, rng, count):
         """Student-t points, and their log density."""
         size = len(self.centre)
         white = rng.standard_normal((count, size))
-        white /= np.sqrt(rng.chisquare(_DEGREES, (count, 1)) / _DEGREES)
-        own = stats.multivariate_t.logpdf(white, np.zeros(size), df=_DEGREES)
-        return self.centre + white @ self.root.T, own - np.linalg.slogdet(self.root)[1]
+        white /= np.sqrt(rng.chisquare(DEGREES, (count, 1)) / DEGREES)
+        return self.centre + white @ self.root.T, self.log_density(white)
+
+    def log_density(self, white):
+        """Of the Student-t, at whitened points."""
+        half = (DEGREES + len(self.centre)) / 2
+        constant = special.gammaln(half) - special.gammaln(DEGREES / 2)
+        constant -= len(self.centre) / 2 * np.log(DEGREES * np.pi) + np.linalg.slogdet(self.root)[1]
+        return constant - half * np.log1p(np.vecdot(white, white) / DEGREES)
 
 
 def widths(height, start):
@@ -184,8 +190,12 @@ def by_importance(evaluate, frame, rng, count=16_384):
         for own in batches
     ]
     errors = 6 * np.sqrt(np.mean(np.square(gaps), 0) / 31)
-    chosen = np.searchsorted(weights.cumsum(), (np.arange(DRAWS) + rng.random()) / DRAWS)
-    return Integral("importance", *whole, errors, points[chosen])
+    return Integral("importance", *whole, errors, points[resample(weights, DRAWS, rng)])
+
+
+def resample(weights, count, rng):
+    """Systematically, so that the copies of a point are adjacent."""
+    return np.searchsorted(weights.cumsum(), (np.arange(count) + rng.random()) / count)
 
 
 def by_chains(height, frame, start, rng, thinning=16):

@@ -13,27 +13,31 @@ from scipy import stats
 import conjmc
 from conjmc.errors import ImproperError, Refused
 from random_models import oracle
-from random_models.features import largest_z
+from random_models.features import LARGEST_Z, largest_z
 from random_models.integration import DRAWS, Unsure
 from random_models.recipes import generate
 
 # Of the log evidence, and of means and sds in sds. The oracle's own error is added.
 _TOLERANCES = {"exact": (1e-6, 1e-6), "quadrature": (1e-4, 2e-3)}
 _LARGEST_ORACLE_ERROR = {"algebra": 1e-3, "grid": 2e-3, "importance": 0.15, "chains": 0}
-_LARGEST_Z = 6.3  # Student's t with about 60 degrees of freedom: 4e-8 for each feature
 _LEAST_DISCRETE_SD = 0.05  # the sd of a variable that is all but certain is no unit for errors
 _LEVELS = np.array([0.05, 0.5, 0.95])
 
 
 @dataclass
 class Verdict:
-    """`findings` has the details of each of `wrong`, `guard`, `crash` and `unsure` that applies."""
+    """`findings` has the details of each of `wrong`, `flagged`, `guard`, `crash` and `unsure`.
+
+    `warned` says that the chains visibly disagree.
+    """
 
     seed: int
+    hard: bool = False
     tags: list = field(default_factory=list)
     route: str = "error"
     method: str = ""
     updated: bool = False
+    warned: bool = False
     seconds: float = 0.0
     findings: dict = field(default_factory=dict)
 
@@ -47,7 +51,12 @@ class _NeedsPyMC(Exception):
 
 def judge(seed, kind=None):
     """`kind` is a recipe to follow, in place of a random one."""
-    start, verdict = time.process_time(), Verdict(seed)
+    return verdict_of(Verdict(seed), lambda verdict: _compare(generate(seed, kind), verdict))
+
+
+def verdict_of(verdict, compare):
+    """Adds what `compare` notes, and any crash or guard mismatch on the way."""
+    start = time.process_time()
     refusals = mock.patch.object(Refused, "__init__", autospec=True, side_effect=Refused.__init__)
     with (
         refusals as refused,
@@ -55,7 +64,7 @@ def judge(seed, kind=None):
         warnings.catch_warnings(action="ignore"),
     ):
         try:
-            _compare(generate(seed, kind), verdict)
+            compare(verdict)
         except _NeedsPyMC:
             verdict.route = "mcmc"
         except Unsure as error:
@@ -80,11 +89,7 @@ def _compare(draft, verdict):
             raise _NeedsPyMC from None
         post, tree = None, conjmc.sample(model=draft.model, progressbar=False, **options)
         verdict.route = tree["posterior"].attrs["conjmc_route"]
-    draws = {
-        name: np.moveaxis(x.values, (0, 1), (-2, -1)).reshape(-1, DRAWS)
-        for name, x in tree["posterior"].data_vars.items()
-    }
-    answers = {}
+    draws, answers = flat_draws(tree), {}
     if post is not None:
         answers["one pass"] = _answer(draft, post)
         _check_quantiles(draft, post, draws, verdict)
@@ -98,8 +103,17 @@ def _compare(draft, verdict):
     if post is not None:
         _check_answer(draft, answers["one pass"], reference, verdict)
     own = np.concatenate([draws[name] for name in draft.reported])
-    if not (z := largest_z(own, oracle.reported(draft, reference.draws))) < _LARGEST_Z:
+    if not (z := largest_z(own, oracle.reported(draft, reference.draws))) < LARGEST_Z:
         verdict.note("wrong", f"the draws are off by {z:.1f} standard errors")
+
+
+def flat_draws(tree):
+    """Each variable as (elements, draws), chain after chain."""
+    count = tree["posterior"].sizes["chain"] * tree["posterior"].sizes["draw"]
+    return {
+        name: np.moveaxis(x.values, (0, 1), (-2, -1)).reshape(-1, count)
+        for name, x in tree["posterior"].data_vars.items()
+    }
 
 
 def _answer(draft, post):

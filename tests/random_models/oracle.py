@@ -4,15 +4,16 @@ import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
-from oracles import log_joint
+from oracles import STABILISED, UNCOMPILED, log_joint
 from scipy import sparse
 
-from random_models import integration
+from random_models import importance, integration, search
 from random_models.features import features
 from random_models.integration import CHAINS, DRAWS, Unsure
 from random_models.target import Target
 
 METHODS = ("algebra", "grid", "importance", "chains")
+_GLOBAL_DRAWS = 8192
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,15 @@ class Reference:
     draws: dict
 
 
+@dataclass(frozen=True)
+class GlobalReference:
+    """`error` is six standard errors of the log evidence. `draws` are as from `reported`."""
+
+    log_evidence: float
+    error: float
+    draws: np.ndarray
+
+
 def solve(draft, rng):
     """Raises `Unsure` if any of its own checks fails."""
     discrete = [node for node in draft.free if node.levels]
@@ -44,9 +54,26 @@ def solve(draft, rng):
     return reference
 
 
+def solve_globally(draft, rng):
+    """For a posterior with any number of modes. Raises `Unsure` if any of its own checks fails."""
+    target = Target(draft, {})
+    if len(target.start):
+        mixture = importance.cover(target.log_density, *search.explore(target, rng), rng)
+        points, weights, log_evidence, error = importance.sample(target.log_density, mixture, rng)
+        points = points[integration.resample(weights, _GLOBAL_DRAWS, rng)]
+    else:
+        points = np.empty((_GLOBAL_DRAWS, 0))
+        [log_evidence], error = target.log_density(points[:1]), 0.0
+    parts = [_draw_inner(target, own, rng)[0] for own in np.split(points, 16)]
+    draws = {name: np.concatenate([part[name] for part in parts], -2) for name in parts[0]}
+    _check_against_pymc(draft, draws)
+    return GlobalReference(log_evidence, error, reported(draft, draws))
+
+
 def reported(draft, draws):
     """The variables and Deterministics to compare, as (elements, draws)."""
-    return np.concatenate([x.array(draws).reshape(-1, DRAWS) for x in draft.reported.values()])
+    values = (x.array(draws) for x in draft.reported.values())
+    return np.concatenate([x.reshape(-1, x.shape[-2]) for x in values])
 
 
 def _solve_case(target, rng):
@@ -74,6 +101,12 @@ def _solve_case(target, rng):
     errors = np.where(total.errors == 0, 0, total.errors / np.append(1, np.sqrt(total.variance)))
     if len(blocks) > 1:
         _check_blocks(target, blocks, points[:: DRAWS // 64])
+    draws, rounding = _draw_inner(target, points, rng)
+    return replace(total, errors=errors + rounding, draws=draws)
+
+
+def _draw_inner(target, points, rng):
+    """All the variables at these outer points, and the rounding error of the log density."""
     distinct, which = np.unique(points, axis=0, return_inverse=True)
     conditional = target.at(distinct)
     draws, log_conditional = conditional.draw(rng, which)
@@ -81,7 +114,7 @@ def _solve_case(target, rng):
     gaps = target.draft.log_joint(draws) - log_conditional - conditional.log_density[which]
     if not np.quantile(np.nan_to_num(np.abs(gaps), nan=np.inf), 0.99, method="higher") < 1e-3:
         raise Unsure("the conditional breaks Bayes' rule")
-    return replace(total, errors=errors + np.median(np.abs(gaps)), draws=draws)
+    return draws, np.median(np.abs(gaps))
 
 
 def _independent_blocks(target, scales, rng):
@@ -155,7 +188,7 @@ def _mixed(cases, rng):
 
 def _check_against_pymc(draft, draws):
     """The SciPy density must be the model's, at the truth and at two posterior draws."""
-    pymc_log_joint = log_joint(draft.model)
+    pymc_log_joint = log_joint(draft.model, STABILISED if draft.overflows else UNCOMPILED)
     gaps = {
         f"{node.name}_unobserved": node.value[node.missing][:, 0, 0]
         for node in draft.observed

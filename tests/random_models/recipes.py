@@ -10,6 +10,7 @@ from scipy import stats
 from random_models import expressions as ex
 from random_models import pieces, supports
 from random_models.draft import Draft
+from random_models.hard import HARD_SHARES
 from random_models.linear import linear, robust_hierarchy
 
 
@@ -336,11 +337,12 @@ _SHARES = {
 }
 
 
-def generate(seed, kind=None):
+def generate(seed, kind=None, hard=False):
     """The model of this seed. A draft whose data PyMC cannot hold is drawn again."""
+    kinds = HARD_SHARES if hard else _SHARES
     for attempt in range(100):
-        d, shares = Draft([seed, attempt]), np.array(list(_SHARES.values()))
-        recipe = kind or d.rng.choice(list(_SHARES), p=shares / shares.sum())
+        d, shares = Draft([seed, attempt]), np.array(list(kinds.values()))
+        recipe = kind or d.rng.choice(list(kinds), p=shares / shares.sum())
         d.tags.append(recipe.__name__)
         try:
             with d.model, warnings.catch_warnings(action="ignore"):

@@ -28,6 +28,11 @@ def real(shape):
     return Support(lambda u: (_shaped(u, shape), 0), lambda x: x)
 
 
+def heavy_tailed(shape):
+    """The real line, in coordinates where a power law falls off exponentially."""
+    return Support(lambda u: (np.sinh(_shaped(u, shape)), np.log(np.cosh(u)).sum(0)), np.arcsinh)
+
+
 def above(shape, lower=0.0):
     return Support(
         lambda u: (lower + np.exp(_shaped(u, shape)), u.sum(0)), lambda x: np.log(x - lower)
@@ -121,6 +126,6 @@ def default_support(family, shape, fixed):
             return positive_definite(shape[0])
         case "LKJCholeskyCov":
             return packed_factor()
-        case "Normal" | "MvNormal" | "Flat" | "Laplace" | "StudentT":
+        case "Normal" | "MvNormal" | "Flat" | "Laplace" | "StudentT" | "Cauchy" | "NormalMixture":
             return real(shape)
     return above(shape)

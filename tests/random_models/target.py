@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_CHUNK = 2048
+_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,16 @@ class Target:
         self.linear = [node for node in free if node.is_linear and node.name not in outer]
         inner = {node.name for node in (*self.guessed, *self.linear)}
         self.outer = [node for node in free if node.name not in inner]
-        self.start, self._centre = _coordinates(self.outer), _coordinates(self.linear)
-        self.second_start = _coordinates(self.outer, "second_start")
+        self.start, self._centre = self.point(draft.truth), _coordinates(self.linear, draft.truth)
+        self.second_start = self.point({node.name: node.second_start for node in free})
+
+    def point(self, values):
+        """The coordinates of one value of each outer variable."""
+        standard = dict(values)
+        for node in (node for node in self.outer if node.standardise):
+            location, scale = node.standardise(values)
+            standard[node.name] = (values[node.name] - location) / scale
+        return _coordinates(self.outer, standard)
 
     def log_density(self, points):
         return np.concatenate([self.at(chunk).log_density for chunk in _chunks(points)])
@@ -56,6 +64,10 @@ class Target:
     def at(self, points):
         count = len(points)
         values, log_jacobian = _values(self.outer, points.T[..., None])
+        for node in (node for node in self.outer if node.standardise):
+            location, scale = node.standardise(values)
+            values[node.name] = location + scale * values[node.name]
+            log_jacobian += np.log(np.broadcast_to(scale, values[node.name].shape)).sum(0)
         values |= {name: np.full((count, 1), level) for name, level in self.case.items()}
         guesses = {node.name: node.guess(values) for node in self.guessed}
         mode, root = self._least_squares(values, count)
@@ -70,7 +82,8 @@ class Target:
         for name, guess in guesses.items():
             log_density -= guess.logpdf(means[name]).sum(0)[:, 0]
             # Under so sharp a conditional, the difference is all rounding.
-            log_density[~(variances[name] > 1e-11 * means[name] ** 2).all(0)[:, 0]] = np.nan
+            wide = variances[name] > 1e-11 * means[name] ** 2
+            log_density[~wide.reshape(-1, count).all(0)] = np.nan
 
         def draw(rng, which):
             noise = rng.standard_normal((len(which), mode.shape[1]))
@@ -81,7 +94,7 @@ class Target:
             own -= np.broadcast_to(np.ravel(log_jacobian), count)[which]
             for node in self.guessed:
                 guess = node.guess(drawn)
-                drawn[node.name] = guess.rvs((len(node.value), len(which), 1), random_state=rng)
+                drawn[node.name] = guess.rvs((*node.value.shape[:-2], len(which), 1), rng)
                 own += guess.logpdf(drawn[node.name]).sum(0)[:, 0]
             return drawn, own
 
@@ -122,11 +135,11 @@ def _chunks(points):
 
 
 def _filled(values, count):
-    return np.broadcast_to(values, (len(values), count, 1))
+    return np.broadcast_to(values, (*values.shape[:-2], count, 1))
 
 
-def _coordinates(nodes, field="value"):
-    return np.concatenate([[], *(n.support.inverse(getattr(n, field)).ravel() for n in nodes)])
+def _coordinates(nodes, values):
+    return np.concatenate([[], *(n.support.inverse(values[n.name]).ravel() for n in nodes)])
 
 
 def _values(nodes, coordinates):

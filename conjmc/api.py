@@ -149,7 +149,8 @@ def log_evidence(model: Any = None) -> float:
     Raises
     ------
     ValueError
-        If a prior is improper or unnormalised, or the model needs a sampler (`NotConjugateError`).
+        If a prior or a likelihood is not known to be normalised, or the model needs a sampler
+        (`NotConjugateError`).
     """
     return posterior(model).log_evidence
 

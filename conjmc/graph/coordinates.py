@@ -39,7 +39,7 @@ _BIJECTIONS = {
     transforms.SimplexTransform,
     transforms.ZeroSumTransform,
 }
-_WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta")
+WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta")
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def may_have_atoms(graph: ModelGraph, variable: Variable) -> bool:
     nodes = applys_between(graph.symbols - {variable.symbol}, [variable.symbol])
     symbolic = (node.op for node in nodes if isinstance(node.op, SymbolicRandomVariable))
     return any(
-        display_name(op) in _WITH_ATOMS or not (is_builtin(op) or distribution_of(op))
+        display_name(op) in WITH_ATOMS or not (is_builtin(op) or distribution_of(op))
         for op in symbolic
     )
 

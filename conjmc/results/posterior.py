@@ -14,7 +14,7 @@ from conjmc.arrays import Array
 from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.graph.normalised import why_unnormalised
 from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.distributions import Distributions
@@ -68,16 +68,17 @@ class Posterior:
 
     @property
     def log_evidence(self) -> float:
-        """log p(data) of all the data absorbed so far, with every constant."""
-        free = self._graph.free
+        """log p(data) of all the data absorbed so far, with every constant.
+
+        Raises
+        ------
+        ValueError
+            Unless every prior and likelihood is known to be normalised.
+        """
         if isinstance(self._source, Ledger) and self._source.discounted:
             raise ValueError("there is no evidence: `discount` has forgotten part of the data")
-        if improper := [v.name for v in free if v.node and v.kind in IMPROPER_PRIORS]:
-            raise ValueError(f"there is no evidence: the prior of {quoted(improper)} is improper")
-        if altered := [*self._graph.potentials, *(v.name for v in free if v.transform)]:
-            raise ValueError(
-                f"there is no evidence: {quoted(altered)} leaves the prior unnormalised"
-            )
+        if reason := why_unnormalised(self._graph):
+            raise ValueError(f"there is no evidence: {reason}")
         integrals = sum(quadrature.log_evidence for quadrature in self._solution.quadratures)
         return float(self._solution.plan.closed_form.log_evidence + integrals + self._solved[1])
 

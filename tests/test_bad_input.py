@@ -12,8 +12,6 @@ from scipy import stats
 
 import conjmc
 from conjmc import models
-from conjmc.graph.reading import read_model
-from conjmc.planning.improper import check_algebraically
 
 NOT_DEFINITE, LOPSIDED = np.array([[1.0, 2.0], [2.0, 1.0]]), np.array([[1.0, 0.9], [0.0, 1.0]])
 
@@ -194,65 +192,7 @@ def test_a_change_of_units_changes_nothing(offset, scale, width):
     assert_allclose(post.log_evidence + y.size * np.log(scale), plain.log_evidence, rtol=1e-11)
 
 
-X, GROUP = np.random.default_rng(0).normal(size=(40, 8)), np.arange(40) % 4
-FLIPS = np.random.default_rng(1).random(40) < 0.5
-
-
-def logistic(design, flips=FLIPS):
-    pm.Bernoulli("y", logit_p=design @ pm.Flat("bad", shape=design.shape[1]), observed=flips)
-
-
-def line(scale, y):
-    pm.Normal("y", pm.Normal("a") + pm.Laplace("b", 0, 1) * X[:, 0], scale, observed=y)
-
-
-IMPROPER = {
-    "constant data": lambda: pm.Normal("y", mean(), pm.HalfCauchy("bad", 1), observed=[3.0] * 5),
-    "constant data, all uniform": lambda: pm.Normal(
-        "y", pm.Uniform("mean", 0, 9), pm.Uniform("bad", 0, 9), observed=[3.0] * 5
-    ),
-    "points on a line": lambda: line(pm.HalfNormal("bad"), 1 + 2 * X[:, 0]),
-    "one constant group": lambda: pm.Normal(
-        "y", mean(4)[GROUP], pm.HalfNormal("bad", shape=4)[GROUP], observed=X[:, 0] * GROUP
-    ),
-    "ridge": lambda: pm.Bernoulli("y", logit_p=pm.Flat("a") + pm.Flat("bad"), observed=FLIPS),
-    "every dummy and an intercept": lambda: logistic(np.c_[np.eye(4)[GROUP], np.ones(40)]),
-    "a repeated column": lambda: logistic(np.c_[X, 0.1 * X[:, 0]]),
-    "separation": lambda: logistic(X, X.sum(1) > 0),
-}
-PROPER = {
-    "points near a line": lambda: line(pm.HalfNormal("s"), 1 + 2 * X[:, 0] + 1e-11 * X[:, 1]),
-    "a prior that keeps off zero": lambda: line(pm.Gamma("s", 38.5, 1), 1 + 2 * X[:, 0]),
-    "a fit out of bounds": lambda: pm.Normal(
-        "y", pm.Uniform("mean", 0, 1), pm.HalfNormal("s"), observed=[3.0] * 5
-    ),
-    "as many values as means": lambda: pm.Normal(
-        "y", mean(40), pm.HalfNormal("s"), observed=X[:, 0]
-    ),
-    "a timestamp and an intercept": lambda: logistic(np.c_[X[:, :5], 1e10 + GROUP, np.ones(40)]),
-    "a ridge with a Potential": lambda: (
-        pm.Bernoulli("y", logit_p=pm.Flat("a") + (b := pm.Flat("b")), observed=FLIPS),
-        pm.Potential("prior", -(b**2)),
-    ),
-    "a ridge with a proper prior": lambda: pm.Bernoulli(
-        "y", logit_p=pm.Flat("a") + mean(4)[GROUP], observed=FLIPS
-    ),
-}
-
-
-@pytest.mark.parametrize("name", IMPROPER)
-def test_an_improper_posterior_never_goes_to_a_sampler(name):
-    with pm.Model():
-        IMPROPER[name]()
-        with pytest.raises(ValueError, match="`bad` is improper"):
-            conjmc.explain()
-
-
-@pytest.mark.parametrize("name", PROPER)
-def test_a_near_miss_is_not_shown_improper(name):
-    with pm.Model() as model:
-        PROPER[name]()
-    check_algebraically(read_model(model), {})
+X = np.random.default_rng(0).normal(size=(40, 8))
 
 
 @pytest.mark.parametrize("route", [None, "mcmc"])

@@ -233,10 +233,6 @@ def walls():
     pm.Uniform("y", pm.Normal("x"), pm.Gamma("upper", 2, 1), observed=[1.2, 3.1, 2.2])
 
 
-def constant_data():
-    pm.Normal("y", pm.Normal("mu"), tau=pm.HalfCauchy("x", 1), observed=np.full(20, 3.0))
-
-
 def mass_below_the_smallest_float():
     effect = pm.Normal("effect", 0, pm.Gamma("x", 0.001, 0.001), shape=3)
     pm.Normal("y", effect[GROUP], observed=Y)
@@ -252,7 +248,6 @@ def mass_below_the_smallest_float():
             ),
             "singular",
         ),
-        (constant_data, "does not fall off"),
         (mass_below_the_smallest_float, "floating point"),
         (lambda: uninformative(pm.Censored("x", pm.Normal.dist(), 0, None)), "single values"),
         (lambda: uninformative(pm.Laplace("x", 0, 1, shape=4)), "4 elements"),

@@ -111,6 +111,7 @@ class Solution:
 @one_blas_thread()
 def solve(plan: Plan, route: str | None = None) -> Solution:
     """`route` is the one that the user demands, which decides where a part could take either."""
+    check_algebraically(plan)
     quadratures, sampled, left, handovers = [], [], set(plan.left), []
     for part in plan.parts:
         try:
@@ -151,8 +152,6 @@ def solve(plan: Plan, route: str | None = None) -> Solution:
         except Refused as refused:
             handovers.append(refused.refusal)
             left |= {*own.graph.variables, *own.graph.potentials}
-    if left:
-        check_algebraically(plan.graph.restricted(left), plan.shapes)
     solution = Solution(plan, quadratures, sampled, latent, mixtures, frozenset(left), handovers)
     try:
         _try_forward(solution)

@@ -1,0 +1,153 @@
+"""Finds the observations that a linear mean fits exactly, to within rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc import sparse
+from conjmc.arrays import Array, Sparse, flatten
+from conjmc.forms.base import Unsupported
+from conjmc.forms.monomial import ROUNDING
+from conjmc.graph.model import Variable
+from conjmc.graph.products import free_ancestors
+from conjmc.planning.improper.linear import Linear, dense, largest
+
+# The location and the scale of each likelihood that has them. A LogNormal's are those of log y.
+LOCATION_SCALE = {
+    "Cauchy": ("alpha", "beta"),
+    "Gumbel": ("mu", "beta"),
+    "Laplace": ("mu", "b"),
+    "Logistic": ("mu", "s"),
+    "LogNormal": ("mu", "sigma"),
+    "Normal": ("mu", "sigma"),
+    "StudentT": ("mu", "sigma"),
+}
+# Large terms that cancel magnify rounding. Beyond this share of the data, a residual is noise.
+_NOISE = 1e-8
+_FIRST_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Values for some columns that fit the rows `exact`, to within `resolution`."""
+
+    exact: Array
+    columns: Array
+    values: Array
+    slack: Array  # the change of each value that is lost in rounding
+    rank: int
+    resolution: float
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Observations, end to end, as `design @ x = targets` plus noise.
+
+    Attributes
+    ----------
+    sizes
+        Of the terms whose difference is the target.
+    means
+        Rows that share a number here have the same row of the design.
+    counts
+        How many observations each row stands for.
+    tails
+        The nu for which the noise's density falls as a Student-t's; inf if that is not known.
+    """
+
+    design: Sparse
+    targets: Array
+    sizes: Array
+    means: Array
+    counts: Array
+    tails: Array
+
+    @classmethod
+    def of(cls, linear: Linear, outcomes: Sequence[Variable]) -> "Regression":
+        """Raises `Unsupported` unless all their means are affine."""
+        graph, designs, columns, first = linear.graph, [], [], 0
+        for outcome in outcomes:
+            kind, parameters = outcome.kind or "", outcome.parameters
+            if (mean := linear.form(parameters[LOCATION_SCALE[kind][0]])) is None:
+                raise Unsupported
+            y = graph.observed_value(outcome).astype(float)
+            y, size = (np.log(y), 1 + abs(np.log(y))) if kind == "LogNormal" else (y, abs(y))
+            if np.broadcast_shapes(y.shape, mean.shape) != y.shape:
+                raise Unsupported
+            count, nu = 1.0, 1.0 if kind == "Cauchy" else np.inf
+            if "count" in parameters:
+                [count] = graph.evaluator()([parameters["count"]])
+            if "nu" in parameters and not free_ancestors(graph, [parameters["nu"]]):
+                [nu] = graph.evaluator()([parameters["nu"]])
+            fields = y - mean.offset, size + abs(mean.offset), first + mean.pick, count, nu
+            designs.append(linear.rows(mean, y.shape))
+            columns.append([flatten(x, y.shape) for x in fields])
+            first += mean.matrix.shape[0]
+        return cls(sparse.stack(designs), *map(np.concatenate, zip(*columns, strict=True)))
+
+    def fit(self, rows: Array) -> Fit | None:
+        """An exact fit of these rows. Under heavy tails, it may leave out all but tied values."""
+        rows = self._tied(rows)
+        return self._fit(rows) if len(rows) else None
+
+    def _tied(self, rows: Array) -> Array:
+        """For each mean, the rows with its commonest value; none if others have light tails."""
+        rows = rows[np.lexsort((self.targets[rows], self.means[rows]))]
+        new_mean = np.diff(self.means[rows], prepend=-1) != 0
+        new_value = np.diff(self.targets[rows], prepend=0) > ROUNDING * self.sizes[rows].max()
+        starts = new_mean | new_value
+        run, mean = np.cumsum(starts) - 1, self.means[rows[starts]]
+        longest_first = np.lexsort((-np.bincount(run), mean))
+        tied = np.isin(run, longest_first[new_mean[starts]])
+        # Each value that is left out costs the likelihood a factor of s^nu.
+        return (
+            rows[tied]
+            if self.tails[rows[~tied]].sum() < self.counts[rows[tied]].sum()
+            else rows[:0]
+        )
+
+    def _fit(self, rows: Array) -> Fit | None:
+        """Noise shows in the first few rows, so most data is never factored."""
+        size, count = self.sizes[rows].max(), _FIRST_ROWS
+        if len(rows) > count:
+            rows = rows[_by_rarest_column(self.design[rows])]
+        while True:
+            few = rows[:count]
+            design, targets = self.design[few], self.targets[few]
+            columns = np.unique(design.indices)
+            if count > len(columns) or count >= len(rows):
+                matrix = dense(design[:, columns])
+                values, rank = _least_squares(matrix, targets)
+                residual = np.abs(targets - matrix @ values).max()
+                if not residual <= _NOISE * size:
+                    return None
+            if count >= len(rows):
+                break
+            count *= 4
+        resolution = min(ROUNDING * (size + (abs(matrix) @ abs(values)).max()), _NOISE * size)
+        slack = resolution / largest(matrix, axis=0)[0]
+        return (
+            Fit(rows, columns, values, slack, rank, resolution) if residual <= resolution else None
+        )
+
+
+def _least_squares(design: Array, targets: Array) -> tuple[Array, int]:
+    """A solution, refined once on its residuals, and the design's rank."""
+    units = largest(design, axis=0)
+    left, values, right = np.linalg.svd(design / units, full_matrices=False)
+    kept = values > ROUNDING * values.max(initial=0)
+    solution = np.zeros(design.shape[1])
+    for _ in range(2):
+        projected = ((targets - design @ solution) @ left)[kept]
+        solution += projected / values[kept] @ right[kept] / units[0]
+    return solution, int(kept.sum())
+
+
+def _by_rarest_column(design: Sparse) -> Array:
+    """An order that keeps each group's rows together, so that a few rows reach few columns."""
+    width, filled = design.shape[1], np.diff(design.indptr) > 0
+    rarity = np.bincount(design.indices, minlength=width) * width + np.arange(width)
+    keys = np.zeros(design.shape[0], dtype=np.int64)
+    keys[filled] = np.minimum.reduceat(rarity[design.indices], design.indptr[:-1][filled])
+    return np.argsort(keys, kind="stable")

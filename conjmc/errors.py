@@ -34,6 +34,10 @@ class Refused(Exception):
         super().__init__(str(self.refusal))
 
 
+class TooExpensive(Refused):
+    """The variables are conjugate, and only the time or memory to integrate them out is lacking."""
+
+
 def quoted(names: Iterable[str], most: int = 6) -> str:
     """List names for a message."""
     names = sorted(names)

@@ -10,6 +10,7 @@ from conjmc.arrays import Array, Sparse, spans
 # BLAS does a multiply-add about this many times faster than a sparse product.
 _DENSE_ADVANTAGE = 30
 _CHUNK_ENTRIES = 2**22
+_LEAST_SPLIT, _LEAST_FULL = 50_000, 8  # entries and full columns, below which a split does not pay
 
 
 def from_rows(weights: Array, columns: Array, width: int) -> Sparse:
@@ -59,9 +60,29 @@ def gram(matrix: Sparse) -> Sparse:
     """`matrix.T @ matrix`, through BLAS where that is quicker."""
     rows, width = matrix.shape
     if rows * width**2 > _DENSE_ADVANTAGE * matrix.nnz**2 / max(rows, 1):
+        if matrix.nnz > _LEAST_SPLIT:
+            full = np.bincount(matrix.indices, minlength=width) > rows / 2
+            if full.sum() >= _LEAST_FULL:
+                return _split_gram(matrix, full)
         return (matrix.T @ matrix).tocsr()
     products = (chunk.T @ chunk for chunk in _dense_chunks(matrix))
     return scipy.sparse.csr_array(sum(products, np.zeros((width, width))))
+
+
+def _split_gram(matrix: Sparse, full: Array) -> Sparse:
+    """For a few `full` columns beside many thin ones, as predictors are beside groups."""
+    dense, thin = matrix[:, full].toarray(), matrix[:, ~full]
+    cross, corner = map(scipy.sparse.csr_array, (thin.T @ dense, dense.T @ dense))
+    blocks = [[(thin.T @ thin).tocsr(), cross], [cross.T.tocsr(), corner]]
+    place = np.argsort(np.argsort(full, kind="stable"))
+    return scipy.sparse.block_array(blocks, format="csr")[place][:, place]
+
+
+def gram_size(matrix: Sparse) -> float:
+    """A bound on the number of entries that `gram` stores."""
+    lengths, width = np.diff(matrix.indptr), matrix.shape[1]
+    reach = np.bincount(matrix.indices, np.repeat(lengths, lengths))
+    return float(np.minimum(reach, width).sum())
 
 
 def _dense_chunks(matrix: Sparse) -> Iterator[Array]:

@@ -19,7 +19,26 @@ SMALL = 64
 
 
 class TooLarge(Exception):
-    """The factor would not fit."""
+    """The factor would not fit. The message says what it needs, and the limit."""
+
+
+def require_room(entries: float, most: int) -> None:
+    if entries > most:
+        raise TooLarge(f"needs {entries:,.0f} products of coefficients, and the limit is {most:,}")
+
+
+def require_small_core(size: int) -> None:
+    if size > MAX_DENSE:
+        raise TooLarge(
+            f"leaves {size:,} elements that all depend on each other, "
+            f"and the limit is {MAX_DENSE:,}"
+        )
+
+
+def require_small_gram(matrix: Sparse, most: int) -> None:
+    """The Gram matrix may have `most` entries, or about as many as the matrix itself."""
+    if matrix.shape[1] ** 2 > most:
+        require_room(sparse.gram_size(matrix), max(most, 3 * matrix.nnz))
 
 
 @dataclass(frozen=True)
@@ -76,8 +95,7 @@ def factorize(matrix: Sparse) -> Cholesky:
         matrix = matrix[~chosen][:, ~chosen] - sparse.gram(coupling)
         steps.append((remaining[chosen], np.sqrt(pivots), coupling, remaining[~chosen]))
         remaining = remaining[~chosen]
-    if len(remaining) > MAX_DENSE:
-        raise TooLarge
+    require_small_core(len(remaining))
     core = np.linalg.cholesky(matrix.toarray(), upper=True)
     inverse = scipy.linalg.lapack.dtrtri(core)[0] if len(core) else core
 
@@ -101,8 +119,8 @@ def unlinked_columns(matrix: Sparse) -> Array:
     # Scattered tie-breaks let a chain lose a third of its columns in each round.
     rank = degree + np.random.default_rng(0).permutation(size) / size
     chosen = rank <= np.minimum.reduceat(rank[matrix.indices], matrix.indptr[:-1])
-    if min(np.sum(degree[chosen].astype(float) ** 2), (size - chosen.sum()) ** 2) > _MAX_FILL:
-        raise TooLarge
+    if np.sum(degree[chosen].astype(float) ** 2) > _MAX_FILL:
+        require_small_gram(matrix[chosen][:, ~chosen], _MAX_FILL)
     return np.asarray(chosen)
 
 

@@ -1,5 +1,6 @@
 """Normal equations whose entries are linear in a few features of the given values."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +9,7 @@ import scipy
 
 from conjmc import sparse
 from conjmc.arrays import Array, Sparse, distinct
+from conjmc.gaussian.cholesky import TooLarge, require_small_gram
 from conjmc.gaussian.pattern import Factors, Pattern
 
 _LEAST_ALIKE = 50
@@ -22,6 +24,8 @@ class Factored(Protocol):
     rounding: Array
 
     def solve(self, noise: Array) -> Array: ...
+
+    def covariance(self) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Equations:
         linked = scipy.sparse.csr_array(cells, shape=(width, width))[:-1, :-1]
         self.pattern = pattern = Pattern(linked if links is None else linked + links)
         upper = terms.where(pattern.place[terms.first] <= pattern.place[terms.second])
-        entries = pattern.entries(pattern.place[upper.first], pattern.place[upper.second])
+        entries = self.entries(upper.first, upper.second)
         places = entries.astype(np.int32), upper.feature.astype(np.int32)
         self._assemble = scipy.sparse.csr_array(
             (upper.value, places), shape=(pattern.stored, terms.features)
@@ -59,6 +63,10 @@ class Equations:
         self._magnitudes = abs(self._assemble[pattern.diagonal])
         self.work = pattern.work + self._assemble.nnz + terms.features
         self.peak = max(pattern.peak, terms.features)
+
+    def entries(self, first: Array, second: Array) -> Array:
+        """Where the factors' `covariance` stores that of these linked unknowns."""
+        return self.pattern.entries(self.pattern.place[first], self.pattern.place[second])
 
     def factor(self, features: Array) -> Factors:
         return Factors(self.pattern, self._assemble @ features, self._magnitudes @ np.abs(features))
@@ -69,26 +77,30 @@ class Peeled:
 
     Groups of equal size have equal pivots, so the pivots fall into a few classes. What the set
     leaves behind is linear in the features `first * second / pivot`, one for each class and pair
-    of features. Its cost then no longer grows with the number of groups.
+    of features. Its cost then no longer grows with the number of groups. Further `links` must be
+    between the other unknowns.
     """
 
-    def __init__(self, terms: Terms, chosen: Array, classes: Array, pivots: Array) -> None:
+    def __init__(
+        self, terms: Terms, chosen: Array, classes: Array, pivots: Array, links: Sparse | None
+    ) -> None:
         peeled = np.zeros(terms.size + 1, dtype=bool)
         peeled[chosen] = True
         self._chosen, self._kept = _as_slice(chosen), np.flatnonzero(~peeled)
         self._classes, self._pivots, self._counts = classes, pivots, np.bincount(classes)
         number = np.where(peeled, np.cumsum(peeled), np.cumsum(~peeled)) - 1
 
-        links = terms.where(peeled[terms.first] & ~peeled[terms.second])
-        row = number[links.first]
+        across = terms.where(peeled[terms.first] & ~peeled[terms.second])
+        row = number[across.first]
         (own_class, self._unknown, self._feature), column = distinct(
-            classes[row], number[links.second], links.feature
+            classes[row], number[across.second], across.feature
         )
         self._class = own_class
         self._coupling = scipy.sparse.csr_array(
-            (links.value, (row, column)), shape=(len(chosen), len(own_class))
+            (across.value, (row, column)), shape=(len(chosen), len(own_class))
         )
-        gram = (self._coupling.T @ self._coupling).tocoo()
+        require_small_gram(self._coupling, _MAX_PRODUCTS)
+        gram = sparse.gram(self._coupling).tocoo()
         pair = self._feature[gram.row], self._feature[gram.col]
         self._products, which = distinct(own_class[gram.row], np.minimum(*pair), np.maximum(*pair))
 
@@ -101,9 +113,13 @@ class Peeled:
                 np.concatenate([rest.value, -gram.data]),
                 len(self._kept) - 1,
                 terms.features + len(self._products[0]),
-            )
+            ),
+            None if links is None else links[self._kept[:-1]][:, self._kept[:-1]],
         )
         self.work, self.peak = self._rest.work, self._rest.peak
+
+    def entries(self, first: Array, second: Array) -> Array:
+        return self._rest.entries(*(np.searchsorted(self._kept, x) for x in (first, second)))
 
     def factor(self, features: Array) -> Factored:
         pivots, (own_class, first, second) = self._pivots @ features, self._products
@@ -147,9 +163,12 @@ class _PeeledFactors:
     def solve(self, noise: Array) -> Array:
         return self.peeled.back_substitute(self.features, self.pivots, self.rest, noise)
 
+    def covariance(self) -> Array:
+        return self.rest.covariance()
 
-def prepare(terms: Terms) -> Equations | Peeled:
-    """Peel off the largest set of unknowns that are alike, if there is one."""
+
+def prepare(terms: Terms, links: Sparse | None = None) -> Equations | Peeled:
+    """Peel off the largest set of unknowns that are alike and have no `links`, if there is one."""
     diagonal = terms.where((terms.first == terms.second) & (terms.first < terms.size))
     cells = diagonal.value, (diagonal.first, diagonal.feature)
     pivots = scipy.sparse.csr_array(cells, shape=(terms.size, terms.features))
@@ -163,19 +182,15 @@ def prepare(terms: Terms) -> Equations | Peeled:
         chosen, own = np.flatnonzero(member), member[terms.first] & (terms.first != terms.second)
         if len(chosen) < _LEAST_ALIKE or member[terms.second[own]].any():
             continue
+        if links is not None and member[links.indices].any():
+            continue
         used = np.unique(pivots[chosen].indices)
         rows, classes = np.unique(pivots[chosen][:, used].toarray(), axis=0, return_inverse=True)
-        if (
-            3 * len(rows) < len(chosen)
-            and np.sum(np.bincount(terms.first[own]) ** 2.0) < _MAX_PRODUCTS
-        ):
-            return Peeled(
-                terms,
-                chosen,
-                classes,
-                sparse.from_rows(rows, np.broadcast_to(used, rows.shape), terms.features),
-            )
-    return Equations(terms)
+        if 3 * len(rows) < len(chosen):
+            alike = sparse.from_rows(rows, np.broadcast_to(used, rows.shape), terms.features)
+            with contextlib.suppress(TooLarge):
+                return Peeled(terms, chosen, classes, alike, links)
+    return Equations(terms, links)
 
 
 def with_one(unknowns: Array) -> Array:

@@ -2,7 +2,8 @@
 
 The pattern is analysed once. Each matrix is then a column of stored entries, and every step works
 on all the columns together. The last row and column, "one", hold the linear and constant terms of
-a quadratic, so the last pivot is its minimum.
+a quadratic, so the last pivot is its minimum. Before it comes the border, if there is one: unknowns
+that are linked to most others, as predictors are to the effects of groups.
 """
 
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from conjmc.gaussian import cholesky
 
 _MAX_PAIRS = 40_000_000
 _SPARSE_SHARE = 0.08  # a column with more links than this is quicker left to LAPACK
+_LEAST_BORDER, _LEAST_BORDERED = 4, 200  # below these widths and sizes, dense products do not pay
 
 
 @dataclass(frozen=True)
 class _Level:
     """Columns that are eliminated together, with their off-diagonal `entries` in column order.
 
-    Each pair of entries `left`, `right` of one column updates the entry `target`.
+    Each pair of entries `left`, `right` of one column updates the entry `target`. Pairs within the
+    `border`, which is the last entries of every column, are left to one dense product.
     """
 
     columns: slice
@@ -34,6 +37,12 @@ class _Level:
     target: Array
     updated: Array
     by_updated: Sparse
+    border: Array | slice
+
+    def bordering(self, entries: Array) -> Array:
+        """The entries in the border, as a matrix with a row per column for each of the batch."""
+        matrices = entries[self.border].reshape(self.by_owner.shape[0], -1, entries.shape[1])
+        return np.ascontiguousarray(np.moveaxis(matrices, 2, 0))
 
 
 class Pattern:
@@ -44,7 +53,11 @@ class Pattern:
     def __init__(self, links: Sparse) -> None:
         self.size = size = links.shape[0]
         links = (abs(links) + sparse.diagonal(np.ones(size))).astype(bool).astype(float)
-        remaining, steps = np.arange(size), []
+        remaining, steps, border = np.arange(size), [], _border(links)
+        self.border = len(border) + 1 if len(border) else 0  # with "one"
+        if self.border:
+            remaining = np.delete(remaining, border)
+            links = links[remaining][:, remaining]
         while len(remaining) and (
             len(remaining) <= cholesky.SMALL or cholesky.is_worth_a_level(links)
         ):
@@ -57,9 +70,11 @@ class Pattern:
             links = (links[~chosen][:, ~chosen] + sparse.gram(coupling)).astype(bool).astype(float)
             steps.append((remaining[chosen], coupling, remaining[~chosen]))
             remaining = remaining[~chosen]
-        pairs = sum(np.sum((np.diff(c.indptr) + 2.0) ** 2) / 2 for _, c, _ in steps)
-        if len(remaining) > cholesky.MAX_DENSE or pairs > _MAX_PAIRS:
-            raise cholesky.TooLarge
+        remaining = np.concatenate([remaining, border])
+        degrees = np.concatenate([[], *(np.diff(coupling.indptr) for _, coupling, _ in steps)])
+        pairs = np.sum((degrees + 2) ** 2 / 2 + degrees * len(border))
+        cholesky.require_small_core(len(remaining))
+        cholesky.require_room(pairs, max(_MAX_PAIRS, 3 * size * len(border)))
         self.place = np.argsort(np.concatenate([*(step[0] for step in steps), remaining, [size]]))
         self.core = slice(size - len(remaining), size + 1)
 
@@ -67,7 +82,8 @@ class Pattern:
         for columns, coupling, later in steps:
             rows = self.place[columns] * (size + 1)
             linked = rows[sparse.entry_rows(coupling)] + self.place[later][coupling.indices]
-            codes.append(np.sort(np.concatenate([linked, rows + size])))
+            last = rows[:, None] + np.arange(size - len(border), size + 1)
+            codes.append(np.sort(np.concatenate([linked, last.ravel()])))
         self.width = width = len(remaining) + 1
         self._codes = np.concatenate([np.empty(0, dtype=int), *codes])
         self.dense = slice(self.core.start + len(self._codes), None)
@@ -76,7 +92,8 @@ class Pattern:
         self.levels: list[_Level] = []
         for level in codes:
             self.levels.append(self._level(level))
-        self.work = int(4 * pairs + 3 * self.stored + width**3 / 120)
+        products = width**3 / 120 + len(degrees) * self.border**2 / 20
+        self.work = int(4 * pairs + 3 * self.stored + products)
         self.peak = max([self.stored, *(len(level.left) for level in self.levels)])
 
     def entries(self, first: Array, second: Array) -> Array:
@@ -93,7 +110,9 @@ class Pattern:
         column, neighbour = np.divmod(codes, self.size + 1)
         start = self.levels[-1].entries.stop if self.levels else self.core.start
         owner, position = column - column[0], np.arange(len(codes))
-        left, right = runs(position, np.searchsorted(owner, owner, side="right") - position)
+        listed = neighbour <= self.size - self.border
+        ends = np.searchsorted(owner, owner, side="right")
+        left, right = runs(position, (ends - position) * listed)
         target = self.entries(neighbour[left], neighbour[right])
         [updated], which = distinct(target)
         return _Level(
@@ -107,7 +126,18 @@ class Pattern:
             target,
             updated,
             sparse.summing(which, len(updated)),
+            np.flatnonzero(~listed) if listed.any() else slice(None),
         )
+
+
+def _border(links: Sparse) -> Array:
+    size = links.shape[0]
+    border = np.flatnonzero(np.diff(links.indptr) > size / 4)
+    return (
+        border
+        if size >= _LEAST_BORDERED and _LEAST_BORDER <= len(border) < size / 4
+        else border[:0]
+    )
 
 
 class Factors:
@@ -121,14 +151,21 @@ class Factors:
     def __init__(self, pattern: Pattern, values: Array, magnitudes: Array) -> None:
         self._pattern, self._values, size = pattern, values, pattern.size
         values[-1] += 1  # keeps the last pivot positive when the fit is perfect
+        core, border = (
+            values[pattern.dense].reshape(pattern.width, pattern.width, -1).T,
+            pattern.border,
+        )
         for level in pattern.levels:
             coupling = values[level.entries]
             multipliers = coupling / values[level.columns].take(level.owner, axis=0)
             products = multipliers.take(level.left, axis=0)
             products *= coupling.take(level.right, axis=0)
             values[level.updated] -= level.by_updated @ products
+            if border:
+                core[:, -border:, -border:] -= level.bordering(multipliers).mT @ level.bordering(
+                    coupling
+                )
             coupling[...] = multipliers
-        core = values[pattern.dense].reshape(pattern.width, pattern.width, -1).T
         self._core = dense.or_nan(np.linalg.cholesky, core)
         roots = np.diagonal(self._core, axis1=1, axis2=2).T
         pivots = np.concatenate([values[: pattern.core.start], roots[:-1] ** 2])
@@ -154,9 +191,11 @@ class Factors:
         pattern, values = self._pattern, self._values
         stored, root = np.zeros(values.shape), self._core[:, :-1, :-1]
         inverse = dense.solve_triangular(root, np.eye(root.shape[-1]))
-        stored[pattern.dense].reshape(pattern.width, pattern.width, -1)[:-1, :-1] = (
-            inverse.mT @ inverse
-        ).T
+        core, border = (
+            stored[pattern.dense].reshape(pattern.width, pattern.width, -1).T,
+            pattern.border,
+        )
+        core[:, :-1, :-1] = inverse.mT @ inverse
         for level in reversed(pattern.levels):
             multipliers, shared, count = (
                 values[level.entries],
@@ -166,6 +205,9 @@ class Factors:
             own = sparse.summing(level.left, count) @ (multipliers[level.right] * shared)
             mirrored = sparse.summing(level.right, count, 1.0 * (level.left != level.right))
             own += mirrored @ (multipliers[level.left] * shared)
+            if border:
+                spread = level.bordering(multipliers) @ core[:, -border:, -border:]
+                own[level.border] += spread.reshape(len(spread), -1).T
             stored[level.entries] = -own
             stored[level.columns] = 1 / values[level.columns] + level.by_owner @ (multipliers * own)
         return stored

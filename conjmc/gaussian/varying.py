@@ -1,7 +1,6 @@
 """Integrates out Gaussian variables whose coefficients and precisions depend on the remainder."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy
@@ -9,8 +8,8 @@ import scipy
 from conjmc import sparse
 from conjmc.arrays import Array, Sparse, distinct, runs, spans
 from conjmc.gaussian import block
-from conjmc.gaussian.cholesky import TooLarge
-from conjmc.gaussian.equations import Equations, Factored, Terms, prepare, with_one
+from conjmc.gaussian.cholesky import require_room, require_small_gram
+from conjmc.gaussian.equations import Factored, Terms, prepare, with_one
 from conjmc.gaussian.pattern import Factors, Pattern
 from conjmc.gaussian.rows import Noise, Rows
 
@@ -81,8 +80,7 @@ class VaryingBlock:
 
     def factor(self, givens: Array) -> Factored:
         """The factors for each column of g."""
-        factors: Factored = self._equations.factor(givens)
-        return factors
+        return self._equations.factor(givens)
 
     def draw(self, factors: Factored, noise: Array) -> Array:
         """Overwrites `noise`."""
@@ -99,16 +97,14 @@ class VaryingBlock:
         rows = rows.rebased(self._change)
         random = rows.matrix @ sparse.diagonal(1.0 * (rows.unknown < self.size))
         row, bounds = sparse.entry_rows(random), random.indptr[::width]
-        if np.sum(np.diff(bounds) ** 2.0) > _MAX_PRODUCTS:
-            raise TooLarge
+        require_room(np.sum(np.diff(bounds) ** 2.0), _MAX_PRODUCTS)
         left, right = runs(bounds[row // width], np.diff(bounds)[row // width])
         unknown, key = rows.unknown[random.indices], rows.key[random.indices]
         links = scipy.sparse.csr_array(
             (np.ones(len(left)), (unknown[left], unknown[right])), shape=(self.size,) * 2
         )
         equations = _equations(self._rebased, links)
-        place = equations.pattern.place[unknown]
-        entry = equations.pattern.entries(place[left], place[right])
+        entry = equations.entries(unknown[left], unknown[right])
         (entry, first, second), which = distinct(entry, key[left], key[right])
         cells = (
             random.data[left] * random.data[right],
@@ -117,7 +113,7 @@ class VaryingBlock:
         combine = scipy.sparse.csr_array(cells, shape=(random.shape[0] * width, len(entry)))
 
         means, covariances = [], []
-        step = max(_CHUNK_ENTRIES // max(equations.peak, len(entry)), 1)
+        step = max(_CHUNK_ENTRIES // max(equations.peak, len(entry), self.size), 1)
         for span in spans(givens.shape[1], step):
             factors = equations.factor(givens[:, span])
             own = row_givens[:, span]
@@ -142,11 +138,11 @@ class _ByProducts:
         (self._first, self._second), feature = distinct(np.minimum(*keys), np.maximum(*keys))
         unknowns = rows.unknown[gram.row], rows.unknown[gram.col]
         terms = Terms(*unknowns, feature, gram.data, rows.size, len(self._first))
-        self._equations: Any = prepare(terms) if links is None else Equations(terms, links)
-        self.pattern = getattr(self._equations, "pattern", None)
+        self._equations = prepare(terms, links)
+        self.entries = self._equations.entries
         self.work, self.peak = self._equations.work, self._equations.peak
 
-    def factor(self, givens: Array) -> Any:
+    def factor(self, givens: Array) -> Factored:
         return self._equations.factor(givens[self._first] * givens[self._second])
 
 
@@ -174,6 +170,9 @@ class _ByRows:
     def cost(rows: Keyed) -> int:
         return int(rows.matrix.nnz + rows.matrix.shape[0] * (rows.size + 1) * (1 + rows.size / 20))
 
+    def entries(self, first: Array, second: Array) -> Array:
+        return self.pattern.entries(self.pattern.place[first], self.pattern.place[second])
+
     def factor(self, givens: Array) -> Factors:
         rows = self._assemble @ givens[: self._assemble.shape[1]]
         rows = np.ascontiguousarray(rows.T).reshape(givens.shape[1], -1, self._width)
@@ -181,9 +180,10 @@ class _ByRows:
         return Factors(self.pattern, values, values[self.pattern.diagonal])
 
 
-def _equations(rows: Keyed, links: Sparse | None = None) -> Any:
-    """With `links`, the equations have a `pattern` that holds them."""
+def _equations(rows: Keyed, links: Sparse | None = None) -> _ByRows | _ByProducts:
+    """The factors' covariance has `entries` for the unknowns that `links` joins."""
     products = min(np.sum(np.diff(rows.matrix.indptr) ** 2.0), rows.matrix.shape[1] ** 2) / 2
-    if min(products, _ByRows.cost(rows)) > _MAX_PRODUCTS:
-        raise TooLarge
-    return _ByRows(rows) if _ByRows.cost(rows) < products else _ByProducts(rows, links)
+    if _ByRows.cost(rows) < min(products, _MAX_PRODUCTS):
+        return _ByRows(rows)
+    require_small_gram(rows.matrix, 2 * _MAX_PRODUCTS)
+    return _ByProducts(rows, links)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Shape
-from conjmc.errors import ImproperError, Refusal, Refused, quoted
+from conjmc.errors import ImproperError, Refusal, Refused, TooExpensive, quoted
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.graph import forward
 from conjmc.graph.model import ModelGraph, Variable
@@ -108,6 +108,8 @@ def _make_plan(graph: ModelGraph) -> Plan:
                     elif robust is not None:
                         mixtures.append(robust)
                     else:
+                        if isinstance(refused, TooExpensive):  # then no prior is to blame
+                            refusals = [refusal for refusal in refusals if refusal not in own]
                         refusals.append(refused.refusal)
                         left |= names
         rest = _without(graph, rest, removed | found.keys())

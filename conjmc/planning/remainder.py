@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from conjmc.arrays import Array, Shape
-from conjmc.errors import ImproperError, Refusal, Refused, quoted
+from conjmc.errors import ImproperError, Refusal, Refused, TooExpensive, quoted
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS
 from conjmc.families.priors import PRIORS
 from conjmc.graph.coordinates import Coordinates, can_remain, may_have_atoms, shape_of_variable
@@ -89,14 +89,20 @@ def plan_part(
         if variable.observed and not readable:
             remainder |= variable.parents
     reasons: list[Refusal] = []
+    too_expensive = None
     while True:
         remainder = _with_parents(graph, remainder)
         try:
             cases = list(_cases(graph, remainder, shapes, given, most_alone))
         except _Blocked as blocked_by:
             reasons += blocked_by.refusals.values()
+            if isinstance(blocked_by.__cause__, TooExpensive):
+                too_expensive = too_expensive or blocked_by.__cause__
             remainder |= _to_demote(graph, blocked_by.refusals, remainder, shapes)
             continue
+        except Refused as refused:
+            # What a smaller block would leave to the remainder is not the cause.
+            raise too_expensive or refused from None
         integrated = frozenset(v.name for v in graph.free) - remainder
         return Part(graph, integrated, frozenset(remainder), cases, reasons)
 
@@ -140,15 +146,21 @@ def _cases(
             try:
                 marginal = Marginal(seen, own, elimination)
             except Refused as refused:
-                raise _Blocked({"": refused.refusal}) from None
+                raise _Blocked({"": refused.refusal}) from refused
         except ImproperError:
             raise
         except ValueError as error:  # the data rules this value out
             failure = error
             continue
         blocks = sum(group.block.work for group in marginal.conjugate.varying)
-        affordable = _EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count) <= budget
-        _require(affordable, integrated, "too many dependencies for their elimination to pay")
+        work = _EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count)
+        if work > budget:
+            raise TooExpensive(
+                integrated,
+                f"Integrating out {quoted(integrated)} would take about "
+                f"{_INDEPENDENCE_GAIN * work / budget:,.0f} times as long as sampling them, and "
+                f"pays up to {_INDEPENDENCE_GAIN} times",
+            )
         found = True
         yield Case(values, marginal)
     if failure and not found:

@@ -10,10 +10,10 @@ import scipy
 
 from conjmc import sparse
 from conjmc.arrays import Array, Shape
-from conjmc.errors import ImproperError, Refused, quoted
+from conjmc.errors import ImproperError, Refused, TooExpensive, quoted
 from conjmc.forms.affine import Affine
 from conjmc.gaussian import block
-from conjmc.gaussian.cholesky import MAX_DENSE, TooLarge
+from conjmc.gaussian.cholesky import TooLarge
 from conjmc.gaussian.rows import Rows
 from conjmc.gaussian.varying import Keyed, VaryingBlock
 from conjmc.graph.model import Variable
@@ -143,12 +143,8 @@ class Unknowns:
                 f"For a closed form, make the prior precision of {quoted(names)} a multiple of "
                 "the data's.",
             ) from None
-        except TooLarge:
-            raise Refused(
-                names,
-                f"More than {MAX_DENSE:,} elements of {quoted(names)} all depend on each other, "
-                "which is too many to factor",
-            ) from None
+        except TooLarge as error:
+            raise TooExpensive(names, f"Integrating out {quoted(names)} {error}") from None
         except (block.Singular, np.linalg.LinAlgError) as error:
             loose = error.columns if isinstance(error, block.Singular) else np.empty(0)
             involved = [name for name in names if np.isin(self._columns[name], loose).any()]

@@ -10,7 +10,7 @@ import scipy
 from conjmc import sparse
 from conjmc.arrays import Array, Sparse
 from conjmc.gaussian.block import Block, solve
-from conjmc.gaussian.cholesky import MAX_DENSE, Cholesky, TooLarge, factorize
+from conjmc.gaussian.cholesky import Cholesky, factorize, require_small_core
 from conjmc.gaussian.rows import Noise, Rows
 
 
@@ -52,8 +52,7 @@ def chain(block: Block, sets: Sequence[Array]) -> list[Conditional]:
         start = remaining.shape[1] - len(rows)
         remaining, own = remaining[:, :start], remaining[:, start:]
         precision = sparse.gram(own)
-        if np.bincount(components(precision)).max() > MAX_DENSE:
-            raise TooLarge
+        require_small_core(int(np.bincount(components(precision)).max()))
         count = own.shape[0]
         alone = solve([Rows(own, np.zeros((count, 1)), Noise.unit(count))], np.arange(len(rows)))
         root = sparse.product(alone.basis, alone.factor.colour(sparse.diagonal(np.ones(len(rows)))))

@@ -41,7 +41,7 @@ def given(
         with naming(variable), np.errstate(all="ignore"):
             return _Predictive(graph, variable, closed_form, remainder).distribution()
     except (Refused, MixedScales, TooLarge) as error:
-        reason = "It is too large." if isinstance(error, TooLarge) else str(error)
+        reason = f"It is too large: it {error}." if isinstance(error, TooLarge) else str(error)
         reason = reason or "Its mean and its noise scale with different variables."
         raise NotConjugateError(
             f"`{variable.name}` has no predictive in closed form. {reason}"

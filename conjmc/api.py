@@ -9,6 +9,7 @@ from typing import Any
 import xarray as xr
 
 from conjmc.errors import NotConjugateError, Refused, quoted
+from conjmc.graph.initvals import starts_by_chain
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.reading import model_in_context, read_model
 from conjmc.graph.sizes import Sizes
@@ -83,7 +84,8 @@ def sample(
     if route == "mcmc" or options:
         reason = f"Only pm.sample can honour `{options[0]}`." if options else "It was asked for."
     else:
-        solution = solve(plan, route)
+        starts = starts_by_chain(model, plan.graph, plan.shapes, kwargs.get("initvals"), chains)
+        solution = solve(plan, route, rng, starts)
         reason = " ".join(map(str, [*solution.handovers, *plan.refusals[:1]]))
         if route not in (None, solution.route):
             reason = f"The model takes the {solution.route} route. {reason}"

@@ -44,12 +44,16 @@ WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta")
 
 @dataclass(frozen=True)
 class Axis:
-    """One variable's share of the coordinates. `value` and `log_jacobian` follow from `free`."""
+    """One variable's share of the coordinates. `value` and `log_jacobian` follow from `free`.
+
+    `forward` is `free` as a function of the variable.
+    """
 
     variable: Variable
     span: slice
     shape: Shape
     free: Symbol
+    forward: Symbol
     value: Symbol
     log_jacobian: Symbol
     transform: Any
@@ -78,7 +82,7 @@ class Coordinates:
             log_jacobian = transform.log_jac_det(free, *symbol.owner.inputs) if transform else 0.0
             span = slice(self.dimension, self.dimension + math.prod(shape))
             self.axes.append(
-                Axis(variable, span, shape, free, value, pt.sum(log_jacobian), transform)
+                Axis(variable, span, shape, free, forward, value, pt.sum(log_jacobian), transform)
             )
             self.dimension = span.stop
 
@@ -114,23 +118,26 @@ class Coordinates:
         )
         return {x.variable.name: per_draw(evaluate([x.value])[0], len(points)) for x in self.axes}
 
-    def scatter(self, rng: np.random.Generator, count: int) -> Array:
-        """Points from the prior where it can be drawn from, and of many sizes where it cannot."""
+    def scatter(
+        self, rng: np.random.Generator, count: int, given: Mapping[str, Array] | None = None
+    ) -> Array:
+        """Points from the prior where it can be drawn from, and of many sizes where it cannot.
+
+        Variables keep what is `given`, one value for each point, if that is in their support.
+        """
         points = rng.standard_normal((count, self.dimension)) * 10 ** rng.uniform(0, 2, (count, 1))
         known = dict(self._graph.data)
         for axis in self.axes:
             symbol = axis.variable.symbol
+            if given and axis.variable.name in given:
+                known[symbol] = Batch(given[axis.variable.name])
             evaluate = batch_evaluator(known, count, rng, self._graph.observations)
-            if can_draw(dataclasses.replace(axis.variable, obstacle=""), self._graph):
-                forward = (
-                    axis.transform.forward(symbol, *symbol.owner.inputs)
-                    if axis.transform
-                    else symbol
-                )
+            unobstructed = dataclasses.replace(axis.variable, obstacle="")
+            if symbol in known or can_draw(unobstructed, self._graph):
                 with contextlib.suppress(
                     ValueError, NotImplementedError
                 ):  # parameters out of range
-                    drawn = per_draw(evaluate([forward])[0], count).reshape(count, -1)
+                    drawn = per_draw(evaluate([axis.forward])[0], count).reshape(count, -1)
                     points[:, axis.span] = np.where(np.isfinite(drawn), drawn, points[:, axis.span])
             known[axis.free] = Batch(self.split(points)[axis.free])
             [known[symbol]] = batch_evaluator(known, count, None, self._graph.observations)(

@@ -1,6 +1,7 @@
 """Plans a linear model with Student-t noise that has too many unknowns for quadrature."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from conjmc.planning.remainder import Part, all_shapes, plan_part
 
 _MOST_SCALES = 4
 _MOST_DIRECT = 30
-_ROUGH_DRAWS = 32
+_INSIDE, _OUTSIDE = 0.03, 1e4  # the noise of rows in a subset and of the rest, in that of the data
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,8 @@ def plan_heavy_tails(
         is_plain = not scaled and not any(variable.parents for variable in graph.free)
         if is_plain and sum(map(math.prod, shapes.values())) <= _MOST_DIRECT:
             direct = plan_part(graph, shapes, most_alone=_MOST_DIRECT)
-            return dataclasses.replace(
-                direct, near=_normal_fit(given, [graph.observed_value(v) for v in heavy])
-            )
+            values = [graph.observed_value(variable) for variable in heavy]
+            return dataclasses.replace(direct, guess=functools.partial(_subset_fits, given, values))
         return _mixture(graph, given, heavy, noise, shapes)
     except (Refused, NotImplementedError):
         return None
@@ -110,11 +110,23 @@ def rough_spreads(values: Sequence[Array]) -> Array:
     return np.concatenate([np.full(y.size, y.std() or 1.0) for y in values])
 
 
-def _normal_fit(given: Part, values: Sequence[Array]) -> dict[str, Array]:
-    marginal, spreads = given.cases[0].marginal, rough_spreads(values)
-    point = np.append(marginal.coordinates.any_point[0, : given.dimension - len(spreads)], spreads)
-    draws, _ = marginal.draw(np.tile(point, (_ROUGH_DRAWS, 1)), np.random.default_rng(0))
-    return {name: draws[name] for name in given.integrated}
+def _subset_fits(
+    given: Part, values: Sequence[Array], rng: np.random.Generator, count: int
+) -> dict[str, Array]:
+    """Normal fits to random subsets of the rows, as small ones are often free of outliers."""
+    marginal, rows = given.cases[0].marginal, sum(y.size for y in values)
+    unknowns = sum(math.prod(form.shape) for form in marginal.conjugate.forms.values())
+    sizes = (unknowns + 1) * 2 ** rng.uniform(0, 2, (count, 1))
+    spread = np.concatenate(
+        [np.full(y.size, np.ptp(np.quantile(y, [0.3, 0.7])) or 1) for y in values]
+    )
+    others = np.tile(marginal.coordinates.any_point[:, : given.dimension - rows], (count, 1))
+    fits = []
+    for span in marginal.chunks(count, rows):
+        inside = rng.random((span.stop - span.start, rows)) < sizes[span] / rows
+        spreads = spread * np.where(inside, _INSIDE, _OUTSIDE)
+        fits.append(marginal.draw(np.hstack([others[span], spreads]), rng)[0])
+    return {name: np.concatenate([fit[name] for fit in fits]) for name in given.integrated}
 
 
 def _mixture(

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from conjmc.graph.supports import finite_support
 from conjmc.planning.composites import is_gaussian
 from conjmc.planning.elimination import Elimination
 from conjmc.planning.marginal import Marginal
+
+type Guess = Callable[[np.random.Generator, int], Mapping[str, Array]]
 
 MAX_QUADRATURE = 3
 MAX_COLLAPSED = 40
@@ -41,7 +43,7 @@ class Case:
 class Part:
     """`reasons` says why the remainder cannot be integrated out in closed form.
 
-    `near` holds draws of some of it from a rough fit, if there is one, to start the search from.
+    `guess` makes rough fits of some of it, if it has any, to search for modes from.
     """
 
     graph: ModelGraph
@@ -49,7 +51,7 @@ class Part:
     remainder: frozenset[str]
     cases: Sequence[Case]
     reasons: Sequence[Refusal]
-    near: Mapping[str, Array] = field(default_factory=dict)
+    guess: Guess | None = None
 
     @property
     def dimension(self) -> int:

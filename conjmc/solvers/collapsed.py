@@ -3,61 +3,98 @@
 Proposals do not depend on the chain's state, so all their densities are computed in batches.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 
 import numpy as np
-import scipy
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning.remainder import Part
-from conjmc.solvers.modes import Mode
+from conjmc.solvers.adaptation import PoorFit, adapt
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, lengths
-from conjmc.solvers.proposal import Proposal, Tilted
-from conjmc.solvers.scouting import scout
+from conjmc.solvers.search import Found
 
-_ROUNDS = 12
-_ROUND_WORK = 2e8
-_GOOD_EFFICIENCY, _LEAST_EFFICIENCY = 0.6, 0.03
 _DEAR_WORK = 2e9
 _PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step
 _MOST_LOST = 0.02  # the share of proposals that may be rejected for want of a density
 
+_log = logging.getLogger("conjmc")
 
-def start(part: Part, modes: Sequence[Mode], request: Request, rng: np.random.Generator) -> Stream:
-    """Raises `Refused` if no proposal fits well enough for the chains to mix."""
+
+def start(part: Part, found: Found, request: Request, rng: np.random.Generator) -> Stream:
+    """Raises `Refused` if no proposal fits well enough for the chains to mix.
+
+    The chains share a proposal only if the searches agree. Otherwise each keeps to one search's
+    modes, so that R-hat shows how they differ.
+    """
+    searches = [found] if found.settled else found.by_search()[: request.chains]
+    counts = map(len, np.array_split(np.arange(request.chains), len(searches)))
     try:
-        chains = _Chains(part, modes, request, rng)
-    except np.linalg.LinAlgError:  # a proposal was fitted to too few distinct points
+        groups = [
+            _Chains(part, own, count, request, rng)
+            for own, count in zip(searches, counts, strict=True)
+        ]
+    except (PoorFit, np.linalg.LinAlgError):  # the latter, if fitted to too few distinct points
         raise _poor_fit(part) from None
-    work = request.chains * chains.thin * (part.cases[0].marginal.work + _POINT_WORK)
+    if not found.settled:
+        _log.warning(
+            "Independent searches found different modes of %s, so each chain keeps to its own. "
+            "The draws do not give the modes their true weights.",
+            quoted(part.remainder),
+        )
+
+    def review(series: Array) -> tuple[Array, str]:
+        for group in groups:
+            group.check()
+        return series, quoted(part.remainder)
+
+    steps = request.chains * max(group.thin for group in groups)
+    work = steps * (part.cases[0].marginal.work + _POINT_WORK)
     step = int(np.clip(_PIECE_WORK // work, 1, request.step))
-    return Stream(map(chains.advance, lengths(request.draws, step)), chains.review)
+    pieces = (
+        _side_by_side([group.advance(length) for group in groups])
+        for length in lengths(request.draws, step)
+    )
+    return Stream(pieces, review)
+
+
+def _side_by_side(pieces: Sequence[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    draws = {name: np.concatenate([x.draws[name] for x in pieces]) for name in pieces[0].draws}
+    stats = {name: np.concatenate([x.stats[name] for x in pieces]) for name in pieces[0].stats}
+    return Piece(draws, stats, np.concatenate([x.watched for x in pieces if x.watched is not None]))
 
 
 class _Chains:
     def __init__(
-        self, part: Part, modes: Sequence[Mode], request: Request, rng: np.random.Generator
+        self, part: Part, found: Found, chains: int, request: Request, rng: np.random.Generator
     ) -> None:
         self._part, self._rng = part, rng
         self._marginal = marginal = part.cases[0].marginal
-        self._proposal, self._efficiency, starts = _adapt(part, modes, request.chains, rng)
-        self._points, self._log_proposal = starts
+        adapted = adapt(marginal, found, chains, rng)
+        self._proposal, self._efficiency = adapted.proposal, adapted.efficiency
+        self._points, self._log_proposal = (
+            adapted.starts,
+            self._proposal.log_density(adapted.starts),
+        )
         # Cheap steps are taken until the chain has likely moved. After a dear one, the other
         # variables are drawn at once, so that nothing is factored twice.
         self._dear = (
             marginal.work * request.draws * request.chains > _DEAR_WORK
-            and self._efficiency > 0.3
+            and adapted.steps <= 5
             and not marginal.conjugate.priors  # a family cannot be drawn at an invalid point
         )
-        self.thin = 1 if self._dear else math.ceil(1.5 / self._efficiency)
+        self.thin = 1 if self._dear else adapted.steps
         self._values, self._heights = self._evaluate(self._points)
         self._tried, self._lost, self._largest, self._log_total = 0, 0, -np.inf, -np.inf
 
     def advance(self, draws: int) -> Piece:
         chains, rng = len(self._points), self._rng
-        points, log_proposal = self._proposal.draw(rng, chains * draws * self.thin)
+        points = self._proposal.draw_points(rng, chains * draws * self.thin)
+        log_proposal = self._proposal.log_density(points)
         values, heights = self._evaluate(points)
         points = np.concatenate([self._points, points])
         log_proposal = np.concatenate([self._log_proposal, log_proposal])
@@ -79,7 +116,7 @@ class _Chains:
             drawn = by_chain(self._marginal.coordinates.values(points[kept.ravel()]), chains)
         return Piece(drawn, {"lp": heights[kept], "acceptance_rate": moved}, points[kept])
 
-    def review(self, series: Array) -> tuple[Array, str]:
+    def check(self) -> None:
         remainder = self._part.remainder
         if self._lost > _MOST_LOST * self._tried:
             raise Refused(
@@ -89,7 +126,6 @@ class _Chains:
         share = math.exp(self._largest - self._log_total) if self._log_total > -np.inf else 1.0
         if share > max(0.01, 20 / (self._efficiency * self._tried)):
             raise _poor_fit(self._part)
-        return series, quoted(remainder)
 
     def _evaluate(self, points: Array) -> tuple[dict[str, Array], Array]:
         if self._dear:
@@ -101,58 +137,6 @@ class _Chains:
         self._lost += int(np.isnan(heights).sum())
         self._log_total = float(np.logaddexp.reduce(log_ratios, initial=self._log_total))
         self._largest = max(self._largest, log_ratios.max())
-
-
-def _adapt(
-    part: Part, modes: Sequence[Mode], chains: int, rng: np.random.Generator
-) -> tuple[Proposal | Tilted, float, tuple[Array, Array]]:
-    """The best proposal, its share of effective draws, and a start for each chain."""
-    marginal, dimension = part.cases[0].marginal, part.dimension
-    count = int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
-    dear = count * marginal.work > _ROUND_WORK / 2 and count < 1000
-    first = proposal = Proposal.at_modes(modes)
-    best, stalled = None, 0
-    for _ in range(_ROUNDS):
-        points, log_proposal = proposal.draw(rng, count)
-        heights = marginal.log_density(points)
-        log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
-        if (
-            dear
-            and len(modes) == 1
-            and np.isfinite(log_ratios).all()
-            and 5 * dimension * (dimension + 7) < 2 * count
-        ):
-            tilted = Tilted.fitted(proposal, modes[0], points, heights, log_proposal)
-            tilts = tilted.tilt(points, log_proposal)
-            weights = scipy.special.softmax(log_ratios)
-            # The effective share of draws from the tilted proposal, estimated from these.
-            efficiency = 1 / np.sum(weights**2 / scipy.special.softmax(tilts))
-            if efficiency > _GOOD_EFFICIENCY:
-                chosen = rng.choice(count, chains, p=weights)
-                return tilted, efficiency, (points[chosen], (log_proposal + tilts)[chosen])
-        if np.isfinite(log_ratios).sum() < 4 * dimension:
-            break
-        weights = scipy.special.softmax(log_ratios)
-        efficiency = 1 / np.sum(weights**2) / count
-        stalled = 0 if best is None or efficiency > 1.1 * best[1] else stalled + 1
-        if best is None or efficiency > best[1]:
-            best = proposal, efficiency, points, heights, rng.choice(count, chains, p=weights)
-        if efficiency > _GOOD_EFFICIENCY or (stalled > 1 and best[1] > 3 * _LEAST_EFFICIENCY):
-            break
-        # Flattened weights keep a poor round from fitting its few best points.
-        while 1 / np.sum(weights**2) < min(count / 20, np.isfinite(log_ratios).sum() / 2):
-            log_ratios = 0.8 * log_ratios
-            weights = scipy.special.softmax(log_ratios)
-        proposal = Proposal.fitted(points, weights, rng)
-    if best is None or best[1] < _LEAST_EFFICIENCY:
-        raise _poor_fit(part)
-    fitted, efficiency, points, heights, chosen = best
-    if fitted is not first or efficiency <= _GOOD_EFFICIENCY:  # it is far from Gaussian
-        found = scout(marginal.log_density, fitted, points, heights, rng)
-        fitted, efficiency = found.proposal, found.efficiency
-        if efficiency < _LEAST_EFFICIENCY:
-            raise _poor_fit(part)
-    return fitted, efficiency, (points[chosen], fitted.log_density(points[chosen]))
 
 
 def _run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:

@@ -1,6 +1,8 @@
 """Finds the modes of a density that is evaluated in batches, and its spread about each."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,18 +15,24 @@ _ITERATIONS, _PATIENCE = 100, 25
 _BLOCK = 128  # of points, whose distances stay in the cache
 _SHAPED = 12  # steps, after which a start has about the spread of where it is
 _NECK = 15.0  # a rise in log density
+_LEVEL = 0.05  # a change in log density over half a standard deviation
+MOST_CONDITION = 1e12
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
 @dataclass(frozen=True)
 class Mode:
-    """About `centre` the density is like a Gaussian with covariance `root @ root.T`."""
+    """About `centre` the density is like a Gaussian with covariance `root @ root.T`.
+
+    `searches` numbers the independent searches that came here.
+    """
 
     centre: Array
     root: Array
     height: float
+    searches: frozenset[int] = frozenset()
 
-    @property
+    @functools.cached_property
     def log_mass(self) -> float:
         log_volume = (
             len(self.centre) * np.log(2 * np.pi) / 2 + np.linalg.slogdet(self.root).logabsdet
@@ -37,25 +45,50 @@ class Mode:
         )
 
 
-def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
-    """The scattered points that have no better one nearby, best first."""
-    keep = np.flatnonzero(np.isfinite(heights))
-    keep = keep[np.argsort(-heights[keep])]
-    if not len(keep):
-        return []
+def log_mass_of(modes: Sequence[Mode]) -> float:
+    return float(np.logaddexp.reduce([mode.log_mass for mode in modes]))
+
+
+def distances(modes: Sequence[Mode]) -> Array:
+    """From each mode (rows) to each other (columns), in the spread of the first."""
+    centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
+    white = (centres - centres[:, None]) @ np.linalg.inv(roots).mT
+    return np.asarray(np.sqrt(np.vecdot(white, white)))
+
+
+def condition(roots: Array) -> Array:
+    """At most a factor d more than the condition number, with each coordinate in its own units."""
+    scaled = np.nan_to_num(roots / np.linalg.norm(roots, axis=-1, keepdims=True))
+    return np.asarray(np.linalg.cond(scaled, "fro"))
+
+
+def nearest_better(points: Array, heights: Array) -> tuple[Array, Array, Array]:
+    """The points with any density, best first, each one's nearest better, and its squared distance.
+
+    The best is its own neighbour, infinitely far.
+    """
+    order = np.flatnonzero(np.isfinite(heights))
+    order = order[np.argsort(-heights[order])]
     # Ranks make the distances the same whatever the scales and tails of the prior.
-    ranks = (points.argsort(0).argsort(0) / len(points))[keep].astype(np.float32)
+    ranks = (points.argsort(0).argsort(0) / len(points))[order].astype(np.float32)
     squares = np.sum(ranks**2, axis=1)
-    to_better = np.empty(len(keep), dtype=np.float32)
-    for own in spans(len(keep), _BLOCK):
+    better, to_better = np.empty_like(order), np.empty(len(order), dtype=np.float32)
+    for own in spans(len(order), _BLOCK):
         gaps = squares[own, None] + squares[: own.stop] - 2 * ranks[own] @ ranks[: own.stop].T
         gaps[:, own][np.tri(len(gaps), dtype=bool).T] = np.inf
-        to_better[own] = gaps.min(1)
-    chosen = keep[to_better >= 3 ** (2 / np.sqrt(points.shape[1])) * np.median(to_better) * 2][
-        :most
-    ]
-    quartiles = np.quantile(points[keep], [0.25, 0.75], axis=0)
-    spread = np.maximum(quartiles[1] - quartiles[0], 1e-8 * np.abs(quartiles[0]) + 1e-100)
+        better[own], to_better[own] = gaps.argmin(1), gaps.min(1)
+    return order, order[better], to_better
+
+
+def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
+    """The scattered points that have no better one nearby, best first."""
+    order, _, to_better = nearest_better(points, heights)
+    if not len(order):
+        return []
+    usual = np.sort(to_better)[len(order) // 2]
+    chosen = order[to_better >= 3 ** (2 / np.sqrt(points.shape[1])) * usual * 2][:most]
+    lower, upper = np.sort(points[order], axis=0)[[len(order) // 4, 3 * len(order) // 4]]
+    spread = np.maximum(upper - lower, 1e-8 * np.abs(lower) + 1e-100)
     root = np.diag(spread / len(points) ** (1 / points.shape[1]))
     return [Mode(points[i], root, heights[i]) for i in chosen]
 
@@ -64,12 +97,18 @@ class Funnel(Exception):
     """Every start leads to ever higher densities that hold no more mass."""
 
 
-def climb(log_density: LogDensity, starts: list[Mode], to_necks: bool = True) -> list[Mode]:
+def climb(
+    log_density: LogDensity,
+    starts: Sequence[Mode],
+    to_necks: bool = True,
+    known: Sequence[Mode] = (),
+) -> list[Mode]:
     """Newton's method from all the starts at once. The distinct modes, largest first.
 
-    Unless it is to go `to_necks`, it raises `Funnel` once there is no other way up.
+    They include those already `known`. Unless it is to go `to_necks`, it raises `Funnel` once there
+    is no other way up.
     """
-    active, done, history = starts, list[Mode](), list[Array]()
+    active, done, history = list(starts), _highest_first(known), list[Array]()
     for iteration in range(_ITERATIONS):
         if done and iteration > _PATIENCE:  # what is still far below has lost its way
             active = [mode for mode in active if mode.height > done[0].height - 30]
@@ -81,21 +120,29 @@ def climb(log_density: LogDensity, starts: list[Mode], to_necks: bool = True) ->
             if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
                 raise Funnel
         moved, settled = _step(log_density, active)
-        done = _distinct([*done, *(m for m, s in zip(moved, settled, strict=True) if s)], [])
-        active = _distinct([m for m, s in zip(moved, settled, strict=True) if not s], done)
-    return sorted(_distinct([*done, *active], []), key=lambda mode: -mode.log_mass)
+        done, active = _distinct(
+            [*done, *(m for m, s in zip(moved, settled, strict=True) if s)],
+            [m for m, s in zip(moved, settled, strict=True) if not s],
+        )
+    return sorted([*done, *active], key=lambda mode: -mode.log_mass)
 
 
-def _distinct(modes: list[Mode], known: list[Mode]) -> list[Mode]:
-    """Drop each mode that is within a standard deviation of a better one, in the spread of both."""
-    kept: list[Mode] = []
-    for mode in sorted(modes, key=lambda mode: -mode.height):
-        if all(
-            max(other.distance(mode.centre), mode.distance(other.centre)) > 1
-            for other in (*known, *kept)
-        ):
-            kept.append(mode)
-    return kept
+def _highest_first(modes: Sequence[Mode]) -> list[Mode]:
+    return sorted(modes, key=lambda mode: -mode.height)
+
+
+def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mode]]:
+    """Merge a mode into a finished or higher one within a standard deviation of both."""
+    modes = [*_highest_first(done), *_highest_first(active)]
+    apart = distances(modes)
+    near, kept = np.tril(np.maximum(apart, apart.T) <= 1, -1), np.ones(len(modes), dtype=bool)
+    for index in np.flatnonzero(near.any(1)):
+        if len(homes := np.flatnonzero(near[index] & kept)):
+            home, kept[index] = modes[homes[0]], False
+            searches = home.searches | modes[index].searches
+            modes[homes[0]] = dataclasses.replace(home, searches=searches)
+    places = np.flatnonzero(kept)
+    return [modes[i] for i in places if i < len(done)], [modes[i] for i in places if i >= len(done)]
 
 
 def _step(log_density: LogDensity, modes: list[Mode]) -> tuple[list[Mode], Array]:
@@ -123,9 +170,12 @@ def _step(log_density: LogDensity, modes: list[Mode]) -> tuple[list[Mode], Array
     settled = (gain < 0.05) & np.all(np.abs(np.log(sizes)) < 0.5, axis=1)
     # The full correction would swing for ever on a density that is flatter than a Gaussian.
     power = np.where(settled[:, None] | (sizes > 20), -0.5, -0.4)
-    roots = roots @ axes * np.minimum(sizes, 1e3)[:, None] ** power[:, None]
-    lost = ~(np.abs(np.linalg.slogdet(roots).logabsdet) < 200 * centres.shape[1])
-    moved = [Mode(*parts) for parts in zip(centres, roots, reached, strict=True)]
+    updated = roots @ axes * np.minimum(sizes, 1e3)[:, None] ** power[:, None]
+    lost = ~(np.abs(np.linalg.slogdet(updated).logabsdet) < 200 * centres.shape[1])
+    lost |= ~(condition(updated) < 100 * MOST_CONDITION)
+    roots = np.where(lost[:, None, None], roots, updated)
+    searches = (mode.searches for mode in modes)
+    moved = [Mode(*parts) for parts in zip(centres, roots, reached, searches, strict=True)]
     return moved, settled | lost
 
 
@@ -143,6 +193,11 @@ def _differences(
         np.where(np.isnan(a), -np.abs(b), a) for a, b in ((ahead, behind), (behind, ahead))
     )
     ahead, behind = np.nan_to_num(ahead, nan=-10.0), np.nan_to_num(behind, nan=-10.0)
+    # Beside a jump, the spread is that of the level side. The other would shrink it without end.
+    ahead, behind = (
+        np.where(np.abs(b) < _LEVEL, np.maximum(a, -10 * np.abs(b)), a)
+        for a, b in ((ahead, behind), (behind, ahead))
+    )
     bends = -(ahead + behind) / step**2
     curvature = bends[:, :dimension, None] * eye
     mixed = bends[:, dimension:] - (bends[:, first] + bends[:, second]) / 2

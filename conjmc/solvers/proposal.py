@@ -1,13 +1,14 @@
 """A mixture of Student-t distributions that is fitted to weighted points of a posterior."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.solvers.modes import Mode
 
 _DEGREES = 12.0
@@ -18,6 +19,7 @@ _LONG_SHARE, _LONG_STRETCH = 0.06, 5.0
 _KNOTS = np.linspace(-2.1, 2.1, 7)
 _MOST_COMPONENTS = 8
 _TILT = 2.0
+_CHUNK_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Proposal:
     @classmethod
     def at_modes(cls, modes: Sequence[Mode]) -> "Proposal":
         knots = np.tile(_KNOTS[:, None], len(modes[0].centre))
-        weights = scipy.special.softmax([mode.log_mass for mode in modes]) + 0.02 * (len(modes) > 1)
+        weights = scipy.special.softmax([mode.log_mass for mode in modes]) + 0.2 / len(modes)
         means, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
         return cls(knots, weights / weights.sum(), means, roots)
 
@@ -75,6 +77,10 @@ class Proposal:
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         """Points, and their log densities."""
+        points = self.draw_points(rng, count)
+        return points, self.log_density(points)
+
+    def draw_points(self, rng: np.random.Generator, count: int) -> Array:
         component = rng.choice(len(self.weights), count, p=self.weights)
         kind = rng.random(count)
         wide, long = kind < _WIDE_SHARE, np.flatnonzero(kind > 1 - _LONG_SHARE)
@@ -85,33 +91,56 @@ class Proposal:
         scores[long] += (_LONG_STRETCH - 1) * np.vecdot(scores[long], along)[:, None] * along
         for index, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
             scores[component == index] = mean + scores[component == index] @ root.T
-        points, log_slopes = _interpolate(scores, _KNOTS[:, None] + 0 * self.knots, self.knots)
-        return points, self._log_density(scores) - log_slopes
+        return _interpolate(scores, _KNOTS[:, None] + 0 * self.knots, self.knots)[0]
 
     def log_density(self, points: Array) -> Array:
         scores, log_slopes = _interpolate(points, self.knots, _KNOTS[:, None] + 0 * self.knots)
-        return np.asarray(self._log_density(scores) + log_slopes)
+        return np.asarray(self._by_chunks(self._log_density, scores) + log_slopes)
+
+    def nearest(self, points: Array) -> Array:
+        """The component that is likeliest at each point."""
+
+        def likeliest(scores: Array) -> Array:
+            white = self._whitened(scores)
+            return self._log_components(np.vecdot(white, white), _DEGREES).argmax(0)
+
+        scores, _ = _interpolate(points, self.knots, _KNOTS[:, None] + 0 * self.knots)
+        return self._by_chunks(likeliest, scores)
 
     def widened(self, factor: float) -> "Proposal":
         return dataclasses.replace(self, roots=self.roots * factor)
 
+    def _by_chunks(self, function: Callable[[Array], Array], scores: Array) -> Array:
+        step = max(_CHUNK_ELEMENTS // self.means.size, 16)
+        return np.concatenate([function(scores[own]) for own in spans(len(scores), step)])
+
     def _log_density(self, scores: Array) -> Array:
         white = self._whitened(scores)
         squares, dimension = np.vecdot(white, white), scores.shape[1]
-        usual = self._log_components(squares, self._degrees) + np.log1p(-_WIDE_SHARE - _LONG_SHARE)
+        shrunk = squares[:, None] - (1 - _LONG_STRETCH**-2) * (self._axes @ white.mT) ** 2
+        long = self._log_components(shrunk.swapaxes(0, 1), self._degrees)
+        usual = self._log_components(squares, self._degrees)
         wide = self._log_components(squares / _WIDE_SCALE**2, _WIDE_DEGREES)
-        total = np.logaddexp(usual, wide + np.log(_WIDE_SHARE / _WIDE_SCALE**dimension))
-        for along in self._axes.transpose(1, 0, 2):
-            shrunk = squares - (1 - _LONG_STRETCH**-2) * np.matvec(white, along) ** 2
-            long = self._log_components(shrunk, self._degrees)
-            total = np.logaddexp(total, long + np.log(_LONG_SHARE / dimension / _LONG_STRETCH))
-        return np.asarray(scipy.special.logsumexp(total, axis=0))
+        top = np.maximum(long.max((0, 1)), wide.max(0))
+        total = (
+            np.exp(usual - top).sum(0) * (1 - _WIDE_SHARE - _LONG_SHARE)
+            + np.exp(wide - top).sum(0) * _WIDE_SHARE / _WIDE_SCALE**dimension
+            + np.exp(long - top).sum((0, 1)) * _LONG_SHARE / dimension / _LONG_STRETCH
+        )
+        return np.asarray(top + np.log(total))
 
-    @property
+    @functools.cached_property
+    def _inverses(self) -> Array:
+        return np.linalg.inv(self.roots).mT
+
+    @functools.cached_property
     def _axes(self) -> Array:
         """Unit vectors (component, coordinate, :) that move one coordinate, once whitened."""
-        axes = np.linalg.inv(self.roots).mT
-        return np.asarray(axes / np.linalg.norm(axes, axis=-1, keepdims=True))
+        return np.asarray(self._inverses / np.linalg.norm(self._inverses, axis=-1, keepdims=True))
+
+    @functools.cached_property
+    def _log_scales(self) -> Array:
+        return np.asarray(np.log(self.weights) - np.linalg.slogdet(self.roots).logabsdet)
 
     @property
     def _degrees(self) -> float:
@@ -119,7 +148,7 @@ class Proposal:
         return float(_DEGREES + 3 * self.means.shape[1])
 
     def _whitened(self, scores: Array) -> Array:
-        return np.asarray((scores - self.means[:, None]) @ np.linalg.inv(self.roots).mT)
+        return np.asarray((scores - self.means[:, None]) @ self._inverses)
 
     def _log_components(self, squares: Array, degrees: float) -> Array:
         """The weighted log densities, at these squared distances from each component."""
@@ -129,7 +158,7 @@ class Proposal:
             - gammaln(degrees / 2)
             - dimension / 2 * np.log(degrees * np.pi)
         )
-        heights = np.log(self.weights) - np.linalg.slogdet(self.roots).logabsdet + constant
+        heights = self._log_scales + constant
         return np.asarray(
             heights[:, None] - (degrees + dimension) / 2 * np.log1p(squares / degrees)
         )
@@ -141,6 +170,39 @@ def _interpolate(values: Array, sources: Array, targets: Array) -> tuple[Array, 
     slopes = np.take_along_axis(np.diff(targets, axis=0) / np.diff(sources, axis=0), segment, 0)
     start, origin = np.take_along_axis(targets, segment, 0), np.take_along_axis(sources, segment, 0)
     return start + slopes * (values - origin), np.log(slopes).sum(1)
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A mixture of proposals, each with knots of its own."""
+
+    shares: Array
+    parts: Sequence[Proposal]
+
+    @classmethod
+    def of(cls, proposal: Proposal) -> "Blend":
+        return cls(np.ones(1), [proposal])
+
+    def joined(self, other: "Blend", share: float) -> "Blend":
+        """With that `share` of the draws from the other."""
+        shares = np.append(self.shares * (1 - share), other.shares * share)
+        return Blend(shares, [*self.parts, *other.parts])
+
+    def widened(self, factor: float) -> "Blend":
+        return Blend(self.shares, [part.widened(factor) for part in self.parts])
+
+    def draw_points(self, rng: np.random.Generator, count: int) -> Array:
+        counts = zip(self.parts, rng.multinomial(count, self.shares), strict=True)
+        points = np.concatenate([part.draw_points(rng, own) for part, own in counts])
+        return points[rng.permutation(count)]
+
+    def log_density(self, points: Array) -> Array:
+        return self.mixed([part.log_density(points) for part in self.parts])
+
+    def mixed(self, log_densities: Sequence[Array]) -> Array:
+        """The log density, from those of the parts."""
+        top = np.max(log_densities, axis=0)
+        return np.asarray(top + np.log(self.shares @ np.exp(log_densities - top)))
 
 
 @dataclass(frozen=True)
@@ -169,18 +231,18 @@ class Tilted:
             np.clip(_monomials(self.mode, points) @ self.coefficients - log_base, -_TILT, _TILT)
         )
 
-    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
-        """Points, and their log densities up to a constant."""
-        points, heights = np.empty((0, len(self.mode.centre))), np.empty(0)
+    def draw_points(self, rng: np.random.Generator, count: int) -> Array:
+        points = np.empty((0, len(self.mode.centre)))
         while len(points) < count:
             more, log_base = self.base.draw(rng, 4 * count)
-            tilt = self.tilt(more, log_base)
-            keep = rng.standard_exponential(len(more)) > _TILT - tilt
-            points, heights = (
-                np.concatenate([points, more[keep]]),
-                np.append(heights, (log_base + tilt)[keep]),
-            )
-        return points[:count], heights[:count]
+            keep = rng.standard_exponential(len(more)) > _TILT - self.tilt(more, log_base)
+            points = np.concatenate([points, more[keep]])
+        return points[:count]
+
+    def log_density(self, points: Array) -> Array:
+        """Up to a constant."""
+        log_base = self.base.log_density(points)
+        return np.asarray(log_base + self.tilt(points, log_base))
 
 
 def _monomials(mode: Mode, points: Array) -> Array:

@@ -11,13 +11,14 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning.remainder import Case, Part
 from conjmc.solvers.lattice import Lattice, OverBudget, ball, fill, to_points, to_stretched
-from conjmc.solvers.modes import Mode
+from conjmc.solvers.modes import Mode, log_mass_of
+from conjmc.solvers.search import Found
 
 TOLERANCE = 1e-4
 DEPTH = 14.0
 _AIMS = {1: 1e-8, 2: 2e-6}  # in few dimensions, far more than the tolerance costs next to nothing
 _WORK, _FEWEST_NODES, _MOST_NODES = 5e8, 30_000, 300_000
-_LEAST_SHARE = 1e-10
+_LEAST_SHARE, _MOST_MODES = 1e-10, 48
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Region:
 
     @functools.cached_property
     def log_mass(self) -> float:
-        return float(np.logaddexp.reduce([mode.log_mass for mode in self.modes]))
+        return log_mass_of(self.modes)
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,17 @@ class Quadrature:
     error: float
 
 
-def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
-    """`modes` has those of each case. Raises `Refused` if the error stays too large."""
-    regions = [r for case, own in zip(part.cases, modes, strict=True) for r in _regions(case, own)]
+def integrate(part: Part, located: Sequence[Found]) -> Quadrature:
+    """`located` has the modes of each case. Raises `Refused` if the error stays too large."""
+    cases = [(case, own) for case, own in zip(part.cases, located, strict=True) if own.basins]
+    of_cases = scipy.special.softmax([log_mass_of(found.modes) for _, found in cases])
+    unseen = float(of_cases @ [found.unseen + _beyond_the_most(found) for _, found in cases])
+    if unseen > TOLERANCE:
+        raise Refused(
+            part.remainder,
+            f"{quoted(part.remainder)} may have more modes than quadrature can find and cover",
+        )
+    regions = [r for case, found in cases for r in _regions(case, found.modes[:_MOST_MODES])]
     log_masses = np.array([region.log_mass for region in regions])
     shares = scipy.special.softmax(log_masses)
     pieces, errors = [], []
@@ -69,7 +78,7 @@ def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
                 if share * error > 100 * TOLERANCE:  # the other regions cannot make up for it
                     raise OverBudget
         log_masses = np.array([lattice.log_mass for _, lattice in pieces])
-        error = float(scipy.special.softmax(log_masses) @ errors)
+        error = float(scipy.special.softmax(log_masses) @ errors) + unseen
     except OverBudget:
         error = np.inf
     if not error <= TOLERANCE:
@@ -78,6 +87,11 @@ def integrate(part: Part, modes: Sequence[Sequence[Mode]]) -> Quadrature:
             part.remainder, f"Quadrature over {quoted(part.remainder)} does not converge{estimate}"
         )
     return Quadrature(part, pieces, float(scipy.special.logsumexp(log_masses)), error)
+
+
+def _beyond_the_most(found: Found) -> float:
+    """The share of the modes that get no lattice."""
+    return float(scipy.special.softmax([m.log_mass for m in found.modes])[_MOST_MODES:].sum())
 
 
 def _regions(case: Case, modes: Sequence[Mode]) -> list[Region]:

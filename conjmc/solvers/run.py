@@ -105,7 +105,7 @@ def _start(
 ) -> list[Stream]:
     """Warm every sampler up."""
     return [
-        *(collapsed.start(part, modes, request, rng) for part, modes in solution.sampled),
+        *(collapsed.start(part, found, request, rng) for part, found in solution.sampled),
         *(gibbs.start(prepared, request, needed, rng) for prepared in solution.latent),
         *(scale_mixture.start(prepared, request, rng) for prepared in solution.mixtures),
         *(

@@ -1,6 +1,7 @@
-"""Looks for mass where a proposal seldom goes, as along a curved ridge, and refits it there.
+"""Looks for mass where a proposal seldom goes, as along a curved ridge, and adds a part there.
 
-A chain of independent proposals cannot show such mass: it mixes well on all the rest.
+A chain of independent proposals cannot show such mass: it mixes well on all the rest. Local moves
+can follow it, so some particles climb towards where the posterior most exceeds the proposal.
 """
 
 from dataclasses import dataclass
@@ -10,57 +11,118 @@ import scipy
 
 from conjmc.arrays import Array
 from conjmc.solvers.modes import LogDensity
-from conjmc.solvers.proposal import Proposal
+from conjmc.solvers.proposal import Blend, Proposal
+from conjmc.solvers.tempering import differential_evolution, resampled
 
-_ROUNDS = 6
+_ROUNDS, _MOVES = 6, 8
 _SELDOM = 10.0  # the posterior's density over the proposal's
 _LITTLE = 0.002  # of the mass
+_MOST_PULL = 300.0  # beyond this ratio, a tail with no mass would draw all the particles
+_SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new part may get
 
 
 @dataclass(frozen=True)
 class Scouted:
-    """`efficiency` is the share of effective draws, and `hidden` the mass that is seldom tried."""
+    """A proposal, and what a weighted sample of the posterior says of it.
 
-    proposal: Proposal
+    Attributes
+    ----------
+    efficiency
+        The share of effective draws.
+    worst_ratio
+        The posterior's density over the proposal's is below this, but for a little of the mass.
+    """
+
+    proposal: Blend
     efficiency: float
-    hidden: float
+    worst_ratio: float
+    points: Array
+    weights: Array
 
 
 def scout(
     log_density: LogDensity,
-    proposal: Proposal,
+    proposal: Blend,
     points: Array,
     heights: Array,
     rng: np.random.Generator,
 ) -> Scouted:
-    """`points` are from the proposal. All rounds' points are pooled, and weighted as one sample."""
+    """`points` are from the proposal."""
     count, dimension = points.shape
-    sources, candidates = [proposal], [proposal]
-    known: dict[int, Array] = {}
-
-    def at_points(own: Proposal) -> Array:
-        done = known.get(id(own), np.empty(0))
-        if len(done) < len(points):
-            known[id(own)] = np.append(done, own.log_density(points[len(done) :]))
-        return known[id(own)]
-
-    for attempt in range(_ROUNDS):
-        sources.append(candidates[-1].widened(1 + 2.5 / np.sqrt(dimension)))
-        more, _ = sources[-1].draw(rng, count)
-        points, heights = np.concatenate([points, more]), np.append(heights, log_density(more))
-        heights = np.nan_to_num(heights, nan=-np.inf, neginf=-np.inf)
-        log_weights = heights - scipy.special.logsumexp(list(map(at_points, sources)), axis=0)
-        weights = scipy.special.softmax(log_weights)
-        level = scipy.special.logsumexp(log_weights) - np.log(count)
-        ratios = [np.exp(np.minimum(heights - level - at_points(x), 50)) for x in candidates]
-        judged = [
-            Scouted(x, min(1 / (weights @ own), 1), weights[own > _SELDOM].sum())
-            for x, own in zip(candidates, ratios, strict=True)
-        ]
-        covering = [own for own in judged if own.hidden < _LITTLE]
-        # A fit flatters itself on its own points, so each is judged after a further round.
-        if judged[-1].hidden < _LITTLE or attempt == _ROUNDS - 1:
+    pool = _Pool(log_density, proposal, points, heights)
+    pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
+    for attempt in range(_ROUNDS + 1):
+        tail = Blend.of(_fitted_to_excess(pool, proposal, count // _MOVES, rng))
+        pool.add(tail, count, rng)
+        weights, ratios = pool.weights, pool.ratios(proposal)
+        # A part flatters itself on its own points, so each is judged after a further round.
+        if weights[ratios > _SELDOM].sum() < _LITTLE or attempt == _ROUNDS:
             break
-        emphasis = weights * np.sqrt(np.clip(ratios[-1], 1, 100))
-        candidates.append(Proposal.fitted(points, emphasis / emphasis.sum(), rng))
-    return max(covering or judged, key=lambda own: own.efficiency)
+        blended = 1 / (np.outer(1 - _SHARES, 1 / ratios) + np.outer(_SHARES, 1 / pool.ratios(tail)))
+        proposal = proposal.joined(tail, _SHARES[np.argmin(blended**1.5 @ weights)])
+    worst = np.quantile(ratios, 1 - _LITTLE, weights=weights, method="inverted_cdf")
+    return Scouted(
+        proposal, 1 / max(float(weights @ ratios), 1.0), float(worst), pool.points, weights
+    )
+
+
+class _Pool:
+    """Points from several proposals, weighted as one sample from their mixture."""
+
+    def __init__(
+        self, log_density: LogDensity, source: Blend, points: Array, heights: Array
+    ) -> None:
+        self.log_density, self.points, self.heights = log_density, points, _finite_or_zero(heights)
+        self._sources = [(source, len(points))]
+        self._known: dict[int, Array] = {}
+        self.weights, self.level = np.empty(0), 0.0
+
+    def add(self, source: Blend, count: int, rng: np.random.Generator) -> None:
+        more = source.draw_points(rng, count)
+        self.points = np.concatenate([self.points, more])
+        self.heights = np.append(self.heights, _finite_or_zero(self.log_density(more)))
+        self._sources.append((source, count))
+        tried = np.logaddexp.reduce([self._at(own) + np.log(n) for own, n in self._sources])
+        self.level = float(scipy.special.logsumexp(self.heights - tried))
+        self.weights = np.exp(self.heights - tried - self.level)
+
+    def ratios(self, proposal: Blend) -> Array:
+        """The posterior's density over the proposal's."""
+        return np.asarray(np.exp(np.clip(self.heights - self.level - self._at(proposal), -50, 50)))
+
+    def _at(self, proposal: Blend) -> Array:
+        return proposal.mixed([self._of_part(part) for part in proposal.parts])
+
+    def _of_part(self, part: Proposal) -> Array:
+        done = self._known.get(id(part), np.empty(0))
+        if len(done) < len(self.points):
+            self._known[id(part)] = np.append(done, part.log_density(self.points[len(done) :]))
+        return self._known[id(part)]
+
+
+def _fitted_to_excess(
+    pool: _Pool, proposal: Blend, count: int, rng: np.random.Generator
+) -> Proposal:
+    """To the posterior times its ratio to the proposal, which is what makes the weights uneven."""
+
+    def pulled(points: Array, heights: Array) -> Array:
+        log_ratios = heights - pool.level - proposal.log_density(points)
+        return np.asarray(heights + np.clip(log_ratios, 0, np.log(_MOST_PULL)))
+
+    pulls = pool.weights * np.clip(pool.ratios(proposal), 1, _MOST_PULL)
+    # A few points may have most of the pull, and differences of their copies would go nowhere.
+    chosen = resampled(np.log(np.minimum(pulls, 4 * pulls.sum() / count) + 1e-300), count, rng)
+    points = pool.points[chosen]
+    targets, path = pulled(points, pool.heights[chosen]), []
+    for _ in range(_MOVES):
+        [tried] = differential_evolution(points[None], rng)
+        found = pulled(tried, _finite_or_zero(pool.log_density(tried)))
+        accept = found > targets - rng.standard_exponential(count)
+        points, targets = np.where(accept[:, None], tried, points), np.where(accept, found, targets)
+        path.append(points)
+    late = np.concatenate([path[_MOVES // 2 - 1], path[-1]])
+    return Proposal.fitted(late, np.full(len(late), 1 / len(late)), rng)
+
+
+def _finite_or_zero(log_densities: Array) -> Array:
+    return np.where(log_densities < np.inf, log_densities, -np.inf)

@@ -10,6 +10,7 @@ import numpy as np
 from conjmc.arrays import Array
 from conjmc.errors import NotConjugateError, Refusal, Refused, quoted
 from conjmc.graph import forward
+from conjmc.graph.initvals import start_values
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.sizes import Sizes
 from conjmc.parallel import one_blas_thread
@@ -19,9 +20,9 @@ from conjmc.planning.latent.part import LatentPart
 from conjmc.planning.plan import Plan, make_plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
 from conjmc.solvers import gibbs, rejection, scale_mixture
-from conjmc.solvers.locate import locate, nowhere
-from conjmc.solvers.modes import Mode
+from conjmc.solvers.locate import locate
 from conjmc.solvers.quadrature import Quadrature, integrate
+from conjmc.solvers.search import Found
 from conjmc.solvers.tails import check_within_reach
 
 ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc")
@@ -49,7 +50,7 @@ class Solution:
 
     plan: Plan
     quadratures: Sequence[Quadrature]
-    sampled: Sequence[tuple[Part, Sequence[Mode]]]
+    sampled: Sequence[tuple[Part, Found]]
     latent: Sequence[gibbs.Prepared]
     mixtures: Sequence[scale_mixture.Prepared]
     left: frozenset[str]
@@ -109,31 +110,37 @@ class Solution:
 
 
 @one_blas_thread()
-def solve(plan: Plan, route: str | None = None) -> Solution:
-    """`route` is the one that the user demands, which decides where a part could take either."""
+def solve(
+    plan: Plan,
+    route: str | None = None,
+    rng: np.random.Generator | None = None,
+    starts: Sequence[Mapping[str, Array]] | None = None,
+) -> Solution:
+    """`route` is the one that the user demands, which decides where a part could take either.
+
+    The searches for modes draw from `rng`, and also set out from the user's `starts`.
+    """
+    rng = rng or np.random.default_rng(0)
+    starts = starts or [start_values(plan.graph, plan.shapes)]
     check_algebraically(plan)
     quadratures, sampled, left, handovers = [], [], set(plan.left), []
     for part in plan.parts:
         try:
             with np.errstate(all="ignore"):
-                modes = [
-                    locate(case.marginal, 1 / len(part.cases), part.near) for case in part.cases
-                ]
-                if not any(modes):
-                    raise nowhere(part)
+                located = locate(part, starts, rng)
                 can_sample = part.dimension > 0 and not part.cases[0].values
                 most = MAX_QUADRATURE + (route == "quadrature")
                 if part.dimension <= most and not (route == "collapsed" and can_sample):
                     try:
-                        quadratures.append(integrate(part, modes))
+                        quadratures.append(integrate(part, located))
                         continue
                     except Refused as refused:
                         # With nothing integrated out, NUTS is better, unless it could miss a mode.
-                        if not (can_sample and (part.integrated or len(modes[0]) > 1)):
+                        if not (can_sample and (part.integrated or located[0].several)):
                             raise
                         handovers.append(refused.refusal)
-                check_within_reach(part.cases[0].marginal, modes[0][0])
-            sampled.append((part, modes[0]))
+                check_within_reach(part.cases[0].marginal, located[0].modes[0])
+            sampled.append((part, located[0]))
         except (Refused, np.linalg.LinAlgError) as error:
             degenerate = Refusal(
                 part.remainder, f"The posterior of {quoted(part.remainder)} is too near to singular"

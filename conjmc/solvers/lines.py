@@ -1,0 +1,119 @@
+"""Scans a density along straight lines through a mode, for other peaks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy
+
+from conjmc.arrays import Array, spans
+from conjmc.graph.multimodality import phases
+from conjmc.graph.program import Program
+from conjmc.planning.marginal import Marginal
+from conjmc.solvers.modes import Mode
+
+type Line = tuple[Array, Array]  # a direction of one standard deviation, and multiples of it
+
+_PHASE_STEP = 1.0  # radians, in the row whose phase moves fastest
+_OUTWARDS = np.arange(0.0, 40) * 0.3  # logs of distances, in a mode's spread
+_PROMINENCE = 1.0
+_CHUNK_ELEMENTS = 2**20
+
+
+class Lines:
+    """`prior` holds points from the prior, which set the range and where a line is dense."""
+
+    def __init__(self, marginal: Marginal, prior: Array) -> None:
+        self._marginal, self._knots = marginal, np.sort(prior, axis=0)
+        graph, coordinates = marginal.graph, marginal.coordinates
+        aliases = {**graph.observations, **coordinates.aliases()}
+        trial = coordinates.split(coordinates.any_point)
+        self._phases = Program(trial, phases(graph), graph.data, aliases)
+
+    def through(
+        self,
+        mode: Mode,
+        scanned: Sequence[Array],
+        count: int,
+        most_points: int,
+        rng: np.random.Generator,
+    ) -> list[Line]:
+        """The lines that do not also pass through a point that was `scanned` from before.
+
+        Each coordinate moves alone, over `count` points from its prior and up to `most_points` more
+        where it moves a phase. It also moves with the others following, as they do near the mode.
+        """
+        centre, covariance, eye = mode.centre, mode.root @ mode.root.T, np.eye(len(mode.centre))
+        alone = 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
+        followed = np.sqrt(np.diagonal(covariance))
+        moved = [np.abs(centre - point) > 2 * followed for point in scanned]
+        lines = []
+        for axis in range(len(centre)):
+            if not all(np.delete(own, axis).any() for own in moved):
+                continue
+            offsets = self._over_prior(centre, axis, count, most_points, rng) / alone[axis]
+            reach = np.abs(offsets).max()
+            lines.append((eye[axis] * alone[axis], np.union1d(offsets, _outwards(reach, rng))))
+            if followed[axis] > 1.5 * alone[axis]:
+                reach *= alone[axis] / followed[axis]
+                lines.append((covariance[axis] / followed[axis], _outwards(reach, rng)))
+        return lines
+
+    def peaks(self, mode: Mode, lines: Sequence[Line], most: int) -> list[Mode]:
+        """The `most` highest on lines through the mode, other than its own."""
+        if not lines:
+            return []
+        centre, root = mode.centre, mode.root
+        points = [centre + np.outer(offsets, direction) for direction, offsets in lines]
+        heights = self._marginal.log_density(np.concatenate(points))
+        cuts = np.cumsum(list(map(len, points)))[:-1]
+        peaks = [
+            (own[place], direction, offsets[place], np.diff(offsets[max(place - 1, 0) :][:2])[0])
+            for (direction, offsets), own in zip(lines, np.split(heights, cuts), strict=True)
+            for place in _peaks(own)
+            if abs(offsets[place]) > 1
+        ]
+        starts = []
+        for height, direction, offset, gap in sorted(peaks, key=lambda peak: -peak[0])[:most]:
+            # Along the line, the peak is known no better than to the gap between two points.
+            along = np.linalg.solve(root, direction)
+            resized = root + np.outer(direction * (gap / 2 - 1), along / (along @ along))
+            starts.append(Mode(centre + offset * direction, resized, height))
+        return starts
+
+    def _over_prior(
+        self, centre: Array, axis: int, count: int, most_points: int, rng: np.random.Generator
+    ) -> Array:
+        """Offsets, spread evenly over the prior's mass and over the way that a phase travels."""
+        knots = self._knots[:, axis]
+        points = np.where(np.arange(len(centre)) == axis, knots[:, None], centre)
+        steps = np.minimum(self._travel(points) / _PHASE_STEP, most_points)
+        # A period near zero turns without end, but its peaks hold ever less of the prior.
+        ordered = np.sort(steps)
+        totals = np.cumsum(ordered) + ordered * np.arange(len(ordered))[::-1]
+        ceiling = np.interp(most_points, np.append(0, totals), np.append(0, ordered))
+        marks = np.cumsum(np.append(0, np.minimum(steps, ceiling) + count / len(steps)))
+        positions = np.interp(np.arange(rng.random(), marks[-1]), marks, knots)
+        return np.asarray(np.append(positions, knots[[0, -1]]) - centre[axis])
+
+    def _travel(self, points: Array) -> Array:
+        """The most that any phase changes from each point to the next."""
+        travel = np.zeros(len(points) - 1)
+        for span in spans(len(travel), max(_CHUNK_ELEMENTS // self._phases.peak, 1)):
+            own = points[span.start : span.stop + 1]
+            inputs = list(self._marginal.coordinates.split(own).values())
+            for angles in self._phases(inputs, len(own)):
+                changes = np.abs(np.diff(angles, axis=0)).reshape(len(own) - 1, -1)
+                travel[span] = np.fmax(travel[span], changes.max(1, initial=0))
+        return travel
+
+
+def _outwards(reach: float, rng: np.random.Generator) -> Array:
+    """Ever further both ways, as a rival may be near for the prior and far for the mode."""
+    distances = 2 * np.exp(_OUTWARDS + rng.uniform(0, _OUTWARDS[1]))
+    distances = distances[distances < max(reach, 100)]
+    return np.concatenate([-distances[::-1], [0], distances])
+
+
+def _peaks(heights: Array) -> Array:
+    known = np.pad(np.where(np.isfinite(heights), heights, -1e300), 1, constant_values=-1e300)
+    return np.asarray(scipy.signal.find_peaks(known, prominence=_PROMINENCE)[0] - 1)

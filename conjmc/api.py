@@ -17,7 +17,7 @@ from conjmc.planning.plan import make_plan
 from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
 from conjmc.results.posterior import Posterior
 from conjmc.results.tree import Labels, stored_names, to_tree
-from conjmc.solvers.fallback import add_log_likelihood, sample_with_pymc
+from conjmc.solvers.fallback import add_log_likelihood, sample_with_pymc, started_apart
 from conjmc.solvers.options import check_counts, generator, needing_pymc
 from conjmc.solvers.room import fitted_to_room
 from conjmc.solvers.run import run
@@ -50,9 +50,9 @@ def sample(
     route
         Demand this route.
     **kwargs
-        Any other keyword of `pm.sample`. Sampler settings are used if it runs. `step`,
-        `trace`, `callback`, `return_inferencedata=False` and `discard_tuned_samples=False` select
-        the `mcmc` route.
+        Any other keyword of `pm.sample`. Sampler settings are used if it runs, and `initvals` are
+        places to search for modes from. `step`, `trace`, `callback`, `return_inferencedata=False`
+        and `discard_tuned_samples=False` select the `mcmc` route.
 
     Returns
     -------
@@ -95,6 +95,7 @@ def sample(
                 return _sample(solution, model, names, rng, shared | kwargs)
             except Refused as refused:
                 reason = str(refused)
+        kwargs = started_apart(kwargs, solution.rivals, chains)
     if route not in (None, "mcmc"):
         raise NotConjugateError(f"the {route} route cannot be had. {reason}")
     sizes = Sizes.inferred(plan.graph, plan.shapes).of

@@ -12,7 +12,7 @@ from oracles import assert_mean, flat_draws
 from scipy import special, stats
 
 import conjmc
-from conjmc.solvers import collapsed
+from conjmc.solvers import adaptation, collapsed
 from conjmc.solvers.proposal import Proposal
 
 RNG = np.random.default_rng(2)
@@ -90,7 +90,7 @@ def test_correlated_effects_agree_with_long_mcmc_in_both_spellings():
 def test_agrees_with_quadrature(dear, monkeypatch):
     if dear:  # as for a large model, where the proposal is fitted by regression
         monkeypatch.setattr(collapsed, "_DEAR_WORK", 0)
-        monkeypatch.setattr(collapsed, "_ROUND_WORK", 1)
+        monkeypatch.setattr(adaptation, "_ROUND_WORK", 1)
     with pm.Model():
         one_way()
         sampled = conjmc.sample(4000, route="collapsed", **QUIET)
@@ -127,7 +127,7 @@ def test_takes_over_from_quadrature_and_says_so(caplog):
 
 
 def test_a_chain_that_would_not_mix_is_refused(monkeypatch):
-    monkeypatch.setattr(collapsed, "_LEAST_EFFICIENCY", 0.99)
+    monkeypatch.setattr(adaptation, "_LEAST_EFFICIENCY", 0.99)
     with pm.Model():
         noise_by_group()
         with pytest.raises(conjmc.NotConjugateError, match="does not mix on `sigma`"):

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from conjmc.arrays import Array
 from conjmc.graph.model import Variable
 from conjmc.solvers import interrupts
 from conjmc.solvers.pieces import Piece
@@ -22,6 +23,23 @@ def sample_with_pymc(**options: Any) -> Any:
     if isinstance(result, xr.DataTree) and "posterior" in result:
         result["posterior"].attrs["conjmc_route"] = "mcmc"
     return result
+
+
+def started_apart(
+    options: Mapping[str, Any], rivals: Sequence[Sequence[Mapping[str, Array]]], chains: int
+) -> dict[str, Any]:
+    """Start the chains in the rival modes by turns, so that R-hat shows it if they stay there.
+
+    Jitter would throw them out of narrow ones. The user's own choice of a start or a sampler holds.
+    """
+    chosen = any(options.get(key) for key in ("initvals", "init", "nuts_sampler"))
+    if chosen or not rivals:
+        return dict(options)
+    starts = [
+        {name: x for own in rivals for name, x in own[chain % len(own)].items()}
+        for chain in range(chains)
+    ]
+    return {**options, "initvals": starts, "init": "adapt_diag"}
 
 
 def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> None:

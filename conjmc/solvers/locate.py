@@ -11,7 +11,7 @@ from conjmc.planning import guard
 from conjmc.planning.marginal import Marginal
 from conjmc.planning.remainder import Part
 from conjmc.solvers.modes import MOST_CONDITION, Funnel, Mode, condition
-from conjmc.solvers.search import SEARCHES, Found, scattered, search
+from conjmc.solvers.search import MOST_MISSED, SEARCHES, Found, scattered, search
 from conjmc.solvers.tails import check_proper
 
 
@@ -42,6 +42,18 @@ def locate(
     if not any(found.basins for found in located):
         raise _nowhere(part, rng)
     return located
+
+
+def at_rival_modes(
+    marginal: Marginal, found: Found, rng: np.random.Generator
+) -> list[dict[str, Array]]:
+    """The part's variables, as the user sees them, at the top of each basin that has some weight."""
+    tops = [own[0].centre for own in found.basins[: np.sum(found.shares > MOST_MISSED) or 1]]
+    draws, _ = marginal.draw(np.stack(tops), rng)
+    return [
+        {v.name: draws[v.name][i].transpose(v.axes) for v in marginal.graph.free}
+        for i in range(len(tops))
+    ]
 
 
 def _only_point(marginal: Marginal) -> Found:

@@ -15,7 +15,7 @@ from conjmc.graph.model import ModelGraph
 from conjmc.graph.products import free_ancestors
 from conjmc.parallel import in_chunks, one_blas_thread
 from conjmc.solvers import collapsed, gibbs, interrupts, rejection, scale_mixture
-from conjmc.solvers.fallback import sample_some
+from conjmc.solvers.fallback import sample_some, started_apart
 from conjmc.solvers.monitor import progress, warn_unless_converged
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end
 from conjmc.solvers.room import check_room, fitted_to_room
@@ -68,6 +68,8 @@ def run(
         free = [variable for variable in graph.free if variable.name in solution.left]
         kept = [v for v in free if v.name in needed] or [min(free, key=lambda v: sizes.of[v.name])]
         own = fitted_to_room(options, sizes.of, (v.name for v in kept), (v.name for v in free))
+        rivals = [modes for modes in solution.rivals if modes[0].keys() <= solution.left]
+        own = started_apart(own, rivals, chains)
         own["random_seed"] = rng.integers(2**30)
         piece, tuning_steps = sample_some(model, solution.left, kept, own)
         chains, draws = len(piece.draws[kept[0].name]), piece.length  # fewer, if interrupted

@@ -20,7 +20,7 @@ from conjmc.planning.latent.part import LatentPart
 from conjmc.planning.plan import Plan, make_plan
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
 from conjmc.solvers import gibbs, rejection, scale_mixture
-from conjmc.solvers.locate import locate
+from conjmc.solvers.locate import at_rival_modes, locate
 from conjmc.solvers.quadrature import Quadrature, integrate
 from conjmc.solvers.search import Found
 from conjmc.solvers.tails import check_within_reach
@@ -46,6 +46,8 @@ class Solution:
         The variables and Potentials that only PyMC can sample.
     handovers
         Why a solver gave up.
+    rivals
+        For each part with more than one basin of some weight, its variables at their tops.
     """
 
     plan: Plan
@@ -55,6 +57,7 @@ class Solution:
     mixtures: Sequence[scale_mixture.Prepared]
     left: frozenset[str]
     handovers: Sequence[Refusal]
+    rivals: Sequence[Sequence[Mapping[str, Array]]] = ()
 
     @property
     def graph(self) -> ModelGraph:
@@ -124,10 +127,13 @@ def solve(
     starts = starts or [start_values(plan.graph, plan.shapes)]
     check_algebraically(plan)
     quadratures, sampled, left, handovers = [], [], set(plan.left), []
+    rivals = []
     for part in plan.parts:
         try:
             with np.errstate(all="ignore"):
                 located = locate(part, starts, rng)
+                if len(part.cases) == 1 and len(located[0].shares) > 1:
+                    rivals.append(at_rival_modes(part.cases[0].marginal, located[0], rng))
                 can_sample = part.dimension > 0 and not part.cases[0].values
                 most = MAX_QUADRATURE + (route == "quadrature")
                 if part.dimension <= most and not (route == "collapsed" and can_sample):
@@ -159,12 +165,15 @@ def solve(
         except Refused as refused:
             handovers.append(refused.refusal)
             left |= {*own.graph.variables, *own.graph.potentials}
-    solution = Solution(plan, quadratures, sampled, latent, mixtures, frozenset(left), handovers)
+    rivals = [own for own in rivals if len(own) > 1]
+    solution = Solution(
+        plan, quadratures, sampled, latent, mixtures, frozenset(left), handovers, rivals
+    )
     try:
         _try_forward(solution)
     except Refused as refused:
         everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
-        return Solution(plan, [], [], [], [], everything, [refused.refusal, *handovers])
+        return Solution(plan, [], [], [], [], everything, [refused.refusal, *handovers], rivals)
     return solution
 
 

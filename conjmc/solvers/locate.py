@@ -47,8 +47,10 @@ def locate(
 def at_rival_modes(
     marginal: Marginal, found: Found, rng: np.random.Generator
 ) -> list[dict[str, Array]]:
-    """The part's variables, as the user sees them, at the top of each basin that has some weight."""
-    tops = [own[0].centre for own in found.basins[: np.sum(found.shares > MOST_MISSED) or 1]]
+    """The part's variables, as the user sees them, at the top of each basin of some weight."""
+    tops = [
+        own[0].centre for own in found.basins[: max(int(np.sum(found.shares > MOST_MISSED)), 1)]
+    ]
     draws, _ = marginal.draw(np.stack(tops), rng)
     return [
         {v.name: draws[v.name][i].transpose(v.axes) for v in marginal.graph.free}

@@ -19,6 +19,7 @@ from conjmc import dense, sparse
 from conjmc.arrays import Array, flatten
 from conjmc.graph.evaluate import broadcasting_function, core_op, leaf_value, run
 from conjmc.graph.rearrange import IDENTITIES, adds_at, moved_inputs, origins, update_targets
+from conjmc.graph.stable import StableWalker, walk_inside
 from conjmc.graph.walk import Node, Symbol, Walker
 
 
@@ -40,7 +41,7 @@ def batch_evaluator(
     aliases: Mapping[Symbol, Symbol] | None = None,
 ) -> Walker:
     """Values in and out are `Batch`es of `count` draws, or plain arrays where all draws agree."""
-    return Walker(known, functools.partial(run_batch, count, rng), leaf_value, aliases)
+    return StableWalker(known, functools.partial(run_batch, count, rng), leaf_value, aliases)
 
 
 def per_draw(value: Any, count: int) -> Array:
@@ -54,8 +55,7 @@ def run_batch(
 ) -> Sequence[Any]:
     op = node.op
     if isinstance(op, OpFromGraph):
-        known = dict(zip(op.inner_inputs, inputs, strict=True))
-        return batch_evaluator(known, count, rng)(op.inner_outputs)
+        return walk_inside(op, inputs, functools.partial(run_batch, count, rng), leaf_value)
     if isinstance(op, RandomVariable) and rng is not None:
         return [inputs[0], Batch(_draw(node, inputs, count, rng))]
     batched = [isinstance(x, Batch) for x in inputs]

@@ -136,10 +136,10 @@ class Density:
             if ndim or value.size <= _PIECE
             else _below_elementwise(self.inputs, evaluate)
         )
-        inputs = evaluate(sources)
+        inputs, on_overflow = evaluate(sources), np.geterr()["over"]
 
         def of_piece(piece: Sequence[Any]) -> tuple[float, float]:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore", over="raise" if on_overflow == "raise" else "ignore"):
                 parameters = evaluator(dict(zip(sources, piece[2:], strict=True)))(self.inputs)
                 [terms] = graph.recipe([piece[1], *parameters])
             return terms.sum(), np.abs(terms).sum()

@@ -1,7 +1,9 @@
 """Runs PyTensor graphs in NumPy, in float64, with nothing compiled."""
 
+import contextlib
 import functools
 import pkgutil
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Constant
+from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
@@ -20,15 +23,19 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc import dense
 from conjmc.arrays import Array
+from conjmc.graph.stable import StableWalker, walk_inside
 from conjmc.graph.walk import Node, Symbol, Walker
 
 _LEAST_PIVOT = 1e-7
+
+# A `scan` keeps one compiled step with its storage, which threads would overwrite for each other.
+_inner_graph_lock = threading.RLock()
 
 
 def evaluator(
     known: Mapping[Symbol, Any], aliases: Mapping[Symbol, Symbol] | None = None
 ) -> Walker:
-    return Walker(known, run, leaf_value, aliases)
+    return StableWalker(known, run, leaf_value, aliases)
 
 
 def leaf_value(symbol: Symbol) -> Any:
@@ -51,10 +58,12 @@ def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
         raise NotImplementedError(f"`{op_name(op)}` is random")
     if isinstance(op, Elemwise) and len(inputs) > 1:
         check_broadcast(node.inputs, inputs)
+    if type(core := core_op(op)) is Cholesky:
+        return [fixed_factor(inputs[0]) if core.lower else fixed_factor(inputs[0].mT).mT]
     if (function := broadcasting_function(node)) is not None:
         return [function(*inputs)]
     if isinstance(op, OpFromGraph):
-        return evaluator(dict(zip(op.inner_inputs, inputs, strict=True)))(op.inner_outputs)
+        return walk_inside(op, inputs, run, leaf_value)
     if isinstance(op, Blockwise):
         return _loop_over_blocks(node, inputs)
     if isinstance(op, IfElse):
@@ -68,7 +77,8 @@ def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
 def perform(node: Node, inputs: Sequence[Any]) -> list[Any]:
     """Apply an op by its own Python implementation."""
     storage: list[list[Any]] = [[None] for _ in node.outputs]
-    node.op.perform(node, list(inputs), storage)
+    with _inner_graph_lock if isinstance(node.op, HasInnerGraph) else contextlib.nullcontext():
+        node.op.perform(node, list(inputs), storage)
     return [widened(cell[0]) for cell in storage]
 
 
@@ -81,6 +91,12 @@ def core_op(op: Any) -> Any:
 
 def op_name(op: Any) -> str:
     return str(getattr(core_op(op), "name", None) or type(core_op(op)).__name__).lower()
+
+
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    """Those of a reduction or a softmax. PyTensor lets one name the last axis of a scalar."""
+    ndim, axes = node.inputs[0].type.ndim, node.op.axis
+    return tuple(range(ndim)) if axes is None or not ndim else tuple(int(x) % ndim for x in axes)
 
 
 def broadcasting_function(node: Node) -> Callable[..., Array] | None:
@@ -96,7 +112,7 @@ def broadcasting_function(node: Node) -> Callable[..., Array] | None:
     if type(core) is MatrixInverse:
         return np.linalg.inv
     if type(core) is Cholesky:
-        return cholesky if core.lower else lambda matrix: cholesky(matrix).mT
+        return _lower_factor if core.lower else lambda matrix: _lower_factor(matrix.mT).mT
     if (type(core) is SolveTriangular and not core.unit_diagonal) or (
         type(core) is Solve and core.assume_a == "gen"
     ):
@@ -114,6 +130,16 @@ def cholesky(matrix: Array) -> Array:
     if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * spread):
         raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
     return root
+
+
+def fixed_factor(matrix: Array) -> Array:
+    """The same of a matrix that may be given by its lower triangle. Other asymmetry is a slip."""
+    return cholesky(matrix) if np.triu(matrix, 1).any() else _lower_factor(matrix)
+
+
+def _lower_factor(matrix: Array) -> Array:
+    """PyTensor's op, which reads the lower triangle only."""
+    return cholesky(np.where(np.tri(matrix.shape[-1], dtype=bool), matrix, matrix.mT))
 
 
 def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
@@ -165,12 +191,11 @@ def _elementwise(node: Node) -> Callable[..., Array]:
 
 def _reduce(node: Node, values: Array) -> Array:
     ndim, dtype = node.inputs[0].type.ndim, np.dtype(node.outputs[0].dtype)
-    axes = range(ndim) if node.op.axis is None else node.op.axis
     function = _numpy_function(node.op.scalar_op.nfunc_spec[0])
     # The terms are combined in `acc_dtype`, and only the result is cast.
     working = np.dtype(node.op.acc_dtype or dtype)
     values = np.asarray(values, dtype=float if working.kind == "f" else working)
-    reduced = function.reduce(values, axis=tuple(axis % ndim - ndim for axis in axes))
+    reduced = function.reduce(values, axis=tuple(axis - ndim for axis in reduced_axes(node)))
     return np.asarray(reduced, dtype=float if dtype.kind == "f" else dtype)
 
 

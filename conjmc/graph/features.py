@@ -25,7 +25,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from conjmc.arrays import Array
 from conjmc.forms.base import Unsupported
-from conjmc.graph.evaluate import core_op
+from conjmc.graph.evaluate import core_op, reduced_axes
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.rearrange import IDENTITIES, moved_inputs
 from conjmc.graph.terms import (
@@ -91,8 +91,8 @@ class FeatureReader:
             masks = (Term(test(inputs[0], 0).astype("float64")) for test in (pt.neq, pt.eq))
             pairs = zip(inputs[1:], masks, strict=True)
             return [term for x, mask in pairs for term in expanded(self.terms(x, core), [mask])]
-        if type(op) is Sum and op.axis is not None and len(op.axis) == 1:
-            return self._summed(inputs[0], op.axis[0] % inputs[0].ndim, core)
+        if type(op) is Sum and op.axis is not None and len(reduced_axes(node)) == 1:
+            return self._summed(inputs[0], reduced_axes(node)[0], core)
         if type(op) is Dot and core < 2 and (not core or self.is_data(inputs[0])):
             rows = [t.moved(lambda x: x[..., None]) for t in self._summed(inputs[0], -1, 0)]
             columns = [

@@ -3,12 +3,9 @@
 import pymc as pm
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import applys_between
-from pytensor.scalar import Sigmoid
-from pytensor.tensor.special import Softmax
 
-from conjmc.graph.evaluate import core_op
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.stable import rewritten
 from conjmc.graph.walk import Symbol
 
 type Aliases = dict[Symbol, Symbol]
@@ -25,25 +22,35 @@ def logp_of(graph: ModelGraph, variable: Variable, value: Symbol) -> tuple[Symbo
 
 
 def total_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
-    """The summed log density at the variable's own value, and the aliases that it needs."""
+    """The sum of `own_logp`."""
+    term, aliases = own_logp(graph, variable)
+    return term.sum(), aliases
+
+
+def own_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
+    """The elementwise log density at the variable's own value, and the aliases that it needs."""
     source = variable.symbol if variable.value is None else variable.value
     value = source.type()
     term, aliases = logp_of(graph, variable, value)
-    return term.sum(), {value: source, **aliases}
+    return term, {value: source, **aliases}
 
 
 def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], Aliases]:
-    """Rewrite log densities as PyMC would before running them, if they need it.
+    """Rid log densities of the component distributions whose shapes they take, if any.
 
-    They do if they take the shape of a component distribution, or hold a sigmoid: unless it is
-    rewritten, log(1 - sigmoid(x)) is -inf from x = 37 on. Also returns the aliases of the result.
+    Also returns the aliases of the result.
     """
-    ops = (core_op(node.op) for node in applys_between(graph.symbols, terms))
-    if not (graph.random_ops(terms) or any(isinstance(op, Sigmoid | Softmax) for op in ops)):
+    if not graph.random_ops(terms):
         return terms, {}
     terms, aliases = _with_stand_ins(terms, graph.symbols)
     terms = rewrite_graph(terms, include=("ShapeOpt", "canonicalize", "stabilize"), clone=True)
     return terms, aliases
+
+
+def as_compiled(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], Aliases]:
+    """The terms after all the rewrites that can change a result, and the aliases that they need."""
+    terms, aliases = _with_stand_ins(terms, graph.symbols.union(graph.data))
+    return rewritten(terms), aliases
 
 
 def _with_stand_ins(

@@ -1,5 +1,6 @@
 """A graph prepared for being run on many batches."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,13 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from conjmc.arrays import Array
+from conjmc.graph import overflow
 from conjmc.graph.batched import batched_function
 from conjmc.graph.evaluate import leaf_value, run
 from conjmc.graph.familiar import require_familiar
 from conjmc.graph.rearrange import UPDATES
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.stable import StableWalker, walk_inside
+from conjmc.graph.walk import Node, Symbol
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,24 @@ class _Register:
 
     index: int
     trial: Array
+
+
+@dataclass(frozen=True)
+class _Step:
+    node: Node
+    function: Callable[..., Sequence[Array]]
+    uses: list[Any]
+    sets: list[int]
+    silent: bool  # it may overflow without a flag
+
+
+@dataclass(frozen=True)
+class Run:
+    """`overflowed` has, for each output, the draws at which anything behind it overflowed."""
+
+    outputs: list[Array]
+    overflowed: list[Array | None]
+    underflowed: bool
 
 
 class Program:
@@ -42,16 +63,16 @@ class Program:
         known: Mapping[Symbol, Any],
         aliases: Mapping[Symbol, Symbol],
     ) -> None:
-        self._steps: list[tuple[Callable[..., Sequence[Array]], list[Any], list[int]]] = []
+        self._steps: list[_Step] = []
         self._registers, self.work, self.peak = 0, 0, 1
         start = {symbol: self._register(value) for symbol, value in inputs.items()}
-        results = Walker({**known, **start}, self._record, leaf_value, aliases)(outputs)
+        results = StableWalker({**known, **start}, self._record, leaf_value, aliases)(outputs)
         self.trial = [x.trial if isinstance(x, _Register) else np.asarray(x)[None] for x in results]
         self._outputs = [_place(x) for x in results]
         last_use = {
             x.index: i
-            for i, (_, uses, _) in enumerate(self._steps)
-            for x in uses
+            for i, step in enumerate(self._steps)
+            for x in step.uses
             if isinstance(x, _Place)
         }
         kept = {x.index for x in self._outputs if isinstance(x, _Place)}
@@ -60,16 +81,36 @@ class Program:
             self._spent[last_use[index]].append(index)
 
     def __call__(self, inputs: Sequence[Array], count: int) -> list[Array]:
+        return self.run(inputs, count).outputs
+
+    def run(self, inputs: Sequence[Array], count: int, saturate: bool = False) -> Run:
+        """With `saturate`, what overflows is the largest float, and what underflows is not zero."""
         values: dict[int, Array] = dict(enumerate(inputs))
-        for (function, uses, sets), spent in zip(self._steps, self._spent, strict=True):
-            results = function(*[values[x.index] if type(x) is _Place else x for x in uses])
-            values.update(zip(sets, results, strict=True))
-            for index in spent:
-                del values[index]
-        return [
+        overflowed: dict[int, Array] = {}
+        with (watch := overflow.Watch()).active():
+            for step, spent in zip(self._steps, self._spent, strict=True):
+                uses = [values[x.index] if type(x) is _Place else x for x in step.uses]
+                results, masks = step.function(*uses), []
+                if overflowed:
+                    earlier = (x.index for x in step.uses if type(x) is _Place)
+                    masks = [overflowed[index] for index in earlier if index in overflowed]
+                if watch.overflow or step.silent:
+                    masks += filter(np.any, map(overflow.has_infinity, results))
+                    results = list(map(overflow.capped, results)) if saturate else results
+                    watch.overflow = False
+                if saturate:
+                    results = [overflow.floored(step.node, uses, x) for x in results]
+                if masks:
+                    overflowed |= dict.fromkeys(step.sets, functools.reduce(np.logical_or, masks))
+                values.update(zip(step.sets, results, strict=True))
+                for index in spent:
+                    del values[index]
+        outputs = [
             values[x.index] if isinstance(x, _Place) else np.broadcast_to(x, (count, *np.shape(x)))
             for x in self._outputs
         ]
+        behind = [overflowed.get(x.index) if isinstance(x, _Place) else None for x in self._outputs]
+        return Run(outputs, behind, watch.underflow)
 
     def _register(self, trial: Array) -> _Register:
         self._registers += 1
@@ -82,8 +123,7 @@ class Program:
         if not any(batched):
             return run(node, inputs)
         if isinstance(node.op, OpFromGraph):
-            known = dict(zip(node.op.inner_inputs, inputs, strict=True))
-            return Walker(known, self._record, leaf_value)(node.op.inner_outputs)
+            return walk_inside(node.op, inputs, self._record, leaf_value)
         arrays = [x.trial if isinstance(x, _Register) else x for x in inputs]
         if isinstance(node.op, Shape | Shape_i):
             return run(node, [arrays[0][0]])
@@ -95,7 +135,8 @@ class Program:
             raise NotImplementedError("a shape depends on the value of a free variable")
         function = batched_function(node, arrays, batched)
         results = [self._register(x) for x in function(*arrays)]
-        self._steps.append((function, [_place(x) for x in inputs], [x.index for x in results]))
+        uses, sets = list(map(_place, inputs)), [x.index for x in results]
+        self._steps.append(_Step(node, function, uses, sets, overflow.overflows_silently(node)))
         return results
 
 

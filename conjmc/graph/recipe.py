@@ -9,7 +9,8 @@ from pytensor.tensor.elemwise import Elemwise
 
 from conjmc.arrays import Array
 from conjmc.graph.evaluate import broadcasting_function, check_broadcast, leaf_value, run
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.stable import StableWalker
+from conjmc.graph.walk import Node, Symbol
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Recipe:
         self._start: list[Any] = [None] * len(inputs)
         self._steps: list[tuple[Callable[..., Any], list[int], int | slice]] = []
         varying = {symbol: _Varying(place) for place, symbol in enumerate(inputs)}
-        results = Walker({**known, **varying}, self._record, leaf_value, aliases)(outputs)
+        results = StableWalker({**known, **varying}, self._record, leaf_value, aliases)(outputs)
         self._outputs = [self._place(result) for result in results]
         last_use = {place: i for i, (_, uses, _) in enumerate(self._steps) for place in uses}
         self._spent: list[list[int]] = [[] for _ in self._steps]

@@ -9,6 +9,7 @@ import pytensor.scalar as ps
 import scipy
 from pytensor.compile.builders import OpFromGraph
 from pytensor.conditional.op import IfElse
+from pytensor.graph.traversal import walk
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -24,9 +25,11 @@ from conjmc.forms.algebra import Value, as_affine, as_monomial, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.monomial import Ratio
 from conjmc.graph import evaluate, rearrange
-from conjmc.graph.evaluate import core_op, op_name
+from conjmc.graph.evaluate import core_op, op_name, reduced_axes
 from conjmc.graph.givens import SUMS, Deferred
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.regions import Region
+from conjmc.graph.stable import StableWalker
+from conjmc.graph.walk import Node, Symbol
 
 _MAX_CUMSUM = 4000  # its terms all depend on each other
 _ELEMENTWISE: dict[type, Any] = {
@@ -61,8 +64,10 @@ class FormReader:
         aliases: Mapping[Symbol, Symbol],
         generic_points: Callable[[], Array],
     ) -> None:
-        self._walker = Walker(leaves, self._apply, evaluate.leaf_value, aliases)
-        self._generic_points = generic_points
+        self._walker = StableWalker(
+            leaves, self._apply, evaluate.leaf_value, aliases, self._accepts
+        )
+        self._aliases, self._generic_points = aliases, generic_points
 
     def __call__(self, symbols: Sequence[Symbol]) -> list[Value]:
         values = self._walker(symbols)
@@ -78,6 +83,21 @@ class FormReader:
             if isinstance(value, Deferred)
             else value
         )
+
+    def _accepts(self, region: Region) -> bool:
+        """Whether to read it as rewritten: only for the sake of constants and given values."""
+        values = self._walker.values
+
+        def expand(symbol: Symbol) -> Sequence[Symbol]:
+            stops = symbol.owner is None or symbol in values or symbol in self._aliases
+            return () if stops else symbol.owner.inputs
+
+        arguments = [x for source in region.sources for x in source.inputs]
+        found = map(values.get, walk(arguments or region.inputs, expand))
+        forms = [x for x in found if isinstance(x, Form)]
+        # As exp(a + x), the product exp(a) * exp(x) would take a key for each row.
+        aligned = len({x.type.broadcastable for x in arguments}) < 2
+        return not forms or (aligned and all(isinstance(x, Deferred) for x in forms))
 
     def _apply(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
         forms = [x for x in inputs if isinstance(x, Form)]
@@ -118,7 +138,7 @@ class FormReader:
         if rearrange.moved_inputs(node):
             return _moved(node, inputs)
         if isinstance(op, Softmax):
-            return [algebra.softmax(first, _axes(op.axis, first), self._generic_points())]
+            return [algebra.softmax(first, reduced_axes(node), self._generic_points())]
         if isinstance(op, OpFromGraph) and not any(isinstance(x, Deferred) for x in inputs):
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
             return FormReader(leaves, {}, self._generic_points)._walker(op.inner_outputs)
@@ -139,7 +159,7 @@ class FormReader:
         op, core, first = node.op, core_op(node.op), inputs[0]
         matmul = functools.partial(algebra.matmul, generic_points=self._generic_points())
         if type(op) is Sum and not rearrange.truncates(node):
-            return algebra.total(first, _axes(op.axis, first), self._generic_points())
+            return algebra.total(first, reduced_axes(node), self._generic_points())
         if type(core) is Dot:
             return matmul(*inputs)
         if type(op).__module__.startswith("pytensor.sparse") and type(op).__name__ in (
@@ -150,7 +170,8 @@ class FormReader:
         if type(core) is MatrixInverse:
             return matrices.inverse(as_monomial(first))
         if type(core) is Cholesky:
-            lower = matrices.root(as_monomial(first), evaluate.cholesky)
+            factor = evaluate.fixed_factor if core.lower else evaluate.cholesky
+            lower = matrices.root(as_monomial(first), factor)
             return lower if core.lower else matrices.transpose(lower)
         if type(core) in (Solve, SolveTriangular):
             return _solve(core, first, inputs[1], matmul)
@@ -229,11 +250,6 @@ def _cumsum(form: affine.Affine, axis: int) -> Value:
         raise Unsupported(f"a `cumsum` of {length:,} terms")
     terms = form.rearranged(lambda x: np.moveaxis(x, axis, -1)[..., None, :])
     return affine.contract(terms, np.tri(length)).rearranged(lambda x: np.moveaxis(x, -1, axis))
-
-
-def _axes(axis: Sequence[int] | None, value: Value) -> tuple[int, ...]:
-    ndim = len(shape_of(value))
-    return tuple(range(ndim)) if axis is None else tuple(int(a) % ndim for a in np.atleast_1d(axis))
 
 
 def _require_constant(values: Sequence[Value]) -> None:

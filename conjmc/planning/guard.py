@@ -6,9 +6,12 @@ import numpy as np
 import pytensor
 
 from conjmc.arrays import Array
-from conjmc.errors import Refused, quoted
+from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.density import Density
-from conjmc.graph.model import ModelGraph
+from conjmc.graph.evaluate import leaf_value, run
+from conjmc.graph.logp import Aliases, as_compiled, own_logp
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Walker
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import naming
 from conjmc.planning.marginal import Marginal
@@ -48,14 +51,46 @@ def _check(
     """Bayes' rule: the joint density is the remainder's marginal times the rest's conditional."""
     probe = closed_form.probe(rng)
     point = {**probe.point, **remainder}
-    joint, size = log_joint(graph, point)
-    gap = joint - log_marginal - probe.log_density
-    if not (np.isfinite(gap) and abs(gap) <= tolerance(size) + probe.rounding):
-        raise Refused(
-            point,
-            f"The closed form for {quoted(point)} differs from PyMC's log density "
-            f"by {gap:.3g} at a test point, so it is not used",
-        )
+    gap = np.nan
+    # The first shares the plan's evaluator, so is not believed if anything overflows in it.
+    for reference in (_log_joint_in_range, rewritten_log_joint):
+        joint, size = reference(graph, point)
+        gap = joint - log_marginal - probe.log_density
+        if np.isfinite(gap) and abs(gap) <= tolerance(size) + probe.rounding:
+            return
+    raise Refused(
+        point,
+        f"The closed form for {quoted(point)} differs from PyMC's log density "
+        f"by {gap:.3g} at a test point, so it is not used",
+    )
+
+
+def _log_joint_in_range(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
+    try:
+        with np.errstate(over="raise"):
+            return log_joint(graph, point)
+    except FloatingPointError:
+        return np.nan, np.nan
+
+
+def rewritten_log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
+    """The same as `log_joint`, but from one graph that is rewritten whole, as PyMC's own is.
+
+    That is slow, but sees past each parameter to how it was computed.
+    """
+    terms = [potential.symbol for potential in graph.potentials.values()]
+    aliases: Aliases = {}
+    try:
+        for variable in _with_density(graph, point):
+            term, own = own_logp(graph, variable)
+            terms, aliases = [*terms, term], aliases | own
+        terms, own = as_compiled(graph, terms)
+        aliases = {**graph.observations, **aliases, **own}
+        with np.errstate(all="ignore"):
+            values = Walker(graph.known(point), run, leaf_value, aliases)(terms)
+            return float(sum(map(np.sum, values))), float(sum(np.abs(x).sum() for x in values))
+    except (NotImplementedError, *FAILURES):
+        return np.nan, np.nan
 
 
 def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
@@ -64,9 +99,7 @@ def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, flo
     total = size = 0.0
     for potential in graph.potentials.values():
         total += np.sum(evaluate([potential.symbol])[0])
-    for variable in graph.variables.values():
-        if variable.node is None or not (variable.observed or variable.name in point):
-            continue
+    for variable in _with_density(graph, point):
         with naming(variable):
             [value] = evaluate([variable.value if variable.observed else variable.symbol])
             if not value.size:
@@ -78,6 +111,11 @@ def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, flo
             except np.linalg.LinAlgError:  # at the probe, so no fault of the input
                 total = np.nan
     return float(total), size
+
+
+def _with_density(graph: ModelGraph, point: Mapping[str, Array]) -> list[Variable]:
+    variables = (v for v in graph.variables.values() if v.observed or v.name in point)
+    return [variable for variable in variables if variable.node is not None]
 
 
 def tolerance(size: float) -> float:

@@ -1,5 +1,6 @@
 """The density of the continuous remainder, with the conjugate part integrated out."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ from conjmc.arrays import Array, spans
 from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.coordinates import Coordinates
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.program import Program
+from conjmc.graph.program import Program, Run
 from conjmc.parallel import in_chunks
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import Elimination
 
 _CHUNK_ELEMENTS = 2**18
 _MOST_ROUNDING = 0.1
+_NEGLIGIBLE = -1e100  # a log density
+_OVERFLOWING = 1e100  # a given value whose powers may overflow
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,9 @@ class Marginal:
             *elimination.tape.sources,
         ]
         count = len(self._names)
-        self._cuts = count, 2 * count, 2 * count + len(terms)
+        self._jacobians = slice(count, 2 * count)
+        self._terms = slice(2 * count, 2 * count + len(terms))
+        self._givens = slice(self._terms.stop, None)
         point = coordinates.any_point
         try:
             self._program = Program(
@@ -64,7 +69,7 @@ class Marginal:
         if self.dimension and not self._is_valid(point, elimination):
             points = coordinates.scatter(np.random.default_rng(0), 32)[:, None]
             point = next((p for p in points if self._is_valid(p, elimination)), point)
-        self.conjugate = elimination.finish(self._run(point)[3])
+        self.conjugate = elimination.finish(self._sources(point))
 
     @property
     def work(self) -> int:
@@ -73,14 +78,15 @@ class Marginal:
 
     def at(self, points: Array) -> State:
         with np.errstate(all="ignore"):
-            values, log_jacobian, own, sources = self._run(points)
-            closed_form = self.conjugate.at(sources, len(points))
-            log_density = own + closed_form.log_evidence + log_jacobian
-            rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
-            lost = ~(rounding < _MOST_ROUNDING + 1e-9 * np.abs(log_density))
-        impossible = np.isneginf(own) | np.isneginf(closed_form.log_evidence)
-        log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
-        return State(values, closed_form, log_density, log_jacobian, rounding)
+            run = self._run(points)
+            state = self._state(run, len(points))
+            doubtful = _any(run.overflowed, len(points))
+            if (zero := np.isneginf(state.log_density)).any():
+                doubtful |= zero & (run.underflowed | _may_overflow(state))
+            if (doubtful := doubtful & ~np.isnan(state.log_density)).any():
+                found = state.log_density[doubtful]
+                state.log_density[doubtful] = self._despite_overflow(points[doubtful], found)
+        return state
 
     def log_density(self, points: Array) -> Array:
         chunks = self.chunks(len(points), 1)
@@ -90,8 +96,8 @@ class Marginal:
     def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:
         """The remainder at the points with a draw of the rest given each, and the log densities."""
         sizes = {name: form.shape for name, form in self.conjugate.forms.items()}
-        with np.errstate(all="ignore"):
-            sizes |= {name: x.shape[1:] for name, x in self._run(points[:1])[0].items()}
+        values = zip(self._names, self._run(points[:1]).outputs, strict=False)
+        sizes |= {name: x.shape[1:] for name, x in values}
         draws = {name: np.empty((len(points), *shape)) for name, shape in sizes.items()}
         chunks = self.chunks(len(points), sum(map(math.prod, sizes.values())))
 
@@ -108,39 +114,77 @@ class Marginal:
 
     def impossible(self, points: Array) -> set[str]:
         """The variables left to PyMC's formula whose density is zero at all of the points."""
-        _, start, stop = self._cuts
-        terms = self._program(list(self.coordinates.split(points).values()), len(points))[
-            start:stop
-        ]
+        terms = self._run(points).outputs[self._terms]
         own = zip(self._unabsorbed, terms[len(self.graph.potentials) :], strict=True)
         return {name for name, term in own if not np.isfinite(term).any()}
 
     def recentre(self, point: Array) -> None:
         with np.errstate(all="ignore"):
-            self.conjugate.recentre(self._run(point[None])[3])
+            self.conjugate.recentre(self._sources(point[None]))
 
     def chunks(self, count: int, size: int, elements: int = _CHUNK_ELEMENTS) -> list[slice]:
         """Split `count` points so that no array outgrows `elements`, with `size` more a point."""
         step = max(elements // max(self._program.peak, self.conjugate.peak, size), 1)
         return list(spans(count, step))
 
-    def _run(self, points: Array) -> tuple[dict[str, Array], Array, Array, Sequence[Array]]:
+    def _run(self, points: Array, saturate: bool = False) -> Run:
+        inputs = list(self.coordinates.split(points).values())
         try:
-            results = self._program(list(self.coordinates.split(points).values()), len(points))
+            return self._program.run(inputs, len(points), saturate)
         except FAILURES as error:
             raise Refused(
                 self._names, f"The density of {quoted(self._names)} fails at some values: {error}"
             ) from error
-        (first, second, third), zero = self._cuts, np.zeros(len(points))
-        values = dict(zip(self._names, results, strict=False))
-        return (
-            values,
-            sum(results[first:second], zero),
-            sum(results[second:third], zero),
-            results[third:],
-        )
+
+    def _sources(self, points: Array) -> Sequence[Array]:
+        return self._run(points).outputs[self._givens]
+
+    def _state(self, run: Run, count: int) -> State:
+        log_jacobian = sum(run.outputs[self._jacobians], np.zeros(count))
+        own = sum(run.outputs[self._terms], np.zeros(count))
+        closed_form = self.conjugate.at(run.outputs[self._givens], count)
+        log_density = own + closed_form.log_evidence + log_jacobian
+        rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
+        lost = ~(rounding < _MOST_ROUNDING + 1e-9 * np.abs(log_density))
+        impossible = np.isneginf(own) | np.isneginf(closed_form.log_evidence)
+        log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
+        values = dict(zip(self._names, run.outputs, strict=False))
+        return State(values, closed_form, log_density, log_jacobian, rounding)
+
+    def _despite_overflow(self, points: Array, found: Array) -> Array:
+        """The log densities `found` where a run that saturates bears them out, and else NaN.
+
+        That tells `-exp(x)`, which is negligible, from `-log(2 + exp(x))`.
+        """
+        run, count = self._run(points, saturate=True), len(points)
+        terms = run.outputs[self._terms], run.overflowed[self._terms]
+        zero = _any(list(map(_has_no_mass, *terms)), count)
+        if zero.all():
+            return np.full(count, -np.inf)
+        state = self._state(run, count)
+        overflowed = _any(run.overflowed[self._givens], count) | _may_overflow(state)
+        zero |= _has_no_mass(state.closed_form.log_evidence, overflowed)
+        same = np.isfinite(found) & np.isclose(state.log_density, found, rtol=1e-12, atol=1e-9)
+        return np.where(zero, -np.inf, np.where(same, found, np.nan))
 
     def _is_valid(self, point: Array, elimination: Elimination) -> bool:
-        _, _, own, sources = self._run(point)
-        givens = elimination.tape.run(sources, 1)
-        return bool(np.isfinite(own).all() and np.isfinite(givens).all())
+        outputs = self._run(point).outputs
+        givens = elimination.tape.run(outputs[self._givens], 1)
+        return bool(np.isfinite(outputs[self._terms]).all() and np.isfinite(givens).all())
+
+
+def _any(masks: Sequence[Array | None], count: int) -> Array:
+    found = (mask for mask in masks if mask is not None)
+    return functools.reduce(np.logical_or, found, np.zeros(count, dtype=bool))
+
+
+def _has_no_mass(term: Array, overflowed: Array | None) -> Array:
+    """Where a term of a saturated run is negligible, or is -inf by no fault of an overflow."""
+    negligible = term < _NEGLIGIBLE
+    return negligible if overflowed is None else negligible & ~(overflowed & np.isinf(term))
+
+
+def _may_overflow(state: State) -> Array:
+    """Where the conjugate part is given huge values. Infinite ones come from a division by zero."""
+    sizes = np.abs(state.closed_form.givens)
+    return np.asarray(np.any((sizes > _OVERFLOWING) & (sizes < np.inf), axis=0))

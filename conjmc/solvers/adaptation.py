@@ -73,8 +73,8 @@ def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generato
             return Adapted(proposal, fit.efficiency, math.ceil(1.5 / fit.efficiency), starts)
         blend, points, heights = proposal, fit.points, fit.heights
     scouted = scout(log_density, blend, points, heights, rng)
-    steps = math.ceil(max(1.5 / scouted.efficiency, scouted.worst_ratio / 3))
-    if scouted.efficiency < _LEAST_EFFICIENCY or steps > 2 * _MOST_STEPS:
+    steps = math.ceil(max(1.5 / scouted.efficiency, scouted.worst_ratio / 2))
+    if scouted.efficiency < _LEAST_EFFICIENCY or steps > 3 * _MOST_STEPS:
         raise PoorFit
     starts = rng.choice(scouted.points, chains, p=scouted.weights)
     return Adapted(scouted.proposal, scouted.efficiency, min(steps, _MOST_STEPS), starts)

@@ -14,10 +14,11 @@ from conjmc.solvers.modes import LogDensity
 from conjmc.solvers.proposal import Blend, Proposal
 from conjmc.solvers.tempering import differential_evolution, resampled
 
-_ROUNDS, _MOVES = 6, 8
+_ROUNDS, _MOVES = 7, 8
 _SELDOM = 10.0  # the posterior's density over the proposal's
 _LITTLE = 0.002  # of the mass
-_MOST_PULL = 300.0  # beyond this ratio, a tail with no mass would draw all the particles
+_PULL = 3  # the power of that ratio by which the particles are drawn on
+_MOST_PULL = 30.0  # beyond this ratio, a tail with no mass would draw all the particles
 _SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new part may get
 
 
@@ -51,15 +52,15 @@ def scout(
     count, dimension = points.shape
     pool = _Pool(log_density, proposal, points, heights)
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
-    for attempt in range(_ROUNDS + 1):
+    for _ in range(_ROUNDS):
         tail = Blend.of(_fitted_to_excess(pool, proposal, count // _MOVES, rng))
         pool.add(tail, count, rng)
         weights, ratios = pool.weights, pool.ratios(proposal)
-        # A part flatters itself on its own points, so each is judged after a further round.
-        if weights[ratios > _SELDOM].sum() < _LITTLE or attempt == _ROUNDS:
-            break
         blended = 1 / (np.outer(1 - _SHARES, 1 / ratios) + np.outer(_SHARES, 1 / pool.ratios(tail)))
-        proposal = proposal.joined(tail, _SHARES[np.argmin(blended**1.5 @ weights)])
+        proposal = proposal.joined(tail, _SHARES[np.argmin(blended**2 @ weights)])
+        # A part flatters itself on its own points, so the figures are of the proposal without it.
+        if weights[ratios > _SELDOM].sum() < _LITTLE:
+            break
     worst = np.quantile(ratios, 1 - _LITTLE, weights=weights, method="inverted_cdf")
     return Scouted(
         proposal, 1 / max(float(weights @ ratios), 1.0), float(worst), pool.points, weights
@@ -103,13 +104,13 @@ class _Pool:
 def _fitted_to_excess(
     pool: _Pool, proposal: Blend, count: int, rng: np.random.Generator
 ) -> Proposal:
-    """To the posterior times its ratio to the proposal, which is what makes the weights uneven."""
+    """To the posterior times a power of its ratio to the proposal."""
 
     def pulled(points: Array, heights: Array) -> Array:
         log_ratios = heights - pool.level - proposal.log_density(points)
-        return np.asarray(heights + np.clip(log_ratios, 0, np.log(_MOST_PULL)))
+        return np.asarray(heights + _PULL * np.minimum(log_ratios, np.log(_MOST_PULL)))
 
-    pulls = pool.weights * np.clip(pool.ratios(proposal), 1, _MOST_PULL)
+    pulls = pool.weights * np.minimum(pool.ratios(proposal), _MOST_PULL) ** _PULL
     # A few points may have most of the pull, and differences of their copies would go nowhere.
     chosen = resampled(np.log(np.minimum(pulls, 4 * pulls.sum() / count) + 1e-300), count, rng)
     points = pool.points[chosen]

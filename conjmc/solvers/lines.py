@@ -115,5 +115,7 @@ def _outwards(reach: float, rng: np.random.Generator) -> Array:
 
 
 def _peaks(heights: Array) -> Array:
-    known = np.pad(np.where(np.isfinite(heights), heights, -1e300), 1, constant_values=-1e300)
-    return np.asarray(scipy.signal.find_peaks(known, prominence=_PROMINENCE)[0] - 1)
+    """A gap where the density cannot be computed is no valley."""
+    known = np.flatnonzero(heights < np.inf)
+    padded = np.pad(np.maximum(heights[known], -1e300), 1, constant_values=-1e300)
+    return np.asarray(known[scipy.signal.find_peaks(padded, prominence=_PROMINENCE)[0] - 1])

@@ -141,6 +141,9 @@ class _Searches:
         most = max(count // (2 * dimension**2), 1 if regular else 2)
         while True:
             heights = marginal.log_density(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
+            if regular:  # its basins are wide, and the longest climbs are from the worst points
+                middle = np.sort(np.nan_to_num(heights, nan=-np.inf))[:, heights.shape[1] // 2]
+                heights = np.where(heights >= middle[:, None], heights, -np.inf)
             starts = [
                 start
                 for index in range(SEARCHES)

@@ -1,6 +1,6 @@
 """A private copy of a model, whose data is drawn afresh from the prior for each simulation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor
 from pymc.pytensorf import compile as compile_draws
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import walk
 from pytensor.scalar import Cast
 from pytensor.tensor.shape import Shape, Shape_i
@@ -18,11 +19,13 @@ from conjmc.arrays import Array
 from conjmc.errors import quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
+from conjmc.graph.distributions import display_name, is_builtin
 from conjmc.graph.evaluate import core_op
+from conjmc.graph.generators import COMPILED, IN_NUMPY
 from conjmc.graph.logp import total_logp
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.reading import read_model
-from conjmc.graph.walk import Symbol
+from conjmc.graph.walk import Node, Symbol
 
 # Python runs a thousand draws of a graph sooner than Numba compiles it.
 DRAW_MODE = "FAST_COMPILE"
@@ -104,6 +107,12 @@ def _check_generative(graph: ModelGraph) -> None:
     causes = [f"`{v.name}` {v.obstacle}" for v in variables if v.obstacle]
     if improper := [v.name for v in graph.free if v.node and v.kind in IMPROPER_PRIORS]:
         causes.append(f"the prior of {quoted(improper)} is improper")
+    for variable in (v for v in variables if v.node and v.name not in improper):
+        for op in _untrusted([variable.node, *graph.random_nodes(variable.inputs)]):
+            causes.append(
+                f"`{variable.name}` cannot be drawn, as PyMC has no generator that follows the "
+                f"density of {display_name(op)}"
+            )
     if graph.potentials:
         causes.append(f"draws from the prior would ignore the Potential {quoted(graph.potentials)}")
     if not graph.free:
@@ -114,8 +123,17 @@ def _check_generative(graph: ModelGraph) -> None:
         raise _unfit("; ".join(causes))
 
 
+def _untrusted(nodes: Iterable[Node]) -> Iterator[Any]:
+    """PyMC's distributions that no test holds to their density. A user's own is theirs to check."""
+    for op in (node.op for node in nodes if type(node.op) not in IN_NUMPY | COMPILED):
+        if isinstance(op, HasInnerGraph):
+            yield from _untrusted(op.fgraph.toposort())
+        elif is_builtin(op) and type(op).__module__.startswith("pymc"):
+            yield op
+
+
 def _undrawable(model: pm.Model) -> str:
-    """Name the first variable that PyMC has no generator for, such as an ICAR."""
+    """Name the first variable that has no generator, such as a `CustomDist` with only `logp`."""
     for rv in model.basic_RVs:
         try:
             pm.draw(rv, mode=DRAW_MODE)

@@ -12,12 +12,12 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg import Cholesky, MatrixInverse
-from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i
 
 from conjmc import dense, sparse
 from conjmc.arrays import Array, flatten
 from conjmc.graph.evaluate import broadcasting_function, core_op, leaf_value, run
+from conjmc.graph.generators import Generator, generator_of
 from conjmc.graph.rearrange import IDENTITIES, adds_at, moved_inputs, origins, update_targets
 from conjmc.graph.stable import StableWalker, walk_inside
 from conjmc.graph.walk import Node, Symbol, Walker
@@ -54,10 +54,11 @@ def run_batch(
     count: int, rng: np.random.Generator | None, node: Node, inputs: list[Any]
 ) -> Sequence[Any]:
     op = node.op
+    if rng is not None and (generator := generator_of(node)):
+        drawn = Batch(_draw(node, generator, inputs, count, rng))
+        return [drawn if x is node.default_output() else inputs[0] for x in node.outputs]
     if isinstance(op, OpFromGraph):
         return walk_inside(op, inputs, functools.partial(run_batch, count, rng), leaf_value)
-    if isinstance(op, RandomVariable) and rng is not None:
-        return [inputs[0], Batch(_draw(node, inputs, count, rng))]
     batched = [isinstance(x, Batch) for x in inputs]
     if not any(batched):
         return run(node, inputs)
@@ -130,12 +131,15 @@ def batched_function(
     return loop
 
 
-def _draw(node: Node, inputs: list[Any], count: int, rng: np.random.Generator) -> Array:
-    op, (_, size, *parameters) = node.op, inputs
+def _draw(
+    node: Node, generator: Generator, inputs: list[Any], count: int, rng: np.random.Generator
+) -> Array:
+    op = getattr(node.op, "base_rv_op", node.op)
+    _, size, *parameters = inputs[: 2 + len(op.ndims_params)]
     parameters = [p.values if isinstance(p, Batch) else np.asarray(p)[None] for p in parameters]
     if size is None:
         cores = zip(parameters, op.ndims_params, strict=True)
         size = np.broadcast_shapes(*(p.shape[1 : p.ndim - core] for p, core in cores))
     parameters = [p if len(p) > 1 else p[0] for p in parameters]
-    draws = op.rng_fn(rng, *parameters, (count, *map(int, size)))
+    draws = generator(rng, *parameters, (count, *map(int, size)))
     return np.asarray(draws, dtype=float if op.dtype.startswith("float") else op.dtype)

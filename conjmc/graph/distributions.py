@@ -64,7 +64,7 @@ _BY_OP: dict[type, Distribution] = {
 }
 
 _MODULES = ("pymc.distributions", "pytensor.tensor.random")
-# Those of these that are improper are listed in `forward`, and those with atoms in `coordinates`.
+# `generators` lists those of these that can be drawn, and `coordinates` those with atoms.
 _NAMES = """
     AsymmetricLaplace AutoRegressive Bernoulli Beta BetaBinomial BetaClipped Binomial CAR
     Categorical Cauchy Censored ChoiceWithoutReplacement DiracDelta Dirichlet DirichletMultinomial

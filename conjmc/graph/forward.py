@@ -7,22 +7,16 @@ from typing import Any
 
 import numpy as np
 from pymc.distributions.distribution import SymbolicRandomVariable
-from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.traversal import applys_between
-from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from conjmc.arrays import Array, spans
 from conjmc.errors import Refused, quoted
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw, run_batch
 from conjmc.graph.density import Density
-from conjmc.graph.distributions import is_builtin
 from conjmc.graph.evaluate import leaf_value
+from conjmc.graph.generators import is_drawn_in_numpy
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Node, Symbol, Walker
 
-# These are improper, or cannot be drawn without compiling.
-_NOT_DRAWN = ("Flat", "HalfFlat", "ICAR", "Truncated", "PartialObserved")
 _PIECE_ELEMENTS = 2**24
 
 
@@ -30,24 +24,11 @@ def can_draw(variable: Variable, graph: ModelGraph) -> bool:
     """Whether drawing from the variable's op gives what sampling its density would."""
     if variable.node is None or variable.obstacle:
         return False
-    op = variable.node.op
-    nested = graph.random_ops(variable.node.inputs)
+    nested = graph.random_nodes(variable.node.inputs)
     # Only a symbolic distribution, such as a mixture, takes distributions as parameters.
-    if not isinstance(op, SymbolicRandomVariable) and (
-        nested or not isinstance(op, RandomVariable)
-    ):
+    if nested and not isinstance(variable.node.op, SymbolicRandomVariable):
         return False
-    return all(map(_is_drawable, [op, *nested]))
-
-
-def _is_drawable(op: Any) -> bool:
-    if isinstance(op, RNGConsumerOp) and (
-        not is_builtin(op) or type(op).__name__.startswith(_NOT_DRAWN)
-    ):
-        return False
-    if isinstance(op, OpFromGraph):
-        return all(_is_drawable(n.op) for n in applys_between(op.inner_inputs, op.inner_outputs))
-    return not isinstance(op, HasInnerGraph)
+    return all(map(is_drawn_in_numpy, [variable.node, *nested]))
 
 
 def draw_forward(
@@ -161,7 +142,7 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
-    except (NotImplementedError, ValueError, IndexError) as error:
+    except (NotImplementedError, ValueError, IndexError, TypeError) as error:
         raise Refused([name], f"`{name}` cannot be computed from draws: {error}") from error
 
 

@@ -171,10 +171,13 @@ class ModelGraph:
         return dict(zip(named, map(np.array, self.evaluator()(list(named.values()))), strict=True))
 
     def random_ops(self, symbols: Iterable[Symbol]) -> list[Any]:
-        """The random ops behind `symbols` that are not variables of the model."""
+        return [node.op for node in self.random_nodes(symbols)]
+
+    def random_nodes(self, symbols: Iterable[Symbol]) -> list[Node]:
+        """The random nodes behind `symbols` that are not variables of the model."""
         nodes = applys_between(self.symbols, [s for s in symbols if s not in self.symbols])
         own = (node for node in nodes if self.symbols.isdisjoint(node.outputs))
-        return [node.op for node in own if isinstance(node.op, RNGConsumerOp)]
+        return [node for node in own if isinstance(node.op, RNGConsumerOp)]
 
     def whole(self, name: str) -> Variable:
         """A variable; if PyMC split it in two for the gaps in its data, as it was before."""

@@ -348,3 +348,27 @@ def test_it_needs_a_model_and_the_exact_route():
         conjmc.posterior(old).as_prior()
     with pytest.raises(TypeError, match="No model"):
         conjmc.posterior(build("beta", slice(None))[0]).as_prior()
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2,), 1), ((3, 2), 1), ((2, 2), 2), ((1,), 1)])
+def test_a_zero_sum_effect_with_two_levels_or_one(shape, axes):
+    rng = np.random.default_rng(0)
+    first, second = rng.normal(size=(2, 3, *shape))
+
+    def original():
+        return {"a": pm.Normal("a"), "z": pm.ZeroSumNormal("z", shape=shape, n_zerosum_axes=axes)}
+
+    def observe(prior, y):
+        pm.Normal("y", prior["a"] + prior["z"], observed=y)
+        return conjmc.posterior()
+
+    with pm.Model():
+        early = observe(original(), first)
+    with pm.Model():
+        whole = observe(original(), np.concatenate([first, second]))
+    with pm.Model():
+        late = observe(early.as_prior(), second)
+    assert early.log_evidence + late.log_evidence == pytest.approx(whole.log_evidence)
+    z = late.sample(random_seed=0)["posterior"]["z"].values.reshape(-1, *shape)
+    np.testing.assert_allclose(z.sum(-1), 0, atol=1e-12)
+    np.testing.assert_allclose(z.mean(0), whole["z"].mean(), atol=0.04)

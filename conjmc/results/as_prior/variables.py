@@ -109,9 +109,10 @@ def _steps(group: FixedGroup, dropped: set[str]) -> list[_Step]:
     block, width = group.block, group.block.columns.shape[1]
     direct, sharing = {}, {}
     for name, form in group.forms.items():
-        places = group.local(form.matrix).indices
-        aligned = not block.wishart or form.shape[-1:] == (width,)
-        if aligned and len(places) == form.size > 0:
+        matrix = group.local(form.matrix)
+        places, aligned = matrix.indices, not block.wishart or form.shape[-1:] == (width,)
+        # Two levels that sum to zero have one entry each too, but are one unknown and its negative.
+        if aligned and len(places) == form.size > 0 and np.all(matrix.data == 1):
             rows = places[::width] // width
             if np.array_equal(places, (rows[:, None] * width + np.arange(width)).ravel()):
                 direct[name] = rows

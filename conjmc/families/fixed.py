@@ -11,14 +11,14 @@ import scipy
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
 from conjmc.families.numerical import Numerical
-from conjmc.families.vectors import Categorical, Multinomial
+from conjmc.families.vectors import Categorical, Multinomial, normalised
 
 FIXED: dict[str, Callable[..., Frozen]] = {
     "Bernoulli": lambda p: scipy.stats.bernoulli(p),
     "Beta": lambda alpha, beta: scipy.stats.beta(alpha, beta),
     "BetaBinomial": lambda n, alpha, beta: scipy.stats.betabinom(n, alpha, beta),
     "Binomial": lambda n, p: scipy.stats.binom(n, p),
-    "Categorical": Categorical,
+    "Categorical": lambda p: Categorical(normalised(p)),
     "Cauchy": lambda alpha, beta: scipy.stats.cauchy(alpha, beta),
     "DiscreteUniform": lambda lower, upper: scipy.stats.randint(lower, upper + 1),
     "Exponential": lambda scale: scipy.stats.expon(scale=scale),
@@ -30,7 +30,7 @@ FIXED: dict[str, Callable[..., Frozen]] = {
     "InverseGamma": lambda alpha, beta: scipy.stats.invgamma(alpha, scale=beta),
     "Laplace": lambda mu, b: scipy.stats.laplace(mu, b),
     "Logistic": lambda mu, s: scipy.stats.logistic(mu, s),
-    "Multinomial": Multinomial,
+    "Multinomial": lambda n, p: Multinomial(n, normalised(p)),
     "NegativeBinomial": lambda n, p: scipy.stats.nbinom(n, p),
     "Pareto": lambda alpha, m: scipy.stats.pareto(alpha, scale=m),
     "Poisson": lambda mu: scipy.stats.poisson(mu),

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.families.numerical import Numerical, integer_quantile
+from conjmc.families.numerical import Numerical, integer_quantile, with_ends
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,13 @@ class Mixture(Numerical):
 
     def ppf(self, q: ArrayLike) -> Array:
         q = np.asarray(q, dtype=float) + np.zeros(self.shape)
+        lowest, highest = np.inf, -np.inf
+        if np.any((q == 0) | (q == 1)):
+            for _, values in self._each("ppf", 1.0 * (q == 1), 0):
+                lowest, highest = np.fmin(lowest, values.min(0)), np.fmax(highest, values.max(0))
+        return with_ends(self._quantile, q, lowest, highest)
+
+    def _quantile(self, q: Array) -> Array:
         # The mixture's quantile lies among those of its components.
         low, high, guess = np.full(q.shape, np.inf), np.full(q.shape, -np.inf), np.zeros(q.shape)
         for weights, values in self._each("ppf", q, 1e-9):

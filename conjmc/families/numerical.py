@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from conjmc.arrays import Array, Shape
 
+_LARGEST = np.finfo(float).max
+
 
 class Numerical(ABC):
     """What follows from a distribution's moments, cdf and quantiles."""
@@ -45,6 +47,9 @@ class Numerical(ABC):
     def sf(self, x: ArrayLike) -> Array:
         return 1 - self.cdf(x)
 
+    def isf(self, q: ArrayLike) -> Array:
+        return self.ppf(1 - np.asarray(q))
+
     def median(self) -> Array:
         return self.ppf(0.5)
 
@@ -57,15 +62,25 @@ class Numerical(ABC):
         return self.ppf(np.random.default_rng(random_state).random(shape))
 
 
+def with_ends(ppf: Callable[[Array], Array], q: Array, lowest: Any, highest: Any) -> Array:
+    """As in SciPy: quantiles 0 and 1 are the ends, and there are none beyond them.
+
+    For whole numbers, `lowest` is one below the least value.
+    """
+    inside = (q > 0) & (q < 1)
+    choices = [ppf(np.where(inside, q, 0.5)), lowest, highest]
+    return np.asarray(np.select([inside, q == 0, q == 1], choices, np.nan))[()]
+
+
 def integer_quantile(cdf: Callable[[Array], Array], q: Array, low: Any, high: Any) -> Array:
     """The least whole number above `low` whose cdf reaches q. `high` may be infinite."""
-    q, low, high = np.broadcast_arrays(q, low, np.minimum(high, np.finfo(float).max))
+    q, low, high = np.broadcast_arrays(q, low, np.minimum(high, _LARGEST))
     while True:
         # Far apart, step in the logarithm.
         middle = np.floor(np.minimum(low / 2 + high / 2, low + 8 + 7 * np.abs(low)))
         undecided = (middle > low) & (middle < high)
         if not undecided.any():
-            return np.array(high)[()]
+            return np.where(high < _LARGEST, high, np.inf)[()]
         reached = cdf(np.where(undecided, middle, low + 1)) >= q - 1e-12
         low, high = (
             np.where(undecided & ~reached, middle, low),

@@ -4,6 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.dirichlet import Dirichlet
+from conjmc.families.numerical import with_ends
 
 
 def _batch(size: int | Shape | None, own: Shape) -> Shape:
@@ -25,6 +27,23 @@ def _codes(k: ArrayLike) -> Array:
         return np.asarray(k, dtype=float)
     except (TypeError, ValueError):
         raise ValueError("give categories by their positions 0, 1, ..., not by labels") from None
+
+
+def _log_orderings(counts: ArrayLike, n: Array, log_each: Callable[[Array], Array]) -> Array:
+    """The log probability of `counts`, from that of each sequence of `n` trials with them."""
+    counts, gammaln = np.asarray(counts), scipy.special.gammaln
+    possible = (counts.sum(-1) == n) & np.all((counts >= 0) & (counts % 1 == 0), axis=-1)
+    with np.errstate(invalid="ignore"):
+        log_total = gammaln(n + 1) - gammaln(counts + 1).sum(-1) + log_each(counts)
+    return np.where(possible, log_total, -np.inf)
+
+
+def normalised(p: Array) -> Array:
+    """Shares that sum to 1, from those that do so within PyMC's tolerance."""
+    total = p.sum(-1, keepdims=True)
+    if not np.allclose(total, 1):
+        raise ValueError(f"invalid `p`: it sums to {total.flat[np.abs(total - 1).argmax()]:.6g}")
+    return np.asarray(p / total)
 
 
 @dataclass(frozen=True)
@@ -57,7 +76,10 @@ class Categorical:
         return np.asarray(np.vecdot(self.p, _codes(k)[..., None] >= np.arange(self.p.shape[-1])))
 
     def ppf(self, q: ArrayLike) -> Array:
-        return np.asarray((self.p.cumsum(-1)[..., :-1] < np.asarray(q)[..., None]).sum(-1))
+        return with_ends(self._quantile, np.asarray(q), -1, self.p.shape[-1] - 1)
+
+    def isf(self, q: ArrayLike) -> Array:
+        return self.ppf(1 - np.asarray(q))
 
     def sf(self, k: ArrayLike) -> Array:
         return np.asarray(np.vecdot(self.p, _codes(k)[..., None] < np.arange(self.p.shape[-1])))
@@ -69,7 +91,11 @@ class Categorical:
         return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
-        return self.ppf(np.random.default_rng(random_state).random(_batch(size, self.p.shape[:-1])))
+        rng = np.random.default_rng(random_state)
+        return self._quantile(rng.random(_batch(size, self.p.shape[:-1])))
+
+    def _quantile(self, q: Array) -> Array:
+        return np.asarray((self.p.cumsum(-1)[..., :-1] < q[..., None]).sum(-1))
 
 
 class _Vectors(ABC):
@@ -99,7 +125,7 @@ class Multinomial(_Vectors):
         return scipy.stats.binom(self.n[..., None], self.p)
 
     def logpmf(self, counts: ArrayLike) -> Array:
-        return np.asarray(scipy.stats.multinomial.logpmf(counts, self.n.astype(np.int64), self.p))
+        return _log_orderings(counts, self.n, lambda k: scipy.special.xlogy(k, self.p).sum(-1))
 
     def pmf(self, counts: ArrayLike) -> Array:
         return np.asarray(np.exp(self.logpmf(counts)))
@@ -126,11 +152,10 @@ class DirichletMultinomial(_Vectors):
         )
 
     def logpmf(self, counts: ArrayLike) -> Array:
-        counts, gammaln = np.asarray(counts), scipy.special.gammaln
-        orderings = gammaln(self.n + 1) - gammaln(counts + 1).sum(-1)
-        gain = Dirichlet(self.a + counts).log_normalizer() - Dirichlet(self.a).log_normalizer()
-        possible = (counts.sum(-1) == self.n) & np.all((counts >= 0) & (counts % 1 == 0), axis=-1)
-        return np.where(possible, orderings + gain, -np.inf)
+        prior = Dirichlet(self.a).log_normalizer()
+        return _log_orderings(
+            counts, self.n, lambda k: Dirichlet(self.a + k).log_normalizer() - prior
+        )
 
     def pmf(self, counts: ArrayLike) -> Array:
         return np.asarray(np.exp(self.logpmf(counts)))

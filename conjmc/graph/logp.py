@@ -40,7 +40,7 @@ def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], Alia
 
     Also returns the aliases of the result.
     """
-    if not graph.random_ops(terms):
+    if not graph.random_nodes(terms):
         return terms, {}
     terms, aliases = _with_stand_ins(terms, graph.symbols)
     terms = rewrite_graph(terms, include=("ShapeOpt", "canonicalize", "stabilize"), clone=True)

@@ -170,9 +170,6 @@ class ModelGraph:
         named = {name: symbol for name, symbol in self.named_data.items() if symbol not in observed}
         return dict(zip(named, map(np.array, self.evaluator()(list(named.values()))), strict=True))
 
-    def random_ops(self, symbols: Iterable[Symbol]) -> list[Any]:
-        return [node.op for node in self.random_nodes(symbols)]
-
     def random_nodes(self, symbols: Iterable[Symbol]) -> list[Node]:
         """The random nodes behind `symbols` that are not variables of the model."""
         nodes = applys_between(self.symbols, [s for s in symbols if s not in self.symbols])

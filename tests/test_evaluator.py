@@ -8,7 +8,9 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from conjmc.graph.program import Program
 from numpy.testing import assert_allclose
+from pytensor.scan.utils import until
 from routes import QUIET
 from scipy import integrate, linalg, stats
 
@@ -60,6 +62,47 @@ def test_a_scale_matrix_that_is_not_symmetric_is_still_an_error():
         pm.MvNormal("y", np.zeros(2), tau=matrix, observed=np.ones((3, 2)))
     with pytest.raises(ValueError, match=r"`S`.*symmetric"):
         conjmc.posterior(model)
+
+
+def recurrence(u, older, old, total, count, rate):
+    return rate * old - 0.5 * older + u, total + old * rate, count + 1, old**2
+
+
+@pytest.mark.parametrize("varying", ["rate", "start", "drive"])
+def test_a_scan_over_many_draws(varying):
+    rng, shapes = np.random.default_rng(0), {"rate": (), "start": (2, 3), "drive": (6,)}
+    symbols = {name: pt.tensor(shape=shape) for name, shape in shapes.items()}
+    fixed = {name: np.asarray(rng.normal(size=shape)) for name, shape in shapes.items()}
+    states = [{"initial": symbols["start"], "taps": [-2, -1]}, pt.zeros(3), pt.zeros(()), None]
+    outputs = pytensor.scan(
+        recurrence, [symbols["drive"]], states, [symbols["rate"]], return_updates=False
+    )
+    known = {symbols[name]: x for name, x in fixed.items() if name != varying}
+    program = Program({symbols[varying]: fixed[varying][None]}, outputs, known, {})
+    draws = rng.normal(size=(3, *shapes[varying]))
+    for draw, *found in zip(draws, *program([draws], 3), strict=True):
+        point = fixed | {varying: draw}
+        (older, old), total, count, rows = point["start"], np.zeros(3), 0, []
+        for u in point["drive"]:
+            rows.append(recurrence(u, older, old, total, count, point["rate"]))
+            older, (old, total, count, _) = old, rows[-1]
+        for values, right in zip(found, zip(*rows, strict=True), strict=True):
+            assert_allclose(values, right)
+
+
+def test_a_scan_that_stops_early_is_left_to_pymc_with_the_reason():
+    with pm.Model() as model:
+        powers = pytensor.scan(
+            lambda x, r: (x * r, until(x * r > 10)),
+            outputs_info=[pt.ones(())],
+            non_sequences=[pm.Uniform("rate", 1, 5)],
+            n_steps=4,
+            return_updates=False,
+        )
+        pm.Normal("y", powers[-1], 1, observed=12.0)
+    explanation = conjmc.explain(model)
+    assert explanation.route == "mcmc"
+    assert "the length of a `scan` depends on a free variable" in str(explanation)
 
 
 def test_threads_share_a_scan():

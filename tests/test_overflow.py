@@ -223,6 +223,9 @@ UNKNOWN = {
     "a finite result": lambda a: potential(-100 / log(2 + exp(a))),
     "a comparison": lambda a: potential(pt.switch(log(2 + exp(a)) < 1000, 0, -np.inf)),
     "a special function": lambda a: potential(-log(pt.gamma(a))),
+    "inside a scan": lambda a: potential(
+        pytensor.map(lambda x: -log(2 + exp(x)), [a * WEIGHTS], return_updates=False)
+    ),
     "an underflow": lambda a: potential(log(0.3 * exp(-a) + 0.7 * exp(-a - 1))),
     "a long product": lambda a: potential(log(pt.prod(pt.ones(200) / a))),
 }

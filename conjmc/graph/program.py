@@ -13,7 +13,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from conjmc.arrays import Array
-from conjmc.graph import overflow
+from conjmc.graph import overflow, scans
 from conjmc.graph.batched import batched_function
 from conjmc.graph.evaluate import leaf_value, run
 from conjmc.graph.familiar import require_familiar
@@ -133,8 +133,34 @@ class Program:
             and any(x.trial.dtype == bool for x in inputs[1:] if isinstance(x, _Register))
         ):
             raise NotImplementedError("a shape depends on the value of a free variable")
-        function = batched_function(node, arrays, batched)
-        results = [self._register(x) for x in function(*arrays)]
+        if scans.may_stop_early(node):
+            raise NotImplementedError("the length of a `scan` depends on a free variable")
+        if scans.can_unroll(node, inputs, _length):
+            return self._unroll(node, inputs)
+        return self._add(node, batched_function(node, arrays, batched), inputs)
+
+    def _unroll(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
+        def row(values: Any, index: int) -> Any:
+            if not isinstance(values, _Register):
+                return values[index, ...]
+            return self._add(node, lambda x: [x[:, index]], [values])[0]
+
+        def stack(*rows: Array) -> list[Array]:
+            return [np.stack(np.broadcast_arrays(*rows), axis=1)]
+
+        step = functools.partial(walk_inside, node.op, apply=self._record, leaf=leaf_value)
+        return [
+            self._add(node, stack, rows)[0]
+            if any(isinstance(x, _Register) for x in rows)
+            else np.stack(rows)
+            for rows in scans.unrolled(node.op, inputs, row, step)
+        ]
+
+    def _add(
+        self, node: Node, function: Callable[..., Sequence[Array]], inputs: Sequence[Any]
+    ) -> list[_Register]:
+        trials = function(*(x.trial if isinstance(x, _Register) else x for x in inputs))
+        results = list(map(self._register, trials))
         uses, sets = list(map(_place, inputs)), [x.index for x in results]
         self._steps.append(_Step(node, function, uses, sets, overflow.overflows_silently(node)))
         return results
@@ -143,6 +169,10 @@ class Program:
 @dataclass(frozen=True)
 class _Place:
     index: int
+
+
+def _length(value: Any) -> int:
+    return len(value.trial[0] if isinstance(value, _Register) else value)
 
 
 def _place(value: Any) -> Any:

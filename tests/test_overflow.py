@@ -297,6 +297,19 @@ def test_large_data_in_an_exact_model_its_predictive_and_its_update():
     assert_allclose(later["rate"].mean(), 20 / (4701 + np.log(2)))
 
 
+@pytest.mark.parametrize("in_data", [False, True])
+def test_an_update_that_splits_a_quotient_into_factors(in_data):
+    x, y = np.array([800.0, 900, 0, 1000]), np.array([1.2, 0.9, 0.3, 0.8])
+    weights = special.expit(x) if in_data else x / 1000
+    with pm.Model() as model:
+        data = pm.Data("x", x[:2])
+        large = data if in_data else pm.Normal("a", 800, 10)
+        factor = pm.Normal("b") * (1 if in_data else data / 1000)
+        pm.Normal("y", factor * exp(large) / (1 + exp(large)), 1, observed=y[:2])
+    later = conjmc.posterior(model).update({"x": x[2:], "y": y[2:]})
+    assert_allclose(later["b"].mean(), weights @ y / (1 + weights @ weights), rtol=1e-5)
+
+
 def test_an_update_through_a_feature_that_overflows_as_written():
     x, y = np.array([1.0, 2, 3, 4]), np.array([1.2, 1.9, 3.3, 3.8])
     with pm.Model() as model:

@@ -112,8 +112,10 @@ class RegionFinder:
         if kind in _SUMS:
             return self._adds_one(symbol)
         # To divide by a bare `exp`, as a Normal does by its scale, needs no rewrite.
-        divisor = inputs[kind is ps.TrueDiv]
-        if kind not in (ps.Mul, ps.Sqrt) and self._trace(divisor):
+        divides = kind in (ps.TrueDiv, ps.Reciprocal) or (
+            kind is ps.Pow and (self._number(inputs[1]) or 0) < 0
+        )
+        if divides and self._trace(inputs[kind is ps.TrueDiv]):
             return True
         return sum(self._trace(x) is not None for x in inputs) > 1
 
@@ -194,6 +196,9 @@ class RegionFinder:
                 casts = isinstance(node.op, Elemwise | SymbolicOp)
                 uses = [place(x, casts or is_real(x), past_source, depth) for x in node.inputs]
                 step = Step(own_type, node.op, tuple(uses))
+                if kind is ps.Reciprocal:  # in a product, PyTensor finds a sigmoid only in 1 / x
+                    one = Step(_tensor_type("float64", (1,) * own_type.ndim), number=1.0)
+                    step = Step(own_type, pt.true_div, (steps.setdefault(one, len(steps)), *uses))
             return steps.setdefault(step, len(steps))
 
         place(sink, True, False, 0)

@@ -10,7 +10,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.transforms import _default_transform
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import applys_between, explicit_graph_inputs
-from scipy import stats
+from scipy import sparse, stats
 
 import conjmc
 from conjmc.checks.simulation import DRAW_MODE
@@ -73,7 +73,7 @@ DRAWN = {
     "Kumaraswamy": lambda a: pm.Kumaraswamy.dist(a, 2),
     "Laplace": lambda a: pm.Laplace.dist(1, a),
     "Logistic": lambda a: pm.Logistic.dist(1, a),
-    "LogitNormal": lambda a: pm.LogitNormal.dist(a - 2, 0.7),
+    "LogitNormal": lambda a: pm.LogitNormal.dist(a - 2, 0.7, shape=(1, 2)),
     "LogNormal": lambda a: pm.LogNormal.dist(a, 0.5),
     "MatrixNormal": lambda a: pm.MatrixNormal.dist(a[:, None], rowcov=COV, colcov=a[:1, None]),
     "Mixture": lambda a: pm.Mixture.dist([0.3, 0.7], [normal(a), pm.Laplace.dist(-1, a)]),
@@ -243,7 +243,7 @@ def test_the_comparison_notices_a_small_slip(claimed, drawn):
 
 UNOBSERVED = {
     "CAR": (
-        lambda rate: pm.CAR("x", np.zeros(3), PATH, 0.8, rate),
+        lambda rate: pm.CAR("x", np.zeros(3), sparse.csr_matrix(PATH), 0.8, rate),
         np.diag(np.linalg.inv(np.diag([1, 2, 1]) - 0.8 * PATH)) * 3 / 8,
     ),
     "HurdleGamma": (lambda rate: pm.HurdleGamma("x", 0.4, 2, rate), 0.4 * 6 * 9 / 56),

@@ -136,6 +136,7 @@ def _draw(
 ) -> Array:
     op = getattr(node.op, "base_rv_op", node.op)
     _, size, *parameters = inputs[: 2 + len(op.ndims_params)]
+    parameters = [p.toarray() if hasattr(p, "toarray") else p for p in parameters]  # if sparse
     parameters = [p.values if isinstance(p, Batch) else np.asarray(p)[None] for p in parameters]
     if size is None:
         cores = zip(parameters, op.ndims_params, strict=True)

@@ -15,9 +15,8 @@ from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import applys_between
 from pytensor.scalar import Sigmoid
-from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random import basic
-from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from conjmc.arrays import Array, Shape
 from conjmc.graph.evaluate import core_op
@@ -179,8 +178,12 @@ def _is_logit_normal(op: Any) -> bool:
     if not (isinstance(op, CustomSymbolicDistRV) and op.inline_logprob):
         return False
     nodes = applys_between(op.inner_inputs, op.inner_outputs)
-    steps = [type(core_op(node.op)) for node in nodes if not isinstance(node.op, DimShuffle)]
-    return steps == [basic.NormalRV, Sigmoid]
+    random, last = [x for x in nodes if isinstance(x.op, RNGConsumerOp)], op.inner_outputs[0].owner
+    return (
+        [type(node.op) for node in random] == [basic.NormalRV]
+        and type(core_op(last.op)) is Sigmoid
+        and last.inputs[0].owner is random[0]
+    )
 
 
 def _is_constant(symbol: Symbol, value: float) -> bool:

@@ -35,7 +35,7 @@ def assert_share(inside, expected):
 
 
 def assert_evidence(reference, expected):
-    assert abs(reference.log_evidence - expected) < reference.error < 0.07
+    assert abs(reference.log_evidence - expected) < reference.error < 0.055
 
 
 def _marginal(y, design):

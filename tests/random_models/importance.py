@@ -9,8 +9,8 @@ from random_models.integration import DEGREES, Frame, Unsure, fit_frame, widths
 
 _WIDE_SHARE, _EVEN_SHARE = 0.05, 0.15  # of the proposals: as the prior, and alike for all frames
 _MOST_FRAMES = 40
-_BATCH, _MOST_BATCHES = 4096, 16
-_LEAST_EFFECTIVE, _LARGEST_WEIGHT = 8000, 0.002
+_BATCH, _MOST_BATCHES = 4096, 12
+_LEAST_EFFECTIVE, _LARGEST_WEIGHT = 12_000, 0.001
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,17 @@ def sample(height, mixture, rng):
     The points that count are proposed after the mixture has stopped adapting.
     """
 
+    size = _BATCH * (1 + len(mixture.wide.centre) // 4)
+
     def batch():
-        points = mixture.propose(rng, _BATCH)
+        points = mixture.propose(rng, size)
         return points, height(points) - mixture.log_density(points)
 
-    for rounds in (6, 4, 4):
+    for rounds in (8, 4, 4):
         for _ in range(rounds):
             points, ratios = batch()
             mixture, weights = _adapted(mixture, points, ratios), special.softmax(ratios)
-            if weights @ weights < 2.5 / _BATCH and weights.max() < 20 / _BATCH:
+            if weights @ weights < 2.5 / size and weights.max() < 20 / size:
                 break
         batches = []
         for _ in range(_MOST_BATCHES):

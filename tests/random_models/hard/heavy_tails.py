@@ -7,14 +7,15 @@ from random_models.hard.pieces import effects, normal, scale, standardise_effect
 from random_models.pieces import times
 
 
-def _heavy(nu, mu, sigma):
-    if not isinstance(nu, ex.Expr) and nu == 1:
+def _heavy(d, nu, mu, sigma):
+    """conjmc leaves `pm.Cauchy` to PyMC if there are over three unknowns."""
+    if nu == 1 and sum(node.size for node in d.free) <= 3:
         return "Cauchy", {"alpha": mu, "beta": sigma}
     return "StudentT", {"nu": nu, "mu": mu, "sigma": sigma}
 
 
 def _observe(d, y, nu, mu, sigma):
-    family, parameters = _heavy(nu, mu, sigma)
+    family, parameters = _heavy(d, nu, mu, sigma)
     d.observe(family, y.shape, data=y, **parameters)
 
 
@@ -30,7 +31,7 @@ def prior_conflict(d, _):
         at_prior = -rows * (nu + 1) * np.log(distance / unit)
         return at_prior + prior_nu * np.log(distance / spread) + np.log(distance / unit)
 
-    family, prior = _heavy(tuned(d, odds_at, 1, 30), centre, spread)
+    family, prior = _heavy(d, tuned(d, odds_at, 1, 30), centre, spread)
     mean = d.set_truth(d.variable(family, **prior), y.mean())
     d.start((mean, centre))
     d.scan((mean, centre + distance * np.linspace(-0.5, 1.5, 200)))

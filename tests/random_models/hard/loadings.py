@@ -86,7 +86,7 @@ def _placed(shape, *parts):
 
 def outer_product(d, _):
     """The scores are integrated out by hand, and the sign of the loadings is free."""
-    rows, columns, unit = d.pick(15, 30), d.pick(2, 3, 4, 6), d.unit()
+    rows, columns, unit = d.pick(15, 30, 60), d.pick(2, 4, 6, 8), d.unit()
     truth = _truth(d, columns, 1, unit)[::-1, 0]
     w, sigma = signed(d, truth), scale(d, unit, known=0.3)
     d.start((w, -truth))

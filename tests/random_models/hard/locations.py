@@ -191,7 +191,7 @@ def _waves(places, turns):
 
 def _signals(d, places, most, count):
     """Turns that lie apart, and a wave with a random phase at each."""
-    edges = np.geomspace(2.5, 0.95 * most, 2 * count)
+    edges = np.geomspace(max(2.5, most / 20), 0.95 * most, 2 * count)
     turns = d.rng.permutation(d.rng.uniform(edges[::2], edges[1::2]))
     phases = d.rng.uniform(0, 2 * np.pi, count)
     return turns, phases, np.sin(2 * np.pi * turns[:, None] * places + phases[:, None])
@@ -199,7 +199,7 @@ def _signals(d, places, most, count):
 
 def cycle(d, _):
     """One cycle is modelled. The data have one or two."""
-    rows, unit, height = d.pick(40, 70, 120, 200), d.unit(), d.rng.uniform(1.5, 4)
+    rows, unit, height = d.pick(40, 70, 120, 200, 365, 730), d.unit(), d.rng.uniform(1.5, 4)
     places, t, span, most = _record(d, rows)
     turns, phases, waves = _signals(d, places, most, 2)
     sigma, own = scale(d, unit, known=0.3), _Cycle(d, t, span, turns[0], most)

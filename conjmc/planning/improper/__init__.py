@@ -14,7 +14,7 @@ from conjmc.graph.products import free_ancestors
 from conjmc.linking import connected
 from conjmc.planning.improper.exact_fit import check_exact_fit, scale_of
 from conjmc.planning.improper.flat import check_flat
-from conjmc.planning.improper.linear import MOST_ENTRIES
+from conjmc.planning.improper.linear import MOST_ENTRIES, Linear
 from conjmc.planning.improper.regression import LOCATION_SCALE
 from conjmc.planning.plan import Plan
 from conjmc.planning.remainder import all_shapes
@@ -23,11 +23,12 @@ from conjmc.planning.remainder import all_shapes
 def check_algebraically(plan: Plan) -> None:
     """Raise `ImproperError` if that can be shown."""
     graph = plan.graph
-    solved = set(plan.closed_form.forms).union(*(p.graph.variables for p in plan.latent))
-    integrated = solved.union(*(part.integrated for part in plan.parts))
+    integrated = set(plan.closed_form.forms).union(*(part.integrated for part in plan.parts))
+    conjugate = integrated.union(*(part.graph.variables for part in plan.latent))
     # A closed form finds Flat ridges itself, and a proper conjugate prior keeps a scale from 0.
-    flat = [v for v in graph.free if v.kind == "Flat" and v.name not in plan.closed_form.forms]
-    scales = {v.name for v in graph.free if v.name not in integrated or v.kind == "HalfFlat"}
+    flat = [v for v in graph.free if v.kind == "Flat"]
+    flat = [] if integrated.issuperset(v.name for v in flat) else flat
+    scales = {v.name for v in graph.free if v.name not in conjugate or v.kind == "HalfFlat"}
     outcomes = [
         v
         for v in graph.variables.values()
@@ -43,14 +44,17 @@ def check_algebraically(plan: Plan) -> None:
     links += [{name, *potential.parents} for name, potential in graph.potentials.items()]
     for names in connected(links):
         part = graph.restricted(names)
-        for check, variables in ((check_exact_fit, outcomes), (check_flat, flat)):
-            own = [variable for variable in variables if variable.name in names]
-            if own and _is_readable(part):
-                with (
-                    contextlib.suppress(Unsupported, NotImplementedError),
-                    np.errstate(all="ignore"),
-                ):
-                    check(part, all_shapes(part, plan.shapes), own)
+        own_outcomes, own_flat = ([v for v in vs if v.name in names] for vs in (outcomes, flat))
+        if (own_outcomes or own_flat) and _is_readable(part):
+            with _unless_unsupported(), np.errstate(all="ignore"):
+                linear = Linear(part, all_shapes(part, plan.shapes), {})
+                with _unless_unsupported():
+                    check_exact_fit(linear, own_outcomes)
+                check_flat(linear, own_flat)
+
+
+def _unless_unsupported() -> contextlib.suppress:
+    return contextlib.suppress(Unsupported, NotImplementedError)
 
 
 def _is_readable(graph: ModelGraph) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, Shape, flatten
+from conjmc.arrays import Array, flatten
 from conjmc.errors import FAILURES, ImproperError, quoted
 from conjmc.forms.base import Unsupported
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
@@ -45,15 +45,13 @@ def scale_of(outcome: Variable) -> Symbol:
     return outcome.parameters[LOCATION_SCALE[outcome.kind or ""][1]]
 
 
-def check_exact_fit(
-    graph: ModelGraph, shapes: Mapping[str, Shape], outcomes: Sequence[Variable]
-) -> None:
-    if graph.potentials or any(variable.discrete for variable in graph.free):
+def check_exact_fit(linear: Linear, outcomes: Sequence[Variable]) -> None:
+    graph, shapes = linear.graph, linear.shapes
+    if not outcomes or graph.potentials or any(variable.discrete for variable in graph.free):
         return
     rng = np.random.default_rng(0)
     generic = [{v.name: rng.uniform(0.2, 0.8, shapes[v.name]) for v in graph.free} for _ in "ab"]
     try:
-        linear = Linear(graph, shapes, {})
         regression = Regression.of(linear, outcomes)
     except Unsupported:
         # A non-centred mean is linear given its scales. A fit at generic ones is a fit at all.
@@ -63,7 +61,7 @@ def check_exact_fit(
     for rows in _sharing_a_scale(graph, outcomes, generic, len(regression.targets)):
         fit = regression.fit(rows)
         if fit and regression.counts[fit.exact].sum() > fit.rank:
-            _Scales(linear, shapes, outcomes, regression).check()
+            _Scales(linear, outcomes, regression).check()
             return
 
 
@@ -98,16 +96,12 @@ class _Scales:
     """Follows the variables behind the scales to each end of their range."""
 
     def __init__(
-        self,
-        linear: Linear,
-        shapes: Mapping[str, Shape],
-        outcomes: Sequence[Variable],
-        regression: Regression,
+        self, linear: Linear, outcomes: Sequence[Variable], regression: Regression
     ) -> None:
         self._graph, self._linear, self._regression = linear.graph, linear, regression
         self._outcomes, self._fits = outcomes, dict[bytes, Fit | None]()
         with _as_unsupported():
-            coordinates = Coordinates(self._graph, linear.columns, shapes)
+            coordinates = Coordinates(self._graph, linear.columns, linear.shapes)
             valid = coordinates.values(coordinates.any_point)
         self._point = {name: x[0] for name, x in valid.items()} | dict(linear.fixed)
         others = self._graph.variables.keys() - {outcome.name for outcome in outcomes}

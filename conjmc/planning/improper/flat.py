@@ -1,18 +1,17 @@
 """There is no finite mass along a line of Flat variables on which the density never falls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import scipy
 from pytensor.scalar import Exp, Sigmoid
 
-from conjmc import sparse
-from conjmc.arrays import Array, Shape, flatten
+from conjmc.arrays import Array, flatten
 from conjmc.errors import ImproperError, quoted
 from conjmc.graph.evaluate import core_op
-from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.model import Variable
 from conjmc.graph.products import free_ancestors
-from conjmc.planning.improper.linear import Linear, balanced, children, dense, null_direction
+from conjmc.planning.improper.linear import Linear, balanced, children, null_direction
 
 _MOST_FOR_SEPARATION = 200_000
 _TIE = 1e-11  # a row this near to the separating plane lies on it
@@ -20,8 +19,10 @@ _TIE = 1e-11  # a row this near to the separating plane lies on it
 _LINKS = {"Bernoulli": ("p", Sigmoid), "Binomial": ("p", Sigmoid), "Poisson": ("mu", Exp)}
 
 
-def check_flat(graph: ModelGraph, shapes: Mapping[str, Shape], flat: Sequence[Variable]) -> None:
-    linear, names = Linear(graph, shapes, {}), {variable.name for variable in flat}
+def check_flat(linear: Linear, flat: Sequence[Variable]) -> None:
+    if not flat:
+        return
+    graph, names = linear.graph, {variable.name for variable in flat}
     below = children(graph, names)
     columns = np.concatenate([linear.columns[variable.name] for variable in flat])
     potentials = [p.symbol for p in graph.potentials.values() if p.parents & names]
@@ -35,11 +36,11 @@ def check_flat(graph: ModelGraph, shapes: Mapping[str, Shape], flat: Sequence[Va
         if (form := linear.form(symbol)) is None:
             pending += symbol.owner.inputs
         else:
-            uses.append(linear.rows(form, form.shape)[:, columns])
+            uses.append(linear.design(form, form.shape, columns))
     if not uses or not columns.size:
         return
 
-    direction, why = null_direction(dense(sparse.stack(uses))), "does not tell some values apart"
+    direction, why = null_direction(np.concatenate(uses)), "does not tell some values apart"
     if direction is None and not potentials and len(below) == 1:
         direction, why = _separating(linear, below[0], columns), "is separated"
     if direction is not None:
@@ -64,7 +65,7 @@ def _separating(linear: Linear, outcome: Variable, columns: Array) -> Array | No
     if outcome.kind == "Binomial":
         [most] = linear.graph.evaluator()([outcome.parameters["n"]])
     shape = np.broadcast_shapes(y.shape, predictor.shape, np.shape(most))
-    design = dense(linear.rows(predictor, shape)[:, columns])
+    design = linear.design(predictor, shape, columns)
     # A success keeps its row's predictor from falling, and a failure keeps it from rising.
     successes, failures = flatten(y > 0, shape), flatten(y < most, shape)
     if design.size > _MOST_FOR_SEPARATION or null_direction(design[successes & failures]) is None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 import numpy as np
 
 from conjmc import sparse
-from conjmc.arrays import Array, Shape, Sparse, flatten
+from conjmc.arrays import Array, Shape, Sparse, flatten, runs
 from conjmc.errors import FAILURES
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Opaque, Unsupported
@@ -28,7 +28,7 @@ class Linear:
     def __init__(
         self, graph: ModelGraph, shapes: Mapping[str, Shape], fixed: Mapping[str, Array]
     ) -> None:
-        self.graph, self.fixed = graph, fixed
+        self.graph, self.shapes, self.fixed = graph, shapes, fixed
         ends = np.cumsum([0, *(math.prod(shapes[v.name]) for v in graph.free)])
         spans = zip(graph.free, itertools.pairwise(ends), strict=True)
         self.columns, self.width = {v.name: np.arange(*span) for v, span in spans}, int(ends[-1])
@@ -53,20 +53,32 @@ class Linear:
             return Affine.constant(form)
         return form if isinstance(form, Affine) else None
 
-    def rows(self, form: Affine, shape: Shape) -> Sparse:
-        return sparse.widen(form.matrix, self.width)[flatten(form.pick, shape)]
+    def design(self, form: Affine, shape: Shape, columns: Array) -> Array:
+        return dense(sparse.widen(form.matrix, self.width), flatten(form.pick, shape), columns)
 
 
 def children(graph: ModelGraph, names: Set[str]) -> list[Variable]:
     return [variable for variable in graph.variables.values() if variable.parents & names]
 
 
-def dense(matrix: Sparse) -> Array:
-    if math.prod(matrix.shape) > MOST_ENTRIES or matrix.shape[1] > MOST_COLUMNS:
+def dense(matrix: Sparse, rows: Array, columns: Array) -> Array:
+    """`matrix[rows][:, columns]`, without the cost of sparse indexing."""
+    if len(rows) * len(columns) > MOST_ENTRIES or len(columns) > MOST_COLUMNS:
         raise Unsupported
-    if not np.isfinite(matrix.data).all():
+    row, entry = entries(matrix, rows)
+    place = np.full(matrix.shape[1], len(columns))  # one more column takes all the others
+    place[columns] = np.arange(len(columns))
+    cells, size = row * (len(columns) + 1) + place[matrix.indices[entry]], len(columns) + 1
+    values = np.bincount(cells, matrix.data[entry], len(rows) * size).reshape(-1, size)[:, :-1]
+    if not np.isfinite(values).all():
         raise Unsupported
-    return np.asarray(matrix.toarray())
+    return values
+
+
+def entries(matrix: Sparse, rows: Array) -> tuple[Array, Array]:
+    """For each entry of these rows, which of them it is in and where it is stored."""
+    starts = matrix.indptr[rows]
+    return runs(starts, matrix.indptr[rows + 1] - starts)
 
 
 def largest(design: Array, axis: int) -> Array:

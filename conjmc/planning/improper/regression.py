@@ -11,7 +11,7 @@ from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import ROUNDING
 from conjmc.graph.model import Variable
 from conjmc.graph.products import free_ancestors
-from conjmc.planning.improper.linear import Linear, dense, largest
+from conjmc.planning.improper.linear import Linear, dense, entries, largest
 
 # The location and the scale of each likelihood that has them. A LogNormal's are those of log y.
 LOCATION_SCALE = {
@@ -42,14 +42,14 @@ class Fit:
 
 @dataclass(frozen=True)
 class Regression:
-    """Observations, end to end, as `design @ x = targets` plus noise.
+    """Observations, end to end, as `(design @ x)[means] = targets` plus noise.
 
     Attributes
     ----------
     sizes
         Of the terms whose difference is the target.
     means
-        Rows that share a number here have the same row of the design.
+        The row of `design` that each observation has.
     counts
         How many observations each row stands for.
     tails
@@ -81,7 +81,7 @@ class Regression:
             if "nu" in parameters and not free_ancestors(graph, [parameters["nu"]]):
                 [nu] = graph.evaluator()([parameters["nu"]])
             fields = y - mean.offset, size + abs(mean.offset), first + mean.pick, count, nu
-            designs.append(linear.rows(mean, y.shape))
+            designs.append(sparse.widen(mean.matrix, linear.width))
             columns.append([flatten(x, y.shape) for x in fields])
             first += mean.matrix.shape[0]
         return cls(sparse.stack(designs), *map(np.concatenate, zip(*columns, strict=True)))
@@ -111,13 +111,12 @@ class Regression:
         """Noise shows in the first few rows, so most data is never factored."""
         size, count = self.sizes[rows].max(), _FIRST_ROWS
         if len(rows) > count:
-            rows = rows[_by_rarest_column(self.design[rows])]
+            rows = rows[_by_rarest_column(self.design, self.means[rows])]
         while True:
-            few = rows[:count]
-            design, targets = self.design[few], self.targets[few]
-            columns = np.unique(design.indices)
+            means, targets = self.means[rows[:count]], self.targets[rows[:count]]
+            columns = np.unique(self.design.indices[entries(self.design, means)[1]])
             if count > len(columns) or count >= len(rows):
-                matrix = dense(design[:, columns])
+                matrix = dense(self.design, means, columns)
                 values, rank = _least_squares(matrix, targets)
                 residual = np.abs(targets - matrix @ values).max()
                 if not residual <= _NOISE * size:
@@ -144,10 +143,9 @@ def _least_squares(design: Array, targets: Array) -> tuple[Array, int]:
     return solution, int(kept.sum())
 
 
-def _by_rarest_column(design: Sparse) -> Array:
+def _by_rarest_column(design: Sparse, rows: Array) -> Array:
     """An order that keeps each group's rows together, so that a few rows reach few columns."""
-    width, filled = design.shape[1], np.diff(design.indptr) > 0
-    rarity = np.bincount(design.indices, minlength=width) * width + np.arange(width)
-    keys = np.zeros(design.shape[0], dtype=np.int64)
-    keys[filled] = np.minimum.reduceat(rarity[design.indices], design.indptr[:-1][filled])
+    (row, entry), width = entries(design, rows), design.shape[1]
+    column, keys = design.indices[entry], np.full(len(rows), np.inf)
+    np.minimum.at(keys, row, np.bincount(column)[column] + column / max(width, 1))
     return np.argsort(keys, kind="stable")

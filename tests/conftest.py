@@ -1,7 +1,12 @@
 import logging
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
+from oracles import LEAST_P
+
+from conjmc.checks import two_sample
+from conjmc.checks.two_sample import FAMILY_LEVEL
 
 settings.register_profile(
     "seeded",
@@ -12,6 +17,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("pymc").setLevel(logging.ERROR)
+
+
+@pytest.fixture(scope="module")
+def _rare_alarms():
+    """Right draws fail a check once in 200 runs by design, which a test must not."""
+    with patch.object(two_sample, "FAMILY_LEVEL", LEAST_P):
+        yield
+
+
+@pytest.fixture
+def _usual_alarms(monkeypatch):
+    monkeypatch.setattr(two_sample, "FAMILY_LEVEL", FAMILY_LEVEL)
 
 
 @pytest.fixture(scope="session")

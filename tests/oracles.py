@@ -10,6 +10,7 @@ from scipy import special
 
 UNCOMPILED = Mode(linker="py", optimizer=None)
 STABILISED = UNCOMPILED.including("canonicalize", "stabilize")
+LEAST_P = 1e-5  # of a test of right draws: about 4.5 standard errors
 
 
 def log_joint(model, mode=UNCOMPILED):

@@ -191,7 +191,7 @@ def test_three_batches_give_the_one_pass_posterior(case):
     assert variables.keys() == originals.keys()
     assert variables.keys() - {v.name for v in model.free_RVs} == DETERMINISTIC.get(case, set())
     assert len(model.free_RVs) <= len(originals) + 1
-    draws = last.sample(4000, chains=1, random_seed=0)
+    draws = last.sample(6000, chains=1, random_seed=0)
     for name in originals:
         assert model.named_vars_to_dims.get(name) == whole.named_vars_to_dims.get(name)
         mean, sd = expected.mean()[name], expected.std()[name]

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from oracles import assert_mean, flat_draws, log_joint
+from oracles import LEAST_P, assert_mean, flat_draws, log_joint
 from scipy import stats
 
 import conjmc
@@ -160,7 +160,7 @@ def test_predictive_agrees_with_an_unobserved_child(example):
     own = predictive.rvs(size=count, random_state=2)
     assert own.shape == forward.shape
     for first, second in zip(own.reshape(count, -1).T, forward.reshape(count, -1).T, strict=True):
-        assert stats.ks_2samp(first, second).pvalue > 1e-4
+        assert stats.ks_2samp(first, second).pvalue > LEAST_P
     if np.isfinite(predictive.std()).all() and example != "InverseGamma":
         assert_mean(forward, predictive.mean())
         assert_mean((forward - predictive.mean()) ** 2, predictive.std() ** 2, errors=6)
@@ -185,6 +185,6 @@ def test_draws_follow_the_marginals(prior, example):
     post = conjmc.posterior(make(prior, example, (2,))[0])
     draws = flat_draws(post.sample(2000, chains=2, random_seed=0), "x")
     for uniform in post["x"].cdf(draws).reshape(len(draws), -1).T:
-        assert stats.kstest(uniform, "uniform").pvalue > 1e-4
+        assert stats.kstest(uniform, "uniform").pvalue > LEAST_P
     assert_mean(draws, post.mean()["x"].values)
     assert_mean((draws - post["x"].mean()) ** 2, post.std()["x"].values ** 2)

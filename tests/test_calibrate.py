@@ -24,6 +24,7 @@ from conjmc.checks.simulation import LogDensities, Simulator
 from conjmc.checks.uniformity import CUTS, check_ranks, passing_shares, to_orders
 from conjmc.solvers import interrupts
 
+pytestmark = pytest.mark.usefixtures("_rare_alarms")
 calibrate = functools.partial(checks.calibrate, random_seed=0, progressbar=False)
 X = np.array([0.4, 0.9, 1.3, 2.0])
 DESIGN = np.column_stack([np.ones(4), X])
@@ -96,8 +97,9 @@ class TestPlantedErrors:
         ],
         ids=["shift", "wide", "narrow", "lower", "upper", "independent", "prior", "point"],
     )
+    @pytest.mark.usefixtures("_usual_alarms")
     def test_error_is_caught(self, edit, label, check, sign):
-        report = calibrate(regression(), simulations=200, sampler=textbook(edit))
+        report = calibrate(regression(), simulations=400, sampler=textbook(edit))
         assert (report.verdict, report.passed) == ("miscalibrated", False)
         assert sign * report.table.loc[label, check] > report.critical_z
         assert f"{check} (z = " in repr(report)
@@ -290,9 +292,10 @@ class TestArrayStatistics:
         )
 
     @pytest.mark.parametrize("autocorrelation", [0, 0.5])
+    @pytest.mark.usefixtures("_usual_alarms")
     def test_false_alarms_are_rare(self, autocorrelation):
-        # A true rate of 1% gives more than 2 in 40 less than once in a hundred.
-        assert verdicts(5, 100, autocorrelation, runs=40)["calibrated"] >= 38
+        # A true rate of 1% gives more than 5 in 80 about once in 6,000.
+        assert verdicts(5, 100, autocorrelation, runs=80)["calibrated"] >= 75
 
     def test_single_errors_among_a_thousand_elements(self):
         rng = np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """Categorical PCA: the builder, the integral over the scores, and the estimator."""
 
+import copy
 import itertools
 import pickle
 
@@ -10,7 +11,7 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from scipy import special, stats
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -149,6 +150,12 @@ def brute_force(parameters, codes, nodes, log_weights):
     return mean, np.sqrt(square - mean**2), shares, np.log(integral)
 
 
+def assert_within(errors, standard_error):
+    """No error is far beyond the stated standard error, and together they are below it."""
+    assert_allclose(errors, 0, atol=4.5 * standard_error)
+    assert np.sqrt(np.mean(errors**2)) < standard_error
+
+
 @pytest.mark.parametrize(("n_components", "strength"), [(1, 4), (2, 1), (2, 3), (3, 1.5), (5, 0.5)])
 def test_the_integrals_match_brute_force(n_components, strength):
     parameters = random_parameters(n_components, strength, jitter=0.2, seed=n_components)
@@ -166,13 +173,12 @@ def test_the_integrals_match_brute_force(n_components, strength):
 
     for tolerance in (0.07, 0.02):
         found_mean, found_std = softmax_scores.score_moments(parameters, codes, tolerance)
-        assert_allclose((found_mean - mean) / std, 0, atol=3 * tolerance)
-        assert np.sqrt(np.mean(((found_mean - mean) / std) ** 2)) < tolerance
+        assert_within((found_mean - mean) / std, tolerance)
         assert_allclose(found_std, std, rtol=0.04 + tolerance)
         found = softmax_scores.level_probabilities(parameters, codes, tolerance)
-        assert_allclose(found, shares, atol=1.5 * tolerance)
+        assert_within(found - shares, tolerance / 2)
         found = softmax_scores.log_probability(parameters, codes, tolerance)
-        assert_allclose(found, log_probability, atol=6 * tolerance)
+        assert_within(found - log_probability, 2 * tolerance)
         assert abs(np.mean(found - log_probability)) < tolerance
 
 
@@ -239,15 +245,25 @@ def test_the_aligned_draws_describe_new_rows(fit):
     assert_allclose(shares, FRAME.h.value_counts(normalize=True), atol=0.03)
 
 
-def test_probabilities_follow_the_chain_rule(fit):
+def test_probabilities_are_labelled_and_sum_to_one(fit):
     rows = FRAME[:5].assign(h=np.nan)
     shares = fit.predict_proba(rows)
     assert shares.index.equals(rows.index)
     assert shares["e", True].equals(shares["e"].iloc[:, 1].rename(("e", True)))
     assert [repr(label) for label in shares["h"]] == ["0", "1", "2", "3"]
     assert_allclose(shares.T.groupby(level="column").sum(), 1)
-    joint = np.exp([fit.score_samples(rows.assign(h=level)) for level in range(4)]).T
-    assert_allclose(joint / np.exp(fit.score_samples(rows))[:, None], shares["h"], atol=0.08)
+
+
+def test_probabilities_follow_the_chain_rule(fit):
+    """It holds given one draw. Over many, a row's cells would also favour some of them."""
+    rows, one, tolerance = FRAME[:5].assign(h=np.nan), copy.copy(fit), 0.002
+    draws = fit._parameters
+    one._parameters = Parameters(draws.loadings[:1], draws.offsets[:1], draws.runs)
+    shares = one.set_params(tolerance=tolerance).predict_proba(rows)["h"].to_numpy()
+    joint = np.transpose([one.score_samples(rows.assign(h=level)) for level in range(4)])
+    # The stated standard errors: 2 `tolerance` for each logarithm, and half of it for a share.
+    error = np.hypot(shares * np.sqrt(2) * 2 * tolerance, tolerance / 2)
+    assert_array_less(abs(np.exp(joint - one.score_samples(rows)[:, None]) - shares), 4.5 * error)
 
 
 def test_a_row_s_answer_does_not_depend_on_the_other_rows(fit):

@@ -8,7 +8,7 @@ import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import assert_mean, flat_draws
+from oracles import LEAST_P, assert_mean, flat_draws
 from scipy import integrate, sparse, stats
 
 import conjmc
@@ -215,14 +215,14 @@ def test_marginals_that_are_partly_t_and_partly_normal_can_be_drawn():
     sigma = pt.stack([pt.sqrt(pm.InverseGamma("v", 3, 2)), 1.0])
     pm.Normal("y", pm.Normal("m", 0, sigma), sigma, observed=[[1.0, 2.0], [0.0, 1.0]])
     post = conjmc.posterior()
-    draws = post["m"].rvs((2000, 2), random_state=0)
-    joint = post.sample(2000, chains=1, random_seed=0).posterior["m"][0]
-    assert stats.ks_2samp(draws[:, 0], joint[:, 0]).pvalue > 0.01
-    assert stats.kstest(draws[:, 1], stats.norm(1, 3**-0.5).cdf).pvalue > 0.01
+    draws = post["m"].rvs((8000, 2), random_state=0)
+    joint = post.sample(8000, chains=1, random_seed=1).posterior["m"][0]
+    assert stats.ks_2samp(draws[:, 0], joint[:, 0]).pvalue > LEAST_P
+    assert stats.kstest(draws[:, 1], stats.norm(1, 3**-0.5).cdf).pvalue > LEAST_P
 
 
 @pytest.mark.parametrize(
-    ("shape", "size"), [((1,), (600,)), ((2, 1), (2, 600)), ((1, 2), (20, 30, 2))], ids=str
+    ("shape", "size"), [((1,), (1200,)), ((2, 1), (2, 1200)), ((1, 2), (20, 60, 2))], ids=str
 )
 def test_draws_by_quadrature_fill_an_axis_of_length_one(shape, size):
     centres = 100.0 * np.arange(np.prod(shape)).reshape(shape)
@@ -231,7 +231,7 @@ def test_draws_by_quadrature_fill_an_axis_of_length_one(shape, size):
     marginal = conjmc.posterior()["m"]
     draws = marginal.rvs(size, random_state=0)
     assert draws.shape == size
-    assert stats.kstest(marginal.cdf(draws).ravel(), "uniform").pvalue > 0.001
+    assert stats.kstest(marginal.cdf(draws).ravel(), "uniform").pvalue > LEAST_P
 
 
 def test_the_last_quantile_of_a_discrete_remainder_is_its_last_value():

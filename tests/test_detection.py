@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from oracles import flat_draws, log_joint
+from oracles import assert_mean, flat_draws, log_joint
 from pymc.distributions import transforms
 from scipy import integrate, stats
 
@@ -429,7 +429,7 @@ def test_named_dims():
     tree = post.sample(500, random_seed=0)
     assert tree["posterior"]["mu"].dims == ("chain", "draw", "column", "row")
     assert_allclose(flat_draws(tree, "total"), flat_draws(tree, "mu").sum(-1))
-    assert_allclose(flat_draws(tree, "effect").mean(0), post["effect"].mean(), atol=0.1)
+    assert_mean(flat_draws(tree, "effect"), post["effect"].mean())
     assert_allclose(tree["observed_data"]["y"], y.T)
 
 

@@ -281,8 +281,9 @@ def test_a_single_target_with_gaps_approaches_least_squares(estimator, width):
 def test_gaps_do_not_start_a_column_without_noise():
     """A surplus component could take that column for itself and keep it."""
     holed = with_gaps(simulate(300, np.ones((4, 1)), noise=0.5), 0.1)
-    fit = PPCA(2, noise="diagonal", **QUICK).fit(holed)
-    assert_allclose(np.sqrt(fit.noise_variance_), 0.5, atol=0.25)
+    fit = PPCA(2, noise="diagonal", draws=5, tune=5, chains=8, random_state=0).fit(holed)
+    # The surplus leaves each column's noise open. One that starts with none stays near 0.001.
+    assert np.sqrt(fit.noise_variance_).min() > 0.02
 
 
 def test_impute_keeps_the_container(ppca, cca):

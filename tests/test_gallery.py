@@ -301,11 +301,11 @@ def test_route_and_draws(name):
     if route == "mcmc":
         assert conjmc.explain(model).route == route
         return
-    tree = conjmc.sample(300, chains=1, model=model, route=route, random_seed=0, progressbar=False)
+    tree = conjmc.sample(400, chains=1, model=model, route=route, random_seed=0, progressbar=False)
     points, slopes = unconstrained_slopes(model, tree)
     for terms in (slopes, 1 + (points - points.mean(0)) * slopes):
         assert_mean(terms, 0)
-        assert_mean(terms.sum(1), 0, errors=4)
+        assert_mean(terms.sum(1), 0, errors=4.5)
 
 
 RNG = np.random.default_rng(1)

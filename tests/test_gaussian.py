@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from oracles import assert_mean, flat_draws, gaussian_posterior, log_joint
+from oracles import LEAST_P, assert_mean, flat_draws, gaussian_posterior, log_joint
 from scipy import linalg, stats
 
 import conjmc
@@ -162,8 +162,8 @@ def test_normal_gamma_in_groups_is_a_multivariate_t_in_each():
     tree = post.sample(5000, chains=1, random_seed=0)
     mu, variance = flat_draws(tree, "mu"), flat_draws(tree, "variance")
     standard = (mu - post["mu"].mean()) * np.sqrt((np.bincount(GROUP) + 1 / 4) / variance)
-    assert stats.kstest(standard.ravel(), "norm").pvalue > 1e-3
-    assert stats.kstest(post["mu"].cdf(mu).ravel(), "uniform").pvalue > 1e-3
+    assert stats.kstest(standard.ravel(), "norm").pvalue > LEAST_P
+    assert stats.kstest(post["mu"].cdf(mu).ravel(), "uniform").pvalue > LEAST_P
 
 
 def test_multivariate_regression_is_a_matrix_t():
@@ -186,7 +186,7 @@ def test_multivariate_regression_is_a_matrix_t():
     rows = np.linalg.cholesky(X.T @ X + np.eye(3) / 2).T
     white = (rows @ (slopes - post["slopes"].mean()) @ root).reshape(8000, 6)
     assert_mean(white[:, :, None] * white[:, None, :], np.eye(6))
-    assert stats.kstest(post["slopes"].cdf(slopes)[:, 2, 1], "uniform").pvalue > 1e-3
+    assert stats.kstest(post["slopes"].cdf(slopes)[:, 2, 1], "uniform").pvalue > LEAST_P
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_an_updated_posterior_predicts_and_draws():
     post, new = prior.update(data), {"X": np.eye(3), "x": [0.0, 1.0, 2.0]}
     expected = whole.predictive("y", new).logpdf(0.5)
     assert_allclose(post.predictive("y", new).logpdf(0.5), expected)
-    tree = post.sample(2000, random_seed=0)
+    tree = post.sample(2500, random_seed=0)
     assert "observed_data" not in tree
     draws = tree["posterior"]["b"]
     assert list(draws["feature"]) == streams.COORDS["feature"]

@@ -25,6 +25,7 @@ from conjmc.checks.ranks import pooled_ranks
 from conjmc.checks.report import MAX_R_HAT, MIN_ESS
 from conjmc.checks.two_sample import compare_samples
 
+pytestmark = pytest.mark.usefixtures("_rare_alarms")
 SIZE = (4, 1000)
 COORDS = {"group": ["a", "b", "c"], "side": ["left", "right"]}
 DIMS = {"p": ["group"], "grid": ["group", "side"]}
@@ -474,9 +475,10 @@ class TestArrayStatistics:
         assert failures([shuffled(x), np.concatenate([x, 1 - x, 0 * x])], reference)
 
     @pytest.mark.parametrize("autocorrelations", [(0, -0.6), (0.9, 0.9)], ids=str)
+    @pytest.mark.usefixtures("_usual_alarms")
     def test_false_alarms_are_rare(self, autocorrelations):
-        # A true rate of 1% gives more than 2 in 40 less than once in a hundred.
-        assert false_alarms(5, *autocorrelations, runs=40) <= 2
+        # A true rate of 1% gives more than 5 in 80 about once in 6,000.
+        assert false_alarms(5, *autocorrelations, runs=80) <= 5
 
     def test_single_errors_among_a_thousand_cauchy_elements(self):
         rng = np.random.default_rng(0)

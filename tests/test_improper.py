@@ -71,6 +71,16 @@ def two_outcomes(d, name, second):
     pm.Normal("z", mu, sigma, observed=d(second))
 
 
+def walk(d, y):
+    start = pm.Normal.dist(0, 1e4 * d.unit)
+    pm.GaussianRandomWalk("y", mean(d), bad(d), init_dist=start, observed=np.sort(d(y)))
+
+
+def weighted(d, log_prior):
+    pm.Normal("y", pm.Flat("mu"), sigma := pm.HalfFlat("bad"), observed=d(0.3))
+    pm.Potential("prior", log_prior(sigma))
+
+
 IMPROPER = {
     "constant data": lambda d: pm.Normal("y", mean(d), bad(d), observed=d(0.3)),
     "constant data under a precision": lambda d: pm.Normal(
@@ -114,6 +124,17 @@ IMPROPER = {
         bad(d),
         observed=d(GROUP / 3),
     ),
+    "constant groups that sum to zero": lambda d: pm.Normal(
+        "y",
+        mean(d) + d.unit * pm.ZeroSumNormal("z", shape=4)[d.rows(GROUP)],
+        bad(d),
+        observed=d(GROUP / 3),
+    ),
+    "a walk of equal steps": lambda d: walk(d, 1e4 + STEPS / 3),
+    "an autoregression with no noise": lambda d: pm.AR(
+        "y", pm.Normal("rho"), bad(d), init_dist=pm.Flat.dist(), observed=np.sort(d(1.1**STEPS))
+    ),
+    "Jeffreys's prior as a Potential": lambda d: weighted(d, lambda s: -pt.log(s)),
     "two constant outcomes": lambda d: two_outcomes(d, "bad", 0.3),
     "ties under heavy tails": lambda d: tied(d, "bad", 31),
     "a ridge": lambda d: pm.Bernoulli(
@@ -159,6 +180,11 @@ PROPER = {
     ),
     "as many values as means": lambda d: pm.Normal("y", mean(d, 40), bad(d), observed=d(X[:, 0])),
     "two outcomes that disagree": lambda d: two_outcomes(d, "s", 0.4),
+    "a walk of unequal steps": lambda d: walk(d, X[:, 0]),
+    "groups that do not sum to zero": lambda d: pm.Normal(
+        "y", d.unit * pm.ZeroSumNormal("z", shape=4)[d.rows(GROUP)], bad(d), observed=d(GROUP / 3)
+    ),
+    "a Potential that keeps off zero": lambda d: weighted(d, lambda s: -d.unit / s - s / d.unit),
     "too few ties": lambda d: tied(d, "s", 30),
     "a timestamp and an intercept": lambda d: logistic(
         d, np.c_[X[:, :5], 1e10 + GROUP, np.ones(40)]
@@ -199,6 +225,16 @@ def test_an_improper_posterior_never_goes_to_a_solver(call):
         IMPROPER["constant data under a precision"](Data(0))
         with pytest.raises(ImproperError, match="the mean can fit 40 values of `y`"):
             call()
+
+
+@pytest.mark.parametrize("count", [5, 40])
+def test_a_density_that_rises_until_it_overflows_is_improper(count):
+    """Integrating out the precision leaves the rate to the power of -count / 2."""
+    with pm.Model():
+        tau = pm.Gamma("tau", 2, pm.Exponential("bad", 1))
+        pm.Normal("y", 0, tau=tau, observed=np.zeros(count))
+        with pytest.raises(ImproperError, match="`bad` is improper"):
+            conjmc.explain()
 
 
 @pytest.mark.parametrize("name", PROPER)

@@ -12,10 +12,9 @@ from conjmc.graph.distributions import is_builtin
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.products import free_ancestors
 from conjmc.linking import connected
-from conjmc.planning.improper.exact_fit import check_exact_fit, scale_of
+from conjmc.planning.improper.exact_fit import check_exact_fit, outcomes_of, scale_of
 from conjmc.planning.improper.flat import check_flat
 from conjmc.planning.improper.linear import MOST_ENTRIES, Linear
-from conjmc.planning.improper.regression import LOCATION_SCALE
 from conjmc.planning.plan import Plan
 from conjmc.planning.remainder import all_shapes
 
@@ -23,21 +22,20 @@ from conjmc.planning.remainder import all_shapes
 def check_algebraically(plan: Plan) -> None:
     """Raise `ImproperError` if that can be shown."""
     graph = plan.graph
+    if graph.unreadable:
+        return
     integrated = set(plan.closed_form.forms).union(*(part.integrated for part in plan.parts))
     conjugate = integrated.union(*(part.graph.variables for part in plan.latent))
     # A closed form finds Flat ridges itself, and a proper conjugate prior keeps a scale from 0.
     flat = [v for v in graph.free if v.kind == "Flat"]
     flat = [] if integrated.issuperset(v.name for v in flat) else flat
     scales = {v.name for v in graph.free if v.name not in conjugate or v.kind == "HalfFlat"}
-    outcomes = [
-        v
-        for v in graph.variables.values()
-        if v.observed
-        and v.kind in LOCATION_SCALE
-        and v.parents & scales
-        and free_ancestors(graph, [scale_of(v)]) & scales
-    ]
-    if graph.unreadable or not (flat or outcomes):
+    outcomes = []
+    for variable in graph.variables.values():
+        if variable.observed and variable.parents & scales:
+            own = outcomes_of(graph, variable)
+            outcomes += own if free_ancestors(graph, map(scale_of, own)) & scales else []
+    if not (flat or outcomes):
         return
     drawn = {variable.name for variable in plan.forward}
     links = [{v.name, *v.parents} for v in graph.variables.values() if v.name not in drawn]

@@ -16,16 +16,17 @@ from conjmc.errors import FAILURES, ImproperError, quoted
 from conjmc.forms.base import Unsupported
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.coordinates import Coordinates
-from conjmc.graph.logp import total_logp
+from conjmc.graph.logp import runnable, total_logp
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.pieces import pieces_of
 from conjmc.graph.products import free_ancestors
 from conjmc.graph.walk import Symbol
 from conjmc.planning.improper.linear import MOST_COLUMNS, MOST_ENTRIES, Linear, children
-from conjmc.planning.improper.regression import LOCATION_SCALE, Fit, Regression
+from conjmc.planning.improper.regression import LOCATION_SCALE, Fit, Regression, data_of
 
 type Point = Mapping[str, Array]
 
-_REAL = ("Flat", "Normal", "MvNormal", "StudentT", "Cauchy", "Laplace", "Logistic")
+_REAL = ("Flat", "Normal", "MvNormal", "ZeroSumNormal", "StudentT", "Cauchy", "Laplace", "Logistic")
 _POWERS = 2.0 ** (-14 * np.arange(-30, 31))  # of two, so that 1 - x is exact
 _LOGS = np.log(_POWERS)
 # Values that run to 0, to 1, and to infinity by factors and by steps, with their log spacings.
@@ -41,13 +42,21 @@ _LEVEL = 1e-3  # a change of log density in one step that counts as none
 _MOST_UNRESOLVED = 1e-3
 
 
+def outcomes_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
+    """An observed variable, or the start and steps of a path, if they have a location and scale."""
+    parts = [variable]
+    if variable.label in ("RandomWalk", "AutoRegressive"):
+        parts = [piece for piece in pieces_of(graph, variable) if piece.parents]
+    return parts if all(part.kind in LOCATION_SCALE for part in parts) else []
+
+
 def scale_of(outcome: Variable) -> Symbol:
     return outcome.parameters[LOCATION_SCALE[outcome.kind or ""][1]]
 
 
 def check_exact_fit(linear: Linear, outcomes: Sequence[Variable]) -> None:
     graph, shapes = linear.graph, linear.shapes
-    if not outcomes or graph.potentials or any(variable.discrete for variable in graph.free):
+    if not outcomes or any(variable.discrete for variable in graph.free):
         return
     rng = np.random.default_rng(0)
     generic = [{v.name: rng.uniform(0.2, 0.8, shapes[v.name]) for v in graph.free} for _ in "ab"]
@@ -76,7 +85,7 @@ def _sharing_a_scale(
         return
     with _as_unsupported():
         here, there = (graph.evaluator(point)(scales) for point in generic)
-        shapes = [graph.observed_value(outcome).shape for outcome in outcomes]
+        shapes = [data_of(graph, outcome).shape for outcome in outcomes]
         ratios = np.concatenate(
             [
                 flatten(x, shape)
@@ -106,7 +115,10 @@ class _Scales:
         self._point = {name: x[0] for name, x in valid.items()} | dict(linear.fixed)
         others = self._graph.variables.keys() - {outcome.name for outcome in outcomes}
         self._terms = {n: total_logp(self._graph, self._graph.variables[n]) for n in sorted(others)}
-        self._shapes = [self._graph.observed_value(outcome).shape for outcome in outcomes]
+        for name, potential in self._graph.potentials.items():
+            [term], aliases = runnable(self._graph, [potential.symbol.sum()])
+            self._terms[name] = term, aliases
+        self._shapes = [data_of(self._graph, outcome).shape for outcome in outcomes]
 
     def check(self) -> None:
         for moved in self._moves():
@@ -129,6 +141,10 @@ class _Scales:
             if k != LOCATION_SCALE[v.kind or ""][1]
         )
         names = free_ancestors(graph, scales) - free_ancestors(graph, others)
+        # Along the way, the density must not be a funnel in any other variable.
+        names = names.difference(
+            *(p.parents for p in graph.potentials.values() if p.parents - names)
+        )
         masks = {
             name: np.ones(self._point[name].shape, dtype=bool)
             for name in sorted(names)
@@ -164,7 +180,8 @@ class _Scales:
         powers[outliers] = regression.tails[outliers]
         least = log_scales[:, vanishing].min(axis=1)
         logp = log_scales @ np.bincount(source, powers, len(vanishing)) + width * least
-        logp += (self._logp(list(path), path) + log_spacing)[usable]
+        potentials = [n for n, p in self._graph.potentials.items() if p.parents & path.keys()]
+        logp += (self._logp([*path, *potentials], path) + log_spacing)[usable]
         before, last = np.diff(logp[-3:])
         fitted = quoted(v.name for v in self._outcomes if v.parents & path.keys())
         cause = (
@@ -187,11 +204,7 @@ class _Scales:
         ends = np.concatenate([np.ravel(self._point[name]) for name in self._linear.columns])
         points = np.tile(ends, (4, 1))
         points[:, fit.columns] = fit.values + np.outer([-2, -4, 2, 4], fit.slack)
-        around = {
-            name: points[:, columns].reshape(4, *self._point[name].shape)
-            for name, columns in self._linear.columns.items()
-        }
-        logp = self._logp(list(self._terms), around)
+        logp = self._logp(list(self._terms), self._linear.values(points))
         if np.isfinite(logp).all() and np.ptp(logp) < 0.1 + 1e-6 * np.abs(logp).max():
             return fit.rank
         # On the edge of the support, the fit may be the only one that the prior allows.

@@ -32,17 +32,17 @@ class Linear:
         ends = np.cumsum([0, *(math.prod(shapes[v.name]) for v in graph.free)])
         spans = zip(graph.free, itertools.pairwise(ends), strict=True)
         self.columns, self.width = {v.name: np.arange(*span) for v, span in spans}, int(ends[-1])
-        leaves = graph.known(fixed)
-        for variable in (v for v in graph.free if v.name not in fixed):
-            names, shape = frozenset([variable.name]), shapes[variable.name]
-            columns = self.columns[variable.name][:, None]
-            rows = sparse.from_rows(np.ones(columns.shape), columns, self.width)
-            leaves[variable.symbol] = (
-                Opaque(names, None, shape)
-                if variable.discrete
-                else Affine.of_rows(names, np.zeros(()), rows, shape)
-            )
+        self._leaves = {v.name: self._leaf(v) for v in graph.free if v.name not in fixed}
+        leaves = graph.known({**fixed, **self._leaves})
         self._read = FormReader(leaves, graph.observations, lambda: np.empty((2, 0)))
+
+    def values(self, points: Array) -> dict[str, Array]:
+        """The continuous variables that are not fixed, at each row of `points`."""
+        return {
+            name: (leaf.rows() @ points.T).T.reshape(len(points), *leaf.shape)
+            for name, leaf in self._leaves.items()
+            if isinstance(leaf, Affine)
+        }
 
     def form(self, symbol: Symbol) -> Affine | None:
         try:
@@ -55,6 +55,17 @@ class Linear:
 
     def design(self, form: Affine, shape: Shape, columns: Array) -> Array:
         return dense(sparse.widen(form.matrix, self.width), flatten(form.pick, shape), columns)
+
+    def _leaf(self, variable: Variable) -> Affine | Opaque:
+        names, shape = frozenset([variable.name]), self.shapes[variable.name]
+        if variable.discrete:
+            return Opaque(names, None, shape)
+        columns = self.columns[variable.name][:, None]
+        rows = sparse.from_rows(np.ones(columns.shape), columns, self.width)
+        for axis in range(-variable.support_ndim if variable.kind == "ZeroSumNormal" else 0, 0):
+            # Cyclic differences reach every array that sums to zero, and no other.
+            rows = rows - rows[np.roll(np.arange(len(columns)).reshape(shape), 1, axis).ravel()]
+        return Affine.of_rows(names, np.zeros(()), rows, shape)
 
 
 def children(graph: ModelGraph, names: Set[str]) -> list[Variable]:

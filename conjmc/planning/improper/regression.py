@@ -9,7 +9,7 @@ from conjmc import sparse
 from conjmc.arrays import Array, Sparse, flatten
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import ROUNDING
-from conjmc.graph.model import Variable
+from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.products import free_ancestors
 from conjmc.planning.improper.linear import Linear, dense, entries, largest
 
@@ -26,6 +26,10 @@ LOCATION_SCALE = {
 # Large terms that cancel magnify rounding. Beyond this share of the data, a residual is noise.
 _NOISE = 1e-8
 _FIRST_ROWS = 16
+
+
+def data_of(graph: ModelGraph, outcome: Variable) -> Array:
+    return np.asarray(graph.evaluator()([outcome.value])[0])
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,10 @@ class Regression:
             kind, parameters = outcome.kind or "", outcome.parameters
             if (mean := linear.form(parameters[LOCATION_SCALE[kind][0]])) is None:
                 raise Unsupported
-            y = graph.observed_value(outcome).astype(float)
+            y = data_of(graph, outcome).astype(float)
             y, size = (np.log(y), 1 + abs(np.log(y))) if kind == "LogNormal" else (y, abs(y))
+            if outcome.value is not graph.variables[outcome.name].value:  # the steps of a path
+                size = abs(data_of(graph, graph.variables[outcome.name])).max()
             if np.broadcast_shapes(y.shape, mean.shape) != y.shape:
                 raise Unsupported
             count, nu = 1.0, 1.0 if kind == "Cauchy" else np.inf

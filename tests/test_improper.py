@@ -1,5 +1,6 @@
 """Whether a posterior is improper is decided by algebra, and never by the data's last bits."""
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -235,6 +236,16 @@ def test_a_density_that_rises_until_it_overflows_is_improper(count):
         pm.Normal("y", 0, tau=tau, observed=np.zeros(count))
         with pytest.raises(ImproperError, match="`bad` is improper"):
             conjmc.explain()
+
+
+@settings(max_examples=8)
+@given(DATA)
+def test_a_curve_that_fits_exactly_is_never_solved_in_its_rounding(d):
+    with pm.Model():
+        curve = d.unit * pt.exp(pm.Normal("rate") * d.rows(X[:, 0]))
+        pm.Normal("y", curve, bad(d), observed=d(np.exp(0.3 * X[:, 0])))
+        with contextlib.suppress(ImproperError):  # if the search lands on the very fit
+            assert conjmc.explain().route == "mcmc"
 
 
 @pytest.mark.parametrize("name", PROPER)

@@ -20,6 +20,7 @@ _CHEAP_WORK = 2e7
 _USUAL_REACH = 10.0
 _NEGLIGIBLE, _SATURATED = 25.0, 1e4  # depths in log density
 _MOST_HIDDEN = 0.01
+_FEWEST_FLOATS = 100  # in a standard deviation
 
 
 def check_proper(marginal: Marginal, mode: Mode) -> None:
@@ -31,7 +32,7 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
         positions = np.union1d(_POSITIONS, own + spread * np.array([-6, -2, 2, 6]))
         points = mode.centre - direction * own + direction * positions[:, None]
         for known, heights, to_the_end in _outwards(marginal, points):
-            if not _keeps_on(heights, positions[known], mode):
+            if not _keeps_on(heights, positions[known]):
                 continue
             if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], heights[-1]):
                 why = (
@@ -46,6 +47,20 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
                     f"The density of {quoted(names)} does not fall off as far as it can be "
                     "followed, as in the neck of a funnel or an improper posterior",
                 )
+    _check_resolved(marginal, mode)
+
+
+def _check_resolved(marginal: Marginal, mode: Mode) -> None:
+    """A mode only a few floats wide is made by rounding, as where a curve fits its data exactly."""
+    eye, axes = np.eye(marginal.dimension), marginal.coordinates.axes
+    widths = 1 / np.linalg.norm(np.linalg.solve(mode.root, eye), axis=0)
+    narrow = widths < _FEWEST_FLOATS * np.spacing(np.abs(mode.centre))
+    if names := [axis.variable.name for axis in axes if narrow[axis.span].any()]:
+        raise Refused(
+            names,
+            f"The posterior of {quoted(names)} is narrower than floating point can resolve, as "
+            "when the mean fits the data exactly",
+        )
 
 
 def check_within_reach(marginal: Marginal, mode: Mode) -> None:
@@ -96,9 +111,10 @@ def _outwards(marginal: Marginal, points: Array) -> Iterator[tuple[Array, Array,
         yield places[known][::-1], heights[known][::-1], known[0]
 
 
-def _keeps_on(heights: Array, positions: Array, mode: Mode) -> bool:
+def _keeps_on(heights: Array, positions: Array) -> bool:
     """Whether the density has stopped falling, or is far out and falls no faster than 1 / x."""
-    if not heights[-1] > mode.height - _SATURATED:
+    # The mode's own height is no guide: a density that never falls has it where floats end.
+    if not heights[-1] > heights.max() - _SATURATED:
         return False
     if abs(positions[-2]) > _FAR:
         heights = heights + np.log(np.abs(positions))

@@ -78,7 +78,7 @@ class Regression:
             y = data_of(graph, outcome).astype(float)
             y, size = (np.log(y), 1 + abs(np.log(y))) if kind == "LogNormal" else (y, abs(y))
             if outcome.value is not graph.variables[outcome.name].value:  # the steps of a path
-                size = abs(data_of(graph, graph.variables[outcome.name])).max()
+                size = size + abs(data_of(graph, graph.variables[outcome.name])).max()
             if np.broadcast_shapes(y.shape, mean.shape) != y.shape:
                 raise Unsupported
             count, nu = 1.0, 1.0 if kind == "Cauchy" else np.inf

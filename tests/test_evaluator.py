@@ -8,7 +8,6 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from conjmc.graph.program import Program
 from numpy.testing import assert_allclose
 from pytensor.scan.utils import until
 from routes import QUIET
@@ -16,6 +15,7 @@ from scipy import integrate, linalg, stats
 
 import conjmc
 from conjmc.graph.evaluate import evaluator
+from conjmc.graph.program import Program
 
 
 def test_the_last_axis_of_a_scalar_can_be_summed():

@@ -63,7 +63,7 @@ DRAWN = {
     "HalfStudentT": lambda a: pm.HalfStudentT.dist(a, 2),
     "HurdleGamma": lambda a: pm.HurdleGamma.dist(a / 4, a, 2),
     "HurdleLogNormal": lambda a: pm.HurdleLogNormal.dist(a / 4, a, 0.5),
-    "HurdleNegativeBinomial": lambda a: pm.HurdleNegativeBinomial.dist(0.8, a, 0.7),
+    "HurdleNegativeBinomial": lambda a: pm.HurdleNegativeBinomial.dist(0.8, a / 2, 0.7),
     "HurdlePoisson": lambda a: pm.HurdlePoisson.dist(a / 4, a),
     "HurdlePoisson, rare": lambda a: pm.HurdlePoisson.dist(0.6, 1e-7 * a),
     "HyperGeometric": lambda a: pm.HyperGeometric.dist(12, 5, pt.ceil(2 * a).astype(int)),

@@ -265,7 +265,7 @@ def test_validate_compares_what_rotation_leaves_alone():
         mean = pm.Deterministic("mean", z()[:, None] * loadings).sum(-1) + mu()
         pm.Deterministic("fitted", mean[:2])
         table(mean[seen], pm.LogNormal("sigma", -1, 0.3, shape=D)[np.nonzero(seen)[1]], X[seen])
-        report = conjmc.validate(**QUICK)
+        report = conjmc.validate(target_accept=0.95, **QUICK)
         assert report.verdict == "agrees", report
         compared = {label.split("[")[0] for label in report.table.index}
         assert compared == {

@@ -47,6 +47,10 @@ def short_pieces(monkeypatch):
     monkeypatch.setattr(collapsed, "_POINT_WORK", 1e6)
     monkeypatch.setattr(gibbs, "_PIECE_SWEEPS", 10)
     monkeypatch.setattr(scale_mixture, "_PIECE_SWEEPS", 10)
+    for sampler in (gibbs, scale_mixture):  # a search takes any number of sweeps
+        monkeypatch.setattr(
+            sampler, "search", lambda own, chains: [own.starts(c, True)[-1] for c in range(chains)]
+        )
 
 
 @pytest.mark.parametrize("build", STEPS)

@@ -8,7 +8,8 @@ from scipy import stats
 import conjmc
 from conjmc.graph.reading import read_model
 from conjmc.planning.plan import make_plan
-from conjmc.solvers import scale_mixture
+from conjmc.solvers import student_t_sweep
+from conjmc.solvers.jumps import find_jumps
 from conjmc.solvers.tries import Walk
 
 RNG = np.random.default_rng(0)
@@ -97,22 +98,13 @@ def test_the_sweep_keeps_the_joint_distribution():
             Walk(np.tile(x, (40, 1)), 0.7 * np.eye(len(x)), np.full(len(x), 0.3))
             for x in (logs[:1], logs[1:])
         )
-        state = scale_mixture.State(*walks, np.tile(spreads, (40, 1)))
+        state = student_t_sweep.State(*walks, np.tile(spreads, (40, 1)))
+        point = {"spread": spread[None], "effect": effect[None]}
+        [jump] = find_jumps(part, point, {"nu": nu[None], "sigma": sigma[None]})
         for _ in range(6):
-            state, draws = scale_mixture.sweep(part, state, rng)
+            state, info = student_t_sweep.sweep(part, state, rng, [jump])
         changes.append(
-            features(y, state.spreads, **draws) - features(y, spreads, effect, spread, nu, sigma)
+            features(y, state.spreads, **info.draws)
+            - features(y, spreads, effect, spread, nu, sigma)
         )
     assert np.abs(stats.ttest_1samp(changes, 0).statistic).max() < 3.7
-
-
-def test_chains_in_different_modes_of_one_group_warn(caplog):
-    rng, group = np.random.default_rng(0), np.arange(180) % 6
-    y = 0.2 * rng.normal(size=180)
-    y[group == 3] = np.append(y[:15] + 3, -y[:15] - 3)
-    with pm.Model():
-        effects = pm.Normal("a", 0, pm.LogNormal("tau", 1, 0.1), shape=6)
-        pm.StudentT("y", nu=2, mu=effects[group], sigma=0.2, observed=y)
-        tree = conjmc.sample(500, chains=6, route="gibbs", progressbar=False, random_seed=0)
-    assert np.ptp(tree["posterior"]["a"].mean("draw").to_numpy()[:, 3]) > 5
-    assert "rhat" in caplog.text

@@ -87,6 +87,25 @@ class Conditionals:
         self._coupled, self._identity = free[:, :, None] & free[:, None, :], np.eye(free.shape[1])
 
     def scores(self, loadings: Array, u: Array, noise: Array) -> Array:
+        return self._rows.solve(*self._score_terms(loadings, u), noise)
+
+    def integrated(self, loadings: Array, u: Array) -> tuple[Array, Array, Array]:
+        """The mean scores; the log likelihood there plus their log volume; and for each column,
+        the precision with which the others predict it, summed over the rows."""
+        model, counts, sizes = self._model, self._table.counts, self._model.table.sizes
+        precision, shift = self._score_terms(loadings, u)
+        own, tau = loadings[..., : model.latent], model.noise.at(u)
+        log_volume = -np.linalg.slogdet(precision).logabsdet @ sizes / 2
+        covariance = np.linalg.inv(precision).reshape(*precision.shape[:2], -1)
+        doubts = ((sizes * counts.T**2) @ covariance).reshape(*own.shape, -1)
+        information = tau * (sizes @ counts) - tau**2 * np.vecdot(own, np.matvec(doubts, own))
+        scores = self._rows.solve(precision, shift, np.zeros(shift.shape))
+        cells = self._residual_squares(self.with_fixed(scores), loadings)
+        log_likelihood = np.sum((sizes @ counts) * np.log(tau) - tau * cells, axis=1) / 2
+        return scores, log_likelihood + log_volume, np.maximum(information, 0)
+
+    def _score_terms(self, loadings: Array, u: Array) -> tuple[Array, Array]:
+        """The precision for each pattern of gaps, and each row's precision times its mean."""
         model, table, latent = self._model, self._table, self._model.latent
         own, known = loadings[..., :latent], loadings[..., latent:]
         scaled = own * model.noise.at(u)[..., None]
@@ -100,7 +119,7 @@ class Conditionals:
         precision = (
             precision + model.score_prior.at(u)[:, None, None] * self._identity[:latent, :latent]
         )
-        return self._rows.solve(precision, shift, noise)
+        return precision, shift
 
     def with_fixed(self, scores: Array) -> Array:
         design = np.empty((*scores.shape[:2], len(self._identity)))
@@ -140,14 +159,18 @@ class Conditionals:
 
     def squares(self, design: Array, loadings: Array) -> Array:
         """For each precision in u, the sum of squares that it multiplies."""
-        model, table = self._model, self._table
+        cells = self._residual_squares(design, loadings)
+        return self._model.squares(design[..., : self._model.latent], loadings, cells)
+
+    def _residual_squares(self, design: Array, loadings: Array) -> Array:
+        table = self._table
         cells = np.tile(table.scatter, (len(design), 1))
         step = max(2**17 // table.values.shape[1], 1)
         for rows in spans(len(table.values), step):
             residual = design[:, rows] @ loadings.mT - table.values[rows]
             weighted = residual if table.weights is None else residual * table.weights[rows]
             cells += np.einsum("cnd,cnd->cd", residual, weighted)
-        return model.squares(design[..., : model.latent], loadings, cells)
+        return cells
 
 
 def _weighted_products(weights: Array, left: Array, right: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from conjmc.arrays import Array
 from conjmc.factors.expansion import Expansion
+from conjmc.factors.mass import log_mass
 from conjmc.factors.model import FactorModel
 from conjmc.factors.precisions import PrecisionPrior
 from conjmc.factors.reflection import Reflection
@@ -19,6 +20,7 @@ from conjmc.factors.sweep import State
 
 _ACCEPTANCE = 0.72
 _STEPS, _FEWEST_STEPS, _MOST_STEPS = 20, 8, 48
+_USUAL_TIME = 3.5  # of autocorrelation, which `_STEPS` suit
 # The scores give way to the loadings, so these range further than their own curvature says.
 _LOADING_MASS = 0.25
 
@@ -53,24 +55,33 @@ class HamiltonianSweep:
         self._shiftable = (self._by_item @ ~model.free == 0) & likelihood.shifts[:, None]
         self.work = model.table.values.size
 
-    def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> HamiltonianState:
-        model, rows = self._model, self._likelihood.rows
-        scores = (
-            rng.standard_normal((len(u), rows, model.latent))
-            / np.sqrt(model.score_prior.at(u))[:, None]
-        )
-        tuning = Tuning(0.05, _STEPS, np.ones(rows), np.full(model.free.shape, rows / 4))
+    def start(self, loadings: Array, u: Array, scores: Array) -> HamiltonianState:
+        """Paths are short until the state is `paced`, which suits the search."""
+        rows, shape = self._likelihood.rows, self._model.free.shape
+        tuning = Tuning(0.1, _FEWEST_STEPS, np.ones(rows), np.full(shape, rows / 4))
         return HamiltonianState(loadings, u, scores, self.log_likelihood(loadings, scores), tuning)
+
+    def log_mass(self, state: HamiltonianState) -> Array:
+        """The scores' volume is that of a Gaussian with the curvature where they are."""
+        model, point = self._model, (state.loadings, state.u, state.scores)
+        by_row, by_column = self._likelihood.curvatures(
+            state.loadings, self._design(state.scores), model.latent
+        )
+        by_row += model.score_prior.at(state.u)[:, None, None] * np.eye(model.latent)
+        log_volume = -np.linalg.slogdet(by_row).logabsdet.sum(1) / 2
+        return log_mass(model, self._prior, point, state.log_likelihood + log_volume, by_column)
 
     def log_likelihood(self, loadings: Array, scores: Array) -> Array:
         return self._likelihood.log_likelihood(loadings, self._design(scores))
 
     def paced(
-        self, state: HamiltonianState, autocorrelation_time: float
+        self, state: HamiltonianState, autocorrelation_time: float = _USUAL_TIME
     ) -> tuple[HamiltonianState, int]:
         """A longer path pays twice over, since the distance moved grows with its length."""
         steps = int(
-            np.clip(_STEPS * np.sqrt(autocorrelation_time / 3.5), _FEWEST_STEPS, _MOST_STEPS)
+            np.clip(
+                _STEPS * np.sqrt(autocorrelation_time / _USUAL_TIME), _FEWEST_STEPS, _MOST_STEPS
+            )
         )
         return dataclasses.replace(state, tuning=dataclasses.replace(state.tuning, steps=steps)), 1
 

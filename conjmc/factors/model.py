@@ -87,6 +87,23 @@ class FactorModel:
         return self.by_columns(np.flatnonzero(self.scalable))
 
     @functools.cached_property
+    def in_block(self) -> Array:
+        """1 where a component is in a block, as (K, blocks)."""
+        members = [np.isin(np.arange(self.latent), block) for block in self.blocks]
+        return np.reshape(members, (len(members), self.latent)).T * 1.0
+
+    @functools.cached_property
+    def mixture(self) -> Array:
+        """Weights with no pattern, for a sum of the columns in which units do not matter."""
+        table = self.table
+        rows = slice(None, None, max(len(table.values) // 200, 1))
+        values, seen = table.values[rows], table.counts[table.pattern[rows]] > 0
+        cells = np.maximum(seen.sum(0), 1)
+        spread = np.sqrt(np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen) / cells)
+        weights = np.sin(np.arange(1, len(spread) + 1) ** 2)
+        return np.asarray(weights / np.where(spread > 0, spread, np.inf))
+
+    @functools.cached_property
     def pinned(self) -> Array:
         """Which loadings (D, K) are fixed at something other than zero."""
         return np.asarray(~self.free & (self.centre != 0))[:, : self.latent]

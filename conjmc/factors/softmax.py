@@ -74,6 +74,27 @@ class Softmax:
                 by_slopes[:, span] += flat @ design[..., rows].mT
         return self._contrasts.T @ by_slopes, by_design
 
+    def curvatures(self, loadings: Array, design: Array, latent: int) -> tuple[Array, Array]:
+        """In each row's scores (chains, n, K, K), and in each column's logit, summed over rows."""
+        slopes = self._contrasts @ loadings
+        by_row = np.zeros((len(design), self.rows, latent, latent))
+        by_slope = np.zeros(slopes.shape[:2])
+        for own, span in zip(self._items, self._spans, strict=True):
+            steps = slopes[:, span, :latent]
+            products = (steps[..., None] * steps[..., None, :]).reshape(*steps.shape[:2], -1)
+            steps = steps.reshape(len(design), *own.counts.shape[:2], latent).swapaxes(1, 2)
+            for rows in self._pieces(own, len(design)):
+                odds = np.exp(slopes[:, span] @ design[..., rows])
+                odds = odds.reshape(len(design), *own.counts.shape[:2], -1)
+                shares = odds / _one_plus_sum(odds)[:, None]
+                expected = shares * own.totals[:, rows]
+                means = (shares.transpose(0, 2, 3, 1) @ steps).swapaxes(1, 2)
+                squares = expected.reshape(*products.shape[:2], -1).mT @ products
+                by_row[:, rows] += squares.reshape(by_row[:, rows].shape)
+                by_row[:, rows] -= (means * own.totals[:, rows].T[..., None]).mT @ means
+                by_slope[:, span] += np.vecdot(expected, 1 - shares).reshape(len(design), -1)
+        return by_row, by_slope @ np.abs(self._contrasts)
+
     def _pieces(self, items: Items, chains: int) -> list[slice]:
         step = max(_PIECE_ELEMENTS // (chains * items.counts[..., 0].size), 64)
         return list(spans(self.rows, step))

@@ -1,6 +1,9 @@
 """One sweep of the Gibbs sampler."""
 
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -8,6 +11,7 @@ from conjmc.arrays import Array
 from conjmc.factors.compress import compress
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import Expansion
+from conjmc.factors.mass import log_mass
 from conjmc.factors.model import FactorModel
 from conjmc.factors.precisions import PrecisionPrior
 from conjmc.factors.reflection import Reflection
@@ -25,6 +29,19 @@ class State:
     loadings: Array
     u: Array
     scores: Array
+
+    def map(self, function: Callable[[Array], Array]) -> Self:
+        """With `function` applied to all that has an axis of chains."""
+        return dataclasses.replace(self, **{k: function(x) for k, x in self._arrays().items()})
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        arrays = [state._arrays() for state in (self, *others)]
+        return dataclasses.replace(
+            self, **{k: np.concatenate([own[k] for own in arrays]) for k in arrays[0]}
+        )
+
+    def _arrays(self) -> dict[str, Array]:
+        return {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray)}
 
 
 class Sweep:
@@ -47,7 +64,11 @@ class Sweep:
     def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> State:
         return State(loadings, u, self._given.scores(loadings, u, self.rows.noise(rng, len(u))))
 
-    def paced(self, state: State, autocorrelation_time: float) -> tuple[State, int]:
+    def log_mass(self, state: State) -> Array:
+        scores, *fit = self._given.integrated(state.loadings, state.u)
+        return log_mass(self._model, self._prior, (state.loadings, state.u, scores), *fit)
+
+    def paced(self, state: State, autocorrelation_time: float = 1) -> tuple[State, int]:
         """The state to go on from after the warm-up, and the sweeps to take for each draw."""
         thin = round(autocorrelation_time / _SWEEPS_PER_EFFECTIVE_DRAW)
         return state, int(np.clip(thin, 1, _MOST_THINNING))

@@ -45,9 +45,13 @@ class MixturePart:
     _find_means: Program
     _find_noise: Program
 
+    def inputs(self, draws: Mapping[str, Array]) -> list[Array]:
+        """The draws of the variables that the mean may depend on, in order."""
+        return [draws[variable.name] for variable in self.given.graph.free if variable.node]
+
     def residuals(self, draws: Mapping[str, Array]) -> Array:
         """(S, observations)."""
-        inputs = [draws[variable.name] for variable in self.given.graph.free if variable.node]
+        inputs = self.inputs(draws)
         pairs = zip(self.values, self._find_means(inputs, len(inputs[0])), strict=True)
         return np.hstack([(y - mu).reshape(len(mu), -1) for y, mu in pairs])
 

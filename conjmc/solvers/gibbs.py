@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,22 @@ from conjmc.errors import Refused
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import alike_sets, random_rotations
 from conjmc.factors.hamiltonian import HamiltonianSweep
-from conjmc.factors.invariants import invariants, other_invariants
-from conjmc.factors.start import small_start, spectral_start
+from conjmc.factors.invariants import invariants, other_invariants, profiles
+from conjmc.factors.model import FactorModel
+from conjmc.factors.start import Starts, prior_precisions, small_start
 from conjmc.factors.sweep import State, Sweep
 from conjmc.parallel import in_chunks
 from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.branches import Branches, autocorrelation_time
+from conjmc.solvers.factor_search import FactorExplorer
 from conjmc.solvers.monitor import progress
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, lengths
+from conjmc.solvers.trials import SWEEPS, most_disputed, search
 
 _WATCHED_COLUMNS = 8
+_LEAST_WATCHED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
+_DISPUTED = 0.5  # a variance between chains, over that within them
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250
@@ -33,23 +38,24 @@ _CHUNK_ELEMENTS = 2**19
 
 @dataclass(frozen=True)
 class Prepared:
-    """A sampler whose conditionals have passed the guard, and where it starts."""
+    """A sampler whose conditionals have passed the guard. `starts` are for normal data."""
 
     part: LatentPart
     sweep: Any  # a Sweep or a HamiltonianSweep
-    loadings: Array
-    u: Array
+    starts: Starts | None = None
 
 
 def prepare(part: LatentPart) -> Prepared:
+    rng = np.random.default_rng(0)  # for the guard's point, from which no chain starts
     if part.softmax is not None:
         gliding = HamiltonianSweep(part.model, part.prior, part.softmax)
-        loadings, u = small_start(part.model, part.prior)
-        check_density(part, gliding, loadings, u)
-        return Prepared(part, gliding, loadings, u)
+        u = prior_precisions(part.model, part.prior)
+        check_density(part, gliding, small_start(part.model, u, False, rng)[0], u)
+        return Prepared(part, gliding)
     prepared = _started(part)
+    assert prepared.starts is not None
     with _unless_singular(part):
-        check_conditionals(part, prepared.loadings, prepared.u)
+        check_conditionals(part, *prepared.starts.spectral(rng))
     return prepared
 
 
@@ -67,29 +73,53 @@ def as_if(rows: int, prepared: Prepared) -> Prepared:
 def _started(part: LatentPart) -> Prepared:
     sweep = Sweep(part.model, part.prior)
     with _unless_singular(part):
-        loadings, u = spectral_start(part.model, sweep.rows.table, part.prior)
-    return Prepared(part, sweep, loadings, u)
+        return Prepared(part, sweep, Starts(part.model, sweep.rows.table, part.prior))
 
 
 def start(
     prepared: Prepared, request: Request, needed: Set[str], rng: np.random.Generator
 ) -> Stream:
     """Scores are drawn only if some are `needed`."""
-    part, runner, tune = prepared.part, _Runner(prepared, request.chains, rng), request.tune
-    watched = [np.empty((request.chains, 0, 1))]
-    with _unless_singular(part), progress("Warming up", tune, request.shown) as advance:
-        for steps in (tune // 2, tune - tune // 2):
-            blocks = (runner.run(n, advance, adapt=True) for n in lengths(steps, runner.step))
-            watched = [_watched(part, loadings, u) for loadings, u, _ in blocks] or watched
+    part, tune = prepared.part, request.tune
+    # The search stands in for the beginning of the warm-up.
+    settling, watching = (
+        max(tune // 2 - 2 * SWEEPS, 0),
+        max(tune - tune // 2, _LEAST_WATCHED),
+    )
+    with (
+        _unless_singular(part),
+        progress("Warming up", settling + watching, request.shown) as advance,
+    ):
+        explorer = FactorExplorer(part, prepared.sweep, prepared.starts, request.starts, rng)
+        runner = _Runner(prepared, search(explorer, request.chains), rng)
+        for length in lengths(settling, runner.step):
+            runner.run(length, advance, adapt=True)
+        watched, spaced, stride = [], [], max(watching // _PROFILES, 1)
+        for span in spans(watching, runner.step):
+            loadings, u, _ = runner.run(span.stop - span.start, advance, adapt=True)
+            watched.append(_watched(part, loadings, u))
+            kept = slice(-span.start % stride, None, stride)
+            spaced.append((loadings[:, kept].copy(), u[:, kept].copy()))
         time = autocorrelation_time(np.moveaxis(np.concatenate(watched, axis=1), -1, 0))
         runner.pace(time)
         room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
         runner.branch(Branches.of(request.draws, tune, time, room, runner.thin))
-    pieces = _pieces(part, runner, request, not needed.isdisjoint(part.score_names), rng)
+    disputed = _disputed(
+        part.model, *(np.concatenate(x, axis=1) for x in zip(*spaced, strict=True))
+    )
+    with_scores = not needed.isdisjoint(part.score_names)
     return Stream(
-        pieces,
+        _pieces(part, runner, request, with_scores, disputed, rng),
         lambda series: (series, "the factor model's offsets, scales and implied covariances"),
     )
+
+
+def _disputed(model: FactorModel, loadings: Array, u: Array) -> Callable[[Array, Array], Array]:
+    """How to compute the quantities on which these chains differ, in whichever columns they are."""
+    found = profiles(model, end_to_end(loadings), end_to_end(u), slice(None))
+    worst = most_disputed(found.reshape(*u.shape[:2], -1), _WATCHED_COLUMNS, _DISPUTED)
+    columns, kinds = np.unravel_index(worst, found.shape[1:])
+    return lambda w, u: profiles(model, w, u, columns)[:, np.arange(len(worst)), kinds]
 
 
 def _pieces(
@@ -97,6 +127,7 @@ def _pieces(
     runner: "_Runner",
     request: Request,
     with_scores: bool,
+    disputed: Callable[[Array, Array], Array],
     rng: np.random.Generator,
 ) -> Iterator[Piece]:
     """Given normal data, the chain keeps no scores, and they are drawn for each piece."""
@@ -115,6 +146,7 @@ def _pieces(
             implied = _watched(part, states[0][:, span], states[1][:, span])
             loadings, u, scores = (end_to_end(x[:, span]) for x in states)
             others = other_invariants(model, loadings, u, _WATCHED_COLUMNS)
+            others = np.hstack([others, disputed(loadings, u)])
             others = others.reshape(*implied.shape[:2], others.shape[1])
             turns = random_rotations(sets, loadings.shape[-1], len(u), rng)
             loadings = loadings @ turns
@@ -130,22 +162,16 @@ def _pieces(
 class _Runner:
     """Light chains share each NumPy call; heavy ones each get a thread."""
 
-    def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, prepared: Prepared, starts: Sequence[State], rng: np.random.Generator
+    ) -> None:
         self._sweep = sweep = prepared.sweep
         self._work = sweep.work * (1 if prepared.part.softmax is None else _PATH_WORK)
         self.thin, self._branches = 1, Branches()
-        sizes = [1] * chains if sweep.work > _OWN_THREAD_WORK else [chains]
-        self._rngs, self._states = rng.spawn(len(sizes)), list[State]()
-        for size, own in zip(sizes, self._rngs, strict=True):
-            # Chains that start apart show a failure to mix.
-            stretch = np.where(
-                prepared.part.model.scalable,
-                own.lognormal(0, 0.2, (size, 1, prepared.part.model.latent)),
-                1,
-            )
-            loadings = np.repeat(prepared.loadings[None], size, axis=0)
-            loadings[..., : stretch.shape[-1]] *= stretch
-            self._states.append(sweep.start(loadings, np.tile(prepared.u, (size, 1)), own))
+        if sweep.work <= _OWN_THREAD_WORK:
+            starts = [starts[0].joined(starts[1:])]
+        self._states: list[State] = [sweep.paced(state)[0] for state in starts]
+        self._rngs = rng.spawn(len(starts))
 
     @property
     def step(self) -> int:
@@ -158,12 +184,7 @@ class _Runner:
             self._states[index], self.thin = self._sweep.paced(state, time)
 
     def branch(self, branches: Branches) -> None:
-        self._states = [
-            dataclasses.replace(
-                state, **{n: branches.split(getattr(state, n)) for n in ("loadings", "u", "scores")}
-            )
-            for state in self._states
-        ]
+        self._states = [state.map(branches.split) for state in self._states]
         self.run(branches.gap, lambda _: None)
         self._branches = branches
 

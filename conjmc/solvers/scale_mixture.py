@@ -1,17 +1,11 @@
-"""Gibbs sampling of a linear model with Student-t noise, through its Gamma weights.
-
-A sweep updates the hierarchy's scales given the weights, with the coefficients integrated out, and
-draws the coefficients. It then updates the noise's scale and degrees of freedom given those, with
-the weights integrated out, and draws the weights.
-"""
+"""Runs the chains of a linear model with Student-t noise."""
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
@@ -19,74 +13,26 @@ from conjmc.planning import guard
 from conjmc.planning.heavy_tails import MixturePart, rough_spreads
 from conjmc.planning.marginal import Marginal
 from conjmc.solvers.branches import Branches, autocorrelation_time
+from conjmc.solvers.jumps import find_jumps
 from conjmc.solvers.modes import LogDensity, Mode, choose_starts, climb
 from conjmc.solvers.monitor import progress
 from conjmc.solvers.pieces import Piece, Request, Stream, lengths
-from conjmc.solvers.tries import Walk
+from conjmc.solvers.student_t_search import Prepared as Prepared
+from conjmc.solvers.student_t_search import StudentTExplorer, watched_rows
+from conjmc.solvers.student_t_sweep import State, given_squares, sweep, typical_spreads
+from conjmc.solvers.trials import SWEEPS, most_disputed, search
 
-_SCALE_TRIES, _NOISE_TRIES = 4, 5
-_LOOSENING = 30
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
 _PIECE_OBSERVATIONS, _PIECE_SWEEPS = 500_000, 125  # the most that an interrupt loses
 _SUSPECTS = 32  # elements of each variable that are watched, chosen in the warm-up
-_LEAST_HELD = 4
-
-
-@dataclass(frozen=True)
-class State:
-    """`spreads` (chains, observations) are the standard deviations that the weights give."""
-
-    scales: Walk
-    noise: Walk
-    spreads: Array
-
-
-def sweep(
-    part: MixturePart, state: State, rng: np.random.Generator
-) -> tuple[State, dict[str, Array]]:
-    """The next state, and a draw of the part's variables for each chain."""
-    tries = state.scales.tries(_SCALE_TRIES, rng)
-    found = part.given.cases[0].marginal.at(
-        np.hstack([tries.points, tries.for_each(state.spreads)])
-    )
-    scales, chosen = tries.choose(found.log_density, rng)
-    drawn = found.values | found.closed_form.draw(rng, len(tries.points))
-    draws = {v.name: drawn[v.name][chosen] for v in part.given.graph.free if v.node}
-    squares = part.residuals(draws) ** 2
-
-    tries = state.noise.tries(_NOISE_TRIES, rng)
-    prior = part.noise.at(tries.points)
-    nu, sigma = part.noise_parameters(prior.values, len(tries.points))
-    noise, chosen = tries.choose(
-        prior.log_density + _log_likelihood(nu, sigma, tries.for_each(squares)), rng
-    )
-    draws |= {name: values[chosen] for name, values in prior.values.items()}
-    nu, sigma = nu[chosen], sigma[chosen]
-    spreads = np.sqrt(
-        (nu * sigma**2 + squares) / (2 * rng.standard_gamma((nu + 1) / 2, squares.shape))
-    )
-    return State(scales, noise, spreads), draws
-
-
-def _log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:
-    constants = -scipy.special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - np.log(sigma)
-    return np.asarray(
-        np.sum(constants - (nu + 1) / 2 * np.log1p(squares / (nu * sigma**2)), axis=1)
-    )
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """The modes of the scales and of the noise, each given a rough fit of the rest."""
-
-    part: MixturePart
-    scales: Mode
-    noise: Mode
-    spreads: Array
+_LEAST_HELD, _LEAST_SWEEPS = 4, 10
+_FAR_RATE = 1e-4  # of a chain's jumps to another mode in a sweep, below which they are not tried
+_LEAST_TRIED = 200
+_RESIDUALS = ""  # beside the variables' names
 
 
 def prepare(part: MixturePart) -> Prepared:
-    """Find a start, and guard both halves of the sweep there."""
+    """Make a rough fit, and guard the sweep there."""
     marginal, rng = part.given.cases[0].marginal, np.random.default_rng(0)
     spreads = rough_spreads(part.values)
     for _ in range(2):
@@ -98,10 +44,9 @@ def prepare(part: MixturePart) -> Prepared:
         draws, _ = marginal.draw(point[None], rng)
         squares = part.residuals(draws) ** 2
         noise = _mode(
-            part, part.noise, part.noise.dimension, functools.partial(_given_squares, part, squares)
+            part, part.noise, part.noise.dimension, functools.partial(given_squares, part, squares)
         )
-        nu, sigma = part.noise_parameters(part.noise.at(noise.centre[None]).values, 1)
-        [spreads] = np.sqrt((nu * sigma**2 + squares) / (nu + 1))
+        [spreads] = typical_spreads(part, squares, noise.centre[None])
     guard.check_marginal(marginal, np.append(scales.centre, spreads)[None])
 
     points = noise.centre + np.array([[0], [1]]) * noise.root.sum(1)
@@ -109,24 +54,20 @@ def prepare(part: MixturePart) -> Prepared:
         part.noise.at(points),
         {v.name: draws[v.name][0] for v in part.given.graph.free if v.node},
     )
-    own = _given_squares(part, squares, points) - priors.log_jacobian
+    own = given_squares(part, squares, points) - priors.log_jacobian
     (first, size), (second, _) = (
         guard.log_joint(part.graph, fitted | {name: x[i] for name, x in priors.values.items()})
         for i in range(2)
     )
     if not abs(second - first - own[1] + own[0]) <= guard.tolerance(size):
         raise Refused(priors.values, f"The density of {quoted(priors.values)} differs from PyMC's")
-    return Prepared(part, scales, noise, spreads)
+    first_noise = {name: x[:1] for name, x in priors.values.items()}
+    jumps = find_jumps(part, {name: x[None] for name, x in fitted.items()}, first_noise)
+    return Prepared(part, scales, noise, spreads, jumps)
 
 
 def _given_spreads(marginal: Marginal, spreads: Array, points: Array) -> Array:
     return marginal.log_density(np.hstack([points, np.tile(spreads, (len(points), 1))]))
-
-
-def _given_squares(part: MixturePart, squares: Array, points: Array) -> Array:
-    prior = part.noise.at(points)
-    nu, sigma = part.noise_parameters(prior.values, len(points))
-    return np.asarray(prior.log_density + _log_likelihood(nu, sigma, squares))
 
 
 def _mode(part: MixturePart, marginal: Marginal, dimension: int, log_density: LogDensity) -> Mode:
@@ -141,10 +82,12 @@ def _mode(part: MixturePart, marginal: Marginal, dimension: int, log_density: Lo
 
 
 def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
-    chains, tune = _Chains(prepared, request.chains, rng), request.tune
-    time = np.inf
-    with progress("Warming up", tune, request.shown) as advance:
-        for steps in filter(None, (tune // 2, tune - tune // 2)):
+    tune = request.tune
+    stages = max(tune // 2 - SWEEPS, 0), max(tune - tune // 2, _LEAST_SWEEPS)
+    with progress("Warming up", sum(stages), request.shown) as advance:
+        points = search(StudentTExplorer(prepared, request.starts, rng), request.chains)
+        chains = _Chains(prepared, prepared.state(points), rng)
+        for steps in filter(None, stages):
             time = chains.warm_up(steps, max(request.step, _LEAST_HELD), advance)
     observations = len(prepared.spreads)
     branches = Branches.of(
@@ -157,15 +100,14 @@ def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Str
 
 
 class _Chains:
-    def __init__(self, prepared: Prepared, chains: int, rng: np.random.Generator) -> None:
-        self._part, self._rng, self._branches = prepared.part, rng, Branches()
-        scales, noise = (Walk.about(x, chains, rng) for x in (prepared.scales, prepared.noise))
-        # Each chain decides afresh which observations are outliers, bar the gross ones. Otherwise
-        # all would share the rough fit's mode, and agree.
-        loose = np.maximum(prepared.spreads, _LOOSENING * np.median(prepared.spreads))
-        self._state = State(scales, noise, np.tile(loose, (chains, 1)))
+    def __init__(self, prepared: Prepared, state: State, rng: np.random.Generator) -> None:
+        self._part, self._state, self._rng, self._branches = prepared.part, state, rng, Branches()
+        self._jumps, self._far = prepared.jumps, defaultdict[str, float](float)
         self._walked = len(prepared.scales.centre) + len(prepared.noise.centre)
         self._suspects = dict.fromkeys(sorted(self._part.given.integrated), np.arange(_SUSPECTS))
+        # An effect can trade places with an intercept, whose spread then hides its modes.
+        self._rows = watched_rows(len(prepared.spreads), rng)
+        self._suspects[_RESIDUALS] = np.arange(_SUSPECTS)
 
     def warm_up(self, steps: int, held: int, advance: Callable[[int], None]) -> float:
         """Fit the proposals, and return the autocorrelation time of the last `held` sweeps."""
@@ -175,8 +117,11 @@ class _Chains:
         self._state = State(
             state.scales.fitted(paths[0]), state.noise.fitted(paths[1]), state.spreads
         )
+        if steps * len(path) >= _LEAST_TRIED:
+            least = _FAR_RATE * steps * len(path)
+            self._jumps = [jump for jump in self._jumps if self._far[jump.name] > least]
         for name in self._suspects:
-            self._suspects[name] = _most_disputed(_elements(drawn[name]), _SUSPECTS)
+            self._suspects[name] = most_disputed(_elements(drawn[name]), _SUSPECTS)
         series = np.moveaxis(self._watched(drawn, path[:, -held:]), -1, 0)
         return autocorrelation_time(self.review(series)[0])
 
@@ -186,6 +131,8 @@ class _Chains:
             for walk in (self._state.scales, self._state.noise)
         )
         self._state = State(scales, noise, branches.split(self._state.spreads))
+        self._rows = self._rows[self._suspects[_RESIDUALS]]
+        self._suspects[_RESIDUALS] = np.arange(len(self._rows))
         self._run(branches.gap, 0)
         self._branches = branches
 
@@ -193,15 +140,17 @@ class _Chains:
         steps, join = self._branches.length(draws), self._branches.join
         drawn, path = self._run(steps, steps)
         drawn, path = {name: join(x, draws) for name, x in drawn.items()}, join(path, draws)
+        watched = self._watched(drawn, path)
+        del drawn[_RESIDUALS]
         if not all(np.isfinite(values).all() for values in drawn.values()):
             raise Refused(
                 drawn, f"The Gibbs sampler for {quoted(drawn)} left the range of floating point"
             )
-        return Piece(drawn, {"sweeps": np.ones(path.shape[:2], int)}, self._watched(drawn, path))
+        return Piece(drawn, {"sweeps": np.ones(path.shape[:2], int)}, watched)
 
     def review(self, series: Array) -> tuple[Array, str]:
         walked, suspects = series[: self._walked], np.moveaxis(series[self._walked :], 0, -1)
-        worst = np.moveaxis(suspects[..., _most_disputed(suspects, len(self._suspects))], -1, 0)
+        worst = np.moveaxis(suspects[..., most_disputed(suspects, len(self._suspects))], -1, 0)
         names = quoted(variable.name for variable in self._part.graph.free)
         return np.concatenate([walked, worst]), names
 
@@ -217,7 +166,10 @@ class _Chains:
         path, held = np.empty((len(self._state.spreads), steps, self._walked)), min(held, steps)
         for step in range(-steps, 0):
             with np.errstate(all="ignore"):
-                self._state, draws = sweep(self._part, self._state, self._rng)
+                self._state, info = sweep(self._part, self._state, self._rng, self._jumps)
+            for name, far in info.far.items():
+                self._far[name] += far
+            draws = info.draws | {_RESIDUALS: info.residuals[:, self._rows]}
             path[:, step] = np.hstack([self._state.scales.points, self._state.noise.points])
             for name, values in draws.items() if step >= -held else ():
                 if name not in drawn:
@@ -229,10 +181,3 @@ class _Chains:
 
 def _elements(values: Array) -> Array:
     return values.reshape(*values.shape[:2], -1)
-
-
-def _most_disputed(values: Array, count: int) -> Array:
-    """The elements on which the chains differ most: outliers can give any one of them two modes."""
-    with np.errstate(all="ignore"):
-        disagreement = np.nan_to_num(values.mean(1).var(0) / values.var(1).mean(0))
-    return np.argsort(-disagreement)[:count]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array
-from conjmc.solvers.modes import Mode
 
 _DEGREES = 5
 _LEAST_HISTORY = 100
@@ -15,20 +14,21 @@ _LOCAL_SHARE = 0.15  # of the steps; they free a chain that a fitted proposal se
 
 @dataclass(frozen=True)
 class Walk:
-    """Each chain's point, the spread of its proposals, and their centre once one is fitted."""
+    """Each chain's point, the spread of its proposals, and their centre once one is fitted.
+
+    Local steps are up to `stride` times that spread, for a point that may be far from any mode.
+    """
 
     points: Array
     root: Array
     centre: Array | None = None
-
-    @classmethod
-    def about(cls, mode: Mode, chains: int, rng: np.random.Generator) -> "Walk":
-        return cls(
-            mode.centre + rng.standard_normal((chains, len(mode.centre))) @ mode.root.T, mode.root
-        )
+    stride: float = 1
 
     def fitted(self, path: Array) -> "Walk":
-        """To the later points of a `path` (steps, chains, dimension)."""
+        """To the later points of a `path` (steps, chains, dimension).
+
+        Chains may share the fit: a reversible step leaves a mode no more often than it enters it.
+        """
         late = path[len(path) // 5 :]
         count = late.shape[0] * late.shape[1]
         if count < _LEAST_HISTORY or not late.size:
@@ -44,6 +44,8 @@ class Walk:
         steps = rng.standard_normal((chains, count if dimension else 1, dimension))
         if self.centre is None or rng.random() < _LOCAL_SHARE:
             # All lie about one random centre, so any of them could have been the present point.
+            if self.stride > 1:
+                steps *= self.stride ** rng.uniform(-1, 1, (chains, 1, 1)).clip(0)
             points = self.points[:, None] + (steps - steps[:, :1]) @ self.root.T
             log_proposal = np.zeros(steps.shape[:2])
         else:

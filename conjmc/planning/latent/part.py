@@ -113,6 +113,15 @@ class LatentPart:
     def score_names(self) -> set[str]:
         return self.owners(self.places.scores)
 
+    def scores(self, values: Mapping[str, Array], others: Array) -> Array:
+        """The scores (n, K) at these values of some variables, with `others` for the rest."""
+        scores, slots = others.copy(), self.places.scores
+        for name in self.score_names & values.keys():
+            start, shape = self.reading.spans[name]
+            own = (slots >= start) & (slots < start + math.prod(shape))
+            scores[own] = values[name].ravel()[slots[own] - start]
+        return scores
+
     def arrays(self, draws: Mapping[str, Array]) -> tuple[Array, Array]:
         """The loadings and precisions, from draws of the variables."""
         reading, places = self.reading, self.places

@@ -22,6 +22,7 @@ from conjmc.models import CCA, PLS, PPCA, SupervisedPCA, conditioning
 
 BRIEF = {"draws": 8, "tune": 10, "chains": 1}
 QUICK = {"draws": 150, "tune": 100, "chains": 2, "random_state": 0}
+LONG = QUICK | {"draws": 1000}  # where the tolerance is mostly Monte Carlo error
 CHECKED = [PPCA(2, **BRIEF), SupervisedPCA(2, **BRIEF), PLS(2, 1, **BRIEF), CCA(1, 1, **BRIEF)]
 
 
@@ -58,7 +59,7 @@ def ppca():
 
 @pytest.fixture(scope="module")
 def pls():
-    return PLS(3, 1, standardize=False, **QUICK).fit(X, Y[:, 0])
+    return PLS(3, 1, standardize=False, **LONG).fit(X, Y[:, 0])
 
 
 @pytest.fixture(scope="module")
@@ -171,8 +172,8 @@ def test_two_seeds_agree(name, request):
 
 def test_results_follow_a_change_of_units():
     factor, shift = 10.0 ** np.arange(-4, 4), 1e3
-    plain = SupervisedPCA(4, **QUICK).fit(X, Y[:, 0])
-    scaled = SupervisedPCA(4, **QUICK).fit((X + shift) * factor, 50 * Y[:, 0])
+    plain = SupervisedPCA(4, **LONG).fit(X, Y[:, 0])
+    scaled = SupervisedPCA(4, **LONG).fit((X + shift) * factor, 50 * Y[:, 0])
     assert_allclose(scaled.coef_ * factor / 50, plain.coef_, atol=0.01)
     assert_allclose(scaled.components_ / factor, plain.components_, atol=0.1)
     shifted = scaled.score_samples((NEW_X + shift) * factor) + np.log(factor).sum()
@@ -195,7 +196,7 @@ def test_pls_reports_only_what_is_identified(pls):
     assert not pls.y_components_[1:].any()
     oracle = cross_decomposition.PLSRegression(1, scale=False).fit(X, Y[:, 0])
     assert_allclose(pls.vip_, np.sqrt(8) * abs(oracle.x_weights_[:, 0]), atol=0.06)
-    other_split = PLS(1, 3, standardize=False, **QUICK).fit(X, Y[:, 0])
+    other_split = PLS(1, 3, standardize=False, **LONG).fit(X, Y[:, 0])
     assert_allclose(other_split.components_[0], pls.components_[0], atol=0.06)
 
 

@@ -109,6 +109,7 @@ def test_draws_made_in_pieces_are_joint_draws_of_the_posterior(route, monkeypatc
     with routes.quadrature() as model:
         pm.Deterministic("ratio", model["effect"] / model["scale"])
         options = {"route": route.replace("dear", "collapsed"), "random_seed": 0, **QUIET}
+        options["draws"] = 2000
         draws = conjmc.sample(**options)["posterior"]
         alone = conjmc.sample(var_names="ratio", **options)["posterior"]
         post = conjmc.posterior()

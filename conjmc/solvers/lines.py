@@ -6,16 +6,19 @@ import numpy as np
 import scipy
 
 from conjmc.arrays import Array, spans
+from conjmc.errors import Refused, quoted
 from conjmc.graph.multimodality import phases
+from conjmc.graph.products import free_ancestors
 from conjmc.graph.program import Program
 from conjmc.planning.marginal import Marginal
 from conjmc.solvers.modes import Mode
 
 type Line = tuple[Array, Array]  # a direction of one standard deviation, and multiples of it
 
-_PHASE_STEP = 1.0  # radians, in the row whose phase moves fastest
+_PHASE_STEP = 1.5  # radians, in the row whose phase moves fastest
 _OUTWARDS = np.arange(0.0, 40) * 0.3  # logs of distances, in a mode's spread
-_PROMINENCE = 1.0
+_WIDENING, _PROMINENCE = 3.0, 1.0
+_MOST_SCAN_WORK = 3e10  # array elements: some minutes, for all the searches
 _CHUNK_ELEMENTS = 2**20
 
 
@@ -23,11 +26,19 @@ class Lines:
     """`prior` holds points from the prior, which set the range and where a line is dense."""
 
     def __init__(self, marginal: Marginal, prior: Array) -> None:
-        self._marginal, self._knots = marginal, np.sort(prior, axis=0)
+        self._marginal, middle = marginal, np.median(prior, axis=0)
+        # Strong data can put a peak far out in the prior's tail.
+        beyond = middle + _WIDENING * (prior[: len(prior) // 8] - middle)
+        self._knots = np.sort(np.concatenate([prior, beyond]), axis=0)
         graph, coordinates = marginal.graph, marginal.coordinates
+        angles = [angle for angle in phases(graph) if free_ancestors(graph, [angle])]
+        self._names = free_ancestors(graph, angles)
+        self._turning = np.zeros(marginal.dimension, dtype=bool)
+        for axis in coordinates.axes:
+            self._turning[axis.span] = axis.variable.name in self._names
         aliases = {**graph.observations, **coordinates.aliases()}
         trial = coordinates.split(coordinates.any_point)
-        self._phases = Program(trial, phases(graph), graph.data, aliases)
+        self._phases = Program(trial, angles, graph.data, aliases)
 
     def through(
         self,
@@ -85,8 +96,11 @@ class Lines:
     ) -> Array:
         """Offsets, spread evenly over the prior's mass and over the way that a phase travels."""
         knots = self._knots[:, axis]
-        points = np.where(np.arange(len(centre)) == axis, knots[:, None], centre)
-        steps = np.minimum(self._travel(points) / _PHASE_STEP, most_points)
+        steps = np.zeros(len(knots) - 1)
+        if self._turning[axis]:
+            points = np.where(np.arange(len(centre)) == axis, knots[:, None], centre)
+            steps = np.minimum(self._travel(points) / _PHASE_STEP, 1e9)
+            most_points = max(most_points, self._needed(steps.sum()))
         # A period near zero turns without end, but its peaks hold ever less of the prior.
         ordered = np.sort(steps)
         totals = np.cumsum(ordered) + ordered * np.arange(len(ordered))[::-1]
@@ -94,6 +108,18 @@ class Lines:
         marks = np.cumsum(np.append(0, np.minimum(steps, ceiling) + count / len(steps)))
         positions = np.interp(np.arange(rng.random(), marks[-1]), marks, knots)
         return np.asarray(np.append(positions, knots[[0, -1]]) - centre[axis])
+
+    def _needed(self, points: float) -> int:
+        """Whatever it costs, a scan resolves all that evenly spaced rows could tell apart."""
+        needed = int(min(points, np.pi / _PHASE_STEP * self._phases.peak))
+        if needed > (most := int(_MOST_SCAN_WORK / self._marginal.work)):
+            raise Refused(
+                self._names,
+                f"The density is periodic in {quoted(self._names)}, and a scan for its peaks would "
+                f"take {needed:,} points, where {most:,} can be afforded on this much data",
+                "For conjmc to find the right peak, narrow the prior of the period.",
+            )
+        return needed
 
     def _travel(self, points: Array) -> Array:
         """The most that any phase changes from each point to the next."""

@@ -23,7 +23,7 @@ _LEAST_MASS, _MOST_MODES = 1e-12, 256
 # The share of the mass that a search may miss and still agree: for a sampler, and for quadrature.
 MOST_MISSED, _MOST_MISSED_IN_QUADRATURE = 2e-3, 3e-5
 # In array elements, for one search at the least effort.
-_SCAN_WORK, _CLIMB_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 2e9
+_SCAN_WORK, _CLIMB_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 5e8
 _CLIMB_STEPS, _TEMPERING_STEPS = 15, 80  # evaluations, as a rule, for a difference and a particle
 _PASSES = 4
 
@@ -177,7 +177,7 @@ class _Searches:
     def follow_lines(self, effort: int) -> None:
         """Through each search's own best modes, for as long as those change."""
         count = effort * self._afford(_CLIMB_WORK, self._dimension, 16, 128)
-        most_points = effort * self._afford(_LINE_WORK, 1, 2000, 30_000)
+        most_points = effort * self._afford(_LINE_WORK, 1, 2000, 100_000)
         most = effort * self._most_starts
         scanned: list[list[Array]] = [[] for _ in range(SEARCHES)]
         for _ in range(_PASSES):

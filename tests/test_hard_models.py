@@ -1,6 +1,7 @@
-"""The global oracle against closed forms, and proof that the hard models' comparison can fail."""
+"""A slice of the hard models, their oracle against closed forms, and proof that they can fail."""
 
 import logging
+import re
 
 import numpy as np
 import pytensor
@@ -28,6 +29,15 @@ def three_modes(d, _):
     x = d.variable("NormalMixture", w=SHARES, mu=CENTRES, sigma=np.ones(3))
     d.observe("Normal", (1,), data=[0.0], mu=x, sigma=1e4)
     d.scan((x, np.linspace(-12, 12, 50)))
+
+
+def test_a_slice_of_hard_models(capsys):
+    status = command.main(["15", "--hard", "--first", "5"])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    right = {row: int(n) for row, n in re.findall(r"\| (\w+) \| \d+ \| (\d+)", report)}
+    assert right["all"] >= 10, report  # flagging or declining everything is no pass
+    assert all(right.get(route) for route in ("quadrature", "collapsed", "gibbs")), report
 
 
 def assert_share(inside, expected):

@@ -21,6 +21,7 @@ nav:
   - Routes:
       - What is detected: detection.md
       - Partly conjugate models: partly-conjugate.md
+      - Several modes: modes.md
       - Factor models and Student-t noise: gibbs.md
   - Results:
       - Sampling and the posterior: posterior.md

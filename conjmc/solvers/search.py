@@ -169,7 +169,8 @@ class _Searches:
         if self._modes:  # the data may be far from the prior
             scale = np.maximum(scale, np.abs(self._modes[0].centre - centre) / 2)
         least = 24 + 2 * self._dimension
-        particles = effort * self._afford(_TEMPERING_WORK, _TEMPERING_STEPS, least, 256)
+        work = _TEMPERING_WORK / (10 if self._guess else 1)  # guesses find more for less
+        particles = effort * self._afford(work, _TEMPERING_STEPS, least, 256)
         log_density, reference = self._marginal.log_density, Reference(centre, scale)
         most = effort * self._most_starts
         self._climb(tempered_starts(log_density, reference, SEARCHES, particles, most, self._rng))

@@ -47,8 +47,8 @@ def with_gaps(x):
 
 def two_views():
     """Two groups of columns span both views, and the one shared component can have either."""
-    x, z = in_blocks(300, (4, 0.7), (4, 0.7)), pm.Normal("z", shape=(300, 1))
-    for view, columns in enumerate([[0, 1, 4, 5], [2, 3, 6, 7]]):
+    x, z = in_blocks(300, (4, 0.9), (4, 0.9)), pm.Normal("z", shape=(300, 1))
+    for view, columns in enumerate([[0, 1, 2, 4], [5, 6, 7, 3]]):
         w, sigma = pm.Normal(f"w{view}", shape=(1, 4)), pm.HalfNormal(f"sigma{view}")
         pm.Normal(f"x{view}", z @ w, sigma, observed=x[:, columns])
     pm.Deterministic("common", w[0] ** 2)

@@ -70,7 +70,6 @@ class VaryingBlock:
             [[solved.basis, solved.mean], [None, [[1.0]]]], format="csr"
         )
         self._basis, self._mean = solved.basis, solved.mean
-        self.magnitude = float(np.linalg.norm(solved.magnitude))
         self._rebased = rows.rebased(self._change)
         self._equations = _equations(self._rebased)
         self.work, self.peak = self._equations.work, self._equations.peak
@@ -89,6 +88,12 @@ class VaryingBlock:
             unknowns = self._basis @ unknowns
         unknowns += self._mean
         return unknowns
+
+    def magnitude(self, unknowns: Array, givens: Array) -> float:
+        """The size of what cancels in the rows, at one value of the unknowns and of g."""
+        rows, values = self._rows, with_one(np.abs(unknowns) + np.abs(self._mean))
+        terms = values[rows.unknown] * np.abs(givens[rows.key])
+        return float(np.linalg.norm(abs(rows.matrix) @ terms))
 
     def moments(
         self, givens: Array, rows: Keyed, row_givens: Array, width: int

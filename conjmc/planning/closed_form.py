@@ -87,8 +87,9 @@ class ClosedForm:
         for varying, factors in self.varying:
             noise = rng.standard_normal((varying.block.size, 1))
             log_density -= np.sum(noise**2) / 2 + factors.log_volume[0] + varying.log_jacobian
-            draws |= varying.variables(varying.block.draw(factors, noise))
-            size += varying.block.magnitude
+            unknowns = varying.block.draw(factors, noise)
+            draws |= varying.variables(unknowns)
+            size += varying.block.magnitude(unknowns, self.givens)
         point = {name: values[0, ...] for name, values in self._completed(draws, 1).items()}
         rounding = 256 * np.finfo(float).eps * size + 64 * self.rounding.sum()
         return Probe(point, float(log_density), float(rounding))

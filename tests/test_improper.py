@@ -82,7 +82,81 @@ def weighted(d, log_prior):
     pm.Potential("prior", log_prior(sigma))
 
 
+def lkj(d, y, sd=None, mu=None, floor=0):
+    sd = pm.Exponential.dist(1 / d.unit, shape=3) if sd is None else sd
+    chol, *_ = pm.LKJCholeskyCov("bad", n=3, eta=2, sd_dist=sd)
+    cov = chol @ chol.T + floor * d.unit**2 * np.eye(3)
+    pm.MvNormal("y", mean(d, 3) if mu is None else mu, cov, observed=d(y))
+
+
+def wishart(d, y, nu=5):
+    pm.MvNormal("y", mean(d, 3), pm.Wishart("bad", nu, d.unit**2 * np.eye(3)), observed=d(y))
+
+
+def vectors(d, cov, y):
+    pm.MvNormal("y", mean(d, 3), cov, observed=d(y))
+
+
+def size(d, *shape):
+    return pm.LogNormal("mu", np.log(d.unit), 1, shape=shape)
+
+
+def heavy(name="bad", **options):
+    return pm.HalfCauchy(name, 1, **options)
+
+
+def share(d, value):
+    return Data(d.seed, 1, d.ulps)(value)
+
+
+CONSTANT = np.tile([0.3, 1.1, -2], (40, 1))
+ONE_CONSTANT = np.c_[X[:, 0], np.full(40, 0.3), X[:, 1]]
+COLLINEAR = np.c_[X[:, :2], 1 + 0.3 * X[:, 0] - 7 * X[:, 1]]
+REPEATED = np.c_[X[:, :2], 100 * X[:, 0]]
 IMPROPER = {
+    "constant vectors under a scalar scale": lambda d: vectors(
+        d, bad(d) ** 2 * (np.eye(3) + 1), CONSTANT
+    ),
+    "a constant column under a diagonal": lambda d: vectors(
+        d, pt.diag(bad(d, shape=3) ** 2), ONE_CONSTANT
+    ),
+    "constant vectors under LKJ": lambda d: lkj(d, CONSTANT),
+    "a constant column under LKJ": lambda d: lkj(d, ONE_CONSTANT),
+    "a constant column with bounded sds": lambda d: lkj(
+        d, ONE_CONSTANT, pm.Uniform.dist(0, d.unit)
+    ),
+    "collinear columns under LKJ": lambda d: lkj(d, COLLINEAR),
+    "collinear columns with no mean": lambda d: lkj(d, REPEATED, mu=np.zeros(3)),
+    "collinear columns with bounded sds": lambda d: lkj(d, REPEATED, pm.Uniform.dist(0, d.unit)),
+    "collinear residuals": lambda d: lkj(
+        d,
+        COLLINEAR + X[:, 3:6] @ CONSTANT[:3],
+        mu=mean(d, 3) + d.rows(X[:, 3:6]) @ mean(d, 3, 3, name="b"),
+    ),
+    "a constant column under a Wishart": lambda d: wishart(d, ONE_CONSTANT),
+    "collinear columns under a Wishart": lambda d: wishart(d, COLLINEAR),
+    "a Gamma by mean and sd": lambda d: pm.Gamma("y", mu=size(d), sigma=bad(d), observed=d(0.3)),
+    "a Gamma by shape and mean": lambda d: pm.Gamma(
+        "y", a := heavy(), a / size(d), observed=d(0.3)
+    ),
+    "a Gamma by shape and rate": lambda d: pm.Gamma(
+        "y", heavy("a"), heavy() / d.unit, observed=d(0.3)
+    ),
+    "a Gamma by vague logs": lambda d: pm.Gamma(
+        "y", pt.exp(pm.Normal("a", 0, 10)), pt.exp(pm.Normal("bad", 0, 10)), observed=d(0.3)
+    ),
+    "one constant group of a Gamma": lambda d: pm.Gamma(
+        "y",
+        heavy("a", shape=4)[d.rows(GROUP)],
+        heavy(shape=4)[d.rows(GROUP)],
+        observed=d(np.exp(X[:, 0] * GROUP)),
+    ),
+    "an InverseGamma": lambda d: pm.InverseGamma("y", mu=size(d), sigma=bad(d), observed=d(0.3)),
+    "a Weibull": lambda d: pm.Weibull("y", heavy(), size(d), observed=d(0.3)),
+    "a Beta by its shapes": lambda d: pm.Beta("y", heavy("a"), heavy(), observed=share(d, 0.3)),
+    "a Beta by mean and sd": lambda d: pm.Beta(
+        "y", mu=pm.Beta("mu", 2, 2), sigma=pm.HalfNormal("bad"), observed=share(d, 0.3)
+    ),
     "constant data": lambda d: pm.Normal("y", mean(d), bad(d), observed=d(0.3)),
     "constant data under a precision": lambda d: pm.Normal(
         "y", mean(d), tau=pm.HalfCauchy("bad", d.unit**-2), observed=d(3.0)
@@ -164,6 +238,36 @@ IMPROPER = {
     ),
 }
 PROPER = {
+    "a constant column under a scalar scale": lambda d: vectors(
+        d, bad(d) ** 2 * np.eye(3), ONE_CONSTANT
+    ),
+    "collinear columns under a diagonal": lambda d: vectors(
+        d, pt.diag(bad(d, shape=3) ** 2), COLLINEAR
+    ),
+    "a constant column whose sd keeps off zero": lambda d: lkj(
+        d, ONE_CONSTANT, pm.InverseGamma.dist(2, d.unit)
+    ),
+    "nearly collinear columns": lambda d: lkj(d, COLLINEAR + 1e-10 * X[:, 3:6]),
+    "collinear columns and a floor": lambda d: lkj(d, COLLINEAR, floor=1e-6),
+    "collinear columns that the sds cannot match": lambda d: lkj(
+        d, REPEATED, pm.Uniform.dist(d.unit, 2 * d.unit)
+    ),
+    "a difference that a shared mean cannot fit": lambda d: lkj(
+        d, X[:, [0, 1, 0]] + [0, 0, 1], mu=mean(d) * np.ones(3)
+    ),
+    "a shape with a light tail": lambda d: pm.Gamma(
+        "y", pm.Exponential("a", 1), heavy() / d.unit, observed=d(0.3)
+    ),
+    "a rate with a light tail": lambda d: pm.Gamma(
+        "y", heavy(), pm.Exponential("b", d.unit), observed=d(0.3)
+    ),
+    "a Gamma whose mean is out of bounds": lambda d: pm.Gamma(
+        "y", mu=pm.Uniform("mu", 0, d.unit), sigma=bad(d), observed=d(3.0)
+    ),
+    "a Weibull of a known scale": lambda d: pm.Weibull("y", heavy(), d.unit, observed=d(0.3)),
+    "a Weibull with two values": lambda d: pm.Weibull(
+        "y", heavy(), size(d), observed=d(1 + 1e-9 * FLIPS)
+    ),
     "points near a line": lambda d: line(d, bad(d), 1 + 2 * X[:, 0] + 1e-11 * X[:, 1]),
     "noise at an offset": lambda d: line(d, bad(d), 1e10 + X[:, 1]),
     "one point off a line": lambda d: line(d, bad(d), X[:, 0] + 1e-9 * (STEPS == 0)),
@@ -291,6 +395,58 @@ def test_any_spelling_is_improper_from_the_first_value_too_many(name):
         check(plane(3 + a))
 
 
+def collinear(cov, count):
+    pm.MvNormal("y", pm.Normal("mu", shape=3), cov, observed=COLLINEAR[:count])
+
+
+def lkj_cov(eta):
+    chol, *_ = pm.LKJCholeskyCov("bad", n=3, eta=eta, sd_dist=pm.Exponential.dist(1))
+    return chol @ chol.T
+
+
+# With the mean integrated out, a Wishart's marginal likelihood is a Bessel function of the scatter
+# of order (nu - n + 1) / 2, which is finite at a singular one only if that order is positive.
+# LKJ(eta) has the correlations of a Wishart with nu = 2 eta + 2. A shape's likelihood grows as
+# its power (n - 1) / 2 for a Gamma, and n - 1 for a Weibull, against the Pareto's tail.
+FIRST_IMPROPER = {
+    "Wishart": (lambda n: collinear(pm.Wishart("bad", 6, np.eye(3)), n), 7),
+    "LKJ": (lambda n: collinear(lkj_cov(3), n), 9),
+    "a Wishart's variance": (
+        lambda n: pm.MvNormal(
+            "y",
+            pm.Normal("mu", shape=3),
+            pm.Wishart("bad", 6, np.eye(3)),
+            observed=ONE_CONSTANT[:n],
+        ),
+        7,
+    ),
+    "Gamma": (
+        lambda n: pm.Gamma(
+            "y", a := pm.Pareto("bad", 3, 1), a / pm.LogNormal("mu"), observed=np.full(n, 0.3)
+        ),
+        7,
+    ),
+    "Weibull": (
+        lambda n: pm.Weibull(
+            "y", pm.Pareto("bad", 3, 1), pm.LogNormal("mu"), observed=np.full(n, 0.3)
+        ),
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_IMPROPER)
+def test_degenerate_data_is_improper_from_the_first_row_too_many(name):
+    build, count = FIRST_IMPROPER[name]
+    with pm.Model() as model:
+        build(count - 1)
+    check(model)
+    with pm.Model() as model:
+        build(count)
+    with pytest.raises(ImproperError, match="`bad` is improper"):
+        check(model)
+
+
 @settings(max_examples=3)
 @given(DATA)
 def test_an_exact_fit_that_is_proper_has_its_evidence(d):
@@ -307,6 +463,18 @@ def test_an_exact_fit_that_is_proper_has_its_evidence(d):
 
     expected = np.log(integrate.quad(density, 0, np.inf)[0] / d.unit**2)
     assert (post.route, post.log_evidence) == ("quadrature", pytest.approx(expected, abs=1e-4))
+
+
+@pytest.mark.parametrize("noise", [1e-9, 1e-10, 1e-11])
+@settings(max_examples=5)
+@given(d=DATA)
+def test_a_nearly_exact_fit_is_always_solved(noise, d):
+    """The priors are flat on so small a scale, which leaves the variance an inverse gamma."""
+    with pm.Model():
+        line(d, bad(d), 1 + 2 * X[:, 0] + noise * X[:, 1])
+        median = conjmc.posterior()["bad"].median() / (noise * d.unit)
+    [scatter] = np.linalg.lstsq(np.c_[np.ones(40), X[:, 0]], X[:, 1])[1]
+    assert median**2 == pytest.approx(stats.invgamma(37 / 2, scale=scatter / 2).median(), rel=1e-3)
 
 
 @settings(max_examples=3)

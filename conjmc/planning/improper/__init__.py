@@ -4,14 +4,17 @@ Each is sufficient, and none is necessary: what is not shown improper goes on to
 """
 
 import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 
 from conjmc.forms.base import Unsupported
 from conjmc.graph.distributions import is_builtin
-from conjmc.graph.model import ModelGraph
+from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.products import free_ancestors
 from conjmc.linking import connected
+from conjmc.planning.improper.concentration import SHAPED, check_concentration
+from conjmc.planning.improper.covariance import check_collinear
 from conjmc.planning.improper.exact_fit import check_exact_fit, outcomes_of, scale_of
 from conjmc.planning.improper.flat import check_flat
 from conjmc.planning.improper.linear import MOST_ENTRIES, Linear
@@ -35,6 +38,7 @@ def check_algebraically(plan: Plan) -> None:
         if variable.observed and variable.parents & scales:
             own = outcomes_of(graph, variable)
             outcomes += own if free_ancestors(graph, map(scale_of, own)) & scales else []
+            outcomes += [variable] if variable.kind in SHAPED else []
     if not (flat or outcomes):
         return
     drawn = {variable.name for variable in plan.forward}
@@ -46,13 +50,25 @@ def check_algebraically(plan: Plan) -> None:
         if (own_outcomes or own_flat) and _is_readable(part):
             with _unless_unsupported(), np.errstate(all="ignore"):
                 linear = Linear(part, all_shapes(part, plan.shapes), {})
-                with _unless_unsupported():
-                    check_exact_fit(linear, own_outcomes)
+                if not any(variable.discrete for variable in part.free):
+                    _check_scales(linear, own_outcomes)
                 check_flat(linear, own_flat)
 
 
+def _check_scales(linear: Linear, outcomes: Sequence[Variable]) -> None:
+    with _unless_unsupported():
+        check_exact_fit(linear, [v for v in outcomes if v.kind not in SHAPED])
+    with _unless_unsupported():
+        check_concentration(linear, [v for v in outcomes if v.kind in SHAPED])
+    for outcome in outcomes:
+        # The density of a path's other piece would be left out.
+        if outcome.kind == "MvNormal" == linear.graph.variables[outcome.name].kind:
+            with _unless_unsupported():
+                check_collinear(linear, outcome)
+
+
 def _unless_unsupported() -> contextlib.suppress:
-    return contextlib.suppress(Unsupported, NotImplementedError)
+    return contextlib.suppress(Unsupported, NotImplementedError, np.linalg.LinAlgError)
 
 
 def _is_readable(graph: ModelGraph) -> bool:

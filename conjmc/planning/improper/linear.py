@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import numpy as np
+from pytensor.graph.traversal import walk
+from pytensor.scalar import Second
 
 from conjmc import sparse
 from conjmc.arrays import Array, Shape, Sparse, flatten, runs
@@ -12,6 +14,7 @@ from conjmc.errors import FAILURES
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Opaque, Unsupported
 from conjmc.forms.monomial import ROUNDING
+from conjmc.graph.evaluate import core_op
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rules import FormReader
 from conjmc.graph.walk import Symbol
@@ -70,6 +73,21 @@ class Linear:
 
 def children(graph: ModelGraph, names: Set[str]) -> list[Variable]:
     return [variable for variable in graph.variables.values() if variable.parents & names]
+
+
+def value_ancestors(graph: ModelGraph, symbols: Iterable[Symbol]) -> set[str]:
+    """The free variables that these use, other than as a shape to broadcast to.
+
+    PyMC broadcasts an MvNormal's mean against its covariance.
+    """
+
+    def expand(symbol: Symbol) -> Sequence[Symbol]:
+        if symbol.owner is None or symbol in graph.symbols:
+            return ()
+        return list(symbol.owner.inputs[isinstance(core_op(symbol.owner.op), Second) :])
+
+    used = set(walk(symbols, expand))
+    return {variable.name for variable in graph.free if variable.symbol in used}
 
 
 def dense(matrix: Sparse, rows: Array, columns: Array) -> Array:

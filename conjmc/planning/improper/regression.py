@@ -20,11 +20,12 @@ LOCATION_SCALE = {
     "Laplace": ("mu", "b"),
     "Logistic": ("mu", "s"),
     "LogNormal": ("mu", "sigma"),
+    "MvNormal": ("mu", "cov"),
     "Normal": ("mu", "sigma"),
     "StudentT": ("mu", "sigma"),
 }
 # Large terms that cancel magnify rounding. Beyond this share of the data, a residual is noise.
-_NOISE = 1e-8
+NOISE = 1e-8
 _FIRST_ROWS = 16
 
 
@@ -81,9 +82,10 @@ class Regression:
                 size = size + abs(data_of(graph, graph.variables[outcome.name])).max()
             if np.broadcast_shapes(y.shape, mean.shape) != y.shape:
                 raise Unsupported
-            count, nu = 1.0, 1.0 if kind == "Cauchy" else np.inf
+            count, nu = np.ones(()), 1.0 if kind == "Cauchy" else np.inf
             if "count" in parameters:
                 [count] = graph.evaluator()([parameters["count"]])
+                count = np.reshape(count, np.shape(count) + (1,) * outcome.support_ndim)
             if "nu" in parameters and not free_ancestors(graph, [parameters["nu"]]):
                 [nu] = graph.evaluator()([parameters["nu"]])
             fields = y - mean.offset, size + abs(mean.offset), first + mean.pick, count, nu
@@ -91,6 +93,18 @@ class Regression:
             columns.append([flatten(x, y.shape) for x in fields])
             first += mean.matrix.shape[0]
         return cls(sparse.stack(designs), *map(np.concatenate, zip(*columns, strict=True)))
+
+    def combined(self, weights: Array) -> "Regression":
+        """That of the weighted sums of consecutive observations, as in the rows of an MvNormal."""
+        means = self.means.reshape(-1, len(weights))
+        summing = sparse.from_rows(np.tile(weights, (len(means), 1)), means, self.design.shape[0])
+        design = summing @ self.design
+        # What is left of terms that cancel would fit anything, with a large enough coefficient.
+        design = design.multiply(abs(design) > NOISE * (abs(summing) @ abs(self.design))).tocsr()
+        targets, sizes = (x.reshape(means.shape) for x in (self.targets, self.sizes))
+        counts, tails = (x[:: len(weights)] for x in (self.counts, self.tails))
+        rows = np.arange(len(means))
+        return Regression(design, targets @ weights, sizes @ abs(weights), rows, counts, tails)
 
     def fit(self, rows: Array) -> Fit | None:
         """An exact fit of these rows. Under heavy tails, it may leave out all but tied values."""
@@ -125,12 +139,12 @@ class Regression:
                 matrix = dense(self.design, means, columns)
                 values, rank = _least_squares(matrix, targets)
                 residual = np.abs(targets - matrix @ values).max()
-                if not residual <= _NOISE * size:
+                if not residual <= NOISE * size:
                     return None
             if count >= len(rows):
                 break
             count *= 4
-        resolution = min(ROUNDING * (size + (abs(matrix) @ abs(values)).max()), _NOISE * size)
+        resolution = min(ROUNDING * (size + (abs(matrix) @ abs(values)).max()), NOISE * size)
         slack = resolution / largest(matrix, axis=0)[0]
         return (
             Fit(rows, columns, values, slack, rank, resolution) if residual <= resolution else None

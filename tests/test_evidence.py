@@ -275,6 +275,74 @@ def test_an_unnormalised_density_is_named(name):
         _ = post.log_evidence
 
 
+def noise(sigma):
+    pm.Normal("y", pm.Normal("mu"), sigma, observed=Y)
+
+
+CUT_OFF = {
+    "a signed scale": lambda: noise(pm.Normal("bad", 1, 1)),
+    "a thousandth of a prior": lambda: noise(pm.Normal("bad", 3.1, 1)),
+    "a root": lambda: noise(pt.sqrt(pm.Normal("bad", 2, 1))),
+    "a sum": lambda: noise(4.4 + pm.Normal("a") + pm.Normal("bad")),
+    "a prior's scale": lambda: noise(pm.HalfNormal("s", pm.Normal("bad", 2, 1))),
+    "a conjugate prior's shape": lambda: pm.Poisson(
+        "y", pm.Gamma("rate", pm.Normal("bad", 2, 1), 1), observed=[3, 5]
+    ),
+    "a probability": lambda: pm.Binomial("y", 9, pm.HalfNormal("bad", 0.5), observed=3),
+    "one row's rate": lambda: pm.Poisson("y", 3 + pm.Normal("bad") * Y, observed=[3, 4, 2, 5]),
+    "a correlation": lambda: pm.MvNormal(
+        "y", 0, np.eye(2) + pm.Normal("bad", 0, 0.5) * (1 - np.eye(2)), observed=Y.reshape(2, 2)
+    ),
+    "one of many rows' rates": lambda: pm.Poisson(
+        "y", 3 + pm.Normal("bad") * np.linspace(0, 1, 200), observed=np.arange(200) % 7
+    ),
+    "a censored scale": lambda: pm.Censored(
+        "y", pm.Normal.dist(0, pm.Normal("bad", 2, 1)), None, 1.9, observed=Y
+    ),
+}
+WHOLE = {
+    "six sds from zero": lambda: noise(pm.Normal("s", 3, 0.5)),
+    "draws that underflow": lambda: noise(pm.Gamma("s", 0.001, 0.001)),
+    "draws that overflow": lambda: noise(pt.exp(pm.Cauchy("s", 0, 5))),
+    "a share that rounds to one": lambda: pm.Beta(
+        "y", mu=pm.math.sigmoid(pm.Normal("a", 0, 30)), nu=5, observed=Y / 2
+    ),
+    "a censored scale that underflows": lambda: pm.Censored(
+        "y", pm.Normal.dist(0, pt.exp(pm.Cauchy("s", 0, 5))), None, 1.9, observed=Y
+    ),
+    "a covariance that rounds to singular": lambda: pm.MvNormal(
+        "y", 0, 1 + pm.LogNormal("s", 0, 15) * np.eye(4), observed=Y
+    ),
+    "values that only the data rules out": lambda: pm.Uniform(
+        "y", 0, pm.Pareto("s", 2, 1), observed=Y
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CUT_OFF)
+def test_a_prior_that_reaches_invalid_values_has_no_evidence(name):
+    with pm.Model():
+        CUT_OFF[name]()
+        post = conjmc.posterior()
+    with pytest.raises(ValueError, match=r"no evidence: about .*% of the prior of .*`bad`"):
+        _ = post.log_evidence
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_prior_that_only_seems_to_keeps_its_evidence(name):
+    with pm.Model():
+        WHOLE[name]()
+        assert np.isfinite(conjmc.log_evidence())
+
+
+def test_an_update_does_not_hide_invalid_values():
+    with pm.Model():
+        CUT_OFF["a signed scale"]()
+        post = conjmc.posterior().update({"y": Y})
+    with pytest.raises(ValueError, match=r"about 16% of the prior of `bad`.*`y` needs sigma > 0"):
+        _ = post.log_evidence
+
+
 def test_car_lacks_its_constant():
     with pm.Model() as model:
         pm.CAR("bad", np.zeros(3), PATH, 0.5, scale(), observed=Y[:3])

@@ -105,6 +105,16 @@ class Density:
                 return condition.text
         return None
 
+    @property
+    def conditions(self) -> list[tuple[Symbol, dict[Symbol, Symbol], str]]:
+        """PyMC's conditions on `inputs`: where each holds, what its leaves stand for, its text."""
+        inputs = dict(zip(self._graph.inputs, self.inputs, strict=True))
+        return [
+            (x.holds, {leaf: inputs[leaf] for leaf in x.needs}, x.text)
+            for x in self._graph.conditions
+            if x.needs <= inputs.keys()
+        ]
+
     def ruled_out(self, value: Array, inputs: Sequence[Any]) -> Array:
         """Where PyMC's formula is -inf whatever the inputs left None, as past a truncation."""
         graph, pairs = self._graph, zip(self._graph.inputs, inputs, strict=True)

@@ -14,6 +14,7 @@ from conjmc.arrays import Array
 from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.graph.cut_off import why_cut_off
 from conjmc.graph.normalised import why_unnormalised
 from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
@@ -73,11 +74,12 @@ class Posterior:
         Raises
         ------
         ValueError
-            Unless every prior and likelihood is known to be normalised.
+            Unless every prior and likelihood is known to be normalised, and no prior reaches
+            values that are invalid for a child.
         """
         if isinstance(self._source, Ledger) and self._source.discounted:
             raise ValueError("there is no evidence: `discount` has forgotten part of the data")
-        if reason := why_unnormalised(self._graph):
+        if reason := why_unnormalised(self._graph) or self._why_cut_off:
             raise ValueError(f"there is no evidence: {reason}")
         integrals = sum(quadrature.log_evidence for quadrature in self._solution.quadratures)
         return float(self._solution.plan.closed_form.log_evidence + integrals + self._solved[1])
@@ -215,6 +217,13 @@ class Posterior:
             return self._source, 0.0
         graph, constant = self._source.graph()
         return solve_without_sampling(graph), constant
+
+    @functools.cached_property
+    def _why_cut_off(self) -> str:
+        """A conjugate prior is valid for its children throughout, so only a remainder can be."""
+        parts = (quadrature.part for quadrature in self._solution.quadratures)
+        reasons = (why_cut_off(x.graph, x.remainder, self._solution.any_point) for x in parts)
+        return next(filter(None, reasons), "")
 
     @property
     def _solution(self) -> Solution:

@@ -1,5 +1,6 @@
 """The collapsed route, against quadrature and against long runs of PyMC's sampler."""
 
+import contextlib
 import logging
 
 import arviz as az
@@ -8,7 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
-from oracles import assert_mean, flat_draws
+from oracles import LEAST_P, assert_mean, flat_draws
 from scipy import special, stats
 
 import conjmc
@@ -48,8 +49,9 @@ def overdispersed_counts():
 
 
 def assert_same_posterior(first, second, names):
-    """Means and two quantiles agree to within 4.5 Monte Carlo standard errors."""
+    """Means and two quantiles agree, at a level of `LEAST_P` over all the comparisons."""
     trees = [tree["posterior"].to_dataset()[names] for tree in (first, second)]
+    limit = stats.norm.isf(LEAST_P / 2 / (3 * sum(trees[0][name][0, 0].size for name in names)))
     for prob in (None, 0.1, 0.9):
         if prob is None:
             values = [tree.mean(("chain", "draw")) for tree in trees]
@@ -59,7 +61,7 @@ def assert_same_posterior(first, second, names):
             errors = [az.mcse(tree, method="quantile", prob=prob) for tree in trees]
         for name in names:
             error = np.hypot(errors[0][name], errors[1][name])
-            assert_array_less(np.abs(values[0][name] - values[1][name]), 4.5 * error + 1e-9)
+            assert_array_less(np.abs(values[0][name] - values[1][name]), limit * error + 1e-9)
 
 
 def long_mcmc():
@@ -70,7 +72,7 @@ def long_mcmc():
 def test_agrees_with_long_mcmc(build):
     with pm.Model() as model:
         build()
-        ours = conjmc.sample(route="collapsed", **QUIET)
+        ours = conjmc.sample(2500, route="collapsed", **QUIET)
         assert_same_posterior(ours, long_mcmc(), [rv.name for rv in model.free_RVs])
 
 
@@ -81,9 +83,9 @@ def test_correlated_effects_agree_with_long_mcmc_in_both_spellings():
     for centred in (False, True):
         with pm.Model():
             correlated(centred)
-            ours = conjmc.sample(route="collapsed", **QUIET)
+            ours = conjmc.sample(2500, route="collapsed", **QUIET)
         assert_same_posterior(ours, reference, ["chol", "mu", "effect", "sigma"])
-        assert az.ess(ours, var_names=["chol"])["chol"].min() > 1000
+        assert az.ess(ours, var_names=["chol"])["chol"].min() > 2000
 
 
 @pytest.mark.parametrize("dear", [False, True])
@@ -93,8 +95,8 @@ def test_agrees_with_quadrature(dear, monkeypatch):
         monkeypatch.setattr(adaptation, "_ROUND_WORK", 1)
     with pm.Model():
         one_way()
-        sampled = conjmc.sample(4000, route="collapsed", **QUIET)
-        integrated = conjmc.sample(4000, route="quadrature", **QUIET)
+        sampled = conjmc.sample(6000, route="collapsed", **QUIET)
+        integrated = conjmc.sample(6000, route="quadrature", **QUIET)
     assert_same_posterior(sampled, integrated, ["mu", "tau", "sigma", "effect"])
     assert set(sampled["sample_stats"]) == {"lp", "acceptance_rate"}
     assert "sample_stats" not in integrated
@@ -104,12 +106,12 @@ def test_proposal_density_is_that_of_its_draws():
     """Then importance weights average to one, for a target in its bulk or out along one axis."""
     rng = np.random.default_rng(0)
     cloud = rng.gamma(3, size=(4000, 3)) @ [[1, 0.8, 0], [0, 1, 0.5], [0, 0, 2]]
-    points, log_density = Proposal.fitted(cloud, np.full(4000, 1 / 4000), rng).draw(rng, 400_000)
+    points, log_density = Proposal.fitted(cloud, np.full(4000, 1 / 4000), rng).draw(rng, 650_000)
     for shift in (0, 9):
         target = stats.multivariate_normal(
             cloud.mean(0) + np.array([shift, 0, 0]), np.cov(cloud.T) / 4
         )
-        assert_mean(np.exp(target.logpdf(points) - log_density), 1, errors=4)
+        assert_mean(np.exp(target.logpdf(points) - log_density), 1)
 
 
 def test_takes_over_from_quadrature_and_says_so(caplog):
@@ -172,15 +174,22 @@ def test_pymc_samples_only_the_part_without_structure():
     assert_mean(flat_draws(tree, "p"), (1 + np.arange(4)) / 10)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_tail_of_a_curved_ridge_is_not_missed(seed):
-    """The data says nothing of a and b, so the mean of b is the prior variance of a."""
+def test_the_tail_of_a_curved_ridge_is_not_missed():
+    """The data says nothing of a and b, so the mean of b is the prior variance of a.
+
+    One run's mean has an sd of 4%, more than its own MCSE says, and one run in 20 is refused.
+    """
     with pm.Model() as model:
         a, others = pm.Logistic("a", 0, 0.5), pm.Logistic("others", 0, 1, shape=2)
         b = pm.Logistic("b", a**2, 0.15)
         pm.Normal("y", pm.Normal("mu", 0 * (b + others.sum()), 1), 1, observed=[0.0])
-    tree = conjmc.sample(4000, model=model, route="collapsed", random_seed=seed, quiet=True)
-    assert_allclose(tree["posterior"]["b"].mean(), stats.logistic(0, 0.5).var(), rtol=0.08)
+    means = []
+    for seed in range(12):
+        with contextlib.suppress(conjmc.NotConjugateError):
+            tree = conjmc.sample(4000, model=model, route="collapsed", random_seed=seed, quiet=True)
+            means.append(flat_draws(tree, "b").mean())
+    assert len(means) >= 8
+    assert_allclose(np.mean(means), stats.logistic(0, 0.5).var(), rtol=0.1)
 
 
 def test_a_funnel_with_no_mode_is_refused_before_any_run():

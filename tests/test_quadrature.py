@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from oracles import assert_mean, flat_draws, grid_posterior, midpoints
+from oracles import LEAST_P, assert_mean, flat_draws, grid_posterior, midpoints
 from scipy import integrate, special, stats
 
 import conjmc
@@ -24,7 +24,7 @@ def uninformative(variable):
 
 
 def assert_follows(draws, cdf):
-    assert stats.kstest(draws, cdf).pvalue > 1e-3
+    assert stats.kstest(draws, cdf).pvalue > LEAST_P
 
 
 def student_t():
@@ -75,7 +75,7 @@ def test_two_scalars_match_a_fine_grid(build):
     assert post.log_evidence == pytest.approx(log_evidence, abs=1e-4)
     assert 0 < post.error < 1e-4
 
-    tree = post.sample(random_seed=0)
+    tree = post.sample(2000, random_seed=0)
     for name, x, mass in zip("ab", axes, (weights.sum(1), weights.sum(0)), strict=True):
         marginal, step, mean = post[name], x[1] - x[0], mass @ x
         assert marginal.mean() == pytest.approx(mean, abs=2e-4)
@@ -84,8 +84,8 @@ def test_two_scalars_match_a_fine_grid(build):
         assert_allclose(marginal.pdf(x), mass / step, atol=0.02 * mass.max() / step)
         assert_allclose(marginal.cdf(marginal.ppf([0.01, 0.6])), [0.01, 0.6], atol=1e-6)
         assert_follows(flat_draws(tree, name), marginal.cdf)
-        assert_follows(marginal.rvs(2000, random_state=0), marginal.cdf)
-        assert len(np.unique(tree["posterior"][name])) == 4000
+        assert_follows(marginal.rvs(4000, random_state=0), marginal.cdf)
+        assert len(np.unique(tree["posterior"][name])) == 8000
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_jump_at_the_largest_observation():
     exact = stats.pareto(5, scale=3.1)
     assert post.log_evidence == pytest.approx(np.log(0.4 / 3.1**5), abs=1e-4)
     assert_allclose(post["theta"].interval(0.9), exact.interval(0.9), rtol=1e-3)
-    draws = flat_draws(post.sample(random_seed=0), "theta")
+    draws = flat_draws(post.sample(2000, random_seed=0), "theta")
     assert draws.min() >= 3.1
     assert_follows(draws, exact.cdf)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+from oracles import LEAST_P
 from scipy import stats
 
 import conjmc
@@ -38,6 +39,7 @@ CASES = {
 }
 
 
+@pytest.mark.usefixtures("_rare_alarms")
 @pytest.mark.parametrize("name", CASES)
 def test_the_draws_agree_with_mcmc(name):
     build, route = CASES[name]
@@ -51,7 +53,9 @@ def test_the_draws_agree_with_mcmc(name):
 def test_many_predictors_with_known_noise():
     with pm.Model():
         pm.StudentT("y", nu=3, mu=pm.Normal("w", shape=120), observed=Y)
-        draws = conjmc.sample(route="gibbs", **QUICK)["posterior"]["w"].values.reshape(-1, 120)
+        draws = conjmc.sample(2500, route="gibbs", **QUICK)["posterior"]["w"].values.reshape(
+            -1, 120
+        )
     grid = np.linspace(-8, 8, 801)[:, None]
     density = stats.norm.pdf(grid) * stats.t.pdf(Y - grid, 3)
     np.testing.assert_allclose(
@@ -88,7 +92,7 @@ def test_the_sweep_keeps_the_joint_distribution():
             [np.mean(x) for x in (*logs, *(x**2 for x in logs), *(np.log1p(x**2) for x in ratios))]
         )
 
-    for _ in range(300):
+    for _ in range(500):
         logs = rng.normal([0, 1, 0], 0.7)
         spread, nu, sigma = np.exp(logs)
         effect, spreads = rng.normal(0, spread, 3), sigma / np.sqrt(rng.gamma(nu / 2, 2 / nu, 9))
@@ -107,4 +111,4 @@ def test_the_sweep_keeps_the_joint_distribution():
             features(y, state.spreads, **info.draws)
             - features(y, spreads, effect, spread, nu, sigma)
         )
-    assert np.abs(stats.ttest_1samp(changes, 0).statistic).max() < 3.7
+    assert stats.ttest_1samp(changes, 0).pvalue.min() > LEAST_P

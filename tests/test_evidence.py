@@ -282,6 +282,7 @@ def noise(sigma):
 CUT_OFF = {
     "a signed scale": lambda: noise(pm.Normal("bad", 1, 1)),
     "a thousandth of a prior": lambda: noise(pm.Normal("bad", 3.1, 1)),
+    "one of two parts": lambda: (pm.Beta("p", 1, 1), noise(pm.Normal("bad", 1, 1))),
     "a root": lambda: noise(pt.sqrt(pm.Normal("bad", 2, 1))),
     "a sum": lambda: noise(4.4 + pm.Normal("a") + pm.Normal("bad")),
     "a prior's scale": lambda: noise(pm.HalfNormal("s", pm.Normal("bad", 2, 1))),

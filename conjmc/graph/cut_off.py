@@ -31,7 +31,7 @@ _TINY = 1e-100
 def why_cut_off(graph: ModelGraph, remainder: Set[str], point: Mapping[str, Array]) -> str:
     """Empty if a negligible share of the remainder's prior is invalid. `point` is a valid one."""
     rng, draws = np.random.default_rng(0), dict[str, Array]()
-    drawn = set(remainder)
+    point, drawn = {v.name: point[v.name] for v in graph.free}, set(remainder)
     for variable in reversed(graph.free):
         if variable.name in drawn:
             drawn |= {name for name in variable.parents if point[name].size <= _MOST_DRAWN}

@@ -12,7 +12,7 @@ from conjmc.arrays import Array
 from conjmc.planning.marginal import Marginal
 from conjmc.solvers.modes import LogDensity, Mode, log_mass_of
 from conjmc.solvers.proposal import Blend, Proposal, Tilted
-from conjmc.solvers.scouting import scout
+from conjmc.solvers.scouting import MUCH, scout
 from conjmc.solvers.search import MOST_MISSED, Found
 
 _ROUNDS = 12
@@ -74,7 +74,8 @@ def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generato
         blend, points, heights = proposal, fit.points, fit.heights
     scouted = scout(log_density, blend, points, heights, rng)
     steps = math.ceil(max(1.5 / scouted.efficiency, scouted.worst_ratio / 2))
-    if scouted.efficiency < _LEAST_EFFICIENCY or steps > 3 * _MOST_STEPS:
+    # While the scouts still find much, there is more that they have not found.
+    if scouted.efficiency < _LEAST_EFFICIENCY or scouted.hidden > MUCH or steps > 3 * _MOST_STEPS:
         raise PoorFit
     starts = rng.choice(scouted.points, chains, p=scouted.weights)
     return Adapted(scouted.proposal, scouted.efficiency, min(steps, _MOST_STEPS), starts)

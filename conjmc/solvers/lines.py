@@ -16,7 +16,7 @@ from conjmc.solvers.modes import Mode
 type Line = tuple[Array, Array]  # a direction of one standard deviation, and multiples of it
 
 _PHASE_STEP = 1.5  # radians, in the row whose phase moves fastest
-_OUTWARDS = np.arange(0.0, 40) * 0.3  # logs of distances, in a mode's spread
+_FARTHEST, _LEAST_OUTWARDS = 1e8, 48  # in a mode's spread, and the points on the way
 _WIDENING, _PROMINENCE = 3.0, 1.0
 _MOST_SCAN_WORK = 3e10  # array elements: some minutes, for all the searches
 _CHUNK_ELEMENTS = 2**20
@@ -62,11 +62,10 @@ class Lines:
             if not all(np.delete(own, axis).any() for own in moved):
                 continue
             offsets = self._over_prior(centre, axis, count, most_points, rng) / alone[axis]
-            reach = np.abs(offsets).max()
-            lines.append((eye[axis] * alone[axis], np.union1d(offsets, _outwards(reach, rng))))
+            outwards = _outwards(max(count, _LEAST_OUTWARDS), rng)
+            lines.append((eye[axis] * alone[axis], np.union1d(offsets, outwards)))
             if followed[axis] > 1.5 * alone[axis]:
-                reach *= alone[axis] / followed[axis]
-                lines.append((covariance[axis] / followed[axis], _outwards(reach, rng)))
+                lines.append((covariance[axis] / followed[axis], outwards))
         return lines
 
     def peaks(self, mode: Mode, lines: Sequence[Line], most: int) -> list[Mode]:
@@ -133,10 +132,9 @@ class Lines:
         return travel
 
 
-def _outwards(reach: float, rng: np.random.Generator) -> Array:
-    """Ever further both ways, as a rival may be near for the prior and far for the mode."""
-    distances = 2 * np.exp(_OUTWARDS + rng.uniform(0, _OUTWARDS[1]))
-    distances = distances[distances < max(reach, 100)]
+def _outwards(count: int, rng: np.random.Generator) -> Array:
+    """Ever further both ways: a rival may be close by, or far out in a heavy-tailed prior."""
+    distances = 2 * (_FARTHEST / 2) ** (((np.arange(count) + rng.random()) / count) ** 1.5)
     return np.concatenate([-distances[::-1], [0], distances])
 
 

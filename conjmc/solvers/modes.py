@@ -108,10 +108,11 @@ def climb(
     They include those already `known`. Unless it is to go `to_necks`, it raises `Funnel` once there
     is no other way up.
     """
-    active, done, history = list(starts), _highest_first(known), list[Array]()
+    active, done, history = list(starts), list(known), list[Array]()
     for iteration in range(_ITERATIONS):
         if done and iteration > _PATIENCE:  # what is still far below has lost its way
-            active = [mode for mode in active if mode.height > done[0].height - 30]
+            largest = max(done, key=lambda mode: mode.log_mass)  # a funnel's neck is higher
+            active = [mode for mode in active if mode.height > largest.height - 30]
         if not active:
             break
         if not (to_necks or done) and iteration >= _SHAPED:

@@ -14,9 +14,9 @@ from conjmc.solvers.modes import LogDensity
 from conjmc.solvers.proposal import Blend, Proposal
 from conjmc.solvers.tempering import differential_evolution, resampled
 
-_ROUNDS, _MOVES = 7, 8
+_ROUNDS, _MOVES = 9, 8
 _SELDOM = 10.0  # the posterior's density over the proposal's
-_LITTLE = 0.002  # of the mass
+_LITTLE, MUCH = 0.002, 0.02  # of the mass
 _PULL = 3  # the power of that ratio by which the particles are drawn on
 _MOST_PULL = 30.0  # beyond this ratio, a tail with no mass would draw all the particles
 _SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new part may get
@@ -30,12 +30,15 @@ class Scouted:
     ----------
     efficiency
         The share of effective draws.
+    hidden
+        The share of the mass that is seldom tried.
     worst_ratio
         The posterior's density over the proposal's is below this, but for a little of the mass.
     """
 
     proposal: Blend
     efficiency: float
+    hidden: float
     worst_ratio: float
     points: Array
     weights: Array
@@ -52,19 +55,32 @@ def scout(
     count, dimension = points.shape
     pool = _Pool(log_density, proposal, points, heights)
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
+    hidden = list[float]()
     for _ in range(_ROUNDS):
         tail = Blend.of(_fitted_to_excess(pool, proposal, count // _MOVES, rng))
         pool.add(tail, count, rng)
-        weights, ratios = pool.weights, pool.ratios(proposal)
-        blended = 1 / (np.outer(1 - _SHARES, 1 / ratios) + np.outer(_SHARES, 1 / pool.ratios(tail)))
-        proposal = proposal.joined(tail, _SHARES[np.argmin(blended**2 @ weights)])
         # A part flatters itself on its own points, so the figures are of the proposal without it.
-        if weights[ratios > _SELDOM].sum() < _LITTLE:
+        weights, ratios = pool.weights, pool.ratios(proposal)
+        hidden.append(weights @ (ratios > _SELDOM))
+        proposal = _improved(pool, proposal, tail)
+        if hidden[-1] < _LITTLE or (len(hidden) > 3 and min(hidden) > 4 * MUCH):
             break
+        if hidden[-1] > MUCH:  # more than a tail is amiss
+            emphasis = weights * np.sqrt(np.clip(ratios, 1, 100))
+            whole = Blend.of(Proposal.fitted(pool.points, emphasis / emphasis.sum(), rng))
+            pool.add(whole, count, rng)
+            proposal = _improved(pool, proposal, whole)
     worst = np.quantile(ratios, 1 - _LITTLE, weights=weights, method="inverted_cdf")
-    return Scouted(
-        proposal, 1 / max(float(weights @ ratios), 1.0), float(worst), pool.points, weights
-    )
+    efficiency = 1 / max(float(weights @ ratios), 1.0)
+    left = hidden[-1] if hidden[-1] < _LITTLE else np.mean(hidden[-2:])  # one estimate is rough
+    return Scouted(proposal, efficiency, float(left), float(worst), pool.points, pool.weights)
+
+
+def _improved(pool: "_Pool", proposal: Blend, part: Blend) -> Blend:
+    """With the share of the new part that makes the weights most even."""
+    old, new = (1 / pool.ratios(own) for own in (proposal, part))
+    blended = 1 / (np.outer(1 - _SHARES, old) + np.outer(_SHARES, new))
+    return proposal.joined(part, _SHARES[np.argmin(blended**2 @ pool.weights)])
 
 
 class _Pool:

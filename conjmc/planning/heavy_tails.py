@@ -12,10 +12,9 @@ from conjmc.arrays import Array, Shape
 from conjmc.errors import Refused
 from conjmc.graph.coordinates import Coordinates, can_remain
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.products import free_ancestors
+from conjmc.graph.products import free_ancestors, has_product
 from conjmc.graph.program import Program
 from conjmc.graph.scale_mixture import given_spreads
-from conjmc.graph.transforms import is_positive
 from conjmc.planning.elimination import Elimination
 from conjmc.planning.marginal import Marginal
 from conjmc.planning.remainder import Part, all_shapes, plan_part
@@ -97,9 +96,7 @@ def plan_heavy_tails(
         given = plan_part(rest, shapes, given=frozenset(spreads))
         if not given.integrated or given.cases[0].values:
             return None
-        scaled = any(
-            is_positive(v.symbol) for v in graph.free if v.name in given.remainder and not v.parents
-        )
+        scaled = has_product(graph, [variable.parameters["mu"] for variable in heavy], graph.free)
         is_plain = not scaled and not any(variable.parents for variable in graph.free)
         if is_plain and sum(map(math.prod, shapes.values())) <= _MOST_DIRECT:
             direct = plan_part(graph, shapes, most_alone=_MOST_DIRECT)

@@ -102,6 +102,8 @@ def _blend_of_basins(
         efficiencies.append(fit.efficiency)
         # Uneven weights mostly fall short of the mass.
         poor = fit.efficiency < _LEAST_EFFICIENCY
+        if poor and found.shares[index] > 10 * MOST_MISSED:
+            raise PoorFit
         log_masses.append(max(fit.log_mass, log_mass_of(basin) if poor else -np.inf))
     if rest := [mode for basin in found.basins[fitted:] for mode in basin]:
         parts.append(Proposal.at_modes(rest))

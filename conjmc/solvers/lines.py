@@ -43,12 +43,12 @@ class Lines:
     def through(
         self,
         mode: Mode,
-        scanned: Sequence[Array],
+        scanned: Sequence[Mode],
         count: int,
         most_points: int,
         rng: np.random.Generator,
     ) -> list[Line]:
-        """The lines that do not also pass through a point that was `scanned` from before.
+        """The lines that do not also pass through a mode that was `scanned` from before.
 
         Each coordinate moves alone, over `count` points from its prior and up to `most_points` more
         where it moves a phase. It also moves with the others following, as they do near the mode.
@@ -56,7 +56,7 @@ class Lines:
         centre, covariance, eye = mode.centre, mode.root @ mode.root.T, np.eye(len(mode.centre))
         alone = 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
         followed = np.sqrt(np.diagonal(covariance))
-        moved = [np.abs(centre - point) > 2 * followed for point in scanned]
+        moved = [np.abs(centre - other.centre) > 2 * followed for other in scanned]
         lines = []
         for axis in range(len(centre)):
             if not all(np.delete(own, axis).any() for own in moved):

@@ -120,12 +120,16 @@ def climb(
             rises = (history[-1] - own for own in history if len(own) == len(active))
             if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
                 raise Funnel
-        moved, settled = _step(log_density, active)
+        moved, settled = _step(log_density, active, iteration > _PATIENCE)
         done, active = _distinct(
             [*done, *(m for m, s in zip(moved, settled, strict=True) if s)],
             [m for m, s in zip(moved, settled, strict=True) if not s],
         )
-    return sorted([*done, *active], key=lambda mode: -mode.log_mass)
+    return largest_first([*done, *active])
+
+
+def largest_first(modes: Sequence[Mode]) -> list[Mode]:
+    return sorted(modes, key=lambda mode: -mode.log_mass)
 
 
 def _highest_first(modes: Sequence[Mode]) -> list[Mode]:
@@ -146,7 +150,8 @@ def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mo
     return [modes[i] for i in places if i < len(done)], [modes[i] for i in places if i >= len(done)]
 
 
-def _step(log_density: LogDensity, modes: list[Mode]) -> tuple[list[Mode], Array]:
+def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[Mode], Array]:
+    """`late` in a climb, the spread need not settle: on a ridge or among jumps it never does."""
     centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
     heights = np.array([mode.height for mode in modes])
 
@@ -177,7 +182,7 @@ def _step(log_density: LogDensity, modes: list[Mode]) -> tuple[list[Mode], Array
     roots = np.where(lost[:, None, None], roots, updated)
     searches = (mode.searches for mode in modes)
     moved = [Mode(*parts) for parts in zip(centres, roots, reached, searches, strict=True)]
-    return moved, settled | lost
+    return moved, settled | lost | (late & (gain < 0.05))
 
 
 def _differences(

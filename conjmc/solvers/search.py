@@ -13,7 +13,7 @@ from conjmc.planning.marginal import Marginal
 from conjmc.planning.remainder import MAX_QUADRATURE, Part
 from conjmc.solvers import valleys
 from conjmc.solvers.lines import Lines
-from conjmc.solvers.modes import Mode, choose_starts, climb, log_mass_of
+from conjmc.solvers.modes import Mode, choose_starts, climb, largest_first, log_mass_of
 from conjmc.solvers.tempering import Reference, tempered_starts
 
 SEARCHES = 4
@@ -25,7 +25,8 @@ MOST_MISSED, _MOST_MISSED_IN_QUADRATURE = 2e-3, 3e-5
 # In array elements, for one search at the least effort.
 _SCAN_WORK, _CLIMB_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 5e8
 _CLIMB_STEPS, _TEMPERING_STEPS = 15, 80  # evaluations, as a rule, for a difference and a particle
-_PASSES = 4
+_MOST_WORK = 1e9  # of tempering and climbs in all, after which the searches get no harder
+_PASSES, _MANY_BASINS = 4, 24
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Found:
     @functools.cached_property
     def modes(self) -> list[Mode]:
         """Largest first."""
-        return sorted((m for basin in self.basins for m in basin), key=lambda m: -m.log_mass)
+        return largest_first([mode for basin in self.basins for mode in basin])
 
     @functools.cached_property
     def shares(self) -> Array:
@@ -108,7 +109,8 @@ def search(
             searches.follow_lines(effort)
         found = searches.found(irregular=effort > 0)
         agreed = found.missed.max() < (_MOST_MISSED_IN_QUADRATURE if small else MOST_MISSED)
-        if agreed or (effort > 1 and found.settled):
+        endless = not small and len(found.basins) > _MANY_BASINS and found.unseen > 0.5
+        if agreed or endless or (effort > 1 and found.settled) or searches.work > _MOST_WORK:
             break
     return found
 
@@ -129,6 +131,7 @@ class _Searches:
         self._marginal, self._guess, self._rng = marginal, part.guess, rng
         self._share = 1 / len(part.cases)  # of each budget
         self._dimension, self._modes = marginal.dimension, list[Mode]()
+        self.work = 0
         self._dropped = -np.inf  # the log mass of modes beyond the most that are kept
 
     def scan(self, start_values: Sequence[Mapping[str, Array]], regular: bool) -> None:
@@ -171,23 +174,24 @@ class _Searches:
         least = 24 + 2 * self._dimension
         work = _TEMPERING_WORK / (10 if self._guess else 1)  # guesses find more for less
         particles = effort * self._afford(work, _TEMPERING_STEPS, least, 256)
-        log_density, reference = self._marginal.log_density, Reference(centre, scale)
+        log_density, reference = self._log_density, Reference(centre, scale)
         most = effort * self._most_starts
         self._climb(tempered_starts(log_density, reference, SEARCHES, particles, most, self._rng))
 
     def follow_lines(self, effort: int) -> None:
-        """Through each search's own best modes, for as long as those change."""
+        """Through each search's own best modes, for as long as those get higher."""
         count = effort * self._afford(_CLIMB_WORK, self._dimension, 16, 128)
         most_points = effort * self._afford(_LINE_WORK, 1, 2000, 100_000)
         most = effort * self._most_starts
-        scanned: list[list[Array]] = [[] for _ in range(SEARCHES)]
+        scanned: list[list[Mode]] = [[] for _ in range(SEARCHES)]
         for _ in range(_PASSES):
             starts = []
             for index, before in enumerate(scanned):
-                for mode in self._best(index, 1 + (effort > 1)):
+                level = max((mode.height for mode in before), default=-np.inf) + 1
+                for mode in (x for x in self._best(index, 1 + (effort > 1)) if x.height > level):
                     lines = self._lines.through(mode, before, count, most_points, self._rng)
                     starts += _credited(self._lines.peaks(mode, lines, most), index)
-                    before.append(mode.centre)
+                    before.append(mode)
             if not starts:
                 return
             self._climb(starts)
@@ -226,9 +230,18 @@ class _Searches:
         return [mode for mode in self._modes if search in mode.searches][:count]
 
     def _climb(self, starts: list[Mode]) -> None:
-        modes = climb(self._marginal.log_density, starts, known=self._modes)
-        self._modes = modes[:_MOST_MODES]
-        self._dropped = max(self._dropped, log_mass_of(modes[_MOST_MODES:]))
+        modes = climb(self._log_density, starts, known=self._modes)
+        if len(modes) > _MOST_MODES:  # a ridge has any number of them, so each basin keeps its top
+            basins = sorted(valleys.basins(self._log_density, modes), key=log_mass_of, reverse=True)
+            lost = [mode for basin in basins[_MOST_MODES:] for mode in basin]
+            self._dropped = max(self._dropped, log_mass_of(lost))
+            lesser = largest_first([mode for basin in basins for mode in basin[1:]])
+            modes = largest_first([*(basin[0] for basin in basins), *lesser][:_MOST_MODES])
+        self._modes = modes
+
+    def _log_density(self, points: Array) -> Array:
+        self.work += len(points) * self._marginal.work
+        return self._marginal.log_density(points)
 
     def _given_starts(self, start_values: Sequence[Mapping[str, Array]]) -> list[Mode]:
         """Every search is told of them. Variables with no value take the best of some draws."""

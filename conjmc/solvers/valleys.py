@@ -23,7 +23,7 @@ def depths(log_density: LogDensity, ends: Array, heights: Array) -> Array:
 
 
 def basins(log_density: LogDensity, modes: Sequence[Mode]) -> list[list[Mode]]:
-    """Each mode joins a higher one nearby that it can reach. A basin's highest mode comes first."""
+    """The modes in sets that only deep valleys part, each with its highest first."""
     modes = sorted(modes, key=lambda mode: -mode.height)
     if len(modes) < 2:
         return [modes] if modes else []
@@ -33,10 +33,10 @@ def basins(log_density: LogDensity, modes: Sequence[Mode]) -> list[list[Mode]]:
         [(i, j) for i in range(len(modes)) for j in np.argsort(nearest[i, :i])[:_NEIGHBOURS]]
     )
     centres, heights = np.stack([m.centre for m in modes]), np.array([m.height for m in modes])
-    joined = pairs[depths(log_density, centres[pairs.T], heights[pairs.T]) < DEPTH]
-    higher = dict(joined[::-1].tolist())
-    tops, found = list[int](), dict[int, list[Mode]]()
-    for index, mode in enumerate(modes):
-        tops.append(tops[higher[index]] if index in higher else index)
-        found.setdefault(tops[index], []).append(mode)
-    return list(found.values())
+    passes = heights[pairs[:, 0]] - depths(log_density, centres[pairs.T], heights[pairs.T])
+    tops = np.arange(len(modes))
+    for index in np.argsort(-passes):  # as a flood goes down, it lays bare the highest passes first
+        higher, lower = np.sort(tops[pairs[index]])
+        if passes[index] > heights[lower] - DEPTH:
+            tops[tops == lower] = higher
+    return [[modes[i] for i in np.flatnonzero(tops == top)] for top in np.unique(tops)]

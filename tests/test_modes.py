@@ -16,7 +16,7 @@ from scipy import special, stats
 import conjmc
 from conjmc.graph.multimodality import is_regular
 from conjmc.graph.reading import read_model
-from conjmc.solvers import adaptation, fallback, lines, search
+from conjmc.solvers import adaptation, fallback, periods, search
 from conjmc.solvers.modes import Mode
 
 SEEDS = range(2)
@@ -108,7 +108,7 @@ def test_the_stronger_cycle_wins(prior, density):
 
 
 def test_a_scan_that_cannot_be_afforded_is_refused(monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_SCAN_WORK", 1e5)
+    monkeypatch.setattr(periods, "_MOST_SCAN_WORK", 1e5)
     with pm.Model():
         two_cycles(lambda: pm.Uniform("period", 2, 200))
         with pytest.raises(conjmc.NotConjugateError, match="periodic in `period`"):

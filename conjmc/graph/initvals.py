@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.initial_point import convert_str_to_rv_dict
 
 from conjmc.arrays import Array, Shape
+from conjmc.errors import quoted
 from conjmc.graph.model import ModelGraph
 
 
@@ -45,10 +45,16 @@ def starts_by_chain(
     return [start_values(graph, shapes, _by_name(model, start)) for start in initvals]
 
 
-def _by_name(model: Any, start: Mapping[Any, Any] | None) -> dict[str, Any]:
-    try:
-        return {rv.name: x for rv, x in convert_str_to_rv_dict(model, start or {}).items()}
-    except KeyError as error:
-        raise ValueError(f"`initvals` names `{error.args[0]}`, which the model lacks") from None
-    except AttributeError:
-        raise ValueError("`initvals` must hold dicts, keyed by the model's variables") from None
+def _by_name(model: Any, start: Any) -> dict[str, Any]:
+    """Transformed values, such as that of `sigma_log__`, become expressions for the variables'."""
+    if not isinstance(start, Mapping | None):
+        raise ValueError(f"`initvals` must hold dicts, not a {type(start).__name__}")
+    transformed = {model.rvs_to_values[rv].name: rv for rv in model.free_RVs}
+    given = {getattr(key, "name", key): value for key, value in (start or {}).items()}
+    if unknown := given.keys() - model.named_vars.keys() - transformed.keys():
+        raise ValueError(f"`initvals` names {quoted(map(str, unknown))}, which the model lacks")
+    for name in given.keys() - model.named_vars.keys():
+        rv = transformed[name]
+        value = model.rvs_to_values[rv].type.filter_variable(np.asarray(given[name], rv.dtype))
+        given.setdefault(rv.name, model.rvs_to_transforms[rv].backward(value, *rv.owner.inputs))
+    return given

@@ -58,6 +58,7 @@ _POWERS = (ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Abs, ps.Sign, Cholesky, MatrixInve
 _SUMS = (ps.Add, ps.Sub, ps.Neg, Sum, *rearrange.UPDATES)
 _LINKS = (ps.Exp, ps.Sigmoid, Softmax)
 _PERIODIC = (ps.Sin, ps.Cos, ps.Tan)
+_ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
 
 
 def is_regular(graph: ModelGraph) -> bool:
@@ -73,7 +74,7 @@ def is_regular(graph: ModelGraph) -> bool:
 
 
 def phases(graph: ModelGraph) -> list[Symbol]:
-    """The angles, in radians, that the density is periodic in."""
+    """The angles, in radians, that the density may be periodic in, as x is in x - floor(x)."""
     variables = graph.variables.values()
     uses = [symbol for variable in variables for symbol in variable.inputs]
     uses += [potential.symbol for potential in graph.potentials.values()]
@@ -82,11 +83,17 @@ def phases(graph: ModelGraph) -> list[Symbol]:
         op = core_op(node.op)
         if isinstance(op, _PERIODIC):
             angles.append(node.inputs[0])
-        elif isinstance(op, ps.Mod):
+        elif isinstance(op, ps.Mod | ps.IntDiv):
             angles.append(math.tau * node.inputs[0] / node.inputs[1])
+        elif isinstance(op, _ROUNDINGS) or (isinstance(op, ps.Cast) and _truncates(node)):
+            angles.append(math.tau * node.inputs[0])
         elif isinstance(op, VonMisesRV):
             angles.append(op.dist_params(node)[0])
     return list(dict.fromkeys(angles))
+
+
+def _truncates(node: Node) -> bool:
+    return bool(node.inputs[0].dtype.startswith("float") and "int" in node.outputs[0].dtype)
 
 
 def _kind_of(graph: ModelGraph, variable: Variable) -> _Kind:

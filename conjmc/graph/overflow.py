@@ -1,5 +1,6 @@
 """Tells where floating point has run out of range, and what stands in for the values lost."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ _TINY = 1e-200  # still positive after a product with a weight
 # SciPy's functions clear the processor's flags.
 _SILENT = (ps.Gamma, ps.I0, ps.I1, ps.Erfcx, ps.Hyp2F1)
 _POSITIVE = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erfc)
+_PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Sqr, ps.Pow)
 
 
 class Watch:
@@ -47,9 +49,11 @@ def capped(values: Array) -> Array:
 def floored(node: Node, inputs: Sequence[Any], values: Array) -> Array:
     """With a tiny number for each zero that can only have come from an underflow."""
     if isinstance(core_op(node.op), _POSITIVE):
-        positive = np.isfinite(inputs[0])
+        nonzero = np.isfinite(inputs[0])
+    elif isinstance(core_op(node.op), _PRODUCTS) and values.dtype.kind == "f":
+        nonzero = functools.reduce(np.logical_and, (np.isfinite(x) & (x != 0) for x in inputs))
     elif isinstance(node.op, Prod) and values.dtype.kind == "f":
-        positive = np.all(inputs[0] > 0, tuple(axis + 1 for axis in reduced_axes(node)))
+        nonzero = np.all(inputs[0] > 0, tuple(axis + 1 for axis in reduced_axes(node)))
     else:
         return values
-    return np.where(positive & (values == 0), _TINY, values)
+    return np.where(nonzero & (values == 0), np.copysign(_TINY, values), values)

@@ -10,6 +10,7 @@ import numpy as np
 from conjmc.arrays import Array, spans
 from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.coordinates import Coordinates
+from conjmc.graph.logp import own_logp
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.program import Program, Run
 from conjmc.parallel import in_chunks
@@ -113,10 +114,20 @@ class Marginal:
         return draws, np.concatenate(heights)
 
     def impossible(self, points: Array) -> set[str]:
-        """The variables left to PyMC's formula whose density is zero at all of the points."""
-        terms = self._run(points).outputs[self._terms]
-        own = zip(self._unabsorbed, terms[len(self.graph.potentials) :], strict=True)
-        return {name for name, term in own if not np.isfinite(term).any()}
+        """The variables left to PyMC's formula with an element of zero density at all the points.
+
+        That the elements are never possible together may only mean that the points are too few.
+        """
+        graph, coordinates, found = self.graph, self.coordinates, set[str]()
+        for name in self._unabsorbed:
+            term, aliases = own_logp(graph, graph.variables[name])
+            aliases = {**graph.observations, **aliases, **coordinates.aliases()}
+            program = Program(coordinates.split(points[:1]), [term], graph.data, aliases)
+            batches = (points[rows] for rows in self.chunks(len(points), 1))
+            terms = (program(list(coordinates.split(x).values()), len(x))[0] for x in batches)
+            if not functools.reduce(np.logical_or, (np.isfinite(x).any(0) for x in terms)).all():
+                found.add(name)
+        return found
 
     def recentre(self, point: Array) -> None:
         with np.errstate(all="ignore"):

@@ -73,10 +73,8 @@ def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[
     """Sum a lattice whose first axis alone moves the coordinate, and interpolate along it."""
     mode, dimension = lattice.mode, len(lattice.spacing)
     order = np.roll(np.arange(dimension), -coordinate)
-    triangle = np.linalg.qr(mode.root[order].T, mode="r").T
-    frame = Mode(
-        mode.centre, (triangle * np.sign(np.diagonal(triangle)))[np.argsort(order)], mode.height
-    )
+    triangle = Mode(mode.centre, mode.root[order], mode.height).upright().root
+    frame = Mode(mode.centre, triangle[np.argsort(order)], mode.height)
     spacing = np.full(dimension, lattice.spacing.min())
     spacing[0] = min(spacing[0], 0.4)
     seeds = to_stretched(

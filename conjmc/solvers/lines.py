@@ -1,135 +1,144 @@
 """Scans a density along straight lines through a mode, for other peaks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, spans
-from conjmc.errors import Refused, quoted
-from conjmc.graph.multimodality import phases
-from conjmc.graph.products import free_ancestors
-from conjmc.graph.program import Program
+from conjmc.arrays import Array
 from conjmc.planning.marginal import Marginal
-from conjmc.solvers.modes import Mode
+from conjmc.solvers.modes import Mode, climb
+from conjmc.solvers.periods import Periods
 
-type Line = tuple[Array, Array]  # a direction of one standard deviation, and multiples of it
-
-_PHASE_STEP = 1.5  # radians, in the row whose phase moves fastest
 _FARTHEST, _LEAST_OUTWARDS = 1e8, 48  # in a mode's spread, and the points on the way
 _WIDENING, _PROMINENCE = 3.0, 1.0
-_MOST_SCAN_WORK = 3e10  # array elements: some minutes, for all the searches
-_CHUNK_ELEMENTS = 2**20
+_PERIODIC_POINTS = 30  # that phases must add to a line for its coordinate to count as a period
+_OTHER_FITS, _PROBES, _ALIKE = 10, 64, 0.5
+
+
+@dataclass(frozen=True)
+class _Line:
+    """`direction` is one standard deviation long, and `offsets` are multiples of it, in order."""
+
+    mode: Mode
+    direction: Array
+    offsets: Array
+
+    @property
+    def points(self) -> Array:
+        return np.asarray(self.mode.centre + np.outer(self.offsets, self.direction))
+
+    def start(self, place: int, height: float) -> Mode:
+        """Along the line, a peak is known no better than to the gap between two points."""
+        root, gap = self.mode.root, np.diff(self.offsets[max(place - 1, 0) :][:2])[0]
+        along = np.linalg.solve(root, self.direction)
+        resized = root + np.outer(self.direction * (gap / 2 - 1), along / (along @ along))
+        return Mode(self.mode.centre + self.offsets[place] * self.direction, resized, height)
 
 
 class Lines:
     """`prior` holds points from the prior, which set the range and where a line is dense."""
 
-    def __init__(self, marginal: Marginal, prior: Array) -> None:
-        self._marginal, middle = marginal, np.median(prior, axis=0)
+    def __init__(self, marginal: Marginal, prior: Array, rng: np.random.Generator) -> None:
+        self._log_density, self._periods = marginal.log_density, Periods(marginal)
+        self._prior, self._rng, middle = prior, rng, np.median(prior, axis=0)
         # Strong data can put a peak far out in the prior's tail.
         beyond = middle + _WIDENING * (prior[: len(prior) // 8] - middle)
         self._knots = np.sort(np.concatenate([prior, beyond]), axis=0)
-        graph, coordinates = marginal.graph, marginal.coordinates
-        angles = [angle for angle in phases(graph) if free_ancestors(graph, [angle])]
-        self._names = free_ancestors(graph, angles)
-        self._turning = np.zeros(marginal.dimension, dtype=bool)
-        for axis in coordinates.axes:
-            self._turning[axis.span] = axis.variable.name in self._names
-        aliases = {**graph.observations, **coordinates.aliases()}
-        trial = coordinates.split(coordinates.any_point)
-        self._phases = Program(trial, angles, graph.data, aliases)
 
-    def through(
-        self,
-        mode: Mode,
-        scanned: Sequence[Mode],
-        count: int,
-        most_points: int,
-        rng: np.random.Generator,
-    ) -> list[Line]:
-        """The lines that do not also pass through a mode that was `scanned` from before.
+    def starts(
+        self, mode: Mode, scanned: Sequence[Mode], count: int, most_points: int, most: int
+    ) -> list[Mode]:
+        """The `most` highest peaks, on lines that miss the modes that were `scanned` from before.
 
-        Each coordinate moves alone, over `count` points from its prior and up to `most_points` more
-        where it moves a phase. It also moves with the others following, as they do near the mode.
+        Each coordinate moves alone, over `count` points from its prior and about `most_points` more
+        if it is a period. It also moves with the others following, as they do near the mode.
         """
-        centre, covariance, eye = mode.centre, mode.root @ mode.root.T, np.eye(len(mode.centre))
-        alone = 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
+        centre, covariance = mode.centre, mode.root @ mode.root.T
         followed = np.sqrt(np.diagonal(covariance))
         moved = [np.abs(centre - other.centre) > 2 * followed for other in scanned]
-        lines = []
+        lines, starts = [], []
         for axis in range(len(centre)):
             if not all(np.delete(own, axis).any() for own in moved):
                 continue
-            offsets = self._over_prior(centre, axis, count, most_points, rng) / alone[axis]
-            outwards = _outwards(max(count, _LEAST_OUTWARDS), rng)
-            lines.append((eye[axis] * alone[axis], np.union1d(offsets, outwards)))
-            if followed[axis] > 1.5 * alone[axis]:
-                lines.append((covariance[axis] / followed[axis], outwards))
-        return lines
+            positions = self._positions(centre, axis, count, most_points)
+            outwards = _outwards(max(count, _LEAST_OUTWARDS), self._rng)
+            lines.append(_along_axis(mode, axis, positions, outwards))
+            if followed[axis] > 1.5 * lines[-1].direction[axis]:
+                lines.append(_Line(mode, covariance[axis] / followed[axis], outwards))
+            if len(positions) > count + _PERIODIC_POINTS:
+                for fit in self._other_phases(mode, axis, positions):
+                    starts += self._peaks([_along_axis(fit, axis, positions)], max(most // 3, 2))
+        return [*starts, *self._peaks(lines, most)]
 
-    def peaks(self, mode: Mode, lines: Sequence[Line], most: int) -> list[Mode]:
-        """The `most` highest on lines through the mode, other than its own."""
+    def _positions(self, centre: Array, axis: int, count: int, most_points: int) -> Array:
+        """Spread evenly over the prior's mass, and over the way that a phase travels."""
+        knots = self._knots[:, axis]
+        steps = np.full(len(knots) - 1, count / (len(knots) - 1))
+        if self._periods.turning[axis]:
+            steps += self._periods.steps(_with(centre, axis, knots), most_points)
+        marks = np.cumsum(np.append(0, steps))
+        inner = np.interp(np.arange(self._rng.random(), marks[-1]), marks, knots)
+        return np.concatenate([knots[:1], inner, knots[-1:]])
+
+    def _other_phases(self, mode: Mode, axis: int, positions: Array) -> list[Mode]:
+        """Fits at random periods, whose lines are unlike the mode's and each other's.
+
+        A cycle that is out of phase with the mode's is a trough on its line, or does not show.
+        """
+        if len(mode.centre) == 1:
+            return []
+        points = self._rng.choice(self._prior, _OTHER_FITS)
+        places = self._rng.integers(1, len(positions) - 1, max(_OTHER_FITS, _PROBES))
+        points[:, axis] = positions[places[:_OTHER_FITS]]
+        widths = np.tile(_widths(mode), (_OTHER_FITS, 1))
+        widths[:, axis] = np.diff(positions)[places[:_OTHER_FITS]] / 2 + 1e-100
+        own = zip(points, widths, self._log_density(points), strict=True)
+        starts = [Mode(x, np.diag(width), height) for x, width, height in own if height > -np.inf]
+        fits = [mode, *climb(self._log_density, starts)]
+        probes = [_with(fit.centre, axis, positions[np.append(places, places + 1)]) for fit in fits]
+        here, beside = (
+            self._log_density(np.concatenate(probes)).reshape(len(fits), 2, -1).swapaxes(0, 1)
+        )
+        ripples = np.sign(np.nan_to_num(beside - here))  # signs, so that no one probe decides
+        alike, kept = ripples @ ripples.T / len(places), [0]
+        for index in range(1, len(fits)):
+            if alike[index, kept].max() < _ALIKE:
+                kept.append(index)
+        return [fits[index] for index in kept[1:]]
+
+    def _peaks(self, lines: Sequence[_Line], most: int) -> list[Mode]:
+        """The highest, other than those of the lines' own modes."""
         if not lines:
             return []
-        centre, root = mode.centre, mode.root
-        points = [centre + np.outer(offsets, direction) for direction, offsets in lines]
-        heights = self._marginal.log_density(np.concatenate(points))
-        cuts = np.cumsum(list(map(len, points)))[:-1]
+        heights = self._log_density(np.concatenate([line.points for line in lines]))
+        cuts = np.cumsum([len(line.offsets) for line in lines])[:-1]
         peaks = [
-            (own[place], direction, offsets[place], np.diff(offsets[max(place - 1, 0) :][:2])[0])
-            for (direction, offsets), own in zip(lines, np.split(heights, cuts), strict=True)
-            for place in _peaks(own)
-            if abs(offsets[place]) > 1
+            (line, place, own[place])
+            for line, own in zip(lines, np.split(heights, cuts), strict=True)
+            for place in _local_maxima(own)
+            if abs(line.offsets[place]) > 1
         ]
-        starts = []
-        for height, direction, offset, gap in sorted(peaks, key=lambda peak: -peak[0])[:most]:
-            # Along the line, the peak is known no better than to the gap between two points.
-            along = np.linalg.solve(root, direction)
-            resized = root + np.outer(direction * (gap / 2 - 1), along / (along @ along))
-            starts.append(Mode(centre + offset * direction, resized, height))
-        return starts
+        peaks.sort(key=lambda peak: -peak[2])
+        return [line.start(place, height) for line, place, height in peaks[:most]]
 
-    def _over_prior(
-        self, centre: Array, axis: int, count: int, most_points: int, rng: np.random.Generator
-    ) -> Array:
-        """Offsets, spread evenly over the prior's mass and over the way that a phase travels."""
-        knots = self._knots[:, axis]
-        steps = np.zeros(len(knots) - 1)
-        if self._turning[axis]:
-            points = np.where(np.arange(len(centre)) == axis, knots[:, None], centre)
-            steps = np.minimum(self._travel(points) / _PHASE_STEP, 1e9)
-            most_points = max(most_points, self._needed(steps.sum()))
-        # A period near zero turns without end, but its peaks hold ever less of the prior.
-        ordered = np.sort(steps)
-        totals = np.cumsum(ordered) + ordered * np.arange(len(ordered))[::-1]
-        ceiling = np.interp(most_points, np.append(0, totals), np.append(0, ordered))
-        marks = np.cumsum(np.append(0, np.minimum(steps, ceiling) + count / len(steps)))
-        positions = np.interp(np.arange(rng.random(), marks[-1]), marks, knots)
-        return np.asarray(np.append(positions, knots[[0, -1]]) - centre[axis])
 
-    def _needed(self, points: float) -> int:
-        """Whatever it costs, a scan resolves all that evenly spaced rows could tell apart."""
-        needed = int(min(points, np.pi / _PHASE_STEP * self._phases.peak))
-        if needed > (most := int(_MOST_SCAN_WORK / self._marginal.work)):
-            raise Refused(
-                self._names,
-                f"The density is periodic in {quoted(self._names)}, and a scan for its peaks would "
-                f"take {needed:,} points, where {most:,} can be afforded on this much data",
-                "For conjmc to find the right peak, narrow the prior of the period.",
-            )
-        return needed
+def _widths(mode: Mode) -> Array:
+    """Each coordinate's standard deviation given the others."""
+    return np.asarray(1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0))
 
-    def _travel(self, points: Array) -> Array:
-        """The most that any phase changes from each point to the next."""
-        travel = np.zeros(len(points) - 1)
-        for span in spans(len(travel), max(_CHUNK_ELEMENTS // self._phases.peak, 1)):
-            own = points[span.start : span.stop + 1]
-            inputs = list(self._marginal.coordinates.split(own).values())
-            for angles in self._phases(inputs, len(own)):
-                changes = np.abs(np.diff(angles, axis=0)).reshape(len(own) - 1, -1)
-                travel[span] = np.fmax(travel[span], changes.max(1, initial=0))
-        return travel
+
+def _with(point: Array, axis: int, positions: Array) -> Array:
+    return np.where(np.arange(len(point)) == axis, positions[:, None], point)
+
+
+def _along_axis(
+    mode: Mode, axis: int, positions: Array, more: Sequence[float] | Array = ()
+) -> _Line:
+    direction = _widths(mode) * (np.arange(len(mode.centre)) == axis)
+    offsets = (positions - mode.centre[axis]) / direction[axis]
+    return _Line(mode, direction, np.union1d(offsets, more))
 
 
 def _outwards(count: int, rng: np.random.Generator) -> Array:
@@ -138,7 +147,7 @@ def _outwards(count: int, rng: np.random.Generator) -> Array:
     return np.concatenate([-distances[::-1], [0], distances])
 
 
-def _peaks(heights: Array) -> Array:
+def _local_maxima(heights: Array) -> Array:
     """A gap where the density cannot be computed is no valley."""
     known = np.flatnonzero(heights < np.inf)
     padded = np.pad(np.maximum(heights[known], -1e300), 1, constant_values=-1e300)

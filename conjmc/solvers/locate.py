@@ -16,7 +16,10 @@ from conjmc.solvers.tails import check_proper
 
 
 def locate(
-    part: Part, start_values: Sequence[Mapping[str, Array]], rng: np.random.Generator
+    part: Part,
+    start_values: Sequence[Mapping[str, Array]],
+    rng: np.random.Generator,
+    thorough: bool,
 ) -> list[Found]:
     """The modes of each case, which has none if its density is zero wherever tried."""
     regular = not part.dimension or is_regular(part.cases[0].marginal.graph)
@@ -25,7 +28,7 @@ def locate(
         marginal = case.marginal
         try:
             found = (
-                search(part, marginal, regular, start_values, rng)
+                search(part, marginal, regular, start_values, rng, thorough)
                 if part.dimension
                 else _only_point(marginal)
             )
@@ -77,7 +80,9 @@ def _check(marginal: Marginal, mode: Mode, once: bool) -> None:
 def _nowhere(part: Part, rng: np.random.Generator) -> Exception:
     """Why no point with any density was found: impossible data, if one variable's is to blame."""
     marginals = (case.marginal for case in part.cases)
-    blamed = set.intersection(*(x.impossible(scattered(x, 1, 256, rng)[0]) for x in marginals))
+    blamed = set.intersection(
+        *(x.impossible(scattered(x, 1, 4096 // len(part.cases) + 256, rng)[0]) for x in marginals)
+    )
     if observed := [name for name in blamed if name not in part.remainder]:
         return ValueError(
             f"the data of {quoted(observed)} is impossible at every value of "

@@ -39,6 +39,11 @@ class Mode:
         )
         return float(self.height + log_volume)
 
+    def upright(self) -> "Mode":
+        """With the triangular root, which does not depend on the way that a climb came."""
+        triangle = np.linalg.qr(self.root.T, mode="r").T
+        return dataclasses.replace(self, root=triangle * np.sign(np.diagonal(triangle)))
+
     def distance(self, points: Array) -> Array:
         return np.asarray(
             np.linalg.norm((points - self.centre) @ np.linalg.inv(self.root).T, axis=-1)

@@ -68,19 +68,23 @@ def integrate(part: Part, located: Sequence[Found]) -> Quadrature:
     log_masses = np.array([region.log_mass for region in regions])
     shares = scipy.special.softmax(log_masses)
     pieces, errors = [], []
-    try:
-        for region, share in zip(regions, shares, strict=True):
-            if share > _LEAST_SHARE or not part.dimension:
-                slack = min((1 + 1 / (len(regions) * max(share, _LEAST_SHARE))) / 2, 300)
+    for region, share in zip(regions, shares, strict=True):
+        if share > _LEAST_SHARE or not part.dimension:
+            slack = min((1 + 1 / (len(regions) * max(share, _LEAST_SHARE))) / 2, 300)
+            try:
                 lattice, error = _converged(region, slack)
+            except OverBudget:
+                error = np.inf
+            if error < 1:
                 pieces.append((region, lattice))
                 errors.append(error)
-                if share * error > 100 * TOLERANCE:  # the other regions cannot make up for it
-                    raise OverBudget
-        log_masses = np.array([lattice.log_mass for _, lattice in pieces])
-        error = float(scipy.special.softmax(log_masses) @ errors) + unseen
-    except OverBudget:
-        error = np.inf
+            else:  # it is left out, and Laplace's approximation may be short of its mass
+                unseen += 10 * share
+            if share * min(error, 10) > 100 * TOLERANCE:  # the other regions cannot make up for it
+                unseen = np.inf
+                break
+    log_masses = np.array([lattice.log_mass for _, lattice in pieces])
+    error = unseen + (float(scipy.special.softmax(log_masses) @ errors) if pieces else np.inf)
     if not error <= TOLERANCE:
         estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
         raise Refused(

@@ -96,10 +96,13 @@ def search(
     regular: bool,
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
+    thorough: bool,
 ) -> Found:
     """`marginal` is that of one of the part's cases. Raises `Funnel` if it has no mode."""
     searches = _Searches(part, marginal, rng)
     searches.scan(start_values, regular)
+    if not thorough and (found := searches.found(not regular)).basins:
+        return found
     small = marginal.dimension <= MAX_QUADRATURE
     if regular and not small:
         searches.follow_lines(1)
@@ -189,8 +192,8 @@ class _Searches:
             for index, before in enumerate(scanned):
                 level = max((mode.height for mode in before), default=-np.inf) + 1
                 for mode in (x for x in self._best(index, 1 + (effort > 1)) if x.height > level):
-                    lines = self._lines.through(mode, before, count, most_points, self._rng)
-                    starts += _credited(self._lines.peaks(mode, lines, most), index)
+                    peaks = self._lines.starts(mode, before, count, most_points, most)
+                    starts += _credited(peaks, index)
                     before.append(mode)
             if not starts:
                 return
@@ -198,7 +201,7 @@ class _Searches:
 
     def found(self, irregular: bool) -> Found:
         least = self._modes[0].log_mass + np.log(_LEAST_MASS) if self._modes else 0
-        kept = [mode for mode in self._modes if mode.log_mass > least]
+        kept = [mode.upright() for mode in self._modes if mode.log_mass > least]
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
         several = len(self._modes) > 1
@@ -211,7 +214,7 @@ class _Searches:
 
     @functools.cached_property
     def _lines(self) -> Lines:
-        return Lines(self._marginal, self._prior)
+        return Lines(self._marginal, self._prior, self._rng)
 
     @property
     def _most_starts(self) -> int:

@@ -121,9 +121,10 @@ def solve(
 ) -> Solution:
     """`route` is the one that the user demands, which decides where a part could take either.
 
-    The searches for modes draw from `rng`, and also set out from the user's `starts`.
+    The searches for modes draw from `rng`, and also set out from the user's `starts`. With no `rng`
+    the collapsed sampler is not to run, so a remainder that needs it gets only a first look.
     """
-    rng = rng or np.random.default_rng(0)
+    to_sample, rng = rng is not None, rng or np.random.default_rng(0)
     starts = starts or [start_values(plan.graph, plan.shapes)]
     check_algebraically(plan)
     quadratures, sampled, left, handovers = [], [], set(plan.left), []
@@ -131,11 +132,11 @@ def solve(
     for part in plan.parts:
         try:
             with np.errstate(all="ignore"):
-                located = locate(part, starts, rng)
+                most = MAX_QUADRATURE + (route == "quadrature")
+                located = locate(part, starts, rng, thorough=to_sample or part.dimension <= most)
                 if len(part.cases) == 1 and len(located[0].shares) > 1:
                     rivals.append(at_rival_modes(part.cases[0].marginal, located[0], rng))
                 can_sample = part.dimension > 0 and not part.cases[0].values
-                most = MAX_QUADRATURE + (route == "quadrature")
                 if part.dimension <= most and not (route == "collapsed" and can_sample):
                     try:
                         quadratures.append(integrate(part, located))

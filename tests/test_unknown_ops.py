@@ -190,9 +190,9 @@ def test_a_subclass_of_a_distribution_keeps_its_own_density():
         node = Shifted().make_node(pt.random.shared_rng(seed=0), (3,), pm.Normal("x"), 1.0)
         model.register_rv(node.out, "y", observed=Y)
         post = conjmc.posterior()
-    assert_allclose(
-        post.log_evidence, stats.multivariate_normal(np.ones(3), 1 + np.eye(3)).logpdf(Y)
-    )
+    assert_allclose(post["x"].stats(), [np.sum(Y - 1) / 4, 1 / 4], atol=1e-5)
+    with pytest.raises(ValueError, match="`y` has a hand-written `logp`"):
+        _ = post.log_evidence
 
 
 @pytest.mark.parametrize(

@@ -120,10 +120,10 @@ def _joined(case: Case, first: Mode, second: Mode) -> bool:
         return True
     # The share of the way at which their two Gaussians are equally high.
     share = (lead + back) / (back + np.sqrt(out * back + lead * (out - back)))
-    [border] = case.marginal.log_density(
-        np.array([first.centre + share * (second.centre - first.centre)])
-    )
-    return bool(border > min(first.height, second.height) - DEPTH)
+    shares = np.array([[share / 2], [share], [(1 + share) / 2]])
+    heights = case.marginal.log_density(first.centre + shares * (second.centre - first.centre))
+    before, border, after = heights > min(first.height, second.height) - DEPTH
+    return bool(border and (before or after))  # or else a third peak lies on the border
 
 
 def _converged(region: Region, slack: float) -> tuple[Lattice, float]:

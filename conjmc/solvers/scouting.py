@@ -17,6 +17,7 @@ from conjmc.solvers.tempering import differential_evolution, resampled
 _ROUNDS, _MOVES = 9, 8
 _SELDOM = 10.0  # the posterior's density over the proposal's
 _LITTLE, MUCH = 0.002, 0.02  # of the mass
+_HARDLY_EVER, _VERY_LITTLE = 40.0, 1e-4  # a far tail can still sway a mean
 _PULL = 3  # the power of that ratio by which the particles are drawn on
 _MOST_PULL = 30.0  # beyond this ratio, a tail with no mass would draw all the particles
 _SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new part may get
@@ -63,7 +64,8 @@ def scout(
         weights, ratios = pool.weights, pool.ratios(proposal)
         hidden.append(weights @ (ratios > _SELDOM))
         proposal = _improved(pool, proposal, tail)
-        if hidden[-1] < _LITTLE or (len(hidden) > 3 and min(hidden) > 4 * MUCH):
+        covered = hidden[-1] < _LITTLE and weights @ (ratios > _HARDLY_EVER) < _VERY_LITTLE
+        if covered or (len(hidden) > 3 and min(hidden) > 4 * MUCH):
             break
         if hidden[-1] > MUCH:  # more than a tail is amiss
             emphasis = weights * np.sqrt(np.clip(ratios, 1, 100))

@@ -45,7 +45,8 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
                 raise Refused(
                     names,
                     f"The density of {quoted(names)} does not fall off as far as it can be "
-                    "followed, as in the neck of a funnel or an improper posterior",
+                    "followed, as at an overflow, in the neck of a funnel or in an improper "
+                    "posterior",
                 )
     _check_resolved(marginal, mode)
 

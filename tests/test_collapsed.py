@@ -177,19 +177,20 @@ def test_pymc_samples_only_the_part_without_structure():
 def test_the_tail_of_a_curved_ridge_is_not_missed():
     """The data says nothing of a and b, so the mean of b is the prior variance of a.
 
-    One run's mean has an sd of 4%, more than its own MCSE says, and one run in 20 is refused.
+    A twentieth of that mean comes from 0.2% of the mass, and one run's has an sd of 3%.
     """
     with pm.Model() as model:
         a, others = pm.Logistic("a", 0, 0.5), pm.Logistic("others", 0, 1, shape=2)
         b = pm.Logistic("b", a**2, 0.15)
         pm.Normal("y", pm.Normal("mu", 0 * (b + others.sum()), 1), 1, observed=[0.0])
     means = []
-    for seed in range(12):
+    for seed in range(10):
         with contextlib.suppress(conjmc.NotConjugateError):
             tree = conjmc.sample(4000, model=model, route="collapsed", random_seed=seed, quiet=True)
             means.append(flat_draws(tree, "b").mean())
     assert len(means) >= 8
-    assert_allclose(np.mean(means), stats.logistic(0, 0.5).var(), rtol=0.1)
+    assert_allclose(np.median(means), stats.logistic(0, 0.5).var(), rtol=0.05)
+    assert min(means) > 0.85 * stats.logistic(0, 0.5).var()
 
 
 def test_a_funnel_with_no_mode_is_refused_before_any_run():

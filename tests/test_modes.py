@@ -14,9 +14,10 @@ from oracles import flat_draws, grid_posterior, midpoints
 from scipy import special, stats
 
 import conjmc
+from conjmc.graph.initvals import starts_by_chain
 from conjmc.graph.multimodality import is_regular
 from conjmc.graph.reading import read_model
-from conjmc.solvers import adaptation, fallback, periods, search
+from conjmc.solvers import adaptation, fallback, periods, scouting, search
 from conjmc.solvers.modes import Mode
 
 SEEDS = range(2)
@@ -125,6 +126,53 @@ def test_a_sinusoid_with_a_free_phase():
         assert_allclose(flat_draws(sample(), "period"), 8.7, atol=0.1)
 
 
+@pytest.mark.parametrize("phase", [np.pi / 2, np.pi])
+def test_a_cycle_that_is_out_of_phase_with_its_rival(phase):
+    """About the middle of the record, it does not show beside the rival's phase, or is a trough."""
+    t = np.arange(200.0) - 99.5
+    y = np.cos(2 * np.pi * t / 5.3 + phase) + 0.8 * np.cos(2 * np.pi * t / 70)
+    with pm.Model():
+        angle = 2 * np.pi * t / pm.Uniform("period", 2, 200) + pm.VonMises("phase", 0, 0.1)
+        pm.Normal("y", pm.HalfNormal("height") * pt.cos(angle), 0.6, observed=y)
+        assert_allclose(flat_draws(sample(), "period"), 5.3, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "fraction", [lambda x: x - pt.floor(x), lambda x: x % 1, lambda x: x - x.astype("int64")]
+)
+def test_a_sawtooth_is_periodic_in_any_spelling(fraction):
+    t = np.sort(np.random.default_rng(0).uniform(0, 400, 250))
+    y = 2 * (t / 7 % 1 - 0.5) + 1.2 * (t / 150 % 1 - 0.5)
+    with pm.Model():
+        wave = fraction(t / pm.Uniform("period", 2, 400)) - 0.5
+        pm.Normal("y", pm.Normal("height", 0, 3) * wave, 0.5, observed=y)
+        assert_allclose(flat_draws(sample(), "period"), 7, atol=0.02)
+
+
+def test_a_narrow_mode_far_out_in_a_heavy_tailed_prior():
+    y = 600 + np.array([-0.02, 0.01, 0.015])
+    with pm.Model():
+        mu, variance = pm.StudentT("mu", 12, sigma=1), pm.InverseGamma("variance", 3.5, 1e-3)
+        pm.Normal("y", mu, pt.sqrt(variance), observed=y)
+        post = conjmc.posterior()
+
+    def log_density(mu):
+        spread = stats.multivariate_t(np.zeros(3), np.eye(3) * 1e-3 / 3.5, 7)
+        return stats.t.logpdf(mu, 12) + spread.logpdf(y - mu[:, None])
+
+    near, far = (
+        grid_posterior(log_density, midpoints(a, b, 9000))[0] for a, b in [(-50, 50), (599, 601)]
+    )
+    assert post.log_evidence == pytest.approx(np.logaddexp(near, far), abs=1e-3)
+
+
+def test_rows_that_are_seldom_possible_together_are_not_called_impossible():
+    with pm.Model():
+        mu = pm.Normal("mu", 0, 10)
+        pm.Uniform("y", mu - 0.5, mu + 0.5, observed=np.linspace(2.5, 3.5 - 1e-7, 20))
+        assert conjmc.explain().route == "mcmc"
+
+
 def mirrored(prior_mean):
     """The likelihood is even in `w`, so only the prior tells its signs apart."""
     rng = np.random.default_rng(0)
@@ -195,6 +243,27 @@ def test_unusable_initvals_are_errors(initvals, message):
         needle()
         with pytest.raises(ValueError, match=message):
             sample(initvals=initvals)
+
+
+def test_pymcs_initial_point_serves_as_initvals():
+    y = np.random.default_rng(0).normal(size=(20, 2))
+    with pm.Model() as model:
+        chol, *_ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.Exponential.dist(1))
+        pm.MvNormal("y", pm.ZeroSumNormal("mu", shape=2), chol=chol, observed=y)
+    [start] = starts_by_chain(model, read_model(model), {}, model.initial_point(), 1)
+    assert_allclose(start["chol"], [1, 0, 1])
+    assert_allclose(start["mu"], 0, atol=1e-12)
+
+
+def test_a_funnel_that_the_proposal_cannot_cover_is_not_cut_short(monkeypatch):
+    """Precise data makes thin, curved sheets of non-centred effects."""
+    monkeypatch.setattr(scouting, "_ROUNDS", 2)
+    with pm.Model():
+        effects = pt.exp(pm.Normal("log_tau", 2.5, 0.7)) * pm.Logistic("z", 0, 0.55, shape=3)
+        mean = pm.Logistic("mu", 0, 30) + effects + pm.Normal("offset", 0, 0.01)
+        pm.Normal("y", mean, 2, observed=[20, -25, 4.0])
+        with pytest.raises(conjmc.NotConjugateError, match="does not mix"):
+            sample(route="collapsed")
 
 
 def two_wells():

@@ -338,3 +338,13 @@ def test_the_guard_does_not_share_a_missed_rewrite(monkeypatch):
     monkeypatch.setattr(Marginal, "_despite_overflow", lambda self, points, found: found)
     with pytest.raises(Refused, match=r"by -1\.25"):
         guard.check_marginal(marginal_of(model), point)
+
+
+def test_a_power_that_underflows_is_no_wall():
+    """The posterior is Beta(951, 2051), and (1 - p) ** 2000 is 0 beyond its lower quartile."""
+    with pm.Model():
+        p = pm.Beta("p", 1, 1)
+        pm.Bernoulli("alive", (1 - p) ** 2000, observed=1)
+        pm.Binomial("y", 1000, p, observed=950)
+        with pytest.raises(conjmc.NotConjugateError, match="overflow"):
+            conjmc.posterior()

@@ -112,3 +112,10 @@ def test_the_sweep_keeps_the_joint_distribution():
             - features(y, spreads, effect, spread, nu, sigma)
         )
     assert stats.ttest_1samp(changes, 0).pvalue.min() > LEAST_P
+
+
+def test_a_spread_on_the_log_scale_makes_a_hierarchy():
+    with pm.Model():
+        effect = pm.math.exp(pm.Normal("log_spread")) * pm.Normal("z", shape=12)
+        pm.StudentT("y", nu=4, mu=effect[GROUP], observed=Y)
+        assert conjmc.explain().route == "gibbs"

@@ -17,7 +17,6 @@ from pytensor.tensor import linalg
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random import basic
-from scipy import stats
 
 import conjmc
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw

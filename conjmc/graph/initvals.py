@@ -47,12 +47,14 @@ def starts_by_chain(
 
 def _by_name(model: Any, start: Any) -> dict[str, Any]:
     """Transformed values, such as that of `sigma_log__`, become expressions for the variables'."""
-    if not isinstance(start, Mapping | None):
+    if start is None:
+        return {}
+    if not isinstance(start, Mapping):
         raise ValueError(f"`initvals` must hold dicts, not a {type(start).__name__}")
     transformed = {model.rvs_to_values[rv].name: rv for rv in model.free_RVs}
-    given = {getattr(key, "name", key): value for key, value in (start or {}).items()}
+    given = {str(getattr(key, "name", key)): value for key, value in start.items()}
     if unknown := given.keys() - model.named_vars.keys() - transformed.keys():
-        raise ValueError(f"`initvals` names {quoted(map(str, unknown))}, which the model lacks")
+        raise ValueError(f"`initvals` names {quoted(unknown)}, which the model lacks")
     for name in given.keys() - model.named_vars.keys():
         rv = transformed[name]
         value = model.rvs_to_values[rv].type.filter_variable(np.asarray(given[name], rv.dtype))

@@ -39,7 +39,9 @@ class Proposal:
         return cls(knots, weights / weights.sum(), means, roots)
 
     @classmethod
-    def fitted(cls, points: Array, weights: Array, rng: np.random.Generator) -> "Proposal":
+    def fitted(
+        cls, points: Array, weights: Array, rng: np.random.Generator, detail: float = 1
+    ) -> "Proposal":
         """Straighten each coordinate's skew, then fit as many components as the points support."""
         dimension, effective = points.shape[1], 1 / np.sum(weights**2)
         levels = scipy.special.ndtr(_KNOTS)
@@ -50,7 +52,9 @@ class Proposal:
         knots = trust * knots + (1 - trust) * straight
         scores = _interpolate(points, knots, _KNOTS[:, None] + 0 * knots)[0]
 
-        count = int(np.clip(effective / (8 * dimension * (dimension + 3)), 1, _MOST_COMPONENTS))
+        count = int(
+            np.clip(detail * effective / (8 * dimension * (dimension + 3)), 1, _MOST_COMPONENTS)
+        )
         centred = scores - weights @ scores
         overall = (centred.T * weights) @ centred
         overall += np.diag(np.diagonal(overall)) * dimension / effective**1.5

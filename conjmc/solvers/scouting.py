@@ -14,12 +14,13 @@ from conjmc.solvers.modes import LogDensity
 from conjmc.solvers.proposal import Blend, Proposal
 from conjmc.solvers.tempering import differential_evolution, resampled
 
-_ROUNDS, _MOVES = 9, 8
+_ROUNDS, _MOVES = 10, 8
 _SELDOM = 10.0  # the posterior's density over the proposal's
 _LITTLE, MUCH = 0.002, 0.02  # of the mass
 _HARDLY_EVER, _VERY_LITTLE = 40.0, 1e-4  # a far tail can still sway a mean
-_PULL = 3  # the power of that ratio by which the particles are drawn on
-_MOST_PULL = 30.0  # beyond this ratio, a tail with no mass would draw all the particles
+_DETAIL = 4.0  # times the usual number of components, to follow a thin tail
+_PULL = 2  # the power of that ratio by which the particles are drawn on
+_MOST_PULL = 300.0  # beyond this ratio, a tail with no mass would draw all the particles
 _SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new part may get
 
 
@@ -56,16 +57,17 @@ def scout(
     count, dimension = points.shape
     pool = _Pool(log_density, proposal, points, heights)
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
-    hidden = list[float]()
+    hidden, covered = list[float](), list[bool]()
     for _ in range(_ROUNDS):
-        tail = Blend.of(_fitted_to_excess(pool, proposal, count // _MOVES, rng))
+        tail = Blend.of(_fitted_to_excess(pool, proposal, count // 4, rng))
         pool.add(tail, count, rng)
         # A part flatters itself on its own points, so the figures are of the proposal without it.
         weights, ratios = pool.weights, pool.ratios(proposal)
-        hidden.append(weights @ (ratios > _SELDOM))
+        hidden.append(weights[ratios > _SELDOM].sum())
         proposal = _improved(pool, proposal, tail)
-        covered = hidden[-1] < _LITTLE and weights @ (ratios > _HARDLY_EVER) < _VERY_LITTLE
-        if covered or (len(hidden) > 3 and min(hidden) > 4 * MUCH):
+        covered.append(hidden[-1] < _LITTLE and weights[ratios > _HARDLY_EVER].sum() < _VERY_LITTLE)
+        # Once a tail has shown, one round that finds no more of it may be chance.
+        if all(covered[-2:]) or (len(hidden) > 3 and min(hidden) > 4 * MUCH):
             break
         if hidden[-1] > MUCH:  # more than a tail is amiss
             emphasis = weights * np.sqrt(np.clip(ratios, 1, 100))
@@ -140,7 +142,7 @@ def _fitted_to_excess(
         points, targets = np.where(accept[:, None], tried, points), np.where(accept, found, targets)
         path.append(points)
     late = np.concatenate([path[_MOVES // 2 - 1], path[-1]])
-    return Proposal.fitted(late, np.full(len(late), 1 / len(late)), rng)
+    return Proposal.fitted(late, np.full(len(late), 1 / len(late)), rng, _DETAIL)
 
 
 def _finite_or_zero(log_densities: Array) -> Array:

@@ -22,7 +22,7 @@ _WIDENINGS = 10, 1000  # of the usual noise, for two measures of leverage
 _LOOSENING, _IGNORED = 30, 1e4  # times the usual noise, and times the data's spread
 _LEVERAGE_DRAWS, _NOISE_TRIES = 8, 24
 _REACH, _STRIDE = 3.0, 20.0
-_BATCH_OBSERVATIONS = 100_000
+_BATCH_OBSERVATIONS = 15_000
 _WATCHED_ROWS = 10_000
 
 
@@ -82,18 +82,18 @@ class StudentTExplorer:
         return points
 
     def run(self, states: Sequence[Point], gaps: Sequence[int]) -> tuple[list[Point], Array, Array]:
-        ends, masses, quantities = list[Point](), [], []
+        ends, masses = list[Point](), np.empty((len(states), len(gaps)))
+        watched = len(states[0][0]) + len(states[0][1]) + len(self._rows)
+        quantities = np.empty((*masses.shape, watched), np.float32)
         for own in spans(len(states), max(_BATCH_OBSERVATIONS // len(self._prepared.spreads), 1)):
-            state, records = self._prepared.state(states[own], _STRIDE), []
-            for gap in gaps:
+            state = self._prepared.state(states[own], _STRIDE)
+            for record, gap in enumerate(gaps):
                 for _ in range(gap - 1):
                     state, _ = sweep(self._part, state, self._rng)
                 state, _ = sweep(self._part, state, self._rng, self._prepared.jumps)
-                records.append(self._record(state))
+                masses[own, record], quantities[own, record] = self._record(state)
             ends += zip(state.scales.points, state.noise.points, state.spreads, strict=True)
-            masses.append(np.stack([mass for mass, _ in records], axis=1))
-            quantities.append(np.stack([found for _, found in records], axis=1))
-        return ends, np.concatenate(masses), np.concatenate(quantities)
+        return ends, masses, quantities
 
     def _record(self, state: State) -> tuple[Array, Array]:
         """The log mass is the joint density over the coefficients' density given the weights."""
@@ -103,7 +103,8 @@ class StudentTExplorer:
         residuals = self._part.residuals(draws)
         normal = -np.sum(np.log(state.spreads) + (residuals / state.spreads) ** 2 / 2, axis=1)
         heavy = given_squares(self._part, residuals**2, state.noise.points)
-        found = np.hstack([state.scales.points, state.noise.points, residuals[:, self._rows]])
+        watched = residuals[:, self._rows] / np.median(self._prepared.spreads)  # of no units
+        found = np.hstack([state.scales.points, state.noise.points, watched])
         return log_marginal - normal + heavy, found
 
     def _fits(self, scales: Array, spreads: Array, count: int) -> dict[str, Array]:

@@ -359,3 +359,17 @@ def test_the_graph_announces_several_modes(name):
         likelihood = (REGULAR | IRREGULAR)[name](pm.Normal("a"), pm.Normal("b"), pm.HalfNormal("s"))
         model.register_rv(likelihood, "y", observed=np.ones(6))
     assert is_regular(read_model(model)) == (name in REGULAR)
+
+
+def test_the_marginal_of_a_needle_beside_a_wide_mode():
+    """One lattice covers both, and is stretched for the needle."""
+    covariances = np.array([[1, 0.004], [0.004, 1e-4]]), np.diag([0.25, 0.2])
+    means = np.array([0.0, 0.0]), np.array([0.0, 1.5])
+    with pm.Model():
+        parts = [pm.MvNormal.dist(*own) for own in zip(means, covariances, strict=True)]
+        x = pm.Mixture("x", [0.5, 0.5], parts)
+        pm.Normal("y", 0 * (x**2).sum(), observed=0.0)
+        marginal = conjmc.posterior()["x"]
+    for value in (0.005, 0.5, 1.5, 2):
+        sds = np.sqrt(np.diagonal(covariances, axis1=1, axis2=2))
+        assert_allclose(marginal.cdf(value), stats.norm.cdf(value, means, sds).mean(0), atol=3e-3)

@@ -15,7 +15,8 @@ from conjmc.solvers.rejection import Proposals
 
 _DEPTH = 20.0
 _MOST_NODES = 400_000
-_CLOUD_POWER = 16
+_REFINEMENTS, _MOST_GAP = 3, 5e-4
+_CLOUD_POWER, _MOST_KNOTS = 16, 40  # that are added
 
 
 def of_variable(rule: Rule, name: str) -> Frozen:
@@ -76,11 +77,18 @@ def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[
     triangle = Mode(mode.centre, mode.root[order], mode.height).upright().root
     frame = Mode(mode.centre, triangle[np.argsort(order)], mode.height)
     spacing = np.full(dimension, lattice.spacing.min())
-    spacing[0] = min(spacing[0], 0.4)
+    spacing[0] = min(0.7 * spacing[0], 0.4)
     seeds = to_stretched(
         frame, to_points(mode, lattice.subdivided(_DEPTH, np.full(dimension, 2)))[0]
     )
-    turned = fill(region.log_density, frame, spacing, seeds, _DEPTH, _MOST_NODES)
+    # A second mode may lie far off this frame's axes, where its nodes are sparse.
+    for _ in range(_REFINEMENTS):
+        turned = fill(region.log_density, frame, spacing, seeds, _DEPTH, _MOST_NODES)
+        if abs(turned.log_mass - lattice.log_mass) < _MOST_GAP:
+            break
+        spacing = 0.6 * spacing
+    else:
+        raise OverBudget
 
     first = turned.cells[:, 0].min()
     masses = np.bincount(turned.cells[:, 0] - first, turned.weights)
@@ -110,5 +118,16 @@ def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
 
 
 def _from_cloud(values: Array, weights: Array) -> Table:
-    levels = np.concatenate([[0], scipy.special.ndtr(np.linspace(-3.6, 3.6, 49)), [1]])
-    return Table(np.quantile(values, levels, weights=weights, method="inverted_cdf"), levels)
+    """Few knots keep the density smooth. More go where it misses, as between two modes."""
+    order = np.argsort(values)
+    order = order[weights[order] > 0]
+    values, cdf = values[order], np.cumsum(weights[order]) / weights.sum()
+    levels = scipy.special.ndtr(np.linspace(-3.6, 3.6, 49))
+    knots = np.union1d([0, len(cdf) - 1], np.searchsorted(cdf, levels))
+    for _ in range(_MOST_KNOTS):
+        table = Table(values[knots], cdf[knots])
+        gaps = np.abs(table.cdf(values) - cdf)
+        if gaps.max() < 2 * _MOST_GAP or gaps.argmax() in knots:
+            break
+        knots = np.union1d(knots, [gaps.argmax()])
+    return table

@@ -120,12 +120,13 @@ def climb(
             active = [mode for mode in active if mode.height > largest.height - 30]
         if not active:
             break
-        if not (to_necks or done) and iteration >= _SHAPED:
+        may_be_funnel = not (to_necks or done)
+        if may_be_funnel and iteration >= _SHAPED:
             history.append(np.sort([(mode.height, mode.log_mass) for mode in active], axis=0))
             rises = (history[-1] - own for own in history if len(own) == len(active))
             if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
                 raise Funnel
-        moved, settled = _step(log_density, active, iteration > _PATIENCE)
+        moved, settled = _step(log_density, active, iteration > _PATIENCE and not may_be_funnel)
         done, active = _distinct(
             [*done, *(m for m, s in zip(moved, settled, strict=True) if s)],
             [m for m, s in zip(moved, settled, strict=True) if not s],

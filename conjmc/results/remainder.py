@@ -15,7 +15,7 @@ from conjmc.solvers.rejection import Proposals
 
 _DEPTH = 20.0
 _MOST_NODES = 400_000
-_REFINEMENTS, _MOST_GAP = 3, 5e-4
+_REFINEMENTS, _MOST_GAP = 3, 1e-3
 _CLOUD_POWER, _MOST_KNOTS = 16, 40  # that are added
 
 
@@ -76,20 +76,27 @@ def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[
     order = np.roll(np.arange(dimension), -coordinate)
     triangle = Mode(mode.centre, mode.root[order], mode.height).upright().root
     frame = Mode(mode.centre, triangle[np.argsort(order)], mode.height)
-    spacing = np.full(dimension, lattice.spacing.min())
-    spacing[0] = min(0.7 * spacing[0], 0.4)
+    turn = np.linalg.solve(mode.root, frame.root)
+    spacing = 1 / np.linalg.norm(turn / lattice.spacing[:, None], axis=0)
+    spacing[0] = min(spacing[0], 0.4)
     seeds = to_stretched(
         frame, to_points(mode, lattice.subdivided(_DEPTH, np.full(dimension, 2)))[0]
     )
-    # A second mode may lie far off this frame's axes, where its nodes are sparse.
+    # A second mode may lie far off this frame's axes, where nodes are sparse. Two must agree.
+    coarse = None
     for _ in range(_REFINEMENTS):
         turned = fill(region.log_density, frame, spacing, seeds, _DEPTH, _MOST_NODES)
-        if abs(turned.log_mass - lattice.log_mass) < _MOST_GAP:
-            break
-        spacing = 0.6 * spacing
-    else:
-        raise OverBudget
+        points, cdf = _first_axis_cdf(turned)
+        x, cdf = points[:, coordinate], cdf * np.exp(turned.log_mass - lattice.log_mass)
+        agrees = coarse is not None and np.abs(np.interp(x, *coarse) - cdf).max() < _MOST_GAP
+        if abs(cdf[-1] - 1) < _MOST_GAP and (agrees or len(region.modes) == 1):
+            return points, cdf
+        coarse, spacing = (x, cdf), 0.6 * spacing
+    raise OverBudget
 
+
+def _first_axis_cdf(turned: Lattice) -> tuple[Array, Array]:
+    spacing, dimension = turned.spacing, len(turned.spacing)
     first = turned.cells[:, 0].min()
     masses = np.bincount(turned.cells[:, 0] - first, turned.weights)
     knots = (first + np.arange(len(masses)) + turned.shift[0]) * spacing[0]
@@ -99,7 +106,9 @@ def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[
     heights = np.log(masses + masses.max() * np.exp(-_DEPTH - 5))
     ceiling = np.interp(t[:, 0], knots, scipy.ndimage.maximum_filter1d(heights, 3)) + 0.05
     density = np.exp(np.minimum(scipy.interpolate.CubicSpline(knots, heights)(t[:, 0]), ceiling))
-    return to_points(frame, t)[0], scipy.integrate.cumulative_simpson(density, initial=0)
+    step = (t[1, 0] - t[0, 0]) / spacing[0]
+    cdf = scipy.integrate.cumulative_simpson(density, dx=step, initial=0)
+    return to_points(turned.mode, t)[0], cdf
 
 
 def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
@@ -127,7 +136,7 @@ def _from_cloud(values: Array, weights: Array) -> Table:
     for _ in range(_MOST_KNOTS):
         table = Table(values[knots], cdf[knots])
         gaps = np.abs(table.cdf(values) - cdf)
-        if gaps.max() < 2 * _MOST_GAP or gaps.argmax() in knots:
+        if gaps.max() < _MOST_GAP or gaps.argmax() in knots:
             break
         knots = np.union1d(knots, [gaps.argmax()])
     return table

@@ -65,7 +65,8 @@ def scout(
         weights, ratios = pool.weights, pool.ratios(proposal)
         hidden.append(weights[ratios > _SELDOM].sum())
         proposal = _improved(pool, proposal, tail)
-        covered.append(hidden[-1] < _LITTLE and weights[ratios > _HARDLY_EVER].sum() < _VERY_LITTLE)
+        far = float(weights[ratios > _HARDLY_EVER].sum())
+        covered.append(hidden[-1] < _LITTLE and far < _VERY_LITTLE)
         # Once a tail has shown, one round that finds no more of it may be chance.
         if all(covered[-2:]) or (len(hidden) > 3 and min(hidden) > 4 * MUCH):
             break

@@ -97,3 +97,14 @@ def test_a_sharp_conditional_under_three_scalars_has_a_smooth_cdf():
     variance = s**2 + 0.01**2
     given = stats.norm.cdf(points[:, None], s / variance, 0.01 / np.sqrt(variance))
     assert_allclose(post["z"].cdf(points), given @ grid_posterior(log_density, s)[1], atol=2e-3)
+
+
+@np.errstate(all="ignore")
+def test_a_climb_is_not_merged_into_a_lower_mode():
+    def log_density(points):
+        [u] = points.T
+        return -(u**2) / 50 + 20 * (np.abs(u - 1) < 0.02)
+
+    lower = Mode(np.zeros(1), np.array([[5.0]]), 0.0)
+    start = Mode(np.ones(1), np.array([[50.0]]), log_density(np.ones((1, 1)))[0])
+    assert max(mode.height for mode in climb(log_density, [start], known=[lower])) > 19

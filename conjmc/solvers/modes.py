@@ -143,10 +143,12 @@ def _highest_first(modes: Sequence[Mode]) -> list[Mode]:
 
 
 def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mode]]:
-    """Merge a mode into a finished or higher one within a standard deviation of both."""
+    """Merge a mode into a finished or higher one, within a standard deviation of both."""
     modes = [*_highest_first(done), *_highest_first(active)]
     apart = distances(modes)
     near, kept = np.tril(np.maximum(apart, apart.T) <= 1, -1), np.ones(len(modes), dtype=bool)
+    heights = np.array([mode.height for mode in modes])
+    near &= heights > heights[:, None] - 1  # while its spread is wrong, a climb is near to much
     for index in np.flatnonzero(near.any(1)):
         if len(homes := np.flatnonzero(near[index] & kept)):
             home, kept[index] = modes[homes[0]], False

@@ -1,5 +1,7 @@
 """Heavy tails let a posterior side with either of two sources that conflict."""
 
+import itertools
+
 import numpy as np
 
 from random_models import expressions as ex
@@ -151,6 +153,11 @@ def contaminated_hierarchy(d, _):
     if is_split:
         estimates[0], errors = 0, errors + unit * gap / 2 * np.eye(groups)[0]
         d.start((variable, d.at_truth(variable) * np.where(np.arange(groups), 1, -1)))
+    else:  # a group may side with its spoilt rows, if it has many
+        residuals = (y - design @ fits[0][0]).reshape(each, groups)
+        low, middle, high = np.quantile(residuals, [0.25, 0.5, 0.75], axis=0, method="nearest")
+        for side, alone in itertools.product((low, high), np.eye(groups + 1, groups, dtype=bool)):
+            d.start((variable, d.at_truth(variable) / truth * np.where(alone, side, middle)))
     # The effects make up for the intercept's distance from the nearer of the rival fits.
     first, last = (unit * fits[i][0][0] for i in (0, -1))
     last = last if abs(last - first) > 5 * unit else first

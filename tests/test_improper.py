@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracles import grid_posterior, midpoints
 from scipy import integrate, stats
 
 import conjmc
@@ -489,3 +490,23 @@ def test_batches_that_fit_exactly_are_improper_until_one_does_not(d):
     with pytest.raises(ImproperError, match="`bad` is improper: the mean can fit 80 values"):
         post.mean()
     assert post.update({"x": d(X[:, 0]), "y": d(X[:, 1])}).route == "quadrature"
+
+
+@pytest.mark.parametrize("unit", [0.01, 1, 100])
+def test_a_tie_under_a_scale_that_follows_a_covariate_is_proper(unit):
+    """As the slope falls, so do the scales of the untied rows, which cannot be fitted."""
+    dose = np.repeat([0, 0.03, 0.06, 0.2], [2, 2, 2, 1])
+    y = np.array([1.1, 1.1, 0.4, 1.6, 0.8, 1.9, 2.4])
+    with pm.Model():
+        slope = pm.StudentT("slope", nu=3, sigma=2.5 / unit)
+        pm.Normal("y", pm.Normal("mu"), pt.exp(slope * (unit * dose)), observed=y)
+        found = conjmc.log_evidence()
+
+    def log_density(mu, slope):
+        rows = (
+            stats.norm.logpdf(own, mu, np.exp(slope * x)) for own, x in zip(y, dose, strict=True)
+        )
+        return stats.norm.logpdf(mu) + stats.t.logpdf(slope, 3, 0, 2.5) + sum(rows)
+
+    expected, _ = grid_posterior(log_density, midpoints(-4, 5, 300), midpoints(-60, 60, 1200))
+    assert found == pytest.approx(expected, abs=1e-3)

@@ -235,6 +235,7 @@ def test_an_initval_is_searched_from():
     [
         ({"z": 1}, "names `z`"),
         ({"x": [1, 2]}, "value for `x`"),
+        ({"x_log__": [1, 2]}, "value for `x_log__`"),
         ([{"x": 1}], "each of 4 chains"),
     ],
 )

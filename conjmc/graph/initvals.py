@@ -30,7 +30,7 @@ def start_values(
             # An `initval` goes stale when the data changes its shape, and a transformed value may
             # depend on variables that have none.
             if name in (overrides or {}) and not hasattr(given, "owner"):
-                raise ValueError(f"`initvals` has no usable value for `{name}`: {error}") from None
+                raise _unusable(name, error) from None
     return values
 
 
@@ -57,6 +57,13 @@ def _by_name(model: Any, start: Any) -> dict[str, Any]:
         raise ValueError(f"`initvals` names {quoted(unknown)}, which the model lacks")
     for name in given.keys() - model.named_vars.keys():
         rv = transformed[name]
-        value = model.rvs_to_values[rv].type.filter_variable(np.asarray(given[name], rv.dtype))
+        try:
+            value = model.rvs_to_values[rv].type.filter_variable(np.asarray(given[name], rv.dtype))
+        except (TypeError, ValueError) as error:
+            raise _unusable(name, error) from None
         given.setdefault(rv.name, model.rvs_to_transforms[rv].backward(value, *rv.owner.inputs))
     return given
+
+
+def _unusable(name: str, error: Exception) -> ValueError:
+    return ValueError(f"`initvals` has no usable value for `{name}`: {error}")

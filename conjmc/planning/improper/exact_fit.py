@@ -34,6 +34,7 @@ _PATHS = (
 )
 _LEAST_LOG = -690.0  # below it, floats lose digits
 _LEVEL = 1e-3  # a change of log density in one step that counts as none
+_STILL = 1e-9  # and one of a log scale
 _MOST_UNRESOLVED = 1e-3
 
 
@@ -180,7 +181,7 @@ class Scales:
         if len(log_scales) < 3:
             return
         earlier, fall = -np.diff(log_scales[-3:], axis=0)
-        vanishing = fall > 1
+        vanishing = fall > _STILL  # however slowly, as the rate depends on the units
         # Only a scale that falls by a steady factor can be trusted to go on so.
         if not vanishing.any() or not np.allclose(earlier[vanishing], fall[vanishing], rtol=0.01):
             return

@@ -157,7 +157,10 @@ def contaminated_hierarchy(d, _):
         residuals = (y - design @ fits[0][0]).reshape(each, groups)
         low, middle, high = np.quantile(residuals, [0.25, 0.5, 0.75], axis=0, method="nearest")
         for side, alone in itertools.product((low, high), np.eye(groups + 1, groups, dtype=bool)):
-            d.start((variable, d.at_truth(variable) / truth * np.where(alone, side, middle)))
+            for beta, _ in fits:  # the effects make up for either intercept
+                levels = np.where(alone, side, middle) + fits[0][0][0] - beta[0]
+                shifted = d.at_truth(variable) / truth * levels
+                d.start((intercept, unit * beta[0]), (variable, shifted))
     # The effects make up for the intercept's distance from the nearer of the rival fits.
     first, last = (unit * fits[i][0][0] for i in (0, -1))
     last = last if abs(last - first) > 5 * unit else first

@@ -62,6 +62,9 @@ def product(d, _):
         mean = mean * other
         d.start((other, -1.0))
         d.start((other, -1.0), (factor, -truth))
+        # The data may fix only their product, along four long arms.
+        sizes = np.outer([-1, 1], np.geomspace(1e-3, 30, 24)).ravel()
+        d.scan((factor, truth * np.sort(sizes)), (other, np.sort(sizes)))
     mean = mean + normal(d, unit)
     d.observe("Normal", (rows,), complete=True, mu=mean, sigma=scale(d, unit, known=0.3))
 

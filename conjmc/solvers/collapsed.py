@@ -76,10 +76,8 @@ class _Chains:
         self._marginal = marginal = part.cases[0].marginal
         adapted = adapt(marginal, found, chains, rng)
         self._proposal, self._efficiency = adapted.proposal, adapted.efficiency
-        self._points, self._log_proposal = (
-            adapted.starts,
-            self._proposal.log_density(adapted.starts),
-        )
+        self._points = adapted.starts
+        self._log_proposal = self._proposal.log_density(self._points)
         # Cheap steps are taken until the chain has likely moved. After a dear one, the other
         # variables are drawn at once, so that nothing is factored twice.
         self._dear = (

@@ -148,7 +148,7 @@ def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mo
     apart = distances(modes)
     near, kept = np.tril(np.maximum(apart, apart.T) <= 1, -1), np.ones(len(modes), dtype=bool)
     heights = np.array([mode.height for mode in modes])
-    near &= heights > heights[:, None] - 1  # while its spread is wrong, a climb is near to much
+    near &= heights > heights[:, None] - 1  # a spread that is too wide reaches lower modes
     for index in np.flatnonzero(near.any(1)):
         if len(homes := np.flatnonzero(near[index] & kept)):
             home, kept[index] = modes[homes[0]], False

@@ -12,7 +12,7 @@ import scipy
 from conjmc.arrays import Array
 from conjmc.solvers.modes import LogDensity
 from conjmc.solvers.proposal import Blend, Proposal
-from conjmc.solvers.tempering import differential_evolution, resampled
+from conjmc.solvers.tempering import differential_evolution, known_or_zero, resampled
 
 _ROUNDS, _MOVES = 10, 8
 _SELDOM = 10.0  # the posterior's density over the proposal's
@@ -94,7 +94,7 @@ class _Pool:
     def __init__(
         self, log_density: LogDensity, source: Blend, points: Array, heights: Array
     ) -> None:
-        self.log_density, self.points, self.heights = log_density, points, _finite_or_zero(heights)
+        self.log_density, self.points, self.heights = log_density, points, known_or_zero(heights)
         self._sources = [(source, len(points))]
         self._known: dict[int, Array] = {}
         self.weights, self.level = np.empty(0), 0.0
@@ -102,7 +102,7 @@ class _Pool:
     def add(self, source: Blend, count: int, rng: np.random.Generator) -> None:
         more = source.draw_points(rng, count)
         self.points = np.concatenate([self.points, more])
-        self.heights = np.append(self.heights, _finite_or_zero(self.log_density(more)))
+        self.heights = np.append(self.heights, known_or_zero(self.log_density(more)))
         self._sources.append((source, count))
         tried = np.logaddexp.reduce([self._at(own) + np.log(n) for own, n in self._sources])
         self.level = float(scipy.special.logsumexp(self.heights - tried))
@@ -138,13 +138,9 @@ def _fitted_to_excess(
     targets, path = pulled(points, pool.heights[chosen]), []
     for _ in range(_MOVES):
         [tried] = differential_evolution(points[None], rng)
-        found = pulled(tried, _finite_or_zero(pool.log_density(tried)))
+        found = pulled(tried, known_or_zero(pool.log_density(tried)))
         accept = found > targets - rng.standard_exponential(count)
         points, targets = np.where(accept[:, None], tried, points), np.where(accept, found, targets)
         path.append(points)
     late = np.concatenate([path[_MOVES // 2 - 1], path[-1]])
     return Proposal.fitted(late, np.full(len(late), 1 / len(late)), rng, _DETAIL)
-
-
-def _finite_or_zero(log_densities: Array) -> Array:
-    return np.where(log_densities < np.inf, log_densities, -np.inf)

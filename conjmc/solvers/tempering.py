@@ -52,6 +52,11 @@ def differential_evolution(points: Array, rng: np.random.Generator) -> Array:
     return np.asarray(points + moving * stride * jitter * (first - second))
 
 
+def known_or_zero(log_densities: Array) -> Array:
+    """A particle goes only where the density can be computed."""
+    return np.where(log_densities < np.inf, log_densities, -np.inf)
+
+
 def resampled(log_weights: Array, count: int, rng: np.random.Generator) -> Array:
     """Indices, by systematic resampling."""
     totals = np.cumsum(np.exp(log_weights - log_weights.max()))
@@ -96,8 +101,8 @@ def _temper(
     """The particles after each stage, their log densities, and each population's exponent."""
 
     def evaluate(points: Array) -> Array:
-        heights = log_density(points.reshape(-1, reference.size)).reshape(points.shape[:2])
-        return np.where(heights < np.inf, heights, -np.inf)
+        heights = log_density(points.reshape(-1, reference.size))
+        return known_or_zero(heights).reshape(points.shape[:2])
 
     heights, beta = evaluate(points), np.zeros((len(points), 1))
     stages: list[tuple[Array, Array, Array]] = []

@@ -10,6 +10,10 @@ class NotConjugateError(ValueError):
     """The model cannot take the route that was asked for."""
 
 
+class OtherModelError(ValueError):
+    """A saved posterior is that of another model."""
+
+
 class ImproperError(ValueError):
     """The posterior has no finite integral."""
 

@@ -18,7 +18,11 @@ from conjmc.updating import alignment
 
 
 def checked(
-    solution: Solution, labels: Labels, variable: Variable, data: Mapping[str, Any]
+    solution: Solution,
+    labels: Labels,
+    columns: Mapping[str, Any],
+    variable: Variable,
+    data: Mapping[str, Any],
 ) -> dict[str, Array]:
     """`data` as arrays, once it is known to mean to `variable` what the old data did."""
     graph = solution.graph

@@ -97,14 +97,22 @@ class Posterior:
         """The standard deviations of the variables that `mean` has."""
         return self._moment("std")
 
-    def summary(self, ci_prob: float | None = None, *, random_seed: Any = 0) -> pd.DataFrame:
+    def summary(
+        self,
+        ci_prob: float | None = None,
+        *,
+        var_names: str | Iterable[str] | None = None,
+        random_seed: Any = 0,
+    ) -> pd.DataFrame:
         """Mean, sd and an equal-tailed interval for each element, Deterministics included.
 
-        `ci_prob` defaults to ArviZ's. The `source` column marks the rows that had to come from
-        draws, which `random_seed` seeds.
+        As in ArviZ, `var_names` picks variables, or leaves out those marked as `"~name"`, and
+        `ci_prob` defaults to its setting. The `source` column marks the rows that had to come
+        from draws, which `random_seed` seeds.
         """
-        rng = generator(random_seed)
-        return summary.summarize(self._solution, self._labels, self._marginals, ci_prob, rng)
+        names, rng = summary.selected(self._graph, var_names), generator(random_seed)
+        marginals = self._marginals_of(names)
+        return summary.summarize(self._solution, self._labels, names, marginals, ci_prob, rng)
 
     def predictive(self, name: str, data: Mapping[str, Any] | None = None) -> Frozen:
         """The distribution of a new observation of `name`, pointwise.
@@ -113,9 +121,10 @@ class Posterior:
         identically distributed. `data` gives new values for `pm.Data` inputs.
         """
         variable = self._graph.whole(_as_name(name))
-        inputs = (
-            {} if data is None else new_data.checked(self._solution, self._labels, variable, data)
-        )
+        inputs = {}
+        if data is not None:
+            columns = self._source.columns if isinstance(self._source, Ledger) else {}
+            inputs = new_data.checked(self._solution, self._labels, columns, variable, data)
         frozen, shape = self._distributions.predictive(variable, inputs)
         if variable.support_ndim == 1:
             return LabelledVectors(frozen, name, shape[-1], self._labels)
@@ -176,28 +185,41 @@ class Posterior:
         """Write one netCDF file for `conjmc.load`. If that fails, a file at `path` stays whole."""
         storage.save(self._ledger, path)
 
-    def best(self, name: str, minimize: bool = False) -> pd.DataFrame:
+    def best(self, name: str, minimize: bool = False, *, dim: str | None = None) -> pd.DataFrame:
         """Each element's `probability_best`, and the `expected_loss` of choosing it.
 
         The loss is how far the element falls short of the best one, in the variable's units.
+        For a matrix such as arm by segment, the choice is along `dim`, for each label of the
+        other dims.
         """
-        return decisions.best(self._solution, self._distributions, self._labels, name, minimize)
+        return decisions.best(
+            self._solution, self._distributions, self._labels, name, minimize, dim
+        )
 
     def uplift(
-        self, name: str, of: Any, over: Any, *, relative: bool = False, ci_prob: float | None = None
-    ) -> pd.Series:
+        self,
+        name: str,
+        of: Any,
+        over: Any,
+        *,
+        dim: str | None = None,
+        relative: bool = False,
+        ci_prob: float | None = None,
+    ) -> pd.Series | pd.DataFrame:
         """The difference between two elements of a vector, which are given by their labels.
 
-        If `relative`, it is `of / over - 1`. `ci_prob` defaults to ArviZ's.
+        If `relative`, it is `of / over - 1`. `ci_prob` defaults to ArviZ's. For a matrix, the two
+        lie along `dim`, and the result has a row for each label of the other dims.
         """
+        pair = of, over
         return decisions.uplift(
-            self._solution, self._distributions, self._labels, name, (of, over), relative, ci_prob
+            self._solution, self._distributions, self._labels, name, pair, dim, relative, ci_prob
         )
 
     def as_prior(self) -> dict[str, Any]:
         """Add the free variables to the model in context, with this posterior as their prior.
 
-        Returns them by name. It needs the `exact` route.
+        Returns them by name.
         """
         return as_prior.create(self._solution, self._labels)
 
@@ -248,12 +270,14 @@ class Posterior:
 
     @functools.cached_property
     def _marginals(self) -> dict[str, Frozen]:
+        return self._marginals_of(self._graph.variables)
+
+    def _marginals_of(self, names: Iterable[str]) -> dict[str, Frozen]:
+        """Those of the named free variables that have a closed form."""
         found = {}
-        for variable in self._graph.free:
-            try:
-                found[variable.name] = self._distributions.marginal(variable)
-            except NotConjugateError:
-                continue
+        for name in filter(self.__contains__, names):
+            with contextlib.suppress(NotConjugateError):
+                found[name] = self[name]
         return found
 
     def _moment(self, method: str) -> xr.Dataset:

@@ -1,13 +1,14 @@
 """The table of means, standard deviations and intervals."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from conjmc.families.base import Frozen
-from conjmc.results.tree import Labels, stored_names, user_draws
+from conjmc.graph.model import ModelGraph
+from conjmc.results.tree import Labels, name_list, stored_names, user_draws
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import Solution
 
@@ -24,22 +25,35 @@ def probability(ci_prob: float | None) -> float:
     return float(ci_prob)
 
 
+def selected(graph: ModelGraph, var_names: str | Iterable[str] | None) -> list[str]:
+    """The names in the order given or, if any is marked as `"~name"`, all but those."""
+    available = stored_names(graph)
+    if var_names is None:
+        return available
+    wanted = name_list(var_names)
+    excluded = [name[1:] for name in wanted if name.startswith("~") and name not in available]
+    known = stored_names(graph, excluded or wanted)
+    if excluded:
+        return [name for name in available if name not in known]
+    return sorted(known, key=wanted.index)
+
+
 def summarize(
     solution: Solution,
     labels: Labels,
+    names: Sequence[str],
     marginals: Mapping[str, Frozen],
     ci_prob: float | None,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     ci_prob = probability(ci_prob)
     tails = (1 - ci_prob) / 2, (1 + ci_prob) / 2
-    names = stored_names(graph := solution.graph)
     others = [name for name in names if name not in marginals]
     draws = {}
     if others:
         size = sum(solution.sizes.of[name] for name in others) // 8
         count = int(np.clip(_DRAWN_ELEMENTS // max(size, 1), _FEWEST_DRAWS, _DRAWS))
-        draws = user_draws(graph, run(solution, others, count, 1, rng))
+        draws = user_draws(solution.graph, run(solution, others, count, 1, rng))
 
     index, sources, rows = [], [], [np.empty((0, 4))]
     for name in names:

@@ -71,14 +71,19 @@ def version() -> str:
     return importlib.metadata.version("conjmc")
 
 
-def stored_names(graph: ModelGraph, var_names: Iterable[str] | None = None) -> list[str]:
-    available = [*(variable.name for variable in graph.free), *graph.deterministics]
-    if var_names is None:
-        return available
+def name_list(var_names: Iterable[str]) -> list[str]:
     wanted = list(var_names) if isinstance(var_names, Iterable) else [var_names]
     wanted = [var_names] if isinstance(var_names, str) else wanted
     if not wanted or not all(isinstance(name, str) for name in wanted):
         raise ValueError(f"`var_names` must be a list of one or more names, not {var_names!r}")
+    return wanted
+
+
+def stored_names(graph: ModelGraph, var_names: Iterable[str] | None = None) -> list[str]:
+    available = [*(variable.name for variable in graph.free), *graph.deterministics]
+    if var_names is None:
+        return available
+    wanted = name_list(var_names)
     if unknown := set(wanted).difference(available):
         raise ValueError(
             f"`var_names` has {quoted(unknown)}, but the free variables and Deterministics are "

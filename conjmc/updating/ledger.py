@@ -18,13 +18,15 @@ class Ledger:
     """A tally for each observed variable that has any data.
 
     `origins` names the first batch of each line of descent that led here. Two ledgers share data
-    only if they share an origin, and a chain of updates adds none.
+    only if they share an origin, and a chain of updates adds none. `columns` has the labels that
+    batches gave to axes for which the model has none.
     """
 
     intake: Intake
     tallies: Mapping[str, Tally] = dataclasses.field(default_factory=dict)
     origins: frozenset[str] = frozenset()
     discounted: bool = False
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_own_data(cls, intake: Intake, origin: str) -> "Ledger":

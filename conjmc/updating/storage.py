@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from conjmc.arrays import Array
+from conjmc.errors import OtherModelError
 from conjmc.updating import signature
 from conjmc.updating.intake import Intake
 from conjmc.updating.ledger import Ledger
@@ -75,7 +76,7 @@ def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"`{path}` is damaged: its contents cannot be read") from error
     if difference := signature.difference(saved, intake):
-        raise ValueError(f"the posterior in `{path}` and this model differ in {difference}")
+        raise OtherModelError(f"the posterior in `{path}` and this model differ in {difference}")
     tallies = {k: intake.streams[k].verified(tally, saved.point) for k, tally in tallies.items()}
     return Ledger(intake, tallies, origins, discounted)
 

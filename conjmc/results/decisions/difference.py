@@ -36,6 +36,7 @@ def uplift(
     labels: Labels,
     name: str,
     pair: tuple[Any, Any],
+    dim: str | None,
     relative: bool,
     ci_prob: float | None,
 ) -> pd.Series:

@@ -19,7 +19,12 @@ type _Ranking = tuple[Array, Array, dict[str, Any]]
 
 
 def best(
-    solution: Solution, distributions: Distributions, labels: Labels, name: str, minimize: bool
+    solution: Solution,
+    distributions: Distributions,
+    labels: Labels,
+    name: str,
+    minimize: bool,
+    dim: str | None,
 ) -> pd.DataFrame:
     elements = Elements(solution, distributions, labels, name)
     with np.errstate(all="ignore"):  # infinite moments are results here

@@ -20,25 +20,35 @@ from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled_vectors import LabelledVectors
+from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.solvers.options import check_counts, generator
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import Solution, needs_sampler, solve_without_sampling
 from conjmc.updating import storage
-from conjmc.updating.intake import Intake
 from conjmc.updating.ledger import Ledger, merged, new_origin
 
 
 class Posterior:
     """A model's posterior, free of Monte Carlo error. Get one from `conjmc.posterior`.
 
-    It is immutable: a later `pm.set_data` does not reach it.
+    It is immutable: a later `pm.set_data` does not reach it. It pickles, for joblib and
+    multiprocessing; to keep one, use `save`.
     """
 
-    def __init__(self, source: Solution | Ledger, labels: Labels) -> None:
-        """From a solved model, or from statistics, which are solved when first read."""
-        self._source, self._labels = source, labels
-        self._graph = source.intake.graph if isinstance(source, Ledger) else source.graph
+    def __init__(self, source: Solution | Ledger | None, model: SharedModel | Labels) -> None:
+        """From a solved model, or from statistics, which are solved when first read.
+
+        With no `source`, the model's own rows are. The first of a line of posteriors needs only
+        the labels of its `model`.
+        """
+        if isinstance(model, Labels):
+            assert source is not None
+            model = SharedModel(
+                source.intake if isinstance(source, Ledger) else source.graph, model
+            )
+        self._source, self._model = source, model
+        self._graph, self._labels = model.graph, model.labels
         self._origin = "" if isinstance(source, Ledger) else new_origin()
 
     @property
@@ -175,11 +185,11 @@ class Posterior:
             If the batch is invalid, or the model's meaning would change from batch to batch.
         """
         ledger, possible = self._ledger.updated(batch, discount)
-        return Posterior(ledger, self._labels)._checked(possible)
+        return Posterior(ledger, self._model)._checked(possible)
 
     def prior(self) -> "Posterior":
         """The same model with no data, from which to update shards for `conjmc.merge`."""
-        return Posterior(Ledger(self._ledger.intake), self._labels)._checked(possible=True)
+        return Posterior(Ledger(self._model.intake), self._model)._checked(possible=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one netCDF file for `conjmc.load`. If that fails, a file at `path` stays whole."""
@@ -227,7 +237,7 @@ class Posterior:
     def _ledger(self) -> Ledger:
         if isinstance(self._source, Ledger):
             return self._source
-        intake = Intake(self._graph, self._labels.coords, self._labels.dims)
+        intake = self._model.intake
         ledger = Ledger.of_own_data(intake, self._origin)
         intake.solvable.add(frozenset(ledger.tallies))
         return ledger
@@ -236,7 +246,7 @@ class Posterior:
     def _solved(self) -> tuple[Solution, float]:
         """With the part of the log evidence that its graph lacks."""
         if not isinstance(self._source, Ledger):
-            return self._source, 0.0
+            return self._source or solve_without_sampling(self._graph), 0.0
         graph, constant = self._source.graph()
         return solve_without_sampling(graph), constant
 
@@ -292,11 +302,24 @@ class Posterior:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Posterior":
         return self  # it is immutable, and its graph's symbols must stay the ones they are
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The model and the statistics. The solution is larger, and a worker seldom reads it."""
+        fields = None
+        if isinstance(self._source, Ledger):
+            fields = {k: x for k, x in vars(self._source).items() if k != "intake"}
+        return _unpickled, (self._model, fields, self._origin)
+
     def __repr__(self) -> str:
         return display.as_text(self._solution)
 
     def _repr_html_(self) -> str:
         return display.as_html(self._solution)
+
+
+def _unpickled(model: SharedModel, fields: dict[str, Any] | None, origin: str) -> Posterior:
+    post = Posterior(None if fields is None else Ledger(model.intake, **fields), model)
+    post._origin = origin
+    return post
 
 
 def _as_name(name: object) -> str:
@@ -320,4 +343,4 @@ def merge(posteriors: Iterable[Posterior]) -> Posterior:
         raise ValueError("`merge` needs at least one Posterior")
     ledger = merged([shard._ledger for shard in shards])
     possible = not any(tally.kept for tally in ledger.tallies.values())
-    return Posterior(ledger, shards[0]._labels)._checked(possible)
+    return Posterior(ledger, shards[0]._model)._checked(possible)

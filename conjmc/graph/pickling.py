@@ -1,0 +1,79 @@
+"""A model's graph as bytes that another process can read."""
+
+import dataclasses
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from pymc.distributions.distribution import _support_point
+from pymc.distributions.shape_utils import _change_dist_size
+from pymc.distributions.transforms import _default_transform
+from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import toposort
+
+from conjmc.graph.model import ModelGraph
+from conjmc.graph.walk import Symbol
+
+# A CustomDist is a class made on the spot. Its density is not in the class, but in these.
+_DISPATCHERS = (
+    _logprob,
+    _logcdf,
+    _logccdf,
+    _icdf,
+    _support_point,
+    _change_dist_size,
+    _default_transform,
+)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes what PyMC has registered for each class of op that is not a library's."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.registered: list[tuple[int, type, Any]] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented and isinstance(obj, type) and issubclass(obj, Op):
+            self.registered += [
+                (place, obj, dispatcher.registry[obj])
+                for place, dispatcher in enumerate(_DISPATCHERS)
+                if obj in dispatcher.registry
+            ]
+        return reduced
+
+
+def dumps(graph: ModelGraph) -> bytes:
+    """With the user's functions and classes, such as a lambda in a CustomDist."""
+    graph = dataclasses.replace(graph, data={s: _once(s, x) for s, x in graph.data.items()})
+    outputs = [
+        *(x for variable in graph.variables.values() for x in (variable.symbol, *variable.inputs)),
+        *graph.deterministics.values(),
+        *(potential.symbol for potential in graph.potentials.values()),
+    ]
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    # Inputs go first, or pickle would recurse once for each step of a long expression.
+    pickler.dump((list(toposort(outputs)), graph))
+    pickler.dump(list(pickler.registered))
+    return file.getvalue()
+
+
+def loads(data: bytes) -> ModelGraph:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    graph: ModelGraph = unpickler.load()[1]
+    for place, op_type, function in unpickler.load():
+        if op_type not in _DISPATCHERS[place].registry:
+            _DISPATCHERS[place].register(op_type, function)
+    return graph
+
+
+def _once(symbol: Symbol, copied: Any) -> Any:
+    """A constant's own array where the graph's copy equals it, so that only one is written."""
+    own: Any = getattr(symbol, "data", None)
+    alike = isinstance(own, np.ndarray) and own.dtype == getattr(copied, "dtype", None)
+    return own if alike and np.array_equal(own, copied) else copied

@@ -180,7 +180,7 @@ def _log_likelihoods(graph: ModelGraph, options: dict[str, Any]) -> dict[str, in
     if not (wanted := (options.get("idata_kwargs") or {}).get("log_likelihood")):
         return {}
     wanted = [wanted] if isinstance(wanted, str) else wanted
-    observed = {v.name: v for v in graph.variables.values() if v.observed}
+    observed = {v.name: v for v in graph.observed}
     if unknown := () if wanted is True else set(wanted) - observed.keys():
         raise ValueError(
             f"`log_likelihood` names {quoted(unknown)}, which the model does not observe"

@@ -86,7 +86,7 @@ class LogDensities:
         for variable in (v for v in graph.variables.values() if v.node is not None):
             self._terms[variable.name], aliases = total_logp(graph, variable)
             self._aliases |= aliases
-        self._observed = [name for name in self._terms if graph.variables[name].observed]
+        self._observed = [variable.name for variable in graph.observed]
         self.labels = [*(f"log likelihood of {name}" for name in self._observed), "log density"]
 
     def __call__(self, points: Mapping[str, Array]) -> Array:
@@ -117,7 +117,7 @@ def _check_generative(graph: ModelGraph) -> None:
         causes.append(f"draws from the prior would ignore the Potential {quoted(graph.potentials)}")
     if not graph.free:
         causes.append("it has no free variables")
-    if not any(v.observed and graph.has_data(v) for v in variables):
+    if not any(map(graph.has_data, graph.observed)):
         causes.append("it has no observed data")
     if causes:
         raise _unfit("; ".join(causes))

@@ -5,7 +5,7 @@ fixed set of the prior's draws, and so does not depend on the observations or th
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 import pytensor.tensor as pt
@@ -28,16 +28,26 @@ _MOST_DRAWN = 64  # elements of a variable
 _TINY = 1e-100
 
 
-def why_cut_off(graph: ModelGraph, remainder: Set[str], point: Mapping[str, Array]) -> str:
-    """Empty if a negligible share of the remainder's prior is invalid. `point` is a valid one."""
+def why_cut_off(
+    graph: ModelGraph,
+    remainder: Set[str],
+    point: Mapping[str, Array],
+    draw_carried: Callable[[Set[str], int], Mapping[str, Array]] | None = None,
+) -> str:
+    """Empty if a negligible share of the remainder's prior is invalid. `point` is a valid one.
+
+    `draw_carried` draws variables of a carried posterior. Without it, their old priors stand in.
+    """
     rng, draws = np.random.default_rng(0), dict[str, Array]()
     point, drawn = {v.name: point[v.name] for v in graph.free}, set(remainder)
     for variable in reversed(graph.free):
         if variable.name in drawn:
             drawn |= {name for name in variable.parents if point[name].size <= _MOST_DRAWN}
     count = _DRAWS
+    if draw_carried:
+        draws |= draw_carried(drawn & graph.carried.names, count)
     for variable in graph.variables.values():
-        varying = not variable.parents.isdisjoint(draws)
+        varying = variable.name not in graph.carried.names and variable.parents & draws.keys()
         for holds, leaves, text in _conditions(graph, variable) if varying else ():
             names = free_ancestors(graph, leaves.values()) & draws.keys()
             if not names:
@@ -54,7 +64,7 @@ def why_cut_off(graph: ModelGraph, remainder: Set[str], point: Mapping[str, Arra
                 if broken.any():
                     draws = {name: x[~broken] for name, x in draws.items()}
                     count -= int(broken.sum())
-        if variable.name in drawn:
+        if variable.name in drawn and variable.name not in draws:
             draws |= _draw(graph, variable, {**point, **_batches(draws)}, count, rng)
     return ""
 

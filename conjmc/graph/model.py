@@ -102,6 +102,20 @@ class Potential:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """The free variables, observations and Potentials that stand for an earlier posterior.
+
+    Together they are a prior, whose density integrates to `exp(log_normalizer)`. `sources` has the
+    statistics or the rows that each observed variable was made from.
+    """
+
+    names: frozenset[str] = frozenset()
+    observed: frozenset[str] = frozenset()
+    log_normalizer: float = 0.0
+    sources: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class ModelGraph:
     """A model's variables, parents first, with its data as it was when it was read.
 
@@ -115,10 +129,22 @@ class ModelGraph:
     data: Mapping[Symbol, Any]
     named_data: Mapping[str, Symbol]
     unreadable: str = ""
+    carried: Carried = Carried()
 
     @property
     def free(self) -> list[Variable]:
         return [variable for variable in self.variables.values() if not variable.observed]
+
+    @property
+    def observed(self) -> list[Variable]:
+        """The model's own observed variables."""
+        earlier = self.carried.observed
+        return [v for v in self.variables.values() if v.observed and v.name not in earlier]
+
+    @property
+    def earlier(self) -> list[Variable]:
+        """The observed variables that are part of a carried prior."""
+        return [v for v in self.variables.values() if v.name in self.carried.observed]
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -161,8 +187,7 @@ class ModelGraph:
         return None
 
     def observed_data(self) -> dict[str, Array]:
-        observed = (variable for variable in self.variables.values() if variable.observed)
-        return {v.name: np.array(self.observed_value(v).transpose(v.axes)) for v in observed}
+        return {v.name: np.array(self.observed_value(v).transpose(v.axes)) for v in self.observed}
 
     def constant_data(self) -> dict[str, Array]:
         """The `pm.Data` that is not observed."""
@@ -182,7 +207,7 @@ class ModelGraph:
             return self.variables[name]
         seen, unseen = (self.variables.get(f"{name}_{half}") for half in ("observed", "unobserved"))
         if name not in self.deterministics or seen is None or unseen is None:
-            observed = quoted(v.name for v in self.variables.values() if v.observed)
+            observed = quoted(v.name for v in self.observed)
             raise KeyError(
                 f"`{name}` is not a random variable of the model, which observes {observed}"
             )

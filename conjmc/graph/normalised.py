@@ -30,9 +30,10 @@ _IMPROPER = ("Flat", "HalfFlat", "ICAR")
 
 def why_unnormalised(graph: ModelGraph) -> str:
     """What keeps the joint density from being known to integrate to 1; empty if nothing does."""
-    for name in graph.potentials:
+    carried = graph.carried.names  # their integral is known
+    for name in (name for name in graph.potentials if name not in carried):
         return f"the Potential `{name}` leaves the density unnormalised"
-    for variable in graph.variables.values():
+    for variable in (v for v in graph.variables.values() if v.name not in carried):
         if variable.obstacle:
             return f"`{variable.name}` {variable.obstacle}, and leaves the density unnormalised"
         if variable.node is None:  # missing cells, which the density of their rows covers

@@ -18,6 +18,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.xtensor.type import XTensorType
 
+from conjmc.graph.carried import substituted, unfold
 from conjmc.graph.distributions import FLAT, display_name, distribution_of
 from conjmc.graph.evaluate import leaf_value
 from conjmc.graph.familiar import require_familiar
@@ -38,6 +39,10 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
     named = [*model.basic_RVs, *model.deterministics, *model.potentials, *model.data_vars]
     values = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     plain = _without_dims([*named, *values])
+    random = {rv.name: _untransposed(plain[rv])[0] for rv in model.basic_RVs}
+    old = unfold(random, model.named_vars)
+    if priors := {random[name]: variable.symbol for name, variable in old.priors.items()}:
+        plain = dict(zip(plain, substituted(list(plain.values()), priors), strict=True))
 
     variables, observations, observed = {}, {}, set(model.observed_RVs)
     for rv in model.basic_RVs:
@@ -47,10 +52,14 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
             value = plain[model.rvs_to_values[rv]]
             value = value if axes == tuple(sorted(axes)) else value.transpose(*np.argsort(axes))
             observations[symbol] = value
+        transform, initval = model.rvs_to_transforms[rv], model.rvs_to_initial_values.get(rv)
+        if prior := old.priors.get(rv.name):
+            transform, initval = prior.transform, prior.initval if initval is None else initval
         variables[rv.name] = dataclasses.replace(
-            _variable(rv.name, symbol, axes, value, model.rvs_to_transforms[rv]),
-            initval=model.rvs_to_initial_values.get(rv),
+            _variable(rv.name, symbol, axes, value, transform), initval=initval
         )
+    variables |= old.observed
+    observations |= {variable.symbol: variable.value for variable in old.observed.values()}
 
     own_names = {v.symbol: frozenset([v.name]) for v in variables.values() if not v.observed}
     reach = Walker(own_names, _union, lambda _: frozenset(), observations)
@@ -64,14 +73,16 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
     data = {leaf: leaf_value(leaf) for leaf in leaves if isinstance(leaf, SharedVariable)}
     if copy_constants:
         data |= {leaf: copy.copy(leaf_value(leaf)) for leaf in leaves if isinstance(leaf, Constant)}
+    potentials = {p.name: Potential(plain[p], reach([plain[p]])[0]) for p in model.potentials}
     return ModelGraph(
         variables={name: variables[name] for name in _parents_first(variables)},
         deterministics={symbol.name: plain[symbol] for symbol in model.deterministics},
-        potentials={p.name: Potential(plain[p], reach([plain[p]])[0]) for p in model.potentials},
+        potentials=potentials | old.potentials,
         observations=observations,
         data=data,
         named_data={symbol.name: next(graph_inputs([plain[symbol]])) for symbol in model.data_vars},
         unreadable=_why_unreadable(symbols),
+        carried=old.carried,
     )
 
 

@@ -66,10 +66,8 @@ def observed_variables(
     graph: ModelGraph, point: Mapping[str, Array]
 ) -> Iterator[tuple[Variable, Array | None]]:
     """Each as the user wrote it. One that PyMC split at its gaps comes with its data."""
-    for variable in graph.variables.values():
+    for variable in graph.observed:
         name = variable.name.removesuffix("_observed")
-        if not variable.observed:
-            continue
         if name not in graph.deterministics or f"{name}_unobserved" not in graph.variables:
             yield variable, None
             continue

@@ -73,6 +73,8 @@ def prior_of(graph: ModelGraph, name: str, labels: Labels) -> Posterior | None:
     for variable in reversed(graph.free):
         if variable.name in names:
             names |= variable.parents
+    if names & graph.carried.names:  # they are one joint prior
+        names |= graph.carried.names
     try:
         solution = solve(
             make_plan(dataclasses.replace(graph.restricted(names), deterministics=computed))

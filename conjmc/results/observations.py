@@ -54,7 +54,7 @@ class Observations:
     @classmethod
     def of(cls, graph: ModelGraph) -> "Observations":
         variables, parts = [], dict[str, list[Array]]()
-        for variable in (v for v in graph.variables.values() if v.observed):
+        for variable in graph.observed:
             values = graph.observed_value(variable)
             masses = np.broadcast_to(_has_mass(graph, variable, values), values.shape)
             parts.setdefault(_MASS, []).append(values[masses])

@@ -14,10 +14,10 @@ from conjmc.arrays import Array
 from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.graph.cut_off import why_cut_off
 from conjmc.graph.normalised import why_unnormalised
 from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
+from conjmc.results.cut_off import why_part_is_cut_off
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled_vectors import LabelledVectors
 from conjmc.results.shared_model import SharedModel
@@ -92,7 +92,8 @@ class Posterior:
         if reason := why_unnormalised(self._graph) or self._why_cut_off:
             raise ValueError(f"there is no evidence: {reason}")
         integrals = sum(quadrature.log_evidence for quadrature in self._solution.quadratures)
-        return float(self._solution.plan.closed_form.log_evidence + integrals + self._solved[1])
+        constant = self._solved[1] - self._graph.carried.log_normalizer
+        return float(self._solution.plan.closed_form.log_evidence + integrals + constant)
 
     @property
     def error(self) -> float:
@@ -254,7 +255,7 @@ class Posterior:
     def _why_cut_off(self) -> str:
         """A conjugate prior is valid for its children throughout, so only a remainder can be."""
         parts = (quadrature.part for quadrature in self._solution.quadratures)
-        reasons = (why_cut_off(x.graph, x.remainder, self._solution.any_point) for x in parts)
+        reasons = (why_part_is_cut_off(part, self._solution.any_point) for part in parts)
         return next(filter(None, reasons), "")
 
     @property

@@ -11,9 +11,11 @@ import numpy as np
 from conjmc.arrays import Array, compact
 from conjmc.errors import FAILURES, quoted
 from conjmc.graph.density import Density
+from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.row_inputs import fixed_parts, parameters_of
-from conjmc.graph.walk import Symbol
+from conjmc.graph.walk import Symbol, Walker
 from conjmc.updating.intake import Intake
+from conjmc.updating.tables import Table
 from conjmc.updating.tally import Rows
 from conjmc.updating.template import Template
 
@@ -31,6 +33,7 @@ _WORDS = {
     "potential": "the Potential `{}`",
     "likelihood": "the likelihood of `{}`. A value that may differ belongs in `pm.Data`",
     "fixed": "a threshold or a table of `{}`",
+    "earlier": "the data behind the prior that `as_prior` made",
     "rows": "the rows of `{}`, which the model mixes",
 }
 
@@ -87,6 +90,8 @@ def _texts(intake: Intake) -> Iterator[tuple[Fact, list[str]]]:
     yield ("variables", ""), sorted(variable.name for variable in intake.structure)
     yield ("observed", ""), sorted(intake.streams)
     yield ("potentials", ""), sorted(intake.graph.potentials)
+    if intake.graph.earlier:
+        yield ("earlier", ""), ["some"]
     dims = []
     for variable in intake.structure:
         transform = [variable.transform.name] if variable.transform else []
@@ -110,6 +115,7 @@ def _facts(intake: Intake) -> list[Fact]:
     return [
         *(("prior", variable.name) for variable in intake.structure if variable.node),
         *(("potential", name) for name in intake.graph.potentials),
+        *([("earlier", "")] if intake.graph.earlier else []),
         *(("likelihood", name) for name in intake.streams),
         *(
             ("fixed", name)
@@ -136,6 +142,8 @@ def _numbers(
             values = evaluate(_fixed(intake, name))
         elif about == "rows":  # Deterministics and predictions would use the model's own
             values = [x.own for x in intake.streams[name].inputs if not x.holds_observations]
+        elif about == "earlier":
+            values = list(np.sum([_earlier(graph, v, evaluate) for v in graph.earlier], axis=0))
         elif about == "potential":
             values = evaluate([graph.potentials[name].symbol])
         elif (variable := graph.variables[name]).distribution:
@@ -143,6 +151,13 @@ def _numbers(
         else:
             values = [np.asarray(Density(variable, graph).total(point[name], evaluate)[0])]
     return [np.array(compact(x), dtype=float) for x in values]
+
+
+def _earlier(graph: ModelGraph, variable: Variable, evaluate: Walker) -> tuple[float, float]:
+    """Sums, as equal data may be laid out in many ways. Rows may have no density at the point."""
+    [y] = evaluate([variable.value])
+    has_rows = not isinstance(graph.carried.sources.get(variable.name), Table)
+    return Density(variable, graph).total(y, evaluate)[0], has_rows * float(np.abs(y).sum())
 
 
 def _likelihood(template: Template, rows: Rows, point: Mapping[str, Array]) -> list[Array]:

@@ -74,7 +74,7 @@ class Stream:
         if tally.tables:
             variable, constant = self._stand_in(tally, self.template.point)
             found.append((variable, {}))
-        for rows in self._joined(tally.kept):
+        for rows in self.joined(tally.kept):
             name = f"{self.name} ({len(found) + 1})" if found else self.name
             found.append(self.template.observing(rows, name))
         return found, constant
@@ -91,6 +91,15 @@ class Stream:
             tally, log_density=log_density + constant, size=size + abs(constant)
         )
 
+    def variable(self, made: reducers.StandIn) -> Variable:
+        """The observed variable for the reducer's stand-in observations."""
+        return dataclasses.replace(
+            with_node(self.template.original, made.node, pt.constant(made.value)),
+            distribution=distribution_of(made.node.op),
+            axes=tuple(range(made.value.ndim)),
+            parents=frozenset(free_ancestors(self.template.graph, made.node.inputs)),
+        )
+
     def _stand_in(self, tally: Tally, point: Mapping[str, Array]) -> tuple[Variable, float]:
         """The guard is here: the tables must give the density that PyMC gave for their rows."""
         mismatch = ValueError(
@@ -101,13 +110,7 @@ class Stream:
             raise mismatch
         try:
             made = self.reducer.stand_in(fold(tally.tables))
-            node = made.node
-            variable = dataclasses.replace(
-                with_node(self.template.original, node, pt.constant(made.value)),
-                distribution=distribution_of(node.op),
-                axes=tuple(range(made.value.ndim)),
-                parents=frozenset(free_ancestors(self.template.graph, node.inputs)),
-            )
+            variable = self.variable(made)
             log_density, size = self._log_density(variable, point)
         except FAILURES as error:
             raise mismatch from error
@@ -161,7 +164,7 @@ class Stream:
         for cut in spans(count, step):
             yield tuple(x if axis is None else x[(*[slice(None)] * axis, cut)] for axis, x in pairs)
 
-    def _joined(self, kept: Sequence[Rows]) -> list[Rows]:
+    def joined(self, kept: Sequence[Rows]) -> list[Rows]:
         """Batches that differ only in their rows, end to end."""
         axes = [own.axis for own in self.inputs]
         if self.template.mixing or all(axis is None for axis in axes):

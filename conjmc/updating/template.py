@@ -179,7 +179,8 @@ class Template:
 
 def with_observed(graph: ModelGraph, observed: Sequence[Observed]) -> ModelGraph:
     """The model with these observed variables in place of its own."""
-    variables = {v.name: v for v in (*graph.free, *(variable for variable, _ in observed))}
+    kept = [*graph.free, *graph.earlier]
+    variables = {v.name: v for v in (*kept, *(variable for variable, _ in observed))}
     return dataclasses.replace(
         graph,
         variables=variables,

@@ -341,11 +341,7 @@ def test_a_taken_name_is_refused_unless_the_model_is_nested():
             assert post.as_prior()["b"].name == "old::b"
 
 
-def test_it_needs_a_model_and_the_exact_route():
-    with pm.Model() as old:
-        pm.Normal("y", pm.Normal("m"), pm.HalfNormal("sigma"), observed=y)
-    with pm.Model(), pytest.raises(conjmc.NotConjugateError, match=r"quadrature.*`sigma`"):
-        conjmc.posterior(old).as_prior()
+def test_it_needs_a_model():
     with pytest.raises(TypeError, match="No model"):
         conjmc.posterior(build("beta", slice(None))[0]).as_prior()
 

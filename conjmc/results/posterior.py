@@ -232,7 +232,7 @@ class Posterior:
 
         Returns them by name.
         """
-        return as_prior.create(self._solution, self._labels)
+        return as_prior.create(self._solution, self._labels, lambda: self._ledger)
 
     @functools.cached_property
     def _ledger(self) -> Ledger:

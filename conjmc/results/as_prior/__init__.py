@@ -1,4 +1,4 @@
-"""A closed form, written as the variables of another PyMC model."""
+"""A posterior, written as the variables of another PyMC model."""
 
 from conjmc.results.as_prior.variables import create
 

@@ -50,15 +50,16 @@ class Rebuilder:
                 values = map(tuple, np.asarray(values).tolist())
             model.add_coord(dim, values, length=lengths[dim])
 
-    def random(self, name: str, distribution: Symbol) -> Symbol:
-        """Register an unnamed distribution as a free variable."""
+    def random(self, name: str, distribution: Symbol, prior: Symbol = None) -> Symbol:
+        """Register an unnamed distribution as a free variable, with the support of any `prior`."""
         dims, value, options = self._dims(name), distribution, {}
         if self._is_labelled(name):
             value = self._labelled(name, distribution)
             own = tuple(
                 np.array(dims, dtype=object)[np.argsort(self._axes(name, value.type.shape))]
             )
-            options = {"default_transform": _labelled_transform(distribution, own)}
+            support = distribution if prior is None else prior
+            options = {"default_transform": _labelled_transform(support, own)}
         return self._keep(name, self._model.register_rv(value, name, dims=dims, **options))
 
     def deterministic(self, name: str, value: Symbol) -> Symbol:

@@ -1,11 +1,12 @@
-"""Writes an exact posterior as the prior of another model.
+"""Writes a posterior as the prior of another model.
 
 The families come first. Each Gaussian variable follows, given them and the Gaussian variables
 before it. Where no PyMC distribution fits a variable, it gets a helper of white noise.
+What quadrature solved has no family, so is carried over as its prior and likelihood.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +26,12 @@ from conjmc.graph.walk import Symbol
 from conjmc.graph.wishart import BatchedWishartRV
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
+from conjmc.results.as_prior import carrying, distribution
 from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.results.conditionals import Conditional, chain, components
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
+from conjmc.updating.ledger import Ledger
 
 HELPER = "_as_prior"
 _MOST_INFLATION = 1e9
@@ -47,17 +50,12 @@ class _Step:
     direct: bool
 
 
-def create(solution: Solution, labels: Labels) -> dict[str, Any]:
+def create(solution: Solution, labels: Labels, ledger: Callable[[], Ledger]) -> dict[str, Any]:
     """Add the free variables to the model in context, and return them by name."""
-    if solution.route != "exact":
-        reasons = " ".join(dict.fromkeys(map(str, solution.refusals)))
-        raise NotConjugateError(
-            f"`as_prior` needs the exact route, and this posterior took the {solution.route} "
-            f"route. {reasons} `update` absorbs more data on either route."
-        )
     graph, closed_form = solution.graph, solution.plan.closed_form
     new = Rebuilder(pm.modelcontext(None), graph, labels)
-    dropped = _dropped(solution)
+    carried = carrying.carry(solution, ledger)
+    dropped = _dropped(solution) - (carried.point.keys() if carried else set())
     chains = [(group, _steps(group, dropped)) for group in closed_form.groups]
     free = [v.name for v in graph.free if v.name not in dropped]
     # An earlier `as_prior` made these, and they stand for free variables.
@@ -68,9 +66,11 @@ def create(solution: Solution, labels: Labels) -> dict[str, Any]:
     new.make_room({name: np.shape(values[name]) for name in free + computed})
 
     for name, family in closed_form.families.items():
-        new.random(name, _distribution(family))
+        new.random(name, _family(family))
     for group, steps in chains:
         _add_group(new, closed_form, group, steps)
+    if carried:
+        distribution.add_variables(new, carried)
     for name in (name for name in free if name not in new.created):
         new.random(name, new.copied(graph.variables[name].symbol))
     for name in (name for name in computed if name not in new.created):
@@ -94,7 +94,7 @@ def _is_incidental(graph: ModelGraph, name: str) -> bool:
     return name.endswith(HELPER) and name.removesuffix(HELPER) in graph.variables
 
 
-def _distribution(family: Family) -> Symbol:
+def _family(family: Family) -> Symbol:
     if isinstance(family, Wishart):
         nu, root = np.unique(family.nu), _constant(np.linalg.cholesky(family.scale()))
         if len(nu) == 1:

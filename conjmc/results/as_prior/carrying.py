@@ -1,0 +1,218 @@
+"""Takes what quadrature solved out of its model: the priors, and the data as statistics."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, equal_computations
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from conjmc.arrays import Array
+from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
+from conjmc.graph.carried import CarriedPosterior, cloned
+from conjmc.graph.density import Density
+from conjmc.graph.evaluate import leaf_value, run
+from conjmc.graph.model import ModelGraph, Potential, Variable
+from conjmc.graph.row_inputs import parameters_of
+from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.parallel import one_blas_thread
+from conjmc.planning.guard import tolerance
+from conjmc.solvers import rejection
+from conjmc.solvers.solution import Solution
+from conjmc.updating.ledger import Ledger
+from conjmc.updating.stream import Stream
+from conjmc.updating.tables import Table, fold
+from conjmc.updating.tally import Rows
+from conjmc.updating.template import Observed, with_observed
+
+type Source = Table | Rows
+
+_DRAWS, _CHECKED = 32, 3
+
+
+@one_blas_thread()
+def carry(solution: Solution, ledger: Callable[[], Ledger]) -> CarriedPosterior | None:
+    """The posterior of the parts that quadrature solved, if there are any."""
+    quadratures = [q for q in solution.quadratures if q.part.graph.free]
+    if not quadratures:
+        return None
+    parts = [quadrature.part.graph for quadrature in quadratures]
+    solved = solution.graph.restricted({x for p in parts for x in (*p.variables, *p.potentials)})
+    if cells := [variable.name for variable in solved.free if variable.node is None]:
+        raise NotConjugateError(
+            f"`as_prior` cannot carry {quoted(cells)}, the missing cells of vectors, over from the "
+            "quadrature route. Solve the model without the rows that are partly missing."
+        )
+    rng, draws = np.random.default_rng(0), dict[str, Array]()
+    try:
+        for quadrature in quadratures:
+            draws |= rejection.draw(quadrature, rng, _DRAWS)
+    except Refused as refused:
+        raise NotConjugateError(str(refused)) from None
+    points = [{name: x[i, ...] for name, x in draws.items()} for i in range(_CHECKED)]
+
+    with np.errstate(all="ignore"):
+        graph, sources, shift = _reduced(solved, ledger, points) or (
+            _Freezer(solved).graph(),
+            {},
+            0,
+        )
+    log_normalizer = sum(quadrature.log_evidence for quadrature in quadratures) + shift
+    typical = {name: _typical(x) for name, x in draws.items()}
+    started = {
+        v.name: dataclasses.replace(v, initval=typical[v.name].transpose(v.axes))
+        for v in graph.free
+    }
+    graph = dataclasses.replace(graph, variables={**graph.variables, **started})
+    return CarriedPosterior(graph, float(log_normalizer), sources, typical)
+
+
+def _typical(draws: Array) -> Array:
+    """One of them. An element that has rounded to the end of its support takes the mean."""
+    first = draws[0, ...]
+    if draws.dtype.kind != "f":
+        return np.array(first)
+    return np.where((first == 0) | (first == 1), draws.mean(0), first)
+
+
+def _reduced(
+    solved: ModelGraph, ledger: Callable[[], Ledger], points: Sequence[Mapping[str, Array]]
+) -> tuple[ModelGraph, dict[str, Source], float] | None:
+    """The graph with statistics for rows, its sources, and what that adds to the log likelihood.
+
+    None if the rows must stay as they are: the two log likelihoods must differ by a constant.
+    """
+    try:
+        graph, sources = _with_statistics(ledger(), solved)
+        graph = _Freezer(graph).graph()
+        new, old = np.array([[_log_likelihood(g, x) for x in points] for g in (graph, solved)])
+    except (NotImplementedError, *FAILURES):
+        return None
+    shifts, size = new[:, 0] - old[:, 0], np.max(new[:, 1] + old[:, 1])
+    agree = np.isfinite(shifts).all() and np.ptp(shifts) <= tolerance(size)
+    return (graph, sources, float(shifts.mean())) if agree else None
+
+
+def _log_likelihood(graph: ModelGraph, point: Mapping[str, Array]) -> Array:
+    """With the size of its terms."""
+    evaluate = graph.evaluator(point)
+    observed = (variable for variable in graph.variables.values() if variable.observed)
+    terms = [Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in observed]
+    return np.asarray(np.sum([(0.0, 0.0), *terms], axis=0))
+
+
+def _with_statistics(ledger: Ledger, solved: ModelGraph) -> tuple[ModelGraph, dict[str, Source]]:
+    """Earlier data joins the new data of the same likelihood, so that a chain does not grow."""
+    graph, free = ledger.intake.graph, {variable.name for variable in solved.free}
+    earlier = {name: x for name, x in graph.carried.sources.items() if name in solved.variables}
+    observed, sources, joined = list[Observed](), dict[str, Source](), set[str]()
+    freezer = _Freezer(solved)
+    for name, tally in ledger.tallies.items():
+        stream = ledger.intake.streams[name]
+        if free.isdisjoint(stream.template.original.parents):
+            continue
+        alike = [
+            k for k, x in earlier.items() if _is_made_of(graph.variables[k], x, stream, freezer)
+        ]
+        joined.update(alike)
+        own = [*map(earlier.pop, alike), *tally.tables, *tally.kept]
+        tables = [x for x in own if isinstance(x, Table)]
+        rows = stream.joined([x for x in own if not isinstance(x, Table)])
+        parts: list[Source] = [fold(tables), *rows] if tables else [*rows]
+        for count, source in enumerate(parts, 1):
+            sources[key := f"{name} ({count})"] = source
+            observed.append(_observing(stream, source, key))
+    names = {*solved.variables, *solved.potentials, *sources} - joined
+    return with_observed(graph, observed).restricted(names), sources | earlier
+
+
+def _observing(stream: Stream, source: Source, name: str) -> Observed:
+    if not isinstance(source, Table):
+        return stream.template.observing(source, name)
+    if stream.reducer is None:
+        raise ValueError(f"`{stream.name}` has no statistics")
+    return dataclasses.replace(stream.variable(stream.reducer.stand_in(source)), name=name), {}
+
+
+def _is_made_of(variable: Variable, source: Source, stream: Stream, freezer: "_Freezer") -> bool:
+    """Whether the stream makes of this data the very variable that was made of it before."""
+    try:
+        made, data = _observing(stream, source, variable.name)
+        first, second = (freezer([v.value, *parameters_of(v)], data) for v in (made, variable))
+    except (TypeError, *FAILURES):  # the data of another likelihood need not fit this one
+        return False
+    same = _families(made.node) == _families(variable.node) and len(first) == len(second)
+    return same and bool(equal_computations(first, second))
+
+
+def _families(node: Node) -> list[type]:
+    """The kinds of distribution that it is, and is made from."""
+    inputs = (symbol for symbol in node.inputs if symbol.owner and not symbol.name)
+    parts = (x.owner for x in inputs if isinstance(x.owner.op, RNGConsumerOp))
+    base = getattr(node.op, "base_rv_op", None)
+    return [type(node.op), type(base), *(kind for part in parts for kind in _families(part))]
+
+
+class _Freezer:
+    """Copies expressions of a graph's free variables, with its data as constants."""
+
+    def __init__(self, graph: ModelGraph) -> None:
+        self._graph, self._walk = graph, Walker({}, _folded, self._leaf, graph.observations)
+        self._data, self._free = dict(graph.data), {}
+        for variable in graph.free:
+            self._free[variable.name] = self._variable(variable)
+            self._walk.values[variable.symbol] = [self._free[variable.name].symbol]
+
+    def __call__(
+        self, symbols: Sequence[Symbol], data: Mapping[Symbol, Array] | None = None
+    ) -> list[Symbol]:
+        """`data` is what they read besides the graph's."""
+        self._data |= data or {}
+        return [symbol for [symbol] in self._walk(symbols)]
+
+    def graph(self) -> ModelGraph:
+        old = self._graph
+        observed = {name: self._variable(v) for name, v in old.variables.items() if v.observed}
+        potentials = {
+            name: Potential(self([potential.symbol])[0], potential.parents)
+            for name, potential in old.potentials.items()
+        }
+        values = {variable.symbol: variable.value for variable in observed.values()}
+        return ModelGraph(self._free | observed, {}, potentials, values, {}, {})
+
+    def _variable(self, variable: Variable) -> Variable:
+        assert variable.node is not None
+        node = variable.node.clone_with_new_inputs(self(variable.node.inputs), strict=False)
+        symbol = node.outputs[variable.distributed.index]
+        symbol.name = variable.symbol.name
+        symbol.tag.__dict__.clear()  # PyMC keeps the observations there
+        return dataclasses.replace(
+            variable,
+            symbol=symbol,
+            node=node,
+            value=self([variable.value])[0] if variable.observed else None,
+            size=node.op.size_param(node) if variable.distribution else None,
+            initval=None,
+        )
+
+    def _leaf(self, leaf: Symbol) -> list[Symbol]:
+        if leaf not in self._data or not hasattr(leaf.type, "dtype"):
+            return [leaf]
+        return [leaf.type.make_constant(self._data[leaf].astype(leaf.type.dtype))]
+
+
+def _folded(node: Node, inputs: list[list[Symbol]]) -> list[list[Symbol]]:
+    """What reads only constants becomes one, so that `y.std()` in a prior does not keep `y`."""
+    own, types = [symbol for [symbol] in inputs], [output.type for output in node.outputs]
+    # Single precision would lose digits that the evaluator keeps.
+    exact = all(isinstance(x, pt.TensorType) and x.dtype != "float32" for x in types)
+    if exact and all(isinstance(symbol, Constant) for symbol in own):
+        with contextlib.suppress(NotImplementedError, *FAILURES):
+            values = list(map(leaf_value, own))
+            results = run(node, values)
+            if sum(map(np.size, results)) <= sum(map(np.size, values)):
+                pairs = zip(types, results, strict=True)
+                return [[x.make_constant(np.array(y, dtype=x.dtype))] for x, y in pairs]
+    return cloned(node, inputs)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.families.hurdle import Hurdle
 from conjmc.families.numerical import Numerical, integer_quantile, with_ends
 
 
@@ -112,6 +113,8 @@ class Mixture(Numerical):
             guess = guess + np.tensordot(weights, values, 1)
         if hasattr(self.parts[0][1], "logpmf"):
             return integer_quantile(self.cdf, q, low - 1, high)
+        if isinstance(self.parts[0][1], Hurdle):  # no search would end on the atom itself
+            low, high = np.where(self.cdf(0) >= q, 0, [low, high])
         x = np.clip(guess, low, high)
         for _ in range(200):
             gap = self.cdf(x) - q

@@ -42,6 +42,7 @@ _RULES: dict[str, list[_Rule]] = {
     "Geometric": [_Rule("at least 1", lambda y: y >= 1)],
     "HalfCauchy": [_NOT_NEGATIVE],
     "HalfNormal": [_Rule("at least 0", lambda y, loc: y >= loc, ("loc",))],
+    "Hurdle": [_NOT_NEGATIVE],
     "InverseGamma": [_POSITIVE],
     "LogNormal": [_POSITIVE],
     "Multinomial": [

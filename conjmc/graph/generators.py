@@ -4,6 +4,7 @@ PyMC writes a generator and a density apart, and they can differ: its CAR draws 
 the density's covariance. `tests/test_generators.py` holds every entry here to PyMC's logp.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,6 @@ from pymc.distributions import censored, continuous, discrete, mixture, multivar
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.truncated import TruncatedRV
-from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import applys_between
 from pytensor.scalar import Sigmoid
 from pytensor.tensor.random import basic
@@ -20,7 +20,8 @@ from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from conjmc.arrays import Array, Shape
 from conjmc.graph.evaluate import core_op
-from conjmc.graph.walk import Node, Symbol
+from conjmc.graph.hurdle_rvs import HurdleRV, is_truncated_at_one
+from conjmc.graph.walk import Node
 
 type Generator = Callable[..., Array]  # of the random state, the parameters and the size
 
@@ -143,6 +144,11 @@ def _positive_negative_binomial(rng: np.random.Generator, n: Array, p: Array, si
     return np.asarray(rng.logseries(1 - p, size) + rng.poisson(rest))
 
 
+def _hurdle(positive: Generator, rng: np.random.Generator, psi: Array, *rest: Any) -> Array:
+    """`rest` holds the positive part's parameters, and the size."""
+    return np.where(rng.random(rest[-1]) < psi, positive(rng, *rest), 0)
+
+
 # conjmc draws these itself; and those of `POSITIVE` when truncated at 1, as in a hurdle.
 OWN: dict[type, Generator] = {
     basic.CategoricalRV: _categorical,
@@ -160,15 +166,15 @@ def generator_of(node: Node) -> Generator | None:
     """The function that draws the node, unless a graph does. A truncation's takes no bounds."""
     op = node.op
     if type(op) is TruncatedRV:
-        lower, upper = node.inputs[-2:]
-        is_positive = _is_constant(lower, 1) and _is_constant(upper, np.inf)
-        return POSITIVE.get(type(op.base_rv_op)) if is_positive else None
+        return POSITIVE.get(type(op.base_rv_op)) if is_truncated_at_one(node) else None
+    if isinstance(op, HurdleRV):
+        return functools.partial(_hurdle, POSITIVE.get(type(op.positive), op.positive.rng_fn))
     return OWN.get(type(op), op.rng_fn) if isinstance(op, RandomVariable) else None
 
 
 def is_drawn_in_numpy(node: Node) -> bool:
     """Whether conjmc's draws of the node follow its density, given those of its inputs."""
-    if type(node.op) is TruncatedRV:
+    if type(node.op) is TruncatedRV or isinstance(node.op, HurdleRV):
         return generator_of(node) is not None
     return type(node.op) in IN_NUMPY or type(node.op) in OWN or _is_logit_normal(node.op)
 
@@ -184,7 +190,3 @@ def _is_logit_normal(op: Any) -> bool:
         and type(core_op(last.op)) is Sigmoid
         and last.inputs[0].owner is random[0]
     )
-
-
-def _is_constant(symbol: Symbol, value: float) -> bool:
-    return isinstance(symbol, Constant) and bool(np.all(symbol.data == value))

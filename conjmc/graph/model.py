@@ -14,8 +14,9 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.arrays import Array
 from conjmc.errors import quoted
-from conjmc.graph.distributions import Distribution
+from conjmc.graph.distributions import Distribution, distribution_of
 from conjmc.graph.evaluate import core_op, evaluator
+from conjmc.graph.hurdle_rvs import as_plain
 from conjmc.graph.rearrange import IDENTITIES
 from conjmc.graph.walk import Node, Symbol, Walker
 
@@ -202,9 +203,11 @@ class ModelGraph:
         return [node for node in own if isinstance(node.op, RNGConsumerOp)]
 
     def whole(self, name: str) -> Variable:
-        """A variable; if PyMC split it in two for the gaps in its data, as it was before."""
-        if name in self.variables:
-            return self.variables[name]
+        """A variable with its own parameters, though it be a hurdle or split at its gaps."""
+        if (variable := self.variables.get(name)) is not None:
+            if variable.node is None or (plain := as_plain(variable.node)) is variable.node:
+                return variable
+            return dataclasses.replace(variable, node=plain, distribution=distribution_of(plain.op))
         seen, unseen = (self.variables.get(f"{name}_{half}") for half in ("observed", "unobserved"))
         if name not in self.deterministics or seen is None or unseen is None:
             observed = quoted(v.name for v in self.observed)

@@ -38,7 +38,7 @@ def why_unnormalised(graph: ModelGraph) -> str:
             return f"`{variable.name}` {variable.obstacle}, and leaves the density unnormalised"
         if variable.node is None:  # missing cells, which the density of their rows covers
             continue
-        if _repeats_data(variable):
+        if repeats_data(variable):
             return f"the shape of `{variable.name}` repeats its data"
         for node in (variable.node, *_random_nodes(graph.symbols, variable.node.inputs)):
             if fault := _fault(node):
@@ -80,7 +80,8 @@ def _random_nodes(inputs: Iterable[Symbol], outputs: Sequence[Symbol]) -> Iterat
             yield from _random_nodes(node.op.inner_inputs, node.op.inner_outputs)
 
 
-def _repeats_data(variable: Variable) -> bool:
+def repeats_data(variable: Variable) -> bool:
+    """Whether its shape is known to be larger than that of its data."""
     if variable.value is None:
         return False
     lengths = zip(variable.value.type.shape[::-1], variable.symbol.type.shape[::-1], strict=False)

@@ -22,7 +22,8 @@ from conjmc.graph.carried import substituted, unfold
 from conjmc.graph.distributions import FLAT, display_name, distribution_of
 from conjmc.graph.evaluate import leaf_value
 from conjmc.graph.familiar import require_familiar
-from conjmc.graph.model import ModelGraph, Potential, Variable
+from conjmc.graph.hurdle_rvs import as_plain
+from conjmc.graph.model import ModelGraph, Potential, Variable, with_parameters
 from conjmc.graph.transforms import keeps_support
 from conjmc.graph.walk import Node, Symbol, Walker
 
@@ -135,11 +136,12 @@ def _variable(
 
     if isinstance(node.op, PartialObservedRV) and len(node.inputs) == 2:
         whole, mask = node.inputs
-        if not node.op.ndim_supp and distribution_of(whole.owner.op):
+        plain = as_plain(whole.owner)
+        if not node.op.ndim_supp and distribution_of(plain.op):
             # PyMC splits most scalar distributions like this itself.
-            op, own = whole.owner.op, mask if value is None else ~mask
-            parameters = [pt.broadcast_to(p, mask.shape)[own] for p in op.dist_params(whole.owner)]
-            node = op.rv_op(*parameters).owner
+            own = mask if value is None else ~mask
+            parameters = [pt.broadcast_to(p, mask.shape)[own] for p in plain.op.dist_params(plain)]
+            node = with_parameters(plain, parameters)
         elif value is None:
             size = mask.sum()[None]
             return Variable(
@@ -148,6 +150,8 @@ def _variable(
         else:
             blank = pt.zeros(mask.shape, dtype=whole.dtype)
             node, value = whole.owner, blank[mask].set(node.outputs[1])[~mask].set(value)
+    elif value is not None:
+        node = as_plain(node)
 
     distribution = distribution_of(node.op)
     size = node.op.size_param(node) if distribution else None

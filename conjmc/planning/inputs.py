@@ -11,6 +11,7 @@ from conjmc.forms.base import Form, Unsupported
 from conjmc.graph.density import Density
 from conjmc.graph.distributions import is_builtin
 from conjmc.graph.forward import can_draw
+from conjmc.graph.model import ModelGraph, Variable
 from conjmc.planning.factor import Factor
 
 
@@ -37,9 +38,7 @@ def check_parameters(factor: Factor) -> None:
 
 def check_data(factor: Factor, y: Array, partial: bool) -> None:
     variable, known = factor.variable, factor.constants
-    uncast = factor.graph.uncast_data(variable)
-    if uncast is not None:
-        require(uncast, uncast == np.round(uncast), "whole numbers")
+    check_uncast(factor.graph, variable)
     if partial:  # the cells are a flat list, which the parameters do not line up with
         check_support(variable.kind, y, {})
         return
@@ -52,6 +51,11 @@ def check_data(factor: Factor, y: Array, partial: bool) -> None:
     check_support(variable.kind, y, known)
     if variable.distribution is None and y.size and not variable.support_ndim:
         _check_by_formula(factor, y)
+
+
+def check_uncast(graph: ModelGraph, variable: Variable) -> None:
+    if (uncast := graph.uncast_data(variable)) is not None:
+        require(uncast, uncast == np.round(uncast), "whole numbers")
 
 
 def _check_by_formula(factor: Factor, y: Array) -> None:

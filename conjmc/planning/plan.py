@@ -20,6 +20,7 @@ from conjmc.planning.elimination import Elimination
 from conjmc.planning.heavy_tails import MixturePart, plan_heavy_tails
 from conjmc.planning.latent.part import LatentPart, plan_latent
 from conjmc.planning.remainder import Part, plan_part
+from conjmc.planning.splitting import split_hurdles
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Plan:
 
     Attributes
     ----------
+    split
+        The model with each hurdle in its two halves. The parts, and `left`, are of this one.
     closed_form
         Of the parts that are wholly conjugate.
     parts
@@ -47,6 +50,7 @@ class Plan:
     """
 
     graph: ModelGraph
+    split: ModelGraph
     closed_form: ClosedForm
     parts: Sequence[Part]
     latent: Sequence[LatentPart]
@@ -56,18 +60,26 @@ class Plan:
     refusals: Sequence[Refusal]
     shapes: Mapping[str, Shape]
 
+    @property
+    def halves(self) -> list[Variable]:
+        """The variables of `split` that the model itself does not have."""
+        own = self.graph.variables
+        return [v for v in self.split.variables.values() if v is not own.get(v.name)]
+
 
 def make_plan(graph: ModelGraph) -> Plan:
     if graph.unreadable:
         nothing = Elimination(graph.restricted(set()), set()).finish().alone()
         left = frozenset([*graph.variables, *graph.potentials])
-        return Plan(graph, nothing, [], [], [], left, [], [Refusal(left, graph.unreadable)], {})
+        refusals = [Refusal(left, graph.unreadable)]
+        return Plan(graph, graph, nothing, [], [], [], left, [], refusals, {})
     # What is not finite is caught, and named. Rounding must not depend on the number of cores.
     with np.errstate(all="ignore"), one_blas_thread():
         return _make_plan(graph)
 
 
-def _make_plan(graph: ModelGraph) -> Plan:
+def _make_plan(whole: ModelGraph) -> Plan:
+    graph = split_hurdles(whole)
     needed = _needed(graph)
     optional = _optional(graph, needed)
     parts, mixtures, left, refusals = [], [], set[str](), list[Refusal]()
@@ -118,7 +130,7 @@ def _make_plan(graph: ModelGraph) -> Plan:
     drawn = [variable for variable in graph.free if variable.name not in solved]
     refusals += near_misses
     return Plan(
-        graph, closed_form, parts, latent, mixtures, frozenset(left), drawn, refusals, shapes
+        whole, graph, closed_form, parts, latent, mixtures, frozenset(left), drawn, refusals, shapes
     )
 
 

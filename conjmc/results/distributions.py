@@ -9,6 +9,7 @@ from conjmc.arrays import Array, Shape
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.graph import hurdles
 from conjmc.graph.model import Variable
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.marginal import State
@@ -32,6 +33,12 @@ class Distributions:
 
     def predictive(self, variable: Variable, data: Mapping[str, Array]) -> tuple[Frozen, Shape]:
         """In the order of axes of the variable's symbol."""
+        if predictive.is_split(variable):
+            halves = hurdles.halves(self._solution.graph, variable)
+            first, second = (self._rule(half.parents, variable.name) for half in halves)
+            if first is not second:  # no remainder links them
+                gate, positive = (self.predictive(half, data) for half in halves)
+                return predictive.hurdle(gate, positive)
         rule = self._rule(variable.parents, variable.name)
         if rule is None:
             graph = self._solution.graph.with_data(data)
@@ -53,7 +60,7 @@ class Distributions:
         if name in closed_form.forms:
             return _integrated(closed_form, name)
         if not any(name in q.part.graph.variables for q in self._solution.quadratures):
-            frozen, _ = self.predictive(variable, {})
+            frozen, _ = self.predictive(self._solution.graph.whole(name), {})
             try:
                 return frozen.marginals() if variable.support_ndim else frozen
             except AttributeError:

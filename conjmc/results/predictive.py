@@ -14,6 +14,7 @@ from conjmc.families.beta import Beta
 from conjmc.families.dirichlet import Dirichlet
 from conjmc.families.fixed import FIXED, Piecewise, reshaped
 from conjmc.families.gamma import Gamma
+from conjmc.families.hurdle import Hurdle
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Likelihood, Role
 from conjmc.forms import algebra
 from conjmc.forms.algebra import Value, shape_of
@@ -22,6 +23,7 @@ from conjmc.forms.scaled import Scaled
 from conjmc.forms.tape import Columns
 from conjmc.gaussian.block import MixedScales
 from conjmc.gaussian.cholesky import TooLarge
+from conjmc.graph import hurdles
 from conjmc.graph.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.givens import Deferred, Givens
 from conjmc.graph.model import ModelGraph, Variable
@@ -37,6 +39,10 @@ def given(
     graph: ModelGraph, variable: Variable, closed_form: ClosedForm, remainder: Mapping[str, Array]
 ) -> tuple[Frozen, Shape, bool]:
     """The predictive at each value of the remainder, its shape, and if it is of vectors."""
+    if is_split(variable):
+        halves = hurdles.halves(graph, variable)
+        gate, positive = (given(graph, half, closed_form, remainder)[:2] for half in halves)
+        return *hurdle(gate, positive, closed_form.lead), False
     try:
         with naming(variable), np.errstate(all="ignore"):
             return _Predictive(graph, variable, closed_form, remainder).distribution()
@@ -46,6 +52,26 @@ def given(
         raise NotConjugateError(
             f"`{variable.name}` has no predictive in closed form. {reason}"
         ) from None
+
+
+def is_split(variable: Variable) -> bool:
+    """Whether it is a hurdle whose predictive is made of those of its halves."""
+    return hurdles.is_hurdle(variable) and not variable.discrete
+
+
+def hurdle(
+    gate: tuple[Frozen, Shape], positive: tuple[Frozen, Shape], lead: Shape = ()
+) -> tuple[Frozen, Shape]:
+    """The predictive from those of two independent halves, whose shapes follow `lead`."""
+    shape = np.broadcast_shapes(gate[1], positive[1])
+
+    def stretched(frozen: Frozen, own: Shape) -> Frozen:
+        padded = lead + (1,) * (len(shape) - len(own)) + own
+        return reshaped(
+            frozen, lambda x: np.broadcast_to(x.reshape(padded), lead + shape), lead + own
+        )
+
+    return Hurdle(np.asarray(stretched(*gate).mean()), stretched(*positive)), shape
 
 
 class _Predictive:
@@ -60,6 +86,8 @@ class _Predictive:
     ) -> None:
         if variable.distribution is None:
             raise Refused([], f"conjmc cannot read a {variable.label}")
+        if hurdles.is_hurdle(variable):
+            raise Refused([], "conjmc has none for a hurdle of counts")
         self._closed_form, self._lead, self._kind = (
             closed_form,
             closed_form.lead,

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
+from pytensor.graph.replace import graph_replace
 
 from conjmc.arrays import Array
-from conjmc.graph.model import Variable
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Symbol
+from conjmc.planning.plan import Plan
 from conjmc.solvers import interrupts
 from conjmc.solvers.pieces import Piece
 
@@ -48,7 +51,7 @@ def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> N
 
 
 def sample_some(
-    model: Any, names: Set[str], kept: Sequence[Variable], options: Mapping[str, Any]
+    model: Any, plan: Plan, names: Set[str], kept: Sequence[Variable], options: Mapping[str, Any]
 ) -> tuple[Piece, int]:
     """Sample the variables and Potentials in `names`, which must depend on no others.
 
@@ -67,7 +70,7 @@ def sample_some(
 
         options["initvals"] = own(starts) if isinstance(starts, Mapping) else list(map(own, starts))
     var_names = [variable.name for variable in kept]
-    tree = sample_with_pymc(model=_submodel(model, names), var_names=var_names, **options)
+    tree = sample_with_pymc(model=_submodel(model, plan, names), var_names=var_names, **options)
     draws = {
         v.name: tree["posterior"][v.name].to_numpy().transpose(0, 1, *(np.argsort(v.axes) + 2))
         for v in kept
@@ -93,11 +96,13 @@ def _without_padding(piece: Piece) -> Piece:
     return Piece(draws, stats)
 
 
-def _submodel(model: Any, names: Set[str]) -> Any:
+def _submodel(model: Any, plan: Plan, names: Set[str]) -> Any:
     """A model that shares these variables with `model`. PyMC's own copy rejects initial values."""
     part = pm.Model(model=None, check_bounds=model.check_bounds)
+    halves = {half.name: half for half in plan.halves if half.name in names}
+    whole = names - halves.keys()
     for kind in ("free_RVs", "observed_RVs", "potentials"):
-        for symbol in (symbol for symbol in getattr(model, kind) if symbol.name in names):
+        for symbol in (symbol for symbol in getattr(model, kind) if symbol.name in whole):
             getattr(part, kind).append(symbol)
             part.add_named_variable(symbol)
             if kind != "potentials":
@@ -107,4 +112,23 @@ def _submodel(model: Any, names: Set[str]) -> Any:
                 )
             if kind == "free_RVs":
                 part.rvs_to_initial_values[symbol] = model.rvs_to_initial_values[symbol]
+    for half in halves.values():
+        symbol = _in_model(model, plan.graph, half)
+        part.observed_RVs.append(symbol)
+        part.add_named_variable(symbol)
+        part.create_value_var(symbol, transform=None, default_transform=None, value_var=half.value)
     return part
+
+
+def _in_model(model: Any, graph: ModelGraph, half: Variable) -> Symbol:
+    """A named copy of half a hurdle, which reads the model's own variables."""
+    assert half.node is not None
+    own = dict(graph.observations)
+    for variable in (graph.variables[name] for name in half.parents):
+        rv = model[variable.name]
+        if rv is not variable.symbol:  # the graph of a model with `pymc.dims` is a copy
+            own[variable.symbol] = getattr(rv, "values", rv).transpose(*np.argsort(variable.axes))
+    inputs = graph_replace(half.node.inputs, own, strict=False)
+    symbol = half.node.op.make_node(*inputs).default_output()
+    symbol.name = half.name
+    return symbol

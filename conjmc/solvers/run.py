@@ -71,7 +71,7 @@ def run(
         rivals = [modes for modes in solution.rivals if modes[0].keys() <= solution.left]
         own = started_apart(own, rivals, chains)
         own["random_seed"] = rng.integers(2**30)
-        piece, tuning_steps = sample_some(model, solution.left, kept, own)
+        piece, tuning_steps = sample_some(model, solution.plan, solution.left, kept, own)
         chains, draws = len(piece.draws[kept[0].name]), piece.length  # fewer, if interrupted
         streams.append(Stream(iter([piece])))
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class Solution:
     def route(self) -> str:
         if not self.runs_chains:
             return "quadrature" if self.quadratures else "exact"
-        explained = [v.name for v in self.graph.variables.values() if v.observed and v.parents]
+        explained = [v.name for v in self.plan.split.variables.values() if v.observed and v.parents]
         solved = self.sampled or self.quadratures or not self.left.issuperset(explained)
         separable = not self.left or any(variable.name in self.left for variable in self.graph.free)
         return (
@@ -126,7 +126,7 @@ def solve(
     """
     to_sample, rng = rng is not None, rng or np.random.default_rng(0)
     starts = starts or [start_values(plan.graph, plan.shapes)]
-    check_algebraically(plan)
+    check_algebraically(replace(plan, graph=plan.split))
     quadratures, sampled, left, handovers = [], [], set(plan.left), []
     rivals = []
     for part in plan.parts:
@@ -173,7 +173,7 @@ def solve(
     try:
         _try_forward(solution)
     except Refused as refused:
-        everything = frozenset([*plan.graph.variables, *plan.graph.potentials])
+        everything = frozenset([*plan.split.variables, *plan.split.potentials])
         return Solution(plan, [], [], [], [], everything, [refused.refusal, *handovers], rivals)
     return solution
 

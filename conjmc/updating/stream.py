@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,16 +11,19 @@ import pytensor.tensor as pt
 
 from conjmc.arrays import Array, spans
 from conjmc.errors import FAILURES
+from conjmc.graph import hurdles
 from conjmc.graph.density import Density
 from conjmc.graph.distributions import distribution_of
 from conjmc.graph.features import FeatureReader
+from conjmc.graph.logp import logp_of
 from conjmc.graph.model import Variable
 from conjmc.graph.products import free_ancestors
 from conjmc.graph.rebuild import with_node
 from conjmc.graph.recipe import Recipe
+from conjmc.graph.walk import Symbol
 from conjmc.planning.elimination import Elimination
 from conjmc.updating import reducers
-from conjmc.updating.tables import fold
+from conjmc.updating.tables import Table, fold
 from conjmc.updating.tally import Rows, Tally
 from conjmc.updating.template import Observed, Template, with_observed
 
@@ -30,21 +34,23 @@ _MOST_UNFOLDED = 256
 class Stream:
     """PyMC's density at the template's point checks each batch, and then the statistics.
 
-    `reducer` is None if the rows must be kept.
+    `reducers` is empty if the rows must be kept. A table is that of `reducers[table.part]`.
     """
 
     def __init__(self, template: Template) -> None:
         self.template, self.name, self.inputs = template, template.name, template.inputs
-        graph, variable, point = template.graph, template.variable, template.point
-        log_density, aliases = template.log_density, template.aliases
+        graph, point = template.graph, template.point
+        read = FeatureReader(graph, template.symbols, point)
+        evaluate = functools.partial(template.evaluate, rows=template.probe, point=point)
         with np.errstate(all="ignore"):
-            self.reducer = reducers.choose(
-                variable,
-                FeatureReader(graph, template.symbols, point),
-                lambda symbols: template.evaluate(symbols, template.probe, point),
-            )
-            outputs = [variable.value, log_density, *(self.reducer.outputs if self.reducer else ())]
-            self._recipe = Recipe(template.symbols, outputs, graph.known(point), aliases)
+            parts, fixed = _parts(template)
+            chosen = [reducers.choose(part, read, evaluate) for part, _ in parts]
+            self.reducers = [x for x in chosen if x is not None] if all(chosen) else []
+            self._names = [part.name for part, _ in parts]
+            outputs = [template.log_density, fixed]
+            for reducer, (part, counted) in zip(self.reducers, parts, strict=False):
+                outputs += [part.value, counted, *reducer.outputs]
+            self._recipe = Recipe(template.symbols, outputs, graph.known(point), template.aliases)
 
     def tally(self, rows: Rows) -> tuple[Tally, bool]:
         """What to keep of the rows, and whether they are sure to be possible."""
@@ -72,8 +78,8 @@ class Stream:
         found: list[Observed] = []
         constant = 0.0
         if tally.tables:
-            variable, constant = self._stand_in(tally, self.template.point)
-            found.append((variable, {}))
+            variables, constant = self._stand_ins(tally, self.template.point)
+            found += [(variable, {}) for variable in variables]
         for rows in self.joined(tally.kept):
             name = f"{self.name} ({len(found) + 1})" if found else self.name
             found.append(self.template.observing(rows, name))
@@ -83,81 +89,90 @@ class Stream:
         """Check a tally that another model made at its own `point`, and move it to this one's."""
         if not tally.tables:
             return tally
-        variable, constant = self._stand_in(tally, point)
+        variables, constant = self._stand_ins(tally, point)
         if all(np.array_equal(x, self.template.point[name]) for name, x in point.items()):
             return tally
-        log_density, size = self._log_density(variable, self.template.point)
+        log_density, size = self._log_density(variables, self.template.point)
         return dataclasses.replace(
             tally, log_density=log_density + constant, size=size + abs(constant)
         )
 
-    def variable(self, made: reducers.StandIn) -> Variable:
-        """The observed variable for the reducer's stand-in observations."""
-        return dataclasses.replace(
+    def stand_in(self, table: Table) -> tuple[Variable, float]:
+        """A variable with the table's log likelihood, once the number is taken from its own."""
+        made = self.reducers[table.part].stand_in(table)
+        variable = dataclasses.replace(
             with_node(self.template.original, made.node, pt.constant(made.value)),
+            name=self._names[table.part],
             distribution=distribution_of(made.node.op),
             axes=tuple(range(made.value.ndim)),
             parents=frozenset(free_ancestors(self.template.graph, made.node.inputs)),
         )
+        return variable, made.constant
 
-    def _stand_in(self, tally: Tally, point: Mapping[str, Array]) -> tuple[Variable, float]:
+    def _stand_ins(self, tally: Tally, point: Mapping[str, Array]) -> tuple[list[Variable], float]:
         """The guard is here: the tables must give the density that PyMC gave for their rows."""
         mismatch = ValueError(
             f"the statistics of `{self.name}` do not give its log density in this model; "
             "if they come from another, write its likelihood in the same way"
         )
-        if self.reducer is None:
-            raise mismatch
         try:
-            made = self.reducer.stand_in(fold(tally.tables))
-            variable = self.variable(made)
-            log_density, size = self._log_density(variable, point)
+            made = [self.stand_in(table) for table in tally.folded().tables if len(table)]
+            variables = [variable for variable, _ in made]
+            log_density, size = self._log_density(variables, point)
         except FAILURES as error:
             raise mismatch from error
-        constant = tally.constant - made.constant
+        constant = tally.constant - sum(own for _, own in made)
         gap = log_density + constant - tally.log_density
-        if not abs(gap) <= 1e-6 + 1e-8 * (size + tally.size) + 1e-12 * abs(made.constant):
+        rounding = 1e-12 * sum(abs(own) for _, own in made)
+        if not abs(gap) <= 1e-6 + 1e-8 * (size + tally.size) + rounding:
             raise mismatch
-        return variable, constant
+        return variables, constant
 
-    def _log_density(self, variable: Variable, point: Mapping[str, Array]) -> tuple[float, float]:
+    def _log_density(
+        self, variables: Sequence[Variable], point: Mapping[str, Array]
+    ) -> tuple[float, float]:
         graph = self.template.graph
         evaluate = graph.evaluator(point)
         with np.errstate(all="ignore"):
-            return Density(variable, graph).total(evaluate([variable.value])[0], evaluate)
+            own = [Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in variables]
+        return sum(log_density for log_density, _ in own), sum(size for _, size in own)
 
     def _tally(self, rows: Rows, room: reducers.Room) -> tuple[Tally, bool]:
         arrays, seen = self.template.cells(rows)
         if (seen is not None and not seen.any()) or not all(x.size for x in arrays):
             return Tally(), True
         try:
-            y, terms, *values = self._recipe(arrays)
+            terms, fixed, *values = self._recipe(arrays)
         except FAILURES:
             return _keeping(rows), False
         batch = terms.shape
-        keep = None if seen is None else np.broadcast_to(seen, batch).reshape(-1)
-        terms = terms if keep is None else terms.reshape(-1)[keep]
+        terms = terms if seen is None else terms[np.broadcast_to(seen, batch)]
         log_density = float(terms.sum())
-        if not (self.reducer and math.isfinite(log_density)):
+        if not (self.reducers and math.isfinite(log_density)):
             return _keeping(rows), math.isfinite(log_density)
 
-        table, constants = self.reducer.reduce(y.astype(float, copy=False), values, batch, room)
-        constants = np.broadcast_to(constants, len(table))
-        if keep is not None:
-            keep = np.repeat(keep, len(table) // len(keep))
-            table, constants = table[keep], constants[keep]
-        if not math.isfinite(constant := float(constants.sum())):  # as under a negative factor
-            return _keeping(rows), True
-        is_long = len(table) > _MOST_UNFOLDED or room is not np.empty
-        table = fold([table], overwrite=True) if is_long else table
-        return Tally((table,), constant, log_density, float(np.abs(terms).sum())), True
+        there, tables, outputs = np.asarray(True if seen is None else seen), [], iter(values)
+        constant = float(np.broadcast_to(fixed, batch).sum(where=there)) if fixed.any() else 0.0
+        for part, reducer in enumerate(self.reducers):
+            y, counted, *own = itertools.islice(outputs, 2 + len(reducer.outputs))
+            table, constants = reducer.reduce(y.astype(float, copy=False), own, batch, room)
+            constants = np.broadcast_to(constants, len(table))
+            if not (keep := there & counted).all():
+                keep = np.repeat(np.broadcast_to(keep, batch), len(table) // math.prod(batch))
+                table, constants = table[keep], constants[keep]
+            if not math.isfinite(constant := constant + float(constants.sum())):
+                return _keeping(rows), True  # as under a negative factor
+            is_long = len(table) > _MOST_UNFOLDED or room is not np.empty
+            table = fold([table], overwrite=True) if is_long else table
+            tables.append(Table(table.keys, table.sums, table.roots, np.int64(part)))
+        return Tally(tuple(tables), constant, log_density, float(np.abs(terms).sum())), True
 
     def _pieces(self, rows: Rows) -> Iterator[Rows]:
         """Small enough for the cache, yet far longer than wide, or an R factor saves nothing."""
         pairs = list(zip((own.axis for own in self.inputs), rows, strict=True))
         count = next((values.shape[axis] for axis, values in pairs if axis is not None), 0)
         size = sum(values.size for values in rows)
-        if size <= _PIECE or not (count and self.reducer) or self.template.mixing:
+        if size <= _PIECE or not (count and self.reducers) or self.template.mixing:
             yield rows
             return
         step = max(_PIECE * count // size, min(8 * size // count, 2**14), 1)
@@ -180,6 +195,25 @@ class Stream:
             )
             for batches in alike.values()
         ]
+
+
+def _parts(template: Template) -> tuple[list[tuple[Variable, Symbol]], Symbol]:
+    """Variables to reduce, each with the cells that count for it, and the rest of the log density.
+
+    A hurdle has its halves. One that depends on no variable is part of the rest.
+    """
+    graph, variable = template.graph, template.variable
+    everywhere, fixed = pt.constant(True), pt.constant(0.0)
+    if not hurdles.is_hurdle(variable):
+        return [(variable, everywhere)], fixed
+    gate, positive = hurdles.halves(graph, variable)
+    if hurdles.doubtful_limits(graph, positive):  # the rows that are 0 then bear on it too
+        return [], fixed
+    halves = [(gate, everywhere), (positive, pt.neq(variable.value, 0))]
+    for half, counted in halves:
+        if not half.parents:
+            fixed += pt.switch(counted, logp_of(graph, half, half.value)[0], 0)
+    return [(half, counted) for half, counted in halves if half.parents], fixed
 
 
 def _keeping(rows: Rows) -> Tally:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from conjmc.arrays import Array
-from conjmc.updating.tables import Table, fold
+from conjmc.updating.tables import Table, by_part, fold
 
 type Rows = tuple[Array, ...]  # a value for each input, with NaN for a missing observation
 
@@ -31,7 +31,7 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
-            _bounded(self.tables + other.tables),
+            sum(map(_bounded, by_part(self.tables + other.tables)), ()),
             self.constant + other.constant,
             self.log_density + other.log_density,
             self.size + other.size,
@@ -45,7 +45,7 @@ class Tally:
         return Tally(tables, constant, log_density, weight * self.size, self.kept)
 
     def folded(self) -> "Tally":
-        return dataclasses.replace(self, tables=(fold(self.tables),)) if self.tables else self
+        return dataclasses.replace(self, tables=tuple(map(fold, by_part(self.tables))))
 
 
 def total(tallies: Sequence[Tally]) -> Tally:

@@ -126,7 +126,7 @@ class Template:
 
     def _typed(self, rows: Rows) -> list[Array]:
         return [
-            (filled(values) if own.holds_observations else values).astype(symbol.dtype, copy=False)
+            np.asarray(filled(values) if own.holds_observations else values, symbol.dtype)
             for symbol, own, values in zip(self.symbols, self.inputs, rows, strict=True)
         ]
 

@@ -173,7 +173,7 @@ def _absorb(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> t
 
 
 def _absorb_lazily(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> Tally:
-    if stream.reducer is None:
+    if not stream.reducers:
         raise _no_statistics(stream)
     columns = {}
     for own in stream.inputs:

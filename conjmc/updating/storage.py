@@ -16,7 +16,7 @@ import numpy as np
 
 from conjmc.arrays import Array
 from conjmc.errors import OtherModelError
-from conjmc.updating import signature
+from conjmc.updating import migration, signature
 from conjmc.updating.intake import Intake
 from conjmc.updating.ledger import Ledger
 from conjmc.updating.signature import Signature
@@ -76,7 +76,11 @@ def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"`{path}` is damaged: its contents cannot be read") from error
     if difference := signature.difference(saved, intake):
-        raise OtherModelError(f"the posterior in `{path}` and this model differ in {difference}")
+        if (moved := migration.from_mixtures(saved, tallies, intake)) is None:
+            raise OtherModelError(
+                f"the posterior in `{path}` and this model differ in {difference}"
+            )
+        tallies = moved
     tallies = {k: intake.streams[k].verified(tally, saved.point) for k, tally in tallies.items()}
     return Ledger(intake, tallies, origins, discounted)
 
@@ -85,7 +89,7 @@ def _fields(tally: Tally) -> dict[str, Any]:
     return vars(tally) | {"tables": [vars(table) for table in tally.tables]}
 
 
-def _tally(tables: list[dict[str, Array]], kept: list[list[Array]], **totals: float) -> Tally:
+def _tally(tables: list[dict[str, Any]], kept: list[list[Array]], **totals: float) -> Tally:
     return Tally(tuple(Table(**x) for x in tables), kept=tuple(map(tuple, kept)), **totals)
 
 

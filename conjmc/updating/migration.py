@@ -1,0 +1,36 @@
+"""Files of format 1 describe a hurdle as the mixture that PyMC holds, and keep its rows."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from conjmc.graph.hurdles import is_hurdle
+from conjmc.updating import signature
+from conjmc.updating.intake import Intake
+from conjmc.updating.signature import Signature
+from conjmc.updating.tally import Tally
+
+
+def from_mixtures(
+    saved: Signature, tallies: Mapping[str, Tally], intake: Intake
+) -> dict[str, Tally] | None:
+    """The tallies as `intake` lays them out; None unless the file is such a one, of this model."""
+    graph = intake.graph
+    mixtures = {
+        name: dataclasses.replace(v, node=v.symbol.owner, distribution=None, size=None)
+        for name, v in graph.variables.items()
+        if is_hurdle(v) and name in intake.streams
+    }
+    if not mixtures:
+        return None
+    graph = dataclasses.replace(graph, variables={**graph.variables, **mixtures})
+    earlier = Intake(graph, intake.coords, intake.dims)
+    if signature.difference(saved, earlier):
+        return None
+    moved = dict(tallies)
+    for name in mixtures.keys() & tallies.keys():
+        symbols = [own.symbol for own in earlier.streams[name].inputs]
+        batches = (dict(zip(symbols, rows, strict=True)) for rows in tallies[name].kept)
+        inputs = intake.streams[name].inputs
+        kept = (tuple(batch.get(own.symbol, own.own) for own in inputs) for batch in batches)
+        moved[name] = Tally(kept=tuple(kept))
+    return moved

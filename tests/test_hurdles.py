@@ -273,7 +273,7 @@ def test_an_unobserved_hurdle_has_the_marginal_that_its_draws_follow():
     assert_mean(draws <= 2, post["next"].cdf(2))
 
 
-def test_log_likelihood_compare_and_as_prior():
+def test_log_likelihood_and_compare():
     data = rows(slice(12))
     first, second = (plain(spelling, data) for spelling in (known_shape, by_arm))
     tree = conjmc.sample(5, model=first, idata_kwargs={"log_likelihood": True}, **QUIET)
@@ -286,11 +286,21 @@ def test_log_likelihood_compare_and_as_prior():
     table = conjmc.compare({"gamma": first, "lognormal": second})
     assert_allclose(table.loc["lognormal", "log_evidence"], in_two_parts(by_arm, data).log_evidence)
 
+
+@pytest.mark.parametrize("spelling", [by_arm, hierarchy, shared, free_shape])
+def test_a_posterior_is_the_next_prior(spelling, monkeypatch):
+    first = conjmc.posterior(plain(spelling, rows(slice(40))))
     with pm.Model():
-        known, arm = conjmc.posterior(second).as_prior(), ARM[12:]
-        p, mu, tau = (known[name][arm] for name in ("p", "mu", "tau"))
-        pm.HurdleLogNormal("y", p, mu, tau=tau, observed=Y[12:])
-        assert_allclose(conjmc.posterior()["mu"].std(), prepared(by_arm)[2]["mu"].std())
+        known = first.as_prior()
+        for name in ("Beta", "Gamma", "Normal", "HalfNormal"):
+            monkeypatch.setattr(pm, name, lambda name, *_, **__: known[name])
+        kind, psi, parameters = spelling(rows(slice(40, None)).get)
+        monkeypatch.undo()
+        getattr(pm, f"Hurdle{kind}")("y", psi, **parameters, observed=Y[40:])
+        second, expected = conjmc.posterior(), prepared(spelling)[2]
+    assert_allclose(first.log_evidence + second.log_evidence, expected.log_evidence, atol=1e-4)
+    for name, mean in expected.mean().items():
+        assert_allclose(second.mean()[name], mean, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:Data in y contains missing", "ignore:invalid value.*cast")

@@ -25,7 +25,8 @@ def split_hurdles(graph: ModelGraph) -> ModelGraph:
     variables, observations = dict[str, Variable](), dict(graph.observations)
     for variable in graph.variables.values():
         halves = []
-        if variable.observed and hurdles.is_hurdle(variable):
+        is_own = variable.observed and variable.name not in graph.carried.observed
+        if is_own and hurdles.is_hurdle(variable):
             with contextlib.suppress(Refused), naming(variable):
                 halves = _halves(graph, variable)
         variables |= {own.name: own for own in halves or [variable]}

@@ -14,6 +14,7 @@ from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
 from conjmc.graph.carried import CarriedPosterior, cloned
 from conjmc.graph.density import Density
 from conjmc.graph.evaluate import leaf_value, run
+from conjmc.graph.hurdles import is_hurdle
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.row_inputs import parameters_of
 from conjmc.graph.walk import Node, Symbol, Walker
@@ -23,7 +24,7 @@ from conjmc.solvers import rejection
 from conjmc.solvers.solution import Solution
 from conjmc.updating.ledger import Ledger
 from conjmc.updating.stream import Stream
-from conjmc.updating.tables import Table, fold
+from conjmc.updating.tables import Table, by_part, fold
 from conjmc.updating.tally import Rows
 from conjmc.updating.template import Observed, with_observed
 
@@ -39,7 +40,8 @@ def carry(solution: Solution, ledger: Callable[[], Ledger]) -> CarriedPosterior 
     if not quadratures:
         return None
     parts = [quadrature.part.graph for quadrature in quadratures]
-    solved = solution.graph.restricted({x for p in parts for x in (*p.variables, *p.potentials)})
+    names = {name for part in parts for name in (*part.variables, *part.potentials)}
+    solved = solution.plan.split.restricted(names)
     if cells := [variable.name for variable in solved.free if variable.node is None]:
         raise NotConjugateError(
             f"`as_prior` cannot carry {quoted(cells)}, the missing cells of vectors, over from the "
@@ -113,6 +115,8 @@ def _with_statistics(ledger: Ledger, solved: ModelGraph) -> tuple[ModelGraph, di
         stream = ledger.intake.streams[name]
         if free.isdisjoint(stream.template.original.parents):
             continue
+        if tally.kept and is_hurdle(stream.template.original):
+            raise ValueError("the rows would join its halves, which `solved` has apart")
         alike = [
             k for k, x in earlier.items() if _is_made_of(graph.variables[k], x, stream, freezer)
         ]
@@ -120,7 +124,8 @@ def _with_statistics(ledger: Ledger, solved: ModelGraph) -> tuple[ModelGraph, di
         own = [*map(earlier.pop, alike), *tally.tables, *tally.kept]
         tables = [x for x in own if isinstance(x, Table)]
         rows = stream.joined([x for x in own if not isinstance(x, Table)])
-        parts: list[Source] = [fold(tables), *rows] if tables else [*rows]
+        tables = [x for x in map(fold, by_part(tables)) if len(x)]
+        parts: list[Source] = [*(x for x in tables if stream.stand_in(x)[0].parents <= free), *rows]
         for count, source in enumerate(parts, 1):
             sources[key := f"{name} ({count})"] = source
             observed.append(_observing(stream, source, key))
@@ -131,9 +136,7 @@ def _with_statistics(ledger: Ledger, solved: ModelGraph) -> tuple[ModelGraph, di
 def _observing(stream: Stream, source: Source, name: str) -> Observed:
     if not isinstance(source, Table):
         return stream.template.observing(source, name)
-    if stream.reducer is None:
-        raise ValueError(f"`{stream.name}` has no statistics")
-    return dataclasses.replace(stream.variable(stream.reducer.stand_in(source)), name=name), {}
+    return dataclasses.replace(stream.stand_in(source)[0], name=name), {}
 
 
 def _is_made_of(variable: Variable, source: Source, stream: Stream, freezer: "_Freezer") -> bool:

@@ -31,10 +31,10 @@ def selected(graph: ModelGraph, var_names: str | Iterable[str] | None) -> list[s
     if var_names is None:
         return available
     wanted = name_list(var_names)
-    excluded = [name[1:] for name in wanted if name.startswith("~") and name not in available]
-    known = stored_names(graph, excluded or wanted)
-    if excluded:
-        return [name for name in available if name not in known]
+    plain = [name if name in available else name.removeprefix("~") for name in wanted]
+    known = stored_names(graph, plain)
+    if excluded := {name for name, given in zip(plain, wanted, strict=True) if name != given}:
+        return [name for name in available if name not in excluded]
     return sorted(known, key=wanted.index)
 
 

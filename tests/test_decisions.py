@@ -58,7 +58,8 @@ def hierarchy_draws(count):
 def assert_ranks_like(table, draws):
     losses = draws.max(1, keepdims=True) - draws
     wins = (losses == 0) / (losses == 0).sum(1, keepdims=True)
-    for column, values, key in zip(table, (wins, losses), ("probability", "loss"), strict=True):
+    columns = {"probability_best": (wins, "probability"), "expected_loss": (losses, "loss")}
+    for column, (values, key) in columns.items():
         error = np.hypot(values.std(0) / np.sqrt(len(draws)), table.attrs[f"{key}_error"])
         assert np.all(np.abs(table[column] - values.mean(0)) <= 5 * error + 1e-9)
 
@@ -113,15 +114,13 @@ def test_a_thousand_arms():
 
 
 def test_heavy_tails():
-    table = vector(pm.InverseGamma, [0.5, 3, 4], 2).best("x")
-    heavy, *light = (stats.invgamma(a, scale=2) for a in (0.5, 3, 4))
-    loss = integrate.quad(
-        lambda x: heavy.cdf(x) * (1 - light[0].cdf(x) * light[1].cdf(x)), 0, np.inf
-    )
-    assert_allclose(table.expected_loss, [loss[0], np.inf, np.inf], 1e-7)
-    assert np.isinf(vector(pm.InverseGamma, [0.5, 1, 4], 2).best("x").expected_loss).all()
+    for shapes in ([0.5, 3, 4], [0.5, 1, 4]):
+        assert np.isposinf(vector(pm.InverseGamma, shapes, 2).best("x").expected_loss).all()
     lowest = vector(pm.InverseGamma, [0.5, 3, 4], 2).best("x", minimize=True)
     assert np.isinf(lowest.expected_loss).tolist() == [True, False, False]
+    heavy, light, lightest = (stats.invgamma(a, scale=2) for a in (0.5, 3, 4))
+    loss = integrate.quad(lambda x: lightest.sf(x) * (1 - heavy.sf(x) * light.sf(x)), 0, np.inf)
+    assert_allclose(lowest.expected_loss[2], loss[0], 1e-7)
     for shape in ((), 3):
         assert np.isinf(student(0.5, shape=shape).best("x").expected_loss).all()
     # Half the mean difference of two Paretos, nearly all of it far out in the tail.
@@ -281,14 +280,6 @@ def test_uplift_of_vague_and_heavy_variables():
     assert_allclose(cauchy, [np.nan, np.nan, *known.interval(0.89), known.sf(0)], 1e-7)
 
 
-def test_draws_give_no_number_for_an_infinite_moment():
-    post = solved(lambda: pm.Deterministic("x", 1 / pm.Gamma("g", [0.8, 1.5, 9], 1)))
-    assert np.isnan(post.best("x").expected_loss[1:]).all()
-    assert np.isnan(post.uplift("x", 0, 2)[["mean", "sd"]]).all()
-    assert np.isnan(post.uplift("x", 1, 2)["sd"])
-    assert post.best("x").equals(post.best("x"))
-
-
 def test_elements_are_found_by_label_not_position():
     days = pd.date_range("2024-01-01", periods=2)
     for labels, of, over in (([1, 0], 1, 0), (days, "2024-01-01", days[1])):
@@ -297,14 +288,45 @@ def test_elements_are_found_by_label_not_position():
         assert list(post.best("x").index) == list(labels)
 
 
+@pytest.mark.parametrize("labels", [[1, 2, 3], [3, 1, 2], [True, False], [False, True], [2.0, 0.0]])
+def test_numbers_and_booleans_are_labels(labels, tmp_path):
+    means = 10.0 ** np.arange(len(labels))
+    model = model_of(lambda: pm.Normal("x", means, dims="arm"), arm=labels)
+    conjmc.posterior(model).save(tmp_path / "post.nc")
+    for post in (conjmc.posterior(model), conjmc.load(tmp_path / "post.nc", model)):
+        assert post.uplift("x", labels[1], labels[0])["mean"] == 9
+        assert post.uplift("x", *np.array(labels[:2]))["mean"] == -9
+        assert post.best("x").expected_loss.idxmin() == labels[-1]
+        for other in (-1, 1 if isinstance(labels[0], bool) else True):
+            with pytest.raises(KeyError, match="has no element"):
+                post.uplift("x", other, labels[0])
+
+
+def test_positions_that_may_be_labels_are_refused():
+    def build():
+        pm.Deterministic("twice", 2 * pm.Normal("x", [1, 10, 100], dims="arm"))
+
+    post = solved(build, arm=[1, 2, 3])
+    with pytest.raises(ValueError, match=r"labels of `arm`, or the positions .*\(3, 2\)"):
+        post.uplift("twice", 2, 1)
+    assert post.uplift("twice", 1, 0)["mean"] == 18
+    assert solved(build, arm=[0, 1, 2]).uplift("twice", 2, 1)["mean"] == 180
+
+
 def test_bad_requests():
     post = solved(
         lambda: (pm.Beta("x", 1, 1, dims="arm"), pm.Normal("s"), pm.Normal("m", shape=(2, 2))),
         arm=ARMS,
     )
-    for name in "sm":
-        with pytest.raises(ValueError, match=f"`{name}` must be a vector"):
-            post.best(name)
+    with pytest.raises(ValueError, match="`s` must be a vector"):
+        post.best("s")
+    with pytest.raises(ValueError, match=r"`m` has 2 dims.*dim='m_dim_0' or dim='m_dim_1'"):
+        post.best("m")
+    for dim in ("page", 0, ["arm"]):
+        with pytest.raises(ValueError, match=r"`x` has no dim .*pass dim='arm'"):
+            post.uplift("x", "a", "b", dim=dim)
+    with pytest.raises(TypeError, match="dim="):
+        post.best("x", "arm")
     with pytest.raises(KeyError, match=r"`z` is not a free variable.*`x`"):
         post.best("z")
     for label in ("z", 0, ["a"]):

@@ -1,4 +1,4 @@
-"""Choices among the elements of a vector."""
+"""Choices among the elements of an array."""
 
 from conjmc.results.decisions.difference import uplift
 from conjmc.results.decisions.ranking import best

@@ -1,6 +1,5 @@
-"""By how much one element of a vector exceeds another."""
+"""By how much one arm exceeds another, in each segment."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,24 +8,29 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, spans
 from conjmc.families.base import Frozen
-from conjmc.results.decisions import independent
+from conjmc.results.decisions import independent, tails
 from conjmc.results.decisions.elements import Elements
-from conjmc.results.decisions.independent import mean_of
-from conjmc.results.decisions.sampled import LARGEST_SHARE, standard_error
+from conjmc.results.decisions.moments import LARGEST_SHARE, mean_of, standard_error
+from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.summary import probability
 from conjmc.results.tree import Labels
+from conjmc.solvers import memory
 from conjmc.solvers.solution import Solution
+
+_CHUNK_ELEMENTS = 2**21
 
 
 @dataclass(frozen=True)
 class _Uplift:
-    mean: float
-    sd: float
-    quantile: Callable[[float], float]
-    probability: float
+    """Each array has a last axis of segments. `interval` has a first axis of its two ends."""
+
+    mean: Array
+    sd: Array
+    interval: Array
+    probability: Array
     how: dict[str, Any]
 
 
@@ -39,45 +43,55 @@ def uplift(
     dim: str | None,
     relative: bool,
     ci_prob: float | None,
-) -> pd.Series:
+) -> pd.Series | pd.DataFrame:
     ci_prob = probability(ci_prob)
-    elements = Elements(solution, distributions, labels, name)
-    places = np.array([elements.place(label) for label in pair])
-    if places[0] == places[1]:
+    elements = Elements(solution, distributions, labels, name, dim)
+    arms = np.array([elements.layout.arm(label) for label in pair])
+    if arms[0] == arms[1]:
         raise ValueError(f"`of` and `over` are the same element of `{name}`, {pair[0]!r}")
-    interval = f"eti{100 * ci_prob:g}"
     with np.errstate(all="ignore"):
-        found = _uplift(elements, places, relative)
-        row = {
-            "mean": found.mean,
-            "sd": found.sd,
-            f"{interval}_lb": found.quantile((1 - ci_prob) / 2),
-            f"{interval}_ub": found.quantile((1 + ci_prob) / 2),
-            "probability_positive": found.probability,
-        }
-    of, over = (f"{name}[{label}]" for label in pair)
+        elements.layout.check_positions(arms, elements.sources)
+        found = _uplift(elements, arms, relative, (1 + np.array([-ci_prob, ci_prob])) / 2)
+        has_data = elements.has_data()[:, arms].T
+    columns = {
+        "mean": found.mean,
+        "sd": found.sd,
+        f"eti{100 * ci_prob:g}_lb": found.interval[0],
+        f"eti{100 * ci_prob:g}_ub": found.interval[1],
+        "probability_positive": found.probability,
+    }
+    marks = {"of_has_data": has_data[0], "over_has_data": has_data[1]}
+    if (segments := elements.layout.segments) is not None:
+        table = pd.DataFrame(columns | marks, segments)
+        table.attrs.update(found.how)
+        return table
+    # Booleans among the figures would make the Series one of objects.
+    of, over = (
+        f"{name}[{label}]" + ("" if seen.item() else " (no data)")
+        for label, seen in zip(pair, has_data, strict=True)
+    )
     title = f"{of} / {over} - 1" if relative else f"{of} - {over}"
-    series = pd.Series({key: float(x) for key, x in row.items()}, name=title)
-    series.attrs.update(found.how)
+    series = pd.Series({key: x.item() for key, x in columns.items()}, name=title)
+    series.attrs.update(found.how | {key: x.item() for key, x in marks.items()})
     return series
 
 
-def _uplift(elements: Elements, places: Array, relative: bool) -> _Uplift:
-    if not relative and (difference := elements.difference(places)) is not None:
-        return _exact(difference)
+def _uplift(elements: Elements, arms: Array, relative: bool, levels: Array) -> _Uplift:
+    if not relative and (difference := elements.difference(arms)) is not None:
+        return _exact(difference, levels)
     if (a := elements.dirichlet) is not None:
         if relative:
-            return _of_independent(scipy.stats.gamma(a[places], scale=1), relative)
-        return _of_shares(a[places], np.delete(a, places).sum())
-    pair = elements.independent(places)
+            return _of_independent(scipy.stats.gamma(a[:, arms], scale=1), relative, levels)
+        return _of_shares(a[:, arms], np.delete(a, arms, axis=1).sum(1), levels)
+    pair = elements.independent(arms)
     if pair is None or (relative and pair.dist.name not in (*_RECIPROCALS, "norm", "t")):
-        return _uplift_from_draws(elements, places, relative)
-    return _of_independent(pair, relative)
+        return _uplift_from_draws(elements, arms, relative, levels)
+    return _of_independent(pair, relative, levels)
 
 
-def _exact(frozen: Frozen) -> _Uplift:
-    how = {"method": "exact"}
-    return _Uplift(float(mean_of(frozen)), frozen.std(), frozen.ppf, frozen.sf(0), how)
+def _exact(frozen: Frozen, levels: Array) -> _Uplift:
+    interval = frozen.ppf(levels[:, None])
+    return _Uplift(mean_of(frozen), frozen.std(), interval, frozen.sf(0), {"method": "exact"})
 
 
 _RECIPROCALS: dict[str, Callable[..., Frozen]] = {
@@ -87,85 +101,131 @@ _RECIPROCALS: dict[str, Callable[..., Frozen]] = {
 }
 
 
-def _of_independent(pair: Frozen, relative: bool) -> _Uplift:
-    means, variances = mean_of(pair), pair.var()
+def _of_independent(pair: Frozen, relative: bool, levels: Array) -> _Uplift:
+    means, variances = mean_of(pair).T, pair.var().T
     cdf, how = independent.contrast_cdf(pair, relative), {"method": "integration"}
-    low, middle, high = np.nan_to_num(pair.ppf([[0.25], [0.5], [0.75]]))
+    low, middle, high = (np.nan_to_num(pair.ppf(level)).T for level in (0.25, 0.5, 0.75))
+    spread = np.max(high - low, axis=0)
     if not relative:
-        start = _start(middle[0] - middle[1], np.max(high - low))
         return _Uplift(
             means[0] - means[1],
-            np.sqrt(variances.sum()),
-            lambda level: independent.quantile(cdf, level, *start),
+            np.sqrt(variances.sum(0)),
+            independent.quantiles(cdf, levels, *_start(middle[0] - middle[1], spread)),
             independent.first_is_larger(pair),
             how,
         )
     if pair.dist.name not in _RECIPROCALS:  # the baseline has density at 0
-        start = _start(
-            middle[0] / middle[1], np.max(high - low) / (abs(middle[1]) + high[1] - low[1])
-        )
+        start = _start(middle[0] / middle[1], spread / (abs(middle[1]) + high[1] - low[1]))
+        undefined = np.full(len(spread), np.nan)
         return _Uplift(
-            np.nan,
-            np.nan,
-            lambda level: independent.quantile(cdf, level, *start) - 1,
-            1 - cdf(1),
+            undefined,
+            undefined,
+            independent.quantiles(cdf, levels, *start) - 1,
+            1 - cdf(np.ones(len(spread)), np.arange(len(spread))),
             how,
         )
     reciprocal = _RECIPROCALS[pair.dist.name](*pair.args, **pair.kwds)
-    mean, variance = reciprocal.mean()[1], reciprocal.var()[1]
-    start = _start(np.log(middle[0] / middle[1]), np.max(np.log(high / low)))
+    mean, variance = reciprocal.mean()[:, 1], reciprocal.var()[:, 1]
+    start = _start(np.log(middle[0] / middle[1]), np.max(np.log(high / low), axis=0))
     return _Uplift(
         means[0] * mean - 1,
         np.sqrt(variances[0] * (variance + mean**2) + variance * means[0] ** 2),
-        lambda level: np.expm1(independent.quantile(_in_logs(cdf), level, *start)),
+        np.expm1(independent.quantiles(_in_logs(cdf), levels, *start)),
         independent.first_is_larger(pair),
         how,
     )
 
 
-def _in_logs(cdf: Callable[[float], float]) -> Callable[[float], float]:
-    return lambda log: cdf(math.exp(np.clip(log, -230, 230)))
+def _in_logs(cdf: independent.Cdf) -> independent.Cdf:
+    return lambda logs, segment: cdf(np.exp(np.clip(logs, -230, 230)), segment)
 
 
-def _start(guess: float, spread: float) -> tuple[float, float]:
+def _start(guess: Array, spread: Array) -> tuple[Array, Array]:
     """Where the search for a quantile begins. Vague distributions have no useful quartiles."""
-    return (guess, spread) if abs(guess) < 1e30 and 1e-30 < spread < 1e30 else (0.0, 1.0)
+    useful = (abs(guess) < 1e30) & (spread > 1e-30) & (spread < 1e30)
+    return np.where(useful, guess, 0.0), np.where(useful, spread, 1.0)
 
 
-def _of_shares(a: Array, rest: float) -> _Uplift:
-    if not rest:
-        return _exact(scipy.stats.beta(*a, loc=-1, scale=2))
-    total, cdf = a.sum() + rest, independent.dirichlet_difference_cdf(a, rest)
-    mean = (a[0] - a[1]) / total
-    sd = math.sqrt((4 * a.prod() + a.sum() * rest) / (total + 1)) / total
-    return _Uplift(
-        mean,
-        sd,
-        lambda level: independent.quantile(cdf, level, mean, sd),
-        scipy.stats.beta(*a).sf(0.5),
-        {"method": "integration"},
-    )
+def _of_shares(a: Array, rest: Array, levels: Array) -> _Uplift:
+    if not rest.any():
+        return _exact(scipy.stats.beta(*a.T, loc=-1, scale=2), levels)
+    total, cdf = a.sum(1) + rest, independent.dirichlet_difference_cdf(a, rest)
+    mean = (a[:, 0] - a[:, 1]) / total
+    sd = np.sqrt((4 * a.prod(1) + a.sum(1) * rest) / (total + 1)) / total
+    interval = independent.quantiles(cdf, levels, mean, sd)
+    return _Uplift(mean, sd, interval, scipy.stats.beta(*a.T).sf(0.5), {"method": "integration"})
 
 
-def _uplift_from_draws(elements: Elements, places: Array, relative: bool) -> _Uplift:
-    of, over = np.concatenate([values[:, places] for values in elements.draws()]).T
-    values = np.where(of == over, 0, of / over - 1 if relative else of - over)
-    spread = np.abs(values - np.median(values))
-    has_mean, has_sd = (np.max(spread**k) <= LARGEST_SHARE * np.sum(spread**k) for k in (1, 2))
-    mean, sd = values.mean() if has_mean else np.nan, values.std(ddof=1) if has_sd else np.nan
-    if relative and np.ptp(over) > 0 and (elements.is_normal or over.min() <= 0 <= over.max()):
-        mean = sd = np.nan
-    elif not relative and (marginals := elements.marginals(places)) is not None:
-        if np.isfinite(means := marginals.mean()).all():
-            mean = means[0] - means[1]
-        if np.isfinite(marginals.var()).all():
-            sd = values.std(ddof=1)
-    probability, count = float(np.mean(values > 0)), len(values)
+def _uplift_from_draws(elements: Elements, arms: Array, relative: bool, levels: Array) -> _Uplift:
+    values, lowest, highest = _drawn(elements, arms, relative)
+    pieces = spans(len(values), max(_CHUNK_ELEMENTS // elements.draw_count, 1))
+    mean, sd, positive, *interval = np.hstack([_described(values[x], levels) for x in pieces])
+    rises, falls = values.max(1) > OVERFLOW, values.min(1) < -OVERFLOW
+    heavy = np.stack([rises, falls, rises | falls])
+    heavy |= _infinite_by_tails(elements, arms, relative, remainder=False)
+    if np.any(np.isnan(sd) & ~heavy[2]):
+        heavy |= _infinite_by_tails(elements, arms, relative, remainder=True)
+    rises, falls, wide = heavy
+    mean = np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf], mean)
+    sd = np.where(wide, np.inf, sd)
+    if relative:
+        pole = (lowest < highest) & (elements.is_normal | ((lowest <= 0) & (highest >= 0)))
+        mean, sd = np.where(pole, np.nan, [mean, sd])
+    elif (marginals := elements.marginals(arms)) is not None:
+        means = marginals.mean()
+        mean = np.where(np.isfinite(means).all(1), means[:, 0] - means[:, 1], mean)
+        for segment in np.flatnonzero(np.isfinite(marginals.var()).all(1) & ~np.isfinite(sd)):
+            sd[segment] = values[segment].std(ddof=1)
     how = {
         "method": "draws",
-        "draws": count,
-        "probability_error": standard_error(probability, count),
+        "draws": elements.draw_count,
+        "probability_error": standard_error(positive, elements.draw_count),
     }
-    return _Uplift(
-        mean, sd, lambda level: np.quantile(values, level, method="inverted_cdf"), probability, how
-    )
+    return _Uplift(mean, sd, np.array(interval), positive, how)
+
+
+def _contrast(values: Array, arms: Array, relative: bool) -> Array:
+    of, over = values[..., arms[0]], values[..., arms[1]]
+    contrast = np.where(of == over, 0, of / over - 1 if relative else of - over)
+    # Of such draws only the order is known.
+    beyond = (np.maximum(of, over) > OVERFLOW) & (of != over) & (np.minimum(of, over) >= 0)
+    return np.where(beyond, np.where(of > over, np.inf, -1 if relative else -np.inf), contrast)
+
+
+def _drawn(elements: Elements, arms: Array, relative: bool) -> tuple[Array, Array, Array]:
+    """The uplift (segments, draws), and the least and greatest draw of each baseline."""
+    shape = elements.segment_count, elements.draw_count
+    if (needed := 8 * shape[0] * shape[1]) > memory.available():
+        raise ValueError(
+            f"the uplift of `{elements.name}` in {shape[0]:,} segments needs {needed / 1e9:,.1f} "
+            "GB for its draws, which is more than is left. Slice it in a Deterministic."
+        )
+    values, lowest, highest, start = np.empty(shape), np.array(np.inf), np.array(-np.inf), 0
+    for piece in elements.draws():
+        values[:, start : (start := start + len(piece))] = _contrast(piece, arms, relative).T
+        over = piece[..., arms[1]]
+        lowest, highest = np.minimum(lowest, over.min(0)), np.maximum(highest, over.max(0))
+    return values, lowest, highest
+
+
+def _described(values: Array, levels: Array) -> Array:
+    """Mean, sd, share above 0 and quantiles of each row. A moment that one draw sways is NaN."""
+    middle, *interval = np.quantile(values, [0.5, *levels], axis=1, method="inverted_cdf")
+    spread, moments = abs(values - middle[:, None]), []
+    for terms, moment in ((spread, values.mean(1)), (spread**2, values.std(1, ddof=1))):
+        moments.append(np.where(terms.max(1) <= LARGEST_SHARE * terms.sum(1), moment, np.nan))
+    return np.stack([*moments, np.mean(values > 0, axis=1), *interval])
+
+
+def _infinite_by_tails(elements: Elements, arms: Array, relative: bool, remainder: bool) -> Array:
+    """Whether the upper tail has no mean, whether the lower has none, and whether either no sd."""
+    infinite = np.zeros((3, elements.segment_count), dtype=bool)
+    for values in elements.along_tails(remainder):
+        contrast = _contrast(values, arms, relative)
+        steps = np.diff(contrast, axis=0)
+        sizes = 1 + abs(contrast[1:]) if relative else abs(values[1:, ..., arms]).max(-1)
+        for found, (rises, order) in zip(
+            infinite, ((steps, 1), (-steps, 1), (abs(steps), 2)), strict=True
+        ):
+            found |= tails.diverges(rises, sizes, order)
+    return infinite

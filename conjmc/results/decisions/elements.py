@@ -1,15 +1,14 @@
-"""What is known of how the elements of a vector depend on each other."""
+"""What is known of how the elements of an array depend on each other."""
 
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy
 
 from conjmc import sparse
-from conjmc.arrays import Array
+from conjmc.arrays import Array, Sparse
 from conjmc.errors import NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.dirichlet import Dirichlet
@@ -22,6 +21,9 @@ from conjmc.gaussian.block import MixedScales
 from conjmc.graph.rules import FormReader
 from conjmc.results import gaussian
 from conjmc.results.conditionals import components
+from conjmc.results.decisions import coverage, overflow, tails
+from conjmc.results.decisions.dependence import Dependence
+from conjmc.results.decisions.layout import Layout
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels, named_arrays
 from conjmc.solvers.pieces import lengths
@@ -32,10 +34,15 @@ _CHUNK_ELEMENTS = 2**21
 
 
 class Elements:
-    """A free variable or Deterministic with one axis."""
+    """A free variable or Deterministic, as segments by arms. `arms` are positions in a segment."""
 
     def __init__(
-        self, solution: Solution, distributions: Distributions, labels: Labels, name: str
+        self,
+        solution: Solution,
+        distributions: Distributions,
+        labels: Labels,
+        name: str,
+        dim: str | None,
     ) -> None:
         graph = solution.graph
         if name not in (known := [*(v.name for v in graph.free), *graph.deterministics]):
@@ -44,30 +51,39 @@ class Elements:
             )
         self._solution, self._distributions, self.name = solution, distributions, name
         self._closed_form, self._variable = solution.plan.closed_form, graph.variables.get(name)
+        if name in graph.deterministics:  # data with gaps has a stand-in of the same name
+            self._variable = None
         one = {key: x[None] for key, x in solution.any_point.items()}
-        value = named_arrays(graph, [name], one, 1)[name][0]
-        if np.ndim(value) != 1 or not value.size:
-            raise ValueError(
-                f"`{name}` must be a vector with elements to choose from, and its shape is "
-                f"{np.shape(value)}. A Deterministic can stack or slice variables into one."
-            )
-        self.count, self._size = len(value), value.size + sum(x.size for x in one.values())
-        self.index = _index(labels, name, self.count)
+        self._shape = named_arrays(graph, [name], one, 1)[name].shape[1:]
+        self.layout = Layout(labels, name, self._shape, dim)
+        self._places = self.layout.places
+        self.segment_count, self.count = self._places.shape
+        self._size = self._places.size + sum(x.size for x in one.values())
 
-    def place(self, label: Any) -> int:
-        try:
-            found = np.arange(self.count)[self.index.get_loc(label)]
-        except (KeyError, TypeError, pd.errors.InvalidIndexError):
-            known = ", ".join(map(repr, self.index[:8].tolist())) + ", ..." * (self.count > 8)
-            raise KeyError(f"`{self.name}` has no element {label!r}; it has {known}") from None
-        if np.size(found) != 1:
-            raise ValueError(f"{label!r} labels {np.size(found)} elements of `{self.name}`")
-        return int(found.item())
+    @functools.cached_property
+    def sources(self) -> dict[str, Sparse]:
+        """For each element, segment by segment, those of the free variables that it is made of."""
+        places = self._places.reshape(-1, 1)
+        if self._variable is None:
+            symbol = self._solution.graph.deterministics[self.name]
+        else:
+            symbol, shape = self._variable.symbol, self._solution.any_point[self.name].shape
+            places = self._as_seen(np.arange(places.size).reshape(shape)).take(places)
+        rows = sparse.from_rows(np.ones(places.shape), places, places.size)
+        return self._dependence.sources([(symbol, rows)])
+
+    def has_data(self) -> Array:
+        observed = coverage.observed_elements(self._solution.plan.split, self._dependence)
+        found = coverage.has_data(self.sources, observed, self._places.size)
+        return found.reshape(self._places.shape)
 
     @property
     def dirichlet(self) -> Array | None:
+        """The concentrations, if the arms are the shares of a Dirichlet."""
         family = self._closed_form.families.get(self.name)
-        return family.a if isinstance(family, Dirichlet) else None
+        if not (isinstance(family, Dirichlet) and self._along_support):
+            return None
+        return self._as_seen(family.a).take(self._places)
 
     @property
     def is_normal(self) -> bool:
@@ -75,40 +91,40 @@ class Elements:
         kind = self._variable.kind if self._variable else None
         return self._form is not None or kind in ("Normal", "MvNormal", "ZeroSumNormal")
 
-    def marginals(self, places: Array) -> Frozen | None:
+    def marginals(self, arms: Array) -> Frozen | None:
         """None if they have no closed form."""
         try:
             if self._variable is not None:
                 frozen = self._distributions.marginal(self._variable)
-                return reshaped(frozen, lambda x: x[places], (self.count,))
-            return None if self._form is None else self._joint(self._picked(places)).elementwise()
+                return reshaped(frozen, lambda x: x.take(self._places[:, arms]), self._shape)
+            return None if self._form is None else self._joint(self._picked(arms)).elementwise()
         except (NotConjugateError, MixedScales):
             return None
 
-    def independent(self, places: Array) -> Frozen | None:
-        """The marginals, if these elements are continuous and provably independent."""
+    def independent(self, arms: Array) -> Frozen | None:
+        """The marginals, if in each segment these arms are continuous and provably independent."""
         variable = self._variable
         if self._form is not None:
-            separate = self._share_nothing(self._picked(places))
+            separate = self._share_nothing(self._picked(arms))
         else:
             drawn = any(v is variable for v in self._solution.plan.forward)
             separate = (
                 variable is not None
-                and not variable.support_ndim
+                and not self._along_support
                 and (self.name in self._closed_form.families or (drawn and not variable.parents))
             )
-        frozen = self.marginals(places) if separate else None
+        frozen = self.marginals(arms) if separate else None
         continuous = isinstance(getattr(frozen, "dist", None), scipy.stats.rv_continuous)
         return frozen if continuous else None
 
-    def difference(self, places: Array) -> Frozen | None:
-        """The Normal or t that the first element less the second follows, if it is one."""
+    def difference(self, arms: Array) -> Frozen | None:
+        """The Normal or t that the first arm less the second follows, if it is one throughout."""
         if self._form is None:
             return None
         signs = np.array([1.0, -1.0])
-        form = affine.contract(self._picked(places), signs)
+        form = affine.contract(self._picked(arms), signs)
         try:
-            if not form.rows().count_nonzero():
+            if not abs(form.rows()).sum(1).all():
                 return None
             return self._joint(form).elementwise()
         except MixedScales:
@@ -116,32 +132,63 @@ class Elements:
         if not any(group.block.wishart for group in self._groups(form)):
             return None
         try:
-            joint = self._joint(self._form, vector=True)
+            joint = self._joint(self._picked(np.arange(self.count)), vector=True)
         except MixedScales:
             return None
-        scale = np.sqrt(signs @ joint.shape[np.ix_(places, places)] @ signs)
-        return student_t(joint.df, signs @ joint.loc[places], scale)
+        scale = np.sqrt(joint.shape[:, arms[:, None], arms] @ signs @ signs)
+        return student_t(joint.df, joint.loc[:, arms] @ signs, scale)
 
     @property
     def draw_count(self) -> int:
         return int(np.clip(_DRAWN_ELEMENTS // self._size, _FEWEST_DRAWS, _MOST_DRAWS))
 
     def draws(self) -> Iterator[Array]:
-        """`draw_count` joint draws in pieces, the same ones every time."""
+        """`draw_count` joint draws of all segments, in pieces; the same ones every time."""
         rng, step = np.random.default_rng(0), max(_CHUNK_ELEMENTS // self._size, 1)
+        graph = self._solution.graph
         for count in lengths(self.draw_count, step):
             try:
                 drawn = self._solution.draw(rng, count)
-                values = named_arrays(self._solution.graph, [self.name], drawn, count)[self.name]
+                values = named_arrays(graph, [self.name], drawn, count)[self.name]
+                if self._variable is None:
+                    values = overflow.in_order(graph, self.name, drawn, values)
             except Refused as refused:
                 raise NotConjugateError(str(refused)) from None
             if np.isnan(values).any():
                 raise ValueError(f"`{self.name}` is NaN in part of the posterior")
-            yield values.astype(float, copy=False)
+            yield self._by_segment(values)
+
+    def along_tails(self, remainder: bool) -> Iterator[Array]:
+        """Values (levels, paths, segments, arms), as variables move out along their tails."""
+        paths = tails.paths(self._solution, self._distributions, self.sources, remainder)
+        for point, count in paths:
+            try:
+                values = named_arrays(self._solution.graph, [self.name], point, count)[self.name]
+            except Refused:  # an op cannot take values so far out
+                continue
+            yield self._by_segment(values).reshape(len(tails.LEVELS), -1, *self._places.shape)
+
+    def _by_segment(self, values: Array) -> Array:
+        return values.reshape(len(values), -1).take(self._places, axis=1).astype(float, copy=False)
+
+    def _as_seen(self, values: Array) -> Array:
+        """With the axes in the user's order."""
+        return values if self._variable is None else values.transpose(self._variable.axes)
+
+    @property
+    def _along_support(self) -> bool:
+        """Whether the arms are within one draw of a multivariate distribution."""
+        assert self._variable is not None
+        axes = self._variable.axes
+        return axes[self.layout.axis] >= len(axes) - self._variable.support_ndim
+
+    @functools.cached_property
+    def _dependence(self) -> Dependence:
+        return Dependence(self._solution.plan.split, self._solution.any_point)
 
     @functools.cached_property
     def _form(self) -> Affine | None:
-        """The vector as an affine map of the Gaussian variables in closed form, if it is one."""
+        """The array as an affine map of the Gaussian variables in closed form, if it is one."""
         graph, closed_form = self._solution.graph, self._closed_form
         form: Any = closed_form.forms.get(self.name)
         if self._variable is None:
@@ -157,9 +204,9 @@ class Elements:
         finite = isinstance(form, Affine) and np.isfinite(form.offset).all()
         return form if finite and np.isfinite(form.matrix.data).all() else None
 
-    def _picked(self, places: Array) -> Affine:
+    def _picked(self, arms: Array) -> Affine:
         assert self._form is not None
-        return self._form.rearranged(lambda x: x[places])
+        return self._form.rearranged(lambda x: self._as_seen(x).take(self._places[:, arms]))
 
     def _groups(self, form: Affine) -> list[Any]:
         return [g for g in self._closed_form.groups if not form.names.isdisjoint(g.forms)]
@@ -172,31 +219,21 @@ class Elements:
         return gaussian.distribution(closed_form, mean, None)
 
     def _share_nothing(self, form: Affine) -> bool:
-        """Whether each element is random, and no two have a precision or correlated unknowns."""
+        """Whether each is random, and no two in a segment share a precision or are correlated."""
         rows, slot_count = abs(form.rows()), len(self._closed_form.slots.accepts)
-        users = np.zeros(0)
-        by_slot = scipy.sparse.csr_array((rows.shape[0], slot_count))
+        by_slot, uses = scipy.sparse.csr_array((rows.shape[0], slot_count)), []
         for group in self._groups(form):
-            block, own = group.block, group.local(rows)
+            block, local = group.block, group.local(rows)
             if block.wishart:
                 return False
             linked = components(block.precision)
-            users = np.append(users, ((own @ _indicator(linked, len(linked))) > 0).sum(0))
-            by_slot = by_slot + own @ _indicator(block.slot, slot_count)
-        users = np.append(users, (by_slot > 0).sum(0)[1:])
-        return bool(np.all(users <= 1) and np.all(rows.sum(1) > 0))
+            uses.append(local @ _indicator(linked, len(linked)))
+            by_slot = by_slot + local @ _indicator(block.slot, slot_count)
+        segment = np.arange(form.size) // form.shape[1]
+        used = scipy.sparse.hstack([*uses, by_slot[:, 1:]], format="csr") > 0
+        users = sparse.summing(segment, self.segment_count) @ used
+        return bool(np.all(users.data <= 1) and np.all(rows.sum(1) > 0))
 
 
 def _indicator(places: Array, width: int) -> Any:
     return sparse.summing(places, width).T
-
-
-def _index(labels: Labels, name: str, count: int) -> pd.Index:
-    [dim] = labels.dims.get(name) or [None]
-    values = labels.coords.get(dim)
-    if values is None or len(values) != count:
-        return pd.RangeIndex(count, name=dim)
-    if np.ndim(values) > 1:
-        return pd.MultiIndex.from_arrays(np.transpose(values))
-    index: pd.Index = pd.Index(list(values) if values.dtype == object else values, name=dim)
-    return index

@@ -1,6 +1,8 @@
-"""The largest of independent scalars, and the difference or ratio of two, by integration."""
+"""The largest of independent scalars, and the difference or ratio of two, by integration.
 
-import operator
+Distributions have the shape (segments, arms), and all segments are integrated together.
+"""
+
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +11,10 @@ import scipy
 from conjmc.arrays import Array
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.results.decisions.stieltjes import Integral, integrate
+from conjmc.results.decisions.moments import infinite_losses, mean_of
+from conjmc.results.decisions.stieltjes import Integral, Panels, integrate
+
+type Cdf = Callable[[Array, Array], Array]  # takes values, and the segment of each
 
 _FAR, _FARTHEST = 300.0, 1e12
 _LEVELS = np.array([1e-12, 1e-3, 0.5, 1 - 1e-3, 1 - 1e-12])
@@ -20,167 +25,203 @@ class Line:
 
     A vague Gamma or a U-shaped Beta has mass nearer to its edge than floats reach. Beyond `_FAR`,
     any tail that is left is a power of x, and so an exponential in t. With `sign` -1, these are the
-    distributions of -x.
+    distributions of -x. Methods take a row of t for each entry of `segment`.
     """
 
     def __init__(self, frozen: Frozen, sign: int = 1) -> None:
-        self.count, self._sign = np.size(frozen.support()[0]), sign
-        self.frozen = reshaped(frozen, lambda x: x[:, None], (self.count,))
-        lower, upper = self.frozen.support()
+        lower, upper = frozen.support()
+        self._frozen = reshaped(frozen, lambda x: x.T[..., None], lower.shape)
+        (segments, self.count), self._sign = lower.shape, sign
         self._is_beta = frozen.dist.name == "beta"
         self._is_positive = bool(np.all(lower == 0) and np.isinf(upper).all())
-        self.centre, self._scale = 0.0, 1.0
+        self.centre, self._scale = np.zeros((segments, 1)), np.ones((segments, 1))
         with np.errstate(all="ignore"):
-            quantiles = self.frozen.ppf(_LEVELS)
-            leader = np.argmax(sign * quantiles[:, 1 if sign > 0 else 3])
+            every = np.arange(segments)
+            leader = np.argmax(sign * self._frozen.ppf(_LEVELS[1 if sign > 0 else 3]), axis=0)[:, 0]
+            leading = reshaped(frozen, lambda x: x[every, leader, None], lower.shape)
+            quantiles = leading.ppf(_LEVELS)
             if self._is_beta:
-                marks = scipy.special.logit(quantiles[leader])
+                marks = scipy.special.logit(quantiles)
             elif self._is_positive:
-                marks = np.log(quantiles[leader])
+                marks = np.log(quantiles)
             else:
-                self.centre = quantiles[leader, 2]
-                self._scale = 0.4 / self.frozen.pdf(self.centre)[leader, 0]
-                marks = np.arcsinh((quantiles[leader] - self.centre) / self._scale)
+                self.centre = quantiles[:, 2:3]
+                self._scale = 0.4 / leading.pdf(self.centre)
+                marks = np.arcsinh((quantiles - self.centre) / self._scale)
         inner = np.clip(np.nan_to_num(sign * marks), -_FAR, _FAR)
-        self.edges = np.concatenate([[-_FARTHEST, -_FAR, _FAR, _FARTHEST], inner])
+        outer = np.tile([-_FARTHEST, -_FAR, _FAR, _FARTHEST], (segments, 1))
+        self.edges = np.hstack([outer, inner])
 
-    def offset(self, t: Array) -> Array:
+    def offset(self, t: Array, segment: Array) -> Array:
         """x less `centre`."""
         t = self._sign * t
         with np.errstate(over="ignore"):
             if self._is_beta:
                 return np.asarray(scipy.special.expit(t))
-            return np.asarray(np.exp(t) if self._is_positive else self._scale * np.sinh(t))
+            return np.asarray(np.exp(t) if self._is_positive else self._scale[segment] * np.sinh(t))
 
-    def below(self, t: Array) -> Array:
-        """The probability of a coordinate below t, with a row for each distribution."""
-        return self._tail(self._sign * t, upper=self._sign < 0)
+    def below(self, t: Array, segment: Array) -> Array:
+        """The probability of a coordinate below t, with a first axis of arms."""
+        return self._tail(self._sign * t, segment, upper=self._sign < 0)
 
-    def above(self, t: Array) -> Array:
-        return self._tail(self._sign * t, upper=self._sign > 0)
+    def above(self, t: Array, segment: Array) -> Array:
+        return self._tail(self._sign * t, segment, upper=self._sign > 0)
 
-    def _tail(self, t: Array, upper: bool) -> Array:
-        values = self._within(np.clip(t, -_FAR, _FAR), upper)
+    def _tail(self, t: Array, segment: Array, upper: bool) -> Array:
+        values = self._within(np.clip(t, -_FAR, _FAR), segment, upper)
         for side in (-1, 1):
-            if (far := side * t > _FAR).any():
-                inner, outer = self._within(side * np.array([_FAR - 1, _FAR]), side > 0).T[
-                    ..., None
-                ]
-                tail = outer * (outer / np.maximum(inner, TINY)) ** (side * t[far] - _FAR)
-                values[:, far] = tail if upper == (side > 0) else 1 - tail
+            beyond = np.maximum(side * t - _FAR, 0)
+            if (far := beyond.any(1)).any():
+                ends = self._within(_last_steps(side, far.sum()), segment[far], side > 0)
+                inner, outer = ends[..., :1], ends[..., 1:]
+                tail = outer * (outer / np.maximum(inner, TINY)) ** beyond[far]
+                tail = tail if upper == (side > 0) else 1 - tail
+                values[:, far] = np.where(beyond[far] > 0, tail, values[:, far])
         return values
 
-    def _within(self, t: Array, upper: bool) -> Array:
+    def _within(self, t: Array, segment: Array, upper: bool) -> Array:
         if not self._is_beta:
-            x = self.centre + self.offset(self._sign * t)
-            with np.errstate(all="ignore"):
-                return np.asarray(self.frozen.sf(x) if upper else self.frozen.cdf(x))
+            x = self.centre[segment] + self.offset(self._sign * t, segment)
+            return _at(self._frozen, "sf" if upper else "cdf", x, segment)
         # Near 1, only the distance from 1 keeps its digits.
-        (a, b), values = self.frozen.args, np.empty((self.count, len(t)))
-        for own, shapes, near in ((t <= 0, (a, b), not upper), (t > 0, (b, a), upper)):
+        values = np.empty((self.count, *t.shape))
+        a, b = (np.broadcast_to(x[:, segment], values.shape) for x in self._frozen.args)
+        for half, shapes, near in ((t <= 0, (a, b), not upper), (t > 0, (b, a), upper)):
             function = scipy.special.betainc if near else scipy.special.betaincc
-            values[:, own] = function(*shapes, scipy.special.expit(-np.abs(t[own])))
+            distance = scipy.special.expit(-np.abs(t[half]))
+            values[:, half] = function(*(x[:, half] for x in shapes), distance)
         return values
 
 
 def largest(frozen: Frozen, sign: int) -> tuple[Array, Array, dict[str, float]]:
-    """Each element's probability of being the largest of `sign * x`, its expected shortfall from
+    """Each arm's probability of being the largest of `sign * x`, its expected shortfall from
     the largest, and their errors."""
-    line = Line(frozen, sign)
-    wins = _wins(line)
-    means = sign * mean_of(frozen)
-    leader = int(np.argmax(means))
-    loss, error = np.full(line.count, np.inf), 0.0
-    if not np.isnan(means).any() and means[leader] > -np.inf and np.sum(means == np.inf) < 2:
-        least, error = _shortfall(line, leader, sign, wins.edges)
-        with np.errstate(invalid="ignore"):
-            loss = least + np.where(np.arange(line.count) == leader, 0, means[leader] - means)
-    return np.clip(wins.values, 0, 1), loss, {"probability_error": wins.error, "loss_error": error}
+    line, means = Line(frozen, sign), sign * mean_of(frozen)
+    wins, infinite = _wins(line), infinite_losses(means)
+    loss, error = np.full(means.shape, np.inf), 0.0
+    if len(finite := np.flatnonzero(~infinite.all(1))):
+        panels = wins.panels[np.isin(wins.panels.segment, finite)].within(_FAR)
+        least, error = _shortfall(line, means.argmax(1), sign, panels)
+        loss[finite] = least[:, None] + (means[finite].max(1, keepdims=True) - means[finite])
+    errors = {"probability_error": float(wins.error.max()), "loss_error": error}
+    return np.clip(wins.values, 0, 1), loss, errors
 
 
-def mean_of(frozen: Frozen) -> Array:
-    """SciPy calls the mean of a t with heavy tails on both sides infinite; it is undefined."""
-    mean = frozen.mean()
-    return np.where(np.isinf(mean) & np.isinf(frozen.support()).all(0), np.nan, mean)
+def first_is_larger(pair: Frozen) -> Array:
+    return np.asarray(np.clip(_wins(Line(pair)).values[:, 0], 0, 1))
 
 
-def first_is_larger(pair: Frozen) -> float:
-    return float(np.clip(_wins(Line(pair)).values[0], 0, 1))
+def contrast_cdf(pair: Frozen, relative: bool) -> Cdf:
+    """The cdf of the first arm less the second, or over it."""
+    lower = pair.support()[0]
+    first = reshaped(pair, lambda x: x[None, :, :1], lower.shape)
+    line, both = Line(reshaped(pair, lambda x: x[:, 1:], lower.shape)), Line(pair)
+    signed = relative and lower.min() < 0
+
+    def height(value: Array, t: Array, segment: Array) -> Array:
+        y = line.centre[segment] + line.offset(t, segment)
+        [below] = _at(first, "cdf", value * y if relative else value + y, segment)
+        if signed:
+            below = np.where(y < 0, 1 - below, below)
+        elif (rows := (lost := np.isinf(y) | (relative & (y == 0))).any(1)).any():
+            far = both.below(t[rows], segment[rows])[0]  # out there, `value` hardly counts
+            below[rows] = np.where(lost[rows], far, below[rows])
+        return np.asarray(np.nan_to_num(below, nan=0.5))
+
+    return _averaged(height, line)
 
 
-def contrast_cdf(pair: Frozen, relative: bool) -> Callable[[float], float]:
-    """The cdf of `x[0] - x[1]`, or of `x[0] / x[1]`."""
-    first, second = (reshaped(pair, operator.itemgetter([i]), (2,)) for i in (0, 1))
-    line, both = Line(second), Line(pair)
-    signed = relative and second.support()[0][0] < 0
-
-    def cdf(value: float) -> float:
-        def curves(t: Array) -> tuple[Array, Array]:
-            y = line.centre + line.offset(t)
-            with np.errstate(all="ignore"):
-                height = first.cdf(value * y if relative else value + y)
-            if signed:
-                height = np.where(y < 0, 1 - height, height)
-            elif (lost := np.isinf(y) | (relative & (y == 0))).any():
-                height[lost] = both.below(t[lost])[0]  # out there, `value` hardly counts
-            return np.nan_to_num(height, nan=0.5), line.below(t)
-
-        return float(integrate(curves, line.edges, unit=1.0).values[0])
-
-    return cdf
-
-
-def dirichlet_difference_cdf(a: Array, rest: float) -> Callable[[float], float]:
+def dirichlet_difference_cdf(a: Array, rest: Array) -> Cdf:
     """Two shares differ by their sum times `2 * split - 1`, and these are independent Betas."""
-    split = scipy.stats.beta(*a)
-    line = Line(scipy.stats.beta([a.sum()], rest))
+    split = scipy.stats.beta(a[None, :, :1], a[None, :, 1:])
+    line = Line(scipy.stats.beta(a.sum(1, keepdims=True), rest[:, None]))
 
-    def cdf(value: float) -> float:
-        def curves(t: Array) -> tuple[Array, Array]:
-            with np.errstate(over="ignore"):
-                return split.cdf((1 + value / np.maximum(line.offset(t), TINY)) / 2), line.below(t)
+    def height(value: Array, t: Array, segment: Array) -> Array:
+        total = np.maximum(line.offset(t, segment), TINY)
+        return _at(split, "cdf", (1 + value / total) / 2, segment)
 
-        return float(integrate(curves, line.edges, unit=1.0).values[0])
+    return _averaged(height, line)
+
+
+def quantiles(cdf: Cdf, levels: Array, guess: Array, spread: Array) -> Array:
+    """(levels, segments). Searches outwards from `guess`, in steps that begin as `spread`."""
+    from scipy.optimize.elementwise import find_root
+
+    level, segment = np.repeat(levels, len(guess)), np.tile(np.arange(len(guess)), len(levels))
+
+    def value(t: Array, which: Array) -> Array:
+        return np.asarray(guess[segment[which]] + spread[segment[which]] * np.sinh(t))
+
+    def gap(t: Array, which: Array) -> Array:
+        return np.asarray(cdf(value(t, which), segment[which]) - level[which])
+
+    left = np.arange(len(level))
+    side = np.where(gap(np.zeros(len(left)), left) < 0, 1.0, -1.0)
+    found = side * np.inf
+    for inner, outer in ((0, 2), (2, 6), (6, 30), (30, 230)):
+        passed = side[left] * gap(side[left] * outer, left) >= 0
+        if len(which := left[passed]):
+            bracket = np.sort(side[which] * [[inner], [outer]], axis=0)
+            root = find_root(gap, tuple(bracket), args=(which,), tolerances={"xatol": 1e-10})
+            # A root at an end of its bracket may, by rounding, seem to lie outside it.
+            nearest = np.choose(np.abs(root.f_bracket).argmin(0), root.bracket)
+            found[which] = value(nearest, which)
+        if not len(left := left[~passed]):
+            break
+    return np.asarray(found.reshape(len(levels), -1))
+
+
+def _at(frozen: Frozen, method: str, x: Array, segment: Array) -> Array:
+    """For parameters of shape (arms, segments, 1). Freezing anew would cost a millisecond."""
+    args = (parameter[:, segment] for parameter in frozen.args)
+    kwds = {name: parameter[:, segment] for name, parameter in frozen.kwds.items()}
+    with np.errstate(all="ignore"):
+        return np.asarray(getattr(frozen.dist, method)(x, *args, **kwds))
+
+
+def _averaged(height: Callable[[Array, Array, Array], Array], line: Line) -> Cdf:
+    """A cdf, from the one given the coordinate t of the line's one arm."""
+
+    def cdf(values: Array, segment: Array) -> Array:
+        def curves(t: Array, which: Array) -> tuple[Array, Array]:
+            return height(values[which, None], t, segment[which]), line.below(t, segment[which])
+
+        return integrate(curves, Panels.between(line.edges[segment]), unit=1.0).values[:, 0]
 
     return cdf
 
 
-def quantile(cdf: Callable[[float], float], level: float, guess: float, spread: float) -> float:
-    """Search outwards from `guess`, in steps that begin as `spread` and grow without bound."""
-
-    def gap(t: float) -> float:
-        return cdf(guess + spread * np.sinh(t)) - level
-
-    side, inner = (1 if gap(0) < 0 else -1), 0.0
-    for outer in (2.0, 6.0, 30.0, 230.0):
-        if side * gap(side * outer) >= 0:
-            root = scipy.optimize.brentq(gap, side * inner, side * outer, xtol=1e-10)
-            return float(guess + spread * np.sinh(root))
-        inner = outer
-    return side * np.inf
+def _last_steps(side: int, count: int) -> Array:
+    return np.tile(side * np.array([_FAR - 1, _FAR]), (count, 1))
 
 
 def _wins(line: Line) -> Integral:
-    def curves(t: Array) -> tuple[Array, Array]:
-        below = line.below(t)
+    def curves(t: Array, segment: Array) -> tuple[Array, Array]:
+        below = line.below(t, segment)
         logs = np.log(np.maximum(below, TINY))
         return np.exp(logs.sum(0) - logs), below
 
-    return integrate(curves, line.edges, line.count, unit=1.0)
+    return integrate(curves, Panels.between(line.edges), line.count, unit=1.0)
 
 
-def _shortfall(line: Line, leader: int, sign: int, edges: Array) -> tuple[float, float]:
-    """E[max - x[leader]]: the integral over x of P(the leader is below x, another above it)."""
+def _shortfall(line: Line, leader: Array, sign: int, panels: Panels) -> tuple[Array, float]:
+    """E[max - x[leader]] in the segments that have `panels`, and the largest error.
 
-    def curves(t: Array) -> tuple[Array, Array]:
+    It is the integral over x of P(the leader is below x, another above it).
+    """
+
+    def curves(t: Array, segment: Array) -> tuple[Array, Array]:
+        leading = leader[segment], np.arange(len(t))
         with np.errstate(divide="ignore"):
-            logs = np.log1p(-np.delete(line.above(t), leader, axis=0))
-        return -np.expm1(logs.sum(0)) * line.below(t)[leader], sign * line.offset(t)
+            logs = np.log1p(-line.above(t, segment))
+        logs[leading] = 0
+        height = -np.expm1(logs.sum(0)) * line.below(t, segment)[leading]
+        return height, sign * line.offset(t, segment)
 
-    found = integrate(curves, np.clip(edges, -_FAR, _FAR), line.count)
-    beyond = 0.0
+    found, segment = integrate(curves, panels, line.count), np.unique(panels.segment)
+    least = np.maximum(found.values[segment, 0], 0)
     for side in (-1, 1):  # a tail that is a power of x goes on as a geometric series
-        (inner, outer), x = curves(side * np.array([_FAR - 1, _FAR]))
-        if outer > 0 and abs(x[1]) > 2 * abs(x[0]):
-            beyond += outer * abs(x[1]) / (np.log(inner / outer) - 1)
-    return float(max(found.values[0], 0) + beyond), found.error
+        (inner, outer), x = (y.T for y in curves(_last_steps(side, len(segment)), segment))
+        heavy = (outer > 0) & (abs(x[1]) > 2 * abs(x[0]))
+        least[heavy] += (outer * abs(x[1]))[heavy] / (np.log(inner[heavy] / outer[heavy]) - 1)
+    return least, float(found.error.max())

@@ -1,4 +1,4 @@
-"""Which element of a vector is best."""
+"""Which arm is best, in each segment."""
 
 from typing import Any
 
@@ -8,9 +8,15 @@ import scipy
 
 from conjmc.arrays import Array
 from conjmc.families.base import Frozen
-from conjmc.results.decisions import independent
+from conjmc.results.decisions import independent, tails
 from conjmc.results.decisions.elements import Elements
-from conjmc.results.decisions.sampled import LARGEST_SHARE, is_t_without_mean, standard_error
+from conjmc.results.decisions.moments import (
+    LARGEST_SHARE,
+    infinite_losses,
+    mean_of,
+    standard_error,
+)
+from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
@@ -26,26 +32,29 @@ def best(
     minimize: bool,
     dim: str | None,
 ) -> pd.DataFrame:
-    elements = Elements(solution, distributions, labels, name)
+    if not isinstance(minimize, bool | int | np.bool_):
+        raise TypeError(f"`minimize` is True or False, not {minimize!r}; a dim goes in `dim=`")
+    elements = Elements(solution, distributions, labels, name, dim)
     with np.errstate(all="ignore"):  # infinite moments are results here
         probability, loss, how = _ranking(elements, -1 if minimize else 1)
-    table = pd.DataFrame({"probability_best": probability, "expected_loss": loss}, elements.index)
+        has_data = elements.has_data()
+    columns = {"probability_best": probability, "expected_loss": loss, "has_data": has_data}
+    table = pd.DataFrame({key: x.ravel() for key, x in columns.items()}, elements.layout.elements)
     table.attrs.update(how)
     return table
 
 
 def _ranking(elements: Elements, sign: int) -> _Ranking:
-    places = np.arange(elements.count)
+    arms = np.arange(elements.count)
     exact = {"method": "exact", "probability_error": 0.0, "loss_error": 0.0}
     if elements.count == 1:
-        return np.ones(1), np.zeros(1), exact
-    if elements.count == 2 and (difference := elements.difference(places)) is not None:
+        return np.ones(elements.segment_count), np.zeros(elements.segment_count), exact
+    if elements.count == 2 and (difference := elements.difference(arms)) is not None:
         return *_of_two(difference, sign), exact
-    # A Dirichlet is independent Gammas over their sum, and is independent of that sum.
-    a = elements.dirichlet
-    marginals = (
-        elements.independent(places) if a is None else scipy.stats.gamma(a, scale=1 / a.sum())
-    )
+    if (a := elements.dirichlet) is None:
+        marginals = elements.independent(arms)
+    else:  # a Dirichlet is independent Gammas over their sum, and is independent of that sum
+        marginals = scipy.stats.gamma(a, scale=1 / a.sum(1, keepdims=True))
     if marginals is None:
         return _ranking_from_draws(elements, sign)
     probability, loss, errors = independent.largest(marginals, sign)
@@ -53,38 +62,57 @@ def _ranking(elements: Elements, sign: int) -> _Ranking:
 
 
 def _of_two(difference: Frozen, sign: int) -> tuple[Array, Array]:
-    """From the Normal or t of the first element less the second."""
-    *shapes, centre, scale = difference.args
-    standard, lead = difference.dist(*shapes), sign * np.array([centre, -centre]) / scale
+    """From the Normal or t of the first arm less the second."""
+    *shapes, centre, scale = (x[:, None] for x in difference.args)
+    standard, lead = difference.dist(*shapes), sign * centre * [1, -1] / scale
     df = shapes[0] if shapes else np.inf
-    tail = standard.pdf(lead) * ((1 + lead**2 / df) / (1 - 1 / df) if df > 1 else np.inf)
+    tail = np.where(df > 1, standard.pdf(lead) * (1 + lead**2 / df) / (1 - 1 / df), np.inf)
     return standard.cdf(lead), scale * np.maximum(tail - lead * standard.sf(lead), 0)
 
 
 def _ranking_from_draws(elements: Elements, sign: int) -> _Ranking:
-    count, marginals = elements.draw_count, elements.marginals(np.arange(elements.count))
-    wins, sums, squares, worst = np.zeros((4, elements.count))
+    count = elements.draw_count
+    wins, sums, squares, worst = np.zeros((4, elements.segment_count, elements.count))
+    infinite = _infinite_by_tails(elements, sign, remainder=False)
     for values in elements.draws():
-        top = (values := sign * values).max(1, keepdims=True)
+        top = (values := sign * values).max(-1, keepdims=True)
         tied = values == top
-        wins += (tied / tied.sum(1, keepdims=True)).sum(0)
+        wins += (tied / tied.sum(-1, keepdims=True)).sum(0)
         losses = np.where(tied, 0, top - values)
         sums, squares = sums + losses.sum(0), squares + (losses**2).sum(0)
         worst = np.maximum(worst, losses.max(0))
+        infinite |= top.max(0) > OVERFLOW
     probability, loss = wins / count, sums / count
-    loss_errors = np.sqrt(np.maximum(squares / count - loss**2, 0) / count)
-    finite = marginals is not None and np.isfinite(marginals.mean()).all()
-    if not finite and not worst.max() <= LARGEST_SHARE * sums.max():
-        loss = np.where(worst <= LARGEST_SHARE * sums, loss, np.nan)
-    if not finite and is_t_without_mean(elements):
-        loss = np.full(elements.count, np.inf)
-    return (
-        probability,
-        loss,
-        {
-            "method": "draws",
-            "draws": count,
-            "probability_error": standard_error(probability, count),
-            "loss_error": float(np.max(loss_errors, initial=0, where=np.isfinite(loss))),
-        },
-    )
+    errors = np.sqrt(np.maximum(squares / count - loss**2, 0) / count)
+    infinite |= worst > OVERFLOW
+
+    def unsettled() -> Array:
+        """The segments in which one draw carries too much of the finite losses."""
+        largest, total = (np.where(infinite, 0, x).max(1, keepdims=True) for x in (worst, sums))
+        return np.asarray(largest > LARGEST_SHARE * total)
+
+    if unsettled().any():
+        if (marginals := elements.marginals(np.arange(elements.count))) is not None:
+            infinite |= unsettled() & infinite_losses(sign * mean_of(marginals))
+        else:
+            infinite |= _infinite_by_tails(elements, sign, remainder=True)
+            loss = np.where(unsettled(), np.nan, loss)
+    loss[infinite] = np.inf
+    how = {
+        "method": "draws",
+        "draws": count,
+        "probability_error": standard_error(probability, count),
+        "loss_error": float(np.max(errors, initial=0, where=np.isfinite(loss))),
+    }
+    return probability, loss, how
+
+
+def _infinite_by_tails(elements: Elements, sign: int, remainder: bool) -> Array:
+    """As `infinite_losses`, but a tail that all arms share costs none of them anything."""
+    infinite = np.zeros((elements.segment_count, elements.count), dtype=bool)
+    for values in elements.along_tails(remainder):
+        steps, sizes = np.diff(sign * values, axis=0), abs(values[1:]).max(-1, keepdims=True)
+        rises = steps.max(-1, keepdims=True)
+        behind = tails.diverges(rises - steps, sizes)
+        infinite |= behind | (behind.any(1, keepdims=True) & tails.diverges(rises, sizes))
+    return infinite

@@ -1,7 +1,7 @@
 """Adaptive integrals of H dF that need no density, and so cannot step over a narrow peak."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,58 +13,90 @@ _DEGREE = 20
 _TOLERANCE = 1e-10
 _MOST_PANELS = 400  # beyond this, what looks rough is the rounding error of H and F
 _ROUNDS = 60
-_CHUNK_ELEMENTS = 2**21
+_CHUNK_ELEMENTS = 2**18
+
+
+# Takes points (panels, nodes) and each panel's segment. Gives H and F, (integrals, panels, nodes).
+type Curves = Callable[[Array, Array], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Intervals, with their `ends` (panels, 2) and the `segment` that each belongs to."""
+
+    ends: Array
+    segment: Array
+
+    @classmethod
+    def between(cls, edges: Array) -> "Panels":
+        """From a row of edges for each segment."""
+        edges = np.sort(edges)
+        ends = np.stack([edges[:, :-1].ravel(), edges[:, 1:].ravel()], axis=1)
+        return cls(ends, np.repeat(np.arange(len(edges)), edges.shape[1] - 1)).within(np.inf)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Panels"]) -> "Panels":
+        ends, segments = zip(*((x.ends, x.segment) for x in parts), strict=True)
+        return cls(np.concatenate(ends), np.concatenate(segments))
+
+    def __getitem__(self, chosen: Array | slice) -> "Panels":
+        return Panels(self.ends[chosen], self.segment[chosen])
+
+    def within(self, limit: float) -> "Panels":
+        ends = np.clip(self.ends, -limit, limit)
+        return Panels(ends, self.segment)[ends[:, 0] < ends[:, 1]]
+
+    def halved(self) -> "Panels":
+        low, high = self.ends.T
+        # Halving the inverse sinh crosses many orders of magnitude quickly.
+        middle = np.where(high - low > 8, np.sinh(np.arcsinh(self.ends).mean(1)), (low + high) / 2)
+        ends = np.stack([low, middle, middle, high], axis=1).reshape(-1, 2)
+        return Panels(ends, np.repeat(self.segment, 2))
 
 
 @dataclass(frozen=True)
 class Integral:
-    """One of `values` for each row of H and F. `edges` are those of the final panels."""
+    """`values` (segments, integrals), each segment's `error`, and the final `panels`."""
 
     values: Array
-    error: float
-    edges: Array
+    error: Array
+    panels: Panels
 
 
-def integrate(
-    curves: Callable[[Array], tuple[Array, Array]], edges: Array, width: int = 1, unit: float = 0.0
-) -> Integral:
-    """`curves` gives H >= 0 and a monotone F at some points, each with a row for every integral.
+def integrate(curves: Curves, panels: Panels, width: int = 1, unit: float = 0.0) -> Integral:
+    """Integrate H >= 0 against a monotone F. Each segment has its own curves and panels.
 
-    The tolerance is relative to the sum of the integrals plus `unit`. `width` is how many numbers
-    `curves` needs for a point.
+    The tolerance is relative to the sum of a segment's integrals plus `unit`. `width` is how many
+    numbers `curves` needs for a point.
     """
-    edges = np.unique(edges)
-    panels, kept = np.stack([edges[:-1], edges[1:]], axis=1), [edges]
-    values, error, size = np.zeros(1), 0.0, unit
+    count = panels.segment.max() + 1
+    error, size, kept, values = np.zeros(count), np.full(count, unit), [], []
     step = max(_CHUNK_ELEMENTS // (width * _DEGREE), 1)
     for remaining in reversed(range(_ROUNDS)):
-        last, rough = not remaining or len(panels) > _MOST_PANELS, []
-        for span in spans(len(panels), step):
-            own = panels[span]
-            estimates, errors, lower = _on_panels(curves, own)
-            done = last | (errors <= _TOLERANCE * (size + lower.sum()))
-            values, error = values + estimates[:, done].sum(1), error + errors[done].sum()
-            size += lower[done].sum()
-            rough.append(own[~done])
-        low, high = np.concatenate(rough).T
-        if not len(low):
+        last, rough = np.bincount(panels.segment) > (_MOST_PANELS if remaining else 0), []
+        for span in spans(len(panels.segment), step):
+            chunk = panels[span]
+            estimates, errors, lower = _on_panels(curves, chunk)
+            allowed = _TOLERANCE * (size + np.bincount(chunk.segment, lower, count))
+            done = last[chunk.segment] | (errors <= allowed[chunk.segment])
+            error += np.bincount(chunk.segment[done], errors[done], count)
+            size += np.bincount(chunk.segment[done], lower[done], count)
+            values.append(estimates.T[done])
+            kept.append(chunk[done])
+            rough.append(chunk[~done])
+        panels = Panels.joined(rough).halved()
+        if not len(panels.segment):
             break
-        # Halving the inverse sinh crosses many orders of magnitude quickly.
-        middle = np.where(
-            high - low > 8, np.sinh(np.arcsinh([low, high]).mean(0)), (low + high) / 2
-        )
-        panels = np.stack([np.append(low, middle), np.append(middle, high)], axis=1)
-        kept.append(middle)
-    return Integral(values, float(error), np.unique(np.concatenate(kept)))
+    final, totals = Panels.joined(kept), np.zeros((count, values[0].shape[1]))
+    np.add.at(totals, final.segment, np.concatenate(values))
+    return Integral(totals, error, final[np.argsort(final.segment, kind="stable")])
 
 
-def _on_panels(
-    curves: Callable[[Array], tuple[Array, Array]], panels: Array
-) -> tuple[Array, Array, Array]:
+def _on_panels(curves: Curves, panels: Panels) -> tuple[Array, Array, Array]:
     """The integrals, and for their sum an error estimate and a lower Riemann sum."""
     nodes, pairing, highest = _rule()
-    points = panels[:, :1] * (1 - nodes) + panels[:, 1:] * nodes
-    height, level = (np.reshape(x, (-1, *points.shape)) for x in curves(points.ravel()))
+    points = panels.ends[:, :1] * (1 - nodes) + panels.ends[:, 1:] * nodes
+    height, level = (np.reshape(x, (-1, *points.shape)) for x in curves(points, panels.segment))
     level = level - level[..., :1]
     rough_height, rough_level = (np.abs(x @ highest).sum(-1) for x in (height, level))
     errors = rough_height * np.abs(level[..., -1]) + rough_level * np.ptp(height, axis=-1)

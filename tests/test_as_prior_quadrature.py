@@ -368,3 +368,52 @@ def test_what_cannot_be_carried_is_refused_by_name():
     with pytest.raises(ValueError, match="lost `sigma`"):
         conjmc.posterior(pm.do(model, {"sigma": 1.0}))
     assert conjmc.posterior(pm.observe(model, {"sigma": 1.0})).route == "exact"
+
+
+def test_pm_sample_keeps_a_category_in_range():
+    means = np.array([0.0, 0.5, 1.0])
+    with pm.Model():
+        pm.Normal("y", pt.as_tensor(means)[pm.Categorical("k", [0.5, 0.3, 0.2])], 3, observed=y[:9])
+        first = conjmc.posterior()
+    with pm.Model(), pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+        pm.Normal("y", pt.as_tensor(means)[first.as_prior()["k"]], 3, observed=y[9:18])
+        options = {"progressbar": False, "compute_convergence_checks": False}
+        draws = pm.sample(1000, tune=0, chains=1, random_seed=0, **options)
+    weights = [0.5, 0.3, 0.2] * stats.norm.pdf(y[:18, None], means, 3).prod(0)
+    assert_allclose(np.bincount(flat_draws(draws, "k")) / 1000, weights / weights.sum(), atol=0.08)
+
+
+def test_the_gaps_of_a_covariate_stay_as_helpers():
+    x = np.where(np.arange(N) % 12 == 3, np.nan, X[:, 0])
+
+    def solve(rows, earlier=None):
+        with pm.Model():
+            known = earlier.as_prior() if earlier else {"sigma": pm.HalfNormal("sigma")}
+            assert list(known) == ["sigma"]
+            pm.Normal("y", pm.Normal("x", observed=x[rows]), known["sigma"], observed=y[rows])
+            return conjmc.posterior()
+
+    last = solve(slice(24, N), solve(slice(12, 24), solve(slice(12))))
+    assert_same(last, solve(ALL), ["sigma"])
+
+
+def test_a_new_variable_may_need_the_collapsed_sampler():
+    def model(earlier=None):
+        with pm.Model(coords=COORDS) as model:
+            if earlier:
+                earlier.as_prior()
+            else:
+                centred()
+                pm.Normal("old", model["a"][G], model["sigma"], observed=y)
+            ratio = pm.LogNormal("ratio", 0, 0.3, dims="c")
+            pm.Normal("y", model["a"][G], model["sigma"] * ratio[DAY % 2], observed=Y[:, 0])
+        return model
+
+    found, expected = (
+        conjmc.sample(500, model=x, chains=2, random_seed=0, progressbar=False)
+        for x in (model(solved("centred", ALL)), model())
+    )
+    assert found["posterior"].attrs["conjmc_route"] == "collapsed"
+    for name in ("a", "sigma", "ratio"):
+        ours, theirs = flat_draws(found, name), flat_draws(expected, name)
+        assert np.all(np.abs(ours.mean(0) - theirs.mean(0)) < 0.3 * theirs.std(0))

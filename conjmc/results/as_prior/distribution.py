@@ -24,6 +24,7 @@ from conjmc.graph.logp import own_logp, runnable
 from conjmc.graph.model import Potential, Variable
 from conjmc.graph.walk import Symbol
 from conjmc.parallel import one_blas_thread
+from conjmc.results.as_prior import steps
 from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.solvers.solution import Solution, solve_without_sampling
 
@@ -34,6 +35,7 @@ _JOINT = "conjmc's posterior draw"
 def add_variables(new: Rebuilder, posterior: CarriedPosterior) -> None:
     # The draws are made in NumPy, and that is nothing for the user to mend.
     warnings.filterwarnings("ignore", f"Numba will use object mode to run {_JOINT}")
+    steps.offer_to_pymc()
     draws = _Draws(posterior)
     _, joint = _JointRV(draws)(rng=pt.random.shared_rng(seed=None), return_next_rng=True)
     start = 0

@@ -27,17 +27,21 @@ class Rebuilder:
     ----------
     created
         The new variables as the user sees them.
+    renamed
+        The new names of the free variables that do not keep theirs.
     """
 
     def __init__(self, model: Any, graph: ModelGraph, labels: Labels) -> None:
         self._model, self._graph, self._labels = model, graph, labels
         self.created: dict[str, Symbol] = {}
         self.tensors: dict[str, Symbol] = {}
+        self.renamed: dict[str, str] = {}
 
     def make_room(self, shapes: Mapping[str, Shape]) -> None:
         """Add the dims of these variables. If anything clashes, the model is left as it was."""
         model, lengths = self._model, {}
-        if taken := [name for name in shapes if model.name_for(name) in model.root.named_vars]:
+        names = (self.renamed.get(name, name) for name in shapes)
+        if taken := [name for name in names if model.name_for(name) in model.root.named_vars]:
             raise ValueError(f"the model already has {quoted(taken)}, which `as_prior` creates")
         for name, shape in shapes.items():
             for dim, axis in zip(self._dims(name) or (), self._axes(name, shape), strict=False):
@@ -60,7 +64,8 @@ class Rebuilder:
             )
             support = distribution if prior is None else prior
             options = {"default_transform": _labelled_transform(support, own)}
-        return self._keep(name, self._model.register_rv(value, name, dims=dims, **options))
+        new_name = self.renamed.get(name, name)
+        return self._keep(name, self._model.register_rv(value, new_name, dims=dims, **options))
 
     def deterministic(self, name: str, value: Symbol) -> Symbol:
         if not self._is_labelled(name):

@@ -5,6 +5,7 @@ before it. Where no PyMC distribution fits a variable, it gets a helper of white
 What quadrature solved has no family, so is carried over as its prior and likelihood.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,7 +56,9 @@ def create(solution: Solution, labels: Labels, ledger: Callable[[], Ledger]) -> 
     graph, closed_form = solution.graph, solution.plan.closed_form
     new = Rebuilder(pm.modelcontext(None), graph, labels)
     carried = carrying.carry(solution, ledger)
-    dropped = _dropped(solution) - (carried.point.keys() if carried else set())
+    needed = set(carried.point if carried else ())
+    dropped = _dropped(solution) - needed
+    new.renamed = {name: _helper(graph, name) for name in needed if _holds_gaps(graph, name)}
     chains = [(group, _steps(group, dropped)) for group in closed_form.groups]
     free = [v.name for v in graph.free if v.name not in dropped]
     # An earlier `as_prior` made these, and they stand for free variables.
@@ -75,7 +78,8 @@ def create(solution: Solution, labels: Labels, ledger: Callable[[], Ledger]) -> 
         new.random(name, new.copied(graph.variables[name].symbol))
     for name in (name for name in computed if name not in new.created):
         new.deterministic(name, new.copied(graph.deterministics[name]))
-    return {name: new.created[name] for name in free + computed if not name.endswith(HELPER)}
+    shown = (name for name in free + computed if not new.renamed.get(name, name).endswith(HELPER))
+    return {name: new.created[name] for name in shown}
 
 
 def _dropped(solution: Solution) -> set[str]:
@@ -89,9 +93,18 @@ def _dropped(solution: Solution) -> set[str]:
 
 
 def _is_incidental(graph: ModelGraph, name: str) -> bool:
-    if name.endswith("_unobserved"):
-        return name.removesuffix("_unobserved") in graph.deterministics
-    return name.endswith(HELPER) and name.removesuffix(HELPER) in graph.variables
+    is_helper = name.endswith(HELPER) and name.removesuffix(HELPER) in graph.variables
+    return is_helper or _holds_gaps(graph, name)
+
+
+def _holds_gaps(graph: ModelGraph, name: str) -> bool:
+    return name.endswith("_unobserved") and name.removesuffix("_unobserved") in graph.deterministics
+
+
+def _helper(graph: ModelGraph, name: str) -> str:
+    """Another name, as the new data may have gaps of its own."""
+    names = (f"{name}_{count}{HELPER}" for count in itertools.count(1))
+    return next(helper for helper in names if helper not in graph.variables)
 
 
 def _family(family: Family) -> Symbol:

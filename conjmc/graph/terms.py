@@ -22,10 +22,17 @@ class Feature:
     """`size` scalars, vectors or matrices. `at` writes the expression of those with given codes.
 
     Only the codes that data names are ever written, so `size` may be huge.
+
+    The codes number the elements of `leaf` but for its `core` last axes; or those of the two
+    `parts`, `end_to_end`; or else the combinations of the parts' elements.
     """
 
     size: int
     at: Callable[[Array], Symbol]
+    parts: tuple["Feature", ...] = ()
+    end_to_end: bool = False
+    leaf: Symbol = None
+    core: int = 0
 
     def __post_init__(self) -> None:
         if self.size >= 2**62:
@@ -65,9 +72,10 @@ def leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> Term:
     def at(codes: Array) -> Symbol:
         if size == 1:
             return pt.reshape(symbol, (1,) * codes.ndim + own)
-        return pt.reshape(symbol, (size, *own))[codes]
+        return pt.reshape(symbol, (size, *own))[pt.constant(codes)]  # an array is read in Python
 
-    return Term(None, Feature(size, at), pt.constant(np.arange(size).reshape(batch + (1,) * core)))
+    feature = Feature(size, at, leaf=symbol, core=core)
+    return Term(None, feature, pt.constant(np.arange(size).reshape(batch + (1,) * core)))
 
 
 def mapped(function: Callable[..., Symbol], features: Sequence[Feature]) -> Feature:
@@ -78,7 +86,7 @@ def mapped(function: Callable[..., Symbol], features: Sequence[Feature]) -> Feat
         pairs = zip(features, np.unravel_index(codes, sizes), strict=True)
         return function(*(feature.at(own) for feature, own in pairs))
 
-    return Feature(math.prod(sizes), at)
+    return Feature(math.prod(sizes), at, tuple(features))
 
 
 def joined(features: Sequence[Feature], core: int) -> Feature:
@@ -92,7 +100,7 @@ def joined(features: Sequence[Feature], core: int) -> Feature:
         choices = first.at(np.where(own, codes, 0)), rest.at(np.where(own, 0, codes - first.size))
         return pt.switch(own.reshape(own.shape + (1,) * core), *choices)
 
-    return Feature(first.size + rest.size, at)
+    return Feature(first.size + rest.size, at, (first, rest), end_to_end=True)
 
 
 def combined(function: Callable[..., Symbol], terms: Sequence[Term]) -> Term:

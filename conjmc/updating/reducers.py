@@ -3,11 +3,12 @@
 The stand-ins are ordinary variables of the graph, so every route reads them as it does data.
 """
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -20,12 +21,13 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.counted import CountedMvNormalRV, CountedNormalRV
 from conjmc.graph.features import FeatureReader
 from conjmc.graph.model import Variable
-from conjmc.graph.terms import Term, scalar_weight
+from conjmc.graph.terms import Feature, Term, scalar_weight
 from conjmc.graph.walk import Node, Symbol
 from conjmc.updating.tables import Table
 
 type Evaluate = Callable[[Sequence[Symbol]], list[Array]]
 type Room = Callable[[Shape], Array]  # gives an array to write into
+type Recode = Callable[[Feature, Feature, Array], Array]  # the first one's codes as the second's
 
 _LEAST_DECAY = 1e-150  # a Poisson count needs some exposure, and this much changes nothing
 _NO_CODE = pt.constant(0, dtype="int64")
@@ -53,6 +55,10 @@ class Reducer(ABC):
 
     @abstractmethod
     def stand_in(self, table: Table) -> StandIn: ...
+
+    @abstractmethod
+    def renumbered(self, table: Table, old: Self, recode: Recode, core: Array) -> Table:
+        """A table of `old`, whose model has fewer labels. `core` has those of a vector's places."""
 
 
 def choose(variable: Variable, read: FeatureReader, evaluate: Evaluate) -> Reducer | None:
@@ -127,6 +133,24 @@ class _Gaussian(Reducer):
         depth = table.roots.shape[1] - start
         return StandIn(node, target, -counts.sum() * depth * np.log(2 * np.pi) / 2)
 
+    def renumbered(self, table: Table, old: Self, recode: Recode, core: Array) -> Table:
+        keys, roots, start = [], [], 0
+        spreads = old._spread.feature, self._spread.feature
+        codes = table.keys[:, :1]
+        keys.append(recode(spreads[0], spreads[1], codes) if spreads[0] and spreads[1] else codes)
+        for before, after, width, wider in zip(
+            old._terms, self._terms, old._widths, self._widths, strict=True
+        ):
+            assert before.feature is not None
+            assert after.feature is not None
+            codes = table.keys[:, 1 + start : 1 + start + width]
+            spare = (0, 0), (0, wider - width)  # a sum over the labels gains terms of no weight
+            keys.append(np.pad(recode(before.feature, after.feature, codes), spare))
+            roots.append(np.pad(table.roots[:, start : start + width], spare))
+            start += width
+        roots.append(table.roots[:, start:][:, np.argsort(core)])
+        return dataclasses.replace(table, keys=np.hstack(keys), roots=np.hstack(roots))
+
     def _by_term(self, values: Array, batch: Shape) -> Array:
         """(terms or 1, cells or 1)."""
         if values.ndim < self._ndim:
@@ -157,6 +181,13 @@ class _Conjugate(Reducer):
         self._feature = term.feature
         self._depth = np.shape(evaluate([parameter])[0])[-1] if self._core else 1
         self.outputs = [scalar_weight(term, 0), term.code, *others.values()]
+
+    def renumbered(self, table: Table, old: Self, recode: Recode, core: Array) -> Table:
+        keys = np.array(table.keys)
+        keys[:, 0] = recode(old._feature, self._feature, keys[:, 0])
+        if self._core:
+            keys[:, 1] = core[keys[:, 1]]
+        return dataclasses.replace(table, keys=keys)
 
     def _others(self, values: Sequence[Array]) -> dict[str, Array]:
         pairs = zip(self._names, values[2:], strict=True)

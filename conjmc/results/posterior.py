@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.normalised import why_unnormalised
+from conjmc.graph.reading import model_in_context, read_model
 from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.cut_off import why_part_is_cut_off
@@ -25,7 +27,7 @@ from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.solvers.options import check_counts, generator
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import Solution, needs_sampler, solve_without_sampling
-from conjmc.updating import storage
+from conjmc.updating import extension, storage
 from conjmc.updating.ledger import Ledger, merged, new_origin
 
 
@@ -187,6 +189,39 @@ class Posterior:
         """
         ledger, possible = self._ledger.updated(batch, discount)
         return Posterior(ledger, self._model)._checked(possible)
+
+    def extend(self, model: Any = None) -> "Posterior":
+        """The posterior of the same data under a model that has more labels, as for a new arm.
+
+        Parameters
+        ----------
+        model
+            It differs only in having more labels along some dims, in any order. A dim with no
+            labels may grow at its end. As in `conjmc.load`, its own rows are not absorbed.
+            By default, the model on the context stack.
+
+        Raises
+        ------
+        ValueError
+            If a label is lost, a prior or a likelihood is another for the old elements, or the old
+            rows lack something that the model needs, such as a new covariate.
+
+        Warns
+        -----
+        UserWarning
+            If the model's own rows are neither the old model's nor those absorbed so far.
+        """
+        model = model_in_context(model)
+        shared = SharedModel(read_model(model, copy_constants=True), Labels.of(model))
+        ledger, left_out = extension.extended(self._ledger, shared.intake)
+        post = Posterior(ledger, shared)._checked(possible=True)
+        if left_out:
+            warnings.warn(
+                f"the new model's own rows of {quoted(left_out)} are not absorbed. Pass those that "
+                "are new to `update`.",
+                stacklevel=2,
+            )
+        return post
 
     def prior(self) -> "Posterior":
         """The same model with no data, from which to update shards for `conjmc.merge`."""

@@ -20,6 +20,7 @@ from conjmc.updating.tally import Rows
 from conjmc.updating.template import Template
 
 type Fact = tuple[str, str]  # what it is about, and the name of that
+type Texts = Mapping[Fact, list[str]]
 
 _WORDS = {
     "variables": "the free variables",
@@ -36,13 +37,18 @@ _WORDS = {
     "earlier": "the data behind the prior that `as_prior` made",
     "rows": "the rows of `{}`, which the model mixes",
 }
+_GROWTH = ({"shape"}, {"coords"}, {"shape", "coords"})
+_EXTEND = (
+    ". To add or reorder labels, take the posterior of the old model (load a file with that one), "
+    "and call `extend` on it with the new model."
+)
 
 
 @dataclass(frozen=True)
 class Signature:
     """`numbers` are computed from the `point` of the free variables, and the made-up `probes`."""
 
-    texts: Mapping[Fact, list[str]]
+    texts: Texts
     numbers: Mapping[Fact, list[Array]]
     point: Mapping[str, Array]
     probes: Mapping[str, Sequence[Rows]]
@@ -58,18 +64,12 @@ def of(intake: Intake) -> Signature:
 def difference(signature: Signature, intake: Intake) -> str:
     """The first thing in which the model is not as the signature says, if there is one."""
     texts = dict(_texts(intake))
-    for fact in {**signature.texts, **texts}:
-        first, second = signature.texts.get(fact, []), texts.get(fact, [])
-        if first != second:
-            changed = [
-                [x for x in a if x not in set(b)] for a, b in ((first, second), (second, first))
-            ]
-            shown = [quoted(own) or "none" for own in changed]
-            return f"{_words(fact)}: {' against '.join(shown) if any(changed) else 'the order'}"
+    if found := _text_difference(signature.texts, texts):
+        return found + (_EXTEND if _has_more_labels(signature.texts, texts) else "")
     for fact, expected in signature.numbers.items():
         try:
-            found = _numbers(intake, fact, signature.point, signature.probes)
-            same = len(found) == len(expected) and all(map(_close, found, expected))
+            values = _numbers(intake, fact, signature.point, signature.probes)
+            same = len(values) == len(expected) and all(map(close, values, expected))
         except FAILURES:
             same = False
         if not same:
@@ -77,11 +77,36 @@ def difference(signature: Signature, intake: Intake) -> str:
     return ""
 
 
+def structural_difference(first: Intake, second: Intake) -> str:
+    """The first difference in which variables there are, or in their distributions."""
+    kinds = ("variables", "observed", "potentials", "distribution")
+    texts = ({k: x for k, x in _texts(own) if k[0] in kinds} for own in (first, second))
+    return _text_difference(*texts)
+
+
+def _text_difference(first: Texts, second: Texts) -> str:
+    for fact in {**first, **second}:
+        before, after = first.get(fact, []), second.get(fact, [])
+        if before != after:
+            changed = set(before) - set(after), set(after) - set(before)
+            shown = [quoted(own) or "none" for own in changed]
+            return f"{_words(fact)}: {' against '.join(shown) if any(changed) else 'the order'}"
+    return ""
+
+
+def _has_more_labels(first: Texts, second: Texts) -> bool:
+    """Whether one model may be the other's extension: they differ in shapes and coords alone."""
+    changed = {fact for fact in {*first, *second} if first.get(fact) != second.get(fact)}
+    coords = [[set(x.get(k, ())) for x in (first, second)] for k in changed if k[0] == "coords"]
+    nested = all(a <= b for a, b in coords) or all(a >= b for a, b in coords)
+    return nested and {about for about, _ in changed} - {"inputs"} in _GROWTH
+
+
 def _words(fact: Fact) -> str:
     return _WORDS[fact[0]].format(fact[1])
 
 
-def _close(first: Array, second: Array) -> bool:
+def close(first: Array, second: Array) -> bool:
     rounding = 1e-13 * np.abs(first[np.isfinite(first)]).max(initial=0)
     return bool(np.allclose(first, second, rtol=1e-10, atol=rounding, equal_nan=True))
 
@@ -137,7 +162,7 @@ def _numbers(
     with np.errstate(all="ignore"):
         if about == "likelihood":
             template = intake.streams[name].template
-            values = [x for rows in probes[name] for x in _likelihood(template, rows, point)]
+            values = [x for rows in probes[name] for x in likelihood(template, rows, point)]
         elif about == "fixed":
             values = evaluate(_fixed(intake, name))
         elif about == "rows":  # Deterministics and predictions would use the model's own
@@ -160,8 +185,11 @@ def _earlier(graph: ModelGraph, variable: Variable, evaluate: Walker) -> tuple[f
     return Density(variable, graph).total(y, evaluate)[0], has_rows * float(np.abs(y).sum())
 
 
-def _likelihood(template: Template, rows: Rows, point: Mapping[str, Array]) -> list[Array]:
-    """NaN stands for what cannot be computed from these rows."""
+def likelihood(template: Template, rows: Rows, point: Mapping[str, Array]) -> list[Array]:
+    """The observed value, the parameters, and the log density if they are of no known meaning.
+
+    NaN stands for what cannot be computed from these rows.
+    """
     variable, values = template.variable, []
     others = [] if variable.distribution else [template.log_density]
     for symbol in (variable.value, *parameters_of(variable), *others):
@@ -178,6 +206,10 @@ def _fixed(intake: Intake, name: str) -> list[Symbol]:
         return fixed_parts(graph, [graph.potentials[name].symbol], set())
     if name not in intake.streams:
         return fixed_parts(graph, parameters_of(graph.variables[name]), set())
-    template = intake.streams[name].template
+    return fixed(intake.streams[name].template)
+
+
+def fixed(template: Template) -> list[Symbol]:
+    """The likelihood's thresholds, and the tables that its rows look up."""
     symbols = [template.variable.value, *parameters_of(template.variable)]
-    return fixed_parts(graph, symbols, set(template.symbols))
+    return fixed_parts(template.graph, symbols, set(template.symbols))

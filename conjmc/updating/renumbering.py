@@ -1,0 +1,94 @@
+"""Statistics under the codes that a model with more labels gives to the same elements."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from conjmc.arrays import Array
+from conjmc.errors import FAILURES
+from conjmc.forms.base import Unsupported
+from conjmc.graph.products import free_ancestors
+from conjmc.graph.row_axes import Tracer
+from conjmc.graph.terms import Feature
+from conjmc.graph.walk import Symbol
+from conjmc.updating.relabelling import Places, Relabelling, refusal
+from conjmc.updating.row_moves import Pair
+from conjmc.updating.stream import Stream
+from conjmc.updating.tables import fold
+from conjmc.updating.tally import Tally
+
+
+class Renumbering:
+    """`places` are those along each free variable's axes, and `core` those within a vector."""
+
+    def __init__(
+        self,
+        pair: Pair,
+        relabelling: Relabelling,
+        places: Mapping[str, Sequence[Places]],
+        core: Places,
+    ) -> None:
+        self._pair, self._relabelling, self._places, self._core = pair, relabelling, places, core
+        self._old = pair.old.graph.evaluator(pair.old_point)
+        self._new = pair.new.graph.evaluator(pair.new_point)
+
+    def of_tally(self, tally: Tally, old: Stream, new: Stream) -> Tally:
+        """The new tables must give the log density that PyMC gave for the old rows."""
+        if not tally.tables:
+            return tally
+        try:
+            if new.reducer is None or type(new.reducer) is not type(old.reducer):
+                raise Unsupported
+            with np.errstate(all="ignore"):
+                table = new.reducer.renumbered(
+                    fold(tally.tables), old.reducer, self._recode, self._core
+                )
+            return new.verified(dataclasses.replace(tally, tables=(table,)), self._pair.new_point)
+        except (Unsupported, *FAILURES) as error:
+            raise refusal(
+                f"the statistics of `{new.name}` cannot be matched to the new model. Write its "
+                "likelihood in the same way in both, and keep the old labels first, in their order."
+            ) from error
+
+    def _recode(self, old: Feature, new: Feature, codes: Array) -> Array:
+        if (len(old.parts), old.end_to_end, old.core) != (len(new.parts), new.end_to_end, new.core):
+            raise Unsupported
+        if not old.parts:
+            return np.asarray(self._leaf_codes(old, new)[codes])
+        pairs = list(zip(old.parts, new.parts, strict=True))
+        if old.end_to_end:
+            first, found = codes < old.parts[0].size, np.empty_like(codes)
+            found[first] = self._recode(*pairs[0], codes[first])
+            rest = self._recode(*pairs[1], codes[~first] - old.parts[0].size)
+            found[~first] = rest + new.parts[0].size
+            return found
+        parts = np.unravel_index(codes, [part.size for part in old.parts])
+        recoded = tuple(self._recode(*both, x) for both, x in zip(pairs, parts, strict=True))
+        return np.asarray(np.ravel_multi_index(recoded, [part.size for part in new.parts]))
+
+    def _leaf_codes(self, old: Feature, new: Feature) -> Array:
+        """The new code of each old element, which is found by its value."""
+        before, after = np.asarray(self._old([old.leaf])[0]), np.asarray(self._new([new.leaf])[0])
+        matches = self._relabelling.matches(before, after, [self._core] * old.core)
+        if len(matches) > 1 and free_ancestors(self._pair.new.graph, [new.leaf]):
+            # Elements may be alike at this point and no other, as under a `clip`.
+            matches = [places for places in matches if self._follows_variables(new.leaf, places)]
+            if len(matches) > 1:
+                raise Unsupported
+        if not matches or before.ndim != after.ndim:
+            raise Unsupported
+        codes = np.arange(new.size).reshape(after.shape[: after.ndim - new.core])
+        return np.ravel(codes[np.ix_(*matches[0])])
+
+    def _follows_variables(self, leaf: Symbol, places: Sequence[Places]) -> bool:
+        """Whether each axis has the places of the free variables that it comes from."""
+        graph = self._pair.new.graph
+        tracer = Tracer(graph, [leaf], self._pair.new_point)
+        free = {graph.variables[name].symbol: axes for name, axes in self._places.items()}
+        return all(
+            np.array_equal(free[symbol][source], along)
+            for axis, along in enumerate(places)
+            for symbol, source in tracer.trace([(leaf, axis)], tracer.shape(leaf)[axis]).passed
+            if symbol in free
+        )

@@ -153,6 +153,19 @@ def with_dims(d):
 
 
 @case
+def revenue(d):
+    arm, tau = d.index("arm"), pm.Gamma("tau", 3, 1, dims="arm")
+    p, mu = pm.Beta("p", 1, 1, dims="arm"), pm.Normal("mu", 0, tau=tau, dims="arm")
+    pm.HurdleLogNormal("y", p[arm], mu[arm], tau[arm] ** -0.5, observed=d.binary * np.exp(d.real))
+
+
+@case
+def revenue_with_no_sale_yet(d):
+    p, rate = pm.Beta("p", 1, 1, dims="segment"), pm.Gamma("rate", 3, 1, dims="arm")
+    pm.HurdleGamma("y", p[d.index("segment")], 2, rate[d.index("arm")], observed=0 * d.real)
+
+
+@case
 def kept_rows(d):
     scale = pm.Data("scale", d.table("arm"), dims="arm")[d.index("arm")]
     pm.StudentT("y", nu=4, mu=pm.Normal("mu"), sigma=scale, observed=d.real)
@@ -307,6 +320,23 @@ def test_the_experiment_goes_on(tmp_path):
         conjmc.merge([post, first.extend(new)])
     with pytest.raises(ValueError, match="`extend`"):
         conjmc.merge([post, prior])
+
+
+def test_a_prior_from_earlier_data_must_be_the_same():
+    def model(labels, y):
+        with pm.Model():
+            pm.Normal("noise", 0, pm.HalfNormal("sigma"), observed=y)
+            earlier = conjmc.posterior()
+        with pm.Model(coords={"arm": labels}) as made:
+            mu = pm.Normal("mu", dims="arm")[pm.Data("arm_of_row", np.empty(0, int))]
+            pm.Normal("y", mu, earlier.as_prior()["sigma"], observed=np.empty(0))
+        return made
+
+    batch, new = {"arm_of_row": [*"ab"], "y": [1.0, 2.0]}, model([*"cba"], [0.5, -1.0])
+    post = conjmc.posterior(model([*"ab"], [0.5, -1.0])).update(batch)
+    assert_same(post.extend(new), conjmc.posterior(new).update(batch))
+    with pytest.raises(ValueError, match="other data"):
+        post.extend(model([*"cba"], [0.5, -2.0]))
 
 
 def test_a_discount_stays():

@@ -98,6 +98,18 @@ def test_a_custom_density_goes_along(worker, symbolic):
         assert_allclose(mean["mu"], (0.5 + 1 + 3) / (4 + 3), atol=1e-5)
 
 
+def test_a_hurdle_and_a_prior_from_quadrature_go_along(worker):
+    with pm.Model():
+        pm.Normal("noise", 0, pm.HalfNormal("sigma"), observed=[0.5, -1.0])
+        earlier = rebuilt(conjmc.posterior())
+    with pm.Model():
+        p, mu, sigma = pm.Beta("p", 1, 1), pm.Normal("mu"), earlier.as_prior()["sigma"]
+        pm.HurdleLogNormal("y", p, mu, sigma, observed=[0.0, 2.0])
+        post = conjmc.posterior()
+    later = worker(updated, post, {"y": [0.0, 3.0]})
+    assert_same(worker(readings, later), readings(post.update({"y": [0.0, 3.0]})))
+
+
 def test_a_copy_is_a_prior_and_plots():
     post = rebuilt(conjmc.posterior(models.beta_bernoulli([1, 0, 1])).update({"y": [1]}))
     with pm.Model():

@@ -110,6 +110,10 @@ def _check_priors(
                 f"the prior of `{name}` is another for its old elements. An array in it must "
                 "follow the new order of the labels, and nothing in it may depend on their number."
             )
+    if old.graph.earlier:
+        sums = signature.earlier(old.graph, old.point), signature.earlier(new.graph, point)
+        if not all(map(signature.close, *sums)):
+            raise refusal("the prior that `as_prior` made comes from other data")
     for name in old.graph.potentials:
         with np.errstate(all="ignore"):
             first, second = [

@@ -15,7 +15,6 @@ from conjmc.graph.walk import Symbol
 from conjmc.updating.relabelling import Places, Relabelling, refusal
 from conjmc.updating.row_moves import Pair
 from conjmc.updating.stream import Stream
-from conjmc.updating.tables import fold
 from conjmc.updating.tally import Tally
 
 
@@ -38,13 +37,16 @@ class Renumbering:
         if not tally.tables:
             return tally
         try:
-            if new.reducer is None or type(new.reducer) is not type(old.reducer):
+            if list(map(type, new.reducers)) != list(map(type, old.reducers)):
                 raise Unsupported
             with np.errstate(all="ignore"):
-                table = new.reducer.renumbered(
-                    fold(tally.tables), old.reducer, self._recode, self._core
+                tables = tuple(
+                    new.reducers[x.part].renumbered(
+                        x, old.reducers[x.part], self._recode, self._core
+                    )
+                    for x in tally.folded().tables
                 )
-            return new.verified(dataclasses.replace(tally, tables=(table,)), self._pair.new_point)
+            return new.verified(dataclasses.replace(tally, tables=tables), self._pair.new_point)
         except (Unsupported, *FAILURES) as error:
             raise refusal(
                 f"the statistics of `{new.name}` cannot be matched to the new model. Write its "

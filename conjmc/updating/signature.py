@@ -79,7 +79,7 @@ def difference(signature: Signature, intake: Intake) -> str:
 
 def structural_difference(first: Intake, second: Intake) -> str:
     """The first difference in which variables there are, or in their distributions."""
-    kinds = ("variables", "observed", "potentials", "distribution")
+    kinds = ("variables", "observed", "potentials", "distribution", "earlier")
     texts = ({k: x for k, x in _texts(own) if k[0] in kinds} for own in (first, second))
     return _text_difference(*texts)
 
@@ -168,7 +168,7 @@ def _numbers(
         elif about == "rows":  # Deterministics and predictions would use the model's own
             values = [x.own for x in intake.streams[name].inputs if not x.holds_observations]
         elif about == "earlier":
-            values = list(np.sum([_earlier(graph, v, evaluate) for v in graph.earlier], axis=0))
+            values = earlier(graph, point)
         elif about == "potential":
             values = evaluate([graph.potentials[name].symbol])
         elif (variable := graph.variables[name]).distribution:
@@ -176,6 +176,13 @@ def _numbers(
         else:
             values = [np.asarray(Density(variable, graph).total(point[name], evaluate)[0])]
     return [np.array(compact(x), dtype=float) for x in values]
+
+
+def earlier(graph: ModelGraph, point: Mapping[str, Array]) -> list[Array]:
+    """What tells apart the data behind priors that `as_prior` made."""
+    evaluate = graph.evaluator(point)
+    with np.errstate(all="ignore"):
+        return list(np.sum([_earlier(graph, v, evaluate) for v in graph.earlier], axis=0))
 
 
 def _earlier(graph: ModelGraph, variable: Variable, evaluate: Walker) -> tuple[float, float]:

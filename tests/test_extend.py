@@ -1,5 +1,6 @@
 """`extend` gives what the new model gives on all the old rows, or names what stops it."""
 
+import dataclasses
 import pickle
 
 import numpy as np
@@ -337,6 +338,15 @@ def test_a_prior_from_earlier_data_must_be_the_same():
     assert_same(post.extend(new), conjmc.posterior(new).update(batch))
     with pytest.raises(ValueError, match="other data"):
         post.extend(model([*"cba"], [0.5, -2.0]))
+
+
+def test_labels_that_only_batches_gave_keep_their_places():
+    post = conjmc.posterior(build(reordered_columns, OLD, 5))
+    seen = dataclasses.replace(post._ledger, columns={("X", 1): ("x1", "x2", "x3")})
+    post = conjmc.Posterior(seen, post._labels)
+    assert post.extend(build(reordered_columns, OLD))._ledger.columns == seen.columns
+    with pytest.raises(ValueError, match="batches gave `X` labels"):
+        post.extend(build(reordered_columns, TURNED))
 
 
 def test_a_discount_stays():

@@ -47,6 +47,11 @@ def extended(ledger: Ledger, new: Intake) -> tuple[Ledger, list[str]]:
             new.check_separable(name)
             pair = Pair(old.streams[name].template, stream.template, old.point, point)
             move = row_moves.proved(pair, relabelling, tally.kept)
+            for key, _ in set(move.reordered_axes()).intersection(ledger.columns):
+                raise refusal(
+                    f"batches gave `{key}` labels that are not the model's. Keep the old labels "
+                    "first, in their order."
+                )
             tally = dataclasses.replace(tally, kept=tuple(_kept(pair, move, x) for x in tally.kept))
             renumbering = Renumbering(pair, relabelling, places, move.core)
             tallies[name] = tally = renumbering.of_tally(tally, old.streams[name], stream)

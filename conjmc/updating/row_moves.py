@@ -53,6 +53,13 @@ class RowMove:
     def __call__(self, rows: Rows) -> Rows:
         return _moved(self.template, self.moves, rows)
 
+    def reordered_axes(self) -> Iterator[tuple[str, int]]:
+        """Each axis of a named input whose old elements do not stay where they were."""
+        for own, move in zip(self.template.inputs, self.moves, strict=True):
+            for axis, places in enumerate(move.axes):
+                if places is not None and np.any(places != np.arange(len(places))):
+                    yield from ((key, axis) for key in own.keys)
+
 
 def proved(pair: Pair, relabelling: Relabelling, kept: Sequence[Rows]) -> RowMove:
     """The move under which the two likelihoods are one, or a `ValueError` with the cause."""

@@ -11,7 +11,7 @@ from conjmc.api import sample
 from conjmc.models import levels, rotation, softmax_scores
 from conjmc.models.categorical import LOADING_SCALE, OFFSET_SCALE, categorical_pca
 from conjmc.models.inputs import Array, as_positive
-from conjmc.models.labels import is_positional
+from conjmc.models.labels import column_order
 from conjmc.models.levels import GAP, Codes, Column
 from conjmc.models.softmax_scores import Parameters
 from conjmc.models.transformer import ModelTransformer
@@ -195,16 +195,13 @@ class CategoricalPCA(ModelTransformer):
 
     def _own_names(self, frame: pd.DataFrame) -> dict[Hashable, Hashable]:
         """Return the label in `frame` of each fitted column."""
-        fitted, given = list(self.categories_), list(frame.columns)
-        if set(fitted) == set(given):
-            return dict(zip(fitted, fitted, strict=True))
-        if not (is_positional(frame.columns) or fitted == list(range(len(fitted)))):
-            lacking = [name for name in fitted if name not in given]
-            extra = [name for name in given if name not in fitted]
-            raise ValueError(f"`X` lacks the fitted column(s) {lacking}, and has {extra} besides.")
-        if len(given) != len(fitted):
-            raise ValueError(f"`X` has {len(given)} columns, but had {len(fitted)} in `fit`.")
-        return dict(zip(fitted, given, strict=True))
+        fitted = pd.Index(list(self.categories_), tupleize_cols=False)
+        order = column_order("X", frame.columns, fitted)
+        if order is None and len(frame.columns) != len(fitted):
+            raise ValueError(f"`X` has {frame.shape[1]} columns, but had {len(fitted)} in `fit`.")
+        return dict(
+            zip(fitted, frame.columns if order is None else frame.columns[order], strict=True)
+        )
 
     def _encode(self, frame: pd.DataFrame) -> Codes:
         own_names, positions = self._own_names(frame), {name: j for j, name in enumerate(frame)}

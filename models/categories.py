@@ -1,63 +1,49 @@
 """Decide the categories of a categorical outcome, and code its values."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from conjmc.models.inputs import (
-    Array,
-    Values,
-    as_complete,
-    as_floats,
-    given,
-    require,
-    require_counts,
-)
-from conjmc.models.labels import Labels, axis_labels, is_positional
-
-# A code this large is an identifier, and counting up to it would exhaust memory.
-_CODE_LIMIT = 1_000_000
+from conjmc.data import codes
+from conjmc.data.containers import axis_labels, unwrap
+from conjmc.data.labels import Coord, flattened, is_positional, listed
+from conjmc.models.inputs import Array, Values, as_complete, given
+from conjmc.models.labels import Labels
 
 
 def encode(y: Values, alpha: Values) -> tuple[Array, Labels]:
     """Return the position of each observed value among the categories, and the categories."""
-    if isinstance(y := given(y), pd.DataFrame) and y.shape[1] == 1:
-        y = y.iloc[:, 0]  # the column knows its categories
-    # As objects, so that NumPy does not turn a NaN among strings into the label "nan".
-    cells = np.ma.asarray(y, dtype=object)
+    if isinstance(held := unwrap(given(y), "y"), pd.DataFrame) and held.shape[1] == 1:
+        held = held.iloc[:, 0]  # the column knows its categories
+    cells, labels = codes.factorize("`y`", held)
     if cells.shape[1:] not in {(), (1,)}:
         raise ValueError(f"`y` must be one-dimensional, but has shape {cells.shape}.")
-    values = pd.Index(cells.compressed()).dropna().infer_objects()
-    if not all(map(pd.api.types.is_hashable, values.array[:1])):
-        raise ValueError("`y` must hold one label per row.")
 
-    categories = _categories(values, getattr(y, "dtype", None), alpha)
+    categories = flattened(_categories(labels, codes.declared_levels(held), alpha))
     if not categories.is_unique:
-        raise ValueError(f"`alpha` has repeated labels: {list(categories)}.")
-    # A dictionary, unlike an index, takes True, 1 and 1.0 for the same label.
-    positions = {label: position for position, label in enumerate(categories)}
-    if unknown := [label for label in values.unique().tolist() if label not in positions]:
+        raise ValueError(f"`alpha` has repeated labels: {listed(categories)}.")
+    coord = Coord(categories)
+    if ((places := coord.locate(labels)) < 0).any():
+        unknown = labels[places.argmin()]
+        remedy = ". To name them, pass a dict as `alpha`" if coord.is_positional else ""
         raise ValueError(
-            f"`y` holds {unknown[0]!r}, which is not among the categories of `alpha`: "
-            f"{list(categories)}."
+            f"`y` holds {unknown!r}, which is not among the categories of `alpha`: "
+            f"{listed(categories)}{coord.hint([unknown])}{remedy}."
         )
-    return np.asarray(values.map(positions), dtype=float), categories
+    return places[cells[cells != codes.GAP]].astype(float), categories
 
 
-def _categories(values: Labels, dtype: object, alpha: Values) -> Labels:
-    declared = dtype.categories if isinstance(dtype, pd.CategoricalDtype) else None
-    named = axis_labels(alpha, 0)
+def _categories(labels: list[Any], declared: Labels | None, alpha: Values) -> Labels:
+    named: Labels | None = axis_labels(alpha, 0)
     if named is not None and not is_positional(named):
         return declared if declared is not None and set(declared) == set(named) else named
     if declared is not None:
         return declared
-    if values.inferred_type == "boolean":
+    if labels and all(isinstance(label, bool | np.bool_) for label in labels):
         return pd.Index([False, True])
-    if len(values) and not pd.api.types.is_numeric_dtype(values):
-        return pd.Categorical(values).categories
-
-    codes = require_counts("y", as_floats("y", values))
     concentrations = as_complete("alpha", alpha)
-    if concentrations.ndim:
+    if concentrations.ndim and all(map(pd.api.types.is_number, labels)):
         return pd.RangeIndex(len(concentrations))
-    require("y", codes, codes < _CODE_LIMIT, "small codes, or else a pandas Categorical")
-    return pd.RangeIndex(int(codes.max(initial=-1)) + 1)
+    levels: Labels = codes.levels_of("`y`", labels)
+    return levels

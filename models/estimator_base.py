@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import scipy
-from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from conjmc.data.containers import axis_labels
+from conjmc.data.labels import Coord
 from conjmc.models import conditioning, latent, lazy, rotation
 from conjmc.models.blocks import COLUMN_DIMS, VIEWS, Structure
 from conjmc.models.conditioning import Columns
@@ -21,7 +22,7 @@ from conjmc.models.sampling import add_data, sample_as_if, sample_parameters
 from conjmc.models.summary import Summary
 from conjmc.models.trace import Stacking
 from conjmc.models.view_reader import Count, ViewReader
-from conjmc.models.views import View, readable
+from conjmc.models.views import View, read_table
 from conjmc.parallel import one_blas_thread
 from conjmc.solvers.interrupts import all_or_nothing
 
@@ -133,10 +134,13 @@ class LatentEstimator(ViewReader):
         check_is_fitted(self)
         if inputs := self._lazy_inputs(X):
             return lazy.by_blocks(self._light().inverse_transform, inputs)
-        if isinstance(X, pd.DataFrame):  # as `transform` or `loadings_` labels the components
-            for names in (self.get_feature_names_out(), self.loadings_.columns):
-                X = X[names] if set(X.columns) == set(names) else X
-        scores = check_array(readable("X", X))
+        scores, labels = (
+            read_table("X", X, ensure_2d=True, ensure_all_finite=True),
+            axis_labels(X, 1),
+        )
+        for names in (self.get_feature_names_out(), self.loadings_.columns):
+            if (coord := Coord(names)).has_all(labels):  # as `transform` or `loadings_` has them
+                scores = coord.arrange("X", scores, 1, labels)
         if scores.shape[1] != self.n_components_:
             raise ValueError(f"Expected {self.n_components_} scores a row, not {scores.shape[1]}.")
         return np.asarray(scores @ self.components_ + self.mean_)

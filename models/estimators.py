@@ -99,7 +99,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         if inputs := self._lazy_inputs(X, y, sample_weight=sample_weight):
             light = self._light()
             light._read_specimens(inputs, reset=False)
-            return lazy.r_squared(light.predict, inputs)
+            return lazy.r_squared(light.predict, inputs, light._order(1, y))
         actual = self._tables(X, y)[1]
         predicted, seen = self.predict(X).reshape(actual.shape), ~np.isnan(actual)
         if not seen.any():

@@ -8,8 +8,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from conjmc.floats import as_floats as as_floats
-from conjmc.floats import unwrap as unwrap
+from conjmc.data.floats import as_floats as as_floats
 
 type Array = NDArray[np.float64]
 type Mask = NDArray[np.bool_]

@@ -3,7 +3,13 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
+from conjmc.data.containers import axis_labels as axis_labels
+from conjmc.data.containers import unwrap
+from conjmc.data.floats import in_columns
+from conjmc.data.labels import Coord, flattened, is_positional, listed, taken
+from conjmc.data.rows import row_order
 from conjmc.models.inputs import (
     Array,
     Values,
@@ -12,40 +18,10 @@ from conjmc.models.inputs import (
     as_floats,
     given,
     require_positive,
-    unwrap,
 )
-from conjmc.updating.alignment import is_positional as is_positional
 
 type Labels = pd.Index
-
-
-def axis_labels(values: Values | None, axis: int) -> Labels | None:
-    """Return the labels along one axis of a pandas or xarray object, if it has any."""
-    held = None if values is None else unwrap(values)
-    if isinstance(held, pd.DataFrame) and not axis and _has_bare_rows(values):
-        return None
-    if isinstance(held, pd.Series | pd.DataFrame) and axis < held.ndim:
-        return held.axes[axis]
-    if isinstance(held, xr.DataArray) and axis < held.ndim:
-        return held.indexes.get(held.dims[axis])
-    return None
-
-
-def _has_bare_rows(values: object) -> bool:
-    """Tell whether a table's row numbers are only pandas' own making."""
-    if isinstance(values, dict):
-        return all(isinstance(column, list | tuple | np.ndarray) for column in values.values())
-    return isinstance(values, list | tuple)
-
-
-def _order(labels: Labels, target: Labels) -> list[int] | None:
-    """Return the positions that rearrange `labels` into `target`, if there are such."""
-    if labels.equals(target):
-        return list(range(len(target)))
-    if len(labels) != len(target) or not (labels.is_unique and target.is_unique):
-        return None
-    positions = labels.get_indexer(target)
-    return list(positions) if (positions >= 0).all() else None
+type Order = NDArray[np.intp]
 
 
 def rows_first(covariate: Values, y: Values) -> Values:
@@ -60,13 +36,16 @@ def paired_rows(name: str, covariate: Values, y: Values) -> tuple[Array, Array]:
 
     A scalar covariate stays a scalar.
     """
-    covariate = rows_first(covariate, y)
-    inputs, outcomes = as_complete(name, covariate), as_column("y", as_floats("y", given(y)))
+    covariate, y = unwrap(rows_first(covariate, y), name), unwrap(given(y), "y")
+    inputs, outcomes = as_floats(name, covariate), as_column("y", as_floats("y", y))
     observed = ~np.isnan(outcomes)
-    if inputs.ndim == 0:
-        return inputs, outcomes[observed]
-    inputs = in_row_order(name, covariate, inputs, "y", y, len(outcomes))
-    return inputs[observed], outcomes[observed]
+    if inputs.ndim:
+        inputs = in_row_order(name, covariate, inputs, "y", y, len(outcomes))
+        inputs = inputs if observed.all() else inputs[observed]
+    if (gaps := np.isnan(inputs)).any():
+        where = in_columns(covariate, gaps)
+        raise ValueError(f"`{name}` has a missing value{where}; only `y` may have those.")
+    return inputs, outcomes[observed]
 
 
 def in_row_order(
@@ -75,16 +54,9 @@ def in_row_order(
     """Return `floats`, which were read from `values`, row for row with the `n_rows` of `other`."""
     if len(floats) != n_rows:
         raise ValueError(f"`{name}` has {len(floats)} rows, but `{other_name}` has {n_rows}.")
-    own_labels, other_labels = axis_labels(values, 0), axis_labels(other, 0)
-    if own_labels is None or other_labels is None or own_labels.equals(other_labels):
-        return floats
-    order = _order(own_labels, other_labels)
-    if order is None:
-        raise ValueError(
-            f"`{name}` and `{other_name}` have indexes that cannot be matched one to one. "
-            "Align them, or pass plain arrays to pair the rows by position."
-        )
-    return floats[order]
+    return taken(
+        floats, row_order(name, axis_labels(values, 0), other_name, axis_labels(other, 0)), 0
+    )
 
 
 def column_labels(name: str, table: Values, width: int, *hyperparameters: Values | None) -> Labels:
@@ -92,10 +64,23 @@ def column_labels(name: str, table: Values, width: int, *hyperparameters: Values
     candidates = [axis_labels(table, 1), *(axis_labels(value, 0) for value in hyperparameters)]
     for labels in candidates:
         if labels is not None and len(labels) == width and not is_positional(labels):
-            if not labels.is_unique:
-                raise ValueError(f"The columns of `{name}` have repeated labels: {list(labels)}.")
-            return labels
+            flat: Labels = flattened(labels)
+            if not flat.is_unique:
+                repeated = listed(flat[flat.duplicated()])
+                raise ValueError(f"The columns of `{name}` have repeated labels: {repeated}.")
+            return flat
     return pd.RangeIndex(width)
+
+
+def column_order(name: str, own: Labels | None, fitted: Labels) -> Order | None:
+    """Return where an estimator finds the columns that `fit` saw; None if they go by position.
+
+    They do if either table has no labels.
+    """
+    coord = Coord(fitted, owner="`fit` had")
+    if not coord.reads(own) or (coord.is_positional and not coord.has_all(own)):
+        return None
+    return coord.order(name, own)
 
 
 def implied_width(**hyperparameters: Values | None) -> int:
@@ -106,7 +91,7 @@ def implied_width(**hyperparameters: Values | None) -> int:
 
 def labelled_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, Labels]:
     """Return `y` as rows by columns, and its column labels."""
-    table = as_floats("y", y)
+    table = as_floats("y", y := unwrap(y, "y"))
     if table.size == 0 and table.shape[1:] in {(), (0,)}:
         table = np.empty((0, implied_width(**hyperparameters)))
     if table.ndim != 2 or table.shape[1] == 0:
@@ -116,19 +101,13 @@ def labelled_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, 
 
 def _aligned(name: str, value: Values, floats: Array, labels: Labels, ndim: int) -> Array:
     """Return `floats` with each of its `ndim` axes in the order of `labels`."""
-    shape = (len(labels),) * ndim
+    shape, coord = (len(labels),) * ndim, Coord(labels, owner="it must have")
     if floats.shape != shape:
         raise ValueError(
-            f"`{name}` must have shape {shape} to match {list(labels)}, not {floats.shape}."
+            f"`{name}` must have shape {shape} to match {listed(labels)}, not {floats.shape}."
         )
     for axis in range(ndim):
-        own = axis_labels(value, axis)
-        if own is None:
-            continue
-        if (order := _order(own, labels)) is not None:
-            floats = floats.take(order, axis=axis)
-        elif not is_positional(own):
-            raise ValueError(f"`{name}` is labelled {list(own)}, but must match {list(labels)}.")
+        floats = coord.arrange(name, floats, axis, axis_labels(value, axis))
     return floats
 
 

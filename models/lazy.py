@@ -8,7 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from conjmc.cluster import map_rows, reduce_rows
+from conjmc.data.labels import taken
 from conjmc.models.inputs import Array, as_column, as_complete
+from conjmc.models.labels import Order
 from conjmc.models.summary import Summary
 from conjmc.models.views import View, read_table
 
@@ -76,11 +78,16 @@ def by_blocks(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
     return tuple(results) if several else results[0]
 
 
-def r_squared(predict: Callable[[Any], Array], inputs: Mapping[str, Any]) -> float:
-    """Return `r2_score` over the observed cells of `y`, averaged over its columns."""
+def r_squared(
+    predict: Callable[[Any], Array], inputs: Mapping[str, Any], order: Order | None
+) -> float:
+    """Return `r2_score` over the observed cells of `y`, averaged over its columns.
+
+    `order` puts those in the order of the predictions.
+    """
 
     def of_block(block: Mapping[str, Any]) -> Array:
-        actual = _table("y", block["y"])
+        actual = taken(_table("y", block["y"]), order, 1)
         if not len(actual):
             return np.zeros((5, actual.shape[1]))
         seen = ~np.isnan(actual)

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from numpy.typing import NDArray
 
 from conjmc.cluster import is_lazy
-from conjmc.models.inputs import unwrap
-from conjmc.models.labels import Labels, axis_labels
+from conjmc.data.codes import GAP as GAP
+from conjmc.data.codes import declared_levels, factorize, levels_of
+from conjmc.data.containers import axes_of, unwrap
+from conjmc.data.labels import Coord
+from conjmc.data.output import rewrap
+from conjmc.models.labels import Labels
 
 type Codes = NDArray[np.intp]
 
-GAP = -1
 # So few distinct values can be levels, whatever they are and however short the table is.
 _FEW_LEVELS = 10
 # More distinct whole numbers than this are likelier to be ages or amounts than codes.
@@ -31,18 +33,16 @@ class Column:
 
     def encode(self, cells: pd.Series, ignore_unknown: bool = False) -> Codes:
         """Return the codes of the cells, with `GAP` for the missing ones."""
-        codes, labels = _factorize(self.name, cells)
-        # A dictionary, unlike an index, takes True, 1 and 1.0 for the same label.
-        positions = {label: position for position, label in enumerate(self.levels)}
-        unknown = [label for label in labels if label not in positions]
-        if unknown and not ignore_unknown:
+        (codes, labels), coord = factorize(f"Column {self.name!r}", cells), Coord(self.levels)
+        if ((places := coord.locate(labels)) < 0).any() and not ignore_unknown:
+            unknown = labels[places.argmin()]
             raise ValueError(
-                f"Column {self.name!r} holds {unknown[0]!r}, which is not among the levels seen in "
-                f"`fit`: {self.levels.tolist()}. Declare it there in a pandas Categorical, or "
-                "pass handle_unknown='ignore' to treat it as missing."
+                f"Column {self.name!r} holds {unknown!r}, which is not among the levels seen in "
+                f"`fit`: {self.levels.tolist()}{coord.hint([unknown])}. Declare it there in a "
+                "pandas Categorical, or pass handle_unknown='ignore' to treat it as missing."
             )
         # The last entry is the one that a missing cell's -1 selects.
-        return np.array([*(positions.get(label, GAP) for label in labels), GAP])[codes]
+        return np.append(places, GAP)[codes]
 
     def decode(self, codes: Codes) -> pd.Categorical:
         """Return the cells that have these codes."""
@@ -56,16 +56,18 @@ def as_frame(name: str, values: Any) -> pd.DataFrame:
             f"`{name}` is held by Dask, but categorical PCA needs all its rows in memory. "
             "Call its `compute()`, on a sample of the rows if they are too many."
         )
-    frame = unwrap(values)
-    if not isinstance(frame, pd.DataFrame):
+    held = unwrap(values, name)
+    if isinstance(held, pd.DataFrame):
+        frame = held.rename_axis(index=None) if axes_of(held)[0] is None else held
+    else:
         # As objects, so that NumPy does not turn a NaN among strings into the label "nan".
-        cells = np.ma.asarray(frame, dtype=object)
+        cells = np.array(held, dtype=object)
         if cells.ndim != 2:
             raise ValueError(
                 f"`{name}` must be a dense table of rows by columns, but has shape {cells.shape}."
             )
-        objects = np.where(np.ma.getmaskarray(cells), np.array(None), cells.data)
-        frame = pd.DataFrame(objects, axis_labels(values, 0), axis_labels(values, 1), dtype=object)
+        rows, columns = axes_of(held) or (None, None)
+        frame = pd.DataFrame(cells, rows, columns, dtype=object)
     if frame.empty:
         raise ValueError(f"`{name}` must have rows and columns, but has shape {frame.shape}.")
     if not frame.columns.is_unique:
@@ -139,19 +141,10 @@ def fill_gaps(original: Any, guesses: Mapping[Hashable, pd.Categorical]) -> Any:
     for position, (name, cells) in enumerate(list(frame.items())):
         if len(gaps := np.flatnonzero(cells.isna())):
             frame.isetitem(position, _filled(cells, gaps, guesses[name][gaps].tolist()))
-    if isinstance(original, pd.DataFrame):
-        return frame
-    if isinstance(original, xr.Dataset):
-        return original.copy(data={name: frame[name].to_numpy() for name in original.data_vars})
-    if isinstance(original, Mapping):
-        return frame.to_dict("list")
-    table = frame.to_numpy()
-    if isinstance(original, list | tuple):
-        return type(original)(table.tolist())
-    narrowed = _narrowed(table, np.asarray(original).dtype)
-    if isinstance(original, xr.DataArray):
-        return original.copy(data=narrowed)
-    return np.ma.array(narrowed) if np.ma.isMaskedArray(original) else narrowed
+    if isinstance(held := unwrap(original), pd.DataFrame):
+        return rewrap(original, frame)
+    is_list = isinstance(held, list | tuple)
+    return rewrap(original, frame.to_numpy() if is_list else _narrowed(frame.to_numpy(), original))
 
 
 def _filled(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
@@ -167,42 +160,30 @@ def _filled(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
     return filled
 
 
-def _narrowed(cells: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Return objects in `dtype`, unless that would change one of them."""
+def _narrowed(cells: NDArray[Any], original: Any) -> NDArray[Any]:
+    """Return objects in the dtype of `original`, unless that would change one of them."""
     try:
-        cast = cells.astype(dtype)
+        cast = cells.astype(np.asarray(original).dtype)
     except (TypeError, ValueError, OverflowError):
         return cells
     return cast if (cast == cells).all() else cells
 
 
-def _factorize(name: Hashable, cells: pd.Series) -> tuple[Codes, Labels]:
-    try:
-        codes, labels = cells.factorize()
-    except TypeError as error:
-        raise ValueError(f"Column {name!r} must hold one label in each cell: {error}.") from error
-    return codes, pd.Index(labels.tolist(), tupleize_cols=False)
-
-
 def _levels(name: Hashable, cells: pd.Series) -> Labels:
-    labels, n_cells = _factorize(name, cells)[1], cells.count()
+    labels, n_cells = factorize(f"Column {name!r}", cells)[1], cells.count()
     if not n_cells:
         raise ValueError(f"Column {name!r} is all missing: drop it.")
     found = f"Column {name!r} has {len(labels)} distinct values in {n_cells} cells"
     if len(labels) > max(_FEW_LEVELS, n_cells / 2):
         raise ValueError(f"{found}, like an identifier or a continuous quantity: drop or bin it.")
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        return cells.cat.categories
-    if labels.dtype.kind in "iuf":
-        numbers = labels.to_numpy()
-        if np.isinf(numbers).any():
-            raise ValueError(f"Column {name!r} holds an infinite value.")
-        if len(labels) > (_FEW_LEVELS if (numbers % 1).any() else _MOST_INTEGER_CODES):
-            raise ValueError(
-                f"{found}, like a continuous quantity: drop or bin it. If they are levels, make it "
-                "a pandas Categorical."
-            )
-    try:
-        return labels.sort_values()
-    except TypeError:  # labels of several types
-        return labels[np.argsort([repr(label) for label in labels])]
+    declared: Labels | None = declared_levels(cells)
+    if declared is not None:
+        return declared
+    levels: Labels = levels_of(f"Column {name!r}", labels)
+    most = {"f": _FEW_LEVELS, "i": _MOST_INTEGER_CODES, "u": _MOST_INTEGER_CODES}
+    if len(levels) > most.get(levels.dtype.kind, len(levels)):
+        raise ValueError(
+            f"{found}, like a continuous quantity: drop or bin it. If they are levels, make it "
+            "a pandas Categorical."
+        )
+    return levels

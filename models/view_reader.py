@@ -8,12 +8,14 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from conjmc.cluster import is_lazy
+from conjmc.data.containers import unwrap
+from conjmc.data.labels import listed
+from conjmc.data.output import like
 from conjmc.models import lazy
-from conjmc.models.containers import like
 from conjmc.models.inputs import Array
-from conjmc.models.labels import Labels, axis_labels, in_row_order, is_positional
+from conjmc.models.labels import Labels, Order, axis_labels, column_order, in_row_order
 from conjmc.models.transformer import ModelTransformer
-from conjmc.models.views import GAPS_ALLOWED, View, as_view, read_table, readable
+from conjmc.models.views import View, as_view, read_table
 
 type Count = int | Literal["auto"]
 
@@ -40,25 +42,39 @@ class ViewReader(ModelTransformer):
 
     def _read(self, X: Any, y: Any, reset: bool) -> list[View]:
         """Check the input, without copying what is float64 already."""
-        views = [
-            as_view("X", X, validate_data(self, readable("X", X), reset=reset, **GAPS_ALLOWED))
-        ]
-        if not reset:  # scikit-learn checks only a DataFrame's columns, and only if they are text
-            _check_columns("X", views[0].columns, self._labels[0])
+        X = unwrap(X, "X")
+        views = [self._view(0, X, read_table("X", X, ensure_2d=True, estimator=self), reset)]
+        # scikit-learn keeps the number of columns and their names, and warns if those come or go.
+        named = views[0].columns if axis_labels(X, 1) is not None else None
+        specimen = pd.DataFrame(views[0].table[:1], columns=named)
+        validate_data(self, specimen, reset=reset, skip_check_array=True)
         if len(self._private_counts()) == 1 or (y is None and not reset):
             return views
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        floats = read_table("y", y)
+        floats = read_table("y", y := unwrap(y, "y"))
         if reset:
             self._y_shape = floats.shape[1:]
-        view = as_view("y", y, in_row_order("y", y, floats, "X", X, len(views[0].table)))
-        if not reset:
-            fitted = self._labels[1]
-            named = axis_labels(y, 1) is not None  # a Series may have any name
-            _check_columns("y", view.columns if named else pd.RangeIndex(len(view.columns)), fitted)
-        return [*views, view]
+        floats = in_row_order("y", y, floats, "X", X, len(views[0].table))
+        return [*views, self._view(1, y, floats, reset)]
+
+    def _view(self, place: int, held: Any, floats: Array, reset: bool) -> View:
+        """Unless `reset`, the columns are put in the order that `fit` saw."""
+        view = as_view(name := "Xy"[place], held, floats)
+        if reset:
+            return view
+        fitted, order = self._labels[place], self._order(place, held)
+        if order is not None:
+            return View(name, view.table[:, order], fitted)
+        if place and len(view.columns) != len(fitted):  # scikit-learn checks `X`
+            raise ValueError(
+                f"`y` has the columns {listed(view.columns)}, but had {listed(fitted)} in `fit`."
+            )
+        return view
+
+    def _order(self, place: int, values: Any) -> Order | None:
+        return column_order("Xy"[place], axis_labels(values, 1), self._labels[place])
 
     def _tables(self, X: Any, y: Any) -> list[Array]:
         check_is_fitted(self)
@@ -69,14 +85,11 @@ class ViewReader(ModelTransformer):
         return tables[0] if len(tables) == 1 else np.hstack(tables)
 
     def _like_input(self, X: Any, y: Any, table: Array) -> Any:
-        x_part, y_part = np.hsplit(table, [self.n_features_in_])
-        if not y_part.size:
-            return like(X, x_part)
-        return like(X, x_part), like(y, in_row_order("X", X, y_part, "y", y, len(table)))
-
-
-def _check_columns(name: str, own: Labels, fitted: Labels) -> None:
-    """Columns with no labels, here or in `fit`, go by position."""
-    by_position = is_positional(own) or (is_positional(fitted) and set(own) != set(fitted))
-    if len(own) != len(fitted) or not (by_position or own.equals(fitted)):
-        raise ValueError(f"`{name}` has the columns {list(own)}, but had {list(fitted)} in `fit`.")
+        """Return a table of both views in the containers, and the order, that they came in."""
+        parts = np.hsplit(table, [self.n_features_in_])
+        for place, values in enumerate((X, y) if parts[1].size else (X,)):
+            if (order := self._order(place, values)) is not None:
+                parts[place] = parts[place][:, np.argsort(order)]
+        if not parts[1].size:
+            return like(X, parts[0])
+        return like(X, parts[0]), like(y, in_row_order("X", X, parts[1], "y", y, len(table)))

@@ -10,13 +10,13 @@ import pandas as pd
 import xarray as xr
 
 from conjmc.arrays import spans
-from conjmc.models.inputs import Array, Values, as_floats, unwrap
+from conjmc.data.containers import is_sparse, unwrap
+from conjmc.models.inputs import Array, Values, as_floats
 from conjmc.models.labels import Labels, column_labels, in_row_order, rows_first
 from conjmc.parallel import in_chunks
 
 # Temporaries of this many numbers stay in the cache, or near it.
 _PIECE = 2**19
-GAPS_ALLOWED = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
 @dataclass(frozen=True)
@@ -61,24 +61,17 @@ def pooled(spread: Array) -> Array:
 
 
 def readable(name: str, values: Any) -> Any:
-    """scikit-learn would read the numbers under a mask or behind a date, and fail on `pd.NA`."""
-    dtypes = values.dtypes if isinstance(values, pd.DataFrame) else [getattr(values, "dtype", None)]
-    kinds = {getattr(dtype, "kind", "") for dtype in dtypes}
-    if kinds & {"m", "M"}:
-        raise ValueError(f"`{name}` must hold real numbers, not dates or durations.")
-    if "O" in kinds and isinstance(values, pd.DataFrame | pd.Series):
-        return values.astype(object).fillna(np.nan)
-    return as_floats(name, values) if np.ma.isMaskedArray(values) else values
+    """Return floats, or what scikit-learn must refuse in its own words: sparse or complex data."""
+    is_complex = isinstance(values, np.ndarray) and values.dtype.kind == "c"
+    return values if is_complex or is_sparse(values) else as_floats(name, values, False)
 
 
 def read_table(name: str, values: Any, **options: Any) -> Array:
     """Read a vector or a table as scikit-learn does, without copying what is float64 already."""
     from sklearn.utils import check_array  # slow to import, and the builders do without
 
-    options |= GAPS_ALLOWED
-    return np.asarray(
-        check_array(readable(name, values), input_name=name, ensure_2d=False, **options)
-    )
+    options = {"ensure_2d": False, "ensure_all_finite": False} | options
+    return np.asarray(check_array(readable(name, values), input_name=name, **options))
 
 
 def as_view(name: str, values: Values, floats: Array) -> View:
@@ -96,9 +89,9 @@ def as_view(name: str, values: Values, floats: Array) -> View:
 
 def read_views(x: Values, *others: Values) -> list[View]:
     """Return `x`, and `y` if given, row for row, without the rows that have no observed cell."""
-    x = rows_first(x, others[0]) if others else x
+    x = unwrap(rows_first(x, others[0]) if others else x, "x")
     views = [as_view("x", x, as_floats("x", x))]
-    for y in others:
+    for y in (unwrap(other, "y") for other in others):
         view = as_view("y", y, as_floats("y", y))
         table = in_row_order("y", y, view.table, "x", x, len(views[0].table))
         views.append(replace(view, table=table))

@@ -296,9 +296,8 @@ def fitted():
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        (TABLE.iloc[:, ::-1], "has the columns"),
-        (xr.DataArray(TABLE).isel(dim_1=[1, 0, 2, 3]), "has the columns"),
-        (xr.DataArray(TABLE[:4]).T, "has the columns"),
+        (TABLE.rename(columns={10: 14}), r"has the labels.*\[14\] is unknown; \[10\] is missing"),
+        (xr.DataArray(TABLE[:4]).T, "has the labels"),
         (np.zeros((2, 4), "datetime64[D]"), "must hold real numbers"),
     ],
 )

@@ -316,7 +316,7 @@ def test_arrays_come_back_in_their_own_container():
 def test_columns_are_matched_by_name(fit):
     rows = FRAME[:4]
     assert_array_equal(fit.transform(rows.iloc[:, ::-1]), fit.transform(rows.to_numpy()))
-    with pytest.raises(ValueError, match=r"lacks.*\['a'\].*\['other'\]"):
+    with pytest.raises(ValueError, match=r"\['other'\] is unknown; \['a'\] is missing"):
         fit.transform(rows.rename(columns={"a": "other"}))
     with pytest.raises(ValueError, match="9 columns"):
         fit.transform(rows.to_numpy()[:, 1:])

@@ -222,7 +222,7 @@ def test_ppca_scores_and_pickles():
     [
         (LAZY_X.assign(c=LAZY_X["c"].where(LAZY_X["c"] < 2)), Y, r"`X` has missing .*\['c'\]"),
         (X, LAZY_Y["u"].where(LAZY_Y["u"] < 1), r"`y` has missing .*\['u'\]"),
-        (LAZY_X / 0, LAZY_Y, "X contains infinity"),
+        (LAZY_X / 0, LAZY_Y, "`X` holds an infinite"),
         (LAZY_X, Y[::-1], "`X`, `y` have different labels"),
         (LAZY_X, Y.to_numpy()[1:], "`X` has 600, `y` has 599"),
         (LAZY_X * 0, LAZY_Y, "Every column of `X` is constant"),
@@ -240,13 +240,19 @@ def test_bad_input_is_refused(x, y, message):
         estimator.predict(LAZY_X)
 
 
+def test_columns_are_matched_by_name(pls):
+    turned = LAZY_X[list("fedcba")]
+    assert_allclose(pls.predict(turned).compute(), pls.predict(X))
+    assert_allclose(pls.score(turned, LAZY_Y[list(Y)[::-1]]), pls.score(X, Y))
+    with pytest.raises(ValueError, match=r"\['a'\] is missing"):
+        pls.predict(LAZY_X[list("fedcb")])
+
+
 def test_what_would_collect_the_rows_is_refused(pls):
     with pytest.raises(ValueError, match="in memory"):
         pls.impute(LAZY_X)
     with pytest.raises(ValueError, match="set_output"):
         pickle.loads(pickle.dumps(pls)).set_output(transform="pandas").transform(LAZY_X)
-    with pytest.raises(ValueError, match="feature names should match"):
-        pls.predict(LAZY_X[list("fedcba")])
     with pytest.raises(ValueError, match="`X` is held by Dask"):
         models.CategoricalPCA(1).fit(da.ones((9, 3)))
 

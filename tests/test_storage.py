@@ -111,8 +111,8 @@ def test_a_changed_number(saved):
 
 def test_a_newer_file(saved):
     with h5py.File(saved, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(ValueError, match=r"format version 2.*newer conjmc"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(ValueError, match=r"format version 3.*newer conjmc"):
         load(saved)
 
 
@@ -132,7 +132,7 @@ def test_foreign_files_run_nothing(saved):
 
 def test_xarray_opens_the_file(saved):
     with xr.open_dataset(saved, engine="h5netcdf") as dataset:
-        assert dataset.attrs["format_version"] == 1
+        assert dataset.attrs["format_version"] == 2
 
 
 # The stored file holds each kind of statistic, and kept rows. It must never be written again.

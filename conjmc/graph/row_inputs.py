@@ -228,6 +228,21 @@ def index_levels(
     return _levels(graph, variable, Tracer(graph, parameters_of(variable), point))[0]
 
 
+def tied_axes(graph: ModelGraph, variable: Variable, point: Mapping[str, Array]) -> set[Axis]:
+    """The axes of data that run along a free variable's elements, and not along rows."""
+    parameters = parameters_of(variable)
+    cores = [0] * len(parameters)
+    if variable.distribution:
+        parameters, cores = list(variable.parameters.values()), [*variable.distribution.core_ndims]
+    tracer, tied = Tracer(graph, parameters, point), set[Axis]()
+    for back in range(1, variable.symbol.ndim - variable.support_ndim + 1):
+        starts = [(p, p.type.ndim - core - back) for p, core in zip(parameters, cores, strict=True)]
+        length = max((tracer.shape(p)[axis] for p, axis in starts if axis >= 0), default=0)
+        trace = tracer.trace(starts, length)
+        tied.update(trace.arrays.items() if trace.tied else ())
+    return tied
+
+
 def _levels(
     graph: ModelGraph, variable: Variable, tracer: Tracer
 ) -> tuple[dict[Symbol, Levels], set[Symbol]]:

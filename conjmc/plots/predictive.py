@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from conjmc.arrays import Array
+from conjmc.data.labels import is_positional
 from conjmc.errors import quoted
 from conjmc.families.base import Frozen
-from conjmc.models.labels import is_positional
 from conjmc.plots.figure import ink, new_figure, percent, probability
 from conjmc.plots.rows import Covariate, Rows, covariates, new_inputs
 from conjmc.plots.text import date_ticks, legend, name_ticks, plain

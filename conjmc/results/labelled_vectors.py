@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
 from conjmc.arrays import Array
+from conjmc.data.containers import axes_of, in_dim_order, unwrap
+from conjmc.data.floats import as_floats
+from conjmc.data.labels import Coord
 from conjmc.families.base import Frozen
-from conjmc.floats import as_floats, unwrap
 from conjmc.results.tree import Labels
-from conjmc.updating import alignment
 
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
 
@@ -39,15 +38,12 @@ class LabelledVectors:
         dim = ("", *self.labels.dims.get(name, ()))[-1]
 
         def at(x: Any) -> Array:
-            x, axes = alignment.axes_of(unwrap(x), [dim])
-            points = as_floats(name, x)
-            own = axes[-1] if axes and dim in coords else None
-            # Labels count only where those of both sides are more than positions.
-            if own is not None and not any(
-                map(alignment.is_positional, (own, pd.Index(coords[dim])))
-            ):
-                last = points.ndim - 1
-                points = alignment.in_coord_order(name, points, last, own, dim, coords[dim], True)
+            held = in_dim_order(unwrap(x, name), [dim])
+            points, axes = as_floats(name, held), axes_of(held)
+            if axes and dim in coords:
+                coord = Coord(coords[dim], dim)
+                if not coord.is_positional or coord.has_all(axes[-1]):
+                    points = coord.arrange(name, points, points.ndim - 1, axes[-1])
             if (points.shape or (1,))[-1] != self.width:
                 raise ValueError(
                     f"a value of `{name}` has {self.width} elements, not the shape {points.shape}"

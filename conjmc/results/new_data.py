@@ -1,114 +1,218 @@
 """Takes new values for `pm.Data` inputs, as users hold them."""
 
-from collections.abc import Mapping, Set
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from conjmc.arrays import Array
+from conjmc.data import codes, long_form
+from conjmc.data.alignment import Aligned, Axes, SeenLabels, check_order, picked_coord
+from conjmc.data.containers import axes_of, in_dim_order, unwrap
+from conjmc.data.floats import as_floats
+from conjmc.data.labels import Coord, is_default, listed, taken
+from conjmc.data.rows import lined_up
+from conjmc.data.tables import TableColumns, by_name
 from conjmc.errors import quoted
-from conjmc.floats import as_floats, unwrap
+from conjmc.graph import row_inputs
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.row_inputs import index_levels, integer_uses
+from conjmc.graph.row_axes import Axis
 from conjmc.graph.row_mixing import check_rowwise
+from conjmc.graph.walk import Symbol
 from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
-from conjmc.updating import alignment
 
 
 def checked(
     solution: Solution,
     labels: Labels,
-    columns: Mapping[str, Any],
+    columns: SeenLabels,
     variable: Variable,
-    data: Mapping[str, Any],
+    data: Any,
+    numbers: Any = None,
 ) -> dict[str, Array]:
     """`data` as arrays, once it is known to mean to `variable` what the old data did."""
     graph = solution.graph
-    if isinstance(data, pd.DataFrame):
-        data = {name: data[name] for name in data.columns}
-    if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
-        raise TypeError(
-            "`data` must be a dict from the names of `pm.Data` to their values; the model has "
-            f"{quoted(graph.named_data) or 'none'}"
-        )
-    if unknown := set(data) - set(graph.named_data):
-        known = quoted(graph.named_data) or "none"
-        raise ValueError(f"{quoted(unknown)} is not `pm.Data` in the model, which has {known}")
-    data = {name: unwrap(values) for name, values in data.items()}
-    rows = next((x.index for x in data.values() if isinstance(x, pd.Series | pd.DataFrame)), None)
-    fixed = {dim for parent in variable.parents for dim in labels.dims.get(parent, ())}
-    data = _with_codes(solution, labels, variable, data)
-    count = max((len(x) for x in data.values() if np.ndim(x)), default=1)
-    arrays = {name: _as_input(graph, labels, name, x, rows, fixed) for name, x in data.items()}
-    arrays |= {  # one value serves all rows
-        name: np.repeat(x, count) for name, x in arrays.items() if x.ndim > np.ndim(data[name])
-    }
-    arrays = _in_model_types(graph, variable, arrays)
+    reader = _Reader(solution, labels, columns, variable, codes.checked_reading(numbers))
+    arrays = _in_model_types(graph, variable, reader.arrays(reader.select(data)))
     if arrays:
         check_rowwise(graph, list(variable.parameters.values()), arrays, solution.any_point)
     return arrays
 
 
-def _with_codes(
-    solution: Solution, labels: Labels, variable: Variable, data: dict[str, Any]
-) -> dict[str, Any]:
-    """Positions in place of the labels that an index is given by."""
-    graph = solution.graph
-    labelled = [name for name, values in data.items() if not alignment.is_numeric(values)]
-    if not labelled or variable.node is None:
-        return data
-    levels, coded = index_levels(graph, variable, solution.any_point), dict(data)
-    for name in labelled:
-        own = levels.get(graph.named_data[name])
-        if (coord := alignment.levels_coord(own, labels.coords, labels.dims)) is not None:
-            coded[name] = alignment.as_codes(name, data[name], coord, numbers_too=False)
-            if isinstance(data[name], pd.Series):
-                coded[name] = pd.Series(coded[name], data[name].index)
-    return coded
+class _Reader:
+    """Reads the inputs of one variable. What takes a pass over the model's data waits for need."""
 
+    def __init__(
+        self,
+        solution: Solution,
+        labels: Labels,
+        seen: SeenLabels,
+        variable: Variable,
+        numbers: codes.Reading | None,
+    ) -> None:
+        self._graph, self._point, self._labels = solution.graph, solution.any_point, labels
+        self._seen, self._variable, self._numbers = dict(seen), variable, numbers
+        self._fixed = [dim for parent in variable.parents for dim in labels.dims.get(parent, ())]
 
-def _as_input(
-    graph: ModelGraph, labels: Labels, name: str, values: Any, rows: Any, fixed: Set[str]
-) -> Array:
-    """`rows` is the order in which to take rows that have those labels.
-
-    The dims in `fixed` are those of free variables, and so can have no new labels.
-    """
-    old, dims = graph.data[graph.named_data[name]], labels.dims.get(name, ())
-    values, axes = alignment.axes_of(values, dims)
-    numbers = as_floats(name, values)
-    if np.isnan(numbers).any():
-        raise ValueError(f"`{name}` has missing values; an input must be complete")
-    if numbers.ndim == old.ndim - 1 == 0:
-        numbers = numbers[None]
-    if numbers.ndim != old.ndim:
-        raise ValueError(f"`{name}` has {numbers.ndim} dimensions, but {old.ndim} in the model")
-    if isinstance(values, pd.Series | pd.DataFrame) and alignment.is_permutation(axes[0], rows):
-        numbers, axes[0] = numbers[axes[0].get_indexer(rows)], rows
-    for axis, (own, dim) in enumerate(zip(axes, [*dims, *[None] * old.ndim], strict=False)):
-        if own is not None and dim is None:  # text that is a whole coord can mean only that
-            named = (
-                k for k, x in labels.coords.items() if alignment.is_permutation(own, pd.Index(x))
+    def select(self, data: Any) -> dict[str, Any]:
+        """The unwrapped values of `pm.Data`, by name."""
+        known, named = self._graph.named_data, by_name(data)
+        if isinstance(named, TableColumns):
+            return self._of_table(named)
+        if named is None or not all(isinstance(key, str) for key in named):
+            raise TypeError(
+                "`data` must be a dict from the names of `pm.Data` to their values, or a table; "
+                f"the model has {quoted(known) or 'none'}"
             )
-            dim = next(named, None) if axis and not pd.api.types.is_numeric_dtype(own) else None
-        if own is None or dim is None or dim not in labels.coords:
-            continue
-        coord = pd.Index(labels.coords[dim])
-        reordered, numbered = alignment.is_permutation(own, coord), alignment.is_positional(coord)
-        # The first axis may instead hold new rows.
-        wrong = (axis or dim in fixed) and not numbered and not isinstance(own, pd.RangeIndex)
-        if wrong or (reordered and (axis or not numbered)):
-            numbers = alignment.in_coord_order(name, numbers, axis, own, dim, coord, True)
-    return numbers
+        if unknown := set(named) - set(known):
+            raise ValueError(
+                f"{quoted(unknown)} is not `pm.Data` in the model, which has "
+                f"{quoted(known) or 'none'}"
+            )
+        return {name: unwrap(values, name) for name, values in named.items()}
+
+    def arrays(self, data: Mapping[str, Any]) -> dict[str, Array]:
+        """In the model's layout, with rows paired by their labels."""
+        held = {k: in_dim_order(x, self._labels.dims.get(k, ())) for k, x in data.items()}
+        # Without labels, it does not matter what the first axis runs along.
+        has_labels = any(own is not None for x in held.values() for own in axes_of(x)[:1])
+        axes = {name: self._axes(name, has_labels and self._has_elements(name)) for name in held}
+        read = {name: self._array(axes[name], x) for name, x in held.items()}
+        check_order(list(read), list(axes.values()), list(read.values()))
+        arrays = {name: x.array for name, x in read.items()}
+        # Inputs may have rows of several kinds, such as those of houses and of counties.
+        kinds: dict[Any, dict[str, Any]] = {}
+        for name, own in read.items():
+            if own.array.ndim and axes[name].row_axis == 0:
+                kinds.setdefault((len(own.array), axes[name].shape[0]), {})[name] = own.rows
+        for rows in kinds.values():
+            arrays = self._in_own_order(lined_up(arrays, rows, {}), rows)
+        count = max((len(x) for x in arrays.values() if x.ndim), default=1)
+        return {  # one value serves all rows
+            name: np.repeat(x, count) if x.ndim < len(axes[name].shape) else x
+            for name, x in arrays.items()
+        }
+
+    def _of_table(self, table: TableColumns) -> dict[str, Any]:
+        known = self._graph.named_data
+        table.check_spelling(known)
+        data = {name: unwrap(table[name], name) for name in known if name in table}
+        used = set(data)
+        for name in (name for name in self._inputs if name not in data):
+            if sources := self._axes(name, has_elements=False).columns(table, self._seen):
+                data[name] = table.matrix(sources)
+                used.update(sources)
+        if not (spare := [name for name in table if name not in used]):
+            return data
+        # A spare column must not hide a mistyped name, nor the labels of the rows.
+        lengths = {self._own(name).shape[:1] for name in data if name in self._inputs}
+        lacking = [
+            name
+            for name in self._inputs
+            if name not in data and self._own(name).ndim
+            if not lengths or self._own(name).shape[:1] in lengths
+        ]
+        if lacking:
+            raise ValueError(
+                f"the table has no {quoted(lacking)}, which `{self._variable.name}` depends on, "
+                f"but has the spare columns {listed(spare)}. Add it or, to keep the model's own "
+                "values, drop those."
+            )
+        for name in filter(self._has_elements, list(data)):
+            axes = {name: self._axes(name, has_elements=True)}
+            values = long_form.laid_out({name: data[name]}, axes, name, table, spare, self._numbers)
+            if (stack := values[name]) is not data[name]:
+                if len(stack) != 1 or np.isnan(stack).any():
+                    raise ValueError(f"the table must have one row for each element of `{name}`")
+                data[name] = stack[0]
+        return data
+
+    def _array(self, axes: Axes, held: Any) -> Aligned:
+        name, ndim = axes.key, len(axes.shape)
+        if (coord := self._picked(name)) is None:
+            array = as_floats(name, held)
+        else:
+            least = -len(coord) if np.any(self._own(name) < 0) else 0
+            is_coded = getattr(self._graph.named_data[name].tag, "of_labels", False)
+            numbers = "positions" if is_coded else self._numbers
+            array = np.array(codes.as_positions(name, held, coord, numbers, least))
+        if np.isnan(array).any():
+            raise ValueError(f"`{name}` has missing values; an input must be complete")
+        labels = axes_of(held)
+        if ndim == 1 and array.shape[1:] == (1,):
+            array, labels = array[:, 0], labels[:1]  # a table of one column
+        if array.ndim != ndim and (array.ndim, ndim) != (0, 1):
+            raise ValueError(f"`{name}` has {array.ndim} dimensions, but {ndim} in the model")
+        axes.note(name, labels, self._seen, beside=[key for key, _ in self._seen])
+        return axes.aligned(name, array, labels, self._seen, self._numbers, complete=True)
+
+    def _in_own_order(self, arrays: dict[str, Array], rows: Mapping[str, Any]) -> dict[str, Array]:
+        """Rows that have the model's own labels go in its order, as do the inputs not given."""
+        first = next((name for name, own in rows.items() if own is not None), "")
+        dims = (next(iter(self._labels.dims.get(name, ())), None) for name in rows)
+        dim = next((dim for dim in dims if dim in self._labels.coords), None)
+        if not first or dim is None or len(self._labels.coords[dim]) != len(rows[first]):
+            return arrays
+        coord, own = Coord(self._labels.coords[dim], dim), rows[first]
+        if coord.is_positional or not (own.is_unique and coord.index.is_unique):
+            return arrays
+        if ((order := own.get_indexer(coord.index)) < 0).any() or is_default(own):
+            return arrays
+        return arrays | {k: taken(arrays[k], order, 0) for k, x in rows.items() if x is not None}
+
+    def _axes(self, name: str, has_elements: bool) -> Axes:
+        dims, own = self._labels.dims, self._own(name)
+        picked = {coord.dim for coord in map(self._picked, self._graph.named_data) if coord}
+        nearby = [x for x in (*dims.get(self._variable.name, ()), *self._fixed) if x not in picked]
+        row_axis = 0 if own.ndim and not has_elements else None
+        return Axes(name, own.shape, dims.get(name, ()), row_axis, nearby, self._labels.coords)
+
+    def _has_elements(self, name: str) -> bool:
+        """Whether the first axis is a free variable's, and so can have no new labels."""
+        dim = next(iter(self._labels.dims.get(name, ())), None)
+        return dim in self._fixed or (self._graph.named_data[name], 0) in self._tied
+
+    def _own(self, name: str) -> Array:
+        return np.asarray(self._graph.data[self._graph.named_data[name]])
+
+    def _picked(self, name: str) -> Coord | None:
+        """The labels of what an index picks from."""
+        symbol = self._graph.named_data[name]
+        if not (self._labels.coords and symbol in self._indices):
+            return None
+        return picked_coord(self._levels[symbol], self._labels.coords, self._labels.dims)
+
+    @functools.cached_property
+    def _inputs(self) -> list[str]:
+        """The `pm.Data` that the variable's parameters read."""
+        parameters = row_inputs.parameters_of(self._variable) if self._variable.node else []
+        leaves = set(row_inputs.leaves_by_value(self._graph, parameters))
+        return [name for name, symbol in self._graph.named_data.items() if symbol in leaves]
+
+    @functools.cached_property
+    def _indices(self) -> Mapping[Symbol, Any]:
+        return (
+            row_inputs.integer_uses(self._graph, self._variable)[0] if self._variable.node else {}
+        )
+
+    @functools.cached_property
+    def _levels(self) -> Mapping[Symbol, row_inputs.Levels]:
+        return row_inputs.index_levels(self._graph, self._variable, self._point)
+
+    @functools.cached_property
+    def _tied(self) -> set[Axis]:
+        if self._variable.node is None:
+            return set()
+        return row_inputs.tied_axes(self._graph, self._variable, self._point)
 
 
 def _in_model_types(
     graph: ModelGraph, variable: Variable, arrays: Mapping[str, Array]
 ) -> dict[str, Array]:
     """Refuse what a cast or an index would turn into something else."""
-    indices, whole = integer_uses(graph, variable) if variable.node else ({}, set())
+    indices, whole = row_inputs.integer_uses(graph, variable) if variable.node else ({}, set())
     cast = {}
     for name, numbers in arrays.items():
         old = graph.data[symbol := graph.named_data[name]]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import pandas as pd
 import xarray as xr
 
 from conjmc.arrays import Array
+from conjmc.data.alignment import SeenLabels
+from conjmc.data.codes import Reading
 from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
@@ -127,17 +129,19 @@ class Posterior:
         marginals = self._marginals_of(names)
         return summary.summarize(self._solution, self._labels, names, marginals, ci_prob, rng)
 
-    def predictive(self, name: str, data: Mapping[str, Any] | None = None) -> Frozen:
+    def predictive(self, name: str, data: Any = None, *, numbers: Reading | None = None) -> Frozen:
         """The distribution of a new observation of `name`, pointwise.
 
         It has one element for each set of parameters: a scalar if the observations are
-        identically distributed. `data` gives new values for `pm.Data` inputs.
+        identically distributed. `data` gives new values for `pm.Data` inputs, as a dict or a
+        table. It is read as a batch of `update` is, and `numbers` means the same.
         """
         variable = self._graph.whole(_as_name(name))
         inputs = {}
         if data is not None:
-            columns = self._source.columns if isinstance(self._source, Ledger) else {}
-            inputs = new_data.checked(self._solution, self._labels, columns, variable, data)
+            inputs = new_data.checked(
+                self._solution, self._labels, self._columns, variable, data, numbers
+            )
         frozen, shape = self._distributions.predictive(variable, inputs)
         if variable.support_ndim == 1:
             return LabelledVectors(frozen, name, shape[-1], self._labels)
@@ -170,24 +174,29 @@ class Posterior:
             raise NotConjugateError(str(refused)) from None
         return tree.drop_nodes("observed_data") if isinstance(self._source, Ledger) else tree
 
-    def update(self, batch: Mapping[str, Any], *, discount: float = 1.0) -> "Posterior":
+    def update(
+        self, batch: Any, *, discount: float = 1.0, numbers: Reading | None = None
+    ) -> "Posterior":
         """The posterior that has also absorbed `batch`. This one stays as it is.
 
         Parameters
         ----------
         batch
-            New observations, and each `pm.Data` that varies with their rows, by name. Values are
-            lists, NumPy, pandas, xarray or Dask. A missing observation is skipped.
+            New observations, and each `pm.Data` that varies with their rows, by name: a dict of
+            arrays, or a table, which may have spare columns. A missing observation is skipped.
         discount
             The likelihood of all earlier data is first raised to this power, so that a batch of
             `k` updates ago counts `discount**k` times. The prior is never forgotten.
+        numbers : {"labels", "positions"}, optional
+            What a plain number means along a dim that is labelled with numbers. It is needed only
+            where both readings fit.
 
         Raises
         ------
         ValueError
             If the batch is invalid, or the model's meaning would change from batch to batch.
         """
-        ledger, possible = self._ledger.updated(batch, discount)
+        ledger, possible = self._ledger.updated(batch, discount, numbers)
         return Posterior(ledger, self._model)._checked(possible)
 
     def extend(self, model: Any = None) -> "Posterior":
@@ -225,7 +234,8 @@ class Posterior:
 
     def prior(self) -> "Posterior":
         """The same model with no data, from which to update shards for `conjmc.merge`."""
-        return Posterior(Ledger(self._model.intake), self._model)._checked(possible=True)
+        ledger = Ledger(self._model.intake, columns=self._columns)  # so that its shards agree
+        return Posterior(ledger, self._model)._checked(possible=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one netCDF file for `conjmc.load`. If that fails, a file at `path` stays whole."""
@@ -292,6 +302,10 @@ class Posterior:
         parts = (quadrature.part for quadrature in self._solution.quadratures)
         reasons = (why_part_is_cut_off(part, self._solution.any_point) for part in parts)
         return next(filter(None, reasons), "")
+
+    @property
+    def _columns(self) -> SeenLabels:
+        return self._source.columns if isinstance(self._source, Ledger) else {}
 
     @property
     def _solution(self) -> Solution:

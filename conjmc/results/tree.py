@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from pymc.backends.arviz import (
@@ -14,6 +15,7 @@ from pymc.backends.arviz import (
 )
 
 from conjmc.arrays import Array
+from conjmc.data.labels import flattened
 from conjmc.errors import quoted
 from conjmc.graph.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
@@ -30,6 +32,9 @@ class Labels:
     @classmethod
     def of(cls, model: Any, coords: Any = None, dims: Any = None) -> "Labels":
         own_coords, own_dims = coords_and_dims_for_inferencedata(model)
+        for dim, labels in own_coords.items():
+            if np.ndim(labels) > 1:  # PyMC made a matrix of tuples, such as a pivot's columns
+                own_coords[dim] = flattened(model.coords[dim]).to_numpy()
         return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}))
 
     def dataset(self, arrays: Mapping[str, Array], sample_dims: Sequence[str] = ()) -> xr.Dataset:

@@ -1,30 +1,43 @@
 """Reads one observed variable's share of a batch, as users hold it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
+from conjmc import cluster
 from conjmc.arrays import Array
+from conjmc.data import codes, long_form
+from conjmc.data.alignment import Aligned, Axes, check_order, picked_coord
+from conjmc.data.codes import Reading
+from conjmc.data.containers import axes_of, in_dim_order, unwrap
+from conjmc.data.floats import as_floats
+from conjmc.data.rows import lined_up
+from conjmc.data.tables import TableColumns
 from conjmc.errors import quoted
-from conjmc.floats import as_floats, unwrap
 from conjmc.graph.row_inputs import Input, is_held_as_it_is
-from conjmc.updating import alignment
-from conjmc.updating.alignment import Index
 from conjmc.updating.tally import Rows
 from conjmc.updating.template import Template, filled
 
 
 @dataclass(frozen=True)
-class _Read:
-    """In the model's layout. `moved` says of each labelled dim whether it was put in order."""
+class Conventions:
+    """How one batch is read.
 
-    array: Array
-    rows: Index = None
-    moved: Mapping[str, bool] = field(default_factory=dict)
+    Attributes
+    ----------
+    seen
+        The labels that data has given to axes for which the model has none. Reading adds to them.
+    numbers
+        Whether plain numbers are labels or positions, if the user said.
+    settled
+        The same by key, for values that are read in blocks, of which none shows it alone.
+    """
+
+    seen: dict[tuple[str, int], tuple[str, ...]]
+    numbers: Reading | None
+    settled: Mapping[str, Reading] = field(default_factory=dict)
 
 
 class BatchReader:
@@ -33,21 +46,45 @@ class BatchReader:
     def __init__(
         self, template: Template, coords: Mapping[str, Any], dims: Mapping[str, Any]
     ) -> None:
-        self._template, self._inputs, self._coords = template, template.inputs, coords
-        graph = template.graph
-        self._dims = [next((dims[k] for k in x.keys[::-1] if k in dims), ()) for x in self._inputs]
-        self._levels = [alignment.levels_coord(x.levels, coords, dims) for x in self._inputs]
-        nearby = (template.name, *sorted(template.original.parents))
-        others = list(dict.fromkeys(dim for name in nearby for dim in dims.get(name, ())))
-        pairs = zip(self._inputs, self._dims, strict=True)
-        self._candidates = [_candidates(own, named, others, coords) for own, named in pairs]
-        self._as_it_is = is_held_as_it_is(graph, template.original)
-        self._counts_back = [bool(x.levels and np.any(x.own < 0)) for x in self._inputs]
+        self._template, self._inputs = template, template.inputs
+        self._levels = [picked_coord(x.levels, coords, dims) for x in self._inputs]
+        neighbours = (template.name, *sorted(template.original.parents))
+        picked = {coord.dim for coord in self._levels if coord}
+        nearby = [dim for name in neighbours for dim in dims.get(name, ()) if dim not in picked]
+        self._axes = [
+            Axes(
+                own.keys[-1] if own.keys else "",
+                own.own.shape,
+                next((dims[key] for key in own.keys[::-1] if key in dims), ()),
+                own.axis,
+                nearby,
+                coords,
+                template.pinned,
+            )
+            for own in self._inputs
+        ]
+        self._as_it_is = is_held_as_it_is(template.graph, template.original)
+        self._least = [-x.levels[0] if x.levels and np.any(x.own < 0) else 0 for x in self._inputs]
+        # The observations, if they have a place for each element of a free variable.
+        self._layout = next(
+            (i for i, x in enumerate(self._inputs) if x.holds_observations and x.axis is None), None
+        )
+        if self._layout is not None and not self._inputs[self._layout].own.ndim:
+            self._layout = None
 
-    def select(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of the inputs, by the names that the batch uses."""
+    @property
+    def layout_dims(self) -> set[str]:
+        """The dims of a fixed layout, which may be keys of a batch in long form."""
+        binding = [] if self._layout is None else self._axes[self._layout].binding
+        return {coord.dim for own in binding for coord in own}
+
+    def select(
+        self, batch: Mapping[Any, Any], conventions: Conventions
+    ) -> tuple[dict[str, Any], set[Hashable]]:
+        """The inputs' values, by the names that the batch uses, and the keys that gave them."""
         chosen: dict[str, Any] = {}
-        for own in self._inputs:
+        used: set[Hashable] = set()
+        for own, axes in zip(self._inputs, self._axes, strict=True):
             if not own.keys:
                 raise ValueError(
                     f"`{self._template.name}` depends on {own.name} that varies by row. "
@@ -56,31 +93,63 @@ class BatchReader:
             given = [key for key in own.keys if key in batch]
             if len(given) > 1:
                 raise ValueError(f"{quoted(given)} are one array: give only one of them")
-            if not given and not own.optional:
+            if given:
+                chosen[given[0]] = in_dim_order(unwrap(batch[given[0]], given[0]), axes.dims)
+            elif given := _sources(own, axes, batch, conventions):
+                assert isinstance(batch, TableColumns)
+                chosen[own.name] = batch.matrix(given)
+            elif not own.optional:
                 raise ValueError(
                     f"the batch has no `{own.name}`, which varies with the rows of "
                     f"`{self._template.name}`, so must come with each batch"
                 )
-            chosen |= {key: batch[key] for key in given}
+            used.update(given)
         if self._template.mixing:
             raise ValueError(self._template.mixing)
-        return chosen
+        return chosen, used
 
-    def read(self, chosen: Mapping[str, Any]) -> Iterator[Rows]:
+    def laid_out(
+        self,
+        chosen: dict[str, Any],
+        batch: Mapping[Any, Any],
+        spare: Sequence[Hashable],
+        numbers: Reading | None,
+    ) -> dict[str, Any]:
+        """`chosen`, spread over a fixed layout if the batch says which element each row is for."""
+        if self._layout is None or any(map(cluster.is_lazy, chosen.values())):
+            return chosen
+        names = self._names(chosen)
+        axes = dict(zip(names, self._axes, strict=True))
+        return long_form.laid_out(chosen, axes, names[self._layout], batch, spare, numbers)
+
+    def settled(self, chosen: Mapping[str, Any], conventions: Conventions) -> Conventions:
+        """Decide what all the blocks of Dask values must be read by."""
+        readings = {}
+        for i, name in enumerate(self._names(chosen)):
+            if name not in chosen:
+                continue
+            values, coord = chosen[name], self._levels[i]
+            if len(axes_of(values)) >= len(self._axes[i].shape):
+                self._axes[i].note(name, axes_of(values), conventions.seen, self._keys)
+            if coord and coord.has_numbers and self._numbers(i, name, conventions) is None:
+                labels = codes.distinct(name, values)
+                readings[name] = codes.reading_of(name, values, labels, coord, None, self._least[i])
+        return replace(conventions, settled=readings)
+
+    def read(self, chosen: Mapping[str, Any], conventions: Conventions) -> Iterator[Rows]:
         """One set of rows, or several where a fixed layout is repeated along a new first axis."""
-        names = [next((key for key in x.keys if key in chosen), x.name) for x in self._inputs]
+        names = self._names(chosen)
         read = [
-            self._array(i, name, chosen[name]) if name in chosen else _Read(self._inputs[i].own)
-            for i, name in enumerate(names)
+            self._array(i, name, chosen[name], conventions) if name in chosen else Aligned(own.own)
+            for i, (name, own) in enumerate(zip(names, self._inputs, strict=True))
         ]
-        self._check_order(names, read)
-        arrays = [x.array for x in read]
+        check_order(names, self._axes, read)
         by_row = {
             i: 0 if own.axis is None else own.axis
-            for i, own in enumerate(self._inputs)
-            if arrays[i].ndim > own.own.ndim or (own.axis is not None and arrays[i].ndim)
+            for i, (own, x) in enumerate(zip(self._inputs, read, strict=True))
+            if x.array.ndim > own.own.ndim or (own.axis is not None and x.array.ndim)
         }
-        _line_up(names, arrays, [x.rows for x in read], by_row)
+        arrays = _paired(names, read, by_row)
         stacked = [i for i in by_row if self._inputs[i].axis is None]
         if not stacked:
             yield self._complete(names, arrays, by_row)
@@ -88,33 +157,46 @@ class BatchReader:
             own = [x[copy, ...] if i in stacked else x for i, x in enumerate(arrays)]
             yield self._complete(names, own, {i: by_row[i] for i in by_row if i not in stacked})
 
-    def in_model_order(self, key: str, values: xr.DataArray) -> Any:
-        place = next(i for i, own in enumerate(self._inputs) if key in own.keys)
-        return alignment.axes_of(values, self._dims[place])[0]
+    @property
+    def _keys(self) -> list[str]:
+        return [axes.key for axes in self._axes if axes.row_axis is None]
 
-    def _array(self, place: int, name: str, values: Any) -> _Read:
-        own, shape = self._inputs[place], self._inputs[place].own.shape
-        values, axes = alignment.axes_of(unwrap(values), self._dims[place])
+    def _names(self, chosen: Mapping[str, Any]) -> list[str]:
+        return [next((key for key in x.keys if key in chosen), x.name) for x in self._inputs]
+
+    def _numbers(self, place: int, name: str, conventions: Conventions) -> Reading | None:
         # A builder's observations are labels, though the data behind them holds positions.
-        labels_only = name == self._template.name and getattr(own.symbol.tag, "of_labels", False)
-        if self._levels[place] is not None and (labels_only or not alignment.is_numeric(values)):
-            values = alignment.as_codes(name, values, self._levels[place], labels_only)
-        array = as_floats(name, values, copy=False)
+        if getattr(self._inputs[place].symbol.tag, "of_labels", False):
+            return "labels" if name == self._template.name else "positions"
+        return conventions.settled.get(name, conventions.numbers)
+
+    def _array(self, place: int, name: str, values: Any, conventions: Conventions) -> Aligned:
+        own, shape, axes = self._inputs[place], self._inputs[place].own.shape, axes_of(values)
+        if (coord := self._levels[place]) is None:
+            array = as_floats(name, values, copy=False)
+        else:
+            numbers = self._numbers(place, name, conventions)
+            array = codes.as_positions(name, values, coord, numbers, self._least[place])
         if not array.size:
             empty = [0 if i == own.axis else n for i, n in enumerate(shape)]
-            return _Read(np.empty([0, *shape] if own.axis is None else empty))
+            return Aligned(np.empty([0, *shape] if own.axis is None else empty))
         if own.axis is not None and len(shape) == 1 and array.shape[1:] == (1,):
             array, axes = array[:, 0], axes[:1]  # a table of one column
         elif not (array.ndim or own.holds_observations):
-            return _Read(array)  # one value for all rows
+            return Aligned(array)  # one value for all rows
         elif own.axis is not None and array.ndim == len(shape) - 1:
             at = own.axis if shape[1:] != (1,) or own.axis else 1  # one row, or the one column
             array, axes = np.expand_dims(array, at), axes and [*axes[:at], None, *axes[at:]]
 
         extra = int(own.axis is None and array.ndim == len(shape) + 1)
-        read = _Read(array)
+        read = Aligned(array)
         if axes and array.ndim == len(shape) + extra:
-            read = self._aligned(place, name, array, axes)
+            # Observations may be absent, and so may what goes with them in a fixed layout.
+            complete = not (own.holds_observations or own.axis is None)
+            self._axes[place].note(name, axes, conventions.seen, self._keys)
+            read = self._axes[place].aligned(
+                name, array, axes, conventions.seen, conventions.numbers, complete
+            )
         pairs = enumerate(zip(read.array.shape[extra:], shape, strict=False))
         if array.ndim != len(shape) + extra or any(a != b and i != own.axis for i, (a, b) in pairs):
             wanted = ", ".join("rows" if i == own.axis else str(n) for i, n in enumerate(shape))
@@ -123,34 +205,6 @@ class BatchReader:
                 f"`{name}` has the shape {array.shape}, where the model needs ({wanted}){cause}"
             )
         return read
-
-    def _aligned(self, place: int, name: str, array: Array, axes: Sequence[Index]) -> _Read:
-        own, rows, moved = self._inputs[place], None, {}
-        extra = array.ndim - own.own.ndim
-        # Observations may be absent, and so may what goes with them in a fixed layout.
-        complete = not (own.holds_observations or own.axis is None)
-        for axis, labels in enumerate(axes, -extra):
-            dims = [] if axis in (-1, own.axis) else self._candidates[place][axis]
-            if dims := [dim for dim in dims if alignment.is_labelled(labels, self._coords[dim])]:
-                dim = max(dims, key=lambda dim: labels.isin(self._coords[dim]).sum())
-                coord = self._coords[dim]
-                moved[dim] = not labels.equals(pd.Index(coord))
-                array = alignment.in_coord_order(
-                    name, array, axis + extra, labels, dim, coord, complete
-                )
-            elif axis == (-extra if own.axis is None else own.axis):
-                rows = labels
-        return _Read(array, rows, moved)
-
-    def _check_order(self, names: Sequence[str], read: Sequence[_Read]) -> None:
-        """An array with no labels may be in the model's order, or in that of a labelled one."""
-        for name, dim in (
-            (n, d) for n, x in zip(names, read, strict=True) for d in x.moved if x.moved[d]
-        ):
-            for i, other in enumerate(read):
-                shares = self._inputs[i].axis is None and any(dim in x for x in self._candidates[i])
-                if shares and other.array.ndim and dim not in other.moved:
-                    raise _unlabelled(names[i], name)
 
     def _complete(
         self, names: Sequence[str], arrays: list[Array], by_row: Mapping[int, int]
@@ -173,13 +227,14 @@ class BatchReader:
                 raise ValueError(
                     f"`{name}` must hold whole numbers, but holds {array[fractions][0]}"
                 )
-            if own.levels:
-                least = -own.levels[0] if self._counts_back[i] else 0
-                if (unknown := (array < least) | (array >= own.levels[0])).any():
-                    raise ValueError(
-                        f"`{name}` must be from 0 to {own.levels[0] - 1}, "
-                        f"but holds {array[unknown][0]:.0f}"
-                    )
+            if (
+                own.levels
+                and (unknown := (array < self._least[i]) | (array >= own.levels[0])).any()
+            ):
+                raise ValueError(
+                    f"`{name}` must be from 0 to {own.levels[0] - 1}, "
+                    f"but holds {array[unknown][0]:.0f}"
+                )
         return tuple(arrays)
 
     def _without_gaps(self, name: str, place: int, arrays: list[Array]) -> list[Array]:
@@ -201,35 +256,23 @@ class BatchReader:
         return arrays
 
 
-def _line_up(
-    names: Sequence[str], arrays: list[Array], labels: Sequence[Index], by_row: Mapping[int, int]
-) -> None:
-    """Put rows that have the same labels in one order."""
-    lengths = {names[i]: arrays[i].shape[axis] for i, axis in by_row.items()}
+def _sources(
+    own: Input, axes: Axes, batch: Mapping[Any, Any], conventions: Conventions
+) -> list[Any]:
+    """The columns that make up a matrix of covariates. One of observations could lose a new arm."""
+    if own.holds_observations or not isinstance(batch, TableColumns):
+        return []
+    return axes.columns(batch, conventions.seen)
+
+
+def _paired(
+    names: Sequence[str], read: Sequence[Aligned], by_row: Mapping[int, int]
+) -> list[Array]:
+    """The arrays, with rows that have the same labels in one order."""
+    lengths = {names[i]: read[i].array.shape[axis] for i, axis in by_row.items()}
     if len(set(lengths.values())) > 1:
         counts = ", ".join(f"`{name}` has {length}" for name, length in lengths.items())
         raise ValueError(f"the numbers of rows differ: {counts}")
-    first, *others = [i for i, own in enumerate(labels) if own is not None] or [0]
-    for i in (i for i in others if not labels[i].equals(labels[first])):
-        if not alignment.is_permutation(labels[i], labels[first]):
-            raise ValueError(f"the rows of `{names[first]}` and `{names[i]}` have different labels")
-        if plain := [own for own in by_row if labels[own] is None]:
-            raise _unlabelled(names[plain[0]], names[i])
-        arrays[i] = arrays[i].take(labels[i].get_indexer(labels[first]), by_row.get(i, 0))
-
-
-def _unlabelled(name: str, other: str) -> ValueError:
-    return ValueError(
-        f"`{other}` has labels in another order, and `{name}` has none, so its order is in doubt. "
-        "Label both, or neither."
-    )
-
-
-def _candidates(
-    own: Input, named: Sequence[Any], others: Sequence[str], coords: Mapping[str, Any]
-) -> list[list[str]]:
-    """The coords that may label each axis: its dim's, or those of its length among `others`."""
-    return [
-        [dim] if dim in coords else [k for k in others if len(coords.get(k, ())) == length > 0]
-        for dim, length in zip([*named, *[""] * own.own.ndim], own.own.shape, strict=False)
-    ]
+    rows = {names[i]: x.rows for i, x in enumerate(read) if i in by_row or x.rows is not None}
+    arrays = {name: x.array for name, x in zip(names, read, strict=True)}
+    return list(lined_up(arrays, rows, {names[i]: axis for i, axis in by_row.items()}).values())

@@ -7,20 +7,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 from pytensor.graph.traversal import ancestors
 
 from conjmc import cluster
 from conjmc.arrays import Array
+from conjmc.data.containers import unwrap
+from conjmc.data.floats import as_floats
+from conjmc.data.labels import listed
+from conjmc.data.tables import TableColumns, by_name
 from conjmc.errors import FAILURES, quoted
-from conjmc.floats import as_floats
 from conjmc.graph import row_inputs
 from conjmc.graph.coordinates import Coordinates
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.supports import finite_support
 from conjmc.planning.remainder import all_shapes
-from conjmc.updating.batches import BatchReader
+from conjmc.updating.batches import BatchReader, Conventions
 from conjmc.updating.stream import Stream
 from conjmc.updating.tally import Tally, total
 from conjmc.updating.template import Template
@@ -60,6 +61,7 @@ class Intake:
             for variable, with_gaps in row_inputs.observed_variables(graph, self.point)
         }
         self._readers = {k: BatchReader(x.template, coords, dims) for k, x in self.streams.items()}
+        self._keys = {key for x in self.streams.values() for own in x.inputs for key in own.keys}
         counting = ((name, self._counts_rows(x.template)) for name, x in self.streams.items())
         self._counting = {name: user for name, user in counting if user}
         self._observed_by = {
@@ -119,28 +121,47 @@ class Intake:
             return name
         return ""
 
-    def absorb(self, batch: Any) -> tuple[dict[str, Tally], bool]:
+    def absorb(self, batch: Any, conventions: Conventions) -> tuple[dict[str, Tally], bool]:
         """A tally for each observed variable in the batch, and whether all are surely valid."""
-        batch = _as_mapping(batch)
-        chosen = {
-            name: self._readers[name].select(batch)
-            for name, keys in self._observed_by.items()
-            if not keys.isdisjoint(batch)
-        }
-        for key in batch.keys() - set[str]().union(*chosen.values()):
-            self._check_unused(key, batch[key])
         tallies, sure = {}, True
-        for name, values in chosen.items():
+        for name, values in self._selected(batch, conventions).items():
             self.check_separable(name)
             stream, reader = self.streams[name], self._readers[name]
             if any(map(cluster.is_lazy, values.values())):
-                tallies[name] = _absorb_lazily(stream, reader, values)
+                tallies[name] = _absorb_lazily(stream, reader, values, conventions)
             else:
-                tallies[name], possible = _absorb(stream, reader, values)
+                tallies[name], possible = _absorb(stream, reader, values, conventions)
                 sure &= possible
         return tallies, sure
 
-    def _check_unused(self, key: str, values: Any) -> None:
+    def _selected(self, batch: Any, conventions: Conventions) -> dict[str, dict[str, Any]]:
+        """The values of each observed variable's inputs. Only a table may have others too."""
+        if (named := by_name(batch)) is None:
+            raise TypeError(
+                "a batch is a table, or maps names to values, as in {'y': y}; it is not a "
+                f"{type(batch).__name__}"
+            )
+        if isinstance(named, TableColumns):
+            named.check_spelling(self._keys)
+        chosen, used = {}, set()
+        for name, keys in self._observed_by.items():
+            if any(key in named for key in keys):
+                chosen[name], own = self._readers[name].select(named, conventions)
+                used |= own
+        dims = {dim for name in chosen for dim in self._readers[name].layout_dims}
+        spare = []
+        for key in (key for key in named if key not in used):
+            is_known = key in self._keys or key in self.graph.named_data or key in self.streams
+            if isinstance(named, TableColumns) and chosen and not is_known:
+                spare.append(key)
+            elif is_known or key not in dims:
+                self._check_unused(key, named)
+        return {
+            name: self._readers[name].laid_out(values, named, spare, conventions.numbers)
+            for name, values in chosen.items()
+        }
+
+    def _check_unused(self, key: str, batch: Mapping[Any, Any]) -> None:
         keys = {name: [k for x in s.inputs for k in x.keys] for name, s in self.streams.items()}
         if users := [name for name, own in keys.items() if key in own]:
             raise ValueError(f"the batch has `{key}`, but no observations of {quoted(users)}")
@@ -152,9 +173,14 @@ class Intake:
                 f"`{key}` is computed from {quoted(self._observed_by[key])}: give that"
             )
         if key not in self.graph.named_data:
-            known = quoted({k for own in keys.values() for k in own}, 12) or "nothing"
+            known = quoted(self._keys, 12) or "nothing"
+            if isinstance(batch, TableColumns):
+                raise ValueError(
+                    f"the table has no observations among its columns {listed(list(batch))}; "
+                    f"the model takes {known}"
+                )
             raise ValueError(f"the batch has the unknown key `{key}`; the model takes {known}")
-        own = self.graph.data[self.graph.named_data[key]]
+        own, values = self.graph.data[self.graph.named_data[key]], batch[key]
         if cluster.is_lazy(values) or not np.array_equal(as_floats(key, values), own):
             raise ValueError(
                 f"`{key}` does not vary with the rows of an observed variable. It is part of the "
@@ -162,9 +188,11 @@ class Intake:
             )
 
 
-def _absorb(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> tuple[Tally, bool]:
+def _absorb(
+    stream: Stream, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
+) -> tuple[Tally, bool]:
     tally, sure = Tally(), True
-    for rows in reader.read(values):
+    for rows in reader.read(values, conventions):
         own, possible = stream.tally(rows)
         if not possible:
             stream.check(rows)
@@ -172,14 +200,14 @@ def _absorb(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> t
     return tally, sure
 
 
-def _absorb_lazily(stream: Stream, reader: BatchReader, values: Mapping[str, Any]) -> Tally:
+def _absorb_lazily(
+    stream: Stream, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
+) -> Tally:
     if not stream.reducers:
         raise _no_statistics(stream)
     columns = {}
     for own in stream.inputs:
         for key in values.keys() & own.keys:
-            if isinstance(values[key], xr.DataArray):
-                values = {**values, key: reader.in_model_order(key, values[key])}
             ndim = values[key].ndim if cluster.is_lazy(values[key]) else np.ndim(values[key])
             if ndim and (own.axis == 0 or ndim > own.own.ndim):
                 columns[key] = values[key]
@@ -188,13 +216,20 @@ def _absorb_lazily(stream: Stream, reader: BatchReader, values: Mapping[str, Any
                     f"`{key}` has no rows along its first axis for Dask to split: compute it"
                 )
     shared = {key: x for key, x in values.items() if key not in columns}
-    return cluster.reduce_rows(columns, functools.partial(_reduce, stream, reader, shared), total)
+    reduce = functools.partial(_reduce, stream, reader, reader.settled(values, conventions), shared)
+    return cluster.reduce_rows(columns, reduce, total)
 
 
 def _reduce(
-    stream: Stream, reader: BatchReader, shared: dict[str, Any], block: dict[str, Any]
+    stream: Stream,
+    reader: BatchReader,
+    conventions: Conventions,
+    shared: dict[str, Any],
+    block: dict[str, Any],
 ) -> Tally:
-    tally, _ = _absorb(stream, reader, shared | block)
+    values = shared | {key: unwrap(x, key) for key, x in block.items()}
+    own = dataclasses.replace(conventions, seen=dict(conventions.seen))  # threads run this at once
+    tally, _ = _absorb(stream, reader, values, own)
     if tally.kept:
         raise _no_statistics(stream)
     return tally.folded()
@@ -205,16 +240,6 @@ def _no_statistics(stream: Stream) -> ValueError:
         f"the rows of `{stream.name}` ({stream.template.original.label}) have no statistics of "
         "fixed size in this model, so Dask cannot reduce them. Pass them in memory."
     )
-
-
-def _as_mapping(batch: Any) -> Mapping[str, Any]:
-    if isinstance(batch, pd.DataFrame) or (cluster.is_lazy(batch) and hasattr(batch, "columns")):
-        return {name: batch[name] for name in batch.columns}
-    if not isinstance(batch, Mapping):
-        raise TypeError(
-            f"a batch maps names to values, as in {{'y': y}}, not {type(batch).__name__}"
-        )
-    return batch
 
 
 def _structure(graph: ModelGraph) -> list[Variable]:

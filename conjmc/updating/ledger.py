@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from conjmc.data.alignment import SeenLabels, joined
+from conjmc.data.codes import checked_reading
 from conjmc.graph.model import ModelGraph
 from conjmc.updating import signature
+from conjmc.updating.batches import Conventions
 from conjmc.updating.intake import Intake
 from conjmc.updating.tally import Tally, total
 from conjmc.updating.template import with_observed
@@ -26,7 +29,7 @@ class Ledger:
     tallies: Mapping[str, Tally] = dataclasses.field(default_factory=dict)
     origins: frozenset[str] = frozenset()
     discounted: bool = False
-    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    columns: SeenLabels = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_own_data(cls, intake: Intake, origin: str) -> "Ledger":
@@ -34,7 +37,7 @@ class Ledger:
         tallies = {name: tally for name, tally in tallies.items() if tally}
         return cls(intake, tallies, frozenset([origin] if tallies else []))
 
-    def updated(self, batch: Any, discount: float) -> tuple["Ledger", bool]:
+    def updated(self, batch: Any, discount: float, numbers: Any = None) -> tuple["Ledger", bool]:
         """Also says whether the batch is sure to be possible."""
         if not 0 < discount <= 1:
             raise ValueError(f"`discount` must be above 0 and at most 1, not {discount!r}")
@@ -45,13 +48,14 @@ class Ledger:
                     f"`discount` needs statistics of fixed size, but the rows of `{name}` have none"
                 )
             tallies[name] = tallies[name].weighted(discount)
-        added, sure = self.intake.absorb(batch)
+        conventions = Conventions(dict(self.columns), checked_reading(numbers))
+        added, sure = self.intake.absorb(batch, conventions)
         for name, tally in added.items():
             if tally:
                 tallies[name] = tallies[name] + tally if name in tallies else tally
         origins = self.origins or frozenset([new_origin()] if tallies else [])
         discounted = self.discounted or (discount < 1 and bool(self.tallies))
-        return Ledger(self.intake, tallies, origins, discounted), sure
+        return Ledger(self.intake, tallies, origins, discounted, conventions.seen), sure
 
     def graph(self) -> tuple[ModelGraph, float]:
         """The model given this data, and what to add to its log evidence."""
@@ -90,4 +94,5 @@ def merged(ledgers: Sequence[Ledger]) -> Ledger:
         {name: total(parts) for name, parts in tallies.items()},
         frozenset(holders),
         any(ledger.discounted for ledger in ledgers),
+        joined([ledger.columns for ledger in ledgers]),
     )

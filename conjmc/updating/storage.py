@@ -23,7 +23,7 @@ from conjmc.updating.signature import Signature
 from conjmc.updating.tables import Table
 from conjmc.updating.tally import Tally
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "conjmc.Posterior"
 _POOLS = {"floats": "<f8", "integers": "<i8"}
 
@@ -41,6 +41,7 @@ def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
     contents = {
         "origins": sorted(ledger.origins),
         "discounted": ledger.discounted,
+        "columns": list(ledger.columns.items()),
         "texts": list(own.texts.items()),
         "numbers": list(own.numbers.items()),
         "point": list(own.point.items()),
@@ -59,7 +60,7 @@ def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
-    arrays = _read(Path(path).expanduser())
+    arrays, version = _read(Path(path).expanduser())
 
     def fetch(entry: dict[str, Any]) -> Any:
         if "$array" not in entry:
@@ -69,6 +70,9 @@ def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
 
     try:
         contents = json.loads(arrays["contents"].tobytes(), object_hook=fetch)
+        if version == 1:  # it held no labels but the model's
+            contents["columns"] = []
+        columns = {(key, axis): tuple(labels) for (key, axis), labels in contents["columns"]}
         texts, numbers = ({tuple(k): x for k, x in contents[key]} for key in ("texts", "numbers"))
         saved = Signature(texts, numbers, dict(contents["point"]), dict(contents["probes"]))
         tallies = {name: _tally(**fields) for name, fields in contents["tallies"]}
@@ -82,7 +86,7 @@ def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
             )
         tallies = moved
     tallies = {k: intake.streams[k].verified(tally, saved.point) for k, tally in tallies.items()}
-    return Ledger(intake, tallies, origins, discounted)
+    return Ledger(intake, tallies, origins, discounted, columns)
 
 
 def _fields(tally: Tally) -> dict[str, Any]:
@@ -125,13 +129,13 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> dict[str, Array]:
+def _read(path: Path) -> tuple[dict[str, Array], int]:
     with path.open("rb") as file:
         try:
             with _open(file, "r") as dataset:
                 attrs, arrays = dict(dataset.attrs), {}
                 known = str(attrs.get("format")), str(attrs.get("format_version"))
-                if known == (_FORMAT, str(VERSION)):
+                if known[0] == _FORMAT and known[1] in map(str, range(1, VERSION + 1)):
                     arrays = {name: dataset[name][...] for name in ("contents", *_POOLS)}
         except Exception as error:  # HDF5 has many ways to fail on bytes that are not its own
             raise ValueError(
@@ -141,9 +145,9 @@ def _read(path: Path) -> dict[str, Array]:
         raise ValueError(f"`{path}` is a netCDF file, but not one that `Posterior.save` wrote")
     if not arrays:
         raise ValueError(
-            f"`{path}` has format version {known[1]}, and this conjmc reads version {VERSION}. "
+            f"`{path}` has format version {known[1]}, and this conjmc reads up to {VERSION}. "
             "A newer file needs a newer conjmc."
         )
     if _digest(arrays) != attrs.get("sha256"):
         raise ValueError(f"`{path}` is damaged: its checksum does not match")
-    return arrays
+    return arrays, int(known[1])

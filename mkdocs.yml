@@ -18,6 +18,7 @@ validation:
   unrecognized_links: warn
 nav:
   - Start: index.md
+  - Your data: data.md
   - Routes:
       - What is detected: detection.md
       - Partly conjugate models: partly-conjugate.md
@@ -26,6 +27,8 @@ nav:
   - Results:
       - Sampling and the posterior: posterior.md
       - Updating, merging and saving: updating.md
+      - A new arm or segment: extending.md
+      - A posterior as a prior: as-prior.md
       - Decisions: decisions.md
       - Plots: plots.md
       - Validation: validation.md

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
@@ -176,3 +177,18 @@ def test_format_1_opens():
     expected = integrate.simpson(c * density) / integrate.simpson(density)
     assert_allclose(post["c"].mean(), expected, rtol=1e-6)
     assert_allclose(post.log_evidence, conjmc.log_evidence(stored_model(STORED)), atol=1e-7)
+
+
+def test_format_1_opens_with_coords_of_several_levels():
+    def build(days):
+        cells = pd.MultiIndex.from_product([["mean"], days])
+        pairs = pd.MultiIndex.from_product([[1], [10, 200]])
+        with pm.Model(coords={"cell": cells, "pair": pairs}) as model:
+            mu = pm.Normal("mu", dims="cell") + 0 * pm.Normal("idle", dims="pair")
+            pm.Normal("y", mu, 1, observed=np.empty((0, 2)))
+        return model
+
+    path, days = FORMAT_1.with_name("pivot_format_1.nc"), pd.date_range("2020-01-01", periods=2)
+    assert_allclose(conjmc.load(path, build(days))["mu"].mean(), [1, 3])
+    with pytest.raises(ValueError, match="the coords of `cell`"):
+        conjmc.load(path, build(days[::-1]))

@@ -242,11 +242,11 @@ class Posterior:
         storage.save(self._ledger, path)
 
     def best(self, name: str, minimize: bool = False, *, dim: str | None = None) -> pd.DataFrame:
-        """Each element's `probability_best`, and the `expected_loss` of choosing it.
+        """Each element's `probability_best`, `expected_loss`, and whether it `has_data` of its own.
 
         The loss is how far the element falls short of the best one, in the variable's units.
-        For a matrix such as arm by segment, the choice is along `dim`, for each label of the
-        other dims.
+        If an element's upper tail has no mean, all the losses beside it are `inf`. For a matrix such
+        as arm by segment, the choice is along `dim`, for each label of the other dims.
         """
         return decisions.best(
             self._solution, self._distributions, self._labels, name, minimize, dim
@@ -265,7 +265,8 @@ class Posterior:
         """The difference between two elements of a vector, which are given by their labels.
 
         If `relative`, it is `of / over - 1`. `ci_prob` defaults to ArviZ's. For a matrix, the two
-        lie along `dim`, and the result has a row for each label of the other dims.
+        lie along `dim`, and the result has a row for each label of the other dims. `of_has_data`
+        and `over_has_data` are columns of that table, and `attrs` of a Series.
         """
         pair = of, over
         return decisions.uplift(

@@ -1,6 +1,7 @@
-"""Files of format 1 describe a hurdle as the mixture that PyMC holds, and keep its rows."""
+"""What files of format 1 describe in another way."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 from conjmc.graph.hurdles import is_hurdle
@@ -10,10 +11,27 @@ from conjmc.updating.signature import Signature
 from conjmc.updating.tally import Tally
 
 
+def with_flat_coords(saved: Signature, intake: Intake) -> Signature:
+    """They spell a label of several levels, as from a pivot table, as NumPy prints a row."""
+    texts = dict(saved.texts)
+    for dim, labels in intake.coords.items():
+        rows = texts.get(("coords", dim), [])
+        levels = (re.findall(r"'(.*?)'|([-\d.]+)(?=[ \]])", row) for row in rows)
+        flat = [
+            ", ".join(filter(None, map("".join, own))).replace(" 00:00:00", "") for own in levels
+        ]
+        if rows and all(row.startswith("[") for row in rows) and flat == list(labels):
+            texts["coords", dim] = flat
+    return dataclasses.replace(saved, texts=texts)
+
+
 def from_mixtures(
     saved: Signature, tallies: Mapping[str, Tally], intake: Intake
 ) -> dict[str, Tally] | None:
-    """The tallies as `intake` lays them out; None unless the file is such a one, of this model."""
+    """They describe a hurdle as the mixture that PyMC holds, and keep its rows.
+
+    Returns the tallies as `intake` lays them out; None unless the file is such, and of this model.
+    """
     graph = intake.graph
     mixtures = {
         name: dataclasses.replace(v, node=v.symbol.owner, distribution=None, size=None)

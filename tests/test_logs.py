@@ -283,3 +283,9 @@ def test_later_rows_of_a_long_table_are_not_labels():
     for start in (2, 4, 0):
         post = post.update({"k": counts[start : start + 2]})
     assert_allclose(post["rate"].mean(), [10 / 5, 13 / 5])
+
+
+def test_labels_once_seen_grow_with_the_model():
+    post = conjmc.posterior(by_arm("ab", dims=None)).update({"k": {"a": 1, "b": 2}, "n": 9})
+    post = post.extend(by_arm("abc", dims=None)).update({"k": {"c": 7, "b": 1, "a": 0}, "n": 9})
+    assert successes(post.update({"k": {"c": 1}, "n": 9})) == [1, 3, 8]

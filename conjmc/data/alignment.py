@@ -111,10 +111,12 @@ class Axes:
         for axis, own in zip(reversed(range(len(self.shape))), reversed(labels), strict=False):
             if own is None or axis == self._rows or len(own) != self.shape[axis]:
                 continue
-            if is_positional(own) or (self.key, axis) in seen or self._coord(axis, own, seen):
+            earlier = seen.get((self.key, axis), ())
+            if is_positional(own) or len(earlier) == len(own) or self._coord(axis, own, {}):
                 continue
-            texts = tuple(map(text_of, own))
-            if len(set(texts)) < len(texts):
+            # After `extend`, an axis without coords has grown at its end.
+            texts = tuple(dict.fromkeys([*earlier, *map(text_of, own)]))
+            if len(texts) != len(own):
                 continue
             for (key, other_axis), other in seen.items():
                 if other != texts and set(other) == set(texts):

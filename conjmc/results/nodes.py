@@ -9,6 +9,7 @@ import scipy
 
 from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
+from conjmc.families.hurdle import Hurdle
 from conjmc.families.mixture import Mixture, Nodes
 from conjmc.planning.marginal import State
 from conjmc.planning.remainder import Case
@@ -105,7 +106,8 @@ def mix(
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))
             if nodes.depths.min() < 3:
-                own = _largest_jumps(rule.pieces[piece][1], places, frozen)
+                density = frozen.positive if isinstance(frozen, Hurdle) else frozen
+                own = _largest_jumps(rule.pieces[piece][1], places, density)
                 jumps[piece] = np.maximum(jumps[piece], own)
         if jumps.max(initial=0) <= _LARGEST_JUMP:
             break

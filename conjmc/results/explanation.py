@@ -11,7 +11,10 @@ from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
 from conjmc.planning.latent.part import LatentPart
 from conjmc.results import markup
+from conjmc.results.tree import Labels
 from conjmc.solvers.solution import Solution
+from conjmc.updating.intake import Intake
+from conjmc.updating.outlook import look_ahead
 
 SUMMARIES = {
     "exact": "the posterior has a closed form, and the draws are independent",
@@ -36,11 +39,19 @@ class Explanation:
         What happens to each free variable, and why.
     refusals
         Everything that stands between the model and a closed form.
+    outlook
+        If an observed variable has no rows yet, what will happen once it has. The rest is about
+        the model as it stands.
     """
 
     route: str
     treatments: Mapping[str, str]
     refusals: Sequence[Refusal]
+    outlook: str = ""
+
+    @property
+    def _summary(self) -> str:
+        return f"{' for the data so far' * bool(self.outlook)}: {SUMMARIES[self.route]}."
 
     def _lines(self) -> list[tuple[list[str], str]]:
         """In a long plan, variables that are treated alike share a line, and obstacles lead."""
@@ -74,12 +85,13 @@ class Explanation:
 
     def __repr__(self) -> str:
         lines = [_line_as_text(names, text) for names, text in self._lines()]
-        return "\n".join([f"Route {self.route}: {SUMMARIES[self.route]}.", *lines])
+        return "\n".join(filter(None, [f"Route {self.route}{self._summary}", self.outlook, *lines]))
 
     def _repr_html_(self) -> str:
         rows = [[_names_as_html(names), markup.prose(text)] for names, text in self._lines()]
         return markup.block(
-            f"<p>Route <b>{self.route}</b>: {SUMMARIES[self.route]}.</p>",
+            f"<p>Route <b>{self.route}</b>{self._summary}</p>",
+            *[f"<p>{markup.prose(self.outlook)}</p>"] * bool(self.outlook),
             markup.table(["variable", "treatment"], rows),
         )
 
@@ -105,9 +117,11 @@ def _names_as_html(names: Sequence[str]) -> str:
     )
 
 
-def explain_solution(solution: Solution) -> Explanation:
+def explain_solution(solution: Solution, labels: Labels | None = None) -> Explanation:
+    graph, names = solution.graph, (labels.coords, labels.dims) if labels else ({}, {})
+    outlook = None if solution.runs_chains else look_ahead(graph, lambda: Intake(graph, *names))
     treatments = {v.name: _treatment(solution, v) for v in solution.graph.free}
-    return Explanation(solution.route, treatments, solution.refusals)
+    return Explanation(solution.route, treatments, solution.refusals, str(outlook or ""))
 
 
 def _treatment(solution: Solution, variable: Variable) -> str:

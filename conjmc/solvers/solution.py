@@ -180,17 +180,26 @@ def solve(
 
 def needs_sampler(plan: Plan) -> bool:
     """Whether the plan alone rules out the `exact` and `quadrature` routes."""
-    large = any(part.dimension > MAX_QUADRATURE for part in plan.parts)
-    return bool(large or plan.latent or plan.mixtures or plan.left)
+    return bool(plan.left or sampled_variables(plan))
+
+
+def sampled_variables(plan: Plan) -> set[str]:
+    """The free variables that the plan alone leaves to a sampler."""
+    large = (part.remainder for part in plan.parts if part.dimension > MAX_QUADRATURE)
+    blocked: list[LatentPart | MixturePart] = [*plan.latent, *plan.mixtures]
+    names = plan.left.union(*large, *(part.graph.variables for part in blocked))
+    return {variable.name for variable in plan.graph.free if variable.name in names}
 
 
 def solve_without_sampling(graph: ModelGraph) -> Solution:
     solution = solve(make_plan(graph))
     if solution.route not in ("exact", "quadrature"):
         reasons = dict.fromkeys(map(str, solution.refusals))
-        raise NotConjugateError(
-            "\n".join([f"the model takes the {solution.route} route.", *reasons])
+        route = (
+            f"the model takes the {solution.route} route. A `Posterior` and its `update` need the "
+            "exact or quadrature route, so call `conjmc.sample` on a model that holds all the rows."
         )
+        raise NotConjugateError("\n".join([route, *reasons]))
     return solution
 
 

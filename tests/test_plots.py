@@ -16,6 +16,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 from nbclient import NotebookClient
 from numpy.testing import assert_allclose
+from plot_reading import curve, ends, words
 from scipy import integrate, stats
 from sklearn.exceptions import NotFittedError
 
@@ -34,27 +35,11 @@ def _close_figures():
     plt.close("all")
 
 
-def curve(panel, label):
-    [line] = [line for line in panel.lines if line.get_label() == label]
-    x, y = line.get_xydata().T
-    return x[np.isfinite(y)], y[np.isfinite(y)]
-
-
 def band(collection):
     """Its x, and its lower and upper edges."""
     x, y = collection.get_paths()[0].vertices.T
     edges = pd.Series(y).groupby(x).agg(["min", "max"])
     return edges.index.to_numpy(), edges["min"].to_numpy(), edges["max"].to_numpy()
-
-
-def ends(collection, axis):
-    return np.array(collection.get_segments())[:, :, axis].T
-
-
-def words(figure):
-    """The text as a reader sees it. Drawing fails if a name of `ARMS` is taken for mathematics."""
-    figure.draw_without_rendering()
-    return [text.get_text().replace(r"\$", "$") for text in figure.findobj(Text)]
 
 
 def overlap(texts):

@@ -1,4 +1,4 @@
-"""Several distributions of one scalar, in a view that suits the last of them."""
+"""Several distributions of one scalar, in a view that suits the last of them, or all alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from conjmc.arrays import Array
 from conjmc.plots.figure import percent
-from conjmc.plots.marginals import MOST_STEMS, Marginals
+from conjmc.plots.marginals import HUGE, MOST_STEMS, Curve
 
 _LEVELS = (0.001, 0.05, 0.25, 0.75, 0.95, 0.999)
 _POINTS = 120
@@ -30,7 +30,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class _Extent:
+class Extent:
     """The ends of a distribution, its bulk, and the density between its quartiles."""
 
     ends: tuple[float, float]
@@ -39,68 +39,136 @@ class _Extent:
     height: float
 
     @classmethod
-    def of(cls, marginal: Marginals) -> "_Extent":
-        first, lower, q1, q3, upper, last = np.clip(marginal.quantiles(_LEVELS)[:, 0], -1e99, 1e99)
+    def of(cls, marginal: Curve) -> "Extent":
+        first, lower, q1, q3, upper, last = np.clip(marginal.quantiles(_LEVELS)[:, 0], -HUGE, HUGE)
         reach = (upper - lower) / 2 + 2 * marginal.discrete  # keeps heavy tails out of the view
         height = 0.5 / (q3 - q1) if q3 - q1 > 1e-300 else np.inf
         return cls((first, last), max(first, lower - reach), min(last, upper + reach), height)
 
+    @property
+    def width(self) -> float:
+        return self.high - self.low
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether it is a spike with a far tail, which no view shows."""
+        return _NARROWEST * self.width < self.ends[1] - self.ends[0]
+
 
 def draw_densities(
-    panel: Axes, curves: Sequence[tuple[Series, Marginals]], ci_prob: float
+    panel: Axes, curves: Sequence[tuple[Series, Curve]], ci_prob: float
 ) -> list[str]:
     """Draw lone elements. Returns a note on the first of them, if it is largely out of view."""
-    extents, discrete = [_Extent.of(marginal) for _, marginal in curves], curves[-1][1].discrete
+    extents, discrete = [Extent.of(marginal) for _, marginal in curves], curves[-1][1].discrete
     low, high = _view(extents, discrete)
     peaks = []
     for place, ((series, marginal), extent) in enumerate(zip(curves, extents, strict=True)):
-        # A dashed curve stays visible over a solid one that is the same.
-        style: dict[str, Any] = {"color": series.color, "label": series.label}
-        style["zorder"] = 2 + (series.linestyle != "-")
-        x = _grid(low, high, extent, discrete)
-        if extent.low == extent.high and not discrete:
-            panel.axvline(extent.low, linestyle=series.linestyle, **style)
-            continue
-        y = marginal.density(x)
-        y[np.isinf(y)] = np.nan
-        if discrete and high - low < MOST_STEMS:
-            shifted = x + 0.5 * (place - (len(curves) - 1) / 2) / len(curves)
-            panel.plot(shifted[y > 0], y[y > 0], "o", markersize=4, **style)
-            panel.vlines(shifted, 0, y, color=series.color)
-        else:
-            panel.plot(x, y, linestyle=series.linestyle, **style)
-            if place == len(curves) - 1:
-                panel.fill_between(x, y, color=series.color, alpha=0.2, linewidth=0)
-        if not _is_spike(extent, extents[-1], discrete):
-            peaks.append(_peak(y, np.inf if discrete else extent.height))
-    if peaks and peaks[-1] > 0:
-        panel.set_ylim(0, 1.08 * min(max(peaks), 3 * peaks[-1]))
+        shift, last = (place - (len(curves) - 1) / 2) / len(curves), place == len(curves) - 1
+        peak = draw_curve(panel, series, marginal, extent, (low, high), shift, filled=last)
+        if peak is not None and not _is_spike(extent, extents[-1], discrete):
+            peaks.append(peak)
+    top = min(max(peaks), 3 * peaks[-1]) if peaks else 0
+    frame(panel, (low, high), top, discrete)
+
+    (series, marginal), extent = curves[0], extents[0]
+    wide = extent.width > 2 * (high - low + discrete)
+    if not (wide or _is_spike(extent, extents[-1], discrete)):
+        return []
+    return [f"{series.label}: {interval_text(marginal, ci_prob)}"]
+
+
+def draw_curve(
+    panel: Axes,
+    series: Series,
+    marginal: Curve,
+    extent: Extent,
+    view: tuple[float, float],
+    shift: float,
+    *,
+    filled: bool,
+) -> float | None:
+    """Returns the height that it needs; None for a constant. `shift` keeps stems apart."""
+    # A dashed curve stays visible over a solid one that is the same.
+    style: dict[str, Any] = {"color": series.color, "label": series.label}
+    style["zorder"] = 2 + (series.linestyle != "-")
+    if not (extent.width or marginal.discrete):
+        panel.axvline(extent.low, linestyle=series.linestyle, **style)
+        return None
+    x = grid(*view, extent, marginal.discrete)
+    y = marginal.density(x)
+    y[np.isinf(y)] = np.nan
+    if marginal.discrete and view[1] - view[0] < MOST_STEMS:
+        shifted = x + 0.5 * shift
+        panel.plot(shifted[y > 0], y[y > 0], "o", markersize=4, **style)
+        panel.vlines(shifted, 0, y, color=series.color)
+    else:
+        panel.plot(x, y, linestyle=series.linestyle, **style)
+        if filled:
+            panel.fill_between(x, y, color=series.color, alpha=0.2, linewidth=0)
+    return peak_of(y, np.inf if marginal.discrete else extent.height)
+
+
+def frame(
+    panel: Axes, view: tuple[float, float], top: float, discrete: bool, *, log: bool = False
+) -> None:
+    """Limits and ticks for curves up to the height `top`. A density's own scale is left out.
+
+    If `log`, the view is in powers of ten.
+    """
+    if top > 0:
+        panel.set_ylim(0, 1.08 * top)
+    low, high = view
     margin = 0.02 * (high - low) + 0.5 * discrete or 1
-    panel.set_xlim(low - margin, high + margin)
-    panel.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=discrete))
-    panel.ticklabel_format(axis="x", scilimits=(-3, 5))
+    if log:
+        panel.set(xscale="log", xlim=10 ** np.clip([low - margin, high + margin], -200, 200))
+    else:
+        panel.set_xlim(low - margin, high + margin)
+        ticks = max(4, int(1.3 * panel.bbox.width / panel.figure.dpi))
+        panel.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10], integer=discrete))
+        panel.ticklabel_format(axis="x", scilimits=(-3, 5))
     panel.yaxis.set_visible(discrete)
     panel.spines[["left"]].set_visible(discrete)
     panel.spines[["top", "right"]].set_visible(False)
     panel.set_ylabel("probability", fontsize="medium")
 
-    (series, marginal), extent = curves[0], extents[0]
-    wide = extent.high - extent.low > 2 * (high - low + discrete)
-    if not (wide or _is_spike(extent, extents[-1], discrete)):
-        return []
-    lower, upper = marginal.quantiles([(1 - ci_prob) / 2, (1 + ci_prob) / 2])[:, 0]
+
+def interval_text(marginal: Curve, ci_prob: float) -> str:
+    """In words, for a distribution that the view cuts off."""
+    with np.errstate(all="ignore"):
+        lower, upper = marginal.quantiles([(1 - ci_prob) / 2, (1 + ci_prob) / 2])[:, 0]
+    if not max(-lower, upper) < HUGE:
+        return f"{percent(ci_prob)} interval ends beyond {HUGE:g}"
     ends = " to ".join(f"{float(f'{end:.3g}'):g}" for end in (lower, upper))
-    return [f"{series.label}: {percent(ci_prob)} in {ends}"]
+    return f"{percent(ci_prob)} in {ends}"
 
 
-def _is_spike(extent: _Extent, last: _Extent, discrete: bool) -> bool:
-    return not discrete and _NARROWEST * (extent.high - extent.low) < last.high - last.low
+def common_view(extents: Sequence[Extent], discrete: bool) -> tuple[tuple[float, float], list[int]]:
+    """A view of equals, such as arms, and which of them it cuts off.
+
+    It grows from the narrowest. One that would flatten the rest is left to run through it.
+    """
+    order = sorted(range(len(extents)), key=lambda i: (extents[i].is_vague, extents[i].width))
+    first = next((extents[i] for i in order if extents[i].width), extents[order[0]])
+    low, high, cut = first.low, first.high, []
+    for place in order:
+        extent = extents[place]
+        through = extent.low < high and extent.high > low
+        wide = through and extent.width > WIDEST * (high - low + discrete)
+        if wide or (extent.is_vague and not (first.is_vague or discrete)):
+            cut.append(place)
+        else:
+            low, high = min(low, extent.low), max(high, extent.high)
+    return ((np.floor(low), np.ceil(high)) if discrete else (low, high)), sorted(cut)
 
 
-def _view(extents: Sequence[_Extent], discrete: bool) -> tuple[float, float]:
+def _is_spike(extent: Extent, last: Extent, discrete: bool) -> bool:
+    return not discrete and _NARROWEST * extent.width < last.width
+
+
+def _view(extents: Sequence[Extent], discrete: bool) -> tuple[float, float]:
     last = extents[-1]
-    width = last.high - last.low + discrete
-    narrow = [extent for extent in extents if extent.high - extent.low <= WIDEST * width]
+    width = last.width + discrete
+    narrow = [extent for extent in extents if extent.width <= WIDEST * width]
     shown = [extent for extent in narrow if not _is_spike(extent, last, discrete)]
     low, high = min(extent.low for extent in shown), max(extent.high for extent in shown)
     if len(shown) < len(extents):  # leave room to see the others, short of their supports' ends
@@ -109,7 +177,7 @@ def _view(extents: Sequence[_Extent], discrete: bool) -> tuple[float, float]:
     return (np.floor(low), np.ceil(high)) if discrete else (low, high)
 
 
-def _grid(low: float, high: float, extent: _Extent, discrete: bool) -> Array:
+def grid(low: float, high: float, extent: Extent, discrete: bool) -> Array:
     """Points across the view, and as many again across the distribution's own bulk."""
     start, stop = np.clip([extent.low, extent.high], low, high)
     own = np.linspace(start, stop, _POINTS)
@@ -117,7 +185,7 @@ def _grid(low: float, high: float, extent: _Extent, discrete: bool) -> Array:
     return np.unique(np.round(x) if discrete else x)
 
 
-def _peak(density: Array, typical: float) -> float:
+def peak_of(density: Array, typical: float) -> float:
     """The highest density, unless that is at the end of the curve, where it may have no bound."""
     positive = density[density > 0]
     if not positive.size:

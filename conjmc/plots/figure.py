@@ -3,8 +3,10 @@
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 from arviz_base import rcParams
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
@@ -12,6 +14,8 @@ from conjmc.results.summary import probability as probability
 
 _PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.4, 3.6
 _MOST_COLUMNS = 4
+# Any more cannot be told apart in a legend.
+MOST_COLOURS = 20
 
 
 class NotebookFigure(Figure):
@@ -45,6 +49,15 @@ def panel_grid(count: int, wide: int = 0) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
+def even_grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    """Panels of `height` inches, in rows of up to three."""
+    check_panels(count)
+    rows = -(-count // 3)
+    columns = -(-count // rows)
+    figure = new_figure(max(4 * columns, 7.5), rows * height + 1)
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
 def fits(count: int) -> bool:
     """Whether ArviZ's `plot.max_subplots` allows this many panels."""
     return rcParams["plot.max_subplots"] is None or count <= rcParams["plot.max_subplots"]
@@ -56,6 +69,18 @@ def check_panels(count: int) -> None:
             f"the figure would have {count} panels, but ArviZ's rcParams['plot.max_subplots'] is "
             f"{rcParams['plot.max_subplots']}: select fewer, or raise it"
         )
+
+
+def colours(count: int) -> list[str]:
+    """The style's own, unless it has too few for them all to differ."""
+    if count <= len(plt.rcParams["axes.prop_cycle"]):
+        return [f"C{place}" for place in range(count)]
+    return [to_hex(colour) for colour in plt.colormaps["turbo"](np.linspace(0.03, 0.97, count))]
+
+
+def nested(ci_prob: float) -> list[float]:
+    """The masses of an outer interval or region, and of the half inside it."""
+    return [ci_prob, 0.5] if ci_prob > 0.5 else [ci_prob]
 
 
 def percent(share: float) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from arviz_stats.base import array_stats
@@ -17,6 +18,19 @@ _POINTS_AT_ONCE = 32
 _FEWEST_DRAWS = 400
 # Any more whole numbers are drawn as a curve.
 MOST_STEMS = 60
+# A vague prior's quantiles are cut off here, before they overflow.
+HUGE = 1e99
+
+
+class Curve(Protocol):
+    """What it takes to draw a lone element."""
+
+    @property
+    def discrete(self) -> bool: ...
+
+    def quantiles(self, levels: Sequence[float]) -> Array: ...
+
+    def density(self, x: Array) -> Array: ...
 
 
 @dataclass(frozen=True)

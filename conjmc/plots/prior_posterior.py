@@ -3,24 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import pymc as pm
 import xarray as xr
 from matplotlib.figure import Figure
-from pymc.util import get_random_generator
 
-from conjmc import api
-from conjmc.errors import NotConjugateError, quoted
-from conjmc.graph.model import ModelGraph
-from conjmc.graph.reading import read_model
 from conjmc.plots.comparison import Kind, arrange, compare
 from conjmc.plots.densities import Series
 from conjmc.plots.figure import probability
-from conjmc.plots.marginals import Drawn, Marginals
-from conjmc.plots.selection import Names, Selection, select
-from conjmc.plots.sources import Solved, from_draws, prior_of
-from conjmc.results.posterior import Posterior
-from conjmc.results.tree import Labels
+from conjmc.plots.marginals import Drawn
+from conjmc.plots.selection import Names
+from conjmc.plots.sources import Fit
 
 
 def plot_prior_posterior(
@@ -58,34 +49,15 @@ def plot_prior_posterior(
     -------
     matplotlib.figure.Figure
     """
-    ci_prob, rng = probability(ci_prob), get_random_generator(random_seed)
-    choice = var_names, filter_vars, coords, labeller
-    given = pm.modelcontext(None) if model_or_posterior is None else model_or_posterior
-    if not isinstance(given, Posterior | pm.Model):
-        raise TypeError(
-            f"expected a PyMC model or a Posterior, not {type(given).__name__}; "
-            "draws go in `idata`, beside their model"
-        )
-    posteriors: list[Marginals]
-    if idata is None:
-        post = given if isinstance(given, Posterior) else _solve(given)
-        graph, labels, solved = post._graph, post._labels, Solved(post, rng)
-        selections = select(solved.layout, solved.is_free, *choice)
-        posteriors = [solved.marginals(selection) for selection in selections]
-    elif isinstance(given, Posterior):
-        raise ValueError("`idata` goes with a model; a Posterior needs no draws")
-    else:
-        graph, labels, draws = read_model(given), Labels.of(given), _draws_of(given, idata)
-        selections = select(draws, graph.variables.__contains__, *choice)
-        posteriors = [from_draws(draws, selection) for selection in selections]
-
-    # Nothing says whether a Potential is part of the prior or of the likelihood.
-    label = "prior, without Potentials" if graph.potentials else "prior"
+    ci_prob, fit = probability(ci_prob), Fit(model_or_posterior, idata, random_seed)
+    selections = fit.select(var_names, filter_vars, coords, labeller)
+    posteriors = [fit.posterior.marginals(selection) for selection in selections]
     final = "posterior" if idata is None else "posterior, from draws"
     layout, stages, notes = arrange(selections, kind), {}, {}
     for selection, after in zip(selections, posteriors, strict=True):
-        before = _prior(graph, labels, selection, idata, rng)
-        both = {Series(label, "C1", "--"): before, Series(final, "C0"): after}
+        prior = fit.prior([selection.name])
+        before = prior.marginals(selection) if prior else None
+        both = {Series(fit.prior_label, "C1", "--"): before, Series(final, "C0"): after}
         stages[selection.name] = [(series, each) for series, each in both.items() if each]
         pairs = ("prior", before), ("posterior", after if idata is None else None)
         drawn = " and ".join(word for word, each in pairs if isinstance(each, Drawn))
@@ -93,37 +65,3 @@ def plot_prior_posterior(
         if before is None:
             notes[selection.name].append("prior improper, or cannot be drawn")
     return compare(*layout, stages, notes, ci_prob)
-
-
-def _solve(model: Any) -> Posterior:
-    try:
-        return api.posterior(model)
-    except NotConjugateError as error:
-        raise NotConjugateError(
-            f"pass its draws, as `idata=conjmc.sample(model=model)`: {error}"
-        ) from None
-
-
-def _draws_of(model: Any, idata: xr.DataTree) -> xr.Dataset:
-    if "posterior" not in getattr(idata, "children", ()):
-        raise ValueError("`idata` must be a DataTree with a `posterior` group")
-    draws: xr.Dataset = idata["posterior"].dataset
-    names = [v.name for v in (*model.free_RVs, *model.deterministics) if v.name in draws]
-    if not names:
-        raise ValueError(f"`idata` has {quoted(map(str, draws))}, and no variable of this model")
-    return draws[names]
-
-
-def _prior(
-    graph: ModelGraph,
-    labels: Labels,
-    selection: Selection,
-    idata: xr.DataTree | None,
-    rng: np.random.Generator,
-) -> Marginals | None:
-    """Variable by variable, so that one improper prior does not hide the others."""
-    if prior := prior_of(graph, selection.name, labels):
-        return Solved(prior, rng).marginals(selection)
-    if idata is not None and selection.name in idata.children.get("prior", ()):
-        return from_draws(idata["prior"].dataset, selection)
-    return None

@@ -1,6 +1,6 @@
 """ArviZ's `var_names`, `filter_vars`, `coords` and `labeller`."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,15 +37,21 @@ class Selection:
     def title(self) -> str:
         return element_label(self.labeller, self.name, {}, {})
 
-    def labels(self, *, named: bool = True) -> list[str]:
-        """Each element's escaped label, with or without the variable's name."""
-        shape, labels = [len(index) for index in self.indexes.values()], []
-        for place in self.places:
-            isel = dict(zip(self.indexes, map(int, np.unravel_index(place, shape)), strict=True))
+    def labels(self, *, named: bool = True, dims: Collection[Hashable] | None = None) -> list[str]:
+        """Each element's escaped label, with or without the variable's name, along `dims`."""
+        labels, positions = [], self.positions()
+        for element in range(len(self.places)):
+            isel = {k: int(x[element]) for k, x in positions.items() if dims is None or k in dims}
             sel = {dim: _short(self.indexes[dim][i]) for dim, i in isel.items()}
             name = self.name if named or not sel else None
             labels.append(element_label(self.labeller, name, sel, isel))
         return labels
+
+    def positions(self) -> dict[Hashable, Array]:
+        """Each element's position along each dim."""
+        shape = [len(index) for index in self.indexes.values()]
+        along = np.unravel_index(self.places, shape) if shape else ()
+        return dict(zip(self.indexes, along, strict=True))
 
 
 def select(

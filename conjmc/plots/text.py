@@ -12,14 +12,21 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 
+from conjmc.data.labels import text_of
+
 _LONGEST_NAME = 40
 _TITLE_WIDTH = 26
-_LETTERS_AN_INCH = 11
+_LETTERS_AN_INCH, _LINE_HEIGHT = 11, 0.25
 
 
 def plain(text: object) -> str:
     """Text that matplotlib shows as it stands; it would typeset what lies between two `$`."""
     return str(text).replace("$", r"\$")
+
+
+def label_text(label: Any) -> str:
+    """A coord's label, escaped and clipped."""
+    return plain(clipped(text_of(label)))
 
 
 def clipped(name: object) -> str:
@@ -37,9 +44,14 @@ def element_label(
     return re.sub("|".join(map(re.escape, own)), lambda x: plain(x[0]), label) if own else label
 
 
-def wrapped(label: str) -> str:
-    """An escaped label, in lines that fit over a small panel."""
-    return _rewritten(label, lambda text: textwrap.fill(text, _TITLE_WIDTH))
+def wrapped(label: str, width: int = _TITLE_WIDTH) -> str:
+    """An escaped label, in lines that by default fit over a small panel."""
+    return _rewritten(label, lambda text: textwrap.fill(text, width))
+
+
+def shortened(label: str) -> str:
+    """An escaped label, clipped."""
+    return _rewritten(label, clipped)
 
 
 def _rewritten(label: str, rewrite: Callable[[str], str]) -> str:
@@ -51,7 +63,7 @@ def _rewritten(label: str, rewrite: Callable[[str], str]) -> str:
 def name_ticks(axis: Axis, labels: Sequence[str], most: int) -> None:
     """Put escaped labels at 0, 1, 2, ...; of more than `most`, an evenly spaced few."""
     places = range(0, len(labels), -(-len(labels) // most))
-    shown = [_rewritten(labels[place], clipped) for place in places]
+    shown = [shortened(labels[place]) for place in places]
     axis.set_ticks(places, shown, fontsize="small")
     inches = axis.axes.bbox.width / axis.axes.figure.dpi
     longest = max(len(line) for label in shown for line in label.split("\n"))
@@ -75,6 +87,8 @@ def legend(
     if isinstance(owner, Figure):
         across = owner.get_figwidth() * _LETTERS_AN_INCH // (np.mean([len(x) for x in labels]) + 6)
         place = {"loc": "outside upper center", "ncols": int(np.clip(across, 1, len(labels)))}
+        rows = -(-len(labels) // place["ncols"])
+        owner.set_figheight(owner.get_figheight() + _LINE_HEIGHT * (rows - 1))
     made = owner.legend(
         handles, [""] * len(labels), title=title, fontsize="medium", frameon=False, **place
     )

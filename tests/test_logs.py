@@ -101,6 +101,13 @@ def test_a_scale_has_its_own_levels():
     post = conjmc.posterior(models.dirichlet_categorical([5, 1, 2, 2])).update({"y": [1, 2]})
     assert post.mean()["p"].to_series().to_dict() == pytest.approx({1: 3 / 9, 2: 4 / 9, 5: 2 / 9})
     assert_allclose(post.update({"y_data": [1, 2]}).parameters["p"]["a"], [3, 5, 3])
+    rating = post.predictive("y")
+    assert_allclose(rating.pmf([0, 1, 2, 5]), np.array([0, 3, 4, 2]) / 9)
+    assert_allclose([rating.mean(), rating.median()], [21 / 9, 2])
+    assert_allclose(post.predictive("y", numbers="positions").pmf(0), 3 / 9)
+    stars = conjmc.posterior(models.dirichlet_categorical([4.5, 0.5, 4.5])).predictive("y")
+    assert_allclose(stars.pmf([0.5, 4.5]), [2 / 5, 3 / 5])
+    assert set(stars.rvs(100, random_state=0)) == {0.5, 4.5}
 
 
 LOG = pd.DataFrame(

@@ -173,6 +173,11 @@ def is_held_as_it_is(graph: ModelGraph, variable: Variable) -> bool:
     return _source(graph, variable.value).owner is None
 
 
+def is_given_by_label(graph: ModelGraph, variable: Variable) -> bool:
+    """Whether users know its values by their labels, though the data behind it holds positions."""
+    return variable.observed and getattr(_source(graph, variable.value).tag, "of_labels", False)
+
+
 def _parameters(node: Node) -> Iterator[Symbol]:
     """A distribution's inputs but for its size and generator; any other op's inputs."""
     if not isinstance(node.op, RNGConsumerOp):

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from conjmc.arrays import Array
 from conjmc.data.codes import Reading
 from conjmc.families.base import Frozen
+from conjmc.graph.row_inputs import is_given_by_label
 from conjmc.plots import placement
 from conjmc.plots.bands import centre_of, plot_bands
 from conjmc.plots.categories import as_counts, plot_categories, probabilities
@@ -109,7 +110,10 @@ def plot_predictive(
 
     if table is not None:
         if points is not None:
-            reading = "positions" if isinstance(observed, bool | np.bool_) else numbers
+            reading = numbers or (
+                "labels" if is_given_by_label(posterior._graph, variable) else None
+            )
+            reading = "positions" if isinstance(observed, bool | np.bool_) else reading
             points = points[0], as_counts(name, points[1], labels, reading)
         return plot_categories(table, labels, name, axis, points)
     if points is not None:

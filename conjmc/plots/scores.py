@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from conjmc.arrays import Array
+from conjmc.data.containers import unwrap
 from conjmc.errors import quoted
 from conjmc.models.labels import in_row_order
 from conjmc.plots.annotate import label_points
@@ -135,10 +136,10 @@ def _row_labels(color_by: Any, X: Any, count: int) -> "pd.Series[Any] | None":
     if color_by is None:
         return None
     if np.isscalar(color_by):
-        if color_by not in getattr(X, "columns", ()):
+        if color_by not in getattr(X := unwrap(X, "X"), "columns", ()):
             raise ValueError(f"`color_by` is {color_by!r}, which is not a column of `X`")
         return pd.Series(X[color_by])
-    if np.ndim(color_by) != 1:
+    if np.ndim(color_by := unwrap(color_by, "color_by")) != 1:
         raise ValueError(f"`color_by` must have one label a row, not shape {np.shape(color_by)}")
     labels = pd.Series(color_by, name=getattr(color_by, "name", None))
     order = in_row_order("color_by", color_by, np.arange(len(labels), dtype=float), "X", X, count)

@@ -19,11 +19,12 @@ from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.normalised import why_unnormalised
 from conjmc.graph.reading import model_in_context, read_model
+from conjmc.graph.row_inputs import is_given_by_label
 from conjmc.planning.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.cut_off import why_part_is_cut_off
 from conjmc.results.distributions import Distributions
-from conjmc.results.labelled_vectors import LabelledVectors
+from conjmc.results.labelled import LabelledVectors, over_labels
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.solvers.options import check_counts, generator
@@ -143,6 +144,8 @@ class Posterior:
                 self._solution, self._labels, self._columns, variable, data, numbers
             )
         frozen, shape = self._distributions.predictive(variable, inputs)
+        if is_given_by_label(self._graph, variable) and numbers != "positions":
+            return over_labels(frozen, self._labels, *variable.parents)
         if variable.support_ndim == 1:
             return LabelledVectors(frozen, name, shape[-1], self._labels)
         if variable.support_ndim or len(shape) != len(variable.axes) or len(shape) < 2:
@@ -245,8 +248,8 @@ class Posterior:
         """Each element's `probability_best`, `expected_loss`, and whether it `has_data` of its own.
 
         The loss is how far the element falls short of the best one, in the variable's units.
-        If an element's upper tail has no mean, all the losses beside it are `inf`. For a matrix such
-        as arm by segment, the choice is along `dim`, for each label of the other dims.
+        If an element's upper tail has no mean, all the losses beside it are `inf`. For a matrix
+        such as arm by segment, the choice is along `dim`, for each label of the other dims.
         """
         return decisions.best(
             self._solution, self._distributions, self._labels, name, minimize, dim

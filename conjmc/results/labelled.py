@@ -1,8 +1,11 @@
-"""A predictive distribution of vectors that reads labelled points by their labels."""
+"""Predictive distributions that read points by their labels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+import scipy
 
 from conjmc.arrays import Array
 from conjmc.data.containers import axes_of, in_dim_order, unwrap
@@ -51,3 +54,11 @@ class LabelledVectors:
             return density(points)
 
         return at
+
+
+def over_labels(frozen: Frozen, labels: Labels, parameter: str) -> Frozen:
+    """One category's distribution over the labels of `parameter`, if those are numbers."""
+    values = np.asarray(labels.coords[labels.dims[parameter][-1]])
+    if values.dtype.kind not in "biuf" or np.array_equal(values, np.arange(len(values))):
+        return frozen
+    return scipy.stats.rv_discrete(values=(values * 1, frozen.pmf(np.arange(len(values)))))()

@@ -42,6 +42,16 @@ def solve_triangular(matrix: Array, columns: Array, lower: bool = True) -> Array
     return solved
 
 
+def symmetric_inverse(matrices: Array) -> Array:
+    """The inverses of positive definite matrices, from their lower triangles.
+
+    One by LU is not quite symmetric, and a Cholesky factor of either triangle of it loses twice
+    as many digits as the matrix's condition costs.
+    """
+    root = solve_triangular(np.linalg.cholesky(matrices), np.eye(matrices.shape[-1]))
+    return np.asarray(root.mT @ root)
+
+
 def _solve_one(matrix: Array, columns: Array, lower: bool) -> Array:
     flip = not matrix.flags.f_contiguous  # so that LAPACK takes it without a copy
     solved, singular = scipy.linalg.lapack.dtrtrs(

@@ -1,19 +1,24 @@
 """Turns a Gaussian density into rows for its unknowns, and messages to its precision."""
 
+import dataclasses
 import math
 
 import numpy as np
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.linalg import MatrixInverse
 
 from conjmc import dense, sparse
-from conjmc.arrays import Array, Shape, compact, distinct
-from conjmc.forms import algebra
+from conjmc.arrays import Array, Shape, compact, distinct, flatten
+from conjmc.forms import algebra, matrices
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.monomial import Monomial, Part
 from conjmc.gaussian.rows import Noise, Rows, pool
-from conjmc.graph.evaluate import cholesky
+from conjmc.graph.evaluate import cholesky, core_op
 from conjmc.graph.givens import Deferred
 from conjmc.graph.model import Variable
+from conjmc.graph.walk import Symbol
 from conjmc.planning.factor import Factor
 from conjmc.planning.slots import Slots
 from conjmc.planning.unknowns import Unknowns
@@ -30,9 +35,10 @@ def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> No
     own = factor.batch_shape() + (1,) * variable.support_ndim
     shape = np.broadcast_shapes(shape_of(value), mean.shape, own)
     cov = factor.parameters.get("cov")
-    noise = (
-        Noise.unit(math.prod(shape)) if isinstance(cov, Deferred) else factor.noise(shape, slots)
-    )
+    if isinstance(cov, Deferred):
+        noise = Noise.unit(math.prod(shape))
+    else:
+        noise = _noise(factor, shape, slots)
     if variable.kind == "LogNormal":
         value = np.log(value)
         slots.add_constant(-value, shape)
@@ -67,6 +73,37 @@ def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> No
         raise factor.refuse("cov", "while its mean depends on other variables")
     else:
         _add_given_rows(rows, slots)
+
+
+def precision_of(variable: Variable) -> Symbol | None:
+    """The `tau` of an MvNormal that was given one, whose `cov` PyMC writes as its inverse."""
+    node = variable.parameters["cov"].owner if variable.kind == "MvNormal" else None
+    while node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims:
+        node = node.inputs[0].owner
+    return node.inputs[0] if node and type(core_op(node.op)) is MatrixInverse else None
+
+
+def _noise(factor: Factor, shape: Shape, slots: Slots) -> Noise:
+    """A `tau` is factored as it stands, as by PyMC's sampler: its inverse has lost digits."""
+    cov, symbol = factor.parameters.get("cov"), precision_of(factor.variable)
+    is_scaled = isinstance(cov, Monomial) and cov.part is Part.SCALAR
+    if symbol is None or not is_scaled or shape[-1] == 1:
+        return factor.noise(shape, slots)
+    [tau] = factor.read([symbol])
+    with factor.reading("cov"):
+        rows = matrices.scaled_blocks(algebra.as_monomial(tau))
+        # The lower triangular W with `W.T @ W == tau`.
+        whitener = cholesky(rows.constant[..., ::-1, ::-1])[..., ::-1, ::-1].mT
+    assert isinstance(cov, Monomial)
+    identity = np.eye(whitener.shape[-1])
+    scales = cov.like_product(identity, rows.slot[..., None], -rows.power[..., None], cov.shape)
+    noise = dataclasses.replace(factor, parameters={**factor.parameters, "cov": scales}).noise(
+        shape, slots
+    )
+    which = np.arange(math.prod(whitener.shape[:-2])).reshape(whitener.shape[:-2])
+    return dataclasses.replace(
+        noise, whitener=whitener.reshape(-1, *identity.shape), which=flatten(which, shape[:-1])
+    )
 
 
 def _whitened(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pytensor
 
+from conjmc import dense
 from conjmc.arrays import Array
 from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.density import Density
@@ -14,6 +15,7 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Walker
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.elimination import naming
+from conjmc.planning.gaussian_terms import precision_of
 from conjmc.planning.marginal import Marginal
 
 _LARGE = 1_000_000
@@ -106,11 +108,20 @@ def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, flo
                 continue
             density = Density(variable, graph)
             try:
+                _invert_precision(variable, evaluate)
                 own, own_size = density.total(value, evaluate)
                 total, size = total + own, size + own_size
             except np.linalg.LinAlgError:  # at the probe, so no fault of the input
                 total = np.nan
     return float(total), size
+
+
+def _invert_precision(variable: Variable, evaluate: Walker) -> None:
+    """PyMC's sampler reads an MvNormal's `tau` itself, so its inverse here must lose no more."""
+    if (tau := precision_of(variable)) is not None:
+        cov = variable.parameters["cov"]
+        inverse = dense.symmetric_inverse(evaluate([tau])[0])
+        evaluate.values[cov] = np.expand_dims(inverse, tuple(range(cov.ndim - inverse.ndim)))
 
 
 def _with_density(graph: ModelGraph, point: Mapping[str, Array]) -> list[Variable]:

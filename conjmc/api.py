@@ -1,14 +1,16 @@
 """The functions that users call."""
 
+import contextlib
 import logging
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import xarray as xr
 
-from conjmc.errors import NotConjugateError, Refused, quoted
+from conjmc.errors import NotConjugateError, OtherModelError, Refused, quoted
 from conjmc.graph.initvals import starts_by_chain
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.reading import model_in_context, read_model
@@ -133,7 +135,8 @@ def posterior(model: Any = None) -> Posterior:
 def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
     """The posterior that `Posterior.save` wrote.
 
-    The model supplies the structure only: its own data is not absorbed.
+    The model supplies the structure only: its own data is not absorbed. A file that has a
+    builder's earlier default prior opens with that prior, and a warning.
 
     Raises
     ------
@@ -141,6 +144,20 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
         If the file is damaged, foreign or newer, or the model's structure or prior differs.
     """
     path, model = os.fspath(path), model_in_context(model)
+    try:
+        return _load(path, model)
+    except OtherModelError:
+        # A builder leaves on its model the means to rebuild it as the same call once did.
+        rebuild = getattr(model, "conjmc_format_1", None)
+        with contextlib.suppress(ValueError):  # the first difference is the one to report
+            if rebuild and (earlier := rebuild(model)):
+                loaded = _load(path, earlier[0])
+                warnings.warn(f"`{path}` is from an earlier conjmc. {earlier[1]}", stacklevel=2)
+                return loaded
+        raise
+
+
+def _load(path: str, model: Any) -> Posterior:
     labels = Labels.of(model)
     intake = Intake(read_model(model, copy_constants=True), labels.coords, labels.dims)
     return Posterior(storage.load(path, intake), labels)

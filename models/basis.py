@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.op import Op
 
+from conjmc.models import defaults
 from conjmc.models.inputs import Array, as_complete, as_scalar, require_counts
 
 type Basis = Callable[[Any], Any]
@@ -39,6 +40,46 @@ def polynomial(degree: int | None) -> Basis:
         raise ValueError("Pass `degree`, or a `basis`.")
     powers = np.arange(float(require_counts("degree", as_scalar("degree", degree))) + 1)
     return lambda x: x[:, None] ** powers
+
+
+def legendre(x: Array, n_terms: int) -> tuple[Basis, Array]:
+    """Return Legendre polynomials of mean square one over the range of `x`.
+
+    Also returns their coefficients on ``1, x, x**2, ...``, a column for each.
+    """
+    low, high = (x.min(), x.max()) if n_terms > 1 else (np.float64(-1), np.float64(1))
+    if low == high:
+        raise defaults.needs_prior("`x` has no spread", "alpha")
+    norms = np.sqrt(2 * np.arange(n_terms) + 1.0)
+
+    def basis(x: pt.TensorVariable) -> pt.TensorVariable:
+        unit = (x - (low + high) / 2) / ((high - low) / 2)
+        terms = [pt.ones_like(unit), unit]
+        for k in np.arange(1.0, n_terms - 1):  # Bonnet's recursion
+            terms.append(((2 * k + 1) * unit * terms[-1] - k * terms[-2]) / (k + 1))
+        return pt.stack(terms[:n_terms], axis=1) * norms
+
+    coefficients = np.zeros((n_terms, n_terms))
+    for k, norm in enumerate(norms):
+        term = np.polynomial.Legendre.basis(k, domain=(low, high))
+        own = term.convert(kind=np.polynomial.Polynomial).coef
+        coefficients[: len(own), k] = norm * own
+    return basis, coefficients
+
+
+def term_units(basis: Basis, x_data: pt.TensorVariable, values: Array) -> Array:
+    """Return the root mean square of each term that scales with `x`, as a power does, else 1.
+
+    The rest, such as bumps and waves, have no units. One that is small on the data must stay so.
+    """
+    halved = np.zeros_like(values)
+    with suppress(Exception), np.errstate(all="ignore"):  # the basis may refuse other inputs
+        halved = design_matrix(basis, pytensor.shared(x_data.get_value() / 2))[1]
+    sizes, halved_sizes = (np.sqrt(np.mean(v**2, axis=0)) for v in (values, halved))
+    proportional = np.isclose(values * halved_sizes, halved * sizes, rtol=1e-9, atol=0).all(axis=0)
+    # On one value of `x` everything is proportional.
+    varies = np.ptp(values, axis=0) > 0
+    return np.where(proportional & varies & (halved_sizes > 0) & (halved_sizes != sizes), sizes, 1)
 
 
 def design_matrix(basis: Basis, x_data: pt.TensorVariable) -> tuple[pt.TensorVariable, Array]:

@@ -5,6 +5,7 @@ import pandas as pd
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
+from conjmc.models import format_1
 from conjmc.models.categories import encode
 from conjmc.models.inputs import (
     Values,
@@ -94,7 +95,9 @@ def dirichlet_categorical(y: Values, *, alpha: Values = 1.0) -> pm.Model:
         y_data = y_container(codes)
         y_data.tag.of_labels = True  # so that a batch's `y` is read as this one was
         observe(pm.Categorical, y_data, p=_dirichlet_prior(alpha, categories))
-    return model
+    return format_1.remember(
+        model, format_1.dirichlet_categorical, dirichlet_categorical, alpha=alpha
+    )
 
 
 def dirichlet_multinomial(y: Values, *, alpha: Values = 1.0) -> pm.Model:

@@ -1,4 +1,9 @@
-"""The data summaries behind the default priors; each follows a change of units."""
+"""The default priors' constants and data summaries; each follows a change of units.
+
+A prior is left out in pairs: a centre with its weight, or a shape with its rate. Half a pair is
+completed with what one observation is worth. A pair that is left out whole is set so that 95%
+intervals cover.
+"""
 
 import numpy as np
 import scipy
@@ -7,9 +12,49 @@ from conjmc.models.inputs import Array
 
 # One Gaussian observation adds this much to the shape of its precision's Gamma.
 UNIT_SHAPE = 0.5
+# A tenth of that. Under a much smaller shape, draws from the prior underflow.
+WEAK_SHAPE = 0.05
+# The number of observations that a centre is worth if it is the data's own.
+WEAK_WORTH = 0.01
 
+# Of a default prior's matrix, whose density then keeps the digits that the guard asks for.
+MOST_CONDITION = 1e7
 # Below this eigenvalue of a correlation matrix, its inverse keeps fewer than six digits.
 _COLLINEAR = 1e-10
+
+
+def worth(centre: object) -> float:
+    """Return how many observations a prior mean counts for; None stands for the data's own."""
+    return WEAK_WORTH if centre is None else 1.0
+
+
+def covering_scatter(posterior_df: float, residual_df: float) -> float:
+    """Return the posterior's sum of squares, in residual variances, at which intervals cover.
+
+    A proper conjugate prior leaves a Student-t with a degree of freedom for every row, even those
+    that the fit used up. With this scatter its 95% interval is that of the classical t.
+    """
+    classical, conjugate = scipy.special.stdtrit([residual_df, posterior_df], 0.975)
+    return float(posterior_df * (classical / conjugate) ** 2)
+
+
+def covering_rate(variance: Array, n_rows: int, n_fitted: int) -> Array:
+    """Return the rate for `WEAK_SHAPE`, given the unbiased variance about `n_fitted` weights."""
+    residual_df = n_rows - n_fitted
+    scatter = covering_scatter(n_rows + 2 * WEAK_SHAPE, residual_df)
+    return variance * (scatter - residual_df) / 2
+
+
+def covering_wishart_rows(n_rows: int, size: int, n_fitted: int) -> float:
+    """Return how many rows' worth of the sample covariance a Wishart of `size` degrees needs.
+
+    It is enough for the means to cover, and to centre the precision on its estimate: given the
+    other columns, each has `size - 1` degrees of freedom fewer, where the posterior has more.
+    """
+    df = n_rows - n_fitted
+    for_means = covering_scatter(n_rows + 1, df) / df
+    for_precision = (n_rows + size) / (df - size + 1)
+    return n_rows * (max(for_means, for_precision) - 1)
 
 
 def needs_prior(cause: str, argument: str) -> ValueError:
@@ -65,49 +110,12 @@ def inverse_moments(deviations: Array, argument: str) -> Array:
     )
 
 
+def median_deviation(values: Array) -> Array:
+    """Return the median absolute deviation, scaled to the standard deviation of Gaussian data."""
+    return np.asarray(1.4826 * np.median(np.abs(values - np.median(values))))
+
+
 def robust_scale(values: Array, argument: str) -> Array:
     """Return the scaled median absolute deviation, or the standard deviation if ties zero it."""
     standard_deviation = np.sqrt(variance(values, argument))
-    deviation = np.median(np.abs(values - np.median(values)))
-    # The factor makes the two agree on Gaussian data.
-    return np.asarray(1.4826 * deviation or standard_deviation)
-
-
-def row_information(design: Array, argument: str, *, centred: bool) -> Array:
-    """Return what an average row tells about the weights, per unit of noise precision."""
-    moments, invertible = second_moments(_deviations(design, argument, centred), argument, "x")
-    # Collinear columns say nothing along some direction, yet the prior must be proper there.
-    return moments if invertible else np.diag(np.diag(moments))
-
-
-def least_squares_weights(design: Array, y: Array, argument: str, *, centred: bool) -> Array:
-    """Return the weights of `y` on `design`, beside a constant if `centred`."""
-    return _least_squares(design, y, argument, centred)[0]
-
-
-def noise_variance(design: Array, y: Array, argument: str, *, centred: bool) -> Array:
-    """Return the least-squares residual variance, or that of `y` if the fit is exact."""
-    weights, residuals, rank = _least_squares(design, y, argument, centred)
-    degrees_of_freedom = len(y) - rank - centred
-    rounding = 16 * np.finfo(float).eps * np.max(np.abs(y) + np.abs(design) @ np.abs(weights))
-    if degrees_of_freedom < 1 or np.abs(residuals).max() <= rounding:
-        return variance(y, argument)
-    return np.asarray(residuals @ residuals / degrees_of_freedom)
-
-
-def _deviations(values: Array, argument: str, centred: bool) -> Array:
-    return values - centre(values, argument) if centred else values
-
-
-def _least_squares(
-    design: Array, y: Array, argument: str, centred: bool
-) -> tuple[Array, Array, int]:
-    """Return the weights, the residuals and the design's rank."""
-    require_rows(y, argument)
-    columns, target = _deviations(design, argument, centred), _deviations(y, argument, centred)
-    # Unit columns make the rank, and the choice among equally good fits, free of units.
-    norms = np.linalg.norm(columns, axis=0)
-    norms[norms == 0] = 1
-    solution, _, rank, _ = np.linalg.lstsq(columns / norms, target)
-    weights = solution / norms
-    return weights, target - columns @ weights, int(rank)
+    return np.asarray(median_deviation(values) or standard_deviation)

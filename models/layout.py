@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
+from conjmc.models import defaults
 from conjmc.models.inputs import Array, as_positive
 from conjmc.models.labels import Labels
 
@@ -34,8 +36,28 @@ def observe(family: Any, y_data: TensorVariable, **parameters: Any) -> None:
     family(y_data.name.removesuffix("_data"), observed=y_data, dims=dims, **parameters)
 
 
-def gamma_precision(a: float, b: float | None, variance: Callable[[], Array]) -> TensorVariable:
-    """Add `precision` ~ Gamma(a, b); without `b`, its mean is one over `variance()`."""
-    shape = as_positive("a", a)
-    rate = as_positive("b", shape * variance() if b is None else b)
-    return pm.Gamma("precision", alpha=shape, beta=rate)
+def x_container(inputs: Array) -> TensorVariable:
+    """Hold the covariates in `x`."""
+    return pm.Data("x", inputs, dims=("obs", "feature")[: inputs.ndim])
+
+
+def observe_outcomes(
+    outcomes: Array, x_data: TensorVariable, mean: TensorVariable, precision: Any
+) -> None:
+    """Add a Normal `y`. Its length follows `x`, so that predicting needs no made-up outcomes."""
+    observe(pm.Normal, y_container(outcomes), mu=mean, tau=precision, shape=(x_data.shape[0],))
+
+
+def gamma_precision(
+    a: float | None,
+    b: float | None,
+    variance: Callable[[], Array],
+    covering_rate: Callable[[], Array],
+) -> TensorVariable:
+    """Add `precision` ~ Gamma(a, b). Given only `a`, its mean is one over `variance()`."""
+    if a is None and b is None:
+        shape, rate = as_positive("a", defaults.WEAK_SHAPE), covering_rate()
+    else:
+        shape = as_positive("a", defaults.UNIT_SHAPE if a is None else a)
+        rate = shape * variance() if b is None else np.asarray(b)
+    return pm.Gamma("precision", alpha=shape, beta=as_positive("b", rate))

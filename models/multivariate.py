@@ -1,12 +1,10 @@
 """Builders for the mean and precision of a multivariate Gaussian."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from conjmc.models import defaults
+from conjmc.models import defaults, format_1
 from conjmc.models.inputs import Array, Values, as_positive, as_scalar, complete_rows, require
 from conjmc.models.labels import Labels, as_positive_definite, as_vector, labelled_table
 from conjmc.models.layout import new_model, observe, y_container
@@ -29,7 +27,7 @@ def mvnormal_mean(
     mu0 : array_like of shape (D,), optional
         Prior mean; by default the column means of `y`.
     cov0 : array_like of shape (D, D), optional
-        Prior covariance; by default `cov`.
+        Prior covariance; by default 100 times `cov`, or `cov` if `mu0` is given.
 
     Returns
     -------
@@ -38,11 +36,13 @@ def mvnormal_mean(
     """
     table, features = labelled_table(y, cov=cov, mu0=mu0, cov0=cov0)
     noise = as_positive_definite("cov", cov, features)
-    prior_cov = noise if cov0 is None else as_positive_definite("cov0", cov0, features)
+    prior_mean, prior_cov = _prior_mean(mu0, table, features), noise / defaults.worth(mu0)
+    if cov0 is not None:
+        prior_cov = as_positive_definite("cov0", cov0, features)
     present = ~np.isnan(table)
     complete = present.all(axis=1)
     with new_model(int(complete.sum()), feature=features) as model:
-        mu = pm.MvNormal("mu", mu=_prior_mean(mu0, table, features), cov=prior_cov, dims="feature")
+        mu = pm.MvNormal("mu", mu=prior_mean, cov=prior_cov, dims="feature")
         observe(pm.MvNormal, y_container(table[complete], "feature"), mu=mu, cov=noise)
 
         # A row's observed cells follow the matching sub-vector and sub-matrix.
@@ -53,7 +53,11 @@ def mvnormal_mean(
             model.add_coord(column_dim, list(features[columns]))
             data = pm.Data(f"y_partial_{number}_data", cells, dims=(row_dim, column_dim))
             observe(pm.MvNormal, data, mu=mu[columns], cov=noise[np.ix_(columns, columns)])
-    return model
+    if cov0 is not None:
+        return model
+    return format_1.remember(
+        model, format_1.mvnormal_mean, mvnormal_mean, mu0=prior_mean, cov=noise
+    )
 
 
 def mvnormal_precision(
@@ -70,7 +74,8 @@ def mvnormal_precision(
     nu : float, optional
         Prior degrees of freedom, above D - 1; by default D.
     scale : array_like of shape (D, D), optional
-        Prior scale; by default ``inv(C) / nu``, with C the mean outer product of ``y - mu``.
+        Prior scale; by default a multiple of ``inv(C)``, with C the mean outer product of
+        ``y - mu``, that centres the posterior on its estimate. Given `nu`, it is ``inv(C) / nu``.
 
     Returns
     -------
@@ -81,16 +86,17 @@ def mvnormal_precision(
     rows = complete_rows(table, _NOT_CONJUGATE)
     mean = as_vector("mu", mu, features)
     with new_model(len(rows), feature=features, other_feature=features) as model:
-        precision = _wishart_precision(nu, scale, features, lambda: rows - mean)
+        precision = _wishart_precision(nu, scale, features, rows, mean)
         observe(pm.MvNormal, y_container(rows, "feature"), mu=mean, tau=precision)
-    return model
+    given = {"mu": mean, "nu": nu, "scale": scale}
+    return format_1.remember(model, format_1.by_halves, mvnormal_precision, **given)
 
 
 def normal_wishart(
     y: Values,
     *,
     mu0: Values | None = None,
-    beta: float = 1.0,
+    beta: float | None = None,
     nu: float | None = None,
     scale: Values | None = None,
 ) -> pm.Model:
@@ -104,12 +110,13 @@ def normal_wishart(
         Observations. Wholly missing rows are left out; partly missing ones are an error.
     mu0 : array_like of shape (D,), optional
         Prior mean; by default the column means of `y`.
-    beta : float
-        The number of observations that `mu0` is worth.
+    beta : float, optional
+        The number of observations that `mu0` is worth: by default 1 if it is given, else 0.01.
     nu : float, optional
         Prior degrees of freedom, above D - 1; by default D.
     scale : array_like of shape (D, D), optional
-        Prior scale; by default ``inv(C) / nu``, with C the covariance of `y`.
+        Prior scale; by default a multiple of ``inv(C)``, with C the covariance of `y`, at which
+        the means and new rows are covered. Given `nu`, it is ``inv(C) / nu``.
 
     Returns
     -------
@@ -120,13 +127,12 @@ def normal_wishart(
     rows = complete_rows(table, _NOT_CONJUGATE)
     prior_mean = _prior_mean(mu0, rows, features)
     with new_model(len(rows), feature=features, other_feature=features) as model:
-        precision = _wishart_precision(
-            nu, scale, features, lambda: rows - defaults.centre(rows, "scale")
-        )
-        prior_precision = as_positive("beta", beta) * precision
-        mu = pm.MvNormal("mu", mu=prior_mean, tau=prior_precision, dims="feature")
+        precision = _wishart_precision(nu, scale, features, rows, None)
+        worth = as_positive("beta", defaults.worth(mu0) if beta is None else beta)
+        mu = pm.MvNormal("mu", mu=prior_mean, tau=worth * precision, dims="feature")
         observe(pm.MvNormal, y_container(rows, "feature"), mu=mu, tau=precision)
-    return model
+    given = {"mu0": mu0, "beta": beta, "nu": nu, "scale": scale}
+    return format_1.remember(model, format_1.by_halves, normal_wishart, **given)
 
 
 def _prior_mean(mu0: Values | None, table: Array, features: Labels) -> Array:
@@ -134,14 +140,19 @@ def _prior_mean(mu0: Values | None, table: Array, features: Labels) -> Array:
 
 
 def _wishart_precision(
-    nu: float | None, scale: Values | None, features: Labels, deviations: Callable[[], Array]
+    nu: float | None, scale: Values | None, features: Labels, rows: Array, mean: Array | None
 ) -> pt.TensorVariable:
-    """Add `precision`; without `scale`, its mean inverts the second moments of `deviations()`."""
+    """Add `precision`; `mean` is that of the rows, if it is known."""
     size = len(features)
     degrees = as_scalar("nu", size if nu is None else nu)
     require("nu", degrees, degrees > size - 1, f"above {size - 1} for {size} column(s)")
     if scale is None:
-        scale = defaults.inverse_moments(deviations(), "scale") / degrees
+        centre = defaults.centre(rows, "scale") if mean is None else mean
+        inverse = defaults.inverse_moments(rows - centre, "scale")
+        if nu is None:
+            scale = inverse / defaults.covering_wishart_rows(len(rows), size, int(mean is None))
+        else:
+            scale = inverse / degrees
     return pm.Wishart(
         "precision",
         nu=pt.constant(degrees),  # PyMC truncates a plain number, but not a float tensor

@@ -6,8 +6,8 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
-from conjmc.models import defaults
-from conjmc.models.basis import Basis, design_matrix, polynomial
+from conjmc.models import defaults, format_1
+from conjmc.models.basis import Basis, design_matrix, legendre, polynomial, term_units
 from conjmc.models.inputs import Array, Values, as_column, as_flag, as_positive, as_scalar
 from conjmc.models.labels import (
     Labels,
@@ -18,7 +18,8 @@ from conjmc.models.labels import (
     paired_rows,
     rows_first,
 )
-from conjmc.models.layout import gamma_precision, new_model, observe, y_container
+from conjmc.models.layout import gamma_precision, new_model, observe_outcomes, x_container
+from conjmc.models.least_squares import LeastSquares
 
 
 def curve_fit(
@@ -42,7 +43,9 @@ def curve_fit(
         The basis is ``1, x, ..., x**degree``, unless `basis` is given.
     alpha, beta : float, optional
         Precisions of the weights and of the noise. One that is left out becomes a free variable
-        of that name, with a Gamma prior of shape 1/2 that is scaled on the data.
+        of that name, with a weak Gamma prior that is scaled on the data. A free `alpha` has no
+        units of `x`: it is the precision of the weights of Legendre polynomials over the range
+        of `x`, or of a `basis` whose powers of `x` are scaled to a mean square of one.
     basis : callable, optional
         Maps `x` to the (N, M) design matrix, row by row, in PyTensor or in NumPy.
 
@@ -50,35 +53,40 @@ def curve_fit(
     -------
     pymc.Model
         Given `alpha` and `beta`, its posterior is Normal, with precision
-        ``alpha * I + beta * basis(x).T @ basis(x)``.
+        ``alpha * I + beta * basis(x).T @ basis(x)``. ``w`` always weighs the basis as given.
+        Where `alpha` is free and the powers are too collinear to compute with, ``w`` is a
+        Deterministic of the free ``w_legendre``.
     """
     inputs, outcomes = _regression_rows(x, y)
+    is_polynomial = basis is None
     if basis is None:
         inputs, basis = as_column("x", inputs), polynomial(degree)
+    given = {
+        name: value if value is None else as_positive(name, value)
+        for name, value in (("alpha", alpha), ("beta", beta))
+    }
     with new_model(len(outcomes)) as model:
         if inputs.ndim == 2:
             model.add_coord("feature", list(_features(x, y, inputs)))
-        x_data = _x_container(inputs)
-        design, design_values = design_matrix(basis, x_data)
-        model.add_coord("term", range(design_values.shape[1]))
-
-        if alpha is None:
-            # Weights of this variance give curves as large as the outcomes.
-            row_norms = np.linalg.norm(design_values, axis=1)
-            outcome_size = defaults.mean_square(outcomes, "alpha")
-            design_size = defaults.mean_square(row_norms, "alpha", "basis(x)")
-            weight_precision = _weak_precision("alpha", outcome_size / design_size)
+        x_data = x_container(inputs)
+        design, values = design_matrix(basis, x_data)
+        model.add_coord("term", range(values.shape[1]))
+        if alpha is not None:
+            curve = pt.dot(design, pm.Normal("w", mu=0, tau=given["alpha"], dims="term"))
+        elif is_polynomial:
+            curve, values = _polynomial_curve(x_data, design, values.shape[1], outcomes)
         else:
-            weight_precision = as_positive("alpha", alpha)
+            defaults.require_rows(outcomes, "alpha")
+            units = term_units(basis, x_data, values)
+            tau = _weight_precision(values / units, outcomes) * units**2
+            curve = pt.dot(design, pm.Normal("w", mu=0, tau=tau, dims="term"))
+
+        noise_precision = given["beta"]
         if beta is None:
-            noise = defaults.noise_variance(design_values, outcomes, "beta", centred=False)
-            noise_precision = _weak_precision("beta", noise)
-        else:
-            noise_precision = as_positive("beta", beta)
-
-        w = pm.Normal("w", mu=0, tau=weight_precision, dims="term")
-        _observe_outcomes(outcomes, x_data, pt.dot(design, w), noise_precision)
-    return model
+            noise = LeastSquares(values, outcomes, "beta", centred=False).noise_variance("beta")
+            noise_precision = _gamma("beta", defaults.WEAK_SHAPE, noise)
+        observe_outcomes(outcomes, x_data, curve, noise_precision)
+    return format_1.remember(model, format_1.curve_fit, curve_fit, basis=basis, **given)
 
 
 def linear_regression(
@@ -89,8 +97,8 @@ def linear_regression(
     w0: Values | None = None,
     w_precision: Values | None = None,
     intercept0: float | None = None,
-    intercept_precision: float = 1.0,
-    a: float = defaults.UNIT_SHAPE,
+    intercept_precision: float | None = None,
+    a: float | None = None,
     b: float | None = None,
 ) -> pm.Model:
     """Build ``y ~ N(intercept + x @ w, 1 / precision)`` under a Normal-Gamma prior.
@@ -107,17 +115,20 @@ def linear_regression(
     fit_intercept : bool
         Whether the model has an ``intercept``, the mean outcome at ``x = 0``.
     w0 : array_like of shape (P,), optional
-        Prior mean of ``w``; by default the least-squares weights.
+        Prior mean of ``w``; by default the least-squares weights. If those fit any `y`, as with
+        more columns than rows, the default of `w0` and `w_precision` is a ridge about zero.
     w_precision : array_like of shape (), (P,) or (P, P), optional
-        Prior precision of ``w`` relative to the noise's. By default the covariance of `x` (about
-        zero without an intercept), or its diagonal if the columns are collinear.
+        Prior precision of ``w`` relative to the noise's. By default at most a hundredth of the
+        covariance of `x` (about zero without an intercept). Given `w0`, it is that covariance, or
+        its diagonal if the columns are collinear.
     intercept0 : float, optional
         Prior mean of ``intercept``. By default ``mean(y) - mean(x) @ w``, which puts the prior
         on the line's height amid the data, wherever the origin is.
-    intercept_precision : float
-        The number of observations that `intercept0` is worth.
+    intercept_precision : float, optional
+        The number of observations that `intercept0` is worth: 1 if it is given, else 0.01.
     a, b : float, optional
-        Prior shape and rate; by default `b` is `a` times the least-squares residual variance.
+        Prior shape and rate; by default such that the weights' 95% intervals are the classical t
+        intervals. Given only one, ``a = 1/2``, or `b` is `a` times the residual variance.
 
     Returns
     -------
@@ -132,16 +143,26 @@ def linear_regression(
         inputs = np.empty((0, width))
     columns = _as_matrix(inputs)
     features = _features(x, y, inputs, w0, w_precision)
-    if w0 is None:
-        w0 = defaults.least_squares_weights(columns, outcomes, "w0", centred=fit_intercept)
-    if w_precision is None:
-        w_precision = defaults.row_information(columns, "w_precision", centred=fit_intercept)
+    given = {"fit_intercept": fit_intercept, "w0": w0, "w_precision": w_precision, "a": a, "b": b}
+    given |= {"intercept0": intercept0, "intercept_precision": intercept_precision}
+    fit = LeastSquares(columns, outcomes, "w0" if w0 is None else "b", centred=fit_intercept)
+    is_flat, rate = w0 is None and w_precision is None, None
+    if w_precision is None and w0 is None:
+        prior = fit.weight_prior()
+        w0, w_precision, rate = prior.mean, prior.relative, prior.rate
+    w0 = fit.weights if w0 is None else w0
+    w_precision = fit.row_information("w_precision") if w_precision is None else w_precision
+
+    def covering_rate() -> Array:
+        if is_flat:
+            return fit.covering_rate("b") if rate is None else rate
+        # A prior that the user chose for the weights pays for their degrees of freedom itself.
+        n_fitted = int(fit_intercept and intercept0 is None)
+        return defaults.covering_rate(fit.noise_variance("b"), len(outcomes), n_fitted)
 
     with new_model(len(outcomes), feature=features) as model:
-        x_data = _x_container(inputs)
-        precision = gamma_precision(
-            a, b, lambda: defaults.noise_variance(columns, outcomes, "b", centred=fit_intercept)
-        )
+        x_data = x_container(inputs)
+        precision = gamma_precision(a, b, lambda: fit.noise_variance("b"), covering_rate)
         w = pm.MvNormal(
             "w",
             mu=as_vector("w0", w0, features),
@@ -155,10 +176,12 @@ def linear_regression(
                 prior_mean = defaults.centre(outcomes, "intercept0") - pt.dot(x_centre, w)
             else:
                 prior_mean = as_scalar("intercept0", intercept0)
+            if intercept_precision is None:
+                intercept_precision = defaults.worth(intercept0)
             worth = as_positive("intercept_precision", intercept_precision)
             mean = pm.Normal("intercept", mu=prior_mean, tau=worth * precision) + mean
-        _observe_outcomes(outcomes, x_data, mean, precision)
-    return model
+        observe_outcomes(outcomes, x_data, mean, precision)
+    return format_1.remember(model, format_1.linear_regression, linear_regression, **given)
 
 
 def _regression_rows(x: Values, y: Values) -> tuple[Array, Array]:
@@ -178,20 +201,32 @@ def _features(x: Values, y: Values, inputs: Array, *hyperparameters: Values | No
     return column_labels("x", rows_first(x, y), _as_matrix(inputs).shape[1], *hyperparameters)
 
 
-def _x_container(inputs: Array) -> pt.TensorVariable:
-    return pm.Data("x", inputs, dims=("obs", "feature")[: inputs.ndim])
+def _polynomial_curve(
+    x_data: pt.TensorVariable, powers: pt.TensorVariable, n_terms: int, outcomes: Array
+) -> tuple[pt.TensorVariable, Array]:
+    """Add `alpha` and the weights, under a prior on curves that no change of units moves.
+
+    Returns the curve, and a well-conditioned design that spans the same curves.
+    """
+    defaults.require_rows(outcomes, "alpha")
+    basis, to_powers = legendre(x_data.get_value(), n_terms)
+    design, values = design_matrix(basis, x_data)
+    alpha = _weight_precision(values, outcomes)
+    condition = np.linalg.cond(to_powers / np.abs(to_powers).max(axis=1)[:, None])
+    if condition < np.sqrt(defaults.MOST_CONDITION):
+        w = pm.MvNormal("w", mu=np.zeros(n_terms), cov=to_powers @ to_powers.T / alpha, dims="term")
+        return pt.dot(powers, w), values
+    weights = pm.Normal("w_legendre", mu=0, tau=alpha, dims="term")
+    pm.Deterministic("w", pt.dot(to_powers, weights), dims="term")
+    return pt.dot(design, weights), values
 
 
-def _weak_precision(name: str, variance: Array) -> pt.TensorVariable:
-    shape = np.float64(defaults.UNIT_SHAPE)
-    return pm.Gamma(name, alpha=shape, beta=shape * variance)
+def _weight_precision(design: Array, outcomes: Array) -> pt.TensorVariable:
+    """Add `alpha`, about the value that gives curves as large as the outcomes."""
+    design_size = defaults.mean_square(np.linalg.norm(design, axis=1), "alpha", "basis(x)")
+    variance = defaults.mean_square(outcomes, "alpha") / design_size
+    return _gamma("alpha", defaults.UNIT_SHAPE, variance)
 
 
-def _observe_outcomes(
-    outcomes: Array,
-    x_data: pt.TensorVariable,
-    mean: pt.TensorVariable,
-    precision: pt.TensorVariable,
-) -> None:
-    # The length follows `x`, so that predicting needs no placeholder outcomes.
-    observe(pm.Normal, y_container(outcomes), mu=mean, tau=precision, shape=(x_data.shape[0],))
+def _gamma(name: str, shape: float, variance: Array) -> pt.TensorVariable:
+    return pm.Gamma(name, alpha=np.float64(shape), beta=shape * variance)

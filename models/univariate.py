@@ -3,8 +3,8 @@
 import numpy as np
 import pymc as pm
 
-from conjmc.models import defaults
-from conjmc.models.inputs import Values, as_positive, as_scalar, observed_column
+from conjmc.models import defaults, format_1
+from conjmc.models.inputs import Array, Values, as_positive, as_scalar, observed_column
 from conjmc.models.layout import gamma_precision, new_model, observe, y_container
 
 
@@ -20,7 +20,8 @@ def normal_mean(
     sigma : float
         The known standard deviation of an observation.
     mu0, sigma0 : float, optional
-        Prior mean and standard deviation; by default the mean of `y`, and `sigma`.
+        Prior mean and standard deviation; by default the mean of `y`, and ten times `sigma`.
+        Given `mu0`, `sigma0` defaults to `sigma`.
 
     Returns
     -------
@@ -30,15 +31,18 @@ def normal_mean(
     values = observed_column(y)
     noise = as_positive("sigma", sigma)
     prior_mean = defaults.centre(values, "mu0") if mu0 is None else as_scalar("mu0", mu0)
-    prior_sd = noise if sigma0 is None else as_positive("sigma0", sigma0)
+    prior_sd = as_positive(
+        "sigma0", noise / defaults.worth(mu0) ** 0.5 if sigma0 is None else sigma0
+    )
     with new_model(len(values)) as model:
         mu = pm.Normal("mu", mu=prior_mean, sigma=prior_sd)
         observe(pm.Normal, y_container(values), mu=mu, sigma=noise)
-    return model
+    given = {"sigma": noise, "mu0": mu0, "sigma0": sigma0}
+    return format_1.remember(model, format_1.by_halves, normal_mean, **given)
 
 
 def normal_precision(
-    y: Values, mu: float, *, a: float = defaults.UNIT_SHAPE, b: float | None = None
+    y: Values, mu: float, *, a: float | None = None, b: float | None = None
 ) -> pm.Model:
     """Build ``precision ~ Gamma(a, b)``, ``y ~ N(mu, 1 / precision)``.
 
@@ -49,7 +53,8 @@ def normal_precision(
     mu : float
         The known mean.
     a, b : float, optional
-        Prior shape and rate; by default ``b = a * mean((y - mu)**2)``.
+        Prior shape and rate; by default worth a tenth of an observation. Given only one,
+        ``a = 1/2`` or ``b = a * mean((y - mu)**2)``.
 
     Returns
     -------
@@ -58,18 +63,24 @@ def normal_precision(
     """
     values = observed_column(y)
     mean = as_scalar("mu", mu)
+
+    def variance() -> Array:
+        return defaults.mean_square(values - mean, "b")
+
     with new_model(len(values)) as model:
-        precision = gamma_precision(a, b, lambda: defaults.mean_square(values - mean, "b"))
+        precision = gamma_precision(
+            a, b, variance, lambda: defaults.covering_rate(variance(), len(values), 0)
+        )
         observe(pm.Normal, y_container(values), mu=mean, tau=precision)
-    return model
+    return format_1.remember(model, format_1.by_halves, normal_precision, mu=mean, a=a, b=b)
 
 
 def normal_gamma(
     y: Values,
     *,
     mu0: float | None = None,
-    beta: float = 1.0,
-    a: float = defaults.UNIT_SHAPE,
+    beta: float | None = None,
+    a: float | None = None,
     b: float | None = None,
 ) -> pm.Model:
     """Build ``y ~ N(mu, 1 / precision)`` under a Normal-Gamma prior.
@@ -82,10 +93,11 @@ def normal_gamma(
         Observations. Missing entries are left out.
     mu0 : float, optional
         Prior mean; by default the mean of `y`.
-    beta : float
-        The number of observations that `mu0` is worth.
+    beta : float, optional
+        The number of observations that `mu0` is worth: by default 1 if it is given, else 0.01.
     a, b : float, optional
-        Prior shape and rate; by default ``b = a * var(y)``.
+        Prior shape and rate; by default such that the 95% interval of ``mu`` is the classical t
+        interval. Given only one, ``a = 1/2`` or ``b = a * var(y)``.
 
     Returns
     -------
@@ -94,11 +106,19 @@ def normal_gamma(
     """
     values = observed_column(y)
     prior_mean = defaults.centre(values, "mu0") if mu0 is None else as_scalar("mu0", mu0)
-    with new_model(len(values)) as model:
-        precision = gamma_precision(a, b, lambda: defaults.variance(values, "b"))
-        mu = pm.Normal("mu", mu=prior_mean, tau=as_positive("beta", beta) * precision)
+    worth, n_rows = as_positive("beta", defaults.worth(mu0) if beta is None else beta), len(values)
+
+    def variance() -> Array:
+        return defaults.variance(values, "b")
+
+    def covering_rate() -> Array:
+        return defaults.covering_rate(variance() * n_rows / (n_rows - 1), n_rows, 1)
+
+    with new_model(n_rows) as model:
+        precision = gamma_precision(a, b, variance, covering_rate)
+        mu = pm.Normal("mu", mu=prior_mean, tau=worth * precision)
         observe(pm.Normal, y_container(values), mu=mu, tau=precision)
-    return model
+    return format_1.remember(model, format_1.by_halves, normal_gamma, mu0=mu0, beta=beta, a=a, b=b)
 
 
 def student_t(
@@ -111,7 +131,7 @@ def student_t(
 ) -> pm.Model:
     """Build ``y ~ StudentT(nu, mu, sigma)``, which is robust to outliers.
 
-    ``mu ~ N(mu0, sigma0**2)`` and ``sigma ~ LogNormal(log(scale), 1)``.
+    ``mu ~ N(mu0, sigma0**2)`` and ``sigma ~ LogNormal(log(scale), width)``.
 
     Parameters
     ----------
@@ -120,9 +140,11 @@ def student_t(
     nu : float
         The known degrees of freedom.
     mu0, sigma0 : float, optional
-        Prior mean and standard deviation of ``mu``; by default the median of `y`, and `scale`.
+        Prior mean and standard deviation of ``mu``; by default the median of `y`, and 100 times
+        its range. Given `mu0`, `sigma0` defaults to `scale`.
     scale : float, optional
-        Prior median of ``sigma``; by default 1.4826 median absolute deviations of `y`.
+        Prior median of ``sigma``, with a width of 1. By default it is 1.4826 median absolute
+        deviations of `y`, with a width of 3; or, if most of `y` is tied, its standard deviation.
 
     Returns
     -------
@@ -133,13 +155,18 @@ def student_t(
     spread = as_positive(
         "scale", defaults.robust_scale(values, "scale") if scale is None else scale
     )
-    prior_sd = spread if sigma0 is None else as_positive("sigma0", sigma0)
+    # If most rows are tied, only its prior keeps `sigma` from zero, so that must be narrow.
+    width = 3 if scale is None and defaults.median_deviation(values) else 1
     if mu0 is None:
         defaults.require_rows(values, "mu0")
+    # The median deviation of a few rows can be tiny by chance, but their range cannot.
+    reach = 100 * np.maximum(spread, np.ptp(values)) if mu0 is None else spread
+    prior_sd = as_positive("sigma0", reach if sigma0 is None else sigma0)
     prior_mean = as_scalar("mu0", np.median(values) if mu0 is None else mu0)
     with new_model(len(values)) as model:
         mu = pm.Normal("mu", mu=prior_mean, sigma=prior_sd)
         # A prior with density at zero would leave the posterior improper on heavily tied data.
-        sigma = pm.LogNormal("sigma", mu=np.log(spread), sigma=np.float64(1))
+        sigma = pm.LogNormal("sigma", mu=np.log(spread), sigma=np.float64(width))
         observe(pm.StudentT, y_container(values), nu=as_positive("nu", nu), mu=mu, sigma=sigma)
-    return model
+    given = {"nu": nu, "mu0": mu0, "sigma0": sigma0, "scale": scale}
+    return format_1.remember(model, format_1.by_halves, student_t, **given)

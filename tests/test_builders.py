@@ -64,13 +64,19 @@ def waves(x):
     return np.column_stack([np.ones(len(x)), np.sin(x)])
 
 
+def covering_rate(scatter, df):
+    """The rate at which the posterior's t, of 12.1 degrees, has the classical 95% interval."""
+    ratio = stats.t.ppf(0.975, df) / stats.t.ppf(0.975, 12.1)
+    return (12.1 * ratio**2 * scatter / df - scatter) / 2
+
+
 def default_regression_density():
     design = np.column_stack([np.ones(12), X])
     fit, (residual_sum,), *_ = np.linalg.lstsq(design, Y)
     weights = np.r_[0.5, MU]
     return (
-        gamma(0.7, 0.5, 0.5 * residual_sum / 9)
-        + mvn(weights, fit, inv(0.7 * design.T @ design / 12))
+        gamma(0.7, 0.05, covering_rate(residual_sum, 9))
+        + mvn(weights, fit, inv(0.007 * design.T @ design / 12))
         + normal(Y, design @ weights, 0.7)
     )
 
@@ -78,10 +84,12 @@ def default_regression_density():
 def default_curve_density():
     design = np.vander(T, 2, increasing=True)
     _, (residual_sum,), *_ = np.linalg.lstsq(design, Y)
+    # The line's height in the middle of the range, and its root mean square about that.
+    to_legendre = np.array([[1, (T.min() + T.max()) / 2], [0, np.ptp(T) / 12**0.5]])
     return (
-        gamma(0.3, 0.5, 0.5 * np.sum(Y**2) / np.sum(design**2))
-        + gamma(0.7, 0.5, 0.5 * residual_sum / 10)
-        + normal(MU, 0, 0.3)
+        gamma(0.3, 0.5, 0.5 * np.sum(Y**2) / np.sum((design @ inv(to_legendre)) ** 2))
+        + gamma(0.7, 0.05, 0.05 * residual_sum / 10)
+        + mvn(MU, [0, 0], inv(0.3 * to_legendre.T @ to_legendre))
         + normal(Y, design @ MU, 0.7)
     )
 
@@ -124,12 +132,12 @@ CASES = {
     "normal_mean_default": (
         lambda: models.normal_mean(Y, 3.0),
         {"mu": 0.4},
-        normal(0.4, Y.mean(), 1 / 9) + normal(Y, 0.4, 1 / 9),
+        normal(0.4, Y.mean(), 1 / 900) + normal(Y, 0.4, 1 / 9),
     ),
     "normal_precision_default": (
         lambda: models.normal_precision(Y, 2),
         {"precision": 0.7},
-        gamma(0.7, 0.5, np.mean((Y - 2) ** 2) / 2) + normal(Y, 2, 0.7),
+        gamma(0.7, 0.05, covering_rate(np.sum((Y - 2) ** 2), 12)) + normal(Y, 2, 0.7),
     ),
     "normal_gamma": (
         lambda: models.normal_gamma(Y, mu0=1, beta=3.0, a=2, b=3.0),
@@ -139,13 +147,15 @@ CASES = {
     "normal_gamma_default": (
         lambda: models.normal_gamma(Y),
         {"mu": 0.4, "precision": 0.7},
-        gamma(0.7, 0.5, Y.var() / 2) + normal(0.4, Y.mean(), 0.7) + normal(Y, 0.4, 0.7),
+        gamma(0.7, 0.05, covering_rate(12 * Y.var(), 11))
+        + normal(0.4, Y.mean(), 0.007)
+        + normal(Y, 0.4, 0.7),
     ),
     "student_t_default": (
         lambda: models.student_t(Y, nu=2.5),
         {"mu": 0.4, "sigma": 0.7},
-        normal(0.4, np.median(Y), MAD**-2)
-        + stats.lognorm.logpdf(0.7, 1, scale=MAD)
+        normal(0.4, np.median(Y), (100 * np.ptp(Y)) ** -2)
+        + stats.lognorm.logpdf(0.7, 3, scale=MAD)
         + stats.t.logpdf(Y, 2.5, 0.4, 0.7).sum(),
     ),
     "mvnormal_mean_labelled": (
@@ -161,7 +171,7 @@ CASES = {
     "mvnormal_mean_missing_cells": (
         lambda: models.mvnormal_mean([[1, 2], [3, None], [None, None], [None, 4], [5, None]], COV),
         {"mu": MU},
-        mvn(MU, [3, 3], COV)
+        mvn(MU, [3, 3], 100 * COV)
         + mvn([1, 2], MU, COV)
         + normal([3, 5], MU[0], 1 / COV[0, 0])
         + normal(4, MU[1], 1 / COV[1, 1]),
@@ -174,7 +184,7 @@ CASES = {
     "normal_wishart_default": (
         lambda: models.normal_wishart(X, beta=3),
         {"mu": MU, "precision": PRECISION},
-        stats.wishart.logpdf(PRECISION, 2, inv(2 * np.cov(X.T, ddof=0)))
+        stats.wishart.logpdf(PRECISION, 2, inv((14 / 10 - 1) * 11 * np.cov(X.T)))
         + mvn(MU, X.mean(axis=0), inv(3 * PRECISION))
         + mvn(X, MU, inv(PRECISION)).sum(),
     ),
@@ -217,7 +227,7 @@ CASES = {
         lambda: models.linear_regression(T, Y, fit_intercept=False, b=3),
         {"w": [0.4], "precision": 0.7},
         gamma(0.7, 0.5, 3)
-        + normal(0.4, T @ Y / (T @ T), 0.7 * np.mean(T**2))
+        + normal(0.4, T @ Y / (T @ T), 0.007 * np.mean(T**2))
         + normal(Y, 0.4 * T, 0.7),
     ),
     "empty_bernoulli": (
@@ -374,9 +384,9 @@ def test_covariates_are_matched_by_label(x, y):
 def test_collinear_columns_and_an_exact_fit_keep_a_proper_prior():
     model = models.linear_regression(np.column_stack([T, 2 * T]), 4 * T)
     expected = (
-        gamma(0.7, 0.5, 8 * T.var())
-        + normal(MU, [2, 1], 0.7 * T.var() * np.array([1, 4]))
-        + normal(0.5, (4 - MU @ [1, 2]) * T.mean(), 0.7)
+        gamma(0.7, 0.05, covering_rate(12 * 16 * T.var(), 12))
+        + normal(MU, [2, 1], 0.014 * T.var() * np.array([1, 4]))
+        + normal(0.5, (4 - MU @ [1, 2]) * T.mean(), 0.007)
         + normal(4 * T, 0.5 + MU @ [1, 2] * T, 0.7)
     )
     assert_allclose(log_joint(model, intercept=0.5, w=MU, precision=0.7), expected)
@@ -423,6 +433,8 @@ REFUSALS = {
     "indexes": lambda: models.linear_regression(FRAME, pd.Series(Y, index=range(1, 13))),
     "needs `fit_intercept": lambda: models.linear_regression(X, Y, False, intercept0=0),
     "`degree` must be whole": lambda: models.curve_fit(T, Y, 1.5),
+    "`x` has no spread.*`alpha`": lambda: models.curve_fit(np.ones(12), Y, 2),
+    "`y` has no spread.*`w_precision`": lambda: models.linear_regression(X[:2], [1, 1]),
     "Pass `degree`": lambda: models.curve_fit(T, Y),
     "must have shape \\(12, terms": lambda: models.curve_fit(T, Y, basis=np.sin),
     "on its own": lambda: models.curve_fit(T, Y, basis=lambda x: waves(x - x.mean())),

@@ -186,9 +186,10 @@ def test_peeling_alike_groups_changes_nothing(monkeypatch):
 
 def test_curve_fit_integrates_both_precisions():
     model = models.curve_fit(X, Y, 2)
-    basis = np.vander(X, 3)
+    unit = 2 * (X - X.min()) / np.ptp(X) - 1
+    basis = np.polynomial.legendre.legvander(unit, 2) * np.sqrt([1, 3, 5])
     residual = np.linalg.lstsq(basis, Y)[1][0] / (14 - 3)
-    scales = 2 / (Y @ Y / np.sum(basis**2)), 2 / residual
+    scales = 2 / (Y @ Y / np.sum(basis**2)), 20 / residual
 
     def log_density(*logs):
         alpha, beta = np.exp(logs)
@@ -197,7 +198,10 @@ def test_curve_fit_integrates_both_precisions():
         )
         priors = stats.gamma.logpdf(alpha, 0.5, 0, scales[0])
         return (
-            normal_logpdf(Y, cov) + priors + stats.gamma.logpdf(beta, 0.5, 0, scales[1]) + sum(logs)
+            normal_logpdf(Y, cov)
+            + priors
+            + stats.gamma.logpdf(beta, 0.05, 0, scales[1])
+            + sum(logs)
         )
 
     expected, _ = grid_posterior(log_density, midpoints(-9, 7, 64), midpoints(-4, 5, 60))

@@ -26,12 +26,12 @@ NOISE_FLOOR = 1e-6
 class Options(TypedDict, total=False):
     """The keywords that every latent builder takes; `ppca` describes them."""
 
-    relevance: bool
+    relevance: bool | None
     standardize: bool
     marginal: bool
     mu0: PerView
     scale: PerView
-    loading_scale: float
+    loading_scale: float | None
     noise_scale: float
     total_size: int | None
 
@@ -41,12 +41,12 @@ def factor_model(
     structure: Structure,
     noise: Noise,
     *,
-    relevance: bool = False,
+    relevance: bool | None = None,
     standardize: bool = False,
     marginal: bool = False,
     mu0: PerView = None,
     scale: PerView = None,
-    loading_scale: float = 1.0,
+    loading_scale: float | None = None,
     noise_scale: float = 1.0,
     total_size: int | None = None,
 ) -> pm.Model:
@@ -58,7 +58,10 @@ def factor_model(
         # Scaling the density of rows and their scores would give another posterior.
         if not marginal:
             raise ValueError("`total_size` needs `marginal=True`.")
-    structure.check_fits(len(views[0].table), sum(len(view.columns) for view in views))
+    n_rows, n_columns = len(views[0].table), sum(len(view.columns) for view in views)
+    structure.check_fits(n_rows, n_columns)
+    if relevance is None:
+        relevance = loading_scale is None and _is_wide(total_size or n_rows, n_columns, structure)
     given = zip(views, _per_view("mu0", mu0, views), _per_view("scale", scale, views), strict=True)
     for name, flag in {
         "relevance": relevance,
@@ -68,7 +71,10 @@ def factor_model(
         as_flag(name, flag)
     by_column = standardize or noise == "diagonal"
     centres, units = zip(*(_centre_and_unit(*each, by_column) for each in given), strict=True)
-    loading_sd = as_positive("loading_scale", loading_scale)
+    loading_sd = as_positive("loading_scale", 1 if loading_scale is None else loading_scale)
+    # The prior of `mu` is the data's own, so it must be all but flat even along a component that
+    # holds the variance of every column.
+    reach = np.sqrt(n_columns / defaults.WEAK_WORTH) if mu0 is None and scale is None else 1
 
     coords = {dim: view.columns for dim, view in zip(COLUMN_DIMS, views, strict=False)}
     with new_model(len(views[0].table), **coords) as model:
@@ -77,7 +83,7 @@ def factor_model(
             for block in structure.blocks()
         ]
         offsets = [
-            pm.Normal(structure.name("mu", i), centre, unit, dims=COLUMN_DIMS[i])
+            pm.Normal(structure.name("mu", i), centre, reach * unit, dims=COLUMN_DIMS[i])
             for i, (centre, unit) in enumerate(zip(centres, units, strict=True))
         ]
         noise_sds = _noise_sds(
@@ -93,6 +99,16 @@ def factor_model(
             products = (scores[block.scores] @ w.T for block, w in loadings if block.view == i)
             _observe_cells(view, COLUMN_DIMS[i], sum(products, offsets[i]), noise_sds[i])
     return model
+
+
+def _is_wide(n_rows: int, n_columns: int, structure: Structure) -> bool:
+    """Whether loadings of a fixed prior scale would bias the variance by half a standard error.
+
+    The data fixes only the product of scores and loadings. N scores and D loadings each pull their
+    size to that of their prior, which inflates K components' variance by about D / N of itself,
+    where its standard error is sqrt(2 / (K N)).
+    """
+    return 2 * structure.n_total * n_columns**2 > n_rows
 
 
 def _per_view(name: str, value: PerView, views: Sequence[View]) -> Sequence[Any]:

@@ -23,8 +23,10 @@ def ppca(
         The length of ``z``.
     noise : {"shared", "per_view", "diagonal"}
         One ``sigma`` in all, one for each view, or one for each column (factor analysis).
-    relevance : bool, default False
+    relevance : bool, optional
         Give each component's loadings a half-normal scale, so that needless ones shrink away.
+        By default, if `loading_scale` is left out and ``N < 2 * K * D**2`` for K components: on so
+        few rows a fixed scale inflates the variances.
     standardize : bool, default False
         Build the model of the standardised columns, but in the data's units: a column's noise is
         then ``sigma`` times its `scale`.
@@ -33,7 +35,8 @@ def ppca(
     mu0, scale : array_like of shape () or (D,), optional
         The prior is ``mu ~ N(mu0, scale**2)``; by default, each column's mean and standard
         deviation. `scale` is pooled over a view, unless `standardize` or diagonal noise lets its
-        columns differ in units. For two views, a tuple gives one entry to each.
+        columns differ in units. For two views, a tuple gives one entry to each. With both left
+        out, the prior of ``mu`` is ``10 * sqrt(D)`` times as wide.
     loading_scale, noise_scale : float, default 1
         The prior scales of the loadings (Normal) and of ``sigma`` (half-normal, above a millionth
         of its scale), as multiples of `scale`.

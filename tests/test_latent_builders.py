@@ -143,7 +143,7 @@ def test_supervised_pca_has_the_closed_form_regression():
     w_x, w_y = point["w_x"], point["w_y"][0]
     x_alone = {"w": w_x, "mu": point["mu_x"], "sigma": point["sigma_x"]}
     conditional = log_terms(model)(point)["xy"]
-    conditional -= log_terms(models.ppca(x, 2, marginal=True))(x_alone)["x"]
+    conditional -= log_terms(models.ppca(x, 2, marginal=True, relevance=False))(x_alone)["x"]
 
     c = np.linalg.inv(np.eye(2) + w_x.T @ w_x / point["sigma_x"] ** 2)
     mean = point["mu_y"] + (x - point["mu_x"]) @ w_x @ c @ w_y / point["sigma_x"] ** 2
@@ -250,3 +250,23 @@ def test_the_sign_of_every_lone_component_is_known_to_be_arbitrary():
     by_component = {v.name for v in model.free_RVs if v.ndim == 2}
     assert len(by_component) == 7
     assert oriented_names(make_plan(read_model(model))) == by_component
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_wide_data_keeps_its_variance(name):
+    rng = np.random.default_rng(0)
+    w = rng.normal(size=(84, 2)) * [1, 0.4]
+    table = rng.normal(size=(20, 2)) @ w.T + rng.normal(0, 0.7, (20, 84))
+    model = BUILDERS[name](table[:, :80], table[:, 80:])
+    settings = {"chains": 2, "tune": 100, "compute_convergence_checks": False, **QUIET}
+    draws = conjmc.sample(150, model=model, random_seed=0, **settings).posterior
+    blocks = [draws[block] ** 2 for block in ("w", "w_x", "b_x") if block in draws]
+    noise = draws["sigma" if "sigma" in draws else "sigma_x"] ** 2
+    variances = sum(block.sum(block.dims[-1]) for block in blocks) + noise
+    assert_allclose(variances.mean(), table[:, :80].var(axis=0, ddof=1).mean(), rtol=0.25)
+    lower, upper = variances.quantile([0.025, 0.975], ["chain", "draw"]).to_numpy()
+    truth = np.sum(w[:80] ** 2, axis=1) + 0.49
+    assert np.mean((lower < truth) & (truth < upper)) > 0.8
+    # The offsets are as uncertain as means of 20 rows, along the components too.
+    offset = (draws["mu" if "mu" in draws else "mu_x"] * w[:80, 0]).sum("feature")
+    assert_allclose(offset.std(), stats.sem(table[:, :80] @ w[:80, 0]), rtol=0.3)

@@ -18,13 +18,14 @@ from conjmc.graph.sizes import Sizes
 from conjmc.planning.plan import make_plan
 from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
 from conjmc.results.posterior import Posterior
+from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.solvers.fallback import add_log_likelihood, sample_with_pymc, started_apart
 from conjmc.solvers.options import check_counts, generator, needing_pymc
 from conjmc.solvers.room import fitted_to_room
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import ROUTES, Solution, solve, solve_without_sampling
-from conjmc.updating import storage
+from conjmc.updating import outlook, storage
 from conjmc.updating.intake import Intake
 
 _log = logging.getLogger("conjmc")
@@ -116,7 +117,8 @@ def sample(
 
 def explain(model: Any = None) -> Explanation:
     """Say what `sample` would do with each variable, and why, without sampling."""
-    return explain_solution(solve(make_plan(read_model(model_in_context(model)))))
+    model = model_in_context(model)
+    return explain_solution(solve(make_plan(read_model(model))), Labels.of(model))
 
 
 def posterior(model: Any = None) -> Posterior:
@@ -129,7 +131,9 @@ def posterior(model: Any = None) -> Posterior:
     """
     model = model_in_context(model)
     solution = solve_without_sampling(read_model(model, copy_constants=True))
-    return Posterior(solution, Labels.of(model))
+    shared = SharedModel(solution.graph, Labels.of(model))
+    outlook.warn_of_obstacles(solution.graph, lambda: shared.intake)
+    return Posterior(solution, shared)
 
 
 def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:

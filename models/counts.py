@@ -79,11 +79,11 @@ def dirichlet_categorical(y: Values, *, alpha: Values = 1.0) -> pm.Model:
     Parameters
     ----------
     y : array_like, shape (N,)
-        Labels, a pandas Categorical, or the codes 0 to K - 1. Missing entries are left out.
+        Labels of any type, or a pandas Categorical. Missing entries are left out.
         ``y_data`` holds each value's position along the ``category`` dim.
     alpha : float, array_like of shape (K,), Series or dict
-        Prior counts; uniform by default. Its labels, or for codes its length, set the
-        categories, which may then include some that `y` lacks.
+        Prior counts; uniform by default. Its labels set the categories, which may then include
+        some that `y` lacks. An unlabelled vector makes numbers the codes 0 to K - 1.
 
     Returns
     -------

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.arrays import Array, Shape, compact, flatten
+from conjmc.dense import solve_triangular
 from conjmc.families.base import Accepts
 from conjmc.forms import matrices, monomial
 from conjmc.forms.algebra import Value, as_monomial
@@ -105,7 +106,7 @@ def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
         _check_power(rows.slot, rows.power, -1.0, slots)
         constant = compact(rows.constant)
         constant = np.broadcast_to(constant, (*constant.shape[:-2], width, width))
-        whitener = np.tril(np.linalg.inv(cholesky(constant))).reshape(-1, width, width)
+        whitener = solve_triangular(cholesky(constant), np.eye(width)).reshape(-1, width, width)
         which = flatten(np.arange(len(whitener)).reshape(constant.shape[:-2]), tuple(batch))
         slot = np.broadcast_to(rows.slot, shape).reshape(count, width)
         if width == 1:  # the noise of scalars is all in their weights

@@ -47,7 +47,7 @@ class Reflection:
         u: Array,
         rng: np.random.Generator,
     ) -> None:
-        """A Metropolis step that reverses `axis` (chains, components, 1) among `own` components."""
+        """A step that may reverse `axis` (chains, components, 1) among `own` components."""
         model, mirror = self._model, np.eye(len(own)) - 2 * axis @ axis.mT
         new_design, new_loadings = design.copy(), loadings.copy()
         new_design[..., own] = design[..., own] @ mirror
@@ -63,5 +63,6 @@ class Reflection:
             return np.asarray(prior + fit)
 
         gain = log_density(new_design, new_loadings) - log_density(design, loadings)
-        accepted = gain > -rng.standard_exponential(len(u))
+        # Barker's rule. A jump that was always taken would be undone by every second sweep.
+        accepted = gain > rng.logistic(size=len(u))
         design[accepted], loadings[accepted] = new_design[accepted], new_loadings[accepted]

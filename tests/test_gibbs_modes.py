@@ -1,5 +1,7 @@
 """Models with several modes on the `gibbs` route: the chains are right, or they disagree."""
 
+import re
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -12,6 +14,8 @@ from conjmc.factors.start import Starts
 from conjmc.graph.reading import read_model
 from conjmc.planning.plan import make_plan
 from conjmc.solvers import gibbs, scale_mixture, student_t_search
+from conjmc.solvers.factor_watch import Watch
+from conjmc.solvers.naming import Names
 from conjmc.solvers.trials import search
 
 QUICK = {"progressbar": False, "random_seed": 0, "route": "gibbs"}
@@ -84,7 +88,7 @@ def test_equal_modes_each_get_a_chain_and_a_warning(name, caplog):
         build()
         common = chain_means("common", tune=40)[:, column]
     assert common.min() < 0.15 < 0.4 < common.max()
-    assert "rhat" in caplog.text
+    assert "R-hat" in caplog.text
 
 
 def test_modes_in_a_few_of_many_columns_are_watched():
@@ -96,9 +100,12 @@ def test_modes_in_a_few_of_many_columns_are_watched():
     loadings[0, :, 1:4, 0] += 0.9
     loadings[1, :, 4:7, 0] += 0.9
     u = rng.lognormal(0, 0.05, (2, 20, 61))
-    disputed = gibbs._disputed(part.model, loadings, u)
-    first, second = (disputed(*chain) for chain in zip(loadings, u, strict=True))
-    assert np.max(np.abs(first.mean(0) - second.mean(0)) / first.std(0)) > 5
+    watch = Watch(part)
+    watch.add_disputed(loadings, u)
+    first, second = watch.series(loadings, u)
+    gaps = np.abs(first.mean(0) - second.mean(0)) / first.std(0)
+    assert gaps.max() > 5
+    assert re.search(r"`w\[[1-6]\]`", watch.quantities(Names(part.graph))[gaps.argmax()].name)
 
 
 def log_likelihood_with_factor_on(x, columns, correlation):
@@ -272,7 +279,7 @@ def test_two_clusters_warn_where_the_effect_cannot_jump(caplog):
         pm.Deterministic("fitted", mean[0])
         pm.StudentT("y", nu=2, mu=mean[group], sigma=0.1, observed=y)
         assert np.ptp(chain_means("fitted", 1000)) > 3
-    assert "rhat" in caplog.text
+    assert "R-hat" in caplog.text
 
 
 NO_JUMP = {

@@ -13,6 +13,7 @@ from conjmc.arrays import Array
 from conjmc.errors import Refused, quoted
 from conjmc.planning.remainder import Part
 from conjmc.solvers.adaptation import PoorFit, adapt
+from conjmc.solvers.monitor import Quantity
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, lengths
 from conjmc.solvers.search import Found
 
@@ -45,10 +46,10 @@ def start(part: Part, found: Found, request: Request, rng: np.random.Generator) 
             quoted(part.remainder),
         )
 
-    def review(series: Array) -> tuple[Array, str]:
+    def review(series: Array) -> tuple[Array, list[Quantity]]:
         for group in groups:
             group.check()
-        return series, quoted(part.remainder)
+        return series, request.names.coordinates(part.cases[0].marginal.coordinates)
 
     steps = request.chains * max(group.thin for group in groups)
     work = steps * (part.cases[0].marginal.work + _POINT_WORK)

@@ -13,8 +13,6 @@ from conjmc.errors import Refused
 from conjmc.factors.conditionals import Conditionals
 from conjmc.factors.expansion import alike_sets, random_rotations
 from conjmc.factors.hamiltonian import HamiltonianSweep
-from conjmc.factors.invariants import invariants, other_invariants, profiles
-from conjmc.factors.model import FactorModel
 from conjmc.factors.start import Starts, prior_precisions, small_start
 from conjmc.factors.sweep import State, Sweep
 from conjmc.parallel import in_chunks
@@ -22,13 +20,12 @@ from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
 from conjmc.solvers.branches import Branches, autocorrelation_time
 from conjmc.solvers.factor_search import FactorExplorer
+from conjmc.solvers.factor_watch import Watch
 from conjmc.solvers.monitor import progress
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, lengths
-from conjmc.solvers.trials import SWEEPS, most_disputed, search
+from conjmc.solvers.trials import SWEEPS, search
 
-_WATCHED_COLUMNS = 8
 _LEAST_WATCHED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
-_DISPUTED = 0.5  # a variance between chains, over that within them
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250
@@ -80,7 +77,7 @@ def start(
     prepared: Prepared, request: Request, needed: Set[str], rng: np.random.Generator
 ) -> Stream:
     """Scores are drawn only if some are `needed`."""
-    part, tune = prepared.part, request.tune
+    part, tune, watch = prepared.part, request.tune, Watch(prepared.part)
     # The search stands in for the beginning of the warm-up.
     settling, watching = (
         max(tune // 2 - 2 * SWEEPS, 0),
@@ -97,29 +94,19 @@ def start(
         watched, spaced, stride = [], [], max(watching // _PROFILES, 1)
         for span in spans(watching, runner.step):
             loadings, u, _ = runner.run(span.stop - span.start, advance, adapt=True)
-            watched.append(_watched(part, loadings, u))
+            watched.append(watch.series(loadings, u))
             kept = slice(-span.start % stride, None, stride)
             spaced.append((loadings[:, kept].copy(), u[:, kept].copy()))
         time = autocorrelation_time(np.moveaxis(np.concatenate(watched, axis=1), -1, 0))
         runner.pace(time)
         room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
         runner.branch(Branches.of(request.draws, tune, time, room, runner.thin))
-    disputed = _disputed(
-        part.model, *(np.concatenate(x, axis=1) for x in zip(*spaced, strict=True))
-    )
+    watch.add_disputed(*(np.concatenate(x, axis=1) for x in zip(*spaced, strict=True)))
     with_scores = not needed.isdisjoint(part.score_names)
     return Stream(
-        _pieces(part, runner, request, with_scores, disputed, rng),
-        lambda series: (series, "the factor model's offsets, scales and implied covariances"),
+        _pieces(part, runner, request, with_scores, watch, rng),
+        lambda series: (series, watch.quantities(request.names)),
     )
-
-
-def _disputed(model: FactorModel, loadings: Array, u: Array) -> Callable[[Array, Array], Array]:
-    """How to compute the quantities on which these chains differ, in whichever columns they are."""
-    found = profiles(model, end_to_end(loadings), end_to_end(u), slice(None))
-    worst = most_disputed(found.reshape(*u.shape[:2], -1), _WATCHED_COLUMNS, _DISPUTED)
-    columns, kinds = np.unravel_index(worst, found.shape[1:])
-    return lambda w, u: profiles(model, w, u, columns)[:, np.arange(len(worst)), kinds]
 
 
 def _pieces(
@@ -127,7 +114,7 @@ def _pieces(
     runner: "_Runner",
     request: Request,
     with_scores: bool,
-    disputed: Callable[[Array, Array], Array],
+    watch: Watch,
     rng: np.random.Generator,
 ) -> Iterator[Piece]:
     """Given normal data, the chain keeps no scores, and they are drawn for each piece."""
@@ -143,11 +130,8 @@ def _pieces(
             if not np.isfinite(states[0]).all():
                 raise np.linalg.LinAlgError
         for span in spans(length, request.step):
-            implied = _watched(part, states[0][:, span], states[1][:, span])
+            watched = watch.series(states[0][:, span], states[1][:, span])
             loadings, u, scores = (end_to_end(x[:, span]) for x in states)
-            others = other_invariants(model, loadings, u, _WATCHED_COLUMNS)
-            others = np.hstack([others, disputed(loadings, u)])
-            others = others.reshape(*implied.shape[:2], others.shape[1])
             turns = random_rotations(sets, loadings.shape[-1], len(u), rng)
             loadings = loadings @ turns
             if given is None:
@@ -155,8 +139,8 @@ def _pieces(
             else:
                 scores = _scores(part, given, loadings, u, rng)
             drawn = part.variables(loadings, u, scores if with_scores else None, rng)
-            stats = {"sweeps": np.full(implied.shape[:2], runner.thin)}
-            yield Piece(by_chain(drawn, chains), stats, np.concatenate([implied, others], axis=-1))
+            stats = {"sweeps": np.full(watched.shape[:2], runner.thin)}
+            yield Piece(by_chain(drawn, chains), stats, watched)
 
 
 class _Runner:
@@ -223,12 +207,6 @@ class _Runner:
             in_chunks(run_batch, [(index, steps) for index in range(len(self._states))])
             advance(len(steps) * self._branches.count)
         return [self._branches.join(record, draws) for record in records]
-
-
-def _watched(part: LatentPart, loadings: Array, u: Array) -> Array:
-    """Series (chain, draw, quantity)."""
-    found = invariants(part.model, end_to_end(loadings), end_to_end(u), _WATCHED_COLUMNS)
-    return np.hstack(list(found.values())).reshape(*u.shape[:2], -1)
 
 
 def _scores(

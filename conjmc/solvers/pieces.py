@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from conjmc.arrays import Array, spans
+from conjmc.solvers.monitor import Quantity
+from conjmc.solvers.naming import Names
+
+type Review = Callable[[Array], tuple[Array, Sequence[Quantity]]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Request:
     step: int
     shown: bool
     starts: Sequence[Mapping[str, Array]]
+    names: Names
 
 
 @dataclass(frozen=True)
@@ -48,12 +53,10 @@ class Stream:
     """One sampler's pieces, cut to the lengths that they are asked for in.
 
     `review` is given the watched series (quantity, chain, draw) in the end. It raises `Refused` if
-    the draws are not to be used, or returns those series to check for convergence, and their name.
+    the draws are not to be used, or returns the series to check for convergence, and what each is.
     """
 
-    def __init__(
-        self, pieces: Iterator[Piece], review: Callable[[Array], tuple[Array, str]] | None = None
-    ) -> None:
+    def __init__(self, pieces: Iterator[Piece], review: Review | None = None) -> None:
         self._pieces, self._review = pieces, review
         self._waiting: Piece | None = None
         self._watched: list[Array] = []
@@ -72,7 +75,7 @@ class Stream:
         self._waiting = piece[length:] if length < piece.length else None
         return piece[:length]
 
-    def reviewed(self, draws: int) -> tuple[Array, str] | None:
+    def reviewed(self, draws: int) -> tuple[Array, Sequence[Quantity]] | None:
         if self._review is None:
             return None
         return self._review(np.moveaxis(np.concatenate(self._watched, axis=1)[:, :draws], -1, 0))

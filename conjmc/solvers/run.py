@@ -17,6 +17,7 @@ from conjmc.parallel import in_chunks, one_blas_thread
 from conjmc.solvers import collapsed, gibbs, interrupts, rejection, scale_mixture
 from conjmc.solvers.fallback import sample_some, started_apart
 from conjmc.solvers.monitor import progress, warn_unless_converged
+from conjmc.solvers.naming import Names
 from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end
 from conjmc.solvers.room import check_room, fitted_to_room
 from conjmc.solvers.solution import Solution
@@ -77,7 +78,7 @@ def run(
 
     shown = solution.runs_chains and bool(options.get("progressbar")) and not options.get("quiet")
     tune = _TUNE if options.get("tune") is None else options["tune"]
-    request = Request(draws, chains, tune, step, shown, starts[:chains])
+    request = Request(draws, chains, tune, step, shown, starts[:chains], Names(graph, model))
     record = _Record(solution, names, draws)
     with one_blas_thread():  # rounding must not depend on the number of cores
         try:
@@ -119,16 +120,16 @@ def _start(
 
 
 def _review(streams: Sequence[Stream], done: int, draws: int, check_convergence: bool) -> None:
-    for stream in streams:
-        try:
-            watched = stream.reviewed(done)
-        except Refused as refused:
-            if done == draws:
-                raise
-            # `pm.sample` must not take over from a user who wants to stop.
-            raise ValueError(f"The draws up to the interrupt cannot be used. {refused}") from None
-        if watched and check_convergence:
-            warn_unless_converged(*watched)
+    try:
+        watched = [found for stream in streams if (found := stream.reviewed(done))]
+    except Refused as refused:
+        if done == draws:
+            raise
+        # `pm.sample` must not take over from a user who wants to stop.
+        raise ValueError(f"The draws up to the interrupt cannot be used. {refused}") from None
+    if watched and check_convergence:
+        series, quantities = zip(*watched, strict=True)
+        warn_unless_converged(np.concatenate(series), [x for some in quantities for x in some])
 
 
 class _Record:

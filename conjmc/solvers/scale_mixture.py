@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.arrays import Array, Shape
 from conjmc.errors import Refused, quoted
 from conjmc.planning import guard
 from conjmc.planning.heavy_tails import MixturePart, rough_spreads
@@ -15,7 +15,8 @@ from conjmc.planning.marginal import Marginal
 from conjmc.solvers.branches import Branches, autocorrelation_time
 from conjmc.solvers.jumps import find_jumps
 from conjmc.solvers.modes import LogDensity, Mode, choose_starts, climb
-from conjmc.solvers.monitor import progress
+from conjmc.solvers.monitor import Quantity, progress
+from conjmc.solvers.naming import Names
 from conjmc.solvers.pieces import Piece, Request, Stream, lengths
 from conjmc.solvers.student_t_search import Prepared as Prepared
 from conjmc.solvers.student_t_search import StudentTExplorer, watched_rows
@@ -96,7 +97,8 @@ def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Str
     chains.branch(branches)
     steps = int(np.clip(_PIECE_OBSERVATIONS // (request.chains * observations), 1, _PIECE_SWEEPS))
     step = min(branches.step(steps), request.step)
-    return Stream(map(chains.advance, lengths(request.draws, step)), chains.review)
+    review = functools.partial(chains.review, request.names)
+    return Stream(map(chains.advance, lengths(request.draws, step)), review)
 
 
 class _Chains:
@@ -108,6 +110,7 @@ class _Chains:
         # An effect can trade places with an intercept, whose spread then hides its modes.
         self._rows = watched_rows(len(prepared.spreads), rng)
         self._suspects[_RESIDUALS] = np.arange(_SUSPECTS)
+        self._shapes: dict[str, Shape] = {}
 
     def warm_up(self, steps: int, held: int, advance: Callable[[int], None]) -> float:
         """Fit the proposals, and return the autocorrelation time of the last `held` sweeps."""
@@ -120,10 +123,11 @@ class _Chains:
         if steps * len(path) >= _LEAST_TRIED:
             least = _FAR_RATE * steps * len(path)
             self._jumps = [jump for jump in self._jumps if self._far[jump.name] > least]
+        self._shapes = {name: x.shape[2:] for name, x in drawn.items()}
         for name in self._suspects:
             self._suspects[name] = most_disputed(_elements(drawn[name]), _SUSPECTS)
         series = np.moveaxis(self._watched(drawn, path[:, -held:]), -1, 0)
-        return autocorrelation_time(self.review(series)[0])
+        return autocorrelation_time(series[self._checked(series)])
 
     def branch(self, branches: Branches) -> None:
         scales, noise = (
@@ -148,11 +152,25 @@ class _Chains:
             )
         return Piece(drawn, {"sweeps": np.ones(path.shape[:2], int)}, watched)
 
-    def review(self, series: Array) -> tuple[Array, str]:
-        walked, suspects = series[: self._walked], np.moveaxis(series[self._walked :], 0, -1)
-        worst = np.moveaxis(suspects[..., most_disputed(suspects, len(self._suspects))], -1, 0)
-        names = quoted(variable.name for variable in self._part.graph.free)
-        return np.concatenate([walked, worst]), names
+    def review(self, names: Names, series: Array) -> tuple[Array, list[Quantity]]:
+        part, checked = self._part, self._checked(series)
+        quantities = names.coordinates(part.given.cases[0].marginal.coordinates)
+        quantities += names.coordinates(part.noise.coordinates)
+        for name, positions in self._suspects.items():
+            quantities += [
+                Quantity(
+                    f"the residual of observation {self._rows[position]}"
+                    if name == _RESIDUALS
+                    else names.at(name, self._shapes[name], position)
+                )
+                for position in positions.tolist()
+            ]
+        return series[checked], [quantities[index] for index in checked]
+
+    def _checked(self, series: Array) -> Array:
+        """Which series count: the two walks', and the suspects that the chains dispute most."""
+        worst = most_disputed(np.moveaxis(series[self._walked :], 0, -1), len(self._suspects))
+        return np.append(np.arange(self._walked), self._walked + worst)
 
     def _watched(self, drawn: dict[str, Array], path: Array) -> Array:
         own = ((_elements(drawn[name]), at) for name, at in self._suspects.items())

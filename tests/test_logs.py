@@ -1,10 +1,13 @@
 """An experiment's log credits the right arm, or is refused with the cause."""
 
+from pathlib import Path
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from containers import TABLES
 from hypothesis import given, settings
@@ -13,6 +16,8 @@ from numpy.testing import assert_allclose
 
 import conjmc
 from conjmc import models
+
+SDS = pt.constant(np.ones(3))
 
 
 def by_visitor(labels):
@@ -46,6 +51,11 @@ def successes(post):
         ([True, False], [True, True, False], [2, 1]),
         ([False, True], [1, 1, 0], [1, 2]),
         (["1", "2", "3"], [3, 1, 1], [2, 0, 1]),  # as a CSV file gives them
+        (["01", "02", "03"], [3, 1, 1], [2, 0, 1]),
+        (["1.0", "1.5"], [1.0, 1.0, 1.5], [2, 1]),
+        (["TRUE", "FALSE"], [True, True, False], [2, 1]),
+        ([True, False], ["true", "true", "false"], [2, 1]),
+        (["01", "1"], ["1", "1", "01"], [1, 2]),
         ([1, 2, 3], ["1", "2", "2"], [1, 2, 0]),
         ([1, 2, 3], pd.Categorical([1, 2, 2]), [1, 2, 0]),
         (["a", "b"], [1, 1], [0, 2]),
@@ -63,6 +73,7 @@ def test_the_one_reading_that_fits_is_taken(labels, arms, expected):
     [
         ([1, 2, 3], "1 means 1 as a label, and 2 as a position", [2, 0, 0]),
         (["1", "2"], "1 means '1' as a label, and '2' as a position", [2, 0]),
+        (["01", "02"], "1 means '01' as a label, and '02' as a position", [2, 0]),
         ([True, False], "1 means True as a label, and False as a position", [2, 0]),
         ([1, 0], "1 means 1 as a label, and 0 as a position", [2, 0]),
     ],
@@ -84,6 +95,41 @@ def test_two_readings_are_both_shown(labels, message, as_labels):
 def test_numbers_that_fit_neither_reading():
     with pytest.raises(ValueError, match=r"`arm` holds the unknown label\(s\) \[4\].*`extend`"):
         by_visitor([1, 2, 3]).update({"arm": [1, 4], "y": [1, 1]})
+
+
+def test_a_number_that_two_labels_spell_finds_neither():
+    with pytest.raises(ValueError, match=r"unknown label\(s\) \[1.1\]"):
+        by_visitor(["1.1", "1.10"]).update({"arm": [1.1], "y": [1]})
+
+
+def test_an_index_has_the_labels_of_any_table_that_it_picks_from():
+    for tables in (lambda mu, arm: (mu[arm], SDS[arm]), lambda mu, arm: (SDS[arm] * mu[arm], 1)):
+        with pm.Model(coords={"arms": [1, 2, 3]}):
+            mu, arm = pm.Normal("mu", dims="arms"), pm.Data("arm", np.empty(0, int))
+            pm.Normal("y", *tables(mu, arm), observed=np.empty(0))
+            prior = conjmc.posterior()
+        with pytest.raises(ValueError, match="may be labels or positions"):
+            prior.update({"arm": [1, 2], "y": [4, 6]})
+        post = prior.update({"arm": [1, 3], "y": [4, 6]})
+        assert_allclose(post["mu"].mean(), [2, 0, 3])
+        assert_allclose(post.predictive("y", {"arm": [3, 1]}).mean(), [3, 2])
+
+
+def test_labels_that_only_a_deterministic_has_must_agree(tmp_path):
+    def build(arms):
+        with pm.Model(coords={"arms": arms}) as model:
+            mu = pm.Deterministic("mu", 2 * pm.Normal("z", shape=2), dims="arms")
+            pm.Normal("y", mu[pm.Data("arm", np.empty(0, int))], 1, observed=np.empty(0))
+        return model
+
+    shards = [conjmc.posterior(build([*x])).update({"arm": ["a"], "y": [5]}) for x in ("ab", "ba")]
+    with pytest.raises(ValueError, match="the coords of `arms`: the order"):
+        conjmc.merge(shards)
+    shards[0].save(tmp_path / "post.nc")
+    with pytest.raises(ValueError, match="the coords of `arms`: the order"):
+        conjmc.load(tmp_path / "post.nc", build(["b", "a"]))
+    for path in (tmp_path / "post.nc", Path(__file__).parent / "files" / "picked_format_1.nc"):
+        assert_allclose(conjmc.load(path, build(["a", "b"]))["z"].mean(), [2, 0])
 
 
 def test_dask_blocks_share_one_reading():
@@ -132,6 +178,7 @@ LOGS = {name: hold(LOG) for name, hold in TABLES.items()} | {
         "n": LOG.set_index(["day", "arm"])["n"].iloc[::-1],
     },
     "wide": {key: LOG.pivot(index="day", columns="arm", values=key) for key in "kn"},
+    "arm by day": {key: LOG.pivot(index="arm", columns="day", values=key) for key in "kn"},
     "day by arm": LOG.set_index(["day", "arm"])[["n", "k"]].to_xarray(),
     "an empty row": LOG.reindex(range(7)),
 }
@@ -244,11 +291,17 @@ def test_labels_once_seen_are_held_to(tmp_path):
     with pytest.raises(ValueError, match="`n` has none"):
         post.update({"k": {"c": 1, "a": 5, "b": 0}, "n": [7, 8, 9]})
     # The counts of integer arms come in the order of their sizes.
-    assert successes(start.update({"k": pd.Series([2, 2, 0, 2, 0, 1]).value_counts(), "n": 9})) == [
-        2,
-        1,
-        3,
-    ]
+    counts = pd.Series([2, 2, 0, 2, 0, 1], name="variant").value_counts()
+    assert successes(start.update({"k": counts, "n": 9})) == [2, 1, 3]
+
+
+def test_the_row_numbers_of_a_sorted_table_are_not_taken_for_arms():
+    prior, day = conjmc.posterior(by_arm("abc", dims=None)), LOG[:3].sort_values("arm")[["n", "k"]]
+    with pytest.raises(ValueError, match=r"`k` has the unnamed index \[1, 2, 0\]"):
+        prior.update(day)
+    assert successes(prior.update(day.reset_index(drop=True))) == [2, 4, 1]
+    assert successes(prior.update(day, numbers="labels")) == [1, 2, 4]
+    assert successes(prior.update({"k": day["k"].to_dict(), "n": 9})) == [1, 2, 4]
 
 
 def regression():
@@ -296,3 +349,109 @@ def test_labels_once_seen_grow_with_the_model():
     post = conjmc.posterior(by_arm("ab", dims=None)).update({"k": {"a": 1, "b": 2}, "n": 9})
     post = post.extend(by_arm("abc", dims=None)).update({"k": {"c": 7, "b": 1, "a": 0}, "n": 9})
     assert successes(post.update({"k": {"c": 1}, "n": 9})) == [1, 3, 8]
+
+
+def test_one_row_of_a_log_is_a_batch(prior):
+    for row in (LOG.iloc[0], {"arm": "c", "n": 10, "k": 1}):
+        assert_allclose(prior.update(row)["p"].args, [[1, 1, 2], [1, 1, 10]])
+
+
+def test_an_arm_with_no_success_does_not_lose_its_visitors(prior):
+    shown = pd.Series(list("aabbcc"))
+    n, k = shown.value_counts(), shown[:3].value_counts()
+    with pytest.raises(ValueError, match=r"`n` has the labels \['c'\], which `k` lacks"):
+        prior.update({"k": k, "n": n})
+    post = prior.update({"k": k.reindex(n.index, fill_value=0), "n": n})
+    assert_allclose(post["p"].args, [[3, 2, 1], [1, 2, 3]])
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_as_many_days_as_arms(prior, named):
+    counts = pd.DataFrame([[1] * 3, [2] * 3, [3] * 3], pd.Index(list("bca"), name="arm"))
+    counts = counts if named else counts.rename_axis(None)
+    assert successes(prior.update({"k": counts, "n": 9})) == [9, 3, 6]
+    assert successes(prior.update({"k": counts[[0]], "n": counts[[1]]})) == [3, 1, 2]
+
+
+@pytest.mark.parametrize("dims", [None, ("arm", "segment")])
+@pytest.mark.parametrize("labels", [("ab", "mw"), ([0, 1], [0, 1]), ([True, False], [True, False])])
+def test_as_many_segments_as_arms(labels, dims):
+    arms, segments = map(list, labels)
+    with pm.Model(coords={"arm": arms, "segment": segments}):
+        p, zeros = pm.Beta("p", 1, 1, dims=("arm", "segment")), np.zeros((2, 2), int)
+        pm.Binomial("k", pm.Data("n", zeros, dims=dims), p, observed=zeros, dims=dims)
+        prior = conjmc.posterior()
+    log = pd.DataFrame({"arm": np.repeat(arms, 2), "segment": segments * 2, "k": [1, 2, 3, 4]})
+    by_segment = log.set_index(["segment", "arm"])["k"]
+    assert successes(prior.update(log.assign(n=9)[::-1])) == [[1, 2], [3, 4]]
+    for table in (by_segment.unstack("arm"), by_segment.unstack("segment"), by_segment.to_xarray()):
+        assert successes(prior.update({"k": table, "n": 9})) == [[1, 2], [3, 4]]
+        assert_allclose(prior.predictive("k", {"n": 2 * table}).mean(), [[1, 2], [3, 4]])
+
+
+def two_matrices(product, dims):
+    with pm.Model(coords={"media": ["tv", "web"], "weather": ["rain", "heat"]}):
+        terms = (
+            product(pm.Data(x, np.empty((0, 2))), pm.Normal(w, dims=dim, shape=2))
+            for x, w, dim in zip("UV", "ab", dims, strict=True)
+        )
+        pm.Normal("y", sum(terms), 1, observed=np.empty(0))
+        return conjmc.posterior()
+
+
+SALES = pd.DataFrame(np.eye(4), columns=["heat", "web", "rain", "tv"]).assign(y=[2, 4, 6, 8])
+
+
+@pytest.mark.parametrize("product", [pt.matmul, pt.dot, lambda x, w: (x * w).sum(-1)])
+def test_two_matrices_of_one_width_find_their_own_columns(product):
+    post = two_matrices(product, ["media", "weather"]).update(SALES)
+    assert_allclose([post["a"].mean(), post["b"].mean()], [[4, 2], [3, 1]])
+    assert_allclose(post.predictive("y", SALES).mean(), [1, 2, 3, 4])
+    assert_allclose(post.predictive("y", SALES.iloc[1]).mean(), 2)
+
+
+@pytest.mark.parametrize(("dim", "message"), [(None, "no `V`"), ("media", "could be those of")])
+def test_a_matrix_does_not_take_the_columns_of_another(dim, message):
+    with pytest.raises(ValueError, match=message):
+        two_matrices(pt.matmul, ["media", dim]).update(SALES)
+
+
+def test_covariates_that_have_the_names_of_the_inputs():
+    rng = np.random.default_rng(0)
+    stones = pd.DataFrame(rng.normal(size=(9, 4)), columns=["carat", "x", "y", "price"])
+    for columns in (["carat"], ["carat", "x"]):
+        post = conjmc.posterior(models.linear_regression(stones[columns], stones["y"]))
+        plain = {"x": stones[columns].to_numpy()}
+        assert_allclose(post.predictive("y", stones).mean(), post.predictive("y", plain).mean())
+        expected = post.update({**plain, "y": stones["y"]})
+        assert_allclose(post.update(stones).log_evidence, expected.log_evidence)
+    post = conjmc.posterior(models.linear_regression(stones[["carat", "y"]], stones["price"]))
+    with pytest.raises(ValueError, match="the column 'y' is a covariate in `x`"):
+        post.update(stones)
+
+
+def test_a_column_for_a_single_value_goes_with_its_rows():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mu"), pm.Data("sd", 1.0), observed=np.empty(0))
+        prior = conjmc.posterior()
+    log = pd.DataFrame({"y": [1, 5, None, 2, 3], "sd": [2, 0.5, None, 2, 1]})
+    precision = 1 + (log["sd"] ** -2).sum()
+    expected = [(log["y"] / log["sd"] ** 2).sum() / precision, 1 / precision]
+    for batch in (log, dd.from_pandas(log, 2)):
+        assert_allclose(prior.update(batch)["mu"].stats(), expected)
+    with pytest.raises(ValueError, match="`sd` has missing values"):
+        prior.update(log.fillna({"y": 0}))
+
+
+def test_observations_do_not_repeat_with_another_array(prior):
+    with pytest.raises(ValueError, match="`n` has one more axis than in the model"):
+        prior.update({"k": [1, 2, 3], "n": [[5, 5, 5], [6, 6, 6]]})
+
+
+def test_a_table_that_an_index_looks_up_has_its_labels():
+    with pm.Model(coords={"arms": list("abc")}):
+        arm, rate = pm.Data("arm", np.empty(0, int)), pm.Gamma("rate", 1, 1, dims="arms")
+        pm.Poisson("k", rate[arm] * pm.Data("reach", np.ones(3))[arm], observed=np.empty(0))
+        prior = conjmc.posterior()
+    data = {"arm": ["a", "c"], "reach": pd.Series({"c": 3, "a": 1, "b": 2})}
+    assert_allclose(prior.predictive("k", data).mean(), [1, 3])

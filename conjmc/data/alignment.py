@@ -1,15 +1,17 @@
 """Puts the labelled axes of an array in a model's order."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from conjmc.arrays import Array, Shape
 from conjmc.data import codes
 from conjmc.data.codes import Reading
-from conjmc.data.containers import Index
+from conjmc.data.containers import Index, axes_of
 from conjmc.data.labels import Coord, is_default, is_positional, listed, taken, text_of
 from conjmc.data.rows import order_in_doubt
 from conjmc.data.tables import TableColumns
@@ -26,14 +28,14 @@ class Aligned:
     ----------
     rows
         The labels of its rows, if it has any.
-    moved
-        For each dim that went by its labels, whether they were in another order. The length of an
-        axis stands for its dim where it has none.
+    matched
+        For each dim that went by its labels, its coord and what `Coord.order` gave. The length of
+        an axis stands for its dim where it has none.
     """
 
     array: Array
     rows: Index = None
-    moved: Mapping[str | int, bool] = field(default_factory=dict)
+    matched: Mapping[str | int, tuple[Coord, Array | None]] = field(default_factory=dict)
 
 
 class Axes:
@@ -45,9 +47,8 @@ class Axes:
         The array's name, shape and dims in the model.
     row_axis
         The axis that may have any length. With none, the array has a fixed layout.
-    nearby
-        The dims of the variables that it meets, but for those that an index picks from. One of the
-        right length binds an unnamed axis.
+    along
+        Gives the dims that an unnamed axis may run along. One of the right length binds it.
     coords
         All the model's.
     pinned
@@ -60,7 +61,7 @@ class Axes:
         shape: Shape,
         dims: Sequence[Any],
         row_axis: int | None,
-        nearby: Sequence[str],
+        along: Callable[[int], Sequence[str]],
         coords: Mapping[str, Any],
         pinned: bool = False,
     ) -> None:
@@ -70,12 +71,15 @@ class Axes:
         # Labels must match a binding coord. An optional one counts only if it has them all.
         self.binding: list[list[Coord]] = [[] for _ in shape]
         self._optional: list[list[Coord]] = [[] for _ in shape]
-        for axis, (dim, length) in enumerate(zip([*dims, *[""] * len(shape)], shape, strict=False)):
+        self._names = [*dims, *[""] * len(shape)][: len(shape)]
+        for axis, (dim, length) in enumerate(zip(self._names, shape, strict=True)):
             if axis == row_axis:
                 continue
+            nearby = [dim] if dim in coords else along(axis)
+            self._names[axis] = dim or (nearby[0] if len(set(nearby)) == 1 else "")
             fitting = [dim] if dim in coords else [k for k, x in coords.items() if len(x) == length]
             for coord in (Coord(coords[k], k) for k in fitting if length):
-                is_near = coord.dim == dim or coord.dim in nearby
+                is_near = coord.dim in nearby
                 if is_near and (row_axis is None or not coord.is_positional):
                     self.binding[axis].append(coord)
                 elif is_near or not (coord.is_positional or coord.has_numbers):
@@ -84,18 +88,56 @@ class Axes:
                 self._optional[axis].append(Coord(range(length)))
 
     def shares(self, dim: str | int) -> bool:
-        """Whether one of its axes may be this key of `Aligned.moved`."""
+        """Whether one of its axes may be this key of `Aligned.matched`."""
         if self.row_axis is not None:
             return dim in self.dims
         pairs = zip(self.binding, self.shape, strict=True)
         return any(dim in [x.dim for x in own] if own else dim == length for own, length in pairs)
 
     def columns(self, table: TableColumns, seen: SeenLabels) -> list[Any]:
-        """Return the columns of `table` that make up this matrix, if it has them all by name."""
+        """Return the columns of `table` that make up this matrix, if it has them all by name.
+
+        They come before a single column that happens to have the matrix's name.
+        """
         if (len(self.shape), self.row_axis) != (2, 0):
             return []
-        earlier = [Coord(seen[self.key, 1])] if (self.key, 1) in seen else []
-        return next(filter(None, map(table.sources, [*self.binding[1], *earlier])), [])
+        if self.key in table and getattr(table[self.key], "ndim", 0) > 1:
+            return []
+        found = list(filter(None, map(table.sources, self.binding[1])))
+        if not found and (self.key, 1) in seen:
+            return table.sources(Coord(seen[self.key, 1]))
+        return found[0] if len(found) == 1 else []
+
+    def turned(self, held: Any) -> Any:
+        """Return unwrapped values with their axes in the model's order, as far as they tell it."""
+        is_layout = isinstance(held, pd.DataFrame) and self._rows is None
+        if not (is_layout or isinstance(held, xr.DataArray)) or held.ndim < 2:
+            return held
+        names = [axis.name for axis in held.axes] if is_layout else held.dims
+        extra, order = held.ndim - len(self.shape), dict[int, int]()
+        for source, (name, labels) in enumerate(zip(names, axes_of(held), strict=True)):
+            if (axis := self._axis_of(name, labels)) is None:
+                continue
+            if axis + extra < 0 or order.setdefault(axis + extra, source) != source:
+                return held
+        others = (source for source in range(held.ndim) if source not in order.values())
+        sources = [order[axis] if axis in order else next(others) for axis in range(held.ndim)]
+        if not is_layout:
+            return held.transpose(*(names[source] for source in sources))
+        if sources == [0, 1]:
+            return held
+        return held.iloc[:, 0] if extra and held.shape[1] == 1 else held.T
+
+    def _axis_of(self, name: Any, labels: Index) -> int | None:
+        """The one axis that has this name or, in a fixed layout, these labels."""
+        found = [axis for axis, dim in enumerate(self._names) if dim and dim == name]
+        if not found and self._rows is None and labels is not None and len(labels):
+            found = [
+                axis
+                for axis, coords in enumerate(self.binding)
+                if any(x.has_all(labels) for x in coords if not (x.has_numbers or x.is_positional))
+            ]
+        return found[0] if len(found) == 1 else None
 
     def note(
         self,
@@ -142,20 +184,20 @@ class Axes:
 
         An extra first axis repeats a fixed layout.
         """
-        extra, rows, moved = array.ndim - len(self.shape), None, {}
+        extra, rows, matched = array.ndim - len(self.shape), None, {}
         for axis, own in enumerate(labels, -extra):
             coord = None if axis in (-1, self.row_axis) else self._coord(axis, own, seen)
             if coord is not None and (
                 self.row_axis is not None or _counts(name, own, coord, numbers)
             ):
                 order = coord.order(name, own, complete)
-                array, moved[coord.dim or len(coord)] = (
-                    taken(array, order, axis + extra),
-                    order is not None,
-                )
+                if order is not None and axis + extra == 0 and not coord.dim:
+                    _check_not_row_numbers(name, own, numbers)
+                array = taken(array, order, axis + extra)
+                matched[coord.dim or len(coord)] = coord, order
             elif axis == (-extra if self.row_axis is None else self.row_axis):
                 rows = own
-        return Aligned(array, rows, moved)
+        return Aligned(array, rows, matched)
 
     def _coord(self, axis: int, own: Index, seen: SeenLabels) -> Coord | None:
         """The labels that `own` is matched with; None if the axis goes by position."""
@@ -177,10 +219,25 @@ class Axes:
 def check_order(names: Sequence[str], axes: Sequence[Axes], arrays: Sequence[Aligned]) -> None:
     """Raise if an array with no labels may be in the model's order, or in a labelled one's."""
     for name, labelled in zip(names, arrays, strict=True):
-        for dim in (dim for dim, moved in labelled.moved.items() if moved):
+        for dim in (dim for dim, (_, order) in labelled.matched.items() if order is not None):
             for other, own, plain in zip(names, axes, arrays, strict=True):
-                if plain.array.ndim and dim not in plain.moved and own.shares(dim):
+                if plain.array.ndim and dim not in plain.matched and own.shares(dim):
                     raise order_in_doubt(other, name)
+
+
+def check_no_count_is_absent(names: Sequence[str], arrays: Sequence[Aligned], counts: int) -> None:
+    """Raise if the array at `counts` lacks a label that another has, as an arm with no success."""
+    for dim, (coord, order) in arrays[counts].matched.items():
+        for name, other in zip(names, arrays, strict=True):
+            if order is None or dim not in other.matched:
+                continue
+            given = other.matched[dim][1]
+            if (absent := (order < 0) & (given is None or given >= 0)).any():
+                raise ValueError(
+                    f"`{name}` has the labels {listed(coord.index[absent])}, which "
+                    f"`{names[counts]}` lacks. Give it 0 there if nothing was counted, as "
+                    "`reindex(labels, fill_value=0)` does, or NaN if the count is missing."
+                )
 
 
 def joined(shards: Sequence[SeenLabels]) -> SeenLabels:
@@ -202,6 +259,16 @@ def _counts(name: str, own: Index, coord: Coord, numbers: Reading | None) -> boo
     if not (is_default(own) and coord.has_numbers):
         return True
     return codes.reading_of(name, own, own.tolist(), coord, numbers) == "labels"
+
+
+def _check_not_row_numbers(name: str, own: Index, numbers: Reading | None) -> None:
+    """Sorting a table's rows leaves the same index as counting integer labels does."""
+    if own.name is None and own.inferred_type == "integer" and numbers != "labels":
+        raise ValueError(
+            f"`{name}` has the unnamed index {listed(own)}, which may be labels, or the old row "
+            'numbers of a sorted table. Pass numbers="labels", or go by position with '
+            "`reset_index(drop=True)`."
+        )
 
 
 def picked_coord(

@@ -108,15 +108,6 @@ def axis_labels(values: Any, axis: int) -> Index:
     return axes[axis] if axis < len(axes) else None
 
 
-def in_dim_order(held: Any, dims: Sequence[str | None]) -> Any:
-    """Return a DataArray with its axes in the order of `dims`, of which the first may differ."""
-    if isinstance(held, xr.DataArray):
-        for wanted in (dims, dims[1:]):
-            if set(wanted) <= set(held.dims):
-                return held.transpose(..., *wanted)
-    return held
-
-
 def cells_of(subject: str, held: Any) -> Array:
     """Return unwrapped labels as an array. NumPy alone would spell a NaN among text as "nan"."""
     cells = np.array(held, object) if isinstance(held, list | tuple) else np.asarray(held)
@@ -164,13 +155,19 @@ def _from_columns(name: str, entries: Mapping[Any, Any]) -> pd.Series | pd.DataF
     """A mapping of single values is a Series."""
     columns = {label: _as_column(unwrap(column, name)) for label, column in entries.items()}
     if all(map(pd.api.types.is_scalar, columns.values())):
-        return pd.Series(list(columns.values()), pd.Index(list(columns)))
+        return pd.Series(list(columns.values()), _keys(columns))
     try:
         frame = pd.DataFrame(columns)
     except ValueError as error:
         raise ValueError(f"`{name}` must be columns of one length: {error}.") from error
     has_labels = any(isinstance(column, pd.Series) for column in columns.values())
     return frame if has_labels else frame.set_axis(unlabelled_rows(len(frame)))
+
+
+def _keys(columns: Mapping[Any, Any]) -> Index:
+    """The name tells integer keys from the numbers that pandas gives to rows."""
+    keys = pd.Index(list(columns))
+    return keys.rename("key") if keys.inferred_type == "integer" else keys
 
 
 def _as_column(held: Any) -> Any:

@@ -12,7 +12,8 @@ import pandas as pd
 from conjmc.arrays import Array
 from conjmc.data.containers import Index
 
-_SPELLS_A_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]\d+)?|True|False")
+_NUMBER = re.compile(r"[-+]?(\d{1,99}\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
+_BOOLEANS = {"true": True, "false": False}
 _MOST_LISTED = 8
 
 
@@ -20,7 +21,7 @@ class Coord:
     """The labels along one axis of a model.
 
     A label is found as it is, or else by its text: polars spells every column's name as text, and
-    a CSV file reads the label "1" as a number.
+    a CSV file reads the labels "01" and "true" as a number and a boolean.
 
     Parameters
     ----------
@@ -47,17 +48,17 @@ class Coord:
 
     @functools.cached_property
     def is_boolean(self) -> bool:
-        return bool(self.index.inferred_type == "boolean")
+        return all(isinstance(_value_of(label), bool) for label in self.labels)
 
     @functools.cached_property
     def has_numbers(self) -> bool:
         """Whether a plain number could be a label of one element and the position of another."""
-        return not self.is_positional and any(map(_SPELLS_A_NUMBER.fullmatch, self._by_text))
+        return not self.is_positional and bool(self._by_value)
 
     def locate(self, labels: Iterable[Any]) -> Array:
         """Return the position of each label, or -1."""
         exact = self._by_label
-        found = [exact[x] if x in exact else self._by_text.get(text_of(x), -1) for x in labels]
+        found = [exact[x] if x in exact else self._by_spelling(x) for x in labels]
         return np.array(found, dtype=np.intp)
 
     def has_all(self, own: Index) -> bool:
@@ -106,6 +107,21 @@ class Coord:
                 return f" ({label!r} differs from {near!r} only in case or outer spaces)"
         return ""
 
+    def _by_spelling(self, label: Any) -> int:
+        value, place = _value_of(label), self._by_text.get(text_of(label), -1)
+        if value is None or (isinstance(label, str) and place >= 0):
+            return place
+        return (self._by_label if isinstance(label, str) else self._by_value).get(value, -1)
+
+    @functools.cached_property
+    def _by_value(self) -> dict[Hashable, int]:
+        """A number that two labels spell, as "1.1" and "1.10" do, finds neither."""
+        places: dict[Hashable, int] = {}
+        for place, value in enumerate(map(_value_of, self.labels)):
+            if value is not None:
+                places[value] = -1 if value in places else place
+        return places
+
     @functools.cached_property
     def _by_label(self) -> dict[Hashable, int]:
         # A dictionary, unlike an index, takes True, 1 and 1.0 for the same label.
@@ -125,6 +141,13 @@ def text_of(label: Any) -> str:
     if isinstance(label, datetime.date | np.datetime64):
         return str(pd.Timestamp(label)).removesuffix(" 00:00:00")
     return str(label)
+
+
+def _value_of(label: Any) -> Hashable:
+    """The number or boolean that a label is, or that a CSV reader makes of it; else None."""
+    if not _NUMBER.fullmatch(text := folded(text_of(label))):
+        return _BOOLEANS.get(text)
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
 def flattened(labels: Index) -> Index:

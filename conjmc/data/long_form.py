@@ -33,7 +33,7 @@ def laid_out(
     They come from the batch `named`, which has the `spare` columns besides. None of those may be
     left to say unheard which element a row is for.
     """
-    layout, is_column = axes[name], as_floats(name, chosen[name], copy=False).ndim == 1
+    layout, is_column = axes[name], as_floats(name, chosen[name], copy=False).ndim <= 1
     dims = {coord.dim for own in layout.binding for coord in own}
     index = next(iter(axes_of(chosen[name])), None)
     if index is not None and index.nlevels == 1 and index.is_unique and len(layout.shape) == 1:
@@ -118,12 +118,12 @@ def _spread(
     held = {**columns, **{str(name): values for name, values, _ in found}}
     arrays = {name: as_floats(name, values, copy=False) for name, values in columns.items()}
     arrays |= {str(k): codes.as_positions(str(k), x, coord, numbers) for k, x, coord in found}
-    shapes = {name: array.shape for name, array in arrays.items() if array.ndim}
+    shapes = {name: x.shape for name, x in arrays.items() if x.ndim or name == observed}
     if len(set(shapes.values())) > 1:
         counts = ", ".join(f"`{name}` has the shape {shape}" for name, shape in shapes.items())
         raise ValueError(f"the numbers of rows differ: {counts}")
     arrays = lined_up(arrays, {k: next(iter(axes_of(held[k])), None) for k in shapes}, {})
-    kept = ~np.isnan(arrays[observed])
+    kept = ~np.isnan(np.atleast_1d(arrays[observed]))
     arrays = {name: np.broadcast_to(x, kept.shape)[kept] for name, x in arrays.items()}
     for name, _, coord in found:
         if np.isnan(places := arrays[str(name)]).any():

@@ -9,7 +9,7 @@ import xarray as xr
 
 from conjmc.cluster import is_lazy
 from conjmc.data.containers import as_narwhals, axes_of, from_narwhals, unwrap
-from conjmc.data.labels import Coord, folded
+from conjmc.data.labels import Coord, folded, listed
 
 
 class TableColumns(Mapping[Any, Any]):
@@ -59,14 +59,30 @@ class TableColumns(Mapping[Any, Any]):
                 )
 
 
+def check_gathered(sources: Mapping[str, Sequence[Any]], observations: Collection[str]) -> None:
+    """Raise if the columns that each matrix is gathered from may be meant for another array."""
+    users: dict[frozenset[Any], str] = {}
+    for name, columns in sources.items():
+        if shared := [column for column in columns if column in observations]:
+            raise ValueError(
+                f"the column {shared[0]!r} is a covariate in `{name}`, and has the name of the "
+                f"observations too. Pass a dict with the keys `{name}` and `{shared[0]}`."
+            )
+        if (first := users.setdefault(frozenset(columns), name)) != name:
+            raise ValueError(
+                f"the columns {listed(columns)} could be those of `{first}` or of `{name}`. Pass "
+                "a dict with a table for each."
+            )
+
+
 def by_name(data: Any) -> Mapping[Any, Any] | None:
     """Return a dict as it is, any table as its columns, and None for anything else."""
     if isinstance(data, xr.Dataset):
         return TableColumns(data.variables, data.__getitem__)
     if isinstance(data, Mapping):
         return data
-    if isinstance(data, pd.Series):  # one row of a table
-        return TableColumns(data.index, data.__getitem__) if data.index.dtype.kind == "O" else None
+    if isinstance(data, pd.Series):
+        return _of_row(data) if data.index.dtype.kind == "O" else None
     if isinstance(data, list | tuple | np.ndarray):
         data = unwrap(data, "batch")
     if isinstance(data, pd.DataFrame) or (is_lazy(data) and hasattr(data, "columns")):
@@ -74,6 +90,13 @@ def by_name(data: Any) -> Mapping[Any, Any] | None:
     if not is_lazy(data) and hasattr(frame := as_narwhals(data), "get_column"):
         return TableColumns(frame.columns, lambda names: from_narwhals(frame[names]))
     return None
+
+
+def _of_row(row: pd.Series) -> TableColumns:
+    def read(name: Any) -> Any:
+        return [row[name]] if isinstance(name, list) else row[name]
+
+    return TableColumns(row.index, read)
 
 
 def _of_frame(frame: Any) -> TableColumns:

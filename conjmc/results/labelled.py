@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import scipy
+import xarray as xr
 
 from conjmc.arrays import Array
-from conjmc.data.containers import axes_of, in_dim_order, unwrap
+from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import Coord
 from conjmc.families.base import Frozen
@@ -41,7 +42,8 @@ class LabelledVectors:
         dim = ("", *self.labels.dims.get(name, ()))[-1]
 
         def at(x: Any) -> Array:
-            held = in_dim_order(unwrap(x, name), [dim])
+            if isinstance(held := unwrap(x, name), xr.DataArray):
+                held = held.transpose(..., dim, missing_dims="ignore")
             points, axes = as_floats(name, held), axes_of(held)
             if axes and dim in coords:
                 coord = Coord(coords[dim], dim)

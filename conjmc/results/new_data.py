@@ -9,13 +9,14 @@ import numpy as np
 from conjmc.arrays import Array
 from conjmc.data import codes, long_form
 from conjmc.data.alignment import Aligned, Axes, SeenLabels, check_order, picked_coord
-from conjmc.data.containers import axes_of, in_dim_order, unwrap
+from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import Coord, is_default, listed, taken
 from conjmc.data.rows import lined_up
-from conjmc.data.tables import TableColumns, by_name
+from conjmc.data.tables import TableColumns, by_name, check_gathered
 from conjmc.errors import quoted
 from conjmc.graph import row_inputs
+from conjmc.graph.data_dims import DataDims, in_every_table
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.row_axes import Axis
 from conjmc.graph.row_mixing import check_rowwise
@@ -75,7 +76,7 @@ class _Reader:
 
     def arrays(self, data: Mapping[str, Any]) -> dict[str, Array]:
         """In the model's layout, with rows paired by their labels."""
-        held = {k: in_dim_order(x, self._labels.dims.get(k, ())) for k, x in data.items()}
+        held = {name: self._turned(name, x) for name, x in data.items()}
         # Without labels, it does not matter what the first axis runs along.
         has_labels = any(own is not None for x in held.values() for own in axes_of(x)[:1])
         axes = {name: self._axes(name, has_labels and self._has_elements(name)) for name in held}
@@ -99,11 +100,14 @@ class _Reader:
         known = self._graph.named_data
         table.check_spelling(known)
         data = {name: unwrap(table[name], name) for name in known if name in table}
-        used = set(data)
-        for name in (name for name in self._inputs if name not in data):
-            if sources := self._axes(name, has_elements=False).columns(table, self._seen):
-                data[name] = table.matrix(sources)
-                used.update(sources)
+        gathered = {
+            name: sources
+            for name in self._inputs
+            if (sources := self._axes(name, has_elements=False).columns(table, self._seen))
+        }
+        check_gathered(gathered, ())
+        used = set(data).union(*gathered.values())
+        data |= {name: table.matrix(sources) for name, sources in gathered.items()}
         if not (spare := [name for name in table if name not in used]):
             return data
         # A spare column must not hide a mistyped name, nor the labels of the rows.
@@ -128,6 +132,10 @@ class _Reader:
                     raise ValueError(f"the table must have one row for each element of `{name}`")
                 data[name] = stack[0]
         return data
+
+    def _turned(self, name: str, held: Any) -> Any:
+        is_matrix = len(axes_of(held)) > 1
+        return self._axes(name, self._has_elements(name)).turned(held) if is_matrix else held
 
     def _array(self, axes: Axes, held: Any) -> Aligned:
         name, ndim = axes.key, len(axes.shape)
@@ -164,15 +172,18 @@ class _Reader:
 
     def _axes(self, name: str, has_elements: bool) -> Axes:
         dims, own = self._labels.dims, self._own(name)
-        picked = {coord.dim for coord in map(self._picked, self._graph.named_data) if coord}
-        nearby = [x for x in (*dims.get(self._variable.name, ()), *self._fixed) if x not in picked]
+        along = functools.partial(self._data_dims.along, self._graph.named_data[name])
         row_axis = 0 if own.ndim and not has_elements else None
-        return Axes(name, own.shape, dims.get(name, ()), row_axis, nearby, self._labels.coords)
+        return Axes(name, own.shape, dims.get(name, ()), row_axis, along, self._labels.coords)
 
     def _has_elements(self, name: str) -> bool:
         """Whether the first axis is a free variable's, and so can have no new labels."""
         dim = next(iter(self._labels.dims.get(name, ())), None)
-        return dim in self._fixed or (self._graph.named_data[name], 0) in self._tied
+        if dim in self._fixed or (symbol := self._graph.named_data[name], 0) in self._tied:
+            return True
+        coords, length = self._labels.coords, self._own(name).shape[:1]
+        fitting = [x for x in self._fixed if x in coords and (len(coords[x]),) == length]
+        return bool(fitting) and self._data_dims.meets(symbol, 0, fitting)  # as a table of prices
 
     def _own(self, name: str) -> Array:
         return np.asarray(self._graph.data[self._graph.named_data[name]])
@@ -183,6 +194,13 @@ class _Reader:
         if not (self._labels.coords and symbol in self._indices):
             return None
         return picked_coord(self._levels[symbol], self._labels.coords, self._labels.dims)
+
+    @functools.cached_property
+    def _data_dims(self) -> DataDims:
+        graph, variable, dims = self._graph, self._variable, self._labels.dims
+        picked = {coord.dim for coord in map(self._picked, graph.named_data) if coord}
+        nearby = [x for x in (*dims.get(variable.name, ()), *self._fixed) if x not in picked]
+        return DataDims(graph, variable, self._point, dims, nearby)
 
     @functools.cached_property
     def _inputs(self) -> list[str]:
@@ -198,8 +216,9 @@ class _Reader:
         )
 
     @functools.cached_property
-    def _levels(self) -> Mapping[Symbol, row_inputs.Levels]:
-        return row_inputs.index_levels(self._graph, self._variable, self._point)
+    def _levels(self) -> Mapping[Symbol, row_inputs.Levels | None]:
+        model = self._graph, self._variable, self._point
+        return {k: in_every_table(*model, k, x) for k, x in row_inputs.index_levels(*model).items()}
 
     @functools.cached_property
     def _tied(self) -> set[Axis]:

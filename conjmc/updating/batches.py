@@ -1,5 +1,6 @@
 """Reads one observed variable's share of a batch, as users hold it."""
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 from conjmc import cluster
 from conjmc.arrays import Array
 from conjmc.data import codes, long_form
-from conjmc.data.alignment import Aligned, Axes, check_order, picked_coord
+from conjmc.data.alignment import Aligned, Axes, check_no_count_is_absent, check_order, picked_coord
 from conjmc.data.codes import Reading
-from conjmc.data.containers import axes_of, in_dim_order, unwrap
+from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.rows import lined_up
-from conjmc.data.tables import TableColumns
+from conjmc.data.tables import TableColumns, check_gathered
 from conjmc.errors import quoted
+from conjmc.graph.data_dims import DataDims, in_every_table
 from conjmc.graph.row_inputs import Input, is_held_as_it_is
 from conjmc.updating.tally import Rows
 from conjmc.updating.template import Template, filled
@@ -47,17 +49,20 @@ class BatchReader:
         self, template: Template, coords: Mapping[str, Any], dims: Mapping[str, Any]
     ) -> None:
         self._template, self._inputs = template, template.inputs
-        self._levels = [picked_coord(x.levels, coords, dims) for x in self._inputs]
+        model = template.graph, template.original, template.point
+        levels = (in_every_table(*model, x.symbol, x.levels) for x in self._inputs)
+        self._levels = [picked_coord(own, coords, dims) for own in levels]
         neighbours = (template.name, *sorted(template.original.parents))
-        picked = {coord.dim for coord in self._levels if coord}
+        self.picked_dims = picked = {coord.dim for coord in self._levels if coord}
         nearby = [dim for name in neighbours for dim in dims.get(name, ()) if dim not in picked]
+        data_dims = DataDims(*model, dims, nearby)
         self._axes = [
             Axes(
                 own.keys[-1] if own.keys else "",
                 own.own.shape,
                 next((dims[key] for key in own.keys[::-1] if key in dims), ()),
                 own.axis,
-                nearby,
+                functools.partial(data_dims.along, own.symbol),
                 coords,
                 template.pinned,
             )
@@ -83,6 +88,7 @@ class BatchReader:
     ) -> tuple[dict[str, Any], set[Hashable]]:
         """The inputs' values, by the names that the batch uses, and the keys that gave them."""
         chosen: dict[str, Any] = {}
+        gathered: dict[str, list[Any]] = {}
         used: set[Hashable] = set()
         for own, axes in zip(self._inputs, self._axes, strict=True):
             if not own.keys:
@@ -93,17 +99,18 @@ class BatchReader:
             given = [key for key in own.keys if key in batch]
             if len(given) > 1:
                 raise ValueError(f"{quoted(given)} are one array: give only one of them")
-            if given:
-                chosen[given[0]] = in_dim_order(unwrap(batch[given[0]], given[0]), axes.dims)
-            elif given := _sources(own, axes, batch, conventions):
+            if sources := _sources(own, axes, batch, conventions):
                 assert isinstance(batch, TableColumns)
-                chosen[own.name] = batch.matrix(given)
+                chosen[own.name], gathered[own.name] = batch.matrix(sources), sources
+            elif given:
+                chosen[given[0]] = axes.turned(unwrap(batch[given[0]], given[0]))
             elif not own.optional:
                 raise ValueError(
                     f"the batch has no `{own.name}`, which varies with the rows of "
                     f"`{self._template.name}`, so must come with each batch"
                 )
-            used.update(given)
+            used.update(given, sources)
+        check_gathered(gathered, [k for x in self._inputs if x.holds_observations for k in x.keys])
         if self._template.mixing:
             raise ValueError(self._template.mixing)
         return chosen, used
@@ -144,6 +151,8 @@ class BatchReader:
             for i, (name, own) in enumerate(zip(names, self._inputs, strict=True))
         ]
         check_order(names, self._axes, read)
+        if self._layout is not None and self._template.variable.discrete:
+            check_no_count_is_absent(names, read, self._layout)
         by_row = {
             i: 0 if own.axis is None else own.axis
             for i, (own, x) in enumerate(zip(self._inputs, read, strict=True))
@@ -153,9 +162,40 @@ class BatchReader:
         stacked = [i for i in by_row if self._inputs[i].axis is None]
         if not stacked:
             yield self._complete(names, arrays, by_row)
-        for copy in range(len(arrays[stacked[0]]) if stacked else 0):
-            own = [x[copy, ...] if i in stacked else x for i, x in enumerate(arrays)]
-            yield self._complete(names, own, {i: by_row[i] for i in by_row if i not in stacked})
+        elif rowwise := {i: axis for i, axis in by_row.items() if i not in stacked}:
+            for own in self._by_single_values(arrays, stacked, rowwise):
+                yield self._complete(names, own, rowwise)
+        else:
+            self._check_observations_repeat(names, stacked)
+            for copy in range(len(arrays[stacked[0]])):
+                own = [x[copy, ...] if i in stacked else x for i, x in enumerate(arrays)]
+                yield self._complete(names, own, {})
+
+    def _by_single_values(
+        self, arrays: Sequence[Array], stacked: Sequence[int], rowwise: Mapping[int, int]
+    ) -> Iterator[list[Array]]:
+        """Rows that agree in each column that is one value in the model, as a known `sigma`."""
+        used = np.ones(len(arrays[stacked[0]]), bool)
+        for i in (i for i in rowwise if self._inputs[i].holds_observations):
+            gaps = np.moveaxis(np.isnan(arrays[i]), rowwise[i], 0)
+            used = ~gaps.all(tuple(range(1, gaps.ndim)))
+        if not len(rows := np.flatnonzero(used)):
+            return
+        values = np.hstack([arrays[i][rows].reshape(len(rows), -1) for i in stacked])
+        order = np.lexsort(values.T)
+        for alike in np.split(rows[order], 1 + np.flatnonzero(np.diff(values[order].T).any(0))):
+            own = [x.take(alike, rowwise[i]) if i in rowwise else x for i, x in enumerate(arrays)]
+            yield [x[alike[0], ...] if i in stacked else x for i, x in enumerate(own)]
+
+    def _check_observations_repeat(self, names: Sequence[str], stacked: Sequence[int]) -> None:
+        """Or else they would count once for each copy of another array."""
+        holders = [i for i, x in enumerate(self._inputs) if x.holds_observations]
+        required = holders or [i for i, x in enumerate(self._inputs) if not x.optional]
+        if set(required).isdisjoint(stacked):
+            raise ValueError(
+                f"`{names[stacked[0]]}` has one more axis than in the model, where its shape is "
+                f"{self._inputs[stacked[0]].own.shape}, but `{self._template.name}` does not"
+            )
 
     @property
     def _keys(self) -> list[str]:

@@ -74,6 +74,11 @@ class Intake:
             for name, stream in self.streams.items()
         }
 
+    @property
+    def picked_dims(self) -> set[str]:
+        """The dims whose labels an index may be given by."""
+        return {dim for reader in self._readers.values() for dim in reader.picked_dims}
+
     def check_separable(self, name: str) -> None:
         """Raise unless batches of this variable mean apart what they would together."""
         if mixing := self.streams[name].template.mixing:

@@ -25,6 +25,14 @@ def with_flat_coords(saved: Signature, intake: Intake) -> Signature:
     return dataclasses.replace(saved, texts=texts)
 
 
+def with_picked_coords(saved: Signature, intake: Intake) -> Signature:
+    """They lack the labels of a dim that no variable has, so the model's are taken on trust."""
+    known = [dim for about, dim in saved.texts if about == "coords"]
+    return dataclasses.replace(
+        saved, texts={**saved.texts, **dict(signature.picked(intake, known))}
+    )
+
+
 def from_mixtures(
     saved: Signature, tallies: Mapping[str, Tally], intake: Intake
 ) -> dict[str, Tally] | None:

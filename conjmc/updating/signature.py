@@ -3,7 +3,7 @@
 They are compared by their values on trial inputs, not by their graphs, which change with PyMC.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +29,7 @@ _WORDS = {
     "distribution": "the distribution of `{}`",
     "shape": "the shape of `{}`",
     "coords": "the coords of `{}`",
+    "picked": "the coords of `{}`",
     "inputs": "the inputs of `{}`",
     "prior": "the prior of `{}`",
     "potential": "the Potential `{}`",
@@ -99,7 +100,7 @@ def _has_more_labels(first: Texts, second: Texts) -> bool:
     changed = {fact for fact in {*first, *second} if first.get(fact) != second.get(fact)}
     coords = [[set(x.get(k, ())) for x in (first, second)] for k in changed if k[0] == "coords"]
     nested = all(a <= b for a, b in coords) or all(a >= b for a, b in coords)
-    return nested and {about for about, _ in changed} - {"inputs"} in _GROWTH
+    return nested and {about for about, _ in changed} - {"inputs", "picked"} in _GROWTH
 
 
 def _words(fact: Fact) -> str:
@@ -134,6 +135,13 @@ def _texts(intake: Intake) -> Iterator[tuple[Fact, list[str]]]:
         yield ("inputs", name), layouts
     for dim in sorted(intake.coords.keys() & dims):
         yield ("coords", dim), [str(label) for label in intake.coords[dim]]
+    yield from picked(intake, beside=dims)
+
+
+def picked(intake: Intake, beside: Iterable[str]) -> Iterator[tuple[Fact, list[str]]]:
+    """The labels that an index picks by, where only a Deterministic or a table has the dim."""
+    for dim in sorted(intake.picked_dims.difference(beside)):
+        yield ("picked", dim), [str(label) for label in intake.coords[dim]]
 
 
 def _facts(intake: Intake) -> list[Fact]:

@@ -79,7 +79,8 @@ def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
         origins, discounted = frozenset(contents["origins"]), bool(contents["discounted"])
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"`{path}` is damaged: its contents cannot be read") from error
-    saved = migration.with_flat_coords(saved, intake) if version == 1 else saved
+    if version == 1:
+        saved = migration.with_picked_coords(migration.with_flat_coords(saved, intake), intake)
     if difference := signature.difference(saved, intake):
         if (moved := migration.from_mixtures(saved, tallies, intake)) is None:
             raise OtherModelError(

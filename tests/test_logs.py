@@ -13,6 +13,7 @@ from containers import TABLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import conjmc
 from conjmc import models
@@ -455,3 +456,38 @@ def test_a_table_that_an_index_looks_up_has_its_labels():
         prior = conjmc.posterior()
     data = {"arm": ["a", "c"], "reach": pd.Series({"c": 3, "a": 1, "b": 2})}
     assert_allclose(prior.predictive("k", data).mean(), [1, 3])
+
+
+@pytest.mark.parametrize("dims", ["outcome", None])
+def test_a_density_reads_points_by_the_labels_that_updates_do(dims):
+    with pm.Model(coords={"outcome": ["u", "v"]} if dims else None):
+        pm.MvNormal("y", pm.Normal("mu", shape=2, dims=dims), np.eye(2), observed=np.empty((0, 2)))
+        post = conjmc.posterior().update({"y": ONE_ROW})
+    expected = stats.multivariate_normal([0.5, 0], 1.5).logpdf([1, 0])
+    assert_allclose(post.predictive("y").logpdf(ONE_ROW[["v", "u"]]), expected)
+
+
+@pytest.mark.parametrize("log", ["polars", "(day, arm) index", "totals", "wide", "arm by day"])
+def test_a_model_with_a_column_for_each_arm(log):
+    with pm.Model(coords={"arm": list("abc")}):
+        p, none = pm.Beta("p", 1, 1, dims="arm"), np.empty((0, 3), int)
+        pm.Binomial("k", pm.Data("n", none), p, observed=none)
+        prior = conjmc.posterior()
+    assert_allclose(prior.update(LOGS[log])["p"].args, [[35, 13, 18], [47, 59, 44]])
+    assert successes(prior.update(pl.from_pandas(LOG[:3]))) == [2, 4, 1]
+
+
+def test_vectors_are_not_made_of_the_rows_of_several_days():
+    with pm.Model(coords={"arm": list("abc")}):
+        pm.MvNormal("k", pm.Normal("mu", dims="arm"), np.eye(3), observed=np.empty((0, 3)))
+        prior = conjmc.posterior()
+    assert_allclose(prior.update(LOG[:3])["mu"].mean(), [1, 2, 0.5])
+    with pytest.raises(ValueError, match="`k` is a vector"):
+        prior.update(LOG)
+
+
+def test_predictions_from_dask():
+    post = by_visitor(["a", "b"]).update({"arm": ["a"], "y": [1]})
+    frame = dd.from_pandas(pd.DataFrame({"arm": ["b", "a"], "day": 1}), 2)
+    for data in (frame, {"arm": frame["arm"]}):
+        assert_allclose(post.predictive("y", data).mean(), [1 / 2, 2 / 3])

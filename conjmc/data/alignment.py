@@ -110,28 +110,30 @@ class Axes:
 
     def turned(self, held: Any) -> Any:
         """Return unwrapped values with their axes in the model's order, as far as they tell it."""
-        is_layout = isinstance(held, pd.DataFrame) and self._rows is None
-        if not (is_layout or isinstance(held, xr.DataArray)) or held.ndim < 2:
+        is_fixed = self._rows is None
+        # The rows of other tables may have the labels of their columns, as in a design matrix.
+        is_pivot = isinstance(held, pd.DataFrame) and (is_fixed or held.columns.name is not None)
+        if not (is_pivot or isinstance(held, xr.DataArray)) or held.ndim < 2:
             return held
-        names = [axis.name for axis in held.axes] if is_layout else held.dims
+        names = [axis.name for axis in held.axes] if is_pivot else held.dims
         extra, order = held.ndim - len(self.shape), dict[int, int]()
         for source, (name, labels) in enumerate(zip(names, axes_of(held), strict=True)):
-            if (axis := self._axis_of(name, labels)) is None:
+            if (axis := self._axis_of(name, labels if is_fixed or is_pivot else None)) is None:
                 continue
             if axis + extra < 0 or order.setdefault(axis + extra, source) != source:
                 return held
         others = (source for source in range(held.ndim) if source not in order.values())
         sources = [order[axis] if axis in order else next(others) for axis in range(held.ndim)]
-        if not is_layout:
+        if not is_pivot:
             return held.transpose(*(names[source] for source in sources))
         if sources == [0, 1]:
             return held
         return held.iloc[:, 0] if extra and held.shape[1] == 1 else held.T
 
     def _axis_of(self, name: Any, labels: Index) -> int | None:
-        """The one axis that has this name or, in a fixed layout, these labels."""
+        """The one axis that has this name, or else these labels."""
         found = [axis for axis, dim in enumerate(self._names) if dim and dim == name]
-        if not found and self._rows is None and labels is not None and len(labels):
+        if not found and labels is not None and len(labels):
             found = [
                 axis
                 for axis, coords in enumerate(self.binding)

@@ -31,16 +31,17 @@ def laid_out(
     """Return `chosen`, with the values that are in long form as stacks of `name`'s fixed layout.
 
     They come from the batch `named`, which has the `spare` columns besides. None of those may be
-    left to say unheard which element a row is for.
+    left to say unheard which element a row is for. If `name` has rows, they are the stack.
     """
     layout, is_column = axes[name], as_floats(name, chosen[name], copy=False).ndim <= 1
-    dims = {coord.dim for own in layout.binding for coord in own}
+    binding = layout.binding if layout.row_axis is None else layout.binding[1:]
+    dims = {coord.dim for own in binding for coord in own}
     index = next(iter(axes_of(chosen[name])), None)
-    if index is not None and index.nlevels == 1 and index.is_unique and len(layout.shape) == 1:
+    if index is not None and index.nlevels == 1 and index.is_unique and len(binding) == 1:
         spare = [key for key in spare if key != index.name]
         if index.name in dims:
             return dict(chosen)  # it is in the layout already, and has its labels
-    if not (found := _locators(chosen[name], layout.binding, named, spare) if is_column else []):
+    if not (found := _locators(chosen[name], binding, named, spare) if is_column else []):
         if not isinstance(named, TableColumns) and (keys := dims & named.keys()):
             raise ValueError(
                 f"with {quoted(keys)}, the batch needs a key for every dim of `{name}`, and one "

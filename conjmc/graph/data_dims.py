@@ -52,7 +52,7 @@ class DataDims:
 
     @functools.cached_property
     def _traced(self) -> dict[Axis, list[str]]:
-        """For each axis of data that meets a dim or a free variable."""
+        """For each axis of the variable or its data that meets a dim or a free variable."""
         graph, variable = self._graph, self._variable
         if variable.node is None or not any(self._dims.values()):
             return {}
@@ -72,7 +72,7 @@ class DataDims:
             trace = tracer.trace(starts, length)
             met = (dim for x, i in (*own, *trace.passed) for dim in dims.get(x, ())[i : i + 1])
             if (found := list(filter(None, met))) or trace.tied:
-                for axis in trace.arrays.items():
+                for axis in (*own, *trace.arrays.items()):
                     traced[axis] = list(dict.fromkeys([*traced.get(axis, ()), *found]))
         return traced
 

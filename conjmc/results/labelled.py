@@ -25,7 +25,7 @@ class LabelledVectors:
     frozen: Frozen
     variable: str
     width: int
-    labels: Labels
+    coord: Coord | None
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(object.__getattribute__(self, "frozen"), name)
@@ -38,17 +38,14 @@ class LabelledVectors:
         return repr(self.frozen)
 
     def _reading(self, density: Callable[[Array], Array]) -> Callable[[Any], Array]:
-        name, coords = self.variable, self.labels.coords
-        dim = ("", *self.labels.dims.get(name, ()))[-1]
+        name, coord = self.variable, self.coord
 
         def at(x: Any) -> Array:
-            if isinstance(held := unwrap(x, name), xr.DataArray):
-                held = held.transpose(..., dim, missing_dims="ignore")
+            if isinstance(held := unwrap(x, name), xr.DataArray) and coord:
+                held = held.transpose(..., coord.dim, missing_dims="ignore")
             points, axes = as_floats(name, held), axes_of(held)
-            if axes and dim in coords:
-                coord = Coord(coords[dim], dim)
-                if not coord.is_positional or coord.has_all(axes[-1]):
-                    points = coord.arrange(name, points, points.ndim - 1, axes[-1])
+            if axes and coord and (not coord.is_positional or coord.has_all(axes[-1])):
+                points = coord.arrange(name, points, points.ndim - 1, axes[-1])
             if (points.shape or (1,))[-1] != self.width:
                 raise ValueError(
                     f"a value of `{name}` has {self.width} elements, not the shape {points.shape}"

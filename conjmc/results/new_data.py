@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from conjmc.arrays import Array
+from conjmc.cluster import is_lazy
 from conjmc.data import codes, long_form
 from conjmc.data.alignment import Aligned, Axes, SeenLabels, check_order, picked_coord
 from conjmc.data.containers import axes_of, unwrap
@@ -42,6 +43,24 @@ def checked(
     return arrays
 
 
+def vector_coord(
+    solution: Solution, labels: Labels, columns: SeenLabels, variable: Variable, width: int
+) -> Coord | None:
+    """The labels of a vector's elements: its dim's, its parameters', or those of earlier data."""
+    graph, axis = solution.graph, variable.symbol.ndim - 1
+    if dim := ("", *labels.dims.get(variable.name, ()))[-1]:
+        dims = [dim]
+    else:
+        data_dims = DataDims(graph, variable, solution.any_point, labels.dims, nearby=())
+        dims = data_dims.along(variable.symbol, axis)
+    if fitting := [dim for dim in dims if len(labels.coords.get(dim, ())) == width]:
+        return Coord(labels.coords[fitting[0]], fitting[0])
+    leaves = row_inputs.leaves_by_value(graph, [variable.value] if variable.observed else [])
+    keys = [variable.name, *(name for name, x in graph.named_data.items() if x in leaves)]
+    seen = (columns[key, axis] for key in keys if (key, axis) in columns)
+    return next((Coord(x, owner="earlier data had") for x in seen if len(x) == width), None)
+
+
 class _Reader:
     """Reads the inputs of one variable. What takes a pass over the model's data waits for need."""
 
@@ -59,7 +78,7 @@ class _Reader:
 
     def select(self, data: Any) -> dict[str, Any]:
         """The unwrapped values of `pm.Data`, by name."""
-        known, named = self._graph.named_data, by_name(data)
+        known, named = self._graph.named_data, by_name(_computed(data))
         if isinstance(named, TableColumns):
             return self._of_table(named)
         if named is None or not all(isinstance(key, str) for key in named):
@@ -72,7 +91,7 @@ class _Reader:
                 f"{quoted(unknown)} is not `pm.Data` in the model, which has "
                 f"{quoted(known) or 'none'}"
             )
-        return {name: unwrap(values, name) for name, values in named.items()}
+        return {name: unwrap(_computed(values), name) for name, values in named.items()}
 
     def arrays(self, data: Mapping[str, Any]) -> dict[str, Array]:
         """In the model's layout, with rows paired by their labels."""
@@ -225,6 +244,11 @@ class _Reader:
         if self._variable.node is None:
             return set()
         return row_inputs.tied_axes(self._graph, self._variable, self._point)
+
+
+def _computed(values: Any) -> Any:
+    """A prediction is held in memory, so its inputs can be."""
+    return values.compute() if is_lazy(values) else values
 
 
 def _in_model_types(

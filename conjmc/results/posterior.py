@@ -147,7 +147,10 @@ class Posterior:
         if is_given_by_label(self._graph, variable) and numbers != "positions":
             return over_labels(frozen, self._labels, *variable.parents)
         if variable.support_ndim == 1:
-            return LabelledVectors(frozen, name, shape[-1], self._labels)
+            coord = new_data.vector_coord(
+                self._solution, self._labels, self._columns, variable, shape[-1]
+            )
+            return LabelledVectors(frozen, name, shape[-1], coord)
         if variable.support_ndim or len(shape) != len(variable.axes) or len(shape) < 2:
             return frozen
         return reshaped(frozen, lambda x: x.transpose(variable.axes), shape)

@@ -1,6 +1,7 @@
 """Reads one observed variable's share of a batch, as users hold it."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -71,15 +72,11 @@ class BatchReader:
         self._as_it_is = is_held_as_it_is(template.graph, template.original)
         self._least = [-x.levels[0] if x.levels and np.any(x.own < 0) else 0 for x in self._inputs]
         # The observations, if they have a place for each element of a free variable.
-        self._layout = next(
-            (i for i, x in enumerate(self._inputs) if x.holds_observations and x.axis is None), None
-        )
-        if self._layout is not None and not self._inputs[self._layout].own.ndim:
-            self._layout = None
+        self._layout = next((i for i, x in enumerate(self._inputs) if _has_elements(x)), None)
 
     @property
     def layout_dims(self) -> set[str]:
-        """The dims of a fixed layout, which may be keys of a batch in long form."""
+        """The dims of the observations' elements, which may be keys of a batch in long form."""
         binding = [] if self._layout is None else self._axes[self._layout].binding
         return {coord.dim for own in binding for coord in own}
 
@@ -127,7 +124,15 @@ class BatchReader:
             return chosen
         names = self._names(chosen)
         axes = dict(zip(names, self._axes, strict=True))
-        return long_form.laid_out(chosen, axes, names[self._layout], batch, spare, numbers)
+        name = names[self._layout]
+        spread = long_form.laid_out(chosen, axes, name, batch, spare, numbers)
+        is_stack = spread[name] is not chosen[name] and len(spread[name]) > 1
+        if is_stack and self._template.variable.support_ndim:
+            raise ValueError(
+                f"a value of `{name}` is a vector, and the table does not say which of its rows "
+                "make one. Pivot it, to a row for each vector."
+            )
+        return spread
 
     def settled(self, chosen: Mapping[str, Any], conventions: Conventions) -> Conventions:
         """Decide what all the blocks of Dask values must be read by."""
@@ -283,6 +288,8 @@ class BatchReader:
         empty = missing.all(tuple(i for i in range(missing.ndim) if i != (axis or 0)))
         for i, own in enumerate(self._inputs):
             if axis is not None and own.axis is not None:
+                if i != place and arrays[i].shape == missing.shape:
+                    arrays[i] = np.where(missing, filled(arrays[i]), arrays[i])
                 arrays[i] = arrays[i].compress(~empty, own.axis)
             elif i != place and axis is None and arrays[i].shape[:1] == missing.shape[:1]:
                 unused = missing if arrays[i].shape == missing.shape else empty
@@ -294,6 +301,13 @@ class BatchReader:
         if missing.any() and not (self._as_it_is and variable.distribution):
             raise ValueError(f"`{name}` has gaps that are not whole rows: drop or complete those")
         return arrays
+
+
+def _has_elements(own: Input) -> bool:
+    """Whether it holds observations in a fixed layout, or in rows of one."""
+    if own.axis is None:
+        return own.holds_observations and own.own.ndim > 0
+    return own.holds_observations and own.axis == 0 and math.prod(own.own.shape[1:]) > 1
 
 
 def _sources(

@@ -1,5 +1,6 @@
 """Integrates out Gaussian variables whose coefficients and precisions depend on the remainder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,8 +52,74 @@ class Keyed:
         return Keyed(sparse.product(self.matrix, expansion), unknown, key, self.size)
 
 
+@dataclass(frozen=True)
+class Conditionals:
+    """The unknowns' Gaussian at each column of g, from the expansion that rounds least there."""
+
+    factors: Sequence[Factored]
+    chosen: Array
+
+    @property
+    def log_volume(self) -> Array:
+        return self.pick([factors.log_volume for factors in self.factors])
+
+    @property
+    def log_integral(self) -> Array:
+        return self.pick([factors.log_integral for factors in self.factors])
+
+    @property
+    def rounding(self) -> Array:
+        return self.pick([factors.rounding for factors in self.factors])
+
+    def pick(self, options: Sequence[Array]) -> Array:
+        """Each expansion's option has a last axis of the columns of g."""
+        return options[0] if len(options) == 1 else np.choose(self.chosen, options)
+
+
 class VaryingBlock:
     """The density exp(-|rows|**2 / 2) of the unknowns, for any g.
+
+    One expansion serves, unless the remainder has modes at which g is far apart.
+    """
+
+    def __init__(self, rows: Keyed, reference: Array, kept: Sequence["_Expansion"] = ()) -> None:
+        self.size, self._rows = rows.size, rows
+        self._expansions = [*kept, _Expansion(rows, reference)]
+        self.work = sum(expansion.work for expansion in self._expansions)
+        self.peak = sum(expansion.peak for expansion in self._expansions)
+
+    def recentred(self, reference: Array, keep: bool) -> "VaryingBlock":
+        """With an expansion about `reference`, and if `keep`, the present ones too."""
+        return VaryingBlock(self._rows, reference, self._expansions if keep else ())
+
+    def factor(self, givens: Array) -> Conditionals:
+        factors = [expansion.factor(givens) for expansion in self._expansions]
+        if len(factors) == 1:
+            return Conditionals(factors, np.zeros(givens.shape[1], dtype=int))
+        rounding = np.nan_to_num([x.rounding for x in factors], nan=np.inf)
+        return Conditionals(factors, rounding.argmin(0))
+
+    def draw(self, conditionals: Conditionals, noise: Array) -> Array:
+        """Overwrites `noise`."""
+        noises = [noise, *(noise.copy() for _ in self._expansions[1:])]
+        parts = zip(self._expansions, conditionals.factors, noises, strict=True)
+        return conditionals.pick([expansion.draw(factors, x) for expansion, factors, x in parts])
+
+    def magnitude(self, conditionals: Conditionals, unknowns: Array, givens: Array) -> float:
+        """The size of what cancels in the rows, at one value of the unknowns and of g."""
+        return self._expansions[int(conditionals.chosen[0])].magnitude(unknowns, givens)
+
+    def moments(
+        self, conditionals: Conditionals, givens: Array, rows: Keyed, row_givens: Array, width: int
+    ) -> tuple[Array, Array]:
+        """Means (S, n, width) and covariances (S, n, width, width) of runs of `width` rows."""
+        found = [x.moments(givens, rows, row_givens, width) for x in self._expansions]
+        means, covariances = ([x.T for x in options] for options in zip(*found, strict=True))
+        return conditionals.pick(means).T, conditionals.pick(covariances).T
+
+
+class _Expansion:
+    """The normal equations, as a function of g.
 
     The rows are reduced once, to the coefficient of each product of two given values in each entry
     of the normal equations. The unknowns are measured from their mean at `reference`, in a basis
@@ -74,9 +141,6 @@ class VaryingBlock:
         self._equations = _equations(self._rebased)
         self.work, self.peak = self._equations.work, self._equations.peak
 
-    def recentred(self, reference: Array) -> "VaryingBlock":
-        return VaryingBlock(self._rows, reference)
-
     def factor(self, givens: Array) -> Factored:
         """The factors for each column of g."""
         return self._equations.factor(givens)
@@ -90,7 +154,6 @@ class VaryingBlock:
         return unknowns
 
     def magnitude(self, unknowns: Array, givens: Array) -> float:
-        """The size of what cancels in the rows, at one value of the unknowns and of g."""
         rows, values = self._rows, with_one(np.abs(unknowns) + np.abs(self._mean))
         terms = values[rows.unknown] * np.abs(givens[rows.key])
         return float(np.linalg.norm(abs(rows.matrix) @ terms))
@@ -98,7 +161,6 @@ class VaryingBlock:
     def moments(
         self, givens: Array, rows: Keyed, row_givens: Array, width: int
     ) -> tuple[Array, Array]:
-        """Means (S, n, width) and covariances (S, n, width, width) of runs of `width` rows."""
         rows = rows.rebased(self._change)
         random = rows.matrix @ sparse.diagonal(1.0 * (rows.unknown < self.size))
         row, bounds = sparse.entry_rows(random), random.indptr[::width]

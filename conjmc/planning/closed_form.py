@@ -11,7 +11,7 @@ from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
 from conjmc.forms.base import Form
 from conjmc.gaussian.block import Block
-from conjmc.gaussian.equations import Factored
+from conjmc.gaussian.varying import Conditionals
 from conjmc.parallel import in_chunks
 from conjmc.planning.groups import FixedGroup, VaryingGroup
 from conjmc.planning.slots import Slots
@@ -39,7 +39,7 @@ class ClosedForm:
 
     families: Mapping[str, Family]
     groups: Sequence[FixedGroup]
-    varying: Sequence[tuple[VaryingGroup, Factored]]
+    varying: Sequence[tuple[VaryingGroup, Conditionals]]
     forms: Mapping[str, Form]
     slots: Slots
     lead: Shape
@@ -89,7 +89,7 @@ class ClosedForm:
             log_density -= np.sum(noise**2) / 2 + factors.log_volume[0] + varying.log_jacobian
             unknowns = varying.block.draw(factors, noise)
             draws |= varying.variables(unknowns)
-            size += varying.block.magnitude(unknowns, self.givens)
+            size += varying.block.magnitude(factors, unknowns, self.givens)
         point = {name: values[0, ...] for name, values in self._completed(draws, 1).items()}
         rounding = 256 * np.finfo(float).eps * size + 64 * self.rounding.sum()
         return Probe(point, float(log_density), float(rounding))

@@ -98,11 +98,14 @@ class Conjugate:
         sizes = [self.tape.count, *(math.prod(self.priors[name].shape) for name in self._decays)]
         return max([*sizes, *(group.block.peak for group in self.varying)])
 
-    def recentre(self, sources: Sequence[Array]) -> None:
-        """Measure the Gaussian unknowns from their mean at this one value of the remainder."""
+    def recentre(self, sources: Sequence[Array], keep: bool) -> None:
+        """Measure the Gaussian unknowns from their mean at this one value of the remainder.
+
+        With `keep`, the earlier centres still serve wherever they round less.
+        """
         givens = self.tape.run(sources, 1)[:, 0]
         self.varying = [
-            dataclasses.replace(g, block=g.block.recentred(givens)) for g in self.varying
+            dataclasses.replace(g, block=g.block.recentred(givens, keep)) for g in self.varying
         ]
 
     def alone(self) -> ClosedForm:

@@ -129,9 +129,9 @@ class Marginal:
                 found.add(name)
         return found
 
-    def recentre(self, point: Array) -> None:
+    def recentre(self, point: Array, keep: bool = False) -> None:
         with np.errstate(all="ignore"):
-            self.conjugate.recentre(self._sources(point[None]))
+            self.conjugate.recentre(self._sources(point[None]), keep)
 
     def chunks(self, count: int, size: int, elements: int = _CHUNK_ELEMENTS) -> list[slice]:
         """Split `count` points so that no array outgrows `elements`, with `size` more a point."""

@@ -75,10 +75,12 @@ def distribution(closed_form: ClosedForm, mean: Mean, noise: Noise | Array | Non
             rows = group.local(matrix)
             loc = loc + (rows @ group.block.mean.ravel()).reshape(-1, width)
             spread = spread.plus(_fixed_spread(group.block, rows, width))
-    for varying, _ in closed_form.varying:
+    for varying, factors in closed_form.varying:
         if not form.names.isdisjoint(varying.forms):
             keyed = keyed_rows(matrix, mean.columns, varying.columns)
-            own, covariance = varying.block.moments(closed_form.givens, keyed, mean.givens, width)
+            own, covariance = varying.block.moments(
+                factors, closed_form.givens, keyed, mean.givens, width
+            )
             loc, spread = loc + own, spread.plus(_Spread(covariance, np.zeros_like(spread.slot)))
     loc = loc[:, back] + np.broadcast_to(form.offset, shape).reshape(-1, width)
     spread = _Spread(spread.covariance[:, back], spread.slot[back])

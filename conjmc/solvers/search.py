@@ -27,6 +27,8 @@ _SCAN_WORK, _CLIMB_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 5e8
 _CLIMB_STEPS, _TEMPERING_STEPS = 15, 80  # evaluations, as a rule, for a difference and a particle
 _MOST_WORK = 1e9  # of tempering and climbs in all, after which the searches get no harder
 _PASSES, _MANY_BASINS = 4, 24
+# A mode whose log density rounds by more than this gets a centre, unless it is as deep as that.
+_BLURRED, _HOPELESS, _MOST_CENTRES = 1e-6, 100.0, 6
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ def search(
     """`marginal` is that of one of the part's cases. Raises `Funnel` if it has no mode."""
     searches = _Searches(part, marginal, rng)
     searches.scan(start_values, regular)
+    searches.sharpen()
     if not thorough and (found := searches.found(not regular)).basins:
         return found
     small = marginal.dimension <= MAX_QUADRATURE
@@ -134,7 +137,7 @@ class _Searches:
         self._marginal, self._guess, self._rng = marginal, part.guess, rng
         self._share = 1 / len(part.cases)  # of each budget
         self._dimension, self._modes = marginal.dimension, list[Mode]()
-        self.work = 0
+        self.work, self._centres = 0, 1
         self._dropped = -np.inf  # the log mass of modes beyond the most that are kept
 
     def scan(self, start_values: Sequence[Mapping[str, Array]], regular: bool) -> None:
@@ -167,6 +170,28 @@ class _Searches:
             marginal.recentre(best)
             own = [self._best(index, 1) or self._modes for index in range(SEARCHES)]
             points = np.concatenate([points, [[modes[0].centre] for modes in own]], axis=1)
+
+    def sharpen(self) -> None:
+        """Centre the Gaussian unknowns also at each mode that rounding blurs, and climb on.
+
+        Far from a centre, rounding makes false modes, and a wall behind which true ones may lie.
+        """
+        marginal = self._marginal
+        while marginal.conjugate.varying and self._modes[1:] and self._centres < _MOST_CENTRES:
+            least = self._modes[0].height - _HOPELESS
+            modes = [mode for mode in self._modes if mode.height > least]
+            points = np.stack([mode.centre for mode in modes])
+            rounding = np.array([marginal.at(point[None]).rounding[0] for point in points])
+            # What is left at the first centre is the model's own, and no other centre has less.
+            blurred = np.flatnonzero(rounding > max(_BLURRED, 100 * rounding.min()))
+            if not len(blurred):
+                return
+            marginal.recentre(points[blurred[0]], keep=True)
+            self._centres += 1
+            heights = marginal.log_density(points)
+            starts = [dataclasses.replace(modes[i], height=heights[i]) for i in blurred]
+            sharp = [mode for mode in self._modes if all(mode is not modes[i] for i in blurred)]
+            self._modes = climb(self._log_density, starts, known=sharp)
 
     def temper(self, effort: int) -> None:
         wide = self._guesses(100) if self._guess else self._prior
@@ -241,6 +266,7 @@ class _Searches:
             lesser = largest_first([mode for basin in basins for mode in basin[1:]])
             modes = largest_first([*(basin[0] for basin in basins), *lesser][:_MOST_MODES])
         self._modes = modes
+        self.sharpen()
 
     def _log_density(self, points: Array) -> Array:
         self.work += len(points) * self._marginal.work

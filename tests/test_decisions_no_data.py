@@ -136,6 +136,23 @@ def test_marks_follow_the_batches(tmp_path_factory, batches):
         assert post.best("x").has_data.tolist() == [x in batches[0] + batches[1] for x in ARMS]
 
 
+@pytest.mark.parametrize("hurdle", [False, True])
+def test_the_marks_follow_their_labels_through_extend(hurdle):
+    def model(arms):
+        with pm.Model(coords={"arm": arms}) as model:
+            x = pm.Gamma("x", 2, 1, dims="arm")[pm.Data("i", np.full(2, arms.index("a")))]
+            if hurdle:
+                pm.HurdleGamma("y", pm.Beta("p", 1, 1), 2, x, observed=[0, 1.0])
+            else:
+                pm.Poisson("y", x, observed=[0, 1])
+        return model
+
+    post = conjmc.posterior(model(["a", "b"])).extend(model(["c", "b", "a"]))
+    assert post.best("x").has_data.to_dict() == {"c": False, "b": False, "a": True}
+    post = post.update({"i": ["c"], "y": [2]})
+    assert post.best("x").has_data.to_dict() == {"c": True, "b": False, "a": True}
+
+
 def test_uplift_stays_a_series_of_floats():
     post = solved(MODELS["index"])
     uplift = post.uplift("x", 1, 0)

@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from conjmc.results.summary import probability as probability
+from conjmc.results.intervals import probability as probability
 
 _PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.4, 3.6
 _MOST_COLUMNS = 4

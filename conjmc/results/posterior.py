@@ -128,7 +128,9 @@ class Posterior:
         """
         names, rng = summary.selected(self._graph, var_names), generator(random_seed)
         marginals = self._marginals_of(names)
-        return summary.summarize(self._solution, self._labels, names, marginals, ci_prob, rng)
+        return summary.summarize(
+            self._solution, self._distributions, self._labels, names, marginals, ci_prob, rng
+        )
 
     def predictive(self, name: str, data: Any = None, *, numbers: Reading | None = None) -> Frozen:
         """The distribution of a new observation of `name`, pointwise.

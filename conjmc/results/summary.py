@@ -1,28 +1,27 @@
 """The table of means, standard deviations and intervals."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+import scipy
 
+from conjmc.arrays import Array
 from conjmc.families.base import Frozen
 from conjmc.graph.model import ModelGraph
+from conjmc.results.decisions import tails
+from conjmc.results.decisions.dependence import Dependence
+from conjmc.results.distributions import Distributions
+from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels, name_list, stored_names, user_draws
 from conjmc.solvers.run import run
 from conjmc.solvers.solution import Solution
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
-
-
-def probability(ci_prob: float | None) -> float:
-    """The mass of an interval, which defaults to ArviZ's `stats.ci_prob`."""
-    from arviz_base import rcParams
-
-    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
-    if not (isinstance(ci_prob, float | np.floating) and 0 < ci_prob < 1):
-        raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob!r}")
-    return float(ci_prob)
+# If one of so few draws has this share of the sum of squares, quadrature's tails are followed too.
+_SUSPECT_SHARE = 0.1
 
 
 def selected(graph: ModelGraph, var_names: str | Iterable[str] | None) -> list[str]:
@@ -40,6 +39,7 @@ def selected(graph: ModelGraph, var_names: str | Iterable[str] | None) -> list[s
 
 def summarize(
     solution: Solution,
+    distributions: Distributions,
     labels: Labels,
     names: Sequence[str],
     marginals: Mapping[str, Frozen],
@@ -47,7 +47,7 @@ def summarize(
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     ci_prob = probability(ci_prob)
-    tails = (1 - ci_prob) / 2, (1 + ci_prob) / 2
+    ends = (1 - ci_prob) / 2, (1 + ci_prob) / 2
     others = [name for name in names if name not in marginals]
     draws = {}
     if others:
@@ -55,14 +55,17 @@ def summarize(
         count = int(np.clip(_DRAWN_ELEMENTS // max(size, 1), _FEWEST_DRAWS, _DRAWS))
         draws = user_draws(solution.graph, run(solution, others, count, 1, rng))
 
+    dependence = functools.cache(lambda: Dependence(solution.plan.split, solution.any_point))
     index, sources, rows = [], [], [np.empty((0, 4))]
     for name in names:
         if name in marginals:
             marginal = marginals[name]
-            columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, tails)]
+            columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, ends)]
         else:
             values = draws.pop(name)[0].astype(float, copy=False)
-            columns = [values.mean(0), values.std(0, ddof=1), *np.quantile(values, tails, axis=0)]
+            with np.errstate(all="ignore"):  # infinite moments are results here
+                moments = _moments(solution, distributions, dependence, name, values)
+                columns = [*moments, *_quantiles(values, ends)]
         rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
         array = labels.dataset({name: np.asarray(columns[0])})[name]
         places = itertools.product(*(map(str, array[dim].values) for dim in array.dims))
@@ -71,3 +74,33 @@ def summarize(
     interval = f"eti{100 * ci_prob:g}"
     headings = ["mean", "sd", f"{interval}_lb", f"{interval}_ub"]
     return pd.DataFrame(np.concatenate(rows), index, headings).assign(source=sources)
+
+
+def _quantiles(values: Array, levels: Sequence[float]) -> Array:
+    """Nothing lies between a draw that overflowed and its neighbour."""
+    found = np.quantile(values, levels, axis=0)
+    if np.isnan(found).any():
+        nearest = np.quantile(values, levels, axis=0, method="inverted_cdf")
+        return np.where(np.isnan(found), nearest, found)
+    return np.asarray(found)
+
+
+def _moments(
+    solution: Solution,
+    distributions: Distributions,
+    dependence: Callable[[], Dependence],
+    name: str,
+    values: Array,
+) -> tuple[Array, Array]:
+    """The mean and sd of the draws, or for a Deterministic, what its tails make of them."""
+    mean, sd, size = values.mean(0), values.std(0, ddof=1), values[0].size
+    heavy = tails.overflowed(values, axis=0)
+    if size and name in solution.graph.deterministics:
+        every = scipy.sparse.eye_array(size, format="csr")
+        sources = dependence().sources([(solution.graph.deterministics[name], every)])
+        largest = np.maximum(values.max(0) - mean, mean - values.min(0))
+        suspect = largest**2 > _SUSPECT_SHARE * len(values) * sd**2
+        for remainder in (False, True)[: 1 + int(suspect.any())]:
+            for x in tails.along(solution, distributions, name, sources, remainder, size):
+                heavy |= tails.infinite_moments(x, abs(x[1:])) & (suspect | (not remainder))
+    return tails.with_infinite(mean, sd, heavy)

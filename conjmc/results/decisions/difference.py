@@ -15,7 +15,7 @@ from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.moments import LARGEST_SHARE, mean_of, standard_error
 from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
-from conjmc.results.summary import probability
+from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels
 from conjmc.solvers import memory
 from conjmc.solvers.solution import Solution
@@ -160,14 +160,11 @@ def _uplift_from_draws(elements: Elements, arms: Array, relative: bool, levels: 
     values, lowest, highest = _drawn(elements, arms, relative)
     pieces = spans(len(values), max(_CHUNK_ELEMENTS // elements.draw_count, 1))
     mean, sd, positive, *interval = np.hstack([_described(values[x], levels) for x in pieces])
-    rises, falls = values.max(1) > OVERFLOW, values.min(1) < -OVERFLOW
-    heavy = np.stack([rises, falls, rises | falls])
+    heavy = tails.overflowed(values, axis=1)
     heavy |= _infinite_by_tails(elements, arms, relative, remainder=False)
     if np.any(np.isnan(sd) & ~heavy[2]):
         heavy |= _infinite_by_tails(elements, arms, relative, remainder=True)
-    rises, falls, wide = heavy
-    mean = np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf], mean)
-    sd = np.where(wide, np.inf, sd)
+    mean, sd = tails.with_infinite(mean, sd, heavy)
     if relative:
         pole = (lowest < highest) & (elements.is_normal | ((lowest <= 0) & (highest >= 0)))
         mean, sd = np.where(pole, np.nan, [mean, sd])
@@ -218,14 +215,9 @@ def _described(values: Array, levels: Array) -> Array:
 
 
 def _infinite_by_tails(elements: Elements, arms: Array, relative: bool, remainder: bool) -> Array:
-    """Whether the upper tail has no mean, whether the lower has none, and whether either no sd."""
     infinite = np.zeros((3, elements.segment_count), dtype=bool)
     for values in elements.along_tails(remainder):
         contrast = _contrast(values, arms, relative)
-        steps = np.diff(contrast, axis=0)
         sizes = 1 + abs(contrast[1:]) if relative else abs(values[1:, ..., arms]).max(-1)
-        for found, (rises, order) in zip(
-            infinite, ((steps, 1), (-steps, 1), (abs(steps), 2)), strict=True
-        ):
-            found |= tails.diverges(rises, sizes, order)
+        infinite |= tails.infinite_moments(contrast, sizes)
     return infinite

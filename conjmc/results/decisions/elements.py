@@ -160,13 +160,9 @@ class Elements:
 
     def along_tails(self, remainder: bool) -> Iterator[Array]:
         """Values (levels, paths, segments, arms), as variables move out along their tails."""
-        paths = tails.paths(self._solution, self._distributions, self.sources, remainder)
-        for point, count in paths:
-            try:
-                values = named_arrays(self._solution.graph, [self.name], point, count)[self.name]
-            except Refused:  # an op cannot take values so far out
-                continue
-            yield self._by_segment(values).reshape(len(tails.LEVELS), -1, *self._places.shape)
+        solution, distributions = self._solution, self._distributions
+        for values in tails.along(solution, distributions, self.name, self.sources, remainder):
+            yield values.reshape(*values.shape[:2], -1).take(self._places, axis=2)
 
     def _by_segment(self, values: Array) -> Array:
         return values.reshape(len(values), -1).take(self._places, axis=1).astype(float, copy=False)

@@ -11,29 +11,74 @@ import numpy as np
 import scipy
 
 from conjmc.arrays import Array, Sparse
-from conjmc.errors import NotConjugateError
+from conjmc.errors import NotConjugateError, Refused
 from conjmc.families.base import Frozen
 from conjmc.families.gamma import Gamma
 from conjmc.graph.model import Variable
 from conjmc.planning.closed_form import ClosedForm
 from conjmc.planning.groups import FixedGroup
+from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
+from conjmc.results.tree import named_arrays
 from conjmc.solvers.pieces import lengths
 from conjmc.solvers.solution import Solution
 
 LEVELS = 10.0 ** -np.arange(2, 13)
 _TABULATED = 0.5e-7  # quadrature's marginals hold down to here
-_PATHS, _MOST_COLOURS = 32, 8
-_CHUNK_ELEMENTS = 2**21
+_PATHS, _FEWEST_PATHS, _MOST_COLOURS = 32, 2, 8
+_CHUNK_ELEMENTS, _PATH_ELEMENTS = 2**21, 2**14
 
 
-def paths(
-    solution: Solution, distributions: Distributions, sources: Mapping[str, Sparse], remainder: bool
-) -> Iterator[tuple[dict[str, Array], int]]:
-    """Values of the free variables along some paths, level by level, with their number.
+def along(
+    solution: Solution,
+    distributions: Distributions,
+    name: str,
+    sources: Mapping[str, Sparse],
+    remainder: bool,
+    apart: int = 0,
+) -> Iterator[Array]:
+    """Values (levels, paths, ...) of `name`, as variables move out along their tails.
 
-    They follow the variables behind `sources` that have a closed form, or those of the `remainder`.
+    Those are the variables behind `sources` that have a closed form, or those of the `remainder`.
+    `apart` is the number of its elements, if they are not to be compared with each other. They
+    may then move in step, and few paths do.
     """
+    for point, count in _paths(solution, distributions, sources, remainder, apart):
+        try:
+            values = named_arrays(solution.graph, [name], point, count)[name]
+        except Refused:  # an op cannot take values so far out
+            continue
+        yield values.astype(float, copy=False).reshape(len(LEVELS), -1, *values.shape[1:])
+
+
+def overflowed(draws: Array, axis: int) -> Array:
+    """As `infinite_moments`, going by draws that are beyond the floats."""
+    rises, falls = draws.max(axis) > OVERFLOW, draws.min(axis) < -OVERFLOW
+    return np.stack([rises, falls, rises | falls])
+
+
+def infinite_moments(values: Array, sizes: Array) -> Array:
+    """Whether the upper tail has no mean, whether the lower has none, and whether either no sd."""
+    steps = np.diff(values, axis=0)
+    tests = (steps, 1), (-steps, 1), (abs(steps), 2)
+    return np.stack([diverges(rises, sizes, order) for rises, order in tests])
+
+
+def with_infinite(mean: Array, sd: Array, infinite: Array) -> tuple[Array, Array]:
+    """The moments of draws, corrected by what `infinite_moments` found."""
+    rises, falls, wide = infinite
+    mean = np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf], mean)
+    return mean, np.where(wide, np.inf, sd)
+
+
+def _paths(
+    solution: Solution,
+    distributions: Distributions,
+    sources: Mapping[str, Sparse],
+    remainder: bool,
+    apart: int,
+) -> Iterator[tuple[dict[str, Array], int]]:
+    """Values of the free variables along some paths, level by level, with their number."""
     closed_form, ladders = solution.plan.closed_form, []
     groups = [
         group
@@ -50,14 +95,15 @@ def paths(
                 for ladder in _ladders(distributions.marginal(variable), variable, remainder):
                     ladders.append((variable.name, ladder, colours))
     rng, size = np.random.default_rng(0), sum(x.size for x in solution.any_point.values())
-    step = max(_CHUNK_ELEMENTS // (len(LEVELS) * max(size, 1)), 1)
-    for count in lengths(_PATHS, step) if ladders else ():
+    step = max(_CHUNK_ELEMENTS // (len(LEVELS) * max(size + apart, 1)), 1)
+    total = int(np.clip(_PATH_ELEMENTS // max(apart, 1), _FEWEST_PATHS, _PATHS))
+    share_moved = 1 if apart else 0.5  # or arms with one prior would move in step
+    for count in lengths(total, step) if ladders else ():
         drawn = solution.draw(rng, count)
         start = {name: np.concatenate([x] * len(LEVELS)) for name, x in drawn.items()}
         for name, ladder, colours in ladders:
             for colour in np.unique(colours):
-                # Some stay behind, or arms with one prior would move in step.
-                moved = (colours == colour) & (rng.random(drawn[name].shape) < 0.5)
+                moved = (colours == colour) & (rng.random(drawn[name].shape) < share_moved)
                 values = np.where(moved, ladder[:, None], drawn[name])
                 point = start | {name: values.reshape(start[name].shape)}
                 for group in scaled[name]:

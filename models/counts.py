@@ -135,7 +135,8 @@ def _dirichlet_prior(alpha: Values, categories: Labels) -> TensorVariable:
     if len(categories) < 2:
         raise ValueError(
             f"`y` needs at least two categories, but has {list(categories)}: "
-            "pass an `alpha` with one entry per category."
+            "pass an `alpha` with one entry per category, as a dict to name them, or as a vector "
+            "for the codes 0 to K - 1."
         )
     concentrations = require_positive("alpha", as_vector("alpha", alpha, categories))
     return pm.Dirichlet("p", a=concentrations, dims="category")

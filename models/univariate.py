@@ -143,8 +143,8 @@ def student_t(
         Prior mean and standard deviation of ``mu``; by default the median of `y`, and 100 times
         its range. Given `mu0`, `sigma0` defaults to `scale`.
     scale : float, optional
-        Prior median of ``sigma``, with a width of 1. By default it is 1.4826 median absolute
-        deviations of `y`, with a width of 3; or, if most of `y` is tied, its standard deviation.
+        Prior median of ``sigma``, with a width of 1. By default it is a robust standard
+        deviation of `y`, with a width of 3; or, if most of `y` is tied, the plain one.
 
     Returns
     -------
@@ -157,9 +157,11 @@ def student_t(
     )
     # If most rows are tied, only its prior keeps `sigma` from zero, so that must be narrow.
     width = 3 if scale is None and defaults.median_deviation(values) else 1
+    if width > 1:
+        # The median deviation of three rows is their smaller gap, which can be tiny by chance.
+        spread = np.maximum(spread, defaults.quartile_deviation(values))
     if mu0 is None:
         defaults.require_rows(values, "mu0")
-    # The median deviation of a few rows can be tiny by chance, but their range cannot.
     reach = 100 * np.maximum(spread, np.ptp(values)) if mu0 is None else spread
     prior_sd = as_positive("sigma0", reach if sigma0 is None else sigma0)
     prior_mean = as_scalar("mu0", np.median(values) if mu0 is None else mu0)

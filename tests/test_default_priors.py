@@ -137,9 +137,10 @@ def test_repeated_columns_leave_their_weights_open_and_their_sum_sharp():
     assert_allclose(post.predictive("y").interval(0.95), single.interval(0.95), atol=1e-3)
 
 
-def test_student_t_on_three_rows():
+@pytest.mark.parametrize("y", [[0.3, 1.0, 3.0], [0.999999, 1.0, 3.0]])
+def test_student_t_on_three_rows(y):
     """The oracle is the posterior under 1 / sigma, which covers exactly for location and scale."""
-    y = np.array([0.3, 1.0, 3.0])
+    y = np.array(y)
     post = conjmc.posterior(models.student_t(y))
     mu, sigma = 1 + np.sinh(np.linspace(-8, 8, 1201)), np.geomspace(1e-2, 1e3, 400)[:, None]
     mass = stats.t.pdf(y[:, None, None], 4, mu, sigma).prod(0) * np.gradient(mu)

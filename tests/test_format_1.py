@@ -37,6 +37,13 @@ def test_numbers_keep_the_categories_that_they_were_saved_with():
     assert_allclose(post.update({"y": [0, 5]}).parameters["p"]["a"], [2, 2, 3, 1, 1, 4])
 
 
+def test_one_number_opens_as_the_codes_that_the_error_names():
+    with pytest.raises(ValueError, match="a vector for the codes"):
+        models.dirichlet_categorical([3, 3])
+    model = models.dirichlet_categorical([3, 3], alpha=np.ones(4))
+    assert_allclose(conjmc.load(FOLDER / "one_code.nc", model).parameters["p"]["a"], [1, 1, 1, 3])
+
+
 @pytest.mark.parametrize(
     "model",
     [

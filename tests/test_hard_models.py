@@ -187,6 +187,7 @@ def test_an_error_planted_in_the_draws_is_found(monkeypatch, folder, change, exp
 
 class _Shifted:
     def __init__(self, marginal):
+        self.mean, self.std = marginal.mean, marginal.std
         self.cdf = lambda x: marginal.cdf(x - 0.5)
 
 

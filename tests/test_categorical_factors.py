@@ -132,6 +132,30 @@ def test_gradients_match_differences_of_scipys_likelihood():
     assert_allclose(slope, (along(1e-5) - along(-1e-5)) / 2e-5, rtol=1e-4)
 
 
+def test_items_of_unequal_sizes_have_their_own_softmaxes():
+    rng, sizes = np.random.default_rng(1), [2, 4, 3, 4]
+    columns = np.split(rng.permutation(sum(sizes)), np.cumsum(sizes)[:-1])
+    counts = rng.poisson(0.5, (sum(sizes), N)) * 1.0
+    groups = [np.transpose([c for c in columns if len(c) == size]) for size in (2, 3, 4)]
+    items = [Items(group, counts[group[1:]], counts[group].sum(0)) for group in groups]
+    likelihood = Softmax(items, sum(sizes))
+    loadings, design = rng.normal(size=(1, sum(sizes), K)), rng.normal(size=(1, K, N))
+    step = rng.normal(size=design.shape)
+
+    def by_row(t):
+        logits = (loadings @ (design + t * step))[0]
+        return sum((counts[c] * special.log_softmax(logits[c], axis=0)).sum(0) for c in columns)
+
+    below, at, above = map(by_row, (-1e-3, 0, 1e-3))
+    assert_allclose(likelihood.log_likelihood(loadings, design), at.sum())
+    slopes = np.sum(likelihood.gradients(loadings, design)[1] * step, axis=(0, 1))
+    assert_allclose(slopes, (above - below) / 2e-3, atol=1e-3)
+    curvatures = likelihood.curvatures(loadings, design, K)[0]
+    bends = np.einsum("cjn,cnjk,ckn->n", step, curvatures, step)
+    assert_allclose(bends, (2 * at - above - below) / 1e-6, atol=1e-3)
+    assert sorted(len(set(likelihood.item_of[c])) for c in columns) == [1] * len(sizes)
+
+
 def test_the_draws_agree_with_mcmc():
     with pm.Model():
         own = logits()

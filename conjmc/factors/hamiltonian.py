@@ -5,6 +5,7 @@ them together. The expansion moves then cover the directions that the likelihood
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,17 +19,28 @@ from conjmc.factors.reflection import Reflection
 from conjmc.factors.softmax import Softmax
 from conjmc.factors.sweep import State
 
-_ACCEPTANCE = 0.72
-_STEPS, _FEWEST_STEPS, _MOST_STEPS = 20, 8, 48
-_USUAL_TIME = 3.5  # of autocorrelation, which `_STEPS` suit
+_ACCEPTANCE = 0.8
+_JITTER = 0.6, 1.1  # of the step, so that no path is a whole period every time
+_PATH_LENGTH = 5.0  # a typical score swings to and fro in 2 pi
+_FEWEST_STEPS, _MOST_STEPS = 3, 16
+_SWEEPS_PER_EFFECTIVE_DRAW, _MOST_THINNING = 1.7, 5
 # The scores give way to the loadings, so these range further than their own curvature says.
-_LOADING_MASS = 0.25
+_LOADING_MASS = 0.1
+# A step of three stages, whose error in the energy is far below that of three leapfrog steps
+# (Blanes, Casas and Sanz-Serna, SIAM J. Sci. Comput. 36, 2014). With thousands of scores, it is
+# that error, and not stability, that limits the step.
+_A, _B = 0.11888010966548, 0.29619504261126
+_DRIFTS, _KICKS = (_A, 0.5 - _A, 0.5 - _A, _A), (_B, 1 - 2 * _B, _B)
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """`rows` (n,) and `columns` (columns, M) are the likelihood's curvature, the same for every
-    component so that they suit any rotation."""
+    """The step's size, the steps in a path, and the likelihood's curvatures that set the masses.
+
+    `rows` (1,) is the same for every row, since one that lies on a plateau can still run into the
+    walls that the others feel. It and `columns` (columns, M) are the same for every component, so
+    that they suit any rotation.
+    """
 
     step: float
     steps: int
@@ -58,7 +70,7 @@ class HamiltonianSweep:
     def start(self, loadings: Array, u: Array, scores: Array) -> HamiltonianState:
         """Paths are short until the state is `paced`, which suits the search."""
         rows, shape = self._likelihood.rows, self._model.free.shape
-        tuning = Tuning(0.1, _FEWEST_STEPS, np.ones(rows), np.full(shape, rows / 4))
+        tuning = Tuning(0.3, _FEWEST_STEPS, np.ones(1), np.full(shape, rows / 4))
         return HamiltonianState(loadings, u, scores, self.log_likelihood(loadings, scores), tuning)
 
     def log_mass(self, state: HamiltonianState) -> Array:
@@ -75,21 +87,23 @@ class HamiltonianSweep:
         return self._likelihood.log_likelihood(loadings, self._design(scores))
 
     def paced(
-        self, state: HamiltonianState, autocorrelation_time: float = _USUAL_TIME
+        self, state: HamiltonianState, autocorrelation_time: float = 1
     ) -> tuple[HamiltonianState, int]:
-        """A longer path pays twice over, since the distance moved grows with its length."""
-        steps = int(
-            np.clip(
-                _STEPS * np.sqrt(autocorrelation_time / _USUAL_TIME), _FEWEST_STEPS, _MOST_STEPS
-            )
-        )
-        return dataclasses.replace(state, tuning=dataclasses.replace(state.tuning, steps=steps)), 1
+        """The state to go on from with full paths, and the sweeps to take for each draw.
+
+        What mixes slowly is the size of a steep column's loadings. It changes only as fast as the
+        scores get new momenta, so more paths help where a longer one would not.
+        """
+        steps = int(np.clip(round(_PATH_LENGTH / state.tuning.step), _FEWEST_STEPS, _MOST_STEPS))
+        thin = np.clip(round(autocorrelation_time / _SWEEPS_PER_EFFECTIVE_DRAW), 1, _MOST_THINNING)
+        tuning = dataclasses.replace(state.tuning, steps=steps)
+        return dataclasses.replace(state, tuning=tuning), int(thin)
 
     def __call__(
         self, state: HamiltonianState, rng: np.random.Generator, adapt: bool = False
     ) -> HamiltonianState:
         model, u = self._model, state.u
-        loadings, design, log_likelihood, tuning = self._glide(state, rng, adapt)
+        loadings, design, log_likelihood, tuning = self._hamiltonian_step(state, rng, adapt)
         self._expand(design.mT, loadings, u, rng)
         self._shift(loadings, u, rng)
         self._reflect(design.mT, loadings, u, rng)
@@ -108,47 +122,73 @@ class HamiltonianSweep:
         )
         return design
 
-    def _glide(
+    def _hamiltonian_step(
         self, state: HamiltonianState, rng: np.random.Generator, adapt: bool
     ) -> tuple[Array, Array, Array, Tuning]:
-        """A leapfrog path. Rounding in the forces keeps it reversible, and so exact."""
         model, tuning, latent = self._model, state.tuning, self._model.latent
-        loadings, design = state.loadings.copy(), self._design(state.scores)
-        positions, centres = (loadings, design[:, :latent]), (model.centre, 0.0)
         priors = model.loading_prior.at(state.u), model.score_prior.at(state.u)[..., None]
-        step = tuning.step * rng.uniform(0.6, 1.1)
+        step = tuning.step * rng.uniform(*_JITTER)
         strides = (
             step * model.free / np.sqrt(_LOADING_MASS * tuning.columns + priors[0] + ~model.free),
             step / np.sqrt(tuning.rows + priors[1]),
         )
-        momenta = [rng.standard_normal(x.shape) for x in positions]
+        start = state.loadings, self._design(state.scores)
+        momenta = [rng.standard_normal(x.shape, np.float32) for x in (start[0], state.scores.mT)]
 
-        def energy(log_likelihood: Array) -> Array:
-            terms = zip(positions, centres, priors, momenta, strict=True)
-            return sum(
-                (np.sum(prior * (x - c) ** 2 + p**2, axis=(1, 2)) / 2 for x, c, prior, p in terms),
-                -log_likelihood,
-            )
+        def energy(loadings: Array, design: Array, log_likelihood: Array) -> Array:
+            terms = zip((loadings - model.centre, design[:, :latent]), priors, momenta, strict=True)
+            squares = (prior * x**2 + np.square(p, dtype=float) for x, prior, p in terms)
+            return sum((np.sum(x, axis=(1, 2)) / 2 for x in squares), -log_likelihood)
 
-        before, first_design = energy(state.log_likelihood), design.copy()
-        for count in range(tuning.steps + 1):
-            for x, stride, p in zip(positions, strides, momenta, strict=True):
-                x += stride * (p if 0 < count < tuning.steps else p / 2)
-            if count < tuning.steps:
-                by_loadings, by_design = self._likelihood.gradients(loadings, design)
-                forces = (
-                    by_loadings - priors[0] * (loadings - model.centre),
-                    by_design[:, :latent] - priors[1] * positions[1],
-                )
-                for stride, p, force in zip(strides, momenta, forces, strict=True):
-                    p += stride * force
+        before = energy(*start, state.log_likelihood)
+        (loadings, design), forces = self._integrate(start, momenta, priors, strides, tuning.steps)
         log_likelihood = self._likelihood.log_likelihood(loadings, design)
-        gain = np.nan_to_num(before - energy(log_likelihood), nan=-np.inf)
+        gain = np.nan_to_num(before - energy(loadings, design, log_likelihood), nan=-np.inf)
         accepted = gain > -rng.standard_exponential(len(gain))
-        loadings[~accepted], design[~accepted] = state.loadings[~accepted], first_design[~accepted]
+        loadings[~accepted], design[~accepted] = start[0][~accepted], start[1][~accepted]
         if adapt:
             tuning = self._adapted(tuning, gain, [force[accepted] for force in forces], priors)
         return loadings, design, np.where(accepted, log_likelihood, state.log_likelihood), tuning
+
+    def _integrate(
+        self,
+        start: Sequence[Array],
+        momenta: Sequence[Array],
+        priors: Sequence[Array],
+        strides: Sequence[Array],
+        steps: int,
+    ) -> tuple[list[Array], list[Array]]:
+        """Return the loadings and design at the path's end, and the last forces.
+
+        `momenta` are updated in place. The path is in single precision, and sums displacements,
+        so it is reversible to about 6 digits of the distance moved, wherever it starts.
+        """
+        latent = self._model.latent
+        origins = [x.astype(np.float32) for x in start]
+        pulls = [priors[0] * (self._model.centre - start[0]), -priors[1] * start[1][:, :latent]]
+        pulls, priors, strides = (
+            [x.astype(np.float32) for x in y] for y in (pulls, priors, strides)
+        )
+        design, moves = origins[1].copy(), [np.zeros_like(p) for p in momenta]
+        # The last drift of a step is merged with the first of the next.
+        drifts = [*_DRIFTS[:-1], *(2 * _DRIFTS[0], *_DRIFTS[1:-1]) * (steps - 1)]
+        for drift, kick in zip(drifts, _KICKS * steps, strict=True):
+            for move, stride, p in zip(moves, strides, momenta, strict=True):
+                move += drift * stride * p
+            np.add(origins[1][:, :latent], moves[1], out=design[:, :latent])
+            by_loadings, by_design = self._likelihood.gradients(origins[0] + moves[0], design)
+            forces = [by_loadings, by_design[:, :latent]]
+            for force, pull, prior, move, stride, p in zip(
+                forces, pulls, priors, moves, strides, momenta, strict=True
+            ):
+                force += pull - prior * move
+                p += kick * stride * force
+        ends = [x.copy() for x in start]
+        for end, move, stride, p in zip(
+            (ends[0], ends[1][:, :latent]), moves, strides, momenta, strict=True
+        ):
+            end += move + _DRIFTS[0] * stride * p
+        return ends, forces
 
     def _adapted(
         self, tuning: Tuning, gain: Array, forces: list[Array], priors: tuple[Array, Array]
@@ -163,7 +203,7 @@ class HamiltonianSweep:
             weight = 0.01 * len(forces[0]) ** 0.75 + rate / 30
             columns = np.maximum(columns + weight * (own - columns), 0)
             rows = np.maximum(
-                rows + weight * (np.mean(forces[1] ** 2, axis=(0, 1)) - priors[1].mean() - rows), 0
+                rows + weight * (np.mean(forces[1] ** 2) - priors[1].mean() - rows), 0
             )
         return Tuning(float(step), tuning.steps, rows, columns, tuning.age + 1)
 

@@ -1,13 +1,13 @@
 """The likelihood of counts of levels, whose logits are scores times loadings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc.arrays import Array, spans
 
-_PIECE_ELEMENTS = 2**17
+_CHUNK_ELEMENTS = 2**17
 
 
 @dataclass(frozen=True)
@@ -27,81 +27,83 @@ class Items:
 class Softmax:
     """Loadings are (chains, columns, M), and the design, scores over known ones, is (chains, M, n).
 
+    The items are ordered by their number of levels, the most first, and the contrasts by level. So
+    those of any one level are a slab that lines up with the first items, whatever their sizes.
     Gradients only steer proposals, so they are in single precision. The likelihood is not.
     """
 
     def __init__(self, items: Sequence[Items], width: int) -> None:
-        self._items = items
-        self._single = [(x.counts.astype(np.float32), x.totals.astype(np.float32)) for x in items]
-        self.shifts = np.concatenate([own.columns[0] >= 0 for own in items])
-        self.rows, self.count = items[0].totals.shape[1], len(self.shifts)
-        item_of, self._spans = np.zeros(width + 1, dtype=int), list[slice]()
-        for own in items:
-            item_of[own.columns] = item_of.max() + 1 + np.arange(own.columns.shape[1])
-            start = self._spans[-1].stop if self._spans else 0
-            self._spans.append(slice(start, start + own.columns[1:].size))
-        self.item_of = item_of[:-1] - 1
-        eye = np.eye(width + 1, width)
-        self._contrasts = np.concatenate(
-            [(eye[own.columns[1:]] - eye[own.columns[:1]]).reshape(-1, width) for own in items]
-        )
+        items = sorted(items, key=lambda group: -len(group.columns))
+        references = np.concatenate([group.columns[0] for group in items])
+        self.shifts = references >= 0
+        self.rows, self.count = items[0].totals.shape[1], len(references)
+        self._slabs, columns, counts = list[slice](), list[Array](), list[Array]()
+        for level in range(len(items[0].counts)):
+            groups = [group for group in items if level < len(group.counts)]
+            columns.append(np.concatenate([group.columns[level + 1] for group in groups]))
+            counts.extend(group.counts[level] for group in groups)
+            start = self._slabs[-1].stop if level else 0
+            self._slabs.append(slice(start, start + len(columns[-1])))
+        self._owners = np.concatenate([np.arange(len(slab)) for slab in columns])
+        item_of, eye = np.zeros(width + 1, dtype=int), np.eye(width + 1, width, dtype=np.float32)
+        item_of[references], item_of[np.concatenate(columns)] = range(self.count), self._owners
+        self.item_of = item_of[:-1]
+        self._contrasts = eye[np.concatenate(columns)] - eye[references[self._owners]]
+        self._counts = np.concatenate(counts, dtype=float)
+        self._totals = np.concatenate([group.totals for group in items], dtype=float)
+        self._single = self._counts.astype(np.float32), self._totals.astype(np.float32)
 
     def log_likelihood(self, loadings: Array, design: Array) -> Array:
         """For each chain, up to a constant."""
         slopes, total = self._contrasts @ loadings, np.zeros(len(design))
-        for own, span in zip(self._items, self._spans, strict=True):
-            for rows in self._pieces(own, len(design)):
-                logits = (slopes[:, span] @ design[..., rows]).reshape(
-                    len(design), *own.counts.shape[:2], -1
-                )
-                total += np.einsum("clin,lin->c", logits, own.counts[..., rows])
-                log_sums = np.log(_one_plus_sum(np.exp(logits, out=logits)))
-                total -= np.einsum("cin,in->c", log_sums, own.totals[:, rows])
+        for rows in self._chunks(2 * len(design)):
+            logits = slopes @ design[..., rows]
+            total += logits.reshape(len(design), -1) @ self._counts[:, rows].ravel()
+            log_sums = np.log(self._sum(np.exp(logits, out=logits), start=1))
+            total -= log_sums.reshape(len(design), -1) @ self._totals[:, rows].ravel()
         return total
 
     def gradients(self, loadings: Array, design: Array) -> tuple[Array, Array]:
         """With respect to the loadings and to the design."""
-        slopes, design = (self._contrasts @ loadings).astype(np.float32), design.astype(np.float32)
-        by_slopes, by_design = np.zeros_like(slopes), np.zeros_like(design)
-        for own, (counts, totals), span in zip(self._items, self._single, self._spans, strict=True):
-            for rows in self._pieces(own, len(design)):
-                flat = slopes[:, span] @ design[..., rows]
-                odds = np.exp(flat, out=flat).reshape(len(design), *counts.shape[:2], -1)
-                scale = _one_plus_sum(odds)
-                odds *= np.divide(totals[:, rows], scale, out=scale)[:, None]
-                np.subtract(counts[..., rows], odds, out=odds)
-                by_design[..., rows] += slopes[:, span].mT @ flat
-                by_slopes[:, span] += flat @ design[..., rows].mT
+        slopes = self._contrasts @ loadings.astype(np.float32, copy=False)
+        design, (counts, totals) = design.astype(np.float32, copy=False), self._single
+        by_slopes, by_design = np.zeros_like(slopes), np.empty_like(design)
+        for rows in self._chunks(len(design)):
+            odds = slopes @ design[..., rows]
+            scale = self._sum(np.exp(odds, out=odds), start=1)
+            np.divide(totals[:, rows], scale, out=scale)
+            for slab in self._slabs:
+                odds[:, slab] *= scale[:, : slab.stop - slab.start]
+            residuals = np.subtract(counts[:, rows], odds, out=odds)
+            np.matmul(slopes.mT, residuals, out=by_design[..., rows])
+            by_slopes += residuals @ design[..., rows].mT
         return self._contrasts.T @ by_slopes, by_design
 
     def curvatures(self, loadings: Array, design: Array, latent: int) -> tuple[Array, Array]:
         """In each row's scores (chains, n, K, K), and in each column's logit, summed over rows."""
         slopes = self._contrasts @ loadings
-        by_row = np.zeros((len(design), self.rows, latent, latent))
+        steps = slopes[..., :latent]
+        products = (steps[..., None] * steps[..., None, :]).reshape(*steps.shape[:2], -1)
+        by_row = np.empty((len(design), self.rows, latent, latent))
         by_slope = np.zeros(slopes.shape[:2])
-        for own, span in zip(self._items, self._spans, strict=True):
-            steps = slopes[:, span, :latent]
-            products = (steps[..., None] * steps[..., None, :]).reshape(*steps.shape[:2], -1)
-            steps = steps.reshape(len(design), *own.counts.shape[:2], latent).swapaxes(1, 2)
-            for rows in self._pieces(own, len(design)):
-                odds = np.exp(slopes[:, span] @ design[..., rows])
-                odds = odds.reshape(len(design), *own.counts.shape[:2], -1)
-                shares = odds / _one_plus_sum(odds)[:, None]
-                expected = shares * own.totals[:, rows]
-                means = (shares.transpose(0, 2, 3, 1) @ steps).swapaxes(1, 2)
-                squares = expected.reshape(*products.shape[:2], -1).mT @ products
-                by_row[:, rows] += squares.reshape(by_row[:, rows].shape)
-                by_row[:, rows] -= (means * own.totals[:, rows].T[..., None]).mT @ means
-                by_slope[:, span] += np.vecdot(expected, 1 - shares).reshape(len(design), -1)
+        for rows in self._chunks(2 * len(design)):
+            odds, totals = np.exp(slopes @ design[..., rows]), self._totals[:, rows]
+            shares = odds / self._sum(odds, start=1)[:, self._owners]
+            expected = shares * totals[self._owners]
+            means = np.stack(
+                [self._sum(shares * steps[..., k, None]).mT for k in range(latent)], axis=2
+            )
+            by_row[:, rows] = (expected.mT @ products).reshape(by_row[:, rows].shape)
+            by_row[:, rows] -= (means * totals.T[:, None]) @ means.mT
+            by_slope += np.vecdot(expected, 1 - shares)
         return by_row, by_slope @ np.abs(self._contrasts)
 
-    def _pieces(self, items: Items, chains: int) -> list[slice]:
-        step = max(_PIECE_ELEMENTS // (chains * items.counts[..., 0].size), 64)
-        return list(spans(self.rows, step))
+    def _chunks(self, chains: int) -> Iterator[slice]:
+        return spans(self.rows, max(_CHUNK_ELEMENTS // (chains * len(self._counts)), 64))
 
-
-def _one_plus_sum(odds: Array) -> Array:
-    total = odds[:, 0] + 1
-    for level in range(1, odds.shape[1]):
-        total += odds[:, level]
-    return np.asarray(total)
+    def _sum(self, values: Array, start: float = 0) -> Array:
+        """Over each item's contrasts."""
+        total = values[:, : self.count] + start
+        for slab in self._slabs[1:]:
+            total[:, : slab.stop - slab.start] += values[:, slab]
+        return np.asarray(total)

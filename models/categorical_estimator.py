@@ -5,11 +5,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from conjmc.api import sample
 from conjmc.models import levels, rotation, softmax_scores
 from conjmc.models.categorical import LOADING_SCALE, OFFSET_SCALE, categorical_pca
+from conjmc.models.categorical_rank import choose_rank
 from conjmc.models.inputs import Array, as_positive
 from conjmc.models.labels import column_order
 from conjmc.models.levels import GAP, Codes, Column
@@ -24,7 +26,8 @@ class CategoricalPCA(ModelTransformer):
 
     Parameters
     ----------
-    n_components : int
+    n_components : int or "auto"
+        "auto" adds components, from 1 to at most 10, while each raises the evidence by a margin.
     loading_scale, offset_scale : float
         As in `categorical_pca`.
     handle_unknown : {"error", "ignore"}
@@ -54,22 +57,23 @@ class CategoricalPCA(ModelTransformer):
     categories_ : dict
         Each column's levels.
     n_components_ : int
+        The number of components, as given or as "auto" chose it.
     model_ : pymc.Model
         The builder's model, of the columns that have several levels, in an order that depends on
         their content alone.
     idata_ : DataTree
-        Aligned draws of its parameters, without the scores.
+        Aligned draws of its parameters, in single precision, without the scores.
     """
 
     def __init__(
         self,
-        n_components: int = 2,
+        n_components: int | Literal["auto"] = "auto",
         *,
         loading_scale: float = LOADING_SCALE,
         offset_scale: float = OFFSET_SCALE,
         handle_unknown: Literal["error", "ignore"] = "error",
         tolerance: float = 0.07,
-        draws: int = 250,
+        draws: int = 500,
         tune: int | None = None,
         chains: int = 4,
         progressbar: bool = True,
@@ -109,10 +113,13 @@ class CategoricalPCA(ModelTransformer):
         cells = zip(self._columns, codes.T, strict=True)
         varying = {column.name: column.decode(c) for column, c in cells if len(column.levels) > 1}
         if not varying:
-            raise ValueError(f"Every column of `X` has only one level: {list(self.categories_)}.")
+            raise ValueError(
+                f"Every column of `X` has only one level (n_samples = {len(frame)}): "
+                f"{list(self.categories_)}."
+            )
         self.model_ = categorical_pca(
             pd.DataFrame(varying),
-            self.n_components,
+            self._choose_rank(codes),
             loading_scale=self.loading_scale,
             offset_scale=self.offset_scale,
         )
@@ -129,6 +136,8 @@ class CategoricalPCA(ModelTransformer):
             quiet=not self.progressbar,
         )
         self._align(codes)
+        self._narrow_data()
+        self._read_parameters()
         self._summarise()
         return self
 
@@ -164,7 +173,7 @@ class CategoricalPCA(ModelTransformer):
         codes, gappy = self._encode(frame), frame.isna().to_numpy().any(axis=1)
         if gappy.any():
             table = softmax_scores.level_probabilities(
-                self._parameters, codes[gappy], self.tolerance
+                self._parameters, codes[gappy], self.tolerance, only_gaps=True
             )
             codes[gappy] = np.transpose([table[:, r].argmax(axis=1) for r in self._parameters.runs])
         own_names = self._own_names(frame)
@@ -189,6 +198,21 @@ class CategoricalPCA(ModelTransformer):
         self._columns = [Column(columns[j].name, columns[j].levels[ranked]) for j, ranked in order]
         self._shown = np.argsort(np.concatenate([runs[j].start + ranked for j, ranked in order]))
 
+    def _choose_rank(self, codes: Codes) -> int:
+        if not isinstance(self.n_components, str):
+            return self.n_components
+        if self.n_components != "auto":
+            raise ValueError(
+                f"`n_components` must be a whole number or 'auto', not {self.n_components!r}."
+            )
+        sizes = np.array([len(column.levels) for column in self._columns])
+        return choose_rank(
+            codes[:, sizes > 1],
+            sizes[sizes > 1].tolist(),
+            as_positive("loading_scale", self.loading_scale).item(),
+            as_positive("offset_scale", self.offset_scale).item(),
+        )
+
     def _frame(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
         return levels.as_frame("X", X)
@@ -198,7 +222,10 @@ class CategoricalPCA(ModelTransformer):
         fitted = pd.Index(list(self.categories_), tupleize_cols=False)
         order = column_order("X", frame.columns, fitted)
         if order is None and len(frame.columns) != len(fitted):
-            raise ValueError(f"`X` has {frame.shape[1]} columns, but had {len(fitted)} in `fit`.")
+            raise ValueError(
+                f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{len(fitted)} features as input."
+            )
         return dict(
             zip(fitted, frame.columns if order is None else frame.columns[order], strict=True)
         )
@@ -213,17 +240,9 @@ class CategoricalPCA(ModelTransformer):
         posterior: Any = self.idata_["posterior"]
         runs = levels.level_runs(self._columns)
         sizes = [len(column.levels) for column in self._columns]
-        modelled = np.repeat(sizes, sizes) > 1
-
-        def read(name: str) -> Array:
-            raw = np.concatenate(posterior[name].values)
-            draws = np.zeros((len(raw), len(modelled), *raw.shape[2:]))
-            draws[:, modelled] = raw
-            return draws
-
-        loadings, offsets = read("w"), read("mu")
+        loadings, offsets = self._draws("w"), self._draws("mu")
         # The loadings of rare levels are mostly their prior, and must not steer the axes.
-        weights = np.empty((len(modelled), 1))
+        weights = np.empty((sum(sizes), 1))
         for column, cells, run in zip(self._columns, codes.T, runs, strict=True):
             counts = levels.level_counts(column, cells) + 0.5
             loadings[:, run] -= np.average(loadings[:, run], 1, counts, keepdims=True)
@@ -241,14 +260,39 @@ class CategoricalPCA(ModelTransformer):
             for run in runs:
                 draws[:, run] -= draws[:, run].mean(axis=1, keepdims=True)
             raw = posterior[name]
-            posterior[name] = raw.copy(data=draws[:, modelled].reshape(raw.shape))
-        self._parameters = Parameters(loadings, offsets, runs)
+            # Seven digits are far more than the draws' own error, and halve the estimator's size.
+            kept = draws[:, self._modelled()].reshape(raw.shape).astype(np.float32)
+            posterior[name] = raw.copy(data=kept)
+
+    def _narrow_data(self) -> None:
+        """Keep the codes and row numbers in `idata_` in the smallest integers that hold them."""
+        for group in ("observed_data", "constant_data"):
+            node: Any = self.idata_[group]
+            for name, values in list(node.data_vars.items()):
+                node[name] = values.astype(np.min_scalar_type(-int(values.max()) - 1))
+
+    def _modelled(self) -> NDArray[np.bool_]:
+        """Which levels are in `model_`: those of the columns that have several."""
+        sizes = [len(column.levels) for column in self._columns]
+        return np.asarray(np.repeat(sizes, sizes) > 1)
+
+    def _draws(self, name: str) -> Array:
+        """Return a parameter's draws for every level, with the chains end to end."""
+        posterior: Any = self.idata_["posterior"]
+        raw, modelled = np.concatenate(posterior[name].values), self._modelled()
+        draws = np.zeros((len(raw), len(modelled), *raw.shape[2:]))
+        draws[:, modelled] = raw
+        return draws
+
+    def _read_parameters(self) -> None:
+        runs = levels.level_runs(self._columns)
+        self._parameters = Parameters(self._draws("w"), self._draws("mu"), runs)
 
     def _summarise(self) -> None:
         draws = self._parameters
-        self.n_components_ = self._n_features_out = self.n_components
+        self.n_components_ = self._n_features_out = draws.loadings.shape[2]
         index = levels.level_index(self.categories_)
-        names = [f"component_{k}" for k in range(self.n_components)]
+        names = [f"component_{k}" for k in range(self.n_components_)]
 
         def labelled(table: Array) -> pd.DataFrame:
             return pd.DataFrame(table[self._shown], index, names)
@@ -263,6 +307,16 @@ class CategoricalPCA(ModelTransformer):
             lone_cells[run, position] = range(run.stop - run.start)
         coordinates, _ = softmax_scores.score_moments(draws, lone_cells, self.tolerance)
         self.level_coordinates_ = labelled(coordinates)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("_parameters", None)  # `idata_` holds the same numbers
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__sklearn_is_fitted__():
+            self._read_parameters()
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "level_coordinates_")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from conjmc.cluster import is_lazy
 from conjmc.data.codes import GAP as GAP
 from conjmc.data.codes import declared_levels, factorize, levels_of
-from conjmc.data.containers import axes_of, unwrap
+from conjmc.data.containers import axes_of, is_sparse, unwrap
 from conjmc.data.labels import Coord
 from conjmc.data.output import rewrap
 from conjmc.models.labels import Labels
@@ -56,6 +56,10 @@ def as_frame(name: str, values: Any) -> pd.DataFrame:
             f"`{name}` is held by Dask, but categorical PCA needs all its rows in memory. "
             "Call its `compute()`, on a sample of the rows if they are too many."
         )
+    if is_sparse(values):
+        raise TypeError(
+            f"`{name}` is sparse, but categorical PCA needs a dense table: call its `toarray()`."
+        )
     held = unwrap(values, name)
     if isinstance(held, pd.DataFrame):
         frame = held.rename_axis(index=None) if axes_of(held)[0] is None else held
@@ -64,12 +68,17 @@ def as_frame(name: str, values: Any) -> pd.DataFrame:
         cells = np.array(held, dtype=object)
         if cells.ndim != 2:
             raise ValueError(
-                f"`{name}` must be a dense table of rows by columns, but has shape {cells.shape}."
+                f"`{name}` must be a table of rows by columns, but has shape {cells.shape}. "
+                "Reshape your data: one row of D cells has shape (1, D)."
             )
         rows, columns = axes_of(held) or (None, None)
         frame = pd.DataFrame(cells, rows, columns, dtype=object)
     if frame.empty:
-        raise ValueError(f"`{name}` must have rows and columns, but has shape {frame.shape}.")
+        lacking = "feature" if len(frame) else "sample"
+        raise ValueError(
+            f"`{name}` must have rows and columns, but has 0 {lacking}(s) (shape={frame.shape}) "
+            "while a minimum of 1 is required."
+        )
     if not frame.columns.is_unique:
         repeated = frame.columns[frame.columns.duplicated()].tolist()
         raise ValueError(f"The columns of `{name}` have repeated labels: {repeated}.")
@@ -173,6 +182,8 @@ def _levels(name: Hashable, cells: pd.Series) -> Labels:
     labels, n_cells = factorize(f"Column {name!r}", cells)[1], cells.count()
     if not n_cells:
         raise ValueError(f"Column {name!r} is all missing: drop it.")
+    if any(isinstance(label, complex) for label in labels):
+        raise ValueError(f"Complex data not supported: column {name!r} holds complex numbers.")
     found = f"Column {name!r} has {len(labels)} distinct values in {n_cells} cells"
     if len(labels) > max(_FEW_LEVELS, n_cells / 2):
         raise ValueError(f"{found}, like an identifier or a continuous quantity: drop or bin it.")

@@ -18,6 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 from sklearn.pipeline import make_pipeline
+from sklearn.utils import estimator_checks
 
 import conjmc
 from conjmc.models import CategoricalPCA, categorical_pca, levels, softmax_scores
@@ -66,6 +67,13 @@ def fit():
     )
 
 
+@estimator_checks.parametrize_with_checks(
+    [CategoricalPCA(draws=4, tune=0, chains=1, tolerance=0.5, progressbar=False)]
+)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
 def test_the_builder_has_the_stated_density():
     frame = pd.DataFrame({"a": ["x", "z", None, "y", None], "b": [True, False, True, True, None]})
     model = categorical_pca(frame, 2, loading_scale=0.7, offset_scale=2)
@@ -100,6 +108,7 @@ def test_the_builder_takes_any_column_labels(names):
         (None, "all missing"),
         ([np.inf, 1] * 150, "infinite"),
         ([[1], [2]] * 150, "one label"),
+        ([1j, 2j] * 150, "complex"),
     ],
 )
 def test_a_column_that_is_not_categorical_is_named(build, cells, message):
@@ -180,6 +189,19 @@ def test_the_integrals_match_brute_force(n_components, strength):
         found = softmax_scores.log_probability(parameters, codes, tolerance)
         assert_within(found - log_probability, 2 * tolerance)
         assert abs(np.mean(found - log_probability)) < tolerance
+
+
+def test_the_mean_log_likelihood_matches_brute_force():
+    parameters = random_parameters(1, 1.5, jitter=0.3, seed=0)
+    nodes, step = np.linspace([-6], [6], 600, retstep=True)
+    log_weights, rows = stats.norm.logpdf(nodes[:, 0]) + np.log(step), CODES[[0, 1, 1, *range(20)]]
+    draws = zip(parameters.loadings[:, None], parameters.offsets[:, None], strict=True)
+    by_draw = [
+        brute_force(Parameters(*draw, parameters.runs), rows, nodes, log_weights)[3].sum()
+        for draw in draws
+    ]
+    found = softmax_scores.mean_log_likelihood(parameters, rows)
+    assert_allclose(found, np.mean(by_draw), atol=0.03 * len(rows))
 
 
 def test_a_missed_tolerance_is_reported(caplog):
@@ -298,7 +320,7 @@ def test_impute_fills_a_column_whose_dtype_lacks_the_levels(fit, blank):
 def test_arrays_come_back_in_their_own_container():
     gaps = np.random.default_rng(0).random(CODES.shape) < 0.1
     holed = np.where(gaps, np.nan, CODES)
-    fit = CategoricalPCA(**QUICK).fit(holed)
+    fit = CategoricalPCA(2, **QUICK).fit(holed)
     holed, expected = holed[:9], fit.impute(holed[:9])
     assert_array_equal(expected[~gaps[:9]], CODES[:9][~gaps[:9]])
     for table in (
@@ -318,7 +340,7 @@ def test_columns_are_matched_by_name(fit):
     assert_array_equal(fit.transform(rows.iloc[:, ::-1]), fit.transform(rows.to_numpy()))
     with pytest.raises(ValueError, match=r"\['other'\] is unknown; \['a'\] is missing"):
         fit.transform(rows.rename(columns={"a": "other"}))
-    with pytest.raises(ValueError, match="9 columns"):
+    with pytest.raises(ValueError, match=r"9 features.*expecting 10"):
         fit.transform(rows.to_numpy()[:, 1:])
 
 
@@ -329,6 +351,22 @@ def test_an_unseen_level_is_named_or_ignored(fit):
     lenient = pickle.loads(pickle.dumps(fit)).set_params(handle_unknown="ignore")
     assert_array_equal(lenient.transform(rows), fit.transform(rows.assign(a=None)))
     assert (lenient.impute(rows).a == "mauve").all()
+
+
+def test_a_pickle_holds_the_draws_once_and_changes_no_answer(fit):
+    bare = copy.copy(fit)
+    del bare.model_
+    assert len(pickle.dumps(bare)) < 0.6 * 8 * (200 * sum(SIZES) * 3 + 2 * CODES.size) + 30_000
+    loaded = pickle.loads(pickle.dumps(fit))
+    assert_array_equal(loaded.transform(FRAME[:9]), fit.transform(FRAME[:9]))
+    for name, cells in loaded.idata_.observed_data.items():
+        assert_array_equal(cells, loaded.model_[f"{name}_data"].get_value())
+
+
+def test_auto_is_the_default_and_the_only_word(fit):
+    assert (fit.n_components, fit.n_components_) == ("auto", 2)
+    with pytest.raises(ValueError, match="whole number or 'auto', not 'mle'"):
+        CategoricalPCA("mle").fit(FRAME)
 
 
 def test_constant_columns_and_declared_levels():

@@ -9,14 +9,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from conjmc.arrays import Array
-from conjmc.models.blocks import COLUMN_DIMS, VIEWS
+from conjmc.models.blocks import VIEWS
 from conjmc.plots.figure import check_panels, ink, new_figure, percent, probability
 from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
 from conjmc.plots.text import clipped, name_ticks, plain
 
 _MOST_COMPONENTS = 6
-_MOST_LISTED = 60
+_MOST_LISTED, _FEWEST_ON_CURVE = 60, 20
 _MOST_LEVEL_TICKS = 150
+# The mean squared difference between neighbours, as a share of that between any two columns.
+_SMOOTH = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,35 @@ class _View:
     def labels(self) -> list[str]:
         return [plain(clipped(column)) for column in self.columns]
 
+    @property
+    def positions(self) -> Array | None:
+        """The labels, if they are numbers in order, such as wavelengths."""
+        numbers = pd.to_numeric(pd.Series(list(self.columns)), errors="coerce")
+        ordered = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
+        return numbers.to_numpy(float) if ordered and self.columns.dtype.kind != "M" else None
+
+    @property
+    def is_curve(self) -> bool:
+        """Whether the columns sample a curve, so that a line between neighbours means something.
+
+        Times and fractional numbers in order say so, but whole numbers may name anything. Else the
+        loadings must be smooth. Those of unordered columns are too, if like ones stand together,
+        but they jump between the groups, which only labels like wavelengths excuse.
+        """
+        if len(self.columns) < _FEWEST_ON_CURVE:
+            return False
+        positions, mean = self.positions, self.bounds[1]
+        if self.columns.dtype.kind in "mM" and self.columns.is_monotonic_increasing:
+            return True
+        if positions is not None and np.any(positions % 1):
+            return True
+        steps = np.sum(np.diff(mean, axis=0) ** 2, axis=1)
+        between_any = 2 * mean.var(axis=0).sum()
+        beside = np.pad(steps, 1)
+        jumps = (steps > between_any / 2) & (np.maximum(beside[:-2], beside[2:]) < steps / 10)
+        is_measured = positions is not None and positions.min() > 1
+        return bool(steps.mean() < _SMOOTH * between_any and (is_measured or not jumps.any()))
+
 
 def plot_loadings(
     estimator: Any,
@@ -41,7 +72,9 @@ def plot_loadings(
 ) -> Figure:
     """Draw the loadings of the shared components, with intervals, for each view.
 
-    A view of over 60 columns, such as a spectrum, is a line with a band.
+    Each column has a point and a bar. Only 20 or more columns that sample a curve, as those of a
+    spectrum do, are a line with a band: their labels are times or fractional numbers in order, or
+    their loadings change smoothly from each to the next.
 
     Parameters
     ----------
@@ -50,8 +83,8 @@ def plot_loadings(
     components : int or sequence of int, optional
         By default the first 6.
     standardize : bool, optional
-        Divide each loading by its column's standard deviation under the model, which makes it
-        about their correlation; or keep the data's units. By default, as the estimator was fitted.
+        Divide each loading by its column's standard deviation, which makes it about
+        their correlation; or keep the data's units. By default, as the estimator was fitted.
         `CategoricalPCA`'s loadings are always in logits.
     ci_prob : float, optional
         The mass of the intervals; by default ArviZ's `stats.ci_prob`.
@@ -70,7 +103,7 @@ def plot_loadings(
         views = _gaussian_views(estimator, standardize, ci_prob)
         unit = "standardised loading" if standardize else "loading, in the data's units"
     check_panels(len(views) * len(chosen))
-    wide = not categorical and max(len(view.columns) for view in views) > _MOST_LISTED
+    wide = not categorical and any(len(v.columns) > _MOST_LISTED or v.is_curve for v in views)
     figure = _across(views, chosen) if wide else _down(views, chosen, bool(standardize))
     figure.align_ylabels()
     caption = f"{unit}: mean and {percent(ci_prob)} interval"
@@ -86,20 +119,18 @@ def _levels(estimator: Any, ci_prob: float) -> _View:
 
 
 def _gaussian_views(estimator: Any, standardize: bool, ci_prob: float) -> list[_View]:
-    """From the aligned draws, which leave out the constant columns."""
-    draws, views = estimator.idata_["posterior"], []
-    two = len(estimator.explained_variance_by_view_.columns) > 1
-    for view, dim, prefix in zip(VIEWS[: 1 + two], COLUMN_DIMS, ("", "y_"), strict=False):
-        shared, private = (f"{stem}_{view}" if two else stem for stem in "wb")
-        loadings = np.concatenate(draws[shared].to_numpy())
-        lower, upper = np.quantile(loadings, [(1 - ci_prob) / 2, (1 + ci_prob) / 2], axis=0)
-        bounds = np.array([lower, loadings.mean(axis=0), upper])
+    """Constant columns are left out."""
+    stacking, views = estimator._stacking, []
+    for view, prefix, labels, span in zip(
+        VIEWS, ("", "y_"), estimator._labels, stacking.views, strict=False
+    ):
+        name, spread = f"{prefix}components_", stacking.spread[span]
+        lower, upper = estimator.interval(name, ci_prob)
+        bounds = np.array([lower, getattr(estimator, name), upper]).mT[:, spread > 0]
         if standardize:
-            noise = getattr(estimator, f"{prefix}noise_variance_")
-            blocks = [draws[name].to_numpy() for name in (shared, private) if name in draws]
-            variance = noise[noise > 0] + sum((x**2).sum(-1).mean((0, 1)) for x in blocks)
-            bounds /= np.sqrt(variance)[:, None]
-        views.append(_View(f"view {view}" if two else "", draws[shared].get_index(dim), bounds))
+            bounds /= spread[spread > 0, None]
+        title = f"view {view}" if len(stacking.views) > 1 else ""
+        views.append(_View(title, labels[spread > 0], bounds))
     return views
 
 
@@ -148,11 +179,10 @@ def _across(views: Sequence[_View], chosen: Sequence[int]) -> Figure:
         len(chosen), len(views), sharex="col", squeeze=False, width_ratios=widths
     )
     for i, (view, panels) in enumerate(zip(views, grid.T, strict=True)):
-        band = len(view.columns) > _MOST_LISTED
-        numbers = pd.to_numeric(pd.Series(list(view.columns)), errors="coerce")
-        ordered = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
-        measured = band and ordered and view.columns.dtype.kind != "M"  # such as wavelengths
-        x = numbers.to_numpy() if measured else np.arange(len(numbers))
+        band, count = view.is_curve, len(view.columns)
+        positions = view.positions if band else None
+        x = np.arange(count) if positions is None else positions
+        size = float(np.clip(np.sqrt(_MOST_LISTED / count), 0.4, 1))
         for k, panel in zip(chosen, panels, strict=True):
             lower, mean, upper = view.bounds[..., k]
             panel.axhline(0, color=ink(), linewidth=0.6, alpha=0.5)
@@ -160,12 +190,12 @@ def _across(views: Sequence[_View], chosen: Sequence[int]) -> Figure:
                 panel.fill_between(x, lower, upper, color=f"C{i}", alpha=0.3, linewidth=0)
                 panel.margins(x=0)
             else:
-                panel.vlines(x, lower, upper, color=f"C{i}")
-                panel.set_xlim(-0.7, len(x) - 0.3)
-            panel.plot(x, mean, "-" if band else "o", color=f"C{i}", markersize=4, lw=1)
+                panel.vlines(x, lower, upper, color=f"C{i}", linewidth=1.5 * size, alpha=size)
+                panel.set_xlim(-0.7 / size**2, count - 1 + 0.7 / size**2)
+            panel.plot(x, mean, "-" if band else "o", color=f"C{i}", markersize=4 * size, lw=1)
             panel.tick_params(labelsize="medium")
             panel.set_ylabel("" if i else f"component {k}", fontsize="medium")
         panels[0].set_title(view.name, fontsize="large")
-        if not measured:
+        if positions is None:
             name_ticks(panels[-1].xaxis, view.labels, int(50 * widths[i] / sum(widths)))
     return figure

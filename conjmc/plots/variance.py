@@ -1,16 +1,20 @@
 """How much each component explains."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from conjmc.plots.figure import ink, new_figure, percent, probability
 from conjmc.plots.fitted import is_categorical
-from conjmc.plots.text import legend, name_ticks
+from conjmc.plots.text import legend
 
 _MOST_LABELLED_BARS = 16
+_MOST_TICKS = 20
 
 
 def plot_explained_variance(estimator: Any, *, ci_prob: float | None = None) -> Figure:
@@ -54,15 +58,34 @@ def plot_explained_variance(estimator: Any, *, ci_prob: float | None = None) -> 
                 spot: dict[str, Any] = {"xytext": (0, 2), "textcoords": "offset points"}
                 panel.annotate(text, (place, top), ha="center", fontsize="small", **spot)
 
-    names = [
-        str(name).removeprefix("component_").replace("_", " ", 1).replace("_", "\n")
-        for name in table.index
-    ]
-    name_ticks(panel.xaxis, names, 60)
+    _name_components(panel, table.index.tolist())
     panel.margins(y=0.1)
-    panel.set_xlabel("component")
     panel.set_ylabel("variance of the logits" if categorical else "share of variance")
     if not categorical:
         panel.yaxis.set_major_formatter(lambda share, _: percent(share))
         legend(figure, entries)
     return figure
+
+
+def _name_components(panel: Axes, names: Sequence[str]) -> None:
+    """Number the bars, every few if they are many, and name each block once, under its numbers."""
+    stride, start = -(-len(names) // _MOST_TICKS), 0
+    ticks, blocks = dict[int, str](), dict[float, str]()
+    for block, members in itertools.groupby(names, lambda name: name.rpartition("_")[0]):
+        numbers = [name.rpartition("_")[2] for name in members]
+        # The last number keeps its distance from the next block's first.
+        shown = range(0, max(len(numbers) - stride + 1, 1), stride)
+        ticks |= {start + k: numbers[k] for k in shown}
+        label = "shared" if block == "component" else block.replace("_", "\n")
+        blocks[start + (len(numbers) - 1) / 2] = label
+        if start:
+            panel.axvline(start - 0.5, color=ink(), linewidth=0.6, alpha=0.5)
+        start += len(numbers)
+    panel.set_xticks(list(ticks), list(ticks.values()), fontsize="small")
+    panel.set_xlim(-0.7, start - 0.3)
+    if len(blocks) == 1:
+        panel.set_xlabel("component")
+    else:
+        below = panel.secondary_xaxis("bottom")
+        below.set_xticks(list(blocks), list(blocks.values()), fontsize="small")
+        below.tick_params(length=0, pad=20)

@@ -29,6 +29,7 @@ _LEAST_WATCHED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which 
 _OWN_THREAD_WORK = 50_000
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250
+_PACED_DRAWS = 500  # for which a Hamiltonian sweep's thinning is enough
 _PATH_WORK = 20  # a Hamiltonian sweep passes over its table this often
 _CHUNK_ELEMENTS = 2**19
 
@@ -98,7 +99,8 @@ def start(
             kept = slice(-span.start % stride, None, stride)
             spaced.append((loadings[:, kept].copy(), u[:, kept].copy()))
         time = autocorrelation_time(np.moveaxis(np.concatenate(watched, axis=1), -1, 0))
-        runner.pace(time)
+        # Paths are dear, and the more draws there are, the more alike they may be.
+        runner.pace(time if part.softmax is None else time / max(request.draws / _PACED_DRAWS, 1))
         room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
         runner.branch(Branches.of(request.draws, tune, time, room, runner.thin))
     watch.add_disputed(*(np.concatenate(x, axis=1) for x in zip(*spaced, strict=True)))

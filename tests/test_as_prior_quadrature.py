@@ -17,7 +17,7 @@ from oracles import flat_draws, log_joint
 from scipy import stats
 
 import conjmc
-from conjmc.plots.sources import prior_of
+from conjmc.plots.sources import Fit
 
 N = 36
 rng = np.random.default_rng(3)
@@ -352,7 +352,7 @@ def test_the_evidence_is_refused_only_if_the_old_posterior_reaches_invalid_value
 def test_the_prior_plot_has_the_old_posterior():
     first = solved("regression", slice(20))
     second = solved("regression", slice(20, N), first)
-    assert_same(prior_of(second._graph, "b", second._labels), first, ["b"])
+    assert_same(Fit(second, None, 0).prior(["b"]).posterior, first, ["b"])
 
 
 def test_what_cannot_be_carried_is_refused_by_name():

@@ -63,6 +63,22 @@ class LeastSquares:
         n_fitted = len(self._y) - self._residual_df if self._residual_variance else 0
         return defaults.covering_rate(variance, len(self._y), n_fitted)
 
+    def rate_beside(self, prior: WeightPrior, argument: str) -> Array:
+        """Return `covering_rate`, less what the user's prior on the weights adds by itself.
+
+        One that is as wide as the weights adds a variance for each. A far wider one adds nothing.
+        """
+        if not self._residual_variance:
+            return np.zeros(())
+        own = self._spectrum
+        to_fit = own.values[:, None] * own.vectors.T * own.units
+        spread = scipy.linalg.solve_triangular(
+            np.linalg.cholesky(prior.relative), to_fit.T, lower=True
+        )
+        root = np.linalg.qr(np.vstack([spread, np.eye(len(to_fit))]), mode="r")
+        misfit = np.linalg.solve(root.T, own.projections - to_fit @ prior.mean)
+        return np.asarray(self.covering_rate(argument) - misfit @ misfit / 2)
+
     def row_information(self, argument: str) -> Array:
         """Return what an average row tells about the weights, per unit of noise precision."""
         columns = self._deviations(self._design, argument)

@@ -19,7 +19,7 @@ from conjmc.models.labels import (
     rows_first,
 )
 from conjmc.models.layout import gamma_precision, new_model, observe_outcomes, x_container
-from conjmc.models.least_squares import LeastSquares
+from conjmc.models.least_squares import LeastSquares, WeightPrior
 
 
 def curve_fit(
@@ -152,23 +152,20 @@ def linear_regression(
         w0, w_precision, rate = prior.mean, prior.relative, prior.rate
     w0 = fit.weights if w0 is None else w0
     w_precision = fit.row_information("w_precision") if w_precision is None else w_precision
+    w0 = as_vector("w0", w0, features)
+    w_precision = as_positive_definite("w_precision", w_precision, features)
 
     def covering_rate() -> Array:
         if is_flat:
             return fit.covering_rate("b") if rate is None else rate
-        # A prior that the user chose for the weights pays for their degrees of freedom itself.
         n_fitted = int(fit_intercept and intercept0 is None)
-        return defaults.covering_rate(fit.noise_variance("b"), len(outcomes), n_fitted)
+        least = defaults.covering_rate(fit.noise_variance("b"), len(outcomes), n_fitted)
+        return np.maximum(least, fit.rate_beside(WeightPrior(w0, w_precision), "b"))
 
     with new_model(len(outcomes), feature=features) as model:
         x_data = x_container(inputs)
         precision = gamma_precision(a, b, lambda: fit.noise_variance("b"), covering_rate)
-        w = pm.MvNormal(
-            "w",
-            mu=as_vector("w0", w0, features),
-            tau=as_positive_definite("w_precision", w_precision, features) * precision,
-            dims="feature",
-        )
+        w = pm.MvNormal("w", mu=w0, tau=w_precision * precision, dims="feature")
         mean = pt.dot(_as_matrix(x_data), w)
         if fit_intercept:
             if intercept0 is None:

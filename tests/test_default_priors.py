@@ -149,6 +149,18 @@ def test_student_t_on_three_rows(y):
         assert 0.92 < np.sum(mass * ((lower < grid) & (grid < upper))) / mass.sum() < 0.97
 
 
+@pytest.mark.parametrize("w0", [None, 0, 30])
+def test_a_wide_prior_of_ones_own_has_the_classical_intervals(w0):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(15, 10)) * np.arange(1, 11)
+    y = x @ rng.normal(size=10) + rng.normal(size=15)
+    post = conjmc.posterior(models.linear_regression(x, y, w0=w0, w_precision=1e-4))
+    design = np.column_stack([x, np.ones(15)])
+    fit, [scatter], *_ = np.linalg.lstsq(design, y)
+    sd = np.sqrt(scatter / 4 * np.diag(np.linalg.inv(design.T @ design)))
+    assert_allclose(coverage(post["w"], stats.t(4, fit[:-1], sd[:-1])), 0.95, atol=0.002)
+
+
 def test_curve_fit_covers_on_few_rows():
     x = np.linspace(0, 1, 7)
     y = np.polyval([300, -200, 100, 50], x) + np.random.default_rng(0).normal(size=7)

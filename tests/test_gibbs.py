@@ -1,6 +1,7 @@
 """Factor models as users write them. The guard holds each conditional to PyMC's log density."""
 
 import logging
+import re
 
 import numpy as np
 import pymc as pm
@@ -10,9 +11,10 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 from oracles import assert_mean, flat_draws, grid_posterior, midpoints
-from scipy import stats
+from scipy import special, stats
 
 import conjmc
+from conjmc.factors import expansion
 from conjmc.factors.conditionals import Conditionals
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
@@ -348,14 +350,28 @@ def test_a_mirror_that_is_not_an_axis_is_found():
     assert_allclose(np.mean(turning > 0, axis=1), 0.5, atol=0.15)
 
 
-def test_scales_that_stick_warn(caplog):
+def with_scales_on_both_sides():
     """Only the product of the two scales is held by the data, or seen in the covariances."""
     x = np.tile(X - X.mean(0), (5, 5)) + np.random.default_rng(0).normal(size=(5 * N, 5 * D))
     with pm.Model():
         scores = pm.Normal("z", 0, pm.HalfNormal("a"), shape=(5 * N, K))
         table(scores @ pm.Normal("w", 0, pm.HalfNormal("b"), shape=(K, 5 * D)), x=x)
-        conjmc.sample(500, var_names=["a"], **QUICK)
-    assert "effective sample size" in caplog.text
+        return conjmc.sample(500, var_names=["a", "b"], **QUICK)
+
+
+def test_scales_on_both_sides_share_their_product_as_their_priors_say():
+    """Given the product p, the log ratio t has the density exp(-p cosh t)."""
+    a, b = (flat_draws(tree, name) for tree in [with_scales_on_both_sides()] for name in "ab")
+    products, logs = a * b, np.log(a / b)
+    assert_allclose(logs.mean(), 0, atol=0.12)
+    expected = special.k1(products) / special.k0(products)
+    assert_allclose(np.cosh(logs).mean(), expected.mean(), rtol=0.1)
+
+
+def test_scales_that_stick_warn(caplog, monkeypatch):
+    monkeypatch.setattr(expansion._Ties, "of", lambda *_: None)
+    with_scales_on_both_sides()
+    assert re.search("prior scale `[ab]` has .* Predictions are not affected", caplog.text)
 
 
 def test_scores_too_large_for_memory_are_named_before_sampling():

@@ -94,7 +94,9 @@ def test_the_sweep_keeps_the_joint_distribution(case):
 def test_a_wrong_jacobian_would_show(monkeypatch):
     build = expansion.Expansion.__init__
     monkeypatch.setattr(
-        expansion.Expansion, "__init__", lambda self, model, rows: build(self, model, rows + 2)
+        expansion.Expansion,
+        "__init__",
+        lambda self, model, n, prior: build(self, model, n + 2, prior),
     )
     assert worst_score("compressed", 500) > 5
 

@@ -7,6 +7,11 @@ import numpy as np
 
 from conjmc.arrays import Array
 
+# Each normal draw overshoots its mean by this share of the last one's distance from it
+# (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
+OVERSHOOT = 0.6
+_FEW_GROUPS = 8  # few enough to loop over
+
 
 @dataclass(frozen=True)
 class Precisions:
@@ -54,6 +59,60 @@ class Table:
     def weighted(self) -> Array:
         return self.values if np.all(self.counts <= 1) else self.values * self.weights
 
+    @functools.cached_property
+    def squares(self) -> Array:
+        """Each column's sum of squares, without the `scatter`."""
+        return np.asarray(np.einsum("nd,nd->d", self.values, self.weighted))
+
+    def by_pattern(self, values: Array) -> Array:
+        """Sum (chains, n) over the rows that have each pattern."""
+        if len(self.counts) == 1:
+            return np.asarray(values.sum(1, keepdims=True))
+        return np.array([np.bincount(self.pattern, x, len(self.counts)) for x in values])
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Sets of columns whose loadings have the same priors, up to a weight for each column.
+
+    Column d is of kind `which[d]`, and its loadings' precisions are `weights[d]` times that row of
+    `prior`. Unless the kinds are few enough to list their `members`, each column is one.
+    """
+
+    which: Array
+    members: list[Array | slice] | None
+    weights: Array
+    free: Array
+    prior: Precisions
+
+    @classmethod
+    def of(cls, free: Array, prior: Precisions) -> "Kinds":
+        weights = np.where(prior.factor.any(1), prior.factor.max(1), 1)
+        factor = prior.factor / weights[:, None]
+        # The ratios of a kind differ by rounding.
+        digits, powers = np.frexp(factor * np.pi)
+        traits = np.hstack([free, prior.index, digits.round(12), powers])
+        _, first, which = np.unique(traits, axis=0, return_index=True, return_inverse=True)
+        if (members := few_members(which)) is None:
+            first = which = np.arange(len(free))
+        prior = Precisions(factor[first], prior.index[first])
+        return cls(which, members, weights, free[first], prior)
+
+    def products(self, left: Array, right: Array) -> Array:
+        """For each kind, the weighted sum of the outer products of (chains, D, M)s."""
+        right = right * self.weights[:, None]
+        if self.members is None:
+            return np.asarray(left[..., None] * right[..., None, :])
+        return np.stack([left[:, x].mT @ right[:, x] for x in self.members], axis=1)
+
+
+def few_members(which: Array) -> list[Array | slice] | None:
+    """The places that have each number, if the numbers are few."""
+    if (count := which.max() + 1) > _FEW_GROUPS:
+        return None
+    found = [np.flatnonzero(which == group) for group in range(count)]
+    return [slice(x[0], x[-1] + 1) if len(x) and np.ptp(x) < len(x) else x for x in found]
+
 
 @dataclass(frozen=True)
 class FactorModel:
@@ -75,6 +134,10 @@ class FactorModel:
     @property
     def latent(self) -> int:
         return len(self.score_prior.factor)
+
+    @functools.cached_property
+    def kinds(self) -> Kinds:
+        return Kinds.of(self.free, self.loading_prior)
 
     @functools.cached_property
     def scalable(self) -> Array:

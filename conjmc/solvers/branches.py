@@ -10,7 +10,7 @@ import numpy as np
 
 from conjmc.arrays import Array
 
-_MOST, _LEAST_TUNE = 8, 200
+_MOST, LEAST_TUNE = 8, 200
 _LENGTH, _GAP = 20, 2  # in autocorrelation times
 
 
@@ -25,7 +25,7 @@ class Branches:
     def of(cls, draws: int, tune: int, time: float, room: int, thin: int = 1) -> "Branches":
         """`time` is the autocorrelation time in sweeps; at most `room` branches would pay."""
         # The estimate of the time holds only if the warm-up was many times as long.
-        if tune < max(16 * time, _LEAST_TUNE):
+        if tune < max(16 * time, LEAST_TUNE):
             return cls()
         time = max(time / thin, 1)
         count = min(_MOST, int(draws / (_LENGTH * time)), room)
@@ -45,6 +45,19 @@ class Branches:
         """From (branches, length, ...) to (chains, draws, ...)."""
         branches, length, *rest = by_branch.shape
         return by_branch.reshape(branches // self.count, self.count * length, *rest)[:, :draws]
+
+
+def slowest_time(series: Array) -> float:
+    """The longest autocorrelation time of (quantity, chain, draw), by Geyer's initial sequence.
+
+    Of many quick series, the worst by batch means would mostly be the unluckiest.
+    """
+    from arviz_stats.base import array_stats  # slow to import
+
+    series = series[np.ptp(series, axis=(1, 2)) > 0]
+    if series.shape[-1] < 40 or not len(series):
+        return autocorrelation_time(series)
+    return float(series[0].size / array_stats.ess(series, method="mean").min())
 
 
 def autocorrelation_time(series: Array) -> float:

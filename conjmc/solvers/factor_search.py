@@ -16,7 +16,7 @@ from conjmc.planning.latent.part import LatentPart
 
 _LIGHT_WORK = 10_000
 _LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
-_BATCH_WORK = 200_000  # of the runs that share each NumPy call
+_BATCH_WORK, _PATH_BATCH_WORK = 2_200_000, 200_000  # of the runs that share each NumPy call
 _BIAS_PER_ROW = 0.02  # from taking the scores of categorical data as Gaussian
 
 
@@ -43,9 +43,8 @@ class FactorExplorer:
         return _split(state)
 
     def run(self, states: Sequence[State], gaps: Sequence[int]) -> tuple[list[State], Array, Array]:
-        batches = [
-            states[own] for own in spans(len(states), max(_BATCH_WORK // self._sweep.work, 1))
-        ]
+        size = (_BATCH_WORK if self._starts else _PATH_BATCH_WORK) // self._sweep.work
+        batches = [states[own] for own in spans(len(states), max(size, 1))]
         joined, rngs = [own[0].joined(own[1:]) for own in batches], self._rng.spawn(len(batches))
 
         def advance(task: tuple[int, int]) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from conjmc.factors.sweep import State, Sweep
 from conjmc.parallel import in_chunks
 from conjmc.planning.latent.guard import check_conditionals, check_density
 from conjmc.planning.latent.part import LatentPart
-from conjmc.solvers.branches import Branches, autocorrelation_time
+from conjmc.solvers.branches import LEAST_TUNE, Branches, autocorrelation_time, slowest_time
 from conjmc.solvers.factor_search import FactorExplorer
 from conjmc.solvers.factor_watch import Watch
 from conjmc.solvers.monitor import progress
@@ -26,7 +26,9 @@ from conjmc.solvers.pieces import Piece, Request, Stream, by_chain, end_to_end, 
 from conjmc.solvers.trials import SWEEPS, search
 
 _LEAST_WATCHED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
-_OWN_THREAD_WORK = 50_000
+_OWN_THREAD_WORK, _BRANCH_WORK = 1_000_000, 50_000
+_CHEAP_DEMAND = 1.5  # how much sooner a small model is thinned, since branches make that cheap
+_MEASURED_TIMES = 30  # the length of a run that measures an autocorrelation time
 _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250
 _PACED_DRAWS = 500  # for which a Hamiltonian sweep's thinning is enough
@@ -92,23 +94,45 @@ def start(
         runner = _Runner(prepared, search(explorer, request.chains), rng)
         for length in lengths(settling, runner.step):
             runner.run(length, advance, adapt=True)
-        watched, spaced, stride = [], [], max(watching // _PROFILES, 1)
-        for span in spans(watching, runner.step):
-            loadings, u, _ = runner.run(span.stop - span.start, advance, adapt=True)
-            watched.append(watch.series(loadings, u))
-            kept = slice(-span.start % stride, None, stride)
-            spaced.append((loadings[:, kept].copy(), u[:, kept].copy()))
-        time = autocorrelation_time(np.moveaxis(np.concatenate(watched, axis=1), -1, 0))
-        # Paths are dear, and the more draws there are, the more alike they may be.
-        runner.pace(time if part.softmax is None else time / max(request.draws / _PACED_DRAWS, 1))
-        room = _OWN_THREAD_WORK // prepared.sweep.work if part.softmax is None else 1
-        runner.branch(Branches.of(request.draws, tune, time, room, runner.thin))
-    watch.add_disputed(*(np.concatenate(x, axis=1) for x in zip(*spaced, strict=True)))
+        series = _watch_warm_up(runner, watch, watching, advance)
+        if part.softmax is None:
+            _pace_and_branch(runner, watch, series, request, _BRANCH_WORK // prepared.sweep.work)
+        else:  # paths are dear, and the more draws there are, the more alike they may be
+            runner.pace(autocorrelation_time(series) / max(request.draws / _PACED_DRAWS, 1))
     with_scores = not needed.isdisjoint(part.score_names)
     return Stream(
         _pieces(part, runner, request, with_scores, watch, rng),
         lambda series: (series, watch.quantities(request.names)),
     )
+
+
+def _watch_warm_up(
+    runner: "_Runner", watch: Watch, sweeps: int, advance: Callable[[int], None]
+) -> Array:
+    """The series (quantity, chain, sweep). What the chains dispute is watched from then on."""
+    watched, spaced, stride = [], [], max(sweeps // _PROFILES, 1)
+    for span in spans(sweeps, runner.step):
+        loadings, u, _ = runner.run(span.stop - span.start, advance, adapt=True)
+        watched.append(watch.series(loadings, u))
+        kept = slice(-span.start % stride, None, stride)
+        spaced.append((loadings[:, kept].copy(), u[:, kept].copy()))
+    watch.add_disputed(*(np.concatenate(x, axis=1) for x in zip(*spaced, strict=True)))
+    return np.moveaxis(np.concatenate(watched, axis=1), -1, 0)
+
+
+def _pace_and_branch(
+    runner: "_Runner", watch: Watch, series: Array, request: Request, room: int
+) -> None:
+    """Choose the sweeps for each draw of normal data, and the branches."""
+    time, warmed = slowest_time(series), request.tune
+    # A long time is only bounded by a short run. Measuring it costs little beside the draws.
+    longer = min(round(_MEASURED_TIMES * time), request.draws)
+    if request.tune >= LEAST_TUNE and longer > 2 * series.shape[-1]:
+        runner.pace(1)
+        series = _watch_warm_up(runner, watch, longer, lambda _: None)
+        time, warmed = slowest_time(series), warmed + longer
+    runner.pace(time * (_CHEAP_DEMAND if room > 1 else 1))
+    runner.branch(Branches.of(request.draws, warmed, time, room, runner.thin))
 
 
 def _pieces(
@@ -154,7 +178,7 @@ class _Runner:
         self._sweep = sweep = prepared.sweep
         self._work = sweep.work * (1 if prepared.part.softmax is None else _PATH_WORK)
         self.thin, self._branches = 1, Branches()
-        if sweep.work <= _OWN_THREAD_WORK:
+        if self._work <= _OWN_THREAD_WORK:
             starts = [starts[0].joined(starts[1:])]
         self._states: list[State] = [sweep.paced(state)[0] for state in starts]
         self._rngs = rng.spawn(len(starts))

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
+from pymc.distributions.continuous import TruncatedNormalRV
 
 from conjmc.arrays import Array
 from conjmc.errors import Refused
 from conjmc.factors.model import FactorModel
-from conjmc.factors.precisions import PrecisionPrior
+from conjmc.factors.precisions import NormalScales, PrecisionPrior
 from conjmc.factors.softmax import Softmax
 from conjmc.families.gamma import Gamma
 from conjmc.families.priors import PRIORS
@@ -206,6 +207,11 @@ def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> P
         )
         return PrecisionPrior(shape, rate, None)
 
+    unshaped = np.zeros(len(exponents))
+    normals = [_as_normal(graph, reading, variable.name) for variable in reading.scales]
+    if len(found := [x for x in normals if x is not None]) == len(normals):
+        return PrecisionPrior(unshaped, unshaped, NormalScales(1 / exponents, *np.hstack(found)))
+
     values = [variable.symbol.type() for variable in reading.scales]
     terms, aliases = runnable(
         graph,
@@ -223,11 +229,29 @@ def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> P
     )
 
     def log_density(logs: Array) -> Array:
-        logs = logs / exponents
+        shape, logs = logs.shape, logs.reshape(-1, len(exponents)) / exponents
         terms = program(list(_scale_values(reading, np.exp(logs)).values()), len(logs))
-        return np.asarray(np.hstack([x.reshape(len(logs), -1) for x in terms]) + stretched * logs)
+        logp = np.hstack([x.reshape(len(logs), -1) for x in terms]) + stretched * logs
+        return np.asarray(logp.reshape(shape))
 
-    return PrecisionPrior(np.zeros(len(exponents)), np.zeros(len(exponents)), log_density)
+    return PrecisionPrior(unshaped, unshaped, log_density)
+
+
+def _as_normal(graph: ModelGraph, reading: Reading, name: str) -> Array | None:
+    """The mean, sd and bounds (4, elements) of a positive scale's prior, if it is such a one."""
+    variable, shape = graph.variables[name], reading.spans[name][1]
+    assert variable.node is not None
+    op = variable.node.op
+    if name in reading.logged or not (
+        variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
+    ):
+        return None
+    mean, sd, *bounds = graph.evaluator()(list(op.dist_params(variable.node)))
+    fields = mean, sd, *(bounds or (mean, np.inf))
+    found = np.array([np.broadcast_to(x, shape).ravel() for x in fields], dtype=float)
+    # PyMC's own density is the one to judge invalid parameters.
+    is_valid = np.isfinite(found[:2]).all() and np.all((found[1] > 0) & (found[2] < found[3]))
+    return found if is_valid else None
 
 
 def _as_gamma(graph: ModelGraph, reading: Reading, name: str, exponents: Array) -> Gamma | None:

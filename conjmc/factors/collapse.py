@@ -19,7 +19,7 @@ from conjmc.factors.model import OVERSHOOT, FactorModel, Table
 from conjmc.factors.precisions import PrecisionPrior
 
 _NODES, _REACH = 12, 4.0  # of the lattice, and its half width in standard errors
-_WEAK_SCALE, _WEAK_NOISE = 0.2, 0.5  # the leverages above which a move pays
+_WEAK_SCALE, _WEAK_NOISE = 0.3, 0.5  # the leverages above which a move pays
 _MOST_STEPS, _MOST_PANELS = 6, 8  # in a sweep
 
 
@@ -65,8 +65,8 @@ def draw_ratio(
     quantile = np.sum(mass * np.clip(now - steps + rng.random(now.shape), 0, 1), axis=0)
     normal = rng.normal(-OVERSHOOT * scipy.special.ndtri(quantile), (1 - OVERSHOOT**2) ** 0.5)
     chosen = np.sum(mass.cumsum(0)[:-1] < scipy.special.ndtr(normal), axis=0)
-    ratio = error * np.sinh(low + spacing * (chosen + phase)) ** 2
-    return np.where((phase > 0) & (now < _NODES) & np.isfinite(normal), ratio, 1)
+    ratio, share = (np.take_along_axis(x, chosen[None], 0)[0] for x in (ratios, mass))
+    return np.where((phase > 0) & (now < _NODES) & (share > 0), ratio, 1)
 
 
 @dataclass(frozen=True)

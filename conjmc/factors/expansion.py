@@ -67,7 +67,8 @@ class Expansion:
             if row.any()
         ]
         self._unlike = [block for block in model.blocks if len(alike_sets(model, block)) > 1]
-        self._rounds = _round_robin(self._unlike)[:_MOST_ROUNDS]
+        # A round is dear if it must turn a matrix for each column.
+        self._rounds = _round_robin(self._unlike)[: _MOST_ROUNDS if model.kinds.members else 1]
         self._known_centre = model.centre * (np.arange(len(self._identity)) >= latent)
         kinds = model.kinds
         self._counts = kinds.free[:, :latent] * np.bincount(kinds.which)[:, None]

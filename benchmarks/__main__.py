@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import (
     categorical,
+    defaults,
     fallback,
     hierarchies,
     import_time,
@@ -24,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "small": small_models.run,
     "hierarchies": hierarchies.run,
     "latent": latent.run,
+    "defaults": defaults.run,
     "categorical": categorical.run,
     "updates": updating.run_chain,
     "cluster": updating.run_cluster,

@@ -104,7 +104,6 @@ def _reading(name: str, groups: int, repeats: int) -> Timing:
 
 def _estimating(name: str, rows: int, repeats: int) -> dict[str, Timing]:
     from sklearn import cross_decomposition, decomposition, impute
-    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 
     rng = np.random.default_rng(0)
     table = rng.normal(rng.normal(size=(rows, 3)) @ rng.normal(size=(3, 13)), 0.5)

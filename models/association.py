@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conjmc.models.conditioning import Columns, Conditional
+from conjmc.models.conditioning import Columns
 from conjmc.models.inputs import Array
 
 # A view may say nothing about some shared direction; its canonical direction is then arbitrary.
@@ -10,14 +10,17 @@ _LEAST_RELIABILITY = 1e-12
 
 
 def canonical_correlations(x: Columns, y: Columns, n_shared: int) -> Array:
-    """Return the canonical correlations of each draw's covariance, largest first."""
+    """Return the canonical correlations of each draw of a factor model, largest first."""
     x_root, y_root = (_square_root(_reliability(view, n_shared)) for view in (x, y))
     return np.linalg.svd(x_root @ y_root, compute_uv=False)
 
 
-def canonical_directions(x: Columns, y: Columns, n_shared: int) -> tuple[Array, Array]:
-    """Return unit rows that turn each view's mean shared scores into its canonical variates."""
-    x_root, y_root = (_square_root(_reliability(view, n_shared).mean(axis=0)) for view in (x, y))
+def canonical_directions(x_reliability: Array, y_reliability: Array) -> tuple[Array, Array]:
+    """Return unit rows that turn each view's mean shared scores into its canonical variates.
+
+    A view's reliability is the covariance of those mean scores.
+    """
+    x_root, y_root = _square_root(x_reliability), _square_root(y_reliability)
     left, _, right = np.linalg.svd(x_root @ y_root)
     x_rows, y_rows = np.linalg.solve(x_root, left).T, np.linalg.solve(y_root, right.T).T
     signs = np.where(np.diag(x_rows + y_rows) < 0, -1, 1)[:, None]
@@ -35,7 +38,7 @@ def importance(x_loadings: Array, y_loadings: Array) -> Array:
 
 def _reliability(view: Columns, n_shared: int) -> Array:
     """Return the covariance of the mean shared scores given this view alone, for each draw."""
-    root = Conditional(view).root[..., :n_shared]
+    root = view.score_root()[..., :n_shared]
     return np.asarray(np.eye(n_shared) - root.mT @ root)
 
 

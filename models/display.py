@@ -21,11 +21,14 @@ def as_html(estimator: Any) -> str:
 
 
 def _overview(estimator: Any) -> str:
-    sizes, columns = estimator.idata_["posterior"].sizes, _some(estimator.n_features_in_, "column")
+    columns = _some(estimator.n_features_in_, "column")
     if hasattr(estimator, "categories_"):
         columns += f" with {len(estimator.loadings_)} levels"
     if hasattr(estimator, "y_components_"):
         columns += f" and {_some(estimator.y_components_.shape[1], 'target')}"
+    if getattr(estimator, "noise_", "") == "full":
+        return f"Fitted to {columns}, with a full noise covariance."
+    sizes = estimator.idata_["posterior"].sizes
     return f"Fitted to {columns}, by {_some(sizes['chain'], 'chain')} of {sizes['draw']} draws."
 
 

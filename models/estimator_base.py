@@ -1,24 +1,30 @@
 """What the latent estimators share: fitting their builder's model, and reading the draws."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Literal, Self
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import scipy
+import xarray as xr
 from sklearn.utils.validation import check_is_fitted
 
 from conjmc.data.containers import axis_labels
 from conjmc.data.labels import Coord
-from conjmc.models import conditioning, latent, lazy, rotation
+from conjmc.models import fitting, latent, lazy, rotation
 from conjmc.models.blocks import COLUMN_DIMS, VIEWS, Structure
+from conjmc.models.choice import Request
 from conjmc.models.conditioning import Columns
-from conjmc.models.dimension import choose_structure
-from conjmc.models.factor_model import Noise
-from conjmc.models.inputs import Array, as_count
-from conjmc.models.sampling import add_data, sample_as_if, sample_parameters
+from conjmc.models.fitting import Data, NoiseKind
+from conjmc.models.full.components import Components
+from conjmc.models.full.pymc_model import Recipe
+from conjmc.models.gaussian import Gaussian
+from conjmc.models.inputs import Array, as_count, as_flag
+from conjmc.models.prediction import Linear
+from conjmc.models.sampling import add_data
 from conjmc.models.summary import Summary
 from conjmc.models.trace import Stacking
 from conjmc.models.view_reader import Count, ViewReader
@@ -27,22 +33,24 @@ from conjmc.parallel import one_blas_thread
 from conjmc.solvers.interrupts import all_or_nothing
 
 _MANY_ROWS = 20_000
-# Counting components needs no precision.
-_TRIAL: dict[str, Any] = {"draws": 100, "chains": 2, "compute_convergence_checks": False}
+_WRITTEN_OUT = ("model_", "idata_")
 
 
 class LatentEstimator(ViewReader):
-    """A builder's model as a scikit-learn estimator. `PPCA` describes the parameters."""
+    """A latent model as a scikit-learn estimator. `PPCA` describes the parameters."""
+
+    _least_shared = 1  # that "auto" gives
+    _finds_rank = False  # whether a full model's slopes have only the rank that the data shows
 
     def __init__(
         self,
         n_components: Count = "auto",
         *,
-        noise: Noise = "per_view",
+        noise: NoiseKind = "auto",
         standardize: bool = True,
         relevance: bool = True,
         rotation: Literal["varimax"] | None = None,
-        draws: int = 500,
+        draws: int | None = None,
         tune: int | None = None,
         chains: int = 4,
         predictive_draws: int = 200,
@@ -71,46 +79,51 @@ class LatentEstimator(ViewReader):
         y : array_like, shape (N,) or (N, T)
             The second view, which may have missing cells too. `PPCA` ignores it.
         """
-        if self.rotation not in (None, "varimax"):
-            raise ValueError(f"`rotation` must be None or 'varimax', not {self.rotation!r}.")
-        n_kept = as_count("predictive_draws", self.predictive_draws, least=1)
-        self.__dict__.pop("loadings_", None)  # a failed refit must not pass for a fit
-        inputs = self._lazy_inputs(X, y)
-        if inputs:
-            views = self._read_specimens(inputs, reset=True)
-            summary: Summary | None = lazy.summarise(inputs, views)
-        else:
-            views = self._read(X, y, reset=True)
-            is_quicker = _is_long_and_complete(views)
-            summary = Summary.of([view.table for view in views]) if is_quicker else None
-        self._labels = [view.columns for view in views]
-        self._stacking = _stack(views, summary, self.standardize)
-        rng = self._generator()
+        self._check_parameters()
+        for name in (
+            "loadings_",
+            "_columns",
+            *_WRITTEN_OUT,
+        ):  # a failed refit must not pass for a fit
+            self.__dict__.pop(name, None)
+        data, rng = self._data(X, y), self._generator()
+        self._labels, self._stacking = [view.columns for view in data.views], data.stacking
+        request = self._request(data)
+        # With no private components, the size that the user gives is all that restrains the fit.
+        is_textbook = self.noise == "auto" and request.is_sized and not hasattr(self, "n_private")
+        noise = "per_view" if is_textbook else self.noise
+        finds_rank = self._finds_rank or request.n_shared is not None
+        plan = fitting.plan(data, request, noise, finds_rank, rng)
+        self.noise_, self._structure = plan.noise, plan.structure
+        self._recipe: Recipe | None = None
 
-        self._structure = self._choose_structure(views, summary, rng)
-        build = partial(
-            self._model, self._build, structure=self._structure, relevance=self.relevance
-        )
-        settings: dict[str, Any] = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
-        if summary is None:
-            self.model_ = build(views)
-            del views  # if they are copies, the sampler needs the room
-            self.idata_ = sample_parameters(self.model_, rng, **settings)
+        sampler = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
+        if plan.noise == "full":
+            found, self._recipe = fitting.fit_full(data, plan, sampler, rng)
         else:
-            stand_ins = summary.stand_ins(views, self._structure.n_total)
-            self.idata_ = sample_as_if(summary.count, build(stand_ins), rng, **settings)
-            if inputs:
-                self.model_ = build(stand_ins, marginal=True, total_size=summary.count)
-            else:
-                self.model_ = build(views)
-                add_data(self.idata_, self.model_)
-
-        columns = self._stacking.read(self.idata_, self._structure)
-        self._orient(columns)
-        self._stacking.write(self.idata_, self._structure, columns.loadings)
-        self._kept = columns.thinned(n_kept)
-        self._summarise(columns)
+            build = partial(self._build, relevance=self.relevance, standardize=self.standardize)
+            self.model_, self.idata_ = fitting.fit_factors(data, plan, build, sampler, rng)
+            found = fitting.factor_components(self._all_draws(), self._stacking, self._structure)
+        self._take(found)
         return self
+
+    @cached_property
+    def model_(self) -> pm.Model:
+        """The fitted PyMC model."""
+        check_is_fitted(self)
+        assert self._recipe is not None
+        return self._recipe.model()
+
+    @cached_property
+    def idata_(self) -> xr.DataTree:
+        """Draws of the parameters of `model_`."""
+        model = self.model_
+        assert self._recipe is not None
+        with one_blas_thread():
+            idata = self._recipe.draws(model)
+        if self._recipe.total_size is None:
+            add_data(idata, model)
+        return idata
 
     def transform(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
         """Return the rows' mean shared scores, given their observed cells.
@@ -126,18 +139,17 @@ class LatentEstimator(ViewReader):
         if inputs := self._lazy_inputs(X, y):
             return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
         table = self._table(X, y)
-        mean, std = self._scores(self._kept[: table.shape[1]], table, return_std)
-        return (mean, std) if return_std else mean
+        scores = self._scores[0 if table.shape[1] == self.n_features_in_ else -1]
+        return (scores.mean(table), scores.std(table)) if return_std else scores.mean(table)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the mean of the first view at the given shared scores, of shape (N, K)."""
         check_is_fitted(self)
         if inputs := self._lazy_inputs(X):
             return lazy.by_blocks(self._light().inverse_transform, inputs)
-        scores, labels = (
-            read_table("X", X, ensure_2d=True, ensure_all_finite=True),
-            axis_labels(X, 1),
-        )
+        scores, labels = read_table("X", X, ensure_2d=True), axis_labels(X, 1)
+        if np.isnan(scores).any():
+            raise ValueError("`X` has a missing score (NaN).")
         for names in (self.get_feature_names_out(), self.loadings_.columns):
             if (coord := Coord(names)).has_all(labels):  # as `transform` or `loadings_` has them
                 scores = coord.arrange("X", scores, 1, labels)
@@ -151,13 +163,17 @@ class LatentEstimator(ViewReader):
         Given `y`, the views inform each other, and the result is a pair. With `return_std`, the
         standard deviations follow in the same form; they are 0 for observed cells.
         """
-        filled, std = self._imputed(X, y)
-        result = self._like_input(X, y, filled)
-        return (result, self._like_input(X, y, std)) if return_std else result
+        table, given = self._to_impute(X, y)
+        result = self._like_input(X, y, given.filled(table))
+        if not return_std:
+            return result
+        return result, self._like_input(X, y, np.sqrt(given.gap_variances(np.isnan(table))))
 
     def impute_interval(self, X: Any, y: Any = None, *, probability: float = 0.9) -> Any:
         """Return lower and upper bounds for each cell, both in the form that `impute` returns."""
-        bounds = normal_interval(*self._imputed(X, y), probability)
+        table, given = self._to_impute(X, y)
+        std = np.sqrt(given.gap_variances(np.isnan(table)))
+        bounds = normal_interval(given.filled(table), std, probability)
         return tuple(self._like_input(X, y, bound) for bound in bounds)
 
     def score_samples(self, X: Any, y: Any = None) -> Any:
@@ -165,12 +181,16 @@ class LatentEstimator(ViewReader):
         if inputs := self._lazy_inputs(X, y):
             return lazy.by_blocks(self._light().score_samples, inputs)
         table = self._table(X, y)
-        return conditioning.log_density(self._kept[: table.shape[1]], table)
+        return self._given(table).log_density(table)
 
     def get_covariance(self) -> Array:
         """Return the posterior mean of the covariance of the columns of `X`."""
         check_is_fitted(self)
-        return self._all_draws()[: self.n_features_in_].covariance()
+        if self._recipe is None:
+            return self._all_draws()[: self.n_features_in_].covariance()
+        rows = self._recipe.posterior.rows  # a new row also has the doubt about the mean
+        count = rows.whole.count + rows.unlabelled.count + len(rows.gappy)
+        return self._predictives[0].covariance(slice(None), slice(None)) / (1 + 1 / count)
 
     def interval(self, name: str, probability: float = 0.9) -> tuple[Array, Array]:
         """Return the equal-tailed credible interval of a fitted attribute.
@@ -196,7 +216,62 @@ class LatentEstimator(ViewReader):
 
     def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
         """Call the estimator's builder."""
-        return _all_shared(*tables, structure=structure, **options)
+        builder: Callable[..., pm.Model] = (
+            latent.ppca if len(tables) == 1 else latent.supervised_pca
+        )
+        return builder(*tables, structure.n_shared, **options)
+
+    def _check_parameters(self) -> None:
+        if self.rotation not in (None, "varimax"):
+            raise ValueError(f"`rotation` must be None or 'varimax', not {self.rotation!r}.")
+        if self.noise not in (kinds := get_args(NoiseKind.__value__)):
+            raise ValueError(f"`noise` must be one of {kinds}, not {self.noise!r}.")
+        as_count("predictive_draws", self.predictive_draws, least=1)
+        for name, least in (("draws", 1), ("chains", 1), ("tune", 0)):
+            if getattr(self, name) is not None:
+                as_count(name, getattr(self, name), least)
+        for name in ("standardize", "relevance"):
+            as_flag(name, getattr(self, name))
+
+    def _data(self, X: Any, y: Any) -> Data:
+        if inputs := self._lazy_inputs(X, y):
+            views = self._read_specimens(inputs, reset=True)
+            summary: Summary | None = lazy.summarise(inputs, views)
+        else:
+            views = self._read(X, y, reset=True)
+            is_quicker = _is_long_and_complete(views)
+            summary = Summary.of([view.table for view in views]) if is_quicker else None
+        return Data(views, summary, _stack(views, summary, self.standardize), bool(inputs))
+
+    def _request(self, data: Data) -> Request:
+        n_shared = _count("n_components", self.n_components, least=1)
+        n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
+        return Request(n_shared, n_private, self._least_shared, self._most_shared(data.widths))
+
+    def _take(self, found: Components) -> None:
+        """Align the draws, and work out all that is reported and all that new rows need."""
+        columns, joint = found.columns, found.predictive
+        self._slopes, self._correlations = found.slopes, found.correlations
+        # Of each view alone, and then of both if there are two.
+        spans = self._stacking.views
+        self._predictives = [*map(joint.marginal, spans), joint] if len(spans) > 1 else [joint]
+        self._orient(columns)
+        if self._recipe is None:
+            self._stacking.write(self.idata_, self._structure, columns.loadings)
+        else:  # only intervals need these again, and single precision halves a pickle
+            unit = self._stacking.unit[:, None]
+            self._columns = replace(columns, loadings=(columns.loadings / unit).astype(np.float32))
+        self._scores = self._score_maps(columns.loadings.mean(axis=0))
+        self._summarise(columns)
+
+    def _score_maps(self, loadings: Array, directions: Sequence[Array] = ()) -> list[Linear]:
+        """Return the shared scores given each of `_predictives`, turned to any `directions`."""
+        shared, maps = loadings[:, : self._structure.n_shared], []
+        zeros, spans = np.zeros(shared.shape[1]), [*self._stacking.views, slice(None)]
+        for i, (given, span) in enumerate(zip(self._predictives, spans, strict=False)):
+            own = shared[span] @ directions[i].T if i < len(directions) else shared[span]
+            maps.append(Linear.of(given, zeros, own, zeros + 1))
+        return maps
 
     def _most_shared(self, widths: Sequence[int]) -> int:
         return sum(widths)
@@ -206,7 +281,7 @@ class LatentEstimator(ViewReader):
         structure = self._structure
         return [slice(0, structure.n_shared), *map(structure.private, range(len(self._labels)))]
 
-    def _order_shared(self, columns: Columns) -> None:
+    def _order_shared(self, loadings: Array) -> None:
         """Turn the shared components from their principal axes to better ones, if there are any."""
 
     def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
@@ -248,45 +323,9 @@ class LatentEstimator(ViewReader):
     def _light(self) -> Self:
         """Return a copy for workers, without the data and the draws that new rows do not need."""
         check_is_fitted(self)
-        light = object.__new__(type(self))
-        light.__dict__ = {k: v for k, v in vars(self).items() if k not in ("model_", "idata_")}
+        light, heavy = object.__new__(type(self)), (*_WRITTEN_OUT, "_recipe", "_columns")
+        light.__dict__ = {k: v for k, v in vars(self).items() if k not in heavy}
         return light
-
-    def _model(
-        self, build: Callable[..., pm.Model], views: Sequence[View], **options: Any
-    ) -> pm.Model:
-        stacking = self._stacking
-        tables = [pd.DataFrame(view.table, columns=view.columns, copy=False) for view in views]
-        varying = [stacking.spread[view] > 0 for view in stacking.views]
-        tables = [t if v.all() else t.loc[:, v] for t, v in zip(tables, varying, strict=True)]
-        # These are the builder's defaults; passing them saves it a pass over the data.
-        for name, values in (("mu0", stacking.mean), ("scale", stacking.spread)):
-            by_view = tuple(values[stacking.modelled(i)] for i in range(len(views)))
-            options[name] = by_view if len(views) > 1 else by_view[0]
-        return build(*tables, noise=self.noise, standardize=self.standardize, **options)
-
-    def _choose_structure(
-        self, views: Sequence[View], summary: Summary | None, rng: np.random.Generator
-    ) -> Structure:
-        n_shared = _count("n_components", self.n_components, least=1)
-        n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
-        if n_shared is not None and None not in n_private:
-            return Structure(n_shared, tuple(count or 0 for count in n_private))
-
-        def fit(trial: Structure) -> Sequence[Columns]:
-            rows = views if summary is None else summary.stand_ins(views, trial.n_total)
-            model = self._model(_all_shared, rows, structure=trial, relevance=True)
-            sample = sample_parameters if summary is None else partial(sample_as_if, n_rows)
-            idata = sample(model, rng, tune=self.tune, **_TRIAL)
-            return self._stacking.split(self._stacking.read(idata, trial))
-
-        if summary is None:
-            n_rows = min(int(np.sum(~np.isnan(view.table).all(axis=1))) for view in views)
-        else:
-            n_rows = summary.count
-        widths = [np.count_nonzero(self._stacking.spread[view]) for view in self._stacking.views]
-        sizes = [int(width) for width in widths]
-        return choose_structure(n_shared, n_private, n_rows, sizes, self._most_shared(sizes), fit)
 
     def _orient(self, columns: Columns) -> None:
         """Rotate the draws in place, with the columns on a common scale."""
@@ -299,30 +338,43 @@ class LatentEstimator(ViewReader):
         if self.rotation == "varimax":
             rotation.varimax(groups[0])
         else:
-            self._order_shared(columns)
+            self._order_shared(loadings)
         rotation.fix_signs(loadings)
         loadings *= unit[:, None]
         noise_sd *= unit
 
     def _all_draws(self) -> Columns:
-        return self._stacking.read(self.idata_, self._structure)
+        if self._recipe is None:
+            return self._stacking.read(self.idata_, self._structure)
+        return replace(
+            self._columns, loadings=self._columns.loadings * self._stacking.unit[:, None]
+        )
 
-    def _scores(
-        self, given: Columns, table: Array, with_std: bool, directions: Array | None = None
-    ) -> tuple[Array, Array | None]:
-        shared = np.eye(self.n_components_, self._structure.n_total)
-        rows = shared if directions is None else directions @ shared
-        wanted = Columns.of_scores(rows, len(given.offset))
-        return conditioning.predict(given, table, wanted, with_std)
+    def _given(self, table: Array) -> Gaussian:
+        """Return the distribution of the columns of `X`, or of both views."""
+        return self._predictives[0 if table.shape[1] == self.n_features_in_ else -1]
 
-    def _imputed(self, X: Any, y: Any) -> tuple[Array, Array]:
+    def _to_impute(self, X: Any, y: Any) -> tuple[Array, Gaussian]:
         if self._lazy_inputs(X, y):
             raise ValueError(
                 "Imputing needs its input in memory, not in Dask. Apply it block by block, "
                 "as in `X.map_partitions(estimator.impute)`."
             )
         table = self._table(X, y)
-        return conditioning.impute(self._kept[: table.shape[1]], table)
+        return table, self._given(table)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        remade = _WRITTEN_OUT if state.get("_recipe") else ()
+        return {name: value for name, value in state.items() if name not in remade}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__dict__.pop("_kept", None):  # an earlier release pickled it, with only its draws
+            self.noise_, self._recipe = self.noise, None
+            self._take(
+                fitting.factor_components(self._all_draws(), self._stacking, self._structure)
+            )
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "loadings_")
@@ -337,11 +389,6 @@ def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array,
     """Return the central interval of the Normal that has these moments."""
     reach = -scipy.special.ndtri(_tail(probability)) * std
     return mean - reach, mean + reach
-
-
-def _all_shared(*tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
-    builder: Callable[..., pm.Model] = latent.ppca if len(tables) == 1 else latent.supervised_pca
-    return builder(*tables, structure.n_shared, **options)
 
 
 def _tail(probability: float) -> float:

@@ -10,13 +10,14 @@ import pymc as pm
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from conjmc.models import association, conditioning, latent, lazy, rotation
+from conjmc.models import association, latent, lazy, rotation
 from conjmc.models.blocks import Structure
-from conjmc.models.conditioning import Columns, Conditional
+from conjmc.models.conditioning import Columns
 from conjmc.models.estimator_base import LatentEstimator, normal_interval
-from conjmc.models.factor_model import Noise
+from conjmc.models.fitting import NoiseKind
 from conjmc.models.inputs import Array, as_complete
 from conjmc.models.labels import in_row_order
+from conjmc.models.prediction import Linear
 from conjmc.models.view_reader import Count
 
 
@@ -26,20 +27,22 @@ class PPCA(LatentEstimator):
     Parameters
     ----------
     n_components : int or "auto"
-        "auto" keeps those that survive a trial fit under relevance priors, up to 40.
-    noise : {"shared", "per_view", "diagonal"}
-        One noise level in all, one for each view, or one for each column.
+        "auto" takes the number that has the most evidence, up to 40.
+    noise : {"auto", "full", "shared", "per_view", "diagonal"}
+        A full covariance in each view, or one level in all, for each view or for each column.
+        "auto" takes one of the last two where that factor model fits, and otherwise "full". For
+        `PPCA` and `SupervisedPCA` with a given `n_components`, it is "per_view".
     standardize : bool
         Measure each column in its own standard deviations. Results are in the data's units anyway.
     relevance : bool
-        Let each component's loadings have a scale of their own. Without it, data with far more
-        columns than rows gets inflated loadings.
+        In a factor model, let each component's loadings have a scale of their own. Without it,
+        data with far more columns than rows gets inflated loadings.
     rotation : {None, "varimax"}
         By default the components are principal axes.
     draws, tune, chains : int
-        As in `conjmc.sample`.
+        As in `conjmc.sample`. By default there are 500 draws, thinned to 10 MB or to 100 in all.
     predictive_draws : int
-        How many of the draws are averaged over for new rows.
+        How many draws of the slopes give the standard deviation of a prediction.
     random_state : int, RandomState or Generator, optional
 
     Attributes
@@ -55,11 +58,14 @@ class PPCA(LatentEstimator):
     explained_variance_by_view_ : DataFrame
         The share of each view's variance, for shared and private components.
     n_components_ : int
+    noise_ : str
+        The kind of noise that was fitted.
     model_ : pymc.Model
-        The builder's model, of the columns that are not constant. After a fit to Dask data, its
-        marginal form on a few weighted rows, which have the same likelihood as the data.
+        The model of the columns that are not constant: the builder's, unless the noise is full.
+        After a fit to Dask data, it has a few weighted rows with the same likelihood as the data.
     idata_ : DataTree
-        Aligned draws of its parameters, without the scores, and without any Dask data.
+        Draws of its parameters, without the scores, and without any Dask data. Loadings are
+        aligned. With full noise, both are made when they are first read.
     """
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -82,10 +88,12 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         if inputs := self._lazy_inputs(X):
             return lazy.by_blocks(partial(self._light().predict, return_std=return_std), inputs)
         table = self._table(X, None)
-        x, y = self._stacking.split(self._kept)
-        moments = conditioning.predict(x, table, y, return_std)
-        mean, std = (None if m is None else m.reshape(-1, *self._y_shape) for m in moments)
-        return (mean, std) if return_std else mean
+        mean = self._targets.mean(table).reshape(-1, *self._y_shape)
+        if not return_std:
+            return mean
+        assert self._slopes is not None
+        std = self._slopes.std(self._targets, table, self.predictive_draws)
+        return mean, std.reshape(mean.shape)
 
     def predict_interval(self, X: Any, probability: float = 0.9) -> tuple[Array, Array]:
         """Return lower and upper bounds for a new observation of `y`."""
@@ -116,21 +124,23 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         return float(np.mean(scores))
 
     def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
-        x, y = self._stacking.split(columns)
-        shape = (len(x.offset), *self._y_shape, -1)
+        y, slopes = columns[self._stacking.views[1]], self._slopes
+        assert slopes is not None
         return super()._quantities(columns) | {
             "y_components_": lambda: y.loadings[..., : self._structure.n_shared].mT,
             "y_noise_variance_": lambda: y.noise_sd**2,
-            "coef_": lambda: (y.loadings @ Conditional(x).gain()).reshape(shape),
+            "coef_": lambda: slopes.product().reshape(len(slopes.left), *self._y_shape, -1),
         }
 
     def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
         super()._summarise(columns, (*skip, "coef_"))
-        # From the draws that `predict` uses, so that the two agree exactly.
-        x, y = self._stacking.split(self._kept)
-        slopes, intercept = Conditional(x).regression(y)
-        self.coef_ = slopes.reshape(*self._y_shape, -1)
-        self.intercept_ = intercept.reshape(self._y_shape)[()]
+        (x, y), joint = self._stacking.views, self._predictives[-1]
+        variances = np.diag(joint.covariance(y, y))
+        self._targets = Linear.of(
+            self._predictives[0], joint.mean[y], joint.covariance(x, y), variances
+        )
+        self.coef_ = self._targets.weights.T.reshape(*self._y_shape, -1)
+        self.intercept_ = self._targets.intercept.reshape(self._y_shape)[()]
 
 
 class SupervisedPCA(_Regressor):
@@ -158,11 +168,11 @@ class _WithPrivate(_Regressor):
         n_components: Count = "auto",
         n_private: Any = "auto",
         *,
-        noise: Noise = "per_view",
+        noise: NoiseKind = "auto",
         standardize: bool = True,
         relevance: bool = True,
         rotation: Literal["varimax"] | None = None,
-        draws: int = 500,
+        draws: int | None = None,
         tune: int | None = None,
         chains: int = 4,
         predictive_draws: int = 200,
@@ -193,7 +203,8 @@ class PLS(_WithPrivate):
     Parameters
     ----------
     n_components, n_private : int or "auto"
-        The numbers of shared and of private components. The other parameters are those of `PPCA`.
+        The numbers of shared and of private components. "auto" gives at least two shared ones, so
+        that the scores make a map. The other parameters are those of `PPCA`.
 
     Attributes
     ----------
@@ -203,6 +214,8 @@ class PLS(_WithPrivate):
     n_private_, n_identified_ : int
         The other attributes are those of `SupervisedPCA`.
     """
+
+    _least_shared = 2  # so that the scores make a map
 
     def _private_counts(self) -> Sequence[Count]:
         return self.n_private, 0
@@ -253,7 +266,9 @@ class CCA(_WithPrivate):
         The other attributes are those of `SupervisedPCA`.
     """
 
-    def transform(self, X: Any, Y: Any = None, *, return_std: bool = False) -> Any:
+    _finds_rank = True
+
+    def transform(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
         """Return each view's shared scores, from that view alone.
 
         Unless `rotation` is set, they lie along that view's canonical directions.
@@ -261,16 +276,14 @@ class CCA(_WithPrivate):
         Returns
         -------
         x_scores[, y_scores][, x_std[, y_std]] : ndarray, shape (N, K)
-            Those of `Y` if it is given; standard deviations with `return_std`.
+            Those of `y` if it is given; standard deviations with `return_std`.
         """
-        if inputs := self._lazy_inputs(X, Y):
+        if inputs := self._lazy_inputs(X, y):
             return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
-        tables = self._tables(X, Y)
-        views = zip(self._stacking.split(self._kept), tables, self._directions, strict=False)
-        moments = [self._scores(view, table, return_std, rows) for view, table, rows in views]
-        means, stds = zip(*moments, strict=True)
-        results = means + stds if return_std else means
-        return results if len(results) > 1 else results[0]
+        views = list(zip(self._scores, self._tables(X, y), strict=False))
+        results = [scores.mean(table) for scores, table in views]
+        results += [scores.std(table) for scores, table in views if return_std]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Fit, and return the scores of both views, as scikit-learn's `CCA` does."""
@@ -280,28 +293,40 @@ class CCA(_WithPrivate):
         return latent.for_both_views(self.n_private)
 
     def _most_shared(self, widths: Sequence[int]) -> int:
+        if isinstance(self.n_components, int | np.integer) and self.n_components > min(widths):
+            raise ValueError(
+                f"Too many components: n_components = {self.n_components}, but "
+                f"`{'Xy'[int(np.argmin(widths))]}` has only {min(widths)} column(s) to correlate."
+            )
         return min(widths)
 
     def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
         n_private = structure.n_private[0], structure.n_private[1]
         return latent.cca(tables[0], tables[1], structure.n_shared, n_private, **options)
 
-    def _canonical_directions(self, columns: Columns) -> tuple[Array, Array]:
-        x, y = self._stacking.split(columns)
-        return association.canonical_directions(x, y, self._structure.n_shared)
+    def _canonical_directions(self, loadings: Array) -> tuple[Array, Array]:
+        """From the mean loadings, in the data's units."""
+        shared = loadings[:, : self._structure.n_shared]
+        views = zip(self._stacking.views, self._predictives, strict=False)
+        x, y = (shared[span].T @ given.weights(shared[span]) for span, given in views)
+        return association.canonical_directions(x, y)
 
-    def _order_shared(self, columns: Columns) -> None:
-        between = np.add(*self._canonical_directions(columns))
-        shared = columns.loadings[..., : self._structure.n_shared]
+    def _order_shared(self, loadings: Array) -> None:
+        mean = loadings.mean(axis=0) * self._stacking.unit[:, None]
+        between = np.add(*self._canonical_directions(mean))
+        shared = loadings[..., : self._structure.n_shared]
         rotation.rotate(shared, rotation.nearest_rotation(between.T))
 
+    def _score_maps(self, loadings: Array, directions: Sequence[Array] = ()) -> list[Linear]:
+        return super()._score_maps(
+            loadings, () if self.rotation else self._canonical_directions(loadings)
+        )
+
     def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
-        (x, y), n_shared = self._stacking.split(columns), self._structure.n_shared
-        return super()._quantities(columns) | {
-            "canonical_correlations_": lambda: association.canonical_correlations(x, y, n_shared)
-        }
+        correlations = self._correlations
+        assert correlations is not None
+        return super()._quantities(columns) | {"canonical_correlations_": lambda: correlations}
 
     def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
         super()._summarise(columns, skip)
         self.n_private_ = self._structure.n_private
-        self._directions = (None, None) if self.rotation else self._canonical_directions(columns)

@@ -9,7 +9,7 @@ import xarray as xr
 
 from conjmc.models.blocks import Structure
 from conjmc.models.conditioning import Columns, Index
-from conjmc.models.inputs import Array
+from conjmc.models.inputs import Array, Mask
 from conjmc.models.views import pooled
 
 
@@ -27,6 +27,10 @@ class Stacking:
         """Where each view's columns lie."""
         ends = np.cumsum(self.widths).tolist()
         return [slice(end - width, end) for end, width in zip(ends, self.widths, strict=True)]
+
+    @property
+    def varying(self) -> Mask:
+        return self.spread > 0
 
     @property
     def unit(self) -> Array:

@@ -45,8 +45,9 @@ class ViewReader(ModelTransformer):
         X = unwrap(X, "X")
         views = [self._view(0, X, read_table("X", X, ensure_2d=True, estimator=self), reset)]
         # scikit-learn keeps the number of columns and their names, and warns if those come or go.
-        named = views[0].columns if axis_labels(X, 1) is not None else None
-        specimen = pd.DataFrame(views[0].table[:1], columns=named)
+        specimen: Any = views[0].table[:1]
+        if axis_labels(X, 1) is not None:
+            specimen = pd.DataFrame(specimen, columns=views[0].columns)
         validate_data(self, specimen, reset=reset, skip_check_array=True)
         if len(self._private_counts()) == 1 or (y is None and not reset):
             return views

@@ -70,8 +70,11 @@ def read_table(name: str, values: Any, **options: Any) -> Array:
     """Read a vector or a table as scikit-learn does, without copying what is float64 already."""
     from sklearn.utils import check_array  # slow to import, and the builders do without
 
+    table = readable(name, values)
+    if isinstance(table, np.ndarray) and table.dtype == float and table.ndim == 2 and table.size:
+        return table  # scikit-learn would take longer to find no fault than a prediction does
     options = {"ensure_2d": False, "ensure_all_finite": False} | options
-    return np.asarray(check_array(readable(name, values), input_name=name, **options))
+    return np.asarray(check_array(table, input_name=name, **options))
 
 
 def as_view(name: str, values: Values, floats: Array) -> View:

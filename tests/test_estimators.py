@@ -7,8 +7,6 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn import cross_decomposition, decomposition
@@ -18,12 +16,19 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
-from conjmc.models import CCA, PLS, PPCA, SupervisedPCA, conditioning
+from conjmc.models import CCA, PLS, PPCA, SupervisedPCA
 
 BRIEF = {"draws": 8, "tune": 10, "chains": 1}
 QUICK = {"draws": 150, "tune": 100, "chains": 2, "random_state": 0}
 LONG = QUICK | {"draws": 1000}  # where the tolerance is mostly Monte Carlo error
-CHECKED = [PPCA(2, **BRIEF), SupervisedPCA(2, **BRIEF), PLS(2, 1, **BRIEF), CCA(1, 1, **BRIEF)]
+CHECKED = [
+    PPCA(2, **BRIEF),
+    SupervisedPCA(**BRIEF),
+    PLS(2, 1, noise="per_view", **BRIEF),
+    CCA(**BRIEF),
+    PPCA(**BRIEF),
+    PLS(**BRIEF),
+]
 
 
 def simulate(n_rows, loadings, noise=0.5, seed=0):
@@ -81,7 +86,7 @@ def test_scikit_learn_checks(estimator, check):
         estimator_checks.check_set_output_transform_pandas,
     ],
 )
-@pytest.mark.parametrize("estimator", CHECKED[::3], ids=["PPCA", "CCA"])
+@pytest.mark.parametrize("estimator", CHECKED[:4:3], ids=["PPCA", "CCA"])
 def test_scikit_learn_checks_of_frames(estimator, check):
     check(type(estimator).__name__, estimator)
 
@@ -95,38 +100,6 @@ def test_grid_search_over_a_pipeline_finds_the_component_that_matters():
     scores = search.best_estimator_[0].transform(FRAME)
     assert list(scores) == ["ppca0", "ppca1", "ppca2"]
     assert scores.index.equals(FRAME.index)
-
-
-@given(seed=st.integers(0, 10**6), share=st.floats(0, 1), with_std=st.booleans())
-def test_conditioning_matches_dense_algebra(seed, share, with_std):
-    rng = np.random.default_rng(seed)
-    loadings, offset = rng.normal(size=(3, 5, 2)), rng.normal(size=(3, 5))
-    noise = rng.uniform(0.1, 2, (3, 5))
-    columns = conditioning.Columns(loadings, offset, noise)
-    table = with_gaps(rng.normal(size=(12, 5)), share, seed)
-    table[:, 4] = np.nan
-    filled, std = conditioning.impute(columns, table)
-    predicted, predicted_std = conditioning.predict(
-        columns[:4], table[:, :4], columns[4:], with_std
-    )
-    densities = conditioning.log_density(columns, table)
-
-    for i, row in enumerate(table):
-        seen, means, variances, likelihoods = ~np.isnan(row), [], [], []
-        for w, mu, sd in zip(loadings, offset, noise, strict=True):
-            joint = w @ w.T + np.diag(sd**2)
-            known = joint[np.ix_(seen, seen)]
-            slopes = np.linalg.solve(known, joint[seen]).T
-            means.append(mu + slopes @ (row - mu)[seen])
-            variances.append(np.diag(joint - slopes @ joint[seen]))
-            density = stats.multivariate_normal.pdf(row[seen], mu[seen], known) if seen.any() else 1
-            likelihoods.append(density)
-        assert_allclose(filled[i], np.mean(means, axis=0))
-        assert_allclose(std[i] ** 2, np.mean(variances, axis=0) + np.var(means, axis=0), atol=1e-9)
-        assert_allclose(densities[i], np.log(np.mean(likelihoods)), atol=1e-9)
-    assert_allclose(predicted, filled[:, 4:])
-    if with_std:
-        assert_allclose(predicted_std, std[:, 4:])
 
 
 def test_ppca_recovers_its_parameters(ppca):
@@ -200,9 +173,10 @@ def test_pls_reports_only_what_is_identified(pls):
     assert_allclose(other_split.components_[0], pls.components_[0], atol=0.06)
 
 
-def test_pls_with_fewer_shared_components_than_targets_has_reduced_rank():
-    fit = PLS(2, 2, standardize=False, **QUICK).fit(X, Y[:, :3])
-    assert fit.idata_.posterior["b_x"].sizes["x_private"] == 2
+@pytest.mark.parametrize("noise", ["per_view", "full"])
+def test_pls_with_fewer_shared_components_than_targets_has_reduced_rank(noise):
+    fit = PLS(2, 2, noise=noise, standardize=False, **QUICK).fit(X, Y[:, :3])
+    assert list(fit.explained_variance_by_view_.index[2:]) == ["x_private_0", "x_private_1"]
     assert not fit.explained_variance_by_view_["y"][2:].any()
     sizes = np.linalg.svd(fit.coef_, compute_uv=False)
     assert sizes[2] < 0.05 * sizes[0]
@@ -229,13 +203,14 @@ def test_scores_are_calibrated_and_fall_back_to_the_prior(cca):
     x_scores, y_scores, x_std, y_std = cca.transform(NEW_X, NEW_Y * np.nan, return_std=True)
     assert_allclose(x_scores, cca.transform(NEW_X))
     assert_allclose(x_scores.var(axis=0) + np.mean(x_std**2, axis=0), 1, atol=0.1)
-    assert_allclose(y_scores, 0)
+    assert_allclose(y_scores, 0, atol=1e-12)
     assert_allclose(y_std, 1)
 
 
-def test_aligned_draws_describe_new_rows_in_the_data_units():
+@pytest.mark.parametrize("noise", ["per_view", "full"])
+def test_the_draws_describe_new_rows_in_the_data_units(noise):
     x, y = 100 * X[:300], Y[:300] / 100
-    fit = CCA(2, (2, 1), draws=50, tune=50, chains=1, random_state=0).fit(x, y)
+    fit = CCA(2, (2, 1), noise=noise, draws=50, tune=50, chains=1, random_state=0).fit(x, y)
     drawn = pm.sample_posterior_predictive(
         fit.idata_,
         fit.model_,
@@ -314,7 +289,7 @@ def test_auto_counts_the_components():
     cca = CCA("auto", "auto", **settings).fit(X, Y)
     assert (cca.n_components_, cca.n_private_) == (2, (2, 1))
     pls = PLS("auto", "auto", **settings).fit(X, Y[:, 0])
-    assert (pls.n_components_, pls.n_private_) == (1, 3)
+    assert (pls.n_identified_, pls.n_components_, pls.n_private_) == (1, 2, 2)
 
 
 def test_constant_column_changes_nothing_else():

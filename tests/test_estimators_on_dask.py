@@ -17,6 +17,7 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from oracles import log_joint
 from sklearn.base import clone
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
@@ -46,7 +47,7 @@ LAZY_X, LAZY_Y = (dd.from_pandas(table, 5) for table in (X, Y))
 
 @pytest.fixture(scope="module")
 def pls():
-    return models.PLS(1, 1, predictive_draws=20, **QUICK).fit(LAZY_X, LAZY_Y)
+    return models.PLS(1, 1, noise="per_view", predictive_draws=20, **QUICK).fit(LAZY_X, LAZY_Y)
 
 
 @given(st.lists(st.integers(0, 30), max_size=6), st.integers(2, 30), st.sampled_from([0, 1e8]))
@@ -91,11 +92,23 @@ def test_fit_is_the_same_as_in_memory(estimator, extra):
     assert set(found.idata_.children) == {"posterior", "sample_stats"}
 
 
+@pytest.mark.parametrize("estimator", [models.PLS, models.CCA])
+def test_full_noise_is_the_same_as_in_memory(estimator):
+    x = X.assign(constant=3.0) + 1e8
+    expected = estimator(noise="full", random_state=0).fit(x, Y)
+    found = estimator(noise="full", random_state=1).fit(dd.from_pandas(x, 7), LAZY_Y)
+    assert_same_posterior(found, expected, ["mean_", "noise_variance_", "components_", "coef_"])
+    assert set(found.idata_.children) == {"posterior"}
+    draw = found.idata_["posterior"].isel(chain=0, draw=0)
+    point = {name: values.to_numpy() for name, values in draw.items()}
+    assert_allclose(log_joint(found.model_)(point), log_joint(expected.model_)(point), rtol=1e-5)
+
+
 def test_numbers_of_components_are_chosen_from_all_the_rows():
     """The second component is too weak to be found in a few hundred."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50_000, 6)) * [3, 1.04, 1, 1, 1, 1]
-    estimator = models.PPCA(standardize=False, **QUICK)
+    estimator = models.PPCA(noise="shared", standardize=False, **QUICK)
     assert estimator.fit(da.from_array(x, chunks=(9000, 4))).n_components_ == 2
     assert estimator.fit(da.from_array(x[:300])).n_components_ == 1
 

@@ -1,0 +1,249 @@
+"""Draws from the posterior: independent ones, or else a chain over the gaps or a low rank."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conjmc.arrays import Array, spans
+from conjmc.dense import solve_triangular
+from conjmc.models.full.covariance import Prior, Scatter, bartlett
+from conjmc.models.full.gap_moves import GapMoves, Parameters
+from conjmc.models.full.regression import Draw, Ridge
+from conjmc.models.full.rows import Rows
+from conjmc.solvers.monitor import Quantity, warn_unless_converged
+
+_TUNE, _FEWEST_JUDGED = 100, 100
+_BATCH_ELEMENTS = 2**20
+_WATCHED = 8  # of each kind of quantity
+# A chain is made twice as long, up to so many times, until each draw is worth this share of one.
+_DOUBLINGS, _LEAST_WORTH = 4, 0.4
+_MOST_WORK = 2e9  # of all its sweeps, in about as many multiplications
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of the `draws` of each chain, one in `stride` is kept."""
+
+    draws: int
+    chains: int
+    tune: int | None
+    stride: int
+
+    @property
+    def kept(self) -> int:
+        return -(-self.draws // self.stride)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`count` draws. Each scatter has one table for all of them, or one for each."""
+
+    count: int
+    x: Scatter
+    labelled: Scatter
+    regression: Draw | None
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The rows, and the priors that have the most evidence.
+
+    Attributes
+    ----------
+    completions
+        Fillings of the gaps. A chain starts from one. If the rows are too few for a chain to
+        draw the gaps, they stay as they are, and the draws pool the fillings' posteriors.
+    ridge
+        None if there is no `y`.
+    rank
+        That of the slopes; None for full rank.
+    """
+
+    rows: Rows
+    completions: Array
+    prior: Prior
+    ridge: Ridge | None
+    rank: int | None
+
+    @classmethod
+    def of(cls, rows: Rows, completions: Array, rank: int | None) -> "Posterior":
+        x, labelled = rows.scatters(completions[:1])
+        prior = Prior.of_most_evidence(x.values[0], x.dof, x.width)
+        ridge = Ridge.of(labelled) if labelled.cross.shape[2] else None
+        if ridge and rank and not len(rows.gappy):
+            ridge = ridge.stretched(labelled, rank, prior.scale)
+        return cls(rows, completions, prior, ridge, rank)
+
+    @property
+    def draws_gaps(self) -> bool:
+        return bool(len(self.rows.gappy)) and self.rows.is_long
+
+    def batches(
+        self, settings: Settings, rng: np.random.Generator, names: Sequence[str] = ()
+    ) -> Iterator[Batch]:
+        """Yield the kept draws, with the chain changing fastest.
+
+        Given the columns' `names`, it checks that a chain has converged.
+        """
+        width = self.completions.shape[2]
+        size = max(_BATCH_ELEMENTS // (width * min(width, 100) + (width - self.rows.width) ** 2), 1)
+        if self.draws_gaps or self.rank is not None:
+            sweeps = self._chain(settings, rng, names)
+            yield from map(_stacked, itertools.batched(sweeps, -(-size // settings.chains)))
+            return
+        total, ridge = settings.kept * settings.chains, self.ridge
+        for filled, share in zip(
+            self.completions, np.array_split(range(total), len(self.completions)), strict=True
+        ):
+            x, labelled = self.rows.scatters(filled[None])
+            logs = ridge.log_variances(labelled, len(share), rng) if ridge else share
+            for span in spans(len(share), size):
+                drawn = ridge.independent(labelled, logs[span], rng) if ridge else None
+                yield Batch(span.stop - span.start, x, labelled, drawn)
+
+    def parameters(self, batch: Batch, rng: np.random.Generator) -> Parameters:
+        x, count, width = batch.x, batch.count, self.rows.width
+        triangle = bartlett(self.prior.dof + x.dof, width, count, rng)
+        noise = solve_triangular(triangle.mT, rng.standard_normal((count, width, 1)), lower=False)
+        mean = x.mean[:, :width] + self.prior.power(x, noise, 0.5)[..., 0] / np.sqrt(x.count)
+        x_root = self.prior.power(x, triangle, -0.5)
+        if (drawn := batch.regression) is None:
+            none = np.empty((count, width, 0))
+            return Parameters(mean, x_root, none[:, 0], none, none[:, :0])
+        return Parameters(
+            mean, x_root, intercepts(batch, rng), drawn.left @ drawn.right, drawn.precision_root()
+        )
+
+    def _chain(
+        self, settings: Settings, rng: np.random.Generator, names: Sequence[str]
+    ) -> list[Batch]:
+        """Return the kept sweeps."""
+        from arviz_stats.base import array_stats  # slow to import
+
+        tune, draws = _TUNE if settings.tune is None else settings.tune, settings.draws
+        sweeps = itertools.islice(self._sweeps(settings.chains, rng), tune, None)
+        watch, series, kept = _Watch(self, names), list[Array](), list[Batch]()
+        for doubling in range(_DOUBLINGS + 1):
+            thin = 2**doubling
+            series, kept = series[1::2], kept[1::2]
+            every = itertools.islice(sweeps, thin - 1, None, thin)
+            for sweep in itertools.islice(every, draws - len(series)):
+                series.append(watch(*sweep))
+                if len(kept) * draws < len(series) * settings.kept:
+                    kept.append(sweep[0])
+            by_quantity = np.stack(series, axis=-1)
+            if draws < _FEWEST_JUDGED or 2 * thin * draws * self._work > _MOST_WORK:
+                break
+            if (
+                array_stats.ess(by_quantity, method="mean").min()
+                > _LEAST_WORTH * by_quantity[0].size
+            ):
+                break
+        if names:
+            warn_unless_converged(by_quantity, watch.quantities)
+        return kept
+
+    @property
+    def _work(self) -> int:
+        """About how much arithmetic one sweep of a chain takes."""
+        (n_gappy, width), n_targets = (
+            self.rows.gappy.shape,
+            self.completions.shape[2] - self.rows.width,
+        )
+        depth = min(self.rows.width, self.rows.n_labelled)
+        gaps = (n_gappy + 4 * width) * width**2 if self.draws_gaps else 0
+        return int(gaps + n_targets**2 * (n_targets + depth) // 8 + 100 * depth * (self.rank or 0))
+
+    def _sweeps(
+        self, chains: int, rng: np.random.Generator
+    ) -> Iterator[tuple[Batch, Parameters | None]]:
+        starts = self.completions[np.arange(chains) % len(self.completions)]
+        x, labelled = self.rows.scatters(starts if len(self.rows.gappy) else starts[:1])
+        redraw = GapMoves(self.rows, self.prior, starts[0]) if self.draws_gaps else None
+        ridge, drawn = self.ridge, None
+        while True:
+            if ridge and self.rank is None:
+                drawn = ridge.independent(labelled, ridge.log_variances(labelled, chains, rng), rng)
+            elif ridge and self.rank:
+                drawn = (
+                    ridge.step(labelled, drawn, rng)
+                    if drawn
+                    else ridge.start(labelled, self.rank, chains, rng)
+                )
+            batch = Batch(chains, x, labelled, drawn)
+            parameters = self.parameters(batch, rng) if self.draws_gaps else None
+            yield batch, parameters
+            if redraw and parameters:
+                x, labelled = self.rows.scatters(redraw(parameters, rng))
+
+
+def intercepts(batch: Batch, rng: np.random.Generator) -> Array:
+    """Draw the mean of `y` where `x` is 0."""
+    drawn, scatter = batch.regression, batch.labelled
+    assert drawn is not None
+    noise = rng.standard_normal((batch.count, drawn.right.shape[2], 1))
+    noise = drawn.scatter_root @ solve_triangular(drawn.triangle.mT, noise, lower=False)
+    fitted = scatter.mean[:, None, : scatter.width] @ drawn.left @ drawn.right
+    return np.asarray(
+        scatter.mean[:, scatter.width :] - fitted[:, 0] + noise[..., 0] / np.sqrt(scatter.count)
+    )
+
+
+def _stacked(sweeps: Sequence[Batch]) -> Batch:
+    def joined(parts: Sequence[Any]) -> Any:
+        arrays = (name for name, x in vars(parts[0]).items() if isinstance(x, np.ndarray))
+        fields = {name: np.concatenate([getattr(x, name) for x in parts]) for name in arrays}
+        return dataclasses.replace(parts[0], **fields)
+
+    first = sweeps[0]
+    shares_tables = len(first.x.values) == 1 and first.x is sweeps[-1].x
+    return Batch(
+        first.count * len(sweeps),
+        first.x if shares_tables else joined([sweep.x for sweep in sweeps]),
+        first.labelled if shares_tables else joined([sweep.labelled for sweep in sweeps]),
+        first.regression and joined([sweep.regression for sweep in sweeps]),
+    )
+
+
+class _Watch:
+    """What is checked of a chain: some columns, by preference those with the most gaps."""
+
+    def __init__(self, posterior: Posterior, names: Sequence[str]) -> None:
+        rows, self._posterior = posterior.rows, posterior
+        counts, width = np.isnan(rows.gappy).sum(axis=0), rows.width
+        by_gaps = np.argsort(-counts[:width], kind="stable")[:_WATCHED]
+        spaced = np.linspace(0, width - 1, min(_WATCHED, width)).astype(int)
+        self._columns = by_gaps if counts[:width].any() else spaced
+        n_targets = len(counts) - width
+        self._targets = np.linspace(0, n_targets - 1, len(self._columns)).astype(int)
+        names = names or [""] * len(counts)
+        x_names, titles = [names[j] for j in self._columns], []
+        if posterior.draws_gaps:
+            titles += [f"the mean of {name}" for name in x_names]
+            titles += [f"the variance of {name} given the other columns" for name in x_names]
+        if n_targets:
+            y_names = [names[width + j] for j in self._targets]
+            titles += [f"the slope of {y} on {x}" for x, y in zip(x_names, y_names, strict=True)]
+            titles += [f"the noise of {name}" for name in y_names]
+            titles += [f"canonical correlation {k + 1}" for k in range(posterior.rank or 0)]
+        self.quantities = [Quantity(title, predictive=True) for title in titles]
+
+    def __call__(self, batch: Batch, parameters: Parameters | None) -> Array:
+        """Return (quantity, chain)."""
+        found = []
+        if parameters:
+            precisions = np.sum(parameters.x_root[:, self._columns] ** 2, axis=2)
+            found += [parameters.mean[:, self._columns], np.log(precisions)]
+        if drawn := batch.regression:
+            found.append(np.vecdot(drawn.left[:, self._columns], drawn.right.mT[:, self._targets]))
+            noise = solve_triangular(drawn.triangle, drawn.scatter_root[:, self._targets].mT)
+            found.append(np.log(np.sum(noise**2, axis=1)))
+            if self._posterior.rank:
+                scores = np.sqrt(batch.x.values)[..., None] * (batch.x.axes.mT @ drawn.left)
+                signal = scores @ np.linalg.cholesky(drawn.right @ drawn.pull)
+                found.append(np.log(np.linalg.svd(signal, compute_uv=False)))
+        return np.hstack(found).T

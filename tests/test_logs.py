@@ -491,3 +491,20 @@ def test_predictions_from_dask():
     frame = dd.from_pandas(pd.DataFrame({"arm": ["b", "a"], "day": 1}), 2)
     for data in (frame, {"arm": frame["arm"]}):
         assert_allclose(post.predictive("y", data).mean(), [1 / 2, 2 / 3])
+
+
+def test_numbered_arms_of_a_baseline_and_its_contrasts():
+    with pm.Model(coords={"arms": [1, 2, 3]}):
+        effects = pm.math.concatenate([[0], pm.Normal("lift", shape=2)])
+        pm.Normal("y", effects[pm.Data("arm", np.empty(0, int))], 1, observed=np.empty(0))
+        prior = conjmc.posterior()
+    assert_allclose(prior.update({"arm": [1, 2, 3], "y": [0, 2, 4]})["lift"].mean(), [1, 2])
+    with pytest.raises(ValueError, match="may be labels or positions"):
+        prior.update({"arm": [1, 2], "y": [0, 2]})
+
+
+def test_a_label_that_two_arms_have_is_refused():
+    prior = by_visitor(["a", "b", "a"])
+    assert successes(prior.update({"arm": ["b"], "y": [1]})) == [0, 1, 0]
+    with pytest.raises(ValueError, match=r"`arm` holds \['a'\], which `arms` has more than once"):
+        prior.update({"arm": ["a"], "y": [1]})

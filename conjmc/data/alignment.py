@@ -281,4 +281,8 @@ def picked_coord(
     """Return the labels of an axis, given its length and the named arrays that have it."""
     length, named = levels or (0, [])
     used = (dims[name][axis] for name, axis in named if axis < len(dims.get(name, ())))
-    return next((Coord(coords[k], k) for k in used if len(coords.get(k, ())) == length > 0), None)
+    fitting = {dim: Coord(x, dim) for dim, x in coords.items() if len(x) == length > 0}
+    # An axis that the model makes, as of a baseline and its contrasts, has no dim. Numbers that
+    # are the labels of one of its length must not pass for positions unasked.
+    numbered = (coord for coord in fitting.values() if coord.has_numbers)
+    return next((fitting[dim] for dim in used if dim in fitting), None) or next(numbered, None)

@@ -96,6 +96,9 @@ def as_positions(
             f"`{name}` holds the unknown label(s) {listed(unknown)}{coord.hint(unknown)}; "
             f"the model has {listed(coord.index)}. `extend` gives a posterior more labels."
         )
+    elif not coord.index.is_unique and (twice := coord.index.duplicated(keep=False)[places]).any():
+        repeated = listed(coord.index[places[twice]])
+        raise ValueError(f"`{name}` holds {repeated}, which `{coord.dim}` has more than once")
     return np.asarray(np.append(places, np.nan)[codes])
 
 

@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,18 +24,19 @@ from conjmc.solvers.run import Run
 
 @dataclass(frozen=True)
 class Labels:
-    """A model's coords, and the dims of its variables."""
+    """A model's coords, and the dims of its variables. `tuples` are those that became text."""
 
     coords: Mapping[str, Any]
     dims: Mapping[str, Any]
+    tuples: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Any, coords: Any = None, dims: Any = None) -> "Labels":
         own_coords, own_dims = coords_and_dims_for_inferencedata(model)
-        for dim, labels in own_coords.items():
-            if np.ndim(labels) > 1:  # PyMC made a matrix of tuples, such as a pivot's columns
-                own_coords[dim] = flattened(model.coords[dim]).to_numpy()
-        return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}))
+        # PyMC makes a matrix of tuples, such as a pivot's columns, which xarray refuses.
+        tuples = {dim: model.coords[dim] for dim, x in own_coords.items() if np.ndim(x) > 1}
+        own_coords |= {dim: flattened(labels).to_numpy() for dim, labels in tuples.items()}
+        return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}), tuples)
 
     def dataset(self, arrays: Mapping[str, Array], sample_dims: Sequence[str] = ()) -> xr.Dataset:
         from arviz_base import make_attrs, rcParams

@@ -49,10 +49,7 @@ class Rebuilder:
                     self._check_dim(name, dim, shape[axis])
                     lengths[dim] = shape[axis]
         for dim in (dim for dim in lengths if dim not in model.coords):
-            values: Any = self._labels.coords.get(dim)
-            if np.ndim(values) > 1:  # the labels are tuples
-                values = map(tuple, np.asarray(values).tolist())
-            model.add_coord(dim, values, length=lengths[dim])
+            model.add_coord(dim, self._coord(dim), length=lengths[dim])
 
     def random(self, name: str, distribution: Symbol, prior: Symbol = None) -> Symbol:
         """Register an unnamed distribution as a free variable, with the support of any `prior`."""
@@ -101,7 +98,7 @@ class Rebuilder:
     def _check_dim(self, name: str, dim: str, length: int) -> None:
         if dim not in self._model.coords:
             return
-        ours, theirs = self._labels.coords.get(dim), self._model.coords[dim]
+        ours, theirs = self._coord(dim), self._model.coords[dim]
         [own_length] = evaluator({})([self._model.dim_lengths[dim]])
         differ = (
             ours is not None and theirs is not None and not np.array_equal(ours, np.array(theirs))
@@ -111,6 +108,9 @@ class Rebuilder:
                 f"the model's `{dim}` differs from that of `{name}` in its labels, their order or "
                 f"their number. Leave `{dim}` out of `coords`, and `as_prior` adds it."
             )
+
+    def _coord(self, dim: str) -> Any:
+        return self._labels.tuples.get(dim, self._labels.coords.get(dim))
 
     def _dims(self, name: str) -> tuple[str | None, ...] | None:
         return tuple(self._labels.dims[name]) if name in self._labels.dims else None

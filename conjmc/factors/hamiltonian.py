@@ -147,7 +147,8 @@ class HamiltonianSweep:
         accepted = gain > -rng.standard_exponential(len(gain))
         loadings[~accepted], design[~accepted] = start[0][~accepted], start[1][~accepted]
         if adapt:
-            tuning = self._adapted(tuning, gain, [force[accepted] for force in forces], priors)
+            forces = [force[accepted] for force in forces]
+            tuning = self._adapted(tuning, gain, forces, priors, design)
         return loadings, design, np.where(accepted, log_likelihood, state.log_likelihood), tuning
 
     def _integrate(
@@ -191,9 +192,17 @@ class HamiltonianSweep:
         return ends, forces
 
     def _adapted(
-        self, tuning: Tuning, gain: Array, forces: list[Array], priors: tuple[Array, Array]
+        self,
+        tuning: Tuning,
+        gain: Array,
+        forces: list[Array],
+        priors: tuple[Array, Array],
+        design: Array,
     ) -> Tuning:
-        """The mean square of a force is the curvature along it."""
+        """The mean square of a force is the curvature along it, once the chain has arrived.
+
+        On the way there it is far larger, so it is held to the most that a softmax can have.
+        """
         rate, latent = (1 + tuning.age / 10) ** -0.6, self._model.latent
         step = tuning.step * np.exp(rate / 2 * (np.exp(np.minimum(gain, 0)).mean() - _ACCEPTANCE))
         rows, columns = tuning.rows, tuning.columns
@@ -201,7 +210,10 @@ class HamiltonianSweep:
             own = np.mean(forces[0] ** 2, axis=0) - priors[0].mean(0)
             own[:, :latent] = own[:, :latent].mean(1, keepdims=True)
             weight = 0.01 * len(forces[0]) ** 0.75 + rate / 30
-            columns = np.maximum(columns + weight * (own - columns), 0)
+            squares = np.mean(design**2, axis=(0, 2))
+            squares[:latent] = squares[:latent].mean()
+            most = np.outer(self._likelihood.trials / 4, squares)
+            columns = np.clip(columns + weight * (own - columns), 0, most)
             rows = np.maximum(
                 rows + weight * (np.mean(forces[1] ** 2) - priors[1].mean() - rows), 0
             )

@@ -51,6 +51,7 @@ class Softmax:
         self._contrasts = eye[np.concatenate(columns)] - eye[references[self._owners]]
         self._counts = np.concatenate(counts, dtype=float)
         self._totals = np.concatenate([group.totals for group in items], dtype=float)
+        self.trials = self._totals.sum(axis=1)[self.item_of]  # of each column's item
         self._single = self._counts.astype(np.float32), self._totals.astype(np.float32)
 
     def log_likelihood(self, loadings: Array, design: Array) -> Array:

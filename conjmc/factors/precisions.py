@@ -77,9 +77,9 @@ class PrecisionPrior:
         # would draw. The leap is made from both outcomes, so one call has all the densities.
         now, bent = np.log(u[:, 1:]), np.maximum(shape, 0.5)
         rate = np.where(rate > 0, rate, 1)
-        step = now + 2 * rng.standard_normal(now.shape) * np.exp(
-            -2 * rng.random(now.shape)
-        ) / np.sqrt(bent)
+        # Against a bound of the prior, the width is as little as 1 / shape.
+        size = 2 / np.sqrt(bent) * np.maximum(np.sqrt(bent), 7) ** -(1.2 * rng.random(now.shape))
+        step = now + size * rng.standard_normal(now.shape)
         starts = np.stack([now, step])
         leaps, corrections = _leap(starts, bent, rate, rng)
         logp = np.fmax(

@@ -131,6 +131,9 @@ def _pace_and_branch(
         runner.pace(1)
         series = _watch_warm_up(runner, watch, longer, lambda _: None)
         time, warmed = slowest_time(series), warmed + longer
+        if time > longer / 2:  # the chains are in different modes, which no thinning mends
+            runner.pace(1)
+            return
     runner.pace(time * (_CHEAP_DEMAND if room > 1 else 1))
     runner.branch(Branches.of(request.draws, warmed, time, room, runner.thin))
 

@@ -152,7 +152,10 @@ def _n_correlated(spectra: Sequence[Spectrum], counts: Sequence[int]) -> tuple[i
 
 
 def _mediation(view: Spectrum, count: int, other: Spectrum) -> float:
-    """Return the p-value of the test that a view's components hold all it says of the other."""
+    """Return the p-value of the test that a view's components hold all it says of the other.
+
+    It is the least of two: for a little in many columns, and for much in one.
+    """
     left, dof = len(view.noise) - count, view.dof - count
     if left < 1 or dof < 2:
         return 1.0
@@ -161,5 +164,9 @@ def _mediation(view: Spectrum, count: int, other: Spectrum) -> float:
     noise, theirs = (rows - scores @ (scores.T @ rows) for rows in (noise, theirs))
     if np.sum(noise**2) < 1e-13 * np.sum(view.whitened**2):
         return 1.0
-    statistic = dof * left * np.sum((noise.T @ np.linalg.qr(theirs).Q) ** 2) / np.sum(noise**2)
-    return float(scipy.stats.chi2.sf(statistic, left * theirs.shape[1]))
+    squares, depth = np.sum(noise**2, axis=0), theirs.shape[1]
+    explained = np.sum((noise.T @ np.linalg.qr(theirs).Q) ** 2, axis=1)
+    in_many = scipy.stats.chi2.sf(dof * left * explained.sum() / squares.sum(), left * depth)
+    largest = np.max(explained / (squares + 1e-13 * squares.max()))
+    in_one = scipy.stats.beta.sf(largest, depth / 2, max(dof - depth, 1) / 2) * len(squares)
+    return float(min(in_many, in_one))

@@ -105,6 +105,7 @@ class LatentEstimator(ViewReader):
             self.model_, self.idata_ = fitting.fit_factors(data, plan, build, sampler, rng)
             found = fitting.factor_components(self._all_draws(), self._stacking, self._structure)
         self._take(found)
+        self._allow_for_choice(data, plan)
         return self
 
     @cached_property
@@ -263,6 +264,9 @@ class LatentEstimator(ViewReader):
             self._columns = replace(columns, loadings=(columns.loadings / unit).astype(np.float32))
         self._scores = self._score_maps(columns.loadings.mean(axis=0))
         self._summarise(columns)
+
+    def _allow_for_choice(self, data: Data, plan: fitting.Plan) -> None:
+        """Keep the doubt about a model that was chosen by tests of the data."""
 
     def _score_maps(self, loadings: Array, directions: Sequence[Array] = ()) -> list[Linear]:
         """Return the shared scores given each of `_predictives`, turned to any `directions`."""

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import pymc as pm
+import scipy
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
@@ -14,7 +15,8 @@ from conjmc.models import association, latent, lazy, rotation
 from conjmc.models.blocks import Structure
 from conjmc.models.conditioning import Columns
 from conjmc.models.estimator_base import LatentEstimator, normal_interval
-from conjmc.models.fitting import NoiseKind
+from conjmc.models.fitting import Data, NoiseKind, Plan, direct_effects
+from conjmc.models.full.components import with_free_axes
 from conjmc.models.inputs import Array, as_complete
 from conjmc.models.labels import in_row_order
 from conjmc.models.prediction import Linear
@@ -75,9 +77,17 @@ class PPCA(LatentEstimator):
     def _private_counts(self) -> Sequence[Count]:
         return (0,)
 
+    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+        quantities = super()._quantities(columns)
+        if self.noise_ == "full":
+            quantities["components_"] = lambda: with_free_axes(columns, self._stacking.unit).mT
+        return quantities
+
 
 class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ignore[misc]
     """Two views, of which the second is predicted from the first."""
+
+    _direct_effects: Array | float = 0.0
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean of `y` given each row's observed cells.
@@ -123,13 +133,22 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         ]
         return float(np.mean(scores))
 
+    def _allow_for_choice(self, data: Data, plan: Plan) -> None:
+        self._direct_effects = direct_effects(data, plan, self._targets.weights)
+
+    def _coefficients(self) -> Array:
+        assert self._slopes is not None
+        draws = self._slopes.product()
+        errors = scipy.special.ndtri((np.arange(len(draws)) + 0.5) / len(draws))
+        draws += np.random.default_rng(0).permutation(errors)[:, None, None] * self._direct_effects
+        return draws.reshape(len(draws), *self._y_shape, -1)
+
     def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
-        y, slopes = columns[self._stacking.views[1]], self._slopes
-        assert slopes is not None
+        y = columns[self._stacking.views[1]]
         return super()._quantities(columns) | {
             "y_components_": lambda: y.loadings[..., : self._structure.n_shared].mT,
             "y_noise_variance_": lambda: y.noise_sd**2,
-            "coef_": lambda: slopes.product().reshape(len(slopes.left), *self._y_shape, -1),
+            "coef_": self._coefficients,
         }
 
     def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:

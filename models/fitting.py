@@ -16,6 +16,7 @@ from conjmc.models.choice import Request, choose
 from conjmc.models.conditioning import Columns
 from conjmc.models.full.components import Components, summarise
 from conjmc.models.full.pymc_model import Recipe
+from conjmc.models.full.regression import root_mean_squares
 from conjmc.models.full.rows import Rows, distinct_if_wide
 from conjmc.models.full.sampler import Posterior, Settings
 from conjmc.models.inputs import Array
@@ -67,11 +68,15 @@ class Data:
 
 @dataclass(frozen=True)
 class Plan:
-    """The model to fit. `posterior` is given if its noise is full."""
+    """The model to fit. `posterior` is given if its noise is full.
+
+    `tested` are the standardised rows, if "auto" took a factor model because they allow it.
+    """
 
     noise: NoiseKind
     structure: Structure
     posterior: Posterior | None = None
+    tested: Summary | None = None
 
 
 def plan(
@@ -97,7 +102,8 @@ def plan(
     may_be_full = noise in ("auto", "full") and n_targets <= _MOST_FULL_TARGETS
     if may_be_full:  # its components are scores of `X`
         request = replace(request, most_shared=min(request.most_shared, widths[0]))
-    choice = choose(rows.summary(completions), views, request, diagonal, unscaled, may_be_full)
+    summary = rows.summary(completions)
+    choice = choose(summary, views, request, diagonal, unscaled, may_be_full)
     structure = choice.structure
     structure.check_fits(data.n_rows, sum(widths))
 
@@ -109,7 +115,7 @@ def plan(
     if noise == "full" and obstacle:
         raise ValueError(f"noise='full' needs {obstacle}.")
     if noise == "auto" and (choice.is_low_rank or obstacle):
-        return Plan("diagonal" if choice.is_diagonal else "per_view", structure)
+        return Plan("diagonal" if choice.is_diagonal else "per_view", structure, tested=summary)
     if noise not in ("auto", "full"):
         return Plan(noise, structure)
     rank = max(choice.n_correlated, structure.n_shared)
@@ -191,6 +197,22 @@ def factor_components(columns: Columns, stacking: Stacking, structure: Structure
     x, y = stacking.split(columns)
     correlations = association.canonical_correlations(x, y, structure.n_shared)
     return Components(columns, columns.predictive(), x.slopes(y), correlations)
+
+
+def direct_effects(data: Data, chosen: Plan, slopes: Array) -> Array:
+    """Return how far each of a factor model's `slopes` may be off, as (target, column).
+
+    To pass a test is not to be true: the rows allow small effects that bypass the components.
+    """
+    stacking, (width, _), sizes = data.stacking, data.widths, np.zeros(slopes.shape)
+    if (rows := chosen.tested) is not None:
+        (x, y), varying = stacking.views, stacking.varying
+        cells, units = np.ix_(varying[x], varying[y]), stacking.unit[y] / stacking.unit[x, None]
+        root = rows.root.copy()
+        root[:, width:] -= root[:, :width] @ (slopes / units)[cells]
+        fitted = chosen.structure.n_shared + chosen.structure.n_private[0]
+        sizes[cells] = root_mean_squares(replace(rows, root=root), width, fitted) * units[cells]
+    return sizes.T
 
 
 def _settings(sampler: dict[str, Any], size: int) -> Settings:

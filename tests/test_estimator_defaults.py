@@ -53,6 +53,44 @@ def test_intervals_of_canonical_correlations_cover():
     assert stats.binom(20, 0.9).cdf(covered) > LEAST_P
 
 
+def test_strong_correlations_are_not_shrunk_by_many_weak_ones():
+    truth = [0.92, 0.85, 0.5, 0.5, 0.45, 0.45, 0.4, 0.4, 0.35, 0.35]
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2, 800, 30))
+    y[:, :10] = truth * x[:, :10] + np.sqrt(1 - np.square(truth)) * y[:, :10]
+    fit = CCA(draws=50, tune=50, chains=1, random_state=0).fit(x, y)
+    assert_allclose(fit.canonical_correlations_[:2], truth[:2], atol=0.04)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_targets_of_pure_noise_do_not_spoil_one_that_is_well_predicted(mixed):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(1060, 20)), rng.normal(size=(1060, 8))
+    y[:, 0] = x @ rng.normal(size=20) / 4 + 0.03 * y[:, 0]
+    turn = np.linalg.qr(rng.normal(size=(8, 8))).Q if mixed else np.eye(8)
+    fit = PLS(draws=99, tune=50, chains=1, random_state=0).fit(x[:60], y[:60] @ turn)
+    errors = np.std(fit.predict(x[60:]) @ turn.T - y[60:], axis=0)
+    assert errors[0] < 1.2 * np.std(ridge().fit(x[:60], y[:60, 0]).predict(x[60:]) - y[60:, 0])
+    assert errors[1:].mean() < 1.1  # least squares has 1.23
+
+
+def test_slopes_cover_where_a_factor_model_is_nearly_true():
+    rng, covered, slopes = np.random.default_rng(0), [], np.tile([0.1, -0.1], 15)
+    for _ in range(8):
+        x = rng.normal(rng.normal(size=(100, 3)) @ rng.normal(size=(3, 30)), 0.5)
+        fit = PLS(draws=60, tune=30, chains=1, random_state=0).fit(x, rng.normal(x @ slopes))
+        lower, upper = fit.interval("coef_")
+        covered += [(lower < slopes) & (slopes < upper)] * (fit.noise_ != "full")
+    assert len(covered) > 2
+    assert np.mean(covered) > 0.7
+
+
+def test_a_direct_effect_of_one_column_among_many_is_found():
+    rng = np.random.default_rng(0)
+    x = rng.normal(rng.normal(size=(200, 3)) @ rng.normal(size=(3, 150)), 0.5)
+    assert PLS(**BRIEF).fit(x, rng.normal(0.9 * x[:, 0])).noise_ == "full"
+
+
 def test_too_few_private_components_do_not_shrink_a_correlation():
     x, y = paired(1000, (6, 5), [0.9, 0.6], np.random.default_rng(0))
     bases = [np.linalg.qr(view - view.mean(0)).Q for view in (x, y)]

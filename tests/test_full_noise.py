@@ -75,6 +75,16 @@ X, Y = paired(24, (4, 3), [0.9, 0.7], RNG)
 OUTLYING = X + 12 * (np.arange(24) < 2)[:, None]
 OUTLYING[:2, 0] = np.nan
 HALF = np.where(np.arange(24)[:, None] % 3, Y, np.nan)
+WIDE = np.tile(paired(20, (8, 1), [], np.random.default_rng(2))[0], 3)
+WIDE += np.random.default_rng(3).normal(0, 0.05, WIDE.shape)
+
+
+def one_predictable(x):
+    y = np.random.default_rng(1).normal(size=(len(x), 3))
+    y[:, 0] += 20 * x.sum(1) / x.sum(1).std()
+    return y
+
+
 FITS = {
     "one view": (PPCA(), X),
     "one view with gaps": (PPCA(), with_gaps(X, 0.15, RNG)),
@@ -83,6 +93,9 @@ FITS = {
     "wide": (PLS(), np.hstack([X, X**2])[:6], Y[:6, 0]),
     "rows with no target": (PLS(), X, HALF[:, 0]),
     "high leverage and a target": (PLS(), OUTLYING, Y[:, 0]),
+    "a strong direction": (PLS(), X, one_predictable(X)),
+    "a strong direction with gaps": (PLS(), with_gaps(X, 0.05, RNG), one_predictable(X)),
+    "a strong direction of a wide table": (PLS(), WIDE, one_predictable(WIDE)),
     "low rank": (CCA(2), X, Y),
     "low rank with gaps": (CCA(1), with_gaps(X, 0.1, RNG), with_gaps(Y, 0.1, RNG)),
 }
@@ -94,6 +107,7 @@ def test_the_draws_are_from_pymc_s_posterior(name):
     estimator, *views = FITS[name]
     fit = estimator.set_params(noise="full", draws=300, chains=2, random_state=0).fit(*views)
     density, names = log_joint(fit.model_), [variable.name for variable in fit.model_.free_RVs]
+    assert "strong" not in name or {"w_x", "w"} <= set(names)
     draws = {name: flat_draws(fit.idata_, name)[::4] for name in names}
     step = 1e-5
 
@@ -102,7 +116,7 @@ def test_the_draws_are_from_pymc_s_posterior(name):
         size, centre = point[name].size, draws[name].mean(0)
         if name.startswith("precision"):
             size, centre = (size + len(centre)) / 2, 0
-        centre = 0 if name in ("w_scale", "w_x", "w_y") else centre
+        centre = 0 if name in ("w_scale", "w_x_scale", "w_x", "w_y") else centre
         moved = point | {name: centre + np.exp(step) * (point[name] - centre)}
         return density(moved) / step + size
 
@@ -114,7 +128,7 @@ def test_the_draws_are_from_pymc_s_posterior(name):
 
 @pytest.mark.parametrize("n_rows", [6, 40])
 def test_components_are_those_of_dense_draws(n_rows):
-    """Their loadings are the columns' covariances with fixed scores, under SciPy's Wishart."""
+    """The noise is what fixed scores leave of the columns, under SciPy's Wishart."""
     table = paired(n_rows, (8, 1), [], np.random.default_rng(1))[0]
     fit = PPCA(1, noise="full", draws=1000, random_state=0).fit(table)
     exact = conjmc.posterior(fit.model_)
@@ -129,10 +143,19 @@ def test_components_are_those_of_dense_draws(n_rows):
     loadings = covariances @ weights / np.sqrt(weights @ covariances @ weights)[:, None]
     loadings *= np.sqrt(1 - values[:-1].mean() / values[-1])
     noise = np.diagonal(covariances, axis1=1, axis2=2) - loadings**2
-    for name, expected in (("components_", loadings), ("noise_variance_", noise)):
-        ends = np.quantile(expected, [0.25, 0.75], axis=0)
-        found = np.reshape(fit.interval(name, 0.5), ends.shape)
-        assert (abs(found - ends) < 0.15 * (ends[1] - ends[0])).all()
+    assert (abs(fit.components_[0] - loadings.mean(0)) < 0.1 * loadings.std(0)).all()
+    ends = np.quantile(noise, [0.25, 0.75], axis=0)
+    assert (abs(fit.interval("noise_variance_", 0.5) - ends) < 0.15 * (ends[1] - ends[0])).all()
+
+
+def test_intervals_of_components_have_the_doubt_about_their_axes():
+    rng = np.random.default_rng(0)
+    table = rng.normal(np.outer(rng.normal(size=2000), np.full(6, 0.45)))
+    fit = PPCA(1, noise="full", standardize=False, random_state=0).fit(table)
+    values, axes = np.linalg.eigh(np.linalg.inv(flat_draws(fit.idata_, "precision")))
+    loadings = abs(axes[..., -1]) * np.sqrt(values[:, -1] - values[:, :-1].mean(1))[:, None]
+    ends = np.quantile(loadings, [0.05, 0.95], axis=0)
+    assert_allclose(np.ptp(fit.interval("components_"), axis=0)[0], np.ptp(ends, axis=0), rtol=0.15)
 
 
 def test_reported_draws_are_those_of_the_parameters():

@@ -22,6 +22,7 @@ from conjmc.models.prediction import Slopes
 _POOLED_TABLES, _DOUBT_DRAWS = 200, 200
 # Full-rank slopes on many targets keep fewer draws than the rest.
 _SLOPE_NUMBERS, _LEAST_SLOPES = 600_000, 20
+_LEAST_SIGNAL = 0.1  # of the noise: an axis that is lost in it can turn only so far
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,19 @@ def summarise(
     return Components(columns, predictive, slopes.thinned(most), found["correlations"])
 
 
+def with_free_axes(columns: Columns, unit: Array) -> Array:
+    """Return draws of one view's loadings that also have the doubt about their principal axes.
+
+    To first order, an axis that follows each draw multiplies the error on a fixed one by
+    ``variance / (variance - noise)``. The mean stays as it is.
+    """
+    loadings = columns.loadings / unit[:, None]
+    mean, noise = loadings.mean(axis=0), np.mean((columns.noise_sd / unit) ** 2, axis=0).sum()
+    noise /= columns.informative().sum()
+    gain = noise * np.linalg.inv(mean.T @ mean + _LEAST_SIGNAL * noise * np.eye(mean.shape[1]))
+    return np.asarray((loadings + (loadings - mean) @ gain) * unit[:, None])
+
+
 def _principal_axes(posterior: Posterior, structure: Structure, n_canonical: int) -> list[_Axes]:
     """Those of each view, from the mean scatter and the most probable ridge."""
     rows, prior, ridge = posterior.rows, posterior.prior, posterior.ridge
@@ -92,8 +106,9 @@ def _principal_axes(posterior: Posterior, structure: Structure, n_canonical: int
     count = structure.n_shared + structure.n_private[0] - n_canonical
     axes = [_Axes.of(x.axes[0], prior.scale + x.values[0], prior.scale, taken[0], count)]
     if ridge:
-        values, vectors = np.linalg.eigh(labelled.rest[0] + labelled.cross[0].T @ labelled.cross[0])
-        variances = ridge.prior.scale + np.maximum(values, 0)
+        total = labelled.rest[0] + labelled.cross[0].T @ labelled.cross[0] + ridge.prior_matrix
+        variances, vectors = np.linalg.eigh(total)
+        variances = np.maximum(variances, 1e-16 * variances[-1])
         axes.append(_Axes.of(vectors, variances, 0, taken[1], structure.n_private[1]))
     return axes
 

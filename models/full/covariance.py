@@ -1,6 +1,6 @@
 """A covariance under an inverse Wishart prior, which shrinks it towards the identity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
@@ -38,6 +38,10 @@ class Scatter:
         rest = root[..., width:] - scores @ cross
         return cls(count, mean, deviations**2, axes.mT, cross, rest.mT @ rest)
 
+    def in_units(self, unit: Array) -> "Scatter":
+        """Return it with each column of `y` divided by its `unit`, but for the mean."""
+        return replace(self, cross=self.cross / unit, rest=self.rest / np.outer(unit, unit))
+
     @property
     def width(self) -> int:
         return int(self.axes.shape[1])
@@ -58,6 +62,11 @@ class Prior:
     def of_most_evidence(cls, values: Array, dof: float, width: int) -> "Prior":
         """From the eigenvalues of a scatter matrix."""
         return most_evidence(values[None], dof, width, np.zeros(1))[0]
+
+    def weakened(self, most: float, dof: float) -> "Prior":
+        """Return it with a scale of at `most` this, and as many fewer degrees, beside `dof`."""
+        share = min(max(most, _FLOOR * dof) / self.scale, 1)
+        return Prior(max(self.dof * share, _LEAST_DOF), self.scale * share)
 
     def power(self, scatter: Scatter, vectors: Array, exponent: float) -> Array:
         """Return the posterior's matrix, ``scale * I + scatter``, to a power times `vectors`."""

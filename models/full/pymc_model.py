@@ -56,7 +56,8 @@ class Recipe:
             if posterior.ridge is None:
                 self._observe(mean, x_precision)
                 return model
-            y_precision = _wishart("precision_y", posterior.ridge.prior, self.unit[width:], 1)
+            y_unit = self.unit[width:] * np.sqrt(posterior.ridge.levels)
+            y_precision = _wishart("precision_y", posterior.ridge.prior, y_unit, 1)
             slopes = self._slopes(y_precision)
             self._observe(
                 mean, x_precision, pm.Flat("intercept", dims="target"), slopes, y_precision
@@ -86,10 +87,11 @@ class Recipe:
                 )
                 found["precision_y"], found["w"] = y_root @ y_root.mT, slopes
                 found["intercept"] = y_origin + y_unit * drawn.intercept - x_origin @ slopes
-                found["w_scale"] = scales if self.posterior.rank else scales[:, 0]
-                if self.posterior.rank:
-                    found["w_x"] = np.linalg.solve(self._stretch, factors.left)
-                    found["w_y"] = factors.right * y_unit
+                if rank := self.posterior.n_strong:
+                    found["w_x"] = np.linalg.solve(self._stretch, factors.low_left)
+                    found["w_y"], found["w_x_scale"] = factors.low_right * y_unit, scales[:, :rank]
+                if not self.posterior.rank:
+                    found["w_scale"] = scales[:, -1]
             parts.append(found)
         joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         by_chain = {
@@ -100,17 +102,20 @@ class Recipe:
         return tree
 
     def _slopes(self, precision: pt.TensorVariable) -> pt.TensorVariable:
-        rank, unit = self.posterior.rank, self.unit[: self.posterior.rows.width]
+        rank, unit = self.posterior.n_strong, self.unit[: self.posterior.rows.width]
         width, zeros = np.float64(len(unit)) ** -0.5, pt.zeros(precision.shape[0])
         root = pt.linalg.cholesky(pt.linalg.inv(precision))  # PyMC mishandles a batch of `tau`
-        if rank is None:
-            sd = pm.HalfCauchy("w_scale", width) / unit
-            return pm.MvNormal("w", zeros, chol=root * sd[:, None, None], dims=COLUMN_DIMS)
-        pm.modelcontext(None).add_coord("component", range(rank))
-        sd = pm.HalfCauchy("w_scale", width, dims="component")
-        left = pm.Normal("w_x", 0, sd, dims=("feature", "component"))
-        right = pm.MvNormal("w_y", zeros, chol=root, dims=("component", "target"))
-        return pm.Deterministic("w", self._stretch / unit[:, None] @ left @ right, dims=COLUMN_DIMS)
+        mean = zeros
+        if rank:
+            pm.modelcontext(None).add_coord("component", range(rank))
+            sd = pm.HalfCauchy("w_x_scale", width, dims="component")
+            left = pm.Normal("w_x", 0, sd, dims=("feature", "component"))
+            right = pm.MvNormal("w_y", zeros, chol=root, dims=("component", "target"))
+            mean = self._stretch / unit[:, None] @ left @ right
+        if self.posterior.rank:
+            return pm.Deterministic("w", mean, dims=COLUMN_DIMS)
+        sd = pm.HalfCauchy("w_scale", width) / unit
+        return pm.MvNormal("w", mean, chol=root * sd[:, None, None], dims=COLUMN_DIMS)
 
     @functools.cached_property
     def _stretch(self) -> Array:
@@ -118,7 +123,7 @@ class Recipe:
         posterior = self.posterior
         assert posterior.ridge is not None
         [axes] = posterior.rows.scatters(posterior.completions[:1])[1].axes
-        return np.asarray(axes * posterior.ridge.stretch @ axes.T)
+        return np.asarray(np.eye(len(axes)) + axes * (posterior.ridge.stretch - 1) @ axes.T)
 
     def _name(self, stem: str) -> str:
         return f"{stem}_x" if len(self.views) > 1 else stem

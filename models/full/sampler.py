@@ -11,6 +11,7 @@ import numpy as np
 from conjmc.arrays import Array, spans
 from conjmc.dense import solve_triangular
 from conjmc.models.full.covariance import Prior, Scatter, bartlett
+from conjmc.models.full.directions import count_strong, with_noise_refitted
 from conjmc.models.full.gap_moves import GapMoves, Parameters
 from conjmc.models.full.regression import Draw, Ridge
 from conjmc.models.full.rows import Rows
@@ -59,24 +60,37 @@ class Posterior:
         draw the gaps, they stay as they are, and the draws pool the fillings' posteriors.
     ridge
         None if there is no `y`.
-    rank
-        That of the slopes; None for full rank.
     """
 
     rows: Rows
     completions: Array
     prior: Prior
     ridge: Ridge | None
-    rank: int | None
 
     @classmethod
     def of(cls, rows: Rows, completions: Array, rank: int | None) -> "Posterior":
+        """`rank` is that of the slopes; None for full rank."""
         x, labelled = rows.scatters(completions[:1])
         prior = Prior.of_most_evidence(x.values[0], x.dof, x.width)
-        ridge = Ridge.of(labelled) if labelled.cross.shape[2] else None
-        if ridge and rank and not len(rows.gappy):
-            ridge = ridge.stretched(labelled, rank, prior.scale)
-        return cls(rows, completions, prior, ridge, rank)
+        if not labelled.cross.shape[2]:
+            return cls(rows, completions, prior, None)
+        ridge = Ridge.of(labelled)
+        if count := rank or count_strong(ridge, labelled):
+            ridge = with_noise_refitted(ridge, labelled, count)
+            ridge = dataclasses.replace(ridge, rank=count, has_ridge=rank is None)
+            if not len(rows.gappy) and 2 * x.width < labelled.count:
+                ridge = ridge.stretched(labelled, prior.scale)
+        return cls(rows, completions, prior, ridge)
+
+    @property
+    def rank(self) -> int | None:
+        """That of the slopes; None for full rank."""
+        return self.ridge.rank if self.ridge and not self.ridge.has_ridge else None
+
+    @property
+    def n_strong(self) -> int:
+        """The rank of the slopes' low-rank part."""
+        return self.ridge.rank if self.ridge else 0
 
     @property
     def draws_gaps(self) -> bool:
@@ -91,7 +105,7 @@ class Posterior:
         """
         width = self.completions.shape[2]
         size = max(_BATCH_ELEMENTS // (width * min(width, 100) + (width - self.rows.width) ** 2), 1)
-        if self.draws_gaps or self.rank is not None:
+        if self.draws_gaps or self.n_strong:
             sweeps = self._chain(settings, rng, names)
             yield from map(_stacked, itertools.batched(sweeps, -(-size // settings.chains)))
             return
@@ -103,7 +117,7 @@ class Posterior:
             logs = ridge.log_variances(labelled, len(share), rng) if ridge else share
             for span in spans(len(share), size):
                 drawn = ridge.independent(labelled, logs[span], rng) if ridge else None
-                yield Batch(span.stop - span.start, x, labelled, drawn)
+                yield self._completed(Batch(span.stop - span.start, x, labelled, drawn), rng)
 
     def parameters(self, batch: Batch, rng: np.random.Generator) -> Parameters:
         x, count, width = batch.x, batch.count, self.rows.width
@@ -132,10 +146,12 @@ class Posterior:
             series, kept = series[1::2], kept[1::2]
             every = itertools.islice(sweeps, thin - 1, None, thin)
             for sweep in itertools.islice(every, draws - len(series)):
-                series.append(watch(*sweep))
+                series.append(watch(*sweep, rng))
                 if len(kept) * draws < len(series) * settings.kept:
-                    kept.append(sweep[0])
+                    kept.append(self._completed(sweep[0], rng))
             by_quantity = np.stack(series, axis=-1)
+            if len(self.rows.gappy) and not self.draws_gaps:  # each chain has its own filling
+                by_quantity -= by_quantity.mean(axis=-1, keepdims=True)
             if draws < _FEWEST_JUDGED or 2 * thin * draws * self._work > _MOST_WORK:
                 break
             if (
@@ -147,6 +163,13 @@ class Posterior:
             warn_unless_converged(by_quantity, watch.quantities)
         return kept
 
+    def _completed(self, state: Batch, rng: np.random.Generator) -> Batch:
+        """Add any ridge part to the slopes."""
+        ridge, drawn = self.ridge, state.regression
+        if not (ridge and drawn):
+            return state
+        return dataclasses.replace(state, regression=ridge.completed(state.labelled, drawn, rng))
+
     @property
     def _work(self) -> int:
         """About how much arithmetic one sweep of a chain takes."""
@@ -156,7 +179,7 @@ class Posterior:
         )
         depth = min(self.rows.width, self.rows.n_labelled)
         gaps = (n_gappy + 4 * width) * width**2 if self.draws_gaps else 0
-        return int(gaps + n_targets**2 * (n_targets + depth) // 8 + 100 * depth * (self.rank or 0))
+        return int(gaps + n_targets**2 * (n_targets + depth) // 8 + 100 * depth * self.n_strong)
 
     def _sweeps(
         self, chains: int, rng: np.random.Generator
@@ -166,16 +189,16 @@ class Posterior:
         redraw = GapMoves(self.rows, self.prior, starts[0]) if self.draws_gaps else None
         ridge, drawn = self.ridge, None
         while True:
-            if ridge and self.rank is None:
+            if ridge and not ridge.rank:
                 drawn = ridge.independent(labelled, ridge.log_variances(labelled, chains, rng), rng)
-            elif ridge and self.rank:
+            elif ridge:
                 drawn = (
                     ridge.step(labelled, drawn, rng)
                     if drawn
-                    else ridge.start(labelled, self.rank, chains, rng)
+                    else ridge.start(labelled, chains, rng)
                 )
             batch = Batch(chains, x, labelled, drawn)
-            parameters = self.parameters(batch, rng) if self.draws_gaps else None
+            parameters = self.parameters(self._completed(batch, rng), rng) if redraw else None
             yield batch, parameters
             if redraw and parameters:
                 x, labelled = self.rows.scatters(redraw(parameters, rng))
@@ -229,21 +252,28 @@ class _Watch:
             y_names = [names[width + j] for j in self._targets]
             titles += [f"the slope of {y} on {x}" for x, y in zip(x_names, y_names, strict=True)]
             titles += [f"the noise of {name}" for name in y_names]
-            titles += [f"canonical correlation {k + 1}" for k in range(posterior.rank or 0)]
+            titles += [f"canonical correlation {k + 1}" for k in range(posterior.n_strong)]
         self.quantities = [Quantity(title, predictive=True) for title in titles]
 
-    def __call__(self, batch: Batch, parameters: Parameters | None) -> Array:
+    def __call__(
+        self, batch: Batch, parameters: Parameters | None, rng: np.random.Generator
+    ) -> Array:
         """Return (quantity, chain)."""
         found = []
         if parameters:
             precisions = np.sum(parameters.x_root[:, self._columns] ** 2, axis=2)
             found += [parameters.mean[:, self._columns], np.log(precisions)]
-        if drawn := batch.regression:
-            found.append(np.vecdot(drawn.left[:, self._columns], drawn.right.mT[:, self._targets]))
+        if (drawn := batch.regression) and (ridge := self._posterior.ridge):
+            scatter, count = batch.labelled, len(self._targets)
+            targets = np.tile(np.eye(drawn.right.shape[2])[:, self._targets], (batch.count, 1, 1))
+            # Scores of `y` with white noise: all if they are few, or else the strong ones.
+            strong = np.linalg.solve(np.linalg.cholesky(drawn.right @ drawn.pull), drawn.pull.mT).mT
+            if ridge.rank and len(ridge.levels) <= 2 * _WATCHED:
+                strong = drawn.precision_root()
+            slopes = ridge.on_axes(scatter, drawn, np.dstack([targets, strong]), rng)
+            found.append(np.vecdot(scatter.axes[:, self._columns], slopes.mT[:, :count]))
             noise = solve_triangular(drawn.triangle, drawn.scatter_root[:, self._targets].mT)
             found.append(np.log(np.sum(noise**2, axis=1)))
-            if self._posterior.rank:
-                scores = np.sqrt(batch.x.values)[..., None] * (batch.x.axes.mT @ drawn.left)
-                signal = scores @ np.linalg.cholesky(drawn.right @ drawn.pull)
-                found.append(np.log(np.linalg.svd(signal, compute_uv=False)))
+            signal = np.sqrt(scatter.values)[..., None] * slopes[..., count:]
+            found.append(np.log(np.linalg.svd(signal, compute_uv=False)[:, : ridge.rank]))
         return np.hstack(found).T

@@ -274,7 +274,9 @@ class LatentEstimator(ViewReader):
         zeros, spans = np.zeros(shared.shape[1]), [*self._stacking.views, slice(None)]
         for i, (given, span) in enumerate(zip(self._predictives, spans, strict=False)):
             own = shared[span] @ directions[i].T if i < len(directions) else shared[span]
-            maps.append(Linear.of(given, zeros, own, zeros + 1))
+            scores = Linear.of(given, zeros, own, zeros + 1)
+            # The doubt about the mean remains, though the loadings' Monte Carlo error can hide it.
+            maps.append(replace(scores, variance=np.maximum(scores.variance, 1 / given.dof)))
         return maps
 
     def _most_shared(self, widths: Sequence[int]) -> int:
@@ -366,6 +368,11 @@ class LatentEstimator(ViewReader):
             )
         table = self._table(X, y)
         return table, self._given(table)
+
+    def __dir__(self) -> list[str]:
+        # scikit-learn reads all that is listed, to list it and to show it; that would make these.
+        unmade = set(_WRITTEN_OUT) - set(vars(self))
+        return [name for name in object.__dir__(self) if name not in unmade and hasattr(self, name)]
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

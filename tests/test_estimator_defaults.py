@@ -114,6 +114,14 @@ def test_spectra_are_predicted_as_well_as_by_ridge(rows, share):
     assert np.mean((fit.predict(x[rows:]) - y[rows:]) ** 2) < 1.15**2 * np.mean(theirs**2)
 
 
+def test_gaps_in_a_long_table_of_collinear_columns_are_filled_exactly():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 3))
+    truth = np.column_stack([x, x.sum(1)])
+    holed = np.where(rng.integers(12, size=(2000, 1)) == np.arange(4), np.nan, truth)
+    assert_allclose(PPCA(noise="full", **BRIEF).fit(holed).impute(holed), truth, atol=1e-3)
+
+
 def test_repeated_rows_of_a_wide_table_are_no_sign_that_there_is_no_noise():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2060, 80))

@@ -189,6 +189,27 @@ def test_a_pickle_holds_no_square_draws_and_gives_the_same_ones():
     assert fit.fit(table[:, :3]).idata_["posterior"].sizes["feature"] == 3
 
 
+@pytest.mark.parametrize("width", [4, 2100])
+def test_showing_a_fit_does_not_write_its_model_out(width):
+    table = np.random.default_rng(0).normal(size=(10, width))
+    fit = PPCA(noise="full", draws=2, random_state=0).fit(table)
+    assert "full noise" in fit._repr_mimebundle_()["text/html"]
+    assert not {"model_", "idata_"} & set(vars(fit))
+
+
+def test_targets_that_are_exactly_predictable_and_collinear():
+    groups = np.eye(4)[np.arange(60) % 4]
+    fit = PLS(noise="full", draws=20, tune=10, random_state=0).fit(groups, groups)
+    assert_allclose(fit.predict(groups), groups, atol=1e-4)
+
+
+def test_scores_without_noise_keep_the_doubt_about_the_mean():
+    rng = np.random.default_rng(0)
+    table = rng.normal(rng.normal(size=(100, 3)) @ rng.normal(size=(3, 8)), 1e-3)
+    fit = PPCA(noise="full", draws=5, random_state=0).fit(table)
+    assert fit.transform(table, return_std=True)[1].min() > 0.8 / np.sqrt(100)
+
+
 def test_a_chain_that_has_not_mixed_names_the_column(caplog):
     """Two columns are seen together in no row, so nothing holds their correlation in place."""
     table = paired(400, (2, 1), [], np.random.default_rng(0))[0]

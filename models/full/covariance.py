@@ -12,7 +12,7 @@ _LEAST_DOF = 2.0
 # Standardising makes the variances look known, so the evidence alone would be sure of them.
 _MOST_DOF_A_COLUMN = 4
 _DOFS, _HALVINGS = 12, 24
-_FLOOR = 1e-12  # of the variance, as for the noise of a factor model
+FLOOR = 1e-12  # of the variance, as for the noise of a factor model
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Prior:
 
     def weakened(self, most: float, dof: float) -> "Prior":
         """Return it with a scale of at `most` this, and as many fewer degrees, beside `dof`."""
-        share = min(max(most, _FLOOR * dof) / self.scale, 1)
+        share = min(max(most, FLOOR * dof) / self.scale, 1)
         return Prior(max(self.dof * share, _LEAST_DOF), self.scale * share)
 
     def power(self, scatter: Scatter, vectors: Array, exponent: float) -> Array:
@@ -86,7 +86,7 @@ def most_evidence(values: Array, dof: float, width: int, offsets: Array) -> tupl
     dofs = np.unique(np.geomspace(_LEAST_DOF, most, _DOFS))[:, None]
     power = dofs + dof + width - 1
     # The best scale for each is where a sum that falls with it is dof * width.
-    low, high = (np.full((len(dofs), len(values)), np.log(x * dof)) for x in (_FLOOR, 1e3 * width))
+    low, high = (np.full((len(dofs), len(values)), np.log(x * dof)) for x in (FLOOR, 1e3 * width))
     for _ in range(_HALVINGS):
         logs = (low + high) / 2
         shares = np.sum(values / (np.exp(logs)[..., None] + values), axis=-1)

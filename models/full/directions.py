@@ -27,7 +27,7 @@ def count_strong(ridge: Ridge, scatter: Scatter) -> int:
     n_targets, dof = scatter.cross.shape[2], prior.dof + scatter.dof
     logs = np.linspace(*LOG_RANGE, _SCALES) - np.log(scatter.width)
     matrices = np.stack([residual_scatter(scatter, x[None, None])[0, 0] for x in logs])
-    matrices += prior.scale * np.eye(n_targets)
+    matrices += replace(ridge, prior=prior).prior_matrix / ridge.levels
     volume, log_det = log_volume(scatter, logs[None])[0], np.zeros(_SCALES)
     rest = n_targets * volume - (dof + n_targets - 1) / 2 * np.linalg.slogdet(matrices).logabsdet
     totals, gained = [_peak(rest)], 0.0

@@ -56,7 +56,8 @@ class Recipe:
             if posterior.ridge is None:
                 self._observe(mean, x_precision)
                 return model
-            y_unit = self.unit[width:] * np.sqrt(posterior.ridge.levels)
+            levels = np.diag(posterior.ridge.prior_matrix) / posterior.ridge.prior.scale
+            y_unit = self.unit[width:] * np.sqrt(levels)
             y_precision = _wishart("precision_y", posterior.ridge.prior, y_unit, 1)
             slopes = self._slopes(y_precision)
             self._observe(

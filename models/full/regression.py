@@ -13,13 +13,13 @@ import scipy
 
 from conjmc.arrays import Array
 from conjmc.dense import solve_triangular
-from conjmc.models.full.covariance import Prior, Scatter, bartlett, most_evidence
+from conjmc.models.full.covariance import FLOOR, Prior, Scatter, bartlett, most_evidence
 from conjmc.models.summary import Summary
 
 # Of the log of the signal's variance over the noise's. The prior has 1e-5 of its mass outside.
 LOG_RANGE = (-24.0, 36.0)
 _COARSE, _FINE, _ZOOMS, _NEGLIGIBLE = 31, 96, 3, 18.0
-_FLOOR = 1e-6  # of the variance, for a first estimate of the noise
+_LEAST_LEVEL = 1e-6  # of the variance, for a first estimate of the noise
 _WINDOW = 8  # values of a scale, among which a Gibbs step chooses
 _OVERSHOOT = 0.7
 _STRETCHES = (0, -0.25, -0.5)  # from a ridge prior to Zellner's
@@ -67,13 +67,14 @@ class Draw:
 class Ridge:
     """The `prior` of the noise, and the scale of full-rank slopes that has the most evidence.
 
-    That prior is about each target's own noise variance, in `levels`. The low-rank part has `rank`
-    columns. Their prior may be `stretched` along each axis of the one table of `x`, towards one
-    that no mixing of the columns changes.
+    That prior is about each target's own noise variance, in `levels`, but at least `floor`. The
+    low-rank part has `rank` columns. Their prior may be `stretched` along each axis of the one
+    table of `x`, towards one that no mixing of the columns changes.
     """
 
     prior: Prior
     levels: Array
+    floor: float
     log_variance: float
     stretch: Array | float = 1.0
     rank: int = 0
@@ -93,7 +94,7 @@ class Ridge:
             prior, best = most_evidence(np.maximum(values, 0), scatter.dof, n_targets, offsets)
             found, step = logs[0, best], logs[0, 1] - logs[0, 0]
             logs = found + np.linspace(-step, step, 9)[None]
-        return cls(prior, levels, float(found))
+        return cls(prior, levels, FLOOR * scatter.dof, float(found))
 
     def stretched(self, scatter: Scatter, floor: float) -> "Ridge":
         """Return it with the stretch that has the most evidence along the leading directions.
@@ -177,7 +178,7 @@ class Ridge:
 
     @property
     def prior_matrix(self) -> Array:
-        return np.diag(self.prior.scale * self.levels)
+        return np.diag(np.maximum(self.prior.scale * self.levels, self.floor))
 
     @property
     def _stretch(self) -> Array:
@@ -256,7 +257,7 @@ def own_ridges(scatter: Scatter, weights: Array) -> tuple[Array, Array]:
     cross = (scatter.cross[0] @ weights) ** 2
     rest = np.sum(scatter.rest[0] @ weights * weights, axis=0)
     squares = rest + 1 / (1 + np.exp(logs.T) * scatter.values) @ cross
-    squares = np.maximum(squares, _FLOOR * scatter.dof * np.sum(weights**2, axis=0))
+    squares = np.maximum(squares, _LEAST_LEVEL * scatter.dof * np.sum(weights**2, axis=0))
     evidence = (_log_prior(logs, scatter.width) + log_volume(scatter, logs)).T
     best = np.argmax(evidence - scatter.dof / 2 * np.log(squares), axis=0)
     return logs[0, best], squares[best, np.arange(len(best))]

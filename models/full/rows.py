@@ -16,6 +16,7 @@ from conjmc.models.summary import Summary
 _ROWS_A_COLUMN, _MOST_COLUMNS = 2, 100
 # Steps of stochastic EM before the first completion and between two, by whether that holds.
 _STEPS = {True: (40, 5), False: (12, 2)}
+_MANY_ROWS_A_COLUMN = 50
 _COMPLETIONS, _FOLDS = 4, 8
 _REFINING_WORK, _ROUNDS = 1e8, (2, 10)
 
@@ -161,7 +162,16 @@ def _joined(fixed: Summary, filled: Array) -> tuple[int, Array, Array]:
     if fixed.count:
         tiled = np.repeat(fixed.root[None], len(filled), axis=0)
         rows += [tiled, np.sqrt(fixed.count * share) * gap[:, None]]
-    return count, fixed.mean + share * gap, np.linalg.qr(np.hstack(rows), mode="r")
+    return count, fixed.mean + share * gap, _root(rows)
+
+
+def _root(parts: Sequence[Array]) -> Array:
+    """A short root of the scatter of some rows, for each table."""
+    if len(parts[0][0]) < _MANY_ROWS_A_COLUMN * parts[0].shape[2]:
+        return np.linalg.qr(np.hstack(parts), mode="r")
+    # This is far quicker, and the priors' floor hides the digits that squaring loses.
+    values, axes = np.linalg.eigh(sum(part.mT @ part for part in parts))
+    return np.asarray(np.sqrt(np.maximum(values, 0))[..., None] * axes.mT)
 
 
 def _shrunk(count: int, mean: Array, root: Array) -> Gaussian:

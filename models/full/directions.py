@@ -16,7 +16,9 @@ from conjmc.models.full.regression import LOG_RANGE, Ridge, log_volume, own_ridg
 _MOST_STRONG = 20
 _SCALES, _FINER = 61, 30
 _AHEAD = 3  # how many steps of the grid above the common scale the search for a direction starts
-_SCALE_COST, _HOPELESS = 2.0, 10.0  # in log evidence
+_SCALE_COST, _HOPELESS = 2.0, 16.0  # in log evidence
+# With less evidence for any, a chain would pass slowly between having a strong direction and none.
+_DECISIVE = 6.0
 _PRIOR_SHARE = 0.1  # the most that the noise's prior adds to the scatter along a strong direction
 
 
@@ -30,7 +32,7 @@ def count_strong(ridge: Ridge, scatter: Scatter) -> int:
     matrices += replace(ridge, prior=prior).prior_matrix / ridge.levels
     volume, log_det = log_volume(scatter, logs[None])[0], np.zeros(_SCALES)
     rest = n_targets * volume - (dof + n_targets - 1) / 2 * np.linalg.slogdet(matrices).logabsdet
-    totals, gained = [_peak(rest)], 0.0
+    totals, gained = [_peak(rest)], -_DECISIVE
     for k in range(min(n_targets - 1, scatter.values.shape[1], _MOST_STRONG)):
         common = int(rest.argmax())
         best = min(common + _AHEAD, _SCALES - 1)

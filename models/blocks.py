@@ -20,10 +20,18 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Structure:
-    """How many components all views share, and how many each has to itself."""
+    """How many components all views share, and how many each has to itself.
+
+    If `is_rotated`, the model shares them all, and each draw is rotated into these blocks.
+    """
 
     n_shared: int
     n_private: tuple[int, ...]
+    is_rotated: bool = False
+
+    @property
+    def modelled(self) -> "Structure":
+        return Structure(self.n_total, (0, 0)) if self.is_rotated else self
 
     @property
     def n_total(self) -> int:

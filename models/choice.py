@@ -27,8 +27,9 @@ class Request:
 
     n_shared: int | None
     n_private: Sequence[int | None]
-    least_shared: int
     most_shared: int
+    least_shared: int = 1
+    may_rotate: bool = False  # whether the estimator can rotate the targets into a zero block
 
     @property
     def is_sized(self) -> bool:

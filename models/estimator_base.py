@@ -39,7 +39,6 @@ _WRITTEN_OUT = ("model_", "idata_")
 class LatentEstimator(ViewReader):
     """A latent model as a scikit-learn estimator. `PPCA` describes the parameters."""
 
-    _least_shared = 1  # that "auto" gives
     _finds_rank = False  # whether a full model's slopes have only the rank that the data shows
 
     def __init__(
@@ -247,7 +246,7 @@ class LatentEstimator(ViewReader):
     def _request(self, data: Data) -> Request:
         n_shared = _count("n_components", self.n_components, least=1)
         n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
-        return Request(n_shared, n_private, self._least_shared, self._most_shared(data.widths))
+        return Request(n_shared, n_private, self._most_shared(data.widths))
 
     def _take(self, found: Components) -> None:
         """Align the draws, and work out all that is reported and all that new rows need."""
@@ -258,7 +257,7 @@ class LatentEstimator(ViewReader):
         self._predictives = [*map(joint.marginal, spans), joint] if len(spans) > 1 else [joint]
         self._orient(columns)
         if self._recipe is None:
-            self._stacking.write(self.idata_, self._structure, columns.loadings)
+            self._stacking.write(self.idata_, self._structure.modelled, columns.loadings)
         else:  # only intervals need these again, and single precision halves a pickle
             unit = self._stacking.unit[:, None]
             self._columns = replace(columns, loadings=(columns.loadings / unit).astype(np.float32))
@@ -351,7 +350,7 @@ class LatentEstimator(ViewReader):
 
     def _all_draws(self) -> Columns:
         if self._recipe is None:
-            return self._stacking.read(self.idata_, self._structure)
+            return self._stacking.read(self.idata_, self._structure.modelled)
         return replace(
             self._columns, loadings=self._columns.loadings * self._stacking.unit[:, None]
         )

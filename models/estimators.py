@@ -1,6 +1,7 @@
 """scikit-learn estimators for the Gaussian latent models, with uncertainty and missing cells."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from sklearn.metrics import r2_score
 
 from conjmc.models import association, latent, lazy, rotation
 from conjmc.models.blocks import Structure
+from conjmc.models.choice import Request
 from conjmc.models.conditioning import Columns
 from conjmc.models.estimator_base import LatentEstimator, normal_interval
 from conjmc.models.fitting import Data, NoiseKind, Plan, direct_effects
@@ -234,17 +236,20 @@ class PLS(_WithPrivate):
         The other attributes are those of `SupervisedPCA`.
     """
 
-    _least_shared = 2  # so that the scores make a map
-
     def _private_counts(self) -> Sequence[Count]:
         return self.n_private, 0
+
+    def _request(self, data: Data) -> Request:
+        request = super()._request(data)
+        # Two shared components make a map of the scores.
+        return replace(request, least_shared=2, may_rotate=not request.is_sized)
 
     def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
         counts = structure.n_shared, structure.n_private[0]
         return latent.pls(tables[0], tables[1], *counts, **options)
 
     def _groups(self, columns: Columns) -> list[slice]:
-        targets, n_shared = np.r_[self._stacking.modelled(1)], self._structure.n_shared
+        targets, n_shared = np.r_[self._stacking.modelled(1)], self._structure.modelled.n_shared
         self.n_identified_ = min(n_shared, len(targets))
         if self.n_identified_ < n_shared:
             rotation.isolate_targets(columns.loadings[..., :n_shared], targets)

@@ -115,6 +115,10 @@ def plan(
     if noise == "full" and obstacle:
         raise ValueError(f"noise='full' needs {obstacle}.")
     if noise == "auto" and (choice.is_low_rank or obstacle):
+        # With a shared component for each target the zero block is only a rotation. Left in the
+        # model, it would tie the chains to a direction that the data hardly determine.
+        is_rotated = request.may_rotate and n_targets <= structure.n_shared
+        structure = replace(structure, is_rotated=is_rotated)
         return Plan("diagonal" if choice.is_diagonal else "per_view", structure, tested=summary)
     if noise not in ("auto", "full"):
         return Plan(noise, structure)
@@ -159,7 +163,7 @@ def fit_factors(
     rng: np.random.Generator,
 ) -> tuple[pm.Model, xr.DataTree]:
     """`build` takes each view as a table, and the builders' options."""
-    stacking, summary, structure = data.stacking, data.summary, chosen.structure
+    stacking, summary, structure = data.stacking, data.summary, chosen.structure.modelled
 
     def model_of(views: Sequence[View], **options: Any) -> pm.Model:
         tables = [pd.DataFrame(x.table, columns=x.columns, copy=False) for x in data.varying(views)]

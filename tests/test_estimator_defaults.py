@@ -194,3 +194,19 @@ def test_the_scores_of_pls_make_a_map():
     assert_allclose(points.get_offsets(), fit.transform(x))
     assert abs(np.corrcoef(fit.transform(x).T)[0, 1]) < 0.1
     assert abs(np.corrcoef(fit.transform(x)[:, 0], fit.predict(x))[0, 1]) > 0.99
+
+
+def test_pls_mixes_where_the_target_hardly_picks_out_a_direction(caplog):
+    rng = np.random.default_rng(0)
+    scores, loadings = rng.normal(size=(200, 3)), rng.normal(size=(3, 60))
+    x = scores @ loadings + rng.normal(size=(200, 60))
+    y = 0.1 * scores[:, 0] + rng.normal(size=200)
+    with caplog.at_level(logging.WARNING, "conjmc"):
+        fit = PLS(random_state=0).fit(x, y)
+    assert not caplog.records
+    assert fit.noise_ != "full"
+    assert (fit.n_components_, fit.n_private_, fit.n_identified_) == (2, 1, 1)
+    assert not fit.y_components_[1].any()
+    on_true_scores = np.c_[np.ones(200), scores]
+    least_squares = on_true_scores @ np.linalg.lstsq(on_true_scores, y)[0]
+    assert np.sqrt(np.mean((fit.predict(x) - least_squares) ** 2)) < 0.1

@@ -145,7 +145,7 @@ def _quietly(measure: Callable[[int, int], Any], size: int, repeats: int) -> Any
 def _apart(measure: Callable[[int, int], Any], sizes: Sequence[int], repeats: int) -> list[Any]:
     """Each size in a process of its own, which has done the imports and nothing else."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "conjmc.models.estimators"])
+    context.set_forkserver_preload([__name__, "conjmc.models.estimators.linear"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         return [pool.submit(_quietly, measure, size, repeats).result() for size in sizes]
 

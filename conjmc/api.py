@@ -11,20 +11,20 @@ from typing import Any
 import xarray as xr
 
 from conjmc.errors import NotConjugateError, OtherModelError, Refused, quoted
-from conjmc.graph.initvals import starts_by_chain
+from conjmc.graph.density.sizes import Sizes
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.reading import model_in_context, read_model
-from conjmc.graph.sizes import Sizes
-from conjmc.planning.plan import make_plan
+from conjmc.graph.read.initvals import starts_by_chain
+from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.mcmc.room import fitted_to_room
+from conjmc.options import check_counts, generator, needing_pymc
+from conjmc.plan import make_plan
 from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
 from conjmc.results.posterior import Posterior
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
-from conjmc.solvers.fallback import add_log_likelihood, sample_with_pymc, started_apart
-from conjmc.solvers.options import check_counts, generator, needing_pymc
-from conjmc.solvers.room import fitted_to_room
-from conjmc.solvers.run import run
-from conjmc.solvers.solution import ROUTES, Solution, solve, solve_without_sampling
+from conjmc.routes.pymc.fallback import add_log_likelihood, sample_with_pymc, started_apart
+from conjmc.run import run
+from conjmc.solution import ROUTES, Solution, solve, solve_without_sampling
 from conjmc.updating import outlook, storage
 from conjmc.updating.intake import Intake
 

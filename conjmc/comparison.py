@@ -10,7 +10,7 @@ import pymc as pm
 import scipy
 
 from conjmc.api import log_evidence
-from conjmc.graph.reading import read_model
+from conjmc.graph.read.pymc_model import read_model
 from conjmc.results.observations import Observations
 
 

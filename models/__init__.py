@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from conjmc.models.categorical import categorical_pca
-from conjmc.models.counts import (
+from conjmc.models.builders.categorical import categorical_pca
+from conjmc.models.builders.counts import (
     beta_bernoulli,
     beta_binomial,
     dirichlet_categorical,
     dirichlet_multinomial,
 )
-from conjmc.models.latent import cca, pls, ppca, supervised_pca
-from conjmc.models.multivariate import mvnormal_mean, mvnormal_precision, normal_wishart
-from conjmc.models.regression import curve_fit, linear_regression
-from conjmc.models.univariate import normal_gamma, normal_mean, normal_precision, student_t
+from conjmc.models.builders.latent import cca, pls, ppca, supervised_pca
+from conjmc.models.builders.multivariate import mvnormal_mean, mvnormal_precision, normal_wishart
+from conjmc.models.builders.regression import curve_fit, linear_regression
+from conjmc.models.builders.univariate import normal_gamma, normal_mean, normal_precision, student_t
 
 if TYPE_CHECKING:
-    from conjmc.models.categorical_estimator import CategoricalPCA
-    from conjmc.models.estimators import CCA, PLS, PPCA, SupervisedPCA
+    from conjmc.models.estimators.categorical.estimator import CategoricalPCA
+    from conjmc.models.estimators.linear import CCA, PLS, PPCA, SupervisedPCA
 
 __all__ = [
     "CCA",
@@ -48,8 +48,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in __all__:  # an estimator: scikit-learn is slow to import, so it waits until now
-        module = "categorical_estimator" if name == "CategoricalPCA" else "estimators"
-        return getattr(importlib.import_module(f"conjmc.models.{module}"), name)
+        module = "categorical.estimator" if name == "CategoricalPCA" else "linear"
+        return getattr(importlib.import_module(f"conjmc.models.estimators.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -3,10 +3,10 @@ from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
-from oracles import LEAST_P
 
 from conjmc.checks import two_sample
 from conjmc.checks.two_sample import FAMILY_LEVEL
+from tests.oracles import LEAST_P
 
 settings.register_profile(
     "seeded",

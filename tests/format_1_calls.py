@@ -5,15 +5,15 @@ that it differs from what the call alone gives.
 """
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import conjmc
 from conjmc import models
+from tests import FILES
 
-FOLDER = Path(__file__).parent / "files" / "format_1"
+FOLDER = FILES / "format_1"
 X = pd.DataFrame({"dose": [1.0, 4, 2, 8, 5, 7], "age": [31.0, 25, 47, 38, 52, 29]})
 Y = np.array([2.1, 4.4, 3.9, 9.2, 6.5, 7.3])
 GAPS = X.mask(np.eye(6, 2, dtype=bool))

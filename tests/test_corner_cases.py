@@ -8,11 +8,11 @@ import pytensor.sparse
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import LEAST_P, assert_mean, flat_draws
 from scipy import integrate, sparse, stats
 
 import conjmc
 from conjmc.families import extra
+from tests.oracles import LEAST_P, assert_mean, flat_draws
 
 RNG = np.random.default_rng(1)
 X, Y = RNG.normal(size=(2, 8))

@@ -4,11 +4,11 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from oracles import grid_posterior, midpoints
 from scipy import stats
 
 import conjmc
-from conjmc.solvers.modes import Mode, climb
+from conjmc.mcmc.search.modes import Mode, climb
+from tests.oracles import grid_posterior, midpoints
 
 
 @pytest.mark.parametrize("variances", [[9.0], [9.0, 0.25, 4.0]], ids=["shared", "each"])

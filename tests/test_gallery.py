@@ -6,7 +6,11 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from oracles import (
+from pytensor.graph.replace import graph_replace
+from scipy import interpolate, stats
+
+import conjmc
+from tests.oracles import (
     UNCOMPILED,
     assert_mean,
     flat_draws,
@@ -15,10 +19,6 @@ from oracles import (
     log_joint,
     midpoints,
 )
-from pytensor.graph.replace import graph_replace
-from scipy import interpolate, stats
-
-import conjmc
 
 GALLERY = {}
 

@@ -9,17 +9,17 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.compile.mode import Mode
-from random_models import __main__ as command
-from random_models import cache, features, importance
-from random_models import expressions as ex
-from random_models.hard import overflow
-from random_models.integration import Unsure
-from random_models.judge_hard import judge_hard, outcome
-from random_models.planting import changing
-from random_models.recipes import generate
 from scipy import special, stats
 
 import conjmc
+from tests.random_models import __main__ as command
+from tests.random_models import cache, features, importance
+from tests.random_models import expressions as ex
+from tests.random_models.hard import overflow
+from tests.random_models.integration import Unsure
+from tests.random_models.judge_hard import judge_hard, outcome
+from tests.random_models.planting import changing
+from tests.random_models.recipes import generate
 
 SHARES, CENTRES = np.array([0.6, 0.04, 0.36]), np.array([-8.0, 0, 8])
 

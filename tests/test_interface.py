@@ -12,10 +12,10 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
-from oracles import assert_mean, flat_draws
 from scipy import stats
 
 import conjmc
+from tests.oracles import assert_mean, flat_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 matplotlib.use("agg")

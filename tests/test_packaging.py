@@ -4,12 +4,12 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 from build import ProjectBuilder
 
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
+
 SHIPPED_AS = {"conjmc": "conjmc", "models": "conjmc/models"}
 SLOW_IMPORTS = ("arviz", "matplotlib", "scipy.stats", "scipy.linalg", "scipy.special")
 
@@ -43,7 +43,7 @@ def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     for folder in SHIPPED_AS:
         shutil.copytree(ROOT / folder, source / folder)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     with zipfile.ZipFile(ProjectBuilder(source).build("wheel", source / "dist")) as archive:
         yield archive

@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytensor.scalar as ps
 import pytest
-import random_models
 from numpy.testing import assert_allclose
-from random_models import __main__ as command
-from random_models import expressions as ex
-from random_models import integration, oracle, recipes
-from random_models.judge import judge
-from random_models.planting import changing
 from scipy import special, stats
 
 from conjmc import Posterior
+from conjmc.eliminate import closed_form, guard
 from conjmc.families.gamma import Gamma
-from conjmc.graph import rules
-from conjmc.planning import closed_form, guard
+from conjmc.graph.read import rules
+from tests import random_models
+from tests.random_models import __main__ as command
+from tests.random_models import expressions as ex
+from tests.random_models import integration, oracle, recipes
+from tests.random_models.judge import judge
+from tests.random_models.planting import changing
 
 
 def counts(d, _):

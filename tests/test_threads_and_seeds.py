@@ -6,19 +6,18 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pymc as pm
 import pytest
-import routes
 import threadpoolctl
 from numpy.testing import assert_array_equal, assert_equal
-from routes import QUIET
 
 import conjmc
 from conjmc import models
-from conjmc.parallel import in_chunks
+from conjmc.numerics.parallel import in_chunks
+from tests import ROOT, route_models
+from tests.route_models import QUIET
 
 SHORT = {"draws": 20, "tune": 10}
 
@@ -44,7 +43,7 @@ def blas_threads():
 
 
 def test_threads_give_the_serial_draws_and_restore_what_they_share():
-    built = [build() for build in routes.OWN]
+    built = [build() for build in route_models.OWN]
     serial = [draws_of(model) for model in built]
 
     def in_context(model):
@@ -61,14 +60,14 @@ def test_threads_give_the_serial_draws_and_restore_what_they_share():
 
 def test_threads_take_turns_with_pm_sample():
     options = {"chains": 1, "nuts_sampler": "pymc", "compile_kwargs": {"mode": "FAST_COMPILE"}}
-    model = routes.mcmc()
+    model = route_models.mcmc()
     found = together([lambda: draws_of(model, route="mcmc", max_treedepth=2, **options)] * 2)
     assert_equal(*found)
 
 
 @pytest.mark.parametrize("build", [models.normal_gamma, models.student_t])
 def test_one_posterior_is_read_and_updated_by_several_threads(build):
-    y = routes.table()[:, 0]
+    y = route_models.table()[:, 0]
     uses = [
         lambda post: post.summary().to_numpy(),
         lambda post: post["mu"].ppf([0.1, 0.7]),
@@ -97,9 +96,9 @@ SEEDS = {
 @pytest.mark.parametrize("form", SEEDS)
 def test_every_form_of_seed(form):
     seed, other = SEEDS[form](1), SEEDS[form](2)
-    post = conjmc.posterior(routes.exact())
+    post = conjmc.posterior(route_models.exact())
     for draw in (
-        lambda seed: draws_of(routes.factors(), seed)["mu"],
+        lambda seed: draws_of(route_models.factors(), seed)["mu"],
         lambda seed: post.sample(5, random_seed=seed)["posterior"]["effect"].values,
     ):
         first = draw(seed)
@@ -109,13 +108,13 @@ def test_every_form_of_seed(form):
 
 def test_pm_sample_gets_the_seeds_that_it_would_have_made(monkeypatch):
     monkeypatch.setattr(pm, "sample", lambda random_seed, **_: random_seed)
-    passed = conjmc.sample(model=routes.exact(), route="mcmc", random_seed=7)
+    passed = conjmc.sample(model=route_models.exact(), route="mcmc", random_seed=7)
     own, pymcs = (pm.util.get_random_generator(x).spawn(2)[1].random() for x in (passed, 7))
     assert own == pymcs
 
 
 def fits(seed):
-    x = routes.table()
+    x = route_models.table()
     options = {"draws": 20, "tune": 10, "random_state": seed}
     return [
         *(
@@ -135,9 +134,9 @@ def fits(seed):
 
 def test_no_seed_gives_new_draws_and_leaves_numpys_own_state():
     before = np.random.get_state()  # noqa: NPY002
-    for build in routes.OWN:
+    for build in route_models.OWN:
         model = build()
-        first, second = (draws_of(model, None)[routes.small(model)] for _ in range(2))
+        first, second = (draws_of(model, None)[route_models.small(model)] for _ in range(2))
         assert not np.any(first == second)
     fits(None)
     assert_equal(np.random.get_state(), before)  # noqa: NPY002
@@ -146,7 +145,7 @@ def test_no_seed_gives_new_draws_and_leaves_numpys_own_state():
 def tangled():
     """Many names, so that any order taken from a set shows; and large enough for BLAS's threads."""
     rng = np.random.default_rng(0)
-    with routes.collapsed() as model:
+    with route_models.collapsed() as model:
         x = rng.normal(size=(400, 150))
         pm.Normal("wide", x @ pm.Normal("slopes", shape=150), observed=x.sum(1))
         for name in "abc":
@@ -162,7 +161,7 @@ def tangled():
 def everything():
     rng = np.random.default_rng(0)
     large = models.PPCA(8, draws=5, tune=5, random_state=1).fit(rng.normal(size=(500, 150)))
-    return [draws_of(build()) for build in (*routes.OWN, tangled)], fits(1), large.components_
+    return [draws_of(build()) for build in (*route_models.OWN, tangled)], fits(1), large.components_
 
 
 def test_no_more_threads_run_than_the_process_has_cores(monkeypatch):
@@ -178,7 +177,7 @@ def test_no_more_threads_run_than_the_process_has_cores(monkeypatch):
 
 ELSEWHERE = """
 import os, pickle, sys
-from test_threads_and_seeds import everything, threadpoolctl
+from tests.test_threads_and_seeds import everything, threadpoolctl
 import scipy.linalg
 os.sched_getaffinity = lambda _: {0, 1, 2}
 threadpoolctl.threadpool_limits(2, "blas")
@@ -189,7 +188,7 @@ sys.stdout.buffer.write(pickle.dumps(everything()))
 def test_another_process_with_other_hashes_and_cores_gives_the_same_draws():
     done = subprocess.run(
         [sys.executable, "-c", ELSEWHERE],
-        cwd=Path(__file__).parent,
+        cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": "12345"},
         stdout=subprocess.PIPE,
         check=True,

@@ -12,17 +12,17 @@ import xarray as xr
 from pymc.model.core import MODEL_MANAGER
 
 from conjmc.api import sample
-from conjmc.arrays import Array
 from conjmc.checks.alignment import Layout, names_to_compare, posterior_group
 from conjmc.checks.calibration_report import CalibrationReport, make_report
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.ranks import rounding_error
 from conjmc.checks.simulation import LogDensities, Simulator
 from conjmc.checks.uniformity import LEAST_DRAWS, MOST_DRAWS, Orders, check_ranks, to_orders
-from conjmc.graph.reading import model_in_context
+from conjmc.graph.read.pymc_model import model_in_context
+from conjmc.mcmc.monitor import progress
+from conjmc.numerics.arrays import Array
+from conjmc.options import check_counts, generator
 from conjmc.results.tree import Labels
-from conjmc.solvers.monitor import progress
-from conjmc.solvers.options import check_counts, generator
 
 SAMPLER_SETTINGS = {"draws": 1000, "chains": 1, "progressbar": False}
 LEAST_SIMULATIONS = 10

@@ -10,7 +10,6 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from conjmc.arrays import Array
 from conjmc.checks.alignment import AlignedVariable
 from conjmc.checks.display import Summary
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
@@ -20,6 +19,7 @@ from conjmc.checks.two_sample import DEPENDENCE_CHECKS
 from conjmc.errors import NotConjugateError
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import ink, panel_grid
 from conjmc.plots.text import clipped, plain, wrapped
 from conjmc.results.posterior import Posterior

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from conjmc.solvers.interrupts import all_or_nothing
+from conjmc.mcmc.interrupts import all_or_nothing
 
 
 @contextlib.contextmanager

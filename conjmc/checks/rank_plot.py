@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from matplotlib.figure import Figure
 
-from conjmc.arrays import Array
 from conjmc.checks.display import Summary
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
 from conjmc.checks.uniformity import CUTS, passing_shares
+from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import ink, panel_grid
 
 

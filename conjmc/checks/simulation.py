@@ -15,17 +15,17 @@ from pytensor.scalar import Cast
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
-from conjmc.arrays import Array
 from conjmc.errors import quoted
 from conjmc.families.priors import IMPROPER_PRIORS
-from conjmc.graph.batched import Batch, batch_evaluator, per_draw
+from conjmc.graph.density.logp import total_logp
 from conjmc.graph.distributions import display_name, is_builtin
-from conjmc.graph.evaluate import core_op
-from conjmc.graph.generators import COMPILED, IN_NUMPY
-from conjmc.graph.logp import total_logp
+from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
+from conjmc.graph.evaluate.generators import COMPILED, IN_NUMPY
+from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.reading import read_model
+from conjmc.graph.read.pymc_model import read_model
 from conjmc.graph.walk import Node, Symbol
+from conjmc.numerics.arrays import Array
 
 # Python runs a thousand draws of a graph sooner than Numba compiles it.
 DRAW_MODE = "FAST_COMPILE"

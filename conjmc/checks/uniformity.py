@@ -11,7 +11,6 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from conjmc.arrays import Array
 from conjmc.checks.ranks import Scores, comparable
 from conjmc.checks.two_sample import (
     DEPENDENCE_CHECKS,
@@ -21,6 +20,7 @@ from conjmc.checks.two_sample import (
     Outcome,
     compare_dependence,
 )
+from conjmc.numerics.arrays import Array
 
 type Orders = NDArray[np.uint8]
 

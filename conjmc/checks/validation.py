@@ -13,12 +13,12 @@ from conjmc.checks.alignment import align, names_to_compare, posterior_group
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
-from conjmc.graph.products import has_normal_product
-from conjmc.graph.reading import model_in_context, read_model
-from conjmc.planning.plan import Plan, make_plan
-from conjmc.results.orientation import oriented_names, stand_ins
-from conjmc.solvers.fallback import sample_with_pymc
-from conjmc.solvers.options import check_counts, generator
+from conjmc.graph.dependence import has_normal_product
+from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.options import check_counts, generator
+from conjmc.plan import Plan, make_plan
+from conjmc.routes.factor.orientation import oriented_names, stand_ins
+from conjmc.routes.pymc.fallback import sample_with_pymc
 
 SAMPLE_SIZE = {"draws": 2500, "chains": 4}
 # Above PyMC's 0.8, at which even well-behaved skewed posteriors see some divergences.

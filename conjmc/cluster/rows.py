@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from conjmc.arrays import Array, Shape
 from conjmc.cluster.pairing import (
     blocks_of,
     check_paired,
@@ -19,6 +18,7 @@ from conjmc.cluster.pairing import (
     split_alike,
 )
 from conjmc.cluster.tasks import Graph, Key, add_tasks, compute_key, fresh_key
+from conjmc.numerics.arrays import Array, Shape
 
 _FAN_IN = 8
 

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from conjmc.arrays import Array, Shape
 from conjmc.data import codes
 from conjmc.data.codes import Reading
 from conjmc.data.containers import Index, axes_of
 from conjmc.data.labels import Coord, is_default, is_positional, listed, taken, text_of
 from conjmc.data.rows import order_in_doubt
 from conjmc.data.tables import TableColumns
+from conjmc.numerics.arrays import Array, Shape
 
 # By an array's name and axis, the labels that data gave it where the model has none.
 type SeenLabels = Mapping[tuple[str, int], tuple[str, ...]]

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from conjmc import cluster
-from conjmc.arrays import Array
 from conjmc.data.containers import Index, cells_of, unwrap
 from conjmc.data.floats import as_floats, is_numeric
 from conjmc.data.labels import Coord, folded, listed
+from conjmc.numerics.arrays import Array
 
 type Reading = Literal["labels", "positions"]
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from conjmc.arrays import Array
 from conjmc.cluster import is_lazy
+from conjmc.numerics.arrays import Array
 
 type Index = Any  # a pandas Index, or None for an axis with no labels
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.arrays import Array
 from conjmc.data.containers import axes_of, is_sparse, unwrap
 from conjmc.data.labels import listed
+from conjmc.numerics.arrays import Array
 
 _NOT_REAL = (str, bytes, np.datetime64, np.timedelta64, np.complexfloating)
 

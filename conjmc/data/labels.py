@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.arrays import Array
 from conjmc.data.containers import Index
+from conjmc.numerics.arrays import Array
 
 _NUMBER = re.compile(r"[-+]?(\d{1,99}\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "false": False}

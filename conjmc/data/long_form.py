@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.arrays import Array
 from conjmc.data import codes
 from conjmc.data.alignment import Axes
 from conjmc.data.codes import Reading
@@ -16,6 +15,7 @@ from conjmc.data.labels import Coord
 from conjmc.data.rows import lined_up
 from conjmc.data.tables import TableColumns
 from conjmc.errors import quoted
+from conjmc.numerics.arrays import Array
 
 type Locator = tuple[Hashable, Any, Coord]  # a column's name and values, and the coord they label
 

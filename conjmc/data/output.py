@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from conjmc.arrays import Array
 from conjmc.data.containers import as_narwhals, unwrap
 from conjmc.data.floats import as_floats
+from conjmc.numerics.arrays import Array
 
 
 def like(original: Any, table: Array) -> Any:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from conjmc.arrays import Array
 from conjmc.data.containers import Index
 from conjmc.data.labels import taken
+from conjmc.numerics.arrays import Array
 
 
 def row_order(name: str, own: Index, other_name: str, other: Index) -> Array | None:

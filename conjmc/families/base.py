@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 
 type Frozen = Any  # a frozen SciPy distribution, or something used like one
 

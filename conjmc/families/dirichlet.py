@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, compact
 from conjmc.families.base import Accepts, Family, Frozen, Message
+from conjmc.numerics.arrays import Array, compact
 
 
 @dataclass(frozen=True)

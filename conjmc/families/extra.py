@@ -9,8 +9,8 @@ import numpy as np
 from scipy import integrate, special, stats
 from scipy.optimize import elementwise
 
-from conjmc.arrays import Array
 from conjmc.families.numerical import integer_quantile
+from conjmc.numerics.arrays import Array
 
 _MOST_TERMS = 100
 

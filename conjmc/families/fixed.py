@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
 from conjmc.families.numerical import Numerical
 from conjmc.families.vectors import Categorical, Multinomial, normalised
+from conjmc.numerics.arrays import Array, Shape
 
 FIXED: dict[str, Callable[..., Frozen]] = {
     "Bernoulli": lambda p: scipy.stats.bernoulli(p),

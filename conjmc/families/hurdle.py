@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.numerical import Numerical, with_ends
+from conjmc.numerics.arrays import Array, Shape
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
 from conjmc.families.vectors import Categorical, DirichletMultinomial
+from conjmc.numerics.arrays import Array
 
 
 class Role(Enum):

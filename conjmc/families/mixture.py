@@ -10,11 +10,11 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from conjmc.arrays import Array, Shape
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.hurdle import Hurdle
 from conjmc.families.numerical import Numerical, integer_quantile, with_ends
+from conjmc.numerics.arrays import Array, Shape
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from conjmc.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape
 
 _LARGEST = np.finfo(float).max
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape
-from conjmc.dense import solve_triangular
 from conjmc.families.base import Accepts, Family
 from conjmc.families.beta import Beta
 from conjmc.families.dirichlet import Dirichlet
 from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
+from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.dense import solve_triangular
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 
 
 @dataclass(frozen=True)

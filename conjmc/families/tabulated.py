@@ -8,8 +8,8 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from conjmc.arrays import Array, Shape
 from conjmc.families.numerical import Numerical
+from conjmc.numerics.arrays import Array, Shape
 
 
 class Table:

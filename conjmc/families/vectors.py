@@ -12,10 +12,10 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from conjmc.arrays import Array, Shape
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.dirichlet import Dirichlet
 from conjmc.families.numerical import with_ends
+from conjmc.numerics.arrays import Array, Shape
 
 
 def _batch(size: int | Shape | None, own: Shape) -> Shape:

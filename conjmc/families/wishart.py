@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import TINY, Accepts, Family, Frozen, Message
+from conjmc.numerics.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Shape, Sparse, compact, flatten
 from conjmc.forms.base import Form, Unsupported
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Shape, Sparse, compact, flatten
 
 MAX_ENTRIES = 250_000_000  # 3 GB as a sparse matrix
 

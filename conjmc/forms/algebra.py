@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape, compact
 from conjmc.forms import affine, matrices, monomial, polynomial, scaled
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form, Opaque, Unsupported
@@ -14,6 +13,7 @@ from conjmc.forms.linked import Linked
 from conjmc.forms.monomial import Monomial, Ratio
 from conjmc.forms.polynomial import Polynomial
 from conjmc.forms.scaled import Scaled
+from conjmc.numerics.arrays import Array, Shape, compact
 
 type Value = Any  # a Form or a constant
 

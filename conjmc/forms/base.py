@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from conjmc.arrays import Shape
+from conjmc.numerics.arrays import Shape
 
 
 class Unsupported(Exception):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape, compact
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.polynomial import Polynomial
+from conjmc.numerics.arrays import Array, Shape, compact
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array, compact
 from conjmc.forms import monomial
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import ROUNDING, Monomial, Part
+from conjmc.numerics.arrays import Array, compact
 
 _INVERSES = {Part.MATRIX: Part.INVERSE, Part.INVERSE: Part.MATRIX}
 _ROOTS = {Part.MATRIX: Part.ROOT, Part.INVERSE: Part.INVERSE_ROOT}

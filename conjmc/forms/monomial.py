@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape, compact, flatten
 from conjmc.forms.base import Form, Unsupported
+from conjmc.numerics.arrays import Array, Shape, compact, flatten
 
 ROUNDING = 1e-13  # the relative error that a chain of constants may have picked up
 

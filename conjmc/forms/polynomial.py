@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape, compact
 from conjmc.forms import monomial
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import Monomial
+from conjmc.numerics.arrays import Array, Shape, compact
 
 type Product = tuple[Monomial, ...]
 

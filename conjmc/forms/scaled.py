@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc import sparse
-from conjmc.arrays import Array, Shape, compact, distinct, flatten
 from conjmc.forms import affine, monomial
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import Monomial
 from conjmc.forms.tape import Columns
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape, Sparse, compact, distinct
+from conjmc.numerics.arrays import Array, Shape, Sparse, compact, distinct
 
 
 class Tape:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse, spans
 from conjmc.gaussian.cholesky import Cholesky, factorize
 from conjmc.gaussian.rows import Residuals, Rows
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse, spans
 
 _WEAK = 1e-4  # a squared pivot this far below its diagonal entry has lost too many digits
 _RIDGE = 1e-10

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse
 
 MAX_DENSE = 6000
 _MAX_FILL = 100_000_000

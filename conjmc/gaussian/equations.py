@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse, distinct
 from conjmc.gaussian.cholesky import TooLarge, require_small_gram
 from conjmc.gaussian.pattern import Factors, Pattern
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse, distinct
 
 _LEAST_ALIKE = 50
 _MAX_PRODUCTS = 40_000_000

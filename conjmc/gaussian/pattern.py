@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc import dense, sparse
-from conjmc.arrays import Array, Sparse, distinct, runs
 from conjmc.gaussian import cholesky
+from conjmc.numerics import dense, sparse
+from conjmc.numerics.arrays import Array, Sparse, distinct, runs
 
 _MAX_PAIRS = 40_000_000
 _SPARSE_SHARE = 0.08  # a column with more links than this is quicker left to LAPACK

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse, by_rows, compact
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse, by_rows, compact
 
 
 @dataclass(frozen=True)

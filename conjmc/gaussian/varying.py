@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse, distinct, runs, spans
 from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import require_room, require_small_gram
 from conjmc.gaussian.equations import Factored, Terms, prepare, with_one
 from conjmc.gaussian.pattern import Factors, Pattern
 from conjmc.gaussian.rows import Noise, Rows
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse, distinct, runs, spans
 
 _MAX_PRODUCTS = 100_000_000
 _CHUNK_ENTRIES = 2**22

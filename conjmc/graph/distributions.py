@@ -7,7 +7,7 @@ from pymc.distributions import continuous, discrete, multivariate
 from pytensor.tensor.random import basic
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from conjmc.graph import counted, hurdle_rvs, wishart
+from conjmc.graph.ops import counted, hurdle, wishart
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ _BY_OP: dict[type, Distribution] = {
     counted.CountedMvNormalRV: _entry("MvNormal", "mu cov count", 1, 2, 0),
     counted.CountedNormalRV: _entry("Normal", "mu sigma count"),
     discrete.DiscreteUniformRV: _entry("DiscreteUniform", "lower upper"),
-    hurdle_rvs.HurdleGammaRV: _entry("Hurdle", "psi alpha scale"),
-    hurdle_rvs.HurdleLogNormalRV: _entry("Hurdle", "psi mu sigma"),
-    hurdle_rvs.HurdleNegBinomialRV: _entry("Hurdle", "psi n p"),
-    hurdle_rvs.HurdlePoissonRV: _entry("Hurdle", "psi mu"),
+    hurdle.HurdleGammaRV: _entry("Hurdle", "psi alpha scale"),
+    hurdle.HurdleLogNormalRV: _entry("Hurdle", "psi mu sigma"),
+    hurdle.HurdleNegBinomialRV: _entry("Hurdle", "psi n p"),
+    hurdle.HurdlePoissonRV: _entry("Hurdle", "psi mu"),
     multivariate.WishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
     wishart.BatchedWishartRV: _entry("Wishart", "nu scale_chol", 0, 2),
 }

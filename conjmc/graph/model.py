@@ -12,13 +12,13 @@ from pytensor.scalar import Cast
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from conjmc.arrays import Array
 from conjmc.errors import quoted
 from conjmc.graph.distributions import Distribution, distribution_of
-from conjmc.graph.evaluate import core_op, evaluator
-from conjmc.graph.hurdle_rvs import as_plain
-from conjmc.graph.rearrange import IDENTITIES
+from conjmc.graph.evaluate.interpreter import core_op, evaluator
+from conjmc.graph.evaluate.rearrange import IDENTITIES
+from conjmc.graph.ops.hurdle import as_plain
 from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.numerics.arrays import Array
 
 
 @dataclass(frozen=True)

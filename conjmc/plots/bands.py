@@ -9,8 +9,8 @@ from arviz_base import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
+from conjmc.numerics.arrays import Array
 from conjmc.plots.densities import Extent, common_view
 from conjmc.plots.figure import ink, nested, new_figure, percent
 from conjmc.plots.marginals import HUGE

@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from conjmc.arrays import Array, Sparse
 from conjmc.data.codes import Reading
 from conjmc.data.containers import axis_labels
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import Coord, taken
 from conjmc.families.base import Frozen
+from conjmc.numerics.arrays import Array, Sparse
 from conjmc.plots.bands import FEWEST_IN_A_CURVE, ORDERED, is_curve
 from conjmc.plots.figure import MOST_COLOURS, colours, ink, new_figure
 from conjmc.plots.rows import Axis, positions

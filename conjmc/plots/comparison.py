@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.plots.densities import WIDEST, Series, draw_densities
 from conjmc.plots.figure import fits, panel_grid, percent
 from conjmc.plots.marginals import Marginals

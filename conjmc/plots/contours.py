@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import ink, percent
 from conjmc.plots.surfaces import Surface
 from conjmc.plots.text import legend

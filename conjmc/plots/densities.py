@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import percent
 from conjmc.plots.marginals import HUGE, MOST_STEMS, Curve
 

@@ -12,8 +12,8 @@ def is_categorical(estimator: Any) -> bool:
     # scikit-learn is slow to import, and the other plots do without it.
     from sklearn.utils.validation import check_is_fitted
 
-    from conjmc.models.categorical_estimator import CategoricalPCA
-    from conjmc.models.transformer import ModelTransformer
+    from conjmc.models.estimators.categorical.estimator import CategoricalPCA
+    from conjmc.models.estimators.transformer import ModelTransformer
 
     if not isinstance(estimator, ModelTransformer):
         raise TypeError(

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
 from conjmc.plots.densities import interval_text
 from conjmc.plots.figure import nested, new_figure, probability

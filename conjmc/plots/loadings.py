@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from conjmc.arrays import Array
-from conjmc.models.blocks import VIEWS
+from conjmc.models.builders.blocks import VIEWS
+from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import check_panels, ink, new_figure, percent, probability
 from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
 from conjmc.plots.text import clipped, name_ticks, plain

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from arviz_stats.base import array_stats
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.numerics.arrays import Array
 
 type Marginals = Exact | Drawn
 

@@ -10,9 +10,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from conjmc.arrays import Array
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.numerics.arrays import Array
 from conjmc.plots.densities import Extent, common_view, frame, grid, interval_text, peak_of
 from conjmc.plots.figure import check_panels, ink, new_figure
 from conjmc.plots.marginals import MOST_STEMS, Exact

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.families.base import Frozen
 from conjmc.families.beta import Beta
 from conjmc.families.dirichlet import Dirichlet
@@ -13,7 +13,7 @@ from conjmc.families.gamma import Gamma
 from conjmc.families.vectors import MultivariateT
 from conjmc.forms.affine import Affine, concatenate
 from conjmc.gaussian.block import MixedScales
-from conjmc.planning.closed_form import ClosedForm
+from conjmc.numerics.arrays import Array
 from conjmc.plots import surfaces
 from conjmc.plots.selection import Selection
 from conjmc.plots.sources import Solved, Source

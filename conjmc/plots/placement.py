@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.arrays import Array
 from conjmc.data.codes import Reading
 from conjmc.data.containers import unwrap
 from conjmc.data.labels import is_positional, text_of
 from conjmc.errors import quoted
+from conjmc.numerics.arrays import Array
 from conjmc.plots.rows import Axis, Covariate, Rows, positions
 
 

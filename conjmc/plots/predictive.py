@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from conjmc.arrays import Array
 from conjmc.data.codes import Reading
 from conjmc.families.base import Frozen
-from conjmc.graph.row_inputs import is_given_by_label
+from conjmc.graph.rows.inputs import is_given_by_label
+from conjmc.numerics.arrays import Array
 from conjmc.plots import placement
 from conjmc.plots.bands import centre_of, plot_bands
 from conjmc.plots.categories import as_counts, plot_categories, probabilities

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.traversal import ancestors, graph_inputs
 
-from conjmc.arrays import Array
 from conjmc.data.alignment import picked_coord
 from conjmc.data.codes import Reading, as_positions
 from conjmc.data.containers import unwrap
 from conjmc.data.labels import Coord, listed
 from conjmc.graph.model import Variable
-from conjmc.graph.row_axes import Tracer
-from conjmc.graph.row_inputs import Levels, index_levels, parameters_of
+from conjmc.graph.rows.axes import Tracer
+from conjmc.graph.rows.inputs import Levels, index_levels, parameters_of
+from conjmc.numerics.arrays import Array
 from conjmc.results import new_data
 from conjmc.results.posterior import Posterior
 from conjmc.results.tree import Labels

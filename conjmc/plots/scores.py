@@ -11,10 +11,10 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from conjmc.arrays import Array
 from conjmc.data.containers import unwrap
 from conjmc.errors import quoted
-from conjmc.models.labels import in_row_order
+from conjmc.models.inputs.labels import in_row_order
+from conjmc.numerics.arrays import Array
 from conjmc.plots.annotate import label_points
 from conjmc.plots.figure import ink, new_figure, percent, probability
 from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach

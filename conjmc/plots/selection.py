@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 from arviz_base.labels import BaseLabeller
 
-from conjmc.arrays import Array
 from conjmc.errors import quoted
+from conjmc.numerics.arrays import Array
 from conjmc.plots.text import element_label
 
 type Names = str | Sequence[str] | None

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 from matplotlib.ticker import MaxNLocator
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
 from conjmc.plots.figure import ink, nested, new_figure, probability
 from conjmc.plots.pairs import joint_surface

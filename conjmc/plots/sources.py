@@ -16,13 +16,13 @@ from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.reading import read_model
-from conjmc.planning.plan import make_plan
+from conjmc.graph.read.pymc_model import read_model
+from conjmc.plan import make_plan
 from conjmc.plots.marginals import Drawn, Exact, Marginals
 from conjmc.plots.selection import Selection, select
 from conjmc.results.posterior import Posterior
 from conjmc.results.tree import Labels
-from conjmc.solvers.solution import solve
+from conjmc.solution import solve
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 8000, 400, 30_000_000
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
+from conjmc.numerics.arrays import Array
 from conjmc.plots.marginals import HUGE
 
 # An exact density is meshed at its own quantiles, so no scale or correlation is too fine for it.

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from pymc.util import get_random_generator
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.plots.comparison import Kind, arrange, central, compare, grid_for, limit_view
 from conjmc.plots.densities import Series
 from conjmc.plots.figure import ink, percent, probability

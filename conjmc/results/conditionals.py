@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse
 from conjmc.gaussian.block import Block, solve
 from conjmc.gaussian.cholesky import Cholesky, factorize, require_small_core
 from conjmc.gaussian.rows import Noise, Rows
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
-from conjmc.arrays import Array, spans
-from conjmc.graph.cut_off import why_cut_off
-from conjmc.graph.forward import can_draw
+from conjmc.eliminate.remainder import Part
+from conjmc.graph.density.cut_off import why_cut_off
+from conjmc.graph.density.forward import can_draw
 from conjmc.graph.model import ModelGraph
-from conjmc.planning.remainder import Part
-from conjmc.solvers.solution import solve_without_sampling
+from conjmc.numerics.arrays import Array, spans
+from conjmc.solution import solve_without_sampling
 
 _ELEMENTS = 2**22  # that are drawn at once
 

@@ -7,7 +7,7 @@ import scipy
 
 from conjmc.results import markup
 from conjmc.results.hyperparameters import parameters
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 _BLOCKS_AS_TEXT = 30
 _LONGEST_NAMES = 60

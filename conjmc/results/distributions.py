@@ -5,18 +5,18 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.marginal import State
+from conjmc.eliminate.remainder import Case
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.graph import hurdles
 from conjmc.graph.model import Variable
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.marginal import State
-from conjmc.planning.remainder import Case
+from conjmc.graph.read import hurdles
+from conjmc.numerics.arrays import Array, Shape
 from conjmc.results import gaussian, predictive, remainder
 from conjmc.results.nodes import Rule, deep_rule, mix
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 
 class Distributions:

@@ -5,14 +5,14 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.groups import FixedGroup
 from conjmc.errors import Refusal, quoted
 from conjmc.graph.model import Variable
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.groups import FixedGroup
-from conjmc.planning.latent.part import LatentPart
 from conjmc.results import markup
 from conjmc.results.tree import Labels
-from conjmc.solvers.solution import Solution
+from conjmc.routes.factor.read.part import LatentPart
+from conjmc.solution import Solution
 from conjmc.updating.intake import Intake
 from conjmc.updating.outlook import look_ahead
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc import sparse
-from conjmc.arrays import Array, Shape, Sparse, compact
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.groups import keyed_rows
 from conjmc.families.base import Frozen
 from conjmc.families.gamma import Gamma
 from conjmc.families.vectors import MultivariateT
@@ -14,8 +14,8 @@ from conjmc.forms.affine import Affine
 from conjmc.forms.tape import ONE, Columns
 from conjmc.gaussian.block import Block, MixedScales, fold
 from conjmc.gaussian.rows import Noise
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.groups import keyed_rows
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Shape, Sparse, compact
 
 
 @dataclass(frozen=True)

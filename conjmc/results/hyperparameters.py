@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from conjmc import sparse
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.groups import FixedGroup
 from conjmc.families.gamma import Gamma
 from conjmc.graph.model import ModelGraph
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.groups import FixedGroup
-from conjmc.solvers.solution import Solution
+from conjmc.numerics import sparse
+from conjmc.solution import Solution
 
 _MAX_DENSE = 2000
 

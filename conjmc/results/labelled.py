@@ -8,11 +8,11 @@ import numpy as np
 import scipy
 import xarray as xr
 
-from conjmc.arrays import Array
 from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import Coord
 from conjmc.families.base import Frozen
+from conjmc.numerics.arrays import Array
 from conjmc.results.tree import Labels
 
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")

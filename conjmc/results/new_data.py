@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from conjmc.arrays import Array
 from conjmc.cluster import is_lazy
 from conjmc.data import codes, long_form
 from conjmc.data.alignment import Aligned, Axes, SeenLabels, check_order, picked_coord
@@ -16,14 +15,15 @@ from conjmc.data.labels import Coord, is_default, listed, taken
 from conjmc.data.rows import lined_up
 from conjmc.data.tables import TableColumns, by_name, check_gathered
 from conjmc.errors import quoted
-from conjmc.graph import row_inputs
-from conjmc.graph.data_dims import DataDims, in_every_table
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.row_axes import Axis
-from conjmc.graph.row_mixing import check_rowwise
+from conjmc.graph.rows import inputs as row_inputs
+from conjmc.graph.rows.axes import Axis
+from conjmc.graph.rows.dims import DataDims, in_every_table
+from conjmc.graph.rows.mixing import check_rowwise
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array
 from conjmc.results.tree import Labels
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 
 def checked(

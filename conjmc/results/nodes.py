@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, Shape
+from conjmc.eliminate.marginal import State
+from conjmc.eliminate.remainder import Case
 from conjmc.families.base import Frozen
 from conjmc.families.hurdle import Hurdle
 from conjmc.families.mixture import Mixture, Nodes
-from conjmc.planning.marginal import State
-from conjmc.planning.remainder import Case
-from conjmc.solvers.lattice import Lattice, OverBudget, fill, to_points
-from conjmc.solvers.quadrature import Quadrature, Region
+from conjmc.numerics.arrays import Array, Shape
+from conjmc.routes.quadrature.integration import Quadrature, Region
+from conjmc.routes.quadrature.lattice import Lattice, OverBudget, fill, to_points
 
 _DEPTH = 30.0
 _MOST_NODES = 400_000

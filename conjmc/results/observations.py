@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array
+from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.products import free_ancestors
+from conjmc.numerics.arrays import Array
 
 # These have a density on fewer dimensions than they have values.
 _SURFACES = {

@@ -11,25 +11,25 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from conjmc.arrays import Array
 from conjmc.data.alignment import SeenLabels
 from conjmc.data.codes import Reading
 from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.graph.normalised import why_unnormalised
-from conjmc.graph.reading import model_in_context, read_model
-from conjmc.graph.row_inputs import is_given_by_label
-from conjmc.planning.plan import make_plan
+from conjmc.graph.density.normalised import why_unnormalised
+from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.graph.rows.inputs import is_given_by_label
+from conjmc.numerics.arrays import Array
+from conjmc.options import check_counts, generator
+from conjmc.plan import make_plan
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.cut_off import why_part_is_cut_off
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled import LabelledVectors, over_labels
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
-from conjmc.solvers.options import check_counts, generator
-from conjmc.solvers.run import run
-from conjmc.solvers.solution import Solution, needs_sampler, solve_without_sampling
+from conjmc.run import run
+from conjmc.solution import Solution, needs_sampler, solve_without_sampling
 from conjmc.updating import extension, storage
 from conjmc.updating.ledger import Ledger, merged, new_origin
 

@@ -7,7 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from conjmc.arrays import Array, Shape
+from conjmc.eliminate import inputs
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.elimination import naming
+from conjmc.eliminate.factor import Factor
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.families.base import Frozen
 from conjmc.families.beta import Beta
@@ -23,15 +26,12 @@ from conjmc.forms.scaled import Scaled
 from conjmc.forms.tape import Columns
 from conjmc.gaussian.block import MixedScales
 from conjmc.gaussian.cholesky import TooLarge
-from conjmc.graph import hurdles
-from conjmc.graph.batched import Batch, batch_evaluator, per_draw
-from conjmc.graph.givens import Deferred, Givens
+from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.rules import FormReader
-from conjmc.planning import inputs
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.elimination import naming
-from conjmc.planning.factor import Factor
+from conjmc.graph.read import hurdles
+from conjmc.graph.read.givens import Deferred, Givens
+from conjmc.graph.read.rules import FormReader
+from conjmc.numerics.arrays import Array, Shape
 from conjmc.results import gaussian
 
 

@@ -3,15 +3,15 @@
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
 from conjmc.families.mixture import Mixture, Nodes, moments
 from conjmc.families.tabulated import Table, Tabulated
+from conjmc.mcmc.search.modes import Mode
+from conjmc.numerics.arrays import Array
 from conjmc.results.nodes import Rule
-from conjmc.solvers.lattice import Lattice, OverBudget, fill, to_points, to_stretched
-from conjmc.solvers.modes import Mode
-from conjmc.solvers.quadrature import Region
-from conjmc.solvers.rejection import Proposals
+from conjmc.routes.quadrature.integration import Region
+from conjmc.routes.quadrature.lattice import Lattice, OverBudget, fill, to_points, to_stretched
+from conjmc.routes.quadrature.rejection import Proposals
 
 _DEPTH = 20.0
 _MOST_NODES = 400_000

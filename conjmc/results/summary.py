@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
 from conjmc.graph.model import ModelGraph
+from conjmc.numerics.arrays import Array
 from conjmc.results.decisions import tails
 from conjmc.results.decisions.dependence import Dependence
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels, name_list, stored_names, user_draws
-from conjmc.solvers.run import run
-from conjmc.solvers.solution import Solution
+from conjmc.run import run
+from conjmc.solution import Solution
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
 # If one of so few draws has this share of the sum of squares, quadrature's tails are followed too.

@@ -14,12 +14,12 @@ from pymc.backends.arviz import (
     dict_to_dataset_drop_incompatible_coords,
 )
 
-from conjmc.arrays import Array
 from conjmc.data.labels import flattened
 from conjmc.errors import quoted
-from conjmc.graph.forward import compute_deterministics
+from conjmc.graph.density.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
-from conjmc.solvers.run import Run
+from conjmc.numerics.arrays import Array
+from conjmc.run import Run
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from conjmc import cluster
-from conjmc.arrays import Array
 from conjmc.data import codes, long_form
 from conjmc.data.alignment import Aligned, Axes, check_no_count_is_absent, check_order, picked_coord
 from conjmc.data.codes import Reading
@@ -18,8 +17,9 @@ from conjmc.data.floats import as_floats
 from conjmc.data.rows import lined_up
 from conjmc.data.tables import TableColumns, check_gathered
 from conjmc.errors import quoted
-from conjmc.graph.data_dims import DataDims, in_every_table
-from conjmc.graph.row_inputs import Input, is_held_as_it_is
+from conjmc.graph.rows.dims import DataDims, in_every_table
+from conjmc.graph.rows.inputs import Input, is_held_as_it_is
+from conjmc.numerics.arrays import Array
 from conjmc.updating.tally import Rows
 from conjmc.updating.template import Template, filled
 

@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from conjmc.arrays import Array
 from conjmc.errors import FAILURES
-from conjmc.graph.evaluate import evaluator
-from conjmc.graph.logp import own_logp
+from conjmc.graph.density.logp import own_logp
+from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.row_inputs import is_held_as_it_is, parameters_of
+from conjmc.graph.rows.inputs import is_held_as_it_is, parameters_of
+from conjmc.numerics.arrays import Array
 from conjmc.updating import row_moves, signature
 from conjmc.updating.intake import Intake
 from conjmc.updating.ledger import Ledger

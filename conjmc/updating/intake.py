@@ -10,17 +10,17 @@ import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from conjmc import cluster
-from conjmc.arrays import Array
 from conjmc.data.containers import unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import listed
 from conjmc.data.tables import TableColumns, by_name
+from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import FAILURES, quoted
-from conjmc.graph import row_inputs
-from conjmc.graph.coordinates import Coordinates
+from conjmc.graph.density.coordinates import Coordinates
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.supports import finite_support
-from conjmc.planning.remainder import all_shapes
+from conjmc.graph.read.supports import finite_support
+from conjmc.graph.rows import inputs as row_inputs
+from conjmc.numerics.arrays import Array
 from conjmc.updating.batches import BatchReader, Conventions
 from conjmc.updating.stream import Stream
 from conjmc.updating.tally import Tally, total

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
-from conjmc.graph.hurdles import is_hurdle
+from conjmc.graph.read.hurdles import is_hurdle
 from conjmc.updating import signature
 from conjmc.updating.intake import Intake
 from conjmc.updating.signature import Signature

@@ -15,12 +15,12 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 
 from conjmc.errors import FAILURES, Refused, quoted
-from conjmc.graph.evaluate import evaluator
-from conjmc.graph.hurdles import is_hurdle
-from conjmc.graph.logp import runnable
+from conjmc.graph.density.logp import runnable
+from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.planning.plan import Plan, make_plan
-from conjmc.solvers.solution import sampled_variables
+from conjmc.graph.read.hurdles import is_hurdle
+from conjmc.plan import Plan, make_plan
+from conjmc.solution import sampled_variables
 from conjmc.updating.intake import Intake
 from conjmc.updating.template import Observed, Template, with_observed
 

@@ -15,14 +15,14 @@ import pytensor.tensor as pt
 import scipy
 from pytensor.tensor.random import basic
 
-from conjmc.arrays import Array, Shape
 from conjmc.families.likelihoods import LIKELIHOODS, Role
 from conjmc.forms.base import Unsupported
-from conjmc.graph.counted import CountedMvNormalRV, CountedNormalRV
-from conjmc.graph.features import FeatureReader
 from conjmc.graph.model import Variable
-from conjmc.graph.terms import Feature, Term, scalar_weight
+from conjmc.graph.ops.counted import CountedMvNormalRV, CountedNormalRV
+from conjmc.graph.rows.features import FeatureReader
+from conjmc.graph.rows.terms import Feature, Term, scalar_weight
 from conjmc.graph.walk import Node, Symbol
+from conjmc.numerics.arrays import Array, Shape
 from conjmc.updating.tables import Table
 
 type Evaluate = Callable[[Sequence[Symbol]], list[Array]]

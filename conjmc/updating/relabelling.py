@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from conjmc.arrays import Array, compact
 from conjmc.errors import FAILURES, quoted
+from conjmc.numerics.arrays import Array, compact
 from conjmc.updating.intake import Intake
 from conjmc.updating.signature import close
 

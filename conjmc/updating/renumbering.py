@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from conjmc.arrays import Array
 from conjmc.errors import FAILURES
 from conjmc.forms.base import Unsupported
-from conjmc.graph.products import free_ancestors
-from conjmc.graph.row_axes import Tracer
-from conjmc.graph.terms import Feature
+from conjmc.graph.dependence import free_ancestors
+from conjmc.graph.rows.axes import Tracer
+from conjmc.graph.rows.terms import Feature
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array
 from conjmc.updating.relabelling import Places, Relabelling, refusal
 from conjmc.updating.row_moves import Pair
 from conjmc.updating.stream import Stream

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from pytensor.graph.traversal import ancestors
 
-from conjmc.arrays import Array
-from conjmc.graph.row_inputs import Input, integer_uses
+from conjmc.graph.rows.inputs import Input, integer_uses
+from conjmc.numerics.arrays import Array
 from conjmc.updating import signature
 from conjmc.updating.relabelling import Places, Relabelling, holds, refusal
 from conjmc.updating.tally import Rows

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.arrays import Array, compact
 from conjmc.errors import FAILURES, quoted
-from conjmc.graph.density import Density
+from conjmc.graph.density.variable import Density
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.row_inputs import fixed_parts, parameters_of
+from conjmc.graph.rows.inputs import fixed_parts, parameters_of
 from conjmc.graph.walk import Symbol, Walker
+from conjmc.numerics.arrays import Array, compact
 from conjmc.updating.intake import Intake
 from conjmc.updating.tables import Table
 from conjmc.updating.tally import Rows

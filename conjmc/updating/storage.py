@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from conjmc.arrays import Array
 from conjmc.errors import OtherModelError
+from conjmc.numerics.arrays import Array
 from conjmc.updating import migration, signature
 from conjmc.updating.intake import Intake
 from conjmc.updating.ledger import Ledger

@@ -9,19 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pytensor.tensor as pt
 
-from conjmc.arrays import Array, spans
+from conjmc.eliminate.elimination import Elimination
 from conjmc.errors import FAILURES
-from conjmc.graph import hurdles
-from conjmc.graph.density import Density
+from conjmc.graph.density.logp import logp_of
+from conjmc.graph.density.variable import Density
+from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import distribution_of
-from conjmc.graph.features import FeatureReader
-from conjmc.graph.logp import logp_of
+from conjmc.graph.evaluate.recipe import Recipe
 from conjmc.graph.model import Variable
-from conjmc.graph.products import free_ancestors
-from conjmc.graph.rebuild import with_node
-from conjmc.graph.recipe import Recipe
+from conjmc.graph.read import hurdles
+from conjmc.graph.read.rebuild import with_node
+from conjmc.graph.rows.features import FeatureReader
 from conjmc.graph.walk import Symbol
-from conjmc.planning.elimination import Elimination
+from conjmc.numerics.arrays import Array, spans
 from conjmc.updating import reducers
 from conjmc.updating.tables import Table, fold
 from conjmc.updating.tally import Rows, Tally

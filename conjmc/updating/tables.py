@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, compact
+from conjmc.numerics.arrays import Array, compact
 
 _BLOCK = 1024
 _FIRST = np.int64(0)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from conjmc.arrays import Array
+from conjmc.numerics.arrays import Array
 from conjmc.updating.tables import Table, by_part, fold
 
 type Rows = tuple[Array, ...]  # a value for each input, with NaN for a missing observation

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 import pytensor.tensor as pt
 
-from conjmc.arrays import Array
 from conjmc.errors import FAILURES
-from conjmc.graph.evaluate import evaluator
-from conjmc.graph.logp import logp_of
+from conjmc.graph.density.logp import logp_of
+from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
-from conjmc.graph.rebuild import rebuilt, with_node
-from conjmc.graph.row_inputs import Input, find_inputs, parameters_of
-from conjmc.graph.row_mixing import MixedRows, check_input
+from conjmc.graph.read.rebuild import rebuilt, with_node
+from conjmc.graph.rows.inputs import Input, find_inputs, parameters_of
+from conjmc.graph.rows.mixing import MixedRows, check_input
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array
 from conjmc.updating.tally import Rows
 
 type Observed = tuple[Variable, dict[Symbol, Array]]  # a variable, and the data that it reads

@@ -1,4 +1,4 @@
-"""Judge many random models: `PYTHONPATH=tests python -m random_models 5000`."""
+"""Judge many random models: `python -m tests.random_models 5000`."""
 
 import argparse
 import dataclasses
@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytensor
 
-from random_models.hard import HARD_SHARES
-from random_models.judge import Verdict, judge
-from random_models.judge_hard import judge_hard, outcome
+from tests.random_models.hard import HARD_SHARES
+from tests.random_models.judge import Verdict, judge
+from tests.random_models.judge_hard import judge_hard, outcome
 
 _ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc", "error")
 _FINDINGS = {

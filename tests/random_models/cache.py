@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from random_models import oracle
+from tests.random_models import oracle
 
 
 def reference(draft, seed, folder=None):

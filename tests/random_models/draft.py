@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 
-from random_models.densities import LAWS
-from random_models.expressions import Expr, affine, lift
-from random_models.supports import Support, default_support
+from tests.random_models.densities import LAWS
+from tests.random_models.expressions import Expr, affine, lift
+from tests.random_models.supports import Support, default_support
 
 _CONSTRUCTORS = {
     "Flat": lambda name, scale, **options: pm.Flat(name, **options),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from random_models.integration import DEGREES, Frame, Unsure, fit_frame, widths
+from tests.random_models.integration import DEGREES, Frame, Unsure, fit_frame, widths
 
 _WIDE_SHARE, _EVEN_SHARE = 0.05, 0.15  # of the proposals: as the prior, and alike for all frames
 _MOST_FRAMES = 40

@@ -12,10 +12,10 @@ from scipy import stats
 
 import conjmc
 from conjmc.errors import ImproperError, Refused
-from random_models import oracle
-from random_models.features import LARGEST_Z, largest_z
-from random_models.integration import DRAWS, Unsure
-from random_models.recipes import generate
+from tests.random_models import oracle
+from tests.random_models.features import LARGEST_Z, largest_z
+from tests.random_models.integration import DRAWS, Unsure
+from tests.random_models.recipes import generate
 
 # Of the log evidence, and of means and sds in sds. The oracle's own error is added.
 _TOLERANCES = {"exact": (1e-6, 1e-6), "quadrature": (1e-4, 2e-3)}

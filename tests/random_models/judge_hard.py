@@ -10,10 +10,10 @@ import numpy as np
 
 import conjmc
 from conjmc.errors import ImproperError
-from random_models import cache
-from random_models.features import LARGEST_Z, interval_z, largest_z, percentiles, tail_z
-from random_models.judge import Verdict, flat_draws, verdict_of
-from random_models.recipes import generate
+from tests.random_models import cache
+from tests.random_models.features import LARGEST_Z, interval_z, largest_z, percentiles, tail_z
+from tests.random_models.judge import Verdict, flat_draws, verdict_of
+from tests.random_models.recipes import generate
 
 _LARGEST_RHAT = 1.01
 _EVIDENCE_TOLERANCE = 0.01  # beside the oracle's own error

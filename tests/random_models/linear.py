@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from random_models import expressions as ex
-from random_models import pieces
+from tests.random_models import expressions as ex
+from tests.random_models import pieces
 
 
 def linear(d, rows):

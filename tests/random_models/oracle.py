@@ -4,13 +4,13 @@ import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
-from oracles import STABILISED, UNCOMPILED, log_joint
 from scipy import sparse
 
-from random_models import importance, integration, search
-from random_models.features import features
-from random_models.integration import CHAINS, DRAWS, Unsure
-from random_models.target import Target
+from tests.oracles import STABILISED, UNCOMPILED, log_joint
+from tests.random_models import importance, integration, search
+from tests.random_models.features import features
+from tests.random_models.integration import CHAINS, DRAWS, Unsure
+from tests.random_models.target import Target
 
 METHODS = ("algebra", "grid", "importance", "chains")
 _GLOBAL_DRAWS = 8192

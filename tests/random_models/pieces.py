@@ -7,8 +7,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from random_models import expressions as ex
-from random_models import supports
+from tests.random_models import expressions as ex
+from tests.random_models import supports
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import pymc as pm
 import pytensor.tensor as pt
 from scipy import stats
 
-from random_models import expressions as ex
-from random_models import pieces, supports
-from random_models.draft import Draft
-from random_models.hard import HARD_SHARES
-from random_models.linear import linear, robust_hierarchy
+from tests.random_models import expressions as ex
+from tests.random_models import pieces, supports
+from tests.random_models.draft import Draft
+from tests.random_models.hard import HARD_SHARES
+from tests.random_models.linear import linear, robust_hierarchy
 
 
 def proportions(d, rows):

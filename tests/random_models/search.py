@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from scipy import ndimage
 
-from random_models.integration import Frame, widths
+from tests.random_models.integration import Frame, widths
 
 _PRIOR_DRAWS, _WIDE_POINTS = 24, 1000
 _FROM_PRIOR, _FROM_WIDE, _FROM_SCAN = 10, 6, 10  # how many points of each are climbed from

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, special
 
-from random_models.densities import cholesky
+from tests.random_models.densities import cholesky
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,19 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, equal_computations
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from conjmc.arrays import Array
+from conjmc.eliminate.guard import tolerance
 from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
-from conjmc.graph.carried import CarriedPosterior, cloned
-from conjmc.graph.density import Density
-from conjmc.graph.evaluate import leaf_value, run
-from conjmc.graph.hurdles import is_hurdle
+from conjmc.graph.density.variable import Density
+from conjmc.graph.evaluate.interpreter import leaf_value, run
 from conjmc.graph.model import ModelGraph, Potential, Variable
-from conjmc.graph.row_inputs import parameters_of
+from conjmc.graph.read.carried import CarriedPosterior, cloned
+from conjmc.graph.read.hurdles import is_hurdle
+from conjmc.graph.rows.inputs import parameters_of
 from conjmc.graph.walk import Node, Symbol, Walker
-from conjmc.parallel import one_blas_thread
-from conjmc.planning.guard import tolerance
-from conjmc.solvers import rejection
-from conjmc.solvers.solution import Solution
+from conjmc.numerics.arrays import Array
+from conjmc.numerics.parallel import one_blas_thread
+from conjmc.routes.quadrature import rejection
+from conjmc.solution import Solution
 from conjmc.updating.ledger import Ledger
 from conjmc.updating.stream import Stream
 from conjmc.updating.tables import Table, by_part, fold

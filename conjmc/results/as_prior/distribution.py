@@ -18,15 +18,15 @@ from pymc.logprob.abstract import _logprob
 from pymc.logprob.transforms import Transform
 from pytensor.tensor.random.op import RandomVariable
 
-from conjmc.arrays import Array
-from conjmc.graph.carried import CarriedPosterior, CarriedRV, substituted
-from conjmc.graph.logp import own_logp, runnable
+from conjmc.graph.density.logp import own_logp, runnable
 from conjmc.graph.model import Potential, Variable
+from conjmc.graph.read.carried import CarriedPosterior, CarriedRV, substituted
 from conjmc.graph.walk import Symbol
-from conjmc.parallel import one_blas_thread
+from conjmc.numerics.arrays import Array
+from conjmc.numerics.parallel import one_blas_thread
 from conjmc.results.as_prior import steps
 from conjmc.results.as_prior.rebuilding import Rebuilder
-from conjmc.solvers.solution import Solution, solve_without_sampling
+from conjmc.solution import Solution, solve_without_sampling
 
 _BLOCK_DRAWS, _BLOCK_ELEMENTS = 1000, 2**20
 _JOINT = "conjmc's posterior draw"

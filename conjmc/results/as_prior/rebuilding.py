@@ -12,11 +12,11 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor import as_xtensor
 
-from conjmc.arrays import Shape
 from conjmc.errors import quoted
-from conjmc.graph.evaluate import evaluator
+from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Shape
 from conjmc.results.tree import Labels
 
 

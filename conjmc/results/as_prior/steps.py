@@ -12,8 +12,8 @@ from pymc.step_methods.arraystep import ArrayStep
 from pymc.step_methods.compound import Competence
 from pymc.util import get_value_vars_from_user_vars
 
-from conjmc.graph.carried import CarriedRV
-from conjmc.graph.supports import finite_support
+from conjmc.graph.read.carried import CarriedRV
+from conjmc.graph.read.supports import finite_support
 from conjmc.graph.walk import Symbol
 
 

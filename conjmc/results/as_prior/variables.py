@@ -15,23 +15,23 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from conjmc import sparse
-from conjmc.arrays import Array, Shape, Sparse
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.groups import FixedGroup
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Family
 from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
 from conjmc.gaussian.cholesky import MAX_DENSE, TooLarge
 from conjmc.graph.model import ModelGraph
+from conjmc.graph.ops.wishart import BatchedWishartRV
 from conjmc.graph.walk import Symbol
-from conjmc.graph.wishart import BatchedWishartRV
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.groups import FixedGroup
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Shape, Sparse
 from conjmc.results.as_prior import carrying, distribution
 from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.results.conditionals import Conditional, chain, components
 from conjmc.results.tree import Labels
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 from conjmc.updating.ledger import Ledger
 
 HELPER = "_as_prior"

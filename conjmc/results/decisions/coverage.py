@@ -6,11 +6,11 @@ import numpy as np
 import scipy
 from pytensor.tensor.random.op import RandomVariable
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.pieces import pieces_of
+from conjmc.graph.read.composites import pieces_of
 from conjmc.graph.walk import Symbol
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse
 from conjmc.results.decisions.dependence import Dependence, by_batch
 
 _WITH_TRIALS = ("Binomial", "BetaBinomial", "Multinomial")

@@ -17,12 +17,12 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape as ShapeOp
 from pytensor.tensor.shape import Shape_i
 
-from conjmc import sparse
-from conjmc.arrays import Array, Shape, Sparse, flatten
-from conjmc.graph import evaluate, rearrange
-from conjmc.graph.evaluate import core_op, leaf_value
+from conjmc.graph.evaluate import interpreter, rearrange
+from conjmc.graph.evaluate.interpreter import core_op, leaf_value
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Shape, Sparse, flatten
 
 _NEGLIGIBLE = 1e-100  # as a weight; the statistics of no exposure hold one that is not quite 0
 _MOST_LINKS = 10_000_000
@@ -86,7 +86,7 @@ class Dependence:
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
             return Walker(leaves, self._apply, leaf_value)(op.inner_outputs)
         values = list(map(_plain, inputs))
-        results = evaluate.run(node, values)
+        results = interpreter.run(node, values)
         if isinstance(core_op(op), ps.Second | ShapeOp | Shape_i):  # the first gives only a shape
             varying = [i for i in varying if i]
         if not varying:
@@ -146,7 +146,7 @@ def _links(
             yield [sparse.summing(targets.ravel(), math.prod(shape)), added]
         elif isinstance(op, CAReduce):
             totals = np.expand_dims(
-                _places(shape), evaluate.reduced_axes(node) if places.ndim else ()
+                _places(shape), interpreter.reduced_axes(node) if places.ndim else ()
             )
             yield [sparse.summing(flatten(totals, shapes[i]), math.prod(shape))]
         elif isinstance(op, CumOp) and op.axis is not None:

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from conjmc.arrays import Array, spans
 from conjmc.families.base import Frozen
+from conjmc.mcmc import memory
+from conjmc.numerics.arrays import Array, spans
 from conjmc.results.decisions import independent, tails
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.moments import LARGEST_SHARE, mean_of, standard_error
@@ -17,8 +18,7 @@ from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels
-from conjmc.solvers import memory
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 _CHUNK_ELEMENTS = 2**21
 

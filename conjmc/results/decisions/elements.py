@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc import sparse
-from conjmc.arrays import Array, Sparse
 from conjmc.errors import NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.dirichlet import Dirichlet
@@ -18,7 +16,10 @@ from conjmc.forms import affine
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Opaque
 from conjmc.gaussian.block import MixedScales
-from conjmc.graph.rules import FormReader
+from conjmc.graph.read.rules import FormReader
+from conjmc.mcmc.stream import lengths
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse
 from conjmc.results import gaussian
 from conjmc.results.conditionals import components
 from conjmc.results.decisions import coverage, overflow, tails
@@ -26,8 +27,7 @@ from conjmc.results.decisions.dependence import Dependence
 from conjmc.results.decisions.layout import Layout
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels, named_arrays
-from conjmc.solvers.pieces import lengths
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 200_000, 20_000, 40_000_000
 _CHUNK_ELEMENTS = 2**21

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.numerics.arrays import Array
 from conjmc.results.decisions.moments import infinite_losses, mean_of
 from conjmc.results.decisions.stieltjes import Integral, Panels, integrate
 

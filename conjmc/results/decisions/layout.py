@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape
 from conjmc.results.tree import Labels
 
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
+from conjmc.numerics.arrays import Array
 
 # Where a moment is infinite, the largest draw keeps a share of the sum however many there are.
 LARGEST_SHARE = 0.01

@@ -8,12 +8,12 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.tensor.elemwise import DimShuffle
 
-from conjmc.arrays import Array
-from conjmc.graph.evaluate import core_op
-from conjmc.graph.forward import compute_deterministics
+from conjmc.graph.density.forward import compute_deterministics
+from conjmc.graph.evaluate.interpreter import core_op
+from conjmc.graph.evaluate.rearrange import IDENTITIES
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.rearrange import IDENTITIES
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array
 
 OVERFLOW = 1e250  # a draw above this stands for one beyond the floats
 

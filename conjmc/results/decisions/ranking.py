@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from conjmc.arrays import Array
 from conjmc.families.base import Frozen
+from conjmc.numerics.arrays import Array
 from conjmc.results.decisions import independent, tails
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.moments import (
@@ -19,7 +19,7 @@ from conjmc.results.decisions.moments import (
 from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 type _Ranking = tuple[Array, Array, dict[str, Any]]
 

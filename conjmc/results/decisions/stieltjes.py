@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from conjmc.arrays import Array, spans
+from conjmc.numerics.arrays import Array, spans
 
 _DEGREE = 20
 _TOLERANCE = 1e-10

@@ -10,18 +10,18 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import scipy
 
-from conjmc.arrays import Array, Sparse
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.groups import FixedGroup
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.families.base import Frozen
 from conjmc.families.gamma import Gamma
 from conjmc.graph.model import Variable
-from conjmc.planning.closed_form import ClosedForm
-from conjmc.planning.groups import FixedGroup
+from conjmc.mcmc.stream import lengths
+from conjmc.numerics.arrays import Array, Sparse
 from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import named_arrays
-from conjmc.solvers.pieces import lengths
-from conjmc.solvers.solution import Solution
+from conjmc.solution import Solution
 
 LEVELS = 10.0 ** -np.arange(2, 13)
 _TABULATED = 0.5e-7  # quadrature's marginals hold down to here

@@ -1,6 +1,13 @@
 """Kinds of model with several modes, contamination, steps, periods or overflowing spellings."""
 
-from random_models.hard import heavy_tails, hierarchies, loadings, locations, overflow, symmetries
+from tests.random_models.hard import (
+    heavy_tails,
+    hierarchies,
+    loadings,
+    locations,
+    overflow,
+    symmetries,
+)
 
 HARD_SHARES = {
     symmetries.even_function: 5,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from random_models import supports
-from random_models.hard.pieces import effects, normal, scale, standardise_effects, tuned
+from tests.random_models import supports
+from tests.random_models.hard.pieces import effects, normal, scale, standardise_effects, tuned
 
 
 def two_scales(d, _):

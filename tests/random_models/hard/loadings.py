@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytensor.tensor as pt
 
-from random_models import expressions as ex
-from random_models.hard.pieces import normal, scale
-from random_models.hard.symmetries import signed
+from tests.random_models import expressions as ex
+from tests.random_models.hard.pieces import normal, scale
+from tests.random_models.hard.symmetries import signed
 
 
 class _Scores:

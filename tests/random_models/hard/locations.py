@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from scipy import stats
 
-from random_models import expressions as ex
-from random_models.hard.pieces import contested, covariates, normal, positions, scale
+from tests.random_models import expressions as ex
+from tests.random_models.hard.pieces import contested, covariates, normal, positions, scale
 
 
 class _Axis:

@@ -4,9 +4,9 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import special
 
-from random_models import expressions as ex
-from random_models.hard.pieces import normal, scale
-from random_models.pieces import times
+from tests.random_models import expressions as ex
+from tests.random_models.hard.pieces import normal, scale
+from tests.random_models.pieces import times
 
 _LIMIT = np.log(np.finfo(float).max)
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import optimize
 
-from random_models import expressions as ex
-from random_models import pieces
+from tests.random_models import expressions as ex
+from tests.random_models import pieces
 
 
 def log_odds(d):

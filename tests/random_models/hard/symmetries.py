@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from random_models import expressions as ex
-from random_models.hard.pieces import covariates, log_odds, normal, scale
-from random_models.pieces import times
+from tests.random_models import expressions as ex
+from tests.random_models.hard.pieces import covariates, log_odds, normal, scale
+from tests.random_models.pieces import times
 
 
 def signed(d, truth):

@@ -1,0 +1,71 @@
+"""Absorbs a composite distribution, such as a random walk, one piece at a time."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from conjmc.eliminate import gaussian_terms, inputs, messages
+from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.slots import Slots
+from conjmc.eliminate.unknowns import Unknowns
+from conjmc.errors import Refused, quoted
+from conjmc.families.likelihoods import LIKELIHOODS
+from conjmc.families.priors import GAUSSIAN_PRIORS
+from conjmc.families.support import check_support
+from conjmc.forms.base import Form, Opaque
+from conjmc.graph.density.variable import Density
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.composites import is_gaussian_composite
+from conjmc.graph.read.rules import FormReader
+from conjmc.numerics.arrays import Array
+
+# Under more, a hidden series is dear to integrate out, and the collapsed sampler often fails.
+_MOST_GIVEN = 12
+
+
+def is_gaussian(variable: Variable) -> bool:
+    """Whether its prior can join a Gaussian block."""
+    return variable.kind in GAUSSIAN_PRIORS or is_gaussian_composite(variable)
+
+
+def require_few_given(variable: Variable, remainder: Mapping[str, Array]) -> None:
+    """`remainder` holds one value of each variable that stays."""
+    given = variable.parents & remainder.keys()
+    if (size := sum(remainder[name].size for name in given)) > _MOST_GIVEN:
+        raise Refused(
+            [variable.name],
+            f"`{variable.name}` ({variable.label}) depends on {size} elements of {quoted(given)}, "
+            "too many for its elimination to pay",
+        )
+
+
+def absorb(
+    graph: ModelGraph,
+    pieces: Iterable[Variable],
+    read: FormReader,
+    slots: Slots,
+    unknowns: Unknowns,
+) -> None:
+    for piece in pieces:
+        factor, [value] = Factor.of(graph, piece, read), read([piece.value])
+        inputs.check_parameters(factor)
+        fixed, whole = not isinstance(value, Form), f"`{piece.name}` ({piece.label})"
+        if isinstance(value, Opaque):
+            how = f"through {value.through}" if value.through else "with no conjugate prior"
+            raise Refused(value.names, f"{whole} depends on {quoted(value.names)} {how}")
+        if fixed:
+            value = np.asarray(value)
+            check_support(piece.kind, value, factor.constants)
+        if not piece.parents:
+            slots.add_constant(Density(piece, graph).total(value, graph.evaluator())[0])
+        elif piece.kind in ("Normal", "MvNormal"):
+            gaussian_terms.absorb(factor, read.resolve(value, True), slots, unknowns)
+        elif fixed and piece.kind in LIKELIHOODS:
+            messages.absorb(factor, LIKELIHOODS[piece.kind], value, slots)
+        else:
+            raise Refused(
+                piece.parents,
+                f"{whole} depends on {quoted(piece.parents)} through a "
+                f"{piece.kind or 'distribution'} that has no conjugate prior",
+                f"For a closed form, build `{piece.name}` from Normal distributions.",
+            )

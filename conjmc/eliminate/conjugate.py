@@ -1,0 +1,163 @@
+"""The conjugate part of a model, as a function of the remainder."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.groups import FixedGroup, VaryingGroup
+from conjmc.eliminate.slots import Slots
+from conjmc.errors import ImproperError, Refused
+from conjmc.families.base import Family, Message
+from conjmc.families.priors import IMPROPER_PRIORS, PRIORS
+from conjmc.families.wishart import Wishart
+from conjmc.forms.algebra import Value
+from conjmc.forms.base import Form
+from conjmc.forms.scaled import Scaled
+from conjmc.numerics.arrays import Array, Shape
+
+_EPSILON = np.finfo(float).eps
+_SPECIAL_FUNCTION_WORK = 30
+_MOST_CONDITION = 1e12
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A conjugate prior. Its parameters are constants, or given values."""
+
+    kind: str
+    shape: Shape
+    parameters: Mapping[str, Value]
+
+    @property
+    def varies(self) -> bool:
+        return any(isinstance(x, Scaled) for x in self.parameters.values())
+
+    def at(self, givens: Array | None) -> Family | None:
+        """The prior at each column of g; with None, the one that does not vary."""
+        if givens is None:
+            return PRIORS[self.kind].build(self.shape, **self.parameters)
+        values = {
+            k: x.values(givens) if isinstance(x, Scaled) else x for k, x in self.parameters.items()
+        }
+        return PRIORS[self.kind].build((givens.shape[1], *self.shape), **values)
+
+
+class Conjugate:
+    """All that does not depend on the remainder is done here, once; `at` does the rest."""
+
+    def __init__(
+        self,
+        priors: Mapping[str, Prior],
+        groups: Sequence[FixedGroup],
+        varying: Sequence[VaryingGroup],
+        forms: Mapping[str, Form],
+        slots: Slots,
+    ) -> None:
+        self.groups, self.varying, self.forms, self.slots = groups, list(varying), forms, slots
+        self.tape, self.priors = slots.columns.tape, priors
+        self._log_keys, self._log_weights = slots.given.logs()
+        self._positive = slots.given.positive()
+        decays = (
+            slots.given.decays(len(slots.accepts), self.tape.count) if self.tape.sources else None
+        )
+        self._own_decay = None if decays is None else decays[[0]]
+        self._constant, self._fixed, self._decays = slots.constant, {}, {}
+        for name, prior in priors.items():
+            own = None if decays is None else decays[slots.span(name)]
+            if prior.varies or (own is not None and own.nnz):
+                self._decays[name] = own
+                continue
+            self._fixed[name], change, _ = _updated(prior, None, slots.message(name))
+            if not self._fixed[name].proper().all():
+                raise ImproperError(
+                    f"the posterior of `{name}` is improper: there is too little data"
+                )
+            if isinstance(family := self._fixed[name], Wishart) and not np.all(
+                family.condition() < _MOST_CONDITION
+            ):
+                raise Refused(
+                    [name],
+                    f"The posterior of `{name}` is too near to singular to hold in floating point",
+                    "Centre the data, or give its mean a prior that is near it.",
+                )
+            self._constant += float(change.sum())
+
+    @property
+    def work(self) -> int:
+        """About how many array elements `at` computes for one value of the remainder."""
+        elements = sum(math.prod(self.priors[name].shape) for name in self._decays)
+        blocks = sum(group.block.work for group in self.varying)
+        return blocks + 4 * self.tape.count + _SPECIAL_FUNCTION_WORK * elements
+
+    @property
+    def peak(self) -> int:
+        sizes = [self.tape.count, *(math.prod(self.priors[name].shape) for name in self._decays)]
+        return max([*sizes, *(group.block.peak for group in self.varying)])
+
+    def recentre(self, sources: Sequence[Array], keep: bool) -> None:
+        """Measure the Gaussian unknowns from their mean at this one value of the remainder.
+
+        With `keep`, the earlier centres still serve wherever they round less.
+        """
+        givens = self.tape.run(sources, 1)[:, 0]
+        self.varying = [
+            dataclasses.replace(g, block=g.block.recentred(givens, keep)) for g in self.varying
+        ]
+
+    def alone(self) -> ClosedForm:
+        """The posterior, where there is no remainder."""
+        evidence, givens = np.asarray(self._constant), np.ones((1, 1))
+        return ClosedForm(
+            self._fixed, self.groups, [], self.forms, self.slots, (), givens, evidence, np.zeros(())
+        )
+
+    def at(self, sources: Sequence[Array], count: int) -> ClosedForm:
+        """The posteriors at `count` values of the remainder, given those of `tape.sources`."""
+        givens = self.tape.run(sources, count)
+        log_evidence = self._constant + self._log_weights @ np.log(givens[self._log_keys])
+        if self._own_decay is not None:
+            log_evidence -= (self._own_decay @ givens)[0]
+        valid, rounding = np.all(givens[self._positive] >= 0, axis=0), np.zeros(count)
+        families = {name: family.repeated(count) for name, family in self._fixed.items()}
+        for name, decays in self._decays.items():
+            message, prior = self.slots.message(name), self.priors[name]
+            if decays is not None and decays.nnz:
+                decay = message.decay + (decays @ givens).T.reshape(count, *prior.shape)
+                message = dataclasses.replace(message, decay=decay)
+            families[name], change, size = _updated(prior, givens, message)
+            log_evidence += change.reshape(count, -1).sum(1)
+            rounding += _EPSILON * size.reshape(count, -1).sum(1)
+        varying = []
+        for group in self.varying:
+            factors = group.block.factor(givens)
+            log_evidence += factors.log_integral
+            rounding += factors.rounding
+            varying.append((group, factors))
+        log_evidence = np.where(valid, log_evidence, -np.inf)
+        return ClosedForm(
+            families,
+            self.groups,
+            varying,
+            self.forms,
+            self.slots,
+            (count,),
+            givens,
+            log_evidence,
+            rounding,
+        )
+
+
+def _updated(prior: Prior, givens: Array | None, message: Message) -> tuple[Family, Array, Array]:
+    """The posterior, each distribution's log evidence, and the size of what cancels."""
+    before = prior.at(givens)
+    assert before is not None
+    after = before.update(message)
+    log_evidence = after.log_normalizer()
+    size = np.abs(log_evidence)
+    if prior.kind in IMPROPER_PRIORS:
+        return after, np.where(after.proper(), log_evidence, np.nan), size
+    return after, np.where(before.proper(), log_evidence - before.log_normalizer(), -np.inf), size

@@ -1,0 +1,242 @@
+"""Integrates a chosen set of variables out of a model."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
+
+import numpy as np
+
+from conjmc.eliminate import composites, gaussian_terms, inputs, messages
+from conjmc.eliminate.conjugate import Conjugate, Prior
+from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.slots import Slots
+from conjmc.eliminate.unknowns import Unknowns
+from conjmc.errors import FAILURES, Refusal, Refused, quoted
+from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
+from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
+from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.tape import Columns
+from conjmc.graph.density.coordinates import shape_of_variable
+from conjmc.graph.density.variable import Density
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.composites import has_pieces, pieces_of, require_affordable
+from conjmc.graph.read.givens import Deferred, Givens
+from conjmc.graph.read.rules import FormReader
+from conjmc.numerics.arrays import Array, Shape
+
+
+class Elimination:
+    """One pass over the model, parents first.
+
+    It goes on past a refusal, so that every reason is known and all bad input is found.
+    `remainder` holds one value of each variable that stays, after an axis of length 1.
+
+    Attributes
+    ----------
+    refusals
+        By the variable whose density was refused.
+    unabsorbed
+        The variables whose density involves the remainder alone, and is left to PyMC's formula.
+    shapes
+        Of the free variables, where they are known.
+    """
+
+    def __init__(
+        self, graph: ModelGraph, integrated: Set[str], remainder: Mapping[str, Array] | None = None
+    ) -> None:
+        self._graph, self._integrated, self._remainder = graph, integrated, remainder or {}
+        self._slots = Slots(Columns())
+        self._unknowns, self.tape = Unknowns(graph.variables, self._slots), self._slots.columns.tape
+        leaves = {**graph.data, **Givens(graph, self._remainder, self._slots.columns).leaves}
+        self._read = FormReader(leaves, graph.observations, lambda: self._slots.generic_points)
+        self._priors: dict[str, Prior] = {}
+        self._forms: dict[str, Form] = {}
+        self.refusals: dict[str, Refusal] = {}
+        self.unabsorbed: list[Variable] = []
+        self.shapes: dict[str, Shape] = {}
+        for variable in graph.variables.values():
+            try:
+                with naming(variable):
+                    self._visit(variable)
+            except Refused as refused:
+                self.refusals[variable.name] = refused.refusal
+
+    def finish(self, sources: Sequence[Array] = ()) -> Conjugate:
+        """`sources` are those of the tape, at one valid value of the remainder."""
+        groups, varying = self._unknowns.eliminate(lambda: self.tape.run(sources, 1)[:, 0])
+        return Conjugate(self._priors, groups, varying, self._forms, self._slots)
+
+    def _visit(self, variable: Variable) -> None:
+        if variable.name in self._remainder:
+            self.unabsorbed.append(variable)
+            self.shapes[variable.name] = self._remainder[variable.name].shape[1:]
+            return
+        if not variable.observed:
+            self._read.define(variable.symbol, Opaque(frozenset([variable.name])))
+        factor = Factor.of(self._graph, variable, self._read)
+        inputs.check_parameters(factor)
+        if variable.observed:
+            self._observe(factor)
+        else:
+            self._declare(factor)
+
+    def _declare(self, factor: Factor) -> None:
+        variable, name, shape = factor.variable, factor.variable.name, self._shape(factor)
+        self._read.define(variable.symbol, Opaque(frozenset([name]), None, shape))
+        if shape is not None:
+            self.shapes[name] = shape
+        if name not in self._integrated:
+            return
+        if variable.obstacle:
+            raise _obstructed(variable)
+        if composites.is_gaussian(variable) and shape is not None:
+            zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
+            form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
+            if pieces := pieces_of(self._graph, variable):
+                require_affordable(self._graph, variable, shape)
+                composites.require_few_given(variable, self._remainder)
+                composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
+            elif variable.kind != "Flat":
+                gaussian_terms.absorb(factor, form, self._slots, self._unknowns)
+            return
+        not_conjugate = Refused(
+            [name], f"The {variable.label} prior of `{name}` is not a conjugate one"
+        )
+        given = {k: x for k, x in factor.parameters.items() if isinstance(x, Deferred)}
+        if variable.kind in PRIORS or variable.kind in GAUSSIAN_PRIORS:
+            factor.require_constant(*given)
+        if variable.kind not in PRIORS or shape is None or (given and variable.kind == "Uniform"):
+            raise not_conjugate
+        prior = Prior(
+            variable.kind, shape, factor.constants | {k: x.givens.cut(x) for k, x in given.items()}
+        )
+        if not given:
+            if (family := prior.at(None)) is None:
+                raise not_conjugate
+            valid = family.proper().all() and np.isfinite(family.log_normalizer()).all()
+            if not valid and variable.kind not in IMPROPER_PRIORS:
+                raise ValueError(f"invalid parameters: it needs {family.requirement}")
+        self._priors[name] = prior
+        self._define(variable, self._slots.declare(name, PRIORS[prior.kind].accepts, shape))
+
+    def _define(self, variable: Variable, form: Form) -> Form:
+        self._forms[variable.name] = form
+        self._read.define(variable.symbol, form)
+        return form
+
+    def _shape(self, factor: Factor) -> Shape | None:
+        variable, parameters = factor.variable, factor.parameters
+        if variable.size is None:
+            if has_pieces(variable) and variable.parents <= self.shapes.keys():
+                return shape_of_variable(self._graph, variable, self.shapes)
+            static = variable.symbol.type.shape
+            return None if None in static else tuple(static)
+        [size] = self._read([variable.size])
+        if isinstance(size, Form):
+            return None
+        try:
+            batch = factor.batch_shape() if size is None else tuple(map(int, size))
+            if variable.node and np.broadcast_shapes(batch, factor.batch_shape()) != batch:
+                raise ValueError(f"its parameters do not fit its shape {batch}")
+            if variable.kind == "ZeroSumNormal":
+                return batch + tuple(map(int, parameters["support_shape"].ravel()))
+            return batch + factor.support_shape()
+        except Unsupported:
+            return None if size is None or variable.support_ndim else tuple(map(int, size))
+
+    def _observe(self, factor: Factor) -> None:
+        variable = factor.variable
+        if variable.obstacle:
+            raise _obstructed(variable)
+        y = self._graph.observed_value(variable)
+        partial = variable.value is not self._graph.observations[variable.symbol]
+        inputs.check_data(factor, y, partial)
+        if y.size == 0 and not partial:
+            return
+        if not partial:
+            self._check_size(factor, y)
+        if not variable.parents:
+            self._slots.add_constant(self._fixed_log_density(variable, y))
+        elif variable.parents <= self._remainder.keys():
+            if partial or not variable.distribution or not self._reduce(factor, y):
+                self.unabsorbed.append(variable)
+        elif pieces := pieces_of(self._graph, variable):
+            require_affordable(self._graph, variable, y.shape)
+            composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
+        else:
+            self._absorb(factor, y, partial)
+        if not self._slots.is_finite():
+            raise ValueError("its data is impossible under the model, or overflows")
+
+    def _absorb(self, factor: Factor, y: Array, partial: bool) -> None:
+        variable, kind = factor.variable, factor.variable.kind or ""
+        if kind in GAUSSIAN_LIKELIHOODS and (kind == "MvNormal" or not partial):
+            value = self._read([variable.value])[0] if partial else y
+            gaussian_terms.absorb(
+                factor, self._read.resolve(value, True), self._slots, self._unknowns
+            )
+        elif kind in LIKELIHOODS and not partial:
+            messages.absorb(factor, LIKELIHOODS[kind], y, self._slots)
+        else:
+            what = "rows with missing cells" if partial else "a likelihood with no conjugate prior"
+            raise Refused(
+                variable.parents,
+                f"`{variable.name}` ({variable.label}) depends on {quoted(variable.parents)} "
+                f"and has {what}",
+                f"For a closed form, give `{variable.name}` a conjugate likelihood.",
+            )
+
+    def _reduce(self, factor: Factor, y: Array) -> bool:
+        """Reduce data on the remainder alone to its statistics, if it has any."""
+        likelihood = LIKELIHOODS.get(factor.variable.kind or "")
+        if isinstance(factor.parameters.get("cov"), Deferred):
+            return False
+        try:
+            if likelihood and likelihood.role is Role.PROBABILITY:
+                probability = factor.parameters[likelihood.parameter]
+                if (
+                    not isinstance(probability, Deferred)
+                    or 4 * math.prod(probability.shape) > y.size
+                ):
+                    return False
+                messages.absorb_given_probability(factor, likelihood, y, self._slots)
+            elif likelihood and likelihood.role is Role.SIMPLEX:
+                return False
+            else:
+                self._absorb(factor, y, partial=False)
+        except Refused:
+            return False
+        return True
+
+    def _check_size(self, factor: Factor, y: Array) -> None:
+        """PyMC repeats the data to fill a declared shape, which no one means."""
+        declared = self._shape(factor) if factor.variable.distribution else None
+        if declared is not None and math.prod(np.broadcast_shapes(declared, y.shape)) != y.size:
+            name = factor.variable.name
+            raise Refused(
+                factor.variable.parents,
+                f"`{name}` has the shape {declared}, which repeats its data of shape {y.shape}",
+                f"For a closed form, give `{name}` and its parameters the shape of its data.",
+            )
+
+    def _fixed_log_density(self, variable: Variable, y: Array) -> float:
+        return Density(variable, self._graph).total(y, self._graph.evaluator())[0]
+
+
+def _obstructed(variable: Variable) -> Refused:
+    names = variable.parents if variable.observed else [variable.name]
+    return Refused(
+        names, f"`{variable.name}` {variable.obstacle}", "For a closed form, remove that."
+    )
+
+
+@contextlib.contextmanager
+def naming(variable: Variable) -> Iterator[None]:
+    """Name the variable in errors, and refuse what cannot be computed without compiling."""
+    try:
+        yield
+    except NotImplementedError as error:
+        names = variable.parents | {variable.name}
+        raise Refused(names, f"`{variable.name}` cannot be read: {error}") from error
+    except FAILURES as error:
+        raise ValueError(f"`{variable.name}` ({variable.label}): {error}") from error

@@ -1,0 +1,134 @@
+"""Checks a plan against PyMC's own log density."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pytensor
+
+from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.eliminate.elimination import naming
+from conjmc.eliminate.gaussian_terms import precision_of
+from conjmc.eliminate.marginal import Marginal
+from conjmc.errors import FAILURES, Refused, quoted
+from conjmc.graph.density.logp import Aliases, as_compiled, own_logp
+from conjmc.graph.density.variable import Density
+from conjmc.graph.evaluate.interpreter import leaf_value, run
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Walker
+from conjmc.numerics import dense
+from conjmc.numerics.arrays import Array
+
+_LARGE = 1_000_000
+
+
+def check_exact(graph: ModelGraph, closed_form: ClosedForm) -> None:
+    rng = np.random.default_rng(0)
+    # The evidence is part of the identity, so one point tests it; a second is cheap insurance.
+    for _ in range(1 if graph.input_size > _LARGE else 2):
+        _check(graph, closed_form, {}, float(closed_form.log_evidence), rng)
+
+
+def check_marginal(marginal: Marginal, points: Array) -> None:
+    rng = np.random.default_rng(0)
+    for point in points:
+        state = marginal.at(point[None])
+        values = {name: x[0, ...] for name, x in state.values.items()}
+        with np.errstate(all="ignore"):
+            _check(
+                marginal.graph,
+                state.closed_form,
+                values,
+                (state.log_density - state.log_jacobian)[0],
+                rng,
+            )
+
+
+def _check(
+    graph: ModelGraph,
+    closed_form: ClosedForm,
+    remainder: Mapping[str, Array],
+    log_marginal: float,
+    rng: np.random.Generator,
+) -> None:
+    """Bayes' rule: the joint density is the remainder's marginal times the rest's conditional."""
+    probe = closed_form.probe(rng)
+    point = {**probe.point, **remainder}
+    gap = np.nan
+    # The first shares the plan's evaluator, so is not believed if anything overflows in it.
+    for reference in (_log_joint_in_range, rewritten_log_joint):
+        joint, size = reference(graph, point)
+        gap = joint - log_marginal - probe.log_density
+        if np.isfinite(gap) and abs(gap) <= tolerance(size) + probe.rounding:
+            return
+    raise Refused(
+        point,
+        f"The closed form for {quoted(point)} differs from PyMC's log density "
+        f"by {gap:.3g} at a test point, so it is not used",
+    )
+
+
+def _log_joint_in_range(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
+    try:
+        with np.errstate(over="raise"):
+            return log_joint(graph, point)
+    except FloatingPointError:
+        return np.nan, np.nan
+
+
+def rewritten_log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
+    """The same as `log_joint`, but from one graph that is rewritten whole, as PyMC's own is.
+
+    That is slow, but sees past each parameter to how it was computed.
+    """
+    terms = [potential.symbol for potential in graph.potentials.values()]
+    aliases: Aliases = {}
+    try:
+        for variable in _with_density(graph, point):
+            term, own = own_logp(graph, variable)
+            terms, aliases = [*terms, term], aliases | own
+        terms, own = as_compiled(graph, terms)
+        aliases = {**graph.observations, **aliases, **own}
+        with np.errstate(all="ignore"):
+            values = Walker(graph.known(point), run, leaf_value, aliases)(terms)
+            return float(sum(map(np.sum, values))), float(sum(np.abs(x).sum() for x in values))
+    except (NotImplementedError, *FAILURES):
+        return np.nan, np.nan
+
+
+def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
+    """PyMC's log density of the data and the variables in `point`, and the size of its terms."""
+    evaluate = graph.evaluator(point)
+    total = size = 0.0
+    for potential in graph.potentials.values():
+        total += np.sum(evaluate([potential.symbol])[0])
+    for variable in _with_density(graph, point):
+        with naming(variable):
+            [value] = evaluate([variable.value if variable.observed else variable.symbol])
+            if not value.size:
+                continue
+            density = Density(variable, graph)
+            try:
+                _invert_precision(variable, evaluate)
+                own, own_size = density.total(value, evaluate)
+                total, size = total + own, size + own_size
+            except np.linalg.LinAlgError:  # at the probe, so no fault of the input
+                total = np.nan
+    return float(total), size
+
+
+def _invert_precision(variable: Variable, evaluate: Walker) -> None:
+    """PyMC's sampler reads an MvNormal's `tau` itself, so its inverse here must lose no more."""
+    if (tau := precision_of(variable)) is not None:
+        cov = variable.parameters["cov"]
+        inverse = dense.symmetric_inverse(evaluate([tau])[0])
+        evaluate.values[cov] = np.expand_dims(inverse, tuple(range(cov.ndim - inverse.ndim)))
+
+
+def _with_density(graph: ModelGraph, point: Mapping[str, Array]) -> list[Variable]:
+    variables = (v for v in graph.variables.values() if v.observed or v.name in point)
+    return [variable for variable in variables if variable.node is not None]
+
+
+def tolerance(size: float) -> float:
+    # PyMC's densities hold their constants at the precision of floatX.
+    return 1e-6 + max(1e-9, 16 * float(np.finfo(pytensor.config.floatX).eps)) * size

@@ -1,0 +1,160 @@
+"""Numbers the unknowns of the Gaussian variables, and solves each connected group of them."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import scipy
+
+from conjmc.eliminate.groups import FixedGroup, VaryingGroup, keyed_rows
+from conjmc.eliminate.slots import Slots
+from conjmc.errors import ImproperError, Refused, TooExpensive, quoted
+from conjmc.forms.affine import Affine
+from conjmc.gaussian import block
+from conjmc.gaussian.cholesky import TooLarge
+from conjmc.gaussian.rows import Rows
+from conjmc.gaussian.varying import Keyed, VaryingBlock
+from conjmc.graph.model import Variable
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.linking import connected
+
+
+class Unknowns:
+    def __init__(self, variables: Mapping[str, Variable], slots: Slots) -> None:
+        self._variables, self._slots = variables, slots
+        self._forms: dict[str, Affine] = {}
+        self._columns: dict[str, Array] = {}
+        self._log_jacobians: dict[str, float] = {}
+        self._terms: list[tuple[frozenset[str], Rows]] = []
+
+    def declare(self, name: str, shape: Shape, zero_sum_axes: int) -> Affine:
+        """Give a variable its unknowns, and return its form.
+
+        Along a zero-sum axis the elements are differences of unknowns, which keeps them sparse.
+        """
+        batch, lengths = shape[: len(shape) - zero_sum_axes], shape[len(shape) - zero_sum_axes :]
+        eye = scipy.sparse.eye_array
+        steps = [eye(n, n - 1) - eye(n, n - 1, k=-1) if n > 1 else eye(n, 0) for n in lengths]
+        kron = functools.partial(scipy.sparse.kron, format="csr")
+        basis = functools.reduce(kron, steps, sparse.diagonal(np.ones(math.prod(batch))))
+        basis.eliminate_zeros()
+        size, start = basis.shape[1], len(self._slots.columns)
+        self._columns[name] = self._slots.columns.new_unknowns(size)
+        # Each run of differences has a Gram determinant equal to its length.
+        self._log_jacobians[name] = sum(size / (n - 1) * np.log(n) / 2 for n in lengths if n > 1)
+        parts = basis.data, basis.indices + start, basis.indptr
+        matrix = scipy.sparse.csr_array(parts, shape=(basis.shape[0], start + size))
+        self._forms[name] = Affine.of_rows(frozenset([name]), np.zeros(()), matrix, shape)
+        return self._forms[name]
+
+    def among(self, names: frozenset[str]) -> frozenset[str]:
+        return frozenset(name for name in names if name in self._forms)
+
+    def add(self, names: frozenset[str], rows: Rows) -> None:
+        self._terms.append((names, rows))
+
+    def eliminate(
+        self, reference: Callable[[], Array]
+    ) -> tuple[list[FixedGroup], list[VaryingGroup]]:
+        """Integrate each group out. `reference` gives g at one valid value of the remainder.
+
+        A fixed group leaves a message for the precisions that it scales with.
+        """
+        slots, fixed, varying = self._slots, [], []
+        for names, terms in self._connected():
+            columns = np.concatenate([self._columns[name] for name in names])
+            forms = {name: self._forms[name] for name in names}
+            log_jacobian = sum(self._log_jacobians[name] for name in names)
+            slots.add_constant(log_jacobian)
+            with self._explaining(names, terms):
+                if not terms and len(columns):
+                    raise block.Singular(columns)
+                if not all(
+                    slots.columns.is_fixed(t.matrix.indices) and not t.noise.key.any()
+                    for t in terms
+                ):
+                    rows = self._keyed(terms, columns)
+                    try:
+                        varying.append(
+                            VaryingGroup(
+                                forms, columns, log_jacobian, VaryingBlock(rows, reference())
+                            )
+                        )
+                    except block.Singular as singular:
+                        raise block.Singular(columns[singular.columns]) from None
+                elif len(columns):
+                    solved = block.solve(terms, columns)
+                    slots.add_residuals(solved.residuals)
+                    slots.add(solved.slot, solved.slot.shape, log=-0.5)
+                    slots.add_constant(solved.log_volume)
+                    fixed.append(FixedGroup(forms, solved.columns.ravel(), log_jacobian, solved))
+                else:
+                    for term in terms:
+                        slots.add_residuals(term.noise.whiten(term.target))
+        return fixed, varying
+
+    def _keyed(self, terms: list[Rows], unknowns: Array) -> Keyed:
+        """The terms as one set of rows with unit noise."""
+        if any(rows.noise.slot.any() for rows in terms):
+            raise block.MixedScales
+        columns, parts = self._slots.columns, []
+        one = columns.of_keys(np.zeros(1, dtype=int))
+        for rows in terms:
+            target = sparse.from_rows(
+                rows.target.reshape(-1, 1),
+                np.broadcast_to(one, (rows.target.size, 1)),
+                len(columns),
+            )
+            white = sparse.product(
+                rows.noise.whitening_matrix(), sparse.widen(rows.matrix, len(columns)) - target
+            )
+            root = columns.tape.power(rows.noise.key, 0.5)
+            if root.size > 1:
+                root = np.repeat(root, rows.target.shape[1])[sparse.entry_rows(white)]
+            parts.append(
+                sparse.with_columns(white, columns.times(white.indices, root), len(columns))
+            )
+        return keyed_rows(sparse.stack(parts), columns, unknowns)
+
+    def _connected(self) -> Iterator[tuple[list[str], list[Rows]]]:
+        place = {name: i for i, name in enumerate(self._forms)}
+        sets = connected([*({name} for name in self._forms), *(names for names, _ in self._terms)])
+        terms: dict[str, list[Rows]] = {}
+        for names in sets:
+            terms |= dict.fromkeys(names, [])  # noqa: RUF024  (one list for the whole set)
+        for involved, rows in self._terms:
+            terms[min(involved)].append(rows)
+        for names in sets:
+            yield sorted(names, key=place.__getitem__), terms[min(names)]
+
+    @contextlib.contextmanager
+    def _explaining(self, names: list[str], terms: list[Rows]) -> Iterator[None]:
+        try:
+            yield
+        except block.MixedScales:
+            scales = {name for rows in terms for name in self._slots.owners(rows.noise.slot)}
+            raise Refused(
+                {*names, *scales},
+                f"The Normal terms of {quoted(names)} do not all scale with "
+                f"{quoted(scales)} in the same way",
+                f"For a closed form, make the prior precision of {quoted(names)} a multiple of "
+                "the data's.",
+            ) from None
+        except TooLarge as error:
+            raise TooExpensive(names, f"Integrating out {quoted(names)} {error}") from None
+        except (block.Singular, np.linalg.LinAlgError) as error:
+            loose = error.columns if isinstance(error, block.Singular) else np.empty(0)
+            involved = [name for name in names if np.isin(self._columns[name], loose).any()]
+            if involved and all(self._variables[name].kind == "Flat" for name in involved):
+                raise ImproperError(
+                    f"the posterior of {quoted(involved)} is improper: the prior is Flat, and the "
+                    "data does not determine every element"
+                ) from None
+            raise Refused(
+                names,
+                f"The posterior of {quoted(names)} is too ill-conditioned to solve",
+                "Narrow the widest priors, or drop predictors that repeat others.",
+            ) from None

@@ -1,0 +1,1 @@
+"""A model's densities, draws and unconstrained coordinates."""

@@ -1,0 +1,195 @@
+"""The continuous remainder as a point in unconstrained space, with its own terms of the density."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions import transforms
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.pytensorf import resolve_shapes
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import applys_between
+
+from conjmc.graph.density.forward import can_draw
+from conjmc.graph.density.logp import runnable, total_logp
+from conjmc.graph.density.row_scales import RowScales
+from conjmc.graph.distributions import display_name, distribution_of, is_builtin
+from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array, Shape
+
+# The transforms of PyMC that are one to one, with a Jacobian that is right in every constant.
+_BIJECTIONS = {
+    transforms.CholeskyCorrTransform,
+    transforms.CholeskyCovPacked,
+    transforms.CholeskyCovTransform,
+    transforms.Interval,
+    transforms.IntervalTransform,
+    transforms.LogExpM1,
+    transforms.LogOddsTransform,
+    transforms.LogTransform,
+    transforms.Ordered,
+    transforms.SimplexTransform,
+    transforms.ZeroSumTransform,
+}
+WITH_ATOMS = ("Censored", "Hurdle", "DiracDelta")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One variable's share of the coordinates. `value` and `log_jacobian` follow from `free`.
+
+    `forward` is `free` as a function of the variable.
+    """
+
+    variable: Variable
+    span: slice
+    shape: Shape
+    free: Symbol
+    forward: Symbol
+    value: Symbol
+    log_jacobian: Symbol
+    transform: Any
+
+
+class Coordinates:
+    def __init__(
+        self, graph: ModelGraph, names: Iterable[str], shapes: Mapping[str, Shape]
+    ) -> None:
+        self.axes: list[Axis] = []
+        self.dimension = 0
+        self._graph = graph
+        self._terms: dict[tuple[str, ...], tuple[list[Symbol], dict[Symbol, Symbol]]] = {}
+        known = graph.known({name: np.zeros(shape) for name, shape in shapes.items()})
+        for variable in (graph.variables[name] for name in names):
+            transform, symbol = _transform(variable), variable.symbol
+            if variable.label == "LKJCholeskyCov" and variable.transform is None:
+                transform = RowScales(math.isqrt(2 * shapes[variable.name][-1]))
+            forward = transform.forward(symbol, *symbol.owner.inputs) if transform else symbol
+            known[symbol] = Batch(np.zeros((1, *shapes[variable.name])))
+            shape = per_draw(
+                batch_evaluator(known, 1, None, graph.observations)([forward])[0], 1
+            ).shape[1:]
+            free = pt.tensor(dtype=symbol.dtype, shape=forward.type.shape)
+            value = transform.backward(free, *symbol.owner.inputs) if transform else free
+            log_jacobian = transform.log_jac_det(free, *symbol.owner.inputs) if transform else 0.0
+            span = slice(self.dimension, self.dimension + math.prod(shape))
+            self.axes.append(
+                Axis(variable, span, shape, free, forward, value, pt.sum(log_jacobian), transform)
+            )
+            self.dimension = span.stop
+
+    @property
+    def any_point(self) -> Array:
+        return np.full((1, self.dimension), 0.5)
+
+    def on(self, graph: ModelGraph) -> "Coordinates":
+        """The same coordinates, with other values of the discrete remainder."""
+        other = copy.copy(self)
+        other._graph = graph
+        return other
+
+    def log_terms(self, variables: Sequence[Variable]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
+        """The log densities of these variables and the Potentials, with the aliases they need."""
+        names = tuple(variable.name for variable in variables)
+        if names not in self._terms:
+            self._terms[names] = _log_terms(self._graph, variables)
+        terms, aliases = self._terms[names]
+        return terms, aliases | self.aliases()
+
+    def split(self, points: Array) -> dict[Symbol, Array]:
+        return {x.free: points[:, x.span].reshape(len(points), *x.shape) for x in self.axes}
+
+    def aliases(self) -> dict[Symbol, Symbol]:
+        """Makes expressions in the variables functions of the coordinates."""
+        return {axis.variable.symbol: axis.value for axis in self.axes}
+
+    def values(self, points: Array) -> dict[str, Array]:
+        known = {**self._graph.data, **{s: Batch(x) for s, x in self.split(points).items()}}
+        evaluate = batch_evaluator(
+            known, len(points), None, {**self._graph.observations, **self.aliases()}
+        )
+        return {x.variable.name: per_draw(evaluate([x.value])[0], len(points)) for x in self.axes}
+
+    def scatter(
+        self, rng: np.random.Generator, count: int, given: Mapping[str, Array] | None = None
+    ) -> Array:
+        """Points from the prior where it can be drawn from, and of many sizes where it cannot.
+
+        Variables keep what is `given`, one value for each point, if that is in their support.
+        """
+        points = rng.standard_normal((count, self.dimension)) * 10 ** rng.uniform(0, 2, (count, 1))
+        known = dict(self._graph.data)
+        for axis in self.axes:
+            symbol = axis.variable.symbol
+            if given and axis.variable.name in given:
+                known[symbol] = Batch(given[axis.variable.name])
+            evaluate = batch_evaluator(known, count, rng, self._graph.observations)
+            unobstructed = dataclasses.replace(axis.variable, obstacle="")
+            if symbol in known or can_draw(unobstructed, self._graph):
+                with contextlib.suppress(
+                    ValueError, NotImplementedError
+                ):  # parameters out of range
+                    drawn = per_draw(evaluate([axis.forward])[0], count).reshape(count, -1)
+                    points[:, axis.span] = np.where(np.isfinite(drawn), drawn, points[:, axis.span])
+            known[axis.free] = Batch(self.split(points)[axis.free])
+            [known[symbol]] = batch_evaluator(known, count, None, self._graph.observations)(
+                [axis.value]
+            )
+        return points
+
+
+def can_remain(variable: Variable) -> bool:
+    """Whether a continuous variable's density can be written in unconstrained coordinates."""
+    if variable.obstacle and variable.transform is None:
+        return False
+    transform = _transform(variable)
+    steps = transform.transform_list if type(transform) is transforms.Chain else [transform]
+    return transform is None or all(type(step) in _BIJECTIONS for step in steps)
+
+
+def may_have_atoms(graph: ModelGraph, variable: Variable) -> bool:
+    """Whether single values may hold mass, which an integral of the density would miss."""
+    nodes = applys_between(graph.symbols - {variable.symbol}, [variable.symbol])
+    symbolic = (node.op for node in nodes if isinstance(node.op, SymbolicRandomVariable))
+    return any(
+        display_name(op) in WITH_ATOMS or not (is_builtin(op) or distribution_of(op))
+        for op in symbolic
+    )
+
+
+def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str, Shape]) -> Shape:
+    """`shapes` has those of its parents."""
+    if None not in variable.symbol.type.shape:
+        return tuple(variable.symbol.type.shape)
+    own = {graph.variables[name].symbol: name for name in variable.parents}
+    blank = {symbol: pt.zeros(shapes[name], dtype=symbol.dtype) for symbol, name in own.items()}
+    lengths = graph_replace(list(variable.symbol.shape), blank, strict=False)
+    return tuple(map(int, graph.evaluator()(resolve_shapes(lengths))))
+
+
+def _log_terms(
+    graph: ModelGraph, variables: Sequence[Variable]
+) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
+    terms, aliases = runnable(graph, [p.symbol.sum() for p in graph.potentials.values()])
+    for variable in variables:
+        if variable.node is not None:
+            term, own = total_logp(graph, variable)
+            terms.append(term)
+            aliases |= own
+    return terms, aliases
+
+
+def _transform(variable: Variable) -> Any:
+    if variable.transform is not None or variable.node is None:
+        return variable.transform
+    default = transforms._default_transform(variable.symbol.owner.op, variable.symbol)
+    # The circular transform repeats the circle without end.
+    return transforms.Interval(-np.pi, np.pi) if default is transforms.circular else default

@@ -1,0 +1,70 @@
+"""Tells a default transform from one that may restrict the support, and so the posterior."""
+
+from typing import Any
+
+import numpy as np
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph.basic import Variable, equal_computations
+
+from conjmc.graph.evaluate.interpreter import evaluator
+from conjmc.graph.walk import Symbol
+
+# The transforms of `pymc.dims`: the ordinary one that each stands for, and its settings.
+_IN_DIMS = {
+    "CircularTransform": ("circular",),
+    "IntervalTransform": ("interval", "lower", "upper"),
+    "LogOddsTransform": ("logodds",),
+    "LogTransform": ("log",),
+    "SimplexTransform": ("simplex", "core_dim"),
+    "ZeroSumTransform": ("zerosum", "dims"),
+}
+
+
+def keeps_support(transform: Any, symbol: Symbol) -> bool:
+    """Whether `transform` is none at all, or the one that PyMC gives the distribution."""
+    if transform is None:
+        return True
+    default = _default_transform(symbol.owner.op, symbol)
+    if type(transform).__module__ == "pymc.dims.distributions.transforms":
+        return _matches_in_dims(transform, default, symbol)
+    if type(transform) is not type(default):
+        return False
+    if transform.name == "interval":
+        bounds, defaults = (t.args_fn(*symbol.owner.inputs) for t in (transform, default))
+        return all(map(_same, bounds, defaults))
+    if transform.name == "cholesky-cov":  # its one setting is the size of the matrix
+        return True
+    own, usual = vars(transform), vars(default)
+    return own.keys() == usual.keys() and all(_same(own[key], usual[key]) for key in own)
+
+
+def _same(setting: Any, default: Any) -> bool:
+    if isinstance(setting, Variable) and isinstance(default, Variable):
+        return setting is default or bool(equal_computations([setting], [default]))
+    return bool(setting == default)
+
+
+def _matches_in_dims(transform: Any, default: Any, symbol: Symbol) -> bool:
+    known = _IN_DIMS.get(type(transform).__name__)
+    if default is None or known != (default.name, *sorted(vars(transform))):
+        return False
+    if transform.name != "interval":
+        return True
+    defaults = default.args_fn(*symbol.owner.inputs)
+    if any(bound is None for bound in defaults):
+        return False
+    try:
+        lower, upper = evaluator({})(defaults)
+    except NotImplementedError:
+        return False
+    return bool(np.all(transform.lower.data <= lower) and np.all(transform.upper.data >= upper))
+
+
+def is_positive(symbol: Symbol) -> bool:
+    """Whether the default transform shows that a variable with fixed parameters is above zero."""
+    default = _default_transform(symbol.owner.op, symbol)
+    name = getattr(default, "name", None)
+    if name != "interval":
+        return name in ("log", "logodds")
+    lower, _ = default.args_fn(*symbol.owner.inputs)
+    return lower is not None and bool(np.all(evaluator({})([lower])[0] >= 0))

@@ -1,0 +1,212 @@
+"""PyMC's own log density of one variable, as the reference that plans are checked against."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.abstract import _logprob
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.traversal import ancestors, applys_between, walk
+from pytensor.scalar import Switch
+from pytensor.tensor.basic import (
+    Alloc,
+    MakeVector,
+    ScalarFromTensor,
+    get_underlying_scalar_constant_value,
+)
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import All
+from pytensor.tensor.type_other import NoneConst
+
+from conjmc.graph.density.logp import logp_of
+from conjmc.graph.density.parametrisation import require_usual_meaning
+from conjmc.graph.evaluate.batched import batch_evaluator, per_draw
+from conjmc.graph.evaluate.familiar import require_familiar
+from conjmc.graph.evaluate.interpreter import core_op, evaluator
+from conjmc.graph.evaluate.recipe import Recipe
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Symbol, Walker
+from conjmc.numerics.arrays import Array, by_rows
+from conjmc.numerics.parallel import in_chunks
+
+_PIECE = 2**17
+
+
+@dataclass(frozen=True)
+class _Condition:
+    holds: Symbol
+    needs: frozenset[Symbol]
+    text: str
+
+
+@dataclass(frozen=True)
+class _Graph:
+    value: Symbol
+    inputs: Sequence[Symbol]
+    logp: Symbol
+    checks: Mapping[Symbol, Any]  # to skip: `conditions` has them one by one
+    conditions: Sequence[_Condition]
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return Recipe([self.value, *self.inputs], [self.logp], self.checks, {})
+
+
+# Building a logp graph takes longer than solving a small model, so each is built once.
+_GRAPHS: dict[tuple[Any, ...], _Graph] = {}
+
+
+class Density:
+    """The density of a variable as a function of its value and of `inputs`.
+
+    For a distribution that conjmc can read the inputs are its parameters. For any other they
+    are the free variables, data and observations that it depends on.
+    """
+
+    def __init__(self, variable: Variable, graph: ModelGraph) -> None:
+        assert variable.node is not None
+        self._variable, node = variable, variable.node
+        like = variable.symbol if variable.value is None else variable.value
+        if variable.distribution is None:
+            value = like.type()
+            logp, aliases = logp_of(graph, variable, value)
+            leaves = graph.symbols | graph.data.keys() | aliases.keys()
+            used = [symbol for symbol in ancestors([logp], leaves) if symbol in leaves]
+            self.inputs = [aliases.get(symbol, symbol) for symbol in used]
+            self._graph = _graph(value, used, logp)
+            return
+        self.inputs = list(variable.parameters.values())
+        types = [(s.dtype[0] == "f", s.type.broadcastable) for s in (like, *self.inputs)]
+        settings = (x for x in vars(node.op).items() if isinstance(x[1], int | float))
+        key = (_logprob.dispatch(type(node.op)), variable.support_ndim, *types, *settings)
+        if key not in _GRAPHS:
+            value, *inputs = (
+                pt.tensor(
+                    dtype="float64" if real else "int64", shape=[x or None for x in map(int, axes)]
+                )
+                for real, axes in types
+            )
+            logp = _logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
+            made, kind = _graph(value, inputs, logp), variable.distribution.name
+            require_usual_meaning(kind, variable.support_ndim, [value, *inputs], made.recipe)
+            _GRAPHS[key] = made
+        self._graph = _GRAPHS[key]
+
+    def broken_condition(self, inputs: Sequence[Any], count: int = 1) -> str | None:
+        """The first of PyMC's conditions that fails. Inputs are arrays, `Batch`es or None."""
+        pairs = zip(self._graph.inputs, inputs, strict=True)
+        known = {symbol: x for symbol, x in pairs if x is not None}
+        evaluate = batch_evaluator(known | dict(self._graph.checks), count)
+        for condition in self._graph.conditions:
+            if condition.needs <= known.keys() and not _holds(evaluate, condition, count):
+                return condition.text
+        return None
+
+    @property
+    def conditions(self) -> list[tuple[Symbol, dict[Symbol, Symbol], str]]:
+        """PyMC's conditions on `inputs`: where each holds, what its leaves stand for, its text."""
+        inputs = dict(zip(self._graph.inputs, self.inputs, strict=True))
+        return [
+            (x.holds, {leaf: inputs[leaf] for leaf in x.needs}, x.text)
+            for x in self._graph.conditions
+            if x.needs <= inputs.keys()
+        ]
+
+    def ruled_out(self, value: Array, inputs: Sequence[Any]) -> Array:
+        """Where PyMC's formula is -inf whatever the inputs left None, as past a truncation."""
+        graph, pairs = self._graph, zip(self._graph.inputs, inputs, strict=True)
+        known = {graph.value: value, **{symbol: x for symbol, x in pairs if x is not None}}
+        unknown = set(graph.inputs) - known.keys()
+        evaluate, logp = evaluator(known | dict(graph.checks)), graph.logp
+        ruled_out = np.zeros((), dtype=bool)
+        while logp.owner is not None:
+            op, operands = core_op(logp.owner.op), logp.owner.inputs
+            if isinstance(op, CheckParameterValue | Alloc):
+                logp = operands[0]
+                continue
+            walls = [
+                i for i in (1, 2) if isinstance(op, Switch) and _is_minus_infinity(operands[i])
+            ]
+            if not walls:
+                break
+            if unknown.isdisjoint(ancestors(operands[:1], graph.inputs)):
+                ruled_out = ruled_out | (evaluate(operands[:1])[0].astype(bool) == (walls[0] == 1))
+            logp = operands[3 - walls[0]]
+        return ruled_out
+
+    def total(self, value: Array, evaluate: Walker) -> tuple[float, float]:
+        """The log density, and the sum of its terms' sizes."""
+        graph, ndim = self._graph, self._variable.support_ndim
+        # The last elementwise steps of long parameters are also taken piece by piece.
+        sources = (
+            self.inputs
+            if ndim or value.size <= _PIECE
+            else _below_elementwise(self.inputs, evaluate)
+        )
+        inputs, on_overflow = evaluate(sources), np.geterr()["over"]
+
+        def of_piece(piece: Sequence[Any]) -> tuple[float, float]:
+            with np.errstate(all="ignore", over="raise" if on_overflow == "raise" else "ignore"):
+                parameters = evaluator(dict(zip(sources, piece[2:], strict=True)))(self.inputs)
+                [terms] = graph.recipe([piece[1], *parameters])
+            return terms.sum(), np.abs(terms).sum()
+
+        # Parameters can be cut with the data if PyMC has lined up their axes with it.
+        distribution = self._variable.distribution
+        cores = zip(self.inputs, distribution.core_ndims, strict=True) if distribution else ()
+        batch = value.shape[: value.ndim - ndim]
+        aligned = distribution and all(x.type.ndim - core == len(batch) for x, core in cores)
+        pieces = list(by_rows(batch if aligned else (), value, *inputs, least=_PIECE))
+        if len(pieces) == 1 and not ndim:  # too little to hold BLAS's threads back for
+            log_density, size = of_piece(pieces[0])
+        else:
+            log_density, size = np.sum(in_chunks(of_piece, pieces), axis=0)
+        return float(log_density), float(size)
+
+
+def _below_elementwise(symbols: Sequence[Symbol], evaluate: Walker) -> list[Symbol]:
+    def expand(symbol: Symbol) -> Sequence[Symbol]:
+        is_step = symbol.owner and isinstance(symbol.owner.op, Elemwise)
+        return symbol.owner.inputs if is_step and symbol not in evaluate.values else ()
+
+    return [symbol for symbol in walk(symbols, expand) if not expand(symbol)]
+
+
+def _is_minus_infinity(symbol: Symbol) -> bool:
+    return bool(
+        np.all(get_underlying_scalar_constant_value(symbol, raise_not_constant=False) == -np.inf)
+    )
+
+
+def _holds(evaluate: Walker, condition: _Condition, count: int) -> bool:
+    try:
+        return bool(per_draw(evaluate([condition.holds])[0], count).all())
+    except np.linalg.LinAlgError:
+        return False
+    except NotImplementedError:  # it depends on something random, so says nothing of the inputs
+        return True
+
+
+def _graph(value: Symbol, inputs: Sequence[Symbol], logp: Symbol) -> _Graph:
+    leaves = {value, *inputs}
+    checks, conditions = {}, []
+    for node in applys_between(leaves, [logp]):
+        require_familiar([node])
+        if isinstance(node.op, CheckParameterValue):
+            for check in node.inputs[1:]:
+                checks[check] = True
+                for part in _conjuncts(check):
+                    needs = frozenset(leaves.intersection(ancestors([part], leaves)))
+                    conditions.append(_Condition(part, needs, node.op.msg))
+    return _Graph(value, inputs, logp, checks, conditions)
+
+
+def _conjuncts(condition: Symbol) -> list[Symbol]:
+    """Split `all([a, b])`, so that each part can be tested once its own inputs are known."""
+    node = condition.owner
+    if node is not None and isinstance(node.op, All | MakeVector | ScalarFromTensor):
+        return [part for symbol in node.inputs for part in _conjuncts(symbol)]
+    return [condition]

@@ -1,0 +1,1 @@
+"""Runs PyTensor graphs in NumPy, with nothing compiled."""

@@ -1,0 +1,152 @@
+"""Runs a graph for many draws at once, drawing from its random ops on the way."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg import Cholesky, MatrixInverse
+from pytensor.tensor.shape import Shape, Shape_i
+
+from conjmc.graph.evaluate.generators import Generator, generator_of
+from conjmc.graph.evaluate.interpreter import broadcasting_function, core_op, leaf_value, run
+from conjmc.graph.evaluate.rearrange import (
+    IDENTITIES,
+    adds_at,
+    moved_inputs,
+    origins,
+    update_targets,
+)
+from conjmc.graph.evaluate.stable import StableWalker, walk_inside
+from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.numerics import dense, sparse
+from conjmc.numerics.arrays import Array, flatten
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A value for each draw, along the first axis."""
+
+    values: Array
+
+    @property
+    def size(self) -> int:
+        return self.values.size
+
+
+def batch_evaluator(
+    known: Mapping[Symbol, Any],
+    count: int,
+    rng: np.random.Generator | None = None,
+    aliases: Mapping[Symbol, Symbol] | None = None,
+) -> Walker:
+    """Values in and out are `Batch`es of `count` draws, or plain arrays where all draws agree."""
+    return StableWalker(known, functools.partial(run_batch, count, rng), leaf_value, aliases)
+
+
+def per_draw(value: Any, count: int) -> Array:
+    if isinstance(value, Batch):
+        return value.values
+    return np.broadcast_to(value, (count, *np.shape(value)))
+
+
+def run_batch(
+    count: int, rng: np.random.Generator | None, node: Node, inputs: list[Any]
+) -> Sequence[Any]:
+    op = node.op
+    if rng is not None and (generator := generator_of(node)):
+        drawn = Batch(_draw(node, generator, inputs, count, rng))
+        return [drawn if x is node.default_output() else inputs[0] for x in node.outputs]
+    if isinstance(op, OpFromGraph):
+        return walk_inside(op, inputs, functools.partial(run_batch, count, rng), leaf_value)
+    batched = [isinstance(x, Batch) for x in inputs]
+    if not any(batched):
+        return run(node, inputs)
+    arrays = [x.values if isinstance(x, Batch) else x for x in inputs]
+    if isinstance(op, Shape | Shape_i):
+        return run(node, [arrays[0][0]])
+    return [Batch(x) for x in batched_function(node, arrays, batched)(*arrays)]
+
+
+def batched_function(
+    node: Node, inputs: Sequence[Any], batched: Sequence[bool]
+) -> Callable[..., Sequence[Array]]:
+    """The node as a function of arrays like `inputs`; `batched` ones start with a draw axis."""
+    op, moved = node.op, moved_inputs(node)
+    shapes = [np.shape(x)[is_batch:] for x, is_batch in zip(inputs, batched, strict=True)]
+    first = batched.index(True)
+    if isinstance(op, IDENTITIES):
+        return lambda x: [x]
+    if isinstance(op, DimShuffle):
+        order = [0, *(axis + 1 for axis in (*op.drop, *op.shuffle))]
+        lengths = [1 if axis == "x" else shapes[0][axis] for axis in op.new_order]
+        return lambda x: [x.transpose(order).reshape(len(x), *lengths)]
+    if isinstance(op, CumOp) and op.axis is not None:
+        accumulate = np.cumsum if op.mode == "add" else np.cumprod
+        return lambda x: [accumulate(x, axis=op.axis + (op.axis >= 0))]
+    if isinstance(op, CheckParameterValue):  # as PyMC compiles it
+        trailing = (..., *[None] * len(shapes[0]))
+        return lambda x, *holds: [
+            np.where(np.all(np.broadcast_arrays(*holds), 0)[trailing], x, -np.inf)
+        ]
+    if (function := broadcasting_function(node)) is not None:
+        if isinstance(core_op(op), Cholesky | MatrixInverse):
+            return lambda x: [dense.or_nan(function, x)]
+        return lambda *arrays: [function(*arrays)]
+
+    def as_rows(arrays: Sequence[Any], position: int) -> Array:
+        size = math.prod(shapes[position])
+        return np.broadcast_to(
+            np.reshape(arrays[position], (-1 if size else 1, size)), (len(arrays[first]), size)
+        )
+
+    if sum(batched[i] for i in moved) == sum(batched):
+        places = origins(node, inputs, [shapes[i] for i in moved])
+
+        def gather(*arrays: Any) -> list[Array]:
+            rows = [as_rows(arrays, i) for i in moved]
+            joined = np.concatenate(rows, axis=1) if len(rows) > 1 else rows[0]
+            return [joined.take(place, axis=1) for place in places]
+
+        return gather
+    if adds_at(node) and not any(batched[2:]):
+        targets = update_targets(node, shapes[0], inputs[2:])
+        sources = flatten(np.arange(math.prod(shapes[1])).reshape(shapes[1]), targets.shape)
+        add = sparse.summing(targets.ravel(), math.prod(shapes[0]))
+
+        def increment(*arrays: Any) -> list[Array]:
+            total = as_rows(arrays, 0) + (add @ as_rows(arrays, 1).T[sources]).T
+            return [total.reshape(len(total), *shapes[0]).astype(np.result_type(*arrays[:2]))]
+
+        return increment
+
+    def loop(*arrays: Any) -> list[Array]:
+        pairs = list(zip(arrays, batched, strict=True))
+        draws = range(len(arrays[first]))
+        results = [
+            run(node, [x[draw, ...] if varies else x for x, varies in pairs]) for draw in draws
+        ]
+        return [np.stack(values) for values in zip(*results, strict=True)]
+
+    return loop
+
+
+def _draw(
+    node: Node, generator: Generator, inputs: list[Any], count: int, rng: np.random.Generator
+) -> Array:
+    op = getattr(node.op, "base_rv_op", node.op)
+    _, size, *parameters = inputs[: 2 + len(op.ndims_params)]
+    parameters = [p.toarray() if hasattr(p, "toarray") else p for p in parameters]  # if sparse
+    parameters = [p.values if isinstance(p, Batch) else np.asarray(p)[None] for p in parameters]
+    if size is None:
+        cores = zip(parameters, op.ndims_params, strict=True)
+        size = np.broadcast_shapes(*(p.shape[1 : p.ndim - core] for p, core in cores))
+    parameters = [p if len(p) > 1 else p[0] for p in parameters]
+    draws = generator(rng, *parameters, (count, *map(int, size)))
+    return np.asarray(draws, dtype=float if op.dtype.startswith("float") else op.dtype)

@@ -1,0 +1,230 @@
+"""Runs PyTensor graphs in NumPy, in float64, with nothing compiled."""
+
+import contextlib
+import functools
+import pkgutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import IfElse
+from pytensor.graph.basic import Constant
+from pytensor.graph.op import HasInnerGraph
+from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.linalg import Cholesky, MatrixInverse, Solve, SolveTriangular
+from pytensor.tensor.math import Dot
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from conjmc.graph.evaluate.stable import StableWalker, walk_inside
+from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.numerics import dense
+from conjmc.numerics.arrays import Array
+
+_LEAST_PIVOT = 1e-7
+
+# A `scan` keeps one compiled step with its storage, which threads would overwrite for each other.
+_inner_graph_lock = threading.RLock()
+
+
+def evaluator(
+    known: Mapping[Symbol, Any], aliases: Mapping[Symbol, Symbol] | None = None
+) -> Walker:
+    return StableWalker(known, run, leaf_value, aliases)
+
+
+def leaf_value(symbol: Symbol) -> Any:
+    if isinstance(symbol, Constant):
+        return widened(symbol.data)
+    if not hasattr(symbol, "get_value"):
+        raise NotImplementedError(f"`{symbol}` has no value")
+    return widened(symbol.get_value(borrow=True))
+
+
+def widened(value: Any) -> Any:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return value.astype(float, copy=False) if is_float else value
+
+
+def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
+    """Apply one op to arrays."""
+    op = node.op
+    if isinstance(op, RNGConsumerOp):
+        raise NotImplementedError(f"`{op_name(op)}` is random")
+    if isinstance(op, Elemwise) and len(inputs) > 1:
+        check_broadcast(node.inputs, inputs)
+    if type(core := core_op(op)) is Cholesky:
+        return [fixed_factor(inputs[0]) if core.lower else fixed_factor(inputs[0].mT).mT]
+    if (function := broadcasting_function(node)) is not None:
+        return [function(*inputs)]
+    if isinstance(op, OpFromGraph):
+        return walk_inside(op, inputs, run, leaf_value)
+    if isinstance(op, Blockwise):
+        return _loop_over_blocks(node, inputs)
+    if isinstance(op, IfElse):
+        count = len(node.outputs)
+        return inputs[1 : 1 + count] if inputs[0] else inputs[1 + count :]
+    if isinstance(op, AllocEmpty):
+        return [np.zeros([int(length) for length in inputs], dtype=op.dtype)]
+    return perform(node, inputs)
+
+
+def perform(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    """Apply an op by its own Python implementation."""
+    storage: list[list[Any]] = [[None] for _ in node.outputs]
+    with _inner_graph_lock if isinstance(node.op, HasInnerGraph) else contextlib.nullcontext():
+        node.op.perform(node, list(inputs), storage)
+    return [widened(cell[0]) for cell in storage]
+
+
+def core_op(op: Any) -> Any:
+    """The scalar or matrix op that `op` applies over its batch axes."""
+    if isinstance(op, Elemwise):
+        return op.scalar_op
+    return op.core_op if isinstance(op, Blockwise) else op
+
+
+def op_name(op: Any) -> str:
+    return str(getattr(core_op(op), "name", None) or type(core_op(op)).__name__).lower()
+
+
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    """Those of a reduction or a softmax. PyTensor lets one name the last axis of a scalar."""
+    ndim, axes = node.inputs[0].type.ndim, node.op.axis
+    return tuple(range(ndim)) if axes is None or not ndim else tuple(int(x) % ndim for x in axes)
+
+
+def broadcasting_function(node: Node) -> Callable[..., Array] | None:
+    """A NumPy function for the node that also accepts further leading axes, if there is one."""
+    op, core = node.op, core_op(node.op)
+    if isinstance(op, Elemwise) and len(node.outputs) == 1:
+        return _elementwise(node)
+    if isinstance(op, CAReduce) and getattr(op.scalar_op, "nfunc_spec", None):
+        # With `initial`, a maximum of no elements has a value, which the op itself knows.
+        return None if getattr(op, "initial", False) else functools.partial(_reduce, node)
+    if type(core) is Dot:
+        return _matmul
+    if type(core) is MatrixInverse:
+        return np.linalg.inv
+    if type(core) is Cholesky:
+        return _lower_factor if core.lower else lambda matrix: _lower_factor(matrix.mT).mT
+    if (type(core) is SolveTriangular and not core.unit_diagonal) or (
+        type(core) is Solve and core.assume_a == "gen"
+    ):
+        return functools.partial(_solve, core)
+    return None
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor. NumPy alone would ignore the upper triangle and let NaN through."""
+    spread = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
+    if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * spread[..., None] * spread[..., None, :]):
+        raise np.linalg.LinAlgError("Matrix is not symmetric and positive definite")
+    root = np.linalg.cholesky(matrix)
+    # Rounding lets some singular matrices through.
+    if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * spread):
+        raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
+    return root
+
+
+def fixed_factor(matrix: Array) -> Array:
+    """The same of a matrix that may be given by its lower triangle. Other asymmetry is a slip."""
+    return cholesky(matrix) if np.triu(matrix, 1).any() else _lower_factor(matrix)
+
+
+def _lower_factor(matrix: Array) -> Array:
+    """PyTensor's op, which reads the lower triangle only."""
+    return cholesky(np.where(np.tri(matrix.shape[-1], dtype=bool), matrix, matrix.mT))
+
+
+def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
+    """PyTensor stretches only the axes that were known to have length 1 when it built the graph."""
+    shapes = [np.shape(value) for value in values]
+    if len(set(shapes)) == 1:
+        return
+    for symbol, shape in zip(symbols, shapes, strict=True):
+        for axis, stretches in enumerate(symbol.type.broadcastable, -symbol.type.ndim):
+            if not stretches and shape[axis] == 1 and any(other[axis] != 1 for other in shapes):
+                raise ValueError(f"shapes {shapes} do not match")
+
+
+_SCALAR_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    ps.Cast: lambda x: x,
+    ps.Identity: lambda x: x,
+    ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
+    ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    ps.Softplus: lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+}
+
+
+@functools.cache
+def _numpy_function(name: str) -> Any:
+    return pkgutil.resolve_name(name if "." in name else f"numpy.{name}")
+
+
+def _elementwise(node: Node) -> Callable[..., Array]:
+    scalar_op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
+    dtype = np.dtype(float) if dtype.kind == "f" else dtype
+    function = _SCALAR_FUNCTIONS.get(type(scalar_op))
+    if function is None and (spec := getattr(scalar_op, "nfunc_spec", None)):
+        pairwise = _numpy_function(spec[0])
+        variadic = spec[1] != len(node.inputs)
+        function = (lambda *terms: functools.reduce(pairwise, terms)) if variadic else pairwise
+    apply = function or np.frompyfunc(scalar_op.impl, len(node.inputs), 1)
+    # Operands take the result's type first, else integers would wrap, or divide as integers.
+    uncast = int(isinstance(scalar_op, ps.Switch | ps.Second))
+    if dtype.kind == "b" or any(symbol.dtype.startswith("complex") for symbol in node.inputs):
+        uncast = len(node.inputs)
+
+    def run_elementwise(*inputs: Any) -> Array:
+        cast = [np.asarray(x, dtype=dtype) for x in inputs[uncast:]]
+        return np.asarray(apply(*inputs[:uncast], *cast), dtype=dtype)
+
+    return run_elementwise
+
+
+def _reduce(node: Node, values: Array) -> Array:
+    ndim, dtype = node.inputs[0].type.ndim, np.dtype(node.outputs[0].dtype)
+    function = _numpy_function(node.op.scalar_op.nfunc_spec[0])
+    # The terms are combined in `acc_dtype`, and only the result is cast.
+    working = np.dtype(node.op.acc_dtype or dtype)
+    values = np.asarray(values, dtype=float if working.kind == "f" else working)
+    reduced = function.reduce(values, axis=tuple(axis - ndim for axis in reduced_axes(node)))
+    return np.asarray(reduced, dtype=float if dtype.kind == "f" else dtype)
+
+
+def _matmul(left: Array, right: Array) -> Array:
+    if right.shape[-1] == 1 and right.ndim > 2 and left.size == np.prod(left.shape[-2:]):
+        # One matrix times many vectors is one product, not many.
+        rows = right[..., 0] @ left.reshape(left.shape[-2:]).T
+        return np.asarray(rows.reshape((1,) * (left.ndim - right.ndim) + rows.shape)[..., None])
+    return np.asarray(left @ right)
+
+
+def _solve(op: Any, matrix: Array, values: Array) -> Array:
+    columns = values[..., None] if op.b_ndim == 1 else values
+    if type(op) is SolveTriangular:
+        solved = dense.solve_triangular(matrix, columns, op.lower)
+    else:
+        solved = np.linalg.solve(matrix, columns)
+    return solved[..., 0] if op.b_ndim == 1 else solved
+
+
+def _loop_over_blocks(node: Node, inputs: list[Any]) -> list[Array]:
+    """`Blockwise.perform` may compile its core op, so loop here."""
+    batch_ndim = node.op.batch_ndim(node)
+    cores = [pt.tensor(dtype=s.dtype, shape=s.type.shape[batch_ndim:]) for s in node.inputs]
+    core_node = node.op.core_op.make_node(*cores)
+    batch = np.broadcast_shapes(*(x.shape[:batch_ndim] for x in inputs))
+    inputs = [np.broadcast_to(x, batch + x.shape[batch_ndim:]) for x in inputs]
+    results = [run(core_node, [x[(*at, ...)] for x in inputs]) for at in np.ndindex(batch)]
+    if not results:
+        raise NotImplementedError(f"`{op_name(node.op)}` of an empty array")
+    stacks = map(np.stack, zip(*results, strict=True))
+    return [stack.reshape(batch + stack.shape[1:]) for stack in stacks]

@@ -1,0 +1,1 @@
+"""Distributions that conjmc defines or wraps for its own use."""

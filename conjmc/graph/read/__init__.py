@@ -1,0 +1,1 @@
+"""Reads a PyMC model's variables, and proves the forms of their parameters."""

@@ -1,0 +1,163 @@
+"""Composite distributions as products of ordinary densities, each of some function of the value.
+
+The guard checks the product against PyMC's density of the whole.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.multivariate import MatrixNormalRV
+from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
+from pytensor.graph.traversal import applys_between
+
+from conjmc.errors import Refused
+from conjmc.families.support import check_support, require
+from conjmc.graph.dependence import free_ancestors
+from conjmc.graph.distributions import distribution_of
+from conjmc.graph.evaluate.interpreter import core_op
+from conjmc.graph.model import ModelGraph, Variable, with_parameters
+from conjmc.graph.walk import Node, Symbol
+from conjmc.numerics.arrays import Shape
+
+type Piece = tuple[Node, Symbol]  # a distribution, and the value that its density is taken at
+
+# The chance of lasting until t, as that of a count of zero.
+_SURVIVAL: dict[str | None, Callable[..., Symbol]] = {
+    "Exponential": lambda t, scale: pm.Poisson.dist(t / scale),
+    "Weibull": lambda t, alpha, beta: pm.Poisson.dist((t / beta) ** alpha),
+    "Geometric": lambda t, p: pm.Binomial.dist(t - 1, p),
+}
+# The inputs that are themselves distributions.
+_COMPONENTS = {RandomWalkRV: (0, 1), AutoRegressiveRV: (2,), MatrixNormalRV: ()}
+# PyMC works on a matrix's two covariances apart. Past these sizes that beats their product.
+_MOST_LINKED_CELLS, _MOST_OBSERVED_CELLS = 200, 2000
+
+
+def is_gaussian_composite(variable: Variable) -> bool:
+    """Whether it is a random walk, an autoregression or a matrix, and normal all through."""
+    node = variable.node
+    if node is None or type(node.op) not in _COMPONENTS:
+        return False
+    components = (node.inputs[i].owner.op for i in _COMPONENTS[type(node.op)])
+    return all(_kind(op) in ("Normal", "MvNormal") for op in components)
+
+
+def has_pieces(variable: Variable) -> bool:
+    return variable.node is not None and type(variable.node.op) in _PIECES
+
+
+def pieces_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
+    """Observed variables whose densities multiply to this one's; none, if there are no such."""
+    if variable.node is None or not has_pieces(variable):
+        return []
+    whole = variable.value if variable.observed else variable.symbol
+    pieces = []
+    for node, value in _PIECES[type(variable.node.op)](graph, variable.node, whole):
+        distribution = distribution_of(node.op)
+        inputs = node.op.dist_params(node) if distribution else node.inputs
+        pieces.append(
+            dataclasses.replace(
+                variable,
+                symbol=node.default_output(),
+                node=node,
+                distribution=distribution,
+                value=value,
+                parents=frozenset(free_ancestors(graph, [value, *inputs])),
+            )
+        )
+    return pieces
+
+
+def require_affordable(graph: ModelGraph, variable: Variable, shape: Shape) -> None:
+    """Refuse a MatrixNormal whose cells would all depend on each other, if they are many."""
+    node, cells = variable.node, math.prod(shape[-2:])
+    most = _MOST_OBSERVED_CELLS if variable.observed else _MOST_LINKED_CELLS
+    if node is None or type(node.op) is not MatrixNormalRV or cells <= most:
+        return
+    _, row_chol, _ = node.op.dist_params(node)
+    is_fixed = not free_ancestors(graph, [row_chol])
+    if not is_fixed or (
+        not variable.observed and np.tril(graph.evaluator()([row_chol])[0], -1).any()
+    ):
+        raise Refused(
+            variable.parents if variable.observed else [variable.name],
+            f"`{variable.name}` (MatrixNormal) has {cells:,} cells that all depend on each other, "
+            "which is too many",
+        )
+
+
+def _random_walk(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+    start, step = (symbol.owner for symbol in node.inputs[:2])
+    path = pt.moveaxis(value, -node.op.ndim_supp, 0)
+    return [(start, path[:1]), (step, path[1:] - path[:-1])]
+
+
+def _autoregression(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+    (rho, sigma, start), order = node.inputs[:3], node.op.ar_order
+    terms = [rho[..., 0, None]] if node.op.constant_term else []
+    for lag in range(1, order + 1):
+        terms.append(rho[..., len(terms), None] * value[..., order - lag : -lag])
+    step = pm.Normal.dist(pt.add(*terms), sigma[..., None])
+    return [(start.owner, value[..., :order]), (step.owner, value[..., order:])]
+
+
+def _matrix_normal(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+    """Whitening makes the rows independent. An Exponential at zero supplies its Jacobian."""
+    mu, row_chol, column_chol = node.op.dist_params(node)
+    count = row_chol.shape[-1]
+    whitener = pt.linalg.solve_triangular(row_chol, pt.eye(count), lower=True, b_ndim=2)
+    # PyMC reads the lower triangle alone. Masking a computed factor would hide a Wishart in it.
+    steps = applys_between(graph.symbols, [column_chol])
+    is_factor = any(type(core_op(step.op)) is pt.linalg.Cholesky for step in steps)
+    rows = pm.MvNormal.dist(0.0, chol=column_chol if is_factor else pt.tril(column_chol))
+    stretch = pm.Exponential.dist(scale=pt.diagonal(row_chol, axis1=-2, axis2=-1)[..., None])
+    residual = value - mu
+    return [(rows.owner, pt.tril(whitener) @ residual), (stretch.owner, pt.zeros(residual.shape))]
+
+
+def _censored(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+    """The lifetimes that were seen to end, and those that outlasted the upper bound."""
+    base, bounds = node.inputs[0].owner, node.inputs[1:3]
+    kind = _kind(base.op)
+    if kind not in _SURVIVAL or free_ancestors(graph, [value, *bounds]):
+        return []
+    y, lower, upper = map(np.atleast_1d, graph.evaluator()([value, *bounds]))
+    y, lower, upper = np.broadcast_arrays(y, lower, upper)
+    ended = y < upper
+    check_support(kind, np.where(ended, y, 1), {})
+    require(y, (lower <= y) & (y <= upper), "between `lower` and `upper`")
+    if np.any((y == lower) | (y < (kind == "Geometric"))):  # these chances are not conjugate
+        return []
+    pieces = []
+    for rows in (rows for rows in (ended, ~ended) if rows.any()):
+        times = pt.constant(y[rows])
+        parameters = [
+            p.squeeze() if all(p.type.broadcastable) else pt.broadcast_to(p, y.shape)[rows]
+            for p in base.op.dist_params(base)
+        ]
+        if rows is ended:
+            pieces.append((with_parameters(base, parameters), times))
+        else:
+            pieces.append(
+                (_SURVIVAL[kind](times, *parameters).owner, pt.zeros(times.shape, "int64"))
+            )
+    return pieces
+
+
+def _kind(op: Any) -> str | None:
+    distribution = distribution_of(op)
+    return distribution.name if distribution else None
+
+
+_PIECES: dict[type, Callable[[ModelGraph, Node, Symbol], list[Piece]]] = {
+    AutoRegressiveRV: _autoregression,
+    CensoredRV: _censored,
+    MatrixNormalRV: _matrix_normal,
+    RandomWalkRV: _random_walk,
+}

@@ -1,0 +1,1 @@
+"""Follows the rows and dims of the data through a graph."""

@@ -1,0 +1,1 @@
+"""Log densities and their derivatives in a linear predictor. Arrays only."""

@@ -1,0 +1,81 @@
+"""Updates a few coordinates by choosing among several tries, whose densities come in one batch."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+
+_DEGREES = 5
+_LEAST_HISTORY = 100
+_LOCAL_SHARE = 0.15  # of the steps; they free a chain that a fitted proposal seldom reaches
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Each chain's point, the spread of its proposals, and their centre once one is fitted.
+
+    Local steps are up to `stride` times that spread, for a point that may be far from any mode.
+    """
+
+    points: Array
+    root: Array
+    centre: Array | None = None
+    stride: float = 1
+
+    def fitted(self, path: Array) -> "Walk":
+        """To the later points of a `path` (steps, chains, dimension).
+
+        Chains may share the fit: a reversible step leaves a mode no more often than it enters it.
+        """
+        late = path[len(path) // 5 :]
+        count = late.shape[0] * late.shape[1]
+        if count < _LEAST_HISTORY or not late.size:
+            return self
+        flat = late.reshape(count, -1)
+        covariance = (count * np.atleast_2d(np.cov(flat.T)) + 5 * self.root @ self.root.T) / (
+            count + 5
+        )
+        return Walk(self.points, np.linalg.cholesky(covariance), flat.mean(0))
+
+    def tries(self, count: int, rng: np.random.Generator) -> "Tries":
+        chains, dimension = self.points.shape
+        steps = rng.standard_normal((chains, count if dimension else 1, dimension))
+        if self.centre is None or rng.random() < _LOCAL_SHARE:
+            # All lie about one random centre, so any of them could have been the present point.
+            if self.stride > 1:
+                steps *= self.stride ** rng.uniform(-1, 1, (chains, 1, 1)).clip(0)
+            points = self.points[:, None] + (steps - steps[:, :1]) @ self.root.T
+            log_proposal = np.zeros(steps.shape[:2])
+        else:
+            steps *= np.sqrt(_DEGREES / rng.chisquare(_DEGREES, (chains, count, 1)))
+            steps[:, 0] = np.linalg.solve(self.root, (self.points - self.centre).T).T
+            points = self.centre + steps @ self.root.T
+            log_proposal = (
+                -(_DEGREES + dimension) / 2 * np.log1p(np.vecdot(steps, steps) / _DEGREES)
+            )
+        return Tries(self, points.reshape(log_proposal.size, dimension), log_proposal)
+
+
+@dataclass(frozen=True)
+class Tries:
+    """`points` holds each chain's tries in turn, its present point first."""
+
+    walk: Walk
+    points: Array
+    log_proposal: Array
+
+    def for_each(self, by_chain: Array) -> Array:
+        return np.repeat(by_chain, self.log_proposal.shape[1], axis=0)
+
+    def choose(self, log_density: Array, rng: np.random.Generator) -> tuple[Walk, Array]:
+        """The walk at the chosen tries, and their indices. A chain with none usable stays."""
+        chains, count = self.log_proposal.shape
+        heights = (
+            log_density.reshape(chains, count)
+            - self.log_proposal
+            + rng.gumbel(size=(chains, count))
+        )
+        chosen = np.where(np.isnan(heights), -np.inf, heights).argmax(1) + count * np.arange(chains)
+        return dataclasses.replace(self.walk, points=self.points[chosen]), chosen

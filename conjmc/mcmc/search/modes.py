@@ -1,0 +1,219 @@
+"""Finds the modes of a density that is evaluated in batches, and its spread about each."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array, spans
+
+type LogDensity = Callable[[Array], Array]
+
+_ITERATIONS, _PATIENCE = 100, 25
+_BLOCK = 128  # of points, whose distances stay in the cache
+_SHAPED = 12  # steps, after which a start has about the spread of where it is
+_NECK = 15.0  # a rise in log density
+_LEVEL = 0.05  # a change in log density over half a standard deviation
+MOST_CONDITION = 1e12
+_STRIDES = 4.0 ** np.arange(-3, 4)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """About `centre` the density is like a Gaussian with covariance `root @ root.T`.
+
+    `searches` numbers the independent searches that came here.
+    """
+
+    centre: Array
+    root: Array
+    height: float
+    searches: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def log_mass(self) -> float:
+        log_volume = (
+            len(self.centre) * np.log(2 * np.pi) / 2 + np.linalg.slogdet(self.root).logabsdet
+        )
+        return float(self.height + log_volume)
+
+    def upright(self) -> "Mode":
+        """With the triangular root, which does not depend on the way that a climb came."""
+        triangle = np.linalg.qr(self.root.T, mode="r").T
+        return dataclasses.replace(self, root=triangle * np.sign(np.diagonal(triangle)))
+
+    def distance(self, points: Array) -> Array:
+        return np.asarray(
+            np.linalg.norm((points - self.centre) @ np.linalg.inv(self.root).T, axis=-1)
+        )
+
+
+def log_mass_of(modes: Sequence[Mode]) -> float:
+    return float(np.logaddexp.reduce([mode.log_mass for mode in modes]))
+
+
+def distances(modes: Sequence[Mode]) -> Array:
+    """From each mode (rows) to each other (columns), in the spread of the first."""
+    centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
+    white = (centres - centres[:, None]) @ np.linalg.inv(roots).mT
+    return np.asarray(np.sqrt(np.vecdot(white, white)))
+
+
+def condition(roots: Array) -> Array:
+    """At most a factor d more than the condition number, with each coordinate in its own units."""
+    scaled = np.nan_to_num(roots / np.linalg.norm(roots, axis=-1, keepdims=True))
+    return np.asarray(np.linalg.cond(scaled, "fro"))
+
+
+def nearest_better(points: Array, heights: Array) -> tuple[Array, Array, Array]:
+    """The points with any density, best first, each one's nearest better, and its squared distance.
+
+    The best is its own neighbour, infinitely far.
+    """
+    order = np.flatnonzero(np.isfinite(heights))
+    order = order[np.argsort(-heights[order])]
+    # Ranks make the distances the same whatever the scales and tails of the prior.
+    ranks = (points.argsort(0).argsort(0) / len(points))[order].astype(np.float32)
+    squares = np.sum(ranks**2, axis=1)
+    better, to_better = np.empty_like(order), np.empty(len(order), dtype=np.float32)
+    for own in spans(len(order), _BLOCK):
+        gaps = squares[own, None] + squares[: own.stop] - 2 * ranks[own] @ ranks[: own.stop].T
+        gaps[:, own][np.tri(len(gaps), dtype=bool).T] = np.inf
+        better[own], to_better[own] = gaps.argmin(1), gaps.min(1)
+    return order, order[better], to_better
+
+
+def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
+    """The scattered points that have no better one nearby, best first."""
+    order, _, to_better = nearest_better(points, heights)
+    if not len(order):
+        return []
+    usual = np.sort(to_better)[len(order) // 2]
+    chosen = order[to_better >= 3 ** (2 / np.sqrt(points.shape[1])) * usual * 2][:most]
+    lower, upper = np.sort(points[order], axis=0)[[len(order) // 4, 3 * len(order) // 4]]
+    spread = np.maximum(upper - lower, 1e-8 * np.abs(lower) + 1e-100)
+    root = np.diag(spread / len(points) ** (1 / points.shape[1]))
+    return [Mode(points[i], root, heights[i]) for i in chosen]
+
+
+class Funnel(Exception):
+    """Every start leads to ever higher densities that hold no more mass."""
+
+
+def climb(
+    log_density: LogDensity,
+    starts: Sequence[Mode],
+    to_necks: bool = True,
+    known: Sequence[Mode] = (),
+) -> list[Mode]:
+    """Newton's method from all the starts at once. The distinct modes, largest first.
+
+    They include those already `known`. Unless it is to go `to_necks`, it raises `Funnel` once there
+    is no other way up.
+    """
+    active, done, history = list(starts), list(known), list[Array]()
+    for iteration in range(_ITERATIONS):
+        if done and iteration > _PATIENCE:  # what is still far below has lost its way
+            largest = max(done, key=lambda mode: mode.log_mass)  # a funnel's neck is higher
+            active = [mode for mode in active if mode.height > largest.height - 30]
+        if not active:
+            break
+        may_be_funnel = not (to_necks or done)
+        if may_be_funnel and iteration >= _SHAPED:
+            history.append(np.sort([(mode.height, mode.log_mass) for mode in active], axis=0))
+            rises = (history[-1] - own for own in history if len(own) == len(active))
+            if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
+                raise Funnel
+        moved, settled = _step(log_density, active, iteration > _PATIENCE and not may_be_funnel)
+        done, active = _distinct(
+            [*done, *(m for m, s in zip(moved, settled, strict=True) if s)],
+            [m for m, s in zip(moved, settled, strict=True) if not s],
+        )
+    return largest_first([*done, *active])
+
+
+def largest_first(modes: Sequence[Mode]) -> list[Mode]:
+    return sorted(modes, key=lambda mode: -mode.log_mass)
+
+
+def _highest_first(modes: Sequence[Mode]) -> list[Mode]:
+    return sorted(modes, key=lambda mode: -mode.height)
+
+
+def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mode]]:
+    """Merge a mode into a finished or higher one, within a standard deviation of both."""
+    modes = [*_highest_first(done), *_highest_first(active)]
+    apart = distances(modes)
+    near, kept = np.tril(np.maximum(apart, apart.T) <= 1, -1), np.ones(len(modes), dtype=bool)
+    heights = np.array([mode.height for mode in modes])
+    near &= heights > heights[:, None] - 1  # a spread that is too wide reaches lower modes
+    for index in np.flatnonzero(near.any(1)):
+        if len(homes := np.flatnonzero(near[index] & kept)):
+            home, kept[index] = modes[homes[0]], False
+            searches = home.searches | modes[index].searches
+            modes[homes[0]] = dataclasses.replace(home, searches=searches)
+    places = np.flatnonzero(kept)
+    return [modes[i] for i in places if i < len(done)], [modes[i] for i in places if i >= len(done)]
+
+
+def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[Mode], Array]:
+    """`late` in a climb, the spread need not settle: on a ridge or among jumps it never does."""
+    centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
+    heights = np.array([mode.height for mode in modes])
+
+    def at(offsets: Array) -> Array:
+        points = centres[:, None] + offsets @ roots.mT
+        return log_density(points.reshape(-1, points.shape[-1])).reshape(points.shape[:-1])
+
+    slope, curvature = _differences(at, heights, centres.shape[1])
+    sizes, axes = np.linalg.eigh(curvature)
+    sizes = np.maximum(np.abs(sizes), 0.02)
+    newton = np.matvec(axes, np.vecmat(slope, axes) / sizes)
+
+    trials = np.nan_to_num(at(_STRIDES[:, None] * newton[:, None]), nan=-np.inf, neginf=-np.inf)
+    # Stop at the first peak along the line: a higher one further on may be another mode.
+    falling = np.diff(trials, append=-np.inf) <= 0
+    stride = np.argmax(falling & (trials > heights[:, None]), axis=1)
+    # Not as `heights + gain`, which from far below would round to a height of zero.
+    reached = np.maximum(trials[np.arange(len(modes)), stride], heights)
+    gain = reached - heights
+    centres = centres + np.matvec(roots, newton) * (_STRIDES[stride] * (gain > 0))[:, None]
+
+    settled = (gain < 0.05) & np.all(np.abs(np.log(sizes)) < 0.5, axis=1)
+    # The full correction would swing for ever on a density that is flatter than a Gaussian.
+    power = np.where(settled[:, None] | (sizes > 20), -0.5, -0.4)
+    updated = roots @ axes * np.minimum(sizes, 1e3)[:, None] ** power[:, None]
+    lost = ~(np.abs(np.linalg.slogdet(updated).logabsdet) < 200 * centres.shape[1])
+    lost |= ~(condition(updated) < 100 * MOST_CONDITION)
+    roots = np.where(lost[:, None, None], roots, updated)
+    searches = (mode.searches for mode in modes)
+    moved = [Mode(*parts) for parts in zip(centres, roots, reached, searches, strict=True)]
+    return moved, settled | lost | (late & (gain < 0.05))
+
+
+def _differences(
+    at: Callable[[Array], Array], heights: Array, dimension: int
+) -> tuple[Array, Array]:
+    """Slope and negative curvature over half a standard deviation, which smooths over kinks."""
+    eye, (first, second) = np.eye(dimension), np.triu_indices(dimension, 1)
+    directions = np.concatenate([eye, (eye[first] + eye[second]) / np.sqrt(2)])
+    # Far from a mode the density is so low that small steps drown in rounding.
+    step = np.maximum(0.5, 1e-6 * np.sqrt(np.abs(heights)))[:, None]
+    values = at(step[..., None] * np.concatenate([directions, -directions])) - heights[:, None]
+    ahead, behind = np.split(np.clip(values, -1e100, 1e100) + 0 * values, 2, axis=1)
+    ahead, behind = (
+        np.where(np.isnan(a), -np.abs(b), a) for a, b in ((ahead, behind), (behind, ahead))
+    )
+    ahead, behind = np.nan_to_num(ahead, nan=-10.0), np.nan_to_num(behind, nan=-10.0)
+    # Beside a jump, the spread is that of the level side. The other would shrink it without end.
+    ahead, behind = (
+        np.where(np.abs(b) < _LEVEL, np.maximum(a, -10 * np.abs(b)), a)
+        for a, b in ((ahead, behind), (behind, ahead))
+    )
+    bends = -(ahead + behind) / step**2
+    curvature = bends[:, :dimension, None] * eye
+    mixed = bends[:, dimension:] - (bends[:, first] + bends[:, second]) / 2
+    curvature[:, first, second] = curvature[:, second, first] = mixed
+    return (ahead - behind)[:, :dimension] / (2 * step), curvature

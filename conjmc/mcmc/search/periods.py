@@ -1,0 +1,60 @@
+"""How finely a coordinate must be scanned, from how fast it moves the density's phases."""
+
+import numpy as np
+
+from conjmc.eliminate.marginal import Marginal
+from conjmc.errors import Refused, quoted
+from conjmc.graph.dependence import free_ancestors
+from conjmc.graph.evaluate.program import Program
+from conjmc.graph.read.multimodality import phases
+from conjmc.numerics.arrays import Array, spans
+
+_PHASE_STEP = 1.5  # radians, in the row whose phase moves fastest
+_MOST_SCAN_WORK = 3e10  # array elements: some minutes, for all the searches
+_CHUNK_ELEMENTS = 2**20
+
+
+class Periods:
+    """`turning` marks the coordinates that some phase depends on."""
+
+    def __init__(self, marginal: Marginal) -> None:
+        self._marginal, graph, coordinates = marginal, marginal.graph, marginal.coordinates
+        angles = [angle for angle in phases(graph) if free_ancestors(graph, [angle])]
+        self._names = free_ancestors(graph, angles)
+        self.turning = np.zeros(marginal.dimension, dtype=bool)
+        for axis in coordinates.axes:
+            self.turning[axis.span] = axis.variable.name in self._names
+        aliases = {**graph.observations, **coordinates.aliases()}
+        trial = coordinates.split(coordinates.any_point)
+        self._phases = Program(trial, angles, graph.data, aliases)
+
+    def steps(self, knots: Array, most: int) -> Array:
+        """How many points to put between each two `knots`, which lie on a line in their order.
+
+        They are about `most` in all, or else enough for all that evenly spaced rows can tell apart.
+        """
+        steps = np.minimum(self._travel(knots) / _PHASE_STEP, 1e9)
+        needed = int(min(steps.sum(), np.pi / _PHASE_STEP * self._phases.peak))
+        if needed > (limit := int(_MOST_SCAN_WORK / self._marginal.work)):
+            raise Refused(
+                self._names,
+                f"The density is periodic in {quoted(self._names)}, and a scan for its peaks would "
+                f"take {needed:,} points, where {limit:,} can be afforded on this much data",
+                "For conjmc to find the right peak, narrow the prior of the period.",
+            )
+        # A period near zero turns without end, but its peaks hold ever less of the prior.
+        ordered = np.sort(steps)
+        totals = np.cumsum(ordered) + ordered * np.arange(len(ordered))[::-1]
+        ceiling = np.interp(max(most, needed), np.append(0, totals), np.append(0, ordered))
+        return np.asarray(np.minimum(steps, ceiling))
+
+    def _travel(self, points: Array) -> Array:
+        """The most that any phase changes from each point to the next."""
+        travel = np.zeros(len(points) - 1)
+        for span in spans(len(travel), max(_CHUNK_ELEMENTS // self._phases.peak, 1)):
+            own = points[span.start : span.stop + 1]
+            inputs = list(self._marginal.coordinates.split(own).values())
+            for angles in self._phases(inputs, len(own)):
+                changes = np.abs(np.diff(angles, axis=0)).reshape(len(own) - 1, -1)
+                travel[span] = np.fmax(travel[span], changes.max(1, initial=0))
+        return travel

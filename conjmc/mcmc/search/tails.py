@@ -1,0 +1,132 @@
+"""Follows a density outwards from its mode, to see that its mass is finite and within reach."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from conjmc.eliminate.marginal import Marginal
+from conjmc.errors import ImproperError, Refused, quoted
+from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.graph.model import Variable
+from conjmc.mcmc.search.modes import Mode
+from conjmc.numerics.arrays import Array
+
+_STEPS = np.sinh(np.concatenate([np.arange(0.25, 8, 0.5), np.geomspace(9, 140, 8)]))
+_POSITIONS = np.concatenate([-_STEPS[::-1], _STEPS])
+# Beyond this size, or its reciprocal, a value's square may overflow and look like a wall.
+_LARGEST = 1e65
+_FAR = 1e15
+_CHEAP_WORK = 2e7
+_USUAL_REACH = 10.0
+_NEGLIGIBLE, _SATURATED = 25.0, 1e4  # depths in log density
+_MOST_HIDDEN = 0.01
+_FEWEST_FLOATS = 100  # in a standard deviation
+
+
+def check_proper(marginal: Marginal, mode: Mode) -> None:
+    """Raise `ImproperError` if the mass keeps on, or `Refused` if that cannot be told."""
+    for variables, direction in _directions(marginal, mode):
+        names, flat_prior = [v.name for v in variables], all(map(_is_improper, variables))
+        # The fixed positions are far apart, and may lie on both sides of all that can be computed.
+        own, spread = direction @ mode.centre, _spread(mode, direction)
+        positions = np.union1d(_POSITIONS, own + spread * np.array([-6, -2, 2, 6]))
+        points = mode.centre - direction * own + direction * positions[:, None]
+        for known, heights, to_the_end in _outwards(marginal, points):
+            if not _keeps_on(heights, positions[known]):
+                continue
+            if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], heights[-1]):
+                why = (
+                    f"its prior is {variables[0].label}, and the data does not bound it"
+                    if flat_prior
+                    else "its density does not fall off"
+                )
+                raise ImproperError(f"the posterior of {quoted(names)} is improper: {why}")
+            if heights[-1] > heights.max() - _NEGLIGIBLE:
+                raise Refused(
+                    names,
+                    f"The density of {quoted(names)} does not fall off as far as it can be "
+                    "followed, as at an overflow, in the neck of a funnel or in an improper "
+                    "posterior",
+                )
+    _check_resolved(marginal, mode)
+
+
+def _check_resolved(marginal: Marginal, mode: Mode) -> None:
+    """A mode only a few floats wide is made by rounding, as where a curve fits its data exactly."""
+    eye, axes = np.eye(marginal.dimension), marginal.coordinates.axes
+    widths = 1 / np.linalg.norm(np.linalg.solve(mode.root, eye), axis=0)
+    narrow = widths < _FEWEST_FLOATS * np.spacing(np.abs(mode.centre))
+    if names := [axis.variable.name for axis in axes if narrow[axis.span].any()]:
+        raise Refused(
+            names,
+            f"The posterior of {quoted(names)} is narrower than floating point can resolve, as "
+            "when the mean fits the data exactly",
+        )
+
+
+def check_within_reach(marginal: Marginal, mode: Mode) -> None:
+    """Raise `Refused` if much mass lies where floating point fails, which no chain would show."""
+    for variables, direction in _directions(marginal, mode):
+        offsets = _POSITIONS * _spread(mode, direction)
+        for known, heights, _ in _outwards(marginal, mode.centre + direction * offsets[:, None]):
+            if not np.isfinite(heights[-2:]).all():
+                continue
+            slope = (heights[-2] - heights[-1]) / np.ptp(offsets[known[-2:]])
+            density = np.exp(heights - heights.max())
+            seen = abs(np.trapezoid(density, offsets[known]))
+            if density[-1] > _MOST_HIDDEN * seen * max(slope, 0):
+                names = [variable.name for variable in variables]
+                raise Refused(names, f"{quoted(names)} has mass where floating point fails")
+
+
+def _directions(marginal: Marginal, mode: Mode) -> Iterator[tuple[list[Variable], Array]]:
+    """Those worth looking in, each with the variables that it moves."""
+    axes, eye = marginal.coordinates.axes, np.eye(marginal.dimension)
+    cheap = marginal.work * len(_POSITIONS) * marginal.dimension < _CHEAP_WORK
+    unusual = np.abs(mode.centre) + np.linalg.norm(mode.root, axis=1) > _USUAL_REACH
+    for axis in axes:
+        if cheap or _is_improper(axis.variable) or unusual[axis.span].any():
+            yield from (([axis.variable], direction) for direction in eye[axis.span])
+    # Data that a regression separates is fitted ever better as all its coefficients grow together.
+    flat = [axis for axis in axes if _is_improper(axis.variable) and not axis.transform]
+    together = sum(eye[axis.span].sum(0) for axis in flat) * mode.centre
+    if np.count_nonzero(together) > 1:
+        yield [axis.variable for axis in flat], together / np.linalg.norm(together)
+
+
+def _spread(mode: Mode, direction: Array) -> float:
+    return float(1 / np.linalg.norm(np.linalg.solve(mode.root, direction)))
+
+
+def _outwards(marginal: Marginal, points: Array) -> Iterator[tuple[Array, Array, bool]]:
+    """Each way along a line: the places and values of the log densities that can be computed,
+    and whether they go on to the end of the range."""
+    values = marginal.coordinates.values(points).values()
+    sizes = np.abs(np.hstack([x.reshape(len(points), -1) for x in values]))
+    in_range = (sizes < _LARGEST) & ((sizes > 1 / _LARGEST) | ~sizes.any(0))
+    places = np.flatnonzero(in_range.all(1))
+    heights = marginal.log_density(points[places])
+    known = heights < np.inf
+    if known.sum() > 2:
+        yield places[known], heights[known], known[-1]
+        yield places[known][::-1], heights[known][::-1], known[0]
+
+
+def _keeps_on(heights: Array, positions: Array) -> bool:
+    """Whether the density has stopped falling, or is far out and falls no faster than 1 / x."""
+    # The mode's own height is no guide: a density that never falls has it where floats end.
+    if not heights[-1] > heights.max() - _SATURATED:
+        return False
+    if abs(positions[-2]) > _FAR:
+        heights = heights + np.log(np.abs(positions))
+    return bool(heights[-1] > heights[-2] - 1e-3)
+
+
+def _is_wide(marginal: Marginal, point: Array, height: float) -> bool:
+    """The neck of a funnel is ever higher too, but so narrow that its mass may be finite."""
+    nudge = 1e-6 * np.sqrt(2 + np.arange(len(point)))
+    return bool(marginal.log_density((point + nudge)[None])[0] > height - _SATURATED)
+
+
+def _is_improper(variable: Variable) -> bool:
+    return variable.kind in IMPROPER_PRIORS and variable.node is not None

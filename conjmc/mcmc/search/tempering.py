@@ -1,0 +1,141 @@
+"""Sequential Monte Carlo from a wide reference to a density, to find the hills of that density.
+
+The populations share NumPy calls and nothing else. Their weights for the modes would be too rough
+to use, so they only say where to climb from.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.mcmc.search import valleys
+from conjmc.mcmc.search.modes import LogDensity, Mode, nearest_better
+from conjmc.numerics.arrays import Array
+
+_DEGREES = 3.0
+_MOST_STAGES, _MOVES = 80, 4
+_JUMP_SHARE = 0.1  # of the moves, which go a whole difference and so from mode to mode
+_VALLEY = 1.0  # in tempered log density
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Independent Student-t distributions."""
+
+    centre: Array
+    scale: Array
+
+    def draw(self, rng: np.random.Generator, *lead: int) -> Array:
+        return np.asarray(self.centre + self.scale * rng.standard_t(_DEGREES, (*lead, self.size)))
+
+    def log_density(self, points: Array) -> Array:
+        squares = ((points - self.centre) / self.scale) ** 2
+        return np.asarray(-(_DEGREES + 1) / 2 * np.log1p(squares / _DEGREES).sum(-1))
+
+    @property
+    def size(self) -> int:
+        return len(self.centre)
+
+
+def differential_evolution(points: Array, rng: np.random.Generator) -> Array:
+    """A symmetric proposal for each of (populations, particles, d), in some of its coordinates."""
+    populations, count, dimension = points.shape
+    lead = (populations, count, 1)
+    first, second = points[
+        np.arange(populations)[:, None], rng.integers(count, size=(2, *lead[:2]))
+    ]
+    order = rng.random(points.shape)
+    moving = order <= np.maximum(2 * rng.random(lead) ** 2, order.min(-1, keepdims=True))
+    stride = 10 ** rng.uniform(-0.7, 0.3, lead) / np.sqrt(moving.sum(-1, keepdims=True))
+    stride = np.where(rng.random(lead) < _JUMP_SHARE, 1, stride)
+    jitter = 1 + rng.standard_normal(points.shape) * (0.02 if dimension > 1 else 0)
+    return np.asarray(points + moving * stride * jitter * (first - second))
+
+
+def known_or_zero(log_densities: Array) -> Array:
+    """A particle goes only where the density can be computed."""
+    return np.where(log_densities < np.inf, log_densities, -np.inf)
+
+
+def resampled(log_weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """Indices, by systematic resampling."""
+    totals = np.cumsum(np.exp(log_weights - log_weights.max()))
+    return np.asarray(
+        np.searchsorted(totals, (rng.random() + np.arange(count)) / count * totals[-1])
+    )
+
+
+def tempered_starts(
+    log_density: LogDensity,
+    reference: Reference,
+    searches: int,
+    particles: int,
+    most: int,
+    rng: np.random.Generator,
+) -> list[Mode]:
+    """For each search, up to `most` points that a valley parted from the nearest better one.
+
+    They come from every stage, as a population may lose a narrow mode before it has grown.
+    """
+    stages = _temper(log_density, reference, reference.draw(rng, searches, particles), rng)
+    points, heights, betas = (np.stack(x, axis=1) for x in zip(*stages, strict=True))
+    shares = np.append(np.full(len(stages) - 1, min(2 / len(stages), 1)), 0.5)
+    starts = []
+    for search in range(searches):
+        stage, particle = np.nonzero(rng.random(heights.shape[1:]) < shares[:, None])
+        own, own_heights = points[search, stage, particle], heights[search, stage, particle]
+        order, better, _ = nearest_better(own, own_heights)
+        pairs = np.stack([order, better])
+        depths = valleys.depths(log_density, own[pairs], own_heights[pairs])
+        parted = (depths * betas[search, stage[order]] > _VALLEY) | (order == better)
+        starts += [
+            Mode(own[i], _spread(points[search, stage[i]]), own_heights[i], frozenset([search]))
+            for i in order[parted][:most]
+        ]
+    return starts
+
+
+def _temper(
+    log_density: LogDensity, reference: Reference, points: Array, rng: np.random.Generator
+) -> list[tuple[Array, Array, Array]]:
+    """The particles after each stage, their log densities, and each population's exponent."""
+
+    def evaluate(points: Array) -> Array:
+        heights = log_density(points.reshape(-1, reference.size))
+        return known_or_zero(heights).reshape(points.shape[:2])
+
+    heights, beta = evaluate(points), np.zeros((len(points), 1))
+    stages: list[tuple[Array, Array, Array]] = []
+    rows = np.arange(len(points))[:, None]
+    while len(stages) < _MOST_STAGES and beta.min() < 1:
+        log_ratios = np.maximum(heights - reference.log_density(points), -1e300)
+        step = _halving_step(log_ratios, 1 - beta)
+        chosen = np.stack([resampled(own, len(own), rng) for own in step * log_ratios])
+        points, heights, beta = points[rows, chosen], heights[rows, chosen], beta + step
+        for _ in range(_MOVES):
+            tried = differential_evolution(points, rng)
+            found = evaluate(tried)
+            gain = beta * (found - heights) + (1 - beta) * (
+                reference.log_density(tried) - reference.log_density(points)
+            )
+            accept = gain > -rng.standard_exponential(gain.shape)
+            points = np.where(accept[..., None], tried, points)
+            heights = np.where(accept, found, heights)
+        stages.append((points, heights, beta[:, 0]))
+    return stages
+
+
+def _halving_step(log_ratios: Array, left: Array) -> Array:
+    """The rise in the exponent that keeps half of the particles with any density effective."""
+    gaps = log_ratios - log_ratios.max(1, keepdims=True)
+    usable = np.where(gaps > -1e299, gaps, np.nan)
+    # Weights that are about even down to the median are a good first guess.
+    steps = np.geomspace(0.1, 100, 16)[:, None, None] / (1e-9 - np.nanmedian(usable, 1)[:, None])
+    weights = np.exp(steps * gaps)
+    enough = weights.sum(2) ** 2 > (weights**2).sum(2) * np.isfinite(usable).sum(1) / 2
+    return np.asarray(np.minimum(np.where(enough[..., None], steps, steps[0]).max(0), left))
+
+
+def _spread(population: Array) -> Array:
+    """Narrow, as the population may span several modes, and a climb soon widens it."""
+    return np.diag(population.std(0) / 8 + 1e-12 * np.abs(population[0]) + 1e-100)

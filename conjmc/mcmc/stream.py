@@ -1,0 +1,95 @@
+"""How samplers hand over their draws: a few at a time, so that none has to hold them all."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from conjmc.mcmc.monitor import Quantity
+from conjmc.mcmc.naming import Names
+from conjmc.numerics.arrays import Array, spans
+
+type Review = Callable[[Array], tuple[Array, Sequence[Quantity]]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """`step` is the most draws of each chain that a piece may have.
+
+    `starts` has the user's start values for each chain, of any or none of the variables.
+    """
+
+    draws: int
+    chains: int
+    tune: int
+    step: int
+    shown: bool
+    starts: Sequence[Mapping[str, Array]]
+    names: Names
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next draws of every chain. Each array is (chains, draws, ...).
+
+    `watched` has the quantities that tell of convergence on its last axis.
+    """
+
+    draws: Mapping[str, Array]
+    stats: Mapping[str, Array] = field(default_factory=dict)
+    watched: Array | None = None
+
+    @property
+    def length(self) -> int:
+        return int(next(iter({**self.draws, **self.stats}.values())).shape[1])
+
+    def __getitem__(self, span: slice) -> "Piece":
+        draws, stats = ({k: x[:, span] for k, x in own.items()} for own in (self.draws, self.stats))
+        return dataclasses.replace(self, draws=draws, stats=stats)
+
+
+class Stream:
+    """One sampler's pieces, cut to the lengths that they are asked for in.
+
+    `review` is given the watched series (quantity, chain, draw) in the end. It raises `Refused` if
+    the draws are not to be used, or returns the series to check for convergence, and what each is.
+    """
+
+    def __init__(self, pieces: Iterator[Piece], review: Review | None = None) -> None:
+        self._pieces, self._review = pieces, review
+        self._waiting: Piece | None = None
+        self._watched: list[Array] = []
+
+    def ready(self) -> int:
+        """How many draws of each chain can be taken. The sampler runs on if there are none."""
+        if self._waiting is None:
+            self._waiting = next(self._pieces)
+            if self._waiting.watched is not None:
+                self._watched.append(self._waiting.watched)
+        return self._waiting.length
+
+    def take(self, length: int) -> Piece:
+        piece = self._waiting
+        assert piece is not None
+        self._waiting = piece[length:] if length < piece.length else None
+        return piece[:length]
+
+    def reviewed(self, draws: int) -> tuple[Array, Sequence[Quantity]] | None:
+        if self._review is None:
+            return None
+        return self._review(np.moveaxis(np.concatenate(self._watched, axis=1)[:, :draws], -1, 0))
+
+
+def lengths(total: int, step: int) -> Iterator[int]:
+    return (span.stop - span.start for span in spans(total, step))
+
+
+def by_chain(draws: Mapping[str, Array], chains: int) -> dict[str, Array]:
+    """From draws that hold chain after chain."""
+    return {k: x.reshape(chains, len(x) // chains, *x.shape[1:]) for k, x in draws.items()}
+
+
+def end_to_end(values: Array) -> Array:
+    """Chain after chain."""
+    return values.reshape(len(values) * values.shape[1], *values.shape[2:])

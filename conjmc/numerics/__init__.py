@@ -1,0 +1,1 @@
+"""Arrays, dense and sparse linear algebra, and threads."""

@@ -1,0 +1,96 @@
+"""Checks the Gibbs sampler's conditionals against PyMC's own log density."""
+
+import numpy as np
+
+from conjmc.eliminate.guard import log_joint, tolerance
+from conjmc.errors import Refused
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.conditionals import Conditionals
+from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
+from conjmc.routes.factor.read.part import LatentPart
+
+
+def check_conditionals(part: LatentPart, loadings: Array, u: Array) -> None:
+    """Redraw each block in turn; PyMC's density must change as the block's conditional does."""
+    model, rng = part.model, np.random.default_rng(0)
+    given, loadings, u = Conditionals(model, model.table), loadings[None], u[None]
+    score_noise = rng.standard_normal((2, 1, len(model.table.values), model.latent))
+    loading_noise = rng.standard_normal((2, *loadings.shape)) * model.free
+    first, scores = (given.scores(loadings, u, noise) for noise in score_noise)
+    design = given.with_fixed(scores)
+    second, third = (given.loadings(design, u, noise) for noise in loading_noise)
+    squares = given.squares(design, third)
+    later = part.prior.update(u, model.tallies, squares, rng) if model.unknowns > 1 else u
+    before, after = (
+        part.prior.log_conditional(np.log(x[:, 1:]), model.tallies, squares).sum()
+        for x in (u, later)
+    )
+
+    states = [
+        (loadings, u, first),
+        (loadings, u, scores),
+        (second, u, scores),
+        (third, u, scores),
+        (third, later, scores),
+    ]
+    heights, sizes = zip(*(_by_pymc(part, *state) for state in states), strict=True)
+    gaps = {
+        "scores": heights[1] - heights[0] - _noise_change(score_noise),
+        "loadings": heights[3] - heights[2] - _noise_change(loading_noise),
+        "precisions": heights[4] - heights[3] - (after - before),
+    }
+    # Data at a large offset leaves each residual with fewer digits.
+    digits = np.finfo(float).eps * np.sqrt(
+        np.einsum("nd,nd->d", model.table.values, model.table.values) @ model.noise.at(u)[0]
+    )
+    for block, gap in gaps.items():
+        _require(part, f"conditional of the {block}", gap, tolerance(max(sizes)) + 256 * digits)
+
+
+def check_density(part: LatentPart, sweep: HamiltonianSweep, loadings: Array, u: Array) -> None:
+    """The density that the Hamiltonian step accepts by must change as PyMC's does."""
+    model, rng, gaps = part.model, np.random.default_rng(0), []
+    for _ in range(2):
+        own = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
+        scores = rng.normal(0, 0.5, (1, *part.places.scores.shape))
+        log_density = sweep.log_likelihood(own, scores)[0]
+        fixed = np.sum(
+            model.loading_prior.at(u[None]) * (own - model.centre) ** 2,
+            where=model.loading_prior.index == 0,
+        )
+        fixed += np.sum(
+            model.score_prior.at(u[None]) * scores**2, where=model.score_prior.index == 0
+        )
+        log_density += (
+            part.prior.log_conditional(
+                np.log(u[None, 1:]), model.tallies, model.squares(scores, own)
+            ).sum()
+            - fixed / 2
+        )
+        height, size = _by_pymc(part, own, u[None], scores)
+        gaps.append(height - log_density)
+        u = (
+            part.prior.update(u[None], model.tallies, model.squares(scores, own), rng)[0]
+            if model.unknowns > 1
+            else u
+        )
+    _require(part, "density", gaps[1] - gaps[0], tolerance(size))
+
+
+def _by_pymc(part: LatentPart, loadings: Array, u: Array, scores: Array) -> tuple[float, float]:
+    point = part.variables(loadings, u, scores, np.random.default_rng(0))
+    log_density, size = log_joint(part.graph, {name: x[0, ...] for name, x in point.items()})
+    return log_density + part.log_correction(u[0], scores[0]), size
+
+
+def _require(part: LatentPart, what: str, gap: float, allowed: float) -> None:
+    if not abs(gap) <= allowed:
+        raise Refused(
+            [variable.name for variable in part.graph.free],
+            f"The factor model's {what} differs from PyMC's log density by {gap:.3g}, "
+            "so it is not used",
+        )
+
+
+def _noise_change(noise: Array) -> float:
+    return float(np.sum(noise[0] ** 2) - np.sum(noise[1] ** 2)) / 2

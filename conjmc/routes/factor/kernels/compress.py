@@ -1,0 +1,71 @@
+"""Replaces many rows with the same gaps by a few that give a sweep the same statistics."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.numerics.parallel import in_chunks
+from conjmc.routes.factor.kernels.model import Table
+
+_QR_ELEMENTS = 2**19
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """A table rotated so that its data lies in few rows.
+
+    The scores of the rows left empty matter only through their Gram matrix, which is a Wishart.
+    K `empty` rows (patterns, K) stand for them all: Bartlett's factor, with these `degrees`.
+    """
+
+    table: Table
+    empty: Array
+    degrees: Array
+
+    def noise(self, rng: np.random.Generator, chains: int) -> Array:
+        latent = self.empty.shape[1]
+        noise = rng.standard_normal((chains, len(self.table.values), latent))
+        if len(self.empty):
+            steps = np.arange(latent)
+            triangles = noise[:, self.empty] * (steps[:, None] < steps)
+            triangles[..., steps, steps] = np.sqrt(
+                rng.chisquare(self.degrees, triangles.shape[:-1])
+            )
+            noise[:, self.empty] = triangles
+        return noise
+
+
+def compress(table: Table, latent: int) -> Compressed:
+    known, width = table.fixed.shape[1], table.values.shape[1]
+    ranks = np.count_nonzero(table.counts, axis=1) + known
+    large = np.flatnonzero(table.sizes > ranks + latent)
+    kept = np.flatnonzero(~np.isin(table.pattern, large))
+    blocks, patterns = [np.hstack([table.fixed[kept], table.values[kept]])], [table.pattern[kept]]
+    for pattern in large:
+        columns = np.append(np.ones(known, dtype=bool), table.counts[pattern] > 0)
+        block = np.zeros((ranks[pattern] + latent, known + width))
+        block[: ranks[pattern], columns] = np.sqrt(table.copies) * _triangle(
+            table, np.flatnonzero(table.pattern == pattern), columns
+        )
+        blocks.append(block)
+        patterns.append(np.full(len(block), pattern))
+    rows, ends = np.concatenate(blocks), np.cumsum([len(block) for block in blocks])[1:]
+    values, fixed = np.ascontiguousarray(rows[:, known:]), np.ascontiguousarray(rows[:, :known])
+    return Compressed(
+        Table(values, fixed, np.concatenate(patterns), table.counts, table.scatter),
+        empty=ends[:, None] - latent + np.arange(latent),
+        degrees=(table.sizes - ranks)[large, None] - np.arange(latent),
+    )
+
+
+def _triangle(table: Table, rows: Array, columns: Array) -> Array:
+    """The R of a QR factorisation, taken in pieces."""
+    count = int(columns.sum())
+
+    def of_piece(piece: Array) -> Array:
+        block = np.hstack([table.fixed[piece], table.values[piece]])
+        return np.linalg.qr(block if columns.all() else block[:, columns], mode="r")
+
+    pieces = np.array_split(rows, max(len(rows) // max(_QR_ELEMENTS // count, 8 * count), 1))
+    return np.linalg.qr(np.concatenate(in_chunks(of_piece, pieces)), mode="r")

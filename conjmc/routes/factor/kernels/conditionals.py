@@ -1,0 +1,315 @@
+"""The normal conditionals of the scores and of the loadings, for many chains at once."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array, spans
+from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members
+
+_MANY_MATRICES = 200
+_LEAST_RESIDUAL = 1e-5  # as a share of the squares that it is the difference of
+
+
+@dataclass(frozen=True)
+class ScoreTerms:
+    """The scores' conditional: the data's `precision` (chains, patterns, K, K), the `prior`
+    precisions (chains, K), and each row's whole precision times its mean."""
+
+    precision: Array
+    prior: Array
+    shift: Array
+
+    @functools.cached_property
+    def whole(self) -> Array:
+        whole, steps = self.precision.copy("K"), np.arange(self.prior.shape[1])
+        whole[..., steps, steps] += self.prior[:, None]
+        return whole
+
+
+@dataclass(frozen=True)
+class Moments:
+    """What the loadings see of the design: its products with the data (chains, D, M), and its
+    Gram matrices (chains, patterns, M, M), of which column d has number `which[d]`."""
+
+    cross: Array
+    grams: Array
+    which: Array
+
+    def fitted(self, loadings: Array) -> Array:
+        """What `cross` would be if these loadings fitted the data exactly."""
+        return products(self.grams, self.which, loadings)
+
+
+def products(matrices: Array, which: Array, vectors: Array) -> Array:
+    """Vector i of (chains, n, M) times matrix `which[i]` of (chains, groups, L, M)."""
+    if matrices.shape[1] == 1:
+        return np.asarray(vectors @ matrices[:, 0].mT)
+    return np.asarray(np.einsum("cnlm,cnm->cnl", _taken(matrices, which), vectors))
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Vectors that share a precision matrix: vector i has matrix `which[i]`."""
+
+    which: Array
+    members: list[Array | slice] | None
+
+    @classmethod
+    def of(cls, which: Array) -> "Groups":
+        return cls(which, few_members(which))
+
+    def solve(self, precision: Array, shift: Array, noise: Array) -> Array:
+        """`inv(precision) @ shift`, plus `noise` coloured to have that precision.
+
+        `precision` is (chains, groups, M, M), and the others are (chains, vectors, M).
+        """
+        if self.members is None and shift[..., 0].size > _MANY_MATRICES:
+            return _solve_many(precision, self.which, shift, noise)
+        inverse = np.linalg.inv(np.linalg.cholesky(precision))
+        if self.members is None:
+            inverse = inverse[:, self.which]
+            return np.asarray(np.vecmat(np.matvec(inverse, shift) + noise, inverse))
+        solved = np.empty(shift.shape)
+        for group, own in enumerate(self.members):
+            solved[:, own] = (shift[:, own] @ inverse[:, group].mT + noise[:, own]) @ inverse[
+                :, group
+            ]
+        return solved
+
+
+def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> Array:
+    """LAPACK's cost for each call outweighs a small matrix's, so run down all of them together."""
+    root, solved = (
+        precision.transpose(2, 3, 0, 1).copy(),
+        shift.transpose(2, 0, 1).copy(),
+    )
+    for k in range(len(root)):
+        root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
+        root[k:, k] /= np.sqrt(root[k, k])
+    if not np.array_equal(which, np.arange(root.shape[-1])):
+        root = root.take(which, axis=-1)
+    for k in range(len(root)):
+        solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k, :k], solved[:k])) / root[k, k]
+    solved += noise.transpose(2, 0, 1)
+    for k in reversed(range(len(root))):
+        solved[k] = (
+            solved[k] - np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
+        ) / root[k, k]
+    return np.ascontiguousarray(solved.transpose(1, 2, 0))
+
+
+class Conditionals:
+    """On the rows of `table`, which are the model's own or stand in for them.
+
+    Loadings are (chains, D, K + F), scores (chains, n, K), and precisions u (chains, unknowns).
+    """
+
+    def __init__(self, model: FactorModel, table: Table) -> None:
+        self._model, self._table, self._rows = model, table, Groups.of(table.pattern)
+        seen, first, which = np.unique(table.counts, axis=1, return_index=True, return_inverse=True)
+        # In the order of the columns, so that those that all differ need no look-up.
+        order = np.argsort(first)
+        self._seen = np.argsort(order)[which]
+        self._seen_weights = None if table.weights is None else seen.T[order][:, table.pattern]
+        self._centre = model.centre[None] if model.centre.any() else None
+        kinds, noise = model.kinds, model.noise
+        self._first, which = _distinct(
+            self._seen, kinds.which, kinds.weights, noise.factor, noise.index
+        )
+        self._columns, free = Groups.of(which), model.free[self._first]
+        self._coupled, self._identity = free[:, :, None] & free[:, None, :], np.eye(free.shape[1])
+        self._pencils = None
+        if self._columns.members is None:
+            self._pencils = few_members(_distinct(self._seen, kinds.which)[1])
+
+    def scores(self, loadings: Array, u: Array, noise: Array) -> Array:
+        return self.scores_from(self.score_terms(loadings, u), noise)
+
+    def scores_from(self, terms: ScoreTerms, noise: Array) -> Array:
+        return self._rows.solve(terms.whole, terms.shift, noise)
+
+    def integrated(self, loadings: Array, u: Array) -> tuple[Array, Array, Array]:
+        """The mean scores; the log likelihood there plus their log volume; and for each column,
+        the precision with which the others predict it, summed over the rows."""
+        model, counts, sizes = self._model, self._table.counts, self._model.table.sizes
+        terms = self.score_terms(loadings, u)
+        log_volume = -np.linalg.slogdet(terms.whole).logabsdet @ sizes / 2
+        tau, covariance = model.noise.at(u), np.linalg.inv(terms.whole)
+        doubts = self.doubts(loadings, covariance)
+        information = tau * (sizes @ counts) - tau**2 * doubts
+        scores = self.scores_from(terms, np.zeros(terms.shift.shape))
+        design = self.with_fixed(scores)
+        cells = self.residual_squares(design, loadings, self.moments(design))
+        log_likelihood = np.sum((sizes @ counts) * np.log(tau) - tau * cells, axis=1) / 2
+        return scores, log_likelihood + log_volume, np.maximum(information, 0)
+
+    def doubts(self, loadings: Array, covariance: Array) -> Array:
+        """For each column, the summed variances of its fitted cells, if the scores of each pattern
+        have this `covariance`."""
+        own, weights = (
+            loadings[..., : self._model.latent],
+            self._model.table.sizes * self._table.counts.T**2,
+        )
+        if len(self._table.counts) == 1:
+            return np.asarray(np.vecdot(own, own @ covariance[:, 0]) * weights[:, 0])
+        summed = (weights @ covariance.reshape(*covariance.shape[:2], -1)).reshape(*own.shape, -1)
+        return np.asarray(np.vecdot(own, np.matvec(summed, own)))
+
+    def score_terms(self, loadings: Array, u: Array) -> ScoreTerms:
+        model, table, latent = self._model, self._table, self._model.latent
+        own, known = loadings[..., :latent], loadings[..., latent:]
+        tau = model.noise.at(u)[..., None]
+        scaled = own * tau
+        if table.weights is None:
+            precision = (own.mT @ scaled)[:, None]
+            shift = table.values @ scaled - table.fixed @ (known.mT @ scaled)
+        else:
+            grams = _weighted_grams(table.counts, loadings * np.sqrt(tau))
+            precision, pulls = grams[..., :latent, :latent], grams[..., latent:, :latent]
+            shift = table.weighted @ scaled
+            shift -= np.einsum("nf,cnfk->cnk", table.fixed, pulls[:, table.pattern])
+        return ScoreTerms(precision, model.score_prior.at(u), shift)
+
+    def with_fixed(self, scores: Array) -> Array:
+        design = np.empty((*scores.shape[:2], len(self._identity)))
+        design[..., : scores.shape[2]], design[..., scores.shape[2] :] = scores, self._table.fixed
+        return design
+
+    def moments(self, design: Array) -> Moments:
+        """`design` is the scores with the fixed ones."""
+        seen = self._seen_weights
+        grams = (design.mT @ design)[:, None] if seen is None else _weighted_grams(seen, design)
+        return Moments(self._table.weighted.T @ design, grams, self._seen)
+
+    def loadings(self, design: Array, u: Array, noise: Array) -> Array:
+        return self.loadings_from(self.moments(design), u, noise)
+
+    def loadings_from(self, moments: Moments, u: Array, noise: Array) -> Array:
+        model, first, tau = self._model, self._first, self._model.noise.at(u)
+        shift = moments.cross - (0 if self._centre is None else moments.fitted(self._centre))
+        shift *= tau[..., None]
+        if self._pencils is not None:
+            kinds, drawn = model.kinds, np.zeros(shift.shape)
+            for columns in self._pencils:
+                kind, seen = kinds.which[columns][0], self._seen[columns][0]
+                if (mask := kinds.free[kind]).any():
+                    free = slice(None) if mask.all() else np.flatnonzero(mask)
+                    cells = (slice(None), *_outer(columns, free))
+                    drawn[cells] = _solve_pencil(
+                        (moments.grams[:, seen][:, free][..., free], tau[:, columns]),
+                        (kinds.prior.at(u)[:, kind][:, free], kinds.weights[columns]),
+                        shift[cells],
+                        noise[cells],
+                    )
+            return np.asarray(model.centre + drawn)
+        # A loading that is not free gets a unit precision and no pull, and so stays at its centre.
+        prior = np.where(
+            model.free[first],
+            model.loading_prior.factor[first] * u[:, model.loading_prior.index[first]],
+            1,
+        )
+        grams, steps = _taken(moments.grams, self._seen[first]), np.arange(prior.shape[-1])
+        precision = grams * tau[:, first, None, None]
+        if not model.free.all():
+            precision *= self._coupled
+        precision[..., steps, steps] += prior
+        drawn = self._columns.solve(precision, shift * model.free, noise * model.free)
+        return np.asarray(model.centre + drawn)
+
+    def pinned_log_likelihood(self, design: Array, loadings: Array, u: Array) -> Array:
+        """Of the columns that have a fixed loading, up to what depends on u alone."""
+        table, own = self._table, self._model.pinned.any(1)
+        squares = (design @ loadings[:, own].mT - table.values[:, own]) ** 2
+        if table.weights is not None:
+            squares *= table.weights[:, own]
+        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(u)[:, own]) / 2)
+
+    def squares(self, design: Array, loadings: Array) -> Array:
+        """For each precision in u, the sum of squares that it multiplies."""
+        cells = self.residual_squares(design, loadings, self.moments(design))
+        return self._model.squares(design[..., : self._model.latent], loadings, cells)
+
+    def residual_squares(self, design: Array, loadings: Array, moments: Moments) -> Array:
+        """For each column. They come from the `moments`, unless that would lose too many digits."""
+        table = self._table
+        cells = table.squares + np.vecdot(loadings, moments.fitted(loadings) - 2 * moments.cross)
+        lengths = np.einsum("cgkk->cgk", moments.grams)[:, :, None]
+        sizes = table.squares + products(lengths, moments.which, loadings**2)[..., 0]
+        if len(close := np.flatnonzero(np.any(cells < _LEAST_RESIDUAL * sizes, axis=0))):
+            columns = slice(None) if 2 * len(close) > len(table.squares) else close
+            cells[:, columns], own = 0, loadings[:, columns].mT
+            for rows in spans(len(table.values), max(2**17 // own.shape[-1], 1)):
+                residual = design[:, rows] @ own - table.values[rows, columns]
+                weighted = (
+                    residual if table.weights is None else residual * table.weights[rows, columns]
+                )
+                cells[:, columns] += np.einsum("cnd,cnd->cd", residual, weighted)
+        return np.asarray(cells + table.scatter)
+
+
+def _distinct(*traits: Array) -> tuple[Array, Array]:
+    """The first column with each combination of traits, and which of those each column is like."""
+    _, first, which = np.unique(
+        np.column_stack(traits), axis=0, return_index=True, return_inverse=True
+    )
+    return np.sort(first), np.argsort(np.argsort(first))[which]
+
+
+def _outer(rows: Array | slice, columns: Array | slice) -> tuple[Array | slice, Array | slice]:
+    """An index of every row's columns."""
+    if isinstance(rows, slice) or isinstance(columns, slice):
+        return rows, columns
+    return rows[:, None], columns
+
+
+def _taken(matrices: Array, which: Array) -> Array:
+    """`matrices[:, which]`, without a copy if that is all of them."""
+    is_all = len(which) == matrices.shape[1] and np.array_equal(which, np.arange(len(which)))
+    return matrices if is_all else matrices[:, which]
+
+
+def _solve_pencil(
+    data: tuple[Array, Array], prior: tuple[Array, Array], shift: Array, noise: Array
+) -> Array:
+    """`Groups.solve` for precisions that are each a weighted sum of the same two matrices.
+
+    `data` is a matrix (chains, M, M) with its weights (chains, vectors), and `prior` a diagonal
+    (chains, M) with its own. One basis makes both diagonal.
+    """
+    (gram, tau), (diagonal, weights) = data, prior
+    # Rounding is least about the middle of the weights' ratios.
+    ratios = tau / weights
+    middle = np.sqrt(ratios.min(1) * ratios.max(1))[:, None, None]
+    inverse = np.linalg.inv(
+        np.linalg.cholesky(middle * gram + diagonal[..., None] * np.eye(gram.shape[-1]))
+    )
+    basis = inverse.mT @ np.linalg.eigh((inverse * diagonal[:, None]) @ inverse.mT)[1]
+    of_data = np.maximum(np.sum(basis * (gram @ basis), axis=1), 0)[:, None]
+    spread = 1 / np.sqrt(
+        tau[..., None] * of_data + weights[:, None] * (diagonal[:, None] @ basis**2)
+    )
+    return np.asarray((shift @ basis * spread + noise) * spread @ basis.mT)
+
+
+def _weighted_grams(weights: Array, vectors: Array) -> Array:
+    """For each row of `weights` (G, n), a weighted sum of outer products of (chains, n, M)s.
+
+    In memory the axes of the matrices come first, as `_solve_many` wants them.
+    """
+    chains, count, size = vectors.shape
+    rows, place = vectors.transpose(2, 0, 1).copy(), _triangle(size)
+    pairs = np.empty((place.max() + 1, chains, count))
+    for i, first in enumerate(place.diagonal()):
+        np.multiply(rows[i], rows[i:], out=pairs[first : first + size - i])
+    sums = pairs.reshape(-1, count) @ weights.T
+    return np.asarray(sums.reshape(-1, chains, len(weights))[place].transpose(2, 3, 0, 1))
+
+
+@functools.cache
+def _triangle(size: int) -> Array:
+    """The place of each entry of a symmetric matrix among those of its upper triangle."""
+    (rows, columns), place = np.triu_indices(size), np.empty((size, size), dtype=int)
+    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+    return place

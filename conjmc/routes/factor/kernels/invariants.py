@@ -1,0 +1,94 @@
+"""Quantities that no rotation, reflection or reordering of the components changes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.model import FactorModel
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Evenly spaced picks from a model.
+
+    Each of the `columns` has one `far` from it, and `noise` has their places in u. `unturned` are
+    the columns and components of some offsets, and of loadings that cannot be rescaled freely.
+    `scales` has sets of the priors' precisions, each with the ranks that are picked from it.
+    """
+
+    model: FactorModel
+    columns: Array
+    far: Array
+    noise: Array
+    unturned: tuple[Array, ...]
+    scales: list[tuple[Array, Array]]
+
+    @classmethod
+    def of(cls, model: FactorModel, most: int) -> "Selection":
+        width, latent, prior = len(model.free), model.latent, model.loading_prior.index
+        columns = _spaced(np.arange(width), most)
+        _, distinct = np.unique(model.noise.index[columns], return_index=True)
+        sets = [
+            _spaced(np.setdiff1d(index, 0), 16 * most)
+            for index in (model.score_prior.index, prior[:, :latent], prior[:, latent:])
+        ]
+        return cls(
+            model,
+            columns,
+            (columns + width // 2) % width,
+            model.noise.index[columns[distinct]],
+            tuple(_spaced(x, most) for x in np.nonzero(model.free & unturned(model))),
+            [(scales, _spaced(np.arange(len(scales)), most)) for scales in sets],
+        )
+
+    def implied(self, loadings: Array, u: Array) -> dict[str, Array]:
+        """Each column's common variance, its covariance with the far one, and its noise."""
+        spread = self.model.score_prior.at(u)[:, None] ** -0.5
+        near, far = (
+            loadings[:, at, : self.model.latent] * spread for at in (self.columns, self.far)
+        )
+        return {
+            "common_variance": np.vecdot(near, near),
+            "covariance": np.vecdot(near, far),
+            "log_noise_precision": np.log(u[:, self.noise]),
+        }
+
+    def others(self, loadings: Array, u: Array) -> list[Array]:
+        """What can stick while those mix. The precisions are sorted, to lose their order."""
+        ranked = (np.log(np.sort(u[:, scales])[:, ranks]) for scales, ranks in self.scales)
+        return [loadings[:, self.unturned[0], self.unturned[1]], *ranked]
+
+
+def invariants(model: FactorModel, loadings: Array, u: Array, most: int) -> dict[str, Array]:
+    """What the model implies for up to `most` evenly spaced columns. Each is (draws, columns)."""
+    return Selection.of(model, most).implied(loadings, u)
+
+
+def profiles(model: FactorModel, loadings: Array, u: Array, columns: Array | slice) -> Array:
+    """What could differ between two modes in these columns, as (draws, columns, quantities).
+
+    They are the variance from each block of components, the covariance with an arbitrary sum of all
+    columns, the noise, and the loadings that no rotation changes.
+    """
+    latent, noise = model.latent, model.noise
+    scaled = loadings[..., :latent] * model.score_prior.at(u)[:, None] ** -0.5
+    own = scaled[:, columns]
+    return np.concatenate(
+        [
+            own**2 @ model.in_block,
+            own @ (model.mixture @ scaled)[..., None],
+            np.log(u[:, noise.index[columns], None]),
+            loadings[:, columns][..., unturned(model)],
+        ],
+        axis=-1,
+    )
+
+
+def unturned(model: FactorModel) -> Array:
+    """Which components, known ones included, have loadings that no rotation changes."""
+    return np.append(~model.scalable, np.ones(model.free.shape[1] - model.latent, dtype=bool))
+
+
+def _spaced(values: Array, most: int) -> Array:
+    return np.asarray(values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)])

@@ -1,0 +1,217 @@
+"""The model that the Gibbs sampler works on."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+
+# Each normal draw overshoots its mean by this share of the last one's distance from it
+# (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
+OVERSHOOT = 0.6
+_FEW_GROUPS = 8  # few enough to loop over
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """`factor * u[index]`, where u holds the unknown precisions after u[0] = 1."""
+
+    factor: Array
+    index: Array
+
+    def at(self, u: Array) -> Array:
+        """For each row of u."""
+        return np.asarray(self.factor * u[:, self.index])
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells `values` (n, D), zero where there are none, beside the known scores `fixed` (n, F).
+
+    Row i has `counts[pattern[i], d]` observations of column d, and `values` holds their mean.
+    `scatter` is each column's sum of squares about those means. Each row counts as `copies` rows
+    with scores of their own; a table with more than 1 can be swept only once it is compressed.
+    """
+
+    values: Array
+    fixed: Array
+    pattern: Array
+    counts: Array
+    scatter: Array
+    copies: float = 1
+
+    @property
+    def rows(self) -> float:
+        return len(self.values) * self.copies
+
+    @functools.cached_property
+    def sizes(self) -> Array:
+        """How many rows have each pattern."""
+        return np.asarray(np.bincount(self.pattern, minlength=len(self.counts)) * self.copies)
+
+    @functools.cached_property
+    def weights(self) -> Array | None:
+        """The counts for each cell; None if all are 1."""
+        return None if np.all(self.counts == 1) else self.counts[self.pattern]
+
+    @functools.cached_property
+    def weighted(self) -> Array:
+        return self.values if np.all(self.counts <= 1) else self.values * self.weights
+
+    @functools.cached_property
+    def squares(self) -> Array:
+        """Each column's sum of squares, without the `scatter`."""
+        return np.asarray(np.einsum("nd,nd->d", self.values, self.weighted))
+
+    def by_pattern(self, values: Array) -> Array:
+        """Sum (chains, n) over the rows that have each pattern."""
+        if len(self.counts) == 1:
+            return np.asarray(values.sum(1, keepdims=True))
+        return np.array([np.bincount(self.pattern, x, len(self.counts)) for x in values])
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Sets of columns whose loadings have the same priors, up to a weight for each column.
+
+    Column d is of kind `which[d]`, and its loadings' precisions are `weights[d]` times that row of
+    `prior`. Unless the kinds are few enough to list their `members`, each column is one.
+    """
+
+    which: Array
+    members: list[Array | slice] | None
+    weights: Array
+    free: Array
+    prior: Precisions
+
+    @classmethod
+    def of(cls, free: Array, prior: Precisions) -> "Kinds":
+        weights = np.where(prior.factor.any(1), prior.factor.max(1), 1)
+        factor = prior.factor / weights[:, None]
+        # The ratios of a kind differ by rounding.
+        digits, powers = np.frexp(factor * np.pi)
+        traits = np.hstack([free, prior.index, digits.round(12), powers])
+        _, first, which = np.unique(traits, axis=0, return_index=True, return_inverse=True)
+        if (members := few_members(which)) is None:
+            first = which = np.arange(len(free))
+        prior = Precisions(factor[first], prior.index[first])
+        return cls(which, members, weights, free[first], prior)
+
+    def products(self, left: Array, right: Array) -> Array:
+        """For each kind, the weighted sum of the outer products of (chains, D, M)s."""
+        right = right * self.weights[:, None]
+        if self.members is None:
+            return np.asarray(left[..., None] * right[..., None, :])
+        return np.stack([left[:, x].mT @ right[:, x] for x in self.members], axis=1)
+
+
+def few_members(which: Array) -> list[Array | slice] | None:
+    """The places that have each number, if the numbers are few."""
+    if (count := which.max() + 1) > _FEW_GROUPS:
+        return None
+    found = [np.flatnonzero(which == group) for group in range(count)]
+    return [slice(x[0], x[-1] + 1) if len(x) and np.ptp(x) < len(x) else x for x in found]
+
+
+@dataclass(frozen=True)
+class FactorModel:
+    """Cell (n, d) is normal about `scores[n] @ loadings[d]`, with precision `noise[d]`.
+
+    The first K scores of a row are independent normals of mean 0 and precision `score_prior`;
+    the others are known. Loadings (D, K + F) that are `free` are independent normals about
+    `centre`, of precision `loading_prior`; the others equal `centre`.
+    """
+
+    table: Table
+    free: Array
+    centre: Array
+    loading_prior: Precisions
+    score_prior: Precisions
+    noise: Precisions
+    unknowns: int
+
+    @property
+    def latent(self) -> int:
+        return len(self.score_prior.factor)
+
+    @functools.cached_property
+    def kinds(self) -> Kinds:
+        return Kinds.of(self.free, self.loading_prior)
+
+    @functools.cached_property
+    def scalable(self) -> Array:
+        """Which components can be rescaled or flipped: those whose loadings are all about zero."""
+        return np.asarray(~np.any(self.centre[:, : self.latent] != 0, axis=0))
+
+    @functools.cached_property
+    def blocks(self) -> list[Array]:
+        """Sets of such components that load on the same columns, and so can be rotated."""
+        return self.by_columns(np.flatnonzero(self.scalable))
+
+    @functools.cached_property
+    def in_block(self) -> Array:
+        """1 where a component is in a block, as (K, blocks)."""
+        members = [np.isin(np.arange(self.latent), block) for block in self.blocks]
+        return np.reshape(members, (len(members), self.latent)).T * 1.0
+
+    @functools.cached_property
+    def mixture(self) -> Array:
+        """Weights with no pattern, for a sum of the columns in which units do not matter."""
+        table = self.table
+        rows = slice(None, None, max(len(table.values) // 200, 1))
+        values, seen = table.values[rows], table.counts[table.pattern[rows]] > 0
+        cells = np.maximum(seen.sum(0), 1)
+        spread = np.sqrt(np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen) / cells)
+        weights = np.sin(np.arange(1, len(spread) + 1) ** 2)
+        return np.asarray(weights / np.where(spread > 0, spread, np.inf))
+
+    @functools.cached_property
+    def pinned(self) -> Array:
+        """Which loadings (D, K) are fixed at something other than zero."""
+        return np.asarray(~self.free & (self.centre != 0))[:, : self.latent]
+
+    @functools.cached_property
+    def used(self) -> Array:
+        """Which loadings (D, K + F) are not fixed at zero."""
+        return np.asarray(self.free | (self.centre != 0))
+
+    def by_columns(self, components: Array) -> list[Array]:
+        """These components, in sets that load on the same columns."""
+        _, block = np.unique(self.used[:, components], axis=1, return_inverse=True)
+        return [components[block == index] for index in range(block.max(initial=-1) + 1)]
+
+    @functools.cached_property
+    def tallies(self) -> Array:
+        """How many normal terms each precision has."""
+        table = self.table
+        cells = table.sizes @ table.counts
+        rows = np.full(self.latent, table.rows)
+        return np.asarray(
+            self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
+        )
+
+    def squares(self, scores: Array, loadings: Array, cells: Array | None = None) -> Array:
+        """For each precision in u, the sum of squares that it multiplies; `cells` by column."""
+        cells = np.zeros(loadings.shape[:2]) if cells is None else cells
+        return self.by_unknown(
+            cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - self.centre) ** 2
+        )
+
+    def by_unknown(
+        self, cells: Array, scores: Array, loadings: Array, scaled: bool = True
+    ) -> Array:
+        """Sum what belongs to each precision in u, for each chain, times its factor if `scaled`."""
+        chains, sums = len(cells), np.zeros(len(cells) * self.unknowns)
+        offsets = self.unknowns * np.arange(chains)[:, None]
+        for values, own in (
+            (cells, self.noise),
+            (scores, self.score_prior),
+            (loadings, self.loading_prior),
+        ):
+            if own.index.any():
+                weights = values * own.factor if scaled else values
+                sums += np.bincount(
+                    (offsets + own.index.ravel()).ravel(), weights.ravel(), len(sums)
+                )
+        return sums.reshape(chains, self.unknowns)

@@ -1,0 +1,105 @@
+"""The update of the unknown precisions, which sees the data only through sums of squares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.model import OVERSHOOT
+
+_LEAST_SHAPE = 5  # of a Gamma that is overrelaxed
+
+
+@dataclass(frozen=True)
+class NormalScales:
+    """The log density of log precisions whose scales, `u ** powers`, have truncated normal priors.
+
+    These are the usual priors, and PyMC's general form of them would take much of a sweep.
+    """
+
+    powers: Array
+    mean: Array
+    sd: Array
+    lower: Array
+    upper: Array
+
+    def __call__(self, logs: Array) -> Array:
+        logs = logs * self.powers
+        scales = np.exp(logs)
+        logp = logs - ((scales - self.mean) / self.sd) ** 2 / 2
+        return np.where((scales >= self.lower) & (scales <= self.upper), logp, -np.inf)
+
+
+@dataclass(frozen=True)
+class PrecisionPrior:
+    """Independent priors on u[1:]: Gamma(`shape`, `rate`), or else `log_density`, of log u.
+
+    `log_density` maps (..., unknowns - 1) to the same shape, and is None if all are Gammas.
+    """
+
+    shape: Array
+    rate: Array
+    log_density: Callable[[Array], Array] | None
+
+    def log_prior(self, logs: Array) -> Array:
+        if self.log_density is None:
+            return np.asarray(self.shape * logs - self.rate * np.exp(logs))
+        return self.log_density(logs)
+
+    def only(self, unknowns: Array) -> "PrecisionPrior":
+        """The prior of these places in u."""
+        kept, whole = unknowns - 1, self.log_density
+        log_density: Callable[[Array], Array] | None = None
+        if isinstance(whole, NormalScales):
+            log_density = NormalScales(*(x[kept] for x in vars(whole).values()))
+        elif whole is not None:
+
+            def log_density(logs: Array) -> Array:
+                padded = np.zeros((*logs.shape[:-1], len(self.shape)))
+                padded[..., kept] = logs
+                return whole(padded)[..., kept]
+
+        return PrecisionPrior(self.shape[kept], self.rate[kept], log_density)
+
+    def log_conditional(self, logs: Array, tallies: Array, squares: Array) -> Array:
+        return np.asarray(
+            self.log_prior(logs) + (tallies[1:] * logs - squares[:, 1:] * np.exp(logs)) / 2
+        )
+
+    def update(self, u: Array, tallies: Array, squares: Array, rng: np.random.Generator) -> Array:
+        shape, rate = self.shape + tallies[1:] / 2, self.rate + squares[:, 1:] / 2
+        updated = u.copy()
+        if self.log_density is None:
+            updated[:, 1:] = np.maximum(rng.standard_gamma(shape, rate.shape) / rate, 1e-300)
+            return updated
+        # A random-walk step, for where the prior matters, then a leap to what the data alone
+        # would draw. The leap is made from both outcomes, so one call has all the densities.
+        now, bent = np.log(u[:, 1:]), np.maximum(shape, 0.5)
+        rate = np.where(rate > 0, rate, 1)
+        # Against a bound of the prior, the width is as little as 1 / shape.
+        size = 2 / np.sqrt(bent) * np.maximum(np.sqrt(bent), 7) ** -(1.2 * rng.random(now.shape))
+        step = now + size * rng.standard_normal(now.shape)
+        starts = np.stack([now, step])
+        leaps, corrections = _leap(starts, bent, rate, rng)
+        logp = np.fmax(
+            self.log_conditional(np.concatenate([starts, leaps]), tallies, squares), -np.inf
+        )
+        slack = rng.standard_exponential((2, *now.shape))
+        ends = np.where(logp[2:] + corrections + slack[1] > logp[:2], leaps, starts)
+        updated[:, 1:] = np.exp(np.where(logp[1] + slack[0] > logp[0], ends[1], ends[0]))
+        return updated
+
+
+def _leap(logs: Array, shape: Array, rate: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Proposals for the logs of Gammas, and their log Hastings factors.
+
+    A Gamma's cube root is close to normal (Wilson and Hilferty, PNAS 17, 1931), and is overrelaxed.
+    """
+    log_mean, middle, spread = np.log(shape / rate), 1 - 1 / (9 * shape), (9 * shape) ** -0.5
+    overshoot = np.where(shape > _LEAST_SHAPE, OVERSHOOT, 0)
+    before = (np.exp((logs - log_mean) / 3) - middle) / spread
+    after = np.sqrt(1 - overshoot**2) * rng.standard_normal(rate.shape) - overshoot * before
+    roots = middle + spread * after
+    leaps = log_mean + 3 * np.log(np.where(roots > 0, roots, 1))
+    return leaps, np.where(roots > 0, (after**2 - before**2) / 2 + (logs - leaps) / 3, -np.inf)

@@ -1,0 +1,68 @@
+"""Jumps between the mirror images of components whose loadings are not all about zero.
+
+A prior mean or a fixed loading makes one image likelier than the other, but both stay modes, and
+no continuous move leads from one to the other. These update `design` and `loadings` in place.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.model import FactorModel
+
+type LogLikelihood = Callable[[Array, Array, Array], Array]  # of the design, loadings and u
+
+
+class Reflection:
+    def __init__(self, model: FactorModel, log_likelihood: LogLikelihood) -> None:
+        """`log_likelihood` may leave out the columns that have no fixed loading."""
+        self._model, self._log_likelihood = model, log_likelihood
+        self._anchored = np.flatnonzero(~model.scalable)
+        self._sets = [
+            own
+            for own in model.by_columns(np.flatnonzero(~model.pinned.any(0)))
+            if 1 < len(own) <= model.free[:, own[0]].sum() and not model.scalable[own].all()
+        ]
+
+    def __call__(self, design: Array, loadings: Array, u: Array, rng: np.random.Generator) -> None:
+        if len(self._anchored):
+            own = rng.choice(self._anchored, 1)
+            self._reflect(own, np.ones((len(u), 1, 1)), design, loadings, u, rng)
+        for own in self._sets:
+            # The mirror that costs least is across the axis that the prior means pull on least.
+            # The image has the same such axis, so the move is its own inverse. Noise breaks ties.
+            pull = self._model.loading_prior.at(u)[..., own] * self._model.centre[:, own]
+            size = np.abs(pull).max((1, 2), keepdims=True)
+            pull += 1e-3 * size * rng.standard_normal(pull.shape)
+            axis = np.linalg.svd(loadings[..., own].mT @ pull)[0][..., -1:]
+            self._reflect(own, axis, design, loadings, u, rng)
+
+    def _reflect(
+        self,
+        own: Array,
+        axis: Array,
+        design: Array,
+        loadings: Array,
+        u: Array,
+        rng: np.random.Generator,
+    ) -> None:
+        """A step that may reverse `axis` (chains, components, 1) among `own` components."""
+        model, mirror = self._model, np.eye(len(own)) - 2 * axis @ axis.mT
+        new_design, new_loadings = design.copy(), loadings.copy()
+        new_design[..., own] = design[..., own] @ mirror
+        new_loadings[..., own] = np.where(
+            model.free[:, own], loadings[..., own] @ mirror, model.centre[:, own]
+        )
+
+        def log_density(design: Array, loadings: Array) -> Array:
+            of_scores = model.score_prior.at(u)[:, None, own] * design[..., own] ** 2
+            of_loadings = (model.loading_prior.at(u) * (loadings - model.centre) ** 2)[..., own]
+            prior = -(of_scores.sum((1, 2)) + of_loadings.sum((1, 2))) / 2
+            fit = self._log_likelihood(design, loadings, u) if model.pinned[:, own].any() else 0
+            return np.asarray(prior + fit)
+
+        gain = log_density(new_design, new_loadings) - log_density(design, loadings)
+        # Barker's rule. A jump that was always taken would be undone by every second sweep.
+        accepted = gain > rng.logistic(size=len(u))
+        design[accepted], loadings[accepted] = new_design[accepted], new_loadings[accepted]

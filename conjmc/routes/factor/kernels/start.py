@@ -1,0 +1,230 @@
+"""Random starting points for a factor model."""
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.model import FactorModel, Table
+from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+
+_REWEIGHTINGS, _POWER_STEPS, _SPARE_VECTORS = 3, 2, 8
+_MOST_PIVOTS = 256
+_PLAUSIBLE = 4  # prior standard deviations
+
+
+class Starts:
+    """Loadings (D, K + F) and precisions u for normal data. `table` may be compressed.
+
+    Offsets and covariates are fitted first, `within_prior` if so asked, and the components start
+    from what those leave.
+    """
+
+    def __init__(
+        self, model: FactorModel, table: Table, prior: PrecisionPrior, within_prior: bool = False
+    ) -> None:
+        self._model, self._prior, latent = model, prior, model.latent
+        seen = np.ones((1, 1)) if table.weights is None else table.weights > 0
+        self._cells = cells = np.maximum(model.table.sizes @ (model.table.counts > 0), 1)
+        known = _least_squares(table, seen)
+        known = np.where(model.free[:, latent:], known, model.centre[:, latent:])
+        with np.errstate(divide="ignore"):
+            reach = _PLAUSIBLE / np.sqrt(model.loading_prior.factor[:, latent:])
+        reach[model.loading_prior.index[:, latent:] > 0] = np.inf
+        plausible = known.clip(model.centre[:, latent:] - reach, model.centre[:, latent:] + reach)
+        self._known = plausible if within_prior else known
+        # Where a prior is at odds with an offset, a component may take the offset's place.
+        is_odd = np.any(plausible != self._known)
+        self._other = Starts(model, table, prior, within_prior=True) if is_odd else None
+
+        residual = (table.values - table.fixed @ self._known.T) * seen
+        variance = np.sum(residual**2, axis=0) / cells
+        self._variance = np.where(variance > 0, variance, variance.max() or 1)
+        residual *= np.sqrt(model.table.rows) / cells
+        is_tall = len(residual) > residual.shape[1]
+        self._root = np.linalg.qr(residual, mode="r") if is_tall else residual
+
+    def spectral(self, rng: np.random.Generator) -> tuple[Array, Array]:
+        """From the leading singular vectors, which mostly lie next to the largest mode."""
+        model, spread = self._model, np.sqrt(self._variance)[:, None]
+        own = _components(model, self._root, self._variance, rng)
+        own = spread * _fit_zeros(own / spread, model.used[:, : model.latent])
+        loadings, squares = self._completed(own, rng)
+        return loadings, _likeliest(self._prior, model.tallies, squares)
+
+    def pivoted(
+        self, count: int, valid: Array, rng: np.random.Generator
+    ) -> tuple[list[Array], list[Array]]:
+        """Each component begins as a noisy copy of a random column, less the earlier components.
+
+        Any group of columns that could hold a factor thus gets its turn, and so does a column that
+        could take one for itself. The precisions `valid` replace any that the prior rules out.
+        """
+        sources = [self._other if self._other and index % 2 else self for index in range(count)]
+        loadings, squares = zip(*(x._completed(x._pivots(rng), rng) for x in sources), strict=True)
+        logs = _guess(self._model.tallies, np.vstack(squares))
+        with np.errstate(all="ignore"):
+            is_valid = np.isfinite(self._prior.log_prior(logs)) & (self._model.tallies[1:] > 0)
+        return list(loadings), [
+            np.append(1, x) for x in np.where(is_valid, np.exp(logs), valid[1:])
+        ]
+
+    def _pivots(self, rng: np.random.Generator) -> Array:
+        """A partial Cholesky factor, with noise on the pivots.
+
+        Each is the likeliest of a few columns or of many, as a narrow mode may hang on one pair.
+        """
+        model, root, factor = self._model, self._root, self._model.noise.factor
+        own, total = np.zeros((root.shape[1], model.latent)), np.einsum("nd,nd->d", root, root)
+        left = total.copy()
+        for k in rng.permutation(model.latent):
+            used = model.used[:, k]
+            pivots = rng.permutation(np.flatnonzero(used & (left > 1e-9 * total)))
+            if not len(pivots):
+                continue
+            pivots = pivots[: int(min(2 * len(pivots), _MOST_PIVOTS) ** rng.random())]
+            shared = (root[:, pivots].T @ root - own[pivots] @ own.T) * used
+            shared *= np.sqrt((1 - 10 ** rng.uniform(-3, -0.5)) / left[pivots])[:, None]
+            # With zeros among the loadings, what is left need not be a covariance.
+            most = 0.9995 * np.sqrt(left)
+            shared = shared.clip(-most, most)
+            kept = _pooled(model, factor * (left - shared**2))
+            own[:, k] = shared[np.log(np.maximum(kept, 1e-300)).sum(1).argmin()]
+            left -= own[:, k] ** 2
+        return own
+
+    def _completed(self, own: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """All the loadings, from those on scores of variance 1; and their sums of squares."""
+        model, variance, rows = self._model, self._variance, self._model.table.rows
+        # Filling gaps inflates a column's variance, and its loadings with it. Taken at face value
+        # they could leave it no noise, where a chain would stay.
+        left = np.maximum(variance - np.sum(own**2, axis=1) * (self._cells / rows), 1e-6 * variance)
+        own = own + 1e-3 * np.sqrt(variance)[:, None] * rng.standard_normal(own.shape)
+        own, lengths = _face_centres(model, own * np.sqrt(model.score_prior.factor))
+        loadings = np.where(model.free, np.hstack([own, self._known]), model.centre)
+        return loadings, model.by_unknown(
+            (left * (model.table.sizes @ model.table.counts))[None],
+            rows * lengths**2 / model.score_prior.factor[None],
+            (loadings - model.centre)[None] ** 2,
+        )
+
+
+def _least_squares(table: Table, seen: Array) -> Array:
+    """Each column's coefficients (D, F) on the known scores."""
+    width, known = table.values.shape[1], table.fixed.shape[1]
+    if not known:
+        return np.zeros((width, 0))
+    products = (table.fixed[:, :, None] * table.fixed[:, None, :]).reshape(len(table.fixed), -1)
+    grams = (np.broadcast_to(seen, table.values.shape).T @ products).reshape(width, known, known)
+    return np.asarray(np.matvec(np.linalg.pinv(grams), table.values.T @ table.fixed))
+
+
+def _pooled(model: FactorModel, values: Array) -> Array:
+    """Averaged over the columns that share a noise."""
+    _, group, sizes = np.unique(model.noise.index, return_inverse=True, return_counts=True)
+    ordered = values[..., np.argsort(group, kind="stable")]
+    return np.asarray(
+        (np.add.reduceat(ordered, sizes.cumsum() - sizes, axis=-1) / sizes)[..., group]
+    )
+
+
+def _components(
+    model: FactorModel, table: Array, variance: Array, rng: np.random.Generator
+) -> Array:
+    """Loadings from the principal components of the columns, each weighted by its precision.
+
+    A column with a noise of its own could take a whole component and seem to have no noise, where
+    a chain would stay. So its noise is judged by how well the other columns predict it. The first
+    weights are random, and so is the subspace that the components are found from.
+    """
+    group, factor, latent = model.noise.index, model.noise.factor, model.latent
+    largest = _pooled(model, variance * factor)
+    noise = largest * rng.lognormal(0, 0.5, group.max() + 1)[group]
+    directions = rng.standard_normal((latent + _SPARE_VECTORS, table.shape[1]))
+    for _ in range(_REWEIGHTINGS if np.ptp(group) else 1):
+        weights = factor / np.maximum(noise, 1e-300)
+        weighted = table * np.sqrt(weights)
+        for _ in range(_POWER_STEPS):
+            basis = np.linalg.qr(weighted @ directions.T).Q
+            _, sizes, directions = np.linalg.svd(basis.T @ weighted, full_matrices=False)
+        leading = directions[:latent]
+        weighted -= weighted @ leading.T @ leading
+        unexplained = _pooled(model, noise * np.einsum("nd,nd->d", weighted, weighted))
+        freedom = _pooled(model, (1 - np.sum(leading**2, axis=0)) ** 2)
+        noise = np.clip(
+            (unexplained + 1e-24 * largest) / (freedom + 1e-24), 1e-8 * largest, largest
+        )
+    own = np.zeros((table.shape[1], latent))
+    own[:, : len(sizes)] = leading.T * sizes[:latent]
+    return np.asarray(own / np.sqrt(weights)[:, None])
+
+
+def _fit_zeros(loadings: Array, used: Array) -> Array:
+    """Rotate so that each component is smallest where it must be zero, narrowest first."""
+    spare, rotation = np.eye(loadings.shape[1]), np.empty((loadings.shape[1],) * 2)
+    for component in np.argsort(used.sum(0), kind="stable"):
+        outside, everywhere = loadings[~used[:, component]] @ spare, loadings @ spare
+        axes = np.linalg.eigh(outside.T @ outside - 1e-6 * everywhere.T @ everywhere)[1]
+        rotation[:, component], spare = spare @ axes[:, 0], spare @ axes[:, 1:]
+    return np.asarray(loadings @ rotation * used)
+
+
+def _face_centres(model: FactorModel, loadings: Array) -> tuple[Array, Array]:
+    """Turn the components towards their fixed loadings and prior means, away from lesser modes.
+
+    Fixed loadings also set the length of scores whose scale is unknown; those come back too.
+    """
+    turned, lengths = loadings.copy(), np.ones(model.latent)
+    if model.scalable.all():
+        return turned, lengths
+    centre, prior = model.centre[:, : model.latent], model.loading_prior.factor[:, : model.latent]
+    pull = centre * np.where(model.pinned, 1e3 * (prior.max() or 1), prior)
+    for own in model.by_columns(np.arange(model.latent)):
+        if not model.scalable[own].all():
+            left, _, right = np.linalg.svd(loadings[:, own].T @ pull[:, own])
+            turned[:, own] = loadings[:, own] @ left @ right
+    for k in np.flatnonzero(model.pinned.any(0) & (model.score_prior.index > 0)):
+        found, fixed = (np.linalg.norm(x[model.pinned[:, k], k]) for x in (turned, centre))
+        lengths[k] = found / fixed
+    return turned / lengths, lengths
+
+
+def _guess(tallies: Array, squares: Array) -> Array:
+    """The log precisions that the sums of squares alone suggest."""
+    return np.asarray(np.log((tallies[1:] + 1e-9) / (squares[:, 1:] + 1e-9 * (tallies[1:] == 0))))
+
+
+def _likeliest(prior: PrecisionPrior, tallies: Array, squares: Array) -> Array:
+    """The best of a range of precisions about the data's own, since a prior may rule that out."""
+    if len(tallies) == 1:
+        return np.ones(1)
+    [guess] = _guess(tallies, squares)
+    logs = np.concatenate(
+        [guess + np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None] + 0 * guess]
+    )
+    heights = np.nan_to_num(prior.log_conditional(logs, tallies, squares), nan=-np.inf)
+    return np.append(1.0, np.exp(logs[heights.argmax(0), np.arange(len(guess))]))
+
+
+def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:
+    return _likeliest(prior, 0 * model.tallies, np.zeros((1, model.unknowns)))
+
+
+def small_start(
+    model: FactorModel, u: Array, pivoted: bool, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Loadings near their centres and scores, from which a Hamiltonian path finds its own way.
+
+    If `pivoted`, each component leans on a random column, so that any group of them gets its turn.
+    """
+    loadings = model.centre + model.free * rng.normal(0, 0.3, model.free.shape)
+    table, spread = model.table, model.score_prior.at(u[None])[0] ** -0.5
+    scores = rng.standard_normal((len(table.values), model.latent))
+    for k in range(model.latent if pivoted else 0):
+        pivot = np.argmax(rng.random(len(loadings)) * model.used[:, k])
+        seen = table.counts[table.pattern, pivot] > 0
+        if seen.any() and (column := table.values[seen, pivot]).std():
+            sign = np.sign(model.centre[pivot, k]) or 1
+            scores[seen, k] = (
+                0.8 * sign * (column - column.mean()) / column.std() + 0.6 * scores[seen, k]
+            )
+            loadings[pivot, k] += model.free[pivot, k] * 2 * sign / spread[k]
+    return loadings, scores * spread

@@ -1,0 +1,187 @@
+"""Finds the rows, columns and components in the products that make up the views' means.
+
+Elements that meet in a cell on the side of the scores belong to one row, and likewise for loadings
+and columns. Index arrays keep their broadcast form, so a full table is never listed cell by cell.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.forms.base import Unsupported
+from conjmc.forms.monomial import Monomial
+from conjmc.numerics.arrays import Array, compact
+from conjmc.numerics.linking import connected
+from conjmc.routes.factor.read.reading import Reading
+
+
+@dataclass(frozen=True)
+class Side:
+    """`coefficient * x[slot]`; the slot is 0 in cells where the factor is zero."""
+
+    slot: Array
+    coefficient: Array
+    names: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product in one view. A side that is None is constant; `others` are constants and scales."""
+
+    view: int
+    sides: tuple[Side | None, Side | None]
+    others: Sequence[Monomial]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """For each side, how many rows it has and which one each view's cells are in; and each term's
+    component. Either side may serve as the scores."""
+
+    terms: Sequence[Term]
+    constants: Sequence[Sequence[Term]]
+    counts: tuple[int, int]
+    places: tuple[list[Array], list[Array]]
+    components: Array
+
+
+def find_layout(reading: Reading, scores: int) -> Layout:
+    """A term that fits either way round, as in a view of one cell, is turned to suit `scores`."""
+    terms, constants = list[Term](), [list[Term]() for _ in reading.views]
+    for index, view in enumerate(reading.views):
+        for product in view.mean.products:
+            sides = [
+                _side(factor) for factor in product if not factor.names.isdisjoint(reading.priors)
+            ]
+            others = [factor for factor in product if factor.names.isdisjoint(reading.priors)]
+            if len(sides) > 2:
+                raise Unsupported("a product of three normal variables")
+            first, second, *_ = *sides, None, None
+            term = Term(index, (first, second), others)
+            (terms if sides else constants[index]).append(term)
+    terms = _oriented(reading, sorted(terms, key=lambda term: term.sides[1] is None), scores)
+    found = [_places(reading, [(term.view, term.sides[side]) for term in terms]) for side in (0, 1)]
+    return Layout(
+        terms,
+        constants,
+        (found[0][0], found[1][0]),
+        (found[0][1], found[1][1]),
+        _components(terms, reading.size),
+    )
+
+
+def _side(factor: Monomial) -> Side:
+    coefficient, slot, _ = factor.as_product()
+    return Side(slot, coefficient, factor.names)
+
+
+def _oriented(reading: Reading, terms: Sequence[Term], scores: int) -> list[Term]:
+    """Order each term's sides as the first term's are."""
+    if not terms or terms[0].sides[1] is None:
+        raise Unsupported("no product of two normal variables")
+    sides: dict[str, int] = {}
+    done, waiting = list[Term](), list(terms)
+    while waiting:
+        votes = ((term, _flipped(term, sides, done)) for term in waiting)
+        undecided = waiting[0], bool(done) and _flipped_to_suit(reading, waiting[0], scores)
+        term, flipped = next(((t, vote) for t, vote in votes if vote is not None), undecided)
+        waiting = [other for other in waiting if other is not term]
+        done.append(Term(term.view, term.sides[::-1] if flipped else term.sides, term.others))
+        for index, side in enumerate(done[-1].sides):
+            if side and any(sides.setdefault(name, index) != index for name in side.names):
+                raise Unsupported("a variable on both sides of a product")
+    return done
+
+
+def _flipped(term: Term, sides: dict[str, int], done: Sequence[Term]) -> bool | None:
+    """By a variable that is already placed, else by which known side its first factor follows."""
+    for index, side in enumerate(term.sides):
+        for name in side.names & sides.keys() if side else ():
+            return sides[name] != index
+    own = term.sides[0]
+    assert own is not None
+    for other in (other for other in done if other.view == term.view and all(other.sides)):
+        follows = [_follows(own.slot, side.slot) for side in other.sides if side]
+        if follows[0] != follows[1]:
+            return follows[1]
+        if follows[0]:  # a single column's offset follows the rows as well
+            first, second = (_count_met(own.slot, side.slot) for side in other.sides if side)
+            if first != second:
+                return second < first
+    return None
+
+
+def _flipped_to_suit(reading: Reading, term: Term, scores: int) -> bool:
+    """A lone factor serves as a loading, and so does the smaller variable in a one-cell product."""
+    first, second = term.sides
+    if first is None or second is None:
+        return scores == 0
+    if any(np.ptp(side.slot) for side in (first, second)):
+        return False
+    sizes = [sum(math.prod(reading.spans[n][1]) for n in side.names) for side in (first, second)]
+    return sizes[scores] < sizes[1 - scores]
+
+
+def _count_met(slot: Array, other: Array) -> int:
+    """How many different elements of `other` share a cell with one of `slot`."""
+    slot, other = np.broadcast_arrays(slot, other)
+    return int(np.count_nonzero(np.bincount(other[slot > 0])[1:]))
+
+
+def _follows(slot: Array, other: Array) -> bool:
+    """Whether `slot` is a function of `other`, where both are in use."""
+    if math.prod(np.broadcast_shapes(slot.shape, other.shape)) > max(slot.size, other.size):
+        return False
+    slot, other = np.broadcast_arrays(slot, other)
+    both = (slot > 0) & (other > 0)
+    table = np.zeros(other.max() + 1, dtype=slot.dtype)
+    table[other[both]] = slot[both]
+    return np.array_equal(table[other[both]], slot[both])
+
+
+def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple[int, list[Array]]:
+    """Number the sets of elements that meet in a cell, in the order of their first slots."""
+    slots = [(view, side.slot) for view, side in sides if side]
+    anchors = [np.zeros((), dtype=np.int32)] * len(reading.views)
+    for view, slot in slots:
+        if math.prod(np.broadcast_shapes(anchors[view].shape, slot.shape)) > max(
+            anchors[view].size, slot.size
+        ):
+            raise Unsupported("factors that do not follow rows and columns")
+        anchors[view] = np.where(anchors[view] > 0, anchors[view], slot)
+    if not all(anchor.all() for anchor in anchors):
+        raise Unsupported("cells with no scores or no loadings")
+
+    # Each element is tied to one anchor that it meets; only meetings with others need a search.
+    first, edges = np.zeros(reading.size, dtype=np.int32), []
+    for view, slot in slots:
+        slot, anchor = np.broadcast_arrays(slot, anchors[view])
+        first[slot] = np.where(first[slot] > 0, first[slot], anchor)
+        differs = (first[slot] != anchor) & (slot > 0)
+        edges.append(np.stack([first[slot[differs]], anchor[differs]]))
+    used = np.unique(np.concatenate([anchor.ravel() for anchor in anchors]))
+    ends = np.searchsorted(used, np.concatenate([*edges, np.stack([used, first[used]])], axis=1))
+    graph = scipy.sparse.coo_array(
+        (np.ones(ends.shape[1], dtype=bool), ends), shape=(len(used),) * 2
+    )
+    count, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    return count, [labels[np.searchsorted(used, compact(anchor))] for anchor in anchors]
+
+
+def _components(terms: Sequence[Term], size: int) -> Array:
+    """Terms that share an element are the same component."""
+    owner, links = np.full(size, -1, dtype=np.int16), []
+    for index, term in enumerate(terms):
+        met = {index}
+        for side in filter(None, term.sides):
+            owner[0] = -1
+            met.update(np.flatnonzero(np.bincount(owner[side.slot].ravel() + 1)[1:]).tolist())
+            owner[side.slot] = index
+        links.append(set(map(str, met)))
+    component = np.empty(len(terms), dtype=int)
+    for index, members in enumerate(connected(links)):
+        component[list(map(int, members))] = index
+    return component

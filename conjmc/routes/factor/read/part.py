@@ -1,0 +1,273 @@
+"""A part of a model as a factor model, and the way from the sampler's arrays to its variables."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+from pymc.distributions.continuous import TruncatedNormalRV
+
+from conjmc.errors import Refused
+from conjmc.families.gamma import Gamma
+from conjmc.families.priors import PRIORS
+from conjmc.forms.base import Unsupported
+from conjmc.graph.density.logp import runnable
+from conjmc.graph.evaluate.program import Program
+from conjmc.graph.model import ModelGraph
+from conjmc.likelihoods.softmax import Softmax
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
+from conjmc.routes.factor.read.layout import Layout, find_layout
+from conjmc.routes.factor.read.questions import gather_items
+from conjmc.routes.factor.read.reading import Reading, read
+from conjmc.routes.factor.read.tables import Places, build
+
+
+@dataclass(frozen=True)
+class LatentPart:
+    graph: ModelGraph
+    reading: Reading
+    model: FactorModel
+    places: Places
+    prior: PrecisionPrior
+    softmax: Softmax | None  # the likelihood, if the data is categorical
+
+    def owners(self, slots: Array) -> set[str]:
+        starts, names = (
+            [start for start, _ in self.reading.spans.values()],
+            list(self.reading.spans),
+        )
+        found = np.bincount(np.searchsorted(starts, slots.ravel(order="K"), side="right"))
+        return {names[i] for i in np.flatnonzero(found[1:])}
+
+    def variables(
+        self, loadings: Array, u: Array, scores: Array | None, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        """The free variables at some draws; without `scores`, all but those that hold any."""
+        reading, places, count = self.reading, self.places, len(u)
+        scales = u ** (1 / places.exponents)
+        draws = _scale_values(reading, scales[:, 1:])
+        free = self.model.free
+        factor, slot, power = (x[free] for x in places.multiplier.fields())
+        if slot.any():
+            factor = factor * scales[:, slot] ** power
+        elements = loadings[:, free] / factor
+        for name, sources in self._sources.items():
+            drawn = (
+                elements
+                if name not in self.score_names
+                else None
+                if scores is None
+                else scores.reshape(count, -1)
+            )
+            if drawn is None:
+                continue
+            start, shape = reading.spans[name]
+            is_whole = len(sources) == drawn.shape[1] and np.array_equal(
+                sources, np.arange(len(sources))
+            )
+            values = drawn if is_whole else drawn.take(sources, axis=1)
+            if len(unused := np.flatnonzero(sources < 0)):  # no data bears on these
+                mean, spread = reading.prior_of(start + unused)
+                values[:, unused] = rng.normal(
+                    mean, spread.factor * scales[:, spread.slot] ** spread.power
+                )
+            draws[name] = values.reshape(count, *shape)
+        return draws
+
+    def log_correction(self, u: Array, scores: Array) -> float:
+        """The sampler's log density less PyMC's, at one state, up to a constant.
+
+        The sampler has log precisions, loadings with their multipliers in, a score for every row
+        and component, and no element that no data bears on.
+        """
+        reading, places = self.reading, self.places
+        logs = np.log(u) / places.exponents
+        correction = sum(
+            x.sum()
+            for name, x in _by_scale(reading, logs[None, 1:]).items()
+            if name not in reading.logged
+        )
+        correction -= np.sum(places.multiplier.power * logs[places.multiplier.slot])
+        for name, sources in self._sources.items():
+            _, spread = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
+            correction += np.sum(spread.power * logs[spread.slot])
+        row, component = np.nonzero(places.scores == 0)
+        precision = self.model.score_prior.at(u[None])[0, component]
+        return float(
+            correction + np.sum(np.log(precision) - precision * scores[row, component] ** 2) / 2
+        )
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, Array]:
+        """For each normal element, its place among the scores or the free loadings, or -1."""
+        place = np.full(self.reading.size, -1, dtype=np.int32)
+        for slots in (self.places.scores.ravel(), self.places.loadings[self.model.free]):
+            place[slots] = np.arange(len(slots), dtype=np.int32)
+        spans = ((name, *self.reading.spans[name]) for name in self.reading.priors)
+        return {name: place[start : start + math.prod(shape)] for name, start, shape in spans}
+
+    @functools.cached_property
+    def score_names(self) -> set[str]:
+        return self.owners(self.places.scores)
+
+    def scores(self, values: Mapping[str, Array], others: Array) -> Array:
+        """The scores (n, K) at these values of some variables, with `others` for the rest."""
+        scores, slots = others.copy(), self.places.scores
+        for name in self.score_names & values.keys():
+            start, shape = self.reading.spans[name]
+            own = (slots >= start) & (slots < start + math.prod(shape))
+            scores[own] = values[name].ravel()[slots[own] - start]
+        return scores
+
+    def arrays(self, draws: Mapping[str, Array]) -> tuple[Array, Array]:
+        """The loadings and precisions, from draws of the variables."""
+        reading, places = self.reading, self.places
+        count = len(next(iter(draws.values())))
+        values = [
+            np.exp(draws[v.name]) if v.name in reading.logged else draws[v.name]
+            for v in reading.scales
+        ]
+        scales = np.hstack([np.ones((count, 1)), *(x.reshape(count, -1) for x in values)])
+        elements = np.ones((count, *places.loadings.shape))
+        for name in self.owners(places.loadings):
+            start, shape = reading.spans[name]
+            own = (places.loadings >= start) & (places.loadings < start + math.prod(shape))
+            elements[:, own] = draws[name].reshape(count, -1)[:, places.loadings[own] - start]
+        factor, slot, power = places.multiplier.fields()
+        return elements * factor * scales[:, slot] ** power, scales**places.exponents
+
+
+def plan_latent(graph: ModelGraph) -> LatentPart:
+    """Raises `Refused` if the part is not a factor model that the Gibbs sampler can take."""
+    try:
+        reading = read(graph)
+        layout = functools.cache(functools.partial(find_layout, reading))
+        # The longer side is tried first as the scores, since a sweep does not grow with that one.
+        longer = int(layout(0).counts[1] > layout(0).counts[0])
+        try:
+            return _part(graph, reading, layout(longer), longer)
+        except Unsupported:
+            return _part(graph, reading, layout(1 - longer), 1 - longer)
+    except (Unsupported, NotImplementedError) as error:
+        names = [variable.name for variable in graph.free]
+        cause = str(error) or "a mean or scale of another form"
+        raise Refused(names, f"The Gibbs sampler for factor models cannot take {cause}") from None
+
+
+def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> LatentPart:
+    model, places = build(reading, layout, side)
+    if any(np.isinf(spread.factor).any() for _, spread in reading.priors.values()):
+        _check_flat_priors(reading, model, places)
+    softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
+    prior = _precision_prior(graph, reading, places.exponents[1:])
+    return LatentPart(graph, reading, model, places, prior, softmax)
+
+
+def _check_flat_priors(reading: Reading, model: FactorModel, places: Places) -> None:
+    """A Flat prior is safe on the one offset of a normal column that has data."""
+    flat = model.free & (model.loading_prior.factor == 0)
+    declared = sum(
+        math.prod(reading.spans[name][1])
+        for name, (_, s) in reading.priors.items()
+        if np.isinf(s.factor).any()
+    )
+    if (
+        reading.questions
+        or flat[:, : model.latent].any()
+        or flat.sum() != declared
+        or flat.sum(1).max() > 1
+    ):
+        raise Unsupported("a Flat prior on anything but an offset")
+
+
+def _by_scale(reading: Reading, values: Array) -> dict[str, Array]:
+    """Split rows that have one value for each scale's slot."""
+    spans = ((variable.name, *reading.spans[variable.name]) for variable in reading.scales)
+    return {
+        name: values[:, start - 1 : start - 1 + math.prod(shape)].reshape(len(values), *shape)
+        for name, start, shape in spans
+    }
+
+
+def _scale_values(reading: Reading, scales: Array) -> dict[str, Array]:
+    own = _by_scale(reading, scales)
+    return {name: np.log(x) if name in reading.logged else x for name, x in own.items()}
+
+
+def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> PrecisionPrior:
+    gammas = [_as_gamma(graph, reading, variable.name, exponents) for variable in reading.scales]
+    if all(gamma is not None for gamma in gammas):
+        shape, rate = (
+            np.concatenate([np.empty(0), *(getattr(g, x).ravel() for g in gammas)])
+            for x in ("alpha", "beta")
+        )
+        return PrecisionPrior(shape, rate, None)
+
+    unshaped = np.zeros(len(exponents))
+    normals = [_as_normal(graph, reading, variable.name) for variable in reading.scales]
+    if len(found := [x for x in normals if x is not None]) == len(normals):
+        return PrecisionPrior(unshaped, unshaped, NormalScales(1 / exponents, *np.hstack(found)))
+
+    values = [variable.symbol.type() for variable in reading.scales]
+    terms, aliases = runnable(
+        graph,
+        [pm.logp(v.symbol, x, warn_rvs=False) for v, x in zip(reading.scales, values, strict=True)],
+    )
+    trial = _scale_values(reading, np.ones((1, len(exponents))))
+    program = Program(
+        dict(zip(values, trial.values(), strict=True)),
+        terms,
+        graph.data,
+        {**graph.observations, **aliases},
+    )
+    stretched = np.concatenate(
+        [np.full(x.size, name not in reading.logged) for name, x in trial.items()]
+    )
+
+    def log_density(logs: Array) -> Array:
+        shape, logs = logs.shape, logs.reshape(-1, len(exponents)) / exponents
+        terms = program(list(_scale_values(reading, np.exp(logs)).values()), len(logs))
+        logp = np.hstack([x.reshape(len(logs), -1) for x in terms]) + stretched * logs
+        return np.asarray(logp.reshape(shape))
+
+    return PrecisionPrior(unshaped, unshaped, log_density)
+
+
+def _as_normal(graph: ModelGraph, reading: Reading, name: str) -> Array | None:
+    """The mean, sd and bounds (4, elements) of a positive scale's prior, if it is such a one."""
+    variable, shape = graph.variables[name], reading.spans[name][1]
+    assert variable.node is not None
+    op = variable.node.op
+    if name in reading.logged or not (
+        variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
+    ):
+        return None
+    mean, sd, *bounds = graph.evaluator()(list(op.dist_params(variable.node)))
+    fields = mean, sd, *(bounds or (mean, np.inf))
+    found = np.array([np.broadcast_to(x, shape).ravel() for x in fields], dtype=float)
+    # PyMC's own density is the one to judge invalid parameters.
+    is_valid = np.isfinite(found[:2]).all() and np.all((found[1] > 0) & (found[2] < found[3]))
+    return found if is_valid else None
+
+
+def _as_gamma(graph: ModelGraph, reading: Reading, name: str, exponents: Array) -> Gamma | None:
+    """The prior of a scale's precision, if that is a Gamma."""
+    variable, (start, shape) = graph.variables[name], reading.spans[name]
+    if variable.kind not in ("Gamma", "Exponential", "InverseGamma"):
+        return None
+    parameters = dict(
+        zip(variable.parameters, graph.evaluator()(list(variable.parameters.values())), strict=True)
+    )
+    prior = PRIORS[variable.kind].build(shape, **parameters)
+    assert isinstance(prior, Gamma)
+    return (
+        prior
+        if np.all(
+            exponents[start - 1 : start - 1 + math.prod(shape)] == (-1 if prior.inverse else 1)
+        )
+        else None
+    )

@@ -1,0 +1,250 @@
+"""Fills the sampler's arrays from a layout, checking that every cell agrees with them."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conjmc.forms.base import Unsupported
+from conjmc.numerics.arrays import Array, compact
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
+from conjmc.routes.factor.read.layout import Layout, Term
+from conjmc.routes.factor.read.reading import Reading, Spread
+
+_MOST_CELLS_PER_OBSERVATION = 50
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where the sampler's unknowns are among the model's slots; slot 0 where they are not there.
+
+    A loading is `multiplier` times its element, and u[i] is `x[i] ** exponents[i]`.
+    """
+
+    scores: Array
+    loadings: Array
+    multiplier: Spread
+    exponents: Array
+
+
+def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Places]:
+    """`side` is the one that serves as the scores."""
+    rows, columns = layout.places[side], layout.places[1 - side]
+    count, width = layout.counts[side], layout.counts[1 - side]
+    cells = sum(view.values.size for view in reading.views)
+    if min(count, width) < 2 or count * width > max(_MOST_CELLS_PER_OBSERVATION * cells, 10_000):
+        raise Unsupported("a table that is nearly empty, or has one row or column")
+    components = _with_offsets_joined(layout, side)
+    is_latent = np.bincount(components, [term.sides[side] is not None for term in layout.terms]) > 0
+    number, latent = np.argsort(np.argsort(~is_latent, kind="stable")), int(is_latent.sum())
+
+    scores, fixed = _Entries(count, latent, np.int32), _Entries(count, len(number) - latent, float)
+    loadings = [_Entries(width, len(number), dtype) for dtype in (np.int32, float, np.int32, float)]
+    present: list[Any] = [0] * len(reading.views)
+    for term, k in zip(layout.terms, number[components], strict=True):
+        row, column, score = rows[term.view], columns[term.view], term.sides[side]
+        fields, known = _split(term, side, column)
+        live = fields[1] != 0
+        present[term.view] = present[term.view] + live
+        for entries, values in zip(loadings, fields, strict=True):
+            entries.set(column, k, values, live)
+        if score is not None and np.all(known == 1):
+            scores.set(row, k, score.slot, live)
+        elif k >= latent:
+            fixed.set(row, k - latent, known, live)
+        else:
+            raise Unsupported("scores that are weighted or fixed in some rows")
+    slots, multiplier = loadings[0].values, Spread(*(entries.values for entries in loadings[1:]))
+    in_use = np.count_nonzero(multiplier.factor, axis=1)
+    if any(np.any(own != in_use[column]) for own, column in zip(present, columns, strict=True)):
+        raise Unsupported("a column whose cells have different terms")
+
+    noise = [_Entries(width, 1, dtype) for dtype in (float, np.int32, float)]
+    for view, column in zip(reading.views, columns, strict=True):
+        for entries, values in zip(noise, view.noise.fields(), strict=True):
+            entries.set(column, 0, values, True)
+    centre, loading_prior = _loading_prior(reading, slots, multiplier)
+    spreads = (
+        loading_prior,
+        _score_prior(reading, scores.values),
+        Spread(*(x.values[:, 0] for x in noise)),
+    )
+    exponents = _exponents(reading.first_normal, spreads)
+    precisions = [Precisions(spread.factor**-2.0, spread.slot) for spread in spreads]
+    table = _table(reading, layout, rows, columns, fixed.values, width)
+    model = FactorModel(
+        table, slots > 0, centre, precisions[0], precisions[1], precisions[2], len(exponents)
+    )
+    return model, Places(scores.values, slots, multiplier, exponents)
+
+
+def _with_offsets_joined(layout: Layout, side: int) -> Array:
+    """The offsets of different views all multiply the same known score, which is 1."""
+    components, by_view = layout.components.copy(), dict[int, list[int]]()
+    plain = np.array([term.sides[side] is None and not term.others for term in layout.terms])
+    for component in np.setdiff1d(components, components[~plain]):
+        own = layout.components == component
+        earlier = by_view.setdefault(layout.terms[int(np.argmax(own))].view, [])
+        earlier.append(component)
+        components[own] = -len(earlier)
+    return np.unique(components, return_inverse=True)[1]
+
+
+class _Entries:
+    """A matrix whose entries may be set many times, but only ever to the same value."""
+
+    def __init__(self, rows: int, columns: int, dtype: Any) -> None:
+        self.values = np.zeros((rows, columns), dtype=dtype, order="F")
+        self._is_set = np.zeros((rows, columns), dtype=bool, order="F")
+
+    def set(self, rows: Array, column: int, values: Array, where: Any) -> None:
+        rows, values = np.broadcast_arrays(rows, compact(values))
+        where = np.reshape(where, (1,) * (rows.ndim - np.ndim(where)) + np.shape(where))
+        where = where.any(tuple(axis for axis, n in enumerate(rows.shape) if n == 1), keepdims=True)
+        if not where.all():
+            rows, values = (x[np.broadcast_to(where, x.shape)] for x in (rows, values))
+        own, is_set = self.values[:, column], self._is_set[:, column]
+        own[rows] = np.where(is_set[rows], own[rows], values)
+        is_set[rows] = True
+        if not np.array_equal(own[rows], values):
+            raise Unsupported("a loading, score or noise that changes within a column or row")
+
+
+def _split(term: Term, side: int, column: Array) -> tuple[tuple[Array, Array, Array, Array], Array]:
+    """The loading's slot and multiplier, and the constant that goes with the row instead."""
+    score, loading, zero = term.sides[side], term.sides[1 - side], np.zeros((), dtype=int)
+    factor, known, scale, power = np.ones(()), np.ones(()), zero, zero
+    for own in filter(None, (score, loading)):
+        factor = factor * own.coefficient
+    for other in term.others:
+        constant, slot, exponent = other.as_product()
+        if slot.any():
+            if scale.any():
+                raise Unsupported("a product of two scales")
+            scale, power = slot, exponent
+        if score is None and not slot.any() and not _is_by_column(constant, column):
+            known = known * constant
+        else:
+            factor = factor * constant
+    return (zero if loading is None else loading.slot, factor, scale, power), known
+
+
+def _is_by_column(values: Array, column: Array) -> bool:
+    if any(
+        length > 1 and column.shape[axis] == 1
+        for axis, length in enumerate(values.shape, -values.ndim)
+    ):
+        return False
+    try:
+        _Entries(column.max() + 1, 1, float).set(column, 0, values, True)
+    except Unsupported:
+        return False
+    return True
+
+
+def _loading_prior(reading: Reading, slots: Array, multiplier: Spread) -> tuple[Array, Spread]:
+    """Of the loadings as they enter the mean, with any multiplier taken into the prior."""
+    free, scaled = slots > 0, multiplier.slot > 0
+    mean, spread = reading.prior_of(slots)
+    if len(np.unique(slots[free])) < free.sum():
+        raise Unsupported("a loading that several columns share")
+    if np.any(scaled & (~free | (mean != 0) | (spread.slot > 0) | np.isinf(spread.factor))):
+        raise Unsupported("a scale on loadings that have their own scale or mean")
+    factor = np.where(free, np.abs(multiplier.factor) * spread.factor, np.inf)
+    slot, power = (
+        np.where(scaled, a, b)
+        for a, b in ((multiplier.slot, spread.slot), (multiplier.power, spread.power))
+    )
+    return multiplier.factor * np.where(free, mean, 1), Spread(factor, slot, power)
+
+
+def _score_prior(reading: Reading, slots: Array) -> Spread:
+    if not slots.any(0).all():
+        raise Unsupported("a component that is multiplied by zero")
+    if np.bincount(slots.ravel(order="K"))[1:].max() > 1:
+        raise Unsupported("a score that several rows share")
+    fields = []
+    for column in slots.T:
+        mean, spread = reading.prior_of(column[column > 0])
+        if (
+            mean.any()
+            or any(np.any(x != x[0]) for x in spread.fields())
+            or np.isinf(spread.factor[0])
+        ):
+            raise Unsupported("scores whose prior differs between rows, or is not about zero")
+        fields.append([x[0] for x in spread.fields()])
+    return Spread(*map(np.array, zip(*fields, strict=True)))
+
+
+def _exponents(count: int, spreads: tuple[Spread, ...]) -> Array:
+    exponents = _Entries(count, 1, float)
+    for spread in spreads:
+        exponents.set(spread.slot, 0, -2 * spread.power, spread.slot > 0)
+    return np.where(exponents.values[:, 0] == 0, 1, exponents.values[:, 0])
+
+
+def _table(
+    reading: Reading,
+    layout: Layout,
+    rows: list[Array],
+    columns: list[Array],
+    fixed: Array,
+    width: int,
+) -> Table:
+    count, parts = len(fixed), []
+    for view, constants in zip(reading.views, layout.constants, strict=True):
+        values = view.values
+        for term in constants:
+            if reading.questions or any(other.names for other in term.others):
+                raise Unsupported("a scale in the mean, or a constant in the logits")
+            values = values - functools.reduce(
+                np.multiply, (compact(other.offset) for other in term.others)
+            )
+        parts.append(values)
+    if (whole := _side_by_side(parts, rows, columns, count, width)) is not None:
+        return Table(whole, fixed, np.zeros(count, dtype=int), np.ones((1, width)), np.zeros(width))
+
+    cell = np.concatenate(
+        [
+            np.broadcast_to(r.astype(np.int64) * width + c, x.shape).ravel()
+            for r, c, x in zip(rows, columns, parts, strict=True)
+        ]
+    )
+    flat = np.concatenate([x.ravel() for x in parts])
+    counts: Array = np.bincount(cell, minlength=count * width)
+    means = np.bincount(cell, flat, count * width) / np.maximum(counts, 1)
+    scatter = np.bincount(cell % width, (flat - means[cell]) ** 2, width)
+    counts = counts.reshape(count, width).astype(np.min_scalar_type(counts.max()))
+    # Patterns are numbered as they first appear, so that rows that all differ need no look-up.
+    _, first, pattern = np.unique(
+        counts.view(f"V{counts[0].nbytes}")[:, 0], return_index=True, return_inverse=True
+    )
+    return Table(
+        means.reshape(count, width),
+        fixed,
+        np.argsort(np.argsort(first))[pattern],
+        counts[np.sort(first)].astype(float),
+        scatter,
+    )
+
+
+def _side_by_side(
+    parts: list[Array], rows: list[Array], columns: list[Array], count: int, width: int
+) -> Array | None:
+    """The views as one table, if each is a whole block of columns. One view is not copied."""
+    blocks = []
+    for values, row, column in zip(parts, rows, columns, strict=True):
+        if row.size != count or column.size * count != values.size or count not in row.shape:
+            return None
+        if (
+            not np.array_equal(row.ravel(), np.arange(count))
+            or column.shape[row.shape.index(count)] > 1
+        ):
+            return None
+        blocks.append(np.moveaxis(values, row.shape.index(count), 0).reshape(count, -1))
+    order = np.concatenate([column.ravel() for column in columns])
+    if not np.array_equal(np.sort(order), np.arange(width)):
+        return None
+    table = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+    return table if np.array_equal(order, np.arange(width)) else table[:, np.argsort(order)]

@@ -1,0 +1,134 @@
+"""Runs `pm.sample`, on the untouched model or on the parts of it that have no structure."""
+
+import threading
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pytensor.graph.replace import graph_replace
+
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.walk import Symbol
+from conjmc.mcmc import interrupts
+from conjmc.mcmc.stream import Piece
+from conjmc.numerics.arrays import Array
+from conjmc.plan import Plan
+
+# PyTensor's compiler changes the process's configuration, so threads take turns.
+_turn = threading.RLock()
+
+
+def sample_with_pymc(**options: Any) -> Any:
+    with _turn:
+        result = pm.sample(**options)
+    if isinstance(result, xr.DataTree) and "posterior" in result:
+        result["posterior"].attrs["conjmc_route"] = "mcmc"
+    return result
+
+
+def started_apart(
+    options: Mapping[str, Any], rivals: Sequence[Sequence[Mapping[str, Array]]], chains: int
+) -> dict[str, Any]:
+    """Start the chains in the rival modes by turns, so that R-hat shows it if they stay there.
+
+    Jitter would throw them out of narrow ones. The user's own choice of a start or a sampler holds.
+    """
+    chosen = any(options.get(key) for key in ("initvals", "init", "nuts_sampler"))
+    if chosen or not rivals:
+        return dict(options)
+    starts = [
+        {name: x for own in rivals for name, x in own[chain % len(own)].items()}
+        for chain in range(chains)
+    ]
+    return {**options, "initvals": starts, "init": "adapt_diag"}
+
+
+def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> None:
+    with _turn:
+        pm.compute_log_likelihood(tree, var_names=names, model=model, progressbar=False)
+
+
+def sample_some(
+    model: Any, plan: Plan, names: Set[str], kept: Sequence[Variable], options: Mapping[str, Any]
+) -> tuple[Piece, int]:
+    """Sample the variables and Potentials in `names`, which must depend on no others.
+
+    Returns the draws of those that are `kept`, and the number of tuning steps.
+    """
+    options = {key: value for key, value in options.items() if key != "idata_kwargs"}
+    if (starts := options.get("initvals")) is not None:
+        values = {model.rvs_to_values[rv].name for rv in model.free_RVs if rv.name in names}
+
+        def own(start: Any) -> dict[Any, Any]:
+            return {
+                key: x
+                for key, x in (start or {}).items()
+                if getattr(key, "name", key) in {*names, *values}
+            }
+
+        options["initvals"] = own(starts) if isinstance(starts, Mapping) else list(map(own, starts))
+    var_names = [variable.name for variable in kept]
+    tree = sample_with_pymc(model=_submodel(model, plan, names), var_names=var_names, **options)
+    draws = {
+        v.name: tree["posterior"][v.name].to_numpy().transpose(0, 1, *(np.argsort(v.axes) + 2))
+        for v in kept
+    }
+    stats = {str(name): x.to_numpy() for name, x in tree["sample_stats"].data_vars.items()}
+    piece = _without_padding(Piece(draws, stats))
+    if piece.length < options["draws"]:
+        interrupts.accept(piece.length, options["draws"])
+    return piece, tree["posterior"].attrs["tuning_steps"]
+
+
+def _without_padding(piece: Piece) -> Piece:
+    """nutpie fills interrupted chains up with NaN. As PyMC does, keep the most whole draws."""
+    gaps = (np.isnan(x).any(tuple(range(2, x.ndim))) for x in piece.draws.values())
+    counts = np.sum(~np.any(list(gaps), axis=0), axis=1)
+    if np.all(counts == piece.length):
+        return piece
+    length = max(counts, key=lambda count: count * np.sum(counts >= count))
+    draws, stats = (
+        {name: x[counts >= length, :length] for name, x in own.items()}
+        for own in (piece.draws, piece.stats)
+    )
+    return Piece(draws, stats)
+
+
+def _submodel(model: Any, plan: Plan, names: Set[str]) -> Any:
+    """A model that shares these variables with `model`. PyMC's own copy rejects initial values."""
+    part = pm.Model(model=None, check_bounds=model.check_bounds)
+    halves = {half.name: half for half in plan.halves if half.name in names}
+    whole = names - halves.keys()
+    for kind in ("free_RVs", "observed_RVs", "potentials"):
+        for symbol in (symbol for symbol in getattr(model, kind) if symbol.name in whole):
+            getattr(part, kind).append(symbol)
+            part.add_named_variable(symbol)
+            if kind != "potentials":
+                value, transform = model.rvs_to_values[symbol], model.rvs_to_transforms[symbol]
+                part.create_value_var(
+                    symbol, transform=transform, default_transform=None, value_var=value
+                )
+            if kind == "free_RVs":
+                part.rvs_to_initial_values[symbol] = model.rvs_to_initial_values[symbol]
+    for half in halves.values():
+        symbol = _in_model(model, plan.graph, half)
+        part.observed_RVs.append(symbol)
+        part.add_named_variable(symbol)
+        part.create_value_var(symbol, transform=None, default_transform=None, value_var=half.value)
+    return part
+
+
+def _in_model(model: Any, graph: ModelGraph, half: Variable) -> Symbol:
+    """A named copy of half a hurdle, which reads the model's own variables."""
+    assert half.node is not None
+    own = dict(graph.observations)
+    for variable in (graph.variables[name] for name in half.parents):
+        rv = model[variable.name]
+        if rv is not variable.symbol:  # the graph of a model with `pymc.dims` is a copy
+            own[variable.symbol] = getattr(rv, "values", rv).transpose(*np.argsort(variable.axes))
+    inputs = graph_replace(half.node.inputs, own, strict=False)
+    symbol = half.node.op.make_node(*inputs).default_output()
+    symbol.name = half.name
+    return symbol

@@ -1,0 +1,141 @@
+"""Independent, continuous draws of the remainder, by rejection under a lattice's planes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.errors import Refused, quoted
+from conjmc.mcmc.stream import Piece, Request, by_chain, lengths
+from conjmc.numerics.arrays import Array, spans
+from conjmc.routes.quadrature.integration import TOLERANCE, Quadrature
+from conjmc.routes.quadrature.lattice import Lattice, to_points
+
+_MOST_PROPOSALS = 50
+_AHEAD = 2**17
+
+
+@dataclass(frozen=True)
+class _Envelope:
+    """In each cell, the log density is about `tops + slopes @ offset`, for offsets up to 1/2."""
+
+    lattice: Lattice
+    tops: Array
+    slopes: Array
+
+    @classmethod
+    def of(cls, lattice: Lattice) -> "_Envelope":
+        heights = np.where(np.isnan(lattice.heights), -np.inf, lattice.heights)
+        with np.errstate(invalid="ignore"):
+            steps = np.clip(np.nan_to_num(lattice.neighbours - heights, nan=-30), -30, 30)
+        behind, ahead = -steps[:, 0], steps[:, 1]
+        central, bend = (ahead + behind) / 2, ahead - behind
+        # Limited, so that a plane beside a cliff does not tower over the other side.
+        limit = 2 * np.minimum(np.abs(ahead), np.abs(behind)) + 0.5
+        slopes = np.clip(central, -limit, limit)
+        gap = np.abs(central - slopes)
+        offset = np.minimum(gap / np.maximum(-bend, 1e-9), 0.5)
+        excess = np.maximum(gap * offset + bend * offset**2 / 2, bend / 8)
+        return cls(
+            lattice,
+            heights + np.clip(excess, 0, 1).sum(0),
+            np.where(np.abs(slopes) < 1e-6, 1e-6, slopes).T,
+        )
+
+    def log_masses(self) -> Array:
+        volumes = np.log(2 * np.sinh(self.slopes / 2) / self.slopes * self.lattice.spacing)
+        return np.asarray(self.tops + volumes.sum(1))
+
+    def place(self, cells: Array, uniform: Array) -> tuple[Array, Array]:
+        """Points in the cells, and the envelope's log density at them."""
+        slopes = self.slopes[cells]
+        offsets = np.log1p(uniform * np.expm1(slopes)) / slopes - 0.5
+        t = self.lattice.t[cells] + offsets * self.lattice.spacing
+        points, log_jacobian = to_points(self.lattice.mode, t)
+        return points, self.tops[cells] + np.sum(slopes * offsets, axis=1) - log_jacobian
+
+
+class Proposals:
+    """Maps uniform numbers to points, which follow the posterior once weighted by their ratios."""
+
+    def __init__(self, quadrature: Quadrature) -> None:
+        self._regions = [region for region, _ in quadrature.pieces]
+        self._envelopes = [_Envelope.of(lattice) for _, lattice in quadrature.pieces]
+        log_masses = [envelope.log_masses() for envelope in self._envelopes]
+        self._starts = np.cumsum([0, *map(len, log_masses)])
+        self._cumulative = np.cumsum(scipy.special.softmax(np.concatenate(log_masses)))
+
+    def __call__(self, uniform: Array) -> tuple[Array, Array, Array]:
+        """The piece, point and density ratio for each row of `uniform`, which has d + 1 columns."""
+        cells = np.searchsorted(
+            self._cumulative, uniform[:, 0] * self._cumulative[-1], side="right"
+        )
+        pieces = np.searchsorted(self._starts, cells, side="right") - 1
+        points, ratios = np.empty_like(uniform[:, 1:]), np.ones(len(uniform))
+        for piece in np.unique(pieces) if points.shape[1] else ():
+            own = pieces == piece
+            points[own], heights = self._envelopes[piece].place(
+                cells[own] - self._starts[piece], uniform[own, 1:]
+            )
+            ratios[own] = np.exp(
+                np.minimum(self._regions[piece].log_density(points[own]) - heights, 50)
+            )
+        return pieces, points, np.nan_to_num(ratios)
+
+
+def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    """Draws of all the part's free variables."""
+    return _completed(quadrature, *_draw_remainder(quadrature, rng, count), rng)
+
+
+def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -> Iterator[Piece]:
+    """The remainder is small, and rejection needs many proposals at once, so it is drawn ahead."""
+    chains = request.chains
+    for length in lengths(request.draws, math.ceil(_AHEAD / chains)):
+        regions, points = _draw_remainder(quadrature, rng, chains * length)
+        for span in spans(len(points), chains * request.step):
+            yield Piece(by_chain(_completed(quadrature, regions[span], points[span], rng), chains))
+
+
+def _completed(
+    quadrature: Quadrature, pieces: Array, points: Array, rng: np.random.Generator
+) -> dict[str, Array]:
+    count = len(points)
+    draws: dict[str, Array] = {}
+    for piece in np.unique(pieces):
+        case, own = quadrature.pieces[piece][0].case, pieces == piece
+        drawn, _ = case.marginal.draw(points[own], rng)
+        drawn |= {name: np.repeat(x[None], own.sum(), axis=0) for name, x in case.values.items()}
+        if own.all():
+            return drawn
+        for name, values in drawn.items():
+            draws.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[own] = values
+    return draws
+
+
+def _draw_remainder(
+    quadrature: Quadrature, rng: np.random.Generator, count: int
+) -> tuple[Array, Array]:
+    propose, part = Proposals(quadrature), quadrature.part
+    batches, wanted = [], count + 100
+    while True:
+        batches.append((*propose(rng.random((wanted, part.dimension + 1))), rng.random(wanted)))
+        pieces, points, ratios, thresholds = map(np.concatenate, zip(*batches, strict=True))
+        accepted = np.flatnonzero(thresholds * _bound(ratios) < ratios)
+        if len(accepted) >= count:
+            return pieces[accepted[:count]], points[accepted[:count]]
+        wanted = int(1.1 * (count - len(accepted)) * len(ratios) / max(len(accepted), 1)) + 20
+        if len(ratios) + wanted > _MOST_PROPOSALS * (count + 100):
+            raise Refused(
+                part.remainder,
+                f"The density of {quoted(part.remainder)} has features that quadrature missed",
+            )
+
+
+def _bound(ratios: Array) -> float:
+    """The least bound above which the ratios hold no more than the tolerated share of the mass."""
+    largest = np.sort(ratios)[::-1]
+    levels = (np.cumsum(largest) - TOLERANCE * largest.sum()) / np.arange(1, len(largest) + 1)
+    return float(levels.max())

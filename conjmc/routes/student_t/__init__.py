@@ -1,0 +1,1 @@
+"""Student-t noise."""

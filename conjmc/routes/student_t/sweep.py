@@ -1,0 +1,87 @@
+"""One sweep for a linear model with Student-t noise, through its Gamma weights.
+
+A sweep updates the hierarchy's scales given the weights, with the coefficients integrated out, and
+draws the coefficients. With the weights integrated out, it then updates the noise's scale and
+degrees of freedom, and lets group effects jump. Last it draws the weights.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.eliminate.heavy_tails import MixturePart
+from conjmc.mcmc.kernels.tries import Walk
+from conjmc.numerics.arrays import Array
+from conjmc.routes.student_t.jumps import Jump
+
+_SCALE_TRIES, _NOISE_TRIES = 4, 5
+
+
+@dataclass(frozen=True)
+class State:
+    """`spreads` (chains, observations) are the standard deviations that the weights give."""
+
+    scales: Walk
+    noise: Walk
+    spreads: Array
+
+
+@dataclass(frozen=True)
+class Info:
+    """A sweep's draw of the variables for each chain, and its residuals.
+
+    `far` has, for each variable that may jump, the expected number of its jumps to another mode.
+    """
+
+    draws: dict[str, Array]
+    residuals: Array
+    far: dict[str, float]
+
+
+def sweep(
+    part: MixturePart, state: State, rng: np.random.Generator, jumps: Sequence[Jump] = ()
+) -> tuple[State, Info]:
+    tries = state.scales.tries(_SCALE_TRIES, rng)
+    found = part.given.cases[0].marginal.at(
+        np.hstack([tries.points, tries.for_each(state.spreads)])
+    )
+    scales, chosen = tries.choose(found.log_density, rng)
+    drawn = found.values | found.closed_form.draw(rng, len(tries.points))
+    draws = {v.name: drawn[v.name][chosen] for v in part.given.graph.free if v.node}
+    residuals = part.residuals(draws)
+
+    tries = state.noise.tries(_NOISE_TRIES, rng)
+    prior = part.noise.at(tries.points)
+    nu, sigma = part.noise_parameters(prior.values, len(tries.points))
+    noise, chosen = tries.choose(
+        prior.log_density + log_likelihood(nu, sigma, tries.for_each(residuals**2)), rng
+    )
+    nu, sigma, far = nu[chosen], sigma[chosen], {}
+    for jump in jumps:
+        draws[jump.name], residuals, far[jump.name] = jump(draws, residuals, nu, sigma, rng)
+    draws |= {name: values[chosen] for name, values in prior.values.items()}
+    weights = 2 * rng.standard_gamma((nu + 1) / 2, residuals.shape)
+    spreads = np.sqrt((nu * sigma**2 + residuals**2) / weights)
+    return State(scales, noise, spreads), Info(draws, residuals, far)
+
+
+def log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:
+    constants = -scipy.special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - np.log(sigma)
+    return np.asarray(
+        np.sum(constants - (nu + 1) / 2 * np.log1p(squares / (nu * sigma**2)), axis=1)
+    )
+
+
+def given_squares(part: MixturePart, squares: Array, points: Array) -> Array:
+    """The log density of the noise's coordinates, given the squared residuals."""
+    prior = part.noise.at(points)
+    nu, sigma = part.noise_parameters(prior.values, len(points))
+    return np.asarray(prior.log_density + log_likelihood(nu, sigma, squares))
+
+
+def typical_spreads(part: MixturePart, squares: Array, points: Array) -> Array:
+    """Those of the mean weights, at these coordinates of the noise."""
+    nu, sigma = part.noise_parameters(part.noise.at(points).values, len(points))
+    return np.asarray(np.sqrt((nu * sigma**2 + squares) / (nu + 1)))

@@ -1,0 +1,1 @@
+"""The textbook models, each as a function that returns a `pm.Model`."""

@@ -1,0 +1,1 @@
+"""What draws of a Gaussian latent model imply. Arrays only."""

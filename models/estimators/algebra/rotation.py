@@ -1,0 +1,70 @@
+"""Turn every draw of the loadings to face the same way.
+
+The functions that return nothing work in place, on standardised loadings of shape
+(draw, column, component). They only rotate, and keep the zero blocks, so each draw implies the
+same distribution of the data as before.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conjmc.models.inputs.arrays import Array
+from conjmc.models.inputs.views import pieces
+
+_PROCRUSTES_ROUNDS = 3
+_VARIMAX_ROUNDS = 500
+
+
+def rotate(loadings: Array, rotation: Array) -> None:
+    """Apply one rotation to all draws, or one to each."""
+    rotations = np.broadcast_to(rotation, (len(loadings), *rotation.shape[-2:]))
+    for draws in pieces(len(loadings), loadings[0].size):
+        loadings[draws] = loadings[draws] @ rotations[draws]
+
+
+def nearest_rotation(matrices: Array) -> Array:
+    """Return the orthogonal matrix that is closest to each square matrix."""
+    left, _, right = np.linalg.svd(matrices)
+    return np.asarray(left @ right)
+
+
+def isolate_targets(shared: Array, targets: NDArray[np.intp]) -> None:
+    """Gather all the loadings of the `targets` columns in as many leading components."""
+    rotate(shared, np.linalg.svd(shared[:, targets])[2].mT)
+    shared[:, targets, len(targets) :] = 0  # from rounding error
+
+
+def align(loadings: Array) -> None:
+    """Match the draws to their mean (Procrustes), then turn them to their principal axes."""
+    reference = loadings[-1].copy()
+    for _ in range(_PROCRUSTES_ROUNDS):
+        rotate(loadings, nearest_rotation(loadings.mT @ reference))
+        reference = loadings.mean(axis=0)
+    rotate(loadings, np.linalg.eigh(_mean_gram(loadings))[1][:, ::-1])
+
+
+def varimax(loadings: Array) -> None:
+    """Turn aligned draws so that their mean has a few large entries, and order them by variance."""
+    mean = loadings.mean(axis=0)
+    mean = mean[mean.any(axis=1)]  # zero blocks are not loadings that happen to be small
+    rotation = np.eye(mean.shape[1])
+    for _ in range(_VARIMAX_ROUNDS):
+        turned, previous = mean @ rotation, rotation
+        gradient = mean.T @ (turned**3 - turned * np.mean(turned**2, axis=0))
+        # The second term damps the step, which alone can swing between two rotations for ever.
+        rotation = nearest_rotation(gradient + np.linalg.norm(gradient, 2) * rotation)
+        if np.abs(rotation - previous).max() < 1e-9:
+            break
+    variances = np.diag(rotation.T @ _mean_gram(loadings) @ rotation)
+    rotate(loadings, rotation[:, np.argsort(-variances)])
+
+
+def fix_signs(loadings: Array) -> None:
+    """Make each component's large loadings positive, on balance."""
+    # Standardised columns often tie, as in (1, -1), so earlier columns count for more.
+    balance = np.linspace(2, 1, loadings.shape[1]) @ loadings.mean(axis=0) ** 3
+    loadings *= np.where(balance < 0, -1, 1)
+
+
+def _mean_gram(loadings: Array) -> Array:
+    return np.asarray(np.mean(loadings.mT @ loadings, axis=0))

@@ -1,0 +1,74 @@
+"""Complete rows, reduced to all that a Gaussian model can learn from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy
+
+from conjmc.models.inputs.arrays import Array
+from conjmc.models.inputs.views import View, pieces
+from conjmc.numerics.parallel import in_chunks
+
+
+@dataclass(frozen=True)
+class Summary:
+    """``root.T @ root`` is the scatter about `mean`. `root` has fewer than `count` rows."""
+
+    count: int
+    mean: Array
+    root: Array
+
+    @classmethod
+    def of(cls, tables: Sequence[Array]) -> "Summary":
+        """Summarise tables that stand side by side."""
+        count, width = len(tables[0]), sum(table.shape[1] for table in tables)
+        if not count:
+            return cls(0, np.zeros(width), np.zeros((0, width)))
+
+        def of_piece(rows: slice) -> Summary:
+            # Offsets from an observed row keep the digits of distant data, and a constant exact.
+            origin = np.concatenate([table[rows.start] for table in tables])
+            block = np.ones((len(tables[0][rows]), 1 + width), order="F")
+            np.concatenate([table[rows] for table in tables], axis=1, out=block[:, 1:])
+            block[:, 1:] -= origin
+            triangle = _triangle(block)  # the column of ones takes the mean out of the others
+            return cls(len(block), origin + triangle[0, 1:] / triangle[0, 0], triangle[1:, 1:])
+
+        return cls.merge(in_chunks(of_piece, list(pieces(count, width, least=8 * width))))
+
+    @classmethod
+    def merge(cls, parts: Sequence["Summary"]) -> "Summary":
+        """Return the summary of all the parts' rows."""
+        first, *others = [part for part in parts if part.count] or parts[:1]
+        if not others:
+            return first
+        count, mean, rows = first.count, first.mean, [first.root]
+        for part in others:
+            gap, share = part.mean - mean, part.count / (count + part.count)
+            rows += [part.root, np.sqrt(count * share) * gap[None]]
+            count, mean = count + part.count, mean + share * gap
+        return cls(count, mean, _triangle(np.concatenate(rows)))
+
+    @property
+    def spread(self) -> Array:
+        """Each column's standard deviation."""
+        return np.asarray(np.linalg.norm(self.root, axis=0) / np.sqrt(self.count))
+
+    def stand_ins(self, views: Sequence[View], n_components: int) -> list[View]:
+        """Return `views` with a few rows that have the data's mean and covariance exactly.
+
+        There are just enough for the sampler to compress, or as many as the data has.
+        """
+        count = min(self.count, len(self.mean) + n_components + 2)
+        weights = np.zeros((count, len(self.mean)))
+        weights[1 : 1 + len(self.root)] = self.root * np.sqrt(count / self.count)
+        # Cosines are orthonormal, and all but the first sum to zero.
+        table = self.mean + scipy.fft.idct(weights, norm="ortho", axis=0)
+        tables = np.hsplit(table, np.cumsum([len(view.columns) for view in views])[:-1])
+        return [replace(view, table=own) for view, own in zip(views, tables, strict=True)]
+
+
+def _triangle(rows: Array) -> Array:
+    """Return the R of a QR factorisation."""
+    return np.linalg.qr(rows, mode="r")

@@ -1,0 +1,432 @@
+"""What the latent estimators share: fitting their builder's model, and reading the draws."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import scipy
+import xarray as xr
+from sklearn.utils.validation import check_is_fitted
+
+from conjmc.data.containers import axis_labels
+from conjmc.data.labels import Coord
+from conjmc.mcmc.interrupts import all_or_nothing
+from conjmc.models.builders import latent
+from conjmc.models.builders.blocks import COLUMN_DIMS, VIEWS, Structure
+from conjmc.models.estimators import fitting, lazy
+from conjmc.models.estimators.algebra import rotation
+from conjmc.models.estimators.algebra.conditioning import Columns
+from conjmc.models.estimators.algebra.gaussian import Gaussian
+from conjmc.models.estimators.algebra.prediction import Linear
+from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.fitting import Data, NoiseKind
+from conjmc.models.estimators.full.components import Components
+from conjmc.models.estimators.full.pymc_model import Recipe
+from conjmc.models.estimators.sampling import add_data
+from conjmc.models.estimators.selection.choice import Request
+from conjmc.models.estimators.trace import Stacking
+from conjmc.models.estimators.view_reader import Count, ViewReader
+from conjmc.models.inputs.arrays import Array, as_count, as_flag
+from conjmc.models.inputs.views import View, read_table
+from conjmc.numerics.parallel import one_blas_thread
+
+_MANY_ROWS = 20_000
+_WRITTEN_OUT = ("model_", "idata_")
+
+
+class LatentEstimator(ViewReader):
+    """A latent model as a scikit-learn estimator. `PPCA` describes the parameters."""
+
+    _finds_rank = False  # whether a full model's slopes have only the rank that the data shows
+
+    def __init__(
+        self,
+        n_components: Count = "auto",
+        *,
+        noise: NoiseKind = "auto",
+        standardize: bool = True,
+        relevance: bool = True,
+        rotation: Literal["varimax"] | None = None,
+        draws: int | None = None,
+        tune: int | None = None,
+        chains: int = 4,
+        predictive_draws: int = 200,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.noise = noise
+        self.standardize = standardize
+        self.relevance = relevance
+        self.rotation = rotation
+        self.draws = draws
+        self.tune = tune
+        self.chains = chains
+        self.predictive_draws = predictive_draws
+        self.random_state = random_state
+
+    @all_or_nothing()
+    @one_blas_thread()
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Draw the parameters from their posterior, and align the loadings.
+
+        Parameters
+        ----------
+        X : array_like, shape (N, D)
+            NaN marks a missing cell. Dask data must be complete, and is reduced where it lies.
+        y : array_like, shape (N,) or (N, T)
+            The second view, which may have missing cells too. `PPCA` ignores it.
+        """
+        self._check_parameters()
+        for name in (
+            "loadings_",
+            "_columns",
+            *_WRITTEN_OUT,
+        ):  # a failed refit must not pass for a fit
+            self.__dict__.pop(name, None)
+        data, rng = self._data(X, y), self._generator()
+        self._labels, self._stacking = [view.columns for view in data.views], data.stacking
+        request = self._request(data)
+        # With no private components, the size that the user gives is all that restrains the fit.
+        is_textbook = self.noise == "auto" and request.is_sized and not hasattr(self, "n_private")
+        noise = "per_view" if is_textbook else self.noise
+        finds_rank = self._finds_rank or request.n_shared is not None
+        plan = fitting.plan(data, request, noise, finds_rank, rng)
+        self.noise_, self._structure = plan.noise, plan.structure
+        self._recipe: Recipe | None = None
+
+        sampler = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
+        if plan.noise == "full":
+            found, self._recipe = fitting.fit_full(data, plan, sampler, rng)
+        else:
+            build = partial(self._build, relevance=self.relevance, standardize=self.standardize)
+            self.model_, self.idata_ = fitting.fit_factors(data, plan, build, sampler, rng)
+            found = fitting.factor_components(self._all_draws(), self._stacking, self._structure)
+        self._take(found)
+        self._allow_for_choice(data, plan)
+        return self
+
+    @cached_property
+    def model_(self) -> pm.Model:
+        """The fitted PyMC model."""
+        check_is_fitted(self)
+        assert self._recipe is not None
+        return self._recipe.model()
+
+    @cached_property
+    def idata_(self) -> xr.DataTree:
+        """Draws of the parameters of `model_`."""
+        model = self.model_
+        assert self._recipe is not None
+        with one_blas_thread():
+            idata = self._recipe.draws(model)
+        if self._recipe.total_size is None:
+            add_data(idata, model)
+        return idata
+
+    def transform(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
+        """Return the rows' mean shared scores, given their observed cells.
+
+        Parameters
+        ----------
+        X : array_like, shape (N, D)
+        y : array_like, optional
+            Condition on the second view as well.
+        return_std : bool
+            Also return the standard deviations, which include the parameters' uncertainty.
+        """
+        if inputs := self._lazy_inputs(X, y):
+            return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
+        table = self._table(X, y)
+        scores = self._scores[0 if table.shape[1] == self.n_features_in_ else -1]
+        return (scores.mean(table), scores.std(table)) if return_std else scores.mean(table)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the mean of the first view at the given shared scores, of shape (N, K)."""
+        check_is_fitted(self)
+        if inputs := self._lazy_inputs(X):
+            return lazy.by_blocks(self._light().inverse_transform, inputs)
+        scores, labels = read_table("X", X, ensure_2d=True), axis_labels(X, 1)
+        if np.isnan(scores).any():
+            raise ValueError("`X` has a missing score (NaN).")
+        for names in (self.get_feature_names_out(), self.loadings_.columns):
+            if (coord := Coord(names)).has_all(labels):  # as `transform` or `loadings_` has them
+                scores = coord.arrange("X", scores, 1, labels)
+        if scores.shape[1] != self.n_components_:
+            raise ValueError(f"Expected {self.n_components_} scores a row, not {scores.shape[1]}.")
+        return np.asarray(scores @ self.components_ + self.mean_)
+
+    def impute(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
+        """Return `X`, in its own container, with each gap filled by its predictive mean.
+
+        Given `y`, the views inform each other, and the result is a pair. With `return_std`, the
+        standard deviations follow in the same form; they are 0 for observed cells.
+        """
+        table, given = self._to_impute(X, y)
+        result = self._like_input(X, y, given.filled(table))
+        if not return_std:
+            return result
+        return result, self._like_input(X, y, np.sqrt(given.gap_variances(np.isnan(table))))
+
+    def impute_interval(self, X: Any, y: Any = None, *, probability: float = 0.9) -> Any:
+        """Return lower and upper bounds for each cell, both in the form that `impute` returns."""
+        table, given = self._to_impute(X, y)
+        std = np.sqrt(given.gap_variances(np.isnan(table)))
+        bounds = normal_interval(given.filled(table), std, probability)
+        return tuple(self._like_input(X, y, bound) for bound in bounds)
+
+    def score_samples(self, X: Any, y: Any = None) -> Any:
+        """Return the log predictive density of each row's observed cells, in the data's units."""
+        if inputs := self._lazy_inputs(X, y):
+            return lazy.by_blocks(self._light().score_samples, inputs)
+        table = self._table(X, y)
+        return self._given(table).log_density(table)
+
+    def get_covariance(self) -> Array:
+        """Return the posterior mean of the covariance of the columns of `X`."""
+        check_is_fitted(self)
+        if self._recipe is None:
+            return self._all_draws()[: self.n_features_in_].covariance()
+        rows = self._recipe.posterior.rows  # a new row also has the doubt about the mean
+        count = rows.whole.count + rows.unlabelled.count + len(rows.gappy)
+        return self._predictives[0].covariance(slice(None), slice(None)) / (1 + 1 / count)
+
+    def interval(self, name: str, probability: float = 0.9) -> tuple[Array, Array]:
+        """Return the equal-tailed credible interval of a fitted attribute.
+
+        Parameters
+        ----------
+        name : str
+            Such as ``"components_"``, ``"coef_"``, ``"vip_"`` or ``"canonical_correlations_"``.
+        probability : float
+
+        Returns
+        -------
+        lower, upper : ndarray
+            Each is shaped like the attribute.
+        """
+        check_is_fitted(self)
+        quantities, tail = self._quantities(self._all_draws()), _tail(probability)
+        attribute = str(name).removesuffix("_") + "_"
+        if attribute not in quantities:
+            raise ValueError(f"`name` must be one of {sorted(quantities)}, not {name!r}.")
+        lower, upper = np.quantile(quantities[attribute](), [tail, 1 - tail], axis=0)
+        return lower, upper
+
+    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
+        """Call the estimator's builder."""
+        builder: Callable[..., pm.Model] = (
+            latent.ppca if len(tables) == 1 else latent.supervised_pca
+        )
+        return builder(*tables, structure.n_shared, **options)
+
+    def _check_parameters(self) -> None:
+        if self.rotation not in (None, "varimax"):
+            raise ValueError(f"`rotation` must be None or 'varimax', not {self.rotation!r}.")
+        if self.noise not in (kinds := get_args(NoiseKind.__value__)):
+            raise ValueError(f"`noise` must be one of {kinds}, not {self.noise!r}.")
+        as_count("predictive_draws", self.predictive_draws, least=1)
+        for name, least in (("draws", 1), ("chains", 1), ("tune", 0)):
+            if getattr(self, name) is not None:
+                as_count(name, getattr(self, name), least)
+        for name in ("standardize", "relevance"):
+            as_flag(name, getattr(self, name))
+
+    def _data(self, X: Any, y: Any) -> Data:
+        if inputs := self._lazy_inputs(X, y):
+            views = self._read_specimens(inputs, reset=True)
+            summary: Summary | None = lazy.summarise(inputs, views)
+        else:
+            views = self._read(X, y, reset=True)
+            is_quicker = _is_long_and_complete(views)
+            summary = Summary.of([view.table for view in views]) if is_quicker else None
+        return Data(views, summary, _stack(views, summary, self.standardize), bool(inputs))
+
+    def _request(self, data: Data) -> Request:
+        n_shared = _count("n_components", self.n_components, least=1)
+        n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
+        return Request(n_shared, n_private, self._most_shared(data.widths))
+
+    def _take(self, found: Components) -> None:
+        """Align the draws, and work out all that is reported and all that new rows need."""
+        columns, joint = found.columns, found.predictive
+        self._slopes, self._correlations = found.slopes, found.correlations
+        # Of each view alone, and then of both if there are two.
+        spans = self._stacking.views
+        self._predictives = [*map(joint.marginal, spans), joint] if len(spans) > 1 else [joint]
+        self._orient(columns)
+        if self._recipe is None:
+            self._stacking.write(self.idata_, self._structure.modelled, columns.loadings)
+        else:  # only intervals need these again, and single precision halves a pickle
+            unit = self._stacking.unit[:, None]
+            self._columns = replace(columns, loadings=(columns.loadings / unit).astype(np.float32))
+        self._scores = self._score_maps(columns.loadings.mean(axis=0))
+        self._summarise(columns)
+
+    def _allow_for_choice(self, data: Data, plan: fitting.Plan) -> None:
+        """Keep the doubt about a model that was chosen by tests of the data."""
+
+    def _score_maps(self, loadings: Array, directions: Sequence[Array] = ()) -> list[Linear]:
+        """Return the shared scores given each of `_predictives`, turned to any `directions`."""
+        shared, maps = loadings[:, : self._structure.n_shared], []
+        zeros, spans = np.zeros(shared.shape[1]), [*self._stacking.views, slice(None)]
+        for i, (given, span) in enumerate(zip(self._predictives, spans, strict=False)):
+            own = shared[span] @ directions[i].T if i < len(directions) else shared[span]
+            scores = Linear.of(given, zeros, own, zeros + 1)
+            # The doubt about the mean remains, though the loadings' Monte Carlo error can hide it.
+            maps.append(replace(scores, variance=np.maximum(scores.variance, 1 / given.dof)))
+        return maps
+
+    def _most_shared(self, widths: Sequence[int]) -> int:
+        return sum(widths)
+
+    def _groups(self, columns: Columns) -> list[slice]:
+        """Return the runs of components within which a rotation changes nothing."""
+        structure = self._structure
+        return [slice(0, structure.n_shared), *map(structure.private, range(len(self._labels)))]
+
+    def _order_shared(self, loadings: Array) -> None:
+        """Turn the shared components from their principal axes to better ones, if there are any."""
+
+    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+        """Return how to compute the draws of each attribute that has an interval."""
+        x, shared = columns[: self.n_features_in_], slice(0, self._structure.n_shared)
+        return {
+            "components_": lambda: x.loadings[..., shared].mT,
+            "mean_": lambda: x.offset,
+            "noise_variance_": lambda: x.noise_sd**2,
+            "explained_variance_ratio_": lambda: self._explained(columns, slice(None))[:, shared],
+        }
+
+    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+        self.n_components_ = self._n_features_out = self._structure.n_shared
+        for name, compute in self._quantities(columns).items():
+            if name not in skip:
+                setattr(self, name, compute().mean(axis=0))
+
+        labels = {
+            block.components.start + k: f"{block.dim}_{k}"
+            for block in self._structure.blocks()
+            for k in range(block.components.stop - block.components.start)
+        }
+        shares = [self._explained(columns, view).mean(axis=0) for view in self._stacking.views]
+        self.explained_variance_by_view_ = pd.DataFrame(
+            dict(zip(VIEWS, shares, strict=False)), index=[labels[k] for k in sorted(labels)]
+        )
+        names = pd.Index([labels[k] for k in range(self.n_components_)])
+        self.loadings_ = pd.DataFrame(
+            self.components_.T, self._labels[0].rename(COLUMN_DIMS[0]), names
+        )
+
+    def _explained(self, columns: Columns, which: slice) -> Array:
+        """Return each component's share of the variance of some columns, draw by draw."""
+        part, weights = columns[which], self._stacking.unit[which] ** -2
+        variances = np.einsum("sdk,sdk,d->sk", part.loadings, part.loadings, weights)
+        return np.asarray(variances / (variances.sum(axis=1) + part.noise_sd**2 @ weights)[:, None])
+
+    def _light(self) -> Self:
+        """Return a copy for workers, without the data and the draws that new rows do not need."""
+        check_is_fitted(self)
+        light, heavy = object.__new__(type(self)), (*_WRITTEN_OUT, "_recipe", "_columns")
+        light.__dict__ = {k: v for k, v in vars(self).items() if k not in heavy}
+        return light
+
+    def _orient(self, columns: Columns) -> None:
+        """Rotate the draws in place, with the columns on a common scale."""
+        loadings, noise_sd, unit = columns.loadings, columns.noise_sd, self._stacking.unit
+        loadings /= unit[:, None]
+        noise_sd /= unit
+        groups = [loadings[..., run] for run in self._groups(columns) if run.stop > run.start]
+        for group in groups:
+            rotation.align(group)
+        if self.rotation == "varimax":
+            rotation.varimax(groups[0])
+        else:
+            self._order_shared(loadings)
+        rotation.fix_signs(loadings)
+        loadings *= unit[:, None]
+        noise_sd *= unit
+
+    def _all_draws(self) -> Columns:
+        if self._recipe is None:
+            return self._stacking.read(self.idata_, self._structure.modelled)
+        return replace(
+            self._columns, loadings=self._columns.loadings * self._stacking.unit[:, None]
+        )
+
+    def _given(self, table: Array) -> Gaussian:
+        """Return the distribution of the columns of `X`, or of both views."""
+        return self._predictives[0 if table.shape[1] == self.n_features_in_ else -1]
+
+    def _to_impute(self, X: Any, y: Any) -> tuple[Array, Gaussian]:
+        if self._lazy_inputs(X, y):
+            raise ValueError(
+                "Imputing needs its input in memory, not in Dask. Apply it block by block, "
+                "as in `X.map_partitions(estimator.impute)`."
+            )
+        table = self._table(X, y)
+        return table, self._given(table)
+
+    def __dir__(self) -> list[str]:
+        # scikit-learn reads all that is listed, to list it and to show it; that would make these.
+        unmade = set(_WRITTEN_OUT) - set(vars(self))
+        return [name for name in object.__dir__(self) if name not in unmade and hasattr(self, name)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        remade = _WRITTEN_OUT if state.get("_recipe") else ()
+        return {name: value for name, value in state.items() if name not in remade}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__dict__.pop("_kept", None):  # an earlier release pickled it, with only its draws
+            self.noise_, self._recipe = self.noise, None
+            self._take(
+                fitting.factor_components(self._all_draws(), self._stacking, self._structure)
+            )
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "loadings_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array, Array]:
+    """Return the central interval of the Normal that has these moments."""
+    reach = -scipy.special.ndtri(_tail(probability)) * std
+    return mean - reach, mean + reach
+
+
+def _tail(probability: float) -> float:
+    if not (isinstance(probability, float | np.floating) and 0 < probability < 1):
+        raise ValueError(f"`probability` must be between 0 and 1, not {probability!r}.")
+    return (1 - probability) / 2
+
+
+def _count(name: str, value: Count, least: int) -> int | None:
+    return None if isinstance(value, str) and value == "auto" else as_count(name, value, least)
+
+
+def _is_long_and_complete(views: Sequence[View]) -> bool:
+    """Tell whether a summary is much quicker to fit than the rows are."""
+    n_rows, width = len(views[0].table), sum(len(view.columns) for view in views)
+    return n_rows >= max(_MANY_ROWS, 10 * width) and not any(np.isnan(v.table.sum()) for v in views)
+
+
+def _stack(views: Sequence[View], summary: Summary | None, standardize: bool) -> Stacking:
+    if summary is None:
+        n_rows = len(views[0].table)
+        mean, spread = np.hstack([view.moments() for view in views])
+    else:
+        n_rows, mean, spread = summary.count, summary.mean, summary.spread
+    stacking = Stacking(tuple(len(view.columns) for view in views), mean, spread, standardize)
+    for view, columns in zip(views, stacking.views, strict=True):
+        if not spread[columns].any():
+            raise ValueError(f"Every column of `{view.name}` is constant (n_samples = {n_rows}).")
+    return stacking

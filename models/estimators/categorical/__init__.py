@@ -1,0 +1,1 @@
+"""Categorical PCA as an estimator."""

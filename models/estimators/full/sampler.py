@@ -1,0 +1,279 @@
+"""Draws from the posterior: independent ones, or else a chain over the gaps or a low rank."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conjmc.mcmc.monitor import Quantity, warn_unless_converged
+from conjmc.models.estimators.full.covariance import Prior, Scatter, bartlett
+from conjmc.models.estimators.full.directions import count_strong, with_noise_refitted
+from conjmc.models.estimators.full.gap_moves import GapMoves, Parameters
+from conjmc.models.estimators.full.regression import Draw, Ridge
+from conjmc.models.estimators.full.rows import Rows
+from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.dense import solve_triangular
+
+_TUNE, _FEWEST_JUDGED = 100, 100
+_BATCH_ELEMENTS = 2**20
+_WATCHED = 8  # of each kind of quantity
+# A chain is made twice as long, up to so many times, until each draw is worth this share of one.
+_DOUBLINGS, _LEAST_WORTH = 4, 0.4
+_MOST_WORK = 2e9  # of all its sweeps, in about as many multiplications
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of the `draws` of each chain, one in `stride` is kept."""
+
+    draws: int
+    chains: int
+    tune: int | None
+    stride: int
+
+    @property
+    def kept(self) -> int:
+        return -(-self.draws // self.stride)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`count` draws. Each scatter has one table for all of them, or one for each."""
+
+    count: int
+    x: Scatter
+    labelled: Scatter
+    regression: Draw | None
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The rows, and the priors that have the most evidence.
+
+    Attributes
+    ----------
+    completions
+        Fillings of the gaps. A chain starts from one. If the rows are too few for a chain to
+        draw the gaps, they stay as they are, and the draws pool the fillings' posteriors.
+    ridge
+        None if there is no `y`.
+    """
+
+    rows: Rows
+    completions: Array
+    prior: Prior
+    ridge: Ridge | None
+
+    @classmethod
+    def of(cls, rows: Rows, completions: Array, rank: int | None) -> "Posterior":
+        """`rank` is that of the slopes; None for full rank."""
+        x, labelled = rows.scatters(completions[:1])
+        prior = Prior.of_most_evidence(x.values[0], x.dof, x.width)
+        if not labelled.cross.shape[2]:
+            return cls(rows, completions, prior, None)
+        ridge = Ridge.of(labelled)
+        if count := rank or count_strong(ridge, labelled):
+            ridge = with_noise_refitted(ridge, labelled, count)
+            ridge = dataclasses.replace(ridge, rank=count, has_ridge=rank is None)
+            if not len(rows.gappy) and 2 * x.width < labelled.count:
+                ridge = ridge.stretched(labelled, prior.scale)
+        return cls(rows, completions, prior, ridge)
+
+    @property
+    def rank(self) -> int | None:
+        """That of the slopes; None for full rank."""
+        return self.ridge.rank if self.ridge and not self.ridge.has_ridge else None
+
+    @property
+    def n_strong(self) -> int:
+        """The rank of the slopes' low-rank part."""
+        return self.ridge.rank if self.ridge else 0
+
+    @property
+    def draws_gaps(self) -> bool:
+        return bool(len(self.rows.gappy)) and self.rows.is_long
+
+    def batches(
+        self, settings: Settings, rng: np.random.Generator, names: Sequence[str] = ()
+    ) -> Iterator[Batch]:
+        """Yield the kept draws, with the chain changing fastest.
+
+        Given the columns' `names`, it checks that a chain has converged.
+        """
+        width = self.completions.shape[2]
+        size = max(_BATCH_ELEMENTS // (width * min(width, 100) + (width - self.rows.width) ** 2), 1)
+        if self.draws_gaps or self.n_strong:
+            sweeps = self._chain(settings, rng, names)
+            yield from map(_stacked, itertools.batched(sweeps, -(-size // settings.chains)))
+            return
+        total, ridge = settings.kept * settings.chains, self.ridge
+        for filled, share in zip(
+            self.completions, np.array_split(range(total), len(self.completions)), strict=True
+        ):
+            x, labelled = self.rows.scatters(filled[None])
+            logs = ridge.log_variances(labelled, len(share), rng) if ridge else share
+            for span in spans(len(share), size):
+                drawn = ridge.independent(labelled, logs[span], rng) if ridge else None
+                yield self._completed(Batch(span.stop - span.start, x, labelled, drawn), rng)
+
+    def parameters(self, batch: Batch, rng: np.random.Generator) -> Parameters:
+        x, count, width = batch.x, batch.count, self.rows.width
+        triangle = bartlett(self.prior.dof + x.dof, width, count, rng)
+        noise = solve_triangular(triangle.mT, rng.standard_normal((count, width, 1)), lower=False)
+        mean = x.mean[:, :width] + self.prior.power(x, noise, 0.5)[..., 0] / np.sqrt(x.count)
+        x_root = self.prior.power(x, triangle, -0.5)
+        if (drawn := batch.regression) is None:
+            none = np.empty((count, width, 0))
+            return Parameters(mean, x_root, none[:, 0], none, none[:, :0])
+        return Parameters(
+            mean, x_root, intercepts(batch, rng), drawn.left @ drawn.right, drawn.precision_root()
+        )
+
+    def _chain(
+        self, settings: Settings, rng: np.random.Generator, names: Sequence[str]
+    ) -> list[Batch]:
+        """Return the kept sweeps."""
+        from arviz_stats.base import array_stats  # slow to import
+
+        tune, draws = _TUNE if settings.tune is None else settings.tune, settings.draws
+        sweeps = itertools.islice(self._sweeps(settings.chains, rng), tune, None)
+        watch, series, kept = _Watch(self, names), list[Array](), list[Batch]()
+        for doubling in range(_DOUBLINGS + 1):
+            thin = 2**doubling
+            series, kept = series[1::2], kept[1::2]
+            every = itertools.islice(sweeps, thin - 1, None, thin)
+            for sweep in itertools.islice(every, draws - len(series)):
+                series.append(watch(*sweep, rng))
+                if len(kept) * draws < len(series) * settings.kept:
+                    kept.append(self._completed(sweep[0], rng))
+            by_quantity = np.stack(series, axis=-1)
+            if len(self.rows.gappy) and not self.draws_gaps:  # each chain has its own filling
+                by_quantity -= by_quantity.mean(axis=-1, keepdims=True)
+            if draws < _FEWEST_JUDGED or 2 * thin * draws * self._work > _MOST_WORK:
+                break
+            if (
+                array_stats.ess(by_quantity, method="mean").min()
+                > _LEAST_WORTH * by_quantity[0].size
+            ):
+                break
+        if names:
+            warn_unless_converged(by_quantity, watch.quantities)
+        return kept
+
+    def _completed(self, state: Batch, rng: np.random.Generator) -> Batch:
+        """Add any ridge part to the slopes."""
+        ridge, drawn = self.ridge, state.regression
+        if not (ridge and drawn):
+            return state
+        return dataclasses.replace(state, regression=ridge.completed(state.labelled, drawn, rng))
+
+    @property
+    def _work(self) -> int:
+        """About how much arithmetic one sweep of a chain takes."""
+        (n_gappy, width), n_targets = (
+            self.rows.gappy.shape,
+            self.completions.shape[2] - self.rows.width,
+        )
+        depth = min(self.rows.width, self.rows.n_labelled)
+        gaps = (n_gappy + 4 * width) * width**2 if self.draws_gaps else 0
+        return int(gaps + n_targets**2 * (n_targets + depth) // 8 + 100 * depth * self.n_strong)
+
+    def _sweeps(
+        self, chains: int, rng: np.random.Generator
+    ) -> Iterator[tuple[Batch, Parameters | None]]:
+        starts = self.completions[np.arange(chains) % len(self.completions)]
+        x, labelled = self.rows.scatters(starts if len(self.rows.gappy) else starts[:1])
+        redraw = GapMoves(self.rows, self.prior, starts[0]) if self.draws_gaps else None
+        ridge, drawn = self.ridge, None
+        while True:
+            if ridge and not ridge.rank:
+                drawn = ridge.independent(labelled, ridge.log_variances(labelled, chains, rng), rng)
+            elif ridge:
+                drawn = (
+                    ridge.step(labelled, drawn, rng)
+                    if drawn
+                    else ridge.start(labelled, chains, rng)
+                )
+            batch = Batch(chains, x, labelled, drawn)
+            parameters = self.parameters(self._completed(batch, rng), rng) if redraw else None
+            yield batch, parameters
+            if redraw and parameters:
+                x, labelled = self.rows.scatters(redraw(parameters, rng))
+
+
+def intercepts(batch: Batch, rng: np.random.Generator) -> Array:
+    """Draw the mean of `y` where `x` is 0."""
+    drawn, scatter = batch.regression, batch.labelled
+    assert drawn is not None
+    noise = rng.standard_normal((batch.count, drawn.right.shape[2], 1))
+    noise = drawn.scatter_root @ solve_triangular(drawn.triangle.mT, noise, lower=False)
+    fitted = scatter.mean[:, None, : scatter.width] @ drawn.left @ drawn.right
+    return np.asarray(
+        scatter.mean[:, scatter.width :] - fitted[:, 0] + noise[..., 0] / np.sqrt(scatter.count)
+    )
+
+
+def _stacked(sweeps: Sequence[Batch]) -> Batch:
+    def joined(parts: Sequence[Any]) -> Any:
+        arrays = (name for name, x in vars(parts[0]).items() if isinstance(x, np.ndarray))
+        fields = {name: np.concatenate([getattr(x, name) for x in parts]) for name in arrays}
+        return dataclasses.replace(parts[0], **fields)
+
+    first = sweeps[0]
+    shares_tables = len(first.x.values) == 1 and first.x is sweeps[-1].x
+    return Batch(
+        first.count * len(sweeps),
+        first.x if shares_tables else joined([sweep.x for sweep in sweeps]),
+        first.labelled if shares_tables else joined([sweep.labelled for sweep in sweeps]),
+        first.regression and joined([sweep.regression for sweep in sweeps]),
+    )
+
+
+class _Watch:
+    """What is checked of a chain: some columns, by preference those with the most gaps."""
+
+    def __init__(self, posterior: Posterior, names: Sequence[str]) -> None:
+        rows, self._posterior = posterior.rows, posterior
+        counts, width = np.isnan(rows.gappy).sum(axis=0), rows.width
+        by_gaps = np.argsort(-counts[:width], kind="stable")[:_WATCHED]
+        spaced = np.linspace(0, width - 1, min(_WATCHED, width)).astype(int)
+        self._columns = by_gaps if counts[:width].any() else spaced
+        n_targets = len(counts) - width
+        self._targets = np.linspace(0, n_targets - 1, len(self._columns)).astype(int)
+        names = names or [""] * len(counts)
+        x_names, titles = [names[j] for j in self._columns], []
+        if posterior.draws_gaps:
+            titles += [f"the mean of {name}" for name in x_names]
+            titles += [f"the variance of {name} given the other columns" for name in x_names]
+        if n_targets:
+            y_names = [names[width + j] for j in self._targets]
+            titles += [f"the slope of {y} on {x}" for x, y in zip(x_names, y_names, strict=True)]
+            titles += [f"the noise of {name}" for name in y_names]
+            titles += [f"canonical correlation {k + 1}" for k in range(posterior.n_strong)]
+        self.quantities = [Quantity(title, predictive=True) for title in titles]
+
+    def __call__(
+        self, batch: Batch, parameters: Parameters | None, rng: np.random.Generator
+    ) -> Array:
+        """Return (quantity, chain)."""
+        found = []
+        if parameters:
+            precisions = np.sum(parameters.x_root[:, self._columns] ** 2, axis=2)
+            found += [parameters.mean[:, self._columns], np.log(precisions)]
+        if (drawn := batch.regression) and (ridge := self._posterior.ridge):
+            scatter, count = batch.labelled, len(self._targets)
+            targets = np.tile(np.eye(drawn.right.shape[2])[:, self._targets], (batch.count, 1, 1))
+            # Scores of `y` with white noise: all if they are few, or else the strong ones.
+            strong = np.linalg.solve(np.linalg.cholesky(drawn.right @ drawn.pull), drawn.pull.mT).mT
+            if ridge.rank and len(ridge.levels) <= 2 * _WATCHED:
+                strong = drawn.precision_root()
+            slopes = ridge.on_axes(scatter, drawn, np.dstack([targets, strong]), rng)
+            found.append(np.vecdot(scatter.axes[:, self._columns], slopes.mT[:, :count]))
+            noise = solve_triangular(drawn.triangle, drawn.scatter_root[:, self._targets].mT)
+            found.append(np.log(np.sum(noise**2, axis=1)))
+            signal = np.sqrt(scatter.values)[..., None] * slopes[..., count:]
+            found.append(np.log(np.linalg.svd(signal, compute_uv=False)[:, : ridge.rank]))
+        return np.hstack(found).T

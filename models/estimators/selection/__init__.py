@@ -1,0 +1,1 @@
+"""Chooses the numbers of components and the kind of noise."""

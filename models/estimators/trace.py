@@ -1,0 +1,80 @@
+"""Move a latent model's draws between its named variables and one stacked loading matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from conjmc.models.builders.blocks import Structure
+from conjmc.models.estimators.algebra.conditioning import Columns, Index
+from conjmc.models.inputs.arrays import Array, Mask
+from conjmc.models.inputs.views import pooled
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """The columns of the views, side by side. The constant ones are not in the model."""
+
+    widths: tuple[int, ...]
+    mean: Array
+    spread: Array
+    standardize: bool
+
+    @property
+    def views(self) -> list[slice]:
+        """Where each view's columns lie."""
+        ends = np.cumsum(self.widths).tolist()
+        return [slice(end - width, end) for end, width in zip(ends, self.widths, strict=True)]
+
+    @property
+    def varying(self) -> Mask:
+        return self.spread > 0
+
+    @property
+    def unit(self) -> Array:
+        """The scale on which columns are compared: their own spread, or else their view's."""
+        if self.standardize:
+            return np.where(self.spread > 0, self.spread, 1)
+        units = [pooled(self.spread[self.modelled(view)])[0] for view in range(len(self.widths))]
+        return np.repeat(units, self.widths)
+
+    def modelled(self, view: int) -> Index:
+        """Return where a view's varying columns lie; as a slice if possible, to spare copies."""
+        columns = self.views[view]
+        varies = self.spread[columns] > 0
+        return columns if varies.all() else columns.start + np.flatnonzero(varies)
+
+    def split(self, columns: Columns) -> Sequence[Columns]:
+        """Return the draws of each view."""
+        return [columns[view] for view in self.views]
+
+    def read(self, idata: xr.DataTree, structure: Structure) -> Columns:
+        """Return the draws of all chains, in the data's units."""
+        posterior: Any = idata["posterior"]
+        n_draws = posterior.sizes["chain"] * posterior.sizes["draw"]
+
+        def flat(name: str) -> Array:
+            return np.reshape(posterior[name].values, (n_draws, *posterior[name].shape[2:]))
+
+        loadings = np.zeros((n_draws, len(self.mean), structure.n_total))
+        for block in structure.blocks():
+            loadings[:, self.modelled(block.view), block.components] = flat(block.name)
+        offset, noise_sd = np.tile(self.mean, (n_draws, 1)), np.zeros(loadings.shape[:2])
+        for view in range(len(self.widths)):
+            offset[:, self.modelled(view)] = flat(structure.name("mu", view))
+            sigma = flat("sigma" if "sigma" in posterior else structure.name("sigma", view))
+            noise_sd[:, self.modelled(view)] = sigma.reshape(n_draws, -1)
+        return Columns(loadings, offset, noise_sd * self.spread if self.standardize else noise_sd)
+
+    def write(self, idata: xr.DataTree, structure: Structure, loadings: Array) -> None:
+        """Replace the draws of the loadings by rotated ones."""
+        posterior: Any = idata["posterior"]
+        for block in structure.blocks():
+            raw = posterior[block.name]
+            rotated = loadings[:, self.modelled(block.view), block.components]
+            posterior[block.name] = raw.copy(data=rotated.reshape(raw.shape))
+            # These belong to axes that the rotation has mixed; only their sizes keep a meaning.
+            if (name := f"{block.name}_relevance") in posterior:
+                posterior[name] = posterior[name].copy(data=-np.sort(-posterior[name].values))

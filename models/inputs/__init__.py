@@ -1,0 +1,1 @@
+"""Turns the users' data into checked arrays, for builders and estimators alike."""

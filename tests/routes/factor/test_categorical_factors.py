@@ -1,0 +1,166 @@
+"""Categorical factor models as users write them. The guard holds their density to PyMC's."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special
+
+import conjmc
+from conjmc.likelihoods.softmax import Items, Softmax
+from tests.oracles import flat_draws
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::pymc.exceptions.ImputationWarning", "ignore:invalid value encountered in cast"
+)
+
+RNG = np.random.default_rng(0)
+N, D, K, L = 40, 5, 2, 3
+LOGITS = np.einsum("nk,dkl->ndl", RNG.normal(size=(N, K)), 1.5 * RNG.normal(size=(D, K, L)))
+LEVELS = np.argmax(LOGITS + RNG.gumbel(size=LOGITS.shape), axis=-1)
+YES, SEEN = (LEVELS == 0) * 1, RNG.random((N, D)) < 0.85
+ROW, COLUMN = np.nonzero(SEEN)
+QUICK = {"progressbar": False, "random_seed": 0}
+
+
+def normal(name, *shape):
+    return pm.Normal(name, shape=shape)
+
+
+def binary():
+    return normal("z", N, K) @ normal("w", D, K).T + normal("offset", D)
+
+
+def logits(levels=L):
+    return (normal("z", N, K) @ normal("w", D, K, levels)).transpose(1, 0, 2) + normal(
+        "offset", D, levels
+    )
+
+
+def by_column():
+    z = normal("z", N, K)
+    for column, levels in enumerate([2, 3, 3, 4]):
+        rows = SEEN[:, column]
+        own = z[rows] @ normal(f"w{column}", K, levels) + normal(f"offset{column}", levels)
+        pm.Categorical(f"y{column}", logit_p=own, observed=LEVELS[rows, column] % levels)
+    pm.Bernoulli("last", logit_p=z @ normal("v", K), observed=YES[:, 4])
+
+
+SPELLINGS = {
+    "logit_p": lambda: pm.Bernoulli("y", logit_p=binary(), observed=YES),
+    "sigmoid, then rows": lambda: pm.Bernoulli(
+        "y", pm.Deterministic("p", pm.math.invlogit(binary()))[ROW, COLUMN], observed=YES[SEEN]
+    ),
+    "transposed": lambda: pm.Bernoulli("y", logit_p=binary().T, observed=YES.T),
+    "gaps": lambda: pm.Bernoulli("y", logit_p=binary(), observed=np.where(SEEN, YES, np.nan)),
+    "binomial": lambda: pm.Binomial("y", 2, logit_p=binary(), observed=LEVELS),
+    "one for all": lambda: pm.Categorical("y", logit_p=logits(), observed=LEVELS),
+    "softmax with gaps": lambda: pm.Categorical(
+        "y", pm.math.softmax(logits(), axis=-1), observed=np.where(SEEN, LEVELS, np.nan)
+    ),
+    "flat, reshaped": lambda: pm.Categorical(
+        "y", logit_p=(normal("z", N, K) @ normal("w", K, D * L)).reshape((N, D, L)), observed=LEVELS
+    ),
+    "reference level": lambda: pm.Categorical(
+        "y", logit_p=pt.concatenate([np.zeros((N, D, 1)), logits(L - 1)], axis=-1), observed=LEVELS
+    ),
+    "multinomial": lambda: pm.Multinomial(
+        "y", 2, pm.math.softmax(logits(), axis=-1), observed=2 * np.eye(L)[LEVELS]
+    ),
+    "one for each column": by_column,
+    "learnt scale": lambda: pm.Bernoulli(
+        "y",
+        logit_p=normal("z", N, K) @ pm.Normal("w", 0, pm.HalfNormal("s", 2), shape=(K, D)),
+        observed=YES,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name):
+    with pm.Model() as model:
+        SPELLINGS[name]()
+        draws = conjmc.sample(10, tune=20, chains=2, route="gibbs", **QUICK)["posterior"]
+    for variable in (rv.name for rv in model.free_RVs):
+        assert np.isfinite(draws[variable]).all()
+    assert (draws["z"].std("draw") > 0).all()
+
+
+NEAR_MISSES = {
+    "probit": lambda: pm.Bernoulli("y", pm.math.invprobit(binary()), observed=YES),
+    "guessing": lambda: pm.Bernoulli("y", 0.2 + 0.8 * pm.math.invlogit(binary()), observed=YES),
+    "softmax over columns": lambda: pm.Categorical(
+        "y", pm.math.softmax(logits(D), axis=1), observed=LEVELS
+    ),
+    "one entry of a softmax": lambda: pm.Bernoulli(
+        "y", pm.math.softmax(logits(), axis=-1)[..., 0], observed=YES
+    ),
+    "counts": lambda: pm.Poisson("y", pt.exp(binary()), observed=LEVELS),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses(name):
+    with pm.Model():
+        NEAR_MISSES[name]()
+        explanation = conjmc.explain()
+    assert explanation.route == "mcmc"
+    assert "differs from PyMC" not in str(explanation.refusals)
+
+
+def test_the_guard_catches_a_faulty_likelihood(monkeypatch):
+    right = Softmax.log_likelihood
+    monkeypatch.setattr(Softmax, "log_likelihood", lambda *arguments: 1.001 * right(*arguments))
+    with pm.Model():
+        SPELLINGS["one for all"]()
+        with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):
+            conjmc.sample(route="gibbs")
+
+
+def test_gradients_match_differences_of_scipys_likelihood():
+    counts = np.eye(L)[LEVELS].T
+    likelihood = Softmax([Items(np.arange(D * L).reshape(L, D), counts[1:], counts.sum(0))], D * L)
+    point, step = ([RNG.normal(size=(1, D * L, K)), RNG.normal(size=(1, K, N))] for _ in range(2))
+
+    def along(t):
+        loadings, design = (x + t * dx for x, dx in zip(point, step, strict=True))
+        return np.sum(counts * special.log_softmax((loadings @ design).reshape(L, D, N), axis=0))
+
+    slope = sum(np.sum(g * dx) for g, dx in zip(likelihood.gradients(*point), step, strict=True))
+    assert_allclose(likelihood.log_likelihood(*point), along(0))
+    assert_allclose(slope, (along(1e-5) - along(-1e-5)) / 2e-5, rtol=1e-4)
+
+
+def test_items_of_unequal_sizes_have_their_own_softmaxes():
+    rng, sizes = np.random.default_rng(1), [2, 4, 3, 4]
+    columns = np.split(rng.permutation(sum(sizes)), np.cumsum(sizes)[:-1])
+    counts = rng.poisson(0.5, (sum(sizes), N)) * 1.0
+    groups = [np.transpose([c for c in columns if len(c) == size]) for size in (2, 3, 4)]
+    items = [Items(group, counts[group[1:]], counts[group].sum(0)) for group in groups]
+    likelihood = Softmax(items, sum(sizes))
+    loadings, design = rng.normal(size=(1, sum(sizes), K)), rng.normal(size=(1, K, N))
+    step = rng.normal(size=design.shape)
+
+    def by_row(t):
+        logits = (loadings @ (design + t * step))[0]
+        return sum((counts[c] * special.log_softmax(logits[c], axis=0)).sum(0) for c in columns)
+
+    below, at, above = map(by_row, (-1e-3, 0, 1e-3))
+    assert_allclose(likelihood.log_likelihood(loadings, design), at.sum())
+    slopes = np.sum(likelihood.gradients(loadings, design)[1] * step, axis=(0, 1))
+    assert_allclose(slopes, (above - below) / 2e-3, atol=1e-3)
+    curvatures = likelihood.curvatures(loadings, design, K)[0]
+    bends = np.einsum("cjn,cnjk,ckn->n", step, curvatures, step)
+    assert_allclose(bends, (2 * at - above - below) / 1e-6, atol=1e-3)
+    assert sorted(len(set(likelihood.item_of[c])) for c in columns) == [1] * len(sizes)
+
+
+def test_the_draws_agree_with_mcmc():
+    with pm.Model():
+        own = logits()
+        pm.Deterministic("fitted", own[:2])
+        pm.Categorical("y", logit_p=own[ROW, COLUMN], observed=LEVELS[SEEN])
+        report = conjmc.validate(**QUICK)
+    assert report.verdict == "agrees", report
+    assert flat_draws(report.idata, "z").shape == (10_000, N, K)

@@ -1,0 +1,160 @@
+"""A joint-distribution test of the sweep (Geweke, JASA 99, 2004).
+
+Parameters that were drawn from the prior are an exact posterior draw for data simulated from them.
+A correct sweep keeps them so, and the joint distribution of parameters and data stays as it was.
+"""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from conjmc.likelihoods.softmax import Items, Softmax
+from conjmc.routes.factor.kernels import expansion
+from conjmc.routes.factor.kernels.conditionals import Groups
+from conjmc.routes.factor.kernels.hamiltonian import HamiltonianState, HamiltonianSweep, Tuning
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
+from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+from conjmc.routes.factor.kernels.sweep import Sweep
+
+WIDTH, UNKNOWNS = 4, 6
+GAMMA = PrecisionPrior(np.full(5, 4.0), np.full(5, 3.0), None)
+LOG_NORMAL = PrecisionPrior(np.zeros(5), np.zeros(5), lambda logs: -2 * logs**2)
+COMPLETE, GAPS = np.ones((1, WIDTH)), np.array([[1, 1, 1, 1], [1, 0, 2, 0], [0, 0, 0, 1.0]])
+FULL, BLOCKS = np.ones((WIDTH, 3), dtype=bool), np.array([[1, 1, 1]] * 2 + [[1, 0, 1]] * 2) > 0
+
+# name: (the prior of the precisions, patterns of gaps, rows with each, which loadings are free)
+CASES = {
+    "compressed": (GAMMA, COMPLETE, [14], FULL),
+    "few rows": (LOG_NORMAL, COMPLETE, [3], FULL),
+    "gaps and zero blocks": (LOG_NORMAL, GAPS, [9, 2, 6], BLOCKS),
+    "prior means": (GAMMA, COMPLETE, [9], FULL),
+    "a fixed loading": (GAMMA, GAPS, [7, 2, 3], np.arange(12).reshape(WIDTH, 3) > 0),
+}
+CENTRES = {
+    "prior means": np.array([[1, 0.5, 0.5], [1, -1, 0], [0, 1, 0], [0.5, 0, 1]]),
+    "a fixed loading": np.tile([0.4, 1, 0.5], (WIDTH, 1)),
+}
+
+
+def simulate(case, rng):
+    prior, counts, sizes, free = CASES[case]
+    u = np.append(1, rng.gamma(4, 1 / 3, 5) if prior is GAMMA else rng.lognormal(0, 0.5, 5))
+    centre = CENTRES.get(case, np.zeros(free.shape) + np.array([0, 0, 0.5]))
+    loading_prior = Precisions(np.where(free, 0.7, 0), free * np.array([1, 2, 0]))
+    score_prior, noise = (
+        Precisions(np.array([1, 2.0]), np.array([0, 3])),
+        Precisions(np.full(WIDTH, 2.0), np.array([4, 4, 5, 5])),
+    )
+    loadings = centre + free * rng.normal(size=free.shape) / np.sqrt(0.7 * u[loading_prior.index])
+    pattern = np.repeat(np.arange(len(sizes)), sizes)
+    scores = rng.normal(size=(len(pattern), 2)) / np.sqrt(score_prior.factor * u[score_prior.index])
+    fixed, seen, sd = np.ones((len(pattern), 1)), counts[pattern], (2 * u[noise.index]) ** -0.5
+    errors = sd * rng.normal(size=seen.shape) / np.sqrt(np.maximum(seen, 1))
+    values = (np.hstack([scores, fixed]) @ loadings.T + errors) * (seen > 0)
+    scatter = np.sum((seen == 2) * (sd * rng.normal(size=seen.shape)) ** 2, axis=0)
+    table = Table(values, fixed, pattern, counts, scatter)
+    return (
+        FactorModel(table, free, centre, loading_prior, score_prior, noise, UNKNOWNS),
+        loadings,
+        u,
+    )
+
+
+def features(model, loadings, u):
+    """Bounded or logged, so that their means settle. Some tie the parameters to the data."""
+    own, values = loadings[:, :2], model.table.values
+    standard = (loadings - model.centre) * np.sqrt(model.loading_prior.at(u[None])[0])
+    fit = np.sum((values @ own) ** 2, axis=0) / np.sum(own**2, axis=0) / np.sum(values**2)
+    gap = (values.mean(0) - loadings[:, 2]) ** 2
+    logs = np.log([*u[1:], *np.sum(own**2, axis=0), *np.sum(standard**2, axis=0), *gap])
+    signed = [*own.sum(0), np.linalg.det(own[:2])] if model.centre[:, :2].any() else []
+    return np.concatenate(
+        [logs, fit, np.tanh([*own[0] @ own.T, *signed]), [np.tanh(own[:, 0] @ own[:, 1]) ** 2]]
+    )
+
+
+def worst_score(case, repeats):
+    rng, changes = np.random.default_rng(0), []
+    for _ in range(repeats):
+        model, loadings, u = simulate(case, rng)
+        sweep = Sweep(model, CASES[case][0])
+        state = sweep.start(np.stack([loadings] * 6), np.stack([u] * 6), rng)
+        for _ in range(6):
+            state = sweep(state, rng)
+        after = [features(model, *chain) for chain in zip(state.loadings, state.u, strict=True)]
+        changes.append(np.mean(after, axis=0) - features(model, loadings, u))
+    return np.abs(stats.ttest_1samp(changes, 0).statistic).max()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_sweep_keeps_the_joint_distribution(case):
+    assert worst_score(case, 1200) < 4
+
+
+def test_a_wrong_jacobian_would_show(monkeypatch):
+    build = expansion.Expansion.__init__
+    monkeypatch.setattr(
+        expansion.Expansion,
+        "__init__",
+        lambda self, model, n, prior: build(self, model, n + 2, prior),
+    )
+    assert worst_score("compressed", 500) > 5
+
+
+def test_the_hamiltonian_sweep_keeps_the_joint_distribution():
+    """One question has three levels, and another has two, of which the first has no logit."""
+    rng, changes, rows = np.random.default_rng(0), [], 8
+    free, centre = FULL, np.zeros(FULL.shape) + np.array([0, 0, 0.5])
+    priors = (
+        Precisions(np.full(free.shape, 0.7), free * np.array([1, 2, 0])),
+        Precisions(np.ones(2), np.array([0, 3])),
+    )
+    prior = PrecisionPrior(np.full(3, 4.0), np.full(3, 3.0), None)
+    for _ in range(700):
+        u = np.append(1, rng.gamma(4, 1 / 3, 3))
+        loadings = centre + rng.normal(size=free.shape) / np.sqrt(priors[0].at(u[None])[0])
+        scores = rng.normal(size=(rows, 2)) / np.sqrt(priors[1].at(u[None]))
+        logits = scores @ loadings[:, :2].T + loadings[:, 2]
+        trials = rng.integers(3, size=(2, rows))  # 0 is a gap
+        first = rng.multinomial(trials[0], special.softmax(logits[:, :3], axis=1))
+        second = rng.binomial(trials[1], special.expit(logits[:, 3]))
+        items = [
+            Items(np.array([[0], [1], [2]]), first.T[1:, None] * 1.0, trials[:1] * 1.0),
+            Items(np.array([[-1], [3]]), second[None, None] * 1.0, trials[1:] * 1.0),
+        ]
+        table = Table(
+            np.column_stack([first, second]) + 0.1,
+            np.ones((rows, 1)),
+            np.zeros(rows, int),
+            COMPLETE,
+            np.zeros(WIDTH),
+        )
+        model = FactorModel(
+            table, free, centre, *priors, Precisions(np.ones(WIDTH), np.zeros(WIDTH, int)), 4
+        )
+        sweep = HamiltonianSweep(model, prior, Softmax(items, WIDTH))
+        start = [np.stack([x] * 6) for x in (loadings, u, scores)]
+        tuning = Tuning(0.5, 3, np.ones(rows), np.full(free.shape, 4.0))
+        state = HamiltonianState(*start, sweep.log_likelihood(start[0], start[2]), tuning)
+        for _ in range(5):
+            state = sweep(state, rng)
+        after = [
+            [*features(model, *chain[:2]), chain[2]]
+            for chain in zip(state.loadings, state.u, state.log_likelihood, strict=True)
+        ]
+        changes.append(
+            np.mean(after, axis=0)
+            - [*features(model, loadings, u), sweep.log_likelihood(start[0], start[2])[0]]
+        )
+    assert np.abs(stats.ttest_1samp(changes, 0).statistic).max() < 4
+
+
+@pytest.mark.parametrize(("groups", "vectors"), [(1, 5), (3, 9), (12, 30), (12, 300), (300, 300)])
+def test_every_way_of_solving_agrees_with_numpy(groups, vectors):
+    rng, which = np.random.default_rng(0), np.arange(vectors) % groups
+    roots = rng.normal(size=(2, groups, 3, 6))
+    precision, (shift, noise) = roots @ roots.mT, rng.normal(size=(2, 2, vectors, 3, 1))
+    own = precision[:, which]
+    expected = np.linalg.solve(own, shift) + np.linalg.solve(np.linalg.cholesky(own).mT, noise)
+    solved = Groups.of(which).solve(precision.copy(), shift[..., 0], noise[..., 0])
+    np.testing.assert_allclose(solved, expected[..., 0])

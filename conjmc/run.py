@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.errors import Refused
 from conjmc.graph.density.forward import compute_deterministics
 from conjmc.graph.dependence import free_ancestors
@@ -28,7 +29,6 @@ from conjmc.solution import Solution
 
 _SHARED_BYTES = 2**22
 _TUNE = 200
-_PIECE_BYTES = 2**26
 _PIECE_COPIES = 5  # with the temporaries that it is made from
 _WATCHED_BYTES = 1000  # of a draw, for checking a chain
 
@@ -61,7 +61,7 @@ def run(
     starts = starts_by_chain(model, graph, solution.plan.shapes, options.get("initvals"), chains)
     needed = _needed_for(graph, names) if solution.latent or solution.left else set(names)
     drawn = sum(sizes.of[name] for name in _drawn(solution, needed))
-    step = max(_PIECE_BYTES // max(chains * drawn, 1), 1)
+    step = max(limits.CHUNK_DRAW_BYTES // max(chains * drawn, 1), 1)
     held = {name: sizes.of[name] for name in names} | dict(besides or {})
     working = _PIECE_COPIES * chains * min(step, draws) * drawn
     check_room(
@@ -154,7 +154,7 @@ class _Record:
         self._store(self._draws, {n: drawn[n] for n in self._names if n in drawn}, self.done)
         if computed := [name for name in self._names if name in graph.deterministics]:
             size = chains * (sizes.peak + sum(sizes.of[name] for name in computed))
-            for span in spans(length, max(_PIECE_BYTES // max(size, 1), 1)):
+            for span in spans(length, max(limits.CHUNK_DRAW_BYTES // max(size, 1), 1)):
                 given = {name: end_to_end(x[:, span]) for name, x in drawn.items()}
                 count = chains * (span.stop - span.start)
                 values = compute_deterministics(graph, computed, given, count)

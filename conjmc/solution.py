@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.heavy_tails import MixturePart
 from conjmc.eliminate.improper import check_algebraically
-from conjmc.eliminate.remainder import MAX_QUADRATURE, Part
+from conjmc.eliminate.remainder import Part
 from conjmc.errors import NotConjugateError, Refusal, Refused, quoted
 from conjmc.graph.density import forward
 from conjmc.graph.density.sizes import Sizes
@@ -134,7 +135,7 @@ def solve(
     for part in plan.parts:
         try:
             with np.errstate(all="ignore"):
-                most = MAX_QUADRATURE + (route == "quadrature")
+                most = limits.MAX_QUADRATURE + (route == "quadrature")
                 located = locate(part, starts, rng, thorough=to_sample or part.dimension <= most)
                 if len(part.cases) == 1 and len(located[0].shares) > 1:
                     rivals.append(at_rival_modes(part.cases[0].marginal, located[0], rng))
@@ -187,7 +188,7 @@ def needs_sampler(plan: Plan) -> bool:
 
 def sampled_variables(plan: Plan) -> set[str]:
     """The free variables that the plan alone leaves to a sampler."""
-    large = (part.remainder for part in plan.parts if part.dimension > MAX_QUADRATURE)
+    large = (part.remainder for part in plan.parts if part.dimension > limits.MAX_QUADRATURE)
     blocked: list[LatentPart | MixturePart] = [*plan.latent, *plan.mixtures]
     names = plan.left.union(*large, *(part.graph.variables for part in blocked))
     return {variable.name for variable in plan.graph.free if variable.name in names}

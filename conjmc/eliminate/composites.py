@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate import gaussian_terms, inputs, messages
 from conjmc.eliminate.factor import Factor
 from conjmc.eliminate.slots import Slots
@@ -19,9 +20,6 @@ from conjmc.graph.read.composites import is_gaussian_composite
 from conjmc.graph.read.rules import FormReader
 from conjmc.numerics.arrays import Array
 
-# Under more, a hidden series is dear to integrate out, and the collapsed sampler often fails.
-_MOST_GIVEN = 12
-
 
 def is_gaussian(variable: Variable) -> bool:
     """Whether its prior can join a Gaussian block."""
@@ -31,7 +29,7 @@ def is_gaussian(variable: Variable) -> bool:
 def require_few_given(variable: Variable, remainder: Mapping[str, Array]) -> None:
     """`remainder` holds one value of each variable that stays."""
     given = variable.parents & remainder.keys()
-    if (size := sum(remainder[name].size for name in given)) > _MOST_GIVEN:
+    if (size := sum(remainder[name].size for name in given)) > limits.MAX_COMPOSITE_UNKNOWNS:
         raise Refused(
             [variable.name],
             f"`{variable.name}` ({variable.label}) depends on {size} elements of {quoted(given)}, "

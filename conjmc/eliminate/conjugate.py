@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.groups import FixedGroup, VaryingGroup
 from conjmc.eliminate.slots import Slots
@@ -21,7 +22,6 @@ from conjmc.numerics.arrays import Array, Shape
 
 _EPSILON = np.finfo(float).eps
 _SPECIAL_FUNCTION_WORK = 30
-_MOST_CONDITION = 1e12
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Conjugate:
                     f"the posterior of `{name}` is improper: there is too little data"
                 )
             if isinstance(family := self._fixed[name], Wishart) and not np.all(
-                family.condition() < _MOST_CONDITION
+                family.condition() < limits.MAX_CONDITION
             ):
                 raise Refused(
                     [name],

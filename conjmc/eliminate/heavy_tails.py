@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.elimination import Elimination
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Part, all_shapes, plan_part
@@ -19,8 +20,6 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.scale_mixture import given_spreads
 from conjmc.numerics.arrays import Array, Shape
 
-_MOST_SCALES = 4
-_MOST_DIRECT = 30
 _INSIDE, _OUTSIDE = 0.03, 1e4  # the noise of rows in a subset and of the rest, in that of the data
 
 
@@ -98,8 +97,8 @@ def plan_heavy_tails(
             return None
         scaled = has_product(graph, [variable.parameters["mu"] for variable in heavy], graph.free)
         is_plain = not scaled and not any(variable.parents for variable in graph.free)
-        if is_plain and sum(map(math.prod, shapes.values())) <= _MOST_DIRECT:
-            direct = plan_part(graph, shapes, most_alone=_MOST_DIRECT)
+        if is_plain and sum(map(math.prod, shapes.values())) <= limits.MAX_STUDENT_T_REGRESSION:
+            direct = plan_part(graph, shapes, most_alone=limits.MAX_STUDENT_T_REGRESSION)
             values = [graph.observed_value(variable) for variable in heavy]
             return dataclasses.replace(direct, guess=functools.partial(_subset_fits, given, values))
         return _mixture(graph, given, heavy, noise, shapes)
@@ -141,7 +140,7 @@ def _mixture(
     scales = given.dimension - sum(y.size for y in values)
     prior = graph.restricted({variable.name for variable in noise})
     coordinates = Coordinates(prior, list(prior.variables), all_shapes(prior, shapes))
-    if max(scales, coordinates.dimension) > _MOST_SCALES:
+    if max(scales, coordinates.dimension) > limits.MAX_STUDENT_T_SCALES:
         return None
     marginal = Marginal(
         prior, coordinates, Elimination(prior, set(), coordinates.values(coordinates.any_point))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.elimination import Elimination
 from conjmc.errors import FAILURES, Refused, quoted
@@ -17,7 +18,6 @@ from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 
-_CHUNK_ELEMENTS = 2**18
 _MOST_ROUNDING = 0.1
 _NEGLIGIBLE = -1e100  # a log density
 _OVERFLOWING = 1e100  # a given value whose powers may overflow
@@ -133,7 +133,7 @@ class Marginal:
         with np.errstate(all="ignore"):
             self.conjugate.recentre(self._sources(point[None]), keep)
 
-    def chunks(self, count: int, size: int, elements: int = _CHUNK_ELEMENTS) -> list[slice]:
+    def chunks(self, count: int, size: int, elements: int = limits.CHUNK_POINTS) -> list[slice]:
         """Split `count` points so that no array outgrows `elements`, with `size` more a point."""
         step = max(elements // max(self._program.peak, self.conjugate.peak, size), 1)
         return list(spans(count, step))

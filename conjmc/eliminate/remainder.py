@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.composites import is_gaussian
 from conjmc.eliminate.elimination import Elimination
 from conjmc.eliminate.marginal import Marginal
@@ -25,15 +26,6 @@ from conjmc.graph.read.supports import finite_support
 from conjmc.numerics.arrays import Array, Shape
 
 type Guess = Callable[[np.random.Generator, int], Mapping[str, Array]]
-
-MAX_QUADRATURE = 3
-MAX_COLLAPSED = 40
-
-# Costs are in array elements computed, at about a nanosecond each.
-_EVALUATIONS = 10_000
-_CASE_WORK, _CONTINUOUS_CASE_WORK = 1_500_000, 40_000_000
-_SAMPLER_START, _SAMPLER_WORK_PER_INPUT = 2e9, 1e6
-_INDEPENDENCE_GAIN = 4  # effective draws here for each that a sampler of the whole model gets
 
 
 @dataclass(frozen=True)
@@ -75,7 +67,7 @@ def plan_part(
     graph: ModelGraph,
     known_shapes: Mapping[str, Shape],
     given: frozenset[str] = frozenset(),
-    most_alone: int = MAX_QUADRATURE,
+    most_alone: int = limits.MAX_QUADRATURE,
 ) -> Part:
     """Move variables to the remainder until the rest can be integrated out.
 
@@ -131,17 +123,21 @@ def _cases(
     integrated = {variable.name for variable in graph.free} - remainder
     aside = sum(math.prod(shapes[name]) for name in given)
     size = sum(math.prod(shapes[variable.name]) for variable in continuous) - aside
-    _require(size <= 2 * MAX_COLLAPSED, remainder, _too_many(size))
+    _require(size <= 2 * limits.MAX_COLLAPSED, remainder, _too_many(size))
     for variable in continuous:
         _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
-    most = MAX_QUADRATURE if discrete else MAX_COLLAPSED if integrated else most_alone
+    most = limits.MAX_QUADRATURE if discrete else limits.MAX_COLLAPSED if integrated else most_alone
     _require(coordinates.dimension - aside <= most, remainder, _too_many(coordinates.dimension))
 
-    budget = _INDEPENDENCE_GAIN * (_SAMPLER_START + _SAMPLER_WORK_PER_INPUT * graph.input_size)
-    per_case = (_CONTINUOUS_CASE_WORK if continuous else _CASE_WORK) + 30 * graph.input_size
+    budget = limits.INDEPENDENCE_GAIN * (
+        limits.NUTS_START_WORK + limits.NUTS_WORK_PER_INPUT * graph.input_size
+    )
+    per_case = (
+        limits.CONTINUOUS_CASE_WORK if continuous else limits.CASE_WORK
+    ) + 30 * graph.input_size
     failure, found = None, False
     for values in _enumerate(graph, discrete, shapes, int(budget / per_case)):
         seen = graph.observing(values)
@@ -160,13 +156,13 @@ def _cases(
             failure = error
             continue
         blocks = sum(group.block.work for group in marginal.conjugate.varying)
-        work = _EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count)
+        work = limits.MARGINAL_EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count)
         if work > budget:
             raise TooExpensive(
                 integrated,
                 f"Integrating out {quoted(integrated)} would take about "
-                f"{_INDEPENDENCE_GAIN * work / budget:,.0f} times as long as sampling them, and "
-                f"pays up to {_INDEPENDENCE_GAIN} times",
+                f"{limits.INDEPENDENCE_GAIN * work / budget:,.0f} times as long as sampling "
+                f"them, and pays up to {limits.INDEPENDENCE_GAIN} times",
             )
         found = True
         yield Case(values, marginal)

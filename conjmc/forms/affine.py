@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.forms.base import Form, Unsupported
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, compact, flatten
-
-MAX_ENTRIES = 250_000_000  # 3 GB as a sparse matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,5 +146,5 @@ def take_rows(matrix: Sparse, rows: Array) -> Sparse:
 
 
 def _check_size(entries: float) -> None:
-    if entries > MAX_ENTRIES:
-        raise Unsupported(f"a linear map with more than {MAX_ENTRIES:,} coefficients")
+    if entries > limits.MAX_AFFINE_ENTRIES:
+        raise Unsupported(f"a linear map with more than {limits.MAX_AFFINE_ENTRIES:,} coefficients")

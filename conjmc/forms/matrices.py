@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.forms import monomial
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import ROUNDING, Monomial, Part
@@ -13,7 +14,6 @@ from conjmc.numerics.arrays import Array, compact
 _INVERSES = {Part.MATRIX: Part.INVERSE, Part.INVERSE: Part.MATRIX}
 _ROOTS = {Part.MATRIX: Part.ROOT, Part.INVERSE: Part.INVERSE_ROOT}
 _SQUARES = {root: square for square, root in _ROOTS.items()}
-_MAX_TERMS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def matmul(left: Monomial, right: Monomial, generic_points: Array) -> Monomial:
         rows, columns = scaled_rows(left), scaled_rows(transpose(right))
     except Unsupported:
         # Left to try: a product that picks elements, as a one-hot matrix does.
-        if left.size * right.shape[-1] > _MAX_TERMS:
+        if left.size * right.shape[-1] > limits.MAX_MATRIX_TERMS:
             raise
         terms = monomial.multiply(
             left.rearranged(lambda x: x[..., :, None, :]),

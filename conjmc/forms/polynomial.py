@@ -8,15 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.forms import monomial
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import Monomial
 from conjmc.numerics.arrays import Array, Shape, compact
 
 type Product = tuple[Monomial, ...]
-
-_MAX_PRODUCTS = 1000
-_MAX_ENTRIES = 300_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,5 +88,8 @@ def _is_zero(factor: Monomial) -> bool:
 
 
 def _check_size(products: int, elements: int) -> None:
-    if products > _MAX_PRODUCTS or products * elements > _MAX_ENTRIES:
+    if (
+        products > limits.MAX_POLYNOMIAL_TERMS
+        or products * elements > limits.MAX_POLYNOMIAL_ENTRIES
+    ):
         raise Unsupported("too many products")

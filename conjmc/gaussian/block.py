@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.gaussian.cholesky import Cholesky, factorize
 from conjmc.gaussian.rows import Residuals, Rows
 from conjmc.numerics import sparse
@@ -15,7 +16,6 @@ _WEAK = 1e-4  # a squared pivot this far below its diagonal entry has lost too m
 _RIDGE = 1e-10
 _SINGULAR = 100 * np.finfo(float).eps
 _ROUNDS = 12
-_CHUNK_ENTRIES = 2**22
 
 
 class MixedScales(Exception):
@@ -71,7 +71,9 @@ class Block:
     def covariance(self, rows: Sparse, width: int = 1) -> Array:
         """At unit precision, the covariance of each run of `width` elements of `rows @ x`."""
         depth = len(self.factor.core_inverse) + len(self.factor.levels) + 1
-        step = width * max(_CHUNK_ENTRIES // (width * (depth if width == 1 else len(self.mean))), 1)
+        step = width * max(
+            limits.CHUNK_DENSE // (width * (depth if width == 1 else len(self.mean))), 1
+        )
         parts = [np.empty((0, width, width))]
         for span in spans(rows.shape[0], step):
             white = self.factor.whiten((rows[span] @ self.basis).T.tocsr())

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
 
-MAX_DENSE = 6000
-_MAX_FILL = 100_000_000
 SMALL = 64
 
 
@@ -28,10 +27,10 @@ def require_room(entries: float, most: int) -> None:
 
 
 def require_small_core(size: int) -> None:
-    if size > MAX_DENSE:
+    if size > limits.MAX_DENSE:
         raise TooLarge(
             f"leaves {size:,} elements that all depend on each other, "
-            f"and the limit is {MAX_DENSE:,}"
+            f"and the limit is {limits.MAX_DENSE:,}"
         )
 
 
@@ -119,8 +118,8 @@ def unlinked_columns(matrix: Sparse) -> Array:
     # Scattered tie-breaks let a chain lose a third of its columns in each round.
     rank = degree + np.random.default_rng(0).permutation(size) / size
     chosen = rank <= np.minimum.reduceat(rank[matrix.indices], matrix.indptr[:-1])
-    if np.sum(degree[chosen].astype(float) ** 2) > _MAX_FILL:
-        require_small_gram(matrix[chosen][:, ~chosen], _MAX_FILL)
+    if np.sum(degree[chosen].astype(float) ** 2) > limits.MAX_FILL:
+        require_small_gram(matrix[chosen][:, ~chosen], limits.MAX_FILL)
     return np.asarray(chosen)
 
 

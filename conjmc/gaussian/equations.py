@@ -7,13 +7,13 @@ from typing import Protocol
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.gaussian.cholesky import TooLarge, require_small_gram
 from conjmc.gaussian.pattern import Factors, Pattern
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, distinct
 
 _LEAST_ALIKE = 50
-_MAX_PRODUCTS = 40_000_000
 
 
 class Factored(Protocol):
@@ -99,7 +99,7 @@ class Peeled:
         self._coupling = scipy.sparse.csr_array(
             (across.value, (row, column)), shape=(len(chosen), len(own_class))
         )
-        require_small_gram(self._coupling, _MAX_PRODUCTS)
+        require_small_gram(self._coupling, limits.MAX_PAIRS)
         gram = sparse.gram(self._coupling).tocoo()
         pair = self._feature[gram.row], self._feature[gram.col]
         self._products, which = distinct(own_class[gram.row], np.minimum(*pair), np.maximum(*pair))

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.gaussian import cholesky
 from conjmc.numerics import dense, sparse
 from conjmc.numerics.arrays import Array, Sparse, distinct, runs
 
-_MAX_PAIRS = 40_000_000
 _SPARSE_SHARE = 0.08  # a column with more links than this is quicker left to LAPACK
 _LEAST_BORDER, _LEAST_BORDERED = 4, 200  # below these widths and sizes, dense products do not pay
 
@@ -62,9 +62,9 @@ class Pattern:
             len(remaining) <= cholesky.SMALL or cholesky.is_worth_a_level(links)
         ):
             chosen = cholesky.unlinked_columns(links)
-            if cholesky.SMALL < len(remaining) <= cholesky.MAX_DENSE:
+            if cholesky.SMALL < len(remaining) <= limits.MAX_DENSE:
                 chosen &= np.diff(links.indptr) < _SPARSE_SHARE * len(remaining)
-            if chosen.sum() < 3 and len(remaining) <= cholesky.MAX_DENSE:
+            if chosen.sum() < 3 and len(remaining) <= limits.MAX_DENSE:
                 break
             coupling = links[chosen][:, ~chosen]
             links = (links[~chosen][:, ~chosen] + sparse.gram(coupling)).astype(bool).astype(float)
@@ -74,7 +74,7 @@ class Pattern:
         degrees = np.concatenate([[], *(np.diff(coupling.indptr) for _, coupling, _ in steps)])
         pairs = np.sum((degrees + 2) ** 2 / 2 + degrees * len(border))
         cholesky.require_small_core(len(remaining))
-        cholesky.require_room(pairs, max(_MAX_PAIRS, 3 * size * len(border)))
+        cholesky.require_room(pairs, max(limits.MAX_PAIRS, 3 * size * len(border)))
         self.place = np.argsort(np.concatenate([*(step[0] for step in steps), remaining, [size]]))
         self.core = slice(size - len(remaining), size + 1)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import require_room, require_small_gram
 from conjmc.gaussian.equations import Factored, Terms, prepare, with_one
@@ -13,9 +14,6 @@ from conjmc.gaussian.pattern import Factors, Pattern
 from conjmc.gaussian.rows import Noise, Rows
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, distinct, runs, spans
-
-_MAX_PRODUCTS = 100_000_000
-_CHUNK_ENTRIES = 2**22
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,7 @@ class _Expansion:
         rows = rows.rebased(self._change)
         random = rows.matrix @ sparse.diagonal(1.0 * (rows.unknown < self.size))
         row, bounds = sparse.entry_rows(random), random.indptr[::width]
-        require_room(np.sum(np.diff(bounds) ** 2.0), _MAX_PRODUCTS)
+        require_room(np.sum(np.diff(bounds) ** 2.0), limits.MAX_PRODUCTS)
         left, right = runs(bounds[row // width], np.diff(bounds)[row // width])
         unknown, key = rows.unknown[random.indices], rows.key[random.indices]
         links = scipy.sparse.csr_array(
@@ -180,7 +178,7 @@ class _Expansion:
         combine = scipy.sparse.csr_array(cells, shape=(random.shape[0] * width, len(entry)))
 
         means, covariances = [], []
-        step = max(_CHUNK_ENTRIES // max(equations.peak, len(entry), self.size), 1)
+        step = max(limits.CHUNK_DENSE // max(equations.peak, len(entry), self.size), 1)
         for span in spans(givens.shape[1], step):
             factors = equations.factor(givens[:, span])
             own = row_givens[:, span]
@@ -250,7 +248,7 @@ class _ByRows:
 def _equations(rows: Keyed, links: Sparse | None = None) -> _ByRows | _ByProducts:
     """The factors' covariance has `entries` for the unknowns that `links` joins."""
     products = min(np.sum(np.diff(rows.matrix.indptr) ** 2.0), rows.matrix.shape[1] ** 2) / 2
-    if _ByRows.cost(rows) < min(products, _MAX_PRODUCTS):
+    if _ByRows.cost(rows) < min(products, limits.MAX_PRODUCTS):
         return _ByRows(rows)
-    require_small_gram(rows.matrix, 2 * _MAX_PRODUCTS)
+    require_small_gram(rows.matrix, 2 * limits.MAX_PRODUCTS)
     return _ByProducts(rows, links)

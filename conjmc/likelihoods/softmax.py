@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
-
-_CHUNK_ELEMENTS = 2**17
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Softmax:
         return by_row, by_slope @ np.abs(self._contrasts)
 
     def _chunks(self, chains: int) -> Iterator[slice]:
-        return spans(self.rows, max(_CHUNK_ELEMENTS // (chains * len(self._counts)), 64))
+        return spans(self.rows, max(limits.CHUNK_ROWS // (chains * len(self._counts)), 64))
 
     def _sum(self, values: Array, start: float = 0) -> Array:
         """Over each item's contrasts."""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from conjmc import limits
+
 type Array = NDArray[Any]
 type Shape = tuple[int, ...]
 type Sparse = Any  # a scipy.sparse.csr_array; SciPy ships no types
-
-_PIECE = 2**16
 
 
 def compact(array: ArrayLike) -> Array:
@@ -38,7 +38,11 @@ def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, .
     Temporaries of this size stay in the cache, which is several times quicker than fresh memory.
     """
     size = math.prod(shape)
-    step = max(max(_PIECE, least) * shape[0] // size, 1) if size > max(_PIECE, least) else None
+    step = (
+        max(max(limits.CHUNK_ELEMENTWISE, least) * shape[0] // size, 1)
+        if size > max(limits.CHUNK_ELEMENTWISE, least)
+        else None
+    )
     if step is None:
         yield shape, *arrays
         return

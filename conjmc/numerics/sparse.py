@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array, Sparse, spans
 
 # BLAS does a multiply-add about this many times faster than a sparse product.
 _DENSE_ADVANTAGE = 30
-_CHUNK_ENTRIES = 2**22
 _LEAST_SPLIT, _LEAST_FULL = 50_000, 8  # entries and full columns, below which a split does not pay
 
 
@@ -86,7 +86,7 @@ def gram_size(matrix: Sparse) -> float:
 
 
 def _dense_chunks(matrix: Sparse) -> Iterator[Array]:
-    step = max(_CHUNK_ENTRIES // max(matrix.shape[1], 1), 1)
+    step = max(limits.CHUNK_DENSE // max(matrix.shape[1], 1), 1)
     if matrix.shape[0] <= step:
         yield matrix.toarray()
         return

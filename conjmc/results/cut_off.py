@@ -5,14 +5,13 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.remainder import Part
 from conjmc.graph.density.cut_off import why_cut_off
 from conjmc.graph.density.forward import can_draw
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array, spans
 from conjmc.solution import solve_without_sampling
-
-_ELEMENTS = 2**22  # that are drawn at once
 
 
 def why_part_is_cut_off(part: Part, point: Mapping[str, Array]) -> str:
@@ -29,6 +28,8 @@ def why_part_is_cut_off(part: Part, point: Mapping[str, Array]) -> str:
 def _draw(graph: ModelGraph, names: Set[str], count: int) -> dict[str, Array]:
     solution, rng = solve_without_sampling(graph), np.random.default_rng(0)
     size = sum(values.size for values in solution.any_point.values())
-    pieces = (solution.draw(rng, x.stop - x.start) for x in spans(count, _ELEMENTS // size + 1))
+    pieces = (
+        solution.draw(rng, x.stop - x.start) for x in spans(count, limits.CHUNK_DENSE // size + 1)
+    )
     kept = [{name: piece[name] for name in names} for piece in pieces]
     return {name: np.concatenate([piece[name] for piece in kept]) for name in names}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.eliminate.marginal import State
 from conjmc.eliminate.remainder import Case
 from conjmc.families.base import Frozen
@@ -18,7 +19,6 @@ from conjmc.routes.quadrature.lattice import Lattice, OverBudget, fill, to_point
 
 _DEPTH = 30.0
 _MOST_NODES = 400_000
-_CHUNK_ELEMENTS = 2**22
 _LARGEST_JUMP, _BUMPY_SHARE = 1.7, 0.02
 _SHELLS = (12.0, 22.0)  # nodes are grouped by depth, so that a cdf can skip the lightest
 
@@ -71,7 +71,7 @@ class Rule:
                 members = np.flatnonzero(
                     (np.digitize(depths, _SHELLS) == shell) & (depths < _DEPTH) & (share > 1e-15)
                 )
-                for chunk in region.case.marginal.chunks(len(members), size, _CHUNK_ELEMENTS):
+                for chunk in region.case.marginal.chunks(len(members), size, limits.CHUNK_DENSE):
                     own = members[chunk]
                     state = region.case.marginal.at(to_points(lattice.mode, lattice.t[own])[0])
                     yield (

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pytensor.tensor as pt
 
+from conjmc import limits
 from conjmc.eliminate.elimination import Elimination
 from conjmc.errors import FAILURES
 from conjmc.graph.density.logp import logp_of
@@ -27,7 +28,6 @@ from conjmc.updating.tables import Table, fold
 from conjmc.updating.tally import Rows, Tally
 from conjmc.updating.template import Observed, Template, with_observed
 
-_PIECE = 2**17
 _MOST_UNFOLDED = 256
 
 
@@ -172,10 +172,10 @@ class Stream:
         pairs = list(zip((own.axis for own in self.inputs), rows, strict=True))
         count = next((values.shape[axis] for axis, values in pairs if axis is not None), 0)
         size = sum(values.size for values in rows)
-        if size <= _PIECE or not (count and self.reducers) or self.template.mixing:
+        if size <= limits.CHUNK_ROWS or not (count and self.reducers) or self.template.mixing:
             yield rows
             return
-        step = max(_PIECE * count // size, min(8 * size // count, 2**14), 1)
+        step = max(limits.CHUNK_ROWS * count // size, min(8 * size // count, 2**14), 1)
         for cut in spans(count, step):
             yield tuple(x if axis is None else x[(*[slice(None)] * axis, cut)] for axis, x in pairs)
 

@@ -9,14 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from conjmc import limits
 from conjmc.data.containers import is_sparse, unwrap
 from conjmc.models.inputs.arrays import Array, Values, as_floats
 from conjmc.models.inputs.labels import Labels, column_labels, in_row_order, rows_first
 from conjmc.numerics.arrays import spans
 from conjmc.numerics.parallel import in_chunks
-
-# Temporaries of this many numbers stay in the cache, or near it.
-_PIECE = 2**19
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class View:
 
 def pieces(length: int, item_size: int, least: int = 1) -> Iterator[slice]:
     """Cut a run of items, of `item_size` numbers each, so that temporaries stay small."""
-    step = max(_PIECE // max(item_size, 1), least)
+    step = max(limits.CHUNK_MATRIX // max(item_size, 1), least)
     return spans(length, step)
 
 

@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conjmc
+from conjmc import limits
 from conjmc.eliminate import remainder
-from conjmc.gaussian import cholesky, equations, pattern, varying
+from conjmc.gaussian import cholesky, equations
 from conjmc.numerics import sparse
 from tests.oracles import assert_mean, flat_draws, grid_posterior, midpoints
 
@@ -55,10 +56,9 @@ def by_woodbury(x, y, group, noise, taus, sigmas):
 @pytest.mark.parametrize("kind", ["even", "uneven", "weighted"])
 def test_limits_count_what_is_stored_and_not_groups_times_pairs_of_predictors(kind, monkeypatch):
     # 300 groups have 60,000 pairs of 20 predictors, and store a tenth of that.
-    monkeypatch.setattr(varying, "_MAX_PRODUCTS", 10_000)
-    monkeypatch.setattr(equations, "_MAX_PRODUCTS", 10_000)
-    monkeypatch.setattr(pattern, "_MAX_PAIRS", 10_000)
-    monkeypatch.setattr(cholesky, "_MAX_FILL", 10_000)
+    monkeypatch.setattr(limits, "MAX_PRODUCTS", 10_000)
+    monkeypatch.setattr(limits, "MAX_PAIRS", 10_000)
+    monkeypatch.setattr(limits, "MAX_FILL", 10_000)
     sizes = np.resize([9, 0, 1, 4], 301) if kind == "uneven" else np.full(300, 4)
     model, data = intercepts(sizes, 20, kind == "weighted")
     post = conjmc.posterior(model)

@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import conjmc
-from conjmc import models, run
+from conjmc import limits, models, run
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.routes.collapsed import sampler as collapsed
 from conjmc.routes.factor import gibbs
@@ -107,7 +107,7 @@ def test_an_interrupted_fit_is_no_fit(after, monkeypatch, short_pieces):
 
 
 def test_without_a_chain_an_interrupt_passes(monkeypatch):
-    monkeypatch.setattr(run, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 5000)
     interrupt(monkeypatch, ClosedForm, "draw", after=3)
     with pytest.raises(KeyboardInterrupt):
         conjmc.sample(model=route_models.exact())

@@ -13,7 +13,7 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 import conjmc
-from conjmc import run
+from conjmc import limits, run
 from conjmc.mcmc import memory
 from conjmc.routes.collapsed import sampler as collapsed
 from tests import ROOT, route_models
@@ -86,7 +86,7 @@ def test_pymcs_own_sampler_runs_where_nutpie_would_hold_too_much(monkeypatch):
 @pytest.mark.parametrize("build", route_models.OWN)
 def test_what_is_left_out_is_not_held(build, monkeypatch):
     """Neither a large variable that the result is computed from, nor a large child or step."""
-    monkeypatch.setattr(run, "_PIECE_BYTES", 2**20)
+    monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 2**20)
     with build(500) as model:
         source = model["effect" if "effect" in model.named_vars else "z"]
         pm.Normal("child", source)
@@ -104,7 +104,7 @@ def test_what_is_left_out_is_not_held(build, monkeypatch):
 
 @pytest.mark.parametrize("route", ["quadrature", "collapsed", "dear"])
 def test_draws_made_in_pieces_are_joint_draws_of_the_posterior(route, monkeypatch):
-    monkeypatch.setattr(run, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 5000)
     if route == "dear":
         monkeypatch.setattr(collapsed, "_DEAR_WORK", 0)
     with route_models.quadrature() as model:

@@ -11,6 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors, walk
 
+from conjmc import limits
 from conjmc.errors import FAILURES, quoted
 from conjmc.graph.density.forward import can_draw
 from conjmc.graph.density.variable import Density
@@ -23,7 +24,6 @@ from conjmc.numerics.arrays import Array, spans
 
 _MOST_SHARE = 1e-4
 _DRAWS, _EXTREMES = 2**15, 40
-_ELEMENTS = 2**18  # in one array
 _MOST_DRAWN = 64  # elements of a variable
 _TINY = 1e-100
 
@@ -127,7 +127,7 @@ class _Condition:
         inputs = {graph.variables[name].symbol: x[:1] for name, x in draws.items()}
         aliases = {**graph.observations, **{k: x for k, x in leaves.items() if k is not x}}
         self._program = Program(inputs, self._operands, graph.known(point), aliases)
-        self._step = max(_ELEMENTS // self._program.peak, 1)
+        self._step = max(limits.CHUNK_POINTS // self._program.peak, 1)
 
     def broken_draws(self) -> Array:
         """A parameter may be as long as the data, so the extreme draws are tried first."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pymc.distributions.distribution import SymbolicRandomVariable
 
+from conjmc import limits
 from conjmc.errors import Refused, quoted
 from conjmc.graph.density.variable import Density
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw, run_batch
@@ -16,8 +17,6 @@ from conjmc.graph.evaluate.interpreter import leaf_value
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Array, spans
-
-_PIECE_ELEMENTS = 2**24
 
 
 def can_draw(variable: Variable, graph: ModelGraph) -> bool:
@@ -123,7 +122,7 @@ def _in_pieces(
 ) -> dict[str, Array]:
     """A few draws at a time, as each may have intermediates as large as the data."""
     step = max(
-        _PIECE_ELEMENTS // (1 + graph.input_size + sum(x[0].size for x in draws.values())), 1
+        limits.CHUNK_FORWARD // (1 + graph.input_size + sum(x[0].size for x in draws.values())), 1
     )
     if step >= count:
         return function(draws, count)

@@ -21,6 +21,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.type_other import NoneConst
 
+from conjmc import limits
 from conjmc.graph.density.logp import logp_of
 from conjmc.graph.density.parametrisation import require_usual_meaning
 from conjmc.graph.evaluate.batched import batch_evaluator, per_draw
@@ -31,8 +32,6 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.numerics.arrays import Array, by_rows
 from conjmc.numerics.parallel import in_chunks
-
-_PIECE = 2**17
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class Density:
         # The last elementwise steps of long parameters are also taken piece by piece.
         sources = (
             self.inputs
-            if ndim or value.size <= _PIECE
+            if ndim or value.size <= limits.CHUNK_ROWS
             else _below_elementwise(self.inputs, evaluate)
         )
         inputs, on_overflow = evaluate(sources), np.geterr()["over"]
@@ -159,7 +158,7 @@ class Density:
         cores = zip(self.inputs, distribution.core_ndims, strict=True) if distribution else ()
         batch = value.shape[: value.ndim - ndim]
         aligned = distribution and all(x.type.ndim - core == len(batch) for x, core in cores)
-        pieces = list(by_rows(batch if aligned else (), value, *inputs, least=_PIECE))
+        pieces = list(by_rows(batch if aligned else (), value, *inputs, least=limits.CHUNK_ROWS))
         if len(pieces) == 1 and not ndim:  # too little to hold BLAS's threads back for
             log_density, size = of_piece(pieces[0])
         else:

@@ -16,6 +16,7 @@ from pymc.distributions.multivariate import MatrixNormalRV
 from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
 from pytensor.graph.traversal import applys_between
 
+from conjmc import limits
 from conjmc.errors import Refused
 from conjmc.families.support import check_support, require
 from conjmc.graph.dependence import free_ancestors
@@ -35,8 +36,6 @@ _SURVIVAL: dict[str | None, Callable[..., Symbol]] = {
 }
 # The inputs that are themselves distributions.
 _COMPONENTS = {RandomWalkRV: (0, 1), AutoRegressiveRV: (2,), MatrixNormalRV: ()}
-# PyMC works on a matrix's two covariances apart. Past these sizes that beats their product.
-_MOST_LINKED_CELLS, _MOST_OBSERVED_CELLS = 200, 2000
 
 
 def is_gaussian_composite(variable: Variable) -> bool:
@@ -77,7 +76,7 @@ def pieces_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
 def require_affordable(graph: ModelGraph, variable: Variable, shape: Shape) -> None:
     """Refuse a MatrixNormal whose cells would all depend on each other, if they are many."""
     node, cells = variable.node, math.prod(shape[-2:])
-    most = _MOST_OBSERVED_CELLS if variable.observed else _MOST_LINKED_CELLS
+    most = limits.MAX_OBSERVED_MATRIX_CELLS if variable.observed else limits.MAX_FREE_MATRIX_CELLS
     if node is None or type(node.op) is not MatrixNormalRV or cells <= most:
         return
     _, row_chol, _ = node.op.dist_params(node)

@@ -19,6 +19,7 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import Softmax
 
+from conjmc import limits
 from conjmc.forms import affine, algebra, matrices
 from conjmc.forms.algebra import Value, as_affine, as_monomial, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
@@ -31,7 +32,6 @@ from conjmc.graph.read.givens import SUMS, Deferred
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
 
-_MAX_CUMSUM = 4000  # its terms all depend on each other
 _ELEMENTWISE: dict[type, Any] = {
     ps.Identity: lambda x: x,
     ps.Add: lambda *terms: functools.reduce(algebra.add, terms),
@@ -248,7 +248,7 @@ def _sparse_product(left: Any, right: Any) -> Value:
 
 def _cumsum(form: affine.Affine, axis: int) -> Value:
     length = form.shape[axis]
-    if length > _MAX_CUMSUM:
+    if length > limits.MAX_CUMSUM:
         raise Unsupported(f"a `cumsum` of {length:,} terms")
     terms = form.rearranged(lambda x: np.moveaxis(x, axis, -1)[..., None, :])
     return affine.contract(terms, np.tri(length)).rearranged(lambda x: np.moveaxis(x, -1, axis))

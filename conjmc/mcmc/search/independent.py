@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
-from conjmc.eliminate.remainder import MAX_QUADRATURE, Part
+from conjmc.eliminate.remainder import Part
 from conjmc.mcmc.search import valleys
 from conjmc.mcmc.search.lines import Lines
 from conjmc.mcmc.search.modes import Mode, choose_starts, climb, largest_first, log_mass_of
@@ -106,7 +107,7 @@ def search(
     searches.sharpen()
     if not thorough and (found := searches.found(not regular)).basins:
         return found
-    small = marginal.dimension <= MAX_QUADRATURE
+    small = marginal.dimension <= limits.MAX_QUADRATURE
     if regular and not small:
         searches.follow_lines(1)
     for effort in (0,) * regular + _EFFORTS:
@@ -160,7 +161,9 @@ class _Searches:
             ]
             starts += self._given_starts(start_values)
             # Quadrature can follow a funnel, but independent proposals cannot.
-            self._modes = climb(marginal.log_density, starts, dimension <= MAX_QUADRATURE + 1)
+            self._modes = climb(
+                marginal.log_density, starts, dimension <= limits.MAX_QUADRATURE + 1
+            )
             if not self._modes or not marginal.conjugate.varying:
                 return
             best = self._modes[0].centre

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Part
 from conjmc.errors import Refused, quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.independent import MOST_MISSED, SEARCHES, Found, scattered, search
-from conjmc.mcmc.search.modes import MOST_CONDITION, Funnel, Mode, condition
+from conjmc.mcmc.search.modes import Funnel, Mode, condition
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
 
@@ -69,7 +70,7 @@ def _only_point(marginal: Marginal) -> Found:
 
 def _check(marginal: Marginal, mode: Mode, once: bool) -> None:
     check_proper(marginal, mode)
-    if marginal.dimension and condition(mode.root) > MOST_CONDITION:
+    if marginal.dimension and condition(mode.root) > limits.MAX_CONDITION:
         raise np.linalg.LinAlgError("a ridge with no end")
     beside = mode.centre + mode.root @ np.random.default_rng(0).standard_normal(len(mode.centre))
     points = np.stack([beside, mode.centre])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 
 type LogDensity = Callable[[Array], Array]
@@ -16,7 +17,6 @@ _BLOCK = 128  # of points, whose distances stay in the cache
 _SHAPED = 12  # steps, after which a start has about the spread of where it is
 _NECK = 15.0  # a rise in log density
 _LEVEL = 0.05  # a change in log density over half a standard deviation
-MOST_CONDITION = 1e12
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
@@ -186,7 +186,7 @@ def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[
     power = np.where(settled[:, None] | (sizes > 20), -0.5, -0.4)
     updated = roots @ axes * np.minimum(sizes, 1e3)[:, None] ** power[:, None]
     lost = ~(np.abs(np.linalg.slogdet(updated).logabsdet) < 200 * centres.shape[1])
-    lost |= ~(condition(updated) < 100 * MOST_CONDITION)
+    lost |= ~(condition(updated) < 100 * limits.MAX_CONDITION)
     roots = np.where(lost[:, None, None], roots, updated)
     searches = (mode.searches for mode in modes)
     moved = [Mode(*parts) for parts in zip(centres, roots, reached, searches, strict=True)]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import Refused, quoted
 from conjmc.graph.dependence import free_ancestors
@@ -10,8 +11,6 @@ from conjmc.graph.read.multimodality import phases
 from conjmc.numerics.arrays import Array, spans
 
 _PHASE_STEP = 1.5  # radians, in the row whose phase moves fastest
-_MOST_SCAN_WORK = 3e10  # array elements: some minutes, for all the searches
-_CHUNK_ELEMENTS = 2**20
 
 
 class Periods:
@@ -35,7 +34,7 @@ class Periods:
         """
         steps = np.minimum(self._travel(knots) / _PHASE_STEP, 1e9)
         needed = int(min(steps.sum(), np.pi / _PHASE_STEP * self._phases.peak))
-        if needed > (limit := int(_MOST_SCAN_WORK / self._marginal.work)):
+        if needed > (limit := int(limits.MAX_SCAN_WORK / self._marginal.work)):
             raise Refused(
                 self._names,
                 f"The density is periodic in {quoted(self._names)}, and a scan for its peaks would "
@@ -51,7 +50,7 @@ class Periods:
     def _travel(self, points: Array) -> Array:
         """The most that any phase changes from each point to the next."""
         travel = np.zeros(len(points) - 1)
-        for span in spans(len(travel), max(_CHUNK_ELEMENTS // self._phases.peak, 1)):
+        for span in spans(len(travel), max(limits.CHUNK_STACK // self._phases.peak, 1)):
             own = points[span.start : span.stop + 1]
             inputs = list(self._marginal.coordinates.split(own).values())
             for angles in self._phases(inputs, len(own)):

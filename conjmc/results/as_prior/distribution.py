@@ -18,6 +18,7 @@ from pymc.logprob.abstract import _logprob
 from pymc.logprob.transforms import Transform
 from pytensor.tensor.random.op import RandomVariable
 
+from conjmc import limits
 from conjmc.graph.density.logp import own_logp, runnable
 from conjmc.graph.model import Potential, Variable
 from conjmc.graph.read.carried import CarriedPosterior, CarriedRV, substituted
@@ -28,7 +29,7 @@ from conjmc.results.as_prior import steps
 from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.solution import Solution, solve_without_sampling
 
-_BLOCK_DRAWS, _BLOCK_ELEMENTS = 1000, 2**20
+_BLOCK_DRAWS = 1000
 _JOINT = "conjmc's posterior draw"
 
 
@@ -159,7 +160,7 @@ class _Draws:
         return solve_without_sampling(self._posterior.graph)
 
     def _stream(self, rng: np.random.Generator) -> Iterator[Array]:
-        count = int(np.clip(_BLOCK_ELEMENTS // self.size, 1, _BLOCK_DRAWS))
+        count = int(np.clip(limits.CHUNK_STACK // self.size, 1, _BLOCK_DRAWS))
         while True:
             with one_blas_thread():
                 draws = self._solution.draw(rng, count)

@@ -15,13 +15,14 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.groups import FixedGroup
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Family
 from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
-from conjmc.gaussian.cholesky import MAX_DENSE, TooLarge
+from conjmc.gaussian.cholesky import TooLarge
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.ops.wishart import BatchedWishartRV
 from conjmc.graph.walk import Symbol
@@ -141,7 +142,7 @@ def _steps(group: FixedGroup, dropped: set[str]) -> list[_Step]:
         conditionals = chain(block, [sets[names] for names in order])
     except TooLarge:
         raise NotConjugateError(
-            f"more than {MAX_DENSE:,} elements of {quoted(group.forms)} all depend on each other, "
+            f"more than {limits.MAX_DENSE:,} elements of {quoted(group.forms)} all depend on each other, "
             "which is too many for `as_prior`. Use `update`."
         ) from None
     return [

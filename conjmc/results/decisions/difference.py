@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from conjmc import limits
 from conjmc.families.base import Frozen
 from conjmc.mcmc import memory
 from conjmc.numerics.arrays import Array, spans
@@ -19,8 +20,6 @@ from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels
 from conjmc.solution import Solution
-
-_CHUNK_ELEMENTS = 2**21
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ def _of_shares(a: Array, rest: Array, levels: Array) -> _Uplift:
 
 def _uplift_from_draws(elements: Elements, arms: Array, relative: bool, levels: Array) -> _Uplift:
     values, lowest, highest = _drawn(elements, arms, relative)
-    pieces = spans(len(values), max(_CHUNK_ELEMENTS // elements.draw_count, 1))
+    pieces = spans(len(values), max(limits.CHUNK_DECISION // elements.draw_count, 1))
     mean, sd, positive, *interval = np.hstack([_described(values[x], levels) for x in pieces])
     heavy = tails.overflowed(values, axis=1)
     heavy |= _infinite_by_tails(elements, arms, relative, remainder=False)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.errors import NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.dirichlet import Dirichlet
@@ -30,7 +31,6 @@ from conjmc.results.tree import Labels, named_arrays
 from conjmc.solution import Solution
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 200_000, 20_000, 40_000_000
-_CHUNK_ELEMENTS = 2**21
 
 
 class Elements:
@@ -144,7 +144,7 @@ class Elements:
 
     def draws(self) -> Iterator[Array]:
         """`draw_count` joint draws of all segments, in pieces; the same ones every time."""
-        rng, step = np.random.default_rng(0), max(_CHUNK_ELEMENTS // self._size, 1)
+        rng, step = np.random.default_rng(0), max(limits.CHUNK_DECISION // self._size, 1)
         graph = self._solution.graph
         for count in lengths(self.draw_count, step):
             try:

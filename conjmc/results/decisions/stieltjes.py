@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 
 _DEGREE = 20
 _TOLERANCE = 1e-10
 _MOST_PANELS = 400  # beyond this, what looks rough is the rounding error of H and F
 _ROUNDS = 60
-_CHUNK_ELEMENTS = 2**18
 
 
 # Takes points (panels, nodes) and each panel's segment. Gives H and F, (integrals, panels, nodes).
@@ -71,7 +71,7 @@ def integrate(curves: Curves, panels: Panels, width: int = 1, unit: float = 0.0)
     """
     count = panels.segment.max() + 1
     error, size, kept, values = np.zeros(count), np.full(count, unit), [], []
-    step = max(_CHUNK_ELEMENTS // (width * _DEGREE), 1)
+    step = max(limits.CHUNK_POINTS // (width * _DEGREE), 1)
     for remaining in reversed(range(_ROUNDS)):
         last, rough = np.bincount(panels.segment) > (_MOST_PANELS if remaining else 0), []
         for span in spans(len(panels.segment), step):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.groups import FixedGroup
 from conjmc.errors import NotConjugateError, Refused
@@ -26,7 +27,7 @@ from conjmc.solution import Solution
 LEVELS = 10.0 ** -np.arange(2, 13)
 _TABULATED = 0.5e-7  # quadrature's marginals hold down to here
 _PATHS, _FEWEST_PATHS, _MOST_COLOURS = 32, 2, 8
-_CHUNK_ELEMENTS, _PATH_ELEMENTS = 2**21, 2**14
+_PATH_ELEMENTS = 2**14
 
 
 def along(
@@ -95,7 +96,7 @@ def _paths(
                 for ladder in _ladders(distributions.marginal(variable), variable, remainder):
                     ladders.append((variable.name, ladder, colours))
     rng, size = np.random.default_rng(0), sum(x.size for x in solution.any_point.values())
-    step = max(_CHUNK_ELEMENTS // (len(LEVELS) * max(size + apart, 1)), 1)
+    step = max(limits.CHUNK_DECISION // (len(LEVELS) * max(size + apart, 1)), 1)
     total = int(np.clip(_PATH_ELEMENTS // max(apart, 1), _FEWEST_PATHS, _PATHS))
     share_moved = 1 if apart else 0.5  # or arms with one prior would move in step
     for count in lengths(total, step) if ladders else ():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.mcmc.search.independent import MOST_MISSED, Found
 from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of
@@ -17,7 +18,7 @@ from conjmc.routes.collapsed.scouting import MUCH, scout
 
 _ROUNDS = 12
 _ROUND_WORK = 2e8
-_GOOD_EFFICIENCY, _LEAST_EFFICIENCY = 0.6, 0.03
+_GOOD_EFFICIENCY = 0.6
 _MOST_FITTED, _LEAST_FITTED_SHARE = 16, 1e-6  # other basins keep their Laplace approximations
 _KEPT_SHARE = 0.08  # of the proposals stay with the modes as they were found
 _MOST_STEPS = 64
@@ -64,7 +65,7 @@ def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generato
         dear = count * marginal.work > _ROUND_WORK / 2 and count < 1000
         can_tilt = dear and 5 * dimension * (dimension + 7) < 2 * count
         fit = _fitted(log_density, found.modes, count, rng, can_tilt)
-        if fit.efficiency < _LEAST_EFFICIENCY:
+        if fit.efficiency < limits.MIN_PROPOSAL_EFFICIENCY:
             raise PoorFit
         proposal = fit.proposal if isinstance(fit.proposal, Tilted) else Blend.of(fit.proposal)
         nearly_gaussian = not fit.rounds and fit.efficiency > _GOOD_EFFICIENCY
@@ -75,7 +76,11 @@ def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generato
     scouted = scout(log_density, blend, points, heights, rng)
     steps = math.ceil(max(1.5 / scouted.efficiency, scouted.worst_ratio / 2))
     # While the scouts still find much, there is more that they have not found.
-    if scouted.efficiency < _LEAST_EFFICIENCY or scouted.hidden > MUCH or steps > 3 * _MOST_STEPS:
+    if (
+        scouted.efficiency < limits.MIN_PROPOSAL_EFFICIENCY
+        or scouted.hidden > MUCH
+        or steps > 3 * _MOST_STEPS
+    ):
         raise PoorFit
     starts = rng.choice(scouted.points, chains, p=scouted.weights)
     return Adapted(scouted.proposal, scouted.efficiency, min(steps, _MOST_STEPS), starts)
@@ -101,7 +106,7 @@ def _blend_of_basins(
         parts.append(fit.proposal)
         efficiencies.append(fit.efficiency)
         # Uneven weights mostly fall short of the mass.
-        poor = fit.efficiency < _LEAST_EFFICIENCY
+        poor = fit.efficiency < limits.MIN_PROPOSAL_EFFICIENCY
         if poor and found.shares[index] > 10 * MOST_MISSED:
             raise PoorFit
         log_masses.append(max(fit.log_mass, log_mass_of(basin) if poor else -np.inf))
@@ -109,7 +114,7 @@ def _blend_of_basins(
         parts.append(Proposal.at_modes(rest))
         log_masses.append(log_mass_of(rest))
     shares = scipy.special.softmax(log_masses)
-    if shares[:fitted] @ (np.array(efficiencies) < _LEAST_EFFICIENCY) > MOST_MISSED:
+    if shares[:fitted] @ (np.array(efficiencies) < limits.MIN_PROPOSAL_EFFICIENCY) > MOST_MISSED:
         raise PoorFit
     return Blend(shares, parts).joined(Blend.of(everywhere), _KEPT_SHARE)
 
@@ -142,7 +147,7 @@ def _fitted(
         if best is None or efficiency > best.efficiency:
             best = _Fit(proposal, points, heights, log_ratios, efficiency, done)
         if efficiency > _GOOD_EFFICIENCY or (
-            stalled > 1 and best.efficiency > 3 * _LEAST_EFFICIENCY
+            stalled > 1 and best.efficiency > 3 * limits.MIN_PROPOSAL_EFFICIENCY
         ):
             break
         # Flattened weights keep a poor round from fitting its few best points.

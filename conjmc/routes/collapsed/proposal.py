@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array, spans
 
@@ -19,7 +20,6 @@ _LONG_SHARE, _LONG_STRETCH = 0.06, 5.0
 _KNOTS = np.linspace(-2.1, 2.1, 7)
 _MOST_COMPONENTS = 8
 _TILT = 2.0
-_CHUNK_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Proposal:
         return dataclasses.replace(self, roots=self.roots * factor)
 
     def _by_chunks(self, function: Callable[[Array], Array], scores: Array) -> Array:
-        step = max(_CHUNK_ELEMENTS // self.means.size, 16)
+        step = max(limits.CHUNK_ELEMENTWISE // self.means.size, 16)
         return np.concatenate([function(scores[own]) for own in spans(len(scores), step)])
 
     def _log_density(self, scores: Array) -> Array:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.remainder import Part
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.monitor import Quantity
@@ -19,7 +20,6 @@ from conjmc.routes.collapsed.adaptation import PoorFit, adapt
 
 _DEAR_WORK = 2e9
 _PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step
-_MOST_LOST = 0.02  # the share of proposals that may be rejected for want of a density
 
 _log = logging.getLogger("conjmc")
 
@@ -117,7 +117,7 @@ class _Chains:
 
     def check(self) -> None:
         remainder = self._part.remainder
-        if self._lost > _MOST_LOST * self._tried:
+        if self._lost > limits.MAX_UNDEFINED_SHARE * self._tried:
             raise Refused(
                 remainder,
                 f"Rounding hides the density of {quoted(remainder)} where it may have mass",

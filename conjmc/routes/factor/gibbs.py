@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.errors import Refused
 from conjmc.mcmc.branches import LEAST_TUNE, Branches, autocorrelation_time, slowest_time
 from conjmc.mcmc.monitor import progress
@@ -33,7 +34,6 @@ _BATCH_WORK = 4_000_000  # between looks at the keyboard
 _PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250
 _PACED_DRAWS = 500  # for which a Hamiltonian sweep's thinning is enough
 _PATH_WORK = 20  # a Hamiltonian sweep passes over its table this often
-_CHUNK_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ def _scores(
     model = part.model
     scores = np.empty((len(u), len(model.table.values), model.latent))
     step = max(
-        _CHUNK_ELEMENTS
+        limits.CHUNK_MATRIX
         // (scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2),
         1,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.eliminate.remainder import Case, Part
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.search.independent import Found
@@ -21,11 +22,9 @@ from conjmc.routes.quadrature.lattice import (
     to_stretched,
 )
 
-TOLERANCE = 1e-4
 DEPTH = 14.0
 _AIMS = {1: 1e-8, 2: 2e-6}  # in few dimensions, far more than the tolerance costs next to nothing
-_WORK, _FEWEST_NODES, _MOST_NODES = 5e8, 30_000, 300_000
-_LEAST_SHARE, _MOST_MODES = 1e-10, 48
+_LEAST_SHARE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -66,12 +65,16 @@ def integrate(part: Part, located: Sequence[Found]) -> Quadrature:
     cases = [(case, own) for case, own in zip(part.cases, located, strict=True) if own.basins]
     of_cases = scipy.special.softmax([log_mass_of(found.modes) for _, found in cases])
     unseen = float(of_cases @ [found.unseen + _beyond_the_most(found) for _, found in cases])
-    if unseen > TOLERANCE:
+    if unseen > limits.QUADRATURE_TOLERANCE:
         raise Refused(
             part.remainder,
             f"{quoted(part.remainder)} may have more modes than quadrature can find and cover",
         )
-    regions = [r for case, found in cases for r in _regions(case, found.modes[:_MOST_MODES])]
+    regions = [
+        r
+        for case, found in cases
+        for r in _regions(case, found.modes[: limits.MAX_QUADRATURE_MODES])
+    ]
     log_masses = np.array([region.log_mass for region in regions])
     shares = scipy.special.softmax(log_masses)
     pieces, errors = [], []
@@ -87,12 +90,14 @@ def integrate(part: Part, located: Sequence[Found]) -> Quadrature:
                 errors.append(error)
             else:  # it is left out, and Laplace's approximation may be short of its mass
                 unseen += 10 * share
-            if share * min(error, 10) > 100 * TOLERANCE:  # the other regions cannot make up for it
+            if (
+                share * min(error, 10) > 100 * limits.QUADRATURE_TOLERANCE
+            ):  # the other regions cannot make up for it
                 unseen = np.inf
                 break
     log_masses = np.array([lattice.log_mass for _, lattice in pieces])
     error = unseen + (float(scipy.special.softmax(log_masses) @ errors) if pieces else np.inf)
-    if not error <= TOLERANCE:
+    if not error <= limits.QUADRATURE_TOLERANCE:
         estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
         raise Refused(
             part.remainder, f"Quadrature over {quoted(part.remainder)} does not converge{estimate}"
@@ -102,7 +107,11 @@ def integrate(part: Part, located: Sequence[Found]) -> Quadrature:
 
 def _beyond_the_most(found: Found) -> float:
     """The share of the modes that get no lattice."""
-    return float(scipy.special.softmax([m.log_mass for m in found.modes])[_MOST_MODES:].sum())
+    return float(
+        scipy.special.softmax([m.log_mass for m in found.modes])[
+            limits.MAX_QUADRATURE_MODES :
+        ].sum()
+    )
 
 
 def _regions(case: Case, modes: Sequence[Mode]) -> list[Region]:
@@ -141,9 +150,15 @@ def _converged(region: Region, slack: float) -> tuple[Lattice, float]:
         return Lattice(
             mode, np.empty(0), np.empty(0), np.empty((1, 0), int), np.array([mode.height])
         ), 0.0
-    aim = slack * _AIMS.get(dimension, TOLERANCE / 2)
+    aim = slack * _AIMS.get(dimension, limits.QUADRATURE_TOLERANCE / 2)
     depth = DEPTH + 4 * max(3 - dimension, 0)
-    budget = float(np.clip(_WORK / marginal.work, _FEWEST_NODES, _MOST_NODES))
+    budget = float(
+        np.clip(
+            limits.QUADRATURE_WORK / marginal.work,
+            limits.MIN_QUADRATURE_NODES,
+            limits.MAX_QUADRATURE_NODES,
+        )
+    )
     rounding = float(marginal.at(mode.centre[None]).rounding[0])
 
     spacing = _first_spacing(region)
@@ -166,7 +181,9 @@ def _converged(region: Region, slack: float) -> tuple[Lattice, float]:
         at_walls, lost = finer.unresolved()
         errors.append(_difference(lattice, finer) + at_walls + lost)
         lattice = finer
-        floor = max(aim, rounding, min(2 * lost, TOLERANCE / 10))  # no spacing finds what is lost
+        floor = max(
+            aim, rounding, min(2 * lost, limits.QUADRATURE_TOLERANCE / 10)
+        )  # no spacing finds what is lost
         # At a jump the differences are erratic, so one that is small may be so by chance.
         if errors[-1] <= floor and (dimension > 2 or errors[-2] <= 1e-3 * slack):
             return lattice, errors[-1] + rounding + np.exp(-depth)
@@ -177,7 +194,7 @@ def _first_spacing(region: Region) -> Array:
     main, *lesser = region.modes
     spacing = np.full(len(main.centre), 1.0 if len(main.centre) > 2 else 0.8)
     for mode in lesser:
-        if mode.log_mass > main.log_mass + np.log(TOLERANCE / 100):
+        if mode.log_mass > main.log_mass + np.log(limits.QUADRATURE_TOLERANCE / 100):
             steps = to_points(main, to_stretched(main, mode.centre) + 0.01 * np.eye(len(spacing)))[
                 0
             ]

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.stream import Piece, Request, by_chain, lengths
 from conjmc.numerics.arrays import Array, spans
-from conjmc.routes.quadrature.integration import TOLERANCE, Quadrature
+from conjmc.routes.quadrature.integration import Quadrature
 from conjmc.routes.quadrature.lattice import Lattice, to_points
-
-_MOST_PROPOSALS = 50
-_AHEAD = 2**17
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[s
 def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -> Iterator[Piece]:
     """The remainder is small, and rejection needs many proposals at once, so it is drawn ahead."""
     chains = request.chains
-    for length in lengths(request.draws, math.ceil(_AHEAD / chains)):
+    for length in lengths(request.draws, math.ceil(limits.CHUNK_ROWS / chains)):
         regions, points = _draw_remainder(quadrature, rng, chains * length)
         for span in spans(len(points), chains * request.step):
             yield Piece(by_chain(_completed(quadrature, regions[span], points[span], rng), chains))
@@ -127,7 +125,7 @@ def _draw_remainder(
         if len(accepted) >= count:
             return pieces[accepted[:count]], points[accepted[:count]]
         wanted = int(1.1 * (count - len(accepted)) * len(ratios) / max(len(accepted), 1)) + 20
-        if len(ratios) + wanted > _MOST_PROPOSALS * (count + 100):
+        if len(ratios) + wanted > limits.MAX_PROPOSALS_PER_DRAW * (count + 100):
             raise Refused(
                 part.remainder,
                 f"The density of {quoted(part.remainder)} has features that quadrature missed",
@@ -137,5 +135,7 @@ def _draw_remainder(
 def _bound(ratios: Array) -> float:
     """The least bound above which the ratios hold no more than the tolerated share of the mass."""
     largest = np.sort(ratios)[::-1]
-    levels = (np.cumsum(largest) - TOLERANCE * largest.sum()) / np.arange(1, len(largest) + 1)
+    levels = (np.cumsum(largest) - limits.QUADRATURE_TOLERANCE * largest.sum()) / np.arange(
+        1, len(largest) + 1
+    )
     return float(levels.max())

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from conjmc import limits
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import Slopes, evenly_spaced
 from conjmc.models.inputs.arrays import Array, Mask
 
 type Index = slice | NDArray[Any]
 
-_MOMENT_DRAWS, _MOMENT_ELEMENTS = 2000, 2**22
+_MOMENT_DRAWS = 2000
 _LEAST_AXES = 64  # with so few columns, the predictive covariance is kept whole
 
 
@@ -51,7 +52,7 @@ class Columns:
         Of many columns' covariance, what lies off the main axes is kept on the diagonal only.
         """
         count, width, n_components = self.loadings.shape
-        most = np.clip(_MOMENT_ELEMENTS // self.loadings[0].size, 100, _MOMENT_DRAWS)
+        most = np.clip(limits.CHUNK_DENSE // self.loadings[0].size, 100, _MOMENT_DRAWS)
         kept, informative = evenly_spaced(count, int(most)), self.informative()
         # A mean of equal numbers need not equal them.
         mean = np.where(informative, self.offset.mean(axis=0), self.offset[0])

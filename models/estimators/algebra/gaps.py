@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 
 _EXACT_BITS = 52  # of a float, which then numbers every pattern
-_GROUP_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def groups(missing: Array, depth: int | None = None) -> Iterator[Group]:
     for count in np.unique(counts[counts > 0]).tolist():
         places, own = np.flatnonzero(by_row == count), counts == count
         patterns, numbers = np.nonzero(masks[own])[1].reshape(-1, count), np.cumsum(own) - 1
-        step = max(_GROUP_ELEMENTS // (count * min(count, depth or count)), 1)
+        step = max(limits.CHUNK_STACK // (count * min(count, depth or count)), 1)
         for span in spans(len(places), step):
             numbered = numbers[which[places[span]]]  # they ascend, as the rows are sorted
             used = patterns[numbered[0] : numbered[-1] + 1]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.mcmc.monitor import Quantity, warn_unless_converged
 from conjmc.models.estimators.full.covariance import Prior, Scatter, bartlett
 from conjmc.models.estimators.full.directions import count_strong, with_noise_refitted
@@ -18,7 +19,6 @@ from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.dense import solve_triangular
 
 _TUNE, _FEWEST_JUDGED = 100, 100
-_BATCH_ELEMENTS = 2**20
 _WATCHED = 8  # of each kind of quantity
 # A chain is made twice as long, up to so many times, until each draw is worth this share of one.
 _DOUBLINGS, _LEAST_WORTH = 4, 0.4
@@ -104,7 +104,9 @@ class Posterior:
         Given the columns' `names`, it checks that a chain has converged.
         """
         width = self.completions.shape[2]
-        size = max(_BATCH_ELEMENTS // (width * min(width, 100) + (width - self.rows.width) ** 2), 1)
+        size = max(
+            limits.CHUNK_STACK // (width * min(width, 100) + (width - self.rows.width) ** 2), 1
+        )
         if self.draws_gaps or self.n_strong:
             sweeps = self._chain(settings, rng, names)
             yield from map(_stacked, itertools.batched(sweeps, -(-size // settings.chains)))

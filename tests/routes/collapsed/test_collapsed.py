@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from scipy import special, stats
 
 import conjmc
+from conjmc import limits
 from conjmc.routes.collapsed import adaptation
 from conjmc.routes.collapsed import sampler as collapsed
 from conjmc.routes.collapsed.proposal import Proposal
@@ -130,7 +131,7 @@ def test_takes_over_from_quadrature_and_says_so(caplog):
 
 
 def test_a_chain_that_would_not_mix_is_refused(monkeypatch):
-    monkeypatch.setattr(adaptation, "_LEAST_EFFICIENCY", 0.99)
+    monkeypatch.setattr(limits, "MIN_PROPOSAL_EFFICIENCY", 0.99)
     with pm.Model():
         noise_by_group()
         with pytest.raises(conjmc.NotConjugateError, match="does not mix on `sigma`"):

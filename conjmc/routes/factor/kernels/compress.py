@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import in_chunks
 from conjmc.routes.factor.kernels.model import Table
-
-_QR_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
@@ -67,5 +66,5 @@ def _triangle(table: Table, rows: Array, columns: Array) -> Array:
         block = np.hstack([table.fixed[piece], table.values[piece]])
         return np.linalg.qr(block if columns.all() else block[:, columns], mode="r")
 
-    pieces = np.array_split(rows, max(len(rows) // max(_QR_ELEMENTS // count, 8 * count), 1))
+    pieces = np.array_split(rows, max(len(rows) // max(limits.CHUNK_MATRIX // count, 8 * count), 1))
     return np.linalg.qr(np.concatenate(in_chunks(of_piece, pieces)), mode="r")

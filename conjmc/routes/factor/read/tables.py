@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.forms.base import Unsupported
 from conjmc.numerics.arrays import Array, compact
 from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
 from conjmc.routes.factor.read.layout import Layout, Term
 from conjmc.routes.factor.read.reading import Reading, Spread
-
-_MOST_CELLS_PER_OBSERVATION = 50
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     rows, columns = layout.places[side], layout.places[1 - side]
     count, width = layout.counts[side], layout.counts[1 - side]
     cells = sum(view.values.size for view in reading.views)
-    if min(count, width) < 2 or count * width > max(_MOST_CELLS_PER_OBSERVATION * cells, 10_000):
+    if min(count, width) < 2 or count * width > max(
+        limits.MAX_CELLS_PER_OBSERVATION * cells, 10_000
+    ):
         raise Unsupported("a table that is nearly empty, or has one row or column")
     components = _with_offsets_joined(layout, side)
     is_latent = np.bincount(components, [term.sides[side] is not None for term in layout.terms]) > 0

@@ -1,0 +1,65 @@
+"""The limits that decide a model's route, and the sizes of chunks. Each comes with its reason.
+
+Work is counted in array elements computed, at about a nanosecond each.
+"""
+
+# Unknowns that cannot be integrated out
+
+# A grid grows tenfold or more with each. `route="quadrature"` allows one more.
+MAX_QUADRATURE = 3
+# Beyond this an independent proposal is seldom accepted.
+MAX_COLLAPSED = 40
+# With nothing integrated out, NUTS is as good unless the posterior is nearly normal, as that of a
+# plain regression with Student-t noise is.
+MAX_STUDENT_T_REGRESSION = 30
+# Of the group scales, and of the noise's parameters, that a Student-t sweep moves in one step.
+MAX_STUDENT_T_SCALES = 4
+# In a composite such as an autoregression. With more, integrating it out does not pay.
+MAX_COMPOSITE_UNKNOWNS = 12
+
+# Whether integrating out is quicker than NUTS
+
+MARGINAL_EVALUATIONS = 10_000  # of the remainder's density, in a typical run
+NUTS_START_WORK, NUTS_WORK_PER_INPUT = 2e9, 1e6
+INDEPENDENCE_GAIN = 4  # effective draws here for each that NUTS gets
+# Of planning one value of a discrete variable, and of also integrating over others given it.
+CASE_WORK, CONTINUOUS_CASE_WORK = 1_500_000, 40_000_000
+
+# Accuracy
+
+# In the log evidence: far below the Monte Carlo error of any run that a user would make.
+QUADRATURE_TOLERANCE = 1e-4
+# Half a second of nodes, but enough for three dimensions, and no more than fit in memory.
+QUADRATURE_WORK, MIN_QUADRATURE_NODES, MAX_QUADRATURE_NODES = 5e8, 30_000, 300_000
+MAX_QUADRATURE_MODES = 48  # each may need a grid of its own
+MAX_PROPOSALS_PER_DRAW = 50  # more rejections mean that the grid missed a feature
+MIN_PROPOSAL_EFFICIENCY = 0.03  # below it, the collapsed sampler sticks
+MAX_UNDEFINED_SHARE = 0.02  # of proposals whose density rounding hides; more may hide mass
+MAX_CONDITION = 1e12  # leaves four of float64's sixteen digits
+MAX_SCAN_WORK = 3e10  # of the scans for an unknown period: some minutes
+
+# Memory: each keeps one structure to a few GB
+
+MAX_DENSE = 6000  # Gaussian unknowns that all depend on each other
+MAX_CUMSUM = 4000  # terms, each of which depends on all before it
+MAX_FILL = 100_000_000  # entries that a sparse factorisation adds in one step
+MAX_PAIRS = 40_000_000  # of entries that a factorisation multiplies, or that two blocks share
+MAX_PRODUCTS = 100_000_000  # of coefficients that depend on the remainder
+MAX_AFFINE_ENTRIES = 250_000_000
+MAX_MATRIX_TERMS = 50_000_000  # in a product of matrices of variables
+MAX_POLYNOMIAL_TERMS, MAX_POLYNOMIAL_ENTRIES = 1000, 300_000_000  # in one element, and in all
+# Of a `MatrixNormal` whose cells all depend on each other.
+MAX_FREE_MATRIX_CELLS, MAX_OBSERVED_MATRIX_CELLS = 200, 2000
+MAX_CELLS_PER_OBSERVATION = 50  # a factor model's table is held dense
+
+# Chunks, in array elements. A change to one that cuts up draws changes seeded results.
+
+CHUNK_ELEMENTWISE = 2**16  # cheap passes, whose temporaries must stay in a core's cache
+CHUNK_ROWS = 2**17  # a density or a statistic of data, with a few temporaries a row
+CHUNK_POINTS = 2**18  # a density at many points, where each call has a graph's overhead
+CHUNK_MATRIX = 2**19  # products and factorisations, which reuse what is in the shared cache
+CHUNK_STACK = 2**20  # stacks of small matrices or graphs, which one NumPy call loops over
+CHUNK_DECISION = 2**21  # draws that are reduced at once, so are never held together
+CHUNK_DENSE = 2**22  # dense copies of sparse or repeated arrays: 32 MB
+CHUNK_FORWARD = 2**24  # unobserved children, whose whole graph is walked for each chunk
+CHUNK_DRAW_BYTES = 2**26  # draws of all free variables, of which only `var_names` are kept

@@ -115,7 +115,9 @@ def _reaches(
     cov = root @ root.T
     value = cov if matrix.kind == "Wishart" else root[np.tril_indices(len(root))]
     point = {matrix.name: prior.valid_multiple(matrix.name, value)[None]}
-    found = prior.evaluate([outcome.parameters["cov"]], point)[0].reshape(-1, *cov.shape)
+    # A floor that is far below the prior's scale shows only in a much smaller matrix.
+    both = {matrix.name: np.concatenate([point[matrix.name], 1e-30 * point[matrix.name]])}
+    found = prior.evaluate([outcome.parameters["cov"]], both)[0].reshape(-1, *cov.shape)
     sds = np.sqrt(np.diag(cov))
     errors = (found / found[:, :1, :1] * cov[0, 0] - cov) / np.outer(sds, sds)
     return bool(np.abs(errors).max() < ROUNDING and np.isfinite(prior.logp(point, [matrix.name])))

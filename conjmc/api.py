@@ -17,14 +17,13 @@ from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.mcmc.room import fitted_to_room
 from conjmc.options import check_counts, generator, needing_pymc
-from conjmc.plan import make_plan
-from conjmc.results.explanation import SUMMARIES, Explanation, explain_solution
+from conjmc.plan import Plan, Planner, make_plan, plan_without_sampling, routes
+from conjmc.results.explanation import Explanation, explain_plan
 from conjmc.results.posterior import Posterior
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.routes.pymc.fallback import add_log_likelihood, sample_with_pymc, started_apart
 from conjmc.run import run
-from conjmc.solution import ROUTES, Solution, solve, solve_without_sampling
 from conjmc.updating import outlook, storage
 from conjmc.updating.intake import Intake
 
@@ -75,10 +74,11 @@ def sample(
     check_counts(1, chains=chains)
     check_counts(0, draws=draws, tune=0 if kwargs.get("tune") is None else kwargs["tune"])
     model, rng = model_in_context(model), generator(random_seed)
-    if route is not None and route not in ROUTES:
-        raise ValueError(f"`route` must be one of {', '.join(ROUTES)}, not {route!r}")
+    if route is not None and route not in (known := sorted({own.route for own in routes()})):
+        raise ValueError(f"`route` must be one of {', '.join(known)}, not {route!r}")
     options = needing_pymc(kwargs)
-    plan = make_plan(read_model(model))
+    planner = Planner(read_model(model), route)
+    plan, shapes = planner.draft, planner.draft.context.shapes
     if not plan.graph.free:
         raise ValueError("the model has no free variables to sample")
     names = stored_names(plan.graph, var_names)
@@ -87,21 +87,21 @@ def sample(
     if route == "mcmc" or options:
         reason = f"Only pm.sample can honour `{options[0]}`." if options else "It was asked for."
     else:
-        starts = starts_by_chain(model, plan.graph, plan.shapes, kwargs.get("initvals"), chains)
-        solution = solve(plan, route, rng, starts)
-        reason = " ".join(map(str, [*solution.handovers, *plan.refusals[:1]]))
-        if route not in (None, solution.route):
-            reason = f"The model takes the {solution.route} route. {reason}"
-        elif solution.route != "mcmc":
+        starts = starts_by_chain(model, plan.graph, shapes, kwargs.get("initvals"), chains)
+        plan = planner.checked(rng, starts)
+        reason = " ".join(map(str, plan.refusals[: len(plan.handovers) + 1]))
+        if route not in (None, plan.route):
+            reason = f"The model takes the {plan.route} route. {reason}"
+        elif plan.route != "mcmc":
             check_counts(1, draws=draws)
             try:
-                return _sample(solution, model, names, rng, shared | kwargs)
+                return _sample(plan, model, names, rng, shared | kwargs)
             except Refused as refused:
                 reason = str(refused)
-        kwargs = started_apart(kwargs, solution.rivals, chains)
+        kwargs = started_apart(kwargs, plan.context.rivals, chains)
     if route not in (None, "mcmc"):
         raise NotConjugateError(f"the {route} route cannot be had. {reason}")
-    sizes = Sizes.inferred(plan.graph, plan.shapes).of
+    sizes = Sizes.inferred(plan.graph, shapes).of
     added = _log_likelihoods(plan.graph, kwargs)
     free = (variable.name for variable in plan.graph.free)
     settings = fitted_to_room(shared | kwargs, {**sizes, **added}, [*names, *added], free)
@@ -118,7 +118,7 @@ def sample(
 def explain(model: Any = None) -> Explanation:
     """Say what `sample` would do with each variable, and why, without sampling."""
     model = model_in_context(model)
-    return explain_solution(solve(make_plan(read_model(model))), Labels.of(model))
+    return explain_plan(make_plan(read_model(model)), Labels.of(model))
 
 
 def posterior(model: Any = None) -> Posterior:
@@ -130,10 +130,10 @@ def posterior(model: Any = None) -> Posterior:
         If the model needs a sampler; the message says why.
     """
     model = model_in_context(model)
-    solution = solve_without_sampling(read_model(model, copy_constants=True))
-    shared = SharedModel(solution.graph, Labels.of(model))
-    outlook.warn_of_obstacles(solution.graph, lambda: shared.intake)
-    return Posterior(solution, shared)
+    plan = plan_without_sampling(read_model(model, copy_constants=True))
+    shared = SharedModel(plan.graph, Labels.of(model))
+    outlook.warn_of_obstacles(plan.graph, lambda: shared.intake)
+    return Posterior(plan, shared)
 
 
 def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
@@ -180,17 +180,17 @@ def log_evidence(model: Any = None) -> float:
 
 
 def _sample(
-    solution: Solution, model: Any, names: list[str], rng: Any, options: dict[str, Any]
+    plan: Plan, model: Any, names: list[str], rng: Any, options: dict[str, Any]
 ) -> xr.DataTree:
-    added = _log_likelihoods(solution.graph, options)
-    if added and (absent := {variable.name for variable in solution.graph.free} - set(names)):
+    added = _log_likelihoods(plan.graph, options)
+    if added and (absent := {variable.name for variable in plan.graph.free} - set(names)):
         raise ValueError(f"`log_likelihood` needs {quoted(absent)}, which `var_names` leaves out")
-    drawn = run(solution, names, options["draws"], options["chains"], rng, model, options, added)
+    drawn = run(plan, names, options["draws"], options["chains"], rng, model, options, added)
     layout = options.get("idata_kwargs") or {}
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))
-    tree = to_tree(solution.graph, labels, drawn)
-    summary = f"{SUMMARIES[solution.route].capitalize()}."
-    _report(solution.route, " ".join([summary, *map(str, solution.handovers)]), options)
+    tree = to_tree(plan.graph, labels, drawn)
+    summary = f"{plan.summary[0].upper()}{plan.summary[1:]}."
+    _report(plan.route, " ".join([summary, *map(str, plan.handovers)]), options)
     if added:
         add_log_likelihood(tree, list(added), model)
     return tree

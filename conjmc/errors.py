@@ -1,5 +1,6 @@
 """Why a model has no closed form."""
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,6 +19,13 @@ class ImproperError(ValueError):
     """The posterior has no finite integral."""
 
 
+class Kind(enum.Enum):
+    """The cause of a refusal, for programs."""
+
+    NOT_CONJUGATE = enum.auto()
+    TOO_EXPENSIVE = enum.auto()  # conjugate, but for the time or memory to integrate it out
+
+
 @dataclass(frozen=True)
 class Refusal:
     """What keeps some variables from being integrated out, and the nearest way round it."""
@@ -25,6 +33,7 @@ class Refusal:
     variables: frozenset[str]
     reason: str
     remedy: str = ""
+    kind: Kind = Kind.NOT_CONJUGATE
 
     def __str__(self) -> str:
         return f"{self.reason}. {self.remedy}".strip()
@@ -33,13 +42,19 @@ class Refusal:
 class Refused(Exception):
     """Carries a `Refusal` up to the planner."""
 
-    def __init__(self, variables: Iterable[str], reason: str, remedy: str = "") -> None:
-        self.refusal = Refusal(frozenset(variables), reason, remedy)
+    def __init__(
+        self,
+        variables: Iterable[str],
+        reason: str,
+        remedy: str = "",
+        kind: Kind = Kind.NOT_CONJUGATE,
+    ) -> None:
+        self.refusal = Refusal(frozenset(variables), reason, remedy, kind)
         super().__init__(str(self.refusal))
 
-
-class TooExpensive(Refused):
-    """The variables are conjugate, and only the time or memory to integrate them out is lacking."""
+    @staticmethod
+    def of(refusal: Refusal) -> "Refused":
+        return Refused(refusal.variables, refusal.reason, refusal.remedy, refusal.kind)
 
 
 def quoted(names: Iterable[str], most: int = 6) -> str:

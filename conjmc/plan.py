@@ -1,236 +1,251 @@
-"""Splits a model into parts that share no variable, and plans each."""
+"""Gives each component of a model to the first route that takes it."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+import functools
+import math
+import pkgutil
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conjmc.eliminate import guard
 from conjmc.eliminate.closed_form import ClosedForm
-from conjmc.eliminate.composites import is_gaussian
-from conjmc.eliminate.elimination import Elimination
-from conjmc.eliminate.heavy_tails import MixturePart, plan_heavy_tails
-from conjmc.eliminate.remainder import Part, plan_part
-from conjmc.eliminate.splitting import split_hurdles
-from conjmc.errors import ImproperError, Refusal, Refused, TooExpensive, quoted
-from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
+from conjmc.eliminate.improper import check_algebraically
+from conjmc.errors import Kind, NotConjugateError, Refusal, Refused
 from conjmc.graph.density import forward
-from conjmc.graph.dependence import has_normal_product
+from conjmc.graph.density.sizes import Sizes
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.numerics.arrays import Shape
-from conjmc.numerics.linking import connected
+from conjmc.graph.read.initvals import start_values
+from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import one_blas_thread
-from conjmc.routes.factor.read.part import LatentPart, plan_latent
+from conjmc.routes import ROUTES
+from conjmc.routes.collapsed.part import CollapsedPart
+from conjmc.routes.component import Component, Context, Memo, Point, singular
+from conjmc.routes.exact.part import ExactPart
+from conjmc.routes.protocol import Part
+from conjmc.routes.pymc.part import PyMCPart
+from conjmc.routes.quadrature import rejection
+from conjmc.routes.quadrature.integration import Quadrature
+from conjmc.routes.quadrature.part import QuadraturePart
+
+_TRIAL_DRAWS, _TRIAL_ELEMENTS = 1000, 1_000_000
+
+
+def routes() -> list[type[Part]]:
+    return [pkgutil.resolve_name(name) for name in ROUTES]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What is to be done with each free variable.
+    """How each free variable is drawn.
 
     Attributes
     ----------
-    split
-        The model with each hurdle in its two halves. The parts, and `left`, are of this one.
-    closed_form
-        Of the parts that are wholly conjugate.
     parts
-        Those that are conjugate once a small remainder is given.
-    latent
-        The factor models.
-    mixtures
-        The linear models with Student-t noise that need its Gamma weights.
-    left
-        The other parts' variables and Potentials, which only PyMC can sample.
-    forward
-        The variables that no data depends on.
-    refusals
-        Why the model is not wholly conjugate, and why `left` is left.
-    shapes
-        Of the free variables, as far as planning has found them.
+        In the order of their routes.
+    mismatches
+        Why routes declined components for their structure.
+    handovers
+        Why routes that took a component gave it up.
     """
 
-    graph: ModelGraph
-    split: ModelGraph
-    closed_form: ClosedForm
+    context: Context
     parts: Sequence[Part]
-    latent: Sequence[LatentPart]
-    mixtures: Sequence[MixturePart]
-    left: frozenset[str]
-    forward: Sequence[Variable]
-    refusals: Sequence[Refusal]
-    shapes: Mapping[str, Shape]
+    mismatches: Sequence[Refusal]
+    handovers: Sequence[Refusal]
 
     @property
-    def halves(self) -> list[Variable]:
-        """The variables of `split` that the model itself does not have."""
-        own = self.graph.variables
-        return [v for v in self.split.variables.values() if v is not own.get(v.name)]
+    def graph(self) -> ModelGraph:
+        return self.context.whole
+
+    @property
+    def split(self) -> ModelGraph:
+        return self.context.split
+
+    @property
+    def needs_sampler(self) -> bool:
+        return any(part.is_sampler for part in self.parts)
+
+    @property
+    def route(self) -> str:
+        return self._leader.route
+
+    @property
+    def summary(self) -> str:
+        return self._leader.summary
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        """All that stands between the model and a closed form."""
+        # Where only the cost is too high, no prior is to blame.
+        costly = [x.variables for x in self.mismatches if x.kind is Kind.TOO_EXPENSIVE]
+        excused = [own for own in self.context.components if any(own & x for x in costly)]
+        reasons = [
+            reason
+            for part in self.parts
+            for reason in part.refusals
+            if not any(own & reason.variables for own in excused)
+        ]
+        return list(dict.fromkeys([*self.handovers, *reasons, *reversed(self.mismatches)]))
+
+    @functools.cached_property
+    def closed_form(self) -> ClosedForm:
+        """Of the components that are wholly conjugate."""
+        return next(part.closed_form for part in self.parts if isinstance(part, ExactPart))
+
+    @functools.cached_property
+    def quadratures(self) -> list[Quadrature]:
+        return [part.quadrature for part in self.parts if isinstance(part, QuadraturePart)]
+
+    @property
+    def fallback(self) -> PyMCPart | None:
+        return last if isinstance(last := self.parts[-1], PyMCPart) else None
+
+    @functools.cached_property
+    def forward(self) -> list[Variable]:
+        """The variables that no part takes, as no data depends on them."""
+        taken = set[str]().union(*(part.names for part in self.parts))
+        return [variable for variable in self.split.free if variable.name not in taken]
+
+    @functools.cached_property
+    def any_point(self) -> dict[str, Array]:
+        """One value of each free variable."""
+        return {name: x[0, ...] for name, x in self.draw(np.random.default_rng(0), 1).items()}
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        if self.needs_sampler or not (self.forward or self.graph.deterministics):
+            return Sizes.inferred(self.graph, self.context.shapes)
+        return Sizes.at(self.graph, self.any_point)
+
+    def draw(self, rng: np.random.Generator, count: int) -> dict[str, Array]:
+        """Joint draws of the free variables, if none needs a sampler."""
+        draws = self.closed_form.draw(rng, count)
+        for quadrature in self.quadratures:
+            if quadrature.marginalised.remainder:
+                draws |= rejection.draw(quadrature, rng, count)
+        return self.completed(draws, rng, count)
+
+    def completed(
+        self, draws: Mapping[str, Array], rng: np.random.Generator, count: int
+    ) -> dict[str, Array]:
+        """With draws of the `forward` variables whose parents are there."""
+        children, known = [], set(draws)
+        for variable in self.forward:
+            if variable.parents <= known:
+                children.append(variable)
+                known.add(variable.name)
+        return {**draws, **forward.draw_forward(self.graph, children, draws, count, rng)}
+
+    @functools.cached_property
+    def _leader(self) -> Part | type[Part]:
+        """What the model's route is named after."""
+        samplers = [part for part in self.parts if part.is_sampler]
+        if not samplers:
+            return self.parts[-1]
+        if (fallback := samplers[0]) is not self.fallback:
+            return samplers[0]
+        explained = {v.name for v in self.split.variables.values() if v.observed and v.parents}
+        is_partly_solved = len(self.parts) > 2 or not explained <= fallback.names
+        can_be_split = any(variable.name in fallback.names for variable in self.graph.free)
+        return CollapsedPart if is_partly_solved and can_be_split else fallback
+
+
+class Planner:
+    """Plans a model, in two steps: `draft` reads only its structure, and `checked` its numbers."""
+
+    # What is not finite is caught, and named. Rounding must not depend on the number of cores.
+    @np.errstate(all="ignore")
+    @one_blas_thread()
+    def __init__(self, graph: ModelGraph, demanded: str | None = None) -> None:
+        self._context, self._once = Context.of(graph, demanded), Memo()
+        self._components = [self._component(names) for names in self._context.components]
+        if graph.unreadable:
+            self.draft = self._given_up(Refusal(self._components[0].names, graph.unreadable))
+        else:
+            self.draft = self._assign(is_checked=False)
+
+    @one_blas_thread()
+    def checked(self, rng: np.random.Generator | None = None, starts: Sequence[Point] = ()) -> Plan:
+        """`rng` and `starts` are as in `Context`."""
+        context, draft = self._context, self.draft
+        if context.whole.unreadable:
+            return draft
+        context.rng, context.starts = rng, starts or [start_values(context.whole, context.shapes)]
+        self.check_proper()
+        with np.errstate(all="ignore"):
+            plan = self._assign(is_checked=True)
+        try:
+            _try_forward(plan)
+        except Refused as refused:
+            given_up = self._given_up(refused.refusal)
+            return replace(given_up, mismatches=plan.refusals[::-1])
+        return plan
+
+    def check_proper(self) -> None:
+        """Raise `ImproperError` if algebra shows the posterior to be improper."""
+        draft = self.draft
+        integrated = set[str]().union(*(part.integrated for part in draft.parts))
+        conjugate = set[str]().union(*(part.conjugate for part in draft.parts))
+        drawn = {variable.name for variable in draft.forward}
+        check_algebraically(draft.split, draft.context.shapes, integrated, conjugate, drawn)
+
+    def _assign(self, is_checked: bool) -> Plan:
+        parts, mismatches, handovers = list[Part](), list[Refusal](), list[Refusal]()
+        unsolved = self._components
+        for route in routes():
+            offers, taken = unsolved, set[str]()
+            if route.is_joint:
+                offers = [self._component(set[str]().union(*(own.names for own in unsolved)))]
+            for component in offers:
+                part, match = None, functools.partial(route.match, component)
+                try:
+                    if (part := self._once((route, component.names), match)) is not None:
+                        if is_checked:
+                            _check(part)
+                        parts.append(part)
+                        taken |= part.names
+                except Refused as refused:
+                    (mismatches if part is None else handovers).append(refused.refusal)
+            unsolved = [own for own in unsolved if not own.names <= taken]
+        return Plan(self._context, parts, mismatches, handovers)
+
+    def _given_up(self, refusal: Refusal) -> Plan:
+        graph = self._context.split
+        everything = self._component({*graph.variables, *graph.potentials})
+        return Plan(self._context, [PyMCPart(everything)], [], [refusal])
+
+    def _component(self, names: Set[str]) -> Component:
+        return Component(self._context, frozenset(names))
 
 
 def make_plan(graph: ModelGraph) -> Plan:
-    if graph.unreadable:
-        nothing = Elimination(graph.restricted(set()), set()).finish().alone()
-        left = frozenset([*graph.variables, *graph.potentials])
-        refusals = [Refusal(left, graph.unreadable)]
-        return Plan(graph, graph, nothing, [], [], [], left, [], refusals, {})
-    # What is not finite is caught, and named. Rounding must not depend on the number of cores.
-    with np.errstate(all="ignore"), one_blas_thread():
-        return _make_plan(graph)
+    return Planner(graph).checked()
 
 
-def _make_plan(whole: ModelGraph) -> Plan:
-    graph = split_hurdles(whole)
-    needed = _needed(graph)
-    optional = _optional(graph, needed)
-    parts, mixtures, left, refusals = [], [], set[str](), list[Refusal]()
-    components = _components(graph, needed)
-    latent, near_misses = _factor_models(graph, components)
-    taken = {name for part in latent for name in part.graph.variables}
-    rest = _without(graph, graph, taken)
-    optional &= rest.variables.keys()
-    shapes = {name: shape for part in latent for name, (_, shape) in part.reading.spans.items()}
-    while True:
-        integrated = (needed | optional) & rest.variables.keys()
-        elimination = Elimination(rest, integrated)
-        shapes |= elimination.shapes
-        found = {name: _potential(name, p.parents) for name, p in rest.potentials.items()}
-        found |= _most_telling_first(graph, elimination.refusals)
-        if not found:
-            try:
-                closed_form = elimination.finish().alone()
-                guard.check_exact(rest, closed_form)
-                break
-            except Refused as refused:
-                blamed = refused.refusal.variables
-                found = dict.fromkeys(
-                    sorted(blamed & optional or blamed or rest.variables), refused.refusal
-                )
-        # An optional variable that is refused is drawn forward instead, as is all below it.
-        removed = set[str]()
-        for names in components:
-            if own := [refusal for name, refusal in found.items() if name in names]:
-                refusals += dict.fromkeys(own)
-                removed |= names
-                try:
-                    parts.append(plan_part(graph.restricted(names), elimination.shapes))
-                except Refused as refused:
-                    robust = plan_heavy_tails(graph.restricted(names), elimination.shapes)
-                    if isinstance(robust, Part):
-                        parts.append(robust)
-                    elif robust is not None:
-                        mixtures.append(robust)
-                    else:
-                        if isinstance(refused, TooExpensive):  # then no prior is to blame
-                            refusals = [refusal for refusal in refusals if refusal not in own]
-                        refusals.append(refused.refusal)
-                        left |= names
-        rest = _without(graph, rest, removed | found.keys())
-        optional &= rest.variables.keys()
-    solved = needed | closed_form.forms.keys()
-    drawn = [variable for variable in graph.free if variable.name not in solved]
-    refusals += near_misses
-    return Plan(
-        whole, graph, closed_form, parts, latent, mixtures, frozenset(left), drawn, refusals, shapes
-    )
-
-
-def _factor_models(
-    graph: ModelGraph, components: Iterable[Set[str]]
-) -> tuple[list[LatentPart], list[Refusal]]:
-    """These are looked for first, as reading a large one as a linear model would be wasted."""
-    found, near_misses = [], []
-    for names in components if has_normal_product(graph) else ():
-        if has_normal_product(part := graph.restricted(names)):
-            try:
-                found.append(plan_latent(part))
-            except Refused as refused:
-                near_misses.append(refused.refusal)
-    return found, near_misses
-
-
-def _without(graph: ModelGraph, rest: ModelGraph, names: Set[str]) -> ModelGraph:
-    """Drop these, and all that depends on them."""
-    below = _with_descendants(graph, names)
-    kept = {v.name for v in rest.variables.values() if v.parents.isdisjoint(below)}
-    return rest.restricted({*kept, *rest.potentials} - below)
-
-
-def _components(graph: ModelGraph, needed: Set[str]) -> list[set[str]]:
-    """The needed variables, data and Potentials, in sets that share no free variable."""
-    links = [{name, *potential.parents} for name, potential in graph.potentials.items()]
-    for variable in graph.variables.values():
-        if variable.name in needed or (variable.observed and graph.has_data(variable)):
-            links.append({variable.name, *variable.parents})
-    return connected(links)
-
-
-def _needed(graph: ModelGraph) -> set[str]:
-    """The free variables that cannot simply be drawn given their parents."""
-    needed = set[str]().union(*(potential.parents for potential in graph.potentials.values()))
-    for variable in reversed(list(graph.variables.values())):
-        if variable.observed:
-            if graph.has_data(variable):
-                needed |= variable.parents
-        elif variable.name in needed or not forward.can_draw(variable, graph):
-            if (
-                variable.name not in needed
-                and variable.kind in IMPROPER_PRIORS
-                and not variable.obstacle
-            ):
-                raise ImproperError(
-                    f"the posterior of `{variable.name}` is improper: its prior is "
-                    f"{variable.label}, and no data depends on it"
-                )
-            needed |= variable.parents | {variable.name}
-    return needed
-
-
-def _optional(graph: ModelGraph, needed: set[str]) -> set[str]:
-    """Variables with no data below them that are worth trying in closed form all the same.
-
-    A childless variable below the data's parents is a prediction, maybe large, so is left out.
-    """
-    with_children = set[str]().union(*(variable.parents for variable in graph.variables.values()))
-    predicted, optional = _with_descendants(graph, needed), set[str]()
-    for variable in graph.free:
-        name = variable.name
-        conjugate = variable.kind in GAUSSIAN_PRIORS or (
-            variable.kind in PRIORS and not variable.parents
+def plan_without_sampling(graph: ModelGraph) -> Plan:
+    if (plan := make_plan(graph)).needs_sampler:
+        route = (
+            f"the model takes the {plan.route} route. A `Posterior` and its `update` need the "
+            "exact or quadrature route, so call `conjmc.sample` on a model that holds all the rows."
         )
-        wanted = name not in needed and (name in with_children or name not in predicted)
-        if conjugate and wanted and all(p in needed or p in optional for p in variable.parents):
-            optional.add(name)
-    return optional
+        raise NotConjugateError("\n".join([route, *dict.fromkeys(map(str, plan.refusals))]))
+    return plan
 
 
-def _with_descendants(graph: ModelGraph, names: Iterable[str]) -> set[str]:
-    found = set(names)
-    for variable in graph.free:
-        if not found.isdisjoint(variable.parents):
-            found.add(variable.name)
-    return found
+def _check(part: Part) -> None:
+    try:
+        part.check()
+    except np.linalg.LinAlgError:
+        raise singular({v.name for v in part.component.graph.free} - part.integrated) from None
 
 
-def _potential(name: str, parents: frozenset[str]) -> Refusal:
-    reason = f"The Potential `{name}` changes the density" + (
-        f" of {quoted(parents)}" if parents else ""
-    )
-    return Refusal(
-        parents, reason, "For a closed form, remove it or write it as an observed variable."
-    )
-
-
-def _most_telling_first(graph: ModelGraph, refusals: Mapping[str, Refusal]) -> dict[str, Refusal]:
-    """A child's refusal says what prior its parent would need, so it comes before the parent's.
-
-    Not so where the parent's prior is of a conjugate kind, and was refused for another reason.
-    """
-
-    def is_cause(name: str) -> bool:
-        variable = graph.variables[name]
-        conjugate = (variable.kind in PRIORS or is_gaussian(variable)) and not variable.observed
-        return conjugate or bool(variable.obstacle)
-
-    return {
-        name: refusals[name] for name in [*filter(is_cause, refusals), *reversed(list(refusals))]
-    }
+def _try_forward(plan: Plan) -> None:
+    """Raise `Refused` if the Deterministics or the unobserved children cannot be had from draws."""
+    if plan.needs_sampler or not (plan.forward or plan.graph.deterministics):
+        return
+    sizes = plan.sizes
+    # PyMC gives no mass to values that make even an unobserved child invalid.
+    if any(variable.parents for variable in plan.forward):
+        size = sum(sizes.of[variable.name] for variable in plan.graph.free) // 8
+        count = min(_TRIAL_DRAWS, math.ceil(_TRIAL_ELEMENTS / max(size, 1)))
+        plan.draw(np.random.default_rng(0), count)

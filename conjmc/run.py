@@ -1,8 +1,8 @@
-"""Draws from a solved model piece by piece, and keeps only what was asked for."""
+"""Draws from a plan's parts piece by piece, and keeps only what was asked for."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,19 +16,19 @@ from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.mcmc import interrupts
 from conjmc.mcmc.monitor import progress, warn_unless_converged
 from conjmc.mcmc.naming import Names
-from conjmc.mcmc.room import check_room, fitted_to_room
+from conjmc.mcmc.room import check_room
 from conjmc.mcmc.stream import Piece, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks, one_blas_thread
-from conjmc.routes.collapsed import sampler as collapsed
-from conjmc.routes.factor import gibbs
-from conjmc.routes.pymc.fallback import sample_some, started_apart
-from conjmc.routes.quadrature import rejection
-from conjmc.routes.student_t import scale_mixture
-from conjmc.solution import Solution
+from conjmc.plan import Plan
+from conjmc.routes.protocol import Part
 
 _SHARED_BYTES = 2**22
 _TUNE = 200
+_POOLS: dict[str, np.ufunc] = {
+    "lp": np.add,
+    "acceptance_rate": np.minimum,
+}  # otherwise, the largest
 _PIECE_COPIES = 5  # with the temporaries that it is made from
 _WATCHED_BYTES = 1000  # of a draw, for checking a chain
 
@@ -43,7 +43,7 @@ class Run:
 
 
 def run(
-    solution: Solution,
+    plan: Plan,
     names: Sequence[str],
     draws: int,
     chains: int,
@@ -57,70 +57,49 @@ def run(
     There must also be room for the bytes a draw of `besides`, which the caller adds afterwards.
     """
     start, options, draws, chains = time.perf_counter(), options or {}, int(draws), int(chains)
-    graph, sizes = solution.graph, solution.sizes
-    starts = starts_by_chain(model, graph, solution.plan.shapes, options.get("initvals"), chains)
-    needed = _needed_for(graph, names) if solution.latent or solution.left else set(names)
-    drawn = sum(sizes.of[name] for name in _drawn(solution, needed))
+    graph, sizes, is_sampled = plan.graph, plan.sizes, plan.needs_sampler
+    starts = starts_by_chain(model, graph, plan.context.shapes, options.get("initvals"), chains)
+    needed = _needed_for(graph, names) if is_sampled else set(names)
+    drawn = sum(sizes.of[name] for name in _drawn(plan, needed))
     step = max(limits.CHUNK_DRAW_BYTES // max(chains * drawn, 1), 1)
     held = {name: sizes.of[name] for name in names} | dict(besides or {})
     working = _PIECE_COPIES * chains * min(step, draws) * drawn
-    check_room(
-        held, chains * draws, working + solution.runs_chains * chains * draws * _WATCHED_BYTES
-    )
+    check_room(held, chains * draws, working + is_sampled * chains * draws * _WATCHED_BYTES)
 
-    streams, tuning_steps = [], 0
-    if solution.left:
-        free = [variable for variable in graph.free if variable.name in solution.left]
-        kept = [v for v in free if v.name in needed] or [min(free, key=lambda v: sizes.of[v.name])]
-        own = fitted_to_room(options, sizes.of, (v.name for v in kept), (v.name for v in free))
-        rivals = [modes for modes in solution.rivals if modes[0].keys() <= solution.left]
-        own = started_apart(own, rivals, chains)
-        own["random_seed"] = rng.integers(2**30)
-        piece, tuning_steps = sample_some(model, solution.plan, solution.left, kept, own)
-        chains, draws = len(piece.draws[kept[0].name]), piece.length  # fewer, if interrupted
-        streams.append(Stream(iter([piece])))
-
-    shown = solution.runs_chains and bool(options.get("progressbar")) and not options.get("quiet")
+    shown = is_sampled and bool(options.get("progressbar")) and not options.get("quiet")
     tune = _TUNE if options.get("tune") is None else options["tune"]
-    request = Request(draws, chains, tune, step, shown, starts[:chains], Names(graph, model))
-    record = _Record(solution, names, draws)
+    request = Request(
+        draws, chains, tune, step, shown, starts, Names(graph, model), needed, sizes.of, options
+    )
+    # A constant Potential is a part with nothing to draw.
+    free = {variable.name for variable in graph.free}
+    parts, streams = [part for part in reversed(plan.parts) if part.names & free], []
+    if plan.fallback:  # it has its own threads, and an interrupt leaves it fewer chains or draws
+        streams.append(plan.fallback.stream(request, rng))
+        chains, draws = next(iter(streams[0].peek().draws.values())).shape[:2]
+        request = replace(request, draws=draws, chains=chains, starts=starts[:chains])
+
+    record = _Record(plan, parts, names, draws)
     with one_blas_thread():  # rounding must not depend on the number of cores
         try:
-            streams += _start(solution, request, needed, rng)
-            remainder = sorted(name for part, _ in solution.sampled for name in part.remainder)
-            with progress(f"Sampling {', '.join(remainder)}".strip(), draws, shown) as advance:
+            streams += [part.stream(request, rng) for part in parts[len(streams) :]]
+            with progress("Sampling", draws, shown) as advance:
                 while record.done < draws:
-                    length = min(step, draws - record.done, *(x.ready() for x in streams))
+                    length = min(step, draws - record.done, *(x.peek().length for x in streams))
                     record.add([stream.take(length) for stream in streams], chains, length, rng)
                     advance(length)
         except KeyboardInterrupt:
-            if not solution.runs_chains:
+            if not is_sampled:
                 raise
             interrupts.accept(record.done, draws)
     _review(streams, record.done, draws, options.get("compute_convergence_checks", True))
 
     attrs = {
-        "conjmc_route": solution.route,
+        "conjmc_route": plan.route,
         "sampling_time": time.perf_counter() - start,
-        "tuning_steps": tune if solution.latent or solution.mixtures else tuning_steps,
+        "tuning_steps": max((stream.tuning_steps for stream in streams), default=0),
     }
     return Run(*record.finished(), attrs)
-
-
-def _start(
-    solution: Solution, request: Request, needed: set[str], rng: np.random.Generator
-) -> list[Stream]:
-    """Warm every sampler up."""
-    return [
-        *(collapsed.start(part, found, request, rng) for part, found in solution.sampled),
-        *(gibbs.start(prepared, request, needed, rng) for prepared in solution.latent),
-        *(scale_mixture.start(prepared, request, rng) for prepared in solution.mixtures),
-        *(
-            Stream(rejection.stream(own, request, rng))
-            for own in solution.quadratures
-            if own.part.graph.free  # a constant Potential is a part with nothing to draw
-        ),
-    ]
 
 
 def _review(streams: Sequence[Stream], done: int, draws: int, check_convergence: bool) -> None:
@@ -139,17 +118,18 @@ def _review(streams: Sequence[Stream], done: int, draws: int, check_convergence:
 class _Record:
     """Completes the samplers' pieces, and stores the draws of `names`. `done` are whole."""
 
-    def __init__(self, solution: Solution, names: Sequence[str], draws: int) -> None:
-        self._solution, self._names, self._length, self.done = solution, names, draws, 0
+    def __init__(self, plan: Plan, parts: Sequence[Part], names: Sequence[str], draws: int) -> None:
+        self._parts = parts
+        self._plan, self._names, self._length, self.done = plan, names, draws, 0
         self._draws: dict[str, Array] = {}
         self._stats: dict[str, Array] = {}
 
     def add(
         self, pieces: Sequence[Piece], chains: int, length: int, rng: np.random.Generator
     ) -> None:
-        graph, sizes = self._solution.graph, self._solution.sizes
+        graph, sizes = self._plan.graph, self._plan.sizes
         sampled = {name: end_to_end(x) for piece in pieces for name, x in piece.draws.items()}
-        drawn = by_chain(self._solution.draw(rng, chains * length, sampled), chains)
+        drawn = by_chain(self._plan.completed(sampled, rng, chains * length), chains)
         self._store(self._stats, self._pooled(pieces), self.done)
         self._store(self._draws, {n: drawn[n] for n in self._names if n in drawn}, self.done)
         if computed := [name for name in self._names if name in graph.deterministics]:
@@ -180,27 +160,25 @@ class _Record:
                 np.copyto(target, values)
 
     def _pooled(self, pieces: Sequence[Piece]) -> dict[str, Array]:
-        """The statistics, with those of the collapsed samplers as of one."""
-        solution = self._solution
-        first = bool(solution.left)
-        own = [piece.stats for piece in pieces[first : first + len(solution.sampled)]]
-        others = [*pieces[:first], *pieces[first + len(own) :]]
-        stats = {name: x for piece in others for name, x in piece.stats.items()}
-        if own:
-            prefix = "collapsed_" if solution.left else ""
-            stats[f"{prefix}lp"] = np.sum([x["lp"] for x in own], axis=0)
-            stats[f"{prefix}acceptance_rate"] = np.min([x["acceptance_rate"] for x in own], axis=0)
+        """The statistics of all the samplers, as of one. PyMC's keep their names."""
+        stats: dict[str, Array] = {}
+        for part, piece in zip(self._parts, pieces, strict=True):
+            is_beside_pymc = self._plan.fallback not in (None, part)
+            for name, values in piece.stats.items():
+                pool = _POOLS.get(name, np.maximum)
+                key = f"{part.route}_{name}" if is_beside_pymc and name in _POOLS else name
+                stats[key] = pool(stats[key], values) if key in stats else values
         return stats
 
 
-def _drawn(solution: Solution, needed: set[str]) -> list[str]:
-    """The free variables, but for scores that are not needed and what hangs on them."""
-    scores = (prepared.part.score_names for prepared in solution.latent)
-    skipped = set[str]().union(*(names for names in scores if names.isdisjoint(needed)))
-    for variable in solution.plan.forward:
+def _drawn(plan: Plan, needed: set[str]) -> list[str]:
+    """The free variables, but for those that parts need not draw, and what hangs on them."""
+    optional = (part.on_demand for part in plan.parts)
+    skipped = set[str]().union(*(names for names in optional if names.isdisjoint(needed)))
+    for variable in plan.forward:
         if variable.parents & skipped:
             skipped.add(variable.name)
-    return [variable.name for variable in solution.graph.free if variable.name not in skipped]
+    return [variable.name for variable in plan.graph.free if variable.name not in skipped]
 
 
 def _needed_for(graph: ModelGraph, names: Sequence[str]) -> set[str]:

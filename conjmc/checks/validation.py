@@ -13,11 +13,10 @@ from conjmc.checks.alignment import align, names_to_compare, posterior_group
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
-from conjmc.graph.dependence import has_normal_product
 from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.mcmc.stream import end_to_end
 from conjmc.options import check_counts, generator
-from conjmc.plan import Plan, make_plan
-from conjmc.routes.factor.orientation import oriented_names, stand_ins
+from conjmc.plan import Plan, Planner
 from conjmc.routes.pymc.fallback import sample_with_pymc
 
 SAMPLE_SIZE = {"draws": 2500, "chains": 4}
@@ -92,11 +91,12 @@ def validate(
 
     candidate, reference = posterior_group(idata), posterior_group(mcmc_idata)
     del mcmc_idata["posterior"].attrs["conjmc_route"]  # the reference is PyMC's alone
-    if var_names is None and (plan := _factor_plan(model)):
-        implied = [stand_ins(plan.latent, draws) for draws in (candidate, reference)]
+    if var_names is None:
+        plan = Planner(read_model(model)).draft
+        implied = [_invariants(plan, draws) for draws in (candidate, reference)]
         candidate, reference = candidate.assign(implied[0]), reference.assign(implied[1])
-        oriented = oriented_names(plan)
-        names = [*(name for name in names if name not in oriented), *implied[0]]
+        unidentified = set[str]().union(*(part.unidentified() for part in plan.parts))
+        names = [*(name for name in names if name not in unidentified), *implied[0]]
     aligned = (align(name, candidate[name], reference[name]) for name in names)
     variables = [variable for variable in aligned if variable.labels]
     if not variables:
@@ -125,10 +125,22 @@ def validate(
     )
 
 
-def _factor_plan(model: pm.Model) -> Plan | None:
-    graph = read_model(model)
-    plan = make_plan(graph) if has_normal_product(graph) else None
-    return plan if plan and plan.latent else None
+def _invariants(plan: Plan, draws: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Those of each part, numbered if several parts have any."""
+    lead, arrays = (draws.sizes["chain"], draws.sizes["draw"]), {}
+    for variable in (v for v in plan.graph.free if v.name in draws):
+        values = draws[variable.name].transpose("chain", "draw", ...).to_numpy()
+        if values.ndim == 2 + len(variable.axes):  # else `align` names the fault
+            arrays[variable.name] = end_to_end(values).transpose(
+                0, *(np.argsort(variable.axes) + 1)
+            )
+    found, labelled = [own for part in plan.parts if (own := part.invariants(arrays))], {}
+    for number, own in enumerate(found, 1):
+        suffix = f"_{number}" * (len(found) > 1)
+        for name, x in own.items():
+            dims = "chain", "draw", f"{name}{suffix}_dim_0"
+            labelled[name + suffix] = xr.DataArray(x.reshape(*lead, -1), dims=dims)
+    return labelled
 
 
 def _mcmc_settings(model: pm.Model, kwargs: dict[str, Any]) -> dict[str, Any]:

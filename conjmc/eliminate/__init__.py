@@ -1,1 +1,1 @@
-"""Decides what is integrated out, does it, and checks the result against PyMC."""
+"""Integrates the conjugate variables out of a model, and checks the result against PyMC."""

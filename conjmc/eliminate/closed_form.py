@@ -7,6 +7,7 @@ import numpy as np
 
 from conjmc.eliminate.groups import FixedGroup, VaryingGroup
 from conjmc.eliminate.slots import Slots
+from conjmc.errors import quoted
 from conjmc.families.base import Family
 from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
@@ -93,6 +94,19 @@ class ClosedForm:
         point = {name: values[0, ...] for name, values in self._completed(draws, 1).items()}
         rounding = 256 * np.finfo(float).eps * size + 64 * self.rounding.sum()
         return Probe(point, float(log_density), float(rounding))
+
+    def describe(self, name: str) -> str:
+        """The family of a variable's posterior, in words."""
+        if name in self.families:
+            return f"{self.families[name].parameters()['family']} posterior"
+        text = "Normal posterior"
+        for group in (*self.groups, *(group for group, _ in self.varying)):
+            if name in group.forms:
+                if isinstance(group, FixedGroup) and (given := self.slots.owners(group.block.slot)):
+                    text += f" given {quoted(given)}"
+                if others := set(group.forms) - {name}:
+                    text += f", jointly with {quoted(others)}"
+        return text
 
     def _draw(self, family: Family, rng: np.random.Generator, count: int) -> Array:
         if self.lead:

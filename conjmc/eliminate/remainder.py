@@ -11,7 +11,7 @@ from conjmc import limits
 from conjmc.eliminate.composites import is_gaussian
 from conjmc.eliminate.elimination import Elimination
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import ImproperError, Refusal, Refused, TooExpensive, quoted
+from conjmc.errors import ImproperError, Kind, Refusal, Refused, quoted
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS
 from conjmc.families.priors import PRIORS
 from conjmc.graph.density.coordinates import (
@@ -37,10 +37,11 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Part:
-    """`reasons` says why the remainder cannot be integrated out in closed form.
+class Marginalised:
+    """A component with its conjugate variables integrated out, and the remainder that is left.
 
-    `guess` makes rough fits of some of it, if it has any, to search for modes from.
+    `reasons` says why the remainder cannot be integrated out too. `guess`, if there is one, makes
+    rough fits to search for modes from.
     """
 
     graph: ModelGraph
@@ -54,6 +55,16 @@ class Part:
     def dimension(self) -> int:
         return self.cases[0].marginal.dimension
 
+    @property
+    def is_continuous(self) -> bool:
+        return self.dimension > 0 and not self.cases[0].values
+
+    def describe(self, name: str) -> str:
+        """Of a variable that is integrated out."""
+        marginal = self.cases[0].marginal
+        family = marginal.at(marginal.coordinates.any_point).closed_form.describe(name)
+        return f"integrated out. {family}, in closed form given {quoted(self.remainder)}."
+
 
 def all_shapes(graph: ModelGraph, known: Mapping[str, Shape]) -> dict[str, Shape]:
     shapes = {name: shape for name, shape in known.items() if name in graph.variables}
@@ -63,12 +74,12 @@ def all_shapes(graph: ModelGraph, known: Mapping[str, Shape]) -> dict[str, Shape
     return shapes
 
 
-def plan_part(
+def marginalise(
     graph: ModelGraph,
     known_shapes: Mapping[str, Shape],
     given: frozenset[str] = frozenset(),
     most_alone: int = limits.MAX_QUADRATURE,
-) -> Part:
+) -> Marginalised:
     """Move variables to the remainder until the rest can be integrated out.
 
     `given` stays whatever its size, as the caller updates it. `most_alone` limits a remainder
@@ -88,22 +99,20 @@ def plan_part(
         if variable.observed and not readable:
             remainder |= variable.parents
     reasons: list[Refusal] = []
-    too_expensive = None
     while True:
         remainder = _with_parents(graph, remainder)
         try:
             cases = list(_cases(graph, remainder, shapes, given, most_alone))
         except _Blocked as blocked_by:
             reasons += blocked_by.refusals.values()
-            if isinstance(blocked_by.__cause__, TooExpensive):
-                too_expensive = too_expensive or blocked_by.__cause__
             remainder |= _to_demote(graph, blocked_by.refusals, remainder, shapes)
             continue
         except Refused as refused:
             # What a smaller block would leave to the remainder is not the cause.
-            raise too_expensive or refused from None
+            costly = (reason for reason in reasons if reason.kind is Kind.TOO_EXPENSIVE)
+            raise Refused.of(next(costly, refused.refusal)) from None
         integrated = frozenset(v.name for v in graph.free) - remainder
-        return Part(graph, integrated, frozenset(remainder), cases, reasons)
+        return Marginalised(graph, integrated, frozenset(remainder), cases, reasons)
 
 
 @dataclass
@@ -158,11 +167,12 @@ def _cases(
         blocks = sum(group.block.work for group in marginal.conjugate.varying)
         work = limits.MARGINAL_EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count)
         if work > budget:
-            raise TooExpensive(
+            raise Refused(
                 integrated,
                 f"Integrating out {quoted(integrated)} would take about "
                 f"{limits.INDEPENDENCE_GAIN * work / budget:,.0f} times as long as sampling "
                 f"them, and pays up to {limits.INDEPENDENCE_GAIN} times",
+                kind=Kind.TOO_EXPENSIVE,
             )
         found = True
         yield Case(values, marginal)
@@ -244,5 +254,5 @@ def _to_demote(
         demoted |= blamed
     if not demoted:
         refusal = next(iter(refusals.values()))
-        raise Refused(refusal.variables, refusal.reason, refusal.remedy)
+        raise Refused.of(refusal)
     return demoted

@@ -10,7 +10,7 @@ import scipy
 
 from conjmc.eliminate.groups import FixedGroup, VaryingGroup, keyed_rows
 from conjmc.eliminate.slots import Slots
-from conjmc.errors import ImproperError, Refused, TooExpensive, quoted
+from conjmc.errors import ImproperError, Kind, Refused, quoted
 from conjmc.forms.affine import Affine
 from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import TooLarge
@@ -144,7 +144,9 @@ class Unknowns:
                 "the data's.",
             ) from None
         except TooLarge as error:
-            raise TooExpensive(names, f"Integrating out {quoted(names)} {error}") from None
+            raise Refused(
+                names, f"Integrating out {quoted(names)} {error}", kind=Kind.TOO_EXPENSIVE
+            ) from None
         except (block.Singular, np.linalg.LinAlgError) as error:
             loose = error.columns if isinstance(error, block.Singular) else np.empty(0)
             involved = [name for name in names if np.isin(self._columns[name], loose).any()]

@@ -1,1 +1,1 @@
-"""What runs on the part of a model that is left."""
+"""What all samplers share: the chain driver, kernels, the search for modes, diagnostics."""

@@ -1,8 +1,9 @@
 """How samplers hand over their draws: a few at a time, so that none has to hold them all."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,20 @@ type Review = Callable[[Array], tuple[Array, Sequence[Quantity]]]
 
 @dataclass(frozen=True)
 class Request:
-    """`step` is the most draws of each chain that a piece may have.
+    """What `sample` asks of each part.
 
-    `starts` has the user's start values for each chain, of any or none of the variables.
+    Attributes
+    ----------
+    step
+        The most draws of each chain that a piece may have.
+    shown
+        Whether to show progress.
+    starts
+        The user's start values for each chain, of any or none of the variables.
+    needed, sizes
+        The variables that the result needs, and the bytes of one draw of each variable.
+    options
+        The keywords for `pm.sample`.
     """
 
     draws: int
@@ -27,6 +39,9 @@ class Request:
     shown: bool
     starts: Sequence[Mapping[str, Array]]
     names: Names
+    needed: Set[str]
+    sizes: Mapping[str, int]
+    options: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -56,22 +71,23 @@ class Stream:
     the draws are not to be used, or returns the series to check for convergence, and what each is.
     """
 
-    def __init__(self, pieces: Iterator[Piece], review: Review | None = None) -> None:
-        self._pieces, self._review = pieces, review
+    def __init__(
+        self, pieces: Iterator[Piece], review: Review | None = None, tuning_steps: int = 0
+    ) -> None:
+        self._pieces, self._review, self.tuning_steps = pieces, review, tuning_steps
         self._waiting: Piece | None = None
         self._watched: list[Array] = []
 
-    def ready(self) -> int:
-        """How many draws of each chain can be taken. The sampler runs on if there are none."""
+    def peek(self) -> Piece:
+        """The draws that can be taken. The sampler runs on if there are none."""
         if self._waiting is None:
             self._waiting = next(self._pieces)
             if self._waiting.watched is not None:
                 self._watched.append(self._waiting.watched)
-        return self._waiting.length
+        return self._waiting
 
     def take(self, length: int) -> Piece:
-        piece = self._waiting
-        assert piece is not None
+        piece = self.peek()
         self._waiting = piece[length:] if length < piece.length else None
         return piece[:length]
 

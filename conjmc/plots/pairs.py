@@ -55,7 +55,7 @@ def joint_surface(source: Source, pair: Pair, mass: float) -> Surface | None:
 
 
 def _exact(posterior: Posterior, pair: Pair) -> Surface | None:
-    closed_form = posterior._solution.plan.closed_form
+    closed_form = posterior._plan.closed_form
     first, second = (_element(posterior, selection) for selection in pair)
     if first is None or second is None:
         return None
@@ -78,7 +78,7 @@ def _exact(posterior: Posterior, pair: Pair) -> Surface | None:
 
 
 def _element(posterior: Posterior, selection: Selection) -> _Element | None:
-    closed_form, name = posterior._solution.plan.closed_form, selection.name
+    closed_form, name = posterior._plan.closed_form, selection.name
     if name not in closed_form.forms:
         return None
     form, axes = closed_form.forms[name], posterior._graph.variables[name].axes

@@ -92,7 +92,7 @@ class Rows:
         outcomes = graph.observed_data().get(name)
         # PyMC split it; the gaps are what follows their filling.
         if complete and name in graph.deterministics:
-            gaps, point = f"{name}_unobserved", posterior._solution.any_point
+            gaps, point = f"{name}_unobserved", posterior._plan.any_point
             first, second = (
                 graph.evaluator(point | {gaps: np.full_like(point[gaps], filling)})(
                     [graph.deterministics[name]]
@@ -122,7 +122,7 @@ def _inputs(
     n = variable.parameters["n"] if variable.kind in _OF_TRIALS else None
     rest = set(graph_inputs([x for x in symbols if x is not n], blockers=graph.symbols))
     trials = frozenset(name for name in inputs if graph.named_data[name] not in rest)
-    picked = index_levels(graph, variable, posterior._solution.any_point)
+    picked = index_levels(graph, variable, posterior._plan.any_point)
     levels = {
         name: _labels_of(picked[graph.named_data[name]], posterior._labels)
         for name in inputs
@@ -145,7 +145,7 @@ def categories(posterior: Posterior, name: str) -> Any:
     if variable.kind not in ("Categorical", "Multinomial"):
         return None
     p = variable.parameters["p"]
-    tracer = Tracer(graph, [p], posterior._solution.any_point)
+    tracer = Tracer(graph, [p], posterior._plan.any_point)
     count = tracer.shape(p)[-1]
     passed = tracer.trace([(p, p.ndim - 1)], count).passed
     named = [(name, len(variable.axes) - 1)] if variable.support_ndim else []
@@ -183,10 +183,8 @@ def new_inputs(
     posterior: Posterior, name: str, data: Any, numbers: Reading | None
 ) -> dict[str, Array]:
     """`data` as the arrays that `predictive` makes of it, in which an index holds positions."""
-    solution, variable = posterior._solution, posterior._graph.whole(name)
-    return new_data.checked(
-        solution, posterior._labels, posterior._columns, variable, data, numbers
-    )
+    plan, variable = posterior._plan, posterior._graph.whole(name)
+    return new_data.checked(plan, posterior._labels, posterior._columns, variable, data, numbers)
 
 
 def covariates(posterior: Posterior, rows: Rows) -> dict[Hashable, Covariate]:

@@ -22,7 +22,6 @@ from conjmc.plots.marginals import Drawn, Exact, Marginals
 from conjmc.plots.selection import Selection, select
 from conjmc.results.posterior import Posterior
 from conjmc.results.tree import Labels
-from conjmc.solution import solve
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 8000, 400, 30_000_000
 
@@ -160,9 +159,7 @@ def _prior_of(graph: ModelGraph, wanted: Sequence[str], labels: Labels) -> Poste
     if names & graph.carried.names:  # they are one joint prior
         names |= graph.carried.names
     try:
-        solution = solve(
-            make_plan(dataclasses.replace(graph.restricted(names), deterministics=computed))
-        )
+        plan = make_plan(dataclasses.replace(graph.restricted(names), deterministics=computed))
     except ValueError:
         return None
-    return None if solution.runs_chains else Posterior(solution, labels)
+    return None if plan.needs_sampler else Posterior(plan, labels)

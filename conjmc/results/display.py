@@ -5,46 +5,46 @@ from typing import Any
 import numpy as np
 import scipy
 
+from conjmc.plan import Plan
 from conjmc.results import markup
 from conjmc.results.hyperparameters import parameters
-from conjmc.solution import Solution
 
 _BLOCKS_AS_TEXT = 30
 _LONGEST_NAMES = 60
 _NUMERICAL = "by quadrature"
 
 
-def as_text(solution: Solution) -> str:
+def as_text(plan: Plan) -> str:
     lines = [
         f"  {name} ~ {text}" if text != _NUMERICAL else f"  {name}: {text}"
-        for name, text in _describe(solution)
+        for name, text in _describe(plan)
     ]
     if len(lines) > _BLOCKS_AS_TEXT:
         shown = _BLOCKS_AS_TEXT - 10
         lines[shown:] = [f"  and {len(lines) - shown} more"]
-    return "\n".join([f"Posterior, {solution.route} route", *lines, *_hint(solution)])
+    return "\n".join([f"Posterior, {plan.route} route", *lines, *_hint(plan)])
 
 
-def as_html(solution: Solution) -> str:
-    rows = [[markup.code(name), markup.text(text)] for name, text in _describe(solution)]
+def as_html(plan: Plan) -> str:
+    rows = [[markup.code(name), markup.text(text)] for name, text in _describe(plan)]
     return markup.block(
-        f"<p>Posterior, <b>{solution.route}</b> route</p>",
+        f"<p>Posterior, <b>{plan.route}</b> route</p>",
         markup.table(["variable", "distribution"], rows),
-        *(f"<p>{markup.prose(hint)}</p>" for hint in _hint(solution)),
+        *(f"<p>{markup.prose(hint)}</p>" for hint in _hint(plan)),
     )
 
 
-def _describe(solution: Solution) -> list[tuple[str, str]]:
-    lines = [(_abridged(name), _call(**block)) for name, block in parameters(solution).items()]
+def _describe(plan: Plan) -> list[tuple[str, str]]:
+    lines = [(_abridged(name), _call(**block)) for name, block in parameters(plan).items()]
     # They are in no block, but a reader would miss them.
-    for variable in solution.plan.forward:
+    for variable in plan.forward:
         given = f" given {_abridged(', '.join(sorted(variable.parents)))}" * bool(variable.parents)
         lines.append((variable.name, f"{variable.label}{given}, as in the prior"))
     return lines
 
 
-def _hint(solution: Solution) -> list[str]:
-    return ["For means and intervals, call `.summary()`."] if solution.quadratures else []
+def _hint(plan: Plan) -> list[str]:
+    return ["For means and intervals, call `.summary()`."] if plan.quadratures else []
 
 
 def _abridged(names: str) -> str:

@@ -1,4 +1,4 @@
-"""Marginal and predictive distributions, from whichever part of a solution holds the variables."""
+"""Marginal and predictive distributions, from whichever part of a plan holds the variables."""
 
 import math
 from collections.abc import Mapping, Set
@@ -14,62 +14,62 @@ from conjmc.families.fixed import reshaped
 from conjmc.graph.model import Variable
 from conjmc.graph.read import hurdles
 from conjmc.numerics.arrays import Array, Shape
+from conjmc.plan import Plan
 from conjmc.results import gaussian, predictive, remainder
 from conjmc.results.nodes import Rule, deep_rule, mix
-from conjmc.solution import Solution
 
 
 class Distributions:
-    def __init__(self, solution: Solution) -> None:
-        self._solution, self._rules = solution, dict[int, Rule]()
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._rules = plan, dict[int, Rule]()
         self._marginals: dict[str, Frozen] = {}
 
     def marginal(self, variable: Variable) -> Frozen:
         """Elementwise, with the variable's shape and the user's order of axes."""
         if variable.name not in self._marginals:
             self._marginals[variable.name] = self._marginal(variable)
-        shape = self._solution.any_point[variable.name].shape
+        shape = self._plan.any_point[variable.name].shape
         return reshaped(self._marginals[variable.name], lambda x: x.transpose(variable.axes), shape)
 
     def predictive(self, variable: Variable, data: Mapping[str, Array]) -> tuple[Frozen, Shape]:
         """In the order of axes of the variable's symbol."""
         if predictive.is_split(variable):
-            halves = hurdles.halves(self._solution.graph, variable)
+            halves = hurdles.halves(self._plan.graph, variable)
             first, second = (self._rule(half.parents, variable.name) for half in halves)
             if first is not second:  # no remainder links them
                 gate, positive = (self.predictive(half, data) for half in halves)
                 return predictive.hurdle(gate, positive)
         rule = self._rule(variable.parents, variable.name)
         if rule is None:
-            graph = self._solution.graph.with_data(data)
-            frozen, shape, _ = predictive.given(
-                graph, variable, self._solution.plan.closed_form, {}
-            )
+            graph = self._plan.graph.with_data(data)
+            frozen, shape, _ = predictive.given(graph, variable, self._plan.closed_form, {})
             return frozen, shape
 
         def component(case: Case, state: State) -> tuple[Frozen, Shape, bool]:
-            graph = self._solution.graph.observing(case.values).with_data(data)
+            graph = self._plan.graph.observing(case.values).with_data(data)
             return predictive.given(graph, variable, state.closed_form, state.values)
 
-        sizes = [np.size(x) for x in data.values()] or [rule.quadrature.part.graph.input_size]
+        sizes = [np.size(x) for x in data.values()] or [
+            rule.quadrature.marginalised.graph.input_size
+        ]
         mixture = mix(rule, max(sizes), component)
         return mixture, mixture.shape
 
     def _marginal(self, variable: Variable) -> Frozen:
-        name, closed_form = variable.name, self._solution.plan.closed_form
+        name, closed_form = variable.name, self._plan.closed_form
         if name in closed_form.forms:
             return _integrated(closed_form, name)
-        if not any(name in q.part.graph.variables for q in self._solution.quadratures):
-            frozen, _ = self.predictive(self._solution.graph.whole(name), {})
+        if not any(name in q.marginalised.graph.variables for q in self._plan.quadratures):
+            frozen, _ = self.predictive(self._plan.graph.whole(name), {})
             try:
                 return frozen.marginals() if variable.support_ndim else frozen
             except AttributeError:
                 raise NotConjugateError(f"`{name}` has no marginals in closed form") from None
         rule = self._rule({name}, name)
         assert rule is not None
-        if name in rule.quadrature.part.remainder:
+        if name in rule.quadrature.marginalised.remainder:
             return remainder.of_variable(rule, name)
-        shape = self._solution.any_point[name].shape
+        shape = self._plan.any_point[name].shape
         return mix(
             rule,
             math.prod(shape),
@@ -78,8 +78,8 @@ class Distributions:
 
     def _rule(self, names: Set[str], wanted: str) -> Rule | None:
         """The nodes of the part that holds `names`; None if no quadrature does."""
-        for index, quadrature in enumerate(self._solution.quadratures):
-            own = quadrature.part.graph.variables.keys()
+        for index, quadrature in enumerate(self._plan.quadratures):
+            own = quadrature.marginalised.graph.variables.keys()
             if own.isdisjoint(names):
                 continue
             if not own >= names:

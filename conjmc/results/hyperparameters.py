@@ -10,13 +10,13 @@ from conjmc.eliminate.groups import FixedGroup
 from conjmc.families.gamma import Gamma
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics import sparse
-from conjmc.solution import Solution
+from conjmc.plan import Plan
 
 _MAX_DENSE = 2000
 
 
-def parameters(solution: Solution) -> dict[str, dict[str, Any]]:
-    graph, closed_form = solution.graph, solution.plan.closed_form
+def parameters(plan: Plan) -> dict[str, dict[str, Any]]:
+    graph, closed_form = plan.graph, plan.closed_form
     blocks = {name: copy.deepcopy(f.parameters()) for name, f in closed_form.families.items()}
     for name, block in blocks.items():
         axes = graph.variables[name].axes
@@ -25,7 +25,7 @@ def parameters(solution: Solution) -> dict[str, dict[str, Any]]:
         }
     for group in closed_form.groups:
         blocks[", ".join(group.forms)] = _gaussian(graph, group, closed_form)
-    for part in (quadrature.part for quadrature in solution.quadratures):
+    for part in (quadrature.marginalised for quadrature in plan.quadratures):
         remainder = ", ".join(v.name for v in part.graph.free if v.name in part.remainder)
         blocks |= {remainder: {"family": "Quadrature"}} if remainder else {}
         conjugate = part.cases[0].marginal.conjugate

@@ -22,12 +22,12 @@ from conjmc.graph.rows.dims import DataDims, in_every_table
 from conjmc.graph.rows.mixing import check_rowwise
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
+from conjmc.plan import Plan
 from conjmc.results.tree import Labels
-from conjmc.solution import Solution
 
 
 def checked(
-    solution: Solution,
+    plan: Plan,
     labels: Labels,
     columns: SeenLabels,
     variable: Variable,
@@ -35,23 +35,23 @@ def checked(
     numbers: Any = None,
 ) -> dict[str, Array]:
     """`data` as arrays, once it is known to mean to `variable` what the old data did."""
-    graph = solution.graph
-    reader = _Reader(solution, labels, columns, variable, codes.checked_reading(numbers))
+    graph = plan.graph
+    reader = _Reader(plan, labels, columns, variable, codes.checked_reading(numbers))
     arrays = _in_model_types(graph, variable, reader.arrays(reader.select(data)))
     if arrays:
-        check_rowwise(graph, list(variable.parameters.values()), arrays, solution.any_point)
+        check_rowwise(graph, list(variable.parameters.values()), arrays, plan.any_point)
     return arrays
 
 
 def vector_coord(
-    solution: Solution, labels: Labels, columns: SeenLabels, variable: Variable, width: int
+    plan: Plan, labels: Labels, columns: SeenLabels, variable: Variable, width: int
 ) -> Coord | None:
     """The labels of a vector's elements: its dim's, its parameters', or those of earlier data."""
-    graph, axis = solution.graph, variable.symbol.ndim - 1
+    graph, axis = plan.graph, variable.symbol.ndim - 1
     if dim := ("", *labels.dims.get(variable.name, ()))[-1]:
         dims = [dim]
     else:
-        data_dims = DataDims(graph, variable, solution.any_point, labels.dims, nearby=())
+        data_dims = DataDims(graph, variable, plan.any_point, labels.dims, nearby=())
         dims = data_dims.along(variable.symbol, axis)
     if fitting := [dim for dim in dims if len(labels.coords.get(dim, ())) == width]:
         return Coord(labels.coords[fitting[0]], fitting[0])
@@ -66,13 +66,13 @@ class _Reader:
 
     def __init__(
         self,
-        solution: Solution,
+        plan: Plan,
         labels: Labels,
         seen: SeenLabels,
         variable: Variable,
         numbers: codes.Reading | None,
     ) -> None:
-        self._graph, self._point, self._labels = solution.graph, solution.any_point, labels
+        self._graph, self._point, self._labels = plan.graph, plan.any_point, labels
         self._seen, self._variable, self._numbers = dict(seen), variable, numbers
         self._fixed = [dim for parent in variable.parents for dim in labels.dims.get(parent, ())]
 

@@ -86,7 +86,7 @@ class Rule:
 def deep_rule(quadrature: Quadrature) -> Rule:
     rule = Rule(quadrature, quadrature.pieces)
     try:
-        return rule.refined(np.ones((len(rule.pieces), quadrature.part.dimension)))
+        return rule.refined(np.ones((len(rule.pieces), quadrature.marginalised.dimension)))
     except OverBudget:
         return rule
 
@@ -101,7 +101,7 @@ def mix(
     then brought closer, as far as their number allows.
     """
     for _ in range(4):
-        parts, jumps = [], np.zeros((len(rule.pieces), rule.quadrature.part.dimension))
+        parts, jumps = [], np.zeros((len(rule.pieces), rule.quadrature.marginalised.dimension))
         for nodes, case, state, piece, places in rule.states(size):
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))

@@ -21,7 +21,7 @@ from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.graph.rows.inputs import is_given_by_label
 from conjmc.numerics.arrays import Array
 from conjmc.options import check_counts, generator
-from conjmc.plan import make_plan
+from conjmc.plan import Plan, Planner, plan_without_sampling
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.cut_off import why_part_is_cut_off
 from conjmc.results.distributions import Distributions
@@ -29,7 +29,6 @@ from conjmc.results.labelled import LabelledVectors, over_labels
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.run import run
-from conjmc.solution import Solution, needs_sampler, solve_without_sampling
 from conjmc.updating import extension, storage
 from conjmc.updating.ledger import Ledger, merged, new_origin
 
@@ -41,7 +40,7 @@ class Posterior:
     multiprocessing; to keep one, use `save`.
     """
 
-    def __init__(self, source: Solution | Ledger | None, model: SharedModel | Labels) -> None:
+    def __init__(self, source: Plan | Ledger | None, model: SharedModel | Labels) -> None:
         """From a solved model, or from statistics, which are solved when first read.
 
         With no `source`, the model's own rows are. The first of a line of posteriors needs only
@@ -59,7 +58,7 @@ class Posterior:
     @property
     def route(self) -> str:
         """`exact` or `quadrature`."""
-        return self._solution.route
+        return self._plan.route
 
     def __getitem__(self, name: str) -> Frozen:
         """A free variable's elementwise marginals, as a frozen SciPy distribution of its shape."""
@@ -80,7 +79,7 @@ class Posterior:
         end. Where a block has `given`, its precision is `tau` times that variable's. A block that
         is conjugate only given quadrature's variables has just its `family` and `given`.
         """
-        return hyperparameters.parameters(self._solution)
+        return hyperparameters.parameters(self._plan)
 
     @property
     def log_evidence(self) -> float:
@@ -96,14 +95,14 @@ class Posterior:
             raise ValueError("there is no evidence: `discount` has forgotten part of the data")
         if reason := why_unnormalised(self._graph) or self._why_cut_off:
             raise ValueError(f"there is no evidence: {reason}")
-        integrals = sum(quadrature.log_evidence for quadrature in self._solution.quadratures)
+        integrals = sum(quadrature.log_evidence for quadrature in self._plan.quadratures)
         constant = self._solved[1] - self._graph.carried.log_normalizer
-        return float(self._solution.plan.closed_form.log_evidence + integrals + constant)
+        return float(self._plan.closed_form.log_evidence + integrals + constant)
 
     @property
     def error(self) -> float:
         """Quadrature's estimate of its error in `log_evidence`; 0 on the exact route."""
-        return float(sum(quadrature.error for quadrature in self._solution.quadratures))
+        return float(sum(quadrature.error for quadrature in self._plan.quadratures))
 
     def mean(self) -> xr.Dataset:
         """The means of the free variables, except predictions that have no closed form."""
@@ -129,7 +128,7 @@ class Posterior:
         names, rng = summary.selected(self._graph, var_names), generator(random_seed)
         marginals = self._marginals_of(names)
         return summary.summarize(
-            self._solution, self._distributions, self._labels, names, marginals, ci_prob, rng
+            self._plan, self._distributions, self._labels, names, marginals, ci_prob, rng
         )
 
     def predictive(self, name: str, data: Any = None, *, numbers: Reading | None = None) -> Frozen:
@@ -143,14 +142,14 @@ class Posterior:
         inputs = {}
         if data is not None:
             inputs = new_data.checked(
-                self._solution, self._labels, self._columns, variable, data, numbers
+                self._plan, self._labels, self._columns, variable, data, numbers
             )
         frozen, shape = self._distributions.predictive(variable, inputs)
         if is_given_by_label(self._graph, variable) and numbers != "positions":
             return over_labels(frozen, self._labels, *variable.parents)
         if variable.support_ndim == 1:
             coord = new_data.vector_coord(
-                self._solution, self._labels, self._columns, variable, shape[-1]
+                self._plan, self._labels, self._columns, variable, shape[-1]
             )
             return LabelledVectors(frozen, name, shape[-1], coord)
         if variable.support_ndim or len(shape) != len(variable.axes) or len(shape) < 2:
@@ -175,9 +174,7 @@ class Posterior:
         check_counts(1, draws=draws, chains=chains)
         names, rng = stored_names(self._graph, var_names), generator(random_seed)
         try:
-            tree = to_tree(
-                self._graph, self._labels, run(self._solution, names, draws, chains, rng)
-            )
+            tree = to_tree(self._graph, self._labels, run(self._plan, names, draws, chains, rng))
         except Refused as refused:
             raise NotConjugateError(str(refused)) from None
         return tree.drop_nodes("observed_data") if isinstance(self._source, Ledger) else tree
@@ -256,9 +253,7 @@ class Posterior:
         If an element's upper tail has no mean, all the losses beside it are `inf`. For a matrix
         such as arm by segment, the choice is along `dim`, for each label of the other dims.
         """
-        return decisions.best(
-            self._solution, self._distributions, self._labels, name, minimize, dim
-        )
+        return decisions.best(self._plan, self._distributions, self._labels, name, minimize, dim)
 
     def uplift(
         self,
@@ -278,7 +273,7 @@ class Posterior:
         """
         pair = of, over
         return decisions.uplift(
-            self._solution, self._distributions, self._labels, name, pair, dim, relative, ci_prob
+            self._plan, self._distributions, self._labels, name, pair, dim, relative, ci_prob
         )
 
     def as_prior(self) -> dict[str, Any]:
@@ -286,7 +281,7 @@ class Posterior:
 
         Returns them by name.
         """
-        return as_prior.create(self._solution, self._labels, lambda: self._ledger)
+        return as_prior.create(self._plan, self._labels, lambda: self._ledger)
 
     @functools.cached_property
     def _ledger(self) -> Ledger:
@@ -298,18 +293,18 @@ class Posterior:
         return ledger
 
     @functools.cached_property
-    def _solved(self) -> tuple[Solution, float]:
+    def _solved(self) -> tuple[Plan, float]:
         """With the part of the log evidence that its graph lacks."""
         if not isinstance(self._source, Ledger):
-            return self._source or solve_without_sampling(self._graph), 0.0
+            return self._source or plan_without_sampling(self._graph), 0.0
         graph, constant = self._source.graph()
-        return solve_without_sampling(graph), constant
+        return plan_without_sampling(graph), constant
 
     @functools.cached_property
     def _why_cut_off(self) -> str:
         """A conjugate prior is valid for its children throughout, so only a remainder can be."""
-        parts = (quadrature.part for quadrature in self._solution.quadratures)
-        reasons = (why_part_is_cut_off(part, self._solution.any_point) for part in parts)
+        parts = (quadrature.marginalised for quadrature in self._plan.quadratures)
+        reasons = (why_part_is_cut_off(part, self._plan.any_point) for part in parts)
         return next(filter(None, reasons), "")
 
     @property
@@ -317,19 +312,19 @@ class Posterior:
         return self._source.columns if isinstance(self._source, Ledger) else {}
 
     @property
-    def _solution(self) -> Solution:
+    def _plan(self) -> Plan:
         return self._solved[0]
 
     @functools.cached_property
     def _distributions(self) -> Distributions:
-        return Distributions(self._solution)
+        return Distributions(self._plan)
 
     def _checked(self, possible: bool) -> "Posterior":
         """Raise now what more data cannot mend. A few rows may leave it improper, or stiff."""
         ledger = self._ledger
         if frozenset(ledger.tallies) not in ledger.intake.solvable:
             with contextlib.suppress(ImproperError):
-                if needs_sampler(make_plan(ledger.graph()[0])):
+                if Planner(ledger.graph()[0]).draft.needs_sampler:
                     _ = self._solved
                 ledger.intake.solvable.add(frozenset(ledger.tallies))
         if not possible:
@@ -362,17 +357,17 @@ class Posterior:
         return self  # it is immutable, and its graph's symbols must stay the ones they are
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The model and the statistics. The solution is larger, and a worker seldom reads it."""
+        """The model and the statistics. The plan is larger, and a worker seldom reads it."""
         fields = None
         if isinstance(self._source, Ledger):
             fields = {k: x for k, x in vars(self._source).items() if k != "intake"}
         return _unpickled, (self._model, fields, self._origin)
 
     def __repr__(self) -> str:
-        return display.as_text(self._solution)
+        return display.as_text(self._plan)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._solution)
+        return display.as_html(self._plan)
 
 
 def _unpickled(model: SharedModel, fields: dict[str, Any] | None, origin: str) -> Posterior:

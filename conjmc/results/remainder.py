@@ -114,7 +114,9 @@ def _first_axis_cdf(turned: Lattice) -> tuple[Array, Array]:
 def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
     """Evenly spread values of the variable, with their weights."""
     quadrature = rule.quadrature
-    uniform = scipy.stats.qmc.Sobol(quadrature.part.dimension + 1, rng=0).random_base2(_CLOUD_POWER)
+    uniform = scipy.stats.qmc.Sobol(quadrature.marginalised.dimension + 1, rng=0).random_base2(
+        _CLOUD_POWER
+    )
     pieces, points, ratios = Proposals(quadrature)(uniform)
     own = [pieces == piece for piece in range(len(quadrature.pieces))]
     regions = [

@@ -11,13 +11,13 @@ import scipy
 from conjmc.families.base import Frozen
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
+from conjmc.plan import Plan
 from conjmc.results.decisions import tails
 from conjmc.results.decisions.dependence import Dependence
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels, name_list, stored_names, user_draws
 from conjmc.run import run
-from conjmc.solution import Solution
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
 # If one of so few draws has this share of the sum of squares, quadrature's tails are followed too.
@@ -38,7 +38,7 @@ def selected(graph: ModelGraph, var_names: str | Iterable[str] | None) -> list[s
 
 
 def summarize(
-    solution: Solution,
+    plan: Plan,
     distributions: Distributions,
     labels: Labels,
     names: Sequence[str],
@@ -51,11 +51,11 @@ def summarize(
     others = [name for name in names if name not in marginals]
     draws = {}
     if others:
-        size = sum(solution.sizes.of[name] for name in others) // 8
+        size = sum(plan.sizes.of[name] for name in others) // 8
         count = int(np.clip(_DRAWN_ELEMENTS // max(size, 1), _FEWEST_DRAWS, _DRAWS))
-        draws = user_draws(solution.graph, run(solution, others, count, 1, rng))
+        draws = user_draws(plan.graph, run(plan, others, count, 1, rng))
 
-    dependence = functools.cache(lambda: Dependence(solution.plan.split, solution.any_point))
+    dependence = functools.cache(lambda: Dependence(plan.split, plan.any_point))
     index, sources, rows = [], [], [np.empty((0, 4))]
     for name in names:
         if name in marginals:
@@ -64,7 +64,7 @@ def summarize(
         else:
             values = draws.pop(name)[0].astype(float, copy=False)
             with np.errstate(all="ignore"):  # infinite moments are results here
-                moments = _moments(solution, distributions, dependence, name, values)
+                moments = _moments(plan, distributions, dependence, name, values)
                 columns = [*moments, *_quantiles(values, ends)]
         rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
         array = labels.dataset({name: np.asarray(columns[0])})[name]
@@ -86,7 +86,7 @@ def _quantiles(values: Array, levels: Sequence[float]) -> Array:
 
 
 def _moments(
-    solution: Solution,
+    plan: Plan,
     distributions: Distributions,
     dependence: Callable[[], Dependence],
     name: str,
@@ -95,12 +95,12 @@ def _moments(
     """The mean and sd of the draws, or for a Deterministic, what its tails make of them."""
     mean, sd, size = values.mean(0), values.std(0, ddof=1), values[0].size
     heavy = tails.overflowed(values, axis=0)
-    if size and name in solution.graph.deterministics:
+    if size and name in plan.graph.deterministics:
         every = scipy.sparse.eye_array(size, format="csr")
-        sources = dependence().sources([(solution.graph.deterministics[name], every)])
+        sources = dependence().sources([(plan.graph.deterministics[name], every)])
         largest = np.maximum(values.max(0) - mean, mean - values.min(0))
         suspect = largest**2 > _SUSPECT_SHARE * len(values) * sd**2
         for remainder in (False, True)[: 1 + int(suspect.any())]:
-            for x in tails.along(solution, distributions, name, sources, remainder, size):
+            for x in tails.along(plan, distributions, name, sources, remainder, size):
                 heavy |= tails.infinite_moments(x, abs(x[1:])) & (suspect | (not remainder))
     return tails.with_infinite(mean, sd, heavy)

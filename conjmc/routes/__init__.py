@@ -1,1 +1,12 @@
-"""The ways to solve a component of a model."""
+"""The ways to solve a component of a model. Each is a folder, with a `protocol.Part` in it."""
+
+# Each component goes to the first that takes it. The first is there because to read a large factor
+# model as a linear one would be wasted. The last takes anything.
+ROUTES = (
+    "conjmc.routes.factor.part:FactorPart",
+    "conjmc.routes.exact.part:ExactPart",
+    "conjmc.routes.student_t.part:StudentTPart",
+    "conjmc.routes.quadrature.part:QuadraturePart",
+    "conjmc.routes.collapsed.part:CollapsedPart",
+    "conjmc.routes.pymc.part:PyMCPart",
+)

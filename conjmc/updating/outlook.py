@@ -19,8 +19,7 @@ from conjmc.graph.density.logp import runnable
 from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.hurdles import is_hurdle
-from conjmc.plan import Plan, make_plan
-from conjmc.solution import sampled_variables
+from conjmc.plan import Plan, Planner
 from conjmc.updating.intake import Intake
 from conjmc.updating.template import Observed, Template, with_observed
 
@@ -64,8 +63,11 @@ def look_ahead(graph: ModelGraph, read: Callable[[], Intake]) -> Outlook | None:
         return Outlook(waiting, "", obstacles)
     if not templates or (plan := _plan_with_rows(graph, templates)) is None:
         return Outlook(waiting, "", [])
-    if not (sampled := sampled_variables(plan)):
-        return Outlook(waiting, "quadrature" if plan.parts else "exact", [])
+    if not plan.needs_sampler:
+        return Outlook(waiting, plan.route, [])
+    sampled = {variable.name for variable in plan.graph.free} & set[str]().union(
+        *(part.names - part.integrated for part in plan.parts if part.is_sampler)
+    )
     need = (
         f"With them, the model needs a sampler for {quoted(sampled)}: call `conjmc.sample` on a "
         "model that holds all the rows."
@@ -103,7 +105,7 @@ def _plan_with_rows(graph: ModelGraph, templates: Sequence[Template]) -> Plan | 
     others: list[Observed] = [(v, {}) for v in graph.observed if v.name not in names]
     for made_up in (_probe, _typical):
         with contextlib.suppress(*_UNREADABLE), np.errstate(all="ignore"):
-            return make_plan(with_observed(graph, [*others, *map(made_up, templates)]))
+            return Planner(with_observed(graph, [*others, *map(made_up, templates)])).draft
     return None
 
 

@@ -11,11 +11,10 @@ from conjmc.api import sample
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.options import check_counts
-from conjmc.plan import make_plan
+from conjmc.plan import Planner
 from conjmc.results.tree import Labels, to_tree
-from conjmc.routes.factor import gibbs
+from conjmc.routes.factor.part import FactorPart
 from conjmc.run import run
-from conjmc.solution import solve
 
 _DATA_GROUPS = ("observed_data", "constant_data")
 
@@ -41,13 +40,12 @@ def sample_as_if(
     graph, chains = read_model(model), 4 if chains is None else chains
     check_counts(1, draws=draws, chains=chains)
     check_counts(0, tune=settings.get("tune") or 0)
-    solution = solve(make_plan(graph), "gibbs")
+    plan = Planner(graph, "gibbs").checked()
     try:
-        if solution.left:
-            raise Refused(solution.left, " ".join(map(str, solution.refusals[:1])).rstrip("."))
-        (prepared,) = solution.latent
-        solution = replace(solution, latent=[gibbs.as_if(n_rows, prepared)])
-        drawn = run(solution, _parameters(model), draws, chains, rng, model, settings)
+        if not isinstance(part := plan.parts[0], FactorPart):
+            raise Refused.of(plan.refusals[0])
+        plan = replace(plan, parts=[part.as_if(n_rows), *plan.parts[1:]])
+        drawn = run(plan, _parameters(model), draws, chains, rng, model, settings)
     except Refused as refused:
         raise NotConjugateError(f"the gibbs route cannot be had. {refused}") from None
     return to_tree(graph, Labels.of(model), drawn).drop_nodes(list(_DATA_GROUPS))

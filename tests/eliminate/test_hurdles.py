@@ -352,7 +352,7 @@ def test_pymc_gets_only_the_part_that_needs_it(in_dims):
     assert explanation.route == "collapsed"
     assert "closed form" in explanation.treatments["tau"]
     plan, w = make_plan(read_model(model)), np.linspace(-1, 1, 5)
-    part = _submodel(model, plan, plan.left)
+    part = _submodel(model, plan.fallback.component)
     expected = stats.bernoulli.logpmf(Y > 0, stats.logistic.cdf(X @ w)).sum()
     found = part.compile_logp(mode="FAST_COMPILE")({"w": w})
     assert_allclose(found, expected + stats.norm.logpdf(w).sum())

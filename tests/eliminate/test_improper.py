@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import conjmc
-from conjmc.eliminate.improper import check_algebraically
 from conjmc.errors import ImproperError
 from conjmc.graph.read.pymc_model import read_model
-from conjmc.plan import make_plan
+from conjmc.plan import Planner
 from tests.oracles import grid_posterior, midpoints
 
 X, GROUP = np.random.default_rng(0).normal(size=(40, 8)), np.arange(40) % 4
@@ -312,7 +311,7 @@ DATA = st.builds(
 
 
 def check(model):
-    check_algebraically(make_plan(read_model(model)))
+    Planner(read_model(model)).check_proper()
 
 
 @pytest.mark.parametrize("name", IMPROPER)
@@ -359,6 +358,12 @@ def test_a_curve_that_fits_exactly_is_never_solved_in_its_rounding(d):
 def test_a_near_miss_is_not_shown_improper(name, d):
     with pm.Model() as model:
         PROPER[name](d)
+    check(model)
+
+
+def test_a_floor_counts_however_far_it_is_below_the_priors_scale():
+    with pm.Model() as model:
+        PROPER["collinear columns and a floor"](Data(0, unit=1e-5))
     check(model)
 
 

@@ -12,7 +12,7 @@ from conjmc import run
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.monitor import Quantity, warn_unless_converged
 from conjmc.mcmc.naming import Names
-from conjmc.plan import make_plan
+from conjmc.plan import Planner
 from conjmc.routes.factor.watch import Watch
 
 QUICK = {"progressbar": False, "random_seed": 0}
@@ -107,7 +107,7 @@ def test_a_factor_models_series_are_what_their_names_say(watched):
 
 
 def test_only_prior_scales_are_said_to_leave_predictions_alone():
-    [part] = make_plan(read_model(labelled_factor_model())).latent
+    part = Planner(read_model(labelled_factor_model())).draft.parts[0].factors
     quantities = Watch(part).quantities(Names(part.graph))
     assert [x.predictive for x in quantities] == ["`r`" not in x.name for x in quantities]
     assert Quantity("`mu[3]`", predictive=True) in quantities

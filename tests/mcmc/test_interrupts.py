@@ -16,10 +16,10 @@ import conjmc
 from conjmc import limits, models, run
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.routes.collapsed import sampler as collapsed
-from conjmc.routes.factor import gibbs
+from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.sweep import Sweep
-from conjmc.routes.student_t import scale_mixture
+from conjmc.routes.student_t import sampler as scale_mixture
 from tests import ROOT, route_models
 from tests.route_models import QUIET
 
@@ -132,7 +132,7 @@ def test_chains_that_nutpie_left_unequal_are_cut_to_whole_draws(monkeypatch):
 SIGNALLED = """
 import signal, numpy as np, conjmc
 from tests import route_models
-from conjmc.solvers.run import _Record
+from conjmc.run import _Record
 
 def announce(record, *arguments, add=_Record.add):
     add(record, *arguments)

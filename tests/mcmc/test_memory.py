@@ -25,7 +25,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's lim
 @pytest.fixture
 def no_sampling(monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 2e9)
-    monkeypatch.setattr(run, "_start", None)
+    monkeypatch.setattr(run, "Request", None)
     monkeypatch.setattr(pm, "sample", None)
 
 

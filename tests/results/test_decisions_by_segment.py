@@ -13,8 +13,8 @@ from scipy import integrate, stats
 
 import conjmc
 from conjmc.mcmc import memory
+from conjmc.plan import Plan
 from conjmc.results.decisions import elements
-from conjmc.solution import Solution
 from tests.results.test_decisions import ARMS, COV, assert_describes, assert_ranks_like, solved
 
 COORDS = {"arm": ARMS, "device": ["phone", "desktop"]}
@@ -189,8 +189,8 @@ def test_updated_and_loaded(tmp_path):
 def test_segments_share_their_draws(monkeypatch):
     monkeypatch.setattr(elements, "_MOST_DRAWS", 1000)
     post = solved(lambda: pm.Deterministic("x", pm.Beta("p", 2, 2, shape=(2, 50)) ** 2))
-    counts, draw = [], Solution.draw
-    monkeypatch.setattr(Solution, "draw", lambda s, rng, n: counts.append(n) or draw(s, rng, n))
+    counts, draw = [], Plan.draw
+    monkeypatch.setattr(Plan, "draw", lambda s, rng, n: counts.append(n) or draw(s, rng, n))
     assert len(post.best("x", dim="x_dim_0")) == 100
     assert 1000 <= sum(counts) < 2000
     monkeypatch.setattr(memory, "available", lambda: 10_000)

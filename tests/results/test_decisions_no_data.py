@@ -180,7 +180,7 @@ EXPRESSIONS = {
 @pytest.mark.parametrize("case", EXPRESSIONS)
 def test_dependence_against_changing_each_element(case):
     post = solved(lambda: pm.Deterministic("z", EXPRESSIONS[case](pm.Normal("x", shape=(3, 2)))))
-    graph, point = post._solution.graph, np.random.default_rng(0).uniform(1, 2, (3, 2))
+    graph, point = post._plan.graph, np.random.default_rng(0).uniform(1, 2, (3, 2))
     symbol = graph.deterministics["z"]
     still, *moved = (
         graph.evaluator({"x": point + step.reshape(3, 2)})([symbol])[0].ravel()

@@ -4,7 +4,7 @@ Each is sufficient, and none is necessary: what is not shown improper goes on to
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
@@ -18,20 +18,25 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import is_builtin
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.numerics.arrays import Shape
 from conjmc.numerics.linking import connected
-from conjmc.plan import Plan
 
 
-def check_algebraically(plan: Plan) -> None:
-    """Raise `ImproperError` if that can be shown."""
-    graph = plan.graph
-    if graph.unreadable:
-        return
-    integrated = set(plan.closed_form.forms).union(*(part.integrated for part in plan.parts))
-    conjugate = integrated.union(*(part.graph.variables for part in plan.latent))
+def check_algebraically(
+    graph: ModelGraph,
+    shapes: Mapping[str, Shape],
+    integrated: Set[str],
+    conjugate: Set[str],
+    drawn: Set[str],
+) -> None:
+    """Raise `ImproperError` if that can be shown.
+
+    The sets have the variables that are integrated out, that are conjugate given the rest, and
+    that are drawn forward.
+    """
     # A closed form finds Flat ridges itself, and a proper conjugate prior keeps a scale from 0.
     flat = [v for v in graph.free if v.kind == "Flat"]
-    flat = [] if integrated.issuperset(v.name for v in flat) else flat
+    flat = [] if all(v.name in integrated for v in flat) else flat
     scales = {v.name for v in graph.free if v.name not in conjugate or v.kind == "HalfFlat"}
     outcomes = []
     for variable in graph.variables.values():
@@ -41,7 +46,6 @@ def check_algebraically(plan: Plan) -> None:
             outcomes += [variable] if variable.kind in SHAPED else []
     if not (flat or outcomes):
         return
-    drawn = {variable.name for variable in plan.forward}
     links = [{v.name, *v.parents} for v in graph.variables.values() if v.name not in drawn]
     links += [{name, *potential.parents} for name, potential in graph.potentials.items()]
     for names in connected(links):
@@ -49,7 +53,7 @@ def check_algebraically(plan: Plan) -> None:
         own_outcomes, own_flat = ([v for v in vs if v.name in names] for vs in (outcomes, flat))
         if (own_outcomes or own_flat) and _is_readable(part):
             with _unless_unsupported(), np.errstate(all="ignore"):
-                linear = Linear(part, all_shapes(part, plan.shapes), {})
+                linear = Linear(part, all_shapes(part, shapes), {})
                 if not any(variable.discrete for variable in part.free):
                     _check_scales(linear, own_outcomes)
                 check_flat(linear, own_flat)

@@ -10,7 +10,7 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
-from conjmc.eliminate.remainder import Part
+from conjmc.eliminate.remainder import Marginalised
 from conjmc.mcmc.search import valleys
 from conjmc.mcmc.search.lines import Lines
 from conjmc.mcmc.search.modes import Mode, choose_starts, climb, largest_first, log_mass_of
@@ -94,7 +94,7 @@ class Found:
 
 
 def search(
-    part: Part,
+    part: Marginalised,
     marginal: Marginal,
     regular: bool,
     start_values: Sequence[Mapping[str, Array]],
@@ -134,7 +134,7 @@ def scattered(marginal: Marginal, searches: int, count: int, rng: np.random.Gene
 class _Searches:
     """They share calls of the density, and a climb that meets another's joins it."""
 
-    def __init__(self, part: Part, marginal: Marginal, rng: np.random.Generator) -> None:
+    def __init__(self, part: Marginalised, marginal: Marginal, rng: np.random.Generator) -> None:
         self._marginal, self._guess, self._rng = marginal, part.guess, rng
         self._share = 1 / len(part.cases)  # of each budget
         self._dimension, self._modes = marginal.dimension, list[Mode]()

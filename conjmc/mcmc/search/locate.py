@@ -7,7 +7,7 @@ import numpy as np
 from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
-from conjmc.eliminate.remainder import Part
+from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.independent import MOST_MISSED, SEARCHES, Found, scattered, search
@@ -17,7 +17,7 @@ from conjmc.numerics.arrays import Array
 
 
 def locate(
-    part: Part,
+    part: Marginalised,
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
@@ -78,7 +78,7 @@ def _check(marginal: Marginal, mode: Mode, once: bool) -> None:
     guard.check_marginal(marginal, points[usable][:1] if once else points[usable])
 
 
-def _nowhere(part: Part, rng: np.random.Generator) -> Exception:
+def _nowhere(part: Marginalised, rng: np.random.Generator) -> Exception:
     """Why no point with any density was found: impossible data, if one variable's is to blame."""
     marginals = (case.marginal for case in part.cases)
     blamed = set.intersection(

@@ -20,8 +20,8 @@ from conjmc.graph.rows.inputs import parameters_of
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import one_blas_thread
+from conjmc.plan import Plan
 from conjmc.routes.quadrature import rejection
-from conjmc.solution import Solution
 from conjmc.updating.ledger import Ledger
 from conjmc.updating.stream import Stream
 from conjmc.updating.tables import Table, by_part, fold
@@ -34,14 +34,14 @@ _DRAWS, _CHECKED = 32, 3
 
 
 @one_blas_thread()
-def carry(solution: Solution, ledger: Callable[[], Ledger]) -> CarriedPosterior | None:
+def carry(plan: Plan, ledger: Callable[[], Ledger]) -> CarriedPosterior | None:
     """The posterior of the parts that quadrature solved, if there are any."""
-    quadratures = [q for q in solution.quadratures if q.part.graph.free]
+    quadratures = [q for q in plan.quadratures if q.marginalised.graph.free]
     if not quadratures:
         return None
-    parts = [quadrature.part.graph for quadrature in quadratures]
+    parts = [quadrature.marginalised.graph for quadrature in quadratures]
     names = {name for part in parts for name in (*part.variables, *part.potentials)}
-    solved = solution.plan.split.restricted(names)
+    solved = plan.split.restricted(names)
     if cells := [variable.name for variable in solved.free if variable.node is None]:
         raise NotConjugateError(
             f"`as_prior` cannot carry {quoted(cells)}, the missing cells of vectors, over from the "

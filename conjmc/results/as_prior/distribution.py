@@ -25,9 +25,9 @@ from conjmc.graph.read.carried import CarriedPosterior, CarriedRV, substituted
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import one_blas_thread
+from conjmc.plan import Plan, plan_without_sampling
 from conjmc.results.as_prior import steps
 from conjmc.results.as_prior.rebuilding import Rebuilder
-from conjmc.solution import Solution, solve_without_sampling
 
 _BLOCK_DRAWS = 1000
 _JOINT = "conjmc's posterior draw"
@@ -155,15 +155,15 @@ class _Draws:
         return type(self), (self._posterior,)
 
     @functools.cached_property
-    def _solution(self) -> Solution:
-        """Solved anew from the statistics, as the old solution holds the rows."""
-        return solve_without_sampling(self._posterior.graph)
+    def _plan(self) -> Plan:
+        """Solved anew from the statistics, as the old plan holds the rows."""
+        return plan_without_sampling(self._posterior.graph)
 
     def _stream(self, rng: np.random.Generator) -> Iterator[Array]:
         count = int(np.clip(limits.CHUNK_STACK // self.size, 1, _BLOCK_DRAWS))
         while True:
             with one_blas_thread():
-                draws = self._solution.draw(rng, count)
+                draws = self._plan.draw(rng, count)
             columns = [draws[v.name].reshape(count, -1) for v in self._posterior.graph.free]
             yield from map(np.array, np.hstack(columns, dtype=float))
 

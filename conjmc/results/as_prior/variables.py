@@ -28,11 +28,11 @@ from conjmc.graph.ops.wishart import BatchedWishartRV
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse
+from conjmc.plan import Plan
 from conjmc.results.as_prior import carrying, distribution
 from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.results.conditionals import Conditional, chain, components
 from conjmc.results.tree import Labels
-from conjmc.solution import Solution
 from conjmc.updating.ledger import Ledger
 
 HELPER = "_as_prior"
@@ -52,21 +52,21 @@ class _Step:
     direct: bool
 
 
-def create(solution: Solution, labels: Labels, ledger: Callable[[], Ledger]) -> dict[str, Any]:
+def create(plan: Plan, labels: Labels, ledger: Callable[[], Ledger]) -> dict[str, Any]:
     """Add the free variables to the model in context, and return them by name."""
-    graph, closed_form = solution.graph, solution.plan.closed_form
+    graph, closed_form = plan.graph, plan.closed_form
     new = Rebuilder(pm.modelcontext(None), graph, labels)
-    carried = carrying.carry(solution, ledger)
+    carried = carrying.carry(plan, ledger)
     needed = set(carried.point if carried else ())
-    dropped = _dropped(solution) - needed
+    dropped = _dropped(plan) - needed
     new.renamed = {name: _helper(graph, name) for name in needed if _holds_gaps(graph, name)}
     chains = [(group, _steps(group, dropped)) for group in closed_form.groups]
     free = [v.name for v in graph.free if v.name not in dropped]
     # An earlier `as_prior` made these, and they stand for free variables.
     named = graph.variables.keys() | graph.deterministics.keys()
     computed = [name for name in graph.deterministics if name + HELPER in named]
-    point = graph.evaluator(solution.any_point)([graph.deterministics[name] for name in computed])
-    values = solution.any_point | dict(zip(computed, point, strict=True))
+    point = graph.evaluator(plan.any_point)([graph.deterministics[name] for name in computed])
+    values = plan.any_point | dict(zip(computed, point, strict=True))
     new.make_room({name: np.shape(values[name]) for name in free + computed})
 
     for name, family in closed_form.families.items():
@@ -83,11 +83,11 @@ def create(solution: Solution, labels: Labels, ledger: Callable[[], Ledger]) -> 
     return {name: new.created[name] for name in shown}
 
 
-def _dropped(solution: Solution) -> set[str]:
+def _dropped(plan: Plan) -> set[str]:
     """What is integrated out: the old data's gaps, and the helpers of free variables."""
-    graph = solution.graph
+    graph = plan.graph
     dropped = {v.name for v in graph.free if _is_incidental(graph, v.name)}
-    for variable in reversed(solution.plan.forward):
+    for variable in reversed(plan.forward):
         if variable.name not in dropped:
             dropped -= variable.parents
     return dropped
@@ -142,8 +142,8 @@ def _steps(group: FixedGroup, dropped: set[str]) -> list[_Step]:
         conditionals = chain(block, [sets[names] for names in order])
     except TooLarge:
         raise NotConjugateError(
-            f"more than {limits.MAX_DENSE:,} elements of {quoted(group.forms)} all depend on each other, "
-            "which is too many for `as_prior`. Use `update`."
+            f"more than {limits.MAX_DENSE:,} elements of {quoted(group.forms)} all depend on "
+            "each other, which is too many for `as_prior`. Use `update`."
         ) from None
     return [
         _Step(

@@ -12,6 +12,7 @@ from conjmc import limits
 from conjmc.families.base import Frozen
 from conjmc.mcmc import memory
 from conjmc.numerics.arrays import Array, spans
+from conjmc.plan import Plan
 from conjmc.results.decisions import independent, tails
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.moments import LARGEST_SHARE, mean_of, standard_error
@@ -19,7 +20,6 @@ from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels
-from conjmc.solution import Solution
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Uplift:
 
 
 def uplift(
-    solution: Solution,
+    plan: Plan,
     distributions: Distributions,
     labels: Labels,
     name: str,
@@ -44,7 +44,7 @@ def uplift(
     ci_prob: float | None,
 ) -> pd.Series | pd.DataFrame:
     ci_prob = probability(ci_prob)
-    elements = Elements(solution, distributions, labels, name, dim)
+    elements = Elements(plan, distributions, labels, name, dim)
     arms = np.array([elements.layout.arm(label) for label in pair])
     if arms[0] == arms[1]:
         raise ValueError(f"`of` and `over` are the same element of `{name}`, {pair[0]!r}")

@@ -21,6 +21,7 @@ from conjmc.graph.read.rules import FormReader
 from conjmc.mcmc.stream import lengths
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
+from conjmc.plan import Plan
 from conjmc.results import gaussian
 from conjmc.results.conditionals import components
 from conjmc.results.decisions import coverage, overflow, tails
@@ -28,7 +29,6 @@ from conjmc.results.decisions.dependence import Dependence
 from conjmc.results.decisions.layout import Layout
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels, named_arrays
-from conjmc.solution import Solution
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 200_000, 20_000, 40_000_000
 
@@ -38,22 +38,22 @@ class Elements:
 
     def __init__(
         self,
-        solution: Solution,
+        plan: Plan,
         distributions: Distributions,
         labels: Labels,
         name: str,
         dim: str | None,
     ) -> None:
-        graph = solution.graph
+        graph = plan.graph
         if name not in (known := [*(v.name for v in graph.free), *graph.deterministics]):
             raise KeyError(
                 f"`{name}` is not a free variable or Deterministic; those are {quoted(known)}"
             )
-        self._solution, self._distributions, self.name = solution, distributions, name
-        self._closed_form, self._variable = solution.plan.closed_form, graph.variables.get(name)
+        self._plan, self._distributions, self.name = plan, distributions, name
+        self._closed_form, self._variable = plan.closed_form, graph.variables.get(name)
         if name in graph.deterministics:  # data with gaps has a stand-in of the same name
             self._variable = None
-        one = {key: x[None] for key, x in solution.any_point.items()}
+        one = {key: x[None] for key, x in plan.any_point.items()}
         self._shape = named_arrays(graph, [name], one, 1)[name].shape[1:]
         self.layout = Layout(labels, name, self._shape, dim)
         self._places = self.layout.places
@@ -65,15 +65,15 @@ class Elements:
         """For each element, segment by segment, those of the free variables that it is made of."""
         places = self._places.reshape(-1, 1)
         if self._variable is None:
-            symbol = self._solution.graph.deterministics[self.name]
+            symbol = self._plan.graph.deterministics[self.name]
         else:
-            symbol, shape = self._variable.symbol, self._solution.any_point[self.name].shape
+            symbol, shape = self._variable.symbol, self._plan.any_point[self.name].shape
             places = self._as_seen(np.arange(places.size).reshape(shape)).take(places)
         rows = sparse.from_rows(np.ones(places.shape), places, places.size)
         return self._dependence.sources([(symbol, rows)])
 
     def has_data(self) -> Array:
-        observed = coverage.observed_elements(self._solution.plan.split, self._dependence)
+        observed = coverage.observed_elements(self._plan.split, self._dependence)
         found = coverage.has_data(self.sources, observed, self._places.size)
         return found.reshape(self._places.shape)
 
@@ -107,7 +107,7 @@ class Elements:
         if self._form is not None:
             separate = self._share_nothing(self._picked(arms))
         else:
-            drawn = any(v is variable for v in self._solution.plan.forward)
+            drawn = any(v is variable for v in self._plan.forward)
             separate = (
                 variable is not None
                 and not self._along_support
@@ -145,10 +145,10 @@ class Elements:
     def draws(self) -> Iterator[Array]:
         """`draw_count` joint draws of all segments, in pieces; the same ones every time."""
         rng, step = np.random.default_rng(0), max(limits.CHUNK_DECISION // self._size, 1)
-        graph = self._solution.graph
+        graph = self._plan.graph
         for count in lengths(self.draw_count, step):
             try:
-                drawn = self._solution.draw(rng, count)
+                drawn = self._plan.draw(rng, count)
                 values = named_arrays(graph, [self.name], drawn, count)[self.name]
                 if self._variable is None:
                     values = overflow.in_order(graph, self.name, drawn, values)
@@ -160,8 +160,8 @@ class Elements:
 
     def along_tails(self, remainder: bool) -> Iterator[Array]:
         """Values (levels, paths, segments, arms), as variables move out along their tails."""
-        solution, distributions = self._solution, self._distributions
-        for values in tails.along(solution, distributions, self.name, self.sources, remainder):
+        plan, distributions = self._plan, self._distributions
+        for values in tails.along(plan, distributions, self.name, self.sources, remainder):
             yield values.reshape(*values.shape[:2], -1).take(self._places, axis=2)
 
     def _by_segment(self, values: Array) -> Array:
@@ -180,12 +180,12 @@ class Elements:
 
     @functools.cached_property
     def _dependence(self) -> Dependence:
-        return Dependence(self._solution.plan.split, self._solution.any_point)
+        return Dependence(self._plan.split, self._plan.any_point)
 
     @functools.cached_property
     def _form(self) -> Affine | None:
         """The array as an affine map of the Gaussian variables in closed form, if it is one."""
-        graph, closed_form = self._solution.graph, self._closed_form
+        graph, closed_form = self._plan.graph, self._closed_form
         form: Any = closed_form.forms.get(self.name)
         if self._variable is None:
             forms = {

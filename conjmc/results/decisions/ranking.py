@@ -8,6 +8,7 @@ import scipy
 
 from conjmc.families.base import Frozen
 from conjmc.numerics.arrays import Array
+from conjmc.plan import Plan
 from conjmc.results.decisions import independent, tails
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.moments import (
@@ -19,13 +20,12 @@ from conjmc.results.decisions.moments import (
 from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels
-from conjmc.solution import Solution
 
 type _Ranking = tuple[Array, Array, dict[str, Any]]
 
 
 def best(
-    solution: Solution,
+    plan: Plan,
     distributions: Distributions,
     labels: Labels,
     name: str,
@@ -34,7 +34,7 @@ def best(
 ) -> pd.DataFrame:
     if not isinstance(minimize, bool | int | np.bool_):
         raise TypeError(f"`minimize` is True or False, not {minimize!r}; a dim goes in `dim=`")
-    elements = Elements(solution, distributions, labels, name, dim)
+    elements = Elements(plan, distributions, labels, name, dim)
     with np.errstate(all="ignore"):  # infinite moments are results here
         probability, loss, how = _ranking(elements, -1 if minimize else 1)
         has_data = elements.has_data()

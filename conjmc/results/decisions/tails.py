@@ -19,10 +19,10 @@ from conjmc.families.gamma import Gamma
 from conjmc.graph.model import Variable
 from conjmc.mcmc.stream import lengths
 from conjmc.numerics.arrays import Array, Sparse
+from conjmc.plan import Plan
 from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import named_arrays
-from conjmc.solution import Solution
 
 LEVELS = 10.0 ** -np.arange(2, 13)
 _TABULATED = 0.5e-7  # quadrature's marginals hold down to here
@@ -31,7 +31,7 @@ _PATH_ELEMENTS = 2**14
 
 
 def along(
-    solution: Solution,
+    plan: Plan,
     distributions: Distributions,
     name: str,
     sources: Mapping[str, Sparse],
@@ -44,9 +44,9 @@ def along(
     `apart` is the number of its elements, if they are not to be compared with each other. They
     may then move in step, and few paths do.
     """
-    for point, count in _paths(solution, distributions, sources, remainder, apart):
+    for point, count in _paths(plan, distributions, sources, remainder, apart):
         try:
-            values = named_arrays(solution.graph, [name], point, count)[name]
+            values = named_arrays(plan.graph, [name], point, count)[name]
         except Refused:  # an op cannot take values so far out
             continue
         yield values.astype(float, copy=False).reshape(len(LEVELS), -1, *values.shape[1:])
@@ -73,34 +73,32 @@ def with_infinite(mean: Array, sd: Array, infinite: Array) -> tuple[Array, Array
 
 
 def _paths(
-    solution: Solution,
+    plan: Plan,
     distributions: Distributions,
     sources: Mapping[str, Sparse],
     remainder: bool,
     apart: int,
 ) -> Iterator[tuple[dict[str, Array], int]]:
     """Values of the free variables along some paths, level by level, with their number."""
-    closed_form, ladders = solution.plan.closed_form, []
+    closed_form, ladders = plan.closed_form, []
     groups = [
         group
         for group in closed_form.groups
         if not (group.block.wishart or sources.keys().isdisjoint(group.forms))
     ]
-    scaled = {
-        x: [g for g in groups if x in _precisions(closed_form, g)] for x in solution.any_point
-    }
-    for variable in _movable(solution, remainder):
+    scaled = {x: [g for g in groups if x in _precisions(closed_form, g)] for x in plan.any_point}
+    for variable in _movable(plan, remainder):
         if variable.name in sources or scaled[variable.name]:
             with contextlib.suppress(NotConjugateError):
-                colours = _colours(sources.get(variable.name), variable, solution)
+                colours = _colours(sources.get(variable.name), variable, plan)
                 for ladder in _ladders(distributions.marginal(variable), variable, remainder):
                     ladders.append((variable.name, ladder, colours))
-    rng, size = np.random.default_rng(0), sum(x.size for x in solution.any_point.values())
+    rng, size = np.random.default_rng(0), sum(x.size for x in plan.any_point.values())
     step = max(limits.CHUNK_DECISION // (len(LEVELS) * max(size + apart, 1)), 1)
     total = int(np.clip(_PATH_ELEMENTS // max(apart, 1), _FEWEST_PATHS, _PATHS))
     share_moved = 1 if apart else 0.5  # or arms with one prior would move in step
     for count in lengths(total, step) if ladders else ():
-        drawn = solution.draw(rng, count)
+        drawn = plan.draw(rng, count)
         start = {name: np.concatenate([x] * len(LEVELS)) for name, x in drawn.items()}
         for name, ladder, colours in ladders:
             for colour in np.unique(colours):
@@ -128,13 +126,13 @@ def diverges(steps: Array, values: Array, order: int = 1) -> Array:
     return np.asarray(np.where(known >= 3, grows, overflows).any(0))
 
 
-def _movable(solution: Solution, remainder: bool) -> list[Variable]:
+def _movable(plan: Plan, remainder: bool) -> list[Variable]:
     if remainder:
-        names = set[str]().union(*(x.part.remainder for x in solution.quadratures))
+        names = set[str]().union(*(x.marginalised.remainder for x in plan.quadratures))
     else:
-        roots = (variable.name for variable in solution.plan.forward if not variable.parents)
-        names = {*solution.plan.closed_form.families, *roots}
-    free = solution.graph.free
+        roots = (variable.name for variable in plan.forward if not variable.parents)
+        names = {*plan.closed_form.families, *roots}
+    free = plan.graph.free
     return [v for v in free if v.name in names and not v.discrete and v.support_ndim < 2]
 
 
@@ -151,10 +149,10 @@ def _ladders(marginal: Frozen, variable: Variable, tabulated: bool) -> Iterator[
         yield x.transpose(0, *np.argsort(variable.axes) + 1)
 
 
-def _colours(uses: Sparse | None, variable: Variable, solution: Solution) -> Array:
+def _colours(uses: Sparse | None, variable: Variable, plan: Plan) -> Array:
     """Elements of a colour move together. Those that meet in a result must not, or a product of
     two light tails would look like a heavy one."""
-    shape = solution.any_point[variable.name].shape
+    shape = plan.any_point[variable.name].shape
     if uses is None:
         return np.zeros(shape, dtype=int)
     linked = scipy.sparse.block_array([[None, uses.T], [uses, None]])

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from conjmc import limits
-from conjmc.eliminate.remainder import Part
+from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.monitor import Quantity
 from conjmc.mcmc.search.independent import Found
@@ -24,7 +24,7 @@ _PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the
 _log = logging.getLogger("conjmc")
 
 
-def start(part: Part, found: Found, request: Request, rng: np.random.Generator) -> Stream:
+def start(part: Marginalised, found: Found, request: Request, rng: np.random.Generator) -> Stream:
     """Raises `Refused` if no proposal fits well enough for the chains to mix.
 
     The chains share a proposal only if the searches agree. Otherwise each keeps to one search's
@@ -71,7 +71,12 @@ def _side_by_side(pieces: Sequence[Piece]) -> Piece:
 
 class _Chains:
     def __init__(
-        self, part: Part, found: Found, chains: int, request: Request, rng: np.random.Generator
+        self,
+        part: Marginalised,
+        found: Found,
+        chains: int,
+        request: Request,
+        rng: np.random.Generator,
     ) -> None:
         self._part, self._rng = part, rng
         self._marginal = marginal = part.cases[0].marginal
@@ -152,7 +157,7 @@ def _run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Arr
     return np.array(states)
 
 
-def _poor_fit(part: Part) -> Refused:
+def _poor_fit(part: Marginalised) -> Refused:
     return Refused(
         part.remainder, f"The collapsed sampler does not mix on {quoted(part.remainder)}"
     )

@@ -1,1 +1,1 @@
-"""Factor models."""
+"""Gibbs sampling for factor models, of normal or categorical data."""

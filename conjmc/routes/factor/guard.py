@@ -7,10 +7,10 @@ from conjmc.errors import Refused
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
-from conjmc.routes.factor.read.part import LatentPart
+from conjmc.routes.factor.read.component import FactorComponent
 
 
-def check_conditionals(part: LatentPart, loadings: Array, u: Array) -> None:
+def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None:
     """Redraw each block in turn; PyMC's density must change as the block's conditional does."""
     model, rng = part.model, np.random.default_rng(0)
     given, loadings, u = Conditionals(model, model.table), loadings[None], u[None]
@@ -47,7 +47,9 @@ def check_conditionals(part: LatentPart, loadings: Array, u: Array) -> None:
         _require(part, f"conditional of the {block}", gap, tolerance(max(sizes)) + 256 * digits)
 
 
-def check_density(part: LatentPart, sweep: HamiltonianSweep, loadings: Array, u: Array) -> None:
+def check_density(
+    part: FactorComponent, sweep: HamiltonianSweep, loadings: Array, u: Array
+) -> None:
     """The density that the Hamiltonian step accepts by must change as PyMC's does."""
     model, rng, gaps = part.model, np.random.default_rng(0), []
     for _ in range(2):
@@ -77,13 +79,15 @@ def check_density(part: LatentPart, sweep: HamiltonianSweep, loadings: Array, u:
     _require(part, "density", gaps[1] - gaps[0], tolerance(size))
 
 
-def _by_pymc(part: LatentPart, loadings: Array, u: Array, scores: Array) -> tuple[float, float]:
+def _by_pymc(
+    part: FactorComponent, loadings: Array, u: Array, scores: Array
+) -> tuple[float, float]:
     point = part.variables(loadings, u, scores, np.random.default_rng(0))
     log_density, size = log_joint(part.graph, {name: x[0, ...] for name, x in point.items()})
     return log_density + part.log_correction(u[0], scores[0]), size
 
 
-def _require(part: LatentPart, what: str, gap: float, allowed: float) -> None:
+def _require(part: FactorComponent, what: str, gap: float, allowed: float) -> None:
     if not abs(gap) <= allowed:
         raise Refused(
             [variable.name for variable in part.graph.free],

@@ -1,53 +1,49 @@
 """What can be compared between two samples of a factor model, whose orientation is arbitrary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
-import xarray as xr
 
 from conjmc.graph.density.forward import compute_deterministics
 from conjmc.graph.dependence import free_ancestors
+from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
-from conjmc.plan import Plan
 from conjmc.routes.factor.kernels.expansion import random_rotations
 from conjmc.routes.factor.kernels.invariants import invariants
-from conjmc.routes.factor.read.part import LatentPart
+from conjmc.routes.factor.read.component import FactorComponent
 
 _COLUMNS = 100
 
 
-def oriented_names(plan: Plan) -> set[str]:
+def oriented_names(part: FactorComponent, graph: ModelGraph) -> set[str]:
     """The variables and Deterministics that change when components are rotated or reordered."""
-    graph, rng, oriented = plan.graph, np.random.default_rng(0), set[str]()
-    for part in plan.latent:
-        model = part.model
-        loadings = np.where(model.free, rng.standard_normal(model.free.shape), model.centre)[None]
-        scores = rng.standard_normal((1, *part.places.scores.shape))
-        u = np.append(1, rng.uniform(0.5, 2, model.unknowns - 1))[None]
-        size = model.free.shape[1]
-        turns = [random_rotations(model.blocks, size, 1, rng)]
-        # Half the random turns of a lone component leave it as it is, so reflect each block too.
-        turns += [np.diag(np.where(np.arange(size) == b[0], -1.0, 1.0))[None] for b in model.blocks]
-        other_u = u.copy()
-        other_u[:, _by_component(part)] *= 2
-        states = [(loadings, u, scores)] + [
-            (loadings @ turn, other_u, scores @ turn[:, : model.latent, : model.latent])
-            for turn in turns
-        ]
-        draws = [part.variables(*state, np.random.default_rng(0)) for state in states]
-        reach = {name: free_ancestors(graph, [x]) for name, x in graph.deterministics.items()}
-        inside = [name for name, used in reach.items() if used <= draws[0].keys()]
-        first, *others = (x | compute_deterministics(graph, inside, x, 1) for x in draws)
-        changed = {
-            name
-            for name in first
-            if not all(np.allclose(first[name], other[name], equal_nan=True) for other in others)
-        }
-        oriented |= changed | {name for name in reach.keys() - inside if reach[name] & changed}
-    return oriented
+    model, rng = part.model, np.random.default_rng(0)
+    loadings = np.where(model.free, rng.standard_normal(model.free.shape), model.centre)[None]
+    scores = rng.standard_normal((1, *part.places.scores.shape))
+    u = np.append(1, rng.uniform(0.5, 2, model.unknowns - 1))[None]
+    size = model.free.shape[1]
+    turns = [random_rotations(model.blocks, size, 1, rng)]
+    # Half the random turns of a lone component leave it as it is, so reflect each block too.
+    turns += [np.diag(np.where(np.arange(size) == b[0], -1.0, 1.0))[None] for b in model.blocks]
+    other_u = u.copy()
+    other_u[:, _by_component(part)] *= 2
+    states = [(loadings, u, scores)] + [
+        (loadings @ turn, other_u, scores @ turn[:, : model.latent, : model.latent])
+        for turn in turns
+    ]
+    draws = [part.variables(*state, np.random.default_rng(0)) for state in states]
+    reach = {name: free_ancestors(graph, [x]) for name, x in graph.deterministics.items()}
+    inside = [name for name, used in reach.items() if used <= draws[0].keys()]
+    first, *others = (x | compute_deterministics(graph, inside, x, 1) for x in draws)
+    changed = {
+        name
+        for name in first
+        if not all(np.allclose(first[name], other[name], equal_nan=True) for other in others)
+    }
+    return changed | {name for name in reach.keys() - inside if reach[name] & changed}
 
 
-def _by_component(part: LatentPart) -> Array:
+def _by_component(part: FactorComponent) -> Array:
     """The precisions that belong to some components of a block, and not to the others."""
     model, own = part.model, [np.empty(0, dtype=int)]
     for block in model.blocks:
@@ -56,26 +52,10 @@ def _by_component(part: LatentPart) -> Array:
     return np.setdiff1d(np.concatenate(own), 0)
 
 
-def stand_ins(parts: Sequence[LatentPart], posterior: xr.Dataset) -> dict[str, xr.DataArray]:
-    """Variances and covariances that the loadings imply, where `posterior` has what they need."""
-    found = {}
-    for number, part in enumerate(parts, 1):
-        names = part.owners(part.places.loadings) | {v.name for v in part.reading.scales}
-        if not names <= set(posterior.data_vars):
-            continue
-        draws = {
-            name: _as_arrays(posterior[name], part.graph.variables[name].axes) for name in names
-        }
-        values = invariants(part.model, *part.arrays(draws), _COLUMNS)
-        suffix = f"_{number}" if len(parts) > 1 else ""
-        for name in ("common_variance", "covariance"):
-            shaped = values[name].reshape(posterior.sizes["chain"], posterior.sizes["draw"], -1)
-            found[f"implied_{name}{suffix}"] = xr.DataArray(
-                shaped, dims=("chain", "draw", f"implied_column{suffix}")
-            )
-    return found
-
-
-def _as_arrays(draws: xr.DataArray, axes: Sequence[int]) -> Array:
-    values = draws.transpose("chain", "draw", ...).to_numpy()
-    return values.reshape(-1, *values.shape[2:]).transpose(0, *(np.argsort(axes) + 1))
+def implied_moments(part: FactorComponent, draws: Mapping[str, Array]) -> dict[str, Array]:
+    """Variances and covariances that the loadings imply, if `draws` has what they need."""
+    names = part.owners(part.places.loadings) | {v.name for v in part.reading.scales}
+    if not names <= draws.keys():
+        return {}
+    values = invariants(part.model, *part.arrays({name: draws[name] for name in names}), _COLUMNS)
+    return {f"implied_{name}": values[name] for name in ("common_variance", "covariance")}

@@ -12,7 +12,7 @@ from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.invariants import profiles
 from conjmc.routes.factor.kernels.start import Starts, prior_precisions, small_start
 from conjmc.routes.factor.kernels.sweep import State
-from conjmc.routes.factor.read.part import LatentPart
+from conjmc.routes.factor.read.component import FactorComponent
 
 _LIGHT_WORK = 10_000
 _LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
@@ -25,7 +25,7 @@ class FactorExplorer:
 
     def __init__(
         self,
-        part: LatentPart,
+        part: FactorComponent,
         sweep: Any,
         starts: Starts | None,
         given: Sequence[Mapping[str, Array]],

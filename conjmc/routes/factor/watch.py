@@ -11,7 +11,7 @@ from conjmc.mcmc.stream import end_to_end
 from conjmc.mcmc.trials import most_disputed
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.factor.kernels.invariants import Selection, profiles, unturned
-from conjmc.routes.factor.read.part import LatentPart
+from conjmc.routes.factor.read.component import FactorComponent
 
 _COLUMNS = 8
 _DISPUTED = 0.5  # a variance between chains, over that within them
@@ -20,7 +20,7 @@ _DISPUTED = 0.5  # a variance between chains, over that within them
 class Watch:
     """Evenly spaced columns and scales, and whatever the chains disputed in the warm-up."""
 
-    def __init__(self, part: LatentPart) -> None:
+    def __init__(self, part: FactorComponent) -> None:
         self._part, self._selection = part, Selection.of(part.model, _COLUMNS)
         self._columns = self._kinds = np.empty(0, dtype=int)
 
@@ -68,7 +68,7 @@ class Watch:
 class _Words:
     """Goes from the sampler's columns and precisions back to the model's variables."""
 
-    def __init__(self, part: LatentPart, names: Names) -> None:
+    def __init__(self, part: FactorComponent, names: Names) -> None:
         self._part, self._names = part, names
 
     def loading(self, column: int, component: int) -> str:

@@ -1,1 +1,1 @@
-"""PyMC."""
+"""`pm.sample`, for what no other route takes."""

@@ -1,7 +1,7 @@
 """Runs `pm.sample`, on the untouched model or on the parts of it that have no structure."""
 
 import threading
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from conjmc.graph.walk import Symbol
 from conjmc.mcmc import interrupts
 from conjmc.mcmc.stream import Piece
 from conjmc.numerics.arrays import Array
-from conjmc.plan import Plan
+from conjmc.routes.component import Component
 
 # PyTensor's compiler changes the process's configuration, so threads take turns.
 _turn = threading.RLock()
@@ -51,12 +51,13 @@ def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> N
 
 
 def sample_some(
-    model: Any, plan: Plan, names: Set[str], kept: Sequence[Variable], options: Mapping[str, Any]
+    model: Any, component: Component, kept: Sequence[Variable], options: Mapping[str, Any]
 ) -> tuple[Piece, int]:
-    """Sample the variables and Potentials in `names`, which must depend on no others.
+    """Sample a component alone.
 
     Returns the draws of those that are `kept`, and the number of tuning steps.
     """
+    names = component.names
     options = {key: value for key, value in options.items() if key != "idata_kwargs"}
     if (starts := options.get("initvals")) is not None:
         values = {model.rvs_to_values[rv].name for rv in model.free_RVs if rv.name in names}
@@ -70,7 +71,7 @@ def sample_some(
 
         options["initvals"] = own(starts) if isinstance(starts, Mapping) else list(map(own, starts))
     var_names = [variable.name for variable in kept]
-    tree = sample_with_pymc(model=_submodel(model, plan, names), var_names=var_names, **options)
+    tree = sample_with_pymc(model=_submodel(model, component), var_names=var_names, **options)
     draws = {
         v.name: tree["posterior"][v.name].to_numpy().transpose(0, 1, *(np.argsort(v.axes) + 2))
         for v in kept
@@ -96,10 +97,11 @@ def _without_padding(piece: Piece) -> Piece:
     return Piece(draws, stats)
 
 
-def _submodel(model: Any, plan: Plan, names: Set[str]) -> Any:
+def _submodel(model: Any, component: Component) -> Any:
     """A model that shares these variables with `model`. PyMC's own copy rejects initial values."""
+    names, context = component.names, component.context
     part = pm.Model(model=None, check_bounds=model.check_bounds)
-    halves = {half.name: half for half in plan.halves if half.name in names}
+    halves = {half.name: half for half in context.halves if half.name in names}
     whole = names - halves.keys()
     for kind in ("free_RVs", "observed_RVs", "potentials"):
         for symbol in (symbol for symbol in getattr(model, kind) if symbol.name in whole):
@@ -113,7 +115,7 @@ def _submodel(model: Any, plan: Plan, names: Set[str]) -> Any:
             if kind == "free_RVs":
                 part.rvs_to_initial_values[symbol] = model.rvs_to_initial_values[symbol]
     for half in halves.values():
-        symbol = _in_model(model, plan.graph, half)
+        symbol = _in_model(model, context.whole, half)
         part.observed_RVs.append(symbol)
         part.add_named_variable(symbol)
         part.create_value_var(symbol, transform=None, default_transform=None, value_var=half.value)

@@ -1,1 +1,1 @@
-"""Quadrature."""
+"""Numerical integration over a few unknowns, with the rest integrated out."""

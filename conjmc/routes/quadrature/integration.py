@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.eliminate.remainder import Case, Part
+from conjmc.eliminate.remainder import Case, Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.search.independent import Found
 from conjmc.mcmc.search.modes import Mode, log_mass_of
@@ -54,13 +54,13 @@ class Region:
 class Quadrature:
     """`error` is the estimated error of `log_evidence`."""
 
-    part: Part
+    marginalised: Marginalised
     pieces: Sequence[tuple[Region, Lattice]]
     log_evidence: float
     error: float
 
 
-def integrate(part: Part, located: Sequence[Found]) -> Quadrature:
+def integrate(part: Marginalised, located: Sequence[Found]) -> Quadrature:
     """`located` has the modes of each case. Raises `Refused` if the error stays too large."""
     cases = [(case, own) for case, own in zip(part.cases, located, strict=True) if own.basins]
     of_cases = scipy.special.softmax([log_mass_of(found.modes) for _, found in cases])

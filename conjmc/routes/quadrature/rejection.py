@@ -116,7 +116,7 @@ def _completed(
 def _draw_remainder(
     quadrature: Quadrature, rng: np.random.Generator, count: int
 ) -> tuple[Array, Array]:
-    propose, part = Proposals(quadrature), quadrature.part
+    propose, part = Proposals(quadrature), quadrature.marginalised
     batches, wanted = [], count + 100
     while True:
         batches.append((*propose(rng.random((wanted, part.dimension + 1))), rng.random(wanted)))

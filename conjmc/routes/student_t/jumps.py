@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.eliminate import guard
-from conjmc.eliminate.heavy_tails import MixturePart
 from conjmc.graph.evaluate.program import Program
 from conjmc.numerics.arrays import Array
+from conjmc.routes.student_t.mixture import ScaleMixture
 
 _REFITS = 2
 _FAR = 9  # standard deviations of the effect, given the weights
@@ -26,7 +26,7 @@ class Jump:
     `rows` lists the rows of each of `elements` in turn, `sizes` of them.
     """
 
-    part: MixturePart
+    part: ScaleMixture
     name: str
     elements: Array
     rows: Array
@@ -127,7 +127,7 @@ class Jump:
 
 
 def find_jumps(
-    part: MixturePart, draws: Mapping[str, Array], noise: Mapping[str, Array]
+    part: ScaleMixture, draws: Mapping[str, Array], noise: Mapping[str, Array]
 ) -> list[Jump]:
     """For the variables that can take one, judged at a single draw."""
     graph, jumps, residuals = part.graph, [], part.residuals(draws)
@@ -159,7 +159,7 @@ def find_jumps(
 
 
 def _response(
-    part: MixturePart, draws: Mapping[str, Array], residuals: Array, name: str, step: Array
+    part: ScaleMixture, draws: Mapping[str, Array], residuals: Array, name: str, step: Array
 ) -> Array:
     """How far each row's mean moves with this step in a variable."""
     return np.asarray(residuals - part.residuals({**draws, name: draws[name] + step}))

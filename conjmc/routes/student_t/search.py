@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.eliminate.heavy_tails import MixturePart, rough_spreads
 from conjmc.mcmc.kernels.tries import Walk
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.student_t.jumps import Jump
+from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
 from conjmc.routes.student_t.sweep import State, given_squares, sweep, typical_spreads
 
 type Point = tuple[Array, ...]  # one run's scales, noise and spreads
@@ -30,7 +30,7 @@ _WATCHED_ROWS = 10_000
 class Prepared:
     """The modes of the scales and of the noise given a rough fit, which set the sizes of steps."""
 
-    part: MixturePart
+    part: ScaleMixture
     scales: Mode
     noise: Mode
     spreads: Array

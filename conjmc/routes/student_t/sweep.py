@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc.eliminate.heavy_tails import MixturePart
 from conjmc.mcmc.kernels.tries import Walk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.student_t.jumps import Jump
+from conjmc.routes.student_t.mixture import ScaleMixture
 
 _SCALE_TRIES, _NOISE_TRIES = 4, 5
 
@@ -41,7 +41,7 @@ class Info:
 
 
 def sweep(
-    part: MixturePart, state: State, rng: np.random.Generator, jumps: Sequence[Jump] = ()
+    part: ScaleMixture, state: State, rng: np.random.Generator, jumps: Sequence[Jump] = ()
 ) -> tuple[State, Info]:
     tries = state.scales.tries(_SCALE_TRIES, rng)
     found = part.given.cases[0].marginal.at(
@@ -74,14 +74,14 @@ def log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:
     )
 
 
-def given_squares(part: MixturePart, squares: Array, points: Array) -> Array:
+def given_squares(part: ScaleMixture, squares: Array, points: Array) -> Array:
     """The log density of the noise's coordinates, given the squared residuals."""
     prior = part.noise.at(points)
     nu, sigma = part.noise_parameters(prior.values, len(points))
     return np.asarray(prior.log_density + log_likelihood(nu, sigma, squares))
 
 
-def typical_spreads(part: MixturePart, squares: Array, points: Array) -> Array:
+def typical_spreads(part: ScaleMixture, squares: Array, points: Array) -> Array:
     """Those of the mean weights, at these coordinates of the noise."""
     nu, sigma = part.noise_parameters(part.noise.at(points).values, len(points))
     return np.asarray(np.sqrt((nu * sigma**2 + squares) / (nu + 1)))

@@ -19,8 +19,7 @@ from scipy import stats
 import conjmc
 from conjmc import models
 from conjmc.graph.read.pymc_model import read_model
-from conjmc.plan import make_plan
-from conjmc.routes.factor.orientation import oriented_names
+from conjmc.plan import Planner
 
 INTERPRETED = Mode(linker="py", optimizer=None)
 QUIET = {"progressbar": False, "quiet": True}
@@ -249,7 +248,7 @@ def test_the_sign_of_every_lone_component_is_known_to_be_arbitrary():
     model = conjmc.models.cca(x, y, 1, 1)
     by_component = {v.name for v in model.free_RVs if v.ndim == 2}
     assert len(by_component) == 7
-    assert oriented_names(make_plan(read_model(model))) == by_component
+    assert Planner(read_model(model)).draft.parts[0].unidentified() == by_component
 
 
 @pytest.mark.parametrize("name", BUILDERS)

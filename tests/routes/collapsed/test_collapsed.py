@@ -144,7 +144,7 @@ def test_seed_progress_bar_and_warnings(capsys, caplog):
         quiet = conjmc.sample(50, **QUIET)
         assert not capsys.readouterr().out
         shown = conjmc.sample(50, random_seed=0)
-    assert "Sampling sigma" in capsys.readouterr().out
+    assert "Sampling" in capsys.readouterr().out
     assert "too few to check convergence" in caplog.text
     assert_array_equal(quiet["posterior"]["slope"], shown["posterior"]["slope"])
 

@@ -278,7 +278,9 @@ def test_validate_compares_what_rotation_leaves_alone():
             "implied_covariance",
         }
         report.idata["posterior"]["w"].values[:, :, 0] *= 1.1
-        assert conjmc.validate(idata=report.idata, **QUICK).verdict == "disagrees"
+        assert (
+            conjmc.validate(idata=report.idata, target_accept=0.95, **QUICK).verdict == "disagrees"
+        )
 
 
 def test_simulated_parameters_are_recovered(caplog):

@@ -13,11 +13,11 @@ import conjmc
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.naming import Names
 from conjmc.mcmc.trials import search
-from conjmc.plan import make_plan
-from conjmc.routes.factor import gibbs
+from conjmc.plan import Planner
+from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.start import Starts
 from conjmc.routes.factor.watch import Watch
-from conjmc.routes.student_t import scale_mixture
+from conjmc.routes.student_t import sampler as scale_mixture
 from conjmc.routes.student_t import search as student_t_search
 
 QUICK = {"progressbar": False, "random_seed": 0, "route": "gibbs"}
@@ -97,7 +97,7 @@ def test_modes_in_a_few_of_many_columns_are_watched():
     """Elsewhere the chains agree, so only the disputed quantities can raise the warning."""
     with pm.Model() as model:
         RIVALS["few of many columns"][0]()
-    [part], rng = make_plan(read_model(model)).latent, np.random.default_rng(0)
+    part, rng = Planner(read_model(model)).draft.parts[0].factors, np.random.default_rng(0)
     loadings = rng.normal(0, 0.05, (2, 20, 60, 2))
     loadings[0, :, 1:4, 0] += 0.9
     loadings[1, :, 4:7, 0] += 0.9
@@ -135,7 +135,7 @@ def test_the_mass_of_normal_data_follows_its_marginal_likelihood():
     with pm.Model() as model:
         mu = pm.Normal("z", shape=(120, 2)) @ pm.Normal("w", shape=(2, 8))
         pm.Normal("x", mu[row, column], 0.7, observed=x[row, column])
-    sweep = gibbs.prepare(make_plan(read_model(model)).latent[0]).sweep
+    sweep = gibbs.prepare(Planner(read_model(model)).draft.parts[0].factors).sweep
     rng = np.random.default_rng(0)
     w = rng.normal(size=(8, 2)) * np.array([np.ones(8), rng.choice([-1, 1], 8)])[..., None]
     expected = [
@@ -296,5 +296,5 @@ def test_an_effect_with_other_terms_does_not_jump(name):
     with pm.Model() as model:
         a, b = pm.Normal("a", shape=5), pm.Normal("b", 0, pm.HalfNormal("spread"), shape=3)
         pm.StudentT("y", nu=2, mu=NO_JUMP[name](a, group) + b[np.arange(60) % 3], observed=y)
-    [part] = make_plan(read_model(model)).mixtures
+    part = Planner(read_model(model)).draft.parts[-1].mixture
     assert [jump.name for jump in scale_mixture.prepare(part).jumps] == ["b"]

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 from conjmc.graph.read.pymc_model import read_model
-from conjmc.plan import make_plan
+from conjmc.plan import Planner
 from conjmc.routes.factor.kernels import collapse
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.expansion import Expansion
@@ -193,7 +193,7 @@ def test_truncated_normal_scales_have_scipys_density():
         noise = pm.TruncatedNormal("v", [0.5, 0, 1], 2, lower=0.1, upper=3, shape=3) ** 0.5
         mean = pm.Normal("z", shape=(5, 1)) @ pm.Normal("w", 0, pm.HalfNormal("r", 3), shape=(1, 3))
         pm.Normal("x", mean, noise, observed=np.eye(5, 3))
-    prior = make_plan(read_model(model)).latent[0].prior
+    prior = Planner(read_model(model)).draft.parts[0].factors.prior
     assert isinstance(prior.log_density, NormalScales)
     scales, centre = np.array([1, 0.05, 0.3, 2.5, 4])[:, None], np.array([0.5, 0, 1])
     of_noise = stats.truncnorm.logpdf(scales, (0.1 - centre) / 2, (3 - centre) / 2, centre, 2)

@@ -8,7 +8,7 @@ from scipy import stats
 import conjmc
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.kernels.tries import Walk
-from conjmc.plan import make_plan
+from conjmc.plan import Planner
 from conjmc.routes.student_t import sweep as student_t_sweep
 from conjmc.routes.student_t.jumps import find_jumps
 from tests.oracles import LEAST_P
@@ -97,7 +97,7 @@ def test_the_sweep_keeps_the_joint_distribution():
         spread, nu, sigma = np.exp(logs)
         effect, spreads = rng.normal(0, spread, 3), sigma / np.sqrt(rng.gamma(nu / 2, 2 / nu, 9))
         pm.set_data({"data": (y := rng.normal(effect[group], spreads))}, model)
-        [part] = make_plan(read_model(model)).mixtures
+        part = Planner(read_model(model)).draft.parts[-1].mixture
         walks = (
             Walk(np.tile(x, (40, 1)), 0.7 * np.eye(len(x)), np.full(len(x), 0.3))
             for x in (logs[:1], logs[1:])

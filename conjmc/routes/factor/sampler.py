@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from conjmc.routes.factor.kernels.expansion import alike_sets, random_rotations
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.start import Starts, prior_precisions, small_start
 from conjmc.routes.factor.kernels.sweep import State, Sweep
-from conjmc.routes.factor.read.part import LatentPart
+from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.search import FactorExplorer
 from conjmc.routes.factor.watch import Watch
 
@@ -40,12 +40,12 @@ _PATH_WORK = 20  # a Hamiltonian sweep passes over its table this often
 class Prepared:
     """A sampler whose conditionals have passed the guard. `starts` are for normal data."""
 
-    part: LatentPart
+    part: FactorComponent
     sweep: Any  # a Sweep or a HamiltonianSweep
     starts: Starts | None = None
 
 
-def prepare(part: LatentPart) -> Prepared:
+def prepare(part: FactorComponent) -> Prepared:
     rng = np.random.default_rng(0)  # for the guard's point, from which no chain starts
     if part.softmax is not None:
         gliding = HamiltonianSweep(part.model, part.prior, part.softmax)
@@ -70,16 +70,14 @@ def as_if(rows: int, prepared: Prepared) -> Prepared:
     return _started(dataclasses.replace(part, model=dataclasses.replace(part.model, table=table)))
 
 
-def _started(part: LatentPart) -> Prepared:
+def _started(part: FactorComponent) -> Prepared:
     sweep = Sweep(part.model, part.prior)
     with _unless_singular(part):
         return Prepared(part, sweep, Starts(part.model, sweep.rows.table, part.prior))
 
 
-def start(
-    prepared: Prepared, request: Request, needed: Set[str], rng: np.random.Generator
-) -> Stream:
-    """Scores are drawn only if some are `needed`."""
+def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
+    """Scores are drawn only if some are needed."""
     part, tune, watch = prepared.part, request.tune, Watch(prepared.part)
     # The search stands in for the beginning of the warm-up.
     settling, watching = (
@@ -99,10 +97,11 @@ def start(
             _pace_and_branch(runner, watch, series, request, _BRANCH_WORK // prepared.sweep.work)
         else:  # paths are dear, and the more draws there are, the more alike they may be
             runner.pace(autocorrelation_time(series) / max(request.draws / _PACED_DRAWS, 1))
-    with_scores = not needed.isdisjoint(part.score_names)
+    with_scores = not request.needed.isdisjoint(part.score_names)
     return Stream(
         _pieces(part, runner, request, with_scores, watch, rng),
         lambda series: (series, watch.quantities(request.names)),
+        tune,
     )
 
 
@@ -139,7 +138,7 @@ def _pace_and_branch(
 
 
 def _pieces(
-    part: LatentPart,
+    part: FactorComponent,
     runner: "_Runner",
     request: Request,
     with_scores: bool,
@@ -239,7 +238,7 @@ class _Runner:
 
 
 def _scores(
-    part: LatentPart, given: Conditionals, loadings: Array, u: Array, rng: np.random.Generator
+    part: FactorComponent, given: Conditionals, loadings: Array, u: Array, rng: np.random.Generator
 ) -> Array:
     model = part.model
     scores = np.empty((len(u), len(model.table.values), model.latent))
@@ -261,7 +260,7 @@ def _scores(
 
 
 @contextlib.contextmanager
-def _unless_singular(part: LatentPart) -> Iterator[None]:
+def _unless_singular(part: FactorComponent) -> Iterator[None]:
     try:
         yield
     except np.linalg.LinAlgError:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import numpy as np
 
 from conjmc.eliminate import guard
-from conjmc.eliminate.heavy_tails import MixturePart, rough_spreads
 from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.branches import Branches, autocorrelation_time
@@ -19,6 +18,7 @@ from conjmc.mcmc.stream import Piece, Request, Stream, lengths
 from conjmc.mcmc.trials import SWEEPS, most_disputed, search
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.student_t.jumps import find_jumps
+from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
 from conjmc.routes.student_t.search import Prepared as Prepared
 from conjmc.routes.student_t.search import StudentTExplorer, watched_rows
 from conjmc.routes.student_t.sweep import State, given_squares, sweep, typical_spreads
@@ -32,7 +32,7 @@ _LEAST_TRIED = 200
 _RESIDUALS = ""  # beside the variables' names
 
 
-def prepare(part: MixturePart) -> Prepared:
+def prepare(part: ScaleMixture) -> Prepared:
     """Make a rough fit, and guard the sweep there."""
     marginal, rng = part.given.cases[0].marginal, np.random.default_rng(0)
     spreads = rough_spreads(part.values)
@@ -71,7 +71,7 @@ def _given_spreads(marginal: Marginal, spreads: Array, points: Array) -> Array:
     return marginal.log_density(np.hstack([points, np.tile(spreads, (len(points), 1))]))
 
 
-def _mode(part: MixturePart, marginal: Marginal, dimension: int, log_density: LogDensity) -> Mode:
+def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: LogDensity) -> Mode:
     if not dimension:
         return Mode(np.empty(0), np.empty((0, 0)), 0.0)
     points = marginal.coordinates.scatter(np.random.default_rng(0), 16 * dimension)[:, :dimension]
@@ -98,7 +98,7 @@ def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Str
     steps = int(np.clip(_PIECE_OBSERVATIONS // (request.chains * observations), 1, _PIECE_SWEEPS))
     step = min(branches.step(steps), request.step)
     review = functools.partial(chains.review, request.names)
-    return Stream(map(chains.advance, lengths(request.draws, step)), review)
+    return Stream(map(chains.advance, lengths(request.draws, step)), review, tune)
 
 
 class _Chains:

@@ -27,7 +27,7 @@ from conjmc.routes.factor.read.tables import Places, build
 
 
 @dataclass(frozen=True)
-class LatentPart:
+class FactorComponent:
     graph: ModelGraph
     reading: Reading
     model: FactorModel
@@ -141,7 +141,7 @@ class LatentPart:
         return elements * factor * scales[:, slot] ** power, scales**places.exponents
 
 
-def plan_latent(graph: ModelGraph) -> LatentPart:
+def read_factor_model(graph: ModelGraph) -> FactorComponent:
     """Raises `Refused` if the part is not a factor model that the Gibbs sampler can take."""
     try:
         reading = read(graph)
@@ -158,13 +158,13 @@ def plan_latent(graph: ModelGraph) -> LatentPart:
         raise Refused(names, f"The Gibbs sampler for factor models cannot take {cause}") from None
 
 
-def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> LatentPart:
+def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> FactorComponent:
     model, places = build(reading, layout, side)
     if any(np.isinf(spread.factor).any() for _, spread in reading.priors.values()):
         _check_flat_priors(reading, model, places)
     softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
     prior = _precision_prior(graph, reading, places.exponents[1:])
-    return LatentPart(graph, reading, model, places, prior, softmax)
+    return FactorComponent(graph, reading, model, places, prior, softmax)
 
 
 def _check_flat_priors(reading: Reading, model: FactorModel, places: Places) -> None:

@@ -1,0 +1,53 @@
+"""The `collapsed` route."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from conjmc.eliminate.remainder import Marginalised
+from conjmc.errors import Refusal
+from conjmc.mcmc.search.tails import check_within_reach
+from conjmc.mcmc.stream import Request, Stream
+from conjmc.routes.collapsed import sampler
+from conjmc.routes.component import Component
+from conjmc.routes.protocol import Part
+
+
+@dataclass(frozen=True)
+class CollapsedPart(Part):
+    route = "collapsed"
+    summary = "a sampler runs on what is not conjugate, and the rest is drawn exactly"
+
+    component: Component
+    marginalised: Marginalised
+
+    @classmethod
+    def match(cls, component: Component) -> Self | None:
+        marginalised = component.marginalised()
+        has_failed = component.suits_quadrature() and component.context.demanded != cls.route
+        # Where quadrature failed with nothing integrated out, NUTS is better if there is one mode.
+        is_taken = marginalised.is_continuous and (
+            not has_failed or marginalised.integrated or component.modes()[0].several
+        )
+        return cls(component, marginalised) if is_taken else None
+
+    def check(self) -> None:
+        check_within_reach(self.marginalised.cases[0].marginal, self.component.modes()[0].modes[0])
+
+    def describe(self, name: str) -> str:
+        if name in self.integrated:
+            return self.marginalised.describe(name)
+        return "MCMC on the remainder."
+
+    def stream(self, request: Request, rng: np.random.Generator) -> Stream:
+        return sampler.start(self.marginalised, self.component.modes()[0], request, rng)
+
+    @property
+    def refusals(self) -> Sequence[Refusal]:
+        return self.marginalised.reasons
+
+    @property
+    def integrated(self) -> Set[str]:
+        return self.marginalised.integrated

@@ -1,0 +1,1 @@
+"""Closed forms, for all the components that are wholly conjugate."""

@@ -1,0 +1,75 @@
+"""The `gibbs` route of a factor model."""
+
+import functools
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from conjmc.graph.dependence import has_normal_product
+from conjmc.mcmc.stream import Request, Stream
+from conjmc.numerics.arrays import Array
+from conjmc.routes.component import Component
+from conjmc.routes.factor import orientation, sampler
+from conjmc.routes.factor.read.component import FactorComponent, read_factor_model
+from conjmc.routes.protocol import Part
+
+
+@dataclass(frozen=True)
+class FactorPart(Part):
+    route = "gibbs"
+    summary = "blocks of variables are updated in turn, each given the others"
+
+    component: Component
+    factors: FactorComponent
+
+    @classmethod
+    def match(cls, component: Component) -> Self | None:
+        if not has_normal_product(component.graph):
+            return None
+        factors = read_factor_model(component.graph)
+        component.context.shapes |= {name: x for name, (_, x) in factors.reading.spans.items()}
+        return cls(component, factors)
+
+    @functools.cached_property
+    def prepared(self) -> sampler.Prepared:
+        return sampler.prepare(self.factors)
+
+    def as_if(self, rows: int) -> Self:
+        """For this many rows with the mean and covariance of its own. It draws no scores."""
+        larger = replace(self)
+        vars(larger)["prepared"] = sampler.as_if(rows, self.prepared)
+        return larger
+
+    def check(self) -> None:
+        _ = self.prepared
+
+    def describe(self, name: str) -> str:
+        factors = self.factors
+        is_normal = factors.softmax is None
+        how = "Normal given the rest" if is_normal else "Hamiltonian and expansion steps"
+        if name in factors.score_names:
+            count = factors.model.latent
+            return f"scores of a factor model with {count} component{'s' * (count != 1)}. {how}."
+        if name in factors.reading.priors:
+            return f"loadings or offsets of a factor model. {how}."
+        how = "Conjugate" if factors.prior.log_density is None else "Metropolis steps"
+        return f"a scale of a factor model. {how}, given sums of squares."
+
+    def stream(self, request: Request, rng: np.random.Generator) -> Stream:
+        return sampler.start(self.prepared, request, rng)
+
+    @property
+    def conjugate(self) -> Set[str]:
+        return self.names
+
+    @property
+    def on_demand(self) -> Set[str]:
+        return self.factors.score_names
+
+    def unidentified(self) -> Set[str]:
+        return orientation.oriented_names(self.factors, self.component.context.whole)
+
+    def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
+        return orientation.implied_moments(self.factors, draws)

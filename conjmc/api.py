@@ -15,7 +15,7 @@ from conjmc.graph.density.sizes import Sizes
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
-from conjmc.mcmc.room import fitted_to_room
+from conjmc.mcmc.room import fitted_to_memory
 from conjmc.options import check_counts, generator, needing_pymc
 from conjmc.plan import Plan, Planner, make_plan, plan_without_sampling, routes
 from conjmc.results.explanation import Explanation, explain_plan
@@ -25,7 +25,7 @@ from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.routes.pymc.fallback import add_log_likelihood, sample_with_pymc, started_apart
 from conjmc.run import run
 from conjmc.updating import outlook, storage
-from conjmc.updating.intake import Intake
+from conjmc.updating.updatable import UpdatableModel
 
 _log = logging.getLogger("conjmc")
 
@@ -104,7 +104,7 @@ def sample(
     sizes = Sizes.inferred(plan.graph, shapes).of
     added = _log_likelihoods(plan.graph, kwargs)
     free = (variable.name for variable in plan.graph.free)
-    settings = fitted_to_room(shared | kwargs, {**sizes, **added}, [*names, *added], free)
+    settings = fitted_to_memory(shared | kwargs, {**sizes, **added}, [*names, *added], free)
     _report("mcmc", reason, kwargs)
     result: xr.DataTree = sample_with_pymc(
         model=model,
@@ -132,7 +132,7 @@ def posterior(model: Any = None) -> Posterior:
     model = model_in_context(model)
     plan = plan_without_sampling(read_model(model, copy_constants=True))
     shared = SharedModel(plan.graph, Labels.of(model))
-    outlook.warn_of_obstacles(plan.graph, lambda: shared.intake)
+    outlook.warn_of_obstacles(plan.graph, lambda: shared.updatable)
     return Posterior(plan, shared)
 
 
@@ -163,8 +163,8 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
 
 def _load(path: str, model: Any) -> Posterior:
     labels = Labels.of(model)
-    intake = Intake(read_model(model, copy_constants=True), labels.coords, labels.dims)
-    return Posterior(storage.load(path, intake), labels)
+    updatable = UpdatableModel(read_model(model, copy_constants=True), labels.coords, labels.dims)
+    return Posterior(storage.load(path, updatable), labels)
 
 
 def log_evidence(model: Any = None) -> float:

@@ -16,8 +16,8 @@ from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.mcmc import interrupts
 from conjmc.mcmc.monitor import progress, warn_unless_converged
 from conjmc.mcmc.naming import Names
-from conjmc.mcmc.room import check_room
-from conjmc.mcmc.stream import Piece, Request, Stream, by_chain, end_to_end
+from conjmc.mcmc.room import check_memory
+from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks, one_blas_thread
 from conjmc.plan import Plan
@@ -64,7 +64,7 @@ def run(
     step = max(limits.CHUNK_DRAW_BYTES // max(chains * drawn, 1), 1)
     held = {name: sizes.of[name] for name in names} | dict(besides or {})
     working = _PIECE_COPIES * chains * min(step, draws) * drawn
-    check_room(held, chains * draws, working + is_sampled * chains * draws * _WATCHED_BYTES)
+    check_memory(held, chains * draws, working + is_sampled * chains * draws * _WATCHED_BYTES)
 
     shown = is_sampled and bool(options.get("progressbar")) and not options.get("quiet")
     tune = _TUNE if options.get("tune") is None else options["tune"]
@@ -125,7 +125,7 @@ class _Record:
         self._stats: dict[str, Array] = {}
 
     def add(
-        self, pieces: Sequence[Piece], chains: int, length: int, rng: np.random.Generator
+        self, pieces: Sequence[Chunk], chains: int, length: int, rng: np.random.Generator
     ) -> None:
         graph, sizes = self._plan.graph, self._plan.sizes
         sampled = {name: end_to_end(x) for piece in pieces for name, x in piece.draws.items()}
@@ -159,7 +159,7 @@ class _Record:
             else:
                 np.copyto(target, values)
 
-    def _pooled(self, pieces: Sequence[Piece]) -> dict[str, Array]:
+    def _pooled(self, pieces: Sequence[Chunk]) -> dict[str, Array]:
         """The statistics of all the samplers, as of one. PyMC's keep their names."""
         stats: dict[str, Array] = {}
         for part, piece in zip(self._parts, pieces, strict=True):

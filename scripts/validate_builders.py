@@ -16,7 +16,7 @@ import pandas as pd
 
 import conjmc
 from conjmc import models
-from conjmc.checks.tables import largest_z
+from conjmc.checks.report_table import largest_z
 
 COLUMNS = ("Builder", "Data", "Route", "Elements", "Largest z", "Limit", "MCMC ESS", "Verdict")
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conjmc
-from conjmc.mcmc.search.modes import Mode, climb
+from conjmc.mcmc.search.modes import Mode, find_modes
 from tests.oracles import grid_posterior, midpoints
 
 
@@ -62,7 +62,7 @@ def test_a_climb_from_far_below_keeps_its_true_height():
     starts = [
         Mode(u, np.array([[0.002]]), log_density(u[None])[0]) for u in np.array([[0.2], [-79]])
     ]
-    modes = climb(log_density, starts)
+    modes = find_modes(log_density, starts)
     assert_allclose(modes[0].centre, np.log(2) / 2, atol=0.1)
     for mode in modes:
         assert_allclose(mode.height, log_density(mode.centre[None]))
@@ -107,4 +107,4 @@ def test_a_climb_is_not_merged_into_a_lower_mode():
 
     lower = Mode(np.zeros(1), np.array([[5.0]]), 0.0)
     start = Mode(np.ones(1), np.array([[50.0]]), log_density(np.ones((1, 1)))[0])
-    assert max(mode.height for mode in climb(log_density, [start], known=[lower])) > 19
+    assert max(mode.height for mode in find_modes(log_density, [start], known=[lower])) > 19

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 
 from conjmc.checks import display
-from conjmc.checks.tables import PANELS, with_results, worst_tests
+from conjmc.checks.report_table import PANELS, with_results, worst_tests
 from conjmc.checks.uniformity import CHECKS, RankTests
 
 if TYPE_CHECKING:

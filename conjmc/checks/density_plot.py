@@ -14,7 +14,7 @@ from conjmc.checks.alignment import AlignedVariable
 from conjmc.checks.display import Summary
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
 from conjmc.checks.ranks import pooled_ranks
-from conjmc.checks.tables import failed_checks, worst_first
+from conjmc.checks.report_table import failed_checks, worst_first
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS
 from conjmc.errors import NotConjugateError
 from conjmc.families.base import Frozen

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.checks.tables import describe_failures, largest_z, worst_first, z_scores
+from conjmc.checks.report_table import describe_failures, largest_z, worst_first, z_scores
 from conjmc.results import markup
 
 ROWS_SHOWN = 10

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from conjmc.checks.display import Summary
 from conjmc.checks.pairs import Indices
-from conjmc.checks.tables import failed_checks, worst_first
+from conjmc.checks.report_table import failed_checks, worst_first
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS
 from conjmc.errors import quoted
 from conjmc.plots.text import clipped, plain, wrapped

@@ -11,7 +11,7 @@ import xarray as xr
 from conjmc.checks import display
 from conjmc.checks.alignment import AlignedVariable
 from conjmc.checks.convergence import measure_mixing
-from conjmc.checks.tables import PANELS, with_results, worst_tests
+from conjmc.checks.report_table import PANELS, with_results, worst_tests
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS, MARGINAL_CHECKS, Comparison
 from conjmc.results.posterior import Posterior
 

@@ -12,7 +12,7 @@ from conjmc.data import codes
 from conjmc.data.codes import Reading
 from conjmc.data.containers import Index, axes_of
 from conjmc.data.labels import Coord, is_default, is_positional, listed, taken, text_of
-from conjmc.data.rows import order_in_doubt
+from conjmc.data.row_order import order_in_doubt
 from conjmc.data.tables import TableColumns
 from conjmc.numerics.arrays import Array, Shape
 

@@ -12,7 +12,7 @@ from conjmc.data.codes import Reading
 from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats, is_numeric
 from conjmc.data.labels import Coord
-from conjmc.data.rows import lined_up
+from conjmc.data.row_order import lined_up
 from conjmc.data.tables import TableColumns
 from conjmc.errors import quoted
 from conjmc.numerics.arrays import Array

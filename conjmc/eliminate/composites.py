@@ -6,7 +6,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate import gaussian_terms, inputs, messages
-from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
 from conjmc.errors import Refused, quoted
@@ -45,7 +45,7 @@ def absorb(
     unknowns: Unknowns,
 ) -> None:
     for piece in pieces:
-        factor, [value] = Factor.of(graph, piece, read), read([piece.value])
+        factor, [value] = ParsedVariable.of(graph, piece, read), read([piece.value])
         inputs.check_parameters(factor)
         fixed, whole = not isinstance(value, Form), f"`{piece.name}` ({piece.label})"
         if isinstance(value, Opaque):

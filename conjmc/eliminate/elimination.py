@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.eliminate import composites, gaussian_terms, inputs, messages
 from conjmc.eliminate.conjugate import Conjugate, Prior
-from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
 from conjmc.errors import FAILURES, Refusal, Refused, quoted
@@ -19,7 +19,7 @@ from conjmc.forms.tape import Columns
 from conjmc.graph.density.coordinates import shape_of_variable
 from conjmc.graph.density.variable import Density
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.composites import has_pieces, pieces_of, require_affordable
+from conjmc.graph.read.composites import densities_of, is_composite, require_affordable
 from conjmc.graph.read.givens import Deferred, Givens
 from conjmc.graph.read.rules import FormReader
 from conjmc.numerics.arrays import Array, Shape
@@ -73,14 +73,14 @@ class Elimination:
             return
         if not variable.observed:
             self._read.define(variable.symbol, Opaque(frozenset([variable.name])))
-        factor = Factor.of(self._graph, variable, self._read)
+        factor = ParsedVariable.of(self._graph, variable, self._read)
         inputs.check_parameters(factor)
         if variable.observed:
             self._observe(factor)
         else:
             self._declare(factor)
 
-    def _declare(self, factor: Factor) -> None:
+    def _declare(self, factor: ParsedVariable) -> None:
         variable, name, shape = factor.variable, factor.variable.name, self._shape(factor)
         self._read.define(variable.symbol, Opaque(frozenset([name]), None, shape))
         if shape is not None:
@@ -92,7 +92,7 @@ class Elimination:
         if composites.is_gaussian(variable) and shape is not None:
             zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
-            if pieces := pieces_of(self._graph, variable):
+            if pieces := densities_of(self._graph, variable):
                 require_affordable(self._graph, variable, shape)
                 composites.require_few_given(variable, self._remainder)
                 composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
@@ -124,10 +124,10 @@ class Elimination:
         self._read.define(variable.symbol, form)
         return form
 
-    def _shape(self, factor: Factor) -> Shape | None:
+    def _shape(self, factor: ParsedVariable) -> Shape | None:
         variable, parameters = factor.variable, factor.parameters
         if variable.size is None:
-            if has_pieces(variable) and variable.parents <= self.shapes.keys():
+            if is_composite(variable) and variable.parents <= self.shapes.keys():
                 return shape_of_variable(self._graph, variable, self.shapes)
             static = variable.symbol.type.shape
             return None if None in static else tuple(static)
@@ -144,7 +144,7 @@ class Elimination:
         except Unsupported:
             return None if size is None or variable.support_ndim else tuple(map(int, size))
 
-    def _observe(self, factor: Factor) -> None:
+    def _observe(self, factor: ParsedVariable) -> None:
         variable = factor.variable
         if variable.obstacle:
             raise _obstructed(variable)
@@ -160,7 +160,7 @@ class Elimination:
         elif variable.parents <= self._remainder.keys():
             if partial or not variable.distribution or not self._reduce(factor, y):
                 self.unabsorbed.append(variable)
-        elif pieces := pieces_of(self._graph, variable):
+        elif pieces := densities_of(self._graph, variable):
             require_affordable(self._graph, variable, y.shape)
             composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
         else:
@@ -168,7 +168,7 @@ class Elimination:
         if not self._slots.is_finite():
             raise ValueError("its data is impossible under the model, or overflows")
 
-    def _absorb(self, factor: Factor, y: Array, partial: bool) -> None:
+    def _absorb(self, factor: ParsedVariable, y: Array, partial: bool) -> None:
         variable, kind = factor.variable, factor.variable.kind or ""
         if kind in GAUSSIAN_LIKELIHOODS and (kind == "MvNormal" or not partial):
             value = self._read([variable.value])[0] if partial else y
@@ -186,7 +186,7 @@ class Elimination:
                 f"For a closed form, give `{variable.name}` a conjugate likelihood.",
             )
 
-    def _reduce(self, factor: Factor, y: Array) -> bool:
+    def _reduce(self, factor: ParsedVariable, y: Array) -> bool:
         """Reduce data on the remainder alone to its statistics, if it has any."""
         likelihood = LIKELIHOODS.get(factor.variable.kind or "")
         if isinstance(factor.parameters.get("cov"), Deferred):
@@ -208,7 +208,7 @@ class Elimination:
             return False
         return True
 
-    def _check_size(self, factor: Factor, y: Array) -> None:
+    def _check_size(self, factor: ParsedVariable, y: Array) -> None:
         """PyMC repeats the data to fill a declared shape, which no one means."""
         declared = self._shape(factor) if factor.variable.distribution else None
         if declared is not None and math.prod(np.broadcast_shapes(declared, y.shape)) != y.size:

@@ -7,14 +7,14 @@ import numpy as np
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.linalg import MatrixInverse
 
-from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
 from conjmc.forms import algebra, matrices
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
-from conjmc.forms.monomial import Monomial, Part
+from conjmc.forms.monomial import Entry, Monomial
 from conjmc.gaussian.rows import Noise, Rows, pool
 from conjmc.graph.evaluate.interpreter import cholesky, core_op
 from conjmc.graph.model import Variable
@@ -26,7 +26,7 @@ from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten
 _MAX_COMPRESSED = 64
 
 
-def absorb(factor: Factor, value: Value, slots: Slots, unknowns: Unknowns) -> None:
+def absorb(factor: ParsedVariable, value: Value, slots: Slots, unknowns: Unknowns) -> None:
     """`value` is the data, or the variable's own form."""
     variable, mean = factor.variable, factor.mean()
     for name, parameter in factor.parameters.items():
@@ -83,10 +83,10 @@ def precision_of(variable: Variable) -> Symbol | None:
     return node.inputs[0] if node and type(core_op(node.op)) is MatrixInverse else None
 
 
-def _noise(factor: Factor, shape: Shape, slots: Slots) -> Noise:
+def _noise(factor: ParsedVariable, shape: Shape, slots: Slots) -> Noise:
     """A `tau` is factored as it stands, as by PyMC's sampler: its inverse has lost digits."""
     cov, symbol = factor.parameters.get("cov"), precision_of(factor.variable)
-    is_scaled = isinstance(cov, Monomial) and cov.part is Part.SCALAR
+    is_scaled = isinstance(cov, Monomial) and cov.part is Entry.SCALAR
     if symbol is None or not is_scaled or shape[-1] == 1:
         return factor.noise(shape, slots)
     [tau] = factor.read([symbol])

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.families.support import check_support, require
 from conjmc.forms.algebra import shape_of
 from conjmc.forms.base import Form, Unsupported
@@ -15,7 +15,7 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.numerics.arrays import Array
 
 
-def check_parameters(factor: Factor) -> None:
+def check_parameters(factor: ParsedVariable) -> None:
     variable, graph = factor.variable, factor.graph
     if variable.node is None or (
         variable.distribution is None and (variable.parents or not can_draw(variable, graph))
@@ -36,7 +36,7 @@ def check_parameters(factor: Factor) -> None:
         raise ValueError(f"invalid parameters: it needs {broken}")
 
 
-def check_data(factor: Factor, y: Array, partial: bool) -> None:
+def check_data(factor: ParsedVariable, y: Array, partial: bool) -> None:
     variable, known = factor.variable, factor.constants
     check_uncast(factor.graph, variable)
     if partial:  # the cells are a flat list, which the parameters do not line up with
@@ -58,7 +58,7 @@ def check_uncast(graph: ModelGraph, variable: Variable) -> None:
         require(uncast, uncast == np.round(uncast), "whole numbers")
 
 
-def _check_by_formula(factor: Factor, y: Array) -> None:
+def _check_by_formula(factor: ParsedVariable, y: Array) -> None:
     graph, variable = factor.graph, factor.variable
     if variable.node is None or not is_builtin(variable.node.op):
         return

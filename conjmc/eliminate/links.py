@@ -10,7 +10,7 @@ from conjmc.families.base import Accepts
 from conjmc.forms import matrices, monomial
 from conjmc.forms.algebra import Value, as_monomial
 from conjmc.forms.base import Form, Unsupported
-from conjmc.forms.monomial import ROUNDING, Monomial, Part
+from conjmc.forms.monomial import ROUNDING, Entry, Monomial
 from conjmc.forms.scaled import Scaled
 from conjmc.gaussian.rows import Noise
 from conjmc.graph.evaluate.interpreter import cholesky
@@ -95,14 +95,14 @@ def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
     if form.shape[-2:] != (width, width):
         raise ValueError(f"its shape is {form.shape}, for vectors of length {width}")
     try:
-        if form.part is Part.SCALAR:
+        if form.part is Entry.SCALAR:
             rows = matrices.scaled_blocks(form)
         else:
             multiplier, first = matrices.whole_matrix(form)
     except Unsupported as error:
         raise Unlinked(f"through {error}") from None
 
-    if form.part is Part.SCALAR:
+    if form.part is Entry.SCALAR:
         _check_power(rows.slot, rows.power, -1.0, slots)
         constant = compact(rows.constant)
         constant = np.broadcast_to(constant, (*constant.shape[:-2], width, width))
@@ -112,7 +112,7 @@ def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
         if width == 1:  # the noise of scalars is all in their weights
             return Noise(whitener[which, 0, 0], np.ones((1, 1, 1)), zeros, slot, zeros)
         return Noise(np.broadcast_to(1.0, count), whitener, which, slot, zeros)
-    if form.part is not Part.INVERSE or np.any(slots.width[first] != width):
+    if form.part is not Entry.INVERSE or np.any(slots.width[first] != width):
         raise Unlinked("other than as the precision, where a Wishart is conjugate")
     if np.any(multiplier <= 0):
         raise ValueError("it is not positive definite")
@@ -136,7 +136,7 @@ def _monomial(value: Value) -> Monomial:
 
 def _scalars(value: Value) -> Monomial:
     form = _monomial(value)
-    if form.part is not Part.SCALAR:
+    if form.part is not Entry.SCALAR:
         raise Unlinked("as single entries of a matrix")
     return form
 

@@ -13,7 +13,7 @@ from conjmc.eliminate.elimination import Elimination
 from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.density.coordinates import Coordinates
 from conjmc.graph.density.logp import own_logp
-from conjmc.graph.evaluate.program import Program, Run
+from conjmc.graph.evaluate.program import Outputs, Program
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
@@ -24,7 +24,7 @@ _OVERFLOWING = 1e100  # a given value whose powers may overflow
 
 
 @dataclass(frozen=True)
-class State:
+class Evaluation:
     """The model at S points of the remainder's coordinates. `log_density` includes the Jacobian."""
 
     values: dict[str, Array]
@@ -77,7 +77,7 @@ class Marginal:
         """About how many array elements one evaluation computes."""
         return self._program.work + self.conjugate.work
 
-    def at(self, points: Array) -> State:
+    def at(self, points: Array) -> Evaluation:
         with np.errstate(all="ignore"):
             run = self._run(points)
             state = self._state(run, len(points))
@@ -91,8 +91,8 @@ class Marginal:
 
     def log_density(self, points: Array) -> Array:
         chunks = self.chunks(len(points), 1)
-        heights = in_chunks(lambda rows: self.at(points[rows]).log_density, chunks)
-        return np.concatenate([np.empty(0), *heights])
+        logps = in_chunks(lambda rows: self.at(points[rows]).log_density, chunks)
+        return np.concatenate([np.empty(0), *logps])
 
     def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:
         """The remainder at the points with a draw of the rest given each, and the log densities."""
@@ -110,8 +110,8 @@ class Marginal:
                 draws[name][task[0]] = values
             return state.log_density
 
-        heights = in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
-        return draws, np.concatenate(heights)
+        logps = in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
+        return draws, np.concatenate(logps)
 
     def impossible(self, points: Array) -> set[str]:
         """The variables left to PyMC's formula with an element of zero density at all the points.
@@ -138,7 +138,7 @@ class Marginal:
         step = max(elements // max(self._program.peak, self.conjugate.peak, size), 1)
         return list(spans(count, step))
 
-    def _run(self, points: Array, saturate: bool = False) -> Run:
+    def _run(self, points: Array, saturate: bool = False) -> Outputs:
         inputs = list(self.coordinates.split(points).values())
         try:
             return self._program.run(inputs, len(points), saturate)
@@ -150,7 +150,7 @@ class Marginal:
     def _sources(self, points: Array) -> Sequence[Array]:
         return self._run(points).outputs[self._givens]
 
-    def _state(self, run: Run, count: int) -> State:
+    def _state(self, run: Outputs, count: int) -> Evaluation:
         log_jacobian = sum(run.outputs[self._jacobians], np.zeros(count))
         own = sum(run.outputs[self._terms], np.zeros(count))
         closed_form = self.conjugate.at(run.outputs[self._givens], count)
@@ -160,7 +160,7 @@ class Marginal:
         impossible = np.isneginf(own) | np.isneginf(closed_form.log_evidence)
         log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         values = dict(zip(self._names, run.outputs, strict=False))
-        return State(values, closed_form, log_density, log_jacobian, rounding)
+        return Evaluation(values, closed_form, log_density, log_jacobian, rounding)
 
     def _despite_overflow(self, points: Array, found: Array) -> Array:
         """The log densities `found` where a run that saturates bears them out, and else NaN.
@@ -195,7 +195,7 @@ def _has_no_mass(term: Array, overflowed: Array | None) -> Array:
     return negligible if overflowed is None else negligible & ~(overflowed & np.isinf(term))
 
 
-def _may_overflow(state: State) -> Array:
+def _may_overflow(state: Evaluation) -> Array:
     """Where the conjugate part is given huge values. Infinite ones come from a division by zero."""
     sizes = np.abs(state.closed_form.givens)
     return np.asarray(np.any((sizes > _OVERFLOWING) & (sizes < np.inf), axis=0))

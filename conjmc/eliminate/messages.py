@@ -5,15 +5,15 @@ import math
 import numpy as np
 import scipy
 
-from conjmc.eliminate.factor import Factor
 from conjmc.eliminate.links import Link
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.families.likelihoods import Likelihood, Role
 from conjmc.forms.algebra import shape_of
 from conjmc.numerics.arrays import Array, Shape, by_rows
 
 
-def absorb(factor: Factor, likelihood: Likelihood, y: Array, slots: Slots) -> None:
+def absorb(factor: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots) -> None:
     """Add the messages of the observations `y`."""
     link, others = factor.link(likelihood, slots)
     shape = np.broadcast_shapes(y.shape, factor.batch_shape() + (1,) * factor.variable.support_ndim)
@@ -64,7 +64,7 @@ def _absorb_rows(
 
 
 def absorb_given_probability(
-    factor: Factor, likelihood: Likelihood, y: Array, slots: Slots
+    factor: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots
 ) -> None:
     """Reduce the data on a probability that is a function of the remainder alone."""
     factor.require_constant(likelihood.parameter)

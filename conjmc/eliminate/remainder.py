@@ -21,7 +21,7 @@ from conjmc.graph.density.coordinates import (
     shape_of_variable,
 )
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.composites import has_pieces
+from conjmc.graph.read.composites import is_composite
 from conjmc.graph.read.supports import finite_support
 from conjmc.numerics.arrays import Array, Shape
 
@@ -95,7 +95,7 @@ def marginalise(
         given, *(potential.parents for potential in graph.potentials.values())
     )
     for variable in graph.variables.values():
-        readable = variable.kind in (*LIKELIHOODS, *GAUSSIAN_LIKELIHOODS) or has_pieces(variable)
+        readable = variable.kind in (*LIKELIHOODS, *GAUSSIAN_LIKELIHOODS) or is_composite(variable)
         if variable.observed and not readable:
             remainder |= variable.parents
     reasons: list[Refusal] = []

@@ -9,7 +9,7 @@ import numpy as np
 from conjmc.eliminate.given_terms import GivenTerms
 from conjmc.families.base import Accepts, Message
 from conjmc.forms.matrices import entry_slots
-from conjmc.forms.monomial import Monomial, Part
+from conjmc.forms.monomial import Entry, Monomial
 from conjmc.forms.tape import Columns
 from conjmc.gaussian.rows import Residuals
 from conjmc.numerics.arrays import Array, Shape, compact, scatter_sum, total
@@ -49,7 +49,7 @@ class Slots:
             return Monomial.of_slots(name, slot)
         self.width[slot[..., 0, 0]] = shape[-1]
         return Monomial.of_slots(
-            name, slot[..., :1, :1] + entry_slots(shape[-1], Part.MATRIX), Part.MATRIX
+            name, slot[..., :1, :1] + entry_slots(shape[-1], Entry.MATRIX), Entry.MATRIX
         )
 
     def add(

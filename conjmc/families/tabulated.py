@@ -12,7 +12,7 @@ from conjmc.families.numerical import Numerical
 from conjmc.numerics.arrays import Array, Shape
 
 
-class Table:
+class CdfTable:
     """One scalar's cdf, as a monotone cubic through (`x`, `probability`)."""
 
     def __init__(self, x: Array, probability: Array) -> None:
@@ -40,7 +40,7 @@ class Table:
 
 @dataclass(frozen=True, repr=False)
 class Tabulated(Numerical):
-    """`tables` is an array of `Table`s, with the shape of the `means` and `variances`."""
+    """`tables` is an array of `CdfTable`s, with the shape of the `means` and `variances`."""
 
     tables: Array
     means: Array
@@ -53,17 +53,17 @@ class Tabulated(Numerical):
         return np.copy(self.variances)[()]
 
     def cdf(self, x: ArrayLike) -> Array:
-        return self._each(Table.cdf, x)
+        return self._each(CdfTable.cdf, x)
 
     def pdf(self, x: ArrayLike) -> Array:
-        return self._each(Table.pdf, x)
+        return self._each(CdfTable.pdf, x)
 
     def logpdf(self, x: ArrayLike) -> Array:
         with np.errstate(divide="ignore"):
             return np.log(self.pdf(x))
 
     def ppf(self, q: ArrayLike) -> Array:
-        return self._each(Table.ppf, q)
+        return self._each(CdfTable.ppf, q)
 
     def moved(self, move: Callable[[Array], Array], shape: Shape) -> "Tabulated":
         fields = (self.tables, self.means, self.variances)

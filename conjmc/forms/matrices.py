@@ -8,11 +8,11 @@ import numpy as np
 from conjmc import limits
 from conjmc.forms import monomial
 from conjmc.forms.base import Unsupported
-from conjmc.forms.monomial import ROUNDING, Monomial, Part
+from conjmc.forms.monomial import ROUNDING, Entry, Monomial
 from conjmc.numerics.arrays import Array, compact
 
-_INVERSES = {Part.MATRIX: Part.INVERSE, Part.INVERSE: Part.MATRIX}
-_ROOTS = {Part.MATRIX: Part.ROOT, Part.INVERSE: Part.INVERSE_ROOT}
+_INVERSES = {Entry.MATRIX: Entry.INVERSE, Entry.INVERSE: Entry.MATRIX}
+_ROOTS = {Entry.MATRIX: Entry.ROOT, Entry.INVERSE: Entry.INVERSE_ROOT}
 _SQUARES = {root: square for square, root in _ROOTS.items()}
 
 
@@ -25,7 +25,7 @@ class ScaledRows:
     power: Array
 
 
-def entry_slots(width: int, part: Part) -> Array:
+def entry_slots(width: int, part: Entry) -> Array:
     """Where a matrix's entries lie after its first slot. Symmetric entries share one."""
     slots = np.arange(width**2, dtype=np.int32).reshape(width, width)
     return slots if part in _SQUARES else np.minimum(slots, slots.T)
@@ -42,7 +42,7 @@ def whole_matrix(form: Monomial) -> tuple[Array, Array]:
 
 
 def scaled_rows(form: Monomial) -> ScaledRows:
-    if form.part is not Part.SCALAR:
+    if form.part is not Entry.SCALAR:
         raise Unsupported
     factor, slot, power = _matrix_fields(form)
     used = factor != 0
@@ -64,13 +64,13 @@ def scaled_blocks(form: Monomial) -> ScaledRows:
 
 
 def inverse(form: Monomial) -> Monomial:
-    if form.part is Part.SCALAR:
+    if form.part is Entry.SCALAR:
         return _of_blocks(form, np.linalg.inv, -1)
     return _of_wishart(form, _INVERSES, np.reciprocal)
 
 
 def root(form: Monomial, cholesky: Callable[[Array], Array]) -> Monomial:
-    if form.part is Part.SCALAR:
+    if form.part is Entry.SCALAR:
         return _of_blocks(form, cholesky, 0.5)
     return _of_wishart(form, _ROOTS, np.sqrt)
 
@@ -124,7 +124,7 @@ def _of_blocks(form: Monomial, function: Callable[[Array], Array], exponent: flo
 
 
 def _of_wishart(
-    form: Monomial, parts: dict[Part, Part], function: Callable[[Array], Array]
+    form: Monomial, parts: dict[Entry, Entry], function: Callable[[Array], Array]
 ) -> Monomial:
     if form.part not in parts:
         raise Unsupported

@@ -13,7 +13,7 @@ from conjmc.numerics.arrays import Array, Shape, compact, flatten
 ROUNDING = 1e-13  # the relative error that a chain of constants may have picked up
 
 
-class Part(Enum):
+class Entry(Enum):
     """What a slot stands for: a positive scalar, or an entry of a matrix made from a Wishart."""
 
     SCALAR = "scalar"
@@ -36,7 +36,7 @@ class Monomial(Form):
     coefficient: Array
     slot: Array
     power: Array
-    part: Part = Part.SCALAR
+    part: Entry = Entry.SCALAR
 
     @property
     def shape(self) -> Shape:
@@ -47,7 +47,7 @@ class Monomial(Form):
         return np.asarray(compact(self.coefficient) != 0)
 
     @classmethod
-    def of_slots(cls, name: str, slot: Array, part: Part = Part.SCALAR) -> "Monomial":
+    def of_slots(cls, name: str, slot: Array, part: Entry = Entry.SCALAR) -> "Monomial":
         return cls(frozenset([name]), np.zeros(()), np.ones(()), slot, np.ones(()), part)
 
     @classmethod
@@ -155,7 +155,7 @@ def multiply(left: Monomial, right: Monomial) -> Monomial:
     power = _where(left.live, left_power, right_power)
     if both.any():
         unlike = (left_slot != right_slot) | (left_offset != 0) | (right_offset != 0)
-        if part is not Part.SCALAR or np.any(both & unlike):
+        if part is not Entry.SCALAR or np.any(both & unlike):
             raise Unsupported("a product")
         power = np.where(both, left_power + right_power, power)
         product = left_coefficient * right_coefficient
@@ -167,7 +167,7 @@ def multiply(left: Monomial, right: Monomial) -> Monomial:
 
 def of_factor(form: Monomial, function: Callable[[Array], Array], exponent: Any) -> Monomial:
     """Apply a function with f(c * x) = f(c) * x**exponent for positive x."""
-    if form.part is not Part.SCALAR:
+    if form.part is not Entry.SCALAR:
         raise Unsupported
     factor, slot, power = form.as_product()
     shape = np.broadcast_shapes(form.shape, np.shape(exponent))
@@ -207,16 +207,16 @@ def sum_last(form: Monomial, generic_points: Array) -> Monomial:
         return Monomial(form.names, offset.sum(-1), summed, one_slot, one_power[..., 0], form.part)
     here, there = ((coefficient * point[slot]).sum(-1) for point in generic_points)
     varies = _snap(here - there, np.abs(coefficient).sum(-1)).any()
-    if varies or form.part is not Part.SCALAR or np.any(live & (power != 1)):
+    if varies or form.part is not Entry.SCALAR or np.any(live & (power != 1)):
         raise Unsupported("a sum")
     return Monomial.constant(np.broadcast_to(offset.sum(-1) + here, shape))
 
 
-def _common_part(forms: Sequence[Monomial]) -> Part:
+def _common_part(forms: Sequence[Monomial]) -> Entry:
     parts = {form.part for form in forms if form.names}
     if len(parts) > 1:
         raise Unsupported
-    return parts.pop() if parts else Part.SCALAR
+    return parts.pop() if parts else Entry.SCALAR
 
 
 def _either_slot(left: Monomial, right: Monomial) -> Array:

@@ -21,7 +21,7 @@ class TooLarge(Exception):
     """The factor would not fit. The message says what it needs, and the limit."""
 
 
-def require_room(entries: float, most: int) -> None:
+def require_memory(entries: float, most: int) -> None:
     if entries > most:
         raise TooLarge(f"needs {entries:,.0f} products of coefficients, and the limit is {most:,}")
 
@@ -37,7 +37,7 @@ def require_small_core(size: int) -> None:
 def require_small_gram(matrix: Sparse, most: int) -> None:
     """The Gram matrix may have `most` entries, or about as many as the matrix itself."""
     if matrix.shape[1] ** 2 > most:
-        require_room(sparse.gram_size(matrix), max(most, 3 * matrix.nnz))
+        require_memory(sparse.gram_size(matrix), max(most, 3 * matrix.nnz))
 
 
 @dataclass(frozen=True)

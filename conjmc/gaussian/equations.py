@@ -72,7 +72,7 @@ class Equations:
         return Factors(self.pattern, self._assemble @ features, self._magnitudes @ np.abs(features))
 
 
-class Peeled:
+class SchurComplement:
     """Eliminates a large set of unlinked unknowns symbolically, before any numbers are known.
 
     Groups of equal size have equal pivots, so the pivots fall into a few classes. What the set
@@ -152,7 +152,7 @@ class Peeled:
 
 @dataclass
 class _PeeledFactors:
-    peeled: Peeled
+    peeled: SchurComplement
     features: Array
     pivots: Array
     rest: Factors
@@ -167,7 +167,7 @@ class _PeeledFactors:
         return self.rest.covariance()
 
 
-def prepare(terms: Terms, links: Sparse | None = None) -> Equations | Peeled:
+def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurComplement:
     """Peel off the largest set of unknowns that are alike and have no `links`, if there is one."""
     diagonal = terms.where((terms.first == terms.second) & (terms.first < terms.size))
     cells = diagonal.value, (diagonal.first, diagonal.feature)
@@ -189,7 +189,7 @@ def prepare(terms: Terms, links: Sparse | None = None) -> Equations | Peeled:
         if 3 * len(rows) < len(chosen):
             alike = sparse.from_rows(rows, np.broadcast_to(used, rows.shape), terms.features)
             with contextlib.suppress(TooLarge):
-                return Peeled(terms, chosen, classes, alike, links)
+                return SchurComplement(terms, chosen, classes, alike, links)
     return Equations(terms, links)
 
 

@@ -74,7 +74,7 @@ class Pattern:
         degrees = np.concatenate([[], *(np.diff(coupling.indptr) for _, coupling, _ in steps)])
         pairs = np.sum((degrees + 2) ** 2 / 2 + degrees * len(border))
         cholesky.require_small_core(len(remaining))
-        cholesky.require_room(pairs, max(limits.MAX_PAIRS, 3 * size * len(border)))
+        cholesky.require_memory(pairs, max(limits.MAX_PAIRS, 3 * size * len(border)))
         self.place = np.argsort(np.concatenate([*(step[0] for step in steps), remaining, [size]]))
         self.core = slice(size - len(remaining), size + 1)
 

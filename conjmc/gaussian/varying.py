@@ -8,7 +8,7 @@ import scipy
 
 from conjmc import limits
 from conjmc.gaussian import block
-from conjmc.gaussian.cholesky import require_room, require_small_gram
+from conjmc.gaussian.cholesky import require_memory, require_small_gram
 from conjmc.gaussian.equations import Factored, Terms, prepare, with_one
 from conjmc.gaussian.pattern import Factors, Pattern
 from conjmc.gaussian.rows import Noise, Rows
@@ -162,7 +162,7 @@ class _Expansion:
         rows = rows.rebased(self._change)
         random = rows.matrix @ sparse.diagonal(1.0 * (rows.unknown < self.size))
         row, bounds = sparse.entry_rows(random), random.indptr[::width]
-        require_room(np.sum(np.diff(bounds) ** 2.0), limits.MAX_PRODUCTS)
+        require_memory(np.sum(np.diff(bounds) ** 2.0), limits.MAX_PRODUCTS)
         left, right = runs(bounds[row // width], np.diff(bounds)[row // width])
         unknown, key = rows.unknown[random.indices], rows.key[random.indices]
         links = scipy.sparse.csr_array(

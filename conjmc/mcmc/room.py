@@ -10,7 +10,7 @@ _SURELY_FITS = 2**24
 _PYMC_TUNE = 400  # the least that its samplers take by default
 
 
-def check_room(held: Mapping[str, int], count: int, besides: int = 0) -> None:
+def check_memory(held: Mapping[str, int], count: int, besides: int = 0) -> None:
     """`held` has the bytes of one draw of each thing that is kept for all `count` draws."""
     if _fits(needed := count * sum(held.values()) + besides):
         return
@@ -23,7 +23,7 @@ def check_room(held: Mapping[str, int], count: int, besides: int = 0) -> None:
     )
 
 
-def fitted_to_room(
+def fitted_to_memory(
     options: Mapping[str, Any], sizes: Mapping[str, int], kept: Iterable[str], free: Iterable[str]
 ) -> dict[str, Any]:
     """The options of `pm.sample`, with a sampler that has room to store the names in `kept`."""
@@ -40,7 +40,7 @@ def fitted_to_room(
         held = with_free
     elif not _fits(count * sum(with_free.values())):
         options["nuts_sampler"] = "pymc"
-    check_room(held, count)
+    check_memory(held, count)
     return options
 
 

@@ -45,7 +45,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """The next draws of every chain. Each array is (chains, draws, ...).
 
     `watched` has the quantities that tell of convergence on its last axis.
@@ -59,7 +59,7 @@ class Piece:
     def length(self) -> int:
         return int(next(iter({**self.draws, **self.stats}.values())).shape[1])
 
-    def __getitem__(self, span: slice) -> "Piece":
+    def __getitem__(self, span: slice) -> "Chunk":
         draws, stats = ({k: x[:, span] for k, x in own.items()} for own in (self.draws, self.stats))
         return dataclasses.replace(self, draws=draws, stats=stats)
 
@@ -72,13 +72,13 @@ class Stream:
     """
 
     def __init__(
-        self, pieces: Iterator[Piece], review: Review | None = None, tuning_steps: int = 0
+        self, pieces: Iterator[Chunk], review: Review | None = None, tuning_steps: int = 0
     ) -> None:
         self._pieces, self._review, self.tuning_steps = pieces, review, tuning_steps
-        self._waiting: Piece | None = None
+        self._waiting: Chunk | None = None
         self._watched: list[Array] = []
 
-    def peek(self) -> Piece:
+    def peek(self) -> Chunk:
         """The draws that can be taken. The sampler runs on if there are none."""
         if self._waiting is None:
             self._waiting = next(self._pieces)
@@ -86,7 +86,7 @@ class Stream:
                 self._watched.append(self._waiting.watched)
         return self._waiting
 
-    def take(self, length: int) -> Piece:
+    def take(self, length: int) -> Chunk:
         piece = self.peek()
         self._waiting = piece[length:] if length < piece.length else None
         return piece[:length]

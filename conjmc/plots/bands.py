@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from conjmc.families.base import Frozen
 from conjmc.numerics.arrays import Array
+from conjmc.plots.covariates import Axis
 from conjmc.plots.densities import Extent, common_view
 from conjmc.plots.figure import ink, nested, new_figure, percent
 from conjmc.plots.marginals import HUGE
-from conjmc.plots.rows import Axis
 from conjmc.plots.text import date_ticks, label_text, legend, name_ticks, plain
 
 FEWEST_IN_A_CURVE = 10

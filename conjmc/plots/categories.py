@@ -17,8 +17,8 @@ from conjmc.data.labels import Coord, taken
 from conjmc.families.base import Frozen
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.plots.bands import FEWEST_IN_A_CURVE, ORDERED, is_curve
+from conjmc.plots.covariates import Axis, positions
 from conjmc.plots.figure import MOST_COLOURS, colours, ink, new_figure
-from conjmc.plots.rows import Axis, positions
 from conjmc.plots.text import date_ticks, label_text, legend, name_ticks, plain
 
 _MOST_BARS, _MOST_TICKS = 150, 50

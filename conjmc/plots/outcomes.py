@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.numerics.arrays import Array
+from conjmc.plots.covariates import Axis
 from conjmc.plots.densities import Extent, common_view, frame, grid, interval_text, peak_of
 from conjmc.plots.figure import check_panels, ink, new_figure
 from conjmc.plots.marginals import MOST_STEMS, Exact
-from conjmc.plots.rows import Axis
 from conjmc.plots.text import label_text, legend, plain
 
 MOST_GROUPS = 8

@@ -11,7 +11,7 @@ from conjmc.data.containers import unwrap
 from conjmc.data.labels import is_positional, text_of
 from conjmc.errors import quoted
 from conjmc.numerics.arrays import Array
-from conjmc.plots.rows import Axis, Covariate, Rows, positions
+from conjmc.plots.covariates import Axis, Covariate, Rows, positions
 
 
 def candidates(

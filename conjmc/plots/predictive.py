@@ -13,16 +13,9 @@ from conjmc.numerics.arrays import Array
 from conjmc.plots import placement
 from conjmc.plots.bands import centre_of, plot_bands
 from conjmc.plots.categories import as_counts, plot_categories, probabilities
+from conjmc.plots.covariates import Covariate, Rows, categories, covariates, new_inputs, trials
 from conjmc.plots.figure import probability
 from conjmc.plots.outcomes import MOST_GROUPS, alike_within, plot_outcomes
-from conjmc.plots.rows import (
-    Covariate,
-    Rows,
-    categories,
-    covariates,
-    new_inputs,
-    trials,
-)
 from conjmc.results.posterior import Posterior
 
 _GRID = 150

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 import numpy as np
 
 from conjmc.eliminate.closed_form import ClosedForm
-from conjmc.eliminate.marginal import State
+from conjmc.eliminate.marginal import Evaluation
 from conjmc.eliminate.remainder import Case
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Frozen
@@ -45,7 +45,7 @@ class Distributions:
             frozen, shape, _ = predictive.given(graph, variable, self._plan.closed_form, {})
             return frozen, shape
 
-        def component(case: Case, state: State) -> tuple[Frozen, Shape, bool]:
+        def component(case: Case, state: Evaluation) -> tuple[Frozen, Shape, bool]:
             graph = self._plan.graph.observing(case.values).with_data(data)
             return predictive.given(graph, variable, state.closed_form, state.values)
 

@@ -10,8 +10,8 @@ from conjmc.graph.model import Variable
 from conjmc.plan import Plan
 from conjmc.results import markup
 from conjmc.results.tree import Labels
-from conjmc.updating.intake import Intake
 from conjmc.updating.outlook import look_ahead
+from conjmc.updating.updatable import UpdatableModel
 
 _MOST_UNGROUPED = 12
 _MOST_IN_LINE = 6
@@ -110,7 +110,9 @@ def _names_as_html(names: Sequence[str]) -> str:
 
 def explain_plan(plan: Plan, labels: Labels | None = None) -> Explanation:
     graph, names = plan.graph, (labels.coords, labels.dims) if labels else ({}, {})
-    outlook = None if plan.needs_sampler else look_ahead(graph, lambda: Intake(graph, *names))
+    outlook = (
+        None if plan.needs_sampler else look_ahead(graph, lambda: UpdatableModel(graph, *names))
+    )
     treatments = {v.name: _treatment(plan, v) for v in plan.graph.free}
     return Explanation(plan.route, treatments, plan.refusals, str(outlook or ""), plan.summary)
 

@@ -12,7 +12,7 @@ from conjmc.data.alignment import Aligned, Axes, SeenLabels, check_order, picked
 from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import Coord, is_default, listed, taken
-from conjmc.data.rows import lined_up
+from conjmc.data.row_order import lined_up
 from conjmc.data.tables import TableColumns, by_name, check_gathered
 from conjmc.errors import quoted
 from conjmc.graph.model import ModelGraph, Variable

@@ -8,14 +8,14 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.eliminate.marginal import State
+from conjmc.eliminate.marginal import Evaluation
 from conjmc.eliminate.remainder import Case
 from conjmc.families.base import Frozen
 from conjmc.families.hurdle import Hurdle
 from conjmc.families.mixture import Mixture, Nodes
 from conjmc.numerics.arrays import Array, Shape
+from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points
 from conjmc.routes.quadrature.integration import Quadrature, Region
-from conjmc.routes.quadrature.lattice import Lattice, OverBudget, fill, to_points
 
 _DEPTH = 30.0
 _MOST_NODES = 400_000
@@ -28,54 +28,52 @@ class Rule:
     """Lattices that cover a part's posterior, with their shares of its mass."""
 
     quadrature: Quadrature
-    pieces: Sequence[tuple[Region, Lattice]]
+    pieces: Sequence[tuple[Region, Grid]]
 
     @functools.cached_property
     def shares(self) -> Array:
-        return np.asarray(scipy.special.softmax([lattice.log_mass for _, lattice in self.pieces]))
+        return np.asarray(scipy.special.softmax([grid.log_mass for _, grid in self.pieces]))
 
     def refined(self, wanted: Array) -> "Rule":
         """With each axis's spacing times `wanted`, or as near to that as the number of nodes
         allows, and the tails followed far down."""
         pieces = []
-        for (region, lattice), ratio in zip(self.pieces, wanted, strict=True):
-            if len(lattice.spacing):
-                room = _MOST_NODES / lattice.significant(_DEPTH).sum()
+        for (region, grid), ratio in zip(self.pieces, wanted, strict=True):
+            if len(grid.spacing):
+                room = _MOST_NODES / grid.significant(_DEPTH).sum()
                 if room * ratio.prod() < 1:
                     if room < 4:
                         raise OverBudget
                     ratio = ratio ** (np.log(2 / room) / np.log(ratio.prod()))
                 parts = np.where(ratio == 1, 1, (1 / ratio).astype(int) + 1)
-                seeds = lattice.subdivided(_DEPTH, parts)
-                lattice = fill(
+                seeds = grid.subdivided(_DEPTH, parts)
+                grid = fill(
                     region.log_density,
-                    lattice.mode,
-                    lattice.spacing * ratio,
+                    grid.mode,
+                    grid.spacing * ratio,
                     seeds,
                     _DEPTH,
                     _MOST_NODES,
                 )
-            pieces.append((region, lattice))
+            pieces.append((region, grid))
         return Rule(self.quadrature, pieces)
 
-    def states(self, size: int) -> Iterator[tuple[Nodes, Case, State, int, Array]]:
+    def states(self, size: int) -> Iterator[tuple[Nodes, Case, Evaluation, int, Array]]:
         """The model at the nodes, in chunks that have room for `size` more numbers a node.
 
         Also yields the piece, and the nodes' places in its lattice.
         """
-        for piece, ((region, lattice), share) in enumerate(
-            zip(self.pieces, self.shares, strict=True)
-        ):
-            depths = lattice.log_weights.max() - lattice.log_weights
+        for piece, ((region, grid), share) in enumerate(zip(self.pieces, self.shares, strict=True)):
+            depths = grid.log_weights.max() - grid.log_weights
             for shell in range(len(_SHELLS) + 1):
                 members = np.flatnonzero(
                     (np.digitize(depths, _SHELLS) == shell) & (depths < _DEPTH) & (share > 1e-15)
                 )
                 for chunk in region.case.marginal.chunks(len(members), size, limits.CHUNK_DENSE):
                     own = members[chunk]
-                    state = region.case.marginal.at(to_points(lattice.mode, lattice.t[own])[0])
+                    state = region.case.marginal.at(to_points(grid.mode, grid.t[own])[0])
                     yield (
-                        Nodes(share * lattice.weights[own], depths[own]),
+                        Nodes(share * grid.weights[own], depths[own]),
                         region.case,
                         state,
                         piece,
@@ -92,7 +90,7 @@ def deep_rule(quadrature: Quadrature) -> Rule:
 
 
 def mix(
-    rule: Rule, size: int, component: Callable[[Case, State], tuple[Frozen, Shape, bool]]
+    rule: Rule, size: int, component: Callable[[Case, Evaluation], tuple[Frozen, Shape, bool]]
 ) -> Mixture:
     """Average a distribution over the remainder.
 
@@ -118,7 +116,7 @@ def mix(
     return Mixture(parts, shape, vector)
 
 
-def _largest_jumps(lattice: Lattice, places: Array, frozen: Frozen) -> Array:
+def _largest_jumps(grid: Grid, places: Array, frozen: Frozen) -> Array:
     """How far the worst element's mean moves between neighbouring nodes along each axis, in sds.
 
     The nodes that move most are left out, up to a small weight: in the neck of a funnel the sd
@@ -126,11 +124,11 @@ def _largest_jumps(lattice: Lattice, places: Array, frozen: Frozen) -> Array:
     """
     with np.errstate(all="ignore"):
         mean, spread = (np.reshape(x, (len(places), -1)) for x in (frozen.mean(), frozen.std()))
-        largest = np.zeros(len(lattice.spacing))
-        for axis, ahead in enumerate(lattice.beside[:, 1, places]):
+        largest = np.zeros(len(grid.spacing))
+        for axis, ahead in enumerate(grid.beside[:, 1, places]):
             there = np.minimum(np.searchsorted(places, ahead), len(places) - 1)
             paired = places[there] == ahead
-            weights = lattice.weights[places] * paired
+            weights = grid.weights[places] * paired
             moves = np.abs(mean[there] - mean) / np.maximum(spread, spread[there])
             if paired.any() and moves.size:
                 moves = np.nan_to_num(moves, posinf=0)

@@ -30,7 +30,7 @@ from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.run import run
 from conjmc.updating import extension, storage
-from conjmc.updating.ledger import Ledger, merged, new_origin
+from conjmc.updating.absorbed import AbsorbedData, merged, new_origin
 
 
 class Posterior:
@@ -40,7 +40,7 @@ class Posterior:
     multiprocessing; to keep one, use `save`.
     """
 
-    def __init__(self, source: Plan | Ledger | None, model: SharedModel | Labels) -> None:
+    def __init__(self, source: Plan | AbsorbedData | None, model: SharedModel | Labels) -> None:
         """From a solved model, or from statistics, which are solved when first read.
 
         With no `source`, the model's own rows are. The first of a line of posteriors needs only
@@ -49,11 +49,11 @@ class Posterior:
         if isinstance(model, Labels):
             assert source is not None
             model = SharedModel(
-                source.intake if isinstance(source, Ledger) else source.graph, model
+                source.updatable if isinstance(source, AbsorbedData) else source.graph, model
             )
         self._source, self._model = source, model
         self._graph, self._labels = model.graph, model.labels
-        self._origin = "" if isinstance(source, Ledger) else new_origin()
+        self._origin = "" if isinstance(source, AbsorbedData) else new_origin()
 
     @property
     def route(self) -> str:
@@ -91,7 +91,7 @@ class Posterior:
             Unless every prior and likelihood is known to be normalised, and no prior reaches
             values that are invalid for a child.
         """
-        if isinstance(self._source, Ledger) and self._source.discounted:
+        if isinstance(self._source, AbsorbedData) and self._source.discounted:
             raise ValueError("there is no evidence: `discount` has forgotten part of the data")
         if reason := why_unnormalised(self._graph) or self._why_cut_off:
             raise ValueError(f"there is no evidence: {reason}")
@@ -177,7 +177,7 @@ class Posterior:
             tree = to_tree(self._graph, self._labels, run(self._plan, names, draws, chains, rng))
         except Refused as refused:
             raise NotConjugateError(str(refused)) from None
-        return tree.drop_nodes("observed_data") if isinstance(self._source, Ledger) else tree
+        return tree.drop_nodes("observed_data") if isinstance(self._source, AbsorbedData) else tree
 
     def update(
         self, batch: Any, *, discount: float = 1.0, numbers: Reading | None = None
@@ -201,8 +201,8 @@ class Posterior:
         ValueError
             If the batch is invalid, or the model's meaning would change from batch to batch.
         """
-        ledger, possible = self._ledger.updated(batch, discount, numbers)
-        return Posterior(ledger, self._model)._checked(possible)
+        absorbed, possible = self._absorbed.updated(batch, discount, numbers)
+        return Posterior(absorbed, self._model)._checked(possible)
 
     def extend(self, model: Any = None) -> "Posterior":
         """The posterior of the same data under a model that has more labels, as for a new arm.
@@ -227,8 +227,8 @@ class Posterior:
         """
         model = model_in_context(model)
         shared = SharedModel(read_model(model, copy_constants=True), Labels.of(model))
-        ledger, left_out = extension.extended(self._ledger, shared.intake)
-        post = Posterior(ledger, shared)._checked(possible=True)
+        absorbed, left_out = extension.extended(self._absorbed, shared.updatable)
+        post = Posterior(absorbed, shared)._checked(possible=True)
         if left_out:
             warnings.warn(
                 f"the new model's own rows of {quoted(left_out)} are not absorbed. Pass those that "
@@ -239,12 +239,14 @@ class Posterior:
 
     def prior(self) -> "Posterior":
         """The same model with no data, from which to update shards for `conjmc.merge`."""
-        ledger = Ledger(self._model.intake, columns=self._columns)  # so that its shards agree
-        return Posterior(ledger, self._model)._checked(possible=True)
+        absorbed = AbsorbedData(
+            self._model.updatable, columns=self._columns
+        )  # so that its shards agree
+        return Posterior(absorbed, self._model)._checked(possible=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one netCDF file for `conjmc.load`. If that fails, a file at `path` stays whole."""
-        storage.save(self._ledger, path)
+        storage.save(self._absorbed, path)
 
     def best(self, name: str, minimize: bool = False, *, dim: str | None = None) -> pd.DataFrame:
         """Each element's `probability_best`, `expected_loss`, and whether it `has_data` of its own.
@@ -281,21 +283,21 @@ class Posterior:
 
         Returns them by name.
         """
-        return as_prior.create(self._plan, self._labels, lambda: self._ledger)
+        return as_prior.create(self._plan, self._labels, lambda: self._absorbed)
 
     @functools.cached_property
-    def _ledger(self) -> Ledger:
-        if isinstance(self._source, Ledger):
+    def _absorbed(self) -> AbsorbedData:
+        if isinstance(self._source, AbsorbedData):
             return self._source
-        intake = self._model.intake
-        ledger = Ledger.of_own_data(intake, self._origin)
-        intake.solvable.add(frozenset(ledger.tallies))
-        return ledger
+        updatable = self._model.updatable
+        absorbed = AbsorbedData.of_own_data(updatable, self._origin)
+        updatable.solvable.add(frozenset(absorbed.statistics))
+        return absorbed
 
     @functools.cached_property
     def _solved(self) -> tuple[Plan, float]:
         """With the part of the log evidence that its graph lacks."""
-        if not isinstance(self._source, Ledger):
+        if not isinstance(self._source, AbsorbedData):
             return self._source or plan_without_sampling(self._graph), 0.0
         graph, constant = self._source.graph()
         return plan_without_sampling(graph), constant
@@ -309,7 +311,7 @@ class Posterior:
 
     @property
     def _columns(self) -> SeenLabels:
-        return self._source.columns if isinstance(self._source, Ledger) else {}
+        return self._source.columns if isinstance(self._source, AbsorbedData) else {}
 
     @property
     def _plan(self) -> Plan:
@@ -321,12 +323,12 @@ class Posterior:
 
     def _checked(self, possible: bool) -> "Posterior":
         """Raise now what more data cannot mend. A few rows may leave it improper, or stiff."""
-        ledger = self._ledger
-        if frozenset(ledger.tallies) not in ledger.intake.solvable:
+        absorbed = self._absorbed
+        if frozenset(absorbed.statistics) not in absorbed.updatable.solvable:
             with contextlib.suppress(ImproperError):
-                if Planner(ledger.graph()[0]).draft.needs_sampler:
+                if Planner(absorbed.graph()[0]).draft.needs_sampler:
                     _ = self._solved
-                ledger.intake.solvable.add(frozenset(ledger.tallies))
+                absorbed.updatable.solvable.add(frozenset(absorbed.statistics))
         if not possible:
             with contextlib.suppress(ImproperError, NotConjugateError):
                 _ = self._solved
@@ -359,8 +361,8 @@ class Posterior:
     def __reduce__(self) -> tuple[Any, ...]:
         """The model and the statistics. The plan is larger, and a worker seldom reads it."""
         fields = None
-        if isinstance(self._source, Ledger):
-            fields = {k: x for k, x in vars(self._source).items() if k != "intake"}
+        if isinstance(self._source, AbsorbedData):
+            fields = {k: x for k, x in vars(self._source).items() if k != "updatable"}
         return _unpickled, (self._model, fields, self._origin)
 
     def __repr__(self) -> str:
@@ -371,7 +373,7 @@ class Posterior:
 
 
 def _unpickled(model: SharedModel, fields: dict[str, Any] | None, origin: str) -> Posterior:
-    post = Posterior(None if fields is None else Ledger(model.intake, **fields), model)
+    post = Posterior(None if fields is None else AbsorbedData(model.updatable, **fields), model)
     post._origin = origin
     return post
 
@@ -395,6 +397,6 @@ def merge(posteriors: Iterable[Posterior]) -> Posterior:
         raise TypeError(f"`merge` takes a list of Posteriors, not of {others[0]}")
     if not shards:
         raise ValueError("`merge` needs at least one Posterior")
-    ledger = merged([shard._ledger for shard in shards])
-    possible = not any(tally.kept for tally in ledger.tallies.values())
-    return Posterior(ledger, shards[0]._model)._checked(possible)
+    absorbed = merged([shard._absorbed for shard in shards])
+    possible = not any(stats.kept for stats in absorbed.statistics.values())
+    return Posterior(absorbed, shards[0]._model)._checked(possible)

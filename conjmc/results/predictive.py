@@ -10,7 +10,7 @@ import numpy as np
 from conjmc.eliminate import inputs
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.elimination import naming
-from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.families.base import Frozen
 from conjmc.families.beta import Beta
@@ -107,7 +107,7 @@ class _Predictive:
             graph.observations,
             lambda: self._slots.generic_points,
         )
-        factor = Factor.of(graph, variable, read)
+        factor = ParsedVariable.of(graph, variable, read)
         inputs.check_parameters(factor)
         parameters = {}
         for name, value in factor.parameters.items():

@@ -5,12 +5,12 @@ import scipy
 
 from conjmc.families.base import Frozen
 from conjmc.families.mixture import Mixture, Nodes, moments
-from conjmc.families.tabulated import Table, Tabulated
+from conjmc.families.tabulated import CdfTable, Tabulated
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array
 from conjmc.results.nodes import Rule
+from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points, to_stretched
 from conjmc.routes.quadrature.integration import Region
-from conjmc.routes.quadrature.lattice import Lattice, OverBudget, fill, to_points, to_stretched
 from conjmc.routes.quadrature.rejection import Proposals
 
 _DEPTH = 20.0
@@ -41,13 +41,13 @@ def _values(region: Region, points: Array, name: str) -> Array:
     return region.case.marginal.coordinates.values(points)[name].reshape(len(points), -1)
 
 
-def _along_its_axis(rule: Rule, name: str, element: int) -> Table | None:
+def _along_its_axis(rule: Rule, name: str, element: int) -> CdfTable | None:
     """The table of an element that rises with one coordinate alone, as most do."""
     curves = []
-    for (region, lattice), share in zip(rule.quadrature.pieces, rule.shares, strict=True):
+    for (region, grid), share in zip(rule.quadrature.pieces, rule.shares, strict=True):
         if share < 1e-9:
             continue
-        mode = lattice.mode
+        mode = grid.mode
         steps = np.linalg.norm(mode.root, axis=1) * np.eye(len(mode.centre))
         centre, *moved = _values(region, mode.centre + np.vstack([0 * steps[0], steps]), name)[
             :, element
@@ -56,38 +56,36 @@ def _along_its_axis(rule: Rule, name: str, element: int) -> Table | None:
         if len(moving) != 1 or moved[moving[0]] < centre:
             return None
         # A bound such as `maximum(1, a)` is flat about the mode, and moves further out.
-        nodes = to_points(mode, lattice.t[lattice.significant(_DEPTH)])[0]
+        nodes = to_points(mode, grid.t[grid.significant(_DEPTH)])[0]
         pinned = np.where(np.arange(len(steps)) == moving[0], nodes, mode.centre)
         found, alone = (_values(region, x, name)[:, element] for x in (nodes, pinned))
         if not np.allclose(found, alone, rtol=0, atol=1e-9 * (moved[moving[0]] - centre)):
             return None
         try:
-            points, cdf = _coordinate_cdf(region, lattice, moving[0])
+            points, cdf = _coordinate_cdf(region, grid, moving[0])
         except OverBudget:
             return None
-        curves.append((share, Table(x := _values(region, points, name)[:, element], cdf), x))
+        curves.append((share, CdfTable(x := _values(region, points, name)[:, element], cdf), x))
     x = np.unique(np.concatenate([x[:: 1 + len(curves) // 8] for _, _, x in curves]))
-    return Table(x, np.sum([share * table.cdf(x) for share, table, _ in curves], axis=0))
+    return CdfTable(x, np.sum([share * table.cdf(x) for share, table, _ in curves], axis=0))
 
 
-def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[Array, Array]:
+def _coordinate_cdf(region: Region, grid: Grid, coordinate: int) -> tuple[Array, Array]:
     """Sum a lattice whose first axis alone moves the coordinate, and interpolate along it."""
-    mode, dimension = lattice.mode, len(lattice.spacing)
+    mode, dimension = grid.mode, len(grid.spacing)
     order = np.roll(np.arange(dimension), -coordinate)
-    triangle = Mode(mode.centre, mode.root[order], mode.height).upright().root
-    frame = Mode(mode.centre, triangle[np.argsort(order)], mode.height)
+    triangle = Mode(mode.centre, mode.root[order], mode.logp).upright().root
+    frame = Mode(mode.centre, triangle[np.argsort(order)], mode.logp)
     turn = np.linalg.solve(mode.root, frame.root)
-    spacing = 1 / np.linalg.norm(turn / lattice.spacing[:, None], axis=0)
+    spacing = 1 / np.linalg.norm(turn / grid.spacing[:, None], axis=0)
     spacing[0] = min(spacing[0], 0.4)
-    seeds = to_stretched(
-        frame, to_points(mode, lattice.subdivided(_DEPTH, np.full(dimension, 2)))[0]
-    )
+    seeds = to_stretched(frame, to_points(mode, grid.subdivided(_DEPTH, np.full(dimension, 2)))[0])
     # A second mode may lie far off this frame's axes, where nodes are sparse. Two must agree.
     coarse = None
     for _ in range(_REFINEMENTS):
         turned = fill(region.log_density, frame, spacing, seeds, _DEPTH, _MOST_NODES)
         points, cdf = _first_axis_cdf(turned)
-        x, cdf = points[:, coordinate], cdf * np.exp(turned.log_mass - lattice.log_mass)
+        x, cdf = points[:, coordinate], cdf * np.exp(turned.log_mass - grid.log_mass)
         agrees = coarse is not None and np.abs(np.interp(x, *coarse) - cdf).max() < _MOST_GAP
         if abs(cdf[-1] - 1) < _MOST_GAP and (agrees or len(region.modes) == 1):
             return points, cdf
@@ -95,7 +93,7 @@ def _coordinate_cdf(region: Region, lattice: Lattice, coordinate: int) -> tuple[
     raise OverBudget
 
 
-def _first_axis_cdf(turned: Lattice) -> tuple[Array, Array]:
+def _first_axis_cdf(turned: Grid) -> tuple[Array, Array]:
     spacing, dimension = turned.spacing, len(turned.spacing)
     first = turned.cells[:, 0].min()
     masses = np.bincount(turned.cells[:, 0] - first, turned.weights)
@@ -103,9 +101,9 @@ def _first_axis_cdf(turned: Lattice) -> tuple[Array, Array]:
     t = np.zeros((min(64 * len(knots), max(4000, 2 * len(knots))), dimension))
     t[:, 0] = np.linspace(knots[0], knots[-1], len(t))
     # The floor, and the ceiling on the spline, keep it from ringing at a cliff.
-    heights = np.log(masses + masses.max() * np.exp(-_DEPTH - 5))
-    ceiling = np.interp(t[:, 0], knots, scipy.ndimage.maximum_filter1d(heights, 3)) + 0.05
-    density = np.exp(np.minimum(scipy.interpolate.CubicSpline(knots, heights)(t[:, 0]), ceiling))
+    logps = np.log(masses + masses.max() * np.exp(-_DEPTH - 5))
+    ceiling = np.interp(t[:, 0], knots, scipy.ndimage.maximum_filter1d(logps, 3)) + 0.05
+    density = np.exp(np.minimum(scipy.interpolate.CubicSpline(knots, logps)(t[:, 0]), ceiling))
     step = (t[1, 0] - t[0, 0]) / spacing[0]
     cdf = scipy.integrate.cumulative_simpson(density, dx=step, initial=0)
     return to_points(turned.mode, t)[0], cdf
@@ -128,7 +126,7 @@ def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
     return values, np.concatenate([ratios[rows] for _, rows in regions])
 
 
-def _from_cloud(values: Array, weights: Array) -> Table:
+def _from_cloud(values: Array, weights: Array) -> CdfTable:
     """Few knots keep the density smooth. More go where it misses, as between two modes."""
     order = np.argsort(values)
     order = order[weights[order] > 0]
@@ -136,7 +134,7 @@ def _from_cloud(values: Array, weights: Array) -> Table:
     levels = scipy.special.ndtr(np.linspace(-3.6, 3.6, 49))
     knots = np.union1d([0, len(cdf) - 1], np.searchsorted(cdf, levels))
     for _ in range(_MOST_KNOTS):
-        table = Table(values[knots], cdf[knots])
+        table = CdfTable(values[knots], cdf[knots])
         gaps = np.abs(table.cdf(values) - cdf)
         if gaps.max() < _MOST_GAP or gaps.argmax() in knots:
             break

@@ -9,7 +9,7 @@ from typing import Any
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read import pickling
 from conjmc.results.tree import Labels
-from conjmc.updating.intake import Intake
+from conjmc.updating.updatable import UpdatableModel
 
 _SMALL = 2**20  # bytes
 
@@ -18,21 +18,21 @@ _RECENT = deque["SharedModel"](maxlen=4)  # a worker holds nothing else from one
 
 
 class SharedModel:
-    """A model's graph and labels, and the `Intake` that reads its batches.
+    """A model's graph and labels, and the `UpdatableModel` that reads its batches.
 
     A process that unpickles a model which it already has gets that very object. So a worker
     prepares it once, and the shards that come back merge without being compared.
     """
 
-    def __init__(self, source: ModelGraph | Intake, labels: Labels) -> None:
-        if isinstance(source, Intake):
-            self.intake, source = source, source.graph
+    def __init__(self, source: ModelGraph | UpdatableModel, labels: Labels) -> None:
+        if isinstance(source, UpdatableModel):
+            self.updatable, source = source, source.graph
         self.graph, self.labels, self.key = source, labels, uuid.uuid4().hex
         self._pickled: bytes | None = None
 
     @functools.cached_property
-    def intake(self) -> Intake:
-        return Intake(self.graph, self.labels.coords, self.labels.dims)
+    def updatable(self) -> UpdatableModel:
+        return UpdatableModel(self.graph, self.labels.coords, self.labels.dims)
 
     def __reduce__(self) -> tuple[Any, ...]:
         pickled = self._pickled or pickling.dumps(self.graph)

@@ -15,7 +15,7 @@ from conjmc.errors import ImproperError, Refusal, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.mcmc.search.independent import Found
+from conjmc.mcmc.search.independent import SearchResult
 from conjmc.mcmc.search.locate import at_rival_modes, locate
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.numerics.linking import connected
@@ -109,7 +109,7 @@ class Component:
         """With all that is conjugate integrated out. Raises `Refused` if too much remains."""
         return self._once("marginalised", self._marginalise)
 
-    def modes(self) -> list[Found]:
+    def modes(self) -> list[SearchResult]:
         """Of each case of `marginalised`, which is guarded there. Raises `Refused`."""
         return self._once("modes", self._locate)
 
@@ -125,7 +125,7 @@ class Component:
                 return regression
             raise
 
-    def _locate(self) -> list[Found]:
+    def _locate(self) -> list[SearchResult]:
         context, marginalised = self.context, self.marginalised()
         rng, thorough = context.search_rng, context.rng is not None or self.suits_quadrature()
         try:

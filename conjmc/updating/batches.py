@@ -14,13 +14,13 @@ from conjmc.data.alignment import Aligned, Axes, check_no_count_is_absent, check
 from conjmc.data.codes import Reading
 from conjmc.data.containers import axes_of, unwrap
 from conjmc.data.floats import as_floats
-from conjmc.data.rows import lined_up
+from conjmc.data.row_order import lined_up
 from conjmc.data.tables import TableColumns, check_gathered
 from conjmc.errors import quoted
 from conjmc.graph.rows.dims import DataDims, in_every_table
 from conjmc.graph.rows.inputs import Input, is_held_as_it_is
 from conjmc.numerics.arrays import Array
-from conjmc.updating.tally import Rows
+from conjmc.updating.statistics import Rows
 from conjmc.updating.template import Template, filled
 
 

@@ -18,20 +18,20 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rows.inputs import is_held_as_it_is, parameters_of
 from conjmc.numerics.arrays import Array
 from conjmc.updating import row_moves, signature
-from conjmc.updating.intake import Intake
-from conjmc.updating.ledger import Ledger
+from conjmc.updating.absorbed import AbsorbedData
 from conjmc.updating.relabelling import Places, Relabelling, holds, refusal
 from conjmc.updating.renumbering import Renumbering
 from conjmc.updating.row_moves import Pair, RowMove
-from conjmc.updating.tally import Rows
+from conjmc.updating.statistics import Rows
 from conjmc.updating.template import Template
+from conjmc.updating.updatable import UpdatableModel
 
 type Point = Mapping[str, Array]
 
 
-def extended(ledger: Ledger, new: Intake) -> tuple[Ledger, list[str]]:
+def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData, list[str]]:
     """Also names the observed variables whose rows in the new model the ledger may lack."""
-    old = ledger.intake
+    old = absorbed.updatable
     if difference := signature.structural_difference(old, new):
         raise refusal(f"the two differ in {difference}")
     relabelling = Relabelling(old, new)
@@ -39,33 +39,35 @@ def extended(ledger: Ledger, new: Intake) -> tuple[Ledger, list[str]]:
     point = {v.name: _embedded(old, new, v, places[v.name]) for v in new.structure}
     _check_priors(relabelling, old, new, point, places)
 
-    tallies, left_out = {}, []
+    statistics, left_out = {}, []
     for name, stream in new.streams.items():
         known = [0.0]
-        if tally := ledger.tallies.get(name):
+        if stats := absorbed.statistics.get(name):
             old.check_separable(name)
             new.check_separable(name)
             pair = Pair(old.streams[name].template, stream.template, old.point, point)
-            move = row_moves.proved(pair, relabelling, tally.kept)
-            for key, _ in set(move.reordered_axes()).intersection(ledger.columns):
+            move = row_moves.proved(pair, relabelling, stats.kept)
+            for key, _ in set(move.reordered_axes()).intersection(absorbed.columns):
                 raise refusal(
                     f"batches gave `{key}` labels that are not the model's. Keep the old labels "
                     "first, in their order."
                 )
-            tally = dataclasses.replace(tally, kept=tuple(_kept(pair, move, x) for x in tally.kept))
+            stats = dataclasses.replace(stats, kept=tuple(_kept(pair, move, x) for x in stats.kept))
             renumbering = Renumbering(pair, relabelling, places, move.core)
-            tallies[name] = tally = renumbering.of_tally(tally, old.streams[name], stream)
+            statistics[name] = stats = renumbering.of_tally(stats, old.streams[name], stream)
             known += [
-                tally.log_density + _log_density(stream.template, tally.kept),
+                stats.log_density + _log_density(stream.template, stats.kept),
                 _log_density(stream.template, [move(pair.old.own)]),
             ]
         own = _log_density(stream.template, [stream.template.own])
         if not np.isclose(own, known, rtol=1e-10, atol=0).any():
             left_out.append(name)
-    return dataclasses.replace(ledger, intake=new, tallies=tallies), left_out
+    return dataclasses.replace(absorbed, updatable=new, statistics=statistics), left_out
 
 
-def _places(relabelling: Relabelling, old: Intake, new: Intake, variable: Variable) -> list[Places]:
+def _places(
+    relabelling: Relabelling, old: UpdatableModel, new: UpdatableModel, variable: Variable
+) -> list[Places]:
     """For each axis of the variable's symbol."""
     name, found = variable.name, []
     before, after = old.point[name].shape, new.point[name].shape
@@ -88,7 +90,9 @@ def _places(relabelling: Relabelling, old: Intake, new: Intake, variable: Variab
     return found
 
 
-def _embedded(old: Intake, new: Intake, variable: Variable, places: Sequence[Places]) -> Array:
+def _embedded(
+    old: UpdatableModel, new: UpdatableModel, variable: Variable, places: Sequence[Places]
+) -> Array:
     """The old point among valid values that repeat none of it, as the new model's own would."""
     values = np.array(new.point[variable.name] * (1 if variable.discrete else 0.97))
     if variable.kind == "Dirichlet":  # new categories get nothing, so old vectors still sum to 1
@@ -100,8 +104,8 @@ def _embedded(old: Intake, new: Intake, variable: Variable, places: Sequence[Pla
 
 def _check_priors(
     relabelling: Relabelling,
-    old: Intake,
-    new: Intake,
+    old: UpdatableModel,
+    new: UpdatableModel,
     point: Point,
     places: Mapping[str, Sequence[Places]],
 ) -> None:

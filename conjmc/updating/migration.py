@@ -6,15 +6,15 @@ from collections.abc import Mapping
 
 from conjmc.graph.read.hurdles import is_hurdle
 from conjmc.updating import signature
-from conjmc.updating.intake import Intake
 from conjmc.updating.signature import Signature
-from conjmc.updating.tally import Tally
+from conjmc.updating.statistics import SufficientStats
+from conjmc.updating.updatable import UpdatableModel
 
 
-def with_flat_coords(saved: Signature, intake: Intake) -> Signature:
+def with_flat_coords(saved: Signature, updatable: UpdatableModel) -> Signature:
     """They spell a label of several levels, as from a pivot table, as NumPy prints a row."""
     texts = dict(saved.texts)
-    for dim, labels in intake.coords.items():
+    for dim, labels in updatable.coords.items():
         rows = texts.get(("coords", dim), [])
         levels = (re.findall(r"'(.*?)'|([-\d.]+)(?=[ \]])", row) for row in rows)
         flat = [
@@ -25,38 +25,38 @@ def with_flat_coords(saved: Signature, intake: Intake) -> Signature:
     return dataclasses.replace(saved, texts=texts)
 
 
-def with_picked_coords(saved: Signature, intake: Intake) -> Signature:
+def with_picked_coords(saved: Signature, updatable: UpdatableModel) -> Signature:
     """They lack the labels of a dim that no variable has, so the model's are taken on trust."""
     known = [dim for about, dim in saved.texts if about == "coords"]
     return dataclasses.replace(
-        saved, texts={**saved.texts, **dict(signature.picked(intake, known))}
+        saved, texts={**saved.texts, **dict(signature.picked(updatable, known))}
     )
 
 
 def from_mixtures(
-    saved: Signature, tallies: Mapping[str, Tally], intake: Intake
-) -> dict[str, Tally] | None:
+    saved: Signature, statistics: Mapping[str, SufficientStats], updatable: UpdatableModel
+) -> dict[str, SufficientStats] | None:
     """They describe a hurdle as the mixture that PyMC holds, and keep its rows.
 
-    Returns the tallies as `intake` lays them out; None unless the file is such, and of this model.
+    Returns the statistics in the layout of `updatable`; None unless the file is such a one.
     """
-    graph = intake.graph
+    graph = updatable.graph
     mixtures = {
         name: dataclasses.replace(v, node=v.symbol.owner, distribution=None, size=None)
         for name, v in graph.variables.items()
-        if is_hurdle(v) and name in intake.streams
+        if is_hurdle(v) and name in updatable.streams
     }
     if not mixtures:
         return None
     graph = dataclasses.replace(graph, variables={**graph.variables, **mixtures})
-    earlier = Intake(graph, intake.coords, intake.dims)
+    earlier = UpdatableModel(graph, updatable.coords, updatable.dims)
     if signature.difference(saved, earlier):
         return None
-    moved = dict(tallies)
-    for name in mixtures.keys() & tallies.keys():
+    moved = dict(statistics)
+    for name in mixtures.keys() & statistics.keys():
         symbols = [own.symbol for own in earlier.streams[name].inputs]
-        batches = (dict(zip(symbols, rows, strict=True)) for rows in tallies[name].kept)
-        inputs = intake.streams[name].inputs
+        batches = (dict(zip(symbols, rows, strict=True)) for rows in statistics[name].kept)
+        inputs = updatable.streams[name].inputs
         kept = (tuple(batch.get(own.symbol, own.own) for own in inputs) for batch in batches)
-        moved[name] = Tally(kept=tuple(kept))
+        moved[name] = SufficientStats(kept=tuple(kept))
     return moved

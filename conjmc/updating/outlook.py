@@ -20,8 +20,8 @@ from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.hurdles import is_hurdle
 from conjmc.plan import Plan, Planner
-from conjmc.updating.intake import Intake
 from conjmc.updating.template import Observed, Template, with_observed
+from conjmc.updating.updatable import UpdatableModel
 
 _UNREADABLE = (NotImplementedError, TypeError, Refused, *FAILURES)
 
@@ -46,7 +46,7 @@ class Outlook:
         return f"{self.waiting}.{then}"
 
 
-def look_ahead(graph: ModelGraph, read: Callable[[], Intake]) -> Outlook | None:
+def look_ahead(graph: ModelGraph, read: Callable[[], UpdatableModel]) -> Outlook | None:
     """None if every observed variable has its data. Only otherwise is `read` called."""
     lacking = {v.name: what for v in graph.observed if (what := _lacking(graph, v))}
     if not lacking:
@@ -54,12 +54,12 @@ def look_ahead(graph: ModelGraph, read: Callable[[], Intake]) -> Outlook | None:
     what = "rows" if "rows" in lacking.values() else "rows above 0"
     waiting = f"{quoted(lacking)} {'have' if len(lacking) > 1 else 'has'} no {what} yet"
     try:
-        intake = read()
+        updatable = read()
     except _UNREADABLE as error:
         return Outlook(waiting, "", [str(error)])
     # The others are halves of variables with gaps.
-    templates = [x.template for name, x in intake.streams.items() if name in lacking]
-    if obstacles := [text for template in templates for text in _refusals(intake, template)]:
+    templates = [x.template for name, x in updatable.streams.items() if name in lacking]
+    if obstacles := [text for template in templates for text in _refusals(updatable, template)]:
         return Outlook(waiting, "", obstacles)
     if not templates or (plan := _plan_with_rows(graph, templates)) is None:
         return Outlook(waiting, "", [])
@@ -76,7 +76,7 @@ def look_ahead(graph: ModelGraph, read: Callable[[], Intake]) -> Outlook | None:
     return Outlook(waiting, "", [need, *dict.fromkeys(causes[:1] + causes[-1:])])
 
 
-def warn_of_obstacles(graph: ModelGraph, read: Callable[[], Intake]) -> None:
+def warn_of_obstacles(graph: ModelGraph, read: Callable[[], UpdatableModel]) -> None:
     """Log it if the model waits for rows that `update` will refuse."""
     if (outlook := look_ahead(graph, read)) and outlook.obstacles:
         _log.warning("%s", outlook)
@@ -89,10 +89,10 @@ def _lacking(graph: ModelGraph, variable: Variable) -> str:
     return "rows above 0" if is_half else ""
 
 
-def _refusals(intake: Intake, template: Template) -> Iterator[str]:
+def _refusals(updatable: UpdatableModel, template: Template) -> Iterator[str]:
     """Why no batch of this variable can be taken, whatever it holds."""
     try:
-        intake.check_separable(template.name)
+        updatable.check_separable(template.name)
     except ValueError as error:
         yield str(error)
     if not all(own.keys for own in template.inputs):

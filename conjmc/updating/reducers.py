@@ -20,10 +20,10 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.model import Variable
 from conjmc.graph.ops.counted import CountedMvNormalRV, CountedNormalRV
 from conjmc.graph.rows.features import FeatureReader
-from conjmc.graph.rows.terms import Feature, Term, scalar_weight
+from conjmc.graph.rows.terms import Feature, FeatureTerm, scalar_weight
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array, Shape
-from conjmc.updating.tables import Table
+from conjmc.updating.keyed_stats import KeyedStats
 
 type Evaluate = Callable[[Sequence[Symbol]], list[Array]]
 type Room = Callable[[Shape], Array]  # gives an array to write into
@@ -34,7 +34,7 @@ _NO_CODE = pt.constant(0, dtype="int64")
 
 
 @dataclass(frozen=True)
-class StandIn:
+class PseudoData:
     """The log likelihood of a table is that of `value` under `node`, less `constant`."""
 
     node: Node
@@ -50,14 +50,14 @@ class Reducer(ABC):
     @abstractmethod
     def reduce(
         self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[Table, Array]:
+    ) -> tuple[KeyedStats, Array]:
         """A row for each observation, and its term that depends on no variable."""
 
     @abstractmethod
-    def stand_in(self, table: Table) -> StandIn: ...
+    def pseudo_data(self, table: KeyedStats) -> PseudoData: ...
 
     @abstractmethod
-    def renumbered(self, table: Table, old: Self, recode: Recode, core: Array) -> Table:
+    def renumbered(self, table: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
         """A table of `old`, whose model has fewer labels. `core` has those of a vector's places."""
 
 
@@ -95,7 +95,7 @@ class _Gaussian(Reducer):
 
     def reduce(
         self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[Table, Array]:
+    ) -> tuple[KeyedStats, Array]:
         offset, factor, code, *pairs = values
         core, count = self._core, math.prod(batch)
         depth = y.shape[-1] if core else 1
@@ -114,9 +114,9 @@ class _Gaussian(Reducer):
         if self._logged:
             constant = constant - _flat(y, batch)
         keys.insert(0, (1, _flat(code, batch, 2 * core)[None]))
-        return Table(_keys(keys, count), np.broadcast_to(1.0, (count, 1)), roots.T), constant
+        return KeyedStats(_keys(keys, count), np.broadcast_to(1.0, (count, 1)), roots.T), constant
 
-    def stand_in(self, table: Table) -> StandIn:
+    def pseudo_data(self, table: KeyedStats) -> PseudoData:
         core, start, parts = self._core, 0, []
         for term, width in zip(self._terms, self._widths, strict=True):
             assert term.feature is not None
@@ -131,9 +131,9 @@ class _Gaussian(Reducer):
         counts = table.sums[:, 0]
         node = _node((CountedMvNormalRV if core else CountedNormalRV)(), mu, spread, counts)
         depth = table.roots.shape[1] - start
-        return StandIn(node, target, -counts.sum() * depth * np.log(2 * np.pi) / 2)
+        return PseudoData(node, target, -counts.sum() * depth * np.log(2 * np.pi) / 2)
 
-    def renumbered(self, table: Table, old: Self, recode: Recode, core: Array) -> Table:
+    def renumbered(self, table: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
         keys, roots, start = [], [], 0
         spreads = old._spread.feature, self._spread.feature
         codes = table.keys[:, :1]
@@ -182,7 +182,7 @@ class _Conjugate(Reducer):
         self._depth = np.shape(evaluate([parameter])[0])[-1] if self._core else 1
         self.outputs = [scalar_weight(term, 0), term.code, *others.values()]
 
-    def renumbered(self, table: Table, old: Self, recode: Recode, core: Array) -> Table:
+    def renumbered(self, table: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
         keys = np.array(table.keys)
         keys[:, 0] = recode(old._feature, self._feature, keys[:, 0])
         if self._core:
@@ -199,15 +199,15 @@ class _Probability(_Conjugate):
 
     def reduce(
         self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[Table, Array]:
+    ) -> tuple[KeyedStats, Array]:
         term = self._likelihood.term(y, **self._others(values))
         table = _table([values[1]], [term.log, term.log_complement], batch)
         return table, _flat(term.constant, batch)
 
-    def stand_in(self, table: Table) -> StandIn:
+    def pseudo_data(self, table: KeyedStats) -> PseudoData:
         successes, trials = table.sums[:, 0], table.sums.sum(1)
         node = _node(basic.binomial, trials, self._feature.at(table.keys[:, 0]))
-        return StandIn(node, successes, _constant("Binomial", successes, n=trials))
+        return PseudoData(node, successes, _constant("Binomial", successes, n=trials))
 
 
 class _Simplex(_Conjugate):
@@ -215,19 +215,19 @@ class _Simplex(_Conjugate):
 
     def reduce(
         self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[Table, Array]:
+    ) -> tuple[KeyedStats, Array]:
         term, code = self._likelihood.term(y, **self._others(values)), values[1]
         if self._likelihood.by_category:
             return _table([code[..., 0], y], [term.log], batch), _flat(term.constant, batch)
         cells = (*batch, self._depth)
         return _table([code, np.arange(self._depth)], [y], cells), _flat(term.constant, cells)
 
-    def stand_in(self, table: Table) -> StandIn:
+    def pseudo_data(self, table: KeyedStats) -> PseudoData:
         codes, which = np.unique(table.keys[:, 0], return_inverse=True)
         counts = np.zeros((len(codes), self._depth))
         counts[which, table.keys[:, 1]] = table.sums[:, 0]
         node = _node(basic.multinomial, counts.sum(-1), self._feature.at(codes))
-        return StandIn(node, counts, _constant("Multinomial", counts, n=counts.sum(-1)))
+        return PseudoData(node, counts, _constant("Multinomial", counts, n=counts.sum(-1)))
 
 
 class _Positive(_Conjugate):
@@ -235,7 +235,7 @@ class _Positive(_Conjugate):
 
     def reduce(
         self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[Table, Array]:
+    ) -> tuple[KeyedStats, Array]:
         (factor, code), others = values[:2], self._others(values)
         term = self._likelihood.term(y, **others)
         exponent = np.array(self._likelihood.exponent(**others), dtype=float)
@@ -243,11 +243,11 @@ class _Positive(_Conjugate):
         constant = term.constant + scipy.special.xlogy(term.log, factor) + 0 * np.sqrt(factor)
         return _table([code, exponent.view(np.int64)], sums, batch), _flat(constant, batch)
 
-    def stand_in(self, table: Table) -> StandIn:
+    def pseudo_data(self, table: KeyedStats) -> PseudoData:
         shape, decay = table.sums[:, 0], np.maximum(table.sums[:, 1], _LEAST_DECAY)
         exponent = _unrepeated(table.keys[:, 1].copy().view(float))
         node = _node(basic.poisson, decay * self._feature.at(table.keys[:, 0]) ** exponent)
-        return StandIn(node, shape, _constant("Poisson", shape) + shape @ np.log(decay))
+        return PseudoData(node, shape, _constant("Poisson", shape) + shape @ np.log(decay))
 
 
 _ROLES: dict[Role, type[_Conjugate]] = {
@@ -261,7 +261,7 @@ def _node(op: Any, *parameters: Any) -> Node:
     return op.make_node(pt.random.shared_rng(seed=0), None, *parameters)
 
 
-def _code(term: Term) -> Symbol:
+def _code(term: FeatureTerm) -> Symbol:
     return _NO_CODE if term.code is None else term.code
 
 
@@ -291,10 +291,10 @@ def _keys(blocks: Sequence[tuple[int, Array]], count: int) -> Array:
     return np.broadcast_to(keys.T, (count, len(keys)))
 
 
-def _table(keys: Sequence[Array], sums: Sequence[Array | float], shape: Shape) -> Table:
+def _table(keys: Sequence[Array], sums: Sequence[Array | float], shape: Shape) -> KeyedStats:
     count = math.prod(shape)
     columns = np.empty((len(sums), count))
     for column, values in zip(columns, sums, strict=True):
         column[:] = _flat(values, shape)
     blocks = [(1, _flat(codes, shape)[None]) for codes in keys]
-    return Table(_keys(blocks, count), columns.T, np.empty((count, 0)))
+    return KeyedStats(_keys(blocks, count), columns.T, np.empty((count, 0)))

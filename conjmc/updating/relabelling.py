@@ -8,8 +8,8 @@ import pandas as pd
 
 from conjmc.errors import FAILURES, quoted
 from conjmc.numerics.arrays import Array, compact
-from conjmc.updating.intake import Intake
 from conjmc.updating.signature import close
+from conjmc.updating.updatable import UpdatableModel
 
 type Places = Array  # for each old element along an axis, its position on the new axis
 
@@ -21,7 +21,7 @@ def refusal(cause: str) -> ValueError:
 class Relabelling:
     """The places of each dim's old labels."""
 
-    def __init__(self, old: Intake, new: Intake) -> None:
+    def __init__(self, old: UpdatableModel, new: UpdatableModel) -> None:
         self._old, self._new = old, new
         self._places: dict[str, Places] = {}
         self._faults: dict[str, str] = {}  # of no matter for a dim of rows
@@ -90,6 +90,6 @@ def _padded(values: Array, ndim: int) -> Array:
     return values[(None,) * (ndim - values.ndim)]
 
 
-def _dim(intake: Intake, name: str, axis: int) -> str:
-    dims = intake.dims.get(name, ())
+def _dim(updatable: UpdatableModel, name: str, axis: int) -> str:
+    dims = updatable.dims.get(name, ())
     return str(dims[axis] or "") if axis < len(dims) else ""

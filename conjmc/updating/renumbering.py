@@ -14,8 +14,8 @@ from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
 from conjmc.updating.relabelling import Places, Relabelling, refusal
 from conjmc.updating.row_moves import Pair
-from conjmc.updating.stream import Stream
-from conjmc.updating.tally import Tally
+from conjmc.updating.statistics import SufficientStats
+from conjmc.updating.summariser import Summariser
 
 
 class Renumbering:
@@ -32,10 +32,10 @@ class Renumbering:
         self._old = pair.old.graph.evaluator(pair.old_point)
         self._new = pair.new.graph.evaluator(pair.new_point)
 
-    def of_tally(self, tally: Tally, old: Stream, new: Stream) -> Tally:
+    def of_tally(self, stats: SufficientStats, old: Summariser, new: Summariser) -> SufficientStats:
         """The new tables must give the log density that PyMC gave for the old rows."""
-        if not tally.tables:
-            return tally
+        if not stats.tables:
+            return stats
         try:
             if list(map(type, new.reducers)) != list(map(type, old.reducers)):
                 raise Unsupported
@@ -44,9 +44,9 @@ class Renumbering:
                     new.reducers[x.part].renumbered(
                         x, old.reducers[x.part], self._recode, self._core
                     )
-                    for x in tally.folded().tables
+                    for x in stats.folded().tables
                 )
-            return new.verified(dataclasses.replace(tally, tables=tables), self._pair.new_point)
+            return new.verified(dataclasses.replace(stats, tables=tables), self._pair.new_point)
         except (Unsupported, *FAILURES) as error:
             raise refusal(
                 f"the statistics of `{new.name}` cannot be matched to the new model. Write its "

@@ -17,7 +17,7 @@ from conjmc.graph.rows.inputs import Input, integer_uses
 from conjmc.numerics.arrays import Array
 from conjmc.updating import signature
 from conjmc.updating.relabelling import Places, Relabelling, holds, refusal
-from conjmc.updating.tally import Rows
+from conjmc.updating.statistics import Rows
 from conjmc.updating.template import Template, filled
 
 _MOST_LAYOUTS = 1000

@@ -14,10 +14,10 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rows.inputs import fixed_parts, parameters_of
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.numerics.arrays import Array, compact
-from conjmc.updating.intake import Intake
-from conjmc.updating.tables import Table
-from conjmc.updating.tally import Rows
+from conjmc.updating.keyed_stats import KeyedStats
+from conjmc.updating.statistics import Rows
 from conjmc.updating.template import Template
+from conjmc.updating.updatable import UpdatableModel
 
 type Fact = tuple[str, str]  # what it is about, and the name of that
 type Texts = Mapping[Fact, list[str]]
@@ -55,21 +55,21 @@ class Signature:
     probes: Mapping[str, Sequence[Rows]]
 
 
-def of(intake: Intake) -> Signature:
-    probes = {name: stream.template.probes() for name, stream in intake.streams.items()}
-    facts = _facts(intake)
-    numbers = {fact: _numbers(intake, fact, intake.point, probes) for fact in facts}
-    return Signature(dict(_texts(intake)), numbers, intake.point, probes)
+def of(updatable: UpdatableModel) -> Signature:
+    probes = {name: stream.template.probes() for name, stream in updatable.streams.items()}
+    facts = _facts(updatable)
+    numbers = {fact: _numbers(updatable, fact, updatable.point, probes) for fact in facts}
+    return Signature(dict(_texts(updatable)), numbers, updatable.point, probes)
 
 
-def difference(signature: Signature, intake: Intake) -> str:
+def difference(signature: Signature, updatable: UpdatableModel) -> str:
     """The first thing in which the model is not as the signature says, if there is one."""
-    texts = dict(_texts(intake))
+    texts = dict(_texts(updatable))
     if found := _text_difference(signature.texts, texts):
         return found + (_EXTEND if _has_more_labels(signature.texts, texts) else "")
     for fact, expected in signature.numbers.items():
         try:
-            values = _numbers(intake, fact, signature.point, signature.probes)
+            values = _numbers(updatable, fact, signature.point, signature.probes)
             same = len(values) == len(expected) and all(map(close, values, expected))
         except FAILURES:
             same = False
@@ -78,7 +78,7 @@ def difference(signature: Signature, intake: Intake) -> str:
     return ""
 
 
-def structural_difference(first: Intake, second: Intake) -> str:
+def structural_difference(first: UpdatableModel, second: UpdatableModel) -> str:
     """The first difference in which variables there are, or in their distributions."""
     kinds = ("variables", "observed", "potentials", "distribution", "earlier")
     texts = ({k: x for k, x in _texts(own) if k[0] in kinds} for own in (first, second))
@@ -112,69 +112,74 @@ def close(first: Array, second: Array) -> bool:
     return bool(np.allclose(first, second, rtol=1e-10, atol=rounding, equal_nan=True))
 
 
-def _texts(intake: Intake) -> Iterator[tuple[Fact, list[str]]]:
-    yield ("variables", ""), sorted(variable.name for variable in intake.structure)
-    yield ("observed", ""), sorted(intake.streams)
-    yield ("potentials", ""), sorted(intake.graph.potentials)
-    if intake.graph.earlier:
+def _texts(updatable: UpdatableModel) -> Iterator[tuple[Fact, list[str]]]:
+    yield ("variables", ""), sorted(variable.name for variable in updatable.structure)
+    yield ("observed", ""), sorted(updatable.streams)
+    yield ("potentials", ""), sorted(updatable.graph.potentials)
+    if updatable.graph.earlier:
         yield ("earlier", ""), ["some"]
     dims = []
-    for variable in intake.structure:
+    for variable in updatable.structure:
         transform = [variable.transform.name] if variable.transform else []
         yield ("distribution", variable.name), [variable.label, *transform]
-        yield ("shape", variable.name), [str(intake.point[variable.name].shape)]
-        dims += intake.dims.get(variable.name, ())
-    for name, stream in intake.streams.items():
+        yield ("shape", variable.name), [str(updatable.point[variable.name].shape)]
+        dims += updatable.dims.get(variable.name, ())
+    for name, stream in updatable.streams.items():
         yield ("distribution", name), [stream.template.original.label]
         layouts = []
         for own in stream.inputs:
             shape = ["rows" if i == own.axis else str(n) for i, n in enumerate(own.own.shape)]
             layouts.append(f"{own.keys[0] if own.keys else 'array'}[{', '.join(shape)}]")
-            named = next((intake.dims[key] for key in own.keys[::-1] if key in intake.dims), ())
+            named = next(
+                (updatable.dims[key] for key in own.keys[::-1] if key in updatable.dims), ()
+            )
             dims += [dim for axis, dim in enumerate(named) if axis != own.axis]
         yield ("inputs", name), layouts
-    for dim in sorted(intake.coords.keys() & dims):
-        yield ("coords", dim), [str(label) for label in intake.coords[dim]]
-    yield from picked(intake, beside=dims)
+    for dim in sorted(updatable.coords.keys() & dims):
+        yield ("coords", dim), [str(label) for label in updatable.coords[dim]]
+    yield from picked(updatable, beside=dims)
 
 
-def picked(intake: Intake, beside: Iterable[str]) -> Iterator[tuple[Fact, list[str]]]:
+def picked(updatable: UpdatableModel, beside: Iterable[str]) -> Iterator[tuple[Fact, list[str]]]:
     """The labels that an index picks by, where only a Deterministic or a table has the dim."""
-    for dim in sorted(intake.picked_dims.difference(beside)):
-        yield ("picked", dim), [str(label) for label in intake.coords[dim]]
+    for dim in sorted(updatable.picked_dims.difference(beside)):
+        yield ("picked", dim), [str(label) for label in updatable.coords[dim]]
 
 
-def _facts(intake: Intake) -> list[Fact]:
+def _facts(updatable: UpdatableModel) -> list[Fact]:
     return [
-        *(("prior", variable.name) for variable in intake.structure if variable.node),
-        *(("potential", name) for name in intake.graph.potentials),
-        *([("earlier", "")] if intake.graph.earlier else []),
-        *(("likelihood", name) for name in intake.streams),
+        *(("prior", variable.name) for variable in updatable.structure if variable.node),
+        *(("potential", name) for name in updatable.graph.potentials),
+        *([("earlier", "")] if updatable.graph.earlier else []),
+        *(("likelihood", name) for name in updatable.streams),
         *(
             ("fixed", name)
             for name in (
-                *(v.name for v in intake.structure if v.node),
-                *intake.graph.potentials,
-                *intake.streams,
+                *(v.name for v in updatable.structure if v.node),
+                *updatable.graph.potentials,
+                *updatable.streams,
             )
         ),
-        *(("rows", name) for name, stream in intake.streams.items() if stream.template.mixing),
+        *(("rows", name) for name, stream in updatable.streams.items() if stream.template.mixing),
     ]
 
 
 def _numbers(
-    intake: Intake, fact: Fact, point: Mapping[str, Array], probes: Mapping[str, Sequence[Rows]]
+    updatable: UpdatableModel,
+    fact: Fact,
+    point: Mapping[str, Array],
+    probes: Mapping[str, Sequence[Rows]],
 ) -> list[Array]:
-    (about, name), graph = fact, intake.graph
+    (about, name), graph = fact, updatable.graph
     evaluate = graph.evaluator(point)
     with np.errstate(all="ignore"):
         if about == "likelihood":
-            template = intake.streams[name].template
+            template = updatable.streams[name].template
             values = [x for rows in probes[name] for x in likelihood(template, rows, point)]
         elif about == "fixed":
-            values = evaluate(_fixed(intake, name))
+            values = evaluate(_fixed(updatable, name))
         elif about == "rows":  # Deterministics and predictions would use the model's own
-            values = [x.own for x in intake.streams[name].inputs if not x.holds_observations]
+            values = [x.own for x in updatable.streams[name].inputs if not x.holds_observations]
         elif about == "earlier":
             values = earlier(graph, point)
         elif about == "potential":
@@ -196,7 +201,7 @@ def earlier(graph: ModelGraph, point: Mapping[str, Array]) -> list[Array]:
 def _earlier(graph: ModelGraph, variable: Variable, evaluate: Walker) -> tuple[float, float]:
     """Sums, as equal data may be laid out in many ways. Rows may have no density at the point."""
     [y] = evaluate([variable.value])
-    has_rows = not isinstance(graph.carried.sources.get(variable.name), Table)
+    has_rows = not isinstance(graph.carried.sources.get(variable.name), KeyedStats)
     return Density(variable, graph).total(y, evaluate)[0], has_rows * float(np.abs(y).sum())
 
 
@@ -215,13 +220,13 @@ def likelihood(template: Template, rows: Rows, point: Mapping[str, Array]) -> li
     return values
 
 
-def _fixed(intake: Intake, name: str) -> list[Symbol]:
-    graph = intake.graph
+def _fixed(updatable: UpdatableModel, name: str) -> list[Symbol]:
+    graph = updatable.graph
     if name in graph.potentials:
         return fixed_parts(graph, [graph.potentials[name].symbol], set())
-    if name not in intake.streams:
+    if name not in updatable.streams:
         return fixed_parts(graph, parameters_of(graph.variables[name]), set())
-    return fixed(intake.streams[name].template)
+    return fixed(updatable.streams[name].template)
 
 
 def fixed(template: Template) -> list[Symbol]:

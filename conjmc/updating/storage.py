@@ -17,19 +17,19 @@ import numpy as np
 from conjmc.errors import OtherModelError
 from conjmc.numerics.arrays import Array
 from conjmc.updating import migration, signature
-from conjmc.updating.intake import Intake
-from conjmc.updating.ledger import Ledger
+from conjmc.updating.absorbed import AbsorbedData
+from conjmc.updating.keyed_stats import KeyedStats
 from conjmc.updating.signature import Signature
-from conjmc.updating.tables import Table
-from conjmc.updating.tally import Tally
+from conjmc.updating.statistics import SufficientStats
+from conjmc.updating.updatable import UpdatableModel
 
 VERSION = 2
 _FORMAT = "conjmc.Posterior"
 _POOLS = {"floats": "<f8", "integers": "<i8"}
 
 
-def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
-    own, pools = signature.of(ledger.intake), {pool: list[Array]() for pool in _POOLS}
+def save(absorbed: AbsorbedData, path: str | os.PathLike[str]) -> None:
+    own, pools = signature.of(absorbed.updatable), {pool: list[Array]() for pool in _POOLS}
     sizes = dict.fromkeys(_POOLS, 0)
 
     def place(array: Array) -> dict[str, Any]:
@@ -39,14 +39,14 @@ def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
         return {"$array": pool, "start": sizes[pool] - array.size, "shape": array.shape}
 
     contents = {
-        "origins": sorted(ledger.origins),
-        "discounted": ledger.discounted,
-        "columns": list(ledger.columns.items()),
+        "origins": sorted(absorbed.origins),
+        "discounted": absorbed.discounted,
+        "columns": list(absorbed.columns.items()),
         "texts": list(own.texts.items()),
         "numbers": list(own.numbers.items()),
         "point": list(own.point.items()),
         "probes": list(own.probes.items()),
-        "tallies": [[name, _fields(tally.folded())] for name, tally in ledger.tallies.items()],
+        "tallies": [[name, _fields(stats.folded())] for name, stats in absorbed.statistics.items()],
     }
     text = json.dumps(contents, default=place).encode()
     arrays = {"contents": np.frombuffer(text, np.uint8)}
@@ -59,7 +59,7 @@ def save(ledger: Ledger, path: str | os.PathLike[str]) -> None:
             dataset.create_variable(name, (f"{name}_index",), data=values)
 
 
-def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
+def load(path: str | os.PathLike[str], updatable: UpdatableModel) -> AbsorbedData:
     arrays, version = _read(Path(path).expanduser())
 
     def fetch(entry: dict[str, Any]) -> Any:
@@ -75,28 +75,36 @@ def load(path: str | os.PathLike[str], intake: Intake) -> Ledger:
         columns = {(key, axis): tuple(labels) for (key, axis), labels in contents["columns"]}
         texts, numbers = ({tuple(k): x for k, x in contents[key]} for key in ("texts", "numbers"))
         saved = Signature(texts, numbers, dict(contents["point"]), dict(contents["probes"]))
-        tallies = {name: _tally(**fields) for name, fields in contents["tallies"]}
+        statistics = {name: _tally(**fields) for name, fields in contents["tallies"]}
         origins, discounted = frozenset(contents["origins"]), bool(contents["discounted"])
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"`{path}` is damaged: its contents cannot be read") from error
     if version == 1:
-        saved = migration.with_picked_coords(migration.with_flat_coords(saved, intake), intake)
-    if difference := signature.difference(saved, intake):
-        if (moved := migration.from_mixtures(saved, tallies, intake)) is None:
+        saved = migration.with_picked_coords(
+            migration.with_flat_coords(saved, updatable), updatable
+        )
+    if difference := signature.difference(saved, updatable):
+        if (moved := migration.from_mixtures(saved, statistics, updatable)) is None:
             raise OtherModelError(
                 f"the posterior in `{path}` and this model differ in {difference}"
             )
-        tallies = moved
-    tallies = {k: intake.streams[k].verified(tally, saved.point) for k, tally in tallies.items()}
-    return Ledger(intake, tallies, origins, discounted, columns)
+        statistics = moved
+    statistics = {
+        k: updatable.streams[k].verified(stats, saved.point) for k, stats in statistics.items()
+    }
+    return AbsorbedData(updatable, statistics, origins, discounted, columns)
 
 
-def _fields(tally: Tally) -> dict[str, Any]:
-    return vars(tally) | {"tables": [vars(table) for table in tally.tables]}
+def _fields(stats: SufficientStats) -> dict[str, Any]:
+    return vars(stats) | {"tables": [vars(table) for table in stats.tables]}
 
 
-def _tally(tables: list[dict[str, Any]], kept: list[list[Array]], **totals: float) -> Tally:
-    return Tally(tuple(Table(**x) for x in tables), kept=tuple(map(tuple, kept)), **totals)
+def _tally(
+    tables: list[dict[str, Any]], kept: list[list[Array]], **totals: float
+) -> SufficientStats:
+    return SufficientStats(
+        tuple(KeyedStats(**x) for x in tables), kept=tuple(map(tuple, kept)), **totals
+    )
 
 
 def _digest(arrays: dict[str, Array]) -> str:

@@ -15,7 +15,7 @@ from conjmc.graph.rows.inputs import Input, find_inputs, parameters_of
 from conjmc.graph.rows.mixing import MixedRows, check_input
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
-from conjmc.updating.tally import Rows
+from conjmc.updating.statistics import Rows
 
 type Observed = tuple[Variable, dict[Symbol, Array]]  # a variable, and the data that it reads
 

@@ -146,7 +146,7 @@ def fit_full(
 
     total_size = data.summary.count if data.summary and data.is_lazy else None
     if data.summary and data.is_lazy:
-        views = data.varying(data.summary.stand_ins(data.views, 0))
+        views = data.varying(data.summary.pseudo_rows(data.views, 0))
     else:
         tables = distinct_if_wide([view.table for view in views])
         views = [replace(view, table=np.array(x)) for view, x in zip(views, tables, strict=True)]
@@ -182,9 +182,9 @@ def fit_factors(
         model = model_of(data.views)
         idata = sample_parameters(model, rng, **options)
     else:
-        stand_ins = summary.stand_ins(data.views, structure.n_total)
-        idata = sample_as_if(summary.count, model_of(stand_ins), rng, **options)
-        weighted = partial(model_of, stand_ins, marginal=True, total_size=summary.count)
+        pseudo_rows = summary.pseudo_rows(data.views, structure.n_total)
+        idata = sample_as_if(summary.count, model_of(pseudo_rows), rng, **options)
+        weighted = partial(model_of, pseudo_rows, marginal=True, total_size=summary.count)
         model = weighted() if data.is_lazy else model_of(data.views)
         if not data.is_lazy:
             add_data(idata, model)

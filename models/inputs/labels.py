@@ -9,7 +9,7 @@ from conjmc.data.containers import axis_labels as axis_labels
 from conjmc.data.containers import unwrap
 from conjmc.data.floats import in_columns
 from conjmc.data.labels import Coord, flattened, is_positional, listed, taken
-from conjmc.data.rows import row_order
+from conjmc.data.row_order import row_order
 from conjmc.models.inputs.arrays import (
     Array,
     Values,

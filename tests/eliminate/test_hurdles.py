@@ -147,7 +147,7 @@ def test_one_pass_and_batches_give_the_posterior_of_the_two_parts(spelling):
     for which in (Y == 0, (Y > 0) & (ARM == 0), (Y > 0) & (ARM == 1)):
         post = post.update(batch(spelling, rows(which)))
     assert_same(post, expected)
-    assert bool(post._ledger.tallies["y"].kept) == (spelling in KEEPING_ROWS)
+    assert bool(post._absorbed.statistics["y"].kept) == (spelling in KEEPING_ROWS)
 
 
 def test_bayes_rule_holds_with_pymcs_density():

@@ -276,7 +276,7 @@ def two_wells():
 
 
 def test_searches_that_stay_apart_leave_the_chains_apart(monkeypatch, caplog):
-    def climb(log_density, starts, *_, **__):
+    def find_modes(log_density, starts, *_, **__):
         """Only the last search ever reaches the left well."""
         wells = {2.0: frozenset([0, 1, 2]), -2.0: frozenset([3])}
         return [
@@ -284,7 +284,7 @@ def test_searches_that_stay_apart_leave_the_chains_apart(monkeypatch, caplog):
             for x, searches in wells.items()
         ]
 
-    monkeypatch.setattr(search, "climb", climb)
+    monkeypatch.setattr(search, "find_modes", find_modes)
     with pm.Model():
         two_wells()
         for chains in (2, 4):
@@ -298,10 +298,13 @@ def test_searches_that_stay_apart_leave_the_chains_apart(monkeypatch, caplog):
 
 def test_the_searches_follow_the_seed():
     def first_starts(seed):
-        with pm.Model(), mock.patch.object(search, "climb", wraps=search.climb) as climb:
+        with (
+            pm.Model(),
+            mock.patch.object(search, "find_modes", wraps=search.find_modes) as find_modes,
+        ):
             two_wells()
             sample(seed, draws=10)
-        starts = climb.call_args_list[0].args[1]
+        starts = find_modes.call_args_list[0].args[1]
         assert {start.searches for start in starts} == {frozenset([i]) for i in range(4)}
         return np.concatenate([start.centre for start in starts])
 

@@ -93,7 +93,7 @@ def test_the_route_that_is_foretold_is_taken(build, caplog):
     route = prior.update(batch).route
     assert explanation.route == prior.route == "exact"
     assert f"`y` has no rows yet. With them, the model takes the {route} route." in str(explanation)
-    warn_of_obstacles(prior._graph, lambda: prior._ledger.intake)
+    warn_of_obstacles(prior._graph, lambda: prior._absorbed.updatable)
     assert not caplog.records
 
 
@@ -117,7 +117,7 @@ def test_a_first_batch_that_will_be_refused_is_foretold(build, cause, caplog):
     assert "for the data so far" in str(explanation).splitlines()[0]
     assert "will refuse them" in explanation._repr_html_()
     caplog.clear()
-    warn_of_obstacles(prior._graph, lambda: prior._ledger.intake)
+    warn_of_obstacles(prior._graph, lambda: prior._absorbed.updatable)
     assert caplog.messages == [explanation.outlook]
     with pytest.raises(ValueError, match="call `conjmc.sample`" if "sampler" in cause else cause):
         _ = prior.update(batch).route

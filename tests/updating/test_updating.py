@@ -41,9 +41,9 @@ def assert_same(found, expected):
 
 
 def stored_numbers(post):
-    tallies = post._ledger.tallies.values()
-    tables = [x for tally in tallies for table in tally.tables for x in vars(table).values()]
-    return sum(x.size for x in tables + [x for t in tallies for own in t.kept for x in own])
+    statistics = post._absorbed.statistics.values()
+    tables = [x for tally in statistics for table in tally.tables for x in vars(table).values()]
+    return sum(x.size for x in tables + [x for t in statistics for own in t.kept for x in own])
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -51,7 +51,7 @@ def test_batches_give_the_one_pass_posterior(name):
     data, prior, whole = prepared(name)
     chained = prior.update(rows(data, slice(30, None))).update(rows(data, slice(29, 30)))
     assert_same(chained.update(rows(data, slice(29))), whole)
-    kept = any(tally.kept for tally in chained._ledger.tallies.values())
+    kept = any(tally.kept for tally in chained._absorbed.statistics.values())
     assert kept == (name in ROWS_KEPT)
 
 

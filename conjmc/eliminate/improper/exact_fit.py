@@ -19,7 +19,7 @@ from conjmc.errors import ImproperError, quoted
 from conjmc.forms.base import Unsupported
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.composites import pieces_of
+from conjmc.graph.read.composites import densities_of
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, flatten
 
@@ -42,7 +42,7 @@ def outcomes_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
     """An observed variable, or the start and steps of a path, if they have a location and scale."""
     parts = [variable]
     if variable.label in ("RandomWalk", "AutoRegressive"):
-        parts = [piece for piece in pieces_of(graph, variable) if piece.parents]
+        parts = [piece for piece in densities_of(graph, variable) if piece.parents]
     return parts if all(part.kind in LOCATION_SCALE for part in parts) else []
 
 

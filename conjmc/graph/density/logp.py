@@ -56,6 +56,6 @@ def as_compiled(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], A
 def _with_stand_ins(
     outputs: list[Symbol], symbols: frozenset[Symbol]
 ) -> tuple[list[Symbol], Aliases]:
-    stand_ins = {symbol: symbol.type() for symbol in symbols}
-    outputs = graph_replace(outputs, stand_ins, strict=False)
-    return outputs, {stand_in: symbol for symbol, stand_in in stand_ins.items()}
+    pseudo_rows = {symbol: symbol.type() for symbol in symbols}
+    outputs = graph_replace(outputs, pseudo_rows, strict=False)
+    return outputs, {pseudo_data: symbol for symbol, pseudo_data in pseudo_rows.items()}

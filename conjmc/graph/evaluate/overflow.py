@@ -20,7 +20,7 @@ _POSITIVE = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erfc)
 _PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Sqr, ps.Pow)
 
 
-class Watch:
+class FloatErrors:
     """Within `with watch.active():`, NumPy is silent and sets these flags."""
 
     overflow = underflow = False

@@ -40,7 +40,7 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class Run:
+class Outputs:
     """`overflowed` has, for each output, the draws at which anything behind it overflowed."""
 
     outputs: list[Array]
@@ -83,11 +83,11 @@ class Program:
     def __call__(self, inputs: Sequence[Array], count: int) -> list[Array]:
         return self.run(inputs, count).outputs
 
-    def run(self, inputs: Sequence[Array], count: int, saturate: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], count: int, saturate: bool = False) -> Outputs:
         """With `saturate`, what overflows is the largest float, and what underflows is not zero."""
         values: dict[int, Array] = dict(enumerate(inputs))
         overflowed: dict[int, Array] = {}
-        with (watch := overflow.Watch()).active():
+        with (watch := overflow.FloatErrors()).active():
             for step, spent in zip(self._steps, self._spent, strict=True):
                 uses = [values[x.index] if type(x) is _Place else x for x in step.uses]
                 results, masks = step.function(*uses), []
@@ -110,7 +110,7 @@ class Program:
             for x in self._outputs
         ]
         behind = [overflowed.get(x.index) if isinstance(x, _Place) else None for x in self._outputs]
-        return Run(outputs, behind, watch.underflow)
+        return Outputs(outputs, behind, watch.underflow)
 
     def _register(self, trial: Array) -> _Register:
         self._registers += 1

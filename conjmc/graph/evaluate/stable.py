@@ -55,11 +55,13 @@ class StableWalker(Walker):
         return resolved
 
     def _copy_of_rewritten(self, region: Region) -> Symbol:
-        stand_ins, nodes, output = _rewritten_region(region.steps)
+        pseudo_rows, nodes, output = _rewritten_region(region.steps)
         copies = {}
-        for stand_in, index in stand_ins.items():
+        for pseudo_data, index in pseudo_rows.items():
             x = region.inputs[index]
-            copies[stand_in] = x.astype("float64") if is_real(stand_in) and not is_real(x) else x
+            copies[pseudo_data] = (
+                x.astype("float64") if is_real(pseudo_data) and not is_real(x) else x
+            )
         for node in nodes:
             outputs = [x.type() for x in node.outputs]
             Apply(node.op, [copies.get(x, x) for x in node.inputs], outputs)
@@ -94,15 +96,15 @@ def rewritten(outputs: Sequence[Symbol]) -> list[Symbol]:
 def _rewritten_region(steps: tuple[Step, ...]) -> tuple[dict[Symbol, int], list[Node], Symbol]:
     """Stand-ins with the indices of their inputs, the nodes in order, and the output."""
     symbols: list[Symbol] = []
-    stand_ins = {}
+    pseudo_rows = {}
     for step in steps:
         symbol = step.type()
         if step.number is not None:
             symbol = pt.constant(np.full(step.type.shape, step.number), dtype="float64")
         elif step.input is not None:
-            stand_ins[symbol] = step.input
+            pseudo_rows[symbol] = step.input
         else:
             Apply(step.op, [symbols[i] for i in step.uses], [symbol])
         symbols.append(symbol)
     [output] = rewritten(symbols[-1:])
-    return stand_ins, list(toposort([output])), output
+    return pseudo_rows, list(toposort([output])), output

@@ -47,13 +47,13 @@ def is_gaussian_composite(variable: Variable) -> bool:
     return all(_kind(op) in ("Normal", "MvNormal") for op in components)
 
 
-def has_pieces(variable: Variable) -> bool:
+def is_composite(variable: Variable) -> bool:
     return variable.node is not None and type(variable.node.op) in _PIECES
 
 
-def pieces_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
+def densities_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
     """Observed variables whose densities multiply to this one's; none, if there are no such."""
-    if variable.node is None or not has_pieces(variable):
+    if variable.node is None or not is_composite(variable):
         return []
     whole = variable.value if variable.observed else variable.symbol
     pieces = []

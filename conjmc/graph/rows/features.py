@@ -29,7 +29,7 @@ from conjmc.graph.evaluate.rearrange import IDENTITIES, moved_inputs
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.rows.terms import (
     Feature,
-    Term,
+    FeatureTerm,
     applied,
     combined,
     expanded,
@@ -64,12 +64,12 @@ class FeatureReader:
         known |= {variable.symbol: _Uses(True, False) for variable in graph.free}
         self._uses = Walker(known, _combined_uses, lambda _: _Uses(False, False))
         self._evaluate = graph.evaluator(point)
-        self._elements: dict[tuple[Symbol, int], Term | None] = {}
+        self._elements: dict[tuple[Symbol, int], FeatureTerm | None] = {}
 
     def is_data(self, symbol: Symbol) -> bool:
         return not self._uses([symbol])[0].free
 
-    def terms(self, symbol: Symbol, core: int) -> list[Term]:
+    def terms(self, symbol: Symbol, core: int) -> list[FeatureTerm]:
         """A sum."""
         if not all(self._uses([symbol])[0]):
             return [self.product(symbol, core)]
@@ -81,14 +81,14 @@ class FeatureReader:
             return [term for x in inputs for term in self.terms(x, core)]
         if isinstance(op, ps.Sub | ps.Neg):
             kept = self.terms(inputs[0], core) if len(inputs) > 1 else []
-            return kept + expanded(self.terms(inputs[-1], core), [Term(pt.constant(-1.0))])
+            return kept + expanded(self.terms(inputs[-1], core), [FeatureTerm(pt.constant(-1.0))])
         if isinstance(op, ps.Mul):
             return functools.reduce(expanded, (self.terms(x, core) for x in inputs))
         if isinstance(op, ps.TrueDiv):
             below = applied(pt.reciprocal, self.product(inputs[1], core))
             return expanded(self.terms(inputs[0], core), [below])
         if isinstance(op, ps.Switch) and self.is_data(inputs[0]):
-            masks = (Term(test(inputs[0], 0).astype("float64")) for test in (pt.neq, pt.eq))
+            masks = (FeatureTerm(test(inputs[0], 0).astype("float64")) for test in (pt.neq, pt.eq))
             pairs = zip(inputs[1:], masks, strict=True)
             return [term for x, mask in pairs for term in expanded(self.terms(x, core), [mask])]
         if type(op) is Sum and op.axis is not None and len(reduced_axes(node)) == 1:
@@ -101,11 +101,11 @@ class FeatureReader:
             return expanded(rows, columns, along_one_sum=True)
         return [self.product(symbol, core)]
 
-    def product(self, symbol: Symbol, core: int) -> Term:
+    def product(self, symbol: Symbol, core: int) -> FeatureTerm:
         """One term."""
         uses = self._uses([symbol])[0]
         if not uses.free and (uses.data or core < 2):
-            return Term(symbol.astype("float64"))
+            return FeatureTerm(symbol.astype("float64"))
         if element := self._try_element(symbol, core):
             return element
         node = symbol.owner
@@ -126,16 +126,18 @@ class FeatureReader:
         if type(op) is MatrixInverse and core == 2:
             term = self.product(first, core)
             inverse = applied(pt.linalg.inv, dataclasses.replace(term, weight=None))
-            return multiplied(inverse, applied(pt.reciprocal, Term(scalar_weight(term, core))))
+            return multiplied(
+                inverse, applied(pt.reciprocal, FeatureTerm(scalar_weight(term, core)))
+            )
         raise Unsupported
 
-    def element(self, symbol: Symbol, core: int) -> Term:
+    def element(self, symbol: Symbol, core: int) -> FeatureTerm:
         """One term with no weight."""
         if (found := self._try_element(symbol, core)) is None:
             raise Unsupported
         return found
 
-    def _try_element(self, symbol: Symbol, core: int) -> Term | None:
+    def _try_element(self, symbol: Symbol, core: int) -> FeatureTerm | None:
         if (symbol, core) not in self._elements:
             try:
                 self._elements[symbol, core] = self._element(symbol, core)
@@ -143,7 +145,7 @@ class FeatureReader:
                 self._elements[symbol, core] = None
         return self._elements[symbol, core]
 
-    def _element(self, symbol: Symbol, core: int) -> Term:
+    def _element(self, symbol: Symbol, core: int) -> FeatureTerm:
         if not self._uses([symbol])[0].data:
             return leaf(symbol, np.shape(self._evaluate([symbol])[0]), core)
         if (node := symbol.owner) is None:
@@ -163,7 +165,7 @@ class FeatureReader:
             return combined(op, [self.element(x, core) for x in node.inputs])
         raise Unsupported
 
-    def _moved(self, node: Node, moved: range, core: int) -> Term:
+    def _moved(self, node: Node, moved: range, core: int) -> FeatureTerm:
         """An op that moves elements moves their codes alike."""
         inputs, features = list(node.inputs), list[Feature]()
         if not all(self.is_data(x) for i, x in enumerate(inputs) if i not in moved):
@@ -174,9 +176,9 @@ class FeatureReader:
             start = sum(feature.size for feature in features)
             inputs[i] = _filling(inputs[i], term.code + start if start else term.code, core)
             features.append(term.feature)
-        return Term(None, joined(features, core), node.op(*inputs))
+        return FeatureTerm(None, joined(features, core), node.op(*inputs))
 
-    def _summed(self, symbol: Symbol, axis: int, core: int) -> list[Term]:
+    def _summed(self, symbol: Symbol, axis: int, core: int) -> list[FeatureTerm]:
         terms, axis = self.terms(symbol, core), axis % symbol.ndim
         if axis >= symbol.ndim - core or any(term.summed for term in terms):
             raise Unsupported
@@ -206,10 +208,10 @@ class _Passed:
     order: Sequence[Any] | None = None
     added: int = 0
 
-    def of(self, terms: list[Term]) -> list[Term]:
+    def of(self, terms: list[FeatureTerm]) -> list[FeatureTerm]:
         return terms if self.order is None else list(map(self._shuffled, terms))
 
-    def _shuffled(self, term: Term) -> Term:
+    def _shuffled(self, term: FeatureTerm) -> FeatureTerm:
         assert self.order is not None
         order = [*[0][: term.summed], *(i if i == "x" else i + term.summed for i in self.order)]
         ndim = self.symbol.ndim + term.summed

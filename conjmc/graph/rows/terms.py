@@ -40,7 +40,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Term:
+class FeatureTerm:
     """`weight * feature[code]`, summed over a first axis if `summed`.
 
     `weight` and `code` are expressions of the data that broadcast to the parameter's shape.
@@ -52,12 +52,12 @@ class Term:
     code: Symbol = None
     summed: bool = False
 
-    def moved(self, move: Callable[[Symbol], Symbol], summed: bool | None = None) -> "Term":
+    def moved(self, move: Callable[[Symbol], Symbol], summed: bool | None = None) -> "FeatureTerm":
         weight, code = (None if x is None else move(x) for x in (self.weight, self.code))
-        return Term(weight, self.feature, code, self.summed if summed is None else summed)
+        return FeatureTerm(weight, self.feature, code, self.summed if summed is None else summed)
 
 
-def scalar_weight(term: Term, core: int) -> Symbol:
+def scalar_weight(term: FeatureTerm, core: int) -> Symbol:
     """The weight, which must be the same all through each vector or matrix."""
     weight = pt.constant(1.0, dtype="float64") if term.weight is None else term.weight
     if term.feature is not None and not all(weight.type.broadcastable[::-1][:core]):
@@ -65,7 +65,7 @@ def scalar_weight(term: Term, core: int) -> Symbol:
     return weight
 
 
-def leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> Term:
+def leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> FeatureTerm:
     batch, own = shape[: len(shape) - core], shape[len(shape) - core :]
     size = math.prod(batch)
 
@@ -75,7 +75,7 @@ def leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> Term:
         return pt.reshape(symbol, (size, *own))[pt.constant(codes)]  # an array is read in Python
 
     feature = Feature(size, at, leaf=symbol, core=core)
-    return Term(None, feature, pt.constant(np.arange(size).reshape(batch + (1,) * core)))
+    return FeatureTerm(None, feature, pt.constant(np.arange(size).reshape(batch + (1,) * core)))
 
 
 def mapped(function: Callable[..., Symbol], features: Sequence[Feature]) -> Feature:
@@ -103,28 +103,30 @@ def joined(features: Sequence[Feature], core: int) -> Feature:
     return Feature(first.size + rest.size, at, (first, rest), end_to_end=True)
 
 
-def combined(function: Callable[..., Symbol], terms: Sequence[Term]) -> Term:
+def combined(function: Callable[..., Symbol], terms: Sequence[FeatureTerm]) -> FeatureTerm:
     features = [term.feature for term in terms if term.feature is not None]
     feature, code = mapped(function, features), terms[0].code
     for term, own in zip(terms[1:], features[1:], strict=True):
         code = code * np.int64(own.size) + term.code if own.size > 1 else code
-    return Term(None, feature, code)
+    return FeatureTerm(None, feature, code)
 
 
-def applied(function: Callable[[Symbol], Symbol], term: Term) -> Term:
+def applied(function: Callable[[Symbol], Symbol], term: FeatureTerm) -> FeatureTerm:
     weight = None if term.weight is None else function(term.weight)
-    return Term(weight, term.feature and mapped(function, [term.feature]), term.code)
+    return FeatureTerm(weight, term.feature and mapped(function, [term.feature]), term.code)
 
 
-def multiplied(left: Term, right: Term) -> Term:
+def multiplied(left: FeatureTerm, right: FeatureTerm) -> FeatureTerm:
     live = [term for term in (left, right) if term.feature is not None]
-    both = combined(operator.mul, live) if len(live) > 1 else (*live, Term(None))[0]
+    both = combined(operator.mul, live) if len(live) > 1 else (*live, FeatureTerm(None))[0]
     weights = [term.weight for term in (left, right) if term.weight is not None]
     weight = functools.reduce(operator.mul, weights) if weights else None
-    return Term(weight, both.feature, both.code, left.summed or right.summed)
+    return FeatureTerm(weight, both.feature, both.code, left.summed or right.summed)
 
 
-def expanded(left: list[Term], right: list[Term], along_one_sum: bool = False) -> list[Term]:
+def expanded(
+    left: list[FeatureTerm], right: list[FeatureTerm], along_one_sum: bool = False
+) -> list[FeatureTerm]:
     two_sums = any(term.summed for term in left) and any(term.summed for term in right)
     if (two_sums and not along_one_sum) or len(left) * len(right) > _MOST_TERMS:
         raise Unsupported

@@ -72,10 +72,10 @@ class Tries:
     def choose(self, log_density: Array, rng: np.random.Generator) -> tuple[Walk, Array]:
         """The walk at the chosen tries, and their indices. A chain with none usable stays."""
         chains, count = self.log_proposal.shape
-        heights = (
+        logps = (
             log_density.reshape(chains, count)
             - self.log_proposal
             + rng.gumbel(size=(chains, count))
         )
-        chosen = np.where(np.isnan(heights), -np.inf, heights).argmax(1) + count * np.arange(chains)
+        chosen = np.where(np.isnan(logps), -np.inf, logps).argmax(1) + count * np.arange(chains)
         return dataclasses.replace(self.walk, points=self.points[chosen]), chosen

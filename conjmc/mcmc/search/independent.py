@@ -13,7 +13,7 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.mcmc.search import valleys
 from conjmc.mcmc.search.lines import Lines
-from conjmc.mcmc.search.modes import Mode, choose_starts, climb, largest_first, log_mass_of
+from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
 from conjmc.mcmc.search.tempering import Reference, tempered_starts
 from conjmc.numerics.arrays import Array
 
@@ -33,7 +33,7 @@ _BLURRED, _HOPELESS, _MOST_CENTRES = 1e-6, 100.0, 6
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     """The basins that hold any mass, largest first.
 
     Attributes
@@ -84,7 +84,7 @@ class Found:
     def settled(self) -> bool:
         return self.unseen < MOST_MISSED
 
-    def by_search(self) -> list["Found"]:
+    def by_search(self) -> list["SearchResult"]:
         """What each found alone. The best and the worst lead, so that two chains differ too."""
         own = (
             [kept for basin in self.basins if (kept := [m for m in basin if i in m.searches])]
@@ -100,7 +100,7 @@ def search(
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
-) -> Found:
+) -> SearchResult:
     """`marginal` is that of one of the part's cases. Raises `Funnel` if it has no mode."""
     searches = _Searches(part, marginal, rng)
     searches.scan(start_values, regular)
@@ -150,18 +150,18 @@ class _Searches:
             points = np.hstack([points, self._guesses(SEARCHES * count).reshape(points.shape)])
         most = max(count // (2 * dimension**2), 1 if regular else 2)
         while True:
-            heights = marginal.log_density(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
+            logps = marginal.log_density(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
             if regular:  # its basins are wide, and the longest climbs are from the worst points
-                middle = np.sort(np.nan_to_num(heights, nan=-np.inf))[:, heights.shape[1] // 2]
-                heights = np.where(heights >= middle[:, None], heights, -np.inf)
+                middle = np.sort(np.nan_to_num(logps, nan=-np.inf))[:, logps.shape[1] // 2]
+                logps = np.where(logps >= middle[:, None], logps, -np.inf)
             starts = [
                 start
                 for index in range(SEARCHES)
-                for start in _credited(choose_starts(points[index], heights[index], most), index)
+                for start in _credited(choose_starts(points[index], logps[index], most), index)
             ]
             starts += self._given_starts(start_values)
             # Quadrature can follow a funnel, but independent proposals cannot.
-            self._modes = climb(
+            self._modes = find_modes(
                 marginal.log_density, starts, dimension <= limits.MAX_QUADRATURE + 1
             )
             if not self._modes or not marginal.conjugate.varying:
@@ -181,8 +181,8 @@ class _Searches:
         """
         marginal = self._marginal
         while marginal.conjugate.varying and self._modes[1:] and self._centres < _MOST_CENTRES:
-            least = self._modes[0].height - _HOPELESS
-            modes = [mode for mode in self._modes if mode.height > least]
+            least = self._modes[0].logp - _HOPELESS
+            modes = [mode for mode in self._modes if mode.logp > least]
             points = np.stack([mode.centre for mode in modes])
             rounding = np.array([marginal.at(point[None]).rounding[0] for point in points])
             # What is left at the first centre is the model's own, and no other centre has less.
@@ -191,10 +191,10 @@ class _Searches:
                 return
             marginal.recentre(points[blurred[0]], keep=True)
             self._centres += 1
-            heights = marginal.log_density(points)
-            starts = [dataclasses.replace(modes[i], height=heights[i]) for i in blurred]
+            logps = marginal.log_density(points)
+            starts = [dataclasses.replace(modes[i], logp=logps[i]) for i in blurred]
             sharp = [mode for mode in self._modes if all(mode is not modes[i] for i in blurred)]
-            self._modes = climb(self._log_density, starts, known=sharp)
+            self._modes = find_modes(self._log_density, starts, known=sharp)
 
     def temper(self, effort: int) -> None:
         wide = self._guesses(100) if self._guess else self._prior
@@ -207,7 +207,9 @@ class _Searches:
         particles = effort * self._afford(work, _TEMPERING_STEPS, least, 256)
         log_density, reference = self._log_density, Reference(centre, scale)
         most = effort * self._most_starts
-        self._climb(tempered_starts(log_density, reference, SEARCHES, particles, most, self._rng))
+        self._find_modes(
+            tempered_starts(log_density, reference, SEARCHES, particles, most, self._rng)
+        )
 
     def follow_lines(self, effort: int) -> None:
         """Through each search's own best modes, for as long as those get higher."""
@@ -218,22 +220,24 @@ class _Searches:
         for _ in range(_PASSES):
             starts = []
             for index, before in enumerate(scanned):
-                level = max((mode.height for mode in before), default=-np.inf) + 1
-                for mode in (x for x in self._best(index, 1 + (effort > 1)) if x.height > level):
+                level = max((mode.logp for mode in before), default=-np.inf) + 1
+                for mode in (x for x in self._best(index, 1 + (effort > 1)) if x.logp > level):
                     peaks = self._lines.starts(mode, before, count, most_points, most)
                     starts += _credited(peaks, index)
                     before.append(mode)
             if not starts:
                 return
-            self._climb(starts)
+            self._find_modes(starts)
 
-    def found(self, irregular: bool) -> Found:
+    def found(self, irregular: bool) -> SearchResult:
         least = self._modes[0].log_mass + np.log(_LEAST_MASS) if self._modes else 0
         kept = [mode.upright() for mode in self._modes if mode.log_mass > least]
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
         several = len(self._modes) > 1
-        return Found(sorted(basins, key=log_mass_of, reverse=True), several, irregular, dropped)
+        return SearchResult(
+            sorted(basins, key=log_mass_of, reverse=True), several, irregular, dropped
+        )
 
     @functools.cached_property
     def _prior(self) -> Array:
@@ -260,8 +264,8 @@ class _Searches:
     def _best(self, search: int, count: int) -> list[Mode]:
         return [mode for mode in self._modes if search in mode.searches][:count]
 
-    def _climb(self, starts: list[Mode]) -> None:
-        modes = climb(self._log_density, starts, known=self._modes)
+    def _find_modes(self, starts: list[Mode]) -> None:
+        modes = find_modes(self._log_density, starts, known=self._modes)
         if len(modes) > _MOST_MODES:  # a ridge has any number of them, so each basin keeps its top
             basins = sorted(valleys.basins(self._log_density, modes), key=log_mass_of, reverse=True)
             lost = [mode for basin in basins[_MOST_MODES:] for mode in basin]
@@ -286,7 +290,7 @@ class _Searches:
                     # Narrow, so that the first step does not leave a narrow peak.
                     root = np.diag(1e-4 * np.diagonal(start.root) + 1e-7 * np.abs(start.centre))
                     root = np.where(root.any(1), root, 1e-7 * np.eye(len(root)))
-                    starts.append(Mode(start.centre, root, start.height, _EVERY_SEARCH))
+                    starts.append(Mode(start.centre, root, start.logp, _EVERY_SEARCH))
         return starts
 
 
@@ -295,4 +299,4 @@ def _credited(starts: Sequence[Mode], search: int) -> list[Mode]:
 
 
 def _is_high(mode: Mode, top: Mode) -> bool:
-    return bool(mode.height > top.height - valleys.DEPTH or mode.log_mass > top.log_mass)
+    return bool(mode.logp > top.logp - valleys.DEPTH or mode.log_mass > top.log_mass)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc.eliminate.marginal import Marginal
-from conjmc.mcmc.search.modes import Mode, climb
+from conjmc.mcmc.search.modes import Mode, find_modes
 from conjmc.mcmc.search.periods import Periods
 from conjmc.numerics.arrays import Array
 
@@ -29,12 +29,12 @@ class _Line:
     def points(self) -> Array:
         return np.asarray(self.mode.centre + np.outer(self.offsets, self.direction))
 
-    def start(self, place: int, height: float) -> Mode:
+    def start(self, place: int, logp: float) -> Mode:
         """Along the line, a peak is known no better than to the gap between two points."""
         root, gap = self.mode.root, np.diff(self.offsets[max(place - 1, 0) :][:2])[0]
         along = np.linalg.solve(root, self.direction)
         resized = root + np.outer(self.direction * (gap / 2 - 1), along / (along @ along))
-        return Mode(self.mode.centre + self.offsets[place] * self.direction, resized, height)
+        return Mode(self.mode.centre + self.offsets[place] * self.direction, resized, logp)
 
 
 class Lines:
@@ -95,8 +95,8 @@ class Lines:
         widths = np.tile(_widths(mode), (_OTHER_FITS, 1))
         widths[:, axis] = np.diff(positions)[places[:_OTHER_FITS]] / 2 + 1e-100
         own = zip(points, widths, self._log_density(points), strict=True)
-        starts = [Mode(x, np.diag(width), height) for x, width, height in own if height > -np.inf]
-        fits = [mode, *climb(self._log_density, starts)]
+        starts = [Mode(x, np.diag(width), logp) for x, width, logp in own if logp > -np.inf]
+        fits = [mode, *find_modes(self._log_density, starts)]
         probes = [_with(fit.centre, axis, positions[np.append(places, places + 1)]) for fit in fits]
         here, beside = (
             self._log_density(np.concatenate(probes)).reshape(len(fits), 2, -1).swapaxes(0, 1)
@@ -112,16 +112,16 @@ class Lines:
         """The highest, other than those of the lines' own modes."""
         if not lines:
             return []
-        heights = self._log_density(np.concatenate([line.points for line in lines]))
+        logps = self._log_density(np.concatenate([line.points for line in lines]))
         cuts = np.cumsum([len(line.offsets) for line in lines])[:-1]
         peaks = [
             (line, place, own[place])
-            for line, own in zip(lines, np.split(heights, cuts), strict=True)
+            for line, own in zip(lines, np.split(logps, cuts), strict=True)
             for place in _local_maxima(own)
             if abs(line.offsets[place]) > 1
         ]
         peaks.sort(key=lambda peak: -peak[2])
-        return [line.start(place, height) for line, place, height in peaks[:most]]
+        return [line.start(place, logp) for line, place, logp in peaks[:most]]
 
 
 def _widths(mode: Mode) -> Array:
@@ -147,8 +147,8 @@ def _outwards(count: int, rng: np.random.Generator) -> Array:
     return np.concatenate([-distances[::-1], [0], distances])
 
 
-def _local_maxima(heights: Array) -> Array:
+def _local_maxima(logps: Array) -> Array:
     """A gap where the density cannot be computed is no valley."""
-    known = np.flatnonzero(heights < np.inf)
-    padded = np.pad(np.maximum(heights[known], -1e300), 1, constant_values=-1e300)
+    known = np.flatnonzero(logps < np.inf)
+    padded = np.pad(np.maximum(logps[known], -1e300), 1, constant_values=-1e300)
     return np.asarray(known[scipy.signal.find_peaks(padded, prominence=_PROMINENCE)[0] - 1])

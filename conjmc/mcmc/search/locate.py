@@ -10,7 +10,7 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.graph.read.multimodality import is_regular
-from conjmc.mcmc.search.independent import MOST_MISSED, SEARCHES, Found, scattered, search
+from conjmc.mcmc.search.independent import MOST_MISSED, SEARCHES, SearchResult, scattered, search
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
@@ -21,7 +21,7 @@ def locate(
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
-) -> list[Found]:
+) -> list[SearchResult]:
     """The modes of each case, which has none if its density is zero wherever tried."""
     regular = not part.dimension or is_regular(part.cases[0].marginal.graph)
     located = []
@@ -49,7 +49,7 @@ def locate(
 
 
 def at_rival_modes(
-    marginal: Marginal, found: Found, rng: np.random.Generator
+    marginal: Marginal, found: SearchResult, rng: np.random.Generator
 ) -> list[dict[str, Array]]:
     """The part's variables, as the user sees them, at the top of each basin of some weight."""
     tops = [
@@ -62,10 +62,10 @@ def at_rival_modes(
     ]
 
 
-def _only_point(marginal: Marginal) -> Found:
-    [height] = marginal.log_density(np.empty((1, 0)))
-    mode = Mode(np.empty(0), np.empty((0, 0)), height, frozenset(range(SEARCHES)))
-    return Found([[mode]] if height != -np.inf else [])
+def _only_point(marginal: Marginal) -> SearchResult:
+    [logp] = marginal.log_density(np.empty((1, 0)))
+    mode = Mode(np.empty(0), np.empty((0, 0)), logp, frozenset(range(SEARCHES)))
+    return SearchResult([[mode]] if logp != -np.inf else [])
 
 
 def _check(marginal: Marginal, mode: Mode, once: bool) -> None:

@@ -29,7 +29,7 @@ class Mode:
 
     centre: Array
     root: Array
-    height: float
+    logp: float
     searches: frozenset[int] = frozenset()
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class Mode:
         log_volume = (
             len(self.centre) * np.log(2 * np.pi) / 2 + np.linalg.slogdet(self.root).logabsdet
         )
-        return float(self.height + log_volume)
+        return float(self.logp + log_volume)
 
     def upright(self) -> "Mode":
         """With the triangular root, which does not depend on the way that a climb came."""
@@ -67,13 +67,13 @@ def condition(roots: Array) -> Array:
     return np.asarray(np.linalg.cond(scaled, "fro"))
 
 
-def nearest_better(points: Array, heights: Array) -> tuple[Array, Array, Array]:
+def nearest_better(points: Array, logps: Array) -> tuple[Array, Array, Array]:
     """The points with any density, best first, each one's nearest better, and its squared distance.
 
     The best is its own neighbour, infinitely far.
     """
-    order = np.flatnonzero(np.isfinite(heights))
-    order = order[np.argsort(-heights[order])]
+    order = np.flatnonzero(np.isfinite(logps))
+    order = order[np.argsort(-logps[order])]
     # Ranks make the distances the same whatever the scales and tails of the prior.
     ranks = (points.argsort(0).argsort(0) / len(points))[order].astype(np.float32)
     squares = np.sum(ranks**2, axis=1)
@@ -85,9 +85,9 @@ def nearest_better(points: Array, heights: Array) -> tuple[Array, Array, Array]:
     return order, order[better], to_better
 
 
-def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
+def choose_starts(points: Array, logps: Array, most: int) -> list[Mode]:
     """The scattered points that have no better one nearby, best first."""
-    order, _, to_better = nearest_better(points, heights)
+    order, _, to_better = nearest_better(points, logps)
     if not len(order):
         return []
     usual = np.sort(to_better)[len(order) // 2]
@@ -95,14 +95,14 @@ def choose_starts(points: Array, heights: Array, most: int) -> list[Mode]:
     lower, upper = np.sort(points[order], axis=0)[[len(order) // 4, 3 * len(order) // 4]]
     spread = np.maximum(upper - lower, 1e-8 * np.abs(lower) + 1e-100)
     root = np.diag(spread / len(points) ** (1 / points.shape[1]))
-    return [Mode(points[i], root, heights[i]) for i in chosen]
+    return [Mode(points[i], root, logps[i]) for i in chosen]
 
 
 class Funnel(Exception):
     """Every start leads to ever higher densities that hold no more mass."""
 
 
-def climb(
+def find_modes(
     log_density: LogDensity,
     starts: Sequence[Mode],
     to_necks: bool = True,
@@ -117,12 +117,12 @@ def climb(
     for iteration in range(_ITERATIONS):
         if done and iteration > _PATIENCE:  # what is still far below has lost its way
             largest = max(done, key=lambda mode: mode.log_mass)  # a funnel's neck is higher
-            active = [mode for mode in active if mode.height > largest.height - 30]
+            active = [mode for mode in active if mode.logp > largest.logp - 30]
         if not active:
             break
         may_be_funnel = not (to_necks or done)
         if may_be_funnel and iteration >= _SHAPED:
-            history.append(np.sort([(mode.height, mode.log_mass) for mode in active], axis=0))
+            history.append(np.sort([(mode.logp, mode.log_mass) for mode in active], axis=0))
             rises = (history[-1] - own for own in history if len(own) == len(active))
             if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
                 raise Funnel
@@ -139,7 +139,7 @@ def largest_first(modes: Sequence[Mode]) -> list[Mode]:
 
 
 def _highest_first(modes: Sequence[Mode]) -> list[Mode]:
-    return sorted(modes, key=lambda mode: -mode.height)
+    return sorted(modes, key=lambda mode: -mode.logp)
 
 
 def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mode]]:
@@ -147,8 +147,8 @@ def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mo
     modes = [*_highest_first(done), *_highest_first(active)]
     apart = distances(modes)
     near, kept = np.tril(np.maximum(apart, apart.T) <= 1, -1), np.ones(len(modes), dtype=bool)
-    heights = np.array([mode.height for mode in modes])
-    near &= heights > heights[:, None] - 1  # a spread that is too wide reaches lower modes
+    logps = np.array([mode.logp for mode in modes])
+    near &= logps > logps[:, None] - 1  # a spread that is too wide reaches lower modes
     for index in np.flatnonzero(near.any(1)):
         if len(homes := np.flatnonzero(near[index] & kept)):
             home, kept[index] = modes[homes[0]], False
@@ -161,13 +161,13 @@ def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mo
 def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[Mode], Array]:
     """`late` in a climb, the spread need not settle: on a ridge or among jumps it never does."""
     centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
-    heights = np.array([mode.height for mode in modes])
+    logps = np.array([mode.logp for mode in modes])
 
     def at(offsets: Array) -> Array:
         points = centres[:, None] + offsets @ roots.mT
         return log_density(points.reshape(-1, points.shape[-1])).reshape(points.shape[:-1])
 
-    slope, curvature = _differences(at, heights, centres.shape[1])
+    slope, curvature = _differences(at, logps, centres.shape[1])
     sizes, axes = np.linalg.eigh(curvature)
     sizes = np.maximum(np.abs(sizes), 0.02)
     newton = np.matvec(axes, np.vecmat(slope, axes) / sizes)
@@ -175,10 +175,10 @@ def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[
     trials = np.nan_to_num(at(_STRIDES[:, None] * newton[:, None]), nan=-np.inf, neginf=-np.inf)
     # Stop at the first peak along the line: a higher one further on may be another mode.
     falling = np.diff(trials, append=-np.inf) <= 0
-    stride = np.argmax(falling & (trials > heights[:, None]), axis=1)
+    stride = np.argmax(falling & (trials > logps[:, None]), axis=1)
     # Not as `heights + gain`, which from far below would round to a height of zero.
-    reached = np.maximum(trials[np.arange(len(modes)), stride], heights)
-    gain = reached - heights
+    reached = np.maximum(trials[np.arange(len(modes)), stride], logps)
+    gain = reached - logps
     centres = centres + np.matvec(roots, newton) * (_STRIDES[stride] * (gain > 0))[:, None]
 
     settled = (gain < 0.05) & np.all(np.abs(np.log(sizes)) < 0.5, axis=1)
@@ -193,15 +193,13 @@ def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[
     return moved, settled | lost | (late & (gain < 0.05))
 
 
-def _differences(
-    at: Callable[[Array], Array], heights: Array, dimension: int
-) -> tuple[Array, Array]:
+def _differences(at: Callable[[Array], Array], logps: Array, dimension: int) -> tuple[Array, Array]:
     """Slope and negative curvature over half a standard deviation, which smooths over kinks."""
     eye, (first, second) = np.eye(dimension), np.triu_indices(dimension, 1)
     directions = np.concatenate([eye, (eye[first] + eye[second]) / np.sqrt(2)])
     # Far from a mode the density is so low that small steps drown in rounding.
-    step = np.maximum(0.5, 1e-6 * np.sqrt(np.abs(heights)))[:, None]
-    values = at(step[..., None] * np.concatenate([directions, -directions])) - heights[:, None]
+    step = np.maximum(0.5, 1e-6 * np.sqrt(np.abs(logps)))[:, None]
+    values = at(step[..., None] * np.concatenate([directions, -directions])) - logps[:, None]
     ahead, behind = np.split(np.clip(values, -1e100, 1e100) + 0 * values, 2, axis=1)
     ahead, behind = (
         np.where(np.isnan(a), -np.abs(b), a) for a, b in ((ahead, behind), (behind, ahead))

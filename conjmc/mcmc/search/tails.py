@@ -31,17 +31,17 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
         own, spread = direction @ mode.centre, _spread(mode, direction)
         positions = np.union1d(_POSITIONS, own + spread * np.array([-6, -2, 2, 6]))
         points = mode.centre - direction * own + direction * positions[:, None]
-        for known, heights, to_the_end in _outwards(marginal, points):
-            if not _keeps_on(heights, positions[known]):
+        for known, logps, to_the_end in _outwards(marginal, points):
+            if not _keeps_on(logps, positions[known]):
                 continue
-            if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], heights[-1]):
+            if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], logps[-1]):
                 why = (
                     f"its prior is {variables[0].label}, and the data does not bound it"
                     if flat_prior
                     else "its density does not fall off"
                 )
                 raise ImproperError(f"the posterior of {quoted(names)} is improper: {why}")
-            if heights[-1] > heights.max() - _NEGLIGIBLE:
+            if logps[-1] > logps.max() - _NEGLIGIBLE:
                 raise Refused(
                     names,
                     f"The density of {quoted(names)} does not fall off as far as it can be "
@@ -68,11 +68,11 @@ def check_within_reach(marginal: Marginal, mode: Mode) -> None:
     """Raise `Refused` if much mass lies where floating point fails, which no chain would show."""
     for variables, direction in _directions(marginal, mode):
         offsets = _POSITIONS * _spread(mode, direction)
-        for known, heights, _ in _outwards(marginal, mode.centre + direction * offsets[:, None]):
-            if not np.isfinite(heights[-2:]).all():
+        for known, logps, _ in _outwards(marginal, mode.centre + direction * offsets[:, None]):
+            if not np.isfinite(logps[-2:]).all():
                 continue
-            slope = (heights[-2] - heights[-1]) / np.ptp(offsets[known[-2:]])
-            density = np.exp(heights - heights.max())
+            slope = (logps[-2] - logps[-1]) / np.ptp(offsets[known[-2:]])
+            density = np.exp(logps - logps.max())
             seen = abs(np.trapezoid(density, offsets[known]))
             if density[-1] > _MOST_HIDDEN * seen * max(slope, 0):
                 names = [variable.name for variable in variables]
@@ -105,27 +105,27 @@ def _outwards(marginal: Marginal, points: Array) -> Iterator[tuple[Array, Array,
     sizes = np.abs(np.hstack([x.reshape(len(points), -1) for x in values]))
     in_range = (sizes < _LARGEST) & ((sizes > 1 / _LARGEST) | ~sizes.any(0))
     places = np.flatnonzero(in_range.all(1))
-    heights = marginal.log_density(points[places])
-    known = heights < np.inf
+    logps = marginal.log_density(points[places])
+    known = logps < np.inf
     if known.sum() > 2:
-        yield places[known], heights[known], known[-1]
-        yield places[known][::-1], heights[known][::-1], known[0]
+        yield places[known], logps[known], known[-1]
+        yield places[known][::-1], logps[known][::-1], known[0]
 
 
-def _keeps_on(heights: Array, positions: Array) -> bool:
+def _keeps_on(logps: Array, positions: Array) -> bool:
     """Whether the density has stopped falling, or is far out and falls no faster than 1 / x."""
     # The mode's own height is no guide: a density that never falls has it where floats end.
-    if not heights[-1] > heights.max() - _SATURATED:
+    if not logps[-1] > logps.max() - _SATURATED:
         return False
     if abs(positions[-2]) > _FAR:
-        heights = heights + np.log(np.abs(positions))
-    return bool(heights[-1] > heights[-2] - 1e-3)
+        logps = logps + np.log(np.abs(positions))
+    return bool(logps[-1] > logps[-2] - 1e-3)
 
 
-def _is_wide(marginal: Marginal, point: Array, height: float) -> bool:
+def _is_wide(marginal: Marginal, point: Array, logp: float) -> bool:
     """The neck of a funnel is ever higher too, but so narrow that its mass may be finite."""
     nudge = 1e-6 * np.sqrt(2 + np.arange(len(point)))
-    return bool(marginal.log_density((point + nudge)[None])[0] > height - _SATURATED)
+    return bool(marginal.log_density((point + nudge)[None])[0] > logp - _SATURATED)
 
 
 def _is_improper(variable: Variable) -> bool:

@@ -78,12 +78,12 @@ def tempered_starts(
     They come from every stage, as a population may lose a narrow mode before it has grown.
     """
     stages = _temper(log_density, reference, reference.draw(rng, searches, particles), rng)
-    points, heights, betas = (np.stack(x, axis=1) for x in zip(*stages, strict=True))
+    points, logps, betas = (np.stack(x, axis=1) for x in zip(*stages, strict=True))
     shares = np.append(np.full(len(stages) - 1, min(2 / len(stages), 1)), 0.5)
     starts = []
     for search in range(searches):
-        stage, particle = np.nonzero(rng.random(heights.shape[1:]) < shares[:, None])
-        own, own_heights = points[search, stage, particle], heights[search, stage, particle]
+        stage, particle = np.nonzero(rng.random(logps.shape[1:]) < shares[:, None])
+        own, own_heights = points[search, stage, particle], logps[search, stage, particle]
         order, better, _ = nearest_better(own, own_heights)
         pairs = np.stack([order, better])
         depths = valleys.depths(log_density, own[pairs], own_heights[pairs])
@@ -101,27 +101,27 @@ def _temper(
     """The particles after each stage, their log densities, and each population's exponent."""
 
     def evaluate(points: Array) -> Array:
-        heights = log_density(points.reshape(-1, reference.size))
-        return known_or_zero(heights).reshape(points.shape[:2])
+        logps = log_density(points.reshape(-1, reference.size))
+        return known_or_zero(logps).reshape(points.shape[:2])
 
-    heights, beta = evaluate(points), np.zeros((len(points), 1))
+    logps, beta = evaluate(points), np.zeros((len(points), 1))
     stages: list[tuple[Array, Array, Array]] = []
     rows = np.arange(len(points))[:, None]
     while len(stages) < _MOST_STAGES and beta.min() < 1:
-        log_ratios = np.maximum(heights - reference.log_density(points), -1e300)
+        log_ratios = np.maximum(logps - reference.log_density(points), -1e300)
         step = _halving_step(log_ratios, 1 - beta)
         chosen = np.stack([resampled(own, len(own), rng) for own in step * log_ratios])
-        points, heights, beta = points[rows, chosen], heights[rows, chosen], beta + step
+        points, logps, beta = points[rows, chosen], logps[rows, chosen], beta + step
         for _ in range(_MOVES):
             tried = differential_evolution(points, rng)
             found = evaluate(tried)
-            gain = beta * (found - heights) + (1 - beta) * (
+            gain = beta * (found - logps) + (1 - beta) * (
                 reference.log_density(tried) - reference.log_density(points)
             )
             accept = gain > -rng.standard_exponential(gain.shape)
             points = np.where(accept[..., None], tried, points)
-            heights = np.where(accept, found, heights)
-        stages.append((points, heights, beta[:, 0]))
+            logps = np.where(accept, found, logps)
+        stages.append((points, logps, beta[:, 0]))
     return stages
 
 

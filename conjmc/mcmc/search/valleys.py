@@ -13,18 +13,18 @@ _NEIGHBOURS = 4
 DEPTH = 5.0  # of a valley that parts two basins, in log density
 
 
-def depths(log_density: LogDensity, ends: Array, heights: Array) -> Array:
-    """Of the deepest dip on each straight line. `ends` is (2, lines, d), `heights` (2, lines)."""
+def depths(log_density: LogDensity, ends: Array, logps: Array) -> Array:
+    """Of the deepest dip on each straight line. `ends` is (2, lines, d), `logps` (2, lines)."""
     points = ends[0] + _ALONG[:, None, None] * (ends[1] - ends[0])
     inner = log_density(points.reshape(-1, ends.shape[-1])).reshape(points.shape[:2])
-    path = np.vstack([heights[0], np.where(np.isnan(inner), -np.inf, inner), heights[1]])
+    path = np.vstack([logps[0], np.where(np.isnan(inner), -np.inf, inner), logps[1]])
     before, after = np.maximum.accumulate(path), np.maximum.accumulate(path[::-1])[::-1]
     return np.asarray((np.minimum(before, after) - path).max(0))
 
 
 def basins(log_density: LogDensity, modes: Sequence[Mode]) -> list[list[Mode]]:
     """The modes in sets that only deep valleys part, each with its highest first."""
-    modes = sorted(modes, key=lambda mode: -mode.height)
+    modes = sorted(modes, key=lambda mode: -mode.logp)
     if len(modes) < 2:
         return [modes] if modes else []
     apart = distances(modes)
@@ -32,11 +32,11 @@ def basins(log_density: LogDensity, modes: Sequence[Mode]) -> list[list[Mode]]:
     pairs = np.array(
         [(i, j) for i in range(len(modes)) for j in np.argsort(nearest[i, :i])[:_NEIGHBOURS]]
     )
-    centres, heights = np.stack([m.centre for m in modes]), np.array([m.height for m in modes])
-    passes = heights[pairs[:, 0]] - depths(log_density, centres[pairs.T], heights[pairs.T])
+    centres, logps = np.stack([m.centre for m in modes]), np.array([m.logp for m in modes])
+    passes = logps[pairs[:, 0]] - depths(log_density, centres[pairs.T], logps[pairs.T])
     tops = np.arange(len(modes))
     for index in np.argsort(-passes):  # as a flood goes down, it lays bare the highest passes first
         higher, lower = np.sort(tops[pairs[index]])
-        if passes[index] > heights[lower] - DEPTH:
+        if passes[index] > logps[lower] - DEPTH:
             tops[tops == lower] = higher
     return [[modes[i] for i in np.flatnonzero(tops == top)] for top in np.unique(tops)]

@@ -22,19 +22,19 @@ from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import one_blas_thread
 from conjmc.plan import Plan
 from conjmc.routes.quadrature import rejection
-from conjmc.updating.ledger import Ledger
-from conjmc.updating.stream import Stream
-from conjmc.updating.tables import Table, by_part, fold
-from conjmc.updating.tally import Rows
+from conjmc.updating.absorbed import AbsorbedData
+from conjmc.updating.keyed_stats import KeyedStats, by_part, fold
+from conjmc.updating.statistics import Rows
+from conjmc.updating.summariser import Summariser
 from conjmc.updating.template import Observed, with_observed
 
-type Source = Table | Rows
+type Source = KeyedStats | Rows
 
 _DRAWS, _CHECKED = 32, 3
 
 
 @one_blas_thread()
-def carry(plan: Plan, ledger: Callable[[], Ledger]) -> CarriedPosterior | None:
+def carry(plan: Plan, absorbed: Callable[[], AbsorbedData]) -> CarriedPosterior | None:
     """The posterior of the parts that quadrature solved, if there are any."""
     quadratures = [q for q in plan.quadratures if q.marginalised.graph.free]
     if not quadratures:
@@ -56,7 +56,7 @@ def carry(plan: Plan, ledger: Callable[[], Ledger]) -> CarriedPosterior | None:
     points = [{name: x[i, ...] for name, x in draws.items()} for i in range(_CHECKED)]
 
     with np.errstate(all="ignore"):
-        graph, sources, shift = _reduced(solved, ledger, points) or (
+        graph, sources, shift = _reduced(solved, absorbed, points) or (
             _Freezer(solved).graph(),
             {},
             0,
@@ -80,14 +80,14 @@ def _typical(draws: Array) -> Array:
 
 
 def _reduced(
-    solved: ModelGraph, ledger: Callable[[], Ledger], points: Sequence[Mapping[str, Array]]
+    solved: ModelGraph, absorbed: Callable[[], AbsorbedData], points: Sequence[Mapping[str, Array]]
 ) -> tuple[ModelGraph, dict[str, Source], float] | None:
     """The graph with statistics for rows, its sources, and what that adds to the log likelihood.
 
     None if the rows must stay as they are: the two log likelihoods must differ by a constant.
     """
     try:
-        graph, sources = _with_statistics(ledger(), solved)
+        graph, sources = _with_statistics(absorbed(), solved)
         graph = _Freezer(graph).graph()
         new, old = np.array([[_log_likelihood(g, x) for x in points] for g in (graph, solved)])
     except (NotImplementedError, *FAILURES):
@@ -105,27 +105,32 @@ def _log_likelihood(graph: ModelGraph, point: Mapping[str, Array]) -> Array:
     return np.asarray(np.sum([(0.0, 0.0), *terms], axis=0))
 
 
-def _with_statistics(ledger: Ledger, solved: ModelGraph) -> tuple[ModelGraph, dict[str, Source]]:
+def _with_statistics(
+    absorbed: AbsorbedData, solved: ModelGraph
+) -> tuple[ModelGraph, dict[str, Source]]:
     """Earlier data joins the new data of the same likelihood, so that a chain does not grow."""
-    graph, free = ledger.intake.graph, {variable.name for variable in solved.free}
+    graph, free = absorbed.updatable.graph, {variable.name for variable in solved.free}
     earlier = {name: x for name, x in graph.carried.sources.items() if name in solved.variables}
     observed, sources, joined = list[Observed](), dict[str, Source](), set[str]()
     freezer = _Freezer(solved)
-    for name, tally in ledger.tallies.items():
-        stream = ledger.intake.streams[name]
+    for name, stats in absorbed.statistics.items():
+        stream = absorbed.updatable.streams[name]
         if free.isdisjoint(stream.template.original.parents):
             continue
-        if tally.kept and is_hurdle(stream.template.original):
+        if stats.kept and is_hurdle(stream.template.original):
             raise ValueError("the rows would join its halves, which `solved` has apart")
         alike = [
             k for k, x in earlier.items() if _is_made_of(graph.variables[k], x, stream, freezer)
         ]
         joined.update(alike)
-        own = [*map(earlier.pop, alike), *tally.tables, *tally.kept]
-        tables = [x for x in own if isinstance(x, Table)]
-        rows = stream.joined([x for x in own if not isinstance(x, Table)])
+        own = [*map(earlier.pop, alike), *stats.tables, *stats.kept]
+        tables = [x for x in own if isinstance(x, KeyedStats)]
+        rows = stream.joined([x for x in own if not isinstance(x, KeyedStats)])
         tables = [x for x in map(fold, by_part(tables)) if len(x)]
-        parts: list[Source] = [*(x for x in tables if stream.stand_in(x)[0].parents <= free), *rows]
+        parts: list[Source] = [
+            *(x for x in tables if stream.pseudo_data(x)[0].parents <= free),
+            *rows,
+        ]
         for count, source in enumerate(parts, 1):
             sources[key := f"{name} ({count})"] = source
             observed.append(_observing(stream, source, key))
@@ -133,13 +138,15 @@ def _with_statistics(ledger: Ledger, solved: ModelGraph) -> tuple[ModelGraph, di
     return with_observed(graph, observed).restricted(names), sources | earlier
 
 
-def _observing(stream: Stream, source: Source, name: str) -> Observed:
-    if not isinstance(source, Table):
+def _observing(stream: Summariser, source: Source, name: str) -> Observed:
+    if not isinstance(source, KeyedStats):
         return stream.template.observing(source, name)
-    return dataclasses.replace(stream.stand_in(source)[0], name=name), {}
+    return dataclasses.replace(stream.pseudo_data(source)[0], name=name), {}
 
 
-def _is_made_of(variable: Variable, source: Source, stream: Stream, freezer: "_Freezer") -> bool:
+def _is_made_of(
+    variable: Variable, source: Source, stream: Summariser, freezer: "_Freezer"
+) -> bool:
     """Whether the stream makes of this data the very variable that was made of it before."""
     try:
         made, data = _observing(stream, source, variable.name)

@@ -33,7 +33,7 @@ from conjmc.results.as_prior import carrying, distribution
 from conjmc.results.as_prior.rebuilding import Rebuilder
 from conjmc.results.conditionals import Conditional, chain, components
 from conjmc.results.tree import Labels
-from conjmc.updating.ledger import Ledger
+from conjmc.updating.absorbed import AbsorbedData
 
 HELPER = "_as_prior"
 _MOST_INFLATION = 1e9
@@ -52,11 +52,11 @@ class _Step:
     direct: bool
 
 
-def create(plan: Plan, labels: Labels, ledger: Callable[[], Ledger]) -> dict[str, Any]:
+def create(plan: Plan, labels: Labels, absorbed: Callable[[], AbsorbedData]) -> dict[str, Any]:
     """Add the free variables to the model in context, and return them by name."""
     graph, closed_form = plan.graph, plan.closed_form
     new = Rebuilder(pm.modelcontext(None), graph, labels)
-    carried = carrying.carry(plan, ledger)
+    carried = carrying.carry(plan, absorbed)
     needed = set(carried.point if carried else ())
     dropped = _dropped(plan) - needed
     new.renamed = {name: _helper(graph, name) for name in needed if _holds_gaps(graph, name)}

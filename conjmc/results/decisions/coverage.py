@@ -7,7 +7,7 @@ import scipy
 from pytensor.tensor.random.op import RandomVariable
 
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.composites import pieces_of
+from conjmc.graph.read.composites import densities_of
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
@@ -28,7 +28,7 @@ def observed_elements(graph: ModelGraph, dependence: Dependence) -> dict[str, Ar
     mark(_whole(graph, dependence, [potential.symbol for potential in graph.potentials.values()]))
     for variable in graph.variables.values():
         if variable.observed and graph.has_data(variable):
-            for piece in pieces_of(graph, variable) or [variable]:
+            for piece in densities_of(graph, variable) or [variable]:
                 mark(_parameters(graph, dependence, piece, _informative(dependence, piece)))
     for variable in reversed(graph.free):
         if variable.parents and found[variable.name].any():

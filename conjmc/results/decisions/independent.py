@@ -118,7 +118,7 @@ def contrast_cdf(pair: Frozen, relative: bool) -> Cdf:
     line, both = Line(reshaped(pair, lambda x: x[:, 1:], lower.shape)), Line(pair)
     signed = relative and lower.min() < 0
 
-    def height(value: Array, t: Array, segment: Array) -> Array:
+    def logp(value: Array, t: Array, segment: Array) -> Array:
         y = line.centre[segment] + line.offset(t, segment)
         [below] = _at(first, "cdf", value * y if relative else value + y, segment)
         if signed:
@@ -128,7 +128,7 @@ def contrast_cdf(pair: Frozen, relative: bool) -> Cdf:
             below[rows] = np.where(lost[rows], far, below[rows])
         return np.asarray(np.nan_to_num(below, nan=0.5))
 
-    return _averaged(height, line)
+    return _averaged(logp, line)
 
 
 def dirichlet_difference_cdf(a: Array, rest: Array) -> Cdf:
@@ -136,11 +136,11 @@ def dirichlet_difference_cdf(a: Array, rest: Array) -> Cdf:
     split = scipy.stats.beta(a[None, :, :1], a[None, :, 1:])
     line = Line(scipy.stats.beta(a.sum(1, keepdims=True), rest[:, None]))
 
-    def height(value: Array, t: Array, segment: Array) -> Array:
+    def logp(value: Array, t: Array, segment: Array) -> Array:
         total = np.maximum(line.offset(t, segment), TINY)
         return _at(split, "cdf", (1 + value / total) / 2, segment)
 
-    return _averaged(height, line)
+    return _averaged(logp, line)
 
 
 def quantiles(cdf: Cdf, levels: Array, guess: Array, spread: Array) -> Array:
@@ -179,12 +179,12 @@ def _at(frozen: Frozen, method: str, x: Array, segment: Array) -> Array:
         return np.asarray(getattr(frozen.dist, method)(x, *args, **kwds))
 
 
-def _averaged(height: Callable[[Array, Array, Array], Array], line: Line) -> Cdf:
+def _averaged(logp: Callable[[Array, Array, Array], Array], line: Line) -> Cdf:
     """A cdf, from the one given the coordinate t of the line's one arm."""
 
     def cdf(values: Array, segment: Array) -> Array:
         def curves(t: Array, which: Array) -> tuple[Array, Array]:
-            return height(values[which, None], t, segment[which]), line.below(t, segment[which])
+            return logp(values[which, None], t, segment[which]), line.below(t, segment[which])
 
         return integrate(curves, Panels.between(line.edges[segment]), unit=1.0).values[:, 0]
 
@@ -215,8 +215,8 @@ def _shortfall(line: Line, leader: Array, sign: int, panels: Panels) -> tuple[Ar
         with np.errstate(divide="ignore"):
             logs = np.log1p(-line.above(t, segment))
         logs[leading] = 0
-        height = -np.expm1(logs.sum(0)) * line.below(t, segment)[leading]
-        return height, sign * line.offset(t, segment)
+        logp = -np.expm1(logs.sum(0)) * line.below(t, segment)[leading]
+        return logp, sign * line.offset(t, segment)
 
     found, segment = integrate(curves, panels, line.count), np.unique(panels.segment)
     least = np.maximum(found.values[segment, 0], 0)

@@ -10,7 +10,7 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
-from conjmc.mcmc.search.independent import MOST_MISSED, Found
+from conjmc.mcmc.search.independent import MOST_MISSED, SearchResult
 from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Blend, Proposal, Tilted
@@ -44,7 +44,7 @@ class _Fit:
 
     proposal: Proposal | Tilted
     points: Array
-    heights: Array
+    logps: Array
     log_ratios: Array
     efficiency: float
     rounds: int = 0
@@ -54,13 +54,15 @@ class _Fit:
         return float(scipy.special.logsumexp(self.log_ratios) - np.log(len(self.points)))
 
 
-def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generator) -> Adapted:
+def adapt(
+    marginal: Marginal, found: SearchResult, chains: int, rng: np.random.Generator
+) -> Adapted:
     dimension, log_density = marginal.dimension, marginal.log_density
     count = int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
     if len(found.modes) > 1:
         blend = _blend_of_basins(log_density, found, count, rng)
         points = blend.draw_points(rng, count)
-        heights = log_density(points)
+        logps = log_density(points)
     else:
         dear = count * marginal.work > _ROUND_WORK / 2 and count < 1000
         can_tilt = dear and 5 * dimension * (dimension + 7) < 2 * count
@@ -72,8 +74,8 @@ def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generato
         if isinstance(proposal, Tilted) or (nearly_gaussian and (dear or not found.irregular)):
             starts = rng.choice(fit.points, chains, p=scipy.special.softmax(fit.log_ratios))
             return Adapted(proposal, fit.efficiency, math.ceil(1.5 / fit.efficiency), starts)
-        blend, points, heights = proposal, fit.points, fit.heights
-    scouted = scout(log_density, blend, points, heights, rng)
+        blend, points, logps = proposal, fit.points, fit.logps
+    scouted = scout(log_density, blend, points, logps, rng)
     steps = math.ceil(max(1.5 / scouted.efficiency, scouted.worst_ratio / 2))
     # While the scouts still find much, there is more that they have not found.
     if (
@@ -87,7 +89,7 @@ def adapt(marginal: Marginal, found: Found, chains: int, rng: np.random.Generato
 
 
 def _blend_of_basins(
-    log_density: LogDensity, found: Found, count: int, rng: np.random.Generator
+    log_density: LogDensity, found: SearchResult, count: int, rng: np.random.Generator
 ) -> Blend:
     """Each basin is fitted and weighed alone, so that a poor first guess cannot starve it."""
     fitted = min(int(np.sum(found.shares > _LEAST_FITTED_SHARE)), _MOST_FITTED)
@@ -95,9 +97,9 @@ def _blend_of_basins(
     owners = np.repeat(np.arange(len(found.basins)), list(map(len, found.basins)))
 
     def within(basin: int, points: Array) -> Array:
-        heights, own = np.full(len(points), -np.inf), owners[everywhere.nearest(points)] == basin
-        heights[own] = log_density(points[own])
-        return heights
+        logps, own = np.full(len(points), -np.inf), owners[everywhere.nearest(points)] == basin
+        logps[own] = log_density(points[own])
+        return logps
 
     parts, log_masses, efficiencies = [], [], []
     for index, basin in enumerate(found.basins[:fitted]):
@@ -130,22 +132,22 @@ def _fitted(
     proposal, best, stalled = Proposal.at_modes(modes), None, 0
     for done in range(_ROUNDS):
         points, log_proposal = proposal.draw(rng, count)
-        heights = log_density(points)
-        log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
+        logps = log_density(points)
+        log_ratios = np.nan_to_num(logps - log_proposal, nan=-np.inf, neginf=-np.inf)
         usable = np.isfinite(log_ratios).sum()
         if usable < 4 * points.shape[1]:
-            return best or _Fit(proposal, points, heights, log_ratios, 0.0)
+            return best or _Fit(proposal, points, logps, log_ratios, 0.0)
         weights = scipy.special.softmax(log_ratios)
         if can_tilt and usable == count:
-            tilted = Tilted.fitted(proposal, modes[0], points, heights, log_proposal)
+            tilted = Tilted.fitted(proposal, modes[0], points, logps, log_proposal)
             tilts = scipy.special.softmax(tilted.tilt(points, log_proposal))
             # The effective share of draws from the tilted proposal, estimated from these.
             if (efficiency := 1 / np.sum(weights**2 / tilts)) > _GOOD_EFFICIENCY:
-                return _Fit(tilted, points, heights, log_ratios, efficiency, done)
+                return _Fit(tilted, points, logps, log_ratios, efficiency, done)
         efficiency = 1 / np.sum(weights**2) / count
         stalled = 0 if best is None or efficiency > 1.1 * best.efficiency else stalled + 1
         if best is None or efficiency > best.efficiency:
-            best = _Fit(proposal, points, heights, log_ratios, efficiency, done)
+            best = _Fit(proposal, points, logps, log_ratios, efficiency, done)
         if efficiency > _GOOD_EFFICIENCY or (
             stalled > 1 and best.efficiency > 3 * limits.MIN_PROPOSAL_EFFICIENCY
         ):

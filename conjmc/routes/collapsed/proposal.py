@@ -162,10 +162,8 @@ class Proposal:
             - gammaln(degrees / 2)
             - dimension / 2 * np.log(degrees * np.pi)
         )
-        heights = self._log_scales + constant
-        return np.asarray(
-            heights[:, None] - (degrees + dimension) / 2 * np.log1p(squares / degrees)
-        )
+        logps = self._log_scales + constant
+        return np.asarray(logps[:, None] - (degrees + dimension) / 2 * np.log1p(squares / degrees))
 
 
 def _interpolate(values: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
@@ -222,12 +220,12 @@ class Tilted:
 
     @classmethod
     def fitted(
-        cls, base: Proposal, mode: Mode, points: Array, heights: Array, log_base: Array
+        cls, base: Proposal, mode: Mode, points: Array, logps: Array, log_base: Array
     ) -> "Tilted":
-        design, log_ratios = _monomials(mode, points), heights - log_base
+        design, log_ratios = _monomials(mode, points), logps - log_base
         level = float(scipy.special.logsumexp(log_ratios) - np.log(len(points)))
         weights = np.exp(np.minimum(log_ratios - level, 0) / 2)
-        coefficients = np.linalg.lstsq(design * weights[:, None], (heights - level) * weights)[0]
+        coefficients = np.linalg.lstsq(design * weights[:, None], (logps - level) * weights)[0]
         return cls(base, mode, coefficients)
 
     def tilt(self, points: Array, log_base: Array) -> Array:

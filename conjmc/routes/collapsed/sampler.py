@@ -13,8 +13,8 @@ from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.monitor import Quantity
-from conjmc.mcmc.search.independent import Found
-from conjmc.mcmc.stream import Piece, Request, Stream, by_chain, lengths
+from conjmc.mcmc.search.independent import SearchResult
+from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, lengths
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.adaptation import PoorFit, adapt
 
@@ -24,7 +24,9 @@ _PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the
 _log = logging.getLogger("conjmc")
 
 
-def start(part: Marginalised, found: Found, request: Request, rng: np.random.Generator) -> Stream:
+def start(
+    part: Marginalised, found: SearchResult, request: Request, rng: np.random.Generator
+) -> Stream:
     """Raises `Refused` if no proposal fits well enough for the chains to mix.
 
     The chains share a proposal only if the searches agree. Otherwise each keeps to one search's
@@ -61,19 +63,19 @@ def start(part: Marginalised, found: Found, request: Request, rng: np.random.Gen
     return Stream(pieces, review)
 
 
-def _side_by_side(pieces: Sequence[Piece]) -> Piece:
+def _side_by_side(pieces: Sequence[Chunk]) -> Chunk:
     if len(pieces) == 1:
         return pieces[0]
     draws = {name: np.concatenate([x.draws[name] for x in pieces]) for name in pieces[0].draws}
     stats = {name: np.concatenate([x.stats[name] for x in pieces]) for name in pieces[0].stats}
-    return Piece(draws, stats, np.concatenate([x.watched for x in pieces if x.watched is not None]))
+    return Chunk(draws, stats, np.concatenate([x.watched for x in pieces if x.watched is not None]))
 
 
 class _Chains:
     def __init__(
         self,
         part: Marginalised,
-        found: Found,
+        found: SearchResult,
         chains: int,
         request: Request,
         rng: np.random.Generator,
@@ -92,25 +94,25 @@ class _Chains:
             and not marginal.conjugate.priors  # a family cannot be drawn at an invalid point
         )
         self.thin = 1 if self._dear else adapted.steps
-        self._values, self._heights = self._evaluate(self._points)
+        self._values, self._logps = self._evaluate(self._points)
         self._tried, self._lost, self._largest, self._log_total = 0, 0, -np.inf, -np.inf
 
-    def advance(self, draws: int) -> Piece:
+    def advance(self, draws: int) -> Chunk:
         chains, rng = len(self._points), self._rng
         points = self._proposal.draw_points(rng, chains * draws * self.thin)
         log_proposal = self._proposal.log_density(points)
-        values, heights = self._evaluate(points)
+        values, logps = self._evaluate(points)
         points = np.concatenate([self._points, points])
         log_proposal = np.concatenate([self._log_proposal, log_proposal])
-        heights = np.concatenate([self._heights, heights])
-        log_ratios = np.nan_to_num(heights - log_proposal, nan=-np.inf, neginf=-np.inf)
-        self._tally(heights[chains:], log_ratios[chains:])
+        logps = np.concatenate([self._logps, logps])
+        log_ratios = np.nan_to_num(logps - log_proposal, nan=-np.inf, neginf=-np.inf)
+        self._tally(logps[chains:], log_ratios[chains:])
 
         states = _run_chains(log_ratios, chains, rng).reshape(chains, draws, self.thin)
         moved = (states == chains + np.arange(states.size).reshape(states.shape)).mean(-1)
         kept, last = states[..., -1], states[:, -1, -1]
         self._points, self._log_proposal = points[last], log_proposal[last]
-        self._heights = heights[last]
+        self._logps = logps[last]
         if self._dear:
             drawn = {k: np.concatenate([x, values.pop(k)])[kept] for k, x in self._values.items()}
             self._values = {name: x[:, -1].copy() for name, x in drawn.items()}
@@ -118,7 +120,7 @@ class _Chains:
             drawn = by_chain(self._marginal.draw(points[kept.ravel()], rng)[0], chains)
         else:
             drawn = by_chain(self._marginal.coordinates.values(points[kept.ravel()]), chains)
-        return Piece(drawn, {"lp": heights[kept], "acceptance_rate": moved}, points[kept])
+        return Chunk(drawn, {"lp": logps[kept], "acceptance_rate": moved}, points[kept])
 
     def check(self) -> None:
         remainder = self._part.remainder
@@ -136,9 +138,9 @@ class _Chains:
             return self._marginal.draw(points, self._rng)
         return {}, self._marginal.log_density(points)
 
-    def _tally(self, heights: Array, log_ratios: Array) -> None:
-        self._tried += len(heights)
-        self._lost += int(np.isnan(heights).sum())
+    def _tally(self, logps: Array, log_ratios: Array) -> None:
+        self._tried += len(logps)
+        self._lost += int(np.isnan(logps).sum())
         self._log_total = float(np.logaddexp.reduce(log_ratios, initial=self._log_total))
         self._largest = max(self._largest, log_ratios.max())
 

@@ -50,12 +50,12 @@ def scout(
     log_density: LogDensity,
     proposal: Blend,
     points: Array,
-    heights: Array,
+    logps: Array,
     rng: np.random.Generator,
 ) -> Scouted:
     """`points` are from the proposal."""
     count, dimension = points.shape
-    pool = _Pool(log_density, proposal, points, heights)
+    pool = _Pool(log_density, proposal, points, logps)
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
     hidden, covered = list[float](), list[bool]()
     for _ in range(_ROUNDS):
@@ -91,10 +91,8 @@ def _improved(pool: "_Pool", proposal: Blend, part: Blend) -> Blend:
 class _Pool:
     """Points from several proposals, weighted as one sample from their mixture."""
 
-    def __init__(
-        self, log_density: LogDensity, source: Blend, points: Array, heights: Array
-    ) -> None:
-        self.log_density, self.points, self.heights = log_density, points, known_or_zero(heights)
+    def __init__(self, log_density: LogDensity, source: Blend, points: Array, logps: Array) -> None:
+        self.log_density, self.points, self.logps = log_density, points, known_or_zero(logps)
         self._sources = [(source, len(points))]
         self._known: dict[int, Array] = {}
         self.weights, self.level = np.empty(0), 0.0
@@ -102,15 +100,15 @@ class _Pool:
     def add(self, source: Blend, count: int, rng: np.random.Generator) -> None:
         more = source.draw_points(rng, count)
         self.points = np.concatenate([self.points, more])
-        self.heights = np.append(self.heights, known_or_zero(self.log_density(more)))
+        self.logps = np.append(self.logps, known_or_zero(self.log_density(more)))
         self._sources.append((source, count))
         tried = np.logaddexp.reduce([self._at(own) + np.log(n) for own, n in self._sources])
-        self.level = float(scipy.special.logsumexp(self.heights - tried))
-        self.weights = np.exp(self.heights - tried - self.level)
+        self.level = float(scipy.special.logsumexp(self.logps - tried))
+        self.weights = np.exp(self.logps - tried - self.level)
 
     def ratios(self, proposal: Blend) -> Array:
         """The posterior's density over the proposal's."""
-        return np.asarray(np.exp(np.clip(self.heights - self.level - self._at(proposal), -50, 50)))
+        return np.asarray(np.exp(np.clip(self.logps - self.level - self._at(proposal), -50, 50)))
 
     def _at(self, proposal: Blend) -> Array:
         return proposal.mixed([self._of_part(part) for part in proposal.parts])
@@ -127,15 +125,15 @@ def _fitted_to_excess(
 ) -> Proposal:
     """To the posterior times a power of its ratio to the proposal."""
 
-    def pulled(points: Array, heights: Array) -> Array:
-        log_ratios = heights - pool.level - proposal.log_density(points)
-        return np.asarray(heights + _PULL * np.minimum(log_ratios, np.log(_MOST_PULL)))
+    def pulled(points: Array, logps: Array) -> Array:
+        log_ratios = logps - pool.level - proposal.log_density(points)
+        return np.asarray(logps + _PULL * np.minimum(log_ratios, np.log(_MOST_PULL)))
 
     pulls = pool.weights * np.minimum(pool.ratios(proposal), _MOST_PULL) ** _PULL
     # A few points may have most of the pull, and differences of their copies would go nowhere.
     chosen = resampled(np.log(np.minimum(pulls, 4 * pulls.sum() / count) + 1e-300), count, rng)
     points = pool.points[chosen]
-    targets, path = pulled(points, pool.heights[chosen]), []
+    targets, path = pulled(points, pool.logps[chosen]), []
     for _ in range(_MOVES):
         [tried] = differential_evolution(points[None], rng)
         found = pulled(tried, known_or_zero(pool.log_density(tried)))

@@ -13,7 +13,7 @@ from conjmc.eliminate.elimination import Elimination
 from conjmc.errors import Refusal, Refused, quoted
 from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
 from conjmc.graph.model import ModelGraph
-from conjmc.mcmc.stream import Piece, Request, Stream, by_chain, lengths
+from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, lengths
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
 
@@ -70,7 +70,7 @@ class ExactPart(Part):
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         chains, steps = request.chains, lengths(request.draws, request.step)
         return Stream(
-            Piece(by_chain(self.closed_form.draw(rng, chains * n), chains)) for n in steps
+            Chunk(by_chain(self.closed_form.draw(rng, chains * n), chains)) for n in steps
         )
 
     @property

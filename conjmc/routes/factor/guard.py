@@ -33,11 +33,11 @@ def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None
         (third, u, scores),
         (third, later, scores),
     ]
-    heights, sizes = zip(*(_by_pymc(part, *state) for state in states), strict=True)
+    logps, sizes = zip(*(_by_pymc(part, *state) for state in states), strict=True)
     gaps = {
-        "scores": heights[1] - heights[0] - _noise_change(score_noise),
-        "loadings": heights[3] - heights[2] - _noise_change(loading_noise),
-        "precisions": heights[4] - heights[3] - (after - before),
+        "scores": logps[1] - logps[0] - _noise_change(score_noise),
+        "loadings": logps[3] - logps[2] - _noise_change(loading_noise),
+        "precisions": logps[4] - logps[3] - (after - before),
     }
     # Data at a large offset leaves each residual with fewer digits.
     digits = np.finfo(float).eps * np.sqrt(
@@ -69,8 +69,8 @@ def check_density(
             ).sum()
             - fixed / 2
         )
-        height, size = _by_pymc(part, own, u[None], scores)
-        gaps.append(height - log_density)
+        logp, size = _by_pymc(part, own, u[None], scores)
+        gaps.append(logp - log_density)
         u = (
             part.prior.update(u[None], model.tallies, model.squares(scores, own), rng)[0]
             if model.unknowns > 1

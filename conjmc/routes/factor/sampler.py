@@ -12,7 +12,7 @@ from conjmc import limits
 from conjmc.errors import Refused
 from conjmc.mcmc.branches import LEAST_TUNE, Branches, autocorrelation_time, slowest_time
 from conjmc.mcmc.monitor import progress
-from conjmc.mcmc.stream import Piece, Request, Stream, by_chain, end_to_end, lengths
+from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end, lengths
 from conjmc.mcmc.trials import SWEEPS, search
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
@@ -21,7 +21,7 @@ from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.expansion import alike_sets, random_rotations
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.start import Starts, prior_precisions, small_start
-from conjmc.routes.factor.kernels.sweep import State, Sweep
+from conjmc.routes.factor.kernels.sweep import FactorState, Sweep
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.search import FactorExplorer
 from conjmc.routes.factor.watch import Watch
@@ -144,7 +144,7 @@ def _pieces(
     with_scores: bool,
     watch: Watch,
     rng: np.random.Generator,
-) -> Iterator[Piece]:
+) -> Iterator[Chunk]:
     """Given normal data, the chain keeps no scores, and they are drawn for each piece."""
     model, chains = part.model, request.chains
     keep_scores = with_scores and part.softmax is not None
@@ -168,21 +168,21 @@ def _pieces(
                 scores = _scores(part, given, loadings, u, rng)
             drawn = part.variables(loadings, u, scores if with_scores else None, rng)
             stats = {"sweeps": np.full(watched.shape[:2], runner.thin)}
-            yield Piece(by_chain(drawn, chains), stats, watched)
+            yield Chunk(by_chain(drawn, chains), stats, watched)
 
 
 class _Runner:
     """Light chains share each NumPy call; heavy ones each get a thread."""
 
     def __init__(
-        self, prepared: Prepared, starts: Sequence[State], rng: np.random.Generator
+        self, prepared: Prepared, starts: Sequence[FactorState], rng: np.random.Generator
     ) -> None:
         self._sweep = sweep = prepared.sweep
         self._work = sweep.work * (1 if prepared.part.softmax is None else _PATH_WORK)
         self.thin, self._branches = 1, Branches()
         if self._work <= _OWN_THREAD_WORK:
             starts = [starts[0].joined(starts[1:])]
-        self._states: list[State] = [sweep.paced(state)[0] for state in starts]
+        self._states: list[FactorState] = [sweep.paced(state)[0] for state in starts]
         self._rngs = rng.spawn(len(starts))
 
     @property
@@ -209,7 +209,7 @@ class _Runner:
     ) -> list[Array]:
         """Loadings, precisions, and scores (of no rows, unless kept), as (chains, draws, ...)."""
 
-        def kept(state: State) -> list[Array]:
+        def kept(state: FactorState) -> list[Array]:
             return [state.loadings, state.u, state.scores[:, : None if keep_scores else 0]]
 
         size, length = len(self._states[0].u), self._branches.length(draws)

@@ -11,7 +11,7 @@ from conjmc.numerics.parallel import in_chunks
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.invariants import profiles
 from conjmc.routes.factor.kernels.start import Starts, prior_precisions, small_start
-from conjmc.routes.factor.kernels.sweep import State
+from conjmc.routes.factor.kernels.sweep import FactorState
 from conjmc.routes.factor.read.component import FactorComponent
 
 _LIGHT_WORK = 10_000
@@ -36,13 +36,15 @@ class FactorExplorer:
         self._given = [{name: own[name] for name in own.keys() & names} for own in given]
         self.bias = 0.0 if starts else _BIAS_PER_ROW * part.model.table.rows
 
-    def starts(self, chain: int, first: bool) -> list[State]:
+    def starts(self, chain: int, first: bool) -> list[FactorState]:
         given = self._given[chain] if first else {}
         with np.errstate(all="ignore"):
             state = self._normal(self._starts, given) if self._starts else self._categorical(given)
         return _split(state)
 
-    def run(self, states: Sequence[State], gaps: Sequence[int]) -> tuple[list[State], Array, Array]:
+    def run(
+        self, states: Sequence[FactorState], gaps: Sequence[int]
+    ) -> tuple[list[FactorState], Array, Array]:
         size = (_BATCH_WORK if self._starts else _PATH_BATCH_WORK) // self._sweep.work
         batches = [states[own] for own in spans(len(states), max(size, 1))]
         joined, rngs = [own[0].joined(own[1:]) for own in batches], self._rng.spawn(len(batches))
@@ -98,5 +100,5 @@ class FactorExplorer:
         return loadings, u
 
 
-def _split(state: State) -> list[State]:
+def _split(state: FactorState) -> list[FactorState]:
     return [state.map(operator.itemgetter(own)) for own in spans(len(state.u), 1)]

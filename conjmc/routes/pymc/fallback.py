@@ -12,7 +12,7 @@ from pytensor.graph.replace import graph_replace
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol
 from conjmc.mcmc import interrupts
-from conjmc.mcmc.stream import Piece
+from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
 
@@ -52,7 +52,7 @@ def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> N
 
 def sample_some(
     model: Any, component: Component, kept: Sequence[Variable], options: Mapping[str, Any]
-) -> tuple[Piece, int]:
+) -> tuple[Chunk, int]:
     """Sample a component alone.
 
     Returns the draws of those that are `kept`, and the number of tuning steps.
@@ -77,13 +77,13 @@ def sample_some(
         for v in kept
     }
     stats = {str(name): x.to_numpy() for name, x in tree["sample_stats"].data_vars.items()}
-    piece = _without_padding(Piece(draws, stats))
+    piece = _without_padding(Chunk(draws, stats))
     if piece.length < options["draws"]:
         interrupts.accept(piece.length, options["draws"])
     return piece, tree["posterior"].attrs["tuning_steps"]
 
 
-def _without_padding(piece: Piece) -> Piece:
+def _without_padding(piece: Chunk) -> Chunk:
     """nutpie fills interrupted chains up with NaN. As PyMC does, keep the most whole draws."""
     gaps = (np.isnan(x).any(tuple(range(2, x.ndim))) for x in piece.draws.values())
     counts = np.sum(~np.any(list(gaps), axis=0), axis=1)
@@ -94,7 +94,7 @@ def _without_padding(piece: Piece) -> Piece:
         {name: x[counts >= length, :length] for name, x in own.items()}
         for own in (piece.draws, piece.stats)
     )
-    return Piece(draws, stats)
+    return Chunk(draws, stats)
 
 
 def _submodel(model: Any, component: Component) -> Any:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from conjmc.mcmc.room import fitted_to_room
+from conjmc.mcmc.room import fitted_to_memory
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
@@ -36,7 +36,7 @@ class PyMCPart(Part):
         free = [variable for variable in context.whole.free if variable.name in self.names]
         kept = [variable for variable in free if variable.name in request.needed]
         kept = kept or [min(free, key=lambda variable: sizes[variable.name])]
-        options = fitted_to_room(
+        options = fitted_to_memory(
             request.options, sizes, (v.name for v in kept), (v.name for v in free)
         )
         rivals = [modes for modes in context.rivals if modes[0].keys() <= self.names]

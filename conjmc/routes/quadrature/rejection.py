@@ -9,25 +9,25 @@ import scipy
 
 from conjmc import limits
 from conjmc.errors import Refused, quoted
-from conjmc.mcmc.stream import Piece, Request, by_chain, lengths
+from conjmc.mcmc.stream import Chunk, Request, by_chain, lengths
 from conjmc.numerics.arrays import Array, spans
+from conjmc.routes.quadrature.grid import Grid, to_points
 from conjmc.routes.quadrature.integration import Quadrature
-from conjmc.routes.quadrature.lattice import Lattice, to_points
 
 
 @dataclass(frozen=True)
 class _Envelope:
     """In each cell, the log density is about `tops + slopes @ offset`, for offsets up to 1/2."""
 
-    lattice: Lattice
+    grid: Grid
     tops: Array
     slopes: Array
 
     @classmethod
-    def of(cls, lattice: Lattice) -> "_Envelope":
-        heights = np.where(np.isnan(lattice.heights), -np.inf, lattice.heights)
+    def of(cls, grid: Grid) -> "_Envelope":
+        logps = np.where(np.isnan(grid.logps), -np.inf, grid.logps)
         with np.errstate(invalid="ignore"):
-            steps = np.clip(np.nan_to_num(lattice.neighbours - heights, nan=-30), -30, 30)
+            steps = np.clip(np.nan_to_num(grid.neighbours - logps, nan=-30), -30, 30)
         behind, ahead = -steps[:, 0], steps[:, 1]
         central, bend = (ahead + behind) / 2, ahead - behind
         # Limited, so that a plane beside a cliff does not tower over the other side.
@@ -37,21 +37,21 @@ class _Envelope:
         offset = np.minimum(gap / np.maximum(-bend, 1e-9), 0.5)
         excess = np.maximum(gap * offset + bend * offset**2 / 2, bend / 8)
         return cls(
-            lattice,
-            heights + np.clip(excess, 0, 1).sum(0),
+            grid,
+            logps + np.clip(excess, 0, 1).sum(0),
             np.where(np.abs(slopes) < 1e-6, 1e-6, slopes).T,
         )
 
     def log_masses(self) -> Array:
-        volumes = np.log(2 * np.sinh(self.slopes / 2) / self.slopes * self.lattice.spacing)
+        volumes = np.log(2 * np.sinh(self.slopes / 2) / self.slopes * self.grid.spacing)
         return np.asarray(self.tops + volumes.sum(1))
 
     def place(self, cells: Array, uniform: Array) -> tuple[Array, Array]:
         """Points in the cells, and the envelope's log density at them."""
         slopes = self.slopes[cells]
         offsets = np.log1p(uniform * np.expm1(slopes)) / slopes - 0.5
-        t = self.lattice.t[cells] + offsets * self.lattice.spacing
-        points, log_jacobian = to_points(self.lattice.mode, t)
+        t = self.grid.t[cells] + offsets * self.grid.spacing
+        points, log_jacobian = to_points(self.grid.mode, t)
         return points, self.tops[cells] + np.sum(slopes * offsets, axis=1) - log_jacobian
 
 
@@ -60,7 +60,7 @@ class Proposals:
 
     def __init__(self, quadrature: Quadrature) -> None:
         self._regions = [region for region, _ in quadrature.pieces]
-        self._envelopes = [_Envelope.of(lattice) for _, lattice in quadrature.pieces]
+        self._envelopes = [_Envelope.of(grid) for _, grid in quadrature.pieces]
         log_masses = [envelope.log_masses() for envelope in self._envelopes]
         self._starts = np.cumsum([0, *map(len, log_masses)])
         self._cumulative = np.cumsum(scipy.special.softmax(np.concatenate(log_masses)))
@@ -74,11 +74,11 @@ class Proposals:
         points, ratios = np.empty_like(uniform[:, 1:]), np.ones(len(uniform))
         for piece in np.unique(pieces) if points.shape[1] else ():
             own = pieces == piece
-            points[own], heights = self._envelopes[piece].place(
+            points[own], logps = self._envelopes[piece].place(
                 cells[own] - self._starts[piece], uniform[own, 1:]
             )
             ratios[own] = np.exp(
-                np.minimum(self._regions[piece].log_density(points[own]) - heights, 50)
+                np.minimum(self._regions[piece].log_density(points[own]) - logps, 50)
             )
         return pieces, points, np.nan_to_num(ratios)
 
@@ -88,13 +88,13 @@ def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[s
     return _completed(quadrature, *_draw_remainder(quadrature, rng, count), rng)
 
 
-def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -> Iterator[Piece]:
+def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -> Iterator[Chunk]:
     """The remainder is small, and rejection needs many proposals at once, so it is drawn ahead."""
     chains = request.chains
     for length in lengths(request.draws, math.ceil(limits.CHUNK_ROWS / chains)):
         regions, points = _draw_remainder(quadrature, rng, chains * length)
         for span in spans(len(points), chains * request.step):
-            yield Piece(by_chain(_completed(quadrature, regions[span], points[span], rng), chains))
+            yield Chunk(by_chain(_completed(quadrature, regions[span], points[span], rng), chains))
 
 
 def _completed(

@@ -13,15 +13,15 @@ from conjmc.errors import Refused, quoted
 from conjmc.mcmc.branches import Branches, autocorrelation_time
 from conjmc.mcmc.monitor import Quantity, progress
 from conjmc.mcmc.naming import Names
-from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, climb
-from conjmc.mcmc.stream import Piece, Request, Stream, lengths
+from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
+from conjmc.mcmc.stream import Chunk, Request, Stream, lengths
 from conjmc.mcmc.trials import SWEEPS, most_disputed, search
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.student_t.jumps import find_jumps
 from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
 from conjmc.routes.student_t.search import Prepared as Prepared
 from conjmc.routes.student_t.search import StudentTExplorer, watched_rows
-from conjmc.routes.student_t.sweep import State, given_squares, sweep, typical_spreads
+from conjmc.routes.student_t.sweep import StudentTState, given_squares, sweep, typical_spreads
 
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
 _PIECE_OBSERVATIONS, _PIECE_SWEEPS = 500_000, 125  # the most that an interrupt loses
@@ -75,7 +75,7 @@ def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: L
     if not dimension:
         return Mode(np.empty(0), np.empty((0, 0)), 0.0)
     points = marginal.coordinates.scatter(np.random.default_rng(0), 16 * dimension)[:, :dimension]
-    if not (modes := climb(log_density, choose_starts(points, log_density(points), 2))):
+    if not (modes := find_modes(log_density, choose_starts(points, log_density(points), 2))):
         raise Refused(
             part.given.integrated, f"No start was found for {quoted(part.given.integrated)}"
         )
@@ -102,7 +102,7 @@ def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Str
 
 
 class _Chains:
-    def __init__(self, prepared: Prepared, state: State, rng: np.random.Generator) -> None:
+    def __init__(self, prepared: Prepared, state: StudentTState, rng: np.random.Generator) -> None:
         self._part, self._state, self._rng, self._branches = prepared.part, state, rng, Branches()
         self._jumps, self._far = prepared.jumps, defaultdict[str, float](float)
         self._walked = len(prepared.scales.centre) + len(prepared.noise.centre)
@@ -117,7 +117,7 @@ class _Chains:
         drawn, path = self._run(steps, held, advance)
         state, scales = self._state, self._state.scales.points.shape[1]
         paths = np.split(path.swapaxes(0, 1), [scales], axis=2)
-        self._state = State(
+        self._state = StudentTState(
             state.scales.fitted(paths[0]), state.noise.fitted(paths[1]), state.spreads
         )
         if steps * len(path) >= _LEAST_TRIED:
@@ -134,13 +134,13 @@ class _Chains:
             dataclasses.replace(walk, points=branches.split(walk.points))
             for walk in (self._state.scales, self._state.noise)
         )
-        self._state = State(scales, noise, branches.split(self._state.spreads))
+        self._state = StudentTState(scales, noise, branches.split(self._state.spreads))
         self._rows = self._rows[self._suspects[_RESIDUALS]]
         self._suspects[_RESIDUALS] = np.arange(len(self._rows))
         self._run(branches.gap, 0)
         self._branches = branches
 
-    def advance(self, draws: int) -> Piece:
+    def advance(self, draws: int) -> Chunk:
         steps, join = self._branches.length(draws), self._branches.join
         drawn, path = self._run(steps, steps)
         drawn, path = {name: join(x, draws) for name, x in drawn.items()}, join(path, draws)
@@ -150,7 +150,7 @@ class _Chains:
             raise Refused(
                 drawn, f"The Gibbs sampler for {quoted(drawn)} left the range of floating point"
             )
-        return Piece(drawn, {"sweeps": np.ones(path.shape[:2], int)}, watched)
+        return Chunk(drawn, {"sweeps": np.ones(path.shape[:2], int)}, watched)
 
     def review(self, names: Names, series: Array) -> tuple[Array, list[Quantity]]:
         part, checked = self._part, self._checked(series)

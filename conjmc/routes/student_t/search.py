@@ -13,7 +13,7 @@ from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.student_t.jumps import Jump
 from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
-from conjmc.routes.student_t.sweep import State, given_squares, sweep, typical_spreads
+from conjmc.routes.student_t.sweep import StudentTState, given_squares, sweep, typical_spreads
 
 type Point = tuple[Array, ...]  # one run's scales, noise and spreads
 
@@ -36,9 +36,9 @@ class Prepared:
     spreads: Array
     jumps: Sequence[Jump]
 
-    def state(self, points: Sequence[Point], stride: float = 1) -> State:
+    def state(self, points: Sequence[Point], stride: float = 1) -> StudentTState:
         scales, noise, spreads = (np.stack(x) for x in zip(*points, strict=True))
-        return State(
+        return StudentTState(
             Walk(scales, self.scales.root, stride=stride),
             Walk(noise, self.noise.root, stride=stride),
             spreads,
@@ -95,7 +95,7 @@ class StudentTExplorer:
             ends += zip(state.scales.points, state.noise.points, state.spreads, strict=True)
         return ends, masses, quantities
 
-    def _record(self, state: State) -> tuple[Array, Array]:
+    def _record(self, state: StudentTState) -> tuple[Array, Array]:
         """The log mass is the joint density over the coefficients' density given the weights."""
         draws, log_marginal = self._marginal.draw(
             np.hstack([state.scales.points, state.spreads]), self._rng
@@ -131,8 +131,8 @@ class StudentTExplorer:
         steps = rng.standard_normal((_NOISE_TRIES, len(mode.centre))) * _units(mode)
         points = mode.centre + steps * np.linspace(0, 2 * _REACH, _NOISE_TRIES)[:, None]
         squares = self._part.residuals(self._fits(scales, spreads, 1)) ** 2
-        heights = np.nan_to_num(given_squares(self._part, squares, points), nan=-np.inf)
-        return np.asarray(points[heights.argmax()])
+        logps = np.nan_to_num(given_squares(self._part, squares, points), nan=-np.inf)
+        return np.asarray(points[logps.argmax()])
 
     def _at(self, given: Mapping[str, Array]) -> Point:
         """The user's values, and the rough fit's for the rest."""

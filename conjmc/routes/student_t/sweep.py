@@ -20,7 +20,7 @@ _SCALE_TRIES, _NOISE_TRIES = 4, 5
 
 
 @dataclass(frozen=True)
-class State:
+class StudentTState:
     """`spreads` (chains, observations) are the standard deviations that the weights give."""
 
     scales: Walk
@@ -41,8 +41,8 @@ class Info:
 
 
 def sweep(
-    part: ScaleMixture, state: State, rng: np.random.Generator, jumps: Sequence[Jump] = ()
-) -> tuple[State, Info]:
+    part: ScaleMixture, state: StudentTState, rng: np.random.Generator, jumps: Sequence[Jump] = ()
+) -> tuple[StudentTState, Info]:
     tries = state.scales.tries(_SCALE_TRIES, rng)
     found = part.given.cases[0].marginal.at(
         np.hstack([tries.points, tries.for_each(state.spreads)])
@@ -64,7 +64,7 @@ def sweep(
     draws |= {name: values[chosen] for name, values in prior.values.items()}
     weights = 2 * rng.standard_gamma((nu + 1) / 2, residuals.shape)
     spreads = np.sqrt((nu * sigma**2 + residuals**2) / weights)
-    return State(scales, noise, spreads), Info(draws, residuals, far)
+    return StudentTState(scales, noise, spreads), Info(draws, residuals, far)
 
 
 def log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:

@@ -55,7 +55,7 @@ class Summary:
         """Each column's standard deviation."""
         return np.asarray(np.linalg.norm(self.root, axis=0) / np.sqrt(self.count))
 
-    def stand_ins(self, views: Sequence[View], n_components: int) -> list[View]:
+    def pseudo_rows(self, views: Sequence[View], n_components: int) -> list[View]:
         """Return `views` with a few rows that have the data's mean and covariance exactly.
 
         There are just enough for the sampler to compress, or as many as the data has.

@@ -194,14 +194,14 @@ def test_columns_with_gaps_match_integration(y_rows):
         tree = conjmc.sample(1500, route="gibbs", **QUICK)
 
     def log_density(a, b, offset):
-        height = stats.norm.logpdf(a, 0.5) + stats.norm.logpdf(b) + stats.norm.logpdf(offset, 1)
+        logp = stats.norm.logpdf(a, 0.5) + stats.norm.logpdf(b) + stats.norm.logpdf(offset, 1)
         variance = a**2 + 0.49
-        height += sum(stats.norm.logpdf(value, 0, np.sqrt(variance)) for value in x[1:])
+        logp += sum(stats.norm.logpdf(value, 0, np.sqrt(variance)) for value in x[1:])
         for row, value in zip(y_rows, y, strict=True):
             slope = a * b / variance * (row > 0)
             spread = np.sqrt(b**2 + 0.49 - slope * a * b)
-            height += stats.norm.logpdf(value, offset + slope * x[row], spread)
-        return height
+            logp += stats.norm.logpdf(value, offset + slope * x[row], spread)
+        return logp
 
     def moments(a, b, offset):
         return np.stack([a, a**2, a * b, b**2, offset, offset**2], axis=-1)

@@ -29,10 +29,8 @@ def dense_posterior(y, fixed, varying):
     """Of y ~ N(0, fixed + tau^2 varying + sigma^2 I), with standard half-normal tau and sigma."""
     tau, sigma = np.exp(np.meshgrid(*LOGS, indexing="ij"))
     cov = fixed + np.multiply.outer(tau**2, varying) + np.multiply.outer(sigma**2, np.eye(len(y)))
-    heights = normal_logpdf(y, cov) + sum(
-        stats.halfnorm.logpdf(s) + np.log(s) for s in (tau, sigma)
-    )
-    return *grid_posterior(lambda *_: heights, *LOGS), tau, sigma, cov
+    logps = normal_logpdf(y, cov) + sum(stats.halfnorm.logpdf(s) + np.log(s) for s in (tau, sigma))
+    return *grid_posterior(lambda *_: logps, *LOGS), tau, sigma, cov
 
 
 def centred(y=Y, group=GROUP, scale=1.0, offset=0.0):
@@ -170,7 +168,7 @@ def test_peeling_alike_groups_changes_nothing(monkeypatch):
     group = np.repeat(np.arange(150), rng.choice([0, 1, 2, 5, 30], 150))
     with pm.Model() as model:
         centred(rng.normal(rng.normal(size=150)[group]), group)
-    built, prepare = [], equations.Peeled
+    built, prepare = [], equations.SchurComplement
     monkeypatch.setattr(equations, "Peeled", lambda *parts: built.append(1) or prepare(*parts))
     draws = flat_draws(conjmc.sample(model=model, random_seed=0), "effect")
     peeled = conjmc.log_evidence(model)

@@ -17,7 +17,7 @@ from conjmc.routes.factor.kernels.mass import log_mass
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
-from conjmc.routes.factor.kernels.sweep import State
+from conjmc.routes.factor.kernels.sweep import FactorState
 
 _ACCEPTANCE = 0.8
 _JITTER = 0.6, 1.1  # of the step, so that no path is a whole period every time
@@ -50,7 +50,7 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class HamiltonianState(State):
+class HamiltonianState(FactorState):
     log_likelihood: Array
     tuning: Tuning
 

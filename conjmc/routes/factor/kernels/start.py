@@ -200,8 +200,8 @@ def _likeliest(prior: PrecisionPrior, tallies: Array, squares: Array) -> Array:
     logs = np.concatenate(
         [guess + np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None] + 0 * guess]
     )
-    heights = np.nan_to_num(prior.log_conditional(logs, tallies, squares), nan=-np.inf)
-    return np.append(1.0, np.exp(logs[heights.argmax(0), np.arange(len(guess))]))
+    logps = np.nan_to_num(prior.log_conditional(logs, tallies, squares), nan=-np.inf)
+    return np.append(1.0, np.exp(logs[logps.argmax(0), np.arange(len(guess))]))
 
 
 def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:

@@ -26,7 +26,7 @@ _PRODUCTS_PER_ELEMENT = 100  # of a matrix product, in the time of one element o
 
 
 @dataclass(frozen=True)
-class State:
+class FactorState:
     """Each has a first axis of chains. `scores` are those of the compressed rows."""
 
     loadings: Array
@@ -48,7 +48,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class GibbsState(State):
+class GibbsState(FactorState):
     """`weak` are the precisions that get collapsed moves; none do until the state is `paced`."""
 
     weak: Weak = dataclasses.field(default_factory=Weak)
@@ -80,7 +80,7 @@ class Sweep:
             loadings, u, self._given.scores(loadings, u, self.rows.noise(rng, len(u)))
         )
 
-    def log_mass(self, state: State) -> Array:
+    def log_mass(self, state: FactorState) -> Array:
         scores, *fit = self._given.integrated(state.loadings, state.u)
         return log_mass(self._model, self._prior, (state.loadings, state.u, scores), *fit)
 

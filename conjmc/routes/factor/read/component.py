@@ -20,10 +20,10 @@ from conjmc.likelihoods.softmax import Softmax
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
+from conjmc.routes.factor.read.filling import Places, build
 from conjmc.routes.factor.read.layout import Layout, find_layout
 from conjmc.routes.factor.read.questions import gather_items
 from conjmc.routes.factor.read.reading import Reading, read
-from conjmc.routes.factor.read.tables import Places, build
 
 
 @dataclass(frozen=True)

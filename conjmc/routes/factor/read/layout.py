@@ -28,7 +28,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Term:
+class Product:
     """A product in one view. A side that is None is constant; `others` are constants and scales."""
 
     view: int
@@ -41,8 +41,8 @@ class Layout:
     """For each side, how many rows it has and which one each view's cells are in; and each term's
     component. Either side may serve as the scores."""
 
-    terms: Sequence[Term]
-    constants: Sequence[Sequence[Term]]
+    terms: Sequence[Product]
+    constants: Sequence[Sequence[Product]]
     counts: tuple[int, int]
     places: tuple[list[Array], list[Array]]
     components: Array
@@ -50,7 +50,7 @@ class Layout:
 
 def find_layout(reading: Reading, scores: int) -> Layout:
     """A term that fits either way round, as in a view of one cell, is turned to suit `scores`."""
-    terms, constants = list[Term](), [list[Term]() for _ in reading.views]
+    terms, constants = list[Product](), [list[Product]() for _ in reading.views]
     for index, view in enumerate(reading.views):
         for product in view.mean.products:
             sides = [
@@ -60,7 +60,7 @@ def find_layout(reading: Reading, scores: int) -> Layout:
             if len(sides) > 2:
                 raise Unsupported("a product of three normal variables")
             first, second, *_ = *sides, None, None
-            term = Term(index, (first, second), others)
+            term = Product(index, (first, second), others)
             (terms if sides else constants[index]).append(term)
     terms = _oriented(reading, sorted(terms, key=lambda term: term.sides[1] is None), scores)
     found = [_places(reading, [(term.view, term.sides[side]) for term in terms]) for side in (0, 1)]
@@ -78,25 +78,25 @@ def _side(factor: Monomial) -> Side:
     return Side(slot, coefficient, factor.names)
 
 
-def _oriented(reading: Reading, terms: Sequence[Term], scores: int) -> list[Term]:
+def _oriented(reading: Reading, terms: Sequence[Product], scores: int) -> list[Product]:
     """Order each term's sides as the first term's are."""
     if not terms or terms[0].sides[1] is None:
         raise Unsupported("no product of two normal variables")
     sides: dict[str, int] = {}
-    done, waiting = list[Term](), list(terms)
+    done, waiting = list[Product](), list(terms)
     while waiting:
         votes = ((term, _flipped(term, sides, done)) for term in waiting)
         undecided = waiting[0], bool(done) and _flipped_to_suit(reading, waiting[0], scores)
         term, flipped = next(((t, vote) for t, vote in votes if vote is not None), undecided)
         waiting = [other for other in waiting if other is not term]
-        done.append(Term(term.view, term.sides[::-1] if flipped else term.sides, term.others))
+        done.append(Product(term.view, term.sides[::-1] if flipped else term.sides, term.others))
         for index, side in enumerate(done[-1].sides):
             if side and any(sides.setdefault(name, index) != index for name in side.names):
                 raise Unsupported("a variable on both sides of a product")
     return done
 
 
-def _flipped(term: Term, sides: dict[str, int], done: Sequence[Term]) -> bool | None:
+def _flipped(term: Product, sides: dict[str, int], done: Sequence[Product]) -> bool | None:
     """By a variable that is already placed, else by which known side its first factor follows."""
     for index, side in enumerate(term.sides):
         for name in side.names & sides.keys() if side else ():
@@ -114,7 +114,7 @@ def _flipped(term: Term, sides: dict[str, int], done: Sequence[Term]) -> bool | 
     return None
 
 
-def _flipped_to_suit(reading: Reading, term: Term, scores: int) -> bool:
+def _flipped_to_suit(reading: Reading, term: Product, scores: int) -> bool:
     """A lone factor serves as a loading, and so does the smaller variable in a one-cell product."""
     first, second = term.sides
     if first is None or second is None:
@@ -171,7 +171,7 @@ def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple
     return count, [labels[np.searchsorted(used, compact(anchor))] for anchor in anchors]
 
 
-def _components(terms: Sequence[Term], size: int) -> Array:
+def _components(terms: Sequence[Product], size: int) -> Array:
     """Terms that share an element are the same component."""
     owner, links = np.full(size, -1, dtype=np.int16), []
     for index, term in enumerate(terms):

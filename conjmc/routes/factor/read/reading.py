@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.eliminate import inputs
 from conjmc.eliminate.elimination import naming
-from conjmc.eliminate.factor import Factor
+from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.forms import algebra
 from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Unsupported
@@ -131,7 +131,7 @@ def read(graph: ModelGraph) -> Reading:
     priors, views, questions = {}, list[View](), []
     for variable in variables:
         with naming(variable):
-            factor = Factor.of(graph, variable, reader)
+            factor = ParsedVariable.of(graph, variable, reader)
             inputs.check_parameters(factor)
             if variable.observed and variable.kind in _COUNTS:
                 levels, reference = _levels(factor)
@@ -149,14 +149,14 @@ def read(graph: ModelGraph) -> Reading:
     return Reading(spans, scales, logged, priors, views, questions)
 
 
-def _view(factor: Factor) -> View:
+def _view(factor: ParsedVariable) -> View:
     if factor.variable.kind not in ("Normal", "MvNormal"):
         raise Unsupported(f"the likelihood of `{factor.variable.name}`")
     values = _data(factor)
     return View(values, _as_mean(factor, factor.parameters["mu"], values.shape), _spread(factor))
 
 
-def _levels(factor: Factor) -> tuple[list[View], Array | None]:
+def _levels(factor: ParsedVariable) -> tuple[list[View], Array | None]:
     kind, values, p = factor.variable.kind, _data(factor), factor.parameters["p"]
     if not isinstance(p, Linked) or isinstance(factor.parameters.get("n"), Form):
         raise Unsupported(f"the link of `{factor.variable.name}`")
@@ -178,7 +178,7 @@ def _levels(factor: Factor) -> tuple[list[View], Array | None]:
     return views, reference
 
 
-def _data(factor: Factor) -> Array:
+def _data(factor: ParsedVariable) -> Array:
     variable = factor.variable
     if variable.value is not factor.graph.observations[variable.symbol]:
         raise Unsupported(f"the gaps within the vectors of `{variable.name}`")
@@ -187,7 +187,7 @@ def _data(factor: Factor) -> Array:
     return values
 
 
-def _as_mean(factor: Factor, value: Value, shape: Shape) -> Polynomial:
+def _as_mean(factor: ParsedVariable, value: Value, shape: Shape) -> Polynomial:
     mean = algebra.as_polynomial(value)
     if np.broadcast_shapes(shape, mean.shape) != shape:
         raise Unsupported(f"the shape of `{factor.variable.name}`")
@@ -199,7 +199,7 @@ def _as_mean(factor: Factor, value: Value, shape: Shape) -> Polynomial:
     return Polynomial(mean.live_products() or mean.products[:1]).broadcast(shape)
 
 
-def _spread(factor: Factor) -> Spread:
+def _spread(factor: ParsedVariable) -> Spread:
     sigma: Value = factor.parameters.get("sigma", np.asarray(np.inf))
     if (cov := factor.parameters.get("cov")) is not None:
         if np.any(algebra.as_monomial(cov).as_product()[0] * (1 - np.eye(shape_of(cov)[-1]))):

@@ -13,7 +13,7 @@ _FIRST = np.int64(0)
 
 
 @dataclass(frozen=True)
-class Table:
+class KeyedStats:
     """Under each key, only the totals of `sums` and the Gram matrix of `roots` matter.
 
     `part` numbers the reducer that made it, among those of its variable. A hurdle has two.
@@ -27,19 +27,19 @@ class Table:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: Array) -> "Table":
-        return Table(self.keys[rows], self.sums[rows], self.roots[rows], self.part)
+    def __getitem__(self, rows: Array) -> "KeyedStats":
+        return KeyedStats(self.keys[rows], self.sums[rows], self.roots[rows], self.part)
 
-    def weighted(self, weight: float) -> "Table":
-        return Table(self.keys, self.sums * weight, self.roots * weight**0.5, self.part)
+    def weighted(self, weight: float) -> "KeyedStats":
+        return KeyedStats(self.keys, self.sums * weight, self.roots * weight**0.5, self.part)
 
 
-def by_part(tables: Sequence[Table]) -> list[tuple[Table, ...]]:
+def by_part(tables: Sequence[KeyedStats]) -> list[tuple[KeyedStats, ...]]:
     parts = sorted({int(table.part) for table in tables})
     return [tuple(table for table in tables if table.part == part) for part in parts]
 
 
-def fold(tables: Sequence[Table], overwrite: bool = False) -> Table:
+def fold(tables: Sequence[KeyedStats], overwrite: bool = False) -> KeyedStats:
     """Those of one part as a new table, in which a key has no more rows than `roots` has columns.
 
     It may `overwrite` the tables. On a Dask worker, fresh memory costs more than the arithmetic.
@@ -48,7 +48,7 @@ def fold(tables: Sequence[Table], overwrite: bool = False) -> Table:
     if len(tables) > 1:
         columns = zip(*((t.keys, t.sums, t.roots) for t in tables), strict=True)
         keys, sums, roots = map(np.concatenate, columns)
-        table = Table(keys, sums, roots, table.part)
+        table = KeyedStats(keys, sums, roots, table.part)
     if not len(table):
         return table
     distinct = compact(table.keys)
@@ -60,11 +60,11 @@ def fold(tables: Sequence[Table], overwrite: bool = False) -> Table:
         starts = np.append(0, 1 + np.flatnonzero(np.any(varying[1:] != varying[:-1], axis=1)))
     keys, totals = table.keys[starts], np.add.reduceat(table.sums, starts)
     if not table.roots.size:
-        return Table(keys, totals, table.roots[starts], table.part)
+        return KeyedStats(keys, totals, table.roots[starts], table.part)
     counts, roots = _triangular(np.diff(starts, append=len(table)), table.roots, overwrite)
     sums = np.zeros((len(roots), totals.shape[1]))
     sums[np.cumsum(counts) - counts] = totals
-    return Table(np.repeat(keys, counts, axis=0), sums, np.array(roots), table.part)
+    return KeyedStats(np.repeat(keys, counts, axis=0), sums, np.array(roots), table.part)
 
 
 def _triangular(counts: Array, rows: Array, overwrite: bool) -> tuple[Array, Array]:

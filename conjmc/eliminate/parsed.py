@@ -22,7 +22,7 @@ from conjmc.numerics.arrays import Array, Shape
 
 
 @dataclass(frozen=True)
-class Factor:
+class ParsedVariable:
     """A variable with its parameters read as forms."""
 
     graph: ModelGraph
@@ -31,7 +31,7 @@ class Factor:
     read: FormReader
 
     @classmethod
-    def of(cls, graph: ModelGraph, variable: Variable, read: FormReader) -> "Factor":
+    def of(cls, graph: ModelGraph, variable: Variable, read: FormReader) -> "ParsedVariable":
         symbols = variable.parameters
         return cls(
             graph, variable, dict(zip(symbols, read(list(symbols.values())), strict=True)), read

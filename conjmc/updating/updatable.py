@@ -22,12 +22,12 @@ from conjmc.graph.read.supports import finite_support
 from conjmc.graph.rows import inputs as row_inputs
 from conjmc.numerics.arrays import Array
 from conjmc.updating.batches import BatchReader, Conventions
-from conjmc.updating.stream import Stream
-from conjmc.updating.tally import Tally, total
+from conjmc.updating.statistics import SufficientStats, total
+from conjmc.updating.summariser import Summariser
 from conjmc.updating.template import Template
 
 
-class Intake:
+class UpdatableModel:
     """Every posterior of one line of descent shares this.
 
     Attributes
@@ -55,7 +55,7 @@ class Intake:
             for leaf in row_inputs.leaves_by_value(graph, symbols)
         }
         self.streams = {
-            variable.name: Stream(
+            variable.name: Summariser(
                 Template(graph, variable, with_gaps, self.point, self._priors.keys())
             )
             for variable, with_gaps in row_inputs.observed_variables(graph, self.point)
@@ -126,18 +126,20 @@ class Intake:
             return name
         return ""
 
-    def absorb(self, batch: Any, conventions: Conventions) -> tuple[dict[str, Tally], bool]:
+    def absorb(
+        self, batch: Any, conventions: Conventions
+    ) -> tuple[dict[str, SufficientStats], bool]:
         """A tally for each observed variable in the batch, and whether all are surely valid."""
-        tallies, sure = {}, True
+        statistics, sure = {}, True
         for name, values in self._selected(batch, conventions).items():
             self.check_separable(name)
             stream, reader = self.streams[name], self._readers[name]
             if any(map(cluster.is_lazy, values.values())):
-                tallies[name] = _absorb_lazily(stream, reader, values, conventions)
+                statistics[name] = _absorb_lazily(stream, reader, values, conventions)
             else:
-                tallies[name], possible = _absorb(stream, reader, values, conventions)
+                statistics[name], possible = _absorb(stream, reader, values, conventions)
                 sure &= possible
-        return tallies, sure
+        return statistics, sure
 
     def _selected(self, batch: Any, conventions: Conventions) -> dict[str, dict[str, Any]]:
         """The values of each observed variable's inputs. Only a table may have others too."""
@@ -194,20 +196,20 @@ class Intake:
 
 
 def _absorb(
-    stream: Stream, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
-) -> tuple[Tally, bool]:
-    tally, sure = Tally(), True
+    stream: Summariser, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
+) -> tuple[SufficientStats, bool]:
+    stats, sure = SufficientStats(), True
     for rows in reader.read(values, conventions):
-        own, possible = stream.tally(rows)
+        own, possible = stream.stats(rows)
         if not possible:
             stream.check(rows)
-        tally, sure = tally + own, sure and possible
-    return tally, sure
+        stats, sure = stats + own, sure and possible
+    return stats, sure
 
 
 def _absorb_lazily(
-    stream: Stream, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
-) -> Tally:
+    stream: Summariser, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
+) -> SufficientStats:
     if not stream.reducers:
         raise _no_statistics(stream)
     columns = {}
@@ -226,21 +228,21 @@ def _absorb_lazily(
 
 
 def _reduce(
-    stream: Stream,
+    stream: Summariser,
     reader: BatchReader,
     conventions: Conventions,
     shared: dict[str, Any],
     block: dict[str, Any],
-) -> Tally:
+) -> SufficientStats:
     values = shared | {key: unwrap(x, key) for key, x in block.items()}
     own = dataclasses.replace(conventions, seen=dict(conventions.seen))  # threads run this at once
-    tally, _ = _absorb(stream, reader, values, own)
-    if tally.kept:
+    stats, _ = _absorb(stream, reader, values, own)
+    if stats.kept:
         raise _no_statistics(stream)
-    return tally.folded()
+    return stats.folded()
 
 
-def _no_statistics(stream: Stream) -> ValueError:
+def _no_statistics(stream: Summariser) -> ValueError:
     return ValueError(
         f"the rows of `{stream.name}` ({stream.template.original.label}) have no statistics of "
         "fixed size in this model, so Dask cannot reduce them. Pass them in memory."

@@ -10,7 +10,7 @@ from conjmc import limits
 from conjmc.forms.base import Unsupported
 from conjmc.numerics.arrays import Array, compact
 from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
-from conjmc.routes.factor.read.layout import Layout, Term
+from conjmc.routes.factor.read.layout import Layout, Product
 from conjmc.routes.factor.read.reading import Reading, Spread
 
 
@@ -112,7 +112,9 @@ class _Entries:
             raise Unsupported("a loading, score or noise that changes within a column or row")
 
 
-def _split(term: Term, side: int, column: Array) -> tuple[tuple[Array, Array, Array, Array], Array]:
+def _split(
+    term: Product, side: int, column: Array
+) -> tuple[tuple[Array, Array, Array, Array], Array]:
     """The loading's slot and multiplier, and the constant that goes with the row instead."""
     score, loading, zero = term.sides[side], term.sides[1 - side], np.zeros((), dtype=int)
     factor, known, scale, power = np.ones(()), np.ones(()), zero, zero

@@ -35,17 +35,17 @@ def to_stretched(mode: Mode, points: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Lattice:
+class Grid:
     """Nodes at `t = (cells + shift) * spacing`, in the order of their codes.
 
-    `heights` is the log density of t, and NaN where that could not be computed.
+    `logps` is the log density of t, and NaN where that could not be computed.
     """
 
     mode: Mode
     spacing: Array
     shift: Array
     cells: Array
-    heights: Array
+    logps: Array
 
     @property
     def t(self) -> Array:
@@ -54,7 +54,7 @@ class Lattice:
     @functools.cached_property
     def log_weights(self) -> Array:
         return np.asarray(
-            np.where(np.isnan(self.heights), -np.inf, self.heights) + np.log(self.spacing).sum()
+            np.where(np.isnan(self.logps), -np.inf, self.logps) + np.log(self.spacing).sum()
         )
 
     @functools.cached_property
@@ -77,13 +77,13 @@ class Lattice:
     @property
     def neighbours(self) -> Array:
         """The heights at `beside`."""
-        return np.where(self.beside >= 0, self.heights[self.beside], -np.inf)
+        return np.where(self.beside >= 0, self.logps[self.beside], -np.inf)
 
     def unresolved(self) -> tuple[float, float]:
         """The shares of the mass that may be missed at a wall, and where the density is lost."""
         beside = self.neighbours
         with np.errstate(invalid="ignore"):
-            cliff = np.any(beside < self.heights - 100, axis=(0, 1))
+            cliff = np.any(beside < self.logps - 100, axis=(0, 1))
         lost = np.isnan(beside).any((0, 1))
         # What lies beyond a lost node does not shrink with the spacing.
         beyond = self.weights @ lost * 5 / self.spacing.min(initial=1)
@@ -108,14 +108,14 @@ def ball(dimension: int, radius: float, spacing: float) -> Array:
 
 def fill(
     log_density: LogDensity, mode: Mode, spacing: Array, seeds: Array, depth: float, budget: float
-) -> Lattice:
+) -> Grid:
     """Start at `seeds`, and add neighbours until all nodes within `depth` of the top have them."""
     dimension = len(spacing)
     # Each spacing has its own offset, so that the errors of two lattices are unrelated.
     shift = np.modf(1000 * np.sqrt(np.arange(2, 2 + dimension)) * spacing)[0]
     strides = _strides(dimension)
     new = _sorted_set(_encode(np.rint(seeds / spacing - shift).astype(np.int64)))
-    codes, heights, top = np.empty(0, dtype=np.int64), np.empty(0), -np.inf
+    codes, logps, top = np.empty(0, dtype=np.int64), np.empty(0), -np.inf
     for round_number in itertools.count():
         if len(codes) + len(new) > budget:
             raise OverBudget
@@ -125,7 +125,7 @@ def fill(
             np.abs(t).max(1, initial=0) < _REACH, log_density(points) + log_jacobian, np.nan
         )
         places, top = np.searchsorted(codes, new), np.nanmax(found, initial=top)
-        codes, heights = np.insert(codes, places, new), np.insert(heights, places, found)
+        codes, logps = np.insert(codes, places, new), np.insert(logps, places, found)
         edge = new[found > top - depth]
         beside = edge[:, None] + np.concatenate([strides, -strides])
         missing = _find(codes, beside) < 0
@@ -136,7 +136,7 @@ def fill(
         reach = np.arange(min(2 ** (round_number // dimension), 64 // dimension**2))
         new = _sorted_set(beside[missing][:, None] + outward[:, None] * reach)
         new = new[_find(codes, new) < 0]
-    return Lattice(mode, spacing, shift, _decode(codes, dimension), heights)
+    return Grid(mode, spacing, shift, _decode(codes, dimension), logps)
 
 
 def _sorted_set(codes: Array) -> Array:

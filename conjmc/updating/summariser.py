@@ -24,14 +24,14 @@ from conjmc.graph.rows.features import FeatureReader
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, spans
 from conjmc.updating import reducers
-from conjmc.updating.tables import Table, fold
-from conjmc.updating.tally import Rows, Tally
+from conjmc.updating.keyed_stats import KeyedStats, fold
+from conjmc.updating.statistics import Rows, SufficientStats
 from conjmc.updating.template import Observed, Template, with_observed
 
 _MOST_UNFOLDED = 256
 
 
-class Stream:
+class Summariser:
     """PyMC's density at the template's point checks each batch, and then the statistics.
 
     `reducers` is empty if the rows must be kept. A table is that of `reducers[table.part]`.
@@ -52,17 +52,17 @@ class Stream:
                 outputs += [part.value, counted, *reducer.outputs]
             self._recipe = Recipe(template.symbols, outputs, graph.known(point), template.aliases)
 
-    def tally(self, rows: Rows) -> tuple[Tally, bool]:
+    def stats(self, rows: Rows) -> tuple[SufficientStats, bool]:
         """What to keep of the rows, and whether they are sure to be possible."""
-        tally, possible = Tally(), True
+        stats, possible = SufficientStats(), True
         pieces = list(self._pieces(rows))
         # Each of many pieces is folded at once, so they can share their working memory.
         room = functools.cache(np.empty) if len(pieces) > 1 else np.empty
         with np.errstate(all="ignore"):
             for piece in pieces:
                 own, finite = self._tally(piece, room)
-                tally, possible = tally + own, possible and finite
-        return tally, possible
+                stats, possible = stats + own, possible and finite
+        return stats, possible
 
     def check(self, rows: Rows) -> None:
         """Raise the error that a model built on these rows would, if they are invalid."""
@@ -73,33 +73,33 @@ class Stream:
         except ValueError as error:  # a place among these rows need not be one in the batch
             raise ValueError(str(error).partition(" at index ")[0]) from None
 
-    def observed(self, tally: Tally) -> tuple[list[Observed], float]:
+    def observed(self, stats: SufficientStats) -> tuple[list[Observed], float]:
         """Variables with the tally's log likelihood, once the number is added to theirs."""
         found: list[Observed] = []
         constant = 0.0
-        if tally.tables:
-            variables, constant = self._stand_ins(tally, self.template.point)
+        if stats.tables:
+            variables, constant = self._stand_ins(stats, self.template.point)
             found += [(variable, {}) for variable in variables]
-        for rows in self.joined(tally.kept):
+        for rows in self.joined(stats.kept):
             name = f"{self.name} ({len(found) + 1})" if found else self.name
             found.append(self.template.observing(rows, name))
         return found, constant
 
-    def verified(self, tally: Tally, point: Mapping[str, Array]) -> Tally:
+    def verified(self, stats: SufficientStats, point: Mapping[str, Array]) -> SufficientStats:
         """Check a tally that another model made at its own `point`, and move it to this one's."""
-        if not tally.tables:
-            return tally
-        variables, constant = self._stand_ins(tally, point)
+        if not stats.tables:
+            return stats
+        variables, constant = self._stand_ins(stats, point)
         if all(np.array_equal(x, self.template.point[name]) for name, x in point.items()):
-            return tally
+            return stats
         log_density, size = self._log_density(variables, self.template.point)
         return dataclasses.replace(
-            tally, log_density=log_density + constant, size=size + abs(constant)
+            stats, log_density=log_density + constant, size=size + abs(constant)
         )
 
-    def stand_in(self, table: Table) -> tuple[Variable, float]:
+    def pseudo_data(self, table: KeyedStats) -> tuple[Variable, float]:
         """A variable with the table's log likelihood, once the number is taken from its own."""
-        made = self.reducers[table.part].stand_in(table)
+        made = self.reducers[table.part].pseudo_data(table)
         variable = dataclasses.replace(
             with_node(self.template.original, made.node, pt.constant(made.value)),
             name=self._names[table.part],
@@ -109,22 +109,24 @@ class Stream:
         )
         return variable, made.constant
 
-    def _stand_ins(self, tally: Tally, point: Mapping[str, Array]) -> tuple[list[Variable], float]:
+    def _stand_ins(
+        self, stats: SufficientStats, point: Mapping[str, Array]
+    ) -> tuple[list[Variable], float]:
         """The guard is here: the tables must give the density that PyMC gave for their rows."""
         mismatch = ValueError(
             f"the statistics of `{self.name}` do not give its log density in this model; "
             "if they come from another, write its likelihood in the same way"
         )
         try:
-            made = [self.stand_in(table) for table in tally.folded().tables if len(table)]
+            made = [self.pseudo_data(table) for table in stats.folded().tables if len(table)]
             variables = [variable for variable, _ in made]
             log_density, size = self._log_density(variables, point)
         except FAILURES as error:
             raise mismatch from error
-        constant = tally.constant - sum(own for _, own in made)
-        gap = log_density + constant - tally.log_density
+        constant = stats.constant - sum(own for _, own in made)
+        gap = log_density + constant - stats.log_density
         rounding = 1e-12 * sum(abs(own) for _, own in made)
-        if not abs(gap) <= 1e-6 + 1e-8 * (size + tally.size) + rounding:
+        if not abs(gap) <= 1e-6 + 1e-8 * (size + stats.size) + rounding:
             raise mismatch
         return variables, constant
 
@@ -137,10 +139,10 @@ class Stream:
             own = [Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in variables]
         return sum(log_density for log_density, _ in own), sum(size for _, size in own)
 
-    def _tally(self, rows: Rows, room: reducers.Room) -> tuple[Tally, bool]:
+    def _tally(self, rows: Rows, room: reducers.Room) -> tuple[SufficientStats, bool]:
         arrays, seen = self.template.cells(rows)
         if (seen is not None and not seen.any()) or not all(x.size for x in arrays):
-            return Tally(), True
+            return SufficientStats(), True
         try:
             terms, fixed, *values = self._recipe(arrays)
         except FAILURES:
@@ -164,8 +166,10 @@ class Stream:
                 return _keeping(rows), True  # as under a negative factor
             is_long = len(table) > _MOST_UNFOLDED or room is not np.empty
             table = fold([table], overwrite=True) if is_long else table
-            tables.append(Table(table.keys, table.sums, table.roots, np.int64(part)))
-        return Tally(tuple(tables), constant, log_density, float(np.abs(terms).sum())), True
+            tables.append(KeyedStats(table.keys, table.sums, table.roots, np.int64(part)))
+        return SufficientStats(
+            tuple(tables), constant, log_density, float(np.abs(terms).sum())
+        ), True
 
     def _pieces(self, rows: Rows) -> Iterator[Rows]:
         """Small enough for the cache, yet far longer than wide, or an R factor saves nothing."""
@@ -216,5 +220,5 @@ def _parts(template: Template) -> tuple[list[tuple[Variable, Symbol]], Symbol]:
     return [(half, counted) for half, counted in halves if half.parents], fixed
 
 
-def _keeping(rows: Rows) -> Tally:
-    return Tally(kept=(tuple(np.array(values, dtype=float) for values in rows),))
+def _keeping(rows: Rows) -> SufficientStats:
+    return SufficientStats(kept=(tuple(np.array(values, dtype=float) for values in rows),))

@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     """The cause of a refusal, for programs."""
 
     NOT_CONJUGATE = enum.auto()
+    GUARD = enum.auto()  # a density of ours differs from PyMC's
     TOO_EXPENSIVE = enum.auto()  # conjugate, but for the time or memory to integrate it out
 
 

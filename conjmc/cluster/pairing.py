@@ -11,6 +11,7 @@ import xarray as xr
 
 from conjmc.cluster.tasks import Graph, Key, add_tasks, compute_key
 from conjmc.errors import quoted
+from conjmc.numerics.arrays import is_permutation
 
 _SHUFFLE_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")  # on disk, and between peers
 
@@ -161,7 +162,7 @@ def in_declared_order(name: str, partition: Any, columns: Any) -> Any:
     own = partition.columns
     if own.equals(columns):
         return partition
-    if not (own.is_unique and columns.is_unique and set(own) == set(columns)):
+    if not is_permutation(own, columns):
         raise ValueError(
             f"A partition of `{name}` has the columns {own.tolist()}, "
             f"where its DataFrame has {columns.tolist()}."

@@ -14,7 +14,7 @@ from conjmc.data.containers import Index, axes_of
 from conjmc.data.labels import Coord, is_default, is_positional, listed, taken, text_of
 from conjmc.data.row_order import order_in_doubt
 from conjmc.data.tables import TableColumns
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, is_permutation
 
 # By an array's name and axis, the labels that data gave it where the model has none.
 type SeenLabels = Mapping[tuple[str, int], tuple[str, ...]]
@@ -163,7 +163,7 @@ class Axes:
             if len(texts) != len(own):
                 continue
             for (key, other_axis), other in seen.items():
-                if other != texts and set(other) == set(texts):
+                if other != texts and is_permutation(other, texts):
                     if key not in beside or axis or other_axis:
                         raise ValueError(
                             f"`{name}` has the labels {listed(texts)}, and `{key}` has them in the "

@@ -1,6 +1,6 @@
 """Checks a plan against PyMC's own log density."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pytensor
@@ -9,7 +9,7 @@ from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.elimination import naming
 from conjmc.eliminate.gaussian_terms import precision_of
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import FAILURES, Refused, quoted
+from conjmc.errors import FAILURES, Kind, Refused, quoted
 from conjmc.graph.density.logp import Aliases, as_compiled, own_logp
 from conjmc.graph.density.variable import Density
 from conjmc.graph.evaluate.interpreter import leaf_value, run
@@ -19,6 +19,32 @@ from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 
 _LARGE = 1_000_000
+
+
+def agrees(gap: float, size: float, rounding: float = 0.0) -> bool:
+    """Whether a `gap` from PyMC's log density is rounding error, in terms of this total `size`."""
+    # PyMC's densities hold their constants at the precision of floatX.
+    relative = max(1e-9, 16 * float(np.finfo(pytensor.config.floatX).eps))
+    return bool(np.isfinite(gap) and abs(gap) <= 1e-6 + relative * size + rounding)
+
+
+def mismatch(names: Iterable[str], subject: str, gap: float) -> Refused:
+    reason = f"{subject} differs from PyMC's log density by {gap:.3g} at a test point"
+    return Refused(names, f"{reason}, so it is not used", kind=Kind.GUARD)
+
+
+def check_density(
+    graph: ModelGraph,
+    points: Sequence[Mapping[str, Array]],
+    logps: Iterable[float],
+    subject: str,
+    rounding: float = 0.0,
+) -> None:
+    """Raise `Refused` unless `logps` are PyMC's log density at the `points`, up to a constant."""
+    joints, sizes = zip(*(log_joint(graph, point) for point in points), strict=True)
+    gap = float(np.ptp(np.subtract(joints, list(logps))))
+    if not agrees(gap, max(sizes), rounding):
+        raise mismatch((variable.name for variable in graph.free), subject, gap)
 
 
 def check_exact(graph: ModelGraph, closed_form: ClosedForm) -> None:
@@ -53,18 +79,12 @@ def _check(
     """Bayes' rule: the joint density is the remainder's marginal times the rest's conditional."""
     probe = closed_form.probe(rng)
     point = {**probe.point, **remainder}
-    gap = np.nan
     # The first shares the plan's evaluator, so is not believed if anything overflows in it.
     for reference in (_log_joint_in_range, rewritten_log_joint):
         joint, size = reference(graph, point)
-        gap = joint - log_marginal - probe.log_density
-        if np.isfinite(gap) and abs(gap) <= tolerance(size) + probe.rounding:
+        if agrees(gap := joint - log_marginal - probe.log_density, size, probe.rounding):
             return
-    raise Refused(
-        point,
-        f"The closed form for {quoted(point)} differs from PyMC's log density "
-        f"by {gap:.3g} at a test point, so it is not used",
-    )
+    raise mismatch(point, f"The closed form for {quoted(point)}", gap)
 
 
 def _log_joint_in_range(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:
@@ -127,8 +147,3 @@ def _invert_precision(variable: Variable, evaluate: Walker) -> None:
 def _with_density(graph: ModelGraph, point: Mapping[str, Array]) -> list[Variable]:
     variables = (v for v in graph.variables.values() if v.observed or v.name in point)
     return [variable for variable in variables if variable.node is not None]
-
-
-def tolerance(size: float) -> float:
-    # PyMC's densities hold their constants at the precision of floatX.
-    return 1e-6 + max(1e-9, 16 * float(np.finfo(pytensor.config.floatX).eps)) * size

@@ -74,4 +74,4 @@ def _same_density(
     (whole, size), *parts = (
         Density(own, graph).total(evaluate([own.value])[0], evaluate) for own in (variable, *halves)
     )
-    return abs(whole - sum(log_density for log_density, _ in parts)) <= guard.tolerance(size)
+    return guard.agrees(whole - sum(log_density for log_density, _ in parts), size)

@@ -1,7 +1,7 @@
 """Array types, and helpers that keep broadcast arrays from being copied."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -92,3 +92,8 @@ def runs(starts: Array, counts: Array) -> tuple[Array, Array]:
 
 def spans(total: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, total)) for start in range(0, total, step))
+
+
+def is_permutation(labels: Collection[Hashable], others: Collection[Hashable]) -> bool:
+    """Whether both have the same labels, each of them once."""
+    return len(labels) == len(others) == len(unique := set(labels)) and unique == set(others)

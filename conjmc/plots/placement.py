@@ -10,7 +10,7 @@ from conjmc.data.codes import Reading
 from conjmc.data.containers import unwrap
 from conjmc.data.labels import is_positional, text_of
 from conjmc.errors import quoted
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, is_permutation
 from conjmc.plots.covariates import Axis, Covariate, Rows, positions
 
 
@@ -101,7 +101,7 @@ def _in_row_order(x: Any, index: Any) -> Any:
     if np.ndim(x) != 1:
         raise ValueError(f"`x` must be a name or a vector, but has shape {np.shape(x)}")
     labelled = isinstance(x, pd.Series) and index is not None and not is_positional(index)
-    if labelled and x.index.is_unique and set(x.index) == set(index):
+    if labelled and is_permutation(x.index, index.unique()):
         x = x.loc[index]
     if pd.isna(np.asarray(x)).any():
         raise ValueError("`x` has missing values")

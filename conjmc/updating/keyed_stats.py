@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from conjmc.numerics.arrays import Array, compact
+from conjmc.numerics.qr import r_factors_of_runs
 
-_BLOCK = 1024
 _FIRST = np.int64(0)
 
 
@@ -42,7 +41,7 @@ def by_part(tables: Sequence[KeyedStats]) -> list[tuple[KeyedStats, ...]]:
 def fold(tables: Sequence[KeyedStats], overwrite: bool = False) -> KeyedStats:
     """Those of one part as a new table, in which a key has no more rows than `roots` has columns.
 
-    It may `overwrite` the tables. On a Dask worker, fresh memory costs more than the arithmetic.
+    It may `overwrite` the tables.
     """
     table = tables[0]
     if len(tables) > 1:
@@ -61,27 +60,7 @@ def fold(tables: Sequence[KeyedStats], overwrite: bool = False) -> KeyedStats:
     keys, totals = table.keys[starts], np.add.reduceat(table.sums, starts)
     if not table.roots.size:
         return KeyedStats(keys, totals, table.roots[starts], table.part)
-    counts, roots = _triangular(np.diff(starts, append=len(table)), table.roots, overwrite)
+    counts, roots = r_factors_of_runs(np.diff(starts, append=len(table)), table.roots, overwrite)
     sums = np.zeros((len(roots), totals.shape[1]))
     sums[np.cumsum(counts) - counts] = totals
     return KeyedStats(np.repeat(keys, counts, axis=0), sums, np.array(roots), table.part)
-
-
-def _triangular(counts: Array, rows: Array, overwrite: bool) -> tuple[Array, Array]:
-    """Replace each long run of rows by its R factor, in rounds of equal blocks."""
-    width = rows.shape[1]
-    if len(counts) == 1 and len(rows) > width:
-        packed = scipy.linalg.lapack.dgeqrf(rows, lwork=64 * width, overwrite_a=overwrite)[0]
-        return np.array([width]), np.triu(packed[:width])
-    while (long := counts > width).any():
-        block = int(np.clip(counts[long].mean(), 2 * width, max(_BLOCK, 2 * width)))
-        blocks = -(-counts // block) * long
-        folded, left = np.repeat(long, counts), np.where(long, blocks * width, counts)
-        shift = (np.cumsum(blocks) - blocks) * block - (np.cumsum(counts) - counts)
-        padded = np.zeros((blocks.sum() * block, width))
-        padded[(np.arange(len(rows)) + np.repeat(shift, counts))[folded]] = rows[folded]
-        result, made = np.empty((left.sum(), width)), np.repeat(long, left)
-        result[made] = np.linalg.qr(padded.reshape(-1, block, width), mode="r").reshape(-1, width)
-        result[~made] = rows[~folded]
-        counts, rows = left, result
-    return counts, rows

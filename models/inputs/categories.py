@@ -10,6 +10,7 @@ from conjmc.data.containers import axis_labels, unwrap
 from conjmc.data.labels import Coord, flattened, is_positional, listed
 from conjmc.models.inputs.arrays import Array, Values, as_complete, given
 from conjmc.models.inputs.labels import Labels
+from conjmc.numerics.arrays import is_permutation
 
 
 def encode(y: Values, alpha: Values) -> tuple[Array, Labels]:
@@ -37,7 +38,7 @@ def encode(y: Values, alpha: Values) -> tuple[Array, Labels]:
 def _categories(labels: list[Any], declared: Labels | None, alpha: Values) -> Labels:
     named: Labels | None = axis_labels(alpha, 0)
     if named is not None and not is_positional(named):
-        return declared if declared is not None and set(declared) == set(named) else named
+        return declared if declared is not None and is_permutation(declared, named) else named
     if declared is not None:
         return declared
     if labels and all(isinstance(label, bool | np.bool_) for label in labels):

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, equal_computations
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from conjmc.eliminate.guard import tolerance
+from conjmc.eliminate.guard import agrees
 from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
 from conjmc.graph.density.variable import Density
 from conjmc.graph.evaluate.interpreter import leaf_value, run
@@ -93,8 +93,7 @@ def _reduced(
     except (NotImplementedError, *FAILURES):
         return None
     shifts, size = new[:, 0] - old[:, 0], np.max(new[:, 1] + old[:, 1])
-    agree = np.isfinite(shifts).all() and np.ptp(shifts) <= tolerance(size)
-    return (graph, sources, float(shifts.mean())) if agree else None
+    return (graph, sources, float(shifts.mean())) if agrees(np.ptp(shifts), size) else None
 
 
 def _log_likelihood(graph: ModelGraph, point: Mapping[str, Array]) -> Array:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from conjmc.eliminate.guard import log_joint, tolerance
-from conjmc.errors import Refused
+from conjmc.eliminate.guard import agrees, log_joint, mismatch
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
@@ -44,7 +43,7 @@ def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None
         np.einsum("nd,nd->d", model.table.values, model.table.values) @ model.noise.at(u)[0]
     )
     for block, gap in gaps.items():
-        _require(part, f"conditional of the {block}", gap, tolerance(max(sizes)) + 256 * digits)
+        _require(part, f"conditional of the {block}", gap, max(sizes), 256 * digits)
 
 
 def check_density(
@@ -76,7 +75,7 @@ def check_density(
             if model.unknowns > 1
             else u
         )
-    _require(part, "density", gaps[1] - gaps[0], tolerance(size))
+    _require(part, "density", gaps[1] - gaps[0], size)
 
 
 def _by_pymc(
@@ -87,13 +86,11 @@ def _by_pymc(
     return log_density + part.log_correction(u[0], scores[0]), size
 
 
-def _require(part: FactorComponent, what: str, gap: float, allowed: float) -> None:
-    if not abs(gap) <= allowed:
-        raise Refused(
-            [variable.name for variable in part.graph.free],
-            f"The factor model's {what} differs from PyMC's log density by {gap:.3g}, "
-            "so it is not used",
-        )
+def _require(
+    part: FactorComponent, what: str, gap: float, size: float, rounding: float = 0
+) -> None:
+    if not agrees(gap, size, rounding):
+        raise mismatch((v.name for v in part.graph.free), f"The factor model's {what}", gap)
 
 
 def _noise_change(noise: Array) -> float:

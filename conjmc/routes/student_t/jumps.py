@@ -4,12 +4,14 @@ Given the weights, the other cluster is all outliers, so Gibbs sampling never ge
 can have two such modes, which is more combinations than any search could try.
 """
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc.eliminate import guard
+from conjmc.errors import Refused
 from conjmc.graph.evaluate.program import Program
 from conjmc.numerics.arrays import Array
 from conjmc.routes.student_t.mixture import ScaleMixture
@@ -69,14 +71,12 @@ class Jump:
         slopes = self._slopes(draws, residuals)
         steps = np.cos(np.arange(len(self.sizes)))[None] * np.median(sigma) / np.abs(slopes).max()
         gain = self._gains(draws, residuals, nu, sigma, slopes, steps).sum()
-        (before, _), (after, size) = (
-            guard.log_joint(self.part.graph, {name: x[0, ...] for name, x in point.items()})
-            for point in (
-                {**draws, **noise},
-                {**draws, **noise, self.name: self._moved(draws, steps)},
-            )
-        )
-        return bool(abs(after - before - gain) <= guard.tolerance(size))
+        before = {name: x[0, ...] for name, x in {**draws, **noise}.items()}
+        after = before | {self.name: self._moved(draws, steps)[0, ...]}
+        with contextlib.suppress(Refused):
+            guard.check_density(self.part.graph, [before, after], [0, gain], "The jump")
+            return True
+        return False
 
     def _centres(
         self, residuals: Array, slopes: Array, width: Array, rng: np.random.Generator

@@ -55,13 +55,12 @@ def prepare(part: ScaleMixture) -> Prepared:
         part.noise.at(points),
         {v.name: draws[v.name][0] for v in part.given.graph.free if v.node},
     )
-    own = given_squares(part, squares, points) - priors.log_jacobian
-    (first, size), (second, _) = (
-        guard.log_joint(part.graph, fitted | {name: x[i] for name, x in priors.values.items()})
-        for i in range(2)
+    guard.check_density(
+        part.graph,
+        [fitted | {name: x[i] for name, x in priors.values.items()} for i in range(2)],
+        given_squares(part, squares, points) - priors.log_jacobian,
+        f"The density of {quoted(priors.values)}",
     )
-    if not abs(second - first - own[1] + own[0]) <= guard.tolerance(size):
-        raise Refused(priors.values, f"The density of {quoted(priors.values)} differs from PyMC's")
     first_noise = {name: x[:1] for name, x in priors.values.items()}
     jumps = find_jumps(part, {name: x[None] for name, x in fitted.items()}, first_noise)
     return Prepared(part, scales, noise, spreads, jumps)

@@ -7,8 +7,8 @@ import numpy as np
 import scipy
 
 from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.views import View, pieces
-from conjmc.numerics.parallel import in_chunks
+from conjmc.models.inputs.views import View
+from conjmc.numerics.qr import blockwise_r_factor, r_factor
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,18 @@ class Summary:
         if not count:
             return cls(0, np.zeros(width), np.zeros((0, width)))
 
-        def of_piece(rows: slice) -> Summary:
-            # Offsets from an observed row keep the digits of distant data, and a constant exact.
-            origin = np.concatenate([table[rows.start] for table in tables])
-            block = np.ones((len(tables[0][rows]), 1 + width), order="F")
-            np.concatenate([table[rows] for table in tables], axis=1, out=block[:, 1:])
-            block[:, 1:] -= origin
-            triangle = _triangle(block)  # the column of ones takes the mean out of the others
-            return cls(len(block), origin + triangle[0, 1:] / triangle[0, 0], triangle[1:, 1:])
+        # Offsets from an observed row keep the digits of distant data, and a constant exact.
+        origin = np.concatenate([table[0] for table in tables])
 
-        return cls.merge(in_chunks(of_piece, list(pieces(count, width, least=8 * width))))
+        def block(rows: slice) -> Array:
+            cells = np.ones((rows.stop - rows.start, 1 + width), order="F")
+            np.concatenate([table[rows] for table in tables], axis=1, out=cells[:, 1:])
+            cells[:, 1:] -= origin
+            return cells
+
+        # The column of ones takes the mean out of the others.
+        factor = blockwise_r_factor(block, count, 1 + width)
+        return cls(count, origin + factor[0, 1:] / factor[0, 0], factor[1:, 1:])
 
     @classmethod
     def merge(cls, parts: Sequence["Summary"]) -> "Summary":
@@ -48,7 +50,7 @@ class Summary:
             gap, share = part.mean - mean, part.count / (count + part.count)
             rows += [part.root, np.sqrt(count * share) * gap[None]]
             count, mean = count + part.count, mean + share * gap
-        return cls(count, mean, _triangle(np.concatenate(rows)))
+        return cls(count, mean, r_factor(np.concatenate(rows)))
 
     @property
     def spread(self) -> Array:
@@ -67,8 +69,3 @@ class Summary:
         table = self.mean + scipy.fft.idct(weights, norm="ortho", axis=0)
         tables = np.hsplit(table, np.cumsum([len(view.columns) for view in views])[:-1])
         return [replace(view, table=own) for view, own in zip(views, tables, strict=True)]
-
-
-def _triangle(rows: Array) -> Array:
-    """Return the R of a QR factorisation."""
-    return np.linalg.qr(rows, mode="r")

@@ -102,7 +102,7 @@ def test_the_sweep_keeps_the_joint_distribution():
             Walk(np.tile(x, (40, 1)), 0.7 * np.eye(len(x)), np.full(len(x), 0.3))
             for x in (logs[:1], logs[1:])
         )
-        state = student_t_sweep.State(*walks, np.tile(spreads, (40, 1)))
+        state = student_t_sweep.StudentTState(*walks, np.tile(spreads, (40, 1)))
         point = {"spread": spread[None], "effect": effect[None]}
         [jump] = find_jumps(part, point, {"nu": nu[None], "sigma": sigma[None]})
         for _ in range(6):

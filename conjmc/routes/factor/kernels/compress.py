@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc import limits
 from conjmc.numerics.arrays import Array
-from conjmc.numerics.parallel import in_chunks
+from conjmc.numerics.qr import blockwise_r_factor
 from conjmc.routes.factor.kernels.model import Table
 
 
@@ -59,12 +58,10 @@ def compress(table: Table, latent: int) -> Compressed:
 
 
 def _triangle(table: Table, rows: Array, columns: Array) -> Array:
-    """The R of a QR factorisation, taken in pieces."""
-    count = int(columns.sum())
+    """The R factor of some rows and columns of the fixed design and the values, side by side."""
 
-    def of_piece(piece: Array) -> Array:
-        block = np.hstack([table.fixed[piece], table.values[piece]])
-        return np.linalg.qr(block if columns.all() else block[:, columns], mode="r")
+    def block(span: slice) -> Array:
+        cells = np.hstack([table.fixed[rows[span]], table.values[rows[span]]])
+        return cells if columns.all() else cells[:, columns]
 
-    pieces = np.array_split(rows, max(len(rows) // max(limits.CHUNK_MATRIX // count, 8 * count), 1))
-    return np.linalg.qr(np.concatenate(in_chunks(of_piece, pieces)), mode="r")
+    return blockwise_r_factor(block, len(rows), int(columns.sum()))

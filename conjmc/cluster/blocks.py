@@ -10,13 +10,13 @@ from typing import Any
 from conjmc.cluster.pairing import (
     blocks_of,
     check_paired,
-    check_shuffles,
     cut_alike,
     in_declared_order,
     is_frame,
     is_lazy,
     split_alike,
 )
+from conjmc.cluster.shuffles import check_shuffles
 from conjmc.cluster.tasks import Graph, Key, add_tasks, compute_key, fresh_key
 from conjmc.numerics.arrays import Array, Shape
 
@@ -90,9 +90,9 @@ def _apply(
     """A graph that calls `function` on each block, their keys, and their lengths or NaN."""
     from dask.task_spec import TaskRef
 
-    check_shuffles(columns)
     lazy = {name: values for name, values in columns.items() if is_lazy(values)}
     graph, keys = blocks_of(lazy)
+    check_shuffles(columns, graph, keys)
     if len(lazy) == len(columns) and split_alike(lazy, keys):
         blocks = [list(map(TaskRef, keys[name])) for name in columns]
         first = next(iter(lazy.values()))

@@ -13,8 +13,6 @@ from conjmc.cluster.tasks import Graph, Key, add_tasks, compute_key
 from conjmc.errors import quoted
 from conjmc.numerics.arrays import is_permutation
 
-_SHUFFLE_TASKS = ("zpartd", "shuffle-transfer", "hash-join-transfer")  # on disk, and between peers
-
 
 def is_lazy(values: Any) -> bool:
     """Whether `values` is a Dask collection, or an xarray object over one."""
@@ -168,24 +166,6 @@ def in_declared_order(name: str, partition: Any, columns: Any) -> Any:
             f"where its DataFrame has {columns.tolist()}."
         )
     return partition.iloc[:, own.get_indexer(columns)]
-
-
-def check_shuffles(columns: Mapping[str, Any]) -> None:
-    """A shuffle's rows come in any order, and arrays have no labels that would show it."""
-    shuffles = {name: _shuffles(values) for name, values in columns.items()}
-    if len(set(shuffles.values())) > 1:
-        raise ValueError(
-            f"The rows of {quoted(name for name in shuffles if shuffles[name])} come from a Dask "
-            "shuffle, merge or sort of their own, so their order need not be that of the others. "
-            "Pass the DataFrame's columns as they are, or `persist()` it before taking `.values`."
-        )
-
-
-def _shuffles(values: Any) -> frozenset[Key]:
-    from dask.utils import key_split
-
-    keys = values.__dask_graph__() if is_lazy(values) and not is_frame(values) else ()
-    return frozenset(key for key in keys if key_split(key) in _SHUFFLE_TASKS)
 
 
 def check_paired(block: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ ROWS = 240
 COLUMNS = list("abcde")
 TABLE = pd.DataFrame({name: np.arange(ROWS) * (i + 2.0) for i, name in enumerate(COLUMNS)})
 TABLE["y"] = np.arange(ROWS)
+ARRAY = da.arange(ROWS, chunks=50)
 
 
 def joined(parts):
@@ -80,6 +81,10 @@ def test_any_two_chunkings_pair_in_order(first, second):
     assert_paired(blocks(x=x, y=da.from_array(TABLE["y"].to_numpy(), chunks=(second,))))
 
 
+def indexed(frame):
+    return frame.assign(i=frame["y"]).set_index("i", divisions=[0, 50, 120, ROWS])
+
+
 PAIRS = {
     "columns": lambda f: (f[COLUMNS], f["y"]),
     "derived": lambda f: (f[COLUMNS] * 1, f["y"] + 0 * f["u"]),
@@ -91,6 +96,19 @@ PAIRS = {
     "repartitioned": lambda f: (f[COLUMNS], f["y"].repartition(npartitions=5)),
     "one partition": lambda f: (f[COLUMNS], f["y"].repartition(npartitions=1)),
     "persisted": lambda f: ((g := f.persist())[COLUMNS], g["y"]),
+    "to_dask_array": lambda f: (f[COLUMNS].to_dask_array(), f["y"].to_dask_array()),
+    "filtered values": lambda f: ((g := f[f["u"] == 0])[COLUMNS].values, g["y"].values),
+    "mapped values": lambda f: (f[COLUMNS].map_partitions(abs).values, f["y"].values),
+    "statistics": lambda f: (f[COLUMNS], f["y"] + f["u"].mean() * f["a"].quantile(0.3)),
+    "statistics, values": lambda f: (f[COLUMNS].values, (f["y"] + f["u"].std()).values),
+    "repartitioned values": lambda f: (f[COLUMNS].values, f["y"].repartition(npartitions=5).values),
+    "array operations": lambda f: (f[COLUMNS], (y := ARRAY[::-1][np.arange(ROWS)[::-1]]) - y.min()),
+    "rechunked by peers": lambda f: (f[COLUMNS], ARRAY.rechunk(70, method="p2p")),
+    "sort, persist": lambda f: (
+        (g := f.sort_values("a").persist())[COLUMNS].values,
+        g["y"].values,
+    ),
+    "two indexes": lambda f: (indexed(f[[*COLUMNS, "y"]])[COLUMNS], indexed(f)["y"]),
     "sorted": lambda f: ((g := f.sort_values("a"))[COLUMNS], g["y"]),
 }
 
@@ -123,6 +141,70 @@ def test_shuffled_rows_stay_together(cluster, parquet):
     order = np.concatenate([block["y"] for block in found])
     assert sorted(order) == list(range(ROWS))
     assert_paired(found, TABLE.iloc[order])
+
+
+def looked_up(frame, **options):
+    return frame.merge(lazy(TABLE[["a"]].assign(z=1.0), 3), on="a", **options)
+
+
+SHUFFLES = {
+    "on disk": lambda f: f.shuffle("a", shuffle_method="disk"),
+    "by tasks": lambda f: f.shuffle("a", shuffle_method="tasks"),
+    "by peers": lambda f: f.shuffle("a", shuffle_method="p2p"),
+    "merge": lambda f: looked_up(f, broadcast=False),
+    "merge by peers": lambda f: looked_up(f, broadcast=False, shuffle_method="p2p"),
+    "merge by tasks": lambda f: looked_up(f, broadcast=False, shuffle_method="tasks"),
+    "broadcast merge": lambda f: looked_up(f, broadcast=True),
+    "sort": lambda f: f.sort_values("a", ascending=False),
+}
+APART = {
+    "values": lambda f, g: (g[COLUMNS].values, g["y"].values),
+    "array operations": lambda f, g: (g[COLUMNS].values * 2, g["y"].values),
+    "frame and values": lambda f, g: (g[COLUMNS], g["y"].values),
+    "frame and numpy": lambda f, g: (g[COLUMNS], np.arange(ROWS)),
+    "before and after": lambda f, g: (g[COLUMNS], f["y"]),
+}
+
+
+@pytest.mark.parametrize("pair", APART)
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_rows_that_a_shuffle_may_part_are_refused(parquet, shuffle, pair):
+    x, y = APART[pair](frame := dd.read_parquet(parquet), SHUFFLES[shuffle](frame))
+    with pytest.raises(ValueError, match=r"`x`.* come from a Dask shuffle"):
+        blocks(x=x, y=y)
+
+
+def test_a_shuffle_of_one_partition_has_one_order(cluster):
+    frame = lazy(TABLE, 1).shuffle("a", npartitions=3, shuffle_method="disk")
+    found = blocks(x=frame[COLUMNS].values, y=frame["y"].values)
+    assert_paired(found, TABLE.iloc[np.concatenate([block["y"] for block in found])])
+
+
+def test_a_shuffle_is_refused_under_any_name(monkeypatch):
+    from dask.dataframe.dask_expr._shuffle import DiskShuffle
+
+    layer = DiskShuffle._layer
+
+    def renamed_layer(self):
+        tasks = layer(self)
+        names = {key[0] for key in tasks} - {self._name}
+        new = {name: f"novel{'abc'[i]}-{name[-32:]}" for i, name in enumerate(sorted(names))}
+
+        def renamed(x):
+            if type(x) in (tuple, list):
+                return type(x)(map(renamed, x))
+            return new.get(x, x) if isinstance(x, str) else x
+
+        return {renamed(key): renamed(task) for key, task in tasks.items()}
+
+    monkeypatch.setattr(DiskShuffle, "_layer", renamed_layer)
+    monkeypatch.setattr(DiskShuffle, "_funcname", "novel")
+    frame = lazy(TABLE).shuffle("a", shuffle_method="disk")
+    x, y = frame[COLUMNS].values, frame["y"].values
+    assert not any(word in str(list(x.dask)) for word in ("shuffle", "partd", "barrier"))
+    assert sorted(y.compute()) == list(range(ROWS))
+    with pytest.raises(ValueError, match="`x`, `y` come from a Dask shuffle"):
+        blocks(x=x, y=y)
 
 
 def test_parquet_files_are_read_once_and_only_the_columns_used(parquet, monkeypatch):

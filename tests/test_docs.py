@@ -1,15 +1,21 @@
 """The examples in the documentation run, away from the checkout."""
 
 import ast
+import doctest
+import importlib
+import pkgutil
 import re
 import subprocess
 import sys
 
 import matplotlib.image
 import nbformat
+import numpy as np
+import pymc as pm
 import pytest
 from nbclient import NotebookClient
 
+import conjmc
 from conjmc import models
 from tests import ROOT
 
@@ -54,6 +60,24 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
         # Blank lines make a traceback point at the right line of the page.
         padding = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(padding + block[1], page, "exec"), namespace)
+
+
+def test_docstring_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [found.name for found in pkgutil.walk_packages(conjmc.__path__, "conjmc.")]
+    assert any(name.startswith("conjmc.models.") for name in names)
+    namespace = {"np": np, "pm": pm, "conjmc": conjmc}
+    results = {
+        name: doctest.testmod(
+            importlib.import_module(name),
+            extraglobs=namespace,
+            verbose=False,
+            optionflags=doctest.NORMALIZE_WHITESPACE,
+        )
+        for name in ["conjmc", *names]
+    }
+    assert any(result.attempted for result in results.values())
+    assert not [name for name, result in results.items() if result.failed]
 
 
 def test_links_lead_to_files():

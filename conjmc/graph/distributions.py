@@ -7,6 +7,7 @@ from pymc.distributions import continuous, discrete, multivariate
 from pytensor.tensor.random import basic
 from pytensor.tensor.random.op import RNGConsumerOp
 
+from conjmc.graph.compat import class_name
 from conjmc.graph.ops import counted, hurdle, wishart
 
 
@@ -91,19 +92,15 @@ def distribution_of(op: Any) -> Distribution | None:
 
 def display_name(op: Any) -> str:
     known = distribution_of(op)
-    return known.name if known else _short_name(type(op))
+    return known.name if known else class_name(type(op))
 
 
 def is_builtin(op: Any) -> bool:
     """Whether the op is one of PyMC's own distributions, rather than a user's code."""
-    return type(op).__module__.startswith(_MODULES) and _short_name(type(op)) in _REVIEWED
+    return type(op).__module__.startswith(_MODULES) and class_name(type(op)) in _REVIEWED
 
 
 def is_new(cls: type) -> bool:
     """Whether it is a distribution that PyMC has added since `_REVIEWED` was written."""
     is_own = issubclass(cls, RNGConsumerOp) and cls.__module__.startswith(_MODULES)
-    return is_own and _short_name(cls) not in _REVIEWED
-
-
-def _short_name(cls: type) -> str:
-    return cls.__name__.strip("_").removesuffix("RV")
+    return is_own and class_name(cls) not in _REVIEWED

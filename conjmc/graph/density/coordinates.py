@@ -16,6 +16,7 @@ from pymc.pytensorf import resolve_shapes
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import applys_between
 
+from conjmc.graph.compat import default_transform
 from conjmc.graph.density.forward import can_draw
 from conjmc.graph.density.logp import runnable, total_logp
 from conjmc.graph.density.row_scales import RowScales
@@ -190,6 +191,6 @@ def _log_terms(
 def _transform(variable: Variable) -> Any:
     if variable.transform is not None or variable.node is None:
         return variable.transform
-    default = transforms._default_transform(variable.symbol.owner.op, variable.symbol)
+    default = default_transform(variable.symbol.owner.op, variable.symbol)
     # The circular transform repeats the circle without end.
     return transforms.Interval(-np.pi, np.pi) if default is transforms.circular else default

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph.basic import Variable, equal_computations
 
+from conjmc.graph.compat import default_transform
 from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.walk import Symbol
 
@@ -24,7 +24,7 @@ def keeps_support(transform: Any, symbol: Symbol) -> bool:
     """Whether `transform` is none at all, or the one that PyMC gives the distribution."""
     if transform is None:
         return True
-    default = _default_transform(symbol.owner.op, symbol)
+    default = default_transform(symbol.owner.op, symbol)
     if type(transform).__module__ == "pymc.dims.distributions.transforms":
         return _matches_in_dims(transform, default, symbol)
     if type(transform) is not type(default):
@@ -62,7 +62,7 @@ def _matches_in_dims(transform: Any, default: Any, symbol: Symbol) -> bool:
 
 def is_positive(symbol: Symbol) -> bool:
     """Whether the default transform shows that a variable with fixed parameters is above zero."""
-    default = _default_transform(symbol.owner.op, symbol)
+    default = default_transform(symbol.owner.op, symbol)
     name = getattr(default, "name", None)
     if name != "interval":
         return name in ("log", "logodds")

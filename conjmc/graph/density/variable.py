@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.logprob.abstract import _logprob
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.traversal import ancestors, applys_between, walk
 from pytensor.scalar import Switch
@@ -22,6 +21,7 @@ from pytensor.tensor.math import All
 from pytensor.tensor.type_other import NoneConst
 
 from conjmc import limits
+from conjmc.graph.compat import logprob
 from conjmc.graph.density.logp import logp_of
 from conjmc.graph.density.parametrisation import require_usual_meaning
 from conjmc.graph.evaluate.batched import batch_evaluator, per_draw
@@ -80,7 +80,7 @@ class Density:
         self.inputs = list(variable.parameters.values())
         types = [(s.dtype[0] == "f", s.type.broadcastable) for s in (like, *self.inputs)]
         settings = (x for x in vars(node.op).items() if isinstance(x[1], int | float))
-        key = (_logprob.dispatch(type(node.op)), variable.support_ndim, *types, *settings)
+        key = (logprob.dispatch(type(node.op)), variable.support_ndim, *types, *settings)
         if key not in _GRAPHS:
             value, *inputs = (
                 pt.tensor(
@@ -88,7 +88,7 @@ class Density:
                 )
                 for real, axes in types
             )
-            logp = _logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
+            logp = logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
             made, kind = _graph(value, inputs, logp), variable.distribution.name
             require_usual_meaning(kind, variable.support_ndim, [value, *inputs], made.recipe)
             _GRAPHS[key] = made

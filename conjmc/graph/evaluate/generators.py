@@ -18,6 +18,7 @@ from pytensor.scalar import Sigmoid
 from pytensor.tensor.random import basic
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
+from conjmc.graph import compat
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.ops.hurdle import HurdleRV, is_truncated_at_one
 from conjmc.graph.walk import Node
@@ -74,7 +75,7 @@ IN_NUMPY = frozenset(
         DiracDeltaRV,
         discrete.DiscreteUniformRV,
         discrete.DiscreteWeibullRV,
-        mixture._HurdleRV,
+        compat.HurdleMixtureRV,
         mixture.MixtureRV,
         multivariate.DirichletMultinomialRV,
         multivariate.KroneckerNormalRV,
@@ -89,7 +90,7 @@ IN_NUMPY = frozenset(
 # Those of these loop, so only PyMC runs them.
 COMPILED = frozenset(
     [
-        multivariate._LKJCholeskyCovRV,
+        compat.LKJCholeskyCovRV,
         multivariate.LKJCorrRV,
         timeseries.AutoRegressiveRV,
         timeseries.EulerMaruyamaRV,

@@ -6,9 +6,9 @@ A few such rows, taken from a QR factor, have the likelihood of all the rows beh
 from typing import Any
 
 import pymc as pm
-from pymc.logprob.abstract import _logprob
 from pytensor.tensor.random.op import RandomVariable
 
+from conjmc.graph.compat import logprob
 from conjmc.graph.walk import Symbol
 
 
@@ -27,5 +27,5 @@ def _log_density(op: Any, values: tuple[Symbol], *inputs: Symbol, **_: Any) -> S
     return density(value, mu, spread) + (count - 1) * density(origin, origin, spread)
 
 
-_logprob.register(CountedNormalRV, _log_density)
-_logprob.register(CountedMvNormalRV, _log_density)
+logprob.register(CountedNormalRV, _log_density)
+logprob.register(CountedMvNormalRV, _log_density)

@@ -10,16 +10,15 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.mixture import _HurdleRV
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.distributions.truncated import TruncatedRV
-from pymc.logprob.abstract import _logprob
 from pytensor.graph.basic import Constant, equal_computations
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random import basic
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
+from conjmc.graph.compat import HurdleMixtureRV, logprob
 from conjmc.graph.walk import Node, Symbol
 
 
@@ -72,7 +71,7 @@ _BY_POSITIVE = {type(cls.positive): cls for cls in HurdleRV.__subclasses__()}
 
 def as_plain(node: Node) -> Node:
     """The node of one of these ops if `node` is PyMC's hurdle, and otherwise `node` itself."""
-    if type(node.op) is not _HurdleRV or len(node.inputs) != 4:
+    if type(node.op) is not HurdleMixtureRV or len(node.inputs) != 4:
         return node
     rng, weights, _, nonzero = node.inputs
     op, inputs = nonzero.owner.op, nonzero.owner.inputs
@@ -118,8 +117,8 @@ def _log_density(op: HurdleRV, values: tuple[Symbol], *inputs: Symbol, **kwargs:
         size = pt.broadcast_arrays(value, psi, *parameters)[0].shape
     # Its constructor refuses a `psi` that is longer than an axis of 1 in the other parameters.
     node = op.mixture(0.5, *parameters, size=size).owner
-    return _logprob(node.op, values, node.inputs[0], _weights(psi), *node.inputs[2:])
+    return logprob(node.op, values, node.inputs[0], _weights(psi), *node.inputs[2:])
 
 
 for _cls in _BY_POSITIVE.values():  # a function for each, as densities are cached by theirs
-    _logprob.register(_cls, functools.partial(_log_density))
+    logprob.register(_cls, functools.partial(_log_density))

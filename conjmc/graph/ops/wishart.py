@@ -6,10 +6,9 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import _support_point
 from pymc.distributions.multivariate import WishartRV
-from pymc.logprob.abstract import _logprob
 
+from conjmc.graph.compat import logprob, support_point
 from conjmc.graph.walk import Symbol
 
 
@@ -17,12 +16,12 @@ class BatchedWishartRV(WishartRV):  # type: ignore[misc]
     """Make one with `rv_op(nu, scale_chol)`."""
 
 
-@_support_point.register(BatchedWishartRV)  # type: ignore[untyped-decorator]
+@support_point.register(BatchedWishartRV)  # type: ignore[untyped-decorator]
 def _mean(op: Any, rv: Symbol, rng: Any, size: Any, nu: Symbol, scale_chol: Symbol) -> Symbol:
     return nu[..., None, None] * (scale_chol @ scale_chol.mT)
 
 
-@_logprob.register(BatchedWishartRV)  # type: ignore[untyped-decorator]
+@logprob.register(BatchedWishartRV)  # type: ignore[untyped-decorator]
 def _log_density(
     op: Any, values: Any, rng: Any, size: Any, nu: Symbol, scale_chol: Symbol, **_: Any
 ) -> Symbol:

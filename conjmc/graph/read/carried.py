@@ -12,6 +12,7 @@ from typing import Any
 from pymc.distributions.distribution import SymbolicRandomVariable
 
 from conjmc.errors import quoted
+from conjmc.graph.compat import set_print_name
 from conjmc.graph.model import Carried, ModelGraph, Potential, Variable
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Array
@@ -36,8 +37,6 @@ class CarriedPosterior:
 class CarriedRV(SymbolicRandomVariable):  # type: ignore[misc]
     """The variable `key` of a posterior. Its inputs are its draw, and the variables `given`."""
 
-    _print_name = ("Posterior", "\\operatorname{Posterior}")
-
     def __init__(
         self, *args: Any, posterior: CarriedPosterior, key: str, given: Sequence[str], **kwargs: Any
     ) -> None:
@@ -51,6 +50,9 @@ class CarriedRV(SymbolicRandomVariable):  # type: ignore[misc]
 
     def __hash__(self) -> int:
         return hash((type(self), self.key))
+
+
+set_print_name(CarriedRV, "Posterior")
 
 
 @dataclass

@@ -7,30 +7,19 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from pymc.distributions.distribution import _support_point
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.distributions.transforms import _default_transform
-from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 
+from conjmc.graph.compat import DISPATCHERS
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Symbol
 
-# A CustomDist is a class made on the spot. Its density is not in the class, but in these.
-_DISPATCHERS = (
-    _logprob,
-    _logcdf,
-    _logccdf,
-    _icdf,
-    _support_point,
-    _change_dist_size,
-    _default_transform,
-)
-
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes what PyMC has registered for each class of op that is not a library's."""
+    """Notes what PyMC has registered for each class of op that is not a library's.
+
+    A CustomDist is a class made on the spot, whose density is held by PyMC's dispatchers.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -41,7 +30,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is not NotImplemented and isinstance(obj, type) and issubclass(obj, Op):
             self.registered += [
                 (place, obj, dispatcher.registry[obj])
-                for place, dispatcher in enumerate(_DISPATCHERS)
+                for place, dispatcher in enumerate(DISPATCHERS)
                 if obj in dispatcher.registry
             ]
         return reduced
@@ -67,8 +56,8 @@ def loads(data: bytes) -> ModelGraph:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     graph: ModelGraph = unpickler.load()[1]
     for place, op_type, function in unpickler.load():
-        if op_type not in _DISPATCHERS[place].registry:
-            _DISPATCHERS[place].register(op_type, function)
+        if op_type not in DISPATCHERS[place].registry:
+            DISPATCHERS[place].register(op_type, function)
     return graph
 
 

@@ -12,13 +12,11 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.distribution import _support_point
-from pymc.distributions.transforms import _default_transform
-from pymc.logprob.abstract import _logprob
 from pymc.logprob.transforms import Transform
 from pytensor.tensor.random.op import RandomVariable
 
 from conjmc import limits
+from conjmc.graph.compat import default_transform, logprob, set_print_name, support_point
 from conjmc.graph.density.logp import own_logp, runnable
 from conjmc.graph.model import Potential, Variable
 from conjmc.graph.read.carried import CarriedPosterior, CarriedRV, substituted
@@ -76,7 +74,7 @@ def _given(op: CarriedRV, inputs: Sequence[Symbol]) -> dict[Symbol, Symbol]:
     return {variables[name].symbol: x for name, x in values.items()}
 
 
-@_logprob.register(CarriedRV)  # type: ignore[untyped-decorator]
+@logprob.register(CarriedRV)  # type: ignore[untyped-decorator]
 def _log_density(op: CarriedRV, values: tuple[Symbol], *inputs: Symbol, **_: Any) -> Symbol:
     posterior, graph = op.posterior, op.posterior.graph
     variable = graph.variables[op.key]
@@ -99,15 +97,15 @@ def _log_density(op: CarriedRV, values: tuple[Symbol], *inputs: Symbol, **_: Any
     return prior + pt.stack(terms).sum() / prior.size if terms else prior
 
 
-@_support_point.register(CarriedRV)  # type: ignore[untyped-decorator]
+@support_point.register(CarriedRV)  # type: ignore[untyped-decorator]
 def _start(op: CarriedRV, rv: Symbol, *_: Symbol) -> Symbol:
     return pt.constant(op.posterior.point[op.key].astype(rv.dtype))
 
 
-@_default_transform.register(CarriedRV)  # type: ignore[untyped-decorator]
+@default_transform.register(CarriedRV)  # type: ignore[untyped-decorator]
 def _transform(op: CarriedRV, _: Symbol) -> Any:
     variable = op.posterior.graph.variables[op.key]
-    own = variable.transform or _default_transform(variable.symbol.owner.op, variable.symbol)
+    own = variable.transform or default_transform(variable.symbol.owner.op, variable.symbol)
     return own and _PriorTransform(own, op)
 
 
@@ -171,7 +169,6 @@ class _Draws:
 class _JointRV(RandomVariable):  # type: ignore[misc]
     __props__ = (*RandomVariable.__props__, "draws")
     name, signature, dtype = "posterior", "->(n)", "float64"
-    _print_name = CarriedRV._print_name
 
     def __init__(self, draws: _Draws, **props: Any) -> None:
         self.draws = draws
@@ -186,3 +183,6 @@ class _JointRV(RandomVariable):  # type: ignore[misc]
     def rng_fn(self, rng: np.random.Generator, size: tuple[int, ...] | None) -> Array:
         draws = [self.draws(rng) for _ in np.ndindex(size or ())]
         return np.reshape(draws, (*(size or ()), self.draws.size))
+
+
+set_print_name(_JointRV, "Posterior")

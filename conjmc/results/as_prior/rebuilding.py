@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor
-from pymc.distributions.transforms import _default_transform
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor import as_xtensor
 
 from conjmc.errors import quoted
+from conjmc.graph.compat import default_transform
 from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Symbol
@@ -136,7 +136,7 @@ def _labelled_transform(distribution: Symbol, dims: tuple[str, ...]) -> Any:
     from pymc.dims.distributions import transforms
 
     node = distribution.owner
-    default = _default_transform(node.op, distribution)
+    default = default_transform(node.op, distribution)
     match getattr(default, "name", None):
         case "simplex":
             return transforms.SimplexTransform(dims[-1])

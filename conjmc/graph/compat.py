@@ -1,0 +1,31 @@
+"""Every private name of PyMC and PyTensor that conjmc uses, so that an upgrade breaks one file."""
+
+from pymc.distributions import distribution, mixture, multivariate, shape_utils, transforms
+from pymc.logprob import abstract
+
+HurdleMixtureRV = mixture._HurdleRV
+LKJCholeskyCovRV = multivariate._LKJCholeskyCovRV
+
+# Functions that dispatch on the type of a distribution's op.
+default_transform = transforms._default_transform
+logprob = abstract._logprob
+support_point = distribution._support_point
+DISPATCHERS = (
+    logprob,
+    abstract._logcdf,
+    abstract._logccdf,
+    abstract._icdf,
+    support_point,
+    shape_utils._change_dist_size,
+    default_transform,
+)
+
+
+def class_name(op_class: type) -> str:
+    """The distribution's name, whether its class is public or private: "Hurdle" for `_HurdleRV`."""
+    return op_class.__name__.strip("_").removesuffix("RV")
+
+
+def set_print_name(op_class: type, name: str) -> None:
+    """Name a distribution in a model's text and LaTeX representations."""
+    op_class._print_name = (name, f"\\operatorname{{{name}}}")  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ VIEWS = ("x", "y")
 COLUMN_DIMS = ("feature", "target")
 
 
-class Block(NamedTuple):
+class LoadingBlock(NamedTuple):
     """The loadings of one view on one group of scores."""
 
     name: str
@@ -46,13 +46,15 @@ class Structure:
         start = self.n_shared + sum(self.n_private[:view])
         return slice(start, start + self.n_private[view])
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[LoadingBlock]:
         """Yield the blocks that are not zero."""
         for view, count in enumerate(self.n_private):
-            yield Block(self.name("w", view), view, "z", "component", slice(0, self.n_shared))
+            yield LoadingBlock(
+                self.name("w", view), view, "z", "component", slice(0, self.n_shared)
+            )
             if count:
                 scores, dim = self.name("z", view), f"{VIEWS[view]}_private"
-                yield Block(self.name("b", view), view, scores, dim, self.private(view))
+                yield LoadingBlock(self.name("b", view), view, scores, dim, self.private(view))
 
     def check_fits(self, n_rows: int, n_features: int) -> None:
         """Refuse more components than the data has dimensions."""

@@ -8,14 +8,14 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from conjmc.models.builders import defaults
-from conjmc.models.builders.blocks import COLUMN_DIMS, Block, Structure
+from conjmc.models.builders.blocks import COLUMN_DIMS, LoadingBlock, Structure
 from conjmc.models.builders.layout import new_model, observe
 from conjmc.models.builders.marginal import observe_marginal
 from conjmc.models.inputs.arrays import Array, Values, as_count, as_flag, as_positive, require
 from conjmc.models.inputs.labels import as_vector
 from conjmc.models.inputs.views import View, pooled
 
-type Noise = Literal["shared", "per_view", "diagonal"]
+type FactorNoise = Literal["shared", "per_view", "diagonal"]
 type PerView = Values | tuple[Values, ...] | None
 
 # The least noise, relative to the data's spread. Without a floor, data of exactly low rank, such
@@ -39,7 +39,7 @@ class Options(TypedDict, total=False):
 def factor_model(
     views: Sequence[View],
     structure: Structure,
-    noise: Noise,
+    noise: FactorNoise,
     *,
     relevance: bool | None = None,
     standardize: bool = False,
@@ -51,7 +51,7 @@ def factor_model(
     total_size: int | None = None,
 ) -> pm.Model:
     """Build ``view ~ N(loadings @ z + mu, noise)``, with the zero blocks of `structure`."""
-    if noise not in (choices := get_args(Noise.__value__)):
+    if noise not in (choices := get_args(FactorNoise.__value__)):
         raise ValueError(f"`noise` must be one of {choices}, not {noise!r}.")
     if total_size is not None:
         total_size = as_count("total_size", total_size, least=1)
@@ -136,7 +136,7 @@ def _centre_and_unit(
     return as_vector("mu0", mu0, view.columns), unit
 
 
-def _loadings(block: Block, column_sds: Array, relevance: bool) -> pt.TensorVariable:
+def _loadings(block: LoadingBlock, column_sds: Array, relevance: bool) -> pt.TensorVariable:
     pm.modelcontext(None).add_coord(
         block.dim, range(block.components.stop - block.components.start)
     )
@@ -147,7 +147,11 @@ def _loadings(block: Block, column_sds: Array, relevance: bool) -> pt.TensorVari
 
 
 def _noise_sds(
-    structure: Structure, noise: Noise, units: Sequence[Array], standardize: bool, width: Array
+    structure: Structure,
+    noise: FactorNoise,
+    units: Sequence[Array],
+    standardize: bool,
+    width: Array,
 ) -> list[pt.TensorVariable]:
     """Add the noise variables, and return each view's standard deviations, column by column."""
 

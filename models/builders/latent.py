@@ -5,13 +5,13 @@ from typing import Unpack
 import pymc as pm
 
 from conjmc.models.builders.blocks import Structure
-from conjmc.models.builders.factor_model import Noise, Options, factor_model
+from conjmc.models.builders.factor_model import FactorNoise, Options, factor_model
 from conjmc.models.inputs.arrays import Values, as_count
 from conjmc.models.inputs.views import read_views
 
 
 def ppca(
-    x: Values, n_components: int, *, noise: Noise = "shared", **options: Unpack[Options]
+    x: Values, n_components: int, *, noise: FactorNoise = "shared", **options: Unpack[Options]
 ) -> pm.Model:
     """Build probabilistic PCA: ``z ~ N(0, I)``, ``x ~ N(w @ z + mu, sigma**2 * I)``.
 
@@ -56,7 +56,7 @@ def supervised_pca(
     y: Values,
     n_components: int,
     *,
-    noise: Noise = "per_view",
+    noise: FactorNoise = "per_view",
     **options: Unpack[Options],
 ) -> pm.Model:
     """Build ``x ~ N(w_x @ z + mu_x, sigma_x**2 * I)``, ``y ~ N(w_y @ z + mu_y, sigma_y**2 * I)``.
@@ -81,7 +81,7 @@ def pls(
     n_components: int,
     n_private: int,
     *,
-    noise: Noise = "shared",
+    noise: FactorNoise = "shared",
     **options: Unpack[Options],
 ) -> pm.Model:
     """Build partial least squares: `supervised_pca`, with ``b_x @ z_x`` added to the mean of `x`.
@@ -106,7 +106,7 @@ def cca(
     n_components: int,
     n_private: int | tuple[int, int],
     *,
-    noise: Noise = "shared",
+    noise: FactorNoise = "shared",
     **options: Unpack[Options],
 ) -> pm.Model:
     """Build canonical correlation analysis: `pls`, with ``b_y @ z_y`` added to the mean of `y`.

@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from conjmc.models.builders.blocks import COLUMN_DIMS, Block, Structure
+from conjmc.models.builders.blocks import COLUMN_DIMS, LoadingBlock, Structure
 from conjmc.models.inputs.arrays import Array
 from conjmc.models.inputs.views import View
 
@@ -16,7 +16,7 @@ type Tensor = pt.TensorVariable
 def observe_marginal(
     views: Sequence[View],
     structure: Structure,
-    loadings: Sequence[tuple[Block, Tensor]],
+    loadings: Sequence[tuple[LoadingBlock, Tensor]],
     offsets: Sequence[Tensor],
     noise_sds: Sequence[Tensor],
     total_size: int | None,

@@ -12,17 +12,17 @@ import xarray as xr
 
 from conjmc.models.builders.blocks import Structure
 from conjmc.models.estimators.algebra import association
-from conjmc.models.estimators.algebra.conditioning import Columns
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.prediction import Slopes
-from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.algebra.row_stats import RowStats
 from conjmc.models.estimators.full.components import Components, summarise
-from conjmc.models.estimators.full.pymc_model import Recipe
+from conjmc.models.estimators.full.pymc_model import FullModel
 from conjmc.models.estimators.full.regression import root_mean_squares
 from conjmc.models.estimators.full.rows import Rows, distinct_if_wide
 from conjmc.models.estimators.full.sampler import Posterior, Settings
 from conjmc.models.estimators.sampling import add_data, sample_as_if, sample_parameters
-from conjmc.models.estimators.selection.choice import Request, choose
-from conjmc.models.estimators.trace import Stacking
+from conjmc.models.estimators.selection.choice import RequestedSizes, choose
+from conjmc.models.estimators.stacking import Stacking
 from conjmc.models.inputs.arrays import Array
 from conjmc.models.inputs.views import View
 
@@ -38,11 +38,11 @@ _LEAST_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Data:
+class TrainingData:
     """`summary` stands for the rows if they are many and complete. With Dask, `views` have none."""
 
     views: Sequence[View]
-    summary: Summary | None
+    summary: RowStats | None
     stacking: Stacking
     is_lazy: bool
 
@@ -67,7 +67,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Specification:
     """The model to fit. `posterior` is given if its noise is full.
 
     `tested` are the standardised rows, if "auto" took a factor model because they allow it.
@@ -76,19 +76,23 @@ class Plan:
     noise: NoiseKind
     structure: Structure
     posterior: Posterior | None = None
-    tested: Summary | None = None
+    tested: RowStats | None = None
 
 
 def plan(
-    data: Data, request: Request, noise: NoiseKind, finds_rank: bool, rng: np.random.Generator
-) -> Plan:
+    data: TrainingData,
+    request: RequestedSizes,
+    noise: NoiseKind,
+    finds_rank: bool,
+    rng: np.random.Generator,
+) -> Specification:
     """If it `finds_rank`, the slopes of a full model have only the rank that the data shows."""
     widths = data.widths
     if request.is_sized:
         structure = Structure(request.n_shared or 0, tuple(x or 0 for x in request.n_private))
         structure.check_fits(data.n_rows, sum(widths))
         if noise not in ("auto", "full"):
-            return Plan(noise, structure)
+            return Specification(noise, structure)
     rows = _standardised(data)
     if rows.n_labelled < _LEAST_ROWS:
         raise ValueError(
@@ -119,21 +123,25 @@ def plan(
         # model, it would tie the chains to a direction that the data hardly determine.
         is_rotated = request.may_rotate and n_targets <= structure.n_shared
         structure = replace(structure, is_rotated=is_rotated)
-        return Plan("diagonal" if choice.is_diagonal else "per_view", structure, tested=summary)
+        return Specification(
+            "diagonal" if choice.is_diagonal else "per_view", structure, tested=summary
+        )
     if noise not in ("auto", "full"):
-        return Plan(noise, structure)
+        return Specification(noise, structure)
     rank = max(choice.n_correlated, structure.n_shared)
     # Full rank needs no chain, and suits many weak correlations. It overstates a few strong ones.
     is_sparse = rank <= _FEW_CORRELATIONS or (choice.is_separated and rank <= _MOST_RANK)
     is_reduced = finds_rank and is_sparse and rank < n_targets and 2 * max(widths) < rows.n_labelled
     if len(rows.gappy) and not rows.is_long:
         completions = rows.refined(completions[-1], rng)
-    return Plan("full", structure, Posterior.of(rows, completions, rank if is_reduced else None))
+    return Specification(
+        "full", structure, Posterior.of(rows, completions, rank if is_reduced else None)
+    )
 
 
 def fit_full(
-    data: Data, chosen: Plan, sampler: dict[str, Any], rng: np.random.Generator
-) -> tuple[Components, Recipe]:
+    data: TrainingData, chosen: Specification, sampler: dict[str, Any], rng: np.random.Generator
+) -> tuple[Components, FullModel]:
     """Return the components in the data's units, and the way to the PyMC model."""
     posterior, stacking, widths = chosen.posterior, data.stacking, data.widths
     assert posterior is not None
@@ -151,13 +159,15 @@ def fit_full(
         tables = distinct_if_wide([view.table for view in views])
         views = [replace(view, table=np.array(x)) for view, x in zip(views, tables, strict=True)]
     origin, unit = stacking.mean[stacking.varying], stacking.unit[stacking.varying]
-    recipe = Recipe(posterior, views, total_size, origin, unit, settings, int(rng.integers(2**63)))
+    recipe = FullModel(
+        posterior, views, total_size, origin, unit, settings, int(rng.integers(2**63))
+    )
     return _in_data_units(found, stacking), recipe
 
 
 def fit_factors(
-    data: Data,
-    chosen: Plan,
+    data: TrainingData,
+    chosen: Specification,
     build: Callable[..., pm.Model],
     sampler: dict[str, Any],
     rng: np.random.Generator,
@@ -194,7 +204,7 @@ def fit_factors(
     return model, idata
 
 
-def factor_components(columns: Columns, stacking: Stacking, structure: Structure) -> Components:
+def factor_components(columns: FactorDraws, stacking: Stacking, structure: Structure) -> Components:
     """Return what the draws of a factor model imply."""
     if len(stacking.widths) == 1:
         return Components(columns, columns.predictive(), None, None)
@@ -203,7 +213,7 @@ def factor_components(columns: Columns, stacking: Stacking, structure: Structure
     return Components(columns, columns.predictive(), x.slopes(y), correlations)
 
 
-def direct_effects(data: Data, chosen: Plan, slopes: Array) -> Array:
+def direct_effects(data: TrainingData, chosen: Specification, slopes: Array) -> Array:
     """Return how far each of a factor model's `slopes` may be off, as (target, column).
 
     To pass a test is not to be true: the rows allow small effects that bypass the components.
@@ -227,7 +237,7 @@ def _settings(sampler: dict[str, Any], size: int) -> Settings:
     return Settings(draws, chains, sampler["tune"], stride)
 
 
-def _standardised(data: Data) -> Rows:
+def _standardised(data: TrainingData) -> Rows:
     stacking, width = data.stacking, data.widths[0]
     varying, summary = stacking.varying, data.summary
     origin, unit = stacking.mean[varying], stacking.unit[varying]
@@ -235,7 +245,7 @@ def _standardised(data: Data) -> Rows:
         table = np.hstack(distinct_if_wide([view.table for view in data.varying(data.views)]))
         return Rows.of_table((table - origin) / unit, width)
     root = summary.root[:, varying] / unit
-    return Rows.of_summary(Summary(summary.count, np.zeros(len(unit)), root), width)
+    return Rows.of_summary(RowStats(summary.count, np.zeros(len(unit)), root), width)
 
 
 def _in_data_units(found: Components, stacking: Stacking) -> Components:
@@ -249,7 +259,7 @@ def _in_data_units(found: Components, stacking: Stacking) -> Components:
         return np.ascontiguousarray(np.moveaxis(whole * unit[columns] ** power, -1, axis))
 
     every, drawn = slice(None), found.columns
-    columns = Columns(
+    columns = FactorDraws(
         placed(drawn.loadings, 1, every, 1),
         placed(drawn.offset, 1, every, 1) + origin,
         placed(drawn.noise_sd, 1, every, 1),

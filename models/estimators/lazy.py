@@ -9,7 +9,7 @@ import xarray as xr
 
 from conjmc.cluster import map_rows, reduce_rows
 from conjmc.data.labels import taken
-from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.algebra.row_stats import RowStats
 from conjmc.models.inputs.arrays import Array, as_column, as_complete
 from conjmc.models.inputs.labels import Order
 from conjmc.models.inputs.views import View, read_table
@@ -32,10 +32,10 @@ def specimen(name: str, values: Any) -> Any:
     return np.zeros((1, *shape))
 
 
-def summarise(inputs: Mapping[str, Any], views: Sequence[View]) -> Summary:
+def summarise(inputs: Mapping[str, Any], views: Sequence[View]) -> RowStats:
     """Reduce complete rows. `views` are those of the inputs' specimens."""
 
-    def of_block(block: Mapping[str, Any]) -> Summary:
+    def of_block(block: Mapping[str, Any]) -> RowStats:
         tables = [_table(view.name, block[view.name]) for view in views]
         for view, table in zip(views, tables, strict=True):
             if table.shape[1] != len(view.columns):
@@ -49,9 +49,9 @@ def summarise(inputs: Mapping[str, Any], views: Sequence[View]) -> Summary:
                     f"`{view.name}` has missing cells in column(s) {gappy}, but a fit to Dask data "
                     "needs complete rows. Drop those rows, or fit the data in memory."
                 )
-        return Summary.of(tables)
+        return RowStats.of(tables)
 
-    summary = reduce_rows(inputs, of_block, Summary.merge)
+    summary = reduce_rows(inputs, of_block, RowStats.merge)
     if not summary.count:
         raise ValueError("`X` has no rows.")
     return summary

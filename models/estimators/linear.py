@@ -16,12 +16,12 @@ from conjmc.models.builders import latent
 from conjmc.models.builders.blocks import Structure
 from conjmc.models.estimators import lazy
 from conjmc.models.estimators.algebra import association, rotation
-from conjmc.models.estimators.algebra.conditioning import Columns
-from conjmc.models.estimators.algebra.prediction import Linear
-from conjmc.models.estimators.base import LatentEstimator, normal_interval
-from conjmc.models.estimators.fitting import Data, NoiseKind, Plan, direct_effects
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
+from conjmc.models.estimators.algebra.prediction import LinearPrediction
+from conjmc.models.estimators.fitting import NoiseKind, Specification, TrainingData, direct_effects
 from conjmc.models.estimators.full.components import with_free_axes
-from conjmc.models.estimators.selection.choice import Request
+from conjmc.models.estimators.latent import LatentEstimator, normal_interval
+from conjmc.models.estimators.selection.choice import RequestedSizes
 from conjmc.models.estimators.view_reader import Count
 from conjmc.models.inputs.arrays import Array, as_complete
 from conjmc.models.inputs.labels import in_row_order
@@ -81,7 +81,7 @@ class PPCA(LatentEstimator):
     def _private_counts(self) -> Sequence[Count]:
         return (0,)
 
-    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+    def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         quantities = super()._quantities(columns)
         if self.noise_ == "full":
             quantities["components_"] = lambda: with_free_axes(columns, self._stacking.unit).mT
@@ -137,7 +137,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         ]
         return float(np.mean(scores))
 
-    def _allow_for_choice(self, data: Data, plan: Plan) -> None:
+    def _allow_for_choice(self, data: TrainingData, plan: Specification) -> None:
         self._direct_effects = direct_effects(data, plan, self._targets.weights)
 
     def _coefficients(self) -> Array:
@@ -147,7 +147,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         draws += np.random.default_rng(0).permutation(errors)[:, None, None] * self._direct_effects
         return draws.reshape(len(draws), *self._y_shape, -1)
 
-    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+    def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         y = columns[self._stacking.views[1]]
         return super()._quantities(columns) | {
             "y_components_": lambda: y.loadings[..., : self._structure.n_shared].mT,
@@ -155,11 +155,11 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
             "coef_": self._coefficients,
         }
 
-    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
         super()._summarise(columns, (*skip, "coef_"))
         (x, y), joint = self._stacking.views, self._predictives[-1]
         variances = np.diag(joint.covariance(y, y))
-        self._targets = Linear.of(
+        self._targets = LinearPrediction.of(
             self._predictives[0], joint.mean[y], joint.covariance(x, y), variances
         )
         self.coef_ = self._targets.weights.T.reshape(*self._y_shape, -1)
@@ -241,7 +241,7 @@ class PLS(_WithPrivate):
     def _private_counts(self) -> Sequence[Count]:
         return self.n_private, 0
 
-    def _request(self, data: Data) -> Request:
+    def _request(self, data: TrainingData) -> RequestedSizes:
         request = super()._request(data)
         # Two shared components make a map of the scores.
         return replace(request, least_shared=2, may_rotate=not request.is_sized)
@@ -250,21 +250,21 @@ class PLS(_WithPrivate):
         counts = structure.n_shared, structure.n_private[0]
         return latent.pls(tables[0], tables[1], *counts, **options)
 
-    def _groups(self, columns: Columns) -> list[slice]:
+    def _groups(self, columns: FactorDraws) -> list[slice]:
         targets, n_shared = np.r_[self._stacking.modelled(1)], self._structure.modelled.n_shared
         self.n_identified_ = min(n_shared, len(targets))
         if self.n_identified_ < n_shared:
             rotation.isolate_targets(columns.loadings[..., :n_shared], targets)
         return [slice(0, self.n_identified_), slice(self.n_identified_, self._structure.n_total)]
 
-    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+    def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         return super()._quantities(columns) | {"vip_": lambda: self._importance(columns.loadings)}
 
     def _importance(self, loadings: Array) -> Array:
         identified = loadings[..., : self.n_identified_] / self._stacking.unit[:, None]
         return association.importance(*(identified[:, view] for view in self._stacking.views))
 
-    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
         super()._summarise(columns, (*skip, "vip_"))
         # The mean of the draws' own would credit an idle feature with its uncertainty.
         self.vip_ = self._importance(columns.loadings.mean(axis=0, keepdims=True))[0]
@@ -343,16 +343,18 @@ class CCA(_WithPrivate):
         shared = loadings[..., : self._structure.n_shared]
         rotation.rotate(shared, rotation.nearest_rotation(between.T))
 
-    def _score_maps(self, loadings: Array, directions: Sequence[Array] = ()) -> list[Linear]:
+    def _score_maps(
+        self, loadings: Array, directions: Sequence[Array] = ()
+    ) -> list[LinearPrediction]:
         return super()._score_maps(
             loadings, () if self.rotation else self._canonical_directions(loadings)
         )
 
-    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+    def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         correlations = self._correlations
         assert correlations is not None
         return super()._quantities(columns) | {"canonical_correlations_": lambda: correlations}
 
-    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
         super()._summarise(columns, skip)
         self.n_private_ = self._structure.n_private

@@ -32,7 +32,7 @@ class View:
         if np.isnan(origin).any():
             empty = self.columns[np.isnan(origin)].tolist()
             raise ValueError(f"`{self.name}` is all missing (NaN) in column(s) {empty}: drop them.")
-        chunks = [self.table[rows] for rows in pieces(*self.table.shape)]
+        chunks = [self.table[rows] for rows in chunks_of(*self.table.shape)]
 
         def sums_about(centre: Array, chunk: Array) -> Array:
             offsets = chunk - centre
@@ -47,7 +47,7 @@ class View:
         return mean, np.sqrt(squares / count)
 
 
-def pieces(length: int, item_size: int, least: int = 1) -> Iterator[slice]:
+def chunks_of(length: int, item_size: int, least: int = 1) -> Iterator[slice]:
     """Cut a run of items, of `item_size` numbers each, so that temporaries stay small."""
     step = max(limits.CHUNK_MATRIX // max(item_size, 1), least)
     return spans(length, step)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from conjmc.models.estimators.algebra.conditioning import Columns
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.inputs.arrays import Array
 
 # A view may say nothing about some shared direction; its canonical direction is then arbitrary.
 _LEAST_RELIABILITY = 1e-12
 
 
-def canonical_correlations(x: Columns, y: Columns, n_shared: int) -> Array:
+def canonical_correlations(x: FactorDraws, y: FactorDraws, n_shared: int) -> Array:
     """Return the canonical correlations of each draw of a factor model, largest first."""
     x_root, y_root = (_square_root(_reliability(view, n_shared)) for view in (x, y))
     return np.linalg.svd(x_root @ y_root, compute_uv=False)
@@ -36,7 +36,7 @@ def importance(x_loadings: Array, y_loadings: Array) -> Array:
     return np.asarray(np.sqrt(squares / squares.mean(axis=1, keepdims=True)))
 
 
-def _reliability(view: Columns, n_shared: int) -> Array:
+def _reliability(view: FactorDraws, n_shared: int) -> Array:
     """Return the covariance of the mean shared scores given this view alone, for each draw."""
     root = view.score_root()[..., :n_shared]
     return np.asarray(np.eye(n_shared) - root.mT @ root)

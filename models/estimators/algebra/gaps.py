@@ -12,7 +12,7 @@ _EXACT_BITS = 52  # of a float, which then numbers every pattern
 
 
 @dataclass(frozen=True)
-class Group:
+class GapGroup:
     """Rows that each lack equally many cells: row i lacks the columns `patterns[which[i]]`."""
 
     rows: Array
@@ -29,7 +29,7 @@ class Group:
         return matrices[..., self.patterns[:, :, None], self.patterns[:, None, :]]
 
 
-def groups(missing: Array, depth: int | None = None) -> Iterator[Group]:
+def groups(missing: Array, depth: int | None = None) -> Iterator[GapGroup]:
     """Yield the rows that have gaps, so few at a time that their blocks stay small.
 
     A block has a row for each gap, and as many columns, or `depth` if that is fewer.
@@ -52,4 +52,4 @@ def groups(missing: Array, depth: int | None = None) -> Iterator[Group]:
         for span in spans(len(places), step):
             numbered = numbers[which[places[span]]]  # they ascend, as the rows are sorted
             used = patterns[numbered[0] : numbered[-1] + 1]
-            yield Group(order[places[span]], used, numbered - numbered[0])
+            yield GapGroup(order[places[span]], used, numbered - numbered[0])

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from conjmc.models.estimators.algebra import gaps
-from conjmc.models.estimators.algebra.gaps import Group
+from conjmc.models.estimators.algebra.gaps import GapGroup
 from conjmc.numerics.arrays import Array
 
 _MOST_DENSE = 1500  # columns, for a precision matrix
@@ -130,13 +130,13 @@ class Gaussian:
     def _whitened(self, table: Array, missing: Array) -> Array:
         return np.where(missing, 0, (table - self.mean) * self._scale)
 
-    def _blocks(self, missing: Array) -> Iterator["_Block | _WideBlock"]:
+    def _blocks(self, missing: Array) -> Iterator["_DenseGaps | _WoodburyGaps"]:
         width, depth = self.axes.shape
         for group in gaps.groups(missing, depth):
             if group.patterns.shape[1] > depth or width > max(_MOST_DENSE, 2 * depth):
-                yield _WideBlock(group, self.axes, self.variances)
+                yield _WoodburyGaps(group, self.axes, self.variances)
             else:
-                yield _Block(group, self._precision)
+                yield _DenseGaps(group, self._precision)
 
     @functools.cached_property
     def _scale(self) -> Array:
@@ -152,10 +152,10 @@ class Gaussian:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
-class _Block:
+class _DenseGaps:
     """The gaps' conditional distribution, in whitened units, from their block of the precision."""
 
-    def __init__(self, group: Group, precision: Array) -> None:
+    def __init__(self, group: GapGroup, precision: Array) -> None:
         self.group, self._precision = group, precision
         self._covariance = np.linalg.inv(group.blocks(precision))
 
@@ -176,10 +176,10 @@ class _Block:
         return np.asarray(-np.linalg.slogdet(self._covariance).logabsdet)
 
 
-class _WideBlock:
+class _WoodburyGaps:
     """The same where there are fewer axes than gaps, by the Woodbury identity."""
 
-    def __init__(self, group: Group, axes: Array, variances: Array) -> None:
+    def __init__(self, group: GapGroup, axes: Array, variances: Array) -> None:
         self.group, self._axes, self._own = group, axes, axes[group.patterns]
         overlap = self._own.mT @ self._own
         self._inner = np.eye(len(variances)) - overlap + overlap / variances[:, None]

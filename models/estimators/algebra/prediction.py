@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.models.inputs.views import pieces
+from conjmc.models.inputs.views import chunks_of
 from conjmc.numerics.arrays import Array
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearPrediction:
     """Quantities that a whole row gives the mean ``row @ weights + intercept`` and a `variance`."""
 
     given: Gaussian
@@ -19,7 +19,9 @@ class Linear:
     variance: Array
 
     @classmethod
-    def of(cls, given: Gaussian, mean: Array, covariances: Array, variance: Array) -> "Linear":
+    def of(
+        cls, given: Gaussian, mean: Array, covariances: Array, variance: Array
+    ) -> "LinearPrediction":
         """From their own `mean` and `variance`, and their `covariances` with the columns."""
         weights = given.weights(covariances)
         left = np.maximum(variance - np.sum(weights * covariances, axis=0), 0)
@@ -63,13 +65,13 @@ class Slopes:
             self.left[kept], right, self.level[kept], self.noise_variance[kept], self.centre
         )
 
-    def std(self, mean: Linear, table: Array, n_draws: int) -> Array:
+    def std(self, mean: LinearPrediction, table: Array, n_draws: int) -> Array:
         """Return the predictive standard deviation, which grows away from the rows seen."""
         draws = self.thinned(n_draws)
         left, right, level = draws.left, draws.right, draws.level[:, None]
         missing, noise = np.isnan(table), self.noise_variance.mean(axis=0)
         variances = noise + mean.given.gap_variances(missing, mean.weights)
-        for rows in pieces(len(table), len(left) * sum(right.shape[-2:])):
+        for rows in chunks_of(len(table), len(left) * sum(right.shape[-2:])):
             filled = mean.given.filled(table[rows])
             errors = (filled - self.centre) @ left @ right + level - mean.mean(filled)
             variances[rows] += np.mean(errors**2, axis=0)

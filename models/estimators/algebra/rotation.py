@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.views import pieces
+from conjmc.models.inputs.views import chunks_of
 
 _PROCRUSTES_ROUNDS = 3
 _VARIMAX_ROUNDS = 500
@@ -18,7 +18,7 @@ _VARIMAX_ROUNDS = 500
 def rotate(loadings: Array, rotation: Array) -> None:
     """Apply one rotation to all draws, or one to each."""
     rotations = np.broadcast_to(rotation, (len(loadings), *rotation.shape[-2:]))
-    for draws in pieces(len(loadings), loadings[0].size):
+    for draws in chunks_of(len(loadings), loadings[0].size):
         loadings[draws] = loadings[draws] @ rotations[draws]
 
 

@@ -14,7 +14,7 @@ from conjmc.models.builders.categorical import LOADING_SCALE, OFFSET_SCALE, cate
 from conjmc.models.estimators.algebra import rotation
 from conjmc.models.estimators.categorical import softmax_scores
 from conjmc.models.estimators.categorical.rank import choose_rank
-from conjmc.models.estimators.categorical.softmax_scores import Parameters
+from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws
 from conjmc.models.estimators.transformer import ModelTransformer
 from conjmc.models.inputs import levels
 from conjmc.models.inputs.arrays import Array, as_positive
@@ -288,7 +288,7 @@ class CategoricalPCA(ModelTransformer):
 
     def _read_parameters(self) -> None:
         runs = levels.level_runs(self._columns)
-        self._parameters = Parameters(self._draws("w"), self._draws("mu"), runs)
+        self._parameters = SoftmaxDraws(self._draws("w"), self._draws("mu"), runs)
 
     def _summarise(self) -> None:
         draws = self._parameters

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from conjmc.likelihoods.softmax import Items, Softmax
-from conjmc.models.estimators.categorical.softmax_scores import Parameters, mean_log_likelihood
+from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws, mean_log_likelihood
 from conjmc.models.inputs.arrays import Array
 from conjmc.models.inputs.levels import GAP, Codes
 
@@ -121,7 +121,7 @@ class _Evidence:
         """
         draws = np.concatenate([self._mirrored_pair(fit)[1][0] for _ in range(_PAIRS)])
         expected = mean_log_likelihood(
-            Parameters(draws[..., 1:], draws[..., 0], self._runs), self._codes
+            SoftmaxDraws(draws[..., 1:], draws[..., 0], self._runs), self._codes
         )
         (mean, log_sd), prior = fit.weights, self._prior_precisions(fit)[0]
         variance = prior * np.exp(2 * log_sd)

@@ -18,7 +18,7 @@ import scipy
 
 from conjmc.models.inputs.arrays import Array
 from conjmc.models.inputs.levels import GAP, Codes
-from conjmc.models.inputs.views import pieces
+from conjmc.models.inputs.views import chunks_of
 from conjmc.numerics.parallel import in_chunks
 
 _logger = logging.getLogger("conjmc")
@@ -37,7 +37,7 @@ _LARGEST_LOGIT = 600.0
 
 
 @dataclass(frozen=True)
-class Parameters:
+class SoftmaxDraws:
     """Aligned draws. Loadings and offsets sum to zero over each column's run of levels."""
 
     loadings: Array  # (draw, level, component)
@@ -73,7 +73,7 @@ class Parameters:
 
 
 @dataclass(frozen=True)
-class _Evaluation:
+class _AtPoints:
     """Some rows, each at some values of its scores, under one value of the parameters."""
 
     scores: Array  # (component, row, point)
@@ -83,18 +83,18 @@ class _Evaluation:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Cells:
     """A few rows' observed cells."""
 
-    given: Parameters
+    given: SoftmaxDraws
     chosen: Array  # (level, row)
     seen: Array  # (column, row)
 
     @classmethod
-    def of(cls, given: Parameters, codes: Codes) -> "_Rows":
+    def of(cls, given: SoftmaxDraws, codes: Codes) -> "_Cells":
         return cls(given, given.indicators(codes), (codes.T != GAP).astype(float))
 
-    def at(self, scores: Array, loadings: Array, offsets: Array) -> _Evaluation:
+    def at(self, scores: Array, loadings: Array, offsets: Array) -> _AtPoints:
         """Evaluate the rows; `log_joint` lacks the constant of the scores' prior."""
         flat = scores.reshape(len(scores), -1)
         odds = np.column_stack([loadings, offsets]) @ np.vstack([flat, np.ones(flat.shape[1])])
@@ -113,7 +113,7 @@ class _Rows:
             + (offsets @ self.chosen)[:, None]
             - np.einsum("cr,crp->rp", self.seen, log_totals.reshape(shape))
         )
-        return _Evaluation(scores, log_joint, odds.reshape(shape), totals.reshape(shape))
+        return _AtPoints(scores, log_joint, odds.reshape(shape), totals.reshape(shape))
 
     def mode(self, start: Array, loadings: Array, offsets: Array) -> tuple[Array, Array]:
         """Return each row's mode, by damped Newton steps, and the inverse of its curvature."""
@@ -134,10 +134,10 @@ class _Rows:
             going[better] = np.vecdot(step[moved], gradient) > _LAST_STEP**2
             if not len(active := active[going]):
                 break
-            rows = _Rows(self.given, self.chosen[:, active], self.seen[:, active])
+            rows = _Cells(self.given, self.chosen[:, active], self.seen[:, active])
         return position + step, covariance
 
-    def _derivatives(self, here: _Evaluation, loadings: Array) -> tuple[Array, Array]:
+    def _derivatives(self, here: _AtPoints, loadings: Array) -> tuple[Array, Array]:
         """Return the gradient and the negative Hessian of the log joint, at one point a row."""
         size, totals = loadings.shape[1], here.totals[..., 0]
         expected = here.odds[..., 0] * (self.seen / totals)[self.given.column_of_level]
@@ -149,7 +149,7 @@ class _Rows:
 
 
 @dataclass(frozen=True)
-class _Summary:
+class _Integrand:
     """How to summarise rows, one draw at a time.
 
     `terms` takes the rows at their points and the log importance weights, which sum to p(row), and
@@ -158,18 +158,18 @@ class _Summary:
     standard error in the unit of the tolerance.
     """
 
-    terms: Callable[[_Evaluation, Array], Array]
+    terms: Callable[[_AtPoints, Array], Array]
     finish: Callable[[Array, int, Codes], tuple[Array, Array]]
     add: np.ufunc = np.add
 
 
-def score_moments(given: Parameters, codes: Codes, tolerance: float) -> tuple[Array, Array]:
+def score_moments(given: SoftmaxDraws, codes: Codes, tolerance: float) -> tuple[Array, Array]:
     """Return the mean and standard deviation of each row's scores, over all the draws.
 
     The means' standard errors are at most `tolerance` times the standard deviations.
     """
 
-    def terms(at: _Evaluation, log_weights: Array) -> Array:
+    def terms(at: _AtPoints, log_weights: Array) -> Array:
         weighted = at.scores * scipy.special.softmax(log_weights, axis=1)
         mean = weighted.sum(axis=2).T
         return np.stack([mean, mean**2, np.vecdot(weighted, at.scores).T], axis=1)
@@ -179,12 +179,12 @@ def score_moments(given: Parameters, codes: Codes, tolerance: float) -> tuple[Ar
         std = np.sqrt(sums[:, 2] / count - mean**2)
         return np.hstack([mean, std]), (error / std).max(axis=1)
 
-    mean, std = np.hsplit(_integrate(given, codes, _Summary(terms, finish), tolerance), 2)
+    mean, std = np.hsplit(_integrate(given, codes, _Integrand(terms, finish), tolerance), 2)
     return mean, std
 
 
 def level_probabilities(
-    given: Parameters, codes: Codes, tolerance: float, only_gaps: bool = False
+    given: SoftmaxDraws, codes: Codes, tolerance: float, only_gaps: bool = False
 ) -> Array:
     """Return the probability of every level in a new cell of each row, of shape (row, level).
 
@@ -192,7 +192,7 @@ def level_probabilities(
     With `only_gaps`, that holds only in the columns that a row lacks.
     """
 
-    def terms(at: _Evaluation, log_weights: Array) -> Array:
+    def terms(at: _AtPoints, log_weights: Array) -> Array:
         shares = scipy.special.softmax(log_weights, axis=1) / at.totals
         pairs = zip(given.runs, shares, strict=True)
         expected = np.vstack([np.vecdot(at.odds[run], share) for run, share in pairs]).T
@@ -203,16 +203,16 @@ def level_probabilities(
         wanted = (rows == GAP)[:, given.column_of_level] if only_gaps else True
         return mean, 2 * (error * wanted).max(axis=1)
 
-    return _integrate(given, codes, _Summary(terms, finish), tolerance)
+    return _integrate(given, codes, _Integrand(terms, finish), tolerance)
 
 
-def log_probability(given: Parameters, codes: Codes, tolerance: float) -> Array:
+def log_probability(given: SoftmaxDraws, codes: Codes, tolerance: float) -> Array:
     """Return the log predictive probability of each row's observed cells.
 
     Its standard error is at most twice `tolerance`.
     """
 
-    def terms(_: _Evaluation, log_weights: Array) -> Array:
+    def terms(_: _AtPoints, log_weights: Array) -> Array:
         return np.asarray(_log_sum(log_weights)[:, None, None] * [[1], [2]])
 
     def finish(log_sums: Array, count: int, _: Codes) -> tuple[Array, Array]:
@@ -220,18 +220,18 @@ def log_probability(given: Parameters, codes: Codes, tolerance: float) -> Array:
         _mean, relative_error = _mean_and_error(np.exp(log_sums - log_mean * [[1], [2]]), count)
         return log_mean[:, 0], relative_error[:, 0] / 2
 
-    values = _integrate(given, codes, _Summary(terms, finish, np.logaddexp), tolerance)
+    values = _integrate(given, codes, _Integrand(terms, finish, np.logaddexp), tolerance)
     return np.where((codes == GAP).all(axis=1), 0, values[:, 0])
 
 
-def mean_log_likelihood(given: Parameters, codes: Codes) -> float:
+def mean_log_likelihood(given: SoftmaxDraws, codes: Codes) -> float:
     """Return the log probability of all the rows given a draw, averaged over a few draws."""
     distinct, counts = np.unique(codes, axis=0, return_counts=True)
     n_draws = min(len(given.offsets), _STAGES[0])
 
-    def total(piece: slice) -> float:
-        sweep = _sweep(given, distinct[piece], _modes(given, distinct[piece]), 0, n_draws)
-        return float(sum(counts[piece] @ _log_sum(log_weights) for _, log_weights in sweep))
+    def total(chunk: slice) -> float:
+        sweep = _sweep(given, distinct[chunk], _modes(given, distinct[chunk]), 0, n_draws)
+        return float(sum(counts[chunk] @ _log_sum(log_weights) for _, log_weights in sweep))
 
     return sum(in_chunks(total, _chunks(given, len(distinct), _POINTS))) / n_draws
 
@@ -248,26 +248,26 @@ def _mean_and_error(sums: Array, count: int) -> tuple[Array, Array]:
     return mean, np.sqrt(np.maximum(sums[:, 1] / count - mean**2, 0) / (count - 1))
 
 
-def _integrate(given: Parameters, codes: Codes, summary: _Summary, tolerance: float) -> Array:
+def _integrate(given: SoftmaxDraws, codes: Codes, integrand: _Integrand, tolerance: float) -> Array:
     """Summarise each distinct row, with the fewest draws that meet the tolerance."""
     distinct, inverse = np.unique(codes, axis=0, return_inverse=True)
-    chunks = [distinct[piece] for piece in _chunks(given, len(distinct), 1)]
+    chunks = [distinct[chunk] for chunk in _chunks(given, len(distinct), 1)]
     modes = np.concatenate(in_chunks(partial(_modes, given), chunks))
 
     def add_draws(first: int, last: int, rows: Codes) -> Array:
         sweep = _sweep(given, distinct[rows], modes[rows], first, last)
-        return np.asarray(reduce(summary.add, itertools.starmap(summary.terms, sweep)))
+        return np.asarray(reduce(integrand.add, itertools.starmap(integrand.terms, sweep)))
 
     rough = np.arange(len(distinct))
     for first, last in itertools.pairwise((0, *_STAGES)):
-        chunks = [rough[piece] for piece in _chunks(given, len(rough), _n_points(last))]
+        chunks = [rough[chunk] for chunk in _chunks(given, len(rough), _n_points(last))]
         more = np.concatenate(in_chunks(partial(add_draws, first, last), chunks))
         if not first:
             sums = more
-            values, errors = summary.finish(sums, last, distinct)
+            values, errors = integrand.finish(sums, last, distinct)
         else:
-            sums[rough] = summary.add(sums[rough], more)
-            values[rough], errors[rough] = summary.finish(sums[rough], last, distinct[rough])
+            sums[rough] = integrand.add(sums[rough], more)
+            values[rough], errors[rough] = integrand.finish(sums[rough], last, distinct[rough])
         if not len(rough := np.flatnonzero(errors > tolerance)):
             break
     else:
@@ -278,25 +278,25 @@ def _integrate(given: Parameters, codes: Codes, summary: _Summary, tolerance: fl
     return values[inverse]
 
 
-def _chunks(given: Parameters, n_rows: int, n_points: int) -> list[slice]:
-    return list(pieces(n_rows, n_points * len(given.column_of_level)))
+def _chunks(given: SoftmaxDraws, n_rows: int, n_points: int) -> list[slice]:
+    return list(chunks_of(n_rows, n_points * len(given.column_of_level)))
 
 
 def _n_points(n_draws: int) -> int:
     return _POINTS if n_draws <= _MANY_DRAWS else 2 * _POINTS
 
 
-def _modes(given: Parameters, codes: Codes) -> Array:
+def _modes(given: SoftmaxDraws, codes: Codes) -> Array:
     """Return the rows' modes under the mean parameters, from which each draw's are sought."""
     origin = np.zeros((len(codes), given.loadings.shape[2]))
-    return _Rows.of(given, codes).mode(origin, *given.means)[0]
+    return _Cells.of(given, codes).mode(origin, *given.means)[0]
 
 
 def _sweep(
-    given: Parameters, codes: Codes, start: Array, first: int, last: int
-) -> Iterator[tuple[_Evaluation, Array]]:
+    given: SoftmaxDraws, codes: Codes, start: Array, first: int, last: int
+) -> Iterator[tuple[_AtPoints, Array]]:
     """For each of a range of draws, yield the rows at their points, and the log weights."""
-    rows, rule = _Rows.of(given, codes), _rule(first, last, start.shape[1])
+    rows, rule = _Cells.of(given, codes), _rule(first, last, start.shape[1])
     for draw, points, log_rule in zip(given.order[first:last], *rule, strict=True):
         loadings, offsets = given.loadings[draw], given.offsets[draw]
         mode, covariance = rows.mode(start, loadings, offsets)

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from conjmc.models.builders.blocks import Structure
-from conjmc.models.estimators.algebra.conditioning import Columns
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import Slopes
 from conjmc.models.estimators.full.covariance import Projection, Scatter
@@ -29,21 +29,23 @@ _LEAST_SIGNAL = 0.1  # of the noise: an axis that is lost in it can turn only so
 class Components:
     """`slopes` and the draws of the canonical `correlations` are None if there is no `y`."""
 
-    columns: Columns
+    columns: FactorDraws
     predictive: Gaussian
     slopes: Slopes | None
     correlations: Array | None
 
 
 @dataclass(frozen=True)
-class _Axes:
+class _PrincipalAxes:
     """Principal `weights`, and the correlation of each score with the component behind it."""
 
     weights: Array
     reliability: Array
 
     @classmethod
-    def of(cls, axes: Array, variances: Array, flat: float, taken: Array, count: int) -> "_Axes":
+    def of(
+        cls, axes: Array, variances: Array, flat: float, taken: Array, count: int
+    ) -> "_PrincipalAxes":
         """Of a covariance that is `flat` off its `axes`, less the scores on the weights `taken`."""
         root = np.diag(np.sqrt(variances))
         scores = np.linalg.qr(root @ axes.T @ taken).Q
@@ -63,7 +65,7 @@ def summarise(
     n_canonical = min(structure.n_shared, width, n_targets)
     axes = _principal_axes(posterior, structure, n_canonical)
     draws: dict[str, list[Array]] = {}
-    pool = _Pool()
+    pool = _RunningMeans()
     for batch in batches:
         pool.add(batch)
         for name, values in _of_batch(
@@ -71,7 +73,7 @@ def summarise(
         ).items():
             draws.setdefault(name, []).append(values)
     found = {name: np.concatenate(parts) for name, parts in draws.items()}
-    columns = Columns(found["loadings"], found["offset"], np.sqrt(found["noise"]))
+    columns = FactorDraws(found["loadings"], found["offset"], np.sqrt(found["noise"]))
     if not n_targets:
         return Components(columns, pool.predictive(posterior, None), None, None)
     right = found["right"] if posterior.rank else np.eye(n_targets)
@@ -81,7 +83,7 @@ def summarise(
     return Components(columns, predictive, slopes.thinned(most), found["correlations"])
 
 
-def with_free_axes(columns: Columns, unit: Array) -> Array:
+def with_free_axes(columns: FactorDraws, unit: Array) -> Array:
     """Return draws of one view's loadings that also have the doubt about their principal axes.
 
     To first order, an axis that follows each draw multiplies the error on a fixed one by
@@ -94,7 +96,9 @@ def with_free_axes(columns: Columns, unit: Array) -> Array:
     return np.asarray((loadings + (loadings - mean) @ gain) * unit[:, None])
 
 
-def _principal_axes(posterior: Posterior, structure: Structure, n_canonical: int) -> list[_Axes]:
+def _principal_axes(
+    posterior: Posterior, structure: Structure, n_canonical: int
+) -> list[_PrincipalAxes]:
     """Those of each view, from the mean scatter and the most probable ridge."""
     rows, prior, ridge = posterior.rows, posterior.prior, posterior.ridge
     x, labelled = rows.scatters(posterior.completions)
@@ -104,12 +108,12 @@ def _principal_axes(posterior: Posterior, structure: Structure, n_canonical: int
         turn = np.linalg.svd(np.sqrt(labelled.values[0, :, None]) * slopes)[2][:n_canonical].T
         taken = [labelled.axes[0] @ slopes @ turn, whitener @ turn]
     count = structure.n_shared + structure.n_private[0] - n_canonical
-    axes = [_Axes.of(x.axes[0], prior.scale + x.values[0], prior.scale, taken[0], count)]
+    axes = [_PrincipalAxes.of(x.axes[0], prior.scale + x.values[0], prior.scale, taken[0], count)]
     if ridge:
         total = labelled.rest[0] + labelled.cross[0].T @ labelled.cross[0] + ridge.prior_matrix
         variances, vectors = np.linalg.eigh(total)
         variances = np.maximum(variances, 1e-16 * variances[-1])
-        axes.append(_Axes.of(vectors, variances, 0, taken[1], structure.n_private[1]))
+        axes.append(_PrincipalAxes.of(vectors, variances, 0, taken[1], structure.n_private[1]))
     return axes
 
 
@@ -118,8 +122,8 @@ def _of_batch(
     batch: Batch,
     structure: Structure,
     n_canonical: int,
-    axes: Sequence[_Axes],
-    pool: "_Pool",
+    axes: Sequence[_PrincipalAxes],
+    pool: "_RunningMeans",
     rng: np.random.Generator,
 ) -> dict[str, Array]:
     x, drawn, count, width = batch.x, batch.regression, batch.count, batch.x.width
@@ -166,7 +170,7 @@ def _of_batch(
 
 
 def _loadings(
-    root: Array, canonical: Array, others: Array, correlations: Array, axes: _Axes
+    root: Array, canonical: Array, others: Array, correlations: Array, axes: _PrincipalAxes
 ) -> Array:
     """A view is `root` times white noise, and its scores are that noise times these coordinates."""
     scores, triangle = np.linalg.qr(np.dstack([canonical, others]))
@@ -187,7 +191,7 @@ def _pooled(scatters: Sequence[Scatter], count: int) -> Scatter:
     return Scatter.of(count, means.mean(axis=0)[None], root[None], width)
 
 
-class _Pool:
+class _RunningMeans:
     """Posterior means, taken where they have the least Monte Carlo error."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ _ELEMENTS = 25_000_000
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FullModel:
     """What it takes to make `model_` and `idata_`, which hold columns by columns matrices.
 
     Attributes

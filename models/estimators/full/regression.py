@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
-from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.algebra.row_stats import RowStats
 from conjmc.models.estimators.full.covariance import FLOOR, Prior, Scatter, bartlett, most_evidence
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.dense import solve_triangular
@@ -263,7 +263,7 @@ def own_ridges(scatter: Scatter, weights: Array) -> tuple[Array, Array]:
     return logs[0, best], squares[best, np.arange(len(best))]
 
 
-def root_mean_squares(summary: Summary, width: int, skipped: int) -> Array:
+def root_mean_squares(summary: RowStats, width: int, skipped: int) -> Array:
     """Return that of each slope, (column, target), under a ridge prior for each target alone.
 
     So many leading axes of `x` are `skipped`: they have no part in the slopes.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.algebra.row_stats import RowStats
 from conjmc.models.estimators.full.covariance import Prior, Scatter
 from conjmc.models.estimators.selection.rank import Spectrum
 from conjmc.numerics.arrays import Array
@@ -36,15 +36,15 @@ class Rows:
     """
 
     width: int
-    whole: Summary
-    unlabelled: Summary
+    whole: RowStats
+    unlabelled: RowStats
     gappy: Array
     is_labelled: Array
 
     @classmethod
-    def of_summary(cls, summary: Summary, width: int) -> "Rows":
+    def of_summary(cls, summary: RowStats, width: int) -> "Rows":
         none = np.empty((0, len(summary.mean)))
-        return cls(width, summary, Summary.of([none[:, :width]]), none, np.empty(0, bool))
+        return cls(width, summary, RowStats.of([none[:, :width]]), none, np.empty(0, bool))
 
     @classmethod
     def of_table(cls, table: Array, width: int) -> "Rows":
@@ -53,7 +53,7 @@ class Rows:
         is_labelled = ~y_gaps.all(axis=1) | (table.shape[1] == width)
         is_whole, only_x = ~missing.any(axis=1), ~is_labelled & ~x_gaps.any(axis=1)
         is_gappy = ~(is_whole | only_x | missing.all(axis=1))
-        whole, unlabelled = Summary.of([table[is_whole]]), Summary.of([table[only_x, :width]])
+        whole, unlabelled = RowStats.of([table[is_whole]]), RowStats.of([table[only_x, :width]])
         return cls(width, whole, unlabelled, table[is_gappy], is_labelled[is_gappy])
 
     @property
@@ -61,11 +61,11 @@ class Rows:
         return self.whole.count + int(self.is_labelled.sum())
 
     @functools.cached_property
-    def fixed_x(self) -> Summary:
+    def fixed_x(self) -> RowStats:
         """The rows of `x` that are not in `gappy`."""
         whole, own = self.whole, slice(self.width)
-        return Summary.merge(
-            [Summary(whole.count, whole.mean[own], whole.root[:, own]), self.unlabelled]
+        return RowStats.merge(
+            [RowStats(whole.count, whole.mean[own], whole.root[:, own]), self.unlabelled]
         )
 
     @property
@@ -122,18 +122,18 @@ class Rows:
                     fillings[:, fold] = np.concatenate([drawn, 2 * model.filled(table) - drawn])
         return fillings
 
-    def summary(self, completions: Array) -> Summary:
+    def summary(self, completions: Array) -> RowStats:
         """Return the labelled rows' scatter, counted as no more rows than it is worth."""
         if not len(self.gappy):
             return self.whole
         count, means, roots = _joined(self.whole, completions[:, self.is_labelled])
         if not self.is_long:  # pooled roots would have more rows than the table
-            return Summary(count, means[0], roots[0])
+            return RowStats(count, means[0], roots[0])
         # A covariance rests on the rows that have both its cells.
         seen = 1 - np.isnan(self.gappy[self.is_labelled]).sum() / (count * len(means[0]))
         worth = max(int(count * seen**2), len(means[0]) + 1)
         root = np.linalg.qr(np.concatenate(roots), mode="r") * np.sqrt(worth / count / len(roots))
-        return Summary(worth, means.mean(axis=0), root)
+        return RowStats(worth, means.mean(axis=0), root)
 
 
 def distinct_if_wide(tables: Sequence[Array]) -> Sequence[Array]:
@@ -149,7 +149,7 @@ def distinct_if_wide(tables: Sequence[Array]) -> Sequence[Array]:
     return [x[kept] for x in tables] if 2 < len(kept) <= min(width, len(tables[0]) - 1) else tables
 
 
-def _joined(fixed: Summary, filled: Array) -> tuple[int, Array, Array]:
+def _joined(fixed: RowStats, filled: Array) -> tuple[int, Array, Array]:
     """The count, means and roots of some rows together with each of several tables."""
     if not filled.shape[1]:
         mean, root = (np.repeat(x[None], len(filled), axis=0) for x in (fixed.mean, fixed.root))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc.models.builders.blocks import Structure
-from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.algebra.row_stats import RowStats
 from conjmc.models.estimators.selection.rank import MOST_COMPONENTS, Spectrum, best_spectrum
 from conjmc.numerics.arrays import Array
 
@@ -22,7 +22,7 @@ _TRACY_WIDOM_99 = 2.02
 
 
 @dataclass(frozen=True)
-class Request:
+class RequestedSizes:
     """The sizes that the user gave, with None for "auto", and the bounds of an automatic one."""
 
     n_shared: int | None
@@ -60,9 +60,9 @@ class Choice:
 
 
 def choose(
-    summary: Summary,
+    summary: RowStats,
     views: Sequence[slice],
-    request: Request,
+    request: RequestedSizes,
     diagonal: bool | None,
     unscaled: Array,
     may_be_full: bool,
@@ -99,7 +99,7 @@ def choose(
 
 
 def _structure(
-    request: Request, ranks: Sequence[int], n_correlated: int, room: int, may_be_full: bool
+    request: RequestedSizes, ranks: Sequence[int], n_correlated: int, room: int, may_be_full: bool
 ) -> Structure:
     """Fill in the sizes that are None, with at most `room` components in a view."""
     n_shared, n_private = request.n_shared, request.n_private

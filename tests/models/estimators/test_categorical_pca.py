@@ -23,7 +23,7 @@ from sklearn.utils import estimator_checks
 import conjmc
 from conjmc.models import CategoricalPCA, categorical_pca
 from conjmc.models.estimators.categorical import softmax_scores
-from conjmc.models.estimators.categorical.softmax_scores import Parameters
+from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws
 from conjmc.models.inputs import levels
 
 QUICK = {"draws": 20, "tune": 30, "chains": 2, "progressbar": False, "random_state": 0}
@@ -141,7 +141,7 @@ def random_parameters(n_components, strength, jitter, seed):
     draws = strength * rng.normal(size=shape) + jitter * rng.normal(size=(4, *shape))
     for run in runs:
         draws[:, run] -= draws[:, run].mean(axis=1, keepdims=True)
-    return Parameters(draws[..., :-1], draws[..., -1], runs)
+    return SoftmaxDraws(draws[..., :-1], draws[..., -1], runs)
 
 
 def brute_force(parameters, codes, nodes, log_weights):
@@ -199,7 +199,7 @@ def test_the_mean_log_likelihood_matches_brute_force():
     log_weights, rows = stats.norm.logpdf(nodes[:, 0]) + np.log(step), CODES[[0, 1, 1, *range(20)]]
     draws = zip(parameters.loadings[:, None], parameters.offsets[:, None], strict=True)
     by_draw = [
-        brute_force(Parameters(*draw, parameters.runs), rows, nodes, log_weights)[3].sum()
+        brute_force(SoftmaxDraws(*draw, parameters.runs), rows, nodes, log_weights)[3].sum()
         for draw in draws
     ]
     found = softmax_scores.mean_log_likelihood(parameters, rows)
@@ -212,7 +212,7 @@ def test_a_missed_tolerance_is_reported(caplog):
 
 
 def test_huge_logits_do_not_overflow():
-    step = Parameters(np.array([[[-100.0], [100.0]]]), np.zeros((1, 2)), [slice(0, 2)])
+    step = SoftmaxDraws(np.array([[[-100.0], [100.0]]]), np.zeros((1, 2)), [slice(0, 2)])
     with np.errstate(over="raise", invalid="raise"):
         shares = softmax_scores.level_probabilities(step, np.array([[levels.GAP]]), 0.07)
     assert_allclose(shares.sum(), 1)
@@ -282,7 +282,7 @@ def test_probabilities_follow_the_chain_rule(fit):
     """It holds given one draw. Over many, a row's cells would also favour some of them."""
     rows, one, tolerance = FRAME[:5].assign(h=np.nan), copy.copy(fit), 0.002
     draws = fit._parameters
-    one._parameters = Parameters(draws.loadings[:1], draws.offsets[:1], draws.runs)
+    one._parameters = SoftmaxDraws(draws.loadings[:1], draws.offsets[:1], draws.runs)
     shares = one.set_params(tolerance=tolerance).predict_proba(rows)["h"].to_numpy()
     joint = np.transpose([one.score_samples(rows.assign(h=level)) for level in range(4)])
     # The stated standard errors: 2 `tolerance` for each logarithm, and half of it for a share.

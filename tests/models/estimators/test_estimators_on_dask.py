@@ -24,7 +24,7 @@ from sklearn.exceptions import NotFittedError
 import conjmc
 from conjmc import models
 from conjmc.cluster import is_lazy
-from conjmc.models.estimators.algebra.summary import Summary
+from conjmc.models.estimators.algebra.row_stats import RowStats
 from tests.oracles import log_joint
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers need not import the tests
@@ -53,7 +53,7 @@ def pls():
 @given(st.lists(st.integers(0, 30), max_size=6), st.integers(2, 30), st.sampled_from([0, 1e8]))
 def test_summaries_of_any_split_have_the_moments_of_the_whole(cuts, rows, offset):
     table = X[:rows].assign(constant=0.1).to_numpy() + offset
-    summary = Summary.merge([Summary.of([part]) for part in np.split(table, sorted(cuts))])
+    summary = RowStats.merge([RowStats.of([part]) for part in np.split(table, sorted(cuts))])
     assert len(summary.root) < summary.count == rows
     assert_allclose(summary.mean - offset, (table - offset).mean(0), atol=1e-12 + 1e-15 * offset)
     covariance = np.cov((table - offset).T, bias=True)

@@ -12,7 +12,7 @@ from scipy import stats
 
 import conjmc
 from conjmc.models import CCA, PLS, PPCA
-from conjmc.models.estimators.algebra.conditioning import Columns
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from tests.oracles import LEAST_P, flat_draws, log_joint
 
@@ -58,7 +58,7 @@ def test_a_factor_model_s_predictive_has_the_moments_of_its_draws(width):
     loadings = rng.normal(size=(width, 2)) + 0.05 * rng.normal(size=(400, width, 2))
     offset, noise = 0.1 * rng.normal(size=(400, width)), rng.uniform(0.2, 0.4, (400, width))
     expected = np.mean(loadings @ loadings.mT, 0) + np.cov(offset.T) + np.diag(np.mean(noise**2, 0))
-    found = Columns(loadings, offset, noise).predictive().covariance(slice(None), slice(None))
+    found = FactorDraws(loadings, offset, noise).predictive().covariance(slice(None), slice(None))
     assert_allclose(found, expected, atol=1e-4 if width == 5 else 0.01)
 
 

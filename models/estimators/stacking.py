@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from conjmc.models.builders.blocks import Structure
-from conjmc.models.estimators.algebra.conditioning import Columns, Index
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws, Selector
 from conjmc.models.inputs.arrays import Array, Mask
 from conjmc.models.inputs.views import pooled
 
@@ -40,17 +40,17 @@ class Stacking:
         units = [pooled(self.spread[self.modelled(view)])[0] for view in range(len(self.widths))]
         return np.repeat(units, self.widths)
 
-    def modelled(self, view: int) -> Index:
+    def modelled(self, view: int) -> Selector:
         """Return where a view's varying columns lie; as a slice if possible, to spare copies."""
         columns = self.views[view]
         varies = self.spread[columns] > 0
         return columns if varies.all() else columns.start + np.flatnonzero(varies)
 
-    def split(self, columns: Columns) -> Sequence[Columns]:
+    def split(self, columns: FactorDraws) -> Sequence[FactorDraws]:
         """Return the draws of each view."""
         return [columns[view] for view in self.views]
 
-    def read(self, idata: xr.DataTree, structure: Structure) -> Columns:
+    def read(self, idata: xr.DataTree, structure: Structure) -> FactorDraws:
         """Return the draws of all chains, in the data's units."""
         posterior: Any = idata["posterior"]
         n_draws = posterior.sizes["chain"] * posterior.sizes["draw"]
@@ -66,7 +66,9 @@ class Stacking:
             offset[:, self.modelled(view)] = flat(structure.name("mu", view))
             sigma = flat("sigma" if "sigma" in posterior else structure.name("sigma", view))
             noise_sd[:, self.modelled(view)] = sigma.reshape(n_draws, -1)
-        return Columns(loadings, offset, noise_sd * self.spread if self.standardize else noise_sd)
+        return FactorDraws(
+            loadings, offset, noise_sd * self.spread if self.standardize else noise_sd
+        )
 
     def write(self, idata: xr.DataTree, structure: Structure, loadings: Array) -> None:
         """Replace the draws of the loadings by rotated ones."""

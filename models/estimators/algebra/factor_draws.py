@@ -11,14 +11,14 @@ from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import Slopes, evenly_spaced
 from conjmc.models.inputs.arrays import Array, Mask
 
-type Index = slice | NDArray[Any]
+type Selector = slice | NDArray[Any]
 
 _MOMENT_DRAWS = 2000
 _LEAST_AXES = 64  # with so few columns, the predictive covariance is kept whole
 
 
 @dataclass(frozen=True)
-class Columns:
+class FactorDraws:
     """Draws of the parameters of ``columns ~ N(loadings @ z + offset, noise_sd**2)``.
 
     A column without noise is a known constant; it is never conditioned on.
@@ -28,8 +28,8 @@ class Columns:
     offset: Array  # (draw, column)
     noise_sd: Array  # (draw, column)
 
-    def __getitem__(self, columns: Index) -> "Columns":
-        return Columns(
+    def __getitem__(self, columns: Selector) -> "FactorDraws":
+        return FactorDraws(
             self.loadings[:, columns], self.offset[:, columns], self.noise_sd[:, columns]
         )
 
@@ -77,7 +77,7 @@ class Columns:
         precision = np.eye(whitened.shape[-1]) + whitened.mT @ whitened
         return np.asarray(np.linalg.inv(np.linalg.cholesky(precision)), dtype=float)
 
-    def slopes(self, wanted: "Columns") -> Slopes:
+    def slopes(self, wanted: "FactorDraws") -> Slopes:
         """Return the draws of the regression of other columns on these."""
         root, centre = self.score_root(), self.offset.mean(axis=0)
         noise_sd = np.where(self.informative(), self.noise_sd, np.inf)

@@ -12,7 +12,7 @@ from conjmc.numerics.qr import blockwise_r_factor, r_factor
 
 
 @dataclass(frozen=True)
-class Summary:
+class RowStats:
     """``root.T @ root`` is the scatter about `mean`. `root` has fewer than `count` rows."""
 
     count: int
@@ -20,7 +20,7 @@ class Summary:
     root: Array
 
     @classmethod
-    def of(cls, tables: Sequence[Array]) -> "Summary":
+    def of(cls, tables: Sequence[Array]) -> "RowStats":
         """Summarise tables that stand side by side."""
         count, width = len(tables[0]), sum(table.shape[1] for table in tables)
         if not count:
@@ -40,7 +40,7 @@ class Summary:
         return cls(count, origin + factor[0, 1:] / factor[0, 0], factor[1:, 1:])
 
     @classmethod
-    def merge(cls, parts: Sequence["Summary"]) -> "Summary":
+    def merge(cls, parts: Sequence["RowStats"]) -> "RowStats":
         """Return the summary of all the parts' rows."""
         first, *others = [part for part in parts if part.count] or parts[:1]
         if not others:

@@ -19,16 +19,16 @@ from conjmc.models.builders import latent
 from conjmc.models.builders.blocks import COLUMN_DIMS, VIEWS, Structure
 from conjmc.models.estimators import fitting, lazy
 from conjmc.models.estimators.algebra import rotation
-from conjmc.models.estimators.algebra.conditioning import Columns
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.models.estimators.algebra.prediction import Linear
-from conjmc.models.estimators.algebra.summary import Summary
-from conjmc.models.estimators.fitting import Data, NoiseKind
+from conjmc.models.estimators.algebra.prediction import LinearPrediction
+from conjmc.models.estimators.algebra.row_stats import RowStats
+from conjmc.models.estimators.fitting import NoiseKind, TrainingData
 from conjmc.models.estimators.full.components import Components
-from conjmc.models.estimators.full.pymc_model import Recipe
+from conjmc.models.estimators.full.pymc_model import FullModel
 from conjmc.models.estimators.sampling import add_data
-from conjmc.models.estimators.selection.choice import Request
-from conjmc.models.estimators.trace import Stacking
+from conjmc.models.estimators.selection.choice import RequestedSizes
+from conjmc.models.estimators.stacking import Stacking
 from conjmc.models.estimators.view_reader import Count, ViewReader
 from conjmc.models.inputs.arrays import Array, as_count, as_flag
 from conjmc.models.inputs.views import View, read_table
@@ -96,7 +96,7 @@ class LatentEstimator(ViewReader):
         finds_rank = self._finds_rank or request.n_shared is not None
         plan = fitting.plan(data, request, noise, finds_rank, rng)
         self.noise_, self._structure = plan.noise, plan.structure
-        self._recipe: Recipe | None = None
+        self._recipe: FullModel | None = None
 
         sampler = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
         if plan.noise == "full":
@@ -235,20 +235,20 @@ class LatentEstimator(ViewReader):
         for name in ("standardize", "relevance"):
             as_flag(name, getattr(self, name))
 
-    def _data(self, X: Any, y: Any) -> Data:
+    def _data(self, X: Any, y: Any) -> TrainingData:
         if inputs := self._lazy_inputs(X, y):
             views = self._read_specimens(inputs, reset=True)
-            summary: Summary | None = lazy.summarise(inputs, views)
+            summary: RowStats | None = lazy.summarise(inputs, views)
         else:
             views = self._read(X, y, reset=True)
             is_quicker = _is_long_and_complete(views)
-            summary = Summary.of([view.table for view in views]) if is_quicker else None
-        return Data(views, summary, _stack(views, summary, self.standardize), bool(inputs))
+            summary = RowStats.of([view.table for view in views]) if is_quicker else None
+        return TrainingData(views, summary, _stack(views, summary, self.standardize), bool(inputs))
 
-    def _request(self, data: Data) -> Request:
+    def _request(self, data: TrainingData) -> RequestedSizes:
         n_shared = _count("n_components", self.n_components, least=1)
         n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
-        return Request(n_shared, n_private, self._most_shared(data.widths))
+        return RequestedSizes(n_shared, n_private, self._most_shared(data.widths))
 
     def _take(self, found: Components) -> None:
         """Align the draws, and work out all that is reported and all that new rows need."""
@@ -266,16 +266,18 @@ class LatentEstimator(ViewReader):
         self._scores = self._score_maps(columns.loadings.mean(axis=0))
         self._summarise(columns)
 
-    def _allow_for_choice(self, data: Data, plan: fitting.Plan) -> None:
+    def _allow_for_choice(self, data: TrainingData, plan: fitting.Specification) -> None:
         """Keep the doubt about a model that was chosen by tests of the data."""
 
-    def _score_maps(self, loadings: Array, directions: Sequence[Array] = ()) -> list[Linear]:
+    def _score_maps(
+        self, loadings: Array, directions: Sequence[Array] = ()
+    ) -> list[LinearPrediction]:
         """Return the shared scores given each of `_predictives`, turned to any `directions`."""
         shared, maps = loadings[:, : self._structure.n_shared], []
         zeros, spans = np.zeros(shared.shape[1]), [*self._stacking.views, slice(None)]
         for i, (given, span) in enumerate(zip(self._predictives, spans, strict=False)):
             own = shared[span] @ directions[i].T if i < len(directions) else shared[span]
-            scores = Linear.of(given, zeros, own, zeros + 1)
+            scores = LinearPrediction.of(given, zeros, own, zeros + 1)
             # The doubt about the mean remains, though the loadings' Monte Carlo error can hide it.
             maps.append(replace(scores, variance=np.maximum(scores.variance, 1 / given.dof)))
         return maps
@@ -283,7 +285,7 @@ class LatentEstimator(ViewReader):
     def _most_shared(self, widths: Sequence[int]) -> int:
         return sum(widths)
 
-    def _groups(self, columns: Columns) -> list[slice]:
+    def _groups(self, columns: FactorDraws) -> list[slice]:
         """Return the runs of components within which a rotation changes nothing."""
         structure = self._structure
         return [slice(0, structure.n_shared), *map(structure.private, range(len(self._labels)))]
@@ -291,7 +293,7 @@ class LatentEstimator(ViewReader):
     def _order_shared(self, loadings: Array) -> None:
         """Turn the shared components from their principal axes to better ones, if there are any."""
 
-    def _quantities(self, columns: Columns) -> dict[str, Callable[[], Array]]:
+    def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         """Return how to compute the draws of each attribute that has an interval."""
         x, shared = columns[: self.n_features_in_], slice(0, self._structure.n_shared)
         return {
@@ -301,7 +303,7 @@ class LatentEstimator(ViewReader):
             "explained_variance_ratio_": lambda: self._explained(columns, slice(None))[:, shared],
         }
 
-    def _summarise(self, columns: Columns, skip: Sequence[str] = ()) -> None:
+    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
         self.n_components_ = self._n_features_out = self._structure.n_shared
         for name, compute in self._quantities(columns).items():
             if name not in skip:
@@ -321,7 +323,7 @@ class LatentEstimator(ViewReader):
             self.components_.T, self._labels[0].rename(COLUMN_DIMS[0]), names
         )
 
-    def _explained(self, columns: Columns, which: slice) -> Array:
+    def _explained(self, columns: FactorDraws, which: slice) -> Array:
         """Return each component's share of the variance of some columns, draw by draw."""
         part, weights = columns[which], self._stacking.unit[which] ** -2
         variances = np.einsum("sdk,sdk,d->sk", part.loadings, part.loadings, weights)
@@ -334,7 +336,7 @@ class LatentEstimator(ViewReader):
         light.__dict__ = {k: v for k, v in vars(self).items() if k not in heavy}
         return light
 
-    def _orient(self, columns: Columns) -> None:
+    def _orient(self, columns: FactorDraws) -> None:
         """Rotate the draws in place, with the columns on a common scale."""
         loadings, noise_sd, unit = columns.loadings, columns.noise_sd, self._stacking.unit
         loadings /= unit[:, None]
@@ -350,7 +352,7 @@ class LatentEstimator(ViewReader):
         loadings *= unit[:, None]
         noise_sd *= unit
 
-    def _all_draws(self) -> Columns:
+    def _all_draws(self) -> FactorDraws:
         if self._recipe is None:
             return self._stacking.read(self.idata_, self._structure.modelled)
         return replace(
@@ -419,7 +421,7 @@ def _is_long_and_complete(views: Sequence[View]) -> bool:
     return n_rows >= max(_MANY_ROWS, 10 * width) and not any(np.isnan(v.table.sum()) for v in views)
 
 
-def _stack(views: Sequence[View], summary: Summary | None, standardize: bool) -> Stacking:
+def _stack(views: Sequence[View], summary: RowStats | None, standardize: bool) -> Stacking:
     if summary is None:
         n_rows = len(views[0].table)
         mean, spread = np.hstack([view.moments() for view in views])

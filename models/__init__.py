@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from conjmc.models import pickles
 from conjmc.models.builders.categorical import categorical_pca
 from conjmc.models.builders.counts import (
     beta_bernoulli,
@@ -44,6 +45,8 @@ __all__ = [
     "student_t",
     "supervised_pca",
 ]
+
+pickles.register_earlier_modules()
 
 
 def __getattr__(name: str) -> object:

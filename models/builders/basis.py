@@ -11,7 +11,8 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.op import Op
 
 from conjmc.models.builders import defaults
-from conjmc.models.inputs.arrays import Array, as_complete, as_scalar, require_counts
+from conjmc.models.inputs.arrays import as_complete, as_scalar, require_counts
+from conjmc.numerics.arrays import Array
 
 type Basis = Callable[[Any], Any]
 

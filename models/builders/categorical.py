@@ -5,16 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pymc as pm
 
+from conjmc.data.codes import GAP
 from conjmc.models.builders.layout import new_model, observe
 from conjmc.models.inputs.arrays import Values, as_count, as_positive
-from conjmc.models.inputs.levels import (
-    GAP,
-    Column,
-    as_frame,
-    encode_table,
-    level_runs,
-    read_columns,
-)
+from conjmc.models.inputs.levels import Column, as_frame, encode_table, level_runs, read_columns
 
 LOADING_SCALE = 1.5
 OFFSET_SCALE = 3.0

@@ -5,12 +5,13 @@ import pandas as pd
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
+from conjmc.data.containers import axis_labels
+from conjmc.data.floats import as_floats
 from conjmc.models.builders import format_1
 from conjmc.models.builders.layout import new_model, observe, y_container
 from conjmc.models.inputs.arrays import (
     Values,
     as_column,
-    as_floats,
     as_positive,
     complete_rows,
     observed_column,
@@ -19,7 +20,7 @@ from conjmc.models.inputs.arrays import (
     require_positive,
 )
 from conjmc.models.inputs.categories import encode
-from conjmc.models.inputs.labels import Labels, as_vector, axis_labels, labelled_table, paired_rows
+from conjmc.models.inputs.labels import as_vector, labelled_table, paired_rows
 
 
 def beta_bernoulli(y: Values, *, a: float = 1.0, b: float = 1.0) -> pm.Model:
@@ -131,7 +132,7 @@ def _beta_prior(a: float, b: float) -> TensorVariable:
     return pm.Beta("p", alpha=as_positive("a", a), beta=as_positive("b", b))
 
 
-def _dirichlet_prior(alpha: Values, categories: Labels) -> TensorVariable:
+def _dirichlet_prior(alpha: Values, categories: pd.Index) -> TensorVariable:
     if len(categories) < 2:
         raise ValueError(
             f"`y` needs at least two categories, but has {list(categories)}: "

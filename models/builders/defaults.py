@@ -8,7 +8,7 @@ intervals cover.
 import numpy as np
 import scipy
 
-from conjmc.models.inputs.arrays import Array
+from conjmc.numerics.arrays import Array
 
 # One Gaussian observation adds this much to the shape of its precision's Gamma.
 UNIT_SHAPE = 0.5

@@ -11,9 +11,10 @@ from conjmc.models.builders import defaults
 from conjmc.models.builders.blocks import COLUMN_DIMS, LoadingBlock, Structure
 from conjmc.models.builders.layout import new_model, observe
 from conjmc.models.builders.marginal import observe_marginal
-from conjmc.models.inputs.arrays import Array, Values, as_count, as_flag, as_positive, require
+from conjmc.models.inputs.arrays import Values, as_count, as_flag, as_positive, require
 from conjmc.models.inputs.labels import as_vector
 from conjmc.models.inputs.views import View, pooled
+from conjmc.numerics.arrays import Array
 
 type FactorNoise = Literal["shared", "per_view", "diagonal"]
 type PerView = Values | tuple[Values, ...] | None

@@ -17,7 +17,7 @@ from pytensor.graph.replace import graph_replace
 from conjmc.models.builders import defaults
 from conjmc.models.builders.basis import design_matrix
 from conjmc.models.builders.layout import new_model, observe_outcomes, x_container
-from conjmc.models.inputs.arrays import Array
+from conjmc.numerics.arrays import Array
 
 type Builder = Callable[..., pm.Model]
 

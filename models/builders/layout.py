@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
 from conjmc.models.builders import defaults
-from conjmc.models.inputs.arrays import Array, as_positive
-from conjmc.models.inputs.labels import Labels
+from conjmc.models.inputs.arrays import as_positive
+from conjmc.numerics.arrays import Array
 
 
-def new_model(n_rows: int, **coords: Labels) -> pm.Model:
+def new_model(n_rows: int, **coords: pd.Index) -> pm.Model:
     """Return a model of its own, even inside another's context, with a resizable `obs` dim."""
     model = pm.Model(coords={dim: list(labels) for dim, labels in coords.items()}, model=None)
     # With row labels, pm.set_data would demand new ones at every change of length.

@@ -8,7 +8,7 @@ import scipy
 
 from conjmc.models.builders import defaults
 from conjmc.models.builders.defaults import MOST_CONDITION
-from conjmc.models.inputs.arrays import Array
+from conjmc.numerics.arrays import Array
 
 # A direction in which the columns spread less than this, beside the widest, is only rounding.
 _NO_SPREAD = 1e-11

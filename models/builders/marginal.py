@@ -1,14 +1,15 @@
 """The likelihood of a latent model with its scores integrated out, for gradient samplers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from conjmc.models.builders.blocks import COLUMN_DIMS, LoadingBlock, Structure
-from conjmc.models.inputs.arrays import Array
+from conjmc.models.builders.blocks import COLUMN_DIMS, VIEWS, LoadingBlock, Structure
 from conjmc.models.inputs.views import View
+from conjmc.numerics.arrays import Array
 
 type Tensor = pt.TensorVariable
 
@@ -25,12 +26,17 @@ def observe_marginal(
     matrices = [pt.zeros((len(view.columns), structure.n_total)) for view in views]
     for block, values in loadings:
         matrices[block.view] = matrices[block.view][:, block.components].set(values)
-    name, dim = views[0].name, COLUMN_DIMS[0]
-    if len(views) > 1:
-        name, dim = "xy", "column"
-        labels = [f"{view.name}[{column}]" for view in views for column in view.columns]
-        pm.modelcontext(None).add_coord(dim, labels)
+    parameters = map(pt.concatenate, (offsets, matrices, noise_sds))
+    options = {"signature": "(d),(d,k),(d),(d)->(d)", "total_size": total_size}
+    observe_seen_cells(views, *parameters, logp=_log_density, random=_draw, **options)
 
+
+def observe_seen_cells(views: Sequence[View], *parameters: Tensor, **options: Any) -> None:
+    """Observe the views as one `pm.CustomDist`, whose last parameter is 1 in the seen cells."""
+    name, dim = "".join(VIEWS[: len(views)]), COLUMN_DIMS[0] if len(views) == 1 else "column"
+    if len(views) > 1:
+        labels = [f"{VIEWS[i]}[{x}]" for i, view in enumerate(views) for x in view.columns]
+        pm.modelcontext(None).add_coord(dim, labels)
     table = np.hstack([view.table for view in views])
     gaps = np.isnan(table)
     # Without gaps all rows share one mask, and so one factorisation.
@@ -38,17 +44,7 @@ def observe_marginal(
     if gaps.any():
         seen = pm.Data(f"{name}_seen", (~gaps).astype(float), dims=("obs", dim))
     data = pm.Data(f"{name}_data", np.where(gaps, 0, table), dims=("obs", dim))
-    pm.CustomDist(
-        name,
-        *map(pt.concatenate, (offsets, matrices, noise_sds)),
-        seen,
-        logp=_log_density,
-        random=_draw,
-        signature="(d),(d,k),(d),(d)->(d)",
-        observed=data,
-        total_size=total_size,
-        dims=("obs", dim),
-    )
+    pm.CustomDist(name, *parameters, seen, observed=data, dims=("obs", dim), **options)
 
 
 def _log_density(value: Tensor, mu: Tensor, w: Tensor, sd: Tensor, seen: Tensor) -> Tensor:

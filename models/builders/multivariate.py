@@ -1,20 +1,15 @@
 """Builders for the mean and precision of a multivariate Gaussian."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
 from conjmc.models.builders import defaults, format_1
 from conjmc.models.builders.layout import new_model, observe, y_container
-from conjmc.models.inputs.arrays import (
-    Array,
-    Values,
-    as_positive,
-    as_scalar,
-    complete_rows,
-    require,
-)
-from conjmc.models.inputs.labels import Labels, as_positive_definite, as_vector, labelled_table
+from conjmc.models.inputs.arrays import Values, as_positive, as_scalar, complete_rows, require
+from conjmc.models.inputs.labels import as_positive_definite, as_vector, labelled_table
+from conjmc.numerics.arrays import Array
 
 _NOT_CONJUGATE = "a Wishart prior is conjugate only to complete rows"
 
@@ -142,12 +137,12 @@ def normal_wishart(
     return format_1.remember(model, format_1.by_halves, normal_wishart, **given)
 
 
-def _prior_mean(mu0: Values | None, table: Array, features: Labels) -> Array:
+def _prior_mean(mu0: Values | None, table: Array, features: pd.Index) -> Array:
     return defaults.centre(table, "mu0") if mu0 is None else as_vector("mu0", mu0, features)
 
 
 def _wishart_precision(
-    nu: float | None, scale: Values | None, features: Labels, rows: Array, mean: Array | None
+    nu: float | None, scale: Values | None, features: pd.Index, rows: Array, mean: Array | None
 ) -> pt.TensorVariable:
     """Add `precision`; `mean` is that of the rows, if it is known."""
     size = len(features)

@@ -10,9 +10,8 @@ from conjmc.models.builders import defaults, format_1
 from conjmc.models.builders.basis import Basis, design_matrix, legendre, polynomial, term_units
 from conjmc.models.builders.layout import gamma_precision, new_model, observe_outcomes, x_container
 from conjmc.models.builders.least_squares import LeastSquares, WeightPrior
-from conjmc.models.inputs.arrays import Array, Values, as_column, as_flag, as_positive, as_scalar
+from conjmc.models.inputs.arrays import Values, as_column, as_flag, as_positive, as_scalar
 from conjmc.models.inputs.labels import (
-    Labels,
     as_positive_definite,
     as_vector,
     column_labels,
@@ -20,6 +19,7 @@ from conjmc.models.inputs.labels import (
     paired_rows,
     rows_first,
 )
+from conjmc.numerics.arrays import Array
 
 
 def curve_fit(
@@ -192,7 +192,7 @@ def _as_matrix(x: pt.TensorVariable) -> pt.TensorVariable:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _features(x: Values, y: Values, inputs: Array, *hyperparameters: Values | None) -> Labels:
+def _features(x: Values, y: Values, inputs: Array, *hyperparameters: Values | None) -> pd.Index:
     if inputs.ndim == 1 and isinstance(x, pd.Series | xr.DataArray) and x.name is not None:
         return pd.Index([x.name])
     return column_labels("x", rows_first(x, y), _as_matrix(inputs).shape[1], *hyperparameters)

@@ -5,7 +5,8 @@ import pymc as pm
 
 from conjmc.models.builders import defaults, format_1
 from conjmc.models.builders.layout import gamma_precision, new_model, observe, y_container
-from conjmc.models.inputs.arrays import Array, Values, as_positive, as_scalar, observed_column
+from conjmc.models.inputs.arrays import Values, as_positive, as_scalar, observed_column
+from conjmc.numerics.arrays import Array
 
 
 def normal_mean(

@@ -1,4 +1,4 @@
-"""What the latent estimators share: fitting their builder's model, and reading the draws."""
+"""The base of the Gaussian estimators: fitting their model, and reading its draws."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,27 +14,24 @@ from sklearn.utils.validation import check_is_fitted
 
 from conjmc.data.containers import axis_labels
 from conjmc.data.labels import Coord
-from conjmc.mcmc.interrupts import all_or_nothing
-from conjmc.models.builders import latent
-from conjmc.models.builders.blocks import COLUMN_DIMS, VIEWS, Structure
+from conjmc.models.builders.blocks import COLUMN_DIMS, VIEWS
 from conjmc.models.estimators import fitting, lazy
 from conjmc.models.estimators.algebra import rotation
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import LinearPrediction
-from conjmc.models.estimators.algebra.row_stats import RowStats
-from conjmc.models.estimators.fitting import NoiseKind, TrainingData
 from conjmc.models.estimators.full.components import Components
 from conjmc.models.estimators.full.pymc_model import FullModel
 from conjmc.models.estimators.sampling import add_data
 from conjmc.models.estimators.selection.choice import RequestedSizes
-from conjmc.models.estimators.stacking import Stacking
+from conjmc.models.estimators.specification import NoiseKind, Specification, specify
+from conjmc.models.estimators.training_data import TrainingData
 from conjmc.models.estimators.view_reader import Count, ViewReader
-from conjmc.models.inputs.arrays import Array, as_count, as_flag
-from conjmc.models.inputs.views import View, read_table
+from conjmc.models.inputs.arrays import as_count, as_flag
+from conjmc.models.inputs.views import read_table
+from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import one_blas_thread
 
-_MANY_ROWS = 20_000
 _WRITTEN_OUT = ("model_", "idata_")
 
 
@@ -68,62 +65,52 @@ class LatentEstimator(ViewReader):
         self.predictive_draws = predictive_draws
         self.random_state = random_state
 
-    @all_or_nothing()
-    @one_blas_thread()
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Draw the parameters from their posterior, and align the loadings.
-
-        Parameters
-        ----------
-        X : array_like, shape (N, D)
-            NaN marks a missing cell. Dask data must be complete, and is reduced where it lies.
-        y : array_like, shape (N,) or (N, T)
-            The second view, which may have missing cells too. `PPCA` ignores it.
-        """
-        self._check_parameters()
-        for name in (
-            "loadings_",
-            "_columns",
-            *_WRITTEN_OUT,
-        ):  # a failed refit must not pass for a fit
+    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+        for name in (*_WRITTEN_OUT, "_draws"):
             self.__dict__.pop(name, None)
-        data, rng = self._data(X, y), self._generator()
+        if inputs := self._lazy_inputs(X, y):
+            views = self._read_specimens(inputs, reset=True)
+            data = TrainingData(views, self.standardize, lazy.summarise(inputs, views))
+        else:
+            data = TrainingData(self._read(X, y, reset=True), self.standardize)
         self._labels, self._stacking = [view.columns for view in data.views], data.stacking
         request = self._request(data)
         # With no private components, the size that the user gives is all that restrains the fit.
         is_textbook = self.noise == "auto" and request.is_sized and not hasattr(self, "n_private")
         noise = "per_view" if is_textbook else self.noise
         finds_rank = self._finds_rank or request.n_shared is not None
-        plan = fitting.plan(data, request, noise, finds_rank, rng)
-        self.noise_, self._structure = plan.noise, plan.structure
-        self._recipe: FullModel | None = None
+        chosen = specify(data, request, noise, finds_rank, rng)
+        self.noise_, self._structure = chosen.noise, chosen.structure
+        self._full: FullModel | None = None
 
         sampler = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
-        if plan.noise == "full":
-            found, self._recipe = fitting.fit_full(data, plan, sampler, rng)
+        if chosen.noise == "full":
+            found, self._full = fitting.fit_full(data, chosen, sampler, rng)
         else:
-            build = partial(self._build, relevance=self.relevance, standardize=self.standardize)
-            self.model_, self.idata_ = fitting.fit_factors(data, plan, build, sampler, rng)
-            found = fitting.factor_components(self._all_draws(), self._stacking, self._structure)
+            self.model_, self.idata_ = fitting.fit_factors(
+                data, chosen, self.relevance, sampler, rng
+            )
+            found = self._factor_components()
         self._take(found)
-        self._allow_for_choice(data, plan)
-        return self
+        self._align(found.columns)
+        self._summarise(found.columns, self._score_directions(found.columns.loadings))
+        self._allow_for_choice(data, chosen)
 
     @cached_property
     def model_(self) -> pm.Model:
         """The fitted PyMC model."""
         check_is_fitted(self)
-        assert self._recipe is not None
-        return self._recipe.model()
+        assert self._full is not None
+        return self._full.model()
 
     @cached_property
     def idata_(self) -> xr.DataTree:
         """Draws of the parameters of `model_`."""
         model = self.model_
-        assert self._recipe is not None
+        assert self._full is not None
         with one_blas_thread():
-            idata = self._recipe.draws(model)
-        if self._recipe.total_size is None:
+            idata = self._full.draws(model)
+        if self._full.total_size is None:
             add_data(idata, model)
         return idata
 
@@ -188,9 +175,9 @@ class LatentEstimator(ViewReader):
     def get_covariance(self) -> Array:
         """Return the posterior mean of the covariance of the columns of `X`."""
         check_is_fitted(self)
-        if self._recipe is None:
+        if self._full is None:
             return self._all_draws()[: self.n_features_in_].covariance()
-        rows = self._recipe.posterior.rows  # a new row also has the doubt about the mean
+        rows = self._full.posterior.rows  # a new row also has the doubt about the mean
         count = rows.whole.count + rows.unlabelled.count + len(rows.gappy)
         return self._predictives[0].covariance(slice(None), slice(None)) / (1 + 1 / count)
 
@@ -216,13 +203,6 @@ class LatentEstimator(ViewReader):
         lower, upper = np.quantile(quantities[attribute](), [tail, 1 - tail], axis=0)
         return lower, upper
 
-    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
-        """Call the estimator's builder."""
-        builder: Callable[..., pm.Model] = (
-            latent.ppca if len(tables) == 1 else latent.supervised_pca
-        )
-        return builder(*tables, structure.n_shared, **options)
-
     def _check_parameters(self) -> None:
         if self.rotation not in (None, "varimax"):
             raise ValueError(f"`rotation` must be None or 'varimax', not {self.rotation!r}.")
@@ -235,55 +215,38 @@ class LatentEstimator(ViewReader):
         for name in ("standardize", "relevance"):
             as_flag(name, getattr(self, name))
 
-    def _data(self, X: Any, y: Any) -> TrainingData:
-        if inputs := self._lazy_inputs(X, y):
-            views = self._read_specimens(inputs, reset=True)
-            summary: RowStats | None = lazy.summarise(inputs, views)
-        else:
-            views = self._read(X, y, reset=True)
-            is_quicker = _is_long_and_complete(views)
-            summary = RowStats.of([view.table for view in views]) if is_quicker else None
-        return TrainingData(views, summary, _stack(views, summary, self.standardize), bool(inputs))
-
     def _request(self, data: TrainingData) -> RequestedSizes:
         n_shared = _count("n_components", self.n_components, least=1)
         n_private = [_count("n_private", count, least=0) for count in self._private_counts()]
-        return RequestedSizes(n_shared, n_private, self._most_shared(data.widths))
+        return RequestedSizes(n_shared, n_private, sum(data.widths))
+
+    def _factor_components(self) -> Components:
+        return fitting.factor_components(self._all_draws(), self._stacking, self._structure)
 
     def _take(self, found: Components) -> None:
-        """Align the draws, and work out all that is reported and all that new rows need."""
-        columns, joint = found.columns, found.predictive
+        """Keep what no rotation of the loadings changes."""
         self._slopes, self._correlations = found.slopes, found.correlations
         # Of each view alone, and then of both if there are two.
-        spans = self._stacking.views
+        spans, joint = self._stacking.views, found.predictive
         self._predictives = [*map(joint.marginal, spans), joint] if len(spans) > 1 else [joint]
-        self._orient(columns)
-        if self._recipe is None:
-            self._stacking.write(self.idata_, self._structure.modelled, columns.loadings)
-        else:  # only intervals need these again, and single precision halves a pickle
-            unit = self._stacking.unit[:, None]
-            self._columns = replace(columns, loadings=(columns.loadings / unit).astype(np.float32))
-        self._scores = self._score_maps(columns.loadings.mean(axis=0))
-        self._summarise(columns)
 
-    def _allow_for_choice(self, data: TrainingData, plan: fitting.Specification) -> None:
-        """Keep the doubt about a model that was chosen by tests of the data."""
+    def _allow_for_choice(self, data: TrainingData, chosen: Specification) -> None:
+        """Keep the uncertainty about a model that was chosen by tests of the data."""
 
-    def _score_maps(
-        self, loadings: Array, directions: Sequence[Array] = ()
-    ) -> list[LinearPrediction]:
+    def _score_directions(self, loadings: Array) -> Sequence[Array]:
+        """Return the directions of each view's scores, unless they are the components' own."""
+        return ()
+
+    def _score_maps(self, loadings: Array, directions: Sequence[Array]) -> list[LinearPrediction]:
         """Return the shared scores given each of `_predictives`, turned to any `directions`."""
         shared, maps = loadings[:, : self._structure.n_shared], []
         zeros, spans = np.zeros(shared.shape[1]), [*self._stacking.views, slice(None)]
         for i, (given, span) in enumerate(zip(self._predictives, spans, strict=False)):
-            own = shared[span] @ directions[i].T if i < len(directions) else shared[span]
-            scores = LinearPrediction.of(given, zeros, own, zeros + 1)
-            # The doubt about the mean remains, though the loadings' Monte Carlo error can hide it.
+            turned = shared[span] @ directions[i].T if i < len(directions) else shared[span]
+            scores = LinearPrediction.of(given, zeros, turned, zeros + 1)
+            # The mean stays uncertain, though the loadings' Monte Carlo error can hide that.
             maps.append(replace(scores, variance=np.maximum(scores.variance, 1 / given.dof)))
         return maps
-
-    def _most_shared(self, widths: Sequence[int]) -> int:
-        return sum(widths)
 
     def _groups(self, columns: FactorDraws) -> list[slice]:
         """Return the runs of components within which a rotation changes nothing."""
@@ -303,10 +266,12 @@ class LatentEstimator(ViewReader):
             "explained_variance_ratio_": lambda: self._explained(columns, slice(None))[:, shared],
         }
 
-    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
+    def _summarise(self, columns: FactorDraws, directions: Sequence[Array]) -> None:
+        """Work out, from aligned draws, all that is reported and all that new rows need."""
+        self._scores = self._score_maps(columns.loadings.mean(axis=0), directions)
         self.n_components_ = self._n_features_out = self._structure.n_shared
         for name, compute in self._quantities(columns).items():
-            if name not in skip:
+            if name not in ("coef_", "vip_"):  # their estimates are not the means of their draws
                 setattr(self, name, compute().mean(axis=0))
 
         labels = {
@@ -332,12 +297,12 @@ class LatentEstimator(ViewReader):
     def _light(self) -> Self:
         """Return a copy for workers, without the data and the draws that new rows do not need."""
         check_is_fitted(self)
-        light, heavy = object.__new__(type(self)), (*_WRITTEN_OUT, "_recipe", "_columns")
+        light, heavy = object.__new__(type(self)), (*_WRITTEN_OUT, "_full", "_draws")
         light.__dict__ = {k: v for k, v in vars(self).items() if k not in heavy}
         return light
 
-    def _orient(self, columns: FactorDraws) -> None:
-        """Rotate the draws in place, with the columns on a common scale."""
+    def _align(self, columns: FactorDraws) -> None:
+        """Rotate the draws in place, with the columns on a common scale, and store them."""
         loadings, noise_sd, unit = columns.loadings, columns.noise_sd, self._stacking.unit
         loadings /= unit[:, None]
         noise_sd /= unit
@@ -351,13 +316,15 @@ class LatentEstimator(ViewReader):
         rotation.fix_signs(loadings)
         loadings *= unit[:, None]
         noise_sd *= unit
+        if self._full is None:
+            self._stacking.write(self.idata_, self._structure.modelled, loadings)
+        else:  # only intervals need these again, and single precision halves a pickle
+            self._draws = replace(columns, loadings=(loadings / unit[:, None]).astype(np.float32))
 
     def _all_draws(self) -> FactorDraws:
-        if self._recipe is None:
+        if self._full is None:
             return self._stacking.read(self.idata_, self._structure.modelled)
-        return replace(
-            self._columns, loadings=self._columns.loadings * self._stacking.unit[:, None]
-        )
+        return replace(self._draws, loadings=self._draws.loadings * self._stacking.unit[:, None])
 
     def _given(self, table: Array) -> Gaussian:
         """Return the distribution of the columns of `X`, or of both views."""
@@ -379,24 +346,8 @@ class LatentEstimator(ViewReader):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        remade = _WRITTEN_OUT if state.get("_recipe") else ()
+        remade = _WRITTEN_OUT if state.get("_full") else ()
         return {name: value for name, value in state.items() if name not in remade}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.__dict__.pop("_kept", None):  # an earlier release pickled it, with only its draws
-            self.noise_, self._recipe = self.noise, None
-            self._take(
-                fitting.factor_components(self._all_draws(), self._stacking, self._structure)
-            )
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "loadings_")
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
 
 def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array, Array]:
@@ -413,22 +364,3 @@ def _tail(probability: float) -> float:
 
 def _count(name: str, value: Count, least: int) -> int | None:
     return None if isinstance(value, str) and value == "auto" else as_count(name, value, least)
-
-
-def _is_long_and_complete(views: Sequence[View]) -> bool:
-    """Tell whether a summary is much quicker to fit than the rows are."""
-    n_rows, width = len(views[0].table), sum(len(view.columns) for view in views)
-    return n_rows >= max(_MANY_ROWS, 10 * width) and not any(np.isnan(v.table.sum()) for v in views)
-
-
-def _stack(views: Sequence[View], summary: RowStats | None, standardize: bool) -> Stacking:
-    if summary is None:
-        n_rows = len(views[0].table)
-        mean, spread = np.hstack([view.moments() for view in views])
-    else:
-        n_rows, mean, spread = summary.count, summary.mean, summary.spread
-    stacking = Stacking(tuple(len(view.columns) for view in views), mean, spread, standardize)
-    for view, columns in zip(views, stacking.views, strict=True):
-        if not spread[columns].any():
-            raise ValueError(f"Every column of `{view.name}` is constant (n_samples = {n_rows}).")
-    return stacking

@@ -10,9 +10,9 @@ import xarray as xr
 from conjmc.cluster import map_rows, reduce_rows
 from conjmc.data.labels import taken
 from conjmc.models.estimators.algebra.row_stats import RowStats
-from conjmc.models.inputs.arrays import Array, as_column, as_complete
-from conjmc.models.inputs.labels import Order
+from conjmc.models.inputs.arrays import as_column, as_complete
 from conjmc.models.inputs.views import View, read_table
+from conjmc.numerics.arrays import Array
 
 
 def specimen(name: str, values: Any) -> Any:
@@ -51,10 +51,10 @@ def summarise(inputs: Mapping[str, Any], views: Sequence[View]) -> RowStats:
                 )
         return RowStats.of(tables)
 
-    summary = reduce_rows(inputs, of_block, RowStats.merge)
-    if not summary.count:
+    stats = reduce_rows(inputs, of_block, RowStats.merge)
+    if not stats.count:
         raise ValueError("`X` has no rows.")
-    return summary
+    return stats
 
 
 def by_blocks(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
@@ -79,7 +79,7 @@ def by_blocks(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
 
 
 def r_squared(
-    predict: Callable[[Any], Array], inputs: Mapping[str, Any], order: Order | None
+    predict: Callable[[Any], Array], inputs: Mapping[str, Any], order: Array | None
 ) -> float:
     """Return `r2_score` over the observed cells of `y`, averaged over its columns.
 

@@ -6,25 +6,25 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
-import pymc as pm
 import scipy
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from conjmc.models.builders import latent
-from conjmc.models.builders.blocks import Structure
+from conjmc.models.builders.latent import for_both_views
 from conjmc.models.estimators import lazy
 from conjmc.models.estimators.algebra import association, rotation
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.prediction import LinearPrediction
-from conjmc.models.estimators.fitting import NoiseKind, Specification, TrainingData, direct_effects
+from conjmc.models.estimators.fitting import direct_effects
 from conjmc.models.estimators.full.components import with_free_axes
 from conjmc.models.estimators.latent import LatentEstimator, normal_interval
 from conjmc.models.estimators.selection.choice import RequestedSizes
+from conjmc.models.estimators.specification import NoiseKind, Specification
+from conjmc.models.estimators.training_data import TrainingData
 from conjmc.models.estimators.view_reader import Count
-from conjmc.models.inputs.arrays import Array, as_complete
+from conjmc.models.inputs.arrays import as_complete
 from conjmc.models.inputs.labels import in_row_order
+from conjmc.numerics.arrays import Array
 
 
 class PPCA(LatentEstimator):
@@ -73,6 +73,8 @@ class PPCA(LatentEstimator):
         Draws of its parameters, without the scores, and without any Dask data. Loadings are
         aligned. With full noise, both are made when they are first read.
     """
+
+    __module__ = "conjmc.models"  # the path that pickles name
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples`."""
@@ -137,8 +139,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         ]
         return float(np.mean(scores))
 
-    def _allow_for_choice(self, data: TrainingData, plan: Specification) -> None:
-        self._direct_effects = direct_effects(data, plan, self._targets.weights)
+    def _allow_for_choice(self, data: TrainingData, chosen: Specification) -> None:
+        self._direct_effects = direct_effects(data, chosen, self._targets.weights)
 
     def _coefficients(self) -> Array:
         assert self._slopes is not None
@@ -155,8 +157,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
             "coef_": self._coefficients,
         }
 
-    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
-        super()._summarise(columns, (*skip, "coef_"))
+    def _summarise(self, columns: FactorDraws, directions: Sequence[Array]) -> None:
+        super()._summarise(columns, directions)
         (x, y), joint = self._stacking.views, self._predictives[-1]
         variances = np.diag(joint.covariance(y, y))
         self._targets = LinearPrediction.of(
@@ -178,6 +180,8 @@ class SupervisedPCA(_Regressor):
     y_components_ : ndarray, shape (K, T)
     y_noise_variance_ : ndarray, shape (T,)
     """
+
+    __module__ = "conjmc.models"
 
     def _private_counts(self) -> Sequence[Count]:
         return 0, 0
@@ -238,6 +242,8 @@ class PLS(_WithPrivate):
         The other attributes are those of `SupervisedPCA`.
     """
 
+    __module__ = "conjmc.models"
+
     def _private_counts(self) -> Sequence[Count]:
         return self.n_private, 0
 
@@ -245,10 +251,6 @@ class PLS(_WithPrivate):
         request = super()._request(data)
         # Two shared components make a map of the scores.
         return replace(request, least_shared=2, may_rotate=not request.is_sized)
-
-    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
-        counts = structure.n_shared, structure.n_private[0]
-        return latent.pls(tables[0], tables[1], *counts, **options)
 
     def _groups(self, columns: FactorDraws) -> list[slice]:
         targets, n_shared = np.r_[self._stacking.modelled(1)], self._structure.modelled.n_shared
@@ -264,8 +266,8 @@ class PLS(_WithPrivate):
         identified = loadings[..., : self.n_identified_] / self._stacking.unit[:, None]
         return association.importance(*(identified[:, view] for view in self._stacking.views))
 
-    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
-        super()._summarise(columns, (*skip, "vip_"))
+    def _summarise(self, columns: FactorDraws, directions: Sequence[Array]) -> None:
+        super()._summarise(columns, directions)
         # The mean of the draws' own would credit an idle feature with its uncertainty.
         self.vip_ = self._importance(columns.loadings.mean(axis=0, keepdims=True))[0]
         self.n_private_ = self._structure.n_private[0]
@@ -292,6 +294,7 @@ class CCA(_WithPrivate):
         The other attributes are those of `SupervisedPCA`.
     """
 
+    __module__ = "conjmc.models"
     _finds_rank = True
 
     def transform(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
@@ -316,19 +319,16 @@ class CCA(_WithPrivate):
         return self.fit(X, y).transform(X, y)
 
     def _private_counts(self) -> Sequence[Count]:
-        return latent.for_both_views(self.n_private)
+        return for_both_views(self.n_private)
 
-    def _most_shared(self, widths: Sequence[int]) -> int:
-        if isinstance(self.n_components, int | np.integer) and self.n_components > min(widths):
+    def _request(self, data: TrainingData) -> RequestedSizes:
+        request, widths = super()._request(data), data.widths
+        if (request.n_shared or 0) > min(widths):
             raise ValueError(
                 f"Too many components: n_components = {self.n_components}, but "
                 f"`{'Xy'[int(np.argmin(widths))]}` has only {min(widths)} column(s) to correlate."
             )
-        return min(widths)
-
-    def _build(self, *tables: pd.DataFrame, structure: Structure, **options: Any) -> pm.Model:
-        n_private = structure.n_private[0], structure.n_private[1]
-        return latent.cca(tables[0], tables[1], structure.n_shared, n_private, **options)
+        return replace(request, most_shared=min(widths))
 
     def _canonical_directions(self, loadings: Array) -> tuple[Array, Array]:
         """From the mean loadings, in the data's units."""
@@ -343,18 +343,14 @@ class CCA(_WithPrivate):
         shared = loadings[..., : self._structure.n_shared]
         rotation.rotate(shared, rotation.nearest_rotation(between.T))
 
-    def _score_maps(
-        self, loadings: Array, directions: Sequence[Array] = ()
-    ) -> list[LinearPrediction]:
-        return super()._score_maps(
-            loadings, () if self.rotation else self._canonical_directions(loadings)
-        )
+    def _score_directions(self, loadings: Array) -> Sequence[Array]:
+        return () if self.rotation else self._canonical_directions(loadings.mean(axis=0))
 
     def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         correlations = self._correlations
         assert correlations is not None
         return super()._quantities(columns) | {"canonical_correlations_": lambda: correlations}
 
-    def _summarise(self, columns: FactorDraws, skip: Sequence[str] = ()) -> None:
-        super()._summarise(columns, skip)
+    def _summarise(self, columns: FactorDraws, directions: Sequence[Array]) -> None:
+        super()._summarise(columns, directions)
         self.n_private_ = self._structure.n_private

@@ -1,6 +1,5 @@
 """Move a latent model's draws between its named variables and one stacked loading matrix."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from conjmc.models.builders.blocks import Structure
-from conjmc.models.estimators.algebra.factor_draws import FactorDraws, Selector
-from conjmc.models.inputs.arrays import Array, Mask
+from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.inputs.views import pooled
+from conjmc.numerics.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Stacking:
         return [slice(end - width, end) for end, width in zip(ends, self.widths, strict=True)]
 
     @property
-    def varying(self) -> Mask:
+    def varying(self) -> Array:
         return self.spread > 0
 
     @property
@@ -40,15 +39,11 @@ class Stacking:
         units = [pooled(self.spread[self.modelled(view)])[0] for view in range(len(self.widths))]
         return np.repeat(units, self.widths)
 
-    def modelled(self, view: int) -> Selector:
+    def modelled(self, view: int) -> slice | Array:
         """Return where a view's varying columns lie; as a slice if possible, to spare copies."""
         columns = self.views[view]
         varies = self.spread[columns] > 0
         return columns if varies.all() else columns.start + np.flatnonzero(varies)
-
-    def split(self, columns: FactorDraws) -> Sequence[FactorDraws]:
-        """Return the draws of each view."""
-        return [columns[view] for view in self.views]
 
     def read(self, idata: xr.DataTree, structure: Structure) -> FactorDraws:
         """Return the draws of all chains, in the data's units."""

@@ -8,14 +8,14 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from conjmc.cluster import is_lazy
-from conjmc.data.containers import unwrap
+from conjmc.data.containers import axis_labels, unwrap
 from conjmc.data.labels import listed
 from conjmc.data.output import like
 from conjmc.models.estimators import lazy
 from conjmc.models.estimators.transformer import ModelTransformer
-from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.labels import Labels, Order, axis_labels, column_order, in_row_order
+from conjmc.models.inputs.labels import column_order, in_row_order
 from conjmc.models.inputs.views import View, as_view, read_table
+from conjmc.numerics.arrays import Array
 
 type Count = int | Literal["auto"]
 
@@ -23,7 +23,7 @@ type Count = int | Literal["auto"]
 class ViewReader(ModelTransformer):
     """Checks new input against the labels that `fit` saw."""
 
-    _labels: list[Labels]
+    _labels: list[pd.Index]
 
     def _private_counts(self) -> Sequence[Count]:
         """Return the number of private components that is asked for, view by view."""
@@ -74,7 +74,7 @@ class ViewReader(ModelTransformer):
             )
         return view
 
-    def _order(self, place: int, values: Any) -> Order | None:
+    def _order(self, place: int, values: Any) -> Array | None:
         return column_order("Xy"[place], axis_labels(values, 1), self._labels[place])
 
     def _tables(self, X: Any, y: Any) -> list[Array]:

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from conjmc.data.floats import as_floats as as_floats
+from conjmc.data.floats import as_floats
+from conjmc.numerics.arrays import Array
 
-type Array = NDArray[np.float64]
-type Mask = NDArray[np.bool_]
 type Values = ArrayLike | pd.DataFrame | xr.Dataset | Mapping[Any, Any] | list[Any]
 
 # From here on float64, which carries the counts, skips whole numbers.
@@ -60,7 +59,7 @@ def complete_rows(table: Array, reason: str) -> Array:
     return rows
 
 
-def require(name: str, floats: Array, valid: Mask, rule: str) -> Array:
+def require(name: str, floats: Array, valid: Array, rule: str) -> Array:
     """Return `floats` if every entry is `valid`, or quote the first one that breaks the rule."""
     if not valid.all():
         raise ValueError(f"`{name}` must be {rule}, but holds {floats[~valid][0]:.16g}.")

@@ -8,12 +8,11 @@ import pandas as pd
 from conjmc.data import codes
 from conjmc.data.containers import axis_labels, unwrap
 from conjmc.data.labels import Coord, flattened, is_positional, listed
-from conjmc.models.inputs.arrays import Array, Values, as_complete, given
-from conjmc.models.inputs.labels import Labels
-from conjmc.numerics.arrays import is_permutation
+from conjmc.models.inputs.arrays import Values, as_complete, given
+from conjmc.numerics.arrays import Array, is_permutation
 
 
-def encode(y: Values, alpha: Values) -> tuple[Array, Labels]:
+def encode(y: Values, alpha: Values) -> tuple[Array, pd.Index]:
     """Return the position of each observed value among the categories, and the categories."""
     if isinstance(held := unwrap(given(y), "y"), pd.DataFrame) and held.shape[1] == 1:
         held = held.iloc[:, 0]  # the column knows its categories
@@ -35,8 +34,8 @@ def encode(y: Values, alpha: Values) -> tuple[Array, Labels]:
     return places[cells[cells != codes.GAP]].astype(float), categories
 
 
-def _categories(labels: list[Any], declared: Labels | None, alpha: Values) -> Labels:
-    named: Labels | None = axis_labels(alpha, 0)
+def _categories(labels: list[Any], declared: pd.Index | None, alpha: Values) -> pd.Index:
+    named: pd.Index | None = axis_labels(alpha, 0)
     if named is not None and not is_positional(named):
         return declared if declared is not None and is_permutation(declared, named) else named
     if declared is not None:
@@ -46,5 +45,5 @@ def _categories(labels: list[Any], declared: Labels | None, alpha: Values) -> La
     concentrations = as_complete("alpha", alpha)
     if concentrations.ndim and all(map(pd.api.types.is_number, labels)):
         return pd.RangeIndex(len(concentrations))
-    levels: Labels = codes.levels_of("`y`", labels)
+    levels: pd.Index = codes.levels_of("`y`", labels)
     return levels

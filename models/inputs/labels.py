@@ -3,25 +3,13 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
 
-from conjmc.data.containers import axis_labels as axis_labels
-from conjmc.data.containers import unwrap
-from conjmc.data.floats import in_columns
+from conjmc.data.containers import axis_labels, unwrap
+from conjmc.data.floats import as_floats, in_columns
 from conjmc.data.labels import Coord, flattened, is_positional, listed, taken
 from conjmc.data.row_order import row_order
-from conjmc.models.inputs.arrays import (
-    Array,
-    Values,
-    as_column,
-    as_complete,
-    as_floats,
-    given,
-    require_positive,
-)
-
-type Labels = pd.Index
-type Order = NDArray[np.intp]
+from conjmc.models.inputs.arrays import Values, as_column, as_complete, given, require_positive
+from conjmc.numerics.arrays import Array
 
 
 def rows_first(covariate: Values, y: Values) -> Values:
@@ -59,12 +47,14 @@ def in_row_order(
     )
 
 
-def column_labels(name: str, table: Values, width: int, *hyperparameters: Values | None) -> Labels:
+def column_labels(
+    name: str, table: Values, width: int, *hyperparameters: Values | None
+) -> pd.Index:
     """Return the table's column labels, else those of a hyperparameter, else positions."""
     candidates = [axis_labels(table, 1), *(axis_labels(value, 0) for value in hyperparameters)]
     for labels in candidates:
         if labels is not None and len(labels) == width and not is_positional(labels):
-            flat: Labels = flattened(labels)
+            flat: pd.Index = flattened(labels)
             if not flat.is_unique:
                 repeated = listed(flat[flat.duplicated()])
                 raise ValueError(f"The columns of `{name}` have repeated labels: {repeated}.")
@@ -72,7 +62,7 @@ def column_labels(name: str, table: Values, width: int, *hyperparameters: Values
     return pd.RangeIndex(width)
 
 
-def column_order(name: str, own: Labels | None, fitted: Labels) -> Order | None:
+def column_order(name: str, own: pd.Index | None, fitted: pd.Index) -> Array | None:
     """Return where an estimator finds the columns that `fit` saw; None if they go by position.
 
     They do if either table has no labels.
@@ -89,7 +79,7 @@ def implied_width(**hyperparameters: Values | None) -> int:
     return next((len(value) for value in known if value.ndim), 0)
 
 
-def labelled_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, Labels]:
+def labelled_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, pd.Index]:
     """Return `y` as rows by columns, and its column labels."""
     table = as_floats("y", y := unwrap(y, "y"))
     if table.size == 0 and table.shape[1:] in {(), (0,)}:
@@ -99,7 +89,7 @@ def labelled_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, 
     return table, column_labels("y", y, table.shape[1], *hyperparameters.values())
 
 
-def _aligned(name: str, value: Values, floats: Array, labels: Labels, ndim: int) -> Array:
+def _aligned(name: str, value: Values, floats: Array, labels: pd.Index, ndim: int) -> Array:
     """Return `floats` with each of its `ndim` axes in the order of `labels`."""
     shape, coord = (len(labels),) * ndim, Coord(labels, owner="it must have")
     if floats.shape != shape:
@@ -111,7 +101,7 @@ def _aligned(name: str, value: Values, floats: Array, labels: Labels, ndim: int)
     return floats
 
 
-def as_vector(name: str, value: Values, labels: Labels) -> Array:
+def as_vector(name: str, value: Values, labels: pd.Index) -> Array:
     """Return one number per label; a scalar serves them all."""
     floats = as_complete(name, value)
     if floats.ndim == 0:
@@ -119,7 +109,7 @@ def as_vector(name: str, value: Values, labels: Labels) -> Array:
     return _aligned(name, value, floats, labels, ndim=1)
 
 
-def as_positive_definite(name: str, value: Values, labels: Labels) -> Array:
+def as_positive_definite(name: str, value: Values, labels: pd.Index) -> Array:
     """Return a symmetric positive definite matrix; a scalar or a vector gives its diagonal."""
     floats = as_complete(name, value)
     if floats.ndim < 2:
@@ -133,4 +123,4 @@ def as_positive_definite(name: str, value: Values, labels: Labels) -> Array:
     scales = np.sqrt(np.diag(matrix))
     if (np.abs(matrix - matrix.T) > 1e-6 * np.outer(scales, scales)).any():
         raise ValueError(f"`{name}` must be symmetric.")
-    return (matrix + matrix.T) / 2
+    return np.asarray((matrix + matrix.T) / 2)

@@ -9,12 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from conjmc.cluster import is_lazy
-from conjmc.data.codes import GAP as GAP
-from conjmc.data.codes import declared_levels, factorize, levels_of
+from conjmc.data.codes import GAP, declared_levels, factorize, levels_of
 from conjmc.data.containers import axes_of, is_sparse, unwrap
 from conjmc.data.labels import Coord
 from conjmc.data.output import rewrap
-from conjmc.models.inputs.labels import Labels
 
 type Codes = NDArray[np.intp]
 
@@ -29,7 +27,7 @@ class Column:
     """A categorical column. A cell's code is the position of its label among the `levels`."""
 
     name: Hashable
-    levels: Labels
+    levels: pd.Index
 
     def encode(self, cells: pd.Series, ignore_unknown: bool = False) -> Codes:
         """Return the codes of the cells, with `GAP` for the missing ones."""
@@ -104,7 +102,7 @@ def level_runs(columns: Sequence[Column]) -> list[slice]:
     return [slice(end - n, end) for end, n in zip(np.cumsum(sizes).tolist(), sizes, strict=True)]
 
 
-def level_index(categories: Mapping[Hashable, Labels]) -> pd.MultiIndex:
+def level_index(categories: Mapping[Hashable, pd.Index]) -> pd.MultiIndex:
     """Return the pairs of column and level."""
     labels = [label for labels in categories.values() for label in labels]
     owners = [j for j, labels in enumerate(categories.values()) for _ in labels]
@@ -144,12 +142,12 @@ def canonical_order(columns: Sequence[Column], codes: Codes) -> list[tuple[int, 
     return [(j, level_orders[j]) for j in sorted(range(len(keys)), key=keys.__getitem__)]
 
 
-def fill_gaps(original: Any, guesses: Mapping[Hashable, pd.Categorical]) -> Any:
-    """Return `original`, in its own container, with each gap taken from its column's guesses."""
+def fill_gaps(original: Any, guesses: Mapping[int, pd.Categorical]) -> Any:
+    """Return `original`, in its own container, with its gaps filled from the column's guesses."""
     frame = as_frame("X", original).copy()
-    for position, (name, cells) in enumerate(list(frame.items())):
+    for position, (_, cells) in enumerate(list(frame.items())):
         if len(gaps := np.flatnonzero(cells.isna())):
-            frame.isetitem(position, _filled(cells, gaps, guesses[name][gaps].tolist()))
+            frame.isetitem(position, _filled(cells, gaps, guesses[position][gaps].tolist()))
     if isinstance(held := unwrap(original), pd.DataFrame):
         return rewrap(original, frame)
     is_list = isinstance(held, list | tuple)
@@ -178,7 +176,7 @@ def _narrowed(cells: NDArray[Any], original: Any) -> NDArray[Any]:
     return cast if (cast == cells).all() else cells
 
 
-def _levels(name: Hashable, cells: pd.Series) -> Labels:
+def _levels(name: Hashable, cells: pd.Series) -> pd.Index:
     labels, n_cells = factorize(f"Column {name!r}", cells)[1], cells.count()
     if not n_cells:
         raise ValueError(f"Column {name!r} is all missing: drop it.")
@@ -187,10 +185,10 @@ def _levels(name: Hashable, cells: pd.Series) -> Labels:
     found = f"Column {name!r} has {len(labels)} distinct values in {n_cells} cells"
     if len(labels) > max(_FEW_LEVELS, n_cells / 2):
         raise ValueError(f"{found}, like an identifier or a continuous quantity: drop or bin it.")
-    declared: Labels | None = declared_levels(cells)
+    declared: pd.Index | None = declared_levels(cells)
     if declared is not None:
         return declared
-    levels: Labels = levels_of(f"Column {name!r}", labels)
+    levels: pd.Index = levels_of(f"Column {name!r}", labels)
     most = {"f": _FEW_LEVELS, "i": _MOST_INTEGER_CODES, "u": _MOST_INTEGER_CODES}
     if len(levels) > most.get(levels.dtype.kind, len(levels)):
         raise ValueError(

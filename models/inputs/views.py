@@ -1,6 +1,5 @@
 """The tables of a latent model: one view or two, with a row for each of the same things."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +10,10 @@ import xarray as xr
 
 from conjmc import limits
 from conjmc.data.containers import is_sparse, unwrap
-from conjmc.models.inputs.arrays import Array, Values, as_floats
-from conjmc.models.inputs.labels import Labels, column_labels, in_row_order, rows_first
-from conjmc.numerics.arrays import spans
+from conjmc.data.floats import as_floats
+from conjmc.models.inputs.arrays import Values
+from conjmc.models.inputs.labels import column_labels, in_row_order, rows_first
+from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 
 
@@ -23,7 +23,7 @@ class View:
 
     name: str
     table: Array
-    columns: Labels
+    columns: pd.Index
 
     def moments(self) -> tuple[Array, Array]:
         """Return the mean and standard deviation of each column's observed cells."""
@@ -32,7 +32,8 @@ class View:
         if np.isnan(origin).any():
             empty = self.columns[np.isnan(origin)].tolist()
             raise ValueError(f"`{self.name}` is all missing (NaN) in column(s) {empty}: drop them.")
-        chunks = [self.table[rows] for rows in chunks_of(*self.table.shape)]
+        step = max(limits.CHUNK_MATRIX // len(origin), 1)
+        chunks = [self.table[rows] for rows in spans(len(self.table), step)]
 
         def sums_about(centre: Array, chunk: Array) -> Array:
             offsets = chunk - centre
@@ -47,28 +48,18 @@ class View:
         return mean, np.sqrt(squares / count)
 
 
-def chunks_of(length: int, item_size: int, least: int = 1) -> Iterator[slice]:
-    """Cut a run of items, of `item_size` numbers each, so that temporaries stay small."""
-    step = max(limits.CHUNK_MATRIX // max(item_size, 1), least)
-    return spans(length, step)
-
-
 def pooled(spread: Array) -> Array:
     """Return the one standard deviation that has the same total variance, for each column."""
     return np.full(len(spread), np.sqrt(np.mean(spread**2)))
-
-
-def readable(name: str, values: Any) -> Any:
-    """Return floats, or what scikit-learn must refuse in its own words: sparse or complex data."""
-    is_complex = isinstance(values, np.ndarray) and values.dtype.kind == "c"
-    return values if is_complex or is_sparse(values) else as_floats(name, values, False)
 
 
 def read_table(name: str, values: Any, **options: Any) -> Array:
     """Read a vector or a table as scikit-learn does, without copying what is float64 already."""
     from sklearn.utils import check_array  # slow to import, and the builders do without
 
-    table = readable(name, values)
+    # scikit-learn must refuse sparse or complex data in its own words.
+    is_complex = isinstance(values, np.ndarray) and values.dtype.kind == "c"
+    table = values if is_complex or is_sparse(values) else as_floats(name, values, False)
     if isinstance(table, np.ndarray) and table.dtype == float and table.ndim == 2 and table.size:
         return table  # scikit-learn would take longer to find no fault than a prediction does
     options = {"ensure_2d": False, "ensure_all_finite": False} | options

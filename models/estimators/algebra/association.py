@@ -3,7 +3,7 @@
 import numpy as np
 
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
-from conjmc.models.inputs.arrays import Array
+from conjmc.numerics.arrays import Array
 
 # A view may say nothing about some shared direction; its canonical direction is then arbitrary.
 _LEAST_RELIABILITY = 1e-12

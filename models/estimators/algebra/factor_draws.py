@@ -1,17 +1,13 @@
 """Draws of loadings, offsets and noise, and what they imply if the noise is independent."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from conjmc import limits
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import Slopes, evenly_spaced
-from conjmc.models.inputs.arrays import Array, Mask
-
-type Selector = slice | NDArray[Any]
+from conjmc.numerics.arrays import Array
 
 _MOMENT_DRAWS = 2000
 _LEAST_AXES = 64  # with so few columns, the predictive covariance is kept whole
@@ -28,12 +24,12 @@ class FactorDraws:
     offset: Array  # (draw, column)
     noise_sd: Array  # (draw, column)
 
-    def __getitem__(self, columns: Selector) -> "FactorDraws":
+    def __getitem__(self, columns: slice | Array) -> "FactorDraws":
         return FactorDraws(
             self.loadings[:, columns], self.offset[:, columns], self.noise_sd[:, columns]
         )
 
-    def informative(self) -> Mask:
+    def informative(self) -> Array:
         """Tell which columns say something about the scores."""
         return np.asarray(self.noise_sd[0] > 0)
 

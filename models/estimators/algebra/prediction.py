@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.models.inputs.views import chunks_of
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, spans
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Slopes:
         left, right, level = draws.left, draws.right, draws.level[:, None]
         missing, noise = np.isnan(table), self.noise_variance.mean(axis=0)
         variances = noise + mean.given.gap_variances(missing, mean.weights)
-        for rows in chunks_of(len(table), len(left) * sum(right.shape[-2:])):
+        step = max(limits.CHUNK_MATRIX // (len(left) * sum(right.shape[-2:])), 1)
+        for rows in spans(len(table), step):
             filled = mean.given.filled(table[rows])
             errors = (filled - self.centre) @ left @ right + level - mean.mean(filled)
             variances[rows] += np.mean(errors**2, axis=0)

@@ -6,10 +6,9 @@ same distribution of the data as before.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.views import chunks_of
+from conjmc import limits
+from conjmc.numerics.arrays import Array, spans
 
 _PROCRUSTES_ROUNDS = 3
 _VARIMAX_ROUNDS = 500
@@ -18,7 +17,7 @@ _VARIMAX_ROUNDS = 500
 def rotate(loadings: Array, rotation: Array) -> None:
     """Apply one rotation to all draws, or one to each."""
     rotations = np.broadcast_to(rotation, (len(loadings), *rotation.shape[-2:]))
-    for draws in chunks_of(len(loadings), loadings[0].size):
+    for draws in spans(len(loadings), max(limits.CHUNK_MATRIX // loadings[0].size, 1)):
         loadings[draws] = loadings[draws] @ rotations[draws]
 
 
@@ -28,7 +27,7 @@ def nearest_rotation(matrices: Array) -> Array:
     return np.asarray(left @ right)
 
 
-def isolate_targets(shared: Array, targets: NDArray[np.intp]) -> None:
+def isolate_targets(shared: Array, targets: Array) -> None:
     """Gather all the loadings of the `targets` columns in as many leading components."""
     rotate(shared, np.linalg.svd(shared[:, targets])[2].mT)
     shared[:, targets, len(targets) :] = 0  # from rounding error

@@ -1,13 +1,11 @@
 """Complete rows, reduced to all that a Gaussian model can learn from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
-from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.views import View
+from conjmc.numerics.arrays import Array
 from conjmc.numerics.qr import blockwise_r_factor, r_factor
 
 
@@ -53,19 +51,6 @@ class RowStats:
         return cls(count, mean, r_factor(np.concatenate(rows)))
 
     @property
-    def spread(self) -> Array:
+    def sd(self) -> Array:
         """Each column's standard deviation."""
         return np.asarray(np.linalg.norm(self.root, axis=0) / np.sqrt(self.count))
-
-    def pseudo_rows(self, views: Sequence[View], n_components: int) -> list[View]:
-        """Return `views` with a few rows that have the data's mean and covariance exactly.
-
-        There are just enough for the sampler to compress, or as many as the data has.
-        """
-        count = min(self.count, len(self.mean) + n_components + 2)
-        weights = np.zeros((count, len(self.mean)))
-        weights[1 : 1 + len(self.root)] = self.root * np.sqrt(count / self.count)
-        # Cosines are orthonormal, and all but the first sum to zero.
-        table = self.mean + scipy.fft.idct(weights, norm="ortho", axis=0)
-        tables = np.hsplit(table, np.cumsum([len(view.columns) for view in views])[:-1])
-        return [replace(view, table=own) for view, own in zip(views, tables, strict=True)]

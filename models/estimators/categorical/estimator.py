@@ -1,26 +1,24 @@
 """Categorical PCA as a scikit-learn estimator."""
 
-from collections.abc import Hashable
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from conjmc.api import sample
-from conjmc.mcmc.interrupts import all_or_nothing
+from conjmc.data.codes import GAP
 from conjmc.models.builders.categorical import LOADING_SCALE, OFFSET_SCALE, categorical_pca
 from conjmc.models.estimators.algebra import rotation
 from conjmc.models.estimators.categorical import softmax_scores
 from conjmc.models.estimators.categorical.rank import choose_rank
 from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws
+from conjmc.models.estimators.sampling import sample_parameters
 from conjmc.models.estimators.transformer import ModelTransformer
 from conjmc.models.inputs import levels
-from conjmc.models.inputs.arrays import Array, as_positive
+from conjmc.models.inputs.arrays import as_positive
 from conjmc.models.inputs.labels import column_order
-from conjmc.models.inputs.levels import GAP, Codes, Column
-from conjmc.numerics.parallel import one_blas_thread
+from conjmc.models.inputs.levels import Codes, Column
+from conjmc.numerics.arrays import Array
 
 
 class CategoricalPCA(ModelTransformer):
@@ -67,6 +65,8 @@ class CategoricalPCA(ModelTransformer):
         Aligned draws of its parameters, in single precision, without the scores.
     """
 
+    __module__ = "conjmc.models"  # the path that pickles name
+
     def __init__(
         self,
         n_components: int | Literal["auto"] = "auto",
@@ -92,21 +92,12 @@ class CategoricalPCA(ModelTransformer):
         self.progressbar = progressbar
         self.random_state = random_state
 
-    @all_or_nothing()
-    @one_blas_thread()
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Draw the parameters from their posterior, and align the loadings.
-
-        Parameters
-        ----------
-        X : DataFrame or array_like, shape (N, D)
-            None, NaN and ``pd.NA`` mark a missing cell.
-        y : ignored
-        """
+    def _check_parameters(self) -> None:
         if self.handle_unknown not in (choices := ("error", "ignore")):
             raise ValueError(f"`handle_unknown` must be in {choices}, not {self.handle_unknown!r}.")
         as_positive("tolerance", self.tolerance)
-        self.__dict__.pop("level_coordinates_", None)  # a failed refit must not pass for a fit
+
+    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
         frame = levels.as_frame("X", X)
         validate_data(self, frame, skip_check_array=True)
         self._arrange(frame)
@@ -125,23 +116,12 @@ class CategoricalPCA(ModelTransformer):
             loading_scale=self.loading_scale,
             offset_scale=self.offset_scale,
         )
-        rng = self._generator()
-        self.idata_ = sample(
-            self.draws,
-            model=self.model_,
-            tune=self.tune,
-            chains=self.chains,
-            var_names=["w", "mu"],
-            route="gibbs",
-            random_seed=rng,
-            progressbar=self.progressbar,
-            quiet=not self.progressbar,
-        )
+        settings = {"draws": self.draws, "tune": self.tune, "chains": self.chains}
+        self.idata_ = sample_parameters(self.model_, rng, self.progressbar, **settings)
         self._align(codes)
         self._narrow_data()
         self._read_parameters()
         self._summarise()
-        return self
 
     def transform(self, X: Any, *, return_std: bool = False) -> Any:
         """Return the rows' mean scores, given their observed cells.
@@ -178,9 +158,8 @@ class CategoricalPCA(ModelTransformer):
                 self._parameters, codes[gappy], self.tolerance, only_gaps=True
             )
             codes[gappy] = np.transpose([table[:, r].argmax(axis=1) for r in self._parameters.runs])
-        own_names = self._own_names(frame)
-        pairs = zip(self._columns, codes.T, strict=True)
-        return levels.fill_gaps(X, {own_names[c.name]: c.decode(cells) for c, cells in pairs})
+        filled = zip(self._positions(frame), self._columns, codes.T, strict=True)
+        return levels.fill_gaps(X, {j: column.decode(cells) for j, column, cells in filled})
 
     def score_samples(self, X: Any) -> Array:
         """Return the log predictive probability of each row's observed cells."""
@@ -207,7 +186,7 @@ class CategoricalPCA(ModelTransformer):
             raise ValueError(
                 f"`n_components` must be a whole number or 'auto', not {self.n_components!r}."
             )
-        sizes = np.array([len(column.levels) for column in self._columns])
+        sizes = self._sizes()
         return choose_rank(
             codes[:, sizes > 1],
             sizes[sizes > 1].tolist(),
@@ -219,8 +198,8 @@ class CategoricalPCA(ModelTransformer):
         check_is_fitted(self)
         return levels.as_frame("X", X)
 
-    def _own_names(self, frame: pd.DataFrame) -> dict[Hashable, Hashable]:
-        """Return the label in `frame` of each fitted column."""
+    def _positions(self, frame: pd.DataFrame) -> list[int]:
+        """Return where `frame` has each of `_columns`."""
         fitted = pd.Index(list(self.categories_), tupleize_cols=False)
         order = column_order("X", frame.columns, fitted)
         if order is None and len(frame.columns) != len(fitted):
@@ -228,20 +207,17 @@ class CategoricalPCA(ModelTransformer):
                 f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{len(fitted)} features as input."
             )
-        return dict(
-            zip(fitted, frame.columns if order is None else frame.columns[order], strict=True)
-        )
+        places = {name: j if order is None else order[j] for j, name in enumerate(fitted)}
+        return [places[column.name] for column in self._columns]
 
     def _encode(self, frame: pd.DataFrame) -> Codes:
-        own_names, positions = self._own_names(frame), {name: j for j, name in enumerate(frame)}
-        ordered = frame.iloc[:, [positions[own_names[column.name]] for column in self._columns]]
+        ordered = frame.iloc[:, self._positions(frame)]
         return levels.encode_table(self._columns, ordered, self.handle_unknown == "ignore")
 
     def _align(self, codes: Codes) -> None:
         """Take from the draws the shifts and rotations that change no probability."""
         posterior: Any = self.idata_["posterior"]
-        runs = levels.level_runs(self._columns)
-        sizes = [len(column.levels) for column in self._columns]
+        runs, sizes = levels.level_runs(self._columns), self._sizes()
         loadings, offsets = self._draws("w"), self._draws("mu")
         # The loadings of rare levels are mostly their prior, and must not steer the axes.
         weights = np.empty((sum(sizes), 1))
@@ -273,10 +249,12 @@ class CategoricalPCA(ModelTransformer):
             for name, values in list(node.data_vars.items()):
                 node[name] = values.astype(np.min_scalar_type(-int(values.max()) - 1))
 
-    def _modelled(self) -> NDArray[np.bool_]:
+    def _modelled(self) -> Array:
         """Which levels are in `model_`: those of the columns that have several."""
-        sizes = [len(column.levels) for column in self._columns]
-        return np.asarray(np.repeat(sizes, sizes) > 1)
+        return np.repeat(self._sizes() > 1, self._sizes())
+
+    def _sizes(self) -> Array:
+        return np.array([len(column.levels) for column in self._columns])
 
     def _draws(self, name: str) -> Array:
         """Return a parameter's draws for every level, with the chains end to end."""
@@ -320,10 +298,7 @@ class CategoricalPCA(ModelTransformer):
         if self.__sklearn_is_fitted__():
             self._read_parameters()
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "level_coordinates_")
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.categorical = tags.input_tags.string = True
+        tags.input_tags.categorical = tags.input_tags.string = True
         return tags

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc.data.codes import GAP
 from conjmc.likelihoods.softmax import Items, Softmax
 from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws, mean_log_likelihood
-from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.levels import GAP, Codes
+from conjmc.models.inputs.levels import Codes
+from conjmc.numerics.arrays import Array
 
 _MOST_COMPONENTS = 10
 # In log evidence for each row. No real table follows the model exactly, so with enough rows the

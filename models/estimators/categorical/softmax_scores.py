@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.models.inputs.arrays import Array
-from conjmc.models.inputs.levels import GAP, Codes
-from conjmc.models.inputs.views import chunks_of
+from conjmc import limits
+from conjmc.data.codes import GAP
+from conjmc.models.inputs.levels import Codes
+from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 
 _logger = logging.getLogger("conjmc")
@@ -279,7 +280,8 @@ def _integrate(given: SoftmaxDraws, codes: Codes, integrand: _Integrand, toleran
 
 
 def _chunks(given: SoftmaxDraws, n_rows: int, n_points: int) -> list[slice]:
-    return list(chunks_of(n_rows, n_points * len(given.column_of_level)))
+    step = max(limits.CHUNK_MATRIX // (n_points * len(given.column_of_level)), 1)
+    return list(spans(n_rows, step))
 
 
 def _n_points(n_draws: int) -> int:

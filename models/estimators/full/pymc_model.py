@@ -11,6 +11,7 @@ import xarray as xr
 
 from conjmc.models.builders.blocks import COLUMN_DIMS
 from conjmc.models.builders.layout import new_model, observe
+from conjmc.models.builders.marginal import Tensor, observe_seen_cells
 from conjmc.models.estimators.full.covariance import Prior
 from conjmc.models.estimators.full.sampler import Posterior, Settings
 from conjmc.models.inputs.views import View
@@ -102,7 +103,7 @@ class FullModel:
         tree["posterior"] = xr.DataTree(Labels.of(model).dataset(by_chain, ["chain", "draw"]))
         return tree
 
-    def _slopes(self, precision: pt.TensorVariable) -> pt.TensorVariable:
+    def _slopes(self, precision: Tensor) -> Tensor:
         rank, unit = self.posterior.n_strong, self.unit[: self.posterior.rows.width]
         width, zeros = np.float64(len(unit)) ** -0.5, pt.zeros(precision.shape[0])
         root = pt.linalg.cholesky(pt.linalg.inv(precision))  # PyMC mishandles a batch of `tau`
@@ -129,12 +130,9 @@ class FullModel:
     def _name(self, stem: str) -> str:
         return f"{stem}_x" if len(self.views) > 1 else stem
 
-    def _observe(
-        self, mean: pt.TensorVariable, precision: pt.TensorVariable, *y: pt.TensorVariable
-    ) -> None:
+    def _observe(self, mean: Tensor, precision: Tensor, *y: Tensor) -> None:
         """`y` is its intercept, slopes and precision. With gaps, the views are one variable."""
-        table = np.hstack([view.table for view in self.views])
-        if not (missing := np.isnan(table)).any():
+        if not any(np.isnan(view.table).any() for view in self.views):
             data = [
                 pm.Data(f"{name}_data", view.table, dims=("obs", dim))
                 for name, dim, view in zip("xy", COLUMN_DIMS, self.views, strict=False)
@@ -144,49 +142,30 @@ class FullModel:
                 fitted = y[0] + pm.modelcontext(None)["x"] @ y[1]
                 observe(pm.MvNormal, data[1], mu=fitted, tau=y[2], total_size=self.total_size)
             return
-        covariance, name, dim = pt.linalg.inv(precision), "x", COLUMN_DIMS[0]
+        covariance = pt.linalg.inv(precision)
         if y:
-            name, dim, cross = "xy", "column", covariance @ y[1]
+            cross = covariance @ y[1]
             blocks = [covariance, cross], [cross.T, y[1].T @ cross + pt.linalg.inv(y[2])]
             covariance = pt.concatenate([pt.concatenate(row, axis=1) for row in blocks])
             mean = pt.concatenate([mean, y[0] + mean @ y[1]])
-            labels = [
-                f"{own}[{x}]"
-                for own, view in zip("xy", self.views, strict=True)
-                for x in view.columns
-            ]
-            pm.modelcontext(None).add_coord(dim, labels)
-        pm.CustomDist(
-            name,
-            mean,
-            covariance,
-            pm.Data(f"{name}_seen", 1.0 - missing, dims=("obs", dim)),
-            logp=_log_density,
-            random=_draw,
-            signature="(d),(d,d),(d)->(d)",
-            observed=pm.Data(f"{name}_data", np.where(missing, 0, table), dims=("obs", dim)),
-            dims=("obs", dim),
+        signature = "(d),(d,d),(d)->(d)"
+        observe_seen_cells(
+            self.views, mean, covariance, logp=_log_density, random=_draw, signature=signature
         )
 
 
-def _wishart(name: str, prior: Prior, unit: Array, view: int) -> pt.TensorVariable:
+def _wishart(name: str, prior: Prior, unit: Array, view: int) -> Tensor:
     dims = COLUMN_DIMS[view], f"other_{COLUMN_DIMS[view]}"
     nu = pt.constant(np.float64(prior.dof + len(unit) - 1))  # PyMC truncates a plain number
     return pm.Wishart(name, nu=nu, V=np.diag(1 / (prior.scale * unit**2)), dims=dims)
 
 
-def _log_density(
-    value: pt.TensorVariable,
-    mean: pt.TensorVariable,
-    covariance: pt.TensorVariable,
-    seen: pt.TensorVariable,
-) -> pt.TensorVariable:
+def _log_density(value: Tensor, mean: Tensor, covariance: Tensor, seen: Tensor) -> Tensor:
     """Each gap becomes an independent standard normal at 0, whose density is then taken out."""
-    own = covariance * seen[..., None] * seen[..., None, :] + (1 - seen)[..., None] * pt.eye(
-        seen.shape[-1]
-    )
+    padded = covariance * seen[..., None] * seen[..., None, :]
+    padded += (1 - seen)[..., None] * pt.eye(seen.shape[-1])
     filler = (1 - seen).sum(-1) * np.log(2 * np.pi) / 2
-    return pm.logp(pm.MvNormal.dist(mean * seen, own), value * seen) + filler
+    return pm.logp(pm.MvNormal.dist(mean * seen, padded), value * seen) + filler
 
 
 def _draw(

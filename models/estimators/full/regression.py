@@ -263,14 +263,14 @@ def own_ridges(scatter: Scatter, weights: Array) -> tuple[Array, Array]:
     return logs[0, best], squares[best, np.arange(len(best))]
 
 
-def root_mean_squares(summary: RowStats, width: int, skipped: int) -> Array:
+def root_mean_squares(stats: RowStats, width: int, skipped: int) -> Array:
     """Return that of each slope, (column, target), under a ridge prior for each target alone.
 
     So many leading axes of `x` are `skipped`: they have no part in the slopes.
     """
-    scores, deviations, axes = np.linalg.svd(summary.root[:, :width], full_matrices=False)
-    cross, dof = scores.T @ summary.root[:, width:], max(summary.count - 1 - skipped, 1)
-    rest = np.sum((summary.root[:, width:] - scores @ cross) ** 2, axis=0)
+    scores, deviations, axes = np.linalg.svd(stats.root[:, :width], full_matrices=False)
+    cross, dof = scores.T @ stats.root[:, width:], max(stats.count - 1 - skipped, 1)
+    rest = np.sum((stats.root[:, width:] - scores @ cross) ** 2, axis=0)
     off_axes = np.maximum(1 - np.sum(axes**2, axis=0), 0)[:, None] * (len(axes) < width)
     deviations, axes, cross = deviations[skipped:], axes[skipped:], cross[skipped:]
     logs = np.linspace(*LOG_RANGE, _FINE)[:, None] - np.log(width)

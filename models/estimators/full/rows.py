@@ -42,9 +42,9 @@ class Rows:
     is_labelled: Array
 
     @classmethod
-    def of_summary(cls, summary: RowStats, width: int) -> "Rows":
-        none = np.empty((0, len(summary.mean)))
-        return cls(width, summary, RowStats.of([none[:, :width]]), none, np.empty(0, bool))
+    def of_stats(cls, stats: RowStats, width: int) -> "Rows":
+        none = np.empty((0, len(stats.mean)))
+        return cls(width, stats, RowStats.of([none[:, :width]]), none, np.empty(0, bool))
 
     @classmethod
     def of_table(cls, table: Array, width: int) -> "Rows":
@@ -122,7 +122,7 @@ class Rows:
                     fillings[:, fold] = np.concatenate([drawn, 2 * model.filled(table) - drawn])
         return fillings
 
-    def summary(self, completions: Array) -> RowStats:
+    def stats(self, completions: Array) -> RowStats:
         """Return the labelled rows' scatter, counted as no more rows than it is worth."""
         if not len(self.gappy):
             return self.whole

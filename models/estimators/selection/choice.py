@@ -60,7 +60,7 @@ class Choice:
 
 
 def choose(
-    summary: RowStats,
+    stats: RowStats,
     views: Sequence[slice],
     request: RequestedSizes,
     diagonal: bool | None,
@@ -71,8 +71,8 @@ def choose(
 
     If the noise `may_be_full`, what `y` has to itself is no reason for more shared components.
     """
-    dof = summary.count - 1
-    spectra = [best_spectrum(summary.root[:, v], dof, diagonal, unscaled[v]) for v in views]
+    dof = stats.count - 1
+    spectra = [best_spectrum(stats.root[:, v], dof, diagonal, unscaled[v]) for v in views]
     ranks = [spectrum.rank for spectrum in spectra]
     n_correlated, is_separated = 0, False
     if len(views) > 1:

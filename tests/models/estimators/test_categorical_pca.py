@@ -21,6 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
 import conjmc
+from conjmc.data.codes import GAP
 from conjmc.models import CategoricalPCA, categorical_pca
 from conjmc.models.estimators.categorical import softmax_scores
 from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws
@@ -174,7 +175,7 @@ def test_the_integrals_match_brute_force(n_components, strength):
     logits = rng.normal(size=(24, n_components)) @ parameters.means[0].T + parameters.means[1]
     logits += rng.gumbel(size=logits.shape)
     codes = np.transpose([logits[:, run].argmax(axis=1) for run in parameters.runs])
-    codes[rng.random(codes.shape) < np.linspace(0, 1, len(codes))[:, None]] = levels.GAP
+    codes[rng.random(codes.shape) < np.linspace(0, 1, len(codes))[:, None]] = GAP
     # The trapezoid rule converges geometrically on smooth integrands that vanish at the ends.
     reach, count = {1: (6, 600), 2: (6, 150), 3: (5.5, 40), 5: (4, 9)}[n_components]
     axis, step = np.linspace(-reach, reach, count, retstep=True)
@@ -214,7 +215,7 @@ def test_a_missed_tolerance_is_reported(caplog):
 def test_huge_logits_do_not_overflow():
     step = SoftmaxDraws(np.array([[[-100.0], [100.0]]]), np.zeros((1, 2)), [slice(0, 2)])
     with np.errstate(over="raise", invalid="raise"):
-        shares = softmax_scores.level_probabilities(step, np.array([[levels.GAP]]), 0.07)
+        shares = softmax_scores.level_probabilities(step, np.array([[GAP]]), 0.07)
     assert_allclose(shares.sum(), 1)
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from conjmc.data.codes import GAP
 from conjmc.models.builders.categorical import LOADING_SCALE, OFFSET_SCALE
 from conjmc.models.estimators.categorical.rank import choose_rank
-from conjmc.models.inputs.levels import GAP
 
 
 def planted(n_rows, sizes, rank, loading_sd, offset_sd, gaps=0, seed=0):

@@ -58,7 +58,7 @@ def test_summaries_of_any_split_have_the_moments_of_the_whole(cuts, rows, offset
     assert_allclose(summary.mean - offset, (table - offset).mean(0), atol=1e-12 + 1e-15 * offset)
     covariance = np.cov((table - offset).T, bias=True)
     assert_allclose(summary.root.T @ summary.root / rows, covariance, atol=1e-12 + 1e-14 * offset)
-    assert summary.spread[-1] == 0
+    assert summary.sd[-1] == 0
 
 
 def assert_same_posterior(found, expected, names):

@@ -50,7 +50,7 @@ def legendre(x: Array, n_terms: int) -> tuple[Basis, Array]:
     """
     low, high = (x.min(), x.max()) if n_terms > 1 else (np.float64(-1), np.float64(1))
     if low == high:
-        raise defaults.needs_prior("`x` has no spread", "alpha")
+        raise defaults.needs_prior("`x` does not vary", "alpha")
     norms = np.sqrt(2 * np.arange(n_terms) + 1.0)
 
     def basis(x: pt.TensorVariable) -> pt.TensorVariable:
@@ -63,8 +63,8 @@ def legendre(x: Array, n_terms: int) -> tuple[Basis, Array]:
     coefficients = np.zeros((n_terms, n_terms))
     for k, norm in enumerate(norms):
         term = np.polynomial.Legendre.basis(k, domain=(low, high))
-        own = term.convert(kind=np.polynomial.Polynomial).coef
-        coefficients[: len(own), k] = norm * own
+        powers = term.convert(kind=np.polynomial.Polynomial).coef
+        coefficients[: len(powers), k] = norm * powers
     return basis, coefficients
 
 

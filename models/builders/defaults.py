@@ -82,7 +82,7 @@ def mean_square(deviations: Array, argument: str, name: str = "y") -> Array:
     squares = np.asarray(np.mean(deviations**2, axis=0))
     if (squares == 0).any():
         where = f" in column {np.argmin(squares)}" if squares.ndim else ""
-        raise needs_prior(f"`{name}` has no spread{where}", argument)
+        raise needs_prior(f"`{name}` does not vary{where}", argument)
     return squares
 
 
@@ -103,7 +103,7 @@ def inverse_moments(deviations: Array, argument: str) -> Array:
     """Return the inverse of the rows' mean outer product."""
     moments, invertible = second_moments(deviations, argument)
     if not invertible:
-        cause = "`y` has no spread in some direction (too few rows, or collinear columns)"
+        cause = "`y` does not vary in some direction (too few rows, or collinear columns)"
         raise needs_prior(cause, argument)
     return np.asarray(
         scipy.linalg.cho_solve(scipy.linalg.cho_factor(moments), np.eye(len(moments)))

@@ -19,7 +19,7 @@ from conjmc.numerics.arrays import Array
 type FactorNoise = Literal["shared", "per_view", "diagonal"]
 type PerView = Values | tuple[Values, ...] | None
 
-# The least noise, relative to the data's spread. Without a floor, data of exactly low rank, such
+# The least noise, relative to the data's scale. Without a floor, data of exactly low rank, such
 # as a repeated column, would have no proper posterior.
 NOISE_FLOOR = 1e-6
 
@@ -75,7 +75,7 @@ def factor_model(
     loading_sd = as_positive("loading_scale", 1 if loading_scale is None else loading_scale)
     # The prior of `mu` is the data's own, so it must be all but flat even along a component that
     # holds the variance of every column.
-    reach = np.sqrt(n_columns / defaults.WEAK_WORTH) if mu0 is None and scale is None else 1
+    widening = np.sqrt(n_columns / defaults.WEAK_WORTH) if mu0 is None and scale is None else 1
 
     coords = {dim: view.columns for dim, view in zip(COLUMN_DIMS, views, strict=False)}
     with new_model(len(views[0].table), **coords) as model:
@@ -84,7 +84,7 @@ def factor_model(
             for block in structure.blocks()
         ]
         offsets = [
-            pm.Normal(structure.name("mu", i), centre, reach * unit, dims=COLUMN_DIMS[i])
+            pm.Normal(structure.name("mu", i), centre, widening * unit, dims=COLUMN_DIMS[i])
             for i, (centre, unit) in enumerate(zip(centres, units, strict=True))
         ]
         noise_sds = _noise_sds(
@@ -123,16 +123,16 @@ def _per_view(name: str, value: PerView, views: Sequence[View]) -> Sequence[Any]
 def _centre_and_unit(
     view: View, mu0: Values | None, scale: Values | None, by_column: bool
 ) -> tuple[Array, Array]:
-    """Return where each column lies, and the spread to which its priors are scaled."""
+    """Return each column's centre, and the scale of its priors."""
     if mu0 is None or scale is None:
         mean, deviation = view.moments()
         mu0, scale = mean if mu0 is None else mu0, deviation if scale is None else scale
-    spread = as_vector("scale", scale, view.columns)
-    require("scale", spread, spread >= 0, "positive")
-    unit = spread if by_column else pooled(spread)
+    sd = as_vector("scale", scale, view.columns)
+    require("scale", sd, sd >= 0, "positive")
+    unit = sd if by_column else pooled(sd)
     if not unit.all():
         constant = view.columns[unit == 0].tolist()
-        cause = f"`{view.name}` has no spread in the constant column(s) {constant}"
+        cause = f"`{view.name}` does not vary in the constant column(s) {constant}"
         raise defaults.needs_prior(cause, "scale")
     return as_vector("mu0", mu0, view.columns), unit
 

@@ -35,7 +35,7 @@ _CODES = (
 
 @dataclass(frozen=True)
 class _Earlier:
-    """Holds the builder's arguments, and the containers' first arrays, which are not copied."""
+    """A builder's call: its arguments, and the containers' first arrays, which are not copied."""
 
     migrate: Callable[..., pm.Model | None]
     builder: Builder
@@ -52,10 +52,10 @@ class _Earlier:
         shared = {model[k]: earlier[k] for k in earlier.named_vars if k in model.named_vars}
         for variable in model.deterministics:
             if variable.name not in earlier.named_vars:
-                own = graph_replace(variable, shared, strict=False)
+                rebuilt = graph_replace(variable, shared, strict=False)
                 dims = model.named_vars_to_dims.get(variable.name)
                 earlier.add_coords({dim: model.coords[dim] for dim in dims or () if dim != "obs"})
-                pm.Deterministic(variable.name, own, earlier, dims)
+                pm.Deterministic(variable.name, rebuilt, earlier, dims)
         if self.migrate is dirichlet_categorical:
             count = len(earlier.coords["category"])
             return earlier, _CODES.format(top=count - 1, count=count)
@@ -75,7 +75,7 @@ def remember(
 
 
 def by_halves(builder: Builder, coords: Any, y: Array, **given: Any) -> pm.Model:
-    """A builder completes half a pair as it always has, so this gives it one half of each."""
+    """Rebuild from one half of each pair of priors, which a builder completes as it always has."""
     halves: dict[str, Callable[[], Any]] = {
         "beta": lambda: 1.0,
         "a": lambda: defaults.UNIT_SHAPE,
@@ -92,7 +92,7 @@ def by_halves(builder: Builder, coords: Any, y: Array, **given: Any) -> pm.Model
 def mvnormal_mean(
     builder: Builder, coords: Any, y: Array, mu0: Array, cov: Array, **partial: Array
 ) -> pm.Model:
-    """`cov0` was `cov`."""
+    """Rebuild with `cov` as `cov0`."""
     tables = [_table(y, coords)]
     for name, cells in partial.items():
         tables.append(pd.DataFrame(cells, columns=list(coords[f"feature{name[1:]}"])))
@@ -100,7 +100,7 @@ def mvnormal_mean(
 
 
 def linear_regression(builder: Builder, coords: Any, x: Array, y: Array, **given: Any) -> pm.Model:
-    """The prior was that of one more row, which agreed with least squares."""
+    """Rebuild with the prior of one more row, which agrees with least squares."""
     columns, centred = x.reshape(len(x), len(coords["feature"])), given["fit_intercept"]
     given = _filled(given, intercept_precision=lambda: 1.0, a=lambda: defaults.UNIT_SHAPE)
     given = _filled(
@@ -116,7 +116,7 @@ def linear_regression(builder: Builder, coords: Any, x: Array, y: Array, **given
 def curve_fit(
     builder: Builder, coords: Any, x: Array, y: Array, basis: Any, alpha: Any, beta: Any
 ) -> pm.Model:
-    """The weights of the basis, as it stood, shared one variance."""
+    """Rebuild with one variance for the weights of the basis as it is given."""
 
     def precision(name: str, variance: Any) -> pt.TensorVariable:
         shape = np.float64(defaults.UNIT_SHAPE)
@@ -135,7 +135,7 @@ def curve_fit(
 
 
 def dirichlet_categorical(builder: Builder, coords: Any, y: Array, alpha: Any) -> pm.Model | None:
-    """Plain numbers were the codes 0 to the largest, of which there were at most a million."""
+    """Rebuild with plain numbers as the codes 0 to the largest, if that is under a million."""
     labels = np.asarray(coords["category"])
     if not (np.isscalar(alpha) or getattr(alpha, "ndim", 1) == 0) or labels.dtype.kind not in "iuf":
         return None

@@ -1,4 +1,4 @@
-"""The dims, data containers and pieces that every builder's model shares."""
+"""The dims, data containers and variables that every builder's model shares."""
 
 from collections.abc import Callable
 from typing import Any

@@ -10,8 +10,8 @@ from conjmc.models.builders import defaults
 from conjmc.models.builders.defaults import MOST_CONDITION
 from conjmc.numerics.arrays import Array
 
-# A direction in which the columns spread less than this, beside the widest, is only rounding.
-_NO_SPREAD = 1e-11
+# A direction in which the columns vary less than this, beside the widest, is only rounding.
+_NO_VARIATION = 1e-11
 # Below this, weights that only fit the noise are so large that their sum keeps too few digits.
 _FAINT = 1e-7
 # Signal-to-noise ratios, evenly spaced in the logarithm.
@@ -20,7 +20,7 @@ _RATIOS = np.logspace(-4, 10, 281)
 
 @dataclass(frozen=True)
 class WeightPrior:
-    """``w ~ N(mean, inv(precision * relative))``, and the rate of `precision` that suits it."""
+    """The prior ``w ~ N(mean, inv(precision * relative))``, and a rate for `precision`."""
 
     mean: Array
     relative: Array
@@ -48,9 +48,9 @@ class LeastSquares:
 
     @cached_property
     def weights(self) -> Array:
-        """Among equally good fits, the one with the smallest weights on unit columns."""
-        own = self._spectrum
-        return np.asarray(own.vectors @ (own.projections / own.values) / own.units)
+        """The fitted weights: among equally good ones, the smallest on unit columns."""
+        svd = self._spectrum
+        return np.asarray(svd.vectors @ (svd.projections / svd.values) / svd.units)
 
     def noise_variance(self, argument: str) -> Array:
         """Return the residual variance, or that of `y` if the fit is exact."""
@@ -70,13 +70,13 @@ class LeastSquares:
         """
         if not self._residual_variance:
             return np.zeros(())
-        own = self._spectrum
-        to_fit = own.values[:, None] * own.vectors.T * own.units
-        spread = scipy.linalg.solve_triangular(
+        svd = self._spectrum
+        to_fit = svd.values[:, None] * svd.vectors.T * svd.units
+        prior_root = scipy.linalg.solve_triangular(
             np.linalg.cholesky(prior.relative), to_fit.T, lower=True
         )
-        root = np.linalg.qr(np.vstack([spread, np.eye(len(to_fit))]), mode="r")
-        misfit = np.linalg.solve(root.T, own.projections - to_fit @ prior.mean)
+        root = np.linalg.qr(np.vstack([prior_root, np.eye(len(to_fit))]), mode="r")
+        misfit = np.linalg.solve(root.T, svd.projections - to_fit @ prior.mean)
         return np.asarray(self.covering_rate(argument) - misfit @ misfit / 2)
 
     def row_information(self, argument: str) -> Array:
@@ -96,33 +96,33 @@ class LeastSquares:
         return self._flat_prior() if self._residual_df else self._ridge_prior()
 
     def _flat_prior(self) -> WeightPrior:
-        """`WEAK_WORTH` of an average row in every direction, or less."""
-        own, n_rows = self._spectrum, len(self._y)
-        seen = defaults.WEAK_WORTH * own.values**2 / n_rows
-        unseen, width = float(seen.min()), len(own.units)
+        """Return a prior worth `WEAK_WORTH` of an average row in every direction, or less."""
+        svd, n_rows = self._spectrum, len(self._y)
+        seen = defaults.WEAK_WORTH * svd.values**2 / n_rows
+        unseen, width = float(seen.min()), len(svd.units)
         if len(seen) < width:
             # Where the rows say nothing, the weights may be as large as they are elsewhere,
-            size = np.sum((self.weights * own.units) ** 2)
+            size = np.sum((self.weights * svd.units) ** 2)
             if self._residual_variance and size:
                 unseen = min(unseen, float(defaults.WEAK_WORTH * self._residual_variance / size))
             # but not so large that the rounding of the rows would count.
-            rounding = np.sum((1e-12 * self._design / own.units) ** 2)
-            unseen = max(unseen, rounding, min(_FAINT**2 * n_rows, own.values.min() ** 2))
+            rounding = np.sum((1e-12 * self._design / svd.units) ** 2)
+            unseen = max(unseen, rounding, min(_FAINT**2 * n_rows, svd.values.min() ** 2))
         seen = np.clip(seen, unseen / MOST_CONDITION, MOST_CONDITION * min(unseen, seen.min()))
-        relative = unseen * np.eye(width) + (own.vectors * (seen - unseen)) @ own.vectors.T
-        return WeightPrior(self.weights, relative * np.outer(own.units, own.units))
+        relative = unseen * np.eye(width) + (svd.vectors * (seen - unseen)) @ svd.vectors.T
+        return WeightPrior(self.weights, relative * np.outer(svd.units, svd.units))
 
     def _ridge_prior(self) -> WeightPrior:
-        """Weights about zero. So few rows hardly tell their variance from that of the noise.
+        """Return a ridge prior about zero.
 
-        Each variance is therefore set to its 90% quantile, under a uniform prior on the share of
-        `y` that the columns explain.
+        So few rows hardly tell the weights' variance from that of the noise. Each is therefore set
+        to its 90% quantile, under a uniform prior on the share of `y` that the columns explain.
         """
-        own, n_rows = self._spectrum, len(self._y)
+        svd, n_rows = self._spectrum, len(self._y)
         defaults.mean_square(self._target, "w_precision")
-        df, width = len(own.values), len(own.units)
-        inflation = 1 + np.outer(_RATIOS / width, own.values**2)
-        noise = np.mean(own.projections**2 / inflation, axis=1)
+        df, width = len(svd.values), len(svd.units)
+        inflation = 1 + np.outer(_RATIOS / width, svd.values**2)
+        noise = np.mean(svd.projections**2 / inflation, axis=1)
         log_mass = np.log(_RATIOS) - 2 * np.log1p(_RATIOS)
         log_mass -= (np.log(inflation).sum(axis=1) + df * np.log(noise)) / 2
         mass = scipy.special.softmax(log_mass)
@@ -131,10 +131,10 @@ class LeastSquares:
             for x in (noise, noise * _RATIOS)
         )
         penalty = width * variance / signal
-        scatter = np.sum(own.projections**2 / (1 + own.values**2 / penalty))
+        scatter = np.sum(svd.projections**2 / (1 + svd.values**2 / penalty))
         rate = defaults.covering_rate(np.asarray(variance), n_rows, n_rows - df)
         rate = rate + max(df * variance - scatter, 0) / 2
-        return WeightPrior(np.zeros(width), penalty * own.units**2, rate)
+        return WeightPrior(np.zeros(width), penalty * svd.units**2, rate)
 
     @cached_property
     def _columns(self) -> Array:
@@ -152,7 +152,7 @@ class LeastSquares:
         root = np.linalg.qr(np.column_stack([self._columns / units, self._target]), mode="r")
         left, values, right = np.linalg.svd(root[:, :-1], full_matrices=False)
         n_rows, projections = len(self._y), root[:, -1] @ left
-        rank = min(np.sum(values > _NO_SPREAD * values[0]), n_rows - self._centred)
+        rank = min(np.sum(values > _NO_VARIATION * values[0]), n_rows - self._centred)
         if residual_df := n_rows - self._centred - rank:
             residuals = root[:, -1] - left[:, :rank] @ projections[:rank]
             shows = projections**2 > 4 * residuals @ residuals / residual_df

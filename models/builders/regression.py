@@ -123,7 +123,7 @@ def linear_regression(
         its diagonal if the columns are collinear.
     intercept0 : float, optional
         Prior mean of ``intercept``. By default ``mean(y) - mean(x) @ w``, which puts the prior
-        on the line's height amid the data, wherever the origin is.
+        on the line's value amid the data, wherever the origin is.
     intercept_precision : float, optional
         The number of observations that `intercept0` is worth: 1 if it is given, else 0.01.
     a, b : float, optional

@@ -1,4 +1,4 @@
-"""Builders for the location and spread of one measured quantity."""
+"""Builders for the location and scale of one measured quantity."""
 
 import numpy as np
 import pymc as pm
@@ -153,23 +153,21 @@ def student_t(
         Its posterior has no closed form.
     """
     values = observed_column(y)
-    spread = as_positive(
-        "scale", defaults.robust_scale(values, "scale") if scale is None else scale
-    )
+    sd = as_positive("scale", defaults.robust_scale(values, "scale") if scale is None else scale)
     # If most rows are tied, only its prior keeps `sigma` from zero, so that must be narrow.
     width = 3 if scale is None and defaults.median_deviation(values) else 1
     if width > 1:
         # The median deviation of three rows is their smaller gap, which can be tiny by chance.
-        spread = np.maximum(spread, defaults.quartile_deviation(values))
+        sd = np.maximum(sd, defaults.quartile_deviation(values))
     if mu0 is None:
         defaults.require_rows(values, "mu0")
-    reach = 100 * np.maximum(spread, np.ptp(values)) if mu0 is None else spread
-    prior_sd = as_positive("sigma0", reach if sigma0 is None else sigma0)
+    default_sd = 100 * np.maximum(sd, np.ptp(values)) if mu0 is None else sd
+    prior_sd = as_positive("sigma0", default_sd if sigma0 is None else sigma0)
     prior_mean = as_scalar("mu0", np.median(values) if mu0 is None else mu0)
     with new_model(len(values)) as model:
         mu = pm.Normal("mu", mu=prior_mean, sigma=prior_sd)
         # A prior with density at zero would leave the posterior improper on heavily tied data.
-        sigma = pm.LogNormal("sigma", mu=np.log(spread), sigma=np.float64(width))
+        sigma = pm.LogNormal("sigma", mu=np.log(sd), sigma=np.float64(width))
         observe(pm.StudentT, y_container(values), nu=as_positive("nu", nu), mu=mu, sigma=sigma)
     given = {"nu": nu, "mu0": mu0, "sigma0": sigma0, "scale": scale}
     return format_1.remember(model, format_1.by_halves, student_t, **given)

@@ -120,21 +120,21 @@ def direct_effects(data: TrainingData, chosen: Specification, slopes: Array) -> 
 
 
 def _settings(sampler: dict[str, Any], size: int) -> Settings:
-    """`size` is the numbers that a kept draw takes."""
+    """Fill in the defaults, and thin the draws, each of which takes `size` numbers."""
     draws, chains = sampler["draws"] or DRAWS, sampler["chains"] or 4
-    room = max(_KEPT_NUMBERS // size, _LEAST_KEPT)
-    stride = 1 if sampler["draws"] else -(-draws * chains // room)
+    most_kept = max(_KEPT_NUMBERS // size, _LEAST_KEPT)
+    stride = 1 if sampler["draws"] else -(-draws * chains // most_kept)
     return Settings(draws, chains, sampler["tune"], stride)
 
 
 def _in_data_units(found: Components, stacking: Stacking) -> Components:
-    """With the constant columns back in their places."""
+    """Undo the standardising, and put the constant columns back in their places."""
     varying, unit, origin = stacking.varying, stacking.unit, stacking.mean
 
     def placed(values: Array, axis: int, columns: slice, power: int) -> Array:
-        own = np.moveaxis(values, axis, -1)
-        whole = np.zeros((*own.shape[:-1], len(unit[columns])))
-        whole[..., varying[columns]] = own
+        moved = np.moveaxis(values, axis, -1)
+        whole = np.zeros((*moved.shape[:-1], len(unit[columns])))
+        whole[..., varying[columns]] = moved
         return np.ascontiguousarray(np.moveaxis(whole * unit[columns] ** power, -1, axis))
 
     every, drawn = slice(None), found.columns

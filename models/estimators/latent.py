@@ -69,7 +69,7 @@ class LatentEstimator(ViewReader):
         for name in (*_WRITTEN_OUT, "_draws"):
             self.__dict__.pop(name, None)
         if inputs := self._lazy_inputs(X, y):
-            views = self._read_specimens(inputs, reset=True)
+            views = self._read_dummy_rows(inputs, reset=True)
             data = TrainingData(views, self.standardize, lazy.summarise(inputs, views))
         else:
             data = TrainingData(self._read(X, y, reset=True), self.standardize)
@@ -177,7 +177,7 @@ class LatentEstimator(ViewReader):
         check_is_fitted(self)
         if self._full is None:
             return self._all_draws()[: self.n_features_in_].covariance()
-        rows = self._full.posterior.rows  # a new row also has the doubt about the mean
+        rows = self._full.posterior.rows  # a new row also has the error of the mean
         count = rows.whole.count + rows.unlabelled.count + len(rows.gappy)
         return self._predictives[0].covariance(slice(None), slice(None)) / (1 + 1 / count)
 
@@ -352,8 +352,8 @@ class LatentEstimator(ViewReader):
 
 def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array, Array]:
     """Return the central interval of the Normal that has these moments."""
-    reach = -scipy.special.ndtri(_tail(probability)) * std
-    return mean - reach, mean + reach
+    half_width = -scipy.special.ndtri(_tail(probability)) * std
+    return mean - half_width, mean + half_width
 
 
 def _tail(probability: float) -> float:

@@ -15,7 +15,7 @@ from conjmc.models.inputs.views import View, read_table
 from conjmc.numerics.arrays import Array
 
 
-def specimen(name: str, values: Any) -> Any:
+def dummy_row(name: str, values: Any) -> Any:
     """Return one row of zeros with the columns of `values`, for the checks that need no data."""
     if isinstance(values, xr.Dataset) or not (ndim := np.ndim(values)):
         raise ValueError(f"`{name}` must be an array, a Series, a DataFrame or a DataArray.")
@@ -33,7 +33,7 @@ def specimen(name: str, values: Any) -> Any:
 
 
 def summarise(inputs: Mapping[str, Any], views: Sequence[View]) -> RowStats:
-    """Reduce complete rows. `views` are those of the inputs' specimens."""
+    """Reduce complete rows. `views` are those of the inputs' dummy rows."""
 
     def of_block(block: Mapping[str, Any]) -> RowStats:
         tables = [_table(view.name, block[view.name]) for view in views]
@@ -59,7 +59,7 @@ def summarise(inputs: Mapping[str, Any], views: Sequence[View]) -> RowStats:
 
 def by_blocks(method: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
     """Return what `method` does, an array with a row for each row or a tuple of them, lazily."""
-    example = method(*(specimen(name, values) for name, values in inputs.items()))
+    example = method(*(dummy_row(name, values) for name, values in inputs.items()))
     several = isinstance(example, tuple)
     examples = example if several else (example,)
     if not all(isinstance(each, np.ndarray) for each in examples):

@@ -122,7 +122,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
             raise ValueError("`score` needs `y`.")
         if inputs := self._lazy_inputs(X, y, sample_weight=sample_weight):
             light = self._light()
-            light._read_specimens(inputs, reset=False)
+            light._read_dummy_rows(inputs, reset=False)
             return lazy.r_squared(light.predict, inputs, light._order(1, y))
         actual = self._tables(X, y)[1]
         predicted, seen = self.predict(X).reshape(actual.shape), ~np.isnan(actual)
@@ -331,7 +331,7 @@ class CCA(_WithPrivate):
         return replace(request, most_shared=min(widths))
 
     def _canonical_directions(self, loadings: Array) -> tuple[Array, Array]:
-        """From the mean loadings, in the data's units."""
+        """Return each view's canonical directions, from the mean loadings in the data's units."""
         shared = loadings[:, : self._structure.n_shared]
         views = zip(self._stacking.views, self._predictives, strict=False)
         x, y = (shared[span].T @ given.weights(shared[span]) for span, given in views)

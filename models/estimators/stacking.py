@@ -18,7 +18,7 @@ class Stacking:
 
     widths: tuple[int, ...]
     mean: Array
-    spread: Array
+    spread: Array  # the standard deviations, under the name that pickles hold
     standardize: bool
 
     @property
@@ -33,7 +33,7 @@ class Stacking:
 
     @property
     def unit(self) -> Array:
-        """The scale on which columns are compared: their own spread, or else their view's."""
+        """The scale on which columns are compared: their own sd, or else their view's."""
         if self.standardize:
             return np.where(self.spread > 0, self.spread, 1)
         units = [pooled(self.spread[self.modelled(view)])[0] for view in range(len(self.widths))]

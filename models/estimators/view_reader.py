@@ -35,20 +35,20 @@ class ViewReader(ModelTransformer):
         inputs = {"X": X} | {name: values for name, values in given.items() if values is not None}
         return inputs if any(map(is_lazy, inputs.values())) else {}
 
-    def _read_specimens(self, inputs: dict[str, Any], reset: bool) -> list[View]:
+    def _read_dummy_rows(self, inputs: dict[str, Any], reset: bool) -> list[View]:
         """Check the columns of Dask input, and return views that hold none of its rows."""
-        y = lazy.specimen("y", inputs["y"]) if "y" in inputs else None
-        return self._read(lazy.specimen("X", inputs["X"]), y, reset)
+        y = lazy.dummy_row("y", inputs["y"]) if "y" in inputs else None
+        return self._read(lazy.dummy_row("X", inputs["X"]), y, reset)
 
     def _read(self, X: Any, y: Any, reset: bool) -> list[View]:
         """Check the input, without copying what is float64 already."""
         X = unwrap(X, "X")
         views = [self._view(0, X, read_table("X", X, ensure_2d=True, estimator=self), reset)]
         # scikit-learn keeps the number of columns and their names, and warns if those come or go.
-        specimen: Any = views[0].table[:1]
+        dummy_row: Any = views[0].table[:1]
         if axis_labels(X, 1) is not None:
-            specimen = pd.DataFrame(specimen, columns=views[0].columns)
-        validate_data(self, specimen, reset=reset, skip_check_array=True)
+            dummy_row = pd.DataFrame(dummy_row, columns=views[0].columns)
+        validate_data(self, dummy_row, reset=reset, skip_check_array=True)
         if len(self._private_counts()) == 1 or (y is None and not reset):
             return views
         if y is None:

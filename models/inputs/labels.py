@@ -62,15 +62,15 @@ def column_labels(
     return pd.RangeIndex(width)
 
 
-def column_order(name: str, own: pd.Index | None, fitted: pd.Index) -> Array | None:
+def column_order(name: str, labels: pd.Index | None, fitted: pd.Index) -> Array | None:
     """Return where an estimator finds the columns that `fit` saw; None if they go by position.
 
     They do if either table has no labels.
     """
     coord = Coord(fitted, owner="`fit` had")
-    if not coord.reads(own) or (coord.is_positional and not coord.has_all(own)):
+    if not coord.reads(labels) or (coord.is_positional and not coord.has_all(labels)):
         return None
-    return coord.order(name, own)
+    return coord.order(name, labels)
 
 
 def implied_width(**hyperparameters: Values | None) -> int:

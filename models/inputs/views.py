@@ -48,9 +48,9 @@ class View:
         return mean, np.sqrt(squares / count)
 
 
-def pooled(spread: Array) -> Array:
+def pooled(sd: Array) -> Array:
     """Return the one standard deviation that has the same total variance, for each column."""
-    return np.full(len(spread), np.sqrt(np.mean(spread**2)))
+    return np.full(len(sd), np.sqrt(np.mean(sd**2)))
 
 
 def read_table(name: str, values: Any, **options: Any) -> Array:

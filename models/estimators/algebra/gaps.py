@@ -46,8 +46,11 @@ def groups(missing: Array, depth: int | None = None) -> Iterator[GapGroup]:
     counts = masks.sum(axis=1)
     by_row = counts[which]
     for count in np.unique(counts[counts > 0]).tolist():
-        places, own = np.flatnonzero(by_row == count), counts == count
-        patterns, numbers = np.nonzero(masks[own])[1].reshape(-1, count), np.cumsum(own) - 1
+        places, has_count = np.flatnonzero(by_row == count), counts == count
+        patterns, numbers = (
+            np.nonzero(masks[has_count])[1].reshape(-1, count),
+            np.cumsum(has_count) - 1,
+        )
         step = max(limits.CHUNK_STACK // (count * min(count, depth or count)), 1)
         for span in spans(len(places), step):
             numbered = numbers[which[places[span]]]  # they ascend, as the rows are sorted

@@ -17,10 +17,10 @@ _MOST_DENSE = 1500  # columns, for a precision matrix
 
 @dataclass(frozen=True)
 class Gaussian:
-    """In units of `unit`, the variance is `variances` along the orthonormal `axes`, and else 1.
+    """A multivariate Normal, by its principal axes.
 
-    A column whose unit is 0 is constant. With finite `dof` it is the Student-t that has these
-    moments, which changes only the density.
+    In units of `unit`, the variance is `variances` along the orthonormal `axes`, and else 1. A
+    column whose unit is 0 is constant. A finite `dof` gives it the density of a Student-t.
     """
 
     mean: Array
@@ -92,8 +92,8 @@ class Gaussian:
             if weights is None:
                 variances[group.cells] = block.variances()[group.which]
             else:
-                own = (weights * self.unit[:, None])[group.patterns]
-                variances[group.rows] = np.sum(own * block.times(own), axis=1)[group.which]
+                at_gaps = (weights * self.unit[:, None])[group.patterns]
+                variances[group.rows] = np.sum(at_gaps * block.times(at_gaps), axis=1)[group.which]
         return np.maximum(variances * (self.unit**2 if weights is None else 1), 0)
 
     def drawn(self, table: Array, rng: np.random.Generator) -> Array:
@@ -160,7 +160,7 @@ class _DenseGaps:
         self._covariance = np.linalg.inv(group.blocks(precision))
 
     def means(self, rows: Array) -> Array:
-        """`rows` have zeros in their gaps."""
+        """Return the gaps' means, given `rows` that have zeros there."""
         which = self.group.which
         pull = np.take_along_axis(rows @ self._precision, self.group.patterns[which], axis=1)
         return np.asarray(-np.einsum("nij,nj->ni", self._covariance[which], pull))
@@ -172,28 +172,28 @@ class _DenseGaps:
         return np.asarray(self._covariance @ vectors)
 
     def log_determinants(self) -> Array:
-        """Of the precision."""
+        """Return the log determinant of each pattern's precision."""
         return np.asarray(-np.linalg.slogdet(self._covariance).logabsdet)
 
 
 class _WoodburyGaps:
-    """The same where there are fewer axes than gaps, by the Woodbury identity."""
+    """The gaps' conditional distribution by the Woodbury identity, for fewer axes than gaps."""
 
     def __init__(self, group: GapGroup, axes: Array, variances: Array) -> None:
-        self.group, self._axes, self._own = group, axes, axes[group.patterns]
-        overlap = self._own.mT @ self._own
+        self.group, self._axes, self._gap_axes = group, axes, axes[group.patterns]
+        overlap = self._gap_axes.mT @ self._gap_axes
         self._inner = np.eye(len(variances)) - overlap + overlap / variances[:, None]
         self._middle = np.linalg.inv(self._inner) * (1 - 1 / variances)
 
     def means(self, rows: Array) -> Array:
         which = self.group.which
-        return np.asarray(np.matvec((self._own @ self._middle)[which], rows @ self._axes))
+        return np.asarray(np.matvec((self._gap_axes @ self._middle)[which], rows @ self._axes))
 
     def variances(self) -> Array:
-        return np.asarray(1 + np.vecdot(self._own @ self._middle, self._own))
+        return np.asarray(1 + np.vecdot(self._gap_axes @ self._middle, self._gap_axes))
 
     def times(self, vectors: Array) -> Array:
-        return np.asarray(vectors + self._own @ (self._middle @ (self._own.mT @ vectors)))
+        return np.asarray(vectors + self._gap_axes @ (self._middle @ (self._gap_axes.mT @ vectors)))
 
     def log_determinants(self) -> Array:
         return np.asarray(np.linalg.slogdet(self._inner).logabsdet)

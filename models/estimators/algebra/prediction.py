@@ -11,7 +11,7 @@ from conjmc.numerics.arrays import Array, spans
 
 @dataclass(frozen=True)
 class LinearPrediction:
-    """Quantities that a whole row gives the mean ``row @ weights + intercept`` and a `variance`."""
+    """A linear prediction: the mean ``row @ weights + intercept``, and a residual `variance`."""
 
     given: Gaussian
     weights: Array
@@ -22,7 +22,7 @@ class LinearPrediction:
     def of(
         cls, given: Gaussian, mean: Array, covariances: Array, variance: Array
     ) -> "LinearPrediction":
-        """From their own `mean` and `variance`, and their `covariances` with the columns."""
+        """Regress quantities on the columns, given their moments and `covariances` with those."""
         weights = given.weights(covariances)
         left = np.maximum(variance - np.sum(weights * covariances, axis=0), 0)
         return cls(given, weights, mean - given.mean @ weights, left)
@@ -76,9 +76,9 @@ class Slopes:
             filled = mean.given.filled(table[rows])
             errors = (filled - self.centre) @ left @ right + level - mean.mean(filled)
             variances[rows] += np.mean(errors**2, axis=0)
-        # The slopes' doubt also acts on what the gaps hide: give them their share of its average.
-        doubt = np.maximum(mean.variance - noise, 0)
-        return np.asarray(np.sqrt(variances + missing.mean(axis=1, keepdims=True) * doubt))
+        # The slopes' error also acts on what the gaps hide: give them their share of its average.
+        from_slopes = np.maximum(mean.variance - noise, 0)
+        return np.asarray(np.sqrt(variances + missing.mean(axis=1, keepdims=True) * from_slopes))
 
 
 def evenly_spaced(total: int, most: int) -> Array:

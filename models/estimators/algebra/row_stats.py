@@ -1,4 +1,4 @@
-"""Complete rows, reduced to all that a Gaussian model can learn from them."""
+"""The sufficient statistics of complete rows under a Gaussian model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from conjmc.numerics.qr import blockwise_r_factor, r_factor
 
 @dataclass(frozen=True)
 class RowStats:
-    """``root.T @ root`` is the scatter about `mean`. `root` has fewer than `count` rows."""
+    """A count, a mean, and the scatter about it, ``root.T @ root``, in under `count` rows."""
 
     count: int
     mean: Array
@@ -39,7 +39,7 @@ class RowStats:
 
     @classmethod
     def merge(cls, parts: Sequence["RowStats"]) -> "RowStats":
-        """Return the summary of all the parts' rows."""
+        """Return the statistics of all the parts' rows."""
         first, *others = [part for part in parts if part.count] or parts[:1]
         if not others:
             return first

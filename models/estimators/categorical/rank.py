@@ -56,7 +56,7 @@ def choose_rank(
 
 
 def _most(sizes: Sequence[int]) -> int:
-    """The largest column has nothing to share beyond the contrasts of the others."""
+    """Return the most components: the largest column can share only the others' contrasts."""
     return int(np.clip(sum(sizes) - len(sizes) - (max(sizes) - 1), 1, _MOST_COMPONENTS))
 
 
@@ -84,13 +84,13 @@ class _Evidence:
         )
 
     def start(self) -> _Approximation:
-        """No components, and offsets at the levels' frequencies."""
+        """Return a fit with no components, and offsets at the levels' frequencies."""
         counts = self._counts + 0.5
         weights = [np.log(counts) @ self._basis, np.log(1 / counts @ self._basis**2) / 2]
         return _Approximation(np.array(weights)[..., None], np.zeros((2, 0, self._likelihood.rows)))
 
     def extended(self, fit: _Approximation) -> _Approximation:
-        """With one more component, so small that it grows along the strongest residual pattern."""
+        """Add a component, so small that it grows along the strongest residual pattern."""
         weights = np.concatenate([fit.weights, fit.weights[..., :1]], axis=2)
         weights[0, :, -1] = self._rng.normal(0, 0.1, len(weights[0]))
         return _Approximation(weights, np.pad(fit.scores, [(0, 0), (0, 1), (0, 0)]))

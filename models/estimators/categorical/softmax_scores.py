@@ -1,7 +1,7 @@
 """Integrate over the scores of rows of categorical cells, given draws of the parameters.
 
 Given one draw, a row's scores have a log-concave posterior that is often far from Normal. It is
-integrated by importance sampling at Sobol points, spread with heavy tails about the row's mode
+integrated by importance sampling at Sobol points, placed with heavy tails about the row's mode
 under that draw. Each draw has points of its own, so the scatter between draws measures both sources
 of error. Rows get more draws until their standard error is small enough.
 """
@@ -52,7 +52,7 @@ class SoftmaxDraws:
 
     @cached_property
     def order(self) -> Codes:
-        """An order of the draws, with repeats if they are few, whose every start is well spread."""
+        """An order of the draws, repeated if they are few, whose every start is evenly spaced."""
         places = scipy.stats.qmc.Sobol(1, scramble=False).random(_STAGES[-1])[:, 0]
         return np.asarray(places * len(self.offsets), dtype=np.intp)
 
@@ -69,8 +69,8 @@ class SoftmaxDraws:
 
     def indicators(self, codes: Codes) -> Array:
         """Return the one-hot form of rows of codes, of shape (level, row)."""
-        own_codes = np.concatenate([np.arange(run.stop - run.start) for run in self.runs])
-        return np.asarray(codes.T[self.column_of_level] == own_codes[:, None], dtype=float)
+        level_codes = np.concatenate([np.arange(run.stop - run.start) for run in self.runs])
+        return np.asarray(codes.T[self.column_of_level] == level_codes[:, None], dtype=float)
 
 
 @dataclass(frozen=True)
@@ -231,20 +231,22 @@ def mean_log_likelihood(given: SoftmaxDraws, codes: Codes) -> float:
     n_draws = min(len(given.offsets), _STAGES[0])
 
     def total(chunk: slice) -> float:
-        sweep = _sweep(given, distinct[chunk], _modes(given, distinct[chunk]), 0, n_draws)
-        return float(sum(counts[chunk] @ _log_sum(log_weights) for _, log_weights in sweep))
+        evaluations = _evaluations(
+            given, distinct[chunk], _modes(given, distinct[chunk]), 0, n_draws
+        )
+        return float(sum(counts[chunk] @ _log_sum(log_weights) for _, log_weights in evaluations))
 
     return sum(in_chunks(total, _chunks(given, len(distinct), _POINTS))) / n_draws
 
 
 def _log_sum(log_weights: Array) -> Array:
-    """SciPy's `logsumexp` takes several times as long on these small arrays."""
+    """Return `logsumexp` by row, for which SciPy takes several times as long on small arrays."""
     largest = log_weights.max(axis=1)
     return np.asarray(largest + np.log(np.exp(log_weights - largest[:, None]).sum(axis=1)))
 
 
 def _mean_and_error(sums: Array, count: int) -> tuple[Array, Array]:
-    """From the sums of values and of their squares, which are the first two terms."""
+    """Return a mean and its standard error, from the sums of values and of their squares."""
     mean = sums[:, 0] / count
     return mean, np.sqrt(np.maximum(sums[:, 1] / count - mean**2, 0) / (count - 1))
 
@@ -256,8 +258,8 @@ def _integrate(given: SoftmaxDraws, codes: Codes, integrand: _Integrand, toleran
     modes = np.concatenate(in_chunks(partial(_modes, given), chunks))
 
     def add_draws(first: int, last: int, rows: Codes) -> Array:
-        sweep = _sweep(given, distinct[rows], modes[rows], first, last)
-        return np.asarray(reduce(integrand.add, itertools.starmap(integrand.terms, sweep)))
+        evaluations = _evaluations(given, distinct[rows], modes[rows], first, last)
+        return np.asarray(reduce(integrand.add, itertools.starmap(integrand.terms, evaluations)))
 
     rough = np.arange(len(distinct))
     for first, last in itertools.pairwise((0, *_STAGES)):
@@ -294,7 +296,7 @@ def _modes(given: SoftmaxDraws, codes: Codes) -> Array:
     return _Cells.of(given, codes).mode(origin, *given.means)[0]
 
 
-def _sweep(
+def _evaluations(
     given: SoftmaxDraws, codes: Codes, start: Array, first: int, last: int
 ) -> Iterator[tuple[_AtPoints, Array]]:
     """For each of a range of draws, yield the rows at their points, and the log weights."""

@@ -19,7 +19,7 @@ from conjmc.models.estimators.full.covariance import Projection, Scatter
 from conjmc.models.estimators.full.sampler import Batch, Posterior, intercepts
 from conjmc.numerics.arrays import Array
 
-_POOLED_TABLES, _DOUBT_DRAWS = 200, 200
+_POOLED_TABLES, _ERROR_DRAWS = 200, 200
 # Full-rank slopes on many targets keep fewer draws than the rest.
 _SLOPE_NUMBERS, _LEAST_SLOPES = 600_000, 20
 _LEAST_SIGNAL = 0.1  # of the noise: an axis that is lost in it can turn only so far
@@ -27,7 +27,7 @@ _LEAST_SIGNAL = 0.1  # of the noise: an axis that is lost in it can turn only so
 
 @dataclass(frozen=True)
 class Components:
-    """`slopes` and the draws of the canonical `correlations` are None if there is no `y`."""
+    """What a fit found. With no `y`, it has no `slopes` and no canonical `correlations`."""
 
     columns: FactorDraws
     predictive: Gaussian
@@ -46,7 +46,7 @@ class _PrincipalAxes:
     def of(
         cls, axes: Array, variances: Array, flat: float, taken: Array, count: int
     ) -> "_PrincipalAxes":
-        """Of a covariance that is `flat` off its `axes`, less the scores on the weights `taken`."""
+        """Decompose a covariance that is `flat` off its `axes`, less the scores on `taken`."""
         root = np.diag(np.sqrt(variances))
         scores = np.linalg.qr(root @ axes.T @ taken).Q
         turn, deviations, _ = np.linalg.svd(root - root @ scores @ scores.T)
@@ -84,7 +84,7 @@ def summarise(
 
 
 def with_free_axes(columns: FactorDraws, unit: Array) -> Array:
-    """Return draws of one view's loadings that also have the doubt about their principal axes.
+    """Return draws of one view's loadings that include the error of their principal axes.
 
     To first order, an axis that follows each draw multiplies the error on a fixed one by
     ``variance / (variance - noise)``. The mean stays as it is.
@@ -99,7 +99,7 @@ def with_free_axes(columns: FactorDraws, unit: Array) -> Array:
 def _principal_axes(
     posterior: Posterior, structure: Structure, n_canonical: int
 ) -> list[_PrincipalAxes]:
-    """Those of each view, from the mean scatter and the most probable ridge."""
+    """Return each view's principal axes, from the mean scatter and the most probable ridge."""
     rows, prior, ridge = posterior.rows, posterior.prior, posterior.ridge
     x, labelled = rows.scatters(posterior.completions)
     x, taken = _pooled([x], x.count), [np.empty((rows.width, 0))]
@@ -150,10 +150,14 @@ def _of_batch(
         noise_root, level = drawn.noise_root(), intercepts(batch, rng)
         root = np.dstack([drawn.right.mT @ signal.mT, noise_root])
         canonical = drawn.pull @ np.linalg.solve(factor.mT, turn.mT)
-        own = _loadings(root, root.mT @ canonical, root.mT @ axes[1].weights, correlations, axes[1])
+        in_view = _loadings(
+            root, root.mT @ canonical, root.mT @ axes[1].weights, correlations, axes[1]
+        )
         start = structure.private(1).start
-        loadings[:, width:, :n_canonical] = own[..., :n_canonical]
-        loadings[:, width:, start : start + own.shape[2] - n_canonical] = own[..., n_canonical:]
+        loadings[:, width:, :n_canonical] = in_view[..., :n_canonical]
+        loadings[:, width:, start : start + in_view.shape[2] - n_canonical] = in_view[
+            ..., n_canonical:
+        ]
         offset = np.hstack([offset, level + (offset[:, None] @ drawn.left @ drawn.right)[:, 0]])
         variance = np.hstack([variance, np.sum(root**2, axis=2)])
         pool.add_noise(noise_root)
@@ -163,8 +167,8 @@ def _of_batch(
             "residual": np.sum(noise_root**2, axis=2),
             "correlations": correlations,
         } | ({"right": drawn.right} if posterior.rank else {})
-    own = _loadings(projection.loadings, variates, others, correlations, axes[0])
-    loadings[:, :width, : own.shape[2]] = own
+    in_view = _loadings(projection.loadings, variates, others, correlations, axes[0])
+    loadings[:, :width, : in_view.shape[2]] = in_view
     noise = np.maximum(variance - np.sum(loadings**2, axis=2), 1e-15 * variance)
     return found | {"loadings": loadings, "offset": offset, "noise": noise}
 
@@ -172,7 +176,7 @@ def _of_batch(
 def _loadings(
     root: Array, canonical: Array, others: Array, correlations: Array, axes: _PrincipalAxes
 ) -> Array:
-    """A view is `root` times white noise, and its scores are that noise times these coordinates."""
+    """Return the loadings of ``root @ e`` on scores with these coordinates in white noise `e`."""
     scores, triangle = np.linalg.qr(np.dstack([canonical, others]))
     reliability = np.hstack([np.sqrt(correlations), np.tile(axes.reliability, (len(root), 1))])
     signs = np.sign(np.diagonal(triangle, axis1=1, axis2=2))
@@ -221,23 +225,23 @@ class _RunningMeans:
         dof, mean = prior.dof + x.dof, x.mean[0, : x.width]
         unit = np.sqrt(prior.scale / (dof - 2) * (1 + 1 / x.count))
         variances = 1 + x.values[0] / prior.scale
-        own = Gaussian(mean, np.full(x.width, unit), x.axes[0], variances, dof)
+        of_x = Gaussian(mean, np.full(x.width, unit), x.axes[0], variances, dof)
         if draws is None:
-            return own
+            return of_x
 
         slopes = np.asarray(self._slopes / self._count)
         level = self._intercept / self._count + mean @ slopes
-        doubt, draws = 0.0, draws.thinned(_DOUBT_DRAWS)
+        slope_error, draws = 0.0, draws.thinned(_ERROR_DRAWS)
         for drawn, intercept in zip(draws.product().mT, draws.level, strict=True):
             errors = prior.power(x, drawn - slopes, 0.5)[0] * unit / np.sqrt(prior.scale)
             errors = np.vstack([errors, intercept + mean @ drawn - level])
-            doubt += errors.T @ errors / len(draws.level)
-        noise = self._noise / self._count + doubt
+            slope_error += errors.T @ errors / len(draws.level)
+        noise = self._noise / self._count + slope_error
         y_unit = np.sqrt(np.diag(noise))
         along = np.diag(np.sqrt(variances))
         root = scipy.linalg.block_diag(along, np.linalg.cholesky(noise) / y_unit[:, None])
         root[len(along) :, : len(along)] = (unit * along @ x.axes[0].T @ slopes / y_unit).T
         basis = scipy.linalg.block_diag(x.axes[0], np.eye(len(level)))
         return Gaussian.of_root(
-            np.append(mean, level), np.append(own.unit, y_unit), basis, root, dof
+            np.append(mean, level), np.append(of_x.unit, y_unit), basis, root, dof
         )

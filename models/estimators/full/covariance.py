@@ -32,7 +32,7 @@ class Scatter:
 
     @classmethod
     def of(cls, count: int, mean: Array, root: Array, width: int) -> "Scatter":
-        """`root` is as in a `Summary`, and its first `width` columns are those of `x`."""
+        """Decompose the `root` of `RowStats`, whose first `width` columns are those of `x`."""
         scores, deviations, axes = np.linalg.svd(root[..., :width], full_matrices=False)
         cross = scores.mT @ root[..., width:]
         rest = root[..., width:] - scores @ cross
@@ -60,7 +60,7 @@ class Prior:
 
     @classmethod
     def of_most_evidence(cls, values: Array, dof: float, width: int) -> "Prior":
-        """From the eigenvalues of a scatter matrix."""
+        """Return the prior of most evidence, given the eigenvalues of a scatter matrix."""
         return most_evidence(values[None], dof, width, np.zeros(1))[0]
 
     def weakened(self, most: float, dof: float) -> "Prior":
@@ -135,7 +135,7 @@ class Projection:
     def drawn(
         cls, scatter: Scatter, prior: Prior, weights: Array, rng: np.random.Generator
     ) -> "Projection":
-        """`weights` is (draw, column, score). No matrix has columns by columns entries."""
+        """Draw it for `weights` (draw, column, score), with no columns-by-columns matrix."""
         dof = prior.dof + scatter.dof
         basis, coordinates = np.linalg.qr(prior.power(scatter, weights, 0.5))
         count, width, depth = basis.shape

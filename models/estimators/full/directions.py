@@ -14,8 +14,8 @@ from conjmc.models.estimators.full.regression import (
     LOG_RANGE,
     Ridge,
     log_volume,
-    own_ridges,
     residual_scatter,
+    separate_ridges,
 )
 from conjmc.numerics.arrays import Array
 
@@ -46,10 +46,10 @@ def count_strong(ridge: Ridge, scatter: Scatter) -> int:
             ratios, directions = scipy.linalg.eigh(matrices[best], matrices[common])
             products = matrices @ directions[:, 0]
             squares = products @ directions[:, 0]
-            own = volume - ((dof + k) * np.log(squares) + log_det) / 2
-            best = common + int(own[common:].argmax())
-        gained += _peak(own[common:]) + _log_chance(ratios, dof) - _SCALE_COST
-        rest, log_det = rest - own, log_det + np.log(squares)
+            evidence = volume - ((dof + k) * np.log(squares) + log_det) / 2
+            best = common + int(evidence[common:].argmax())
+        gained += _peak(evidence[common:]) + _log_chance(ratios, dof) - _SCALE_COST
+        rest, log_det = rest - evidence, log_det + np.log(squares)
         totals.append(gained + _peak(rest))
         if best == common or totals[-1] < max(totals) - _HOPELESS:
             break
@@ -68,7 +68,7 @@ def with_noise_refitted(ridge: Ridge, scatter: Scatter, count: int) -> Ridge:
     unit = np.sqrt(ridge.levels)
     scatter, basis = scatter.in_units(unit), basis * unit[:, None]
     scales = np.full(n_targets, ridge.log_variance)
-    scales[:count] = own_ridges(scatter, basis[:, :count])[0]
+    scales[:count] = separate_ridges(scatter, basis[:, :count])[0]
     left = scatter.cross[0] @ basis / np.sqrt(1 + np.exp(scales) * scatter.values[0, :, None])
     left = np.linalg.solve(basis.T, left.T)
     residuals = scatter.rest[0] + left @ left.T

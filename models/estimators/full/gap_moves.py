@@ -12,7 +12,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.numerics.dense import solve_triangular
 
 # Rows with more leverage than this hold the covariance to their own imputed cells, and it them.
-_HIGH_LEVERAGE, _LEAPS, _TRIED = 0.8, 3, 30
+_HIGH_LEVERAGE, _COLLAPSED_MOVES, _TRIED = 0.8, 3, 30
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Parameters:
 
 
 class GapMoves:
-    """`start` is a filling of the gaps, by which the rows of high leverage are found."""
+    """Redraws the missing cells. The filling `start` shows which rows have high leverage."""
 
     def __init__(self, rows: Rows, prior: Prior, start: Array) -> None:
         self._rows, self._prior, self._missing = rows, prior, np.isnan(rows.gappy)
@@ -44,8 +44,8 @@ class GapMoves:
     def __call__(self, drawn: Parameters, rng: np.random.Generator) -> Array:
         """Return a new filling for each chain."""
         filled = self._conditional(drawn, rng)
-        for rows, columns in itertools.islice(self._turns, min(len(self._stiff), _LEAPS)):
-            self._leap(filled, rows, columns, drawn, rng)
+        for rows, columns in itertools.islice(self._turns, min(len(self._stiff), _COLLAPSED_MOVES)):
+            self._collapsed_move(filled, rows, columns, drawn, rng)
         return filled
 
     def _conditional(self, drawn: Parameters, rng: np.random.Generator) -> Array:
@@ -65,7 +65,7 @@ class GapMoves:
                 deviations[cells] = solved[..., 0]
         return np.asarray(deviations + mean[:, None])
 
-    def _leap(
+    def _collapsed_move(
         self,
         filled: Array,
         rows: Array,
@@ -121,4 +121,7 @@ class GapMoves:
             root = np.linalg.cholesky(gram[seen[:, None], seen])
             leverage = np.linalg.norm(solve_triangular(root, design[rows[:, None], seen].T), 2) ** 2
             found += [(leverage, rows, columns)] * bool(leverage > _HIGH_LEVERAGE)
-        return [block[1:] for block in sorted(found, key=lambda block: -block[0])[: 4 * _LEAPS]]
+        return [
+            block[1:]
+            for block in sorted(found, key=lambda block: -block[0])[: 4 * _COLLAPSED_MOVES]
+        ]

@@ -131,7 +131,7 @@ class FullModel:
         return f"{stem}_x" if len(self.views) > 1 else stem
 
     def _observe(self, mean: Tensor, precision: Tensor, *y: Tensor) -> None:
-        """`y` is its intercept, slopes and precision. With gaps, the views are one variable."""
+        """Observe the views, as one if they have gaps. `y` is its intercept, slopes, precision."""
         if not any(np.isnan(view.table).any() for view in self.views):
             data = [
                 pm.Data(f"{name}_data", view.table, dims=("obs", dim))
@@ -161,7 +161,7 @@ def _wishart(name: str, prior: Prior, unit: Array, view: int) -> Tensor:
 
 
 def _log_density(value: Tensor, mean: Tensor, covariance: Tensor, seen: Tensor) -> Tensor:
-    """Each gap becomes an independent standard normal at 0, whose density is then taken out."""
+    """Return the seen cells' logp, by way of a standard normal at 0 in each gap."""
     padded = covariance * seen[..., None] * seen[..., None, :]
     padded += (1 - seen)[..., None] * pt.eye(seen.shape[-1])
     filler = (1 - seen).sum(-1) * np.log(2 * np.pi) / 2

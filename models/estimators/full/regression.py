@@ -27,7 +27,7 @@ _STRETCHES = (0, -0.25, -0.5)  # from a ridge prior to Zellner's
 
 @dataclass(frozen=True)
 class Draw:
-    """Draws along the first axis.
+    """Draws of the regression's parameters, along the first axis.
 
     Attributes
     ----------
@@ -82,10 +82,10 @@ class Ridge:
 
     @classmethod
     def of(cls, scatter: Scatter) -> "Ridge":
-        """From one table."""
+        """Fit the priors to one table."""
         n_targets = scatter.cross.shape[2]
         logs = np.linspace(*LOG_RANGE, _COARSE)[None] - np.log(scatter.width)
-        levels = own_ridges(scatter, _identity(scatter))[1] / scatter.dof
+        levels = separate_ridges(scatter, _identity(scatter))[1] / scatter.dof
         scatter = scatter.in_units(np.sqrt(levels))
         for _ in range(2):
             matrices = (residual_scatter(scatter, x[None, None])[0, 0] for x in logs[0])
@@ -99,7 +99,7 @@ class Ridge:
     def stretched(self, scatter: Scatter, floor: float) -> "Ridge":
         """Return it with the stretch that has the most evidence along the leading directions.
 
-        That is a power of the spread of `x` along each axis, whose scatter counts `floor` more.
+        That is a power of the variance of `x` along each axis, whose scatter counts `floor` more.
         """
         slopes, whitener = self.whitened_fit(scatter)
         turn = np.linalg.svd(np.sqrt(scatter.values)[..., None] * slopes)[2][:, : self.rank].mT
@@ -107,8 +107,8 @@ class Ridge:
         logs = np.linspace(*LOG_RANGE, 4 * _FINE)[:, None] - np.log(scatter.width)
 
         def evidence(stretch: Array) -> float:
-            spread = 1 + np.exp(logs) * stretch**2 * scatter.values
-            misfit = np.log(spread).sum(axis=1, keepdims=True) + (1 / spread) @ targets**2
+            inflation = 1 + np.exp(logs) * stretch**2 * scatter.values
+            misfit = np.log(inflation).sum(axis=1, keepdims=True) + (1 / inflation) @ targets**2
             return float(
                 scipy.special.logsumexp(_log_prior(logs, scatter.width) - misfit / 2, 0).sum()
             )
@@ -185,12 +185,12 @@ class Ridge:
         return np.atleast_1d(self.stretch)[..., None]
 
     def _step(self, scatter: Scatter, left: Array, logs: Array, rng: np.random.Generator) -> Draw:
-        """`left` is on the axes of `x`, less the stretch."""
+        """Take a Gibbs step from `left`, which is on the axes of `x`, less the stretch."""
         (chains, depth, rank), given = left.shape, scatter
         logs, ridge_logs = np.hsplit(logs, [rank])
         # The ridge part acts as more noise along each axis.
-        spread = 1 + np.exp(ridge_logs).sum(axis=1, keepdims=True) * given.values
-        values, cross = given.values / spread, given.cross / np.sqrt(spread)[..., None]
+        inflation = 1 + np.exp(ridge_logs).sum(axis=1, keepdims=True) * given.values
+        values, cross = given.values / inflation, given.cross / np.sqrt(inflation)[..., None]
         scatter = replace(given, values=values * self.stretch**2, cross=cross)
         deviations = np.sqrt(scatter.values)[..., None]
         scores = deviations * left
@@ -216,7 +216,7 @@ class Ridge:
         # Overrelaxation speeds the slow turning of the weakest component.
         left = expected - _OVERSHOOT * (left - expected) + np.sqrt(1 - _OVERSHOOT**2) * fresh
         if self.has_ridge:
-            missed = (cross - deviations * left @ right) * np.sqrt(spread)[..., None]
+            missed = (cross - deviations * left @ right) * np.sqrt(inflation)[..., None]
             missed = missed @ solve_triangular(root.mT, triangle, lower=False)
             ridge_logs = _moved_ridge(given, ridge_logs, missed, rng)
         left, expected = (scatter.axes @ (self._stretch * x) for x in (left, expected))
@@ -251,7 +251,7 @@ class Ridge:
         return np.asarray(logs[:, 0] + step * (cells + rng.random(count) - 0.5))
 
 
-def own_ridges(scatter: Scatter, weights: Array) -> tuple[Array, Array]:
+def separate_ridges(scatter: Scatter, weights: Array) -> tuple[Array, Array]:
     """Return the best scale for each score of `y` alone, and the sum of squares that it leaves."""
     logs = np.linspace(*LOG_RANGE, _FINE)[None] - np.log(scatter.width)
     cross = (scatter.cross[0] @ weights) ** 2
@@ -322,7 +322,7 @@ def _log_prior_and_volume(scatter: Scatter, logs: Array) -> Array:
 
 
 def _windows(logs: Array, least: float, rng: np.random.Generator) -> Array:
-    """Evenly spaced values, among which each of `logs` has a random place, make a Gibbs step."""
+    """Return the choices of a Gibbs step: a grid, with each of `logs` at a random place in it."""
     offsets = np.arange(_WINDOW) - rng.integers(_WINDOW, size=(*logs.shape, 1))
     return np.asarray(logs[..., None] + offsets * np.exp(rng.uniform(least, 0.5, (*logs.shape, 1))))
 
@@ -330,9 +330,9 @@ def _windows(logs: Array, least: float, rng: np.random.Generator) -> Array:
 def _moved_ridge(scatter: Scatter, logs: Array, missed: Array, rng: np.random.Generator) -> Array:
     """Draw the ridge part's scale, given what the rest has `missed`, in units of the noise."""
     window = _windows(logs[:, 0], -np.log(missed[0].size) / 2, rng)
-    spread = 1 + np.exp(window)[..., None] * scatter.values[:, None]
+    inflation = 1 + np.exp(window)[..., None] * scatter.values[:, None]
     chances = _log_prior_and_volume(scatter, window) + rng.gumbel(size=window.shape)
-    chances -= np.matvec(1 / spread, np.sum(missed**2, axis=2)) / 2
+    chances -= np.matvec(1 / inflation, np.sum(missed**2, axis=2)) / 2
     return np.take_along_axis(window, chances.argmax(axis=1, keepdims=True), axis=1)
 
 
@@ -379,11 +379,11 @@ def _move_scales(
     windows = _windows(logs.T, -2, rng)
     chances = _log_prior(windows, scatter.width) + rng.gumbel(size=windows.shape)
     for k, (window, chance) in enumerate(zip(windows, chances, strict=True)):
-        own = gram[:, k, k, None]
-        data = own * scatter.values
-        target = targets[..., k] - deviations * (np.matvec(left, gram[:, k]) - own * left[..., k])
-        spread = 1 + np.exp(window)[..., None] * data[:, None]
-        misfit = np.log(spread).sum(axis=2) + np.matvec(1 / spread, target**2 / own)
+        norm = gram[:, k, k, None]
+        data = norm * scatter.values
+        target = targets[..., k] - deviations * (np.matvec(left, gram[:, k]) - norm * left[..., k])
+        inflation = 1 + np.exp(window)[..., None] * data[:, None]
+        misfit = np.log(inflation).sum(axis=2) + np.matvec(1 / inflation, target**2 / norm)
         chosen = window[rows, np.argmax(chance - misfit / 2, axis=1)]
         before, after = (data + np.exp(-x)[:, None] for x in (logs[:, k], chosen))
         shift = deviations * target

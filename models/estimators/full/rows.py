@@ -1,4 +1,4 @@
-"""The rows of a fit: a summary of the whole ones, and those with gaps as they are."""
+"""The rows of a fit: sufficient statistics of the whole ones, and the others as they are."""
 
 import functools
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _REFINING_WORK, _ROUNDS = 1e8, (2, 10)
 
 @dataclass(frozen=True)
 class Rows:
-    """A row is labelled if it has any cell of `y`. One that is not says nothing about `y`.
+    """The rows of a fit, by the cells that they have. A labelled row has some cell of `y`.
 
     Attributes
     ----------
@@ -63,9 +63,9 @@ class Rows:
     @functools.cached_property
     def fixed_x(self) -> RowStats:
         """The rows of `x` that are not in `gappy`."""
-        whole, own = self.whole, slice(self.width)
+        whole, x = self.whole, slice(self.width)
         return RowStats.merge(
-            [RowStats(whole.count, whole.mean[own], whole.root[:, own]), self.unlabelled]
+            [RowStats(whole.count, whole.mean[x], whole.root[:, x]), self.unlabelled]
         )
 
     @property
@@ -154,11 +154,11 @@ def _joined(fixed: RowStats, filled: Array) -> tuple[int, Array, Array]:
     if not filled.shape[1]:
         mean, root = (np.repeat(x[None], len(filled), axis=0) for x in (fixed.mean, fixed.root))
         return fixed.count, mean, root
-    own, count = filled.mean(axis=1), fixed.count + filled.shape[1]
-    gap, share = own - fixed.mean, filled.shape[1] / count
+    means, count = filled.mean(axis=1), fixed.count + filled.shape[1]
+    gap, share = means - fixed.mean, filled.shape[1] / count
     # A reflection takes the mean out of the rows and leaves one fewer.
-    first = (filled[:, 0] - own) / (1 + np.sqrt(filled.shape[1]))
-    rows = [filled[:, 1:] - (own + first)[:, None]]
+    first = (filled[:, 0] - means) / (1 + np.sqrt(filled.shape[1]))
+    rows = [filled[:, 1:] - (means + first)[:, None]]
     if fixed.count:
         tiled = np.repeat(fixed.root[None], len(filled), axis=0)
         rows += [tiled, np.sqrt(fixed.count * share) * gap[:, None]]
@@ -182,7 +182,7 @@ def _shrunk(count: int, mean: Array, root: Array) -> Gaussian:
 
 
 def _low_rank(spectrum: Spectrum, mean: Array) -> tuple[Gaussian, Array]:
-    """Also returns better levels of the noise."""
+    """Return a factor model of the rows, and better levels of its noise."""
     (values, axes), rank = spectrum.principal, spectrum.rank
     noise = values[rank:].sum() / ((len(mean) - rank) * (spectrum.dof - rank))
     kept = max(rank, 1)

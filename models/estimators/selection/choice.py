@@ -67,9 +67,10 @@ def choose(
     unscaled: Array,
     may_be_full: bool,
 ) -> Choice:
-    """`diagonal` and `unscaled` are as in `best_spectrum`.
+    """Choose the sizes, and test the factor model that has them.
 
-    If the noise `may_be_full`, what `y` has to itself is no reason for more shared components.
+    `diagonal` and `unscaled` are as in `best_spectrum`. If the noise `may_be_full`, what `y` has
+    to itself is no reason for more shared components.
     """
     dof = stats.count - 1
     spectra = [best_spectrum(stats.root[:, v], dof, diagonal, unscaled[v]) for v in views]
@@ -78,11 +79,11 @@ def choose(
     if len(views) > 1:
         # Few directions give the test more power, and many find what is weak in its own view.
         broad = [max(rank, int(dof // 5), 1) for rank in ranks]
-        own = [rank or count for rank, count in zip(ranks, broad, strict=True)]
-        n_correlated, is_separated = max(_n_correlated(spectra, x) for x in (own, broad))
+        narrow = [rank or count for rank, count in zip(ranks, broad, strict=True)]
+        n_correlated, is_separated = max(_n_correlated(spectra, x) for x in (narrow, broad))
 
     structure = _structure(request, ranks, n_correlated, int(dof) - 1, may_be_full)
-    counts = [structure.n_shared + own for own in structure.n_private]
+    counts = [structure.n_shared + n for n in structure.n_private]
     needed = n_correlated + sum(_unplaced(ranks, n_correlated, structure.n_private))
     is_low_rank = needed <= structure.n_shared and all(
         spectrum.sphericity(count) > _FITS for spectrum, count in zip(spectra, counts, strict=True)
@@ -99,20 +100,26 @@ def choose(
 
 
 def _structure(
-    request: RequestedSizes, ranks: Sequence[int], n_correlated: int, room: int, may_be_full: bool
+    request: RequestedSizes,
+    ranks: Sequence[int],
+    n_correlated: int,
+    most_in_view: int,
+    may_be_full: bool,
 ) -> Structure:
-    """Fill in the sizes that are None, with at most `room` components in a view."""
+    """Fill in the sizes that are None, with at most `most_in_view` components in a view."""
     n_shared, n_private = request.n_shared, request.n_private
-    x_own, *y_own = _unplaced(ranks, n_correlated, n_private)
-    for_y = 0 if may_be_full else sum(y_own)
+    x_unplaced, *y_unplaced = _unplaced(ranks, n_correlated, n_private)
+    for_y = 0 if may_be_full else sum(y_unplaced)
     if n_shared is None:
-        most = min(request.most_shared, MOST_COMPONENTS, room - max(own or 0 for own in n_private))
-        n_shared = max(min(max(n_correlated + x_own + for_y, request.least_shared), most), 1)
+        most = min(
+            request.most_shared, MOST_COMPONENTS, most_in_view - max(n or 0 for n in n_private)
+        )
+        n_shared = max(min(max(n_correlated + x_unplaced + for_y, request.least_shared), most), 1)
     # Shared components to spare serve `X`.
     served = max(n_shared - for_y, 0), min(n_shared, n_correlated)
     private = (
-        max(min(rank - used, room - n_shared), 0) if own is None else own
-        for rank, own, used in zip(ranks, n_private, served, strict=False)
+        max(min(rank - used, most_in_view - n_shared), 0) if n is None else n
+        for rank, n, used in zip(ranks, n_private, served, strict=False)
     )
     return Structure(n_shared, tuple(private))
 
@@ -122,11 +129,11 @@ def _unplaced(
 ) -> list[int]:
     """How many components each view has to itself, beyond its private places."""
     pairs = zip(ranks, n_private, strict=True)
-    return [0 if own is None else max(rank - n_correlated - own, 0) for rank, own in pairs]
+    return [0 if n is None else max(rank - n_correlated - n, 0) for rank, n in pairs]
 
 
 def _scores(spectrum: Spectrum, count: int) -> Array:
-    """Orthonormal scores on the leading axes, as far as the view has any spread along them."""
+    """Orthonormal scores on the leading axes, as far as the view varies along them."""
     values, axes = spectrum.principal
     count = min(count, int(np.sum(values > 1e-13 * values[0])))
     return np.asarray(np.linalg.qr(spectrum.whitened @ axes[:, :count]).Q)
@@ -146,8 +153,8 @@ def _n_correlated(spectra: Sequence[Spectrum], counts: Sequence[int]) -> tuple[i
             return found, False
         narrow, wide = 2 * np.arcsin(np.sqrt((sizes - 0.5) / dof))
         centre = 2 * np.log(np.tan((narrow + wide) / 2))
-        spread = np.cbrt(16 / dof**2 / (np.sin(narrow + wide) ** 2 * np.sin(narrow) * np.sin(wide)))
-        if square < scipy.special.expit(centre + _TRACY_WIDOM_99 * spread):
+        scale = np.cbrt(16 / dof**2 / (np.sin(narrow + wide) ** 2 * np.sin(narrow) * np.sin(wide)))
+        if square < scipy.special.expit(centre + _TRACY_WIDOM_99 * scale):
             return found, bool(found and squares[found - 1] > 2 * square / (1 + square))
     return len(squares), False
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.forms import affine, matrices, monomial, polynomial, scaled
 from conjmc.forms.affine import Affine
-from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.linked import Linked
 from conjmc.forms.monomial import Monomial, Ratio
 from conjmc.forms.polynomial import Polynomial
@@ -23,13 +23,7 @@ def shape_of(value: Value) -> Shape:
 
 
 def rearranged(value: Value, move: Callable[[Array], Array]) -> Value:
-    if isinstance(value, Opaque):
-        return Opaque(value.names, value.through, move(np.broadcast_to(False, value.shape)).shape)
-    return (
-        value.rearranged(move)
-        if isinstance(value, Affine | Linked | Monomial | Polynomial | Ratio | Scaled)
-        else move(value)
-    )
+    return value.rearranged(move) if isinstance(value, Form) else move(value)
 
 
 def broadcast(value: Value, shape: Shape) -> Value:

@@ -1,9 +1,12 @@
 """What all forms share."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from conjmc.numerics.arrays import Shape
+import numpy as np
+
+from conjmc.numerics.arrays import Array, Shape
 
 
 class Unsupported(Exception):
@@ -22,6 +25,10 @@ class Form:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def rearranged(self, move: Callable[[Array], Array]) -> "Form":
+        """The form of `move(self)`, where `move` only moves, repeats or drops elements."""
+        raise Unsupported
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,3 +52,6 @@ class Opaque(Form):
     @property
     def size(self) -> int:
         return 0
+
+    def rearranged(self, move: Callable[[Array], Array]) -> "Opaque":
+        return Opaque(self.names, self.through, move(np.broadcast_to(False, self.shape)).shape)

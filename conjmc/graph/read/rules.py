@@ -32,6 +32,14 @@ from conjmc.graph.read.givens import SUMS, Deferred
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
 
+type GenericPoints = Callable[[], Array]  # two unremarkable values for every slot
+type Rule = Callable[..., Value]
+
+_RULES: dict[type, Rule] = {}
+# The rules for these allow for the batch axes that `Elemwise` and `Blockwise` add.
+_BATCHED = {ps.Cast, ps.Second, Dot, MatrixInverse, Cholesky, Solve, SolveTriangular}
+# The rules for these do no arithmetic, so can keep the shape of an opaque input.
+_ACCEPT_OPAQUE = {ps.Second, Shape, Shape_i, IfElse}
 _ELEMENTWISE: dict[type, Any] = {
     ps.Identity: lambda x: x,
     ps.Add: lambda *terms: functools.reduce(algebra.add, terms),
@@ -53,16 +61,13 @@ _ELEMENTWISE: dict[type, Any] = {
 
 
 class FormReader:
-    """Reads expressions as forms, given the forms of the variables in `leaves`.
-
-    `generic_points` gives two unremarkable values for every slot.
-    """
+    """Reads expressions as forms, given the forms of the variables in `leaves`."""
 
     def __init__(
         self,
         leaves: Mapping[Symbol, Value],
         aliases: Mapping[Symbol, Symbol],
-        generic_points: Callable[[], Array],
+        generic_points: GenericPoints,
     ) -> None:
         self._walker = StableWalker(
             leaves, self._apply, interpreter.leaf_value, aliases, self._accepts
@@ -78,11 +83,9 @@ class FormReader:
 
     def resolve(self, value: Value, linear: bool = False) -> Value:
         """Give keys to an expression in the remainder. Any other form stays as it is."""
-        return (
-            value.givens.resolve(value, self._rule, linear)
-            if isinstance(value, Deferred)
-            else value
-        )
+        if not isinstance(value, Deferred):
+            return value
+        return value.givens.resolve(value, self._forms, linear)
 
     def _accepts(self, region: Region) -> bool:
         """Whether to read it as rewritten: only for the sake of constants and given values."""
@@ -114,7 +117,7 @@ class FormReader:
                 ]
             if deferred and not any(isinstance(x, Opaque) for x in forms):
                 inputs = self._resolved(node, inputs)
-            return [algebra.simplified(x) for x in self._rule(node, inputs)]
+            return [algebra.simplified(x) for x in self._forms(node, inputs)]
         except (Unsupported, NotImplementedError) as error:
             through = str(error) if isinstance(error, Unsupported) else ""
             return [_opaque(node, inputs, through, output) for output in node.outputs]
@@ -127,65 +130,170 @@ class FormReader:
         skipped = int(isinstance(core_op(node.op), ps.Second))
         return [*inputs[:skipped], *(self.resolve(x, linear) for x in inputs[skipped:])]
 
-    def _rule(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
-        op, core, first = node.op, core_op(node.op), inputs[0]
+    def _forms(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        """The forms of the node's outputs."""
+        op, kind = node.op, _rule_key(node.op)
         if isinstance(op, rearrange.IDENTITIES):
-            return [first]
-        if isinstance(op, Shape | Shape_i):
-            return interpreter.run(node, [np.broadcast_to(0.0, shape_of(first))])
-        if isinstance(core, ps.Second) and not isinstance(inputs[1], Deferred):
-            return [algebra.broadcast(inputs[1], np.broadcast_shapes(*map(shape_of, inputs)))]
+            return inputs[:1]
         if rearrange.moved_inputs(node):
             return _moved(node, inputs)
-        if isinstance(op, Softmax):
-            return [algebra.softmax(first, reduced_axes(node), self._generic_points())]
+        if kind in _RULES:
+            is_opaque = any(isinstance(x, Opaque) for x in inputs)
+            is_complex = node.outputs[0].dtype.startswith("complex")
+            if (is_opaque or is_complex) and kind not in _ACCEPT_OPAQUE:
+                raise Unsupported
+            result = _RULES[kind](node, self._generic_points, *inputs)
+            return result if isinstance(result, list) else [result]
         if isinstance(op, OpFromGraph) and not any(isinstance(x, Deferred) for x in inputs):
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
             return FormReader(leaves, {}, self._generic_points)._walker(op.inner_outputs)
-        if isinstance(op, IfElse) and not isinstance(first, Form):
-            return interpreter.run(node, inputs)
-        if any(isinstance(x, Opaque) for x in inputs) or node.outputs[0].dtype.startswith(
-            "complex"
-        ):
-            raise Unsupported
-        if isinstance(core, ps.Cast) and node.outputs[0].dtype.startswith("float"):
-            return [first]
-        if isinstance(op, Elemwise) and type(core) in _ELEMENTWISE:
-            interpreter.check_broadcast(
-                node.inputs, [np.broadcast_to(0, shape_of(x)) for x in inputs]
-            )
-            return [_ELEMENTWISE[type(core)](*inputs)]
-        return [self._linear_algebra(node, inputs)]
-
-    def _linear_algebra(self, node: Node, inputs: list[Value]) -> Value:
-        op, core, first = node.op, core_op(node.op), inputs[0]
-        matmul = functools.partial(algebra.matmul, generic_points=self._generic_points())
-        if type(op) is Sum and not rearrange.truncates(node):
-            return algebra.total(first, reduced_axes(node), self._generic_points())
-        if type(core) is Dot:
-            return matmul(*inputs)
-        if type(op).__module__.startswith("pytensor.sparse") and type(op).__name__ in (
-            "Dot",
-            "StructuredDot",
-        ):
-            return _sparse_product(*inputs)
-        if type(core) is MatrixInverse:
-            return matrices.inverse(as_monomial(first))
-        if type(core) is Cholesky:
-            factor = interpreter.fixed_factor if core.lower else interpreter.cholesky
-            lower = matrices.root(as_monomial(first), factor)
-            return lower if core.lower else matrices.transpose(lower)
-        if type(core) in (Solve, SolveTriangular):
-            return _solve(core, first, inputs[1], matmul)
-        if type(op) is CumOp and op.mode == "add" and op.axis is not None:
-            return _cumsum(as_affine(first), op.axis)
-        if rearrange.adds_at(node):
-            _require_constant(inputs[2:])
-            targets = rearrange.update_targets(node, shape_of(first), inputs[2:])
-            return algebra.add(
-                first, affine.scatter_add(as_affine(inputs[1]), targets, shape_of(first))
-            )
         raise Unsupported
+
+
+def form_rule(*op_types: type) -> Callable[[Rule], Rule]:
+    """Register `rule(node, generic_points, *inputs)` for ops of exactly these types.
+
+    A rule returns the output's form, or a list of them. It raises `Unsupported` where it does
+    not apply, with the cause unless the op's name says it all.
+    """
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(op_types, rule))
+        return rule
+
+    return register
+
+
+def _rule_key(op: Any) -> type:
+    if type(op).__module__.startswith("pytensor.sparse"):  # PyMC does not import that package
+        return _SparseDot if type(op).__name__ in ("Dot", "StructuredDot") else type(op)
+    return kind if (kind := type(core_op(op))) in _BATCHED else type(op)
+
+
+class _SparseDot:
+    """The key of PyTensor's products with a sparse matrix."""
+
+
+@form_rule(Elemwise)
+def _elementwise(node: Node, _: GenericPoints, *inputs: Value) -> Value:
+    if (function := _ELEMENTWISE.get(type(node.op.scalar_op))) is None:
+        raise Unsupported
+    interpreter.check_broadcast(node.inputs, [np.broadcast_to(0, shape_of(x)) for x in inputs])
+    return function(*inputs)
+
+
+@form_rule(ps.Cast)
+def _cast(node: Node, _: GenericPoints, x: Value) -> Value:
+    if not node.outputs[0].dtype.startswith("float"):
+        raise Unsupported
+    return x
+
+
+@form_rule(ps.Second)
+def _fill(node: Node, _: GenericPoints, like: Value, x: Value) -> Value:
+    return algebra.broadcast(x, np.broadcast_shapes(shape_of(like), shape_of(x)))
+
+
+@form_rule(Shape, Shape_i)
+def _shape(node: Node, _: GenericPoints, x: Value) -> Value:
+    return interpreter.run(node, [np.broadcast_to(0.0, shape_of(x))])[0]
+
+
+@form_rule(IfElse)
+def _branch(node: Node, _: GenericPoints, condition: Value, *branches: Value) -> list[Value]:
+    _require_constant([condition])
+    return list(interpreter.run(node, [condition, *branches]))
+
+
+@form_rule(Softmax)
+def _softmax(node: Node, generic_points: GenericPoints, x: Value) -> Value:
+    return algebra.softmax(x, reduced_axes(node), generic_points())
+
+
+@form_rule(Sum)
+def _sum(node: Node, generic_points: GenericPoints, x: Value) -> Value:
+    if rearrange.truncates(node):
+        raise Unsupported("a sum that is cast to integers")
+    return algebra.total(x, reduced_axes(node), generic_points())
+
+
+@form_rule(CumOp)
+def _cumsum(node: Node, _: GenericPoints, x: Value) -> Value:
+    if node.op.mode != "add" or (axis := node.op.axis) is None:
+        raise Unsupported("a cumulative product, or a flattened `cumsum`")
+    form = as_affine(x)
+    length = form.shape[axis]
+    if length > limits.MAX_CUMSUM:
+        raise Unsupported(f"a `cumsum` of {length:,} terms")
+    terms = form.rearranged(lambda x: np.moveaxis(x, axis, -1)[..., None, :])
+    return affine.contract(terms, np.tri(length)).rearranged(lambda x: np.moveaxis(x, -1, axis))
+
+
+@form_rule(*rearrange.UPDATES)
+def _increment(node: Node, _: GenericPoints, x: Value, added: Value, *indices: Value) -> Value:
+    if not rearrange.adds_at(node):
+        raise Unsupported
+    _require_constant(indices)
+    targets = rearrange.update_targets(node, shape_of(x), indices)
+    return algebra.add(x, affine.scatter_add(as_affine(added), targets, shape_of(x)))
+
+
+@form_rule(Dot)
+def _dot(node: Node, generic_points: GenericPoints, left: Value, right: Value) -> Value:
+    return algebra.matmul(left, right, generic_points())
+
+
+@form_rule(_SparseDot)
+def _sparse_dot(node: Node, _: GenericPoints, left: Value, right: Value) -> Value:
+    if scipy.sparse.issparse(left):
+        return affine.map_first_axis(scipy.sparse.csr_array(left), as_affine(right))
+    if not scipy.sparse.issparse(right):
+        raise Unsupported
+    transposed = as_affine(left).rearranged(np.transpose)
+    product = affine.map_first_axis(scipy.sparse.csr_array(right.T), transposed)
+    return product.rearranged(np.transpose)
+
+
+@form_rule(MatrixInverse)
+def _inverse(node: Node, _: GenericPoints, matrix: Value) -> Value:
+    return matrices.inverse(as_monomial(matrix))
+
+
+@form_rule(Cholesky)
+def _cholesky(node: Node, _: GenericPoints, matrix: Value) -> Value:
+    if core_op(node.op).lower:
+        return matrices.root(as_monomial(matrix), interpreter.fixed_factor)
+    return matrices.transpose(matrices.root(as_monomial(matrix), interpreter.cholesky))
+
+
+@form_rule(Solve)
+def _solve(node: Node, generic_points: GenericPoints, matrix: Value, b: Value) -> Value:
+    structure = core_op(node.op).assume_a
+    if structure not in ("gen", "pos", "sym"):
+        raise Unsupported("a `solve` that ignores some entries of its matrix")
+    if isinstance(matrix, Form):
+        return _times_inverse(node, generic_points, matrices.inverse(as_monomial(matrix)), b)
+    if structure != "gen" and not np.array_equal(matrix, matrix.mT):
+        raise Unsupported("a `solve` that ignores some entries of its matrix")
+    return _times_inverse(node, generic_points, np.linalg.inv(matrix), b)
+
+
+@form_rule(SolveTriangular)
+def _solve_triangular(node: Node, generic_points: GenericPoints, matrix: Value, b: Value) -> Value:
+    op = core_op(node.op)
+    if isinstance(matrix, Form) or op.unit_diagonal:
+        raise Unsupported
+    inverse = np.linalg.inv(np.tril(matrix) if op.lower else np.triu(matrix))
+    return _times_inverse(node, generic_points, inverse, b)
+
+
+def _times_inverse(node: Node, generic_points: GenericPoints, inverse: Value, b: Value) -> Value:
+    if core_op(node.op).b_ndim == 2:
+        return algebra.matmul(inverse, b, generic_points())
+    column = algebra.rearranged(b, lambda x: x[..., None])
+    return algebra.rearranged(
+        algebra.matmul(inverse, column, generic_points()), lambda x: x[..., 0]
+    )
 
 
 def _uses_shapes_only(node: Node, inputs: list[Value]) -> bool:
@@ -213,45 +321,6 @@ def _moved(node: Node, inputs: list[Value]) -> Sequence[Value]:
 
 def _select(node: Node, rest: list[Any], output: int, values: Array) -> Array:
     return np.asarray(interpreter.perform(node, [values, *rest])[output])
-
-
-def _solve(op: Any, matrix: Value, values: Value, matmul: Callable[[Value, Value], Value]) -> Value:
-    inverse: Value
-    if type(op) is Solve and op.assume_a not in ("gen", "pos", "sym"):  # it ignores some entries
-        raise Unsupported
-    if isinstance(matrix, Form):
-        if type(op) is not Solve:
-            raise Unsupported
-        inverse = matrices.inverse(as_monomial(matrix))
-    elif type(op) is SolveTriangular and not op.unit_diagonal:
-        inverse = np.linalg.inv(np.tril(matrix) if op.lower else np.triu(matrix))
-    elif type(op) is Solve and (op.assume_a == "gen" or np.array_equal(matrix, matrix.mT)):
-        inverse = np.linalg.inv(matrix)
-    else:
-        raise Unsupported
-    if op.b_ndim == 2:
-        return matmul(inverse, values)
-    solved = matmul(inverse, algebra.rearranged(values, lambda x: x[..., None]))
-    return algebra.rearranged(solved, lambda x: x[..., 0])
-
-
-def _sparse_product(left: Any, right: Any) -> Value:
-    if scipy.sparse.issparse(left):
-        return affine.map_first_axis(scipy.sparse.csr_array(left), as_affine(right))
-    if not scipy.sparse.issparse(right):
-        raise Unsupported
-    transposed = as_affine(left).rearranged(np.transpose)
-    return affine.map_first_axis(scipy.sparse.csr_array(right.T), transposed).rearranged(
-        np.transpose
-    )
-
-
-def _cumsum(form: affine.Affine, axis: int) -> Value:
-    length = form.shape[axis]
-    if length > limits.MAX_CUMSUM:
-        raise Unsupported(f"a `cumsum` of {length:,} terms")
-    terms = form.rearranged(lambda x: np.moveaxis(x, axis, -1)[..., None, :])
-    return affine.contract(terms, np.tri(length)).rearranged(lambda x: np.moveaxis(x, -1, axis))
 
 
 def _require_constant(values: Sequence[Value]) -> None:

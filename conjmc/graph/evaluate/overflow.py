@@ -21,7 +21,7 @@ _PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Sqr, ps.Pow)
 
 
 class FloatErrors:
-    """Within `with watch.active():`, NumPy is silent and sets these flags."""
+    """Flags that NumPy sets, in place of warning, within `active()`."""
 
     overflow = underflow = False
 

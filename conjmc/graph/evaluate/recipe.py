@@ -1,8 +1,9 @@
-"""A graph prepared for being run many times, on inputs of any length."""
+"""Records a graph as a list of NumPy calls, to be replayed on new inputs."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytensor.tensor.elemwise import Elemwise
@@ -19,65 +20,93 @@ from conjmc.numerics.arrays import Array
 
 
 @dataclass(frozen=True)
-class _Varying:
-    place: int
+class Register:
+    """Where a value that depends on the inputs is kept, and its value in a trial run, if any."""
+
+    index: int
+    trial: Any
 
 
-class Recipe:
-    """What does not depend on `inputs` is computed once, and the rest is a list of NumPy calls."""
+@dataclass(frozen=True, slots=True)
+class Call:
+    """`registers[sets] = function(*registers[uses])`, after which those `spent` are freed."""
+
+    node: Node
+    function: Callable[..., Any]
+    uses: list[int]
+    sets: int | slice
+    spent: list[int] = field(default_factory=list)
+
+
+class Recording:
+    """Computes once what does not depend on `inputs`, and lists the calls that compute the rest.
+
+    The calls suit inputs of any length. A subclass may fit them to `trials` of the inputs instead.
+    """
 
     def __init__(
         self,
-        inputs: Sequence[Symbol],
+        inputs: Iterable[Symbol],
         outputs: Sequence[Symbol],
         known: Mapping[Symbol, Any],
         aliases: Mapping[Symbol, Symbol],
+        trials: Iterable[Array] = (),
     ) -> None:
-        self._start: list[Any] = [None] * len(inputs)
-        self._steps: list[tuple[Callable[..., Any], list[int], int | slice]] = []
-        varying = {symbol: _Varying(place) for place, symbol in enumerate(inputs)}
-        results = StableWalker({**known, **varying}, self._record, leaf_value, aliases)(outputs)
-        self._outputs = [self._place(result) for result in results]
-        last_use = {place: i for i, (_, uses, _) in enumerate(self._steps) for place in uses}
-        self._spent: list[list[int]] = [[] for _ in self._steps]
-        for place in last_use.keys() - set(self._outputs):
-            self._spent[last_use[place]].append(place)
+        self._constants: list[Any] = []  # by register, with None for what varies
+        self._calls: list[Call] = []
+        start = {x: self._register(trial) for x, trial in itertools.zip_longest(inputs, trials)}
+        results = StableWalker({**known, **start}, self._record, leaf_value, aliases)(outputs)
+        self._outputs = list(map(self._index, results))
+        last_use = {index: call for call in self._calls for index in call.uses}
+        for index in last_use.keys() - set(self._outputs):
+            last_use[index].spent.append(index)
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        values = [*inputs, *self._start[len(inputs) :]]
-        for (function, uses, sets), spent in zip(self._steps, self._spent, strict=True):
-            values[sets] = function(*[values[place] for place in uses])
-            for place in spent:
-                values[place] = None
-        return [values[place] for place in self._outputs]
-
-    def _place(self, value: Any) -> int:
-        if isinstance(value, _Varying):
-            return value.place
-        self._start.append(value)
-        return len(self._start) - 1
+    def replay(self, inputs: Sequence[Array], hook: Callable[..., Any] | None = None) -> list[Any]:
+        """The outputs. `hook(call, arguments)`, if given, makes each call."""
+        values = [*inputs, *self._constants[len(inputs) :]]
+        for call in self._calls:
+            arguments = [values[index] for index in call.uses]
+            values[call.sets] = hook(call, arguments) if hook else call.function(*arguments)
+            for index in call.spent:
+                values[index] = None
+        return [values[index] for index in self._outputs]
 
     def _record(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
-        if not any(isinstance(value, _Varying) for value in inputs):
+        """The node's outputs, as registers or constants."""
+        if not any(isinstance(value, Register) for value in inputs):
             return run(node, inputs)
-        uses = [self._place(value) for value in inputs]
-        places = [self._place(None) for _ in node.outputs]
-        if (function := broadcasting_function(node)) is not None:
-            stretching = [x for x in node.inputs if not all(x.type.broadcastable)]
-            if isinstance(node.op, Elemwise) and len(stretching) > 1:
-                function = functools.partial(_checked, node, function)
-            self._steps.append((function, uses, places[0]))
-        else:
-            self._steps.append(
-                (functools.partial(_run, node), uses, slice(places[0], places[-1] + 1))
-            )
-        return [_Varying(place) for place in places]
+        results = [self._register(None) for _ in node.outputs]
+        if (function := broadcasting_function(node)) is None:
+            return self._add(node, lambda *arrays: run(node, list(arrays)), inputs, results)
+        stretching = [x for x in node.inputs if not all(x.type.broadcastable)]
+        if isinstance(node.op, Elemwise) and len(stretching) > 1:
+            function = functools.partial(_checked, node, function)
+        self._calls.append(Call(node, function, list(map(self._index, inputs)), results[0].index))
+        return results
+
+    def _add(
+        self, node: Node, function: Callable[..., Any], inputs: list[Any], results: list[Register]
+    ) -> list[Register]:
+        """Add the call of a function that returns a sequence."""
+        sets = slice(results[0].index, results[-1].index + 1)
+        self._calls.append(Call(node, function, list(map(self._index, inputs)), sets))
+        return results
+
+    def _register(self, trial: Any) -> Register:
+        self._constants.append(None)
+        return Register(len(self._constants) - 1, trial)
+
+    def _index(self, value: Any) -> int:
+        if isinstance(value, Register):
+            return value.index
+        self._constants.append(value)
+        return len(self._constants) - 1
+
+
+class Recipe(Recording):
+    __call__ = Recording.replay
 
 
 def _checked(node: Node, function: Callable[..., Array], *inputs: Array) -> Array:
     check_broadcast(node.inputs, inputs)
     return function(*inputs)
-
-
-def _run(node: Node, *inputs: Any) -> Sequence[Any]:
-    return run(node, list(inputs))

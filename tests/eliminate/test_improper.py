@@ -509,7 +509,7 @@ def test_a_tie_under_a_scale_that_follows_a_covariate_is_proper(unit):
 
     def log_density(mu, slope):
         rows = (
-            stats.norm.logpdf(own, mu, np.exp(slope * x)) for own, x in zip(y, dose, strict=True)
+            stats.norm.logpdf(row, mu, np.exp(slope * x)) for row, x in zip(y, dose, strict=True)
         )
         return stats.norm.logpdf(mu) + stats.t.logpdf(slope, 3, 0, 2.5) + sum(rows)
 

@@ -370,11 +370,11 @@ def test_the_graph_announces_several_modes(name):
 
 
 def test_the_marginal_of_a_needle_beside_a_wide_mode():
-    """One lattice covers both, and is stretched for the needle."""
+    """One grid covers both, and is stretched for the needle."""
     covariances = np.array([[1, 0.004], [0.004, 1e-4]]), np.diag([0.25, 0.2])
     means = np.array([0.0, 0.0]), np.array([0.0, 1.5])
     with pm.Model():
-        parts = [pm.MvNormal.dist(*own) for own in zip(means, covariances, strict=True)]
+        parts = [pm.MvNormal.dist(*pair) for pair in zip(means, covariances, strict=True)]
         x = pm.Mixture("x", [0.5, 0.5], parts)
         pm.Normal("y", 0 * (x**2).sum(), observed=0.0)
         marginal = conjmc.posterior()["x"]

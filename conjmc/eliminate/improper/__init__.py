@@ -41,22 +41,22 @@ def check_algebraically(
     outcomes = []
     for variable in graph.variables.values():
         if variable.observed and variable.parents & scales:
-            own = outcomes_of(graph, variable)
-            outcomes += own if free_ancestors(graph, map(scale_of, own)) & scales else []
+            terms = outcomes_of(graph, variable)
+            outcomes += terms if free_ancestors(graph, map(scale_of, terms)) & scales else []
             outcomes += [variable] if variable.kind in SHAPED else []
     if not (flat or outcomes):
         return
     links = [{v.name, *v.parents} for v in graph.variables.values() if v.name not in drawn]
     links += [{name, *potential.parents} for name, potential in graph.potentials.items()]
     for names in connected(links):
-        part = graph.restricted(names)
-        own_outcomes, own_flat = ([v for v in vs if v.name in names] for vs in (outcomes, flat))
-        if (own_outcomes or own_flat) and _is_readable(part):
+        component = graph.restricted(names)
+        its_outcomes, its_flat = ([v for v in vs if v.name in names] for vs in (outcomes, flat))
+        if (its_outcomes or its_flat) and _is_readable(component):
             with _unless_unsupported(), np.errstate(all="ignore"):
-                linear = Linear(part, all_shapes(part, shapes), {})
-                if not any(variable.discrete for variable in part.free):
-                    _check_scales(linear, own_outcomes)
-                check_flat(linear, own_flat)
+                linear = Linear(component, all_shapes(component, shapes), {})
+                if not any(variable.discrete for variable in component.free):
+                    _check_scales(linear, its_outcomes)
+                check_flat(linear, its_flat)
 
 
 def _check_scales(linear: Linear, outcomes: Sequence[Variable]) -> None:
@@ -65,7 +65,7 @@ def _check_scales(linear: Linear, outcomes: Sequence[Variable]) -> None:
     with _unless_unsupported():
         check_concentration(linear, [v for v in outcomes if v.kind in SHAPED])
     for outcome in outcomes:
-        # The density of a path's other piece would be left out.
+        # The density of a time series' other term would be left out.
         if outcome.kind == "MvNormal" == linear.graph.variables[outcome.name].kind:
             with _unless_unsupported():
                 check_collinear(linear, outcome)

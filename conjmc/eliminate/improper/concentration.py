@@ -1,4 +1,4 @@
-"""Likelihoods that have no scale, but close in on one value as their shape grows.
+"""Improper posteriors under likelihoods that concentrate on one value as their shape grows.
 
 On the scale of log y or logit y they then have a location and a scale like any other. The location
 is not linear in the variables, so only data that is constant wherever the location is can be shown
@@ -13,7 +13,7 @@ import numpy as np
 import pytensor.tensor as pt
 import scipy
 
-from conjmc.eliminate.improper.exact_fit import Scales, by_row, exact_fits, generic_points
+from conjmc.eliminate.improper.exact_fit import ScalePaths, by_row, exact_fits, generic_points
 from conjmc.eliminate.improper.linear import MOST_COLUMNS, Linear
 from conjmc.eliminate.improper.prior import LOGS, POWERS, Point, along
 from conjmc.eliminate.improper.regression import Fit, Regression, data_of
@@ -61,7 +61,7 @@ def check_concentration(linear: Linear, outcomes: Sequence[Variable]) -> None:
     design = sparse.diagonal(np.ones(len(distinct)))
     regression = Regression(design, targets, sizes, means, ones, np.inf * ones)
     for fit in exact_fits(graph, outcomes, scales, generic, regression):
-        _Shapes(linear, outcomes, scales, regression).check_at(locations, fit)
+        _ShapePaths(linear, outcomes, scales, regression).check_at(locations, fit)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class _Move:
         return LOGS * (0 if self.additive else sum(x.sum() for x in self.signs.values()))
 
 
-class _Shapes(Scales):
+class _ShapePaths(ScalePaths):
     """Follows one or two elements at a time, on paths whose locations end at a fit."""
 
     def check_at(self, locations: Sequence[Symbol], fit: Fit) -> None:
@@ -94,8 +94,8 @@ class _Shapes(Scales):
     def _paths(self) -> Iterator[tuple[Point, Array]]:
         coordinates = self._prior.coordinates
         starts = np.outer([0.5, -3], np.ones(coordinates.dimension))  # -3 is for a Beta's `sigma`
-        found, _ = self._by_column(self._locations, coordinates.values(starts))
-        start = starts[np.argmax(np.isfinite(found).all(1))]
+        locations, _ = self._by_column(self._locations, coordinates.values(starts))
+        start = starts[np.argmax(np.isfinite(locations).all(1))]
         base = coordinates.values(start[None])
         for move in self._moves(self._prior.point):
             far = base | move(base, _FAR)
@@ -104,7 +104,7 @@ class _Shapes(Scales):
             if (
                 (fall > 1).any()
                 and self._keeps_form(far, fall)
-                and (point := self._aimed(move, start))
+                and (point := self._start_for(move, start))
             ):
                 self._prior.point = {name: x[0] for name, x in point.items()}
                 yield move(point, POWERS), move.log_spacing
@@ -123,19 +123,19 @@ class _Shapes(Scales):
             parts = zip(names, np.split(sign * move, ends[1:-1]), strict=True)
             yield _Move({n: x.reshape(point[n].shape) for n, x in parts if x.any()}, additive)
 
-    def _aimed(self, move: _Move, start: Array) -> Point | None:
+    def _start_for(self, move: _Move, start: Array) -> Point | None:
         """A valid point from which the move leads to the fit, by short Gauss-Newton steps."""
         regression, fit, point = self._regression, self._fit, start
         for _ in range(100):
             steps = 1e-7 * (1 + np.abs(point))
             values = self._prior.coordinates.values(np.vstack([point, point + np.diag(steps)]))
-            found, source = self._by_column(self._locations, values | move(values, _FAR[1:]))
-            errors = found[:, source[fit.exact]] - regression.targets[fit.exact]
+            locations, source = self._by_column(self._locations, values | move(values, _FAR[1:]))
+            errors = locations[:, source[fit.exact]] - regression.targets[fit.exact]
             if not np.isfinite(errors).all():
                 break
             if np.abs(errors[0]).max() <= fit.resolution:
-                aimed = {name: x[:1] for name, x in values.items()}
-                return aimed if np.isfinite(self._prior.logp(aimed)).all() else None
+                solution = {name: x[:1] for name, x in values.items()}
+                return solution if np.isfinite(self._prior.logp(solution)).all() else None
             jacobian = (errors[1:] - errors[0]).T / steps
             point = point - np.linalg.lstsq(jacobian, errors[0].clip(-0.5, 0.5), 1e-12)[0]
         return None

@@ -1,4 +1,4 @@
-"""The two ways for an MvNormal's covariance to become singular.
+"""Improper posteriors in which an MvNormal's covariance becomes singular, in either of two ways.
 
 While its correlations hold, its standard deviations act as the scales of independent Normals.
 Otherwise a contrast of its columns loses its variance.
@@ -44,8 +44,9 @@ def correlations_hold(covs: Array) -> bool:
 
 
 def check_collinear(linear: Linear, outcome: Variable) -> None:
-    """Let a mean of rank r fit a contrast of p columns in all n rows, and s be the contrast's sd.
+    """Raise `ImproperError` if collinear columns give a singular covariance infinite mass.
 
+    Let a mean of rank r fit a contrast of p columns in all n rows, and s be the contrast's sd.
     The likelihood grows as s^-n. The mean and the contrast, which must be within s of that fit,
     have a volume of s^(r + p - 1). A prior of det^a has the mass s^(2 a + 2) below s.
     """
@@ -117,7 +118,7 @@ def _reaches(
     point = {matrix.name: prior.valid_multiple(matrix.name, value)[None]}
     # A floor that is far below the prior's scale shows only in a much smaller matrix.
     both = {matrix.name: np.concatenate([point[matrix.name], 1e-30 * point[matrix.name]])}
-    found = prior.evaluate([outcome.parameters["cov"]], both)[0].reshape(-1, *cov.shape)
+    covs = prior.evaluate([outcome.parameters["cov"]], both)[0].reshape(-1, *cov.shape)
     sds = np.sqrt(np.diag(cov))
-    errors = (found / found[:, :1, :1] * cov[0, 0] - cov) / np.outer(sds, sds)
+    errors = (covs / covs[:, :1, :1] * cov[0, 0] - cov) / np.outer(sds, sds)
     return bool(np.abs(errors).max() < ROUNDING and np.isfinite(prior.logp(point, [matrix.name])))

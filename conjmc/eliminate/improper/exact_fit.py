@@ -1,7 +1,8 @@
-"""If a mean of rank r fits n values exactly, the likelihood of their scale grows as s^(r - n).
+"""Improper posteriors in which a mean fits the data exactly, and the scale runs to 0.
 
-That has no finite integral at 0 unless the prior falls faster. The scale may be spelled in any way,
-so it is followed towards 0 with the prior's own density. The data enters that only by n and r.
+If a mean of rank r fits n values, the likelihood of their scale grows as s^(r - n), which has no
+finite integral at 0 unless the prior falls faster. The scale may be any expression, so it is
+followed towards 0 with the prior's density. The data enters that only by n and r.
 """
 
 import math
@@ -39,11 +40,11 @@ _MOST_UNRESOLVED = 1e-3
 
 
 def outcomes_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
-    """An observed variable, or the start and steps of a path, if they have a location and scale."""
-    parts = [variable]
+    """An observed variable, or a series' start and steps, if they have a location and scale."""
+    terms = [variable]
     if variable.label in ("RandomWalk", "AutoRegressive"):
-        parts = [piece for piece in densities_of(graph, variable) if piece.parents]
-    return parts if all(part.kind in LOCATION_SCALE for part in parts) else []
+        terms = [term for term in densities_of(graph, variable) if term.parents]
+    return terms if all(term.kind in LOCATION_SCALE for term in terms) else []
 
 
 def scale_of(outcome: Variable) -> Symbol:
@@ -68,7 +69,7 @@ def check_exact_fit(linear: Linear, outcomes: Sequence[Variable]) -> None:
         for v in outcomes
     ]
     if any(exact_fits(graph, outcomes, scales, generic, regression)):
-        Scales(linear, outcomes, scales, regression).check()
+        ScalePaths(linear, outcomes, scales, regression).check()
 
 
 def generic_points(linear: Linear, size: float = 1.0) -> list[Point]:
@@ -92,7 +93,7 @@ def exact_fits(
     generic: Sequence[Point],
     regression: Regression,
 ) -> Iterator[Fit]:
-    """Those of rows that share a scale, and outnumber the rank of their mean."""
+    """The exact fits of rows that share a scale, and outnumber the rank of their mean."""
     for rows in _sharing_a_scale(graph, outcomes, scales, generic, len(regression.targets)):
         fit = regression.fit(rows)
         if fit and regression.counts[fit.exact].sum() > fit.rank:
@@ -116,12 +117,11 @@ def _sharing_a_scale(
     starts = np.flatnonzero(np.diff(np.log(ratios[order]), prepend=-np.inf) > 1e-10)
     lengths = np.diff(starts, append=count)
     if len(starts) > 1 and np.sum(lengths > 1) <= MOST_COLUMNS:
-        yield from (
-            order[i : i + n] for i, n in zip(starts[lengths > 1], lengths[lengths > 1], strict=True)
-        )
+        for start, length in zip(starts[lengths > 1], lengths[lengths > 1], strict=True):
+            yield order[start : start + length]
 
 
-class Scales:
+class ScalePaths:
     """Follows the variables behind the scales to each end of their range."""
 
     def __init__(
@@ -135,10 +135,8 @@ class Scales:
         self._outcomes, self._scales, self._regression = outcomes, scales, regression
         self._shapes = [data_of(self._graph, outcome).shape for outcome in outcomes]
         self._fits = dict[bytes, Fit | None]()
-        widths = (
-            s[-1] if v.support_ndim else 1 for v, s in zip(outcomes, self._shapes, strict=True)
-        )
-        cells = len(regression.targets) * max(widths)  # a covariance has a row for each value
+        widths = (s[-1] for v, s in zip(outcomes, self._shapes, strict=True) if v.support_ndim)
+        cells = len(regression.targets) * max([1, *widths])  # a covariance has a row a value
         if cells * len(POWERS) > 10 * MOST_ENTRIES:
             raise Unsupported
 
@@ -147,7 +145,7 @@ class Scales:
             self._follow(path, log_spacing)
 
     def _paths(self) -> Iterator[tuple[Point, Array]]:
-        """Of each element that only scales depend on, then of all, as in a sum of squares."""
+        """A path for each element that only scales depend on, then for all together."""
         graph, point = self._graph, self._prior.point
         others = (
             x

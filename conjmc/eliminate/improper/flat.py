@@ -1,4 +1,4 @@
-"""There is no finite mass along a line of Flat variables on which the density never falls."""
+"""Improper posteriors under Flat priors: coefficients that are unidentified, or separated data."""
 
 from collections.abc import Sequence
 
@@ -71,8 +71,8 @@ def _separating(linear: Linear, outcome: Variable, columns: Array) -> Array | No
     if design.size > _MOST_FOR_SEPARATION or null_direction(design[successes & failures]) is None:
         return None
     design = balanced(np.concatenate([design[successes], -design[failures]]))
-    found = scipy.optimize.linprog(-design.sum(0), -design, np.zeros(len(design)), bounds=(-1, 1))
-    if not found.success:
+    best = scipy.optimize.linprog(-design.sum(0), -design, np.zeros(len(design)), bounds=(-1, 1))
+    if not best.success:
         return None
-    gains = design @ found.x
-    return found.x if gains.max() > 1e-3 and gains.min() > -_TIE else None
+    gains = design @ best.x
+    return best.x if gains.max() > 1e-3 and gains.min() > -_TIE else None

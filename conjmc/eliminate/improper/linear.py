@@ -23,7 +23,7 @@ MOST_ENTRIES, MOST_COLUMNS = 2_000_000, 500
 
 
 class Linear:
-    """Reads expressions as affine maps of the continuous variables, end to end.
+    """Reads expressions as affine maps of the continuous variables, ravelled into one vector.
 
     Those in `fixed` are constants.
     """

@@ -26,7 +26,7 @@ LOGS = np.log(POWERS)
 
 
 class Prior:
-    """A variable that a batch leaves out is at `point`."""
+    """The density without the `outcomes`. A variable that a batch leaves out is at `point`."""
 
     def __init__(self, linear: Linear, outcomes: Sequence[Variable]) -> None:
         self._graph, self._linear = linear.graph, linear
@@ -43,12 +43,12 @@ class Prior:
             self.point[name] = self.valid_multiple(name, self.point[name])
 
     def valid_multiple(self, name: str, value: Array) -> Array:
-        """The nearest that has any density, if one has; a bounded `sd_dist` rules out others."""
+        """The nearest multiple with any density, as a bounded `sd_dist` rules out others."""
         multiples = value * along(2.0 ** np.array(sorted(range(-40, 41), key=abs)), value)
         return np.asarray(multiples[np.argmax(np.isfinite(self.logp({name: multiples}, [name])))])
 
     def movable(self, names: set[str]) -> list[Variable]:
-        """Those that can run to an end and make the density a funnel in no other variable."""
+        """The variables that can run to an end without making a funnel in any other."""
         graph = self._graph
         names = names.difference(
             *(p.parents for p in graph.potentials.values() if p.parents - names)
@@ -74,7 +74,7 @@ class Prior:
     def logp(self, points: Point, names: Iterable[str] | None = None) -> Array:
         """The sum of these variables' and Potentials' terms, by default of all."""
         terms = [self._terms[name] for name in (self._terms if names is None else names)]
-        aliases = {k: x for _, own in terms for k, x in own.items()}
+        aliases = {k: x for _, needed in terms for k, x in needed.items()}
         return np.sum(self.evaluate([term for term, _ in terms], points, aliases), 0)
 
     def evaluate(
@@ -102,8 +102,8 @@ def _term(linear: Linear, variable: Variable) -> tuple[Symbol, Aliases]:
         return total_logp(linear.graph, variable)
     sd_dist, width = node.inputs[-1], math.isqrt(2 * shape[0])
     sds, rows = sd_dist.type(), np.eye(width)[np.tril_indices(width)[0]]
-    own = dataclasses.replace(variable, symbol=sd_dist, node=sd_dist.owner)
-    term, aliases = logp_of(linear.graph, own, sds)
+    of_sds = dataclasses.replace(variable, symbol=sd_dist, node=sd_dist.owner)
+    term, aliases = logp_of(linear.graph, of_sds, sds)
     lengths = pt.sqrt(variable.symbol**2 @ rows)
     return term.sum() - pt.log(sds) @ np.arange(width), {sds: lengths, **aliases}
 

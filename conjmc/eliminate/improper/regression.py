@@ -78,7 +78,7 @@ class Regression:
                 raise Unsupported
             y = data_of(graph, outcome).astype(float)
             y, size = (np.log(y), 1 + abs(np.log(y))) if kind == "LogNormal" else (y, abs(y))
-            if outcome.value is not graph.variables[outcome.name].value:  # the steps of a path
+            if outcome.value is not graph.variables[outcome.name].value:  # the steps of a series
                 size = size + abs(data_of(graph, graph.variables[outcome.name])).max()
             if np.broadcast_shapes(y.shape, mean.shape) != y.shape:
                 raise Unsupported
@@ -95,7 +95,7 @@ class Regression:
         return cls(sparse.stack(designs), *map(np.concatenate, zip(*columns, strict=True)))
 
     def combined(self, weights: Array) -> "Regression":
-        """That of the weighted sums of consecutive observations, as in the rows of an MvNormal."""
+        """The regression of weighted sums of consecutive observations, as in an MvNormal."""
         means = self.means.reshape(-1, len(weights))
         summing = sparse.from_rows(np.tile(weights, (len(means), 1)), means, self.design.shape[0])
         design = summing @ self.design
@@ -121,14 +121,11 @@ class Regression:
         longest_first = np.lexsort((-np.bincount(run), mean))
         tied = np.isin(run, longest_first[new_mean[starts]])
         # Each value that is left out costs the likelihood a factor of s^nu.
-        return (
-            rows[tied]
-            if self.tails[rows[~tied]].sum() < self.counts[rows[tied]].sum()
-            else rows[:0]
-        )
+        can_diverge = self.tails[rows[~tied]].sum() < self.counts[rows[tied]].sum()
+        return rows[tied] if can_diverge else rows[:0]
 
     def _fit(self, rows: Array) -> Fit | None:
-        """Noise shows in the first few rows, so most data is never factored."""
+        """Fit ever more rows. Noise shows in the first few, so most data is never factored."""
         size, count = self.sizes[rows].max(), _FIRST_ROWS
         if len(rows) > count:
             rows = rows[_by_rarest_column(self.design, self.means[rows])]
@@ -145,10 +142,9 @@ class Regression:
                 break
             count *= 4
         resolution = min(ROUNDING * (size + (abs(matrix) @ abs(values)).max()), NOISE * size)
-        slack = resolution / largest(matrix, axis=0)[0]
-        return (
-            Fit(rows, columns, values, slack, rank, resolution) if residual <= resolution else None
-        )
+        if not residual <= resolution:
+            return None
+        return Fit(rows, columns, values, resolution / largest(matrix, axis=0)[0], rank, resolution)
 
 
 def _least_squares(design: Array, targets: Array) -> tuple[Array, int]:

@@ -1,4 +1,7 @@
-"""Searches for a remainder's modes several times, independently, until the searches agree."""
+"""Multi-start search for a remainder's modes, repeated independently until the searches agree.
+
+Starts come from the prior, then from tempering and line scans, with more effort each round.
+"""
 
 import dataclasses
 import functools
@@ -12,24 +15,24 @@ from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.mcmc.search import valleys
-from conjmc.mcmc.search.lines import Lines
+from conjmc.mcmc.search.lines import LineScan
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
-from conjmc.mcmc.search.tempering import Reference, tempered_starts
+from conjmc.mcmc.search.tempering import tempered_starts
 from conjmc.numerics.arrays import Array
 
 SEARCHES = 4
-_EVERY_SEARCH = frozenset(range(SEARCHES))
+_INDICES = range(SEARCHES)
 _EFFORTS = (1, 3, 9)
 _LEAST_MASS, _MOST_MODES = 1e-12, 256
 # The share of the mass that a search may miss and still agree: for a sampler, and for quadrature.
 MOST_MISSED, _MOST_MISSED_IN_QUADRATURE = 2e-3, 3e-5
 # In array elements, for one search at the least effort.
-_SCAN_WORK, _CLIMB_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 5e8
-_CLIMB_STEPS, _TEMPERING_STEPS = 15, 80  # evaluations, as a rule, for a difference and a particle
-_MOST_WORK = 1e9  # of tempering and climbs in all, after which the searches get no harder
+_SCAN_WORK, _NEWTON_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 5e8
+_NEWTON_STEPS, _TEMPERING_STEPS = 15, 80  # typical evaluations: of a difference, of a particle
+_MOST_WORK = 1e9  # of tempering and optimising in all, after which the searches get no harder
 _PASSES, _MANY_BASINS = 4, 24
-# A mode whose log density rounds by more than this gets a centre, unless it is as deep as that.
-_BLURRED, _HOPELESS, _MOST_CENTRES = 1e-6, 100.0, 6
+# A mode whose logp has a larger rounding error gets a centre, unless it is hopelessly far down.
+_MOST_ROUNDING, _HOPELESS, _MOST_CENTRES = 1e-6, 100.0, 6
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,14 @@ class SearchResult:
 
     @functools.cached_property
     def shares(self) -> Array:
-        """Of the basins, by Laplace's approximation."""
+        """Each basin's share of the mass, by the Laplace approximation."""
         return np.asarray(scipy.special.softmax(list(map(log_mass_of, self.basins))))
 
     @functools.cached_property
     def reached(self) -> Array:
         """(search, basin): whether the search came near the basin's top."""
-        tops = (
-            frozenset[int]().union(*(m.searches for m in own if _is_high(m, own[0])))
-            for own in self.basins
-        )
-        return np.array([[search in top for search in range(SEARCHES)] for top in tops]).T
+        tops = [[mode for mode in basin if _is_high(mode, basin[0])] for basin in self.basins]
+        return np.array([[any(i in m.searches for m in x) for x in tops] for i in _INDICES])
 
     @property
     def missed(self) -> Array:
@@ -86,63 +86,65 @@ class SearchResult:
 
     def by_search(self) -> list["SearchResult"]:
         """What each found alone. The best and the worst lead, so that two chains differ too."""
-        own = (
+        alone = (
             [kept for basin in self.basins if (kept := [m for m in basin if i in m.searches])]
             for i in np.argsort(self.missed)[[0, -1, *range(1, SEARCHES - 1)]]
         )
-        return [dataclasses.replace(self, basins=basins) for basins in own if basins]
+        return [dataclasses.replace(self, basins=basins) for basins in alone if basins]
 
 
 def search(
-    part: Marginalised,
+    marginalised: Marginalised,
     marginal: Marginal,
     regular: bool,
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
 ) -> SearchResult:
-    """`marginal` is that of one of the part's cases. Raises `Funnel` if it has no mode."""
-    searches = _Searches(part, marginal, rng)
-    searches.scan(start_values, regular)
-    searches.sharpen()
-    if not thorough and (found := searches.found(not regular)).basins:
-        return found
+    """The basins of `marginal`, which is that of one case. Raises `Funnel` if it has no mode."""
+    searches = _Searches(marginalised, marginal, rng)
+    searches.start_from_prior(start_values, regular)
+    searches.recentre()
+    if not thorough and (result := searches.result(not regular)).basins:
+        return result
     small = marginal.dimension <= limits.MAX_QUADRATURE
     if regular and not small:
-        searches.follow_lines(1)
+        searches.scan_lines(1)
     for effort in (0,) * regular + _EFFORTS:
         if effort:
             searches.temper(effort)
-            searches.follow_lines(effort)
-        found = searches.found(irregular=effort > 0)
-        agreed = found.missed.max() < (_MOST_MISSED_IN_QUADRATURE if small else MOST_MISSED)
-        endless = not small and len(found.basins) > _MANY_BASINS and found.unseen > 0.5
-        if agreed or endless or (effort > 1 and found.settled) or searches.work > _MOST_WORK:
+            searches.scan_lines(effort)
+        result = searches.result(irregular=effort > 0)
+        agreed = result.missed.max() < (_MOST_MISSED_IN_QUADRATURE if small else MOST_MISSED)
+        endless = not small and len(result.basins) > _MANY_BASINS and result.unseen > 0.5
+        if agreed or endless or (effort > 1 and result.settled) or searches.work > _MOST_WORK:
             break
-    return found
+    return result
 
 
 def scattered(marginal: Marginal, searches: int, count: int, rng: np.random.Generator) -> Array:
     """(searches, count, d): from the prior, and some of all sizes for data that is far from it."""
-    blind = rng.standard_normal((searches, count // 4, marginal.dimension))
-    blind *= 10 ** rng.uniform(-0.5, 2, (searches, count // 4, 1))
+    diffuse = rng.standard_normal((searches, count // 4, marginal.dimension))
+    diffuse *= 10 ** rng.uniform(-0.5, 2, (searches, count // 4, 1))
     rest = count - count // 4
     prior = marginal.coordinates.scatter(rng, searches * rest)
-    return np.concatenate([prior.reshape(searches, rest, marginal.dimension), blind], axis=1)
+    return np.concatenate([prior.reshape(searches, rest, marginal.dimension), diffuse], axis=1)
 
 
 class _Searches:
-    """They share calls of the density, and a climb that meets another's joins it."""
+    """The independent searches. They share calls of the density, and paths that meet merge."""
 
-    def __init__(self, part: Marginalised, marginal: Marginal, rng: np.random.Generator) -> None:
-        self._marginal, self._guess, self._rng = marginal, part.guess, rng
-        self._share = 1 / len(part.cases)  # of each budget
+    def __init__(
+        self, marginalised: Marginalised, marginal: Marginal, rng: np.random.Generator
+    ) -> None:
+        self._marginal, self._guess, self._rng = marginal, marginalised.guess, rng
+        self._share = 1 / len(marginalised.cases)  # of each budget
         self._dimension, self._modes = marginal.dimension, list[Mode]()
         self.work, self._centres = 0, 1
         self._dropped = -np.inf  # the log mass of modes beyond the most that are kept
 
-    def scan(self, start_values: Sequence[Mapping[str, Array]], regular: bool) -> None:
-        """Climb from the best scattered point of each neighbourhood, and from the user's."""
+    def start_from_prior(self, start_values: Sequence[Mapping[str, Array]], regular: bool) -> None:
+        """Optimise from the best scattered point of each neighbourhood, and from the user's."""
         marginal, dimension = self._marginal, self._dimension
         count = self._afford(_SCAN_WORK, 1, 8 * dimension, 256)
         points, rounding = scattered(marginal, SEARCHES, count, self._rng), np.inf
@@ -151,19 +153,18 @@ class _Searches:
         most = max(count // (2 * dimension**2), 1 if regular else 2)
         while True:
             logps = marginal.log_density(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
-            if regular:  # its basins are wide, and the longest climbs are from the worst points
+            if regular:  # its basins are wide, and the longest paths are from the worst points
                 middle = np.sort(np.nan_to_num(logps, nan=-np.inf))[:, logps.shape[1] // 2]
                 logps = np.where(logps >= middle[:, None], logps, -np.inf)
             starts = [
                 start
-                for index in range(SEARCHES)
-                for start in _credited(choose_starts(points[index], logps[index], most), index)
+                for index in _INDICES
+                for start in _tagged(choose_starts(points[index], logps[index], most), index)
             ]
             starts += self._given_starts(start_values)
             # Quadrature can follow a funnel, but independent proposals cannot.
-            self._modes = find_modes(
-                marginal.log_density, starts, dimension <= limits.MAX_QUADRATURE + 1
-            )
+            allow_funnel = dimension <= limits.MAX_QUADRATURE + 1
+            self._modes = find_modes(marginal.log_density, starts, allow_funnel)
             if not self._modes or not marginal.conjugate.varying:
                 return
             best = self._modes[0].centre
@@ -171,13 +172,13 @@ class _Searches:
             if not 1e-8 < rounding < before / 10:
                 return
             marginal.recentre(best)
-            own = [self._best(index, 1) or self._modes for index in range(SEARCHES)]
-            points = np.concatenate([points, [[modes[0].centre] for modes in own]], axis=1)
+            bests = [self._best(index, 1) or self._modes for index in _INDICES]
+            points = np.concatenate([points, [[modes[0].centre] for modes in bests]], axis=1)
 
-    def sharpen(self) -> None:
-        """Centre the Gaussian unknowns also at each mode that rounding blurs, and climb on.
+    def recentre(self) -> None:
+        """Centre the Gaussian unknowns also at each mode with a large rounding error, and go on.
 
-        Far from a centre, rounding makes false modes, and a wall behind which true ones may lie.
+        Far from a centre, rounding makes false modes, and a barrier behind which true ones may lie.
         """
         marginal = self._marginal
         while marginal.conjugate.varying and self._modes[1:] and self._centres < _MOST_CENTRES:
@@ -186,15 +187,15 @@ class _Searches:
             points = np.stack([mode.centre for mode in modes])
             rounding = np.array([marginal.at(point[None]).rounding[0] for point in points])
             # What is left at the first centre is the model's own, and no other centre has less.
-            blurred = np.flatnonzero(rounding > max(_BLURRED, 100 * rounding.min()))
-            if not len(blurred):
+            noisy = np.flatnonzero(rounding > max(_MOST_ROUNDING, 100 * rounding.min()))
+            if not len(noisy):
                 return
-            marginal.recentre(points[blurred[0]], keep=True)
+            marginal.recentre(points[noisy[0]], keep=True)
             self._centres += 1
             logps = marginal.log_density(points)
-            starts = [dataclasses.replace(modes[i], logp=logps[i]) for i in blurred]
-            sharp = [mode for mode in self._modes if all(mode is not modes[i] for i in blurred)]
-            self._modes = find_modes(self._log_density, starts, known=sharp)
+            starts = [dataclasses.replace(modes[i], logp=logps[i]) for i in noisy]
+            accurate = [mode for mode in self._modes if all(mode is not modes[i] for i in noisy)]
+            self._modes = find_modes(self._log_density, starts, known=accurate)
 
     def temper(self, effort: int) -> None:
         wide = self._guesses(100) if self._guess else self._prior
@@ -205,52 +206,49 @@ class _Searches:
         least = 24 + 2 * self._dimension
         work = _TEMPERING_WORK / (10 if self._guess else 1)  # guesses find more for less
         particles = effort * self._afford(work, _TEMPERING_STEPS, least, 256)
-        log_density, reference = self._log_density, Reference(centre, scale)
         most = effort * self._most_starts
         self._find_modes(
-            tempered_starts(log_density, reference, SEARCHES, particles, most, self._rng)
+            tempered_starts(self._log_density, centre, scale, SEARCHES, particles, most, self._rng)
         )
 
-    def follow_lines(self, effort: int) -> None:
-        """Through each search's own best modes, for as long as those get higher."""
-        count = effort * self._afford(_CLIMB_WORK, self._dimension, 16, 128)
+    def scan_lines(self, effort: int) -> None:
+        """Scan through each search's best modes, for as long as those get higher."""
+        count = effort * self._afford(_NEWTON_WORK, self._dimension, 16, 128)
         most_points = effort * self._afford(_LINE_WORK, 1, 2000, 100_000)
         most = effort * self._most_starts
-        scanned: list[list[Mode]] = [[] for _ in range(SEARCHES)]
+        scanned: list[list[Mode]] = [[] for _ in _INDICES]
         for _ in range(_PASSES):
             starts = []
             for index, before in enumerate(scanned):
                 level = max((mode.logp for mode in before), default=-np.inf) + 1
                 for mode in (x for x in self._best(index, 1 + (effort > 1)) if x.logp > level):
                     peaks = self._lines.starts(mode, before, count, most_points, most)
-                    starts += _credited(peaks, index)
+                    starts += _tagged(peaks, index)
                     before.append(mode)
             if not starts:
                 return
             self._find_modes(starts)
 
-    def found(self, irregular: bool) -> SearchResult:
+    def result(self, irregular: bool) -> SearchResult:
         least = self._modes[0].log_mass + np.log(_LEAST_MASS) if self._modes else 0
         kept = [mode.upright() for mode in self._modes if mode.log_mass > least]
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
-        several = len(self._modes) > 1
-        return SearchResult(
-            sorted(basins, key=log_mass_of, reverse=True), several, irregular, dropped
-        )
+        basins.sort(key=log_mass_of, reverse=True)
+        return SearchResult(basins, len(self._modes) > 1, irregular, dropped)
 
     @functools.cached_property
     def _prior(self) -> Array:
-        count = self._afford(20 * _CLIMB_WORK, self._dimension, 200, 2000)
+        count = self._afford(20 * _NEWTON_WORK, self._dimension, 200, 2000)
         return self._marginal.coordinates.scatter(self._rng, count)
 
     @functools.cached_property
-    def _lines(self) -> Lines:
-        return Lines(self._marginal, self._prior, self._rng)
+    def _lines(self) -> LineScan:
+        return LineScan(self._marginal, self._prior, self._rng)
 
     @property
     def _most_starts(self) -> int:
-        return self._afford(_CLIMB_WORK, _CLIMB_STEPS * (self._dimension + 2) ** 2, 3, 24)
+        return self._afford(_NEWTON_WORK, _NEWTON_STEPS * (self._dimension + 2) ** 2, 3, 24)
 
     def _afford(self, work: float, evaluations: int, least: int, most: int) -> int:
         """How many things of so many evaluations each fit in a budget."""
@@ -273,14 +271,14 @@ class _Searches:
             lesser = largest_first([mode for basin in basins for mode in basin[1:]])
             modes = largest_first([*(basin[0] for basin in basins), *lesser][:_MOST_MODES])
         self._modes = modes
-        self.sharpen()
+        self.recentre()
 
     def _log_density(self, points: Array) -> Array:
         self.work += len(points) * self._marginal.work
         return self._marginal.log_density(points)
 
     def _given_starts(self, start_values: Sequence[Mapping[str, Array]]) -> list[Mode]:
-        """Every search is told of them. Variables with no value take the best of some draws."""
+        """The user's starts, for all searches. A variable with no value takes its best draw."""
         starts, coordinates = [], self._marginal.coordinates
         for values in {id(values): values for values in start_values}.values():
             if any(axis.variable.name in values for axis in coordinates.axes):
@@ -290,11 +288,11 @@ class _Searches:
                     # Narrow, so that the first step does not leave a narrow peak.
                     root = np.diag(1e-4 * np.diagonal(start.root) + 1e-7 * np.abs(start.centre))
                     root = np.where(root.any(1), root, 1e-7 * np.eye(len(root)))
-                    starts.append(Mode(start.centre, root, start.logp, _EVERY_SEARCH))
+                    starts.append(Mode(start.centre, root, start.logp, frozenset(_INDICES)))
         return starts
 
 
-def _credited(starts: Sequence[Mode], search: int) -> list[Mode]:
+def _tagged(starts: Sequence[Mode], search: int) -> list[Mode]:
     return [dataclasses.replace(start, searches=frozenset([search])) for start in starts]
 
 

@@ -1,4 +1,4 @@
-"""Scans a density along straight lines through a mode, for other peaks."""
+"""Line scans: evaluates a density along straight lines through a mode, to find other peaks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from conjmc.mcmc.search.modes import Mode, find_modes
 from conjmc.mcmc.search.periods import Periods
 from conjmc.numerics.arrays import Array
 
-_FARTHEST, _LEAST_OUTWARDS = 1e8, 48  # in a mode's spread, and the points on the way
+_FARTHEST, _LEAST_OUTWARDS = 1e8, 48  # in a mode's sds, and the points on the way
 _WIDENING, _PROMINENCE = 3.0, 1.0
 _PERIODIC_POINTS = 30  # that phases must add to a line for its coordinate to count as a period
 _OTHER_FITS, _PROBES, _ALIKE = 10, 64, 0.5
@@ -19,7 +19,7 @@ _OTHER_FITS, _PROBES, _ALIKE = 10, 64, 0.5
 
 @dataclass(frozen=True)
 class _Line:
-    """`direction` is one standard deviation long, and `offsets` are multiples of it, in order."""
+    """Points on a line through a mode, at sorted multiples of a `direction` one sd long."""
 
     mode: Mode
     direction: Array
@@ -30,15 +30,15 @@ class _Line:
         return np.asarray(self.mode.centre + np.outer(self.offsets, self.direction))
 
     def start(self, place: int, logp: float) -> Mode:
-        """Along the line, a peak is known no better than to the gap between two points."""
+        """A start at a peak. Along the line, it is known only to the gap between two points."""
         root, gap = self.mode.root, np.diff(self.offsets[max(place - 1, 0) :][:2])[0]
         along = np.linalg.solve(root, self.direction)
         resized = root + np.outer(self.direction * (gap / 2 - 1), along / (along @ along))
         return Mode(self.mode.centre + self.offsets[place] * self.direction, resized, logp)
 
 
-class Lines:
-    """`prior` holds points from the prior, which set the range and where a line is dense."""
+class LineScan:
+    """Finds starts by line scans. Draws from the `prior` set their range and their spacing."""
 
     def __init__(self, marginal: Marginal, prior: Array, rng: np.random.Generator) -> None:
         self._log_density, self._periods = marginal.log_density, Periods(marginal)
@@ -56,27 +56,27 @@ class Lines:
         if it is a period. It also moves with the others following, as they do near the mode.
         """
         centre, covariance = mode.centre, mode.root @ mode.root.T
-        followed = np.sqrt(np.diagonal(covariance))
-        moved = [np.abs(centre - other.centre) > 2 * followed for other in scanned]
+        marginal_sds = np.sqrt(np.diagonal(covariance))
+        moved = [np.abs(centre - other.centre) > 2 * marginal_sds for other in scanned]
         lines, starts = [], []
         for axis in range(len(centre)):
-            if not all(np.delete(own, axis).any() for own in moved):
+            if not all(np.delete(mask, axis).any() for mask in moved):
                 continue
             positions = self._positions(centre, axis, count, most_points)
             outwards = _outwards(max(count, _LEAST_OUTWARDS), self._rng)
             lines.append(_along_axis(mode, axis, positions, outwards))
-            if followed[axis] > 1.5 * lines[-1].direction[axis]:
-                lines.append(_Line(mode, covariance[axis] / followed[axis], outwards))
+            if marginal_sds[axis] > 1.5 * lines[-1].direction[axis]:
+                lines.append(_Line(mode, covariance[axis] / marginal_sds[axis], outwards))
             if len(positions) > count + _PERIODIC_POINTS:
                 for fit in self._other_phases(mode, axis, positions):
                     starts += self._peaks([_along_axis(fit, axis, positions)], max(most // 3, 2))
         return [*starts, *self._peaks(lines, most)]
 
     def _positions(self, centre: Array, axis: int, count: int, most_points: int) -> Array:
-        """Spread evenly over the prior's mass, and over the way that a phase travels."""
+        """Positions that are even in the prior's mass, and in the change of any phase."""
         knots = self._knots[:, axis]
         steps = np.full(len(knots) - 1, count / (len(knots) - 1))
-        if self._periods.turning[axis]:
+        if self._periods.is_periodic[axis]:
             steps += self._periods.steps(_with(centre, axis, knots), most_points)
         marks = np.cumsum(np.append(0, steps))
         inner = np.interp(np.arange(self._rng.random(), marks[-1]), marks, knots)
@@ -92,10 +92,10 @@ class Lines:
         points = self._rng.choice(self._prior, _OTHER_FITS)
         places = self._rng.integers(1, len(positions) - 1, max(_OTHER_FITS, _PROBES))
         points[:, axis] = positions[places[:_OTHER_FITS]]
-        widths = np.tile(_widths(mode), (_OTHER_FITS, 1))
+        widths = np.tile(mode.conditional_sds, (_OTHER_FITS, 1))
         widths[:, axis] = np.diff(positions)[places[:_OTHER_FITS]] / 2 + 1e-100
-        own = zip(points, widths, self._log_density(points), strict=True)
-        starts = [Mode(x, np.diag(width), logp) for x, width, logp in own if logp > -np.inf]
+        trials = zip(points, widths, self._log_density(points), strict=True)
+        starts = [Mode(x, np.diag(width), logp) for x, width, logp in trials if logp > -np.inf]
         fits = [mode, *find_modes(self._log_density, starts)]
         probes = [_with(fit.centre, axis, positions[np.append(places, places + 1)]) for fit in fits]
         here, beside = (
@@ -115,18 +115,13 @@ class Lines:
         logps = self._log_density(np.concatenate([line.points for line in lines]))
         cuts = np.cumsum([len(line.offsets) for line in lines])[:-1]
         peaks = [
-            (line, place, own[place])
-            for line, own in zip(lines, np.split(logps, cuts), strict=True)
-            for place in _local_maxima(own)
+            (line, place, profile[place])
+            for line, profile in zip(lines, np.split(logps, cuts), strict=True)
+            for place in _local_maxima(profile)
             if abs(line.offsets[place]) > 1
         ]
         peaks.sort(key=lambda peak: -peak[2])
         return [line.start(place, logp) for line, place, logp in peaks[:most]]
-
-
-def _widths(mode: Mode) -> Array:
-    """Each coordinate's standard deviation given the others."""
-    return np.asarray(1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0))
 
 
 def _with(point: Array, axis: int, positions: Array) -> Array:
@@ -136,7 +131,7 @@ def _with(point: Array, axis: int, positions: Array) -> Array:
 def _along_axis(
     mode: Mode, axis: int, positions: Array, more: Sequence[float] | Array = ()
 ) -> _Line:
-    direction = _widths(mode) * (np.arange(len(mode.centre)) == axis)
+    direction = mode.conditional_sds * (np.arange(len(mode.centre)) == axis)
     offsets = (positions - mode.centre[axis]) / direction[axis]
     return _Line(mode, direction, np.union1d(offsets, more))
 

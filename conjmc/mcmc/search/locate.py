@@ -1,4 +1,4 @@
-"""Finds where a remainder's posterior lies, and guards the plan there."""
+"""The modes of a remainder's posterior, with the checks of propriety and of the guard there."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,20 +17,20 @@ from conjmc.numerics.arrays import Array
 
 
 def locate(
-    part: Marginalised,
+    marginalised: Marginalised,
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
 ) -> list[SearchResult]:
-    """The modes of each case, which has none if its density is zero wherever tried."""
-    regular = not part.dimension or is_regular(part.cases[0].marginal.graph)
-    located = []
-    for case in part.cases:
+    """The modes of each case. One whose density is zero wherever tried has none."""
+    regular = not marginalised.dimension or is_regular(marginalised.cases[0].marginal.graph)
+    results = []
+    for case in marginalised.cases:
         marginal = case.marginal
         try:
-            found = (
-                search(part, marginal, regular, start_values, rng, thorough)
-                if part.dimension
+            result = (
+                search(marginalised, marginal, regular, start_values, rng, thorough)
+                if marginalised.dimension
                 else _only_point(marginal)
             )
         except Funnel:
@@ -40,25 +40,24 @@ def locate(
                 f"The density of {quoted(names)} is a funnel, with no mode",
                 "For the collapsed sampler, write the hierarchy in non-centred form.",
             ) from None
-        if found.basins:
-            _check(marginal, found.modes[0], once=len(part.cases) > 1)
-        located.append(found)
-    if not any(found.basins for found in located):
-        raise _nowhere(part, rng)
-    return located
+        if result.basins:
+            _check(marginal, result.modes[0], once=len(marginalised.cases) > 1)
+        results.append(result)
+    if not any(result.basins for result in results):
+        raise _no_density_error(marginalised, rng)
+    return results
 
 
 def at_rival_modes(
-    marginal: Marginal, found: SearchResult, rng: np.random.Generator
+    marginal: Marginal, result: SearchResult, rng: np.random.Generator
 ) -> list[dict[str, Array]]:
-    """The part's variables, as the user sees them, at the top of each basin of some weight."""
-    tops = [
-        own[0].centre for own in found.basins[: max(int(np.sum(found.shares > MOST_MISSED)), 1)]
-    ]
+    """The free variables, in the model's axes, at the top of each basin of some weight."""
+    count = max(int(np.sum(result.shares > MOST_MISSED)), 1)
+    tops = [basin[0].centre for basin in result.basins[:count]]
     draws, _ = marginal.draw(np.stack(tops), rng)
     return [
         {v.name: draws[v.name][i].transpose(v.axes) for v in marginal.graph.free}
-        for i in range(len(tops))
+        for i in range(count)
     ]
 
 
@@ -78,18 +77,15 @@ def _check(marginal: Marginal, mode: Mode, once: bool) -> None:
     guard.check_marginal(marginal, points[usable][:1] if once else points[usable])
 
 
-def _nowhere(part: Marginalised, rng: np.random.Generator) -> Exception:
+def _no_density_error(marginalised: Marginalised, rng: np.random.Generator) -> Exception:
     """Why no point with any density was found: impossible data, if one variable's is to blame."""
-    marginals = (case.marginal for case in part.cases)
-    blamed = set.intersection(
-        *(x.impossible(scattered(x, 1, 4096 // len(part.cases) + 256, rng)[0]) for x in marginals)
-    )
-    if observed := [name for name in blamed if name not in part.remainder]:
+    remainder, marginals = marginalised.remainder, [case.marginal for case in marginalised.cases]
+    count = 4096 // len(marginals) + 256
+    blamed = set.intersection(*(x.impossible(scattered(x, 1, count, rng)[0]) for x in marginals))
+    if observed := [name for name in blamed if name not in remainder]:
         return ValueError(
-            f"the data of {quoted(observed)} is impossible at every value of "
-            f"{quoted(part.remainder)}"
+            f"the data of {quoted(observed)} is impossible at every value of {quoted(remainder)}"
         )
     return Refused(
-        part.remainder,
-        f"No value of {quoted(part.remainder)} was found at which the model has any density",
+        remainder, f"No value of {quoted(remainder)} was found at which the model has any density"
     )

@@ -1,4 +1,4 @@
-"""Finds the modes of a density that is evaluated in batches, and its spread about each."""
+"""Multi-start Newton optimisation of a batched density, and Laplace approximations at its modes."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ type LogDensity = Callable[[Array], Array]
 
 _ITERATIONS, _PATIENCE = 100, 25
 _BLOCK = 128  # of points, whose distances stay in the cache
-_SHAPED = 12  # steps, after which a start has about the spread of where it is
+_SHAPED = 12  # steps, after which a start has about the local covariance
 _NECK = 15.0  # a rise in log density
 _LEVEL = 0.05  # a change in log density over half a standard deviation
 _STRIDES = 4.0 ** np.arange(-3, 4)
@@ -22,9 +22,9 @@ _STRIDES = 4.0 ** np.arange(-3, 4)
 
 @dataclass(frozen=True)
 class Mode:
-    """About `centre` the density is like a Gaussian with covariance `root @ root.T`.
+    """A Laplace approximation: a Gaussian at `centre` with covariance `root @ root.T`.
 
-    `searches` numbers the independent searches that came here.
+    `searches` numbers the independent searches that reached it. Starts have the same form.
     """
 
     centre: Array
@@ -34,20 +34,28 @@ class Mode:
 
     @functools.cached_property
     def log_mass(self) -> float:
-        log_volume = (
-            len(self.centre) * np.log(2 * np.pi) / 2 + np.linalg.slogdet(self.root).logabsdet
-        )
-        return float(self.logp + log_volume)
+        constant = len(self.centre) * np.log(2 * np.pi) / 2
+        return float(self.logp + (constant + np.linalg.slogdet(self.root).logabsdet))
+
+    @property
+    def conditional_sds(self) -> Array:
+        """Each coordinate's standard deviation given the others."""
+        return np.asarray(1 / np.linalg.norm(np.linalg.inv(self.root), axis=0))
 
     def upright(self) -> "Mode":
-        """With the triangular root, which does not depend on the way that a climb came."""
+        """With the Cholesky factor as its root, which does not depend on the optimiser's path."""
         triangle = np.linalg.qr(self.root.T, mode="r").T
         return dataclasses.replace(self, root=triangle * np.sign(np.diagonal(triangle)))
 
     def distance(self, points: Array) -> Array:
-        return np.asarray(
-            np.linalg.norm((points - self.centre) @ np.linalg.inv(self.root).T, axis=-1)
-        )
+        """Mahalanobis distances from the centre."""
+        white = (points - self.centre) @ np.linalg.inv(self.root).T
+        return np.asarray(np.linalg.norm(white, axis=-1))
+
+
+def stacked(modes: Sequence[Mode]) -> tuple[Array, ...]:
+    """The centres, the roots and the log densities."""
+    return tuple(map(np.array, zip(*((m.centre, m.root, m.logp) for m in modes), strict=True)))
 
 
 def log_mass_of(modes: Sequence[Mode]) -> float:
@@ -55,8 +63,8 @@ def log_mass_of(modes: Sequence[Mode]) -> float:
 
 
 def distances(modes: Sequence[Mode]) -> Array:
-    """From each mode (rows) to each other (columns), in the spread of the first."""
-    centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
+    """Mahalanobis distances from each mode (rows), under its covariance, to each other."""
+    centres, roots, _ = stacked(modes)
     white = (centres - centres[:, None]) @ np.linalg.inv(roots).mT
     return np.asarray(np.sqrt(np.vecdot(white, white)))
 
@@ -78,23 +86,25 @@ def nearest_better(points: Array, logps: Array) -> tuple[Array, Array, Array]:
     ranks = (points.argsort(0).argsort(0) / len(points))[order].astype(np.float32)
     squares = np.sum(ranks**2, axis=1)
     better, to_better = np.empty_like(order), np.empty(len(order), dtype=np.float32)
-    for own in spans(len(order), _BLOCK):
-        gaps = squares[own, None] + squares[: own.stop] - 2 * ranks[own] @ ranks[: own.stop].T
-        gaps[:, own][np.tri(len(gaps), dtype=bool).T] = np.inf
-        better[own], to_better[own] = gaps.argmin(1), gaps.min(1)
+    for block in spans(len(order), _BLOCK):
+        gaps = (
+            squares[block, None] + squares[: block.stop] - 2 * ranks[block] @ ranks[: block.stop].T
+        )
+        gaps[:, block][np.tri(len(gaps), dtype=bool).T] = np.inf
+        better[block], to_better[block] = gaps.argmin(1), gaps.min(1)
     return order, order[better], to_better
 
 
 def choose_starts(points: Array, logps: Array, most: int) -> list[Mode]:
-    """The scattered points that have no better one nearby, best first."""
+    """The points with no better one nearby, best first (nearest-better clustering)."""
     order, _, to_better = nearest_better(points, logps)
     if not len(order):
         return []
     usual = np.sort(to_better)[len(order) // 2]
     chosen = order[to_better >= 3 ** (2 / np.sqrt(points.shape[1])) * usual * 2][:most]
     lower, upper = np.sort(points[order], axis=0)[[len(order) // 4, 3 * len(order) // 4]]
-    spread = np.maximum(upper - lower, 1e-8 * np.abs(lower) + 1e-100)
-    root = np.diag(spread / len(points) ** (1 / points.shape[1]))
+    scales = np.maximum(upper - lower, 1e-8 * np.abs(lower) + 1e-100)
+    root = np.diag(scales / len(points) ** (1 / points.shape[1]))
     return [Mode(points[i], root, logps[i]) for i in chosen]
 
 
@@ -105,13 +115,13 @@ class Funnel(Exception):
 def find_modes(
     log_density: LogDensity,
     starts: Sequence[Mode],
-    to_necks: bool = True,
+    allow_funnel: bool = True,
     known: Sequence[Mode] = (),
 ) -> list[Mode]:
     """Newton's method from all the starts at once. The distinct modes, largest first.
 
-    They include those already `known`. Unless it is to go `to_necks`, it raises `Funnel` once there
-    is no other way up.
+    They include those already `known`. Without `allow_funnel`, it raises `Funnel` once every start
+    is heading into the neck of one.
     """
     active, done, history = list(starts), list(known), list[Array]()
     for iteration in range(_ITERATIONS):
@@ -120,16 +130,16 @@ def find_modes(
             active = [mode for mode in active if mode.logp > largest.logp - 30]
         if not active:
             break
-        may_be_funnel = not (to_necks or done)
+        may_be_funnel = not (allow_funnel or done)
         if may_be_funnel and iteration >= _SHAPED:
             history.append(np.sort([(mode.logp, mode.log_mass) for mode in active], axis=0))
-            rises = (history[-1] - own for own in history if len(own) == len(active))
+            rises = (history[-1] - past for past in history if len(past) == len(active))
             if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
                 raise Funnel
-        moved, settled = _step(log_density, active, iteration > _PATIENCE and not may_be_funnel)
+        moved, converged = _step(log_density, active, iteration > _PATIENCE and not may_be_funnel)
         done, active = _distinct(
-            [*done, *(m for m, s in zip(moved, settled, strict=True) if s)],
-            [m for m, s in zip(moved, settled, strict=True) if not s],
+            [*done, *(m for m, s in zip(moved, converged, strict=True) if s)],
+            [m for m, s in zip(moved, converged, strict=True) if not s],
         )
     return largest_first([*done, *active])
 
@@ -138,17 +148,17 @@ def largest_first(modes: Sequence[Mode]) -> list[Mode]:
     return sorted(modes, key=lambda mode: -mode.log_mass)
 
 
-def _highest_first(modes: Sequence[Mode]) -> list[Mode]:
+def highest_first(modes: Sequence[Mode]) -> list[Mode]:
     return sorted(modes, key=lambda mode: -mode.logp)
 
 
 def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mode]]:
     """Merge a mode into a finished or higher one, within a standard deviation of both."""
-    modes = [*_highest_first(done), *_highest_first(active)]
+    modes = [*highest_first(done), *highest_first(active)]
     apart = distances(modes)
     near, kept = np.tril(np.maximum(apart, apart.T) <= 1, -1), np.ones(len(modes), dtype=bool)
     logps = np.array([mode.logp for mode in modes])
-    near &= logps > logps[:, None] - 1  # a spread that is too wide reaches lower modes
+    near &= logps > logps[:, None] - 1  # a covariance that is too wide reaches lower modes
     for index in np.flatnonzero(near.any(1)):
         if len(homes := np.flatnonzero(near[index] & kept)):
             home, kept[index] = modes[homes[0]], False
@@ -159,42 +169,46 @@ def _distinct(done: list[Mode], active: list[Mode]) -> tuple[list[Mode], list[Mo
 
 
 def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[Mode], Array]:
-    """`late` in a climb, the spread need not settle: on a ridge or among jumps it never does."""
-    centres, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
-    logps = np.array([mode.logp for mode in modes])
+    """One Newton step with a line search: the new modes, and which of them have converged.
+
+    If it is `late`, the covariance need not converge: on a ridge or among jumps it never does.
+    """
+    centres, roots, logps = stacked(modes)
 
     def at(offsets: Array) -> Array:
         points = centres[:, None] + offsets @ roots.mT
         return log_density(points.reshape(-1, points.shape[-1])).reshape(points.shape[:-1])
 
-    slope, curvature = _differences(at, logps, centres.shape[1])
+    gradient, curvature = _finite_differences(at, logps, centres.shape[1])
     sizes, axes = np.linalg.eigh(curvature)
     sizes = np.maximum(np.abs(sizes), 0.02)
-    newton = np.matvec(axes, np.vecmat(slope, axes) / sizes)
+    newton = np.matvec(axes, np.vecmat(gradient, axes) / sizes)
 
     trials = np.nan_to_num(at(_STRIDES[:, None] * newton[:, None]), nan=-np.inf, neginf=-np.inf)
     # Stop at the first peak along the line: a higher one further on may be another mode.
     falling = np.diff(trials, append=-np.inf) <= 0
     stride = np.argmax(falling & (trials > logps[:, None]), axis=1)
-    # Not as `heights + gain`, which from far below would round to a height of zero.
+    # Not as `logps + gain`, which from far below would round to a logp of zero.
     reached = np.maximum(trials[np.arange(len(modes)), stride], logps)
     gain = reached - logps
     centres = centres + np.matvec(roots, newton) * (_STRIDES[stride] * (gain > 0))[:, None]
 
-    settled = (gain < 0.05) & np.all(np.abs(np.log(sizes)) < 0.5, axis=1)
+    converged = (gain < 0.05) & np.all(np.abs(np.log(sizes)) < 0.5, axis=1)
     # The full correction would swing for ever on a density that is flatter than a Gaussian.
-    power = np.where(settled[:, None] | (sizes > 20), -0.5, -0.4)
+    power = np.where(converged[:, None] | (sizes > 20), -0.5, -0.4)
     updated = roots @ axes * np.minimum(sizes, 1e3)[:, None] ** power[:, None]
     lost = ~(np.abs(np.linalg.slogdet(updated).logabsdet) < 200 * centres.shape[1])
     lost |= ~(condition(updated) < 100 * limits.MAX_CONDITION)
     roots = np.where(lost[:, None, None], roots, updated)
     searches = (mode.searches for mode in modes)
     moved = [Mode(*parts) for parts in zip(centres, roots, reached, searches, strict=True)]
-    return moved, settled | lost | (late & (gain < 0.05))
+    return moved, converged | lost | (late & (gain < 0.05))
 
 
-def _differences(at: Callable[[Array], Array], logps: Array, dimension: int) -> tuple[Array, Array]:
-    """Slope and negative curvature over half a standard deviation, which smooths over kinks."""
+def _finite_differences(
+    at: Callable[[Array], Array], logps: Array, dimension: int
+) -> tuple[Array, Array]:
+    """Gradient and negative Hessian over half a standard deviation, which smooths over kinks."""
     eye, (first, second) = np.eye(dimension), np.triu_indices(dimension, 1)
     directions = np.concatenate([eye, (eye[first] + eye[second]) / np.sqrt(2)])
     # Far from a mode the density is so low that small steps drown in rounding.
@@ -205,7 +219,7 @@ def _differences(at: Callable[[Array], Array], logps: Array, dimension: int) -> 
         np.where(np.isnan(a), -np.abs(b), a) for a, b in ((ahead, behind), (behind, ahead))
     )
     ahead, behind = np.nan_to_num(ahead, nan=-10.0), np.nan_to_num(behind, nan=-10.0)
-    # Beside a jump, the spread is that of the level side. The other would shrink it without end.
+    # Beside a jump, the scale is that of the level side. The other would shrink it without end.
     ahead, behind = (
         np.where(np.abs(b) < _LEVEL, np.maximum(a, -10 * np.abs(b)), a)
         for a, b in ((ahead, behind), (behind, ahead))

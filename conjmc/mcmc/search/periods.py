@@ -1,4 +1,4 @@
-"""How finely a coordinate must be scanned, from how fast it moves the density's phases."""
+"""The spacing of a line scan along a period, from how fast the model's phases change."""
 
 import numpy as np
 
@@ -14,15 +14,15 @@ _PHASE_STEP = 1.5  # radians, in the row whose phase moves fastest
 
 
 class Periods:
-    """`turning` marks the coordinates that some phase depends on."""
+    """The arguments of a model's periodic functions. `is_periodic` marks their coordinates."""
 
     def __init__(self, marginal: Marginal) -> None:
         self._marginal, graph, coordinates = marginal, marginal.graph, marginal.coordinates
         angles = [angle for angle in phases(graph) if free_ancestors(graph, [angle])]
         self._names = free_ancestors(graph, angles)
-        self.turning = np.zeros(marginal.dimension, dtype=bool)
+        self.is_periodic = np.zeros(marginal.dimension, dtype=bool)
         for axis in coordinates.axes:
-            self.turning[axis.span] = axis.variable.name in self._names
+            self.is_periodic[axis.span] = axis.variable.name in self._names
         aliases = {**graph.observations, **coordinates.aliases()}
         trial = coordinates.split(coordinates.any_point)
         self._phases = Program(trial, angles, graph.data, aliases)
@@ -32,7 +32,7 @@ class Periods:
 
         They are about `most` in all, or else enough for all that evenly spaced rows can tell apart.
         """
-        steps = np.minimum(self._travel(knots) / _PHASE_STEP, 1e9)
+        steps = np.minimum(self._phase_changes(knots) / _PHASE_STEP, 1e9)
         needed = int(min(steps.sum(), np.pi / _PHASE_STEP * self._phases.peak))
         if needed > (limit := int(limits.MAX_SCAN_WORK / self._marginal.work)):
             raise Refused(
@@ -47,13 +47,13 @@ class Periods:
         ceiling = np.interp(max(most, needed), np.append(0, totals), np.append(0, ordered))
         return np.asarray(np.minimum(steps, ceiling))
 
-    def _travel(self, points: Array) -> Array:
+    def _phase_changes(self, points: Array) -> Array:
         """The most that any phase changes from each point to the next."""
-        travel = np.zeros(len(points) - 1)
-        for span in spans(len(travel), max(limits.CHUNK_STACK // self._phases.peak, 1)):
-            own = points[span.start : span.stop + 1]
-            inputs = list(self._marginal.coordinates.split(own).values())
-            for angles in self._phases(inputs, len(own)):
-                changes = np.abs(np.diff(angles, axis=0)).reshape(len(own) - 1, -1)
-                travel[span] = np.fmax(travel[span], changes.max(1, initial=0))
-        return travel
+        largest = np.zeros(len(points) - 1)
+        for span in spans(len(largest), max(limits.CHUNK_STACK // self._phases.peak, 1)):
+            chunk = points[span.start : span.stop + 1]
+            inputs = list(self._marginal.coordinates.split(chunk).values())
+            for angles in self._phases(inputs, len(chunk)):
+                changes = np.abs(np.diff(angles, axis=0)).reshape(len(chunk) - 1, -1)
+                largest[span] = np.fmax(largest[span], changes.max(1, initial=0))
+        return largest

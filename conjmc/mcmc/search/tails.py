@@ -1,4 +1,4 @@
-"""Follows a density outwards from its mode, to see that its mass is finite and within reach."""
+"""Checks a posterior's tails: that its mass is finite, and lies where floating point works."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from conjmc.numerics.arrays import Array
 
 _STEPS = np.sinh(np.concatenate([np.arange(0.25, 8, 0.5), np.geomspace(9, 140, 8)]))
 _POSITIONS = np.concatenate([-_STEPS[::-1], _STEPS])
-# Beyond this size, or its reciprocal, a value's square may overflow and look like a wall.
+# Beyond this size, or its reciprocal, a value's square may overflow and look like a boundary.
 _LARGEST = 1e65
 _FAR = 1e15
 _CHEAP_WORK = 2e7
@@ -24,15 +24,15 @@ _FEWEST_FLOATS = 100  # in a standard deviation
 
 
 def check_proper(marginal: Marginal, mode: Mode) -> None:
-    """Raise `ImproperError` if the mass keeps on, or `Refused` if that cannot be told."""
+    """Raise `ImproperError` if the mass is infinite, or `Refused` if that cannot be told."""
     for variables, direction in _directions(marginal, mode):
         names, flat_prior = [v.name for v in variables], all(map(_is_improper, variables))
         # The fixed positions are far apart, and may lie on both sides of all that can be computed.
-        own, spread = direction @ mode.centre, _spread(mode, direction)
-        positions = np.union1d(_POSITIONS, own + spread * np.array([-6, -2, 2, 6]))
-        points = mode.centre - direction * own + direction * positions[:, None]
+        at_mode, sd = direction @ mode.centre, _sd_along(mode, direction)
+        positions = np.union1d(_POSITIONS, at_mode + sd * np.array([-6, -2, 2, 6]))
+        points = mode.centre - direction * at_mode + direction * positions[:, None]
         for known, logps, to_the_end in _outwards(marginal, points):
-            if not _keeps_on(logps, positions[known]):
+            if not _fails_to_decay(logps, positions[known]):
                 continue
             if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], logps[-1]):
                 why = (
@@ -52,10 +52,9 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
 
 
 def _check_resolved(marginal: Marginal, mode: Mode) -> None:
-    """A mode only a few floats wide is made by rounding, as where a curve fits its data exactly."""
-    eye, axes = np.eye(marginal.dimension), marginal.coordinates.axes
-    widths = 1 / np.linalg.norm(np.linalg.solve(mode.root, eye), axis=0)
-    narrow = widths < _FEWEST_FLOATS * np.spacing(np.abs(mode.centre))
+    """Refuse a mode only a few floats wide. Rounding makes one where a curve fits exactly."""
+    narrow = mode.conditional_sds < _FEWEST_FLOATS * np.spacing(np.abs(mode.centre))
+    axes = marginal.coordinates.axes
     if names := [axis.variable.name for axis in axes if narrow[axis.span].any()]:
         raise Refused(
             names,
@@ -67,7 +66,7 @@ def _check_resolved(marginal: Marginal, mode: Mode) -> None:
 def check_within_reach(marginal: Marginal, mode: Mode) -> None:
     """Raise `Refused` if much mass lies where floating point fails, which no chain would show."""
     for variables, direction in _directions(marginal, mode):
-        offsets = _POSITIONS * _spread(mode, direction)
+        offsets = _POSITIONS * _sd_along(mode, direction)
         for known, logps, _ in _outwards(marginal, mode.centre + direction * offsets[:, None]):
             if not np.isfinite(logps[-2:]).all():
                 continue
@@ -80,7 +79,7 @@ def check_within_reach(marginal: Marginal, mode: Mode) -> None:
 
 
 def _directions(marginal: Marginal, mode: Mode) -> Iterator[tuple[list[Variable], Array]]:
-    """Those worth looking in, each with the variables that it moves."""
+    """The directions worth checking, each with the variables that it moves."""
     axes, eye = marginal.coordinates.axes, np.eye(marginal.dimension)
     cheap = marginal.work * len(_POSITIONS) * marginal.dimension < _CHEAP_WORK
     unusual = np.abs(mode.centre) + np.linalg.norm(mode.root, axis=1) > _USUAL_REACH
@@ -94,7 +93,7 @@ def _directions(marginal: Marginal, mode: Mode) -> Iterator[tuple[list[Variable]
         yield [axis.variable for axis in flat], together / np.linalg.norm(together)
 
 
-def _spread(mode: Mode, direction: Array) -> float:
+def _sd_along(mode: Mode, direction: Array) -> float:
     return float(1 / np.linalg.norm(np.linalg.solve(mode.root, direction)))
 
 
@@ -112,9 +111,9 @@ def _outwards(marginal: Marginal, points: Array) -> Iterator[tuple[Array, Array,
         yield places[known][::-1], logps[known][::-1], known[0]
 
 
-def _keeps_on(logps: Array, positions: Array) -> bool:
+def _fails_to_decay(logps: Array, positions: Array) -> bool:
     """Whether the density has stopped falling, or is far out and falls no faster than 1 / x."""
-    # The mode's own height is no guide: a density that never falls has it where floats end.
+    # The mode's logp is no guide: a density that never falls has it where floats end.
     if not logps[-1] > logps.max() - _SATURATED:
         return False
     if abs(positions[-2]) > _FAR:
@@ -123,7 +122,7 @@ def _keeps_on(logps: Array, positions: Array) -> bool:
 
 
 def _is_wide(marginal: Marginal, point: Array, logp: float) -> bool:
-    """The neck of a funnel is ever higher too, but so narrow that its mass may be finite."""
+    """False in the neck of a funnel, which rises too, but may have a finite mass."""
     nudge = 1e-6 * np.sqrt(2 + np.arange(len(point)))
     return bool(marginal.log_density((point + nudge)[None])[0] > logp - _SATURATED)
 

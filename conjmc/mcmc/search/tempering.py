@@ -1,10 +1,8 @@
-"""Sequential Monte Carlo from a wide reference to a density, to find the hills of that density.
+"""Tempered sequential Monte Carlo, from a wide Student-t to the posterior, to find its basins.
 
 The populations share NumPy calls and nothing else. Their weights for the modes would be too rough
-to use, so they only say where to climb from.
+to use, so they only say where to start the optimiser.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,29 +10,10 @@ from conjmc.mcmc.search import valleys
 from conjmc.mcmc.search.modes import LogDensity, Mode, nearest_better
 from conjmc.numerics.arrays import Array
 
-_DEGREES = 3.0
+_DEGREES = 3.0  # of freedom, of the Student-t
 _MOST_STAGES, _MOVES = 80, 4
 _JUMP_SHARE = 0.1  # of the moves, which go a whole difference and so from mode to mode
 _VALLEY = 1.0  # in tempered log density
-
-
-@dataclass(frozen=True)
-class Reference:
-    """Independent Student-t distributions."""
-
-    centre: Array
-    scale: Array
-
-    def draw(self, rng: np.random.Generator, *lead: int) -> Array:
-        return np.asarray(self.centre + self.scale * rng.standard_t(_DEGREES, (*lead, self.size)))
-
-    def log_density(self, points: Array) -> Array:
-        squares = ((points - self.centre) / self.scale) ** 2
-        return np.asarray(-(_DEGREES + 1) / 2 * np.log1p(squares / _DEGREES).sum(-1))
-
-    @property
-    def size(self) -> int:
-        return len(self.centre)
 
 
 def differential_evolution(points: Array, rng: np.random.Generator) -> Array:
@@ -52,8 +31,8 @@ def differential_evolution(points: Array, rng: np.random.Generator) -> Array:
     return np.asarray(points + moving * stride * jitter * (first - second))
 
 
-def known_or_zero(log_densities: Array) -> Array:
-    """A particle goes only where the density can be computed."""
+def computable(log_densities: Array) -> Array:
+    """With -inf for NaN and +inf, so that no particle goes where the density fails."""
     return np.where(log_densities < np.inf, log_densities, -np.inf)
 
 
@@ -67,60 +46,66 @@ def resampled(log_weights: Array, count: int, rng: np.random.Generator) -> Array
 
 def tempered_starts(
     log_density: LogDensity,
-    reference: Reference,
+    centre: Array,
+    scale: Array,
     searches: int,
     particles: int,
     most: int,
     rng: np.random.Generator,
 ) -> list[Mode]:
-    """For each search, up to `most` points that a valley parted from the nearest better one.
+    """For each search, up to `most` points that a valley separates from the nearest better one.
 
     They come from every stage, as a population may lose a narrow mode before it has grown.
     """
-    stages = _temper(log_density, reference, reference.draw(rng, searches, particles), rng)
+
+    def log_reference(points: Array) -> Array:
+        squares = ((points - centre) / scale) ** 2
+        return np.asarray(-(_DEGREES + 1) / 2 * np.log1p(squares / _DEGREES).sum(-1))
+
+    initial = centre + scale * rng.standard_t(_DEGREES, (searches, particles, len(centre)))
+    stages = _temper(log_density, log_reference, initial, rng)
     points, logps, betas = (np.stack(x, axis=1) for x in zip(*stages, strict=True))
     shares = np.append(np.full(len(stages) - 1, min(2 / len(stages), 1)), 0.5)
     starts = []
     for search in range(searches):
         stage, particle = np.nonzero(rng.random(logps.shape[1:]) < shares[:, None])
-        own, own_heights = points[search, stage, particle], logps[search, stage, particle]
-        order, better, _ = nearest_better(own, own_heights)
+        pool, pool_logps = points[search, stage, particle], logps[search, stage, particle]
+        order, better, _ = nearest_better(pool, pool_logps)
         pairs = np.stack([order, better])
-        depths = valleys.depths(log_density, own[pairs], own_heights[pairs])
-        parted = (depths * betas[search, stage[order]] > _VALLEY) | (order == better)
+        depths = valleys.depths(log_density, pool[pairs], pool_logps[pairs])
+        apart = (depths * betas[search, stage[order]] > _VALLEY) | (order == better)
         starts += [
-            Mode(own[i], _spread(points[search, stage[i]]), own_heights[i], frozenset([search]))
-            for i in order[parted][:most]
+            Mode(pool[i], _start_root(points[search, stage[i]]), pool_logps[i], frozenset([search]))
+            for i in order[apart][:most]
         ]
     return starts
 
 
 def _temper(
-    log_density: LogDensity, reference: Reference, points: Array, rng: np.random.Generator
+    log_density: LogDensity, log_reference: LogDensity, points: Array, rng: np.random.Generator
 ) -> list[tuple[Array, Array, Array]]:
     """The particles after each stage, their log densities, and each population's exponent."""
 
     def evaluate(points: Array) -> Array:
-        logps = log_density(points.reshape(-1, reference.size))
-        return known_or_zero(logps).reshape(points.shape[:2])
+        logps = log_density(points.reshape(-1, points.shape[-1]))
+        return computable(logps).reshape(points.shape[:2])
 
     logps, beta = evaluate(points), np.zeros((len(points), 1))
     stages: list[tuple[Array, Array, Array]] = []
     rows = np.arange(len(points))[:, None]
     while len(stages) < _MOST_STAGES and beta.min() < 1:
-        log_ratios = np.maximum(logps - reference.log_density(points), -1e300)
+        log_ratios = np.maximum(logps - log_reference(points), -1e300)
         step = _halving_step(log_ratios, 1 - beta)
-        chosen = np.stack([resampled(own, len(own), rng) for own in step * log_ratios])
+        chosen = np.stack([resampled(row, len(row), rng) for row in step * log_ratios])
         points, logps, beta = points[rows, chosen], logps[rows, chosen], beta + step
         for _ in range(_MOVES):
             tried = differential_evolution(points, rng)
-            found = evaluate(tried)
-            gain = beta * (found - logps) + (1 - beta) * (
-                reference.log_density(tried) - reference.log_density(points)
-            )
+            tried_logps = evaluate(tried)
+            reference_gain = log_reference(tried) - log_reference(points)
+            gain = beta * (tried_logps - logps) + (1 - beta) * reference_gain
             accept = gain > -rng.standard_exponential(gain.shape)
             points = np.where(accept[..., None], tried, points)
-            logps = np.where(accept, found, logps)
+            logps = np.where(accept, tried_logps, logps)
         stages.append((points, logps, beta[:, 0]))
     return stages
 
@@ -136,6 +121,6 @@ def _halving_step(log_ratios: Array, left: Array) -> Array:
     return np.asarray(np.minimum(np.where(enough[..., None], steps, steps[0]).max(0), left))
 
 
-def _spread(population: Array) -> Array:
-    """Narrow, as the population may span several modes, and a climb soon widens it."""
+def _start_root(population: Array) -> Array:
+    """A narrow root, as the population may span several modes. Newton's method soon widens it."""
     return np.diag(population.std(0) / 8 + 1e-12 * np.abs(population[0]) + 1e-100)

@@ -1,4 +1,4 @@
-"""A mixture of Student-t distributions that is fitted to weighted points of a posterior."""
+"""Proposals for importance sampling: mixtures of Student-t distributions, fitted by EM."""
 
 import dataclasses
 import functools
@@ -9,22 +9,27 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.mcmc.search.modes import Mode
+from conjmc.mcmc.search.modes import Mode, stacked
 from conjmc.numerics.arrays import Array, spans
 
 _DEGREES = 12.0
 # A share of the draws has far heavier tails, which bounds the weight of what the fit missed.
 _WIDE_SHARE, _WIDE_DEGREES, _WIDE_SCALE = 0.06, 3.0, 1.3
-# Another is stretched along one coordinate, since a spread near zero has a long tail all alone.
+# Another is stretched along one coordinate, since a scale near zero has a long tail all alone.
 _LONG_SHARE, _LONG_STRETCH = 0.06, 5.0
-_KNOTS = np.linspace(-2.1, 2.1, 7)
+_KNOTS = np.linspace(-2.1, 2.1, 7)[:, None]
 _MOST_COMPONENTS = 8
 _TILT = 2.0
 
 
+def effective_size(weights: Array) -> float:
+    """Kish's effective sample size, for weights that sum to 1."""
+    return float(1 / np.sum(weights**2))
+
+
 @dataclass(frozen=True)
 class Proposal:
-    """A mixture over scores: each coordinate, mapped linearly from its `knots` to fixed ones."""
+    """A Student-t mixture on normal scores, which are piecewise linear between the `knots`."""
 
     knots: Array
     weights: Array
@@ -33,9 +38,9 @@ class Proposal:
 
     @classmethod
     def at_modes(cls, modes: Sequence[Mode]) -> "Proposal":
-        knots = np.tile(_KNOTS[:, None], len(modes[0].centre))
+        knots = np.tile(_KNOTS, len(modes[0].centre))
         weights = scipy.special.softmax([mode.log_mass for mode in modes]) + 0.2 / len(modes)
-        means, roots = np.stack([m.centre for m in modes]), np.stack([m.root for m in modes])
+        means, roots, _ = stacked(modes)
         return cls(knots, weights / weights.sum(), means, roots)
 
     @classmethod
@@ -43,25 +48,23 @@ class Proposal:
         cls, points: Array, weights: Array, rng: np.random.Generator, detail: float = 1
     ) -> "Proposal":
         """Straighten each coordinate's skew, then fit as many components as the points support."""
-        dimension, effective = points.shape[1], 1 / np.sum(weights**2)
-        levels = scipy.special.ndtr(_KNOTS)
+        dimension, effective = points.shape[1], effective_size(weights)
+        levels = scipy.special.ndtr(_KNOTS[:, 0])
         knots = np.quantile(points, levels, axis=0, weights=weights, method="inverted_cdf")
         mean = weights @ points
-        straight = mean + _KNOTS[:, None] * np.sqrt(weights @ (points - mean) ** 2)
+        straight = mean + _KNOTS * np.sqrt(weights @ (points - mean) ** 2)
         trust = effective / (effective + 100)
         knots = trust * knots + (1 - trust) * straight
-        scores = _interpolate(points, knots, _KNOTS[:, None] + 0 * knots)[0]
+        scores = _interpolate(points, knots, _KNOTS)[0]
 
-        count = int(
-            np.clip(detail * effective / (8 * dimension * (dimension + 3)), 1, _MOST_COMPONENTS)
-        )
+        supported = detail * effective / (8 * dimension * (dimension + 3))
+        count = int(np.clip(supported, 1, _MOST_COMPONENTS))
         centred = scores - weights @ scores
         overall = (centred.T * weights) @ centred
         overall += np.diag(np.diagonal(overall)) * dimension / effective**1.5
         means = scores[rng.choice(len(scores), count, replace=False, p=weights)]
-        fit = cls(
-            knots, np.full(count, 1 / count), means, np.stack([np.linalg.cholesky(overall)] * count)
-        )
+        roots = np.stack([np.linalg.cholesky(overall)] * count)
+        fit = cls(knots, np.full(count, 1 / count), means, roots)
         for _ in range(12 if count > 1 else 1):
             squares = np.sum(fit._whitened(scores) ** 2, axis=-1)
             shares = scipy.special.softmax(fit._log_components(squares, 1e6), axis=0) * weights
@@ -71,12 +74,8 @@ class Proposal:
             # This keeps a component from shrinking onto a few points.
             prior = (dimension + 2) / effective
             scatter = (gaps.mT * shares[:, None]) @ gaps + prior * overall
-            fit = cls(
-                knots,
-                totals / totals.sum(),
-                means,
-                np.linalg.cholesky(scatter / (totals + prior)[:, None, None]),
-            )
+            roots = np.linalg.cholesky(scatter / (totals + prior)[:, None, None])
+            fit = cls(knots, totals / totals.sum(), means, roots)
         return fit
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
@@ -95,10 +94,10 @@ class Proposal:
         scores[long] += (_LONG_STRETCH - 1) * np.vecdot(scores[long], along)[:, None] * along
         for index, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
             scores[component == index] = mean + scores[component == index] @ root.T
-        return _interpolate(scores, _KNOTS[:, None] + 0 * self.knots, self.knots)[0]
+        return _interpolate(scores, _KNOTS, self.knots)[0]
 
     def log_density(self, points: Array) -> Array:
-        scores, log_slopes = _interpolate(points, self.knots, _KNOTS[:, None] + 0 * self.knots)
+        scores, log_slopes = _interpolate(points, self.knots, _KNOTS)
         return np.asarray(self._by_chunks(self._log_density, scores) + log_slopes)
 
     def nearest(self, points: Array) -> Array:
@@ -108,7 +107,7 @@ class Proposal:
             white = self._whitened(scores)
             return self._log_components(np.vecdot(white, white), _DEGREES).argmax(0)
 
-        scores, _ = _interpolate(points, self.knots, _KNOTS[:, None] + 0 * self.knots)
+        scores, _ = _interpolate(points, self.knots, _KNOTS)
         return self._by_chunks(likeliest, scores)
 
     def widened(self, factor: float) -> "Proposal":
@@ -116,7 +115,7 @@ class Proposal:
 
     def _by_chunks(self, function: Callable[[Array], Array], scores: Array) -> Array:
         step = max(limits.CHUNK_ELEMENTWISE // self.means.size, 16)
-        return np.concatenate([function(scores[own]) for own in spans(len(scores), step)])
+        return np.concatenate([function(scores[chunk]) for chunk in spans(len(scores), step)])
 
     def _log_density(self, scores: Array) -> Array:
         white = self._whitened(scores)
@@ -157,13 +156,10 @@ class Proposal:
     def _log_components(self, squares: Array, degrees: float) -> Array:
         """The weighted log densities, at these squared distances from each component."""
         dimension, gammaln = self.means.shape[1], scipy.special.gammaln
-        constant = (
-            gammaln((degrees + dimension) / 2)
-            - gammaln(degrees / 2)
-            - dimension / 2 * np.log(degrees * np.pi)
-        )
+        power = (degrees + dimension) / 2
+        constant = gammaln(power) - gammaln(degrees / 2) - dimension / 2 * np.log(degrees * np.pi)
         logps = self._log_scales + constant
-        return np.asarray(logps[:, None] - (degrees + dimension) / 2 * np.log1p(squares / degrees))
+        return np.asarray(logps[:, None] - power * np.log1p(squares / degrees))
 
 
 def _interpolate(values: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
@@ -179,7 +175,7 @@ class Blend:
     """A mixture of proposals, each with knots of its own."""
 
     shares: Array
-    parts: Sequence[Proposal]
+    members: Sequence[Proposal]
 
     @classmethod
     def of(cls, proposal: Proposal) -> "Blend":
@@ -188,21 +184,21 @@ class Blend:
     def joined(self, other: "Blend", share: float) -> "Blend":
         """With that `share` of the draws from the other."""
         shares = np.append(self.shares * (1 - share), other.shares * share)
-        return Blend(shares, [*self.parts, *other.parts])
+        return Blend(shares, [*self.members, *other.members])
 
     def widened(self, factor: float) -> "Blend":
-        return Blend(self.shares, [part.widened(factor) for part in self.parts])
+        return Blend(self.shares, [member.widened(factor) for member in self.members])
 
     def draw_points(self, rng: np.random.Generator, count: int) -> Array:
-        counts = zip(self.parts, rng.multinomial(count, self.shares), strict=True)
-        points = np.concatenate([part.draw_points(rng, own) for part, own in counts])
+        counts = zip(self.members, rng.multinomial(count, self.shares), strict=True)
+        points = np.concatenate([member.draw_points(rng, size) for member, size in counts])
         return points[rng.permutation(count)]
 
     def log_density(self, points: Array) -> Array:
-        return self.mixed([part.log_density(points) for part in self.parts])
+        return self.mixed([member.log_density(points) for member in self.members])
 
     def mixed(self, log_densities: Sequence[Array]) -> Array:
-        """The log density, from those of the parts."""
+        """The log density, from those of the members."""
         top = np.max(log_densities, axis=0)
         return np.asarray(top + np.log(self.shares @ np.exp(log_densities - top)))
 
@@ -211,7 +207,7 @@ class Blend:
 class Tilted:
     """A proposal reweighted towards a polynomial fit of the log density, within fixed bounds.
 
-    Where each evaluation is dear, a regression learns far more from a few than their weights do.
+    Where each evaluation is expensive, a regression learns far more from a few than weights do.
     """
 
     base: Proposal
@@ -229,9 +225,8 @@ class Tilted:
         return cls(base, mode, coefficients)
 
     def tilt(self, points: Array, log_base: Array) -> Array:
-        return np.asarray(
-            np.clip(_monomials(self.mode, points) @ self.coefficients - log_base, -_TILT, _TILT)
-        )
+        log_ratios = _monomials(self.mode, points) @ self.coefficients - log_base
+        return np.asarray(np.clip(log_ratios, -_TILT, _TILT))
 
     def draw_points(self, rng: np.random.Generator, count: int) -> Array:
         points = np.empty((0, len(self.mode.centre)))
@@ -245,6 +240,24 @@ class Tilted:
         """Up to a constant."""
         log_base = self.base.log_density(points)
         return np.asarray(log_base + self.tilt(points, log_base))
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A fitted proposal, and a start for each chain.
+
+    `efficiency` is the share of effective draws. `steps` between two draws let a chain move on,
+    from a tail too.
+    """
+
+    proposal: Blend | Tilted
+    efficiency: float
+    steps: int
+    starts: Array
+
+
+class PoorFit(Exception):
+    """No proposal fits well enough for the chains to mix."""
 
 
 def _monomials(mode: Mode, points: Array) -> Array:

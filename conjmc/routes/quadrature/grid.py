@@ -1,4 +1,4 @@
-"""The trapezoid rule on a lattice that grows to follow the mass.
+"""The trapezoid rule on an adaptive grid, which grows to follow the mass.
 
 The rule converges exponentially on a smooth density. Coordinates are whitened at a mode, and
 stretched by a sinh, so that a heavy tail takes few nodes.
@@ -19,7 +19,7 @@ _REACH = 160.0  # in stretched units: 5e17 standard deviations
 
 
 class OverBudget(Exception):
-    """The lattice would take more nodes than it may."""
+    """The grid would take more nodes than it may."""
 
 
 def to_points(mode: Mode, t: Array) -> tuple[Array, Array]:
@@ -29,14 +29,13 @@ def to_points(mode: Mode, t: Array) -> tuple[Array, Array]:
 
 
 def to_stretched(mode: Mode, points: Array) -> Array:
-    return np.asarray(
-        _STRETCH * np.arcsinh((points - mode.centre) @ np.linalg.inv(mode.root).T / _STRETCH)
-    )
+    white = (points - mode.centre) @ np.linalg.inv(mode.root).T
+    return np.asarray(_STRETCH * np.arcsinh(white / _STRETCH))
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Nodes at `t = (cells + shift) * spacing`, in the order of their codes.
+    """A grid's nodes, at `t = (cells + shift) * spacing`, in the order of their codes.
 
     `logps` is the log density of t, and NaN where that could not be computed.
     """
@@ -53,9 +52,7 @@ class Grid:
 
     @functools.cached_property
     def log_weights(self) -> Array:
-        return np.asarray(
-            np.where(np.isnan(self.logps), -np.inf, self.logps) + np.log(self.spacing).sum()
-        )
+        return np.where(np.isnan(self.logps), -np.inf, self.logps + np.log(self.spacing).sum())
 
     @functools.cached_property
     def log_mass(self) -> float:
@@ -70,24 +67,24 @@ class Grid:
 
     @functools.cached_property
     def beside(self) -> Array:
-        """The nodes (axis, side, node) one cell behind and ahead; -1 off the lattice."""
+        """The nodes (axis, side, node) one cell behind and ahead; -1 off the grid."""
         codes, strides = _encode(self.cells), _strides(len(self.spacing))
         return _find(codes, codes + strides[:, None, None] * np.array([[-1], [1]]))
 
     @property
     def neighbours(self) -> Array:
-        """The heights at `beside`."""
+        """The log densities at `beside`."""
         return np.where(self.beside >= 0, self.logps[self.beside], -np.inf)
 
     def unresolved(self) -> tuple[float, float]:
-        """The shares of the mass that may be missed at a wall, and where the density is lost."""
+        """The shares of the mass that may be missed at a jump, and where the density is NaN."""
         beside = self.neighbours
         with np.errstate(invalid="ignore"):
-            cliff = np.any(beside < self.logps - 100, axis=(0, 1))
-        lost = np.isnan(beside).any((0, 1))
-        # What lies beyond a lost node does not shrink with the spacing.
-        beyond = self.weights @ lost * 5 / self.spacing.min(initial=1)
-        return float(self.weights @ cliff / 2), float(beyond)
+            at_jump = np.any(beside < self.logps - 100, axis=(0, 1))
+        by_nan = np.isnan(beside).any((0, 1))
+        # What lies beyond a NaN node does not shrink with the spacing.
+        beyond = self.weights @ by_nan * 5 / self.spacing.min(initial=1)
+        return float(self.weights @ at_jump / 2), float(beyond)
 
     def roughness(self) -> Array:
         """For each axis, the density's spectrum near the highest frequency resolved."""
@@ -109,9 +106,9 @@ def ball(dimension: int, radius: float, spacing: float) -> Array:
 def fill(
     log_density: LogDensity, mode: Mode, spacing: Array, seeds: Array, depth: float, budget: float
 ) -> Grid:
-    """Start at `seeds`, and add neighbours until all nodes within `depth` of the top have them."""
+    """Flood fill from `seeds`, until all nodes within `depth` of the top have neighbours."""
     dimension = len(spacing)
-    # Each spacing has its own offset, so that the errors of two lattices are unrelated.
+    # Each spacing has its own offset, so that the errors of two grids are unrelated.
     shift = np.modf(1000 * np.sqrt(np.arange(2, 2 + dimension)) * spacing)[0]
     strides = _strides(dimension)
     new = _sorted_set(_encode(np.rint(seeds / spacing - shift).astype(np.int64)))
@@ -121,12 +118,11 @@ def fill(
             raise OverBudget
         t = (_decode(new, dimension) + shift) * spacing
         points, log_jacobian = to_points(mode, t)
-        found = np.where(
-            np.abs(t).max(1, initial=0) < _REACH, log_density(points) + log_jacobian, np.nan
-        )
-        places, top = np.searchsorted(codes, new), np.nanmax(found, initial=top)
-        codes, logps = np.insert(codes, places, new), np.insert(logps, places, found)
-        edge = new[found > top - depth]
+        in_reach = np.abs(t).max(1, initial=0) < _REACH
+        new_logps = np.where(in_reach, log_density(points) + log_jacobian, np.nan)
+        places, top = np.searchsorted(codes, new), np.nanmax(new_logps, initial=top)
+        codes, logps = np.insert(codes, places, new), np.insert(logps, places, new_logps)
+        edge = new[new_logps > top - depth]
         beside = edge[:, None] + np.concatenate([strides, -strides])
         missing = _find(codes, beside) < 0
         if not missing.any():
@@ -147,8 +143,8 @@ def _sorted_set(codes: Array) -> Array:
 
 def _find(codes: Array, wanted: Array) -> Array:
     """The places of `wanted` among the sorted `codes`, and -1 for those that are absent."""
-    found = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
-    return np.where(codes[found] == wanted, found, -1)
+    places = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
+    return np.where(codes[places] == wanted, places, -1)
 
 
 def _strides(dimension: int) -> Array:
@@ -166,6 +162,5 @@ def _encode(cells: Array) -> Array:
 
 
 def _decode(codes: Array, dimension: int) -> Array:
-    return np.asarray(
-        codes[:, None] // _strides(dimension) % (2 * _half(dimension)) - _half(dimension)
-    )
+    half = _half(dimension)
+    return np.asarray(codes[:, None] // _strides(dimension) % (2 * half) - half)

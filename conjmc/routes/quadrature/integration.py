@@ -1,4 +1,4 @@
-"""Integrates over the remainder, to an error that is estimated and must hold."""
+"""Adaptive quadrature over the remainder: refines each region's grid until its error is small."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _LEAST_SHARE = 1e-10
 
 @dataclass(frozen=True)
 class Region:
-    """The mass about some modes of one case, which a deep valley parts from the `others`."""
+    """The mass about some modes of one case, which a deep valley separates from the `others`."""
 
     case: Case
     modes: Sequence[Mode]
@@ -32,11 +32,11 @@ class Region:
         logps = self.case.marginal.log_density(points)
         if not self.others:
             return logps
-        own, other = (
+        inside, outside = (
             np.max([mode.logp - mode.distance(points) ** 2 / 2 for mode in modes], axis=0)
             for modes in (self.modes, self.others)
         )
-        return np.where(own >= other, logps, -np.inf)
+        return np.where(inside >= outside, logps, -np.inf)
 
     @functools.cached_property
     def log_mass(self) -> float:
@@ -45,7 +45,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Quadrature:
-    """`error` is the estimated error of `log_evidence`."""
+    """The converged grid of each region, with the log evidence and its estimated `error`."""
 
     marginalised: Marginalised
     pieces: Sequence[tuple[Region, Grid]]
@@ -53,76 +53,62 @@ class Quadrature:
     error: float
 
 
-def integrate(part: Marginalised, located: Sequence[SearchResult]) -> Quadrature:
-    """`located` has the modes of each case. Raises `Refused` if the error stays too large."""
-    cases = [(case, own) for case, own in zip(part.cases, located, strict=True) if own.basins]
-    of_cases = scipy.special.softmax([log_mass_of(found.modes) for _, found in cases])
-    unseen = float(of_cases @ [found.unseen + _beyond_the_most(found) for _, found in cases])
+def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Quadrature:
+    """`results` has the modes of each case. Raises `Refused` if the error stays too large."""
+    remainder = marginalised.remainder
+    cases = [(case, x) for case, x in zip(marginalised.cases, results, strict=True) if x.basins]
+    of_cases = scipy.special.softmax([log_mass_of(result.modes) for _, result in cases])
+    unseen = float(of_cases @ [result.unseen + _share_without_grid(result) for _, result in cases])
     if unseen > limits.QUADRATURE_TOLERANCE:
         raise Refused(
-            part.remainder,
-            f"{quoted(part.remainder)} may have more modes than quadrature can find and cover",
+            remainder, f"{quoted(remainder)} may have more modes than quadrature can find and cover"
         )
-    regions = [
-        r
-        for case, found in cases
-        for r in _regions(case, found.modes[: limits.MAX_QUADRATURE_MODES])
-    ]
-    log_masses = np.array([region.log_mass for region in regions])
-    shares = scipy.special.softmax(log_masses)
-    pieces, errors = [], []
+    regions = [region for case, result in cases for region in _regions(case, result)]
+    shares = scipy.special.softmax([region.log_mass for region in regions])
+    region_grids, errors = [], []
     for region, share in zip(regions, shares, strict=True):
-        if share > _LEAST_SHARE or not part.dimension:
+        if share > _LEAST_SHARE or not marginalised.dimension:
             slack = min((1 + 1 / (len(regions) * max(share, _LEAST_SHARE))) / 2, 300)
             try:
                 grid, error = _converged(region, slack)
             except OverBudget:
                 error = np.inf
             if error < 1:
-                pieces.append((region, grid))
+                region_grids.append((region, grid))
                 errors.append(error)
-            else:  # it is left out, and Laplace's approximation may be short of its mass
+            else:  # it is left out, and the Laplace approximation may be short of its mass
                 unseen += 10 * share
-            if (
-                share * min(error, 10) > 100 * limits.QUADRATURE_TOLERANCE
-            ):  # the other regions cannot make up for it
+            # The other regions cannot make up for such an error.
+            if share * min(error, 10) > 100 * limits.QUADRATURE_TOLERANCE:
                 unseen = np.inf
                 break
-    log_masses = np.array([grid.log_mass for _, grid in pieces])
-    error = unseen + (float(scipy.special.softmax(log_masses) @ errors) if pieces else np.inf)
+    log_masses = np.array([grid.log_mass for _, grid in region_grids])
+    error = unseen + (float(scipy.special.softmax(log_masses) @ errors) if region_grids else np.inf)
     if not error <= limits.QUADRATURE_TOLERANCE:
         estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
-        raise Refused(
-            part.remainder, f"Quadrature over {quoted(part.remainder)} does not converge{estimate}"
-        )
-    return Quadrature(part, pieces, float(scipy.special.logsumexp(log_masses)), error)
+        raise Refused(remainder, f"Quadrature over {quoted(remainder)} does not converge{estimate}")
+    return Quadrature(marginalised, region_grids, float(scipy.special.logsumexp(log_masses)), error)
 
 
-def _beyond_the_most(found: SearchResult) -> float:
-    """The share of the modes that get no lattice."""
-    return float(
-        scipy.special.softmax([m.log_mass for m in found.modes])[
-            limits.MAX_QUADRATURE_MODES :
-        ].sum()
-    )
+def _share_without_grid(result: SearchResult) -> float:
+    shares = scipy.special.softmax([mode.log_mass for mode in result.modes])
+    return float(shares[limits.MAX_QUADRATURE_MODES :].sum())
 
 
-def _regions(case: Case, modes: Sequence[Mode]) -> list[Region]:
-    sets: list[list[Mode]] = []
-    for mode in modes:
-        homes = [found for found in sets if any(_joined(case, mode, m) for m in found)]
+def _regions(case: Case, result: SearchResult) -> list[Region]:
+    groups: list[list[Mode]] = []
+    for mode in result.modes[: limits.MAX_QUADRATURE_MODES]:
+        homes = [group for group in groups if any(_joined(case, mode, m) for m in group)]
         if not homes:
-            sets.append([mode])
+            groups.append([mode])
             continue
         homes[0] += [*(m for bridged in homes[1:] for m in bridged), mode]
-        sets = [found for found in sets if not any(found is bridged for bridged in homes[1:])]
-    return [
-        Region(case, own, [m for other in sets if other is not own for m in other]) for own in sets
-    ]
+        groups = [group for group in groups if not any(group is bridged for bridged in homes[1:])]
+    return [Region(case, a, [mode for b in groups if b is not a for mode in b]) for a in groups]
 
 
 def _joined(case: Case, first: Mode, second: Mode) -> bool:
-    """Unless the border that `Region` would draw between them lies in a deep valley."""
+    """Whether two modes share a region: the border between them would be in no deep valley."""
     out, back = first.distance(second.centre) ** 2 / 2, second.distance(first.centre) ** 2 / 2
     lead = first.logp - second.logp
     if not -back < lead < out:  # one would take the other's very peak
@@ -136,22 +122,16 @@ def _joined(case: Case, first: Mode, second: Mode) -> bool:
 
 
 def _converged(region: Region, slack: float) -> tuple[Grid, float]:
-    """Refine until two lattices agree. Their difference is then about the coarser one's error."""
+    """Refine until two grids agree. Their difference is then about the coarser one's error."""
     mode, marginal = region.modes[0], region.case.marginal
     dimension = marginal.dimension
     if not dimension:
-        return Grid(
-            mode, np.empty(0), np.empty(0), np.empty((1, 0), int), np.array([mode.logp])
-        ), 0.0
+        empty = np.empty(0)
+        return Grid(mode, empty, empty, np.empty((1, 0), int), np.array([mode.logp])), 0.0
     aim = slack * _AIMS.get(dimension, limits.QUADRATURE_TOLERANCE / 2)
     depth = DEPTH + 4 * max(3 - dimension, 0)
-    budget = float(
-        np.clip(
-            limits.QUADRATURE_WORK / marginal.work,
-            limits.MIN_QUADRATURE_NODES,
-            limits.MAX_QUADRATURE_NODES,
-        )
-    )
+    affordable = limits.QUADRATURE_WORK / marginal.work
+    budget = float(np.clip(affordable, limits.MIN_QUADRATURE_NODES, limits.MAX_QUADRATURE_NODES))
     rounding = float(marginal.at(mode.centre[None]).rounding[0])
 
     spacing = _first_spacing(region)
@@ -163,46 +143,42 @@ def _converged(region: Region, slack: float) -> tuple[Grid, float]:
             raise OverBudget
         budget -= len(grid.cells)
         rough = grid.roughness()
-        ratio = np.where(
-            rough >= min(0.05 * rough.max(), 0.003), 0.55 if dimension < 3 else 0.7, 0.9
-        )
+        is_rough = rough >= min(0.05 * rough.max(), 0.003)
+        ratio = np.where(is_rough, 0.55 if dimension < 3 else 0.7, 0.9)
         seeds = np.concatenate([grid.subdivided(depth + 1, np.full(dimension, 2)), peaks])
         try:
             finer = fill(region.log_density, mode, grid.spacing * ratio, seeds, depth, budget)
         except OverBudget:
             return grid, max(errors[-2:]) + rounding
-        at_walls, lost = finer.unresolved()
-        errors.append(_difference(grid, finer) + at_walls + lost)
+        at_jumps, lost = finer.unresolved()
+        errors.append(_difference(grid, finer) + at_jumps + lost)
         grid = finer
-        floor = max(
-            aim, rounding, min(2 * lost, limits.QUADRATURE_TOLERANCE / 10)
-        )  # no spacing finds what is lost
+        # No spacing recovers the mass where the density is NaN.
+        floor = max(aim, rounding, min(2 * lost, limits.QUADRATURE_TOLERANCE / 10))
         # At a jump the differences are erratic, so one that is small may be so by chance.
         if errors[-1] <= floor and (dimension > 2 or errors[-2] <= 1e-3 * slack):
             return grid, errors[-1] + rounding + np.exp(-depth)
 
 
 def _first_spacing(region: Region) -> Array:
-    """Fine enough not to step over the narrowest of the modes."""
+    """A spacing fine enough not to step over the narrowest of the modes."""
     main, *lesser = region.modes
     spacing = np.full(len(main.centre), 1.0 if len(main.centre) > 2 else 0.8)
     for mode in lesser:
         if mode.log_mass > main.log_mass + np.log(limits.QUADRATURE_TOLERANCE / 100):
-            steps = to_points(main, to_stretched(main, mode.centre) + 0.01 * np.eye(len(spacing)))[
-                0
-            ]
+            nudged = to_stretched(main, mode.centre) + 0.01 * np.eye(len(spacing))
+            steps, _ = to_points(main, nudged)
             spacing = np.minimum(spacing, 0.012 / mode.distance(steps))
     return spacing
 
 
 def _difference(coarse: Grid, fine: Grid) -> float:
-    """In the log mass, and in the first two moments, which seldom also agree by chance."""
+    """The gap in log mass, or in the first two moments, which seldom also agree by chance."""
     mean = fine.weights @ fine.t
-    spread = np.sqrt(fine.weights @ (fine.t - mean) ** 2)
+    sd = np.sqrt(fine.weights @ (fine.t - mean) ** 2)
     first, second = (
-        [grid.weights @ ((grid.t - mean) / spread / 4) ** power for power in (1, 2)]
+        [grid.weights @ ((grid.t - mean) / sd / 4) ** power for power in (1, 2)]
         for grid in (coarse, fine)
     )
-    return float(
-        max(abs(coarse.log_mass - fine.log_mass), np.abs(np.subtract(first, second)).max())
-    )
+    in_moments = np.abs(np.subtract(first, second)).max()
+    return float(max(abs(coarse.log_mass - fine.log_mass), in_moments))

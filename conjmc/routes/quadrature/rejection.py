@@ -1,4 +1,4 @@
-"""Independent, continuous draws of the remainder, by rejection under a lattice's planes."""
+"""Rejection sampling of the remainder, under a piecewise-exponential envelope on the grids."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from conjmc.routes.quadrature.integration import Quadrature
 
 @dataclass(frozen=True)
 class _Envelope:
-    """In each cell, the log density is about `tops + slopes @ offset`, for offsets up to 1/2."""
+    """An envelope whose log is `tops + slopes @ offset` in each cell, for offsets up to 1/2."""
 
     grid: Grid
     tops: Array
@@ -30,17 +30,14 @@ class _Envelope:
             steps = np.clip(np.nan_to_num(grid.neighbours - logps, nan=-30), -30, 30)
         behind, ahead = -steps[:, 0], steps[:, 1]
         central, bend = (ahead + behind) / 2, ahead - behind
-        # Limited, so that a plane beside a cliff does not tower over the other side.
+        # Limited, so that the envelope beside a jump does not tower over the other side.
         limit = 2 * np.minimum(np.abs(ahead), np.abs(behind)) + 0.5
         slopes = np.clip(central, -limit, limit)
         gap = np.abs(central - slopes)
         offset = np.minimum(gap / np.maximum(-bend, 1e-9), 0.5)
         excess = np.maximum(gap * offset + bend * offset**2 / 2, bend / 8)
-        return cls(
-            grid,
-            logps + np.clip(excess, 0, 1).sum(0),
-            np.where(np.abs(slopes) < 1e-6, 1e-6, slopes).T,
-        )
+        tops = logps + np.clip(excess, 0, 1).sum(0)
+        return cls(grid, tops, np.where(np.abs(slopes) < 1e-6, 1e-6, slopes).T)
 
     def log_masses(self) -> Array:
         volumes = np.log(2 * np.sinh(self.slopes / 2) / self.slopes * self.grid.spacing)
@@ -66,21 +63,19 @@ class Proposals:
         self._cumulative = np.cumsum(scipy.special.softmax(np.concatenate(log_masses)))
 
     def __call__(self, uniform: Array) -> tuple[Array, Array, Array]:
-        """The piece, point and density ratio for each row of `uniform`, which has d + 1 columns."""
+        """The region, point and density ratio for each row of `uniform`, of d + 1 columns."""
         cells = np.searchsorted(
             self._cumulative, uniform[:, 0] * self._cumulative[-1], side="right"
         )
-        pieces = np.searchsorted(self._starts, cells, side="right") - 1
+        regions = np.searchsorted(self._starts, cells, side="right") - 1
         points, ratios = np.empty_like(uniform[:, 1:]), np.ones(len(uniform))
-        for piece in np.unique(pieces) if points.shape[1] else ():
-            own = pieces == piece
-            points[own], logps = self._envelopes[piece].place(
-                cells[own] - self._starts[piece], uniform[own, 1:]
-            )
-            ratios[own] = np.exp(
-                np.minimum(self._regions[piece].log_density(points[own]) - logps, 50)
-            )
-        return pieces, points, np.nan_to_num(ratios)
+        for region in np.unique(regions) if points.shape[1] else ():
+            rows = regions == region
+            local = cells[rows] - self._starts[region]
+            points[rows], log_envelope = self._envelopes[region].place(local, uniform[rows, 1:])
+            log_ratios = self._regions[region].log_density(points[rows]) - log_envelope
+            ratios[rows] = np.exp(np.minimum(log_ratios, 50))
+        return regions, points, np.nan_to_num(ratios)
 
 
 def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[str, Array]:
@@ -89,7 +84,7 @@ def draw(quadrature: Quadrature, rng: np.random.Generator, count: int) -> dict[s
 
 
 def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -> Iterator[Chunk]:
-    """The remainder is small, and rejection needs many proposals at once, so it is drawn ahead."""
+    """Chunks of draws. Rejection needs many proposals at once, so the remainder comes first."""
     chains = request.chains
     for length in lengths(request.draws, math.ceil(limits.CHUNK_ROWS / chains)):
         regions, points = _draw_remainder(quadrature, rng, chains * length)
@@ -98,44 +93,41 @@ def stream(quadrature: Quadrature, request: Request, rng: np.random.Generator) -
 
 
 def _completed(
-    quadrature: Quadrature, pieces: Array, points: Array, rng: np.random.Generator
+    quadrature: Quadrature, regions: Array, points: Array, rng: np.random.Generator
 ) -> dict[str, Array]:
     count = len(points)
     draws: dict[str, Array] = {}
-    for piece in np.unique(pieces):
-        case, own = quadrature.pieces[piece][0].case, pieces == piece
-        drawn, _ = case.marginal.draw(points[own], rng)
-        drawn |= {name: np.repeat(x[None], own.sum(), axis=0) for name, x in case.values.items()}
-        if own.all():
+    for region in np.unique(regions):
+        case, mask = quadrature.pieces[region][0].case, regions == region
+        drawn, _ = case.marginal.draw(points[mask], rng)
+        drawn |= {name: np.repeat(x[None], mask.sum(), axis=0) for name, x in case.values.items()}
+        if mask.all():
             return drawn
-        for name, values in drawn.items():
-            draws.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[own] = values
+        for name, x in drawn.items():
+            draws.setdefault(name, np.empty((count, *x.shape[1:]), x.dtype))[mask] = x
     return draws
 
 
 def _draw_remainder(
     quadrature: Quadrature, rng: np.random.Generator, count: int
 ) -> tuple[Array, Array]:
-    propose, part = Proposals(quadrature), quadrature.marginalised
-    batches, wanted = [], count + 100
+    remainder, dimension = quadrature.marginalised.remainder, quadrature.marginalised.dimension
+    propose, batches, wanted = Proposals(quadrature), [], count + 100
     while True:
-        batches.append((*propose(rng.random((wanted, part.dimension + 1))), rng.random(wanted)))
-        pieces, points, ratios, thresholds = map(np.concatenate, zip(*batches, strict=True))
+        batches.append((*propose(rng.random((wanted, dimension + 1))), rng.random(wanted)))
+        regions, points, ratios, thresholds = map(np.concatenate, zip(*batches, strict=True))
         accepted = np.flatnonzero(thresholds * _bound(ratios) < ratios)
         if len(accepted) >= count:
-            return pieces[accepted[:count]], points[accepted[:count]]
+            return regions[accepted[:count]], points[accepted[:count]]
         wanted = int(1.1 * (count - len(accepted)) * len(ratios) / max(len(accepted), 1)) + 20
         if len(ratios) + wanted > limits.MAX_PROPOSALS_PER_DRAW * (count + 100):
             raise Refused(
-                part.remainder,
-                f"The density of {quoted(part.remainder)} has features that quadrature missed",
+                remainder, f"The density of {quoted(remainder)} has features that quadrature missed"
             )
 
 
 def _bound(ratios: Array) -> float:
     """The least bound above which the ratios hold no more than the tolerated share of the mass."""
     largest = np.sort(ratios)[::-1]
-    levels = (np.cumsum(largest) - limits.QUADRATURE_TOLERANCE * largest.sum()) / np.arange(
-        1, len(largest) + 1
-    )
-    return float(levels.max())
+    tolerated = limits.QUADRATURE_TOLERANCE * largest.sum()
+    return float(np.max((np.cumsum(largest) - tolerated) / np.arange(1, len(largest) + 1)))

@@ -74,7 +74,7 @@ def sample(
     check_counts(1, chains=chains)
     check_counts(0, draws=draws, tune=0 if kwargs.get("tune") is None else kwargs["tune"])
     model, rng = model_in_context(model), generator(random_seed)
-    if route is not None and route not in (known := sorted({own.route for own in routes()})):
+    if route is not None and route not in (known := sorted({part.route for part in routes()})):
         raise ValueError(f"`route` must be one of {', '.join(known)}, not {route!r}")
     options = needing_pymc(kwargs)
     planner = Planner(read_model(model), route)
@@ -89,7 +89,7 @@ def sample(
     else:
         starts = starts_by_chain(model, plan.graph, shapes, kwargs.get("initvals"), chains)
         plan = planner.checked(rng, starts)
-        reason = " ".join(map(str, plan.refusals[: len(plan.handovers) + 1]))
+        reason = plan.reason
         if route not in (None, plan.route):
             reason = f"The model takes the {plan.route} route. {reason}"
         elif plan.route != "mcmc":
@@ -190,7 +190,7 @@ def _sample(
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))
     tree = to_tree(plan.graph, labels, drawn)
     summary = f"{plan.summary[0].upper()}{plan.summary[1:]}."
-    _report(plan.route, " ".join([summary, *map(str, plan.handovers)]), options)
+    _report(plan.route, " ".join([summary, *map(str, plan.causes)]), options)
     if added:
         add_log_likelihood(tree, list(added), model)
     return tree

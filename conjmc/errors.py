@@ -1,4 +1,4 @@
-"""Why a model has no closed form."""
+"""Errors, and the refusals that say why a route cannot take a model."""
 
 import enum
 from collections.abc import Iterable
@@ -23,13 +23,20 @@ class Kind(enum.Enum):
     """The cause of a refusal, for programs."""
 
     NOT_CONJUGATE = enum.auto()
+    UNSUPPORTED = enum.auto()  # an op, a transform or a structure that the route cannot read
+    TOO_MANY_UNKNOWNS = enum.auto()  # that have no closed form
+    TOO_EXPENSIVE = enum.auto()  # in time or memory
+    NUMERICAL = enum.auto()  # a method does not converge, or floating point fails it
     GUARD = enum.auto()  # a density of ours differs from PyMC's
-    TOO_EXPENSIVE = enum.auto()  # conjugate, but for the time or memory to integrate it out
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """What keeps some variables from being integrated out, and the nearest way round it."""
+    """Why a route cannot take some variables.
+
+    A `reason` that rests on a limit gives the figure and the limit. A `remedy` is another way to
+    write the same model, never another model, so most refusals have none.
+    """
 
     variables: frozenset[str]
     reason: str

@@ -20,10 +20,12 @@ MAX_COMPOSITE_UNKNOWNS = 12
 # Whether integrating out is quicker than NUTS
 
 MARGINAL_EVALUATIONS = 10_000  # of the remainder's density, in a typical run
-NUTS_START_WORK, NUTS_WORK_PER_INPUT = 2e9, 1e6
+NUTS_START_WORK, NUTS_WORK_PER_INPUT = 2e9, 1e6  # to compile, and a run's passes over the data
+NUTS_WORK_PER_VALUE = 100  # of an evaluation's parameter values, which NUTS computes too
 INDEPENDENCE_GAIN = 4  # effective draws here for each that NUTS gets
 # Of planning one value of a discrete variable, and of also integrating over others given it.
 CASE_WORK, CONTINUOUS_CASE_WORK = 1_500_000, 40_000_000
+CASE_WORK_PER_INPUT = 30  # each value reads the data anew
 
 # Accuracy
 
@@ -35,6 +37,7 @@ MAX_QUADRATURE_MODES = 48  # each may need a grid of its own
 MAX_PROPOSALS_PER_DRAW = 50  # more rejections mean that the grid missed a feature
 MIN_PROPOSAL_EFFICIENCY = 0.03  # below it, the collapsed sampler sticks
 MAX_UNDEFINED_SHARE = 0.02  # of proposals whose density rounding hides; more may hide mass
+MAX_ROUNDING = 0.1  # in a log density, beyond which it counts as unknown
 MAX_CONDITION = 1e12  # leaves four of float64's sixteen digits
 MAX_SCAN_WORK = 3e10  # of the scans for an unknown period: some minutes
 
@@ -50,7 +53,8 @@ MAX_MATRIX_TERMS = 50_000_000  # in a product of matrices of variables
 MAX_POLYNOMIAL_TERMS, MAX_POLYNOMIAL_ENTRIES = 1000, 300_000_000  # in one element, and in all
 # Of a `MatrixNormal` whose cells all depend on each other.
 MAX_FREE_MATRIX_CELLS, MAX_OBSERVED_MATRIX_CELLS = 200, 2000
-MAX_CELLS_PER_OBSERVATION = 50  # a factor model's table is held dense
+# A factor model's table is held dense, so it must be small or not mostly gaps.
+MAX_CELLS_PER_OBSERVATION, MAX_SPARSE_TABLE_CELLS = 50, 10_000
 
 # Chunks, in array elements. A change to one that cuts up draws changes seeded results.
 

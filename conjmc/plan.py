@@ -3,8 +3,9 @@
 import functools
 import math
 import pkgutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -42,16 +43,16 @@ class Plan:
     ----------
     parts
         In the order of their routes.
+    causes
+        What decided the route of each component that is sampled, or that a route gave up.
     mismatches
-        Why routes declined components for their structure.
-    handovers
-        Why routes that took a component gave it up.
+        Why routes declined components for their structure, whether or not that decided.
     """
 
     context: Context
     parts: Sequence[Part]
+    causes: Sequence[Refusal]
     mismatches: Sequence[Refusal]
-    handovers: Sequence[Refusal]
 
     @property
     def graph(self) -> ModelGraph:
@@ -75,17 +76,18 @@ class Plan:
 
     @property
     def refusals(self) -> list[Refusal]:
-        """All that stands between the model and a closed form."""
+        """All that stands between the model and a closed form, with the `causes` first."""
         # Where only the cost is too high, no prior is to blame.
-        costly = [x.variables for x in self.mismatches if x.kind is Kind.TOO_EXPENSIVE]
-        excused = [own for own in self.context.components if any(own & x for x in costly)]
-        reasons = [
-            reason
-            for part in self.parts
-            for reason in part.refusals
-            if not any(own & reason.variables for own in excused)
-        ]
-        return list(dict.fromkeys([*self.handovers, *reasons, *reversed(self.mismatches)]))
+        costly = [x.variables for x in self.causes if x.kind is Kind.TOO_EXPENSIVE]
+        excused = {n for x in self.context.components if any(x & y for y in costly) for n in x}
+        others = [*(x for part in self.parts for x in part.refusals), *self.mismatches]
+        others = [x for x in others if x.variables.isdisjoint(excused)]
+        return list(dict.fromkeys([*self.causes, *others]))
+
+    @property
+    def reason(self) -> str:
+        """Why the model takes no faster route, in words."""
+        return " ".join(map(str, self.causes or self.refusals[:1]))
 
     @functools.cached_property
     def closed_form(self) -> ClosedForm:
@@ -138,16 +140,18 @@ class Plan:
 
     @functools.cached_property
     def _leader(self) -> Part | type[Part]:
-        """What the model's route is named after."""
-        samplers = [part for part in self.parts if part.is_sampler]
-        if not samplers:
-            return self.parts[-1]
-        if (fallback := samplers[0]) is not self.fallback:
-            return samplers[0]
-        explained = {v.name for v in self.split.variables.values() if v.observed and v.parents}
-        is_partly_solved = len(self.parts) > 2 or not explained <= fallback.names
-        can_be_split = any(variable.name in fallback.names for variable in self.graph.free)
-        return CollapsedPart if is_partly_solved and can_be_split else fallback
+        """What the model's route is named after: its first sampler, or else its last part.
+
+        PyMC on some components, beside others that are solved, counts as collapsed.
+        """
+        first = next((part for part in self.parts if part.is_sampler), self.parts[-1])
+        if first is not self.fallback:
+            return first
+        fitted = {v.name for v in self.split.variables.values() if v.observed and v.parents}
+        # The closed form is a part even if it is empty.
+        is_partly_solved = len(self.parts) > 2 or not fitted <= first.names
+        has_unknowns = any(variable.name in first.names for variable in self.graph.free)
+        return CollapsedPart if is_partly_solved and has_unknowns else first
 
 
 class Planner:
@@ -160,7 +164,8 @@ class Planner:
         self._context, self._once = Context.of(graph, demanded), Memo()
         self._components = [self._component(names) for names in self._context.components]
         if graph.unreadable:
-            self.draft = self._given_up(Refusal(self._components[0].names, graph.unreadable))
+            names = self._components[0].names
+            self.draft = self._given_up(Refusal(names, graph.unreadable, kind=Kind.UNSUPPORTED))
         else:
             self.draft = self._assign(is_checked=False)
 
@@ -177,8 +182,7 @@ class Planner:
         try:
             _try_forward(plan)
         except Refused as refused:
-            given_up = self._given_up(refused.refusal)
-            return replace(given_up, mismatches=plan.refusals[::-1])
+            return self._given_up(refused.refusal, plan.refusals)
         return plan
 
     def check_proper(self) -> None:
@@ -190,12 +194,13 @@ class Planner:
         check_algebraically(draft.split, draft.context.shapes, integrated, conjugate, drawn)
 
     def _assign(self, is_checked: bool) -> Plan:
-        parts, mismatches, handovers = list[Part](), list[Refusal](), list[Refusal]()
-        unsolved = self._components
+        parts, unsolved = list[Part](), self._components
+        # By component: the refusals of `match`, and those of `check`.
+        mismatches, failures = (defaultdict[Set[str], list[Refusal]](list) for _ in range(2))
         for route in routes():
-            offers, taken = unsolved, set[str]()
+            offers = unsolved
             if route.is_joint:
-                offers = [self._component(set[str]().union(*(own.names for own in unsolved)))]
+                offers = [self._component(set[str]().union(*(x.names for x in unsolved)))]
             for component in offers:
                 part, match = None, functools.partial(route.match, component)
                 try:
@@ -203,16 +208,23 @@ class Planner:
                         if is_checked:
                             _check(part)
                         parts.append(part)
-                        taken |= part.names
+                        unsolved = [x for x in unsolved if not x.names <= part.names]
                 except Refused as refused:
-                    (mismatches if part is None else handovers).append(refused.refusal)
-            unsolved = [own for own in unsolved if not own.names <= taken]
-        return Plan(self._context, parts, mismatches, handovers)
+                    (failures if part else mismatches)[component.names].append(refused.refusal)
+        causes = [refusal for refusals in failures.values() for refusal in refusals]
+        for names, refusals in mismatches.items():
+            sampler = next((x for x in parts if x.is_sampler and x.names & names), None)
+            if sampler and names not in failures:
+                # The last refusal decides, unless PyMC is left with an earlier route's near miss.
+                near = [x for x in refusals if x.kind is not Kind.NOT_CONJUGATE]
+                causes.append(near[0] if near and isinstance(sampler, PyMCPart) else refusals[-1])
+        declined = [refusal for refusals in mismatches.values() for refusal in refusals]
+        return Plan(self._context, parts, list(dict.fromkeys(causes)), declined)
 
-    def _given_up(self, refusal: Refusal) -> Plan:
+    def _given_up(self, cause: Refusal, others: Sequence[Refusal] = ()) -> Plan:
         graph = self._context.split
         everything = self._component({*graph.variables, *graph.potentials})
-        return Plan(self._context, [PyMCPart(everything)], [], [refusal])
+        return Plan(self._context, [PyMCPart(everything)], [cause], others)
 
     def _component(self, names: Set[str]) -> Component:
         return Component(self._context, frozenset(names))
@@ -224,11 +236,11 @@ def make_plan(graph: ModelGraph) -> Plan:
 
 def plan_without_sampling(graph: ModelGraph) -> Plan:
     if (plan := make_plan(graph)).needs_sampler:
-        route = (
-            f"the model takes the {plan.route} route. A `Posterior` and its `update` need the "
-            "exact or quadrature route, so call `conjmc.sample` on a model that holds all the rows."
+        route = f"the model takes the {plan.route} route. {plan.reason}".strip()
+        raise NotConjugateError(
+            f"{route}\nA `Posterior` and its `update` need the exact or quadrature route, so call "
+            "`conjmc.sample` on a model that holds all the rows."
         )
-        raise NotConjugateError("\n".join([route, *dict.fromkeys(map(str, plan.refusals))]))
     return plan
 
 

@@ -10,6 +10,7 @@ from pytensor.graph.replace import graph_replace
 from scipy import interpolate, stats
 
 import conjmc
+from conjmc.errors import Kind
 from tests.oracles import (
     UNCOMPILED,
     assert_mean,
@@ -497,7 +498,7 @@ def test_composites_given_a_scalar(name):
         lambda u: stats.loggamma(3, -np.log(4)).logpdf(u) + [likelihood(t) for t in np.exp(u)], logs
     )
     assert post.route == route
-    assert "differs" not in str(refusals)
+    assert Kind.GUARD not in {refusal.kind for refusal in refusals}
     assert_allclose(post.log_evidence, log_evidence, atol=1e-4)
     assert_allclose(post["t"].mean(), weights @ np.exp(logs), rtol=1e-3)
 
@@ -553,7 +554,7 @@ def test_near_misses_are_refused_before_the_guard(name):
         NEAR_MISSES[name]()
         explanation = conjmc.explain()
     assert explanation.route == "mcmc"
-    assert "differs" not in str(explanation.refusals)
+    assert Kind.GUARD not in {refusal.kind for refusal in explanation.refusals}
 
 
 @pytest.mark.parametrize("last", [-1.0, 9.0])

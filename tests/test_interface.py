@@ -92,7 +92,7 @@ def test_the_fallback_is_pm_sample(caplog):
     xr.testing.assert_equal(ours["posterior"].dataset, theirs["posterior"].dataset)
     [line] = [record.message for record in caplog.records if record.name == "conjmc"]
     assert "mcmc" in line
-    assert "sigmoid" in line
+    assert "logistic link" in line
 
 
 def test_keywords():
@@ -180,7 +180,9 @@ def test_a_model_with_no_free_variable_has_an_evidence():
 
 
 def test_posterior_says_why_there_is_none():
-    with pytest.raises(conjmc.NotConjugateError, match=r"`w` reaches the `p` of `y`.*sigmoid"):
+    with pytest.raises(
+        conjmc.NotConjugateError, match=r"`w` reaches `y`.*logistic link.*limit is 3"
+    ):
         conjmc.posterior(logistic())
 
 

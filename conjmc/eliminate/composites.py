@@ -9,21 +9,14 @@ from conjmc.eliminate import gaussian_terms, inputs, messages
 from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.families.likelihoods import LIKELIHOODS
-from conjmc.families.priors import GAUSSIAN_PRIORS
 from conjmc.families.support import check_support
 from conjmc.forms.base import Form, Opaque
 from conjmc.graph.density.variable import Density
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.composites import is_gaussian_composite
 from conjmc.graph.read.rules import FormReader
 from conjmc.numerics.arrays import Array
-
-
-def is_gaussian(variable: Variable) -> bool:
-    """Whether its prior can join a Gaussian block."""
-    return variable.kind in GAUSSIAN_PRIORS or is_gaussian_composite(variable)
 
 
 def require_few_given(variable: Variable, remainder: Mapping[str, Array]) -> None:
@@ -32,8 +25,9 @@ def require_few_given(variable: Variable, remainder: Mapping[str, Array]) -> Non
     if (size := sum(remainder[name].size for name in given)) > limits.MAX_COMPOSITE_UNKNOWNS:
         raise Refused(
             [variable.name],
-            f"`{variable.name}` ({variable.label}) depends on {size} elements of {quoted(given)}, "
-            "too many for its elimination to pay",
+            f"`{variable.name}` ({variable.label}) depends on {size} unknowns in {quoted(given)}, "
+            f"and the limit for integrating it out is {limits.MAX_COMPOSITE_UNKNOWNS}",
+            kind=Kind.TOO_EXPENSIVE,
         )
 
 
@@ -65,5 +59,4 @@ def absorb(
                 piece.parents,
                 f"{whole} depends on {quoted(piece.parents)} through a "
                 f"{piece.kind or 'distribution'} that has no conjugate prior",
-                f"For a closed form, build `{piece.name}` from Normal distributions.",
             )

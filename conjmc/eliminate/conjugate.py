@@ -11,7 +11,7 @@ from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.groups import FixedGroup, VaryingGroup
 from conjmc.eliminate.slots import Slots
-from conjmc.errors import ImproperError, Refused
+from conjmc.errors import ImproperError, Kind, Refused
 from conjmc.families.base import Family, Message
 from conjmc.families.priors import IMPROPER_PRIORS, PRIORS
 from conjmc.families.wishart import Wishart
@@ -82,7 +82,7 @@ class Conjugate:
                 raise Refused(
                     [name],
                     f"The posterior of `{name}` is too near to singular to hold in floating point",
-                    "Centre the data, or give its mean a prior that is near it.",
+                    kind=Kind.NUMERICAL,
                 )
             self._constant += float(change.sum())
 

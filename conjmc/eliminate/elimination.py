@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
-from conjmc.eliminate import composites, gaussian_terms, inputs, messages
+from conjmc.eliminate import causes, composites, gaussian_terms, inputs, messages
 from conjmc.eliminate.conjugate import Conjugate, Prior
 from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
-from conjmc.errors import FAILURES, Refusal, Refused, quoted
+from conjmc.errors import FAILURES, Kind, Refusal, Refused
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
 from conjmc.forms.base import Form, Opaque, Unsupported
@@ -88,8 +88,8 @@ class Elimination:
         if name not in self._integrated:
             return
         if variable.obstacle:
-            raise _obstructed(variable)
-        if composites.is_gaussian(variable) and shape is not None:
+            raise Refused.of(causes.of_obstacle(variable))
+        if causes.is_gaussian(variable) and shape is not None:
             zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
             if pieces := densities_of(self._graph, variable):
@@ -99,20 +99,17 @@ class Elimination:
             elif variable.kind != "Flat":
                 gaussian_terms.absorb(factor, form, self._slots, self._unknowns)
             return
-        not_conjugate = Refused(
-            [name], f"The {variable.label} prior of `{name}` is not a conjugate one"
-        )
         given = {k: x for k, x in factor.parameters.items() if isinstance(x, Deferred)}
         if variable.kind in PRIORS or variable.kind in GAUSSIAN_PRIORS:
             factor.require_constant(*given)
         if variable.kind not in PRIORS or shape is None or (given and variable.kind == "Uniform"):
-            raise not_conjugate
+            raise Refused.of(causes.of_prior(variable))
         prior = Prior(
             variable.kind, shape, factor.constants | {k: x.givens.cut(x) for k, x in given.items()}
         )
         if not given:
             if (family := prior.at(None)) is None:
-                raise not_conjugate
+                raise Refused.of(causes.of_prior(variable))
             valid = family.proper().all() and np.isfinite(family.log_normalizer()).all()
             if not valid and variable.kind not in IMPROPER_PRIORS:
                 raise ValueError(f"invalid parameters: it needs {family.requirement}")
@@ -147,7 +144,7 @@ class Elimination:
     def _observe(self, factor: ParsedVariable) -> None:
         variable = factor.variable
         if variable.obstacle:
-            raise _obstructed(variable)
+            raise Refused.of(causes.of_obstacle(variable))
         y = self._graph.observed_value(variable)
         partial = variable.value is not self._graph.observations[variable.symbol]
         inputs.check_data(factor, y, partial)
@@ -177,14 +174,11 @@ class Elimination:
             )
         elif kind in LIKELIHOODS and not partial:
             messages.absorb(factor, LIKELIHOODS[kind], y, self._slots)
+        elif partial:
+            reason = f"`{variable.name}` ({variable.label}) has rows with missing cells"
+            raise Refused(variable.parents, reason, kind=Kind.UNSUPPORTED)
         else:
-            what = "rows with missing cells" if partial else "a likelihood with no conjugate prior"
-            raise Refused(
-                variable.parents,
-                f"`{variable.name}` ({variable.label}) depends on {quoted(variable.parents)} "
-                f"and has {what}",
-                f"For a closed form, give `{variable.name}` a conjugate likelihood.",
-            )
+            raise Refused.of(causes.of_likelihood(variable))
 
     def _reduce(self, factor: ParsedVariable, y: Array) -> bool:
         """Reduce data on the remainder alone to its statistics, if it has any."""
@@ -216,18 +210,11 @@ class Elimination:
             raise Refused(
                 factor.variable.parents,
                 f"`{name}` has the shape {declared}, which repeats its data of shape {y.shape}",
-                f"For a closed form, give `{name}` and its parameters the shape of its data.",
+                kind=Kind.UNSUPPORTED,
             )
 
     def _fixed_log_density(self, variable: Variable, y: Array) -> float:
         return Density(variable, self._graph).total(y, self._graph.evaluator())[0]
-
-
-def _obstructed(variable: Variable) -> Refused:
-    names = variable.parents if variable.observed else [variable.name]
-    return Refused(
-        names, f"`{variable.name}` {variable.obstacle}", "For a closed form, remove that."
-    )
 
 
 @contextlib.contextmanager
@@ -237,6 +224,7 @@ def naming(variable: Variable) -> Iterator[None]:
         yield
     except NotImplementedError as error:
         names = variable.parents | {variable.name}
-        raise Refused(names, f"`{variable.name}` cannot be read: {error}") from error
+        reason = f"`{variable.name}` cannot be read: {error}"
+        raise Refused(names, reason, kind=Kind.UNSUPPORTED) from error
     except FAILURES as error:
         raise ValueError(f"`{variable.name}` ({variable.label}): {error}") from error

@@ -31,7 +31,7 @@ def absorb(factor: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
     variable, mean = factor.variable, factor.mean()
     for name, parameter in factor.parameters.items():
         if isinstance(parameter, Opaque):  # even its shape may be unknown
-            raise factor.refuse(name, "")
+            raise factor.refuse(name)
     own = factor.batch_shape() + (1,) * variable.support_ndim
     shape = np.broadcast_shapes(shape_of(value), mean.shape, own)
     cov = factor.parameters.get("cov")

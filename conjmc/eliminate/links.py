@@ -21,7 +21,7 @@ _NO_KEY = np.zeros((), dtype=int)
 
 
 class Unlinked(Exception):
-    """The parameter is not conjugate. The message says how its variables reach it."""
+    """The parameter is not conjugate. A message says how its variables reach it."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def probability_link(value: Value, slots: Slots, simplex: bool) -> Link:
     complement = live & (offset != 0)
     is_beta = accepts == Accepts.PROBABILITY
     if np.any(live & ~is_beta & ~(simplex & (accepts == Accepts.SIMPLEX))):
-        raise Unlinked("with a prior of the wrong family")
+        raise Unlinked
     if np.any(live & (power != 1)):
         raise Unlinked("raised to a power")
     factor = np.where(live & ~complement, coefficient, offset)
@@ -125,7 +125,7 @@ def _monomial(value: Value) -> Monomial:
     if isinstance(value, Scaled):
         raise Unlinked("together with other variables")
     if isinstance(value, Form) and not isinstance(value, Monomial):
-        raise Unlinked("with a prior of the wrong family")
+        raise Unlinked
     form = as_monomial(value)
     if not (
         np.isfinite(compact(form.offset)).all() and np.isfinite(compact(form.coefficient)).all()
@@ -154,15 +154,10 @@ def _check_power(slot: Array, power: Array, exponent: Array | float, slots: Slot
     if np.size(power) == np.size(exponent) == 1:
         slot = _representatives(slot, slots)
     sign, live = signs[slots.accepts][slot], slot != 0
-    if np.any(live & (sign == 0)):
-        raise Unlinked("with a prior of the wrong family")
     product = power * exponent
-    wrong = live & ~np.where(sign > 0, _close(product, 1), _close(product, -1))
-    if wrong.any():
-        given, needed = (
-            np.broadcast_to(x, wrong.shape)[wrong][0] for x in (power, sign / exponent)
-        )
-        raise Unlinked(f"to the power {given:.10g}, where only {needed:.10g} is conjugate")
+    is_matched = np.where(sign > 0, _close(product, 1), _close(product, -1))
+    if np.any(live & ((sign == 0) | ~is_matched)):
+        raise Unlinked
 
 
 def _representatives(slot: Array, slots: Slots) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.elimination import Elimination
-from conjmc.errors import FAILURES, Refused, quoted
+from conjmc.errors import FAILURES, Kind, Refused, quoted
 from conjmc.graph.density.coordinates import Coordinates
 from conjmc.graph.density.logp import own_logp
 from conjmc.graph.evaluate.program import Outputs, Program
@@ -18,7 +18,6 @@ from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 
-_MOST_ROUNDING = 0.1
 _NEGLIGIBLE = -1e100  # a log density
 _OVERFLOWING = 1e100  # a given value whose powers may overflow
 
@@ -46,7 +45,7 @@ class Marginal:
         try:
             terms, aliases = coordinates.log_terms(elimination.unabsorbed)
         except NotImplementedError as error:
-            raise Refused(self._names, f"PyMC gives no density: {error}") from error
+            raise self._refuse(f"is not one that PyMC gives: {error}", Kind.UNSUPPORTED) from error
         outputs = [
             *(axis.value for axis in coordinates.axes),
             *(axis.log_jacobian for axis in coordinates.axes),
@@ -63,10 +62,7 @@ class Marginal:
                 coordinates.split(point), outputs, graph.data, {**graph.observations, **aliases}
             )
         except (NotImplementedError, *FAILURES) as error:
-            raise Refused(
-                self._names,
-                f"The density of {quoted(self._names)} cannot be computed in batches: {error}",
-            ) from error
+            raise self._refuse(f"cannot be vectorised: {error}", Kind.UNSUPPORTED) from error
         if self.dimension and not self._is_valid(point, elimination):
             points = coordinates.scatter(np.random.default_rng(0), 32)[:, None]
             point = next((p for p in points if self._is_valid(p, elimination)), point)
@@ -143,9 +139,10 @@ class Marginal:
         try:
             return self._program.run(inputs, len(points), saturate)
         except FAILURES as error:
-            raise Refused(
-                self._names, f"The density of {quoted(self._names)} fails at some values: {error}"
-            ) from error
+            raise self._refuse(f"fails at some values: {error}", Kind.NUMERICAL) from error
+
+    def _refuse(self, what: str, kind: Kind) -> Refused:
+        return Refused(self._names, f"The density of {quoted(self._names)} {what}", kind=kind)
 
     def _sources(self, points: Array) -> Sequence[Array]:
         return self._run(points).outputs[self._givens]
@@ -156,7 +153,7 @@ class Marginal:
         closed_form = self.conjugate.at(run.outputs[self._givens], count)
         log_density = own + closed_form.log_evidence + log_jacobian
         rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
-        lost = ~(rounding < _MOST_ROUNDING + 1e-9 * np.abs(log_density))
+        lost = ~(rounding < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
         impossible = np.isneginf(own) | np.isneginf(closed_form.log_evidence)
         log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         values = dict(zip(self._names, run.outputs, strict=False))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.eliminate import links
+from conjmc.eliminate import causes, links
 from conjmc.eliminate.links import Link, Unlinked
 from conjmc.eliminate.slots import Slots
-from conjmc.errors import Refused, quoted
-from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Likelihood, Role
+from conjmc.errors import Refused
+from conjmc.families.likelihoods import Likelihood, Role
 from conjmc.forms import algebra
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
@@ -57,22 +57,18 @@ class ParsedVariable:
         pairs = zip(self.parameters.values(), self.variable.distribution.core_ndims, strict=True)
         return shape_of([value for value, core in pairs if core][-1])[-ndim:]
 
-    def refuse(self, parameter: str, how: str) -> Refused:
+    def refuse(self, parameter: str, how: str = "") -> Refused:
+        """`how` its variables reach the parameter. By default their priors do not suit it."""
         form, variable = self.parameters[parameter], self.variable
         names = form.names if isinstance(form, Form) else frozenset()
         if isinstance(form, Opaque):
+            how = f"through {form.through}" if form.through else "but cannot be integrated out"
+        elif not how:
             labels = " or ".join(sorted({self.graph.variables[name].label for name in names}))
-            how = f"through {form.through}" if form.through else f"with a {labels} prior"
-        verb = "reach" if len(names) > 1 else "reaches"
+            how = f"in a form for which the {labels} prior is not conjugate"
         target = f"the `{parameter}` of `{variable.name}` ({variable.label})"
-        likelihood = LIKELIHOODS.get(variable.kind or "")
-        advice = likelihood.advice if likelihood else GAUSSIAN_LIKELIHOODS.get(variable.kind or "")
-        if not advice or (likelihood and not variable.observed):
-            advice = f"give `{variable.name}` a fixed `{parameter}`"
-        reason = f"{quoted(names) or 'A value'} {verb} {target} {how}"
-        return Refused(
-            names or variable.parents or [variable.name], reason, f"For a closed form, {advice}."
-        )
+        reason = f"{causes.reaching(names)} {target} {how}"
+        return Refused(names or variable.parents or [variable.name], reason)
 
     def require_constant(self, *except_for: str) -> None:
         for name, value in self.parameters.items():
@@ -83,7 +79,7 @@ class ParsedVariable:
     def reading(self, parameter: str, linear: bool = False) -> Iterator[Value]:
         """Give failures to link this parameter their context."""
         if isinstance(self.parameters[parameter], Opaque):
-            raise self.refuse(parameter, "")
+            raise self.refuse(parameter)
         try:
             yield self.read.resolve(self.parameters[parameter], linear)
         except Unlinked as error:

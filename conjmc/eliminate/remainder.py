@@ -1,18 +1,17 @@
-"""Chooses the least that must remain of one connected part of a model, and whether that pays."""
+"""Splits a component into what is integrated out and the least remainder, if that pays."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc import limits
-from conjmc.eliminate.composites import is_gaussian
+from conjmc.eliminate import causes
 from conjmc.eliminate.elimination import Elimination
 from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import ImproperError, Kind, Refusal, Refused, quoted
-from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS
 from conjmc.families.priors import PRIORS
 from conjmc.graph.density.coordinates import (
     Coordinates,
@@ -21,7 +20,6 @@ from conjmc.graph.density.coordinates import (
     shape_of_variable,
 )
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.composites import is_composite
 from conjmc.graph.read.supports import finite_support
 from conjmc.numerics.arrays import Array, Shape
 
@@ -40,15 +38,13 @@ class Case:
 class Marginalised:
     """A component with its conjugate variables integrated out, and the remainder that is left.
 
-    `reasons` says why the remainder cannot be integrated out too. `guess`, if there is one, makes
-    rough fits to search for modes from.
+    `guess`, if there is one, makes rough fits to search for modes from.
     """
 
     graph: ModelGraph
     integrated: frozenset[str]
     remainder: frozenset[str]
     cases: Sequence[Case]
-    reasons: Sequence[Refusal]
     guess: Guess | None = None
 
     @property
@@ -85,39 +81,74 @@ def marginalise(
     `given` stays whatever its size, as the caller updates it. `most_alone` limits a remainder
     beside which nothing is integrated out. Raises `Refused` if the part is better left to PyMC.
     """
-    if blocked := [v.name for v in graph.variables.values() if v.obstacle and not v.transform]:
-        raise Refused(blocked, f"{quoted(blocked)} cannot be read")
-    shapes = all_shapes(graph, known_shapes)
-    remainder = {
-        v.name for v in graph.free if v.obstacle or not (v.kind in PRIORS or is_gaussian(v))
-    }
-    remainder = remainder.union(
-        given, *(potential.parents for potential in graph.potentials.values())
-    )
     for variable in graph.variables.values():
-        readable = variable.kind in (*LIKELIHOODS, *GAUSSIAN_LIKELIHOODS) or is_composite(variable)
-        if variable.observed and not readable:
-            remainder |= variable.parents
-    reasons: list[Refusal] = []
+        if variable.obstacle and not variable.transform:
+            raise Refused.of(causes.of_obstacle(variable))
+    shapes, reasons = all_shapes(graph, known_shapes), list(causes.of_structure(graph))
+    remainder = set(given).union(*(reason.variables for reason in reasons))
     while True:
         remainder = _with_parents(graph, remainder)
         try:
             cases = list(_cases(graph, remainder, shapes, given, most_alone))
-        except _Blocked as blocked_by:
-            reasons += blocked_by.refusals.values()
-            remainder |= _to_demote(graph, blocked_by.refusals, remainder, shapes)
+        except _Blocked as blocked:
+            reasons += blocked.refusals.values()
+            remainder |= _to_demote(graph, blocked.refusals, remainder, shapes)
             continue
+        except _TooMany as excess:
+            refusal = _too_many(graph, shapes, remainder, excess.count, most_alone, reasons)
         except Refused as refused:
-            # What a smaller block would leave to the remainder is not the cause.
-            costly = (reason for reason in reasons if reason.kind is Kind.TOO_EXPENSIVE)
-            raise Refused.of(next(costly, refused.refusal)) from None
-        integrated = frozenset(v.name for v in graph.free) - remainder
-        return Marginalised(graph, integrated, frozenset(remainder), cases, reasons)
+            refusal = refused.refusal
+        else:
+            integrated = frozenset(v.name for v in graph.free) - remainder
+            return Marginalised(graph, integrated, frozenset(remainder), cases)
+        # What a smaller block would leave to the remainder is not the cause.
+        raise Refused.of(next((x for x in reasons if x.kind is Kind.TOO_EXPENSIVE), refusal))
 
 
 @dataclass
 class _Blocked(Exception):
     refusals: Mapping[str, Refusal]
+
+
+@dataclass
+class _TooMany(Exception):
+    count: int
+
+
+def _limit(graph: ModelGraph, remainder: Set[str], most_alone: int) -> tuple[int, str]:
+    """The most continuous unknowns that may remain, and why that limit applies."""
+    if any(graph.variables[name].discrete for name in remainder):
+        return limits.MAX_QUADRATURE, "beside a discrete variable"
+    if len(remainder) < len(graph.free):
+        return limits.MAX_COLLAPSED, "even if the rest is integrated out"
+    return most_alone, "where nothing is integrated out"
+
+
+def _too_many(
+    graph: ModelGraph,
+    shapes: Mapping[str, Shape],
+    remainder: Set[str],
+    count: int,
+    most_alone: int,
+    reasons: Sequence[Refusal],
+) -> Refusal:
+    """The figure, its limit, and the one reason that accounts for the most unknowns."""
+
+    def size(names: Set[str]) -> int:
+        return sum(math.prod(shapes[name]) for name in names & continuous)
+
+    # Planning stops at the first excess, which may be before it has met the link.
+    links, continuous = list(causes.of_links(graph)), {v.name for v in graph.free if not v.discrete}
+    linked = {n for x in links for n in x.variables if causes.is_gaussian(graph.variables[n])}
+    staying = _with_parents(graph, linked.union(remainder))
+    main = max([*links, *reasons], key=lambda x: size(x.variables & staying))
+    most, where = _limit(graph, staying, most_alone)
+    subject = "That leaves" if main.variables == staying else causes.having(staying & continuous)
+    reason = (
+        f"{main.reason}. {subject} {count + size(staying - remainder):,} unknowns with no closed "
+        f"form, and the limit is {most} {where}"
+    )
+    return Refusal(frozenset(staying), reason, kind=Kind.TOO_MANY_UNKNOWNS)
 
 
 def _cases(
@@ -132,21 +163,21 @@ def _cases(
     integrated = {variable.name for variable in graph.free} - remainder
     aside = sum(math.prod(shapes[name]) for name in given)
     size = sum(math.prod(shapes[variable.name]) for variable in continuous) - aside
-    _require(size <= 2 * limits.MAX_COLLAPSED, remainder, _too_many(size))
+    if size > 2 * limits.MAX_COLLAPSED:  # even if constraints take half, so build nothing
+        raise _TooMany(size)
     for variable in continuous:
         _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
-    most = limits.MAX_QUADRATURE if discrete else limits.MAX_COLLAPSED if integrated else most_alone
-    _require(coordinates.dimension - aside <= most, remainder, _too_many(coordinates.dimension))
+    if coordinates.dimension - aside > _limit(graph, remainder, most_alone)[0]:
+        raise _TooMany(coordinates.dimension)
 
     budget = limits.INDEPENDENCE_GAIN * (
         limits.NUTS_START_WORK + limits.NUTS_WORK_PER_INPUT * graph.input_size
     )
-    per_case = (
-        limits.CONTINUOUS_CASE_WORK if continuous else limits.CASE_WORK
-    ) + 30 * graph.input_size
+    per_case = limits.CONTINUOUS_CASE_WORK if continuous else limits.CASE_WORK
+    per_case += limits.CASE_WORK_PER_INPUT * graph.input_size
     failure, found = None, False
     for values in _enumerate(graph, discrete, shapes, int(budget / per_case)):
         seen = graph.observing(values)
@@ -165,13 +196,14 @@ def _cases(
             failure = error
             continue
         blocks = sum(group.block.work for group in marginal.conjugate.varying)
-        work = limits.MARGINAL_EVALUATIONS * (blocks - 100 * marginal.conjugate.tape.count)
+        blocks -= limits.NUTS_WORK_PER_VALUE * marginal.conjugate.tape.count
+        work = limits.MARGINAL_EVALUATIONS * blocks
         if work > budget:
             raise Refused(
                 integrated,
                 f"Integrating out {quoted(integrated)} would take about "
                 f"{limits.INDEPENDENCE_GAIN * work / budget:,.0f} times as long as sampling "
-                f"them, and pays up to {limits.INDEPENDENCE_GAIN} times",
+                f"them, and the limit is {limits.INDEPENDENCE_GAIN} times",
                 kind=Kind.TOO_EXPENSIVE,
             )
         found = True
@@ -191,7 +223,11 @@ def _enumerate(
     log_count = sum(
         size * math.log(len(values)) for size, values in zip(sizes, ranges, strict=True)
     )
-    _require(log_count <= math.log(max(most, 1)), set(names), "too many values to list")
+    if log_count > math.log(most := max(most, 1)):
+        digits = log_count / math.log(10)
+        count = f"{10**digits:,.0f}" if digits < 9 else f"about 10^{digits:.0f}"
+        reason = f"{count} possible values, and the limit for enumerating them is {most:,}"
+        raise Refused(names, f"{causes.having(set(names))} {reason}", kind=Kind.TOO_MANY_UNKNOWNS)
     each = [
         itertools.product(values, repeat=size) for size, values in zip(sizes, ranges, strict=True)
     ]
@@ -202,13 +238,9 @@ def _enumerate(
         }
 
 
-def _too_many(elements: int) -> str:
-    return f"{elements:,} elements that cannot be integrated out, which is too many"
-
-
-def _require(holds: bool, names: set[str], what: str) -> None:
+def _require(holds: bool, names: Set[str], what: str) -> None:
     if not holds:
-        raise Refused(names, f"{quoted(names)} {'have' if len(names) > 1 else 'has'} {what}")
+        raise Refused(names, f"{causes.having(names)} {what}", kind=Kind.UNSUPPORTED)
 
 
 def _with_parents(graph: ModelGraph, names: set[str]) -> set[str]:
@@ -246,13 +278,12 @@ def _to_demote(
             blamed = {at}
         elif not blamed and at:
             blamed = set(graph.variables[at].parents) - remainder
-        gaussian = {name for name in blamed if is_gaussian(graph.variables[name])}
+        gaussian = {name for name in blamed if causes.is_gaussian(graph.variables[name])}
         if gaussian and gaussian != blamed:
             blamed = min(blamed - gaussian, gaussian, key=size)
         elif len(blamed) > 1:
             blamed.remove(max(sorted(blamed), key=lambda name: size({name})))
         demoted |= blamed
     if not demoted:
-        refusal = next(iter(refusals.values()))
-        raise Refused.of(refusal)
+        raise Refused.of(next(iter(refusals.values())))
     return demoted

@@ -140,8 +140,6 @@ class Unknowns:
                 {*names, *scales},
                 f"The Normal terms of {quoted(names)} do not all scale with "
                 f"{quoted(scales)} in the same way",
-                f"For a closed form, make the prior precision of {quoted(names)} a multiple of "
-                "the data's.",
             ) from None
         except TooLarge as error:
             raise Refused(
@@ -157,6 +155,7 @@ class Unknowns:
                 ) from None
             raise Refused(
                 names,
-                f"The posterior of {quoted(names)} is too ill-conditioned to solve",
-                "Narrow the widest priors, or drop predictors that repeat others.",
+                f"The posterior of {quoted(names)} is too ill-conditioned to solve, as when "
+                "predictors repeat each other under wide priors",
+                kind=Kind.NUMERICAL,
             ) from None

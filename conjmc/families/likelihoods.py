@@ -49,7 +49,7 @@ class Likelihood:
     exponent
         Takes the other parameters.
     advice
-        How to write the conjugate model.
+        How the conjugate model is usually written, for the table in the manual.
     by_category
         The data names the one element of t that the term is about.
     """

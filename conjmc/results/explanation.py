@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from conjmc.errors import Refusal, quoted
 from conjmc.graph.model import Variable
@@ -28,7 +28,8 @@ class Explanation:
     treatments
         What happens to each free variable, and why.
     refusals
-        Everything that stands between the model and a closed form.
+        Everything that stands between the model and a closed form, with what decided the route
+        first. Each has `variables`, a `reason`, a `kind` and, rarely, a `remedy`.
     outlook
         If an observed variable has no rows yet, what will happen once it has. The rest is about
         the model as it stands.
@@ -39,50 +40,34 @@ class Explanation:
     refusals: Sequence[Refusal]
     outlook: str = ""
     _method: str = ""
+    _causes: Sequence[str] = ()
+    _descriptions: Mapping[str, str] = field(default_factory=dict)  # treatments without causes
 
     @property
     def _summary(self) -> str:
         return f"{' for the data so far' * bool(self.outlook)}: {self._method}."
 
-    def _lines(self) -> list[tuple[list[str], str]]:
-        """In a long plan, variables that are treated alike share a line, and obstacles lead."""
-        lines = [([name], text) for name, text in self.treatments.items()]
-        others = [
-            (["(model)"], str(r)) for r in self.refusals if r.variables.isdisjoint(self.treatments)
-        ]
-        if len(lines) <= _MOST_UNGROUPED:
-            return (self._said_once() if self.route == "mcmc" else lines) + others
-        alike: dict[str, list[str]] = {}
-        for name, text in self.treatments.items():
-            alike.setdefault(_unnamed(text), []).append(name)
-        blocked = frozenset[str]().union(*(refusal.variables for refusal in self.refusals))
-        grouped = [
-            (names, text if len(names) > 1 else self.treatments[names[0]])
-            for text, names in alike.items()
-        ]
-        return others + sorted(grouped, key=lambda line: blocked.isdisjoint(line[0]))
+    @property
+    def _remarks(self) -> list[str]:
+        return list(filter(None, [*self._causes, self.outlook]))
 
-    def _said_once(self) -> list[tuple[list[str], str]]:
-        """Equal treatments share a line, and a cause that several lines give gets its own."""
-        alike: dict[str, list[str]] = {}
-        for name, text in self.treatments.items():
-            alike.setdefault(text, []).append(name)
-        lines, shared = [(names, text) for text, names in alike.items()], []
-        for cause in map(str, self.refusals):
-            if sum(cause in text for _, text in lines) > 1:
-                lines = [(names, text.replace(f" {cause}", "")) for names, text in lines]
-                shared.append((["(model)"], cause))
-        return lines + shared
+    def _lines(self) -> list[tuple[list[str], str]]:
+        """Variables that are treated alike share a line. In a long plan, the exceptions lead."""
+        is_long, alike = len(self._descriptions) > _MOST_UNGROUPED, dict[str, list[str]]()
+        for name, text in self._descriptions.items():
+            alike.setdefault(_unnamed(text) if is_long else text, []).append(name)
+        lines = [(x, text if len(x) > 1 else self._descriptions[x[0]]) for text, x in alike.items()]
+        return sorted(lines, key=lambda line: len(line[0])) if is_long else lines
 
     def __repr__(self) -> str:
         lines = [_line_as_text(names, text) for names, text in self._lines()]
-        return "\n".join(filter(None, [f"Route {self.route}{self._summary}", self.outlook, *lines]))
+        return "\n".join([f"Route {self.route}{self._summary}", *self._remarks, *lines])
 
     def _repr_html_(self) -> str:
         rows = [[_names_as_html(names), markup.prose(text)] for names, text in self._lines()]
         return markup.block(
             f"<p>Route <b>{self.route}</b>{self._summary}</p>",
-            *[f"<p>{markup.prose(self.outlook)}</p>"] * bool(self.outlook),
+            *(f"<p>{markup.prose(remark)}</p>" for remark in self._remarks),
             markup.table(["variable", "treatment"], rows),
         )
 
@@ -113,32 +98,21 @@ def explain_plan(plan: Plan, labels: Labels | None = None) -> Explanation:
     outlook = (
         None if plan.needs_sampler else look_ahead(graph, lambda: UpdatableModel(graph, *names))
     )
-    treatments = {v.name: _treatment(plan, v) for v in plan.graph.free}
-    return Explanation(plan.route, treatments, plan.refusals, str(outlook or ""), plan.summary)
+    descriptions = {variable.name: _describe(plan, variable) for variable in graph.free}
+    treatments = {
+        name: " ".join([text, *(str(cause) for cause in plan.causes if name in cause.variables)])
+        for name, text in descriptions.items()
+    }
+    ahead, causes = str(outlook or ""), list(map(str, plan.causes))
+    return Explanation(
+        plan.route, treatments, plan.refusals, ahead, plan.summary, causes, descriptions
+    )
 
 
-def _treatment(plan: Plan, variable: Variable) -> str:
-    name = variable.name
-    part = next((part for part in plan.parts if name in part.names), None)
-    blocks = [refusal for refusal in plan.refusals if name in refusal.variables]
-    handovers = [refusal for refusal in blocks if refusal in plan.handovers]
-    planned = [refusal for refusal in blocks if refusal not in handovers]
-    if plan.route == "mcmc" or (part and part is plan.fallback):
-        # The first reason says why there is no closed form, the last why there is no short cut.
-        causes = list(dict.fromkeys(planned[:1] + (handovers or planned[-1:])))
-        if plan.route == "mcmc" and _has_blocked_child(plan, name):
-            causes = [replace(c, remedy="") if c.variables == {name} else c for c in causes]
-        blocked = frozenset[str]().union(*(refusal.variables for refusal in plan.refusals))
-        others = quoted(blocked) or "the rest of the model"
-        return f"MCMC. {' '.join(map(str, causes))}" if causes else f"MCMC, along with {others}."
-    if part:
-        causes = [] if name in part.integrated or not part.refusals else planned[:1] + handovers
-        return " ".join([part.describe(name), *map(str, causes)])
+def _describe(plan: Plan, variable: Variable) -> str:
+    for part in plan.parts:
+        # On the mcmc route PyMC gets the whole model, with what no data depends on.
+        if part is plan.fallback if plan.route == "mcmc" else variable.name in part.names:
+            return part.describe(variable.name)
     given_parents = f" given {quoted(variable.parents)}" if variable.parents else ""
     return f"drawn from its {variable.label} distribution{given_parents}: no data depends on it."
-
-
-def _has_blocked_child(plan: Plan, name: str) -> bool:
-    """Whether a child needs a sampler on its own account, so that no other prior would help."""
-    children = {variable.name for variable in plan.graph.free if name in variable.parents}
-    return any(name not in r.variables and children & r.variables for r in plan.refusals)

@@ -11,7 +11,7 @@ from conjmc import limits
 from conjmc.eliminate.heavy_tails import marginalise_regression
 from conjmc.eliminate.remainder import Marginalised, marginalise
 from conjmc.eliminate.splitting import split_hurdles
-from conjmc.errors import ImproperError, Refusal, Refused, quoted
+from conjmc.errors import ImproperError, Kind, Refusal, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
@@ -67,8 +67,8 @@ class Context:
     @property
     def halves(self) -> list[Variable]:
         """The variables of `split` that the model itself does not have."""
-        own = self.whole.variables
-        return [v for v in self.split.variables.values() if v is not own.get(v.name)]
+        unsplit = self.whole.variables
+        return [v for v in self.split.variables.values() if v is not unsplit.get(v.name)]
 
     @functools.cached_property
     def search_rng(self) -> np.random.Generator:
@@ -106,16 +106,19 @@ class Component:
         return self.context.split.restricted(self.names)
 
     def marginalised(self) -> Marginalised:
-        """With all that is conjugate integrated out. Raises `Refused` if too much remains."""
+        """The component with all that is conjugate integrated out. Refuses if too much remains."""
         return self._once("marginalised", self._marginalise)
 
     def modes(self) -> list[SearchResult]:
-        """Of each case of `marginalised`, which is guarded there. Raises `Refused`."""
+        """The modes of each case of `marginalised`, with the guard run at them. May refuse."""
         return self._once("modes", self._locate)
 
+    @property
+    def quadrature_limit(self) -> int:
+        return limits.MAX_QUADRATURE + (self.context.demanded == "quadrature")
+
     def suits_quadrature(self) -> bool:
-        most = limits.MAX_QUADRATURE + (self.context.demanded == "quadrature")
-        return self.marginalised().dimension <= most
+        return self.marginalised().dimension <= self.quadrature_limit
 
     def _marginalise(self) -> Marginalised:
         try:
@@ -139,7 +142,8 @@ class Component:
 
 
 def singular(names: Set[str]) -> Refused:
-    return Refused(names, f"The posterior of {quoted(names)} is too near to singular")
+    reason = f"The posterior of {quoted(names)} is too near to singular"
+    return Refused(names, reason, kind=Kind.NUMERICAL)
 
 
 def _needed(graph: ModelGraph) -> set[str]:

@@ -23,7 +23,7 @@ class Part(Protocol):
     route, summary
         The route's name for users, and what it does, as a clause.
     is_sampler
-        False for the routes that a `Posterior` can read.
+        True for any new route: a `Posterior` reads only closed forms and quadrature.
     is_joint
         Whether it is offered all the components that are still open as one.
     """
@@ -38,7 +38,10 @@ class Part(Protocol):
     @classmethod
     @abstractmethod
     def match(cls, component: Component) -> Self | None:
-        """Prove the structure from the graph. Only a near miss is `Refused`; the rest is None."""
+        """Prove the structure from the graph, or return None.
+
+        Raise `Refused` only for a near miss, as `explain` shows it. Give it a `Kind`.
+        """
 
     @abstractmethod
     def check(self) -> None:
@@ -69,7 +72,7 @@ class Part(Protocol):
 
     @property
     def conjugate(self) -> Set[str]:
-        """With those that are conjugate given the rest. No test of impropriety takes them to 0."""
+        """`integrated`, and those conjugate given the rest: tests of propriety pass them over."""
         return self.integrated
 
     @property

@@ -14,6 +14,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 
+from conjmc.eliminate.causes import having
 from conjmc.errors import FAILURES, Refused, quoted
 from conjmc.graph.density.logp import runnable
 from conjmc.graph.evaluate.interpreter import evaluator
@@ -30,9 +31,10 @@ _log = logging.getLogger("conjmc")
 
 @dataclass(frozen=True)
 class Outlook:
-    """`waiting` says which data is lacking, and `route` what the model takes with it.
+    """What a model will do with the data that it still lacks.
 
-    `obstacles` say why `update` will refuse that data. `route` is empty if it is not known.
+    `waiting` names that data, and `obstacles` say why `update` will refuse it. `route` is the one
+    that the model takes with it, or empty if that is not known.
     """
 
     waiting: str
@@ -52,7 +54,7 @@ def look_ahead(graph: ModelGraph, read: Callable[[], UpdatableModel]) -> Outlook
     if not lacking:
         return None
     what = "rows" if "rows" in lacking.values() else "rows above 0"
-    waiting = f"{quoted(lacking)} {'have' if len(lacking) > 1 else 'has'} no {what} yet"
+    waiting = f"{having(lacking.keys())} no {what} yet"
     try:
         updatable = read()
     except _UNREADABLE as error:
@@ -72,8 +74,7 @@ def look_ahead(graph: ModelGraph, read: Callable[[], UpdatableModel]) -> Outlook
         f"With them, the model needs a sampler for {quoted(sampled)}: call `conjmc.sample` on a "
         "model that holds all the rows."
     )
-    causes = [str(refusal) for refusal in plan.refusals if refusal.variables & sampled]
-    return Outlook(waiting, "", [need, *dict.fromkeys(causes[:1] + causes[-1:])])
+    return Outlook(waiting, "", [need, *map(str, plan.causes)])
 
 
 def warn_of_obstacles(graph: ModelGraph, read: Callable[[], UpdatableModel]) -> None:
@@ -95,7 +96,7 @@ def _refusals(updatable: UpdatableModel, template: Template) -> Iterator[str]:
         updatable.check_separable(template.name)
     except ValueError as error:
         yield str(error)
-    if not all(own.keys for own in template.inputs):
+    if not all(source.keys for source in template.inputs):
         yield f"A plain array varies with the rows of `{template.name}`. Wrap it in `pm.Data`."
 
 

@@ -126,4 +126,4 @@ def test_a_plan_for_mcmc_says_each_cause_once_and_gives_no_idle_advice():
         pm.Bernoulli("y", logit_p=level + pm.Normal("slope") * np.arange(8), observed=[0, 1] * 4)
         plan = conjmc.explain()
     for text in (repr(plan), Page(plan._repr_html_()).whole):
-        assert [text.count(x) for x in ("too many", "sigmoid", "Beta", "Gamma")] == [1, 1, 1, 0]
+        assert [text.count(x) for x in ("limit", "logistic", "Beta", "Gamma")] == [1, 1, 0, 0]

@@ -1,13 +1,12 @@
 """The `collapsed` route."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import Refusal
 from conjmc.mcmc.search.tails import check_within_reach
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.collapsed import sampler
@@ -39,14 +38,10 @@ class CollapsedPart(Part):
     def describe(self, name: str) -> str:
         if name in self.integrated:
             return self.marginalised.describe(name)
-        return "MCMC on the remainder."
+        return "MCMC."
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         return sampler.start(self.marginalised, self.component.modes()[0], request, rng)
-
-    @property
-    def refusals(self) -> Sequence[Refusal]:
-        return self.marginalised.reasons
 
     @property
     def integrated(self) -> Set[str]:

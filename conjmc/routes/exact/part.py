@@ -1,16 +1,15 @@
 """Integrates out all the open components at once, and leaves those that are not conjugate."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from conjmc.eliminate import guard
+from conjmc.eliminate import causes, guard
 from conjmc.eliminate.closed_form import ClosedForm
-from conjmc.eliminate.composites import is_gaussian
 from conjmc.eliminate.elimination import Elimination
-from conjmc.errors import Refusal, Refused, quoted
+from conjmc.errors import Refusal, Refused
 from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
 from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, lengths
@@ -20,7 +19,10 @@ from conjmc.routes.protocol import Part
 
 @dataclass(frozen=True)
 class ExactPart(Part):
-    """It may have no variables. `declined` says why it has no more."""
+    """The wholly conjugate components, of which there may be none.
+
+    `declined` says why the others are not among them.
+    """
 
     route = "exact"
     summary = "the posterior has a closed form, and the draws are independent"
@@ -42,8 +44,8 @@ class ExactPart(Part):
         while True:
             elimination = Elimination(rest, wanted & rest.variables.keys())
             context.shapes |= elimination.shapes
-            found = {name: _potential(name, p.parents) for name, p in rest.potentials.items()}
-            found |= _most_telling_first(graph, elimination.refusals)
+            found = {name: causes.of_potential(rest, name) for name in rest.potentials}
+            found |= elimination.refusals
             if not found:
                 try:
                     closed_form = elimination.finish().alone()
@@ -117,28 +119,3 @@ def _with_descendants(graph: ModelGraph, names: Iterable[str]) -> set[str]:
         if not found.isdisjoint(variable.parents):
             found.add(variable.name)
     return found
-
-
-def _potential(name: str, parents: frozenset[str]) -> Refusal:
-    reason = f"The Potential `{name}` changes the density" + (
-        f" of {quoted(parents)}" if parents else ""
-    )
-    return Refusal(
-        parents, reason, "For a closed form, remove it or write it as an observed variable."
-    )
-
-
-def _most_telling_first(graph: ModelGraph, refusals: Mapping[str, Refusal]) -> dict[str, Refusal]:
-    """A child's refusal says what prior its parent would need, so it comes before the parent's.
-
-    Not so where the parent's prior is of a conjugate kind, and was refused for another reason.
-    """
-
-    def is_cause(name: str) -> bool:
-        variable = graph.variables[name]
-        conjugate = (variable.kind in PRIORS or is_gaussian(variable)) and not variable.observed
-        return conjugate or bool(variable.obstacle)
-
-    return {
-        name: refusals[name] for name in [*filter(is_cause, refusals), *reversed(list(refusals))]
-    }

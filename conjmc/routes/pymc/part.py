@@ -15,7 +15,7 @@ from conjmc.routes.pymc.fallback import sample_some, started_apart
 @dataclass(frozen=True)
 class PyMCPart(Part):
     route = "mcmc"
-    summary = "the model goes to pm.sample"
+    summary = "PyMC samples this model"
     is_joint = True
 
     component: Component
@@ -28,7 +28,7 @@ class PyMCPart(Part):
         """PyMC's density is the one that the others are held to."""
 
     def describe(self, name: str) -> str:
-        return "MCMC."
+        return "sampled by PyMC."
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         """One piece, which is made at once. After an interrupt it has fewer chains or draws."""

@@ -1,14 +1,15 @@
 """The `quadrature` route."""
 
 import functools
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from conjmc.eliminate.causes import having
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import Refusal
+from conjmc.errors import Kind, Refused
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
@@ -28,9 +29,14 @@ class QuadraturePart(Part):
     @classmethod
     def match(cls, component: Component) -> Self | None:
         marginalised = component.marginalised()
+        if not component.suits_quadrature():
+            reason = (
+                f"{having(marginalised.remainder)} {marginalised.dimension} unknowns with no "
+                f"closed form, and the limit for quadrature is {component.quadrature_limit}"
+            )
+            raise Refused(marginalised.remainder, reason, kind=Kind.TOO_MANY_UNKNOWNS)
         is_passed_over = component.context.demanded == "collapsed" and marginalised.is_continuous
-        is_taken = component.suits_quadrature() and not is_passed_over
-        return cls(component, marginalised) if is_taken else None
+        return None if is_passed_over else cls(component, marginalised)
 
     @functools.cached_property
     def quadrature(self) -> Quadrature:
@@ -46,10 +52,6 @@ class QuadraturePart(Part):
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         return Stream(rejection.stream(self.quadrature, request, rng))
-
-    @property
-    def refusals(self) -> Sequence[Refusal]:
-        return self.marginalised.reasons
 
     @property
     def integrated(self) -> Set[str]:

@@ -152,7 +152,7 @@ def test_seed_progress_bar_and_warnings(capsys, caplog):
 def test_has_no_closed_form_and_is_not_exact():
     with pm.Model():
         noise_by_group()
-        assert conjmc.explain().treatments["sigma"].startswith("MCMC on the remainder")
+        assert conjmc.explain().treatments["sigma"].startswith("MCMC.")
         for call in (conjmc.posterior, lambda: conjmc.sample(route="exact")):
             with pytest.raises(conjmc.NotConjugateError, match="takes the collapsed route"):
                 call()

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import conjmc
+from conjmc.errors import Kind
 from conjmc.likelihoods.softmax import Items, Softmax
 from tests.oracles import flat_draws
 
@@ -106,7 +107,7 @@ def test_near_misses(name):
         NEAR_MISSES[name]()
         explanation = conjmc.explain()
     assert explanation.route == "mcmc"
-    assert "differs from PyMC" not in str(explanation.refusals)
+    assert Kind.GUARD not in {refusal.kind for refusal in explanation.refusals}
 
 
 def test_the_guard_catches_a_faulty_likelihood(monkeypatch):

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import conjmc
+from conjmc.errors import Kind
 from conjmc.routes.factor.kernels import expansion
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from tests.oracles import assert_mean, flat_draws, grid_posterior, midpoints
@@ -239,7 +240,7 @@ def test_near_misses(name):
         NEAR_MISSES[name]()
         explanation = conjmc.explain()
     assert explanation.route != "gibbs"
-    assert "differs from PyMC" not in str(explanation.refusals)
+    assert Kind.GUARD not in {refusal.kind for refusal in explanation.refusals}
 
 
 @pytest.mark.parametrize("block", ["scores", "loadings", "squares"])

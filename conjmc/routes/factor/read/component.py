@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 from pymc.distributions.continuous import TruncatedNormalRV
 
-from conjmc.errors import Refused
+from conjmc.errors import Kind, Refused
 from conjmc.families.gamma import Gamma
 from conjmc.families.priors import PRIORS
 from conjmc.forms.base import Unsupported
@@ -22,6 +22,7 @@ from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
 from conjmc.routes.factor.read.filling import Places, build
 from conjmc.routes.factor.read.layout import Layout, find_layout
+from conjmc.routes.factor.read.near_miss import is_nearly_a_factor_model
 from conjmc.routes.factor.read.questions import gather_items
 from conjmc.routes.factor.read.reading import Reading, read
 
@@ -154,8 +155,11 @@ def read_factor_model(graph: ModelGraph) -> FactorComponent:
             return _part(graph, reading, layout(1 - longer), 1 - longer)
     except (Unsupported, NotImplementedError) as error:
         names = [variable.name for variable in graph.free]
-        cause = str(error) or "a mean or scale of another form"
-        raise Refused(names, f"The Gibbs sampler for factor models cannot take {cause}") from None
+        if not is_nearly_a_factor_model(graph):
+            raise Refused(names, "The model is not linear in its Normal variables") from None
+        cause = str(error) or "a mean or scale of this form"
+        reason = f"This is nearly a factor model, but the sampler for those cannot take {cause}"
+        raise Refused(names, reason, kind=Kind.UNSUPPORTED) from None
 
 
 def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> FactorComponent:

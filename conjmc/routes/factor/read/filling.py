@@ -32,10 +32,13 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     rows, columns = layout.places[side], layout.places[1 - side]
     count, width = layout.counts[side], layout.counts[1 - side]
     cells = sum(view.values.size for view in reading.views)
-    if min(count, width) < 2 or count * width > max(
-        limits.MAX_CELLS_PER_OBSERVATION * cells, 10_000
-    ):
-        raise Unsupported("a table that is nearly empty, or has one row or column")
+    if min(count, width) < 2:
+        raise Unsupported("a table with one row or column")
+    most = max(limits.MAX_CELLS_PER_OBSERVATION * cells, limits.MAX_SPARSE_TABLE_CELLS)
+    if count * width > most:
+        raise Unsupported(
+            f"a table of {count * width:,} cells: the limit is {most:,} for {cells:,} observations"
+        )
     components = _with_offsets_joined(layout, side)
     is_latent = np.bincount(components, [term.sides[side] is not None for term in layout.terms]) > 0
     number, latent = np.argsort(np.argsort(~is_latent, kind="stable")), int(is_latent.sum())

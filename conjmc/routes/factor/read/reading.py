@@ -93,8 +93,10 @@ class Reading:
 def read(graph: ModelGraph) -> Reading:
     """Raises `Unsupported`, with the cause, for anything else."""
     variables = graph.variables.values()
-    if graph.potentials or any(v.obstacle or v.node is None for v in variables):
-        raise Unsupported("a Potential, a transform or a rescaled likelihood")
+    for name in graph.potentials:
+        raise Unsupported(f"the Potential `{name}`")
+    for variable in (v for v in variables if v.obstacle or v.node is None):
+        raise Unsupported(f"`{variable.name}`, which {variable.obstacle or 'has gaps in vectors'}")
     spreads = [
         symbol
         for v in variables
@@ -103,8 +105,9 @@ def read(graph: ModelGraph) -> Reading:
     ]
     in_spreads = free_ancestors(graph, spreads)
     scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_spreads]
-    if any(v.parents or v.discrete or v.support_ndim for v in scales):
-        raise Unsupported("a scale with a prior that is not fixed, or is not continuous and scalar")
+    for variable in (v for v in scales if v.parents or v.discrete or v.support_ndim):
+        unknown = " with unknown parameters" if variable.parents else ""
+        raise Unsupported(f"the {variable.label} prior of `{variable.name}`{unknown}")
 
     logged = frozenset(v.name for v in scales if not is_positive(v.symbol))
     shapes: dict[str, Shape] = {}
@@ -151,7 +154,7 @@ def read(graph: ModelGraph) -> Reading:
 
 def _view(factor: ParsedVariable) -> View:
     if factor.variable.kind not in ("Normal", "MvNormal"):
-        raise Unsupported(f"the likelihood of `{factor.variable.name}`")
+        raise Unsupported(f"the {factor.variable.label} likelihood of `{factor.variable.name}`")
     values = _data(factor)
     return View(values, _as_mean(factor, factor.parameters["mu"], values.shape), _spread(factor))
 

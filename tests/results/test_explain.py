@@ -1,0 +1,150 @@
+"""`explain` gives the cause that decided, once, with its figure and its limit."""
+
+import logging
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+import conjmc
+from conjmc.errors import Kind
+
+RNG = np.random.default_rng(0)
+X, Y, LEVELS = RNG.normal(size=(60, 5)), RNG.normal(size=60), np.arange(60) % 3
+
+
+def explained(write):
+    with pm.Model():
+        write()
+        return conjmc.explain()
+
+
+def linear():
+    return X @ pm.Normal("b", shape=5)
+
+
+def logistic():
+    pm.Bernoulli("y", logit_p=linear(), observed=Y > 0)
+
+
+def ordinal():
+    ordered = pm.distributions.transforms.ordered
+    cuts = pm.Normal("cuts", [-1, 1], transform=ordered)
+    pm.OrderedLogistic("y", X[:, 0] * pm.Normal("b", shape=3)[LEVELS], cuts, observed=LEVELS)
+
+
+def gaussian_process():
+    cov = pm.gp.cov.ExpQuad(2, pt.exp(pm.Normal("log_length", shape=2)))
+    pm.Poisson("y", pt.exp(pm.gp.Latent(cov_func=cov).prior("f", X[:, :2])), observed=LEVELS)
+
+
+def product():
+    return pm.Normal("z", shape=(60, 2)) @ pm.Normal("w", shape=(2, 5))
+
+
+def eight_schools():
+    effect = pm.Normal("effect", pm.Normal("mu"), pm.HalfCauchy("tau", 5), shape=8)
+    pm.Normal("y", effect, 10, observed=Y[:8])
+
+
+def alone(count):
+    return (
+        f"{count} unknowns with no closed form, and the limit is 3 where nothing is integrated out."
+    )
+
+
+LEFT_TO_PYMC = {
+    "logistic": (
+        logistic,
+        f"`b` reaches `y` (Bernoulli) through a logistic link. That leaves {alone(5)}",
+    ),
+    "ordinal": (
+        ordinal,
+        f"`b`, `cuts` reach `y` (Categorical) through a logistic link. That leaves {alone(5)}",
+    ),
+    "negative binomial": (
+        lambda: pm.NegativeBinomial("y", pt.exp(linear()), pm.Gamma("a", 2, 1), observed=LEVELS),
+        f"`b` reaches `y` (NegativeBinomial) through `exp`. `a`, `b` have {alone(6)}",
+    ),
+    "gaussian process": (
+        gaussian_process,
+        f"`f_rotated_`, `log_length` reach `y` (Poisson) through `exp`. That leaves {alone(62)}",
+    ),
+    "a link that planning does not reach": (
+        lambda: pm.Poisson(
+            "y", pt.exp(linear() + pm.Laplace("u", 0, 1, shape=60)), observed=LEVELS
+        ),
+        f"`b`, `u` reach `y` (Poisson) through `exp`. That leaves {alone(65)}",
+    ),
+    "lasso": (
+        lambda: pm.Normal("y", X @ pm.Laplace("b", 0, 1, shape=5), pm.HalfNormal("s"), observed=Y),
+        f"The Laplace prior of `b` is not conjugate. `b`, `s` have {alone(6)}",
+    ),
+    "potential": (
+        lambda: pm.Potential("penalty", -abs(linear()).sum()),
+        f"The Potential `penalty` changes the density of `b`. That leaves {alone(5)}",
+    ),
+    "a scale for each row": (
+        lambda: pm.Normal("y", linear(), pm.HalfNormal("s", shape=60), observed=Y),
+        "The HalfNormal prior of `s` is not conjugate. That leaves 60 unknowns with no closed "
+        "form, and the limit is 40 even if the rest is integrated out.",
+    ),
+    "labels": (
+        lambda: pm.Normal("y", pm.Bernoulli("label", 0.5, shape=20), observed=Y[:20]),
+        "`label` has 1,048,576 possible values, and the limit for enumerating them is ",
+    ),
+    "robust PCA": (
+        lambda: pm.StudentT("x", nu=4, mu=product(), observed=X),
+        "This is nearly a factor model, but the sampler for those cannot take the StudentT "
+        "likelihood of `x`.",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_TO_PYMC)
+def test_the_deciding_cause_is_given_once(name):
+    write, expected = LEFT_TO_PYMC[name]
+    explanation = explained(write)
+    heading, cause, variables = repr(explanation).splitlines()
+    assert heading == "Route mcmc: PyMC samples this model."
+    assert cause.startswith(expected)
+    assert variables.endswith(": sampled by PyMC.")
+    first = explanation.refusals[0]
+    assert str(first) == cause
+    assert first.kind is (Kind.UNSUPPORTED if name == "robust PCA" else Kind.TOO_MANY_UNKNOWNS)
+    assert all(cause in explanation.treatments[variable] for variable in first.variables)
+    assert not any(refusal.remedy for refusal in explanation.refusals)
+
+
+FAST = {
+    "Exponential sigma": lambda: pm.Normal("y", linear(), pm.Exponential("s", 1), observed=Y),
+    "HalfNormal sigma": lambda: pm.Normal("y", linear(), pm.HalfNormal("s"), observed=Y),
+    "eight schools": eight_schools,
+    "PPCA": lambda: pm.Normal("x", product(), pm.HalfNormal("s"), observed=X),
+}
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_fast_model_gets_no_complaint(name):
+    explanation = explained(FAST[name])
+    assert explanation.route == ("gibbs" if name == "PPCA" else "quadrature")
+    assert all(line.startswith("  ") for line in repr(explanation).splitlines()[1:])
+    assert not any(refusal.remedy for refusal in explanation.refusals)
+
+
+def test_the_log_line_and_the_error_say_what_explain_does(caplog):
+    cause = "`s` has 5 unknowns with no closed form, and the limit for quadrature is 3."
+    with pm.Model(), caplog.at_level(logging.INFO, "conjmc"):
+        pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("s", shape=5), observed=X)
+        assert repr(conjmc.explain()).splitlines()[1] == cause
+        conjmc.sample(100, progressbar=False, random_seed=0)
+        with pytest.raises(conjmc.NotConjugateError, match=f"collapsed route. {cause}"):
+            conjmc.posterior()
+    assert caplog.messages[-1].endswith(cause)
+
+
+def test_a_solved_component_does_not_share_the_blame():
+    explanation = explained(lambda: [logistic(), pm.Poisson("k", pm.Gamma("r", 2, 2), observed=3)])
+    assert explanation.treatments["r"] == "Gamma posterior, in closed form."
+    assert explanation.treatments["b"] == f"sampled by PyMC. {LEFT_TO_PYMC['logistic'][1]}"

@@ -26,19 +26,22 @@ def sample_summarised(
 ) -> xr.DataTree:
     """Draw from the posterior given `total_size` rows with the mean and covariance of the model's.
 
-    The model is planned and guarded as it stands. Its rows must be complete, and `var_names` must
-    leave out the scores. The result is that of `conjmc.sample`, without the groups of data.
+    The model is planned and guarded as it stands. `var_names` must leave out the scores. The
+    result is that of `conjmc.sample`, without the groups of data.
 
     Raises
     ------
     NotConjugateError
-        If it is not such a factor model.
+        If it is not a Gaussian factor model.
+    ValueError
+        If its rows have gaps, or are too few to be compressed.
     """
     graph = read_model(model)
     plan = Planner(graph, "gibbs").checked()
+    if not isinstance(part := plan.parts[0], FactorPart) or part.factors.softmax is not None:
+        reason = plan.refusals[0] if plan.refusals else "It is not a Gaussian factor model."
+        raise NotConjugateError(f"the gibbs route cannot be had. {reason}")
     try:
-        if not isinstance(part := plan.parts[0], FactorPart):
-            raise Refused.of(plan.refusals[0])
         plan = replace(plan, parts=[part.as_if(total_size), *plan.parts[1:]])
         drawn = run(plan, var_names, draws, chains, rng, model, {"tune": tune})
     except Refused as refused:

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Mapping
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ _MOVED: dict[str, Mapping[str, str | None]] = {
     "blocks": {"Structure": "conjmc.models.builders.blocks"},
     "categorical_estimator": {"CategoricalPCA": "conjmc.models"},
     "conditioning": {"Columns": None},
+    "estimators": dict.fromkeys(["CCA", "PLS", "PPCA", "SupervisedPCA"], "conjmc.models"),
     "levels": {"Column": "conjmc.models.inputs.levels"},
     "marginal": dict.fromkeys(["_draw", "_log_density"], "conjmc.models.builders.marginal"),
     "softmax_scores": {"Parameters": None},
@@ -20,21 +22,19 @@ _MOVED: dict[str, Mapping[str, str | None]] = {
 }
 
 
-class _EarlierModule(ModuleType):
-    """An earlier module, which imports nothing until a pickle asks it for a name."""
-
-    def __getattr__(self, name: str) -> Any:
-        moved = _MOVED[self.__name__.rpartition(".")[2]]
-        if name not in moved:
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        home = moved[name]
-        return getattr(importlib.import_module(home), name) if home else SimpleNamespace
+def find(module: str, name: str) -> Any:
+    """Return what an earlier module had under a name. Nothing is imported until then."""
+    if name not in _MOVED[module]:
+        raise AttributeError(f"module 'conjmc.models.{module}' has no attribute {name!r}")
+    home = _MOVED[module][name]
+    return getattr(importlib.import_module(home), name) if home else SimpleNamespace
 
 
 def register_earlier_modules() -> None:
-    """Let pickle find them: it imports their parent first, and then looks in `sys.modules`."""
-    for name in (f"conjmc.models.{leaf}" for leaf in _MOVED):
-        sys.modules[name] = _EarlierModule(name)
+    """Let pickle find those that are gone: it imports their parent, then looks in `sys.modules`."""
+    for leaf in _MOVED.keys() - {"estimators"}:
+        module = sys.modules[f"conjmc.models.{leaf}"] = ModuleType(f"conjmc.models.{leaf}")
+        vars(module)["__getattr__"] = partial(find, leaf)
 
 
 def upgrade(estimator: Any) -> None:

@@ -64,13 +64,8 @@ def factor_model(
     if relevance is None:
         relevance = loading_scale is None and _is_wide(total_size or n_rows, n_columns, structure)
     given = zip(views, _per_view("mu0", mu0, views), _per_view("scale", scale, views), strict=True)
-    for name, flag in {
-        "relevance": relevance,
-        "standardize": standardize,
-        "marginal": marginal,
-    }.items():
-        as_flag(name, flag)
-    by_column = standardize or noise == "diagonal"
+    relevance, marginal = as_flag("relevance", relevance), as_flag("marginal", marginal)
+    by_column = as_flag("standardize", standardize) or noise == "diagonal"
     centres, units = zip(*(_centre_and_unit(*each, by_column) for each in given), strict=True)
     loading_sd = as_positive("loading_scale", 1 if loading_scale is None else loading_scale)
     # The prior of `mu` is the data's own, so it must be all but flat even along a component that
@@ -138,9 +133,8 @@ def _centre_and_unit(
 
 
 def _loadings(block: LoadingBlock, column_sds: Array, relevance: bool) -> pt.TensorVariable:
-    pm.modelcontext(None).add_coord(
-        block.dim, range(block.components.stop - block.components.start)
-    )
+    count = block.components.stop - block.components.start
+    pm.modelcontext(None).add_coord(block.dim, range(count))
     sd: Any = column_sds[:, None]
     if relevance:
         sd = pm.HalfNormal(f"{block.name}_relevance", 1, dims=block.dim) * sd

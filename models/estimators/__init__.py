@@ -1,9 +1,7 @@
 """scikit-learn estimators for the latent models."""
 
-import importlib
+from conjmc.models import pickles
 
 
 def __getattr__(name: str) -> object:
-    if name in ("CCA", "PLS", "PPCA", "SupervisedPCA"):  # earlier pickles look for them here
-        return getattr(importlib.import_module("conjmc.models"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pickles.find("estimators", name)

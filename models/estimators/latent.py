@@ -124,6 +124,10 @@ class LatentEstimator(ViewReader):
             Condition on the second view as well.
         return_std : bool
             Also return the standard deviations, which include the parameters' uncertainty.
+
+        Returns
+        -------
+        scores[, std] : ndarray, shape (N, K)
         """
         if inputs := self._lazy_inputs(X, y):
             return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
@@ -149,8 +153,13 @@ class LatentEstimator(ViewReader):
     def impute(self, X: Any, y: Any = None, *, return_std: bool = False) -> Any:
         """Return `X`, in its own container, with each gap filled by its predictive mean.
 
-        Given `y`, the views inform each other, and the result is a pair. With `return_std`, the
-        standard deviations follow in the same form; they are 0 for observed cells.
+        Parameters
+        ----------
+        X : array_like, shape (N, D)
+        y : array_like, optional
+            The second view. The views then inform each other, and the result is a pair.
+        return_std : bool
+            Also return the standard deviations, in the same form; they are 0 for observed cells.
         """
         table, given = self._to_impute(X, y)
         result = self._like_input(X, y, given.filled(table))

@@ -80,9 +80,6 @@ class PPCA(LatentEstimator):
         """Return the mean of `score_samples`."""
         return float(self.score_samples(X).mean())
 
-    def _private_counts(self) -> Sequence[Count]:
-        return (0,)
-
     def _quantities(self, columns: FactorDraws) -> dict[str, Callable[[], Array]]:
         quantities = super()._quantities(columns)
         if self.noise_ == "full":
@@ -98,8 +95,12 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean of `y` given each row's observed cells.
 
-        With `return_std`, also its standard deviation: that of a new observation, with the
-        uncertainty of the scores and of the parameters.
+        Parameters
+        ----------
+        X : array_like, shape (N, D)
+        return_std : bool
+            Also return the standard deviation of a new observation, with the uncertainty of the
+            scores and of the parameters.
         """
         if inputs := self._lazy_inputs(X):
             return lazy.by_blocks(partial(self._light().predict, return_std=return_std), inputs)
@@ -226,12 +227,13 @@ class PLS(_WithPrivate):
 
     The data tell at most one shared component for each target from the private ones. Those come
     first; any further "shared" components are the strongest of the rest, with no loading on `y`.
+    Parameters and attributes are those of `SupervisedPCA`, and the following.
 
     Parameters
     ----------
     n_components, n_private : int or "auto"
         The numbers of shared and of private components. "auto" gives at least two shared ones, so
-        that the scores make a map. The other parameters are those of `PPCA`.
+        that the scores make a map.
 
     Attributes
     ----------
@@ -239,7 +241,6 @@ class PLS(_WithPrivate):
         Variable importance in the projection on the identified components: the length of a
         feature's covariance with the targets, after any standardising. Its mean square is 1.
     n_private_, n_identified_ : int
-        The other attributes are those of `SupervisedPCA`.
     """
 
     __module__ = "conjmc.models"
@@ -278,20 +279,20 @@ class CCA(_WithPrivate):
 
     The shared components are in order of canonical correlation, which is the order of the
     variance that each view explains in the other's variate.
+    Parameters and attributes are those of `SupervisedPCA`, and the following.
 
     Parameters
     ----------
     n_components : int or "auto"
         The number of shared components.
     n_private : int, "auto" or a pair of these
-        The number that each view has to itself. The other parameters are those of `PPCA`.
+        The number that each view has to itself.
 
     Attributes
     ----------
     canonical_correlations_ : ndarray, shape (K,)
         Posterior means, largest first.
     n_private_ : pair of int
-        The other attributes are those of `SupervisedPCA`.
     """
 
     __module__ = "conjmc.models"

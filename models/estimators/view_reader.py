@@ -27,7 +27,7 @@ class ViewReader(ModelTransformer):
 
     def _private_counts(self) -> Sequence[Count]:
         """Return the number of private components that is asked for, view by view."""
-        raise NotImplementedError
+        return (0,)
 
     def _lazy_inputs(self, X: Any, y: Any = None, **others: Any) -> dict[str, Any]:
         """Return the arguments that count, by name, if Dask holds any of them; else nothing."""

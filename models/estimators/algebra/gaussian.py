@@ -107,16 +107,14 @@ class Gaussian:
         """Return the log density of each row's observed cells, but for constant columns."""
         missing, varies = np.isnan(table), self.unit > 0
         whitened, seen = self._whitened(table, missing), ~missing & varies
-        log_volume = np.log(self.variances).sum() / 2 + seen @ np.log(
-            np.where(varies, self.unit, 1)
-        )
+        log_units = np.log(np.where(varies, self.unit, 1))
+        log_volume = np.log(self.variances).sum() / 2 + seen @ log_units
         for block in self._blocks(missing):
             whitened[block.group.cells] = block.means(whitened[block.group.rows])
             log_volume[block.group.rows] += block.log_determinants()[block.group.which] / 2
         along, count = whitened @ self.axes, seen.sum(axis=1)
-        distance = along**2 @ (1 / self.variances) + np.sum(
-            (whitened - along @ self.axes.T) ** 2, 1
-        )
+        off_axes = np.sum((whitened - along @ self.axes.T) ** 2, axis=1)
+        distance = along**2 @ (1 / self.variances) + off_axes
         if np.isinf(self.dof):
             densities = -(distance + count * np.log(2 * np.pi)) / 2
         else:

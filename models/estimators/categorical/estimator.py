@@ -132,6 +132,10 @@ class CategoricalPCA(ModelTransformer):
             Labelled columns may come in any order.
         return_std : bool
             Also return the standard deviations, which include the parameters' uncertainty.
+
+        Returns
+        -------
+        scores[, std] : ndarray, shape (N, K)
         """
         codes = self._encode(self._frame(X))
         mean, std = softmax_scores.score_moments(self._parameters, codes, self.tolerance)
@@ -140,8 +144,11 @@ class CategoricalPCA(ModelTransformer):
     def predict_proba(self, X: Any) -> pd.DataFrame:
         """Return the probability of every level, given each row's observed cells.
 
-        The result's columns are indexed by column and level. For a cell that is observed, they
-        describe a second answer to the same question; hide the cell to predict it from the rest.
+        Returns
+        -------
+        DataFrame, shape (N, L)
+            Its columns are indexed by column and level. For a cell that is observed, they describe
+            a second answer to the same question; hide the cell to predict it from the rest.
         """
         frame = self._frame(X)
         table = softmax_scores.level_probabilities(

@@ -44,7 +44,7 @@ def choose_rank(
     codes = codes[(codes != GAP).any(axis=1)]
     if len(codes) > _MOST_ROWS:
         codes = rng.choice(codes, _MOST_ROWS, replace=False)
-    evidence = _Evidence(codes, sizes, loading_scale, offset_scale, rng)
+    evidence = _Evidence(codes, sizes, (offset_scale, loading_scale), rng)
     fit, last = evidence.start(), -np.inf
     for rank in range(_most(sizes)):
         fit = evidence.extended(fit)
@@ -61,15 +61,12 @@ def _most(sizes: Sequence[int]) -> int:
 
 
 class _Evidence:
+    """The variational bound. `scales` are those of the offsets' and the loadings' priors."""
+
     def __init__(
-        self,
-        codes: Codes,
-        sizes: Sequence[int],
-        loading_scale: float,
-        offset_scale: float,
-        rng: np.random.Generator,
+        self, codes: Codes, sizes: Sequence[int], scales: Sequence[float], rng: np.random.Generator
     ) -> None:
-        self._rng, self._scales = rng, (offset_scale, loading_scale)
+        self._rng, self._scales = rng, scales
         # The likelihood sees only contrasts, and orthonormal ones have the levels' own prior.
         self._basis = scipy.linalg.block_diag(*(scipy.linalg.helmert(n).T for n in sizes))
         starts, items = np.cumsum([0, *sizes[:-1]]), []
@@ -79,13 +76,12 @@ class _Evidence:
             items.append(Items(starts[chosen] + levels, counts[1:], counts.sum(axis=0)))
         self._likelihood, self._codes = Softmax(items, sum(sizes)), codes
         self._runs = [slice(start, start + n) for start, n in zip(starts, sizes, strict=True)]
-        self._counts = np.concatenate(
-            [np.bincount(c[c != GAP], minlength=n) for c, n in zip(codes.T, sizes, strict=True)]
-        )
 
     def start(self) -> _Approximation:
         """Return a fit with no components, and offsets at the levels' frequencies."""
-        counts = self._counts + 0.5
+        cells = zip(self._codes.T, self._runs, strict=True)
+        levels = np.concatenate([run.start + codes[codes != GAP] for codes, run in cells])
+        counts = np.bincount(levels, minlength=len(self._basis)) + 0.5
         weights = [np.log(counts) @ self._basis, np.log(1 / counts @ self._basis**2) / 2]
         return _Approximation(np.array(weights)[..., None], np.zeros((2, 0, self._likelihood.rows)))
 

@@ -68,9 +68,8 @@ def summarise(
     pool = _RunningMeans()
     for batch in batches:
         pool.add(batch)
-        for name, values in _of_batch(
-            posterior, batch, structure, n_canonical, axes, pool, rng
-        ).items():
+        drawn = _of_batch(posterior, batch, structure, n_canonical, axes, pool, rng)
+        for name, values in drawn.items():
             draws.setdefault(name, []).append(values)
     found = {name: np.concatenate(parts) for name, parts in draws.items()}
     columns = FactorDraws(found["loadings"], found["offset"], np.sqrt(found["noise"]))
@@ -141,11 +140,8 @@ def _of_batch(
     if drawn is not None:
         factor = np.linalg.cholesky(drawn.right @ drawn.pull)
         variates, odds, turn = np.linalg.svd(signal @ factor, full_matrices=False)
-        variates, odds, turn = (
-            variates[..., :n_canonical],
-            odds[:, :n_canonical],
-            turn[:, :n_canonical],
-        )
+        variates = variates[..., :n_canonical]
+        odds, turn = odds[:, :n_canonical], turn[:, :n_canonical]
         correlations = odds / np.sqrt(1 + odds**2)
         noise_root, level = drawn.noise_root(), intercepts(batch, rng)
         root = np.dstack([drawn.right.mT @ signal.mT, noise_root])

@@ -71,9 +71,8 @@ class FullModel:
         width, chains = self.posterior.rows.width, self.settings.chains
         stride = -(-self.settings.draws * chains * len(self.unit) ** 2 // _ELEMENTS)
         settings = Settings(self.settings.draws, chains, self.settings.tune, stride)
-        (x_unit, y_unit), (x_origin, y_origin) = (
-            np.split(x, [width]) for x in (self.unit, self.origin)
-        )
+        x_unit, y_unit = np.split(self.unit, [width])
+        x_origin, y_origin = np.split(self.origin, [width])
         rng, parts = np.random.default_rng(self.seed), []
         for batch in self.posterior.batches(settings, rng):
             drawn = self.posterior.parameters(batch, rng)
@@ -83,10 +82,8 @@ class FullModel:
                 self._name("precision"): x_root @ x_root.mT,
             }
             if (factors := batch.regression) is not None:
-                slopes, scales = (
-                    drawn.slopes / x_unit[:, None] * y_unit,
-                    np.exp(factors.log_variances / 2),
-                )
+                slopes = drawn.slopes / x_unit[:, None] * y_unit
+                scales = np.exp(factors.log_variances / 2)
                 found["precision_y"], found["w"] = y_root @ y_root.mT, slopes
                 found["intercept"] = y_origin + y_unit * drawn.intercept - x_origin @ slopes
                 if rank := self.posterior.n_strong:

@@ -63,10 +63,8 @@ class Rows:
     @functools.cached_property
     def fixed_x(self) -> RowStats:
         """The rows of `x` that are not in `gappy`."""
-        whole, x = self.whole, slice(self.width)
-        return RowStats.merge(
-            [RowStats(whole.count, whole.mean[x], whole.root[:, x]), self.unlabelled]
-        )
+        mean, root = self.whole.mean[: self.width], self.whole.root[:, : self.width]
+        return RowStats.merge([RowStats(self.whole.count, mean, root), self.unlabelled])
 
     @property
     def is_long(self) -> bool:
@@ -105,12 +103,8 @@ class Rows:
         """
         filled, fillings = filled.copy(), np.empty((_COMPLETIONS, *filled.shape))
         folds = np.array_split(rng.permutation(len(filled)), min(_FOLDS, len(filled)))
-        rounds = int(
-            np.clip(
-                _REFINING_WORK / min(self.n_labelled, filled.shape[1]) ** 2 / filled.shape[1],
-                *_ROUNDS,
-            )
-        )
+        work = min(self.n_labelled, filled.shape[1]) ** 2 * filled.shape[1]
+        rounds = int(np.clip(_REFINING_WORK / work, *_ROUNDS))
         for last in np.arange(rounds) == rounds - 1:
             for fold in folds:
                 others = np.setdiff1d(np.flatnonzero(self.is_labelled), fold)

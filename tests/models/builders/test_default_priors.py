@@ -86,39 +86,44 @@ def test_vectors(n, d, known):
 
 @quick
 @given(
-    p=st.integers(1, 12), df=st.integers(1, 6), size=st.sampled_from([0, 1e3]), own=st.booleans()
+    p=st.integers(1, 12),
+    df=st.integers(1, 6),
+    size=st.sampled_from([0, 1e3]),
+    intercept=st.booleans(),
 )
-def test_regression_has_the_classical_intervals(p, df, size, own):
-    rng, n = np.random.default_rng(p), p + own + df
+def test_regression_has_the_classical_intervals(p, df, size, intercept):
+    rng, n = np.random.default_rng(p), p + intercept + df
     x = rng.normal(3, 1, (n + 4, p)) * 10.0 ** rng.integers(-6, 6, p)
     y = x[:n] @ (size / x.std(0)) + rng.normal(size=n)
-    post = conjmc.posterior(models.linear_regression(x[:n], y, own))
-    design = np.column_stack([x, np.ones(len(x))])[:, : p + own]
+    post = conjmc.posterior(models.linear_regression(x[:n], y, intercept))
+    design = np.column_stack([x, np.ones(len(x))])[:, : p + intercept]
     units = design.max(0)
     solver = np.linalg.pinv(design[:n] / units) / units[:, None]
     fit = solver @ y
     sd = np.linalg.norm(y - design[:n] @ fit) / np.sqrt(df)
     errors = sd * np.linalg.norm(solver, axis=1)
-    spread = sd * np.sqrt(1 + np.sum((design[n:] @ solver) ** 2, axis=1))
+    sd_new = sd * np.sqrt(1 + np.sum((design[n:] @ solver) ** 2, axis=1))
     pairs = [
         (post["w"], fit[:p], errors[:p]),
-        *([(post["intercept"], fit[p], errors[p])] if own else []),
+        *([(post["intercept"], fit[p], errors[p])] if intercept else []),
     ]
     for marginal, *pivot in [
         *pairs,
-        (post.predictive("y", {"x": x[n:]}), design[n:] @ fit, spread),
+        (post.predictive("y", {"x": x[n:]}), design[n:] @ fit, sd_new),
     ]:
         assert_allclose(coverage(marginal, stats.t(df, *pivot)), 0.95, atol=0.002)
     assert_allclose((post["w"].mean() - fit[:p]) / errors[:p], 0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("p", "size", "own"), [(11, 10, True), (30, 0.2, True), (30, 10, False)])
-def test_regression_on_more_columns_than_rows(p, size, own):
+@pytest.mark.parametrize(
+    ("p", "size", "intercept"), [(11, 10, True), (30, 0.2, True), (30, 10, False)]
+)
+def test_regression_on_more_columns_than_rows(p, size, intercept):
     rng, found = np.random.default_rng(0), []
     for _ in range(25):
         x, w = rng.normal(size=(52, p)), rng.normal(0, size, p)
         y = x @ w + rng.normal(size=52)
-        post = conjmc.posterior(models.linear_regression(x[:12], y[:12], own))
+        post = conjmc.posterior(models.linear_regression(x[:12], y[:12], intercept))
         new = post.predictive("y", {"x": x[12:]})
         found.append([covers(post["w"], w), covers(new, y[12:]), new.std().mean() / y.std()])
     weights, rows, width = np.mean(found, axis=0)
@@ -178,7 +183,7 @@ def test_curve_fit_follows_the_units_and_origin_of_x(degree):
     rows = rdata("MASS", "mcycle")
     x, y = rows["times"].to_numpy(), rows["accel"].to_numpy()
     inputs = [x, 1e-9 * (x - 30), -1e9 * x, x + 1e6]
-    fits = [conjmc.posterior(models.curve_fit(own, y, degree)) for own in inputs]
+    fits = [conjmc.posterior(models.curve_fit(each, y, degree)) for each in inputs]
     curve = fits[0].predictive("y").mean()
     assert np.std(curve - y) < 1.01 * np.std(np.polynomial.Legendre.fit(x, y, degree)(x) - y)
     for post in fits[1:]:
@@ -192,8 +197,8 @@ def test_a_basis_loses_the_units_of_its_powers_only():
     x = np.linspace(1, 2, 12)
     y = 3 * x**2 + np.random.default_rng(0).normal(0, 0.1, 12)
     plain, moved = (
-        conjmc.posterior(models.curve_fit(own, y, basis=lambda x: np.vander(x, 3)))
-        for own in (x, 1e4 * x)
+        conjmc.posterior(models.curve_fit(each, y, basis=lambda x: np.vander(x, 3)))
+        for each in (x, 1e4 * x)
     )
     assert_allclose(moved["w"].mean() * [1e8, 1e4, 1], plain["w"].mean(), atol=1e-3)
 

@@ -101,8 +101,8 @@ def test_both_forms_have_the_textbook_density(name, noise, gaps):
         expected += stats.multivariate_normal(mean[seen], covariance).logpdf(row[seen])
         gain = np.linalg.solve(covariance, loadings[seen]).T
         score_means.append(gain @ (row - mean)[seen])
-        spread = np.eye(len(gain)) - gain @ loadings[seen]
-        log_peak -= np.linalg.slogdet(2 * np.pi * spread)[1] / 2
+        score_cov = np.eye(len(gain)) - gain @ loadings[seen]
+        log_peak -= np.linalg.slogdet(2 * np.pi * score_cov)[1] / 2
 
     marginal = log_terms(build(marginal=True))(point)
     assert_allclose(marginal.pop("x" if name == "ppca" else "xy"), expected)

@@ -11,12 +11,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn import cross_decomposition, decomposition
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
-from conjmc.models import CCA, PLS, PPCA, SupervisedPCA
+from conjmc.models import CCA, PLS, PPCA, CategoricalPCA, SupervisedPCA
 
 BRIEF = {"draws": 8, "tune": 10, "chains": 1}
 QUICK = {"draws": 150, "tune": 100, "chains": 2, "random_state": 0}
@@ -352,3 +353,13 @@ def test_bad_requests_are_refused_by_name(cca):
         cca.interval("vip_")
     with pytest.raises(ValueError, match="`probability` must be"):
         cca.predict_interval(X, 90)
+
+
+@pytest.mark.parametrize("kind", [PPCA, CategoricalPCA])
+def test_a_failed_refit_does_not_pass_for_a_fit(kind):
+    table = np.random.default_rng(0).integers(3, size=(40, 4))
+    fit = kind(1, draws=10, tune=10, chains=1, random_state=0).fit(table)
+    with pytest.raises(ValueError, match=r"constant|one level"):
+        fit.fit(0 * table)
+    with pytest.raises(NotFittedError):
+        fit.transform(table)

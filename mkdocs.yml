@@ -17,30 +17,29 @@ validation:
   anchors: warn
   unrecognized_links: warn
 nav:
-  - Start: index.md
-  - Your data: data.md
-  - Routes:
-      - What is detected: detection.md
-      - Partly conjugate models: partly-conjugate.md
-      - Several modes: modes.md
-      - Factor models and Student-t noise: gibbs.md
-  - Results:
-      - Sampling and the posterior: posterior.md
-      - Updating, merging and saving: updating.md
-      - A new arm or segment: extending.md
+  - Guides:
+      - Getting started: index.md
+      - Will my model be fast?: speed.md
+      - An experiment: experiment.md
+      - Latent models: latent-models.md
+      - Checking against MCMC: checking.md
+  - Reference:
+      - Detection and limits: detection.md
+      - sample and Posterior: posterior.md
+      - Data: data.md
+      - Updating and files: updating.md
       - A posterior as a prior: as-prior.md
       - Decisions: decisions.md
       - Plots: plots.md
-      - Validation: validation.md
-  - Models:
-      - Textbook models: models.md
-      - Latent models: latent-models.md
-      - Categorical PCA: categorical-pca.md
-  - API: api.md
-  - Project:
-      - Benchmarks: benchmarks.md
-      - Differential testing: differential-testing.md
+      - Builders: models.md
+      - Estimators: estimators.md
+      - validate and calibrate: validation.md
+      - API: api.md
+  - Internals:
       - Architecture: architecture.md
+      - Samplers and modes: samplers.md
+      - Differential testing: differential-testing.md
+      - Benchmarks: benchmarks.md
 markdown_extensions:
   - pymdownx.highlight:
       noclasses: true

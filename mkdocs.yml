@@ -12,6 +12,10 @@ exclude_docs: |
   /templates/
   *.py
   __pycache__/
+not_in_nav: |
+  /gibbs.md
+  /modes.md
+  /partly-conjugate.md
 validation:
   omitted_files: warn
   anchors: warn

@@ -15,8 +15,8 @@ from conjmc.graph.model import Variable
 from conjmc.graph.read import hurdles
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.plan import Plan
-from conjmc.results import gaussian, predictive, remainder
-from conjmc.results.nodes import Rule, deep_rule, mix
+from conjmc.results import gaussian, grid_marginals, predictive
+from conjmc.results.grid_mixtures import Rule, deep_rule, mix
 
 
 class Distributions:
@@ -68,7 +68,7 @@ class Distributions:
         rule = self._rule({name}, name)
         assert rule is not None
         if name in rule.quadrature.marginalised.remainder:
-            return remainder.of_variable(rule, name)
+            return grid_marginals.of_variable(rule, name)
         shape = self._plan.any_point[name].shape
         return mix(
             rule,

@@ -23,9 +23,9 @@ from conjmc.numerics.arrays import Array
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan, Planner, plan_without_sampling
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
-from conjmc.results.cut_off import why_part_is_cut_off
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled import LabelledVectors, over_labels
+from conjmc.results.prior_support import why_part_is_cut_off
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.run import run

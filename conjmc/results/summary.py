@@ -12,8 +12,8 @@ from conjmc.families.base import Frozen
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
 from conjmc.plan import Plan
-from conjmc.results.decisions import tails
-from conjmc.results.decisions.dependence import Dependence
+from conjmc.results.decisions import infinite_moments
+from conjmc.results.decisions.element_sources import Dependence
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels, name_list, stored_names, user_draws
@@ -94,13 +94,15 @@ def _moments(
 ) -> tuple[Array, Array]:
     """The mean and sd of the draws, or for a Deterministic, what its tails make of them."""
     mean, sd, size = values.mean(0), values.std(0, ddof=1), values[0].size
-    heavy = tails.overflowed(values, axis=0)
+    heavy = infinite_moments.overflowed(values, axis=0)
     if size and name in plan.graph.deterministics:
         every = scipy.sparse.eye_array(size, format="csr")
         sources = dependence().sources([(plan.graph.deterministics[name], every)])
         largest = np.maximum(values.max(0) - mean, mean - values.min(0))
         suspect = largest**2 > _SUSPECT_SHARE * len(values) * sd**2
         for remainder in (False, True)[: 1 + int(suspect.any())]:
-            for x in tails.along(plan, distributions, name, sources, remainder, size):
-                heavy |= tails.infinite_moments(x, abs(x[1:])) & (suspect | (not remainder))
-    return tails.with_infinite(mean, sd, heavy)
+            for x in infinite_moments.along(plan, distributions, name, sources, remainder, size):
+                heavy |= infinite_moments.infinite_moments(x, abs(x[1:])) & (
+                    suspect | (not remainder)
+                )
+    return infinite_moments.with_infinite(mean, sd, heavy)

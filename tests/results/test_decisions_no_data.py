@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import conjmc
 from conjmc.results.decisions import elements
-from conjmc.results.decisions.dependence import Dependence
+from conjmc.results.decisions.element_sources import Dependence
 from tests.results.test_decisions import ARMS, model_of, solved
 
 ARM = np.array([0, 2, 2, 0])  # the middle one has no rows

@@ -11,7 +11,7 @@ from conjmc.graph.read.composites import densities_of
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
-from conjmc.results.decisions.dependence import Dependence, by_batch
+from conjmc.results.decisions.element_sources import Dependence, by_batch
 
 _WITH_TRIALS = ("Binomial", "BetaBinomial", "Multinomial")
 

@@ -13,10 +13,10 @@ from conjmc.families.base import Frozen
 from conjmc.mcmc import memory
 from conjmc.numerics.arrays import Array, spans
 from conjmc.plan import Plan
-from conjmc.results.decisions import independent, tails
+from conjmc.results.decisions import infinite_moments, scalar_integrals
 from conjmc.results.decisions.elements import Elements
+from conjmc.results.decisions.huge_draws import OVERFLOW
 from conjmc.results.decisions.moments import LARGEST_SHARE, mean_of, standard_error
-from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import probability
 from conjmc.results.tree import Labels
@@ -102,15 +102,15 @@ _RECIPROCALS: dict[str, Callable[..., Frozen]] = {
 
 def _of_independent(pair: Frozen, relative: bool, levels: Array) -> _Uplift:
     means, variances = mean_of(pair).T, pair.var().T
-    cdf, how = independent.contrast_cdf(pair, relative), {"method": "integration"}
+    cdf, how = scalar_integrals.contrast_cdf(pair, relative), {"method": "integration"}
     low, middle, high = (np.nan_to_num(pair.ppf(level)).T for level in (0.25, 0.5, 0.75))
     spread = np.max(high - low, axis=0)
     if not relative:
         return _Uplift(
             means[0] - means[1],
             np.sqrt(variances.sum(0)),
-            independent.quantiles(cdf, levels, *_start(middle[0] - middle[1], spread)),
-            independent.first_is_larger(pair),
+            scalar_integrals.quantiles(cdf, levels, *_start(middle[0] - middle[1], spread)),
+            scalar_integrals.first_is_larger(pair),
             how,
         )
     if pair.dist.name not in _RECIPROCALS:  # the baseline has density at 0
@@ -119,7 +119,7 @@ def _of_independent(pair: Frozen, relative: bool, levels: Array) -> _Uplift:
         return _Uplift(
             undefined,
             undefined,
-            independent.quantiles(cdf, levels, *start) - 1,
+            scalar_integrals.quantiles(cdf, levels, *start) - 1,
             1 - cdf(np.ones(len(spread)), np.arange(len(spread))),
             how,
         )
@@ -129,13 +129,13 @@ def _of_independent(pair: Frozen, relative: bool, levels: Array) -> _Uplift:
     return _Uplift(
         means[0] * mean - 1,
         np.sqrt(variances[0] * (variance + mean**2) + variance * means[0] ** 2),
-        np.expm1(independent.quantiles(_in_logs(cdf), levels, *start)),
-        independent.first_is_larger(pair),
+        np.expm1(scalar_integrals.quantiles(_in_logs(cdf), levels, *start)),
+        scalar_integrals.first_is_larger(pair),
         how,
     )
 
 
-def _in_logs(cdf: independent.Cdf) -> independent.Cdf:
+def _in_logs(cdf: scalar_integrals.Cdf) -> scalar_integrals.Cdf:
     return lambda logs, segment: cdf(np.exp(np.clip(logs, -230, 230)), segment)
 
 
@@ -148,10 +148,10 @@ def _start(guess: Array, spread: Array) -> tuple[Array, Array]:
 def _of_shares(a: Array, rest: Array, levels: Array) -> _Uplift:
     if not rest.any():
         return _exact(scipy.stats.beta(*a.T, loc=-1, scale=2), levels)
-    total, cdf = a.sum(1) + rest, independent.dirichlet_difference_cdf(a, rest)
+    total, cdf = a.sum(1) + rest, scalar_integrals.dirichlet_difference_cdf(a, rest)
     mean = (a[:, 0] - a[:, 1]) / total
     sd = np.sqrt((4 * a.prod(1) + a.sum(1) * rest) / (total + 1)) / total
-    interval = independent.quantiles(cdf, levels, mean, sd)
+    interval = scalar_integrals.quantiles(cdf, levels, mean, sd)
     return _Uplift(mean, sd, interval, scipy.stats.beta(*a.T).sf(0.5), {"method": "integration"})
 
 
@@ -159,11 +159,11 @@ def _uplift_from_draws(elements: Elements, arms: Array, relative: bool, levels: 
     values, lowest, highest = _drawn(elements, arms, relative)
     pieces = spans(len(values), max(limits.CHUNK_DECISION // elements.draw_count, 1))
     mean, sd, positive, *interval = np.hstack([_described(values[x], levels) for x in pieces])
-    heavy = tails.overflowed(values, axis=1)
+    heavy = infinite_moments.overflowed(values, axis=1)
     heavy |= _infinite_by_tails(elements, arms, relative, remainder=False)
     if np.any(np.isnan(sd) & ~heavy[2]):
         heavy |= _infinite_by_tails(elements, arms, relative, remainder=True)
-    mean, sd = tails.with_infinite(mean, sd, heavy)
+    mean, sd = infinite_moments.with_infinite(mean, sd, heavy)
     if relative:
         pole = (lowest < highest) & (elements.is_normal | ((lowest <= 0) & (highest >= 0)))
         mean, sd = np.where(pole, np.nan, [mean, sd])
@@ -218,5 +218,5 @@ def _infinite_by_tails(elements: Elements, arms: Array, relative: bool, remainde
     for values in elements.along_tails(remainder):
         contrast = _contrast(values, arms, relative)
         sizes = 1 + abs(contrast[1:]) if relative else abs(values[1:, ..., arms]).max(-1)
-        infinite |= tails.infinite_moments(contrast, sizes)
+        infinite |= infinite_moments.infinite_moments(contrast, sizes)
     return infinite

@@ -24,9 +24,9 @@ from conjmc.numerics.arrays import Array, Sparse
 from conjmc.plan import Plan
 from conjmc.results import gaussian
 from conjmc.results.conditionals import components
-from conjmc.results.decisions import coverage, overflow, tails
-from conjmc.results.decisions.dependence import Dependence
-from conjmc.results.decisions.layout import Layout
+from conjmc.results.decisions import coverage, huge_draws, infinite_moments
+from conjmc.results.decisions.element_sources import Dependence
+from conjmc.results.decisions.segments import Layout
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels, named_arrays
 
@@ -151,7 +151,7 @@ class Elements:
                 drawn = self._plan.draw(rng, count)
                 values = named_arrays(graph, [self.name], drawn, count)[self.name]
                 if self._variable is None:
-                    values = overflow.in_order(graph, self.name, drawn, values)
+                    values = huge_draws.in_order(graph, self.name, drawn, values)
             except Refused as refused:
                 raise NotConjugateError(str(refused)) from None
             if np.isnan(values).any():
@@ -161,7 +161,9 @@ class Elements:
     def along_tails(self, remainder: bool) -> Iterator[Array]:
         """Values (levels, paths, segments, arms), as variables move out along their tails."""
         plan, distributions = self._plan, self._distributions
-        for values in tails.along(plan, distributions, self.name, self.sources, remainder):
+        for values in infinite_moments.along(
+            plan, distributions, self.name, self.sources, remainder
+        ):
             yield values.reshape(*values.shape[:2], -1).take(self._places, axis=2)
 
     def _by_segment(self, values: Array) -> Array:

@@ -9,15 +9,15 @@ import scipy
 from conjmc.families.base import Frozen
 from conjmc.numerics.arrays import Array
 from conjmc.plan import Plan
-from conjmc.results.decisions import independent, tails
+from conjmc.results.decisions import infinite_moments, scalar_integrals
 from conjmc.results.decisions.elements import Elements
+from conjmc.results.decisions.huge_draws import OVERFLOW
 from conjmc.results.decisions.moments import (
     LARGEST_SHARE,
     infinite_losses,
     mean_of,
     standard_error,
 )
-from conjmc.results.decisions.overflow import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels
 
@@ -57,7 +57,7 @@ def _ranking(elements: Elements, sign: int) -> _Ranking:
         marginals = scipy.stats.gamma(a, scale=1 / a.sum(1, keepdims=True))
     if marginals is None:
         return _ranking_from_draws(elements, sign)
-    probability, loss, errors = independent.largest(marginals, sign)
+    probability, loss, errors = scalar_integrals.largest(marginals, sign)
     return probability, loss, {"method": "integration", **errors}
 
 
@@ -113,6 +113,8 @@ def _infinite_by_tails(elements: Elements, sign: int, remainder: bool) -> Array:
     for values in elements.along_tails(remainder):
         steps, sizes = np.diff(sign * values, axis=0), abs(values[1:]).max(-1, keepdims=True)
         rises = steps.max(-1, keepdims=True)
-        behind = tails.diverges(rises - steps, sizes)
-        infinite |= behind | (behind.any(1, keepdims=True) & tails.diverges(rises, sizes))
+        behind = infinite_moments.diverges(rises - steps, sizes)
+        infinite |= behind | (
+            behind.any(1, keepdims=True) & infinite_moments.diverges(rises, sizes)
+        )
     return infinite

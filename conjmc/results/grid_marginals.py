@@ -8,7 +8,7 @@ from conjmc.families.mixture import Mixture, Nodes, moments
 from conjmc.families.tabulated import CdfTable, Tabulated
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array
-from conjmc.results.nodes import Rule
+from conjmc.results.grid_mixtures import Rule
 from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points, to_stretched
 from conjmc.routes.quadrature.integration import Region
 from conjmc.routes.quadrature.rejection import Proposals

@@ -20,7 +20,7 @@ from conjmc.graph.model import Variable
 from conjmc.mcmc.stream import lengths
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.plan import Plan
-from conjmc.results.decisions.overflow import OVERFLOW
+from conjmc.results.decisions.huge_draws import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import named_arrays
 

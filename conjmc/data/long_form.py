@@ -136,7 +136,7 @@ def _spread(
             )
     shape = tuple(len(coord) for _, _, coord in found)
     cells = np.ravel_multi_index([arrays[str(name)].astype(int) for name, _, _ in found], shape)
-    copies = _occurrences(cells)
+    copies = occurrences(cells)
     stacks = {}
     for name in columns:
         stack = np.full((copies.max(initial=-1) + 1, np.prod(shape)), np.nan)
@@ -156,7 +156,7 @@ def _holds_text_of(name: Hashable, values: Any, coord: Coord) -> bool:
     return bool((coord.locate(x for x in labels if isinstance(x, str)) >= 0).any())
 
 
-def _occurrences(cells: Array) -> Array:
+def occurrences(cells: Array) -> Array:
     """How many earlier rows have the same cell as each."""
     order = np.argsort(cells, kind="stable")
     counts = np.empty(len(cells), int)

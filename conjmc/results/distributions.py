@@ -11,6 +11,7 @@ from conjmc.eliminate.remainder import Case
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
+from conjmc.forms.affine import Affine
 from conjmc.graph.model import Variable
 from conjmc.graph.read import hurdles
 from conjmc.numerics.arrays import Array, Shape
@@ -20,47 +21,47 @@ from conjmc.results.grid_mixtures import Rule, deep_rule, mix
 
 
 class Distributions:
+    """The distributions of a solved `plan`. Each is worked out once."""
+
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._rules = plan, dict[int, Rule]()
+        self.plan, self._rules = plan, dict[int, Rule]()
         self._marginals: dict[str, Frozen] = {}
 
     def marginal(self, variable: Variable) -> Frozen:
         """Elementwise, with the variable's shape and the user's order of axes."""
         if variable.name not in self._marginals:
             self._marginals[variable.name] = self._marginal(variable)
-        shape = self._plan.any_point[variable.name].shape
+        shape = self.plan.any_point[variable.name].shape
         return reshaped(self._marginals[variable.name], lambda x: x.transpose(variable.axes), shape)
 
     def predictive(self, variable: Variable, data: Mapping[str, Array]) -> tuple[Frozen, Shape]:
         """In the order of axes of the variable's symbol."""
         if predictive.is_split(variable):
-            halves = hurdles.halves(self._plan.graph, variable)
+            halves = hurdles.halves(self.plan.graph, variable)
             first, second = (self._rule(half.parents, variable.name) for half in halves)
             if first is not second:  # no remainder links them
                 gate, positive = (self.predictive(half, data) for half in halves)
                 return predictive.hurdle(gate, positive)
         rule = self._rule(variable.parents, variable.name)
         if rule is None:
-            graph = self._plan.graph.with_data(data)
-            frozen, shape, _ = predictive.given(graph, variable, self._plan.closed_form, {})
+            graph = self.plan.graph.with_data(data)
+            frozen, shape, _ = predictive.given(graph, variable, self.plan.closed_form, {})
             return frozen, shape
 
         def component(case: Case, state: Evaluation) -> tuple[Frozen, Shape, bool]:
-            graph = self._plan.graph.observing(case.values).with_data(data)
+            graph = self.plan.graph.observing(case.values).with_data(data)
             return predictive.given(graph, variable, state.closed_form, state.values)
 
-        sizes = [np.size(x) for x in data.values()] or [
-            rule.quadrature.marginalised.graph.input_size
-        ]
-        mixture = mix(rule, max(sizes), component)
+        fitted = rule.quadrature.marginalised.graph
+        mixture = mix(rule, max(map(np.size, data.values()), default=fitted.input_size), component)
         return mixture, mixture.shape
 
     def _marginal(self, variable: Variable) -> Frozen:
-        name, closed_form = variable.name, self._plan.closed_form
+        name, closed_form = variable.name, self.plan.closed_form
         if name in closed_form.forms:
             return _integrated(closed_form, name)
-        if not any(name in q.marginalised.graph.variables for q in self._plan.quadratures):
-            frozen, _ = self.predictive(self._plan.graph.whole(name), {})
+        if not any(name in q.marginalised.graph.variables for q in self.plan.quadratures):
+            frozen, _ = self.predictive(self.plan.graph.whole(name), {})
             try:
                 return frozen.marginals() if variable.support_ndim else frozen
             except AttributeError:
@@ -69,16 +70,16 @@ class Distributions:
         assert rule is not None
         if name in rule.quadrature.marginalised.remainder:
             return grid_marginals.of_variable(rule, name)
-        shape = self._plan.any_point[name].shape
-        return mix(
-            rule,
-            math.prod(shape),
-            lambda _, state: (_integrated(state.closed_form, name), shape, False),
-        )
+        shape = self.plan.any_point[name].shape
+
+        def component(_: Case, state: Evaluation) -> tuple[Frozen, Shape, bool]:
+            return _integrated(state.closed_form, name), shape, False
+
+        return mix(rule, math.prod(shape), component)
 
     def _rule(self, names: Set[str], wanted: str) -> Rule | None:
         """The nodes of the part that holds `names`; None if no quadrature does."""
-        for index, quadrature in enumerate(self._plan.quadratures):
+        for index, quadrature in enumerate(self.plan.quadratures):
             own = quadrature.marginalised.graph.variables.keys()
             if own.isdisjoint(names):
                 continue
@@ -96,4 +97,6 @@ class Distributions:
 def _integrated(closed_form: ClosedForm, name: str) -> Frozen:
     if name in closed_form.families:
         return closed_form.families[name].marginals()
-    return gaussian.marginals(closed_form, name)
+    form = closed_form.forms[name]
+    assert isinstance(form, Affine)
+    return gaussian.joint(closed_form, form).elementwise()

@@ -6,7 +6,6 @@ import numpy as np
 
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.groups import keyed_rows
-from conjmc.families.base import Frozen
 from conjmc.families.gamma import Gamma
 from conjmc.families.vectors import MultivariateT
 from conjmc.families.wishart import Wishart
@@ -31,13 +30,6 @@ class _Spread:
         return _Spread(self.covariance + other.covariance, np.maximum(self.slot, other.slot))
 
 
-def marginals(closed_form: ClosedForm, name: str) -> Frozen:
-    form = closed_form.forms[name]
-    assert isinstance(form, Affine)
-    mean = Mean(form, form.shape, False, closed_form.slots.columns, closed_form.givens)
-    return distribution(closed_form, mean, None).elementwise()
-
-
 @dataclass(frozen=True)
 class Mean:
     """A form broadcast to `shape`, and what its columns stand for. Its elements are taken
@@ -48,6 +40,12 @@ class Mean:
     vector: bool
     columns: Columns
     givens: Array
+
+
+def joint(closed_form: ClosedForm, form: Affine, vector: bool = False) -> MultivariateT:
+    """The distribution of each element of a form, or if `vector` along its last axis."""
+    mean = Mean(form, form.shape, vector, closed_form.slots.columns, closed_form.givens)
+    return distribution(closed_form, mean, None)
 
 
 def distribution(closed_form: ClosedForm, mean: Mean, noise: Noise | Array | None) -> MultivariateT:
@@ -91,9 +89,8 @@ def distribution(closed_form: ClosedForm, mean: Mean, noise: Noise | Array | Non
         covariance = (root @ root.mT)[compact(noise.which)] / precision[..., None, None]
         spread = spread.plus(_Spread(covariance, noise.slot + noise.wishart * _diagonal(width)))
     elif noise is not None:
-        spread = spread.plus(
-            _Spread(noise.reshape(count, -1, width, width), np.zeros_like(spread.slot))
-        )
+        covariance = noise.reshape(count, -1, width, width)
+        spread = spread.plus(_Spread(covariance, np.zeros_like(spread.slot)))
     df, scale = _integrated(closed_form, np.maximum(spread.slot, 0), spread.covariance)
     batch = closed_form.lead + batch
     return MultivariateT(
@@ -110,9 +107,8 @@ def _fixed_spread(block: Block, rows: Sparse, width: int) -> _Spread:
         vectors = fold(rows, np.arange(rows.shape[1]).reshape(-1, depth))
         covariance = block.covariance(vectors) * np.eye(width)
     elif width == 1:
-        covariance = block.covariance(
-            sparse.with_columns(rows, rows.indices // depth, len(block.mean))
-        )
+        vectors = sparse.with_columns(rows, rows.indices // depth, len(block.mean))
+        covariance = block.covariance(vectors)
     else:
         raise MixedScales
     return _Spread(covariance[None], slot)
@@ -146,9 +142,7 @@ def _integrated(closed_form: ClosedForm, slot: Array, covariance: Array) -> tupl
     whole = (slots.width[first] == width) & (width > 1)
     if np.any(slot != first[:, None] + whole[:, None] * _diagonal(width)):
         raise MixedScales
-    entries = first[:, None, None] + whole[:, None, None] * np.arange(width**2).reshape(
-        width, width
-    )
+    entries = (first[:, None] + np.outer(whole, np.arange(width**2))).reshape(-1, width, width)
     covariance = np.where(whole[:, None, None], covariance[..., :1, :1], covariance)
     scale = covariance * slots.look_up(entries, scatters, lead) / df[..., None, None]
     return np.where(first == 0, np.inf, df), scale

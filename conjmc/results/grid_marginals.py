@@ -49,9 +49,8 @@ def _along_its_axis(rule: Rule, name: str, element: int) -> CdfTable | None:
             continue
         mode = grid.mode
         steps = np.linalg.norm(mode.root, axis=1) * np.eye(len(mode.centre))
-        centre, *moved = _values(region, mode.centre + np.vstack([0 * steps[0], steps]), name)[
-            :, element
-        ]
+        points = mode.centre + np.vstack([0 * steps[0], steps])
+        centre, *moved = _values(region, points, name)[:, element]
         moving = np.flatnonzero(moved != centre)
         if len(moving) != 1 or moved[moving[0]] < centre:
             return None
@@ -112,16 +111,9 @@ def _first_axis_cdf(turned: Grid) -> tuple[Array, Array]:
 def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
     """Evenly spread values of the variable, with their weights."""
     quadrature = rule.quadrature
-    uniform = scipy.stats.qmc.Sobol(quadrature.marginalised.dimension + 1, rng=0).random_base2(
-        _CLOUD_POWER
-    )
-    pieces, points, ratios = Proposals(quadrature)(uniform)
-    own = [pieces == piece for piece in range(len(quadrature.pieces))]
-    regions = [
-        (region, rows)
-        for (region, _), rows in zip(quadrature.pieces, own, strict=True)
-        if rows.any()
-    ]
+    sobol = scipy.stats.qmc.Sobol(quadrature.marginalised.dimension + 1, rng=0)
+    which, points, ratios = Proposals(quadrature)(sobol.random_base2(_CLOUD_POWER))
+    regions = [(quadrature.pieces[i][0], which == i) for i in np.unique(which)]
     values = np.concatenate([_values(region, points[rows], name) for region, rows in regions])
     return values, np.concatenate([ratios[rows] for _, rows in regions])
 

@@ -47,14 +47,8 @@ class Rule:
                     ratio = ratio ** (np.log(2 / room) / np.log(ratio.prod()))
                 parts = np.where(ratio == 1, 1, (1 / ratio).astype(int) + 1)
                 seeds = grid.subdivided(_DEPTH, parts)
-                grid = fill(
-                    region.log_density,
-                    grid.mode,
-                    grid.spacing * ratio,
-                    seeds,
-                    _DEPTH,
-                    _MOST_NODES,
-                )
+                spacing = grid.spacing * ratio
+                grid = fill(region.log_density, grid.mode, spacing, seeds, _DEPTH, _MOST_NODES)
             pieces.append((region, grid))
         return Rule(self.quadrature, pieces)
 
@@ -65,20 +59,14 @@ class Rule:
         """
         for piece, ((region, grid), share) in enumerate(zip(self.pieces, self.shares, strict=True)):
             depths = grid.log_weights.max() - grid.log_weights
+            shells = np.where((depths < _DEPTH) & (share > 1e-15), np.digitize(depths, _SHELLS), -1)
             for shell in range(len(_SHELLS) + 1):
-                members = np.flatnonzero(
-                    (np.digitize(depths, _SHELLS) == shell) & (depths < _DEPTH) & (share > 1e-15)
-                )
+                members = np.flatnonzero(shells == shell)
                 for chunk in region.case.marginal.chunks(len(members), size, limits.CHUNK_DENSE):
-                    own = members[chunk]
-                    state = region.case.marginal.at(to_points(grid.mode, grid.t[own])[0])
-                    yield (
-                        Nodes(share * grid.weights[own], depths[own]),
-                        region.case,
-                        state,
-                        piece,
-                        own,
-                    )
+                    places = members[chunk]
+                    nodes = Nodes(share * grid.weights[places], depths[places])
+                    state = region.case.marginal.at(to_points(grid.mode, grid.t[places])[0])
+                    yield nodes, region.case, state, piece, places
 
 
 def deep_rule(quadrature: Quadrature) -> Rule:

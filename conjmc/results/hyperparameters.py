@@ -13,6 +13,7 @@ from conjmc.numerics import sparse
 from conjmc.plan import Plan
 
 _MAX_DENSE = 2000
+_FAMILIES = {"Uniform": "Beta", "Exponential": "Gamma", "HalfFlat": "Gamma"}  # of special cases
 
 
 def parameters(plan: Plan) -> dict[str, dict[str, Any]]:
@@ -30,10 +31,7 @@ def parameters(plan: Plan) -> dict[str, dict[str, Any]]:
         blocks |= {remainder: {"family": "Quadrature"}} if remainder else {}
         conjugate = part.cases[0].marginal.conjugate
         for name, prior in conjugate.priors.items():
-            family = {"Uniform": "Beta", "Exponential": "Gamma", "HalfFlat": "Gamma"}.get(
-                prior.kind, prior.kind
-            )
-            blocks[name] = {"family": family, "given": remainder}
+            blocks[name] = {"family": _FAMILIES.get(prior.kind, prior.kind), "given": remainder}
         for joint in (*conjugate.groups, *conjugate.varying):
             blocks[", ".join(joint.forms)] = {"family": "MvNormal", "given": remainder}
     return blocks
@@ -47,13 +45,10 @@ def _gaussian(graph: ModelGraph, group: FixedGroup, closed_form: ClosedForm) -> 
     )
     mean, size = rows @ block.mean.ravel(), rows.shape[0]
     owners = [_as_precision(closed_form, name) for name in closed_form.slots.owners(block.slot)]
-    given = {"given": ", ".join(owners)} if owners else {}
+    given: dict[str, Any] = {"given": ", ".join(owners)} if owners else {}
     if owners and (len(owners) > 1 or not block.slot.all()):
-        scales = [
-            [*closed_form.slots.owners(slot), ""][0]
-            for slot in block.slot[rows.indices[rows.indptr[:-1]] // block.columns.shape[1]]
-        ]
-        given["given_by_element"] = np.array(scales)  # type: ignore[assignment]
+        slots = block.slot[rows.indices[rows.indptr[:-1]] // block.columns.shape[1]]
+        given["given_by_element"] = np.array([[*closed_form.slots.owners(x), ""][0] for x in slots])
     small, square = size <= _MAX_DENSE, size == rows.shape[1]
     if block.wishart:
         tau = block.precision.toarray() if small else block.precision.copy()
@@ -64,22 +59,13 @@ def _gaussian(graph: ModelGraph, group: FixedGroup, closed_form: ClosedForm) -> 
     tau = rows @ block.precision @ rows.T if square else block.precision.copy()
     if square and len(picks) == 1 and tau.count_nonzero() == size:
         tau = tau.diagonal().reshape(picks[0].shape)
-        return {
-            "family": "Normal",
-            "mu": mean.reshape(tau.shape),
-            **({"tau": tau} if given else {"sigma": tau**-0.5}),
-            **given,
-        }
+        scale = {"tau": tau} if given else {"sigma": tau**-0.5}
+        return {"family": "Normal", "mu": mean.reshape(tau.shape), **scale, **given}
     if small and not (given and square):
         return {"family": "MvNormal", "mu": mean, "cov": block.covariance(rows, size)[0], **given}
     basis = {} if square else {"basis": rows}
-    return {
-        "family": "MvNormal",
-        "mu": mean,
-        "tau": tau.toarray() if small else tau,
-        **basis,
-        **given,
-    }
+    tau = tau.toarray() if small else tau
+    return {"family": "MvNormal", "mu": mean, "tau": tau, **basis, **given}
 
 
 def _as_precision(closed_form: ClosedForm, name: str) -> str:

@@ -1,4 +1,4 @@
-"""The mass of credible intervals."""
+"""Credible intervals."""
 
 import numpy as np
 
@@ -11,3 +11,9 @@ def probability(ci_prob: float | None) -> float:
     if not (isinstance(ci_prob, float | np.floating) and 0 < ci_prob < 1):
         raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob!r}")
     return float(ci_prob)
+
+
+def interval_ends(ci_prob: float | None) -> dict[str, float]:
+    """The levels of an equal-tailed interval's ends, by ArviZ's names for their columns."""
+    mass = probability(ci_prob)
+    return {f"eti{100 * mass:g}_lb": (1 - mass) / 2, f"eti{100 * mass:g}_ub": (1 + mass) / 2}

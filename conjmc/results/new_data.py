@@ -15,7 +15,7 @@ from conjmc.data.labels import Coord, is_default, listed, taken
 from conjmc.data.row_order import lined_up
 from conjmc.data.tables import TableColumns, by_name, check_gathered
 from conjmc.errors import quoted
-from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.model import Variable
 from conjmc.graph.rows import inputs as row_inputs
 from conjmc.graph.rows.axes import Axis
 from conjmc.graph.rows.dims import DataDims, in_every_table
@@ -27,17 +27,12 @@ from conjmc.results.tree import Labels
 
 
 def checked(
-    plan: Plan,
-    labels: Labels,
-    columns: SeenLabels,
-    variable: Variable,
-    data: Any,
-    numbers: Any = None,
+    plan: Plan, labels: Labels, columns: SeenLabels, variable: Variable, data: Any, numbers: Any
 ) -> dict[str, Array]:
     """`data` as arrays, once it is known to mean to `variable` what the old data did."""
     graph = plan.graph
-    reader = _Reader(plan, labels, columns, variable, codes.checked_reading(numbers))
-    arrays = _in_model_types(graph, variable, reader.arrays(reader.select(data)))
+    reader = _Reader(plan, labels, columns, variable, numbers)
+    arrays = reader.in_model_types(reader.arrays(reader.select(data)))
     if arrays:
         check_rowwise(graph, list(variable.parameters.values()), arrays, plan.any_point)
     return arrays
@@ -65,15 +60,11 @@ class _Reader:
     """Reads the inputs of one variable. What takes a pass over the model's data waits for need."""
 
     def __init__(
-        self,
-        plan: Plan,
-        labels: Labels,
-        seen: SeenLabels,
-        variable: Variable,
-        numbers: codes.Reading | None,
+        self, plan: Plan, labels: Labels, seen: SeenLabels, variable: Variable, numbers: Any
     ) -> None:
         self._graph, self._point, self._labels = plan.graph, plan.any_point, labels
-        self._seen, self._variable, self._numbers = dict(seen), variable, numbers
+        self._seen, self._variable = dict(seen), variable
+        self._numbers = codes.checked_reading(numbers)
         self._fixed = [dim for parent in variable.parents for dim in labels.dims.get(parent, ())]
 
     def select(self, data: Any) -> dict[str, Any]:
@@ -114,6 +105,25 @@ class _Reader:
             name: np.repeat(x, count) if x.ndim < len(axes[name].shape) else x
             for name, x in arrays.items()
         }
+
+    def in_model_types(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Refuse what a cast or an index would turn into something else."""
+        indices, whole = self._integer_uses
+        graph, cast = self._graph, {}
+        for name, values in arrays.items():
+            old = graph.data[symbol := graph.named_data[name]]
+            kind = old.dtype.kind
+            if kind == "b" and not np.isin(values, (0, 1)).all():
+                raise ValueError(f"`{name}` holds only True and False in the model, but not here")
+            if (kind != "f" or symbol in whole) and np.any(values % 1) and not np.any(old % 1):
+                raise ValueError(f"`{name}` holds whole numbers in the model, but not here")
+            if symbol in indices and np.any(values < 0) and not np.any(old < 0):
+                raise ValueError(
+                    f"`{name}` is an index, but holds {values.min():.0f}, which would count from "
+                    "the end. pandas codes an unknown label as -1."
+                )
+            cast[name] = values.astype({"f": float, "b": bool}.get(kind, np.int64), copy=False)
+        return cast
 
     def _of_table(self, table: TableColumns) -> dict[str, Any]:
         known = self._graph.named_data
@@ -210,7 +220,7 @@ class _Reader:
     def _picked(self, name: str) -> Coord | None:
         """The labels of what an index picks from."""
         symbol = self._graph.named_data[name]
-        if not (self._labels.coords and symbol in self._indices):
+        if not (self._labels.coords and symbol in self._integer_uses[0]):
             return None
         return picked_coord(self._levels[symbol], self._labels.coords, self._labels.dims)
 
@@ -229,10 +239,9 @@ class _Reader:
         return [name for name, symbol in self._graph.named_data.items() if symbol in leaves]
 
     @functools.cached_property
-    def _indices(self) -> Mapping[Symbol, Any]:
-        return (
-            row_inputs.integer_uses(self._graph, self._variable)[0] if self._variable.node else {}
-        )
+    def _integer_uses(self) -> tuple[Mapping[Symbol, Any], set[Symbol]]:
+        variable = self._variable
+        return row_inputs.integer_uses(self._graph, variable) if variable.node else ({}, set())
 
     @functools.cached_property
     def _levels(self) -> Mapping[Symbol, row_inputs.Levels | None]:
@@ -249,25 +258,3 @@ class _Reader:
 def _computed(values: Any) -> Any:
     """A prediction is held in memory, so its inputs can be."""
     return values.compute() if is_lazy(values) else values
-
-
-def _in_model_types(
-    graph: ModelGraph, variable: Variable, arrays: Mapping[str, Array]
-) -> dict[str, Array]:
-    """Refuse what a cast or an index would turn into something else."""
-    indices, whole = row_inputs.integer_uses(graph, variable) if variable.node else ({}, set())
-    cast = {}
-    for name, numbers in arrays.items():
-        old = graph.data[symbol := graph.named_data[name]]
-        kind = old.dtype.kind
-        if kind == "b" and not np.isin(numbers, (0, 1)).all():
-            raise ValueError(f"`{name}` holds only True and False in the model, but not here")
-        if (kind != "f" or symbol in whole) and np.any(numbers % 1) and not np.any(old % 1):
-            raise ValueError(f"`{name}` holds whole numbers in the model, but not here")
-        if symbol in indices and np.any(numbers < 0) and not np.any(old < 0):
-            raise ValueError(
-                f"`{name}` is an index, but holds {numbers.min():.0f}, which would count from the "
-                "end. pandas codes an unknown label as -1."
-            )
-        cast[name] = numbers if kind == "f" else numbers.astype(bool if kind == "b" else np.int64)
-    return cast

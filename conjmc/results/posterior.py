@@ -19,13 +19,12 @@ from conjmc.families.fixed import reshaped
 from conjmc.graph.density.normalised import why_unnormalised
 from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.graph.rows.inputs import is_given_by_label
-from conjmc.numerics.arrays import Array
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan, Planner, plan_without_sampling
 from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled import LabelledVectors, over_labels
-from conjmc.results.prior_support import why_part_is_cut_off
+from conjmc.results.prior_support import why_prior_is_cut_off
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.run import run
@@ -127,9 +126,7 @@ class Posterior:
         """
         names, rng = summary.selected(self._graph, var_names), generator(random_seed)
         marginals = self._marginals_of(names)
-        return summary.summarize(
-            self._plan, self._distributions, self._labels, names, marginals, ci_prob, rng
-        )
+        return summary.summarize(self._distributions, self._labels, names, marginals, ci_prob, rng)
 
     def predictive(self, name: str, data: Any = None, *, numbers: Reading | None = None) -> Frozen:
         """The distribution of a new observation of `name`, pointwise.
@@ -139,18 +136,13 @@ class Posterior:
         table. It is read as a batch of `update` is, and `numbers` means the same.
         """
         variable = self._graph.whole(_as_name(name))
-        inputs = {}
-        if data is not None:
-            inputs = new_data.checked(
-                self._plan, self._labels, self._columns, variable, data, numbers
-            )
+        context = self._plan, self._labels, self._columns, variable
+        inputs = {} if data is None else new_data.checked(*context, data, numbers)
         frozen, shape = self._distributions.predictive(variable, inputs)
         if is_given_by_label(self._graph, variable) and numbers != "positions":
             return over_labels(frozen, self._labels, *variable.parents)
         if variable.support_ndim == 1:
-            coord = new_data.vector_coord(
-                self._plan, self._labels, self._columns, variable, shape[-1]
-            )
+            coord = new_data.vector_coord(*context, shape[-1])
             return LabelledVectors(frozen, name, shape[-1], coord)
         if variable.support_ndim or len(shape) != len(variable.axes) or len(shape) < 2:
             return frozen
@@ -239,9 +231,8 @@ class Posterior:
 
     def prior(self) -> "Posterior":
         """The same model with no data, from which to update shards for `conjmc.merge`."""
-        absorbed = AbsorbedData(
-            self._model.updatable, columns=self._columns
-        )  # so that its shards agree
+        # It keeps the labels seen so far, so that its shards agree on them.
+        absorbed = AbsorbedData(self._model.updatable, columns=self._columns)
         return Posterior(absorbed, self._model)._checked(possible=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -255,7 +246,7 @@ class Posterior:
         If an element's upper tail has no mean, all the losses beside it are `inf`. For a matrix
         such as arm by segment, the choice is along `dim`, for each label of the other dims.
         """
-        return decisions.best(self._plan, self._distributions, self._labels, name, minimize, dim)
+        return decisions.best(self._distributions, self._labels, name, minimize, dim)
 
     def uplift(
         self,
@@ -273,9 +264,8 @@ class Posterior:
         lie along `dim`, and the result has a row for each label of the other dims. `of_has_data`
         and `over_has_data` are columns of that table, and `attrs` of a Series.
         """
-        pair = of, over
         return decisions.uplift(
-            self._plan, self._distributions, self._labels, name, pair, dim, relative, ci_prob
+            self._distributions, self._labels, name, (of, over), dim, relative, ci_prob
         )
 
     def as_prior(self) -> dict[str, Any]:
@@ -304,10 +294,7 @@ class Posterior:
 
     @functools.cached_property
     def _why_cut_off(self) -> str:
-        """A conjugate prior is valid for its children throughout, so only a remainder can be."""
-        parts = (quadrature.marginalised for quadrature in self._plan.quadratures)
-        reasons = (why_part_is_cut_off(part, self._plan.any_point) for part in parts)
-        return next(filter(None, reasons), "")
+        return why_prior_is_cut_off(self._plan)
 
     @property
     def _columns(self) -> SeenLabels:
@@ -347,10 +334,7 @@ class Posterior:
         return found
 
     def _moment(self, method: str) -> xr.Dataset:
-        values: dict[str, Array] = {
-            name: np.asarray(getattr(marginal, method)())
-            for name, marginal in self._marginals.items()
-        }
+        values = {name: np.asarray(getattr(x, method)()) for name, x in self._marginals.items()}
         dataset = self._labels.dataset(values)
         dataset.attrs.clear()
         return dataset

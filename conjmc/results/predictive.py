@@ -4,6 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from conjmc.eliminate import inputs
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.elimination import naming
 from conjmc.eliminate.parsed import ParsedVariable
+from conjmc.eliminate.slots import Slots
 from conjmc.errors import NotConjugateError, Refused
 from conjmc.families.base import Frozen
 from conjmc.families.beta import Beta
@@ -31,12 +33,14 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read import hurdles
 from conjmc.graph.read.givens import Deferred, Givens
 from conjmc.graph.read.rules import FormReader
+from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.results import gaussian
+from conjmc.routes.component import Point
 
 
 def given(
-    graph: ModelGraph, variable: Variable, closed_form: ClosedForm, remainder: Mapping[str, Array]
+    graph: ModelGraph, variable: Variable, closed_form: ClosedForm, remainder: Point
 ) -> tuple[Frozen, Shape, bool]:
     """The predictive at each value of the remainder, its shape, and if it is of vectors."""
     if is_split(variable):
@@ -74,39 +78,34 @@ def hurdle(
     return Hurdle(np.asarray(stretched(*gate).mean()), stretched(*positive)), shape
 
 
+def form_reader(
+    graph: ModelGraph, closed_form: ClosedForm, slots: Slots, leaves: Mapping[Symbol, Any]
+) -> FormReader:
+    """Reads expressions in the variables that have a closed form. The others are opaque."""
+    forms = {v.name: closed_form.forms.get(v.name, Opaque(frozenset([v.name]))) for v in graph.free}
+    known = {**graph.known(forms), **leaves}
+    return FormReader(known, graph.observations, lambda: slots.generic_points)
+
+
 class _Predictive:
     """Reads the parameters afresh, with their own given values, since the inputs may be new."""
 
     def __init__(
-        self,
-        graph: ModelGraph,
-        variable: Variable,
-        closed_form: ClosedForm,
-        remainder: Mapping[str, Array],
+        self, graph: ModelGraph, variable: Variable, closed_form: ClosedForm, remainder: Point
     ) -> None:
         if variable.distribution is None:
             raise Refused([], f"conjmc cannot read a {variable.label}")
         if hurdles.is_hurdle(variable):
             raise Refused([], "conjmc has none for a hurdle of counts")
-        self._closed_form, self._lead, self._kind = (
-            closed_form,
-            closed_form.lead,
-            variable.kind or "",
-        )
+        self._closed_form, self._lead = closed_form, closed_form.lead
+        self._kind = variable.kind or ""
         self._cores = dict(zip(variable.parameters, variable.distribution.core_ndims, strict=True))
         self._slots = closed_form.slots.with_columns(Columns(len(closed_form.slots.columns)))
         known = graph.known({name: Batch(x) for name, x in remainder.items()})
         self._evaluate = batch_evaluator(known, math.prod(self._lead), None, graph.observations)
 
         givens = Givens(graph, {name: x[:1] for name, x in remainder.items()}, self._slots.columns)
-        forms = {
-            v.name: closed_form.forms.get(v.name, Opaque(frozenset([v.name]))) for v in graph.free
-        }
-        read = FormReader(
-            graph.known(forms) | givens.leaves,
-            graph.observations,
-            lambda: self._slots.generic_points,
-        )
+        read = form_reader(graph, closed_form, self._slots, givens.leaves)
         factor = ParsedVariable.of(graph, variable, read)
         inputs.check_parameters(factor)
         parameters = {}
@@ -114,11 +113,8 @@ class _Predictive:
             if isinstance(value, Opaque):
                 raise factor.refuse(name, "")
             parameters[name] = givens.cut(value) if isinstance(value, Deferred) else value
-        added = _added_axes(variable)
-        parameters = {
-            k: algebra.rearranged(x, operator.itemgetter((0,) * added + (...,)))
-            for k, x in parameters.items()
-        }
+        first = operator.itemgetter((0,) * _added_axes(variable) + (...,))
+        parameters = {name: algebra.rearranged(x, first) for name, x in parameters.items()}
         self._factor = dataclasses.replace(factor, parameters=parameters)
         self._batch = self._factor.batch_shape()
 
@@ -148,44 +144,35 @@ class _Predictive:
     def _values(self, name: str) -> Array:
         """A parameter that depends on the remainder at most."""
         value = self._factor.parameters[name]
-        values = (
-            value.values(self._givens())
-            if isinstance(value, Scaled)
-            else np.asarray(value, dtype=float)
+        values = np.asarray(
+            value.values(self._givens()) if isinstance(value, Scaled) else value, dtype=float
         )
         core = values.shape[values.ndim - self._cores[name] :]
         return np.broadcast_to(values, self._lead + self._batch + core)
 
     def _conjugate(self, likelihood: Likelihood) -> Frozen:
         link, others = self._factor.link(likelihood, self._slots)
-        shape = (
-            self._batch
-            + shape_of(self._factor.parameters[likelihood.parameter])[len(self._batch) :]
-        )
+        parameter = self._factor.parameters[likelihood.parameter]
+        shape = self._batch + shape_of(parameter)[len(self._batch) :]
         slot, live = np.broadcast_to(link.slot, shape), link.slot != 0
         first, second = self._hyperparameters(slot)
-        first, second = (
-            np.where(link.complement, second, first),
-            np.where(link.complement, first, second),
-        )
+        first, second = (np.where(link.complement, *x) for x in ((second, first), (first, second)))
         if likelihood.by_category:
             return likelihood.predictive(link.factor * np.where(live, first / (first + second), 1))
         if likelihood.role is Role.SIMPLEX:
             if not (live.all() and np.allclose(link.factor, 1)):
                 raise Refused([], "Its probabilities are not a Dirichlet variable as it stands")
             return likelihood.predictive(first, **others)
-        factor = link.factor * self._givens().T[:, np.broadcast_to(link.key, shape)].reshape(
-            self._lead + shape
-        )
+        givens = self._givens().T[:, np.broadcast_to(link.key, shape)]
+        factor = link.factor * givens.reshape(self._lead + shape)
         if likelihood.role is Role.POSITIVE:
             second = second / np.where(live, factor, 1)
         frozen = likelihood.predictive(first, second, **others)
         if live.all():
             return frozen
         constant = np.where(live, 0.5, factor ** (1 / likelihood.exponent(**others)))
-        return Piecewise(
-            live, frozen, FIXED[self._kind](**{likelihood.parameter: constant}, **others)
-        )
+        fixed = FIXED[self._kind](**{likelihood.parameter: constant}, **others)
+        return Piecewise(live, frozen, fixed)
 
     def _hyperparameters(self, slot: Array) -> Array:
         """The two of the Beta or Gamma that each slot follows."""

@@ -11,11 +11,10 @@ import scipy
 from conjmc.families.base import Frozen
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
-from conjmc.plan import Plan
 from conjmc.results.decisions import infinite_moments
 from conjmc.results.decisions.element_sources import Dependence
 from conjmc.results.distributions import Distributions
-from conjmc.results.intervals import probability
+from conjmc.results.intervals import interval_ends
 from conjmc.results.tree import Labels, name_list, stored_names, user_draws
 from conjmc.run import run
 
@@ -38,7 +37,6 @@ def selected(graph: ModelGraph, var_names: str | Iterable[str] | None) -> list[s
 
 
 def summarize(
-    plan: Plan,
     distributions: Distributions,
     labels: Labels,
     names: Sequence[str],
@@ -46,8 +44,8 @@ def summarize(
     ci_prob: float | None,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
-    ci_prob = probability(ci_prob)
-    ends = (1 - ci_prob) / 2, (1 + ci_prob) / 2
+    plan, ends = distributions.plan, interval_ends(ci_prob)
+    levels = list(ends.values())
     others = [name for name in names if name not in marginals]
     draws = {}
     if others:
@@ -60,20 +58,18 @@ def summarize(
     for name in names:
         if name in marginals:
             marginal = marginals[name]
-            columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, ends)]
+            columns = [marginal.mean(), marginal.std(), *map(marginal.ppf, levels)]
         else:
             values = draws.pop(name)[0].astype(float, copy=False)
             with np.errstate(all="ignore"):  # infinite moments are results here
-                moments = _moments(plan, distributions, dependence, name, values)
-                columns = [*moments, *_quantiles(values, ends)]
+                moments = _moments(distributions, dependence, name, values)
+                columns = [*moments, *_quantiles(values, levels)]
         rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
         array = labels.dataset({name: np.asarray(columns[0])})[name]
         places = itertools.product(*(map(str, array[dim].values) for dim in array.dims))
         index += [f"{name}[{', '.join(place)}]" if place else name for place in places]
         sources += ["exact" if name in marginals else "draws"] * array.size
-    interval = f"eti{100 * ci_prob:g}"
-    headings = ["mean", "sd", f"{interval}_lb", f"{interval}_ub"]
-    return pd.DataFrame(np.concatenate(rows), index, headings).assign(source=sources)
+    return pd.DataFrame(np.concatenate(rows), index, ["mean", "sd", *ends]).assign(source=sources)
 
 
 def _quantiles(values: Array, levels: Sequence[float]) -> Array:
@@ -86,23 +82,18 @@ def _quantiles(values: Array, levels: Sequence[float]) -> Array:
 
 
 def _moments(
-    plan: Plan,
-    distributions: Distributions,
-    dependence: Callable[[], Dependence],
-    name: str,
-    values: Array,
+    distributions: Distributions, dependence: Callable[[], Dependence], name: str, values: Array
 ) -> tuple[Array, Array]:
     """The mean and sd of the draws, or for a Deterministic, what its tails make of them."""
     mean, sd, size = values.mean(0), values.std(0, ddof=1), values[0].size
     heavy = infinite_moments.overflowed(values, axis=0)
-    if size and name in plan.graph.deterministics:
+    if size and (symbol := distributions.plan.graph.deterministics.get(name)) is not None:
         every = scipy.sparse.eye_array(size, format="csr")
-        sources = dependence().sources([(plan.graph.deterministics[name], every)])
+        sources = dependence().sources([(symbol, every)])
         largest = np.maximum(values.max(0) - mean, mean - values.min(0))
         suspect = largest**2 > _SUSPECT_SHARE * len(values) * sd**2
         for remainder in (False, True)[: 1 + int(suspect.any())]:
-            for x in infinite_moments.along(plan, distributions, name, sources, remainder, size):
-                heavy |= infinite_moments.infinite_moments(x, abs(x[1:])) & (
-                    suspect | (not remainder)
-                )
+            for x in infinite_moments.along_tails(distributions, name, sources, remainder, size):
+                infinite = infinite_moments.infinite_by_tails(x, abs(x[1:]))
+                heavy |= infinite & (suspect | (not remainder))
     return infinite_moments.with_infinite(mean, sd, heavy)

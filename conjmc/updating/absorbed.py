@@ -34,9 +34,10 @@ class AbsorbedData:
     @classmethod
     def of_own_data(cls, updatable: UpdatableModel, origin: str) -> "AbsorbedData":
         statistics = {
-            name: s.stats(s.template.own)[0].folded() for name, s in updatable.streams.items()
+            name: stats.folded()
+            for name, stream in updatable.streams.items()
+            if (stats := stream.stats(stream.template.own)[0])
         }
-        statistics = {name: stats for name, stats in statistics.items() if stats}
         return cls(updatable, statistics, frozenset([origin] if statistics else []))
 
     def updated(
@@ -63,9 +64,8 @@ class AbsorbedData:
 
     def graph(self) -> tuple[ModelGraph, float]:
         """The model given this data, and what to add to its log evidence."""
-        parts = [
-            self.updatable.streams[name].observed(stats) for name, stats in self.statistics.items()
-        ]
+        streams = self.updatable.streams
+        parts = [streams[name].observed(stats) for name, stats in self.statistics.items()]
         observed = [variable for variables, _ in parts for variable in variables]
         return with_observed(self.updatable.graph, observed), sum(constant for _, constant in parts)
 

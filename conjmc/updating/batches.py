@@ -18,10 +18,11 @@ from conjmc.data.row_order import lined_up
 from conjmc.data.tables import TableColumns, check_gathered
 from conjmc.errors import quoted
 from conjmc.graph.rows.dims import DataDims, in_every_table
-from conjmc.graph.rows.inputs import Input, is_held_as_it_is
+from conjmc.graph.rows.inputs import Input
 from conjmc.numerics.arrays import Array
+from conjmc.updating.completion import Completer
 from conjmc.updating.statistics import Rows
-from conjmc.updating.template import Template, filled
+from conjmc.updating.template import Template, dims_of, resized
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class BatchReader:
             Axes(
                 own.keys[-1] if own.keys else "",
                 own.own.shape,
-                next((dims[key] for key in own.keys[::-1] if key in dims), ()),
+                dims_of(own, dims),
                 own.axis,
                 functools.partial(data_dims.along, own.symbol),
                 coords,
@@ -69,8 +70,7 @@ class BatchReader:
             )
             for own in self._inputs
         ]
-        self._as_it_is = is_held_as_it_is(template.graph, template.original)
-        self._least = [-x.levels[0] if x.levels and np.any(x.own < 0) else 0 for x in self._inputs]
+        self._completer = Completer(template)
         # The observations, if they have a place for each element of a free variable.
         self._layout = next((i for i, x in enumerate(self._inputs) if _has_elements(x)), None)
 
@@ -145,7 +145,9 @@ class BatchReader:
                 self._axes[i].note(name, axes_of(values), conventions.seen, self._keys)
             if coord and coord.has_numbers and self._numbers(i, name, conventions) is None:
                 labels = codes.distinct(name, values)
-                readings[name] = codes.reading_of(name, values, labels, coord, None, self._least[i])
+                readings[name] = codes.reading_of(
+                    name, values, labels, coord, None, self._completer.least[i]
+                )
         return replace(conventions, settled=readings)
 
     def read(self, chosen: Mapping[str, Any], conventions: Conventions) -> Iterator[Rows]:
@@ -163,44 +165,7 @@ class BatchReader:
             for i, (own, x) in enumerate(zip(self._inputs, read, strict=True))
             if x.array.ndim > own.own.ndim or (own.axis is not None and x.array.ndim)
         }
-        arrays = _paired(names, read, by_row)
-        stacked = [i for i in by_row if self._inputs[i].axis is None]
-        if not stacked:
-            yield self._complete(names, arrays, by_row)
-        elif rowwise := {i: axis for i, axis in by_row.items() if i not in stacked}:
-            for own in self._by_single_values(arrays, stacked, rowwise):
-                yield self._complete(names, own, rowwise)
-        else:
-            self._check_observations_repeat(names, stacked)
-            for copy in range(len(arrays[stacked[0]])):
-                own = [x[copy, ...] if i in stacked else x for i, x in enumerate(arrays)]
-                yield self._complete(names, own, {})
-
-    def _by_single_values(
-        self, arrays: Sequence[Array], stacked: Sequence[int], rowwise: Mapping[int, int]
-    ) -> Iterator[list[Array]]:
-        """Rows that agree in each column that is one value in the model, as a known `sigma`."""
-        used = np.ones(len(arrays[stacked[0]]), bool)
-        for i in (i for i in rowwise if self._inputs[i].holds_observations):
-            gaps = np.moveaxis(np.isnan(arrays[i]), rowwise[i], 0)
-            used = ~gaps.all(tuple(range(1, gaps.ndim)))
-        if not len(rows := np.flatnonzero(used)):
-            return
-        values = np.hstack([arrays[i][rows].reshape(len(rows), -1) for i in stacked])
-        order = np.lexsort(values.T)
-        for alike in np.split(rows[order], 1 + np.flatnonzero(np.diff(values[order].T).any(0))):
-            own = [x.take(alike, rowwise[i]) if i in rowwise else x for i, x in enumerate(arrays)]
-            yield [x[alike[0], ...] if i in stacked else x for i, x in enumerate(own)]
-
-    def _check_observations_repeat(self, names: Sequence[str], stacked: Sequence[int]) -> None:
-        """Or else they would count once for each copy of another array."""
-        holders = [i for i, x in enumerate(self._inputs) if x.holds_observations]
-        required = holders or [i for i, x in enumerate(self._inputs) if not x.optional]
-        if set(required).isdisjoint(stacked):
-            raise ValueError(
-                f"`{names[stacked[0]]}` has one more axis than in the model, where its shape is "
-                f"{self._inputs[stacked[0]].own.shape}, but `{self._template.name}` does not"
-            )
+        return self._completer.rows(names, _paired(names, read, by_row), by_row)
 
     @property
     def _keys(self) -> list[str]:
@@ -221,10 +186,9 @@ class BatchReader:
             array = as_floats(name, values, copy=False)
         else:
             numbers = self._numbers(place, name, conventions)
-            array = codes.as_positions(name, values, coord, numbers, self._least[place])
+            array = codes.as_positions(name, values, coord, numbers, self._completer.least[place])
         if not array.size:
-            empty = [0 if i == own.axis else n for i, n in enumerate(shape)]
-            return Aligned(np.empty([0, *shape] if own.axis is None else empty))
+            return Aligned(np.empty([0, *shape] if own.axis is None else resized(own, 0)))
         if own.axis is not None and len(shape) == 1 and array.shape[1:] == (1,):
             array, axes = array[:, 0], axes[:1]  # a table of one column
         elif not (array.ndim or own.holds_observations):
@@ -244,63 +208,12 @@ class BatchReader:
             )
         pairs = enumerate(zip(read.array.shape[extra:], shape, strict=False))
         if array.ndim != len(shape) + extra or any(a != b and i != own.axis for i, (a, b) in pairs):
-            wanted = ", ".join("rows" if i == own.axis else str(n) for i, n in enumerate(shape))
+            wanted = ", ".join(map(str, resized(own, "rows")))
             cause = "; its number of rows is written into it" if self._template.pinned else ""
             raise ValueError(
                 f"`{name}` has the shape {array.shape}, where the model needs ({wanted}){cause}"
             )
         return read
-
-    def _complete(
-        self, names: Sequence[str], arrays: list[Array], by_row: Mapping[int, int]
-    ) -> Rows:
-        """Spread single values, drop the rows with no observation, and check what is left."""
-        count = next((arrays[i].shape[axis] for i, axis in by_row.items()), 1)
-        gaps = None
-        for i, own in enumerate(self._inputs):
-            if arrays[i].ndim < own.own.ndim:
-                shape = [count if axis == own.axis else n for axis, n in enumerate(own.own.shape)]
-                arrays[i] = np.broadcast_to(arrays[i], shape)
-            if own.holds_observations and np.isnan(arrays[i]).any():
-                gaps = i
-        if gaps is not None:
-            arrays = self._without_gaps(names[gaps], gaps, arrays)
-        for i, (own, name, array) in enumerate(zip(self._inputs, names, arrays, strict=True)):
-            if not own.holds_observations and np.isnan(array).any():
-                raise ValueError(f"`{name}` has missing values; only observations may be missing")
-            if own.whole and (fractions := array % 1 > 0).any():
-                raise ValueError(
-                    f"`{name}` must hold whole numbers, but holds {array[fractions][0]}"
-                )
-            if (
-                own.levels
-                and (unknown := (array < self._least[i]) | (array >= own.levels[0])).any()
-            ):
-                raise ValueError(
-                    f"`{name}` must be from 0 to {own.levels[0] - 1}, "
-                    f"but holds {array[unknown][0]:.0f}"
-                )
-        return tuple(arrays)
-
-    def _without_gaps(self, name: str, place: int, arrays: list[Array]) -> list[Array]:
-        variable, axis = self._template.variable, self._inputs[place].axis
-        missing = np.isnan(arrays[place])
-        empty = missing.all(tuple(i for i in range(missing.ndim) if i != (axis or 0)))
-        for i, own in enumerate(self._inputs):
-            if axis is not None and own.axis is not None:
-                if i != place and arrays[i].shape == missing.shape:
-                    arrays[i] = np.where(missing, filled(arrays[i]), arrays[i])
-                arrays[i] = arrays[i].compress(~empty, own.axis)
-            elif i != place and axis is None and arrays[i].shape[:1] == missing.shape[:1]:
-                unused = missing if arrays[i].shape == missing.shape else empty
-                unused = unused.reshape(unused.shape + (1,) * (arrays[i].ndim - unused.ndim))
-                arrays[i] = np.where(unused, filled(arrays[i]), arrays[i])
-        missing = np.isnan(arrays[place])
-        if variable.support_ndim and np.any(missing.any(-1) != missing.all(-1)):
-            raise ValueError(f"`{name}` has a partly missing vector: drop or complete it")
-        if missing.any() and not (self._as_it_is and variable.distribution):
-            raise ValueError(f"`{name}` has gaps that are not whole rows: drop or complete those")
-        return arrays
 
 
 def _has_elements(own: Input) -> bool:

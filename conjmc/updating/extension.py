@@ -7,7 +7,7 @@ renumbered statistics must give the log density that PyMC gave for the old rows.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,16 +17,15 @@ from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rows.inputs import is_held_as_it_is, parameters_of
 from conjmc.numerics.arrays import Array
+from conjmc.routes.component import Point
 from conjmc.updating import row_moves, signature
 from conjmc.updating.absorbed import AbsorbedData
-from conjmc.updating.relabelling import Places, Relabelling, holds, refusal
+from conjmc.updating.relabelling import Places, PlacesByName, Relabelling, holds, refusal
 from conjmc.updating.renumbering import Renumbering
 from conjmc.updating.row_moves import Pair, RowMove
 from conjmc.updating.statistics import Rows
 from conjmc.updating.template import Template
 from conjmc.updating.updatable import UpdatableModel
-
-type Point = Mapping[str, Array]
 
 
 def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData, list[str]]:
@@ -107,7 +106,7 @@ def _check_priors(
     old: UpdatableModel,
     new: UpdatableModel,
     point: Point,
-    places: Mapping[str, Sequence[Places]],
+    places: PlacesByName,
 ) -> None:
     """The statistics would suit any prior, but another is most often an array left unordered."""
     for variable in (variable for variable in old.structure if variable.node):

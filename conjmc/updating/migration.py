@@ -1,4 +1,4 @@
-"""What files of format 1 describe in another way."""
+"""Reads what files of format 1 describe in another way."""
 
 import dataclasses
 import re
@@ -11,32 +11,26 @@ from conjmc.updating.statistics import SufficientStats
 from conjmc.updating.updatable import UpdatableModel
 
 
-def with_flat_coords(saved: Signature, updatable: UpdatableModel) -> Signature:
-    """They spell a label of several levels, as from a pivot table, as NumPy prints a row."""
+def with_current_coords(saved: Signature, updatable: UpdatableModel) -> Signature:
+    """Format 1 spells a label of several levels, as from a pivot table, as NumPy prints a row.
+
+    It also lacks the labels of a dim that no variable has, so the model's are taken on trust.
+    """
     texts = dict(saved.texts)
     for dim, labels in updatable.coords.items():
         rows = texts.get(("coords", dim), [])
         levels = (re.findall(r"'(.*?)'|([-\d.]+)(?=[ \]])", row) for row in rows)
-        flat = [
-            ", ".join(filter(None, map("".join, own))).replace(" 00:00:00", "") for own in levels
-        ]
+        flat = [", ".join(filter(None, map("".join, x))).replace(" 00:00:00", "") for x in levels]
         if rows and all(row.startswith("[") for row in rows) and flat == list(labels):
             texts["coords", dim] = flat
+    texts.update(signature.picked(updatable, [dim for about, dim in texts if about == "coords"]))
     return dataclasses.replace(saved, texts=texts)
-
-
-def with_picked_coords(saved: Signature, updatable: UpdatableModel) -> Signature:
-    """They lack the labels of a dim that no variable has, so the model's are taken on trust."""
-    known = [dim for about, dim in saved.texts if about == "coords"]
-    return dataclasses.replace(
-        saved, texts={**saved.texts, **dict(signature.picked(updatable, known))}
-    )
 
 
 def from_mixtures(
     saved: Signature, statistics: Mapping[str, SufficientStats], updatable: UpdatableModel
 ) -> dict[str, SufficientStats] | None:
-    """They describe a hurdle as the mixture that PyMC holds, and keep its rows.
+    """Format 1 describes a hurdle as the mixture that PyMC holds, and keeps its rows.
 
     Returns the statistics in the layout of `updatable`; None unless the file is such a one.
     """

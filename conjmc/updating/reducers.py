@@ -20,13 +20,14 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.model import Variable
 from conjmc.graph.ops.counted import CountedMvNormalRV, CountedNormalRV
 from conjmc.graph.rows.features import FeatureReader
-from conjmc.graph.rows.terms import Feature, FeatureTerm, scalar_weight
+from conjmc.graph.rows.terms import Feature, scalar_weight
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array, Shape
-from conjmc.updating.keyed_stats import KeyedStats
+from conjmc.updating.statistics import KeyedStats
 
 type Evaluate = Callable[[Sequence[Symbol]], list[Array]]
 type Room = Callable[[Shape], Array]  # gives an array to write into
+type Reduced = tuple[KeyedStats, Array]  # rows, and each one's term that depends on no variable
 type Recode = Callable[[Feature, Feature, Array], Array]  # the first one's codes as the second's
 
 _LEAST_DECAY = 1e-150  # a Poisson count needs some exposure, and this much changes nothing
@@ -48,10 +49,8 @@ class Reducer(ABC):
     outputs: list[Symbol]
 
     @abstractmethod
-    def reduce(
-        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[KeyedStats, Array]:
-        """A row for each observation, and its term that depends on no variable."""
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
+        """A row of statistics for each observation."""
 
     @abstractmethod
     def pseudo_data(self, table: KeyedStats) -> PseudoData: ...
@@ -86,16 +85,14 @@ class _Gaussian(Reducer):
         self.outputs = [
             sum(offsets, pt.constant(0.0)),
             scalar_weight(self._spread, 2 * self._core),
-            _code(self._spread),
+            _NO_CODE if self._spread.code is None else self._spread.code,
             *pairs,
         ]
         self._ndim = ndim = mu.ndim + 1
         lengths = [len(x) if np.ndim(x) == ndim else 1 for x in evaluate(pairs)]
         self._widths = list(map(max, lengths[::2], lengths[1::2]))
 
-    def reduce(
-        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[KeyedStats, Array]:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
         offset, factor, code, *pairs = values
         core, count = self._core, math.prod(batch)
         depth = y.shape[-1] if core else 1
@@ -157,10 +154,8 @@ class _Gaussian(Reducer):
             return _flat(values, batch, self._core)[None]
         values = values[..., 0] if self._core else values
         if values.size != len(values):
-            values = values.reshape(
-                len(values), *[1] * (len(batch) + 1 - values.ndim), *values.shape[1:]
-            )
-            values = np.broadcast_to(values, (len(values), *batch))
+            padded = np.expand_dims(values, tuple(range(1, len(batch) + 2 - values.ndim)))
+            values = np.broadcast_to(padded, (len(values), *batch))
         return values.reshape(len(values), -1)
 
 
@@ -197,9 +192,7 @@ class _Conjugate(Reducer):
 class _Probability(_Conjugate):
     """The key is the probability's code. Sums are successes and failures."""
 
-    def reduce(
-        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[KeyedStats, Array]:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
         term = self._likelihood.term(y, **self._others(values))
         table = _table([values[1]], [term.log, term.log_complement], batch)
         return table, _flat(term.constant, batch)
@@ -213,9 +206,7 @@ class _Probability(_Conjugate):
 class _Simplex(_Conjugate):
     """Keys are the vector's code and a category, whose count is the sum."""
 
-    def reduce(
-        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[KeyedStats, Array]:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
         term, code = self._likelihood.term(y, **self._others(values)), values[1]
         if self._likelihood.by_category:
             return _table([code[..., 0], y], [term.log], batch), _flat(term.constant, batch)
@@ -233,9 +224,7 @@ class _Simplex(_Conjugate):
 class _Positive(_Conjugate):
     """Keys are the code and the bits of the exponent. Sums are a Gamma's shape and rate."""
 
-    def reduce(
-        self, y: Array, values: Sequence[Array], batch: Shape, room: Room
-    ) -> tuple[KeyedStats, Array]:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
         (factor, code), others = values[:2], self._others(values)
         term = self._likelihood.term(y, **others)
         exponent = np.array(self._likelihood.exponent(**others), dtype=float)
@@ -259,10 +248,6 @@ _ROLES: dict[Role, type[_Conjugate]] = {
 
 def _node(op: Any, *parameters: Any) -> Node:
     return op.make_node(pt.random.shared_rng(seed=0), None, *parameters)
-
-
-def _code(term: FeatureTerm) -> Symbol:
-    return _NO_CODE if term.code is None else term.code
 
 
 def _constant(kind: str, y: Array, **others: Array) -> float:

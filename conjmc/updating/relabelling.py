@@ -1,7 +1,7 @@
 """Where the elements of one model's arrays lie in those of a model with more labels."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from conjmc.updating.signature import close
 from conjmc.updating.updatable import UpdatableModel
 
 type Places = Array  # for each old element along an axis, its position on the new axis
+type PlacesByName = Mapping[str, Sequence[Places]]  # along each axis of each free variable
 
 
 def refusal(cause: str) -> ValueError:

@@ -1,7 +1,7 @@
 """Statistics under the codes that a model with more labels gives to the same elements."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,21 +12,17 @@ from conjmc.graph.rows.axes import Tracer
 from conjmc.graph.rows.terms import Feature
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
-from conjmc.updating.relabelling import Places, Relabelling, refusal
+from conjmc.updating.relabelling import Places, PlacesByName, Relabelling, refusal
 from conjmc.updating.row_moves import Pair
 from conjmc.updating.statistics import SufficientStats
 from conjmc.updating.summariser import Summariser
 
 
 class Renumbering:
-    """`places` are those along each free variable's axes, and `core` those within a vector."""
+    """Recodes one observed variable's statistics. `core` has the places within a vector."""
 
     def __init__(
-        self,
-        pair: Pair,
-        relabelling: Relabelling,
-        places: Mapping[str, Sequence[Places]],
-        core: Places,
+        self, pair: Pair, relabelling: Relabelling, places: PlacesByName, core: Places
     ) -> None:
         self._pair, self._relabelling, self._places, self._core = pair, relabelling, places, core
         self._old = pair.old.graph.evaluator(pair.old_point)
@@ -39,14 +35,13 @@ class Renumbering:
         try:
             if list(map(type, new.reducers)) != list(map(type, old.reducers)):
                 raise Unsupported
-            with np.errstate(all="ignore"):
-                tables = tuple(
-                    new.reducers[x.part].renumbered(
-                        x, old.reducers[x.part], self._recode, self._core
-                    )
-                    for x in stats.folded().tables
-                )
-            return new.verified(dataclasses.replace(stats, tables=tables), self._pair.new_point)
+            tables = []
+            for table in stats.folded().tables:
+                before, after = old.reducers[table.part], new.reducers[table.part]
+                with np.errstate(all="ignore"):
+                    tables.append(after.renumbered(table, before, self._recode, self._core))
+            stats = dataclasses.replace(stats, tables=tuple(tables))
+            return new.verified(stats, self._pair.new_point)
         except (Unsupported, *FAILURES) as error:
             raise refusal(
                 f"the statistics of `{new.name}` cannot be matched to the new model. Write its "

@@ -18,7 +18,9 @@ from conjmc.numerics.arrays import Array
 from conjmc.updating import signature
 from conjmc.updating.relabelling import Places, Relabelling, holds, refusal
 from conjmc.updating.statistics import Rows
-from conjmc.updating.template import Template, filled
+from conjmc.updating.template import Template, filled, resized
+
+type _Trial = tuple[Rows, list[Array]]  # old rows, and `signature.likelihood` of them
 
 _MOST_LAYOUTS = 1000
 _FEW_ROWS, _MOST_COMBINATIONS = 16, 2**12
@@ -179,7 +181,7 @@ def _probes(template: Template) -> Iterator[Rows]:
             codes = list(np.unravel_index(rng.permutation(count) % combinations, levels))
         rows = []
         for own in template.inputs:
-            shape = [count if axis == own.axis else n for axis, n in enumerate(own.own.shape)]
+            shape = resized(own, count)
             if own.levels:
                 rows.append(np.resize(codes.pop(0), shape))
             elif own.whole:
@@ -206,10 +208,7 @@ def _same_tables(pair: Pair, relabelling: Relabelling) -> bool:
 
 
 def _core_if_same(
-    pair: Pair,
-    relabelling: Relabelling,
-    moves: Sequence[_Move],
-    trials: Sequence[tuple[Rows, list[Array]]],
+    pair: Pair, relabelling: Relabelling, moves: Sequence[_Move], trials: Sequence[_Trial]
 ) -> Places | None:
     """The places in the core axis, if the moved rows have the old likelihood cell by cell."""
     variable, cores = pair.old.variable, list[Places]()

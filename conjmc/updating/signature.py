@@ -14,9 +14,9 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.rows.inputs import fixed_parts, parameters_of
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.numerics.arrays import Array, compact
-from conjmc.updating.keyed_stats import KeyedStats
-from conjmc.updating.statistics import Rows
-from conjmc.updating.template import Template
+from conjmc.routes.component import Point
+from conjmc.updating.statistics import KeyedStats, Rows
+from conjmc.updating.template import Template, dims_of, resized
 from conjmc.updating.updatable import UpdatableModel
 
 type Fact = tuple[str, str]  # what it is about, and the name of that
@@ -51,7 +51,7 @@ class Signature:
 
     texts: Texts
     numbers: Mapping[Fact, list[Array]]
-    point: Mapping[str, Array]
+    point: Point
     probes: Mapping[str, Sequence[Rows]]
 
 
@@ -128,11 +128,9 @@ def _texts(updatable: UpdatableModel) -> Iterator[tuple[Fact, list[str]]]:
         yield ("distribution", name), [stream.template.original.label]
         layouts = []
         for own in stream.inputs:
-            shape = ["rows" if i == own.axis else str(n) for i, n in enumerate(own.own.shape)]
-            layouts.append(f"{own.keys[0] if own.keys else 'array'}[{', '.join(shape)}]")
-            named = next(
-                (updatable.dims[key] for key in own.keys[::-1] if key in updatable.dims), ()
-            )
+            shape = ", ".join(map(str, resized(own, "rows")))
+            layouts.append(f"{own.keys[0] if own.keys else 'array'}[{shape}]")
+            named = dims_of(own, updatable.dims)
             dims += [dim for axis, dim in enumerate(named) if axis != own.axis]
         yield ("inputs", name), layouts
     for dim in sorted(updatable.coords.keys() & dims):
@@ -147,28 +145,20 @@ def picked(updatable: UpdatableModel, beside: Iterable[str]) -> Iterator[tuple[F
 
 
 def _facts(updatable: UpdatableModel) -> list[Fact]:
+    priors = [variable.name for variable in updatable.structure if variable.node]
+    potentials, observed = updatable.graph.potentials, updatable.streams
     return [
-        *(("prior", variable.name) for variable in updatable.structure if variable.node),
-        *(("potential", name) for name in updatable.graph.potentials),
+        *(("prior", name) for name in priors),
+        *(("potential", name) for name in potentials),
         *([("earlier", "")] if updatable.graph.earlier else []),
-        *(("likelihood", name) for name in updatable.streams),
-        *(
-            ("fixed", name)
-            for name in (
-                *(v.name for v in updatable.structure if v.node),
-                *updatable.graph.potentials,
-                *updatable.streams,
-            )
-        ),
-        *(("rows", name) for name, stream in updatable.streams.items() if stream.template.mixing),
+        *(("likelihood", name) for name in observed),
+        *(("fixed", name) for name in (*priors, *potentials, *observed)),
+        *(("rows", name) for name in observed if observed[name].template.mixing),
     ]
 
 
 def _numbers(
-    updatable: UpdatableModel,
-    fact: Fact,
-    point: Mapping[str, Array],
-    probes: Mapping[str, Sequence[Rows]],
+    updatable: UpdatableModel, fact: Fact, point: Point, probes: Mapping[str, Sequence[Rows]]
 ) -> list[Array]:
     (about, name), graph = fact, updatable.graph
     evaluate = graph.evaluator(point)
@@ -191,7 +181,7 @@ def _numbers(
     return [np.array(compact(x), dtype=float) for x in values]
 
 
-def earlier(graph: ModelGraph, point: Mapping[str, Array]) -> list[Array]:
+def earlier(graph: ModelGraph, point: Point) -> list[Array]:
     """What tells apart the data behind priors that `as_prior` made."""
     evaluate = graph.evaluator(point)
     with np.errstate(all="ignore"):
@@ -205,7 +195,7 @@ def _earlier(graph: ModelGraph, variable: Variable, evaluate: Walker) -> tuple[f
     return Density(variable, graph).total(y, evaluate)[0], has_rows * float(np.abs(y).sum())
 
 
-def likelihood(template: Template, rows: Rows, point: Mapping[str, Array]) -> list[Array]:
+def likelihood(template: Template, rows: Rows, point: Point) -> list[Array]:
     """The observed value, the parameters, and the log density if they are of no known meaning.
 
     NaN stands for what cannot be computed from these rows.

@@ -18,9 +18,8 @@ from conjmc.errors import OtherModelError
 from conjmc.numerics.arrays import Array
 from conjmc.updating import migration, signature
 from conjmc.updating.absorbed import AbsorbedData
-from conjmc.updating.keyed_stats import KeyedStats
 from conjmc.updating.signature import Signature
-from conjmc.updating.statistics import SufficientStats
+from conjmc.updating.statistics import KeyedStats, SufficientStats
 from conjmc.updating.updatable import UpdatableModel
 
 VERSION = 2
@@ -75,14 +74,12 @@ def load(path: str | os.PathLike[str], updatable: UpdatableModel) -> AbsorbedDat
         columns = {(key, axis): tuple(labels) for (key, axis), labels in contents["columns"]}
         texts, numbers = ({tuple(k): x for k, x in contents[key]} for key in ("texts", "numbers"))
         saved = Signature(texts, numbers, dict(contents["point"]), dict(contents["probes"]))
-        statistics = {name: _tally(**fields) for name, fields in contents["tallies"]}
+        statistics = {name: _stats(**fields) for name, fields in contents["tallies"]}
         origins, discounted = frozenset(contents["origins"]), bool(contents["discounted"])
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"`{path}` is damaged: its contents cannot be read") from error
     if version == 1:
-        saved = migration.with_picked_coords(
-            migration.with_flat_coords(saved, updatable), updatable
-        )
+        saved = migration.with_current_coords(saved, updatable)
     if difference := signature.difference(saved, updatable):
         if (moved := migration.from_mixtures(saved, statistics, updatable)) is None:
             raise OtherModelError(
@@ -96,15 +93,13 @@ def load(path: str | os.PathLike[str], updatable: UpdatableModel) -> AbsorbedDat
 
 
 def _fields(stats: SufficientStats) -> dict[str, Any]:
-    return vars(stats) | {"tables": [vars(table) for table in stats.tables]}
+    fields = dict(vars(stats))
+    return {"tables": list(map(vars, fields.pop("tables"))), **fields}
 
 
-def _tally(
-    tables: list[dict[str, Any]], kept: list[list[Array]], **totals: float
-) -> SufficientStats:
-    return SufficientStats(
-        tuple(KeyedStats(**x) for x in tables), kept=tuple(map(tuple, kept)), **totals
-    )
+def _stats(tables: list[dict[str, Any]], kept: list[list[Array]], **sums: float) -> SufficientStats:
+    keyed = tuple(KeyedStats(**fields) for fields in tables)
+    return SufficientStats(keyed, kept=tuple(map(tuple, kept)), **sums)
 
 
 def _digest(arrays: dict[str, Array]) -> str:

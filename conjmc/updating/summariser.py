@@ -17,15 +17,14 @@ from conjmc.graph.density.variable import Density
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import distribution_of
 from conjmc.graph.evaluate.recipe import Recipe
-from conjmc.graph.model import Variable
+from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read import hurdles
 from conjmc.graph.read.rebuild import with_node
 from conjmc.graph.rows.features import FeatureReader
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, spans
 from conjmc.updating import reducers
-from conjmc.updating.keyed_stats import KeyedStats, fold
-from conjmc.updating.statistics import Rows, SufficientStats
+from conjmc.updating.statistics import KeyedStats, Rows, SufficientStats, fold
 from conjmc.updating.template import Observed, Template, with_observed
 
 _MOST_UNFOLDED = 256
@@ -75,11 +74,8 @@ class Summariser:
 
     def observed(self, stats: SufficientStats) -> tuple[list[Observed], float]:
         """Variables with the tally's log likelihood, once the number is added to theirs."""
-        found: list[Observed] = []
-        constant = 0.0
-        if stats.tables:
-            variables, constant = self._stand_ins(stats, self.template.point)
-            found += [(variable, {}) for variable in variables]
+        variables, constant = self._stand_ins(stats, self.template.point)
+        found: list[Observed] = [(variable, {}) for variable in variables]
         for rows in self.joined(stats.kept):
             name = f"{self.name} ({len(found) + 1})" if found else self.name
             found.append(self.template.observing(rows, name))
@@ -92,10 +88,9 @@ class Summariser:
         variables, constant = self._stand_ins(stats, point)
         if all(np.array_equal(x, self.template.point[name]) for name, x in point.items()):
             return stats
-        log_density, size = self._log_density(variables, self.template.point)
-        return dataclasses.replace(
-            stats, log_density=log_density + constant, size=size + abs(constant)
-        )
+        log_density, size = log_likelihood(self.template.graph, variables, self.template.point)
+        log_density, size = log_density + constant, size + abs(constant)
+        return dataclasses.replace(stats, log_density=log_density, size=size)
 
     def pseudo_data(self, table: KeyedStats) -> tuple[Variable, float]:
         """A variable with the table's log likelihood, once the number is taken from its own."""
@@ -113,6 +108,8 @@ class Summariser:
         self, stats: SufficientStats, point: Mapping[str, Array]
     ) -> tuple[list[Variable], float]:
         """The guard is here: the tables must give the density that PyMC gave for their rows."""
+        if not stats.tables:
+            return [], 0.0
         mismatch = ValueError(
             f"the statistics of `{self.name}` do not give its log density in this model; "
             "if they come from another, write its likelihood in the same way"
@@ -120,7 +117,7 @@ class Summariser:
         try:
             made = [self.pseudo_data(table) for table in stats.folded().tables if len(table)]
             variables = [variable for variable, _ in made]
-            log_density, size = self._log_density(variables, point)
+            log_density, size = log_likelihood(self.template.graph, variables, point)
         except FAILURES as error:
             raise mismatch from error
         constant = stats.constant - sum(own for _, own in made)
@@ -129,15 +126,6 @@ class Summariser:
         if not abs(gap) <= 1e-6 + 1e-8 * (size + stats.size) + rounding:
             raise mismatch
         return variables, constant
-
-    def _log_density(
-        self, variables: Sequence[Variable], point: Mapping[str, Array]
-    ) -> tuple[float, float]:
-        graph = self.template.graph
-        evaluate = graph.evaluator(point)
-        with np.errstate(all="ignore"):
-            own = [Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in variables]
-        return sum(log_density for log_density, _ in own), sum(size for _, size in own)
 
     def _tally(self, rows: Rows, room: reducers.Room) -> tuple[SufficientStats, bool]:
         arrays, seen = self.template.cells(rows)
@@ -167,9 +155,8 @@ class Summariser:
             is_long = len(table) > _MOST_UNFOLDED or room is not np.empty
             table = fold([table], overwrite=True) if is_long else table
             tables.append(KeyedStats(table.keys, table.sums, table.roots, np.int64(part)))
-        return SufficientStats(
-            tuple(tables), constant, log_density, float(np.abs(terms).sum())
-        ), True
+        size = float(np.abs(terms).sum())
+        return SufficientStats(tuple(tables), constant, log_density, size), True
 
     def _pieces(self, rows: Rows) -> Iterator[Rows]:
         """Small enough for the cache, yet far longer than wide, or an R factor saves nothing."""
@@ -199,6 +186,16 @@ class Summariser:
             )
             for batches in alike.values()
         ]
+
+
+@np.errstate(all="ignore")
+def log_likelihood(
+    graph: ModelGraph, observed: Sequence[Variable], point: Mapping[str, Array]
+) -> tuple[float, float]:
+    """PyMC's log density of these variables, and the sum of its terms' sizes."""
+    evaluate = graph.evaluator(point)
+    totals = [Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in observed]
+    return sum(log_density for log_density, _ in totals), sum(size for _, size in totals)
 
 
 def _parts(template: Template) -> tuple[list[tuple[Variable, Symbol]], Symbol]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence, Set
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -73,13 +74,11 @@ class Template:
             return [self.own]
         rng, probes = np.random.default_rng(0), [self.probe]
         for sign, largest in ((1, 2), (1, 6), (-1, 6)):
-            pairs = zip(self.inputs, self.probe, strict=True)
-            probes.append(
-                tuple(
-                    x if own.whole else sign * 10 ** rng.uniform(0, largest, x.shape)
-                    for own, x in pairs
-                )
+            rows = (
+                x if own.whole else sign * 10 ** rng.uniform(0, largest, x.shape)
+                for own, x in zip(self.inputs, self.probe, strict=True)
             )
+            probes.append(tuple(rows))
         return probes
 
     @property
@@ -170,8 +169,7 @@ class Template:
         """Small values, which suit an index, a count or a scale."""
         rng, rows = np.random.default_rng(0), []
         for own in self.inputs:
-            shape = [_PROBE_ROWS if i == own.axis else n for i, n in enumerate(own.own.shape)]
-            values = rng.uniform(0.2, 0.8, shape)
+            values = rng.uniform(0.2, 0.8, resized(own, _PROBE_ROWS))
             top = min(own.levels[0] - 1, 1) if own.levels else 1
             rows.append(np.asarray(np.round(values) * top) if own.whole else values)
         return tuple(rows)
@@ -187,6 +185,15 @@ def with_observed(graph: ModelGraph, observed: Sequence[Observed]) -> ModelGraph
         observations={**graph.observations, **{v.symbol: v.value for v, _ in observed}},
         data={**graph.data, **{s: x for _, data in observed for s, x in data.items()}},
     )
+
+
+def resized[T](input_: Input, rows: T) -> list[T | int]:
+    """An input's shape, with this in place of its number of rows."""
+    return [rows if axis == input_.axis else n for axis, n in enumerate(input_.own.shape)]
+
+
+def dims_of(input_: Input, dims: Mapping[str, Any]) -> Any:
+    return next((dims[key] for key in input_.keys[::-1] if key in dims), ())
 
 
 def filled(values: Array) -> Array:

@@ -64,15 +64,7 @@ class UpdatableModel:
         self._keys = {key for x in self.streams.values() for own in x.inputs for key in own.keys}
         counting = ((name, self._counts_rows(x.template)) for name, x in self.streams.items())
         self._counting = {name: user for name, user in counting if user}
-        self._observed_by = {
-            name: {
-                key
-                for own in stream.inputs
-                if own.symbol in row_inputs.leaves_by_value(graph, [stream.template.original.value])
-                for key in own.keys
-            }
-            for name, stream in self.streams.items()
-        }
+        self._observed_by = {name: _observed_keys(x.template) for name, x in self.streams.items()}
 
     @property
     def picked_dims(self) -> set[str]:
@@ -114,9 +106,8 @@ class UpdatableModel:
             leaves = row_inputs.leaves_by_value(self.graph, symbols)
             if any(x.name in dims and x not in self.graph.named_data.values() for x in leaves):
                 return name  # PyMC names a dim's length for the dim
-            if name == template.name or resized.keys().isdisjoint(
-                ancestors(symbols, self.graph.symbols)
-            ):
+            upstream = ancestors(symbols, self.graph.symbols)
+            if name == template.name or resized.keys().isdisjoint(upstream):
                 continue
             longer = dataclasses.replace(self.graph, data={**self.graph.data, **resized})
             with np.errstate(all="ignore"), contextlib.suppress(*FAILURES):
@@ -193,6 +184,12 @@ class UpdatableModel:
                 f"`{key}` does not vary with the rows of an observed variable. It is part of the "
                 "model, so a batch cannot change it"
             )
+
+
+def _observed_keys(template: Template) -> set[str]:
+    """The names that a batch may give the observations by."""
+    leaves = row_inputs.leaves_by_value(template.graph, [template.original.value])
+    return {key for x in template.inputs if x.symbol in leaves for key in x.keys}
 
 
 def _absorb(

@@ -11,7 +11,6 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.eliminate.guard import agrees
 from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
-from conjmc.graph.density.variable import Density
 from conjmc.graph.evaluate.interpreter import leaf_value, run
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.read.carried import CarriedPosterior, cloned
@@ -23,9 +22,8 @@ from conjmc.numerics.parallel import one_blas_thread
 from conjmc.plan import Plan
 from conjmc.routes.quadrature import rejection
 from conjmc.updating.absorbed import AbsorbedData
-from conjmc.updating.keyed_stats import KeyedStats, by_part, fold
-from conjmc.updating.statistics import Rows
-from conjmc.updating.summariser import Summariser
+from conjmc.updating.statistics import KeyedStats, Rows, by_part, fold
+from conjmc.updating.summariser import Summariser, log_likelihood
 from conjmc.updating.template import Observed, with_observed
 
 type Source = KeyedStats | Rows
@@ -56,11 +54,8 @@ def carry(plan: Plan, absorbed: Callable[[], AbsorbedData]) -> CarriedPosterior 
     points = [{name: x[i, ...] for name, x in draws.items()} for i in range(_CHECKED)]
 
     with np.errstate(all="ignore"):
-        graph, sources, shift = _reduced(solved, absorbed, points) or (
-            _Freezer(solved).graph(),
-            {},
-            0,
-        )
+        reduced = _reduced(solved, absorbed, points)
+        graph, sources, shift = reduced or (_Freezer(solved).graph(), {}, 0)
     log_normalizer = sum(quadrature.log_evidence for quadrature in quadratures) + shift
     typical = {name: _typical(x) for name, x in draws.items()}
     started = {
@@ -89,19 +84,12 @@ def _reduced(
     try:
         graph, sources = _with_statistics(absorbed(), solved)
         graph = _Freezer(graph).graph()
-        new, old = np.array([[_log_likelihood(g, x) for x in points] for g in (graph, solved)])
+        observed = [(g, [v for v in g.variables.values() if v.observed]) for g in (graph, solved)]
+        new, old = np.array([[log_likelihood(*both, x) for x in points] for both in observed])
     except (NotImplementedError, *FAILURES):
         return None
     shifts, size = new[:, 0] - old[:, 0], np.max(new[:, 1] + old[:, 1])
     return (graph, sources, float(shifts.mean())) if agrees(np.ptp(shifts), size) else None
-
-
-def _log_likelihood(graph: ModelGraph, point: Mapping[str, Array]) -> Array:
-    """With the size of its terms."""
-    evaluate = graph.evaluator(point)
-    observed = (variable for variable in graph.variables.values() if variable.observed)
-    terms = [Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in observed]
-    return np.asarray(np.sum([(0.0, 0.0), *terms], axis=0))
 
 
 def _with_statistics(
@@ -122,14 +110,12 @@ def _with_statistics(
             k for k, x in earlier.items() if _is_made_of(graph.variables[k], x, stream, freezer)
         ]
         joined.update(alike)
-        own = [*map(earlier.pop, alike), *stats.tables, *stats.kept]
-        tables = [x for x in own if isinstance(x, KeyedStats)]
-        rows = stream.joined([x for x in own if not isinstance(x, KeyedStats)])
-        tables = [x for x in map(fold, by_part(tables)) if len(x)]
+        held = [*map(earlier.pop, alike), *stats.tables, *stats.kept]
+        folded = map(fold, by_part([x for x in held if isinstance(x, KeyedStats)]))
         parts: list[Source] = [
-            *(x for x in tables if stream.pseudo_data(x)[0].parents <= free),
-            *rows,
+            x for x in folded if len(x) and stream.pseudo_data(x)[0].parents <= free
         ]
+        parts += stream.joined([x for x in held if not isinstance(x, KeyedStats)])
         for count, source in enumerate(parts, 1):
             sources[key := f"{name} ({count})"] = source
             observed.append(_observing(stream, source, key))

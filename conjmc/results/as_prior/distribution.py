@@ -45,14 +45,8 @@ def add_variables(new: Rebuilder, posterior: CarriedPosterior) -> None:
         given = [other for other in new.tensors if other in read and other != name]
         inputs = [drawn.astype(variable.symbol.dtype), *(new.tensors[other] for other in given)]
         inner = [variable.symbol.type(), *(symbol.type() for symbol in inputs[1:])]
-        op = CarriedRV(
-            inner,
-            [inner[0].copy()],
-            posterior=posterior,
-            key=name,
-            given=given,
-            ndim_supp=variable.support_ndim,
-        )
+        output, ndim = inner[0].copy(), variable.support_ndim
+        op = CarriedRV(inner, [output], posterior=posterior, key=name, given=given, ndim_supp=ndim)
         new.random(name, op(*inputs), variable.symbol)
 
 

@@ -56,9 +56,8 @@ class Rebuilder:
         dims, value, options = self._dims(name), distribution, {}
         if self._is_labelled(name):
             value = self._labelled(name, distribution)
-            own = tuple(
-                np.array(dims, dtype=object)[np.argsort(self._axes(name, value.type.shape))]
-            )
+            order = np.argsort(self._axes(name, value.type.shape))
+            own = tuple(np.array(dims, dtype=object)[order])
             support = distribution if prior is None else prior
             options = {"default_transform": _labelled_transform(support, own)}
         new_name = self.renamed.get(name, name)
@@ -100,10 +99,8 @@ class Rebuilder:
             return
         ours, theirs = self._coord(dim), self._model.coords[dim]
         [own_length] = evaluator({})([self._model.dim_lengths[dim]])
-        differ = (
-            ours is not None and theirs is not None and not np.array_equal(ours, np.array(theirs))
-        )
-        if own_length != length or differ:
+        both = ours is not None and theirs is not None
+        if own_length != length or (both and not np.array_equal(ours, np.array(theirs))):
             raise ValueError(
                 f"the model's `{dim}` differs from that of `{name}` in its labels, their order or "
                 f"their number. Leave `{dim}` out of `coords`, and `as_prior` adds it."

@@ -146,13 +146,9 @@ def _steps(group: FixedGroup, dropped: set[str]) -> list[_Step]:
             "each other, which is too many for `as_prior`. Use `update`."
         ) from None
     return [
-        _Step(
-            [name for name in names if name not in dropped],
-            conditional,
-            names[0] in direct and conditional.inflation < _MOST_INFLATION,
-        )
-        for names, conditional in zip(order, conditionals, strict=True)
-        if not dropped.issuperset(names)
+        _Step(kept, x, direct=names[0] in direct and x.inflation < _MOST_INFLATION)
+        for names, x in zip(order, conditionals, strict=True)
+        if (kept := [name for name in names if name not in dropped])
     ]
 
 
@@ -242,17 +238,13 @@ class _Noise:
             family, span = self.closed_form.families[name], slots.span(name)
             value = self.tensors[name]
             value = family.rate(value) if isinstance(family, Gamma) else value
-            own, length = (
-                (self.slot >= span.start) & (self.slot < span.stop),
-                span.stop - span.start,
-            )
-            if own.all() and value.ndim == 2 * len(self.core):
+            mask = (self.slot >= span.start) & (self.slot < span.stop)
+            if mask.all() and value.ndim == 2 * len(self.core):
                 return value
-            parts.append(value.reshape((length // size, *self.core, *self.core)))
-            index[own], count = (
-                count + (self.slot[own] - span.start) // size,
-                count + length // size,
-            )
+            length = (span.stop - span.start) // size
+            parts.append(value.reshape((length, *self.core, *self.core)))
+            index[mask] = count + (self.slot[mask] - span.start) // size
+            count += length
         return pt.concatenate(parts)[index.reshape(shape)]
 
 

@@ -11,7 +11,7 @@ from conjmc.graph.read.composites import densities_of
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
-from conjmc.results.decisions.element_sources import Dependence, by_batch
+from conjmc.results.decisions.element_sources import Dependence, Sources, by_batch
 
 _WITH_TRIALS = ("Binomial", "BetaBinomial", "Multinomial")
 
@@ -37,7 +37,7 @@ def observed_elements(graph: ModelGraph, dependence: Dependence) -> dict[str, Ar
     return found
 
 
-def has_data(sources: Mapping[str, Sparse], observed: Mapping[str, Array], count: int) -> Array:
+def has_data(sources: Sources, observed: Mapping[str, Array], count: int) -> Array:
     """For `count` elements, which are computed from these `sources` among the free variables.
 
     Unknowns that serve the same elements form a group. An element's own groups are those that

@@ -12,13 +12,13 @@ from conjmc import limits
 from conjmc.families.base import Frozen
 from conjmc.mcmc import memory
 from conjmc.numerics.arrays import Array, spans
-from conjmc.plan import Plan
 from conjmc.results.decisions import infinite_moments, scalar_integrals
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.huge_draws import OVERFLOW
-from conjmc.results.decisions.moments import LARGEST_SHARE, mean_of, standard_error
+from conjmc.results.decisions.infinite_moments import LARGEST_SHARE, mean_of
+from conjmc.results.decisions.scalar_integrals import Cdf, first_is_larger, quantiles
 from conjmc.results.distributions import Distributions
-from conjmc.results.intervals import probability
+from conjmc.results.intervals import interval_ends
 from conjmc.results.tree import Labels
 
 
@@ -34,7 +34,6 @@ class _Uplift:
 
 
 def uplift(
-    plan: Plan,
     distributions: Distributions,
     labels: Labels,
     name: str,
@@ -43,22 +42,17 @@ def uplift(
     relative: bool,
     ci_prob: float | None,
 ) -> pd.Series | pd.DataFrame:
-    ci_prob = probability(ci_prob)
-    elements = Elements(plan, distributions, labels, name, dim)
+    ends = interval_ends(ci_prob)
+    elements = Elements(distributions, labels, name, dim)
     arms = np.array([elements.layout.arm(label) for label in pair])
     if arms[0] == arms[1]:
         raise ValueError(f"`of` and `over` are the same element of `{name}`, {pair[0]!r}")
     with np.errstate(all="ignore"):
         elements.layout.check_positions(arms, elements.sources)
-        found = _uplift(elements, arms, relative, (1 + np.array([-ci_prob, ci_prob])) / 2)
+        found = _uplift(elements, arms, relative, np.array(list(ends.values())))
         has_data = elements.has_data()[:, arms].T
-    columns = {
-        "mean": found.mean,
-        "sd": found.sd,
-        f"eti{100 * ci_prob:g}_lb": found.interval[0],
-        f"eti{100 * ci_prob:g}_ub": found.interval[1],
-        "probability_positive": found.probability,
-    }
+    columns = {"mean": found.mean, "sd": found.sd, **dict(zip(ends, found.interval, strict=True))}
+    columns["probability_positive"] = found.probability
     marks = {"of_has_data": has_data[0], "over_has_data": has_data[1]}
     if (segments := elements.layout.segments) is not None:
         table = pd.DataFrame(columns | marks, segments)
@@ -102,40 +96,28 @@ _RECIPROCALS: dict[str, Callable[..., Frozen]] = {
 
 def _of_independent(pair: Frozen, relative: bool, levels: Array) -> _Uplift:
     means, variances = mean_of(pair).T, pair.var().T
-    cdf, how = scalar_integrals.contrast_cdf(pair, relative), {"method": "integration"}
+    cdf = scalar_integrals.contrast_cdf(pair, relative)
     low, middle, high = (np.nan_to_num(pair.ppf(level)).T for level in (0.25, 0.5, 0.75))
-    spread = np.max(high - low, axis=0)
-    if not relative:
-        return _Uplift(
-            means[0] - means[1],
-            np.sqrt(variances.sum(0)),
-            scalar_integrals.quantiles(cdf, levels, *_start(middle[0] - middle[1], spread)),
-            scalar_integrals.first_is_larger(pair),
-            how,
-        )
-    if pair.dist.name not in _RECIPROCALS:  # the baseline has density at 0
-        start = _start(middle[0] / middle[1], spread / (abs(middle[1]) + high[1] - low[1]))
-        undefined = np.full(len(spread), np.nan)
-        return _Uplift(
-            undefined,
-            undefined,
-            scalar_integrals.quantiles(cdf, levels, *start) - 1,
-            1 - cdf(np.ones(len(spread)), np.arange(len(spread))),
-            how,
-        )
-    reciprocal = _RECIPROCALS[pair.dist.name](*pair.args, **pair.kwds)
-    mean, variance = reciprocal.mean()[:, 1], reciprocal.var()[:, 1]
-    start = _start(np.log(middle[0] / middle[1]), np.max(np.log(high / low), axis=0))
-    return _Uplift(
-        means[0] * mean - 1,
-        np.sqrt(variances[0] * (variance + mean**2) + variance * means[0] ** 2),
-        np.expm1(scalar_integrals.quantiles(_in_logs(cdf), levels, *start)),
-        scalar_integrals.first_is_larger(pair),
-        how,
-    )
+    scale = np.max(high - low, axis=0)
+    if relative and pair.dist.name not in _RECIPROCALS:  # the baseline has density at 0
+        start = _start(middle[0] / middle[1], scale / (abs(middle[1]) + high[1] - low[1]))
+        interval, undefined = quantiles(cdf, levels, *start) - 1, np.full(len(scale), np.nan)
+        positive = 1 - cdf(np.ones(len(scale)), np.arange(len(scale)))
+        return _Uplift(undefined, undefined, interval, positive, {"method": "integration"})
+    if relative:
+        reciprocal = _RECIPROCALS[pair.dist.name](*pair.args, **pair.kwds)
+        factor, variance = reciprocal.mean()[:, 1], reciprocal.var()[:, 1]
+        mean = means[0] * factor - 1
+        sd = np.sqrt(variances[0] * (variance + factor**2) + variance * means[0] ** 2)
+        start = _start(np.log(middle[0] / middle[1]), np.max(np.log(high / low), axis=0))
+        interval = np.expm1(quantiles(_in_logs(cdf), levels, *start))
+    else:
+        mean, sd = means[0] - means[1], np.sqrt(variances.sum(0))
+        interval = quantiles(cdf, levels, *_start(middle[0] - middle[1], scale))
+    return _Uplift(mean, sd, interval, first_is_larger(pair), {"method": "integration"})
 
 
-def _in_logs(cdf: scalar_integrals.Cdf) -> scalar_integrals.Cdf:
+def _in_logs(cdf: Cdf) -> Cdf:
     return lambda logs, segment: cdf(np.exp(np.clip(logs, -230, 230)), segment)
 
 
@@ -151,7 +133,7 @@ def _of_shares(a: Array, rest: Array, levels: Array) -> _Uplift:
     total, cdf = a.sum(1) + rest, scalar_integrals.dirichlet_difference_cdf(a, rest)
     mean = (a[:, 0] - a[:, 1]) / total
     sd = np.sqrt((4 * a.prod(1) + a.sum(1) * rest) / (total + 1)) / total
-    interval = scalar_integrals.quantiles(cdf, levels, mean, sd)
+    interval = quantiles(cdf, levels, mean, sd)
     return _Uplift(mean, sd, interval, scipy.stats.beta(*a.T).sf(0.5), {"method": "integration"})
 
 
@@ -172,12 +154,7 @@ def _uplift_from_draws(elements: Elements, arms: Array, relative: bool, levels: 
         mean = np.where(np.isfinite(means).all(1), means[:, 0] - means[:, 1], mean)
         for segment in np.flatnonzero(np.isfinite(marginals.var()).all(1) & ~np.isfinite(sd)):
             sd[segment] = values[segment].std(ddof=1)
-    how = {
-        "method": "draws",
-        "draws": elements.draw_count,
-        "probability_error": standard_error(positive, elements.draw_count),
-    }
-    return _Uplift(mean, sd, np.array(interval), positive, how)
+    return _Uplift(mean, sd, np.array(interval), positive, elements.drawn_attrs(positive))
 
 
 def _contrast(values: Array, arms: Array, relative: bool) -> Array:
@@ -218,5 +195,5 @@ def _infinite_by_tails(elements: Elements, arms: Array, relative: bool, remainde
     for values in elements.along_tails(remainder):
         contrast = _contrast(values, arms, relative)
         sizes = 1 + abs(contrast[1:]) if relative else abs(values[1:, ..., arms]).max(-1)
-        infinite |= infinite_moments.infinite_moments(contrast, sizes)
+        infinite |= infinite_moments.infinite_by_tails(contrast, sizes)
     return infinite

@@ -24,6 +24,9 @@ from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, flatten
 
+# By free variable: a row for each element of a result, with ones at those that it is made of.
+type Sources = Mapping[str, Sparse]
+
 _NEGLIGIBLE = 1e-100  # as a weight; the statistics of no exposure hold one that is not quite 0
 _MOST_LINKS = 10_000_000
 

@@ -1,6 +1,7 @@
 """What is known of how the elements of an array depend on each other."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,20 +16,19 @@ from conjmc.families.fixed import reshaped
 from conjmc.families.vectors import student_t
 from conjmc.forms import affine
 from conjmc.forms.affine import Affine
-from conjmc.forms.base import Opaque
 from conjmc.gaussian.block import MixedScales
-from conjmc.graph.read.rules import FormReader
 from conjmc.mcmc.stream import lengths
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
-from conjmc.plan import Plan
 from conjmc.results import gaussian
 from conjmc.results.conditionals import components
-from conjmc.results.decisions import coverage, huge_draws, infinite_moments
+from conjmc.results.decisions import coverage, huge_draws
 from conjmc.results.decisions.element_sources import Dependence
+from conjmc.results.decisions.infinite_moments import along_tails
 from conjmc.results.decisions.segments import Layout
 from conjmc.results.distributions import Distributions
-from conjmc.results.tree import Labels, named_arrays
+from conjmc.results.predictive import form_reader
+from conjmc.results.tree import Labels, named_arrays, stored_names
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 200_000, 20_000, 40_000_000
 
@@ -37,22 +37,17 @@ class Elements:
     """A free variable or Deterministic, as segments by arms. `arms` are positions in a segment."""
 
     def __init__(
-        self,
-        plan: Plan,
-        distributions: Distributions,
-        labels: Labels,
-        name: str,
-        dim: str | None,
+        self, distributions: Distributions, labels: Labels, name: str, dim: str | None
     ) -> None:
-        graph = plan.graph
-        if name not in (known := [*(v.name for v in graph.free), *graph.deterministics]):
+        plan, graph = distributions.plan, distributions.plan.graph
+        if name not in (known := stored_names(graph)):
             raise KeyError(
                 f"`{name}` is not a free variable or Deterministic; those are {quoted(known)}"
             )
         self._plan, self._distributions, self.name = plan, distributions, name
-        self._closed_form, self._variable = plan.closed_form, graph.variables.get(name)
-        if name in graph.deterministics:  # data with gaps has a stand-in of the same name
-            self._variable = None
+        self._closed_form = plan.closed_form
+        # Data with gaps is both a variable and a Deterministic.
+        self._variable = None if name in graph.deterministics else graph.variables[name]
         one = {key: x[None] for key, x in plan.any_point.items()}
         self._shape = named_arrays(graph, [name], one, 1)[name].shape[1:]
         self.layout = Layout(labels, name, self._shape, dim)
@@ -142,6 +137,12 @@ class Elements:
     def draw_count(self) -> int:
         return int(np.clip(_DRAWN_ELEMENTS // self._size, _FEWEST_DRAWS, _MOST_DRAWS))
 
+    def drawn_attrs(self, probability: Array) -> dict[str, Any]:
+        """How a result came from `draws`, with the largest standard error of its probabilities."""
+        count = self.draw_count
+        error = math.sqrt(max(np.max(probability * (1 - probability)), 1 / count) / count)
+        return {"method": "draws", "draws": count, "probability_error": error}
+
     def draws(self) -> Iterator[Array]:
         """`draw_count` joint draws of all segments, in pieces; the same ones every time."""
         rng, step = np.random.default_rng(0), max(limits.CHUNK_DECISION // self._size, 1)
@@ -156,18 +157,12 @@ class Elements:
                 raise NotConjugateError(str(refused)) from None
             if np.isnan(values).any():
                 raise ValueError(f"`{self.name}` is NaN in part of the posterior")
-            yield self._by_segment(values)
+            yield values.reshape(count, -1).take(self._places, axis=1).astype(float, copy=False)
 
     def along_tails(self, remainder: bool) -> Iterator[Array]:
         """Values (levels, paths, segments, arms), as variables move out along their tails."""
-        plan, distributions = self._plan, self._distributions
-        for values in infinite_moments.along(
-            plan, distributions, self.name, self.sources, remainder
-        ):
+        for values in along_tails(self._distributions, self.name, self.sources, remainder):
             yield values.reshape(*values.shape[:2], -1).take(self._places, axis=2)
-
-    def _by_segment(self, values: Array) -> Array:
-        return values.reshape(len(values), -1).take(self._places, axis=1).astype(float, copy=False)
 
     def _as_seen(self, values: Array) -> Array:
         """With the axes in the user's order."""
@@ -190,13 +185,7 @@ class Elements:
         graph, closed_form = self._plan.graph, self._closed_form
         form: Any = closed_form.forms.get(self.name)
         if self._variable is None:
-            forms = {
-                v.name: closed_form.forms.get(v.name, Opaque(frozenset([v.name])))
-                for v in graph.free
-            }
-            read = FormReader(
-                graph.known(forms), graph.observations, lambda: closed_form.slots.generic_points
-            )
+            read = form_reader(graph, closed_form, closed_form.slots, {})
             with np.errstate(all="ignore"):
                 [form] = read([graph.deterministics[self.name]])
         finite = isinstance(form, Affine) and np.isfinite(form.offset).all()
@@ -210,11 +199,7 @@ class Elements:
         return [g for g in self._closed_form.groups if not form.names.isdisjoint(g.forms)]
 
     def _joint(self, form: Affine, vector: bool = False) -> Frozen:
-        closed_form = self._closed_form
-        mean = gaussian.Mean(
-            form, form.shape, vector, closed_form.slots.columns, closed_form.givens
-        )
-        return gaussian.distribution(closed_form, mean, None)
+        return gaussian.joint(self._closed_form, form, vector)
 
     def _share_nothing(self, form: Affine) -> bool:
         """Whether each is random, and no two in a segment share a precision or are correlated."""
@@ -225,13 +210,9 @@ class Elements:
             if block.wishart:
                 return False
             linked = components(block.precision)
-            uses.append(local @ _indicator(linked, len(linked)))
-            by_slot = by_slot + local @ _indicator(block.slot, slot_count)
+            uses.append(local @ sparse.summing(linked, len(linked)).T)
+            by_slot = by_slot + local @ sparse.summing(block.slot, slot_count).T
         segment = np.arange(form.size) // form.shape[1]
         used = scipy.sparse.hstack([*uses, by_slot[:, 1:]], format="csr") > 0
         users = sparse.summing(segment, self.segment_count) @ used
         return bool(np.all(users.data <= 1) and np.all(rows.sum(1) > 0))
-
-
-def _indicator(places: Array, width: int) -> Any:
-    return sparse.summing(places, width).T

@@ -5,12 +5,13 @@ diverges if a result grows at least as fast as its probability falls.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import scipy
 
 from conjmc import limits
+from conjmc.data.long_form import occurrences
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.groups import FixedGroup
 from conjmc.errors import NotConjugateError, Refused
@@ -20,23 +21,39 @@ from conjmc.graph.model import Variable
 from conjmc.mcmc.stream import lengths
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.plan import Plan
+from conjmc.results.decisions.element_sources import Sources
 from conjmc.results.decisions.huge_draws import OVERFLOW
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import named_arrays
+from conjmc.routes.component import Point
 
 LEVELS = 10.0 ** -np.arange(2, 13)
 _TABULATED = 0.5e-7  # quadrature's marginals hold down to here
 _PATHS, _FEWEST_PATHS, _MOST_COLOURS = 32, 2, 8
 _PATH_ELEMENTS = 2**14
+# Where a moment is infinite, the largest draw keeps a share of the sum however many there are.
+LARGEST_SHARE = 0.01
 
 
-def along(
-    plan: Plan,
-    distributions: Distributions,
-    name: str,
-    sources: Mapping[str, Sparse],
-    remainder: bool,
-    apart: int = 0,
+def mean_of(frozen: Frozen) -> Array:
+    """SciPy calls the mean of a t with heavy tails on both sides infinite; it is undefined."""
+    mean = frozen.mean()
+    if not isinstance(getattr(frozen, "args", None), tuple):  # it is not SciPy's
+        return np.asarray(mean)
+    return np.where(np.isinf(mean) & np.isinf(frozen.support()).all(0), np.nan, mean)
+
+
+def infinite_losses(means: Array) -> Array:
+    """From the means (segments, arms) of what is to be largest.
+
+    An arm whose lower tail has no mean has an infinite loss. One whose upper tail has none makes
+    its rivals' infinite, and gets the same, or it would win by its tail alone.
+    """
+    return np.asarray((means == -np.inf) | ~(means < np.inf).all(1, keepdims=True))
+
+
+def along_tails(
+    distributions: Distributions, name: str, sources: Sources, remainder: bool, apart: int = 0
 ) -> Iterator[Array]:
     """Values (levels, paths, ...) of `name`, as variables move out along their tails.
 
@@ -44,21 +61,21 @@ def along(
     `apart` is the number of its elements, if they are not to be compared with each other. They
     may then move in step, and few paths do.
     """
-    for point, count in _paths(plan, distributions, sources, remainder, apart):
+    for point, count in _paths(distributions, sources, remainder, apart):
         try:
-            values = named_arrays(plan.graph, [name], point, count)[name]
+            values = named_arrays(distributions.plan.graph, [name], point, count)[name]
         except Refused:  # an op cannot take values so far out
             continue
         yield values.astype(float, copy=False).reshape(len(LEVELS), -1, *values.shape[1:])
 
 
 def overflowed(draws: Array, axis: int) -> Array:
-    """As `infinite_moments`, going by draws that are beyond the floats."""
+    """As `infinite_by_tails`, going by draws that are beyond the floats."""
     rises, falls = draws.max(axis) > OVERFLOW, draws.min(axis) < -OVERFLOW
     return np.stack([rises, falls, rises | falls])
 
 
-def infinite_moments(values: Array, sizes: Array) -> Array:
+def infinite_by_tails(values: Array, sizes: Array) -> Array:
     """Whether the upper tail has no mean, whether the lower has none, and whether either no sd."""
     steps = np.diff(values, axis=0)
     tests = (steps, 1), (-steps, 1), (abs(steps), 2)
@@ -66,27 +83,20 @@ def infinite_moments(values: Array, sizes: Array) -> Array:
 
 
 def with_infinite(mean: Array, sd: Array, infinite: Array) -> tuple[Array, Array]:
-    """The moments of draws, corrected by what `infinite_moments` found."""
+    """The moments of draws, corrected by what `infinite_by_tails` found."""
     rises, falls, wide = infinite
     mean = np.select([rises & falls, rises, falls], [np.nan, np.inf, -np.inf], mean)
     return mean, np.where(wide, np.inf, sd)
 
 
 def _paths(
-    plan: Plan,
-    distributions: Distributions,
-    sources: Mapping[str, Sparse],
-    remainder: bool,
-    apart: int,
+    distributions: Distributions, sources: Sources, remainder: bool, apart: int
 ) -> Iterator[tuple[dict[str, Array], int]]:
     """Values of the free variables along some paths, level by level, with their number."""
-    closed_form, ladders = plan.closed_form, []
-    groups = [
-        group
-        for group in closed_form.groups
-        if not (group.block.wishart or sources.keys().isdisjoint(group.forms))
-    ]
-    scaled = {x: [g for g in groups if x in _precisions(closed_form, g)] for x in plan.any_point}
+    plan, ladders = distributions.plan, []
+    closed_form, owners = plan.closed_form, plan.closed_form.slots.owners
+    groups = [g for g in closed_form.groups if not g.block.wishart and sources.keys() & g.forms]
+    scaled = {name: [g for g in groups if name in owners(g.block.slot)] for name in plan.any_point}
     for variable in _movable(plan, remainder):
         if variable.name in sources or scaled[variable.name]:
             with contextlib.suppress(NotConjugateError):
@@ -157,21 +167,11 @@ def _colours(uses: Sparse | None, variable: Variable, plan: Plan) -> Array:
         return np.zeros(shape, dtype=int)
     linked = scipy.sparse.block_array([[None, uses.T], [uses, None]])
     component = scipy.sparse.csgraph.connected_components(linked)[1][: uses.shape[1]]
-    order = np.argsort(component, kind="stable")
-    rank = np.argsort(order) - np.searchsorted(component[order], component)
-    return np.asarray(rank % _MOST_COLOURS).reshape(shape)
-
-
-def _precisions(closed_form: ClosedForm, group: FixedGroup) -> list[str]:
-    return closed_form.slots.owners(group.block.slot)
+    return (occurrences(component) % _MOST_COLOURS).reshape(shape)
 
 
 def _given_precisions(
-    closed_form: ClosedForm,
-    group: FixedGroup,
-    point: Mapping[str, Array],
-    count: int,
-    rng: np.random.Generator,
+    closed_form: ClosedForm, group: FixedGroup, point: Point, count: int, rng: np.random.Generator
 ) -> dict[str, Array]:
     """A Gaussian group, with the same noise all along each of `count` paths."""
     block, families = group.block, closed_form.families.items()

@@ -8,15 +8,14 @@ import scipy
 
 from conjmc.families.base import Frozen
 from conjmc.numerics.arrays import Array
-from conjmc.plan import Plan
-from conjmc.results.decisions import infinite_moments, scalar_integrals
+from conjmc.results.decisions import scalar_integrals
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.huge_draws import OVERFLOW
-from conjmc.results.decisions.moments import (
+from conjmc.results.decisions.infinite_moments import (
     LARGEST_SHARE,
+    diverges,
     infinite_losses,
     mean_of,
-    standard_error,
 )
 from conjmc.results.distributions import Distributions
 from conjmc.results.tree import Labels
@@ -25,16 +24,11 @@ type _Ranking = tuple[Array, Array, dict[str, Any]]
 
 
 def best(
-    plan: Plan,
-    distributions: Distributions,
-    labels: Labels,
-    name: str,
-    minimize: bool,
-    dim: str | None,
+    distributions: Distributions, labels: Labels, name: str, minimize: bool, dim: str | None
 ) -> pd.DataFrame:
     if not isinstance(minimize, bool | int | np.bool_):
         raise TypeError(f"`minimize` is True or False, not {minimize!r}; a dim goes in `dim=`")
-    elements = Elements(plan, distributions, labels, name, dim)
+    elements = Elements(distributions, labels, name, dim)
     with np.errstate(all="ignore"):  # infinite moments are results here
         probability, loss, how = _ranking(elements, -1 if minimize else 1)
         has_data = elements.has_data()
@@ -98,13 +92,8 @@ def _ranking_from_draws(elements: Elements, sign: int) -> _Ranking:
             infinite |= _infinite_by_tails(elements, sign, remainder=True)
             loss = np.where(unsettled(), np.nan, loss)
     loss[infinite] = np.inf
-    how = {
-        "method": "draws",
-        "draws": count,
-        "probability_error": standard_error(probability, count),
-        "loss_error": float(np.max(errors, initial=0, where=np.isfinite(loss))),
-    }
-    return probability, loss, how
+    loss_error = float(np.max(errors, initial=0, where=np.isfinite(loss)))
+    return probability, loss, elements.drawn_attrs(probability) | {"loss_error": loss_error}
 
 
 def _infinite_by_tails(elements: Elements, sign: int, remainder: bool) -> Array:
@@ -113,8 +102,6 @@ def _infinite_by_tails(elements: Elements, sign: int, remainder: bool) -> Array:
     for values in elements.along_tails(remainder):
         steps, sizes = np.diff(sign * values, axis=0), abs(values[1:]).max(-1, keepdims=True)
         rises = steps.max(-1, keepdims=True)
-        behind = infinite_moments.diverges(rises - steps, sizes)
-        infinite |= behind | (
-            behind.any(1, keepdims=True) & infinite_moments.diverges(rises, sizes)
-        )
+        behind = diverges(rises - steps, sizes)
+        infinite |= behind | (behind.any(1, keepdims=True) & diverges(rises, sizes))
     return infinite

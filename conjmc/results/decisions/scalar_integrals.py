@@ -11,7 +11,7 @@ import scipy
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.numerics.arrays import Array
-from conjmc.results.decisions.moments import infinite_losses, mean_of
+from conjmc.results.decisions.infinite_moments import infinite_losses, mean_of
 from conjmc.results.decisions.stieltjes import Integral, Panels, integrate
 
 type Cdf = Callable[[Array, Array], Array]  # takes values, and the segment of each

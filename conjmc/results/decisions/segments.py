@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from conjmc.data.labels import listed
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.results.tree import Labels
 
@@ -55,7 +56,7 @@ class Layout:
         found = [i for i in found if _is_bool(self.arms[i]) == _is_bool(label)]
         if not found:
             along = f" along `{self.arms.name}`" if self._others else ""
-            known = ", ".join(map(repr, self.arms[:8].tolist())) + ", ..." * (len(self.arms) > 8)
+            known = listed(self.arms)
             raise KeyError(f"`{self._name}` has no element {label!r}{along}; it has {known}")
         if len(found) > 1:
             raise ValueError(f"{label!r} labels {len(found)} elements of `{self._name}`")

@@ -76,11 +76,11 @@ def map_rows(
     for place, shape in enumerate(row_shapes):
         name = fresh_key("map")
         keys = [(name, i, *[0] * len(shape)) for i in range(len(results))]
-        own = {
+        tasks = {
             k: Task(k, operator.getitem, TaskRef(r), place)
             for k, r in zip(keys, results, strict=True)
         }
-        arrays.append(da.Array(graph | own, name, (lengths, *((n,) for n in shape)), dtype=float))
+        arrays.append(da.Array(graph | tasks, name, (lengths, *((n,) for n in shape)), dtype=float))
     return arrays
 
 
@@ -99,8 +99,8 @@ def _apply(
         lengths = (math.nan,) * len(blocks[0]) if is_frame(first) else first.chunks[0]
     else:
         blocks, lengths = cut_alike(columns, graph, keys)
-    tables = {name: x.columns for name, x in lazy.items() if is_frame(x) and x.ndim == 2}
-    shared = _share(graph, functools.partial(_on_block, function, list(columns), tables))
+    headers = {name: x.columns for name, x in lazy.items() if is_frame(x) and x.ndim == 2}
+    shared = _share(graph, functools.partial(_on_block, function, list(columns), headers))
     calls = [(operator.call, shared, *block) for block in zip(*blocks, strict=True)]
     return graph, add_tasks(graph, "block", calls), lengths
 
@@ -117,12 +117,13 @@ def _share(graph: Graph, function: Callable[..., Any]) -> Any:
 def _on_block[T](
     function: Callable[[dict[str, Any]], T],
     names: list[str],
-    tables: Mapping[str, Any],
+    headers: Mapping[str, Any],
     *values: Any,
 ) -> T:
-    """`tables` has the columns of each Dask DataFrame."""
+    """`headers` has the columns of each Dask DataFrame."""
     block = dict(zip(names, values, strict=True))
-    block |= {name: in_declared_order(name, block[name], own) for name, own in tables.items()}
+    for name, columns in headers.items():
+        block[name] = in_declared_order(name, block[name], columns)
     check_paired(block)
     return function(block)
 

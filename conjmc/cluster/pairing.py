@@ -40,7 +40,7 @@ def blocks_of(lazy: Mapping[str, Any]) -> tuple[Graph, dict[str, list[Key]]]:
     for names, plan in plans:
         graph.update(plan.__dask_graph__())
         nested = plan.__dask_keys__() if len(names) > 1 else [plan.__dask_keys__()]
-        keys |= {name: list(flatten(own)) for name, own in zip(names, nested, strict=True)}
+        keys |= {name: list(flatten(blocks)) for name, blocks in zip(names, nested, strict=True)}
     return graph, keys
 
 
@@ -68,7 +68,7 @@ def split_alike(lazy: Mapping[str, Any], keys: Mapping[str, list[Key]]) -> bool:
 def cut_alike(
     columns: Mapping[str, Any], graph: Graph, keys: Mapping[str, list[Key]]
 ) -> tuple[list[list[Any]], tuple[float, ...]]:
-    """Cut every variable wherever a block of any of them ends. The pieces' lengths come second."""
+    """The blocks of every variable, cut wherever a block of any ends, and their lengths."""
     from dask.task_spec import TaskRef
 
     lengths = _lengths(columns, graph, keys)
@@ -76,20 +76,20 @@ def cut_alike(
     if len(set(totals.values())) > 1:
         counts = ", ".join(f"`{name}` has {total}" for name, total in totals.items())
         raise ValueError(f"The numbers of rows differ: {counts}.")
-    pieces = list(_pieces(lengths))
+    runs = list(_runs(lengths))
     cut = []
     for name, values in columns.items():
         if name not in keys:
-            cut.append([_slice(values, rows) for rows, _ in pieces])
+            cut.append([_slice(values, rows) for rows, _ in runs])
             continue
         calls = []
-        for rows, places in pieces:
+        for rows, places in runs:
             block, within = places[name]
             labels = _labels_of(values, rows)
             source = TaskRef(keys[name][block])
-            calls.append((_piece, name, source, lengths[name][block], within, labels))
+            calls.append((_cut, name, source, lengths[name][block], within, labels))
         cut.append(list(map(TaskRef, add_tasks(graph, "rows", calls))))
-    return cut, tuple(rows.stop - rows.start for rows, _ in pieces)
+    return cut, tuple(rows.stop - rows.start for rows, _ in runs)
 
 
 def _lengths(
@@ -116,7 +116,7 @@ def _lengths(
     return lengths
 
 
-def _pieces(
+def _runs(
     lengths: Mapping[str, Sequence[int]],
 ) -> Iterator[tuple[slice, dict[str, tuple[int, slice]]]]:
     """Runs of rows that lie in one block of each variable: overall, and which block and where."""
@@ -127,9 +127,9 @@ def _pieces(
         places = {name: (block[name], slice(used[name], used[name] + size)) for name in lengths}
         yield slice(start, start + size), places
         start, more = start + size, False
-        for name, own in lengths.items():
+        for name, sizes in lengths.items():
             used[name] += size
-            if used[name] == own[block[name]] and block[name] + 1 < len(own):
+            if used[name] == sizes[block[name]] and block[name] + 1 < len(sizes):
                 block[name], used[name], more = block[name] + 1, 0, True
 
 
@@ -147,7 +147,7 @@ def _labels_of(values: Any, rows: slice) -> dict[str, Any] | None:
     return {"coords": coords.coords, "dims": values.dims, "name": values.name}
 
 
-def _piece(name: str, block: Any, length: int, rows: slice, labels: dict[str, Any] | None) -> Any:
+def _cut(name: str, block: Any, length: int, rows: slice, labels: dict[str, Any] | None) -> Any:
     if len(block) != length:
         raise ValueError(
             f"A block of `{name}` has {len(block)} rows, where {length} were expected."
@@ -157,15 +157,15 @@ def _piece(name: str, block: Any, length: int, rows: slice, labels: dict[str, An
 
 def in_declared_order(name: str, partition: Any, columns: Any) -> Any:
     """Dask does not hold a partition to its frame's `columns`: each file may have its own order."""
-    own = partition.columns
-    if own.equals(columns):
+    found = partition.columns
+    if found.equals(columns):
         return partition
-    if not is_permutation(own, columns):
+    if not is_permutation(found, columns):
         raise ValueError(
-            f"A partition of `{name}` has the columns {own.tolist()}, "
+            f"A partition of `{name}` has the columns {found.tolist()}, "
             f"where its DataFrame has {columns.tolist()}."
         )
-    return partition.iloc[:, own.get_indexer(columns)]
+    return partition.iloc[:, found.get_indexer(columns)]
 
 
 def check_paired(block: Mapping[str, Any]) -> None:

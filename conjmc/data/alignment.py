@@ -92,7 +92,7 @@ class Axes:
         if self.row_axis is not None:
             return dim in self.dims
         pairs = zip(self.binding, self.shape, strict=True)
-        return any(dim in [x.dim for x in own] if own else dim == length for own, length in pairs)
+        return any(dim in ([x.dim for x in coords] or [length]) for coords, length in pairs)
 
     def columns(self, table: TableColumns, seen: SeenLabels) -> list[Any]:
         """Return the columns of `table` that make up this matrix, if it has them all by name.
@@ -152,15 +152,15 @@ class Axes:
 
         The arrays named in `beside` have the same first axis, if it has the same labels.
         """
-        for axis, own in zip(reversed(range(len(self.shape))), reversed(labels), strict=False):
-            if own is None or axis == self._rows or len(own) != self.shape[axis]:
+        for axis, index in zip(reversed(range(len(self.shape))), reversed(labels), strict=False):
+            if index is None or axis == self._rows or len(index) != self.shape[axis]:
                 continue
             earlier = seen.get((self.key, axis), ())
-            if is_positional(own) or len(earlier) == len(own) or self._coord(axis, own, {}):
+            if is_positional(index) or len(earlier) == len(index) or self._coord(axis, index, {}):
                 continue
             # After `extend`, an axis without coords has grown at its end.
-            texts = tuple(dict.fromkeys([*earlier, *map(text_of, own)]))
-            if len(texts) != len(own):
+            texts = tuple(dict.fromkeys([*earlier, *map(text_of, index)]))
+            if len(texts) != len(index):
                 continue
             for (key, other_axis), other in seen.items():
                 if other != texts and is_permutation(other, texts):
@@ -187,43 +187,43 @@ class Axes:
         An extra first axis repeats a fixed layout.
         """
         extra, rows, matched = array.ndim - len(self.shape), None, {}
-        for axis, own in enumerate(labels, -extra):
-            coord = None if axis in (-1, self.row_axis) else self._coord(axis, own, seen)
+        for axis, index in enumerate(labels, -extra):
+            coord = None if axis in (-1, self.row_axis) else self._coord(axis, index, seen)
             if coord is not None and (
-                self.row_axis is not None or _counts(name, own, coord, numbers)
+                self.row_axis is not None or _counts(name, index, coord, numbers)
             ):
-                order = coord.order(name, own, complete)
+                order = coord.order(name, index, complete)
                 if order is not None and axis + extra == 0 and not coord.dim:
-                    _check_not_row_numbers(name, own, numbers)
+                    _check_not_row_numbers(name, index, numbers)
                 array = taken(array, order, axis + extra)
                 matched[coord.dim or len(coord)] = coord, order
             elif axis == (-extra if self.row_axis is None else self.row_axis):
-                rows = own
+                rows = index
         return Aligned(array, rows, matched)
 
-    def _coord(self, axis: int, own: Index, seen: SeenLabels) -> Coord | None:
-        """The labels that `own` is matched with; None if the axis goes by position."""
-        if own is None:
+    def _coord(self, axis: int, index: Index, seen: SeenLabels) -> Coord | None:
+        """The labels that `index` is matched with; None if the axis goes by position."""
+        if index is None:
             return None
-        if binding := [coord for coord in self.binding[axis] if coord.reads(own)]:
-            return max(binding, key=lambda x: len(binding) > 1 and np.sum(x.locate(own) >= 0))
+        if binding := [coord for coord in self.binding[axis] if coord.reads(index)]:
+            return max(binding, key=lambda x: len(binding) > 1 and np.sum(x.locate(index) >= 0))
         if earlier := seen.get((self.key, axis)):
             coord = Coord(earlier, owner="earlier data had")
             # Numbers or dates that are all new are those of later rows of a long table.
-            are_rows = self.row_axis is None and not axis and own.inferred_type != "string"
-            if coord.reads(own) and not (are_rows and (coord.locate(own) < 0).all()):
+            are_rows = self.row_axis is None and not axis and index.inferred_type != "string"
+            if coord.reads(index) and not (are_rows and (coord.locate(index) < 0).all()):
                 return coord
-        if is_positional(own):
+        if is_positional(index):
             return None
-        return next((x for x in self._optional[axis] if x.has_all(own)), None)
+        return next((x for x in self._optional[axis] if x.has_all(index)), None)
 
 
 def check_order(names: Sequence[str], axes: Sequence[Axes], arrays: Sequence[Aligned]) -> None:
     """Raise if an array with no labels may be in the model's order, or in a labelled one's."""
     for name, labelled in zip(names, arrays, strict=True):
         for dim in (dim for dim, (_, order) in labelled.matched.items() if order is not None):
-            for other, own, plain in zip(names, axes, arrays, strict=True):
-                if plain.array.ndim and dim not in plain.matched and own.shares(dim):
+            for other, layout, plain in zip(names, axes, arrays, strict=True):
+                if plain.array.ndim and dim not in plain.matched and layout.shares(dim):
                     raise order_in_doubt(other, name)
 
 
@@ -256,18 +256,18 @@ def joined(shards: Sequence[SeenLabels]) -> SeenLabels:
     return seen
 
 
-def _counts(name: str, own: Index, coord: Coord, numbers: Reading | None) -> bool:
+def _counts(name: str, index: Index, coord: Coord, numbers: Reading | None) -> bool:
     """Whether the labels of a fixed layout count. pandas' default numbers may be positions."""
-    if not (is_default(own) and coord.has_numbers):
+    if not (is_default(index) and coord.has_numbers):
         return True
-    return codes.reading_of(name, own, own.tolist(), coord, numbers) == "labels"
+    return codes.reading_of(name, index, index.tolist(), coord, numbers) == "labels"
 
 
-def _check_not_row_numbers(name: str, own: Index, numbers: Reading | None) -> None:
+def _check_not_row_numbers(name: str, index: Index, numbers: Reading | None) -> None:
     """Sorting a table's rows leaves the same index as counting integer labels does."""
-    if own.name is None and own.inferred_type == "integer" and numbers != "labels":
+    if index.name is None and index.inferred_type == "integer" and numbers != "labels":
         raise ValueError(
-            f"`{name}` has the unnamed index {listed(own)}, which may be labels, or the old row "
+            f"`{name}` has the unnamed index {listed(index)}, which may be labels, or the old row "
             'numbers of a sorted table. Pass numbers="labels", or go by position with '
             "`reset_index(drop=True)`."
         )

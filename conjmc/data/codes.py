@@ -62,7 +62,7 @@ def levels_of(subject: str, labels: Sequence[Any]) -> Index:
     for label in labels:
         if isinstance(label, str):
             spellings[folded(label)].append(label)
-    if alike := [sorted(own) for own in spellings.values() if len(own) > 1]:
+    if alike := [sorted(texts) for texts in spellings.values() if len(texts) > 1]:
         raise ValueError(
             f"{subject} has levels that differ only in case or outer spaces: {listed(alike)}. "
             "Spell them alike or, if they are distinct, declare them in a pandas Categorical."

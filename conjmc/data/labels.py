@@ -61,43 +61,43 @@ class Coord:
         found = [exact[x] if x in exact else self._by_spelling(x) for x in labels]
         return np.array(found, dtype=np.intp)
 
-    def has_all(self, own: Index) -> bool:
-        return own is not None and bool((self.locate(own) >= 0).all())
+    def has_all(self, given: Index) -> bool:
+        return given is not None and bool((self.locate(given) >= 0).all())
 
-    def reads(self, own: Index) -> bool:
+    def reads(self, given: Index) -> bool:
         """Whether an axis goes by its labels, and not by position."""
-        if own is None or not is_positional(own):
-            return own is not None
-        if is_default(own) and (self.is_boolean or len(own) != len(self)):
+        if given is None or not is_positional(given):
+            return given is not None
+        if is_default(given) and (self.is_boolean or len(given) != len(self)):
             return False
-        return self.has_all(own)
+        return self.has_all(given)
 
-    def order(self, name: str, own: Index, complete: bool = True) -> Array | None:
-        """Return where in `own` each of these labels is, or None if all are in their places.
+    def order(self, name: str, given: Index, complete: bool = True) -> Array | None:
+        """Return where in `given` each of these labels is, or None if all are in their places.
 
-        Unless `own` must be `complete`, a label that it lacks gets -1.
+        Unless `given` must be `complete`, a label that it lacks gets -1.
         """
-        if (labels := own.tolist()) == self.labels:
+        if (labels := given.tolist()) == self.labels:
             return None
         places, order = self.locate(labels), np.full(len(self), -1)
         order[places[places >= 0]] = np.flatnonzero(places >= 0)
         unknown = [label for label, place in zip(labels, places, strict=True) if place < 0]
         causes = [f"{listed(unknown)} is unknown{self.hint(unknown)}"] if unknown else []
         if np.sum(order >= 0) < np.sum(places >= 0):
-            causes.append(f"{listed(own[pd.Index(places).duplicated() & (places >= 0)])} repeats")
+            causes.append(f"{listed(given[pd.Index(places).duplicated() & (places >= 0)])} repeats")
         if complete and (order < 0).any():
             causes.append(f"{listed(self.index[order < 0])} is missing")
         if causes:
             along = f" along `{self.dim}`" if self.dim else ""
             raise ValueError(
-                f"`{name}` has the labels {listed(own)}{along}, where {self._owner} "
+                f"`{name}` has the labels {listed(given)}{along}, where {self._owner} "
                 f"{listed(self.index)}: {'; '.join(causes)}"
             )
         return None if np.array_equal(order, np.arange(len(self))) else order
 
-    def arrange(self, name: str, array: Array, axis: int, own: Index) -> Array:
-        """Return `array` with an axis in this order, if its labels `own` count."""
-        return taken(array, self.order(name, own), axis) if self.reads(own) else array
+    def arrange(self, name: str, array: Array, axis: int, given: Index) -> Array:
+        """Return `array` with an axis in this order, if its labels `given` count."""
+        return taken(array, self.order(name, given), axis) if self.reads(given) else array
 
     def hint(self, unknown: Iterable[Any]) -> str:
         """Return words on an unknown label that is nearly a known one, if there is such."""

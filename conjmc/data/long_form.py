@@ -1,4 +1,4 @@
-"""Spreads a table with a row for each day and arm over a layout with a place for each arm."""
+"""Pivots a table with a row for each day and arm to a layout with a place for each arm."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def laid_out(
     """
     layout, is_column = axes[name], as_floats(name, chosen[name], copy=False).ndim <= 1
     binding = layout.binding if layout.row_axis is None else layout.binding[1:]
-    dims = {coord.dim for own in binding for coord in own}
+    dims = {coord.dim for coords in binding for coord in coords}
     index = next(iter(axes_of(chosen[name])), None)
     if index is not None and index.nlevels == 1 and index.is_unique and len(binding) == 1:
         spare = [key for key in spare if key != index.name]
@@ -63,7 +63,7 @@ def laid_out(
             f"`{key}` has the shape {axes[key].shape} in the model and `{name}` {layout.shape}, so "
             "they cannot be columns of one table: pass them as arrays"
         )
-    return {**chosen, **_spread(columns, found, name, numbers)}
+    return {**chosen, **_stacked(columns, found, name, numbers)}
 
 
 def _locators(
@@ -87,32 +87,32 @@ def _locators(
             levels[f"level {place}" if name is None else name] = level
     found: list[Locator] = []
     for coords in layout:
-        own: list[Locator] = [
+        candidates: list[Locator] = [
             (x.dim, levels[x.dim] if x.dim in levels else unwrap(named[x.dim], x.dim), x)
             for x in coords
             if x.dim in levels or x.dim in named
         ]
-        if not own:
+        if not candidates:
             others = {name: named[name] for name in spare} | levels
             taken = [name for name, _, _ in found]
-            own = [
+            candidates = [
                 (name, values, coord)
                 for coord in coords
                 for name, values in others.items()
                 if name not in taken and _holds_text_of(name, values, coord)
             ]
-        if len(own) > 1:
+        if len(candidates) > 1:
             raise ValueError(
-                f"{quoted(str(name) for name, _, _ in own)} could each say which "
-                f"`{own[0][2].dim}` a row is for: keep one, and name it after the dim"
+                f"{quoted(str(name) for name, _, _ in candidates)} could each say which "
+                f"`{candidates[0][2].dim}` a row is for: keep one, and name it after the dim"
             )
-        if not own:
+        if not candidates:
             return []
-        found += own
+        found += candidates
     return found
 
 
-def _spread(
+def _stacked(
     columns: Mapping[str, Any], found: Sequence[Locator], observed: str, numbers: Reading | None
 ) -> dict[str, Array]:
     """Return each column as a stack of layouts, with NaN where a place has had all its rows."""

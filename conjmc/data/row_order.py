@@ -7,12 +7,12 @@ from conjmc.data.labels import taken
 from conjmc.numerics.arrays import Array
 
 
-def row_order(name: str, own: Index, other_name: str, other: Index) -> Array | None:
-    """Return the order that pairs the rows `own` with `other`, or None if they go by position."""
-    if own is None or other is None or own.equals(other):
+def row_order(name: str, index: Index, other_name: str, other: Index) -> Array | None:
+    """Return the order that pairs the rows `index` with `other`, or None if they go by position."""
+    if index is None or other is None or index.equals(other):
         return None
-    if len(own) == len(other) and own.is_unique and other.is_unique:
-        order: Array = own.get_indexer(other)
+    if len(index) == len(other) and index.is_unique and other.is_unique:
+        order: Array = index.get_indexer(other)
         if (order >= 0).all():
             return order
     raise ValueError(
@@ -28,11 +28,11 @@ def lined_up(
 
     `rows` has the labels of each array that has rows, or None.
     """
-    first, *others = [name for name, own in rows.items() if own is not None] or [""]
+    first, *others = [name for name, index in rows.items() if index is not None] or [""]
     paired = dict(arrays)
     for name in others:
         if (order := row_order(name, rows[name], first, rows[first])) is not None:
-            if plain := [other for other, own in rows.items() if own is None]:
+            if plain := [other for other, index in rows.items() if index is None]:
                 raise order_in_doubt(plain[0], name)
             paired[name] = taken(arrays[name], order, axes.get(name, 0))
     return paired

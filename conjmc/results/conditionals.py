@@ -16,8 +16,10 @@ from conjmc.numerics.arrays import Array, Sparse
 
 @dataclass(frozen=True)
 class Conditional:
-    """At unit precision, these `rows` of a block deviate from their mean by
-    `slope @ (the deviations of the earlier sets, end to end) + root @ (white noise)`."""
+    """Some `rows` of a Gaussian block, given the earlier sets, at unit precision.
+
+    They deviate from their mean by `slope @ (earlier deviations) + root @ (white noise)`.
+    """
 
     rows: Array
     slope: Sparse
@@ -50,13 +52,13 @@ def chain(block: Block, sets: Sequence[Array]) -> list[Conditional]:
     remaining, found = _precision_root(block)[:, np.concatenate(sets)], []
     for rows in reversed(sets):
         start = remaining.shape[1] - len(rows)
-        remaining, own = remaining[:, :start], remaining[:, start:]
-        precision = sparse.gram(own)
+        remaining, columns = remaining[:, :start], remaining[:, start:]
+        precision = sparse.gram(columns)
         require_small_core(int(np.bincount(components(precision)).max()))
-        count = own.shape[0]
-        alone = solve([Rows(own, np.zeros((count, 1)), Noise.unit(count))], np.arange(len(rows)))
+        targets, noise = np.zeros((columns.shape[0], 1)), Noise.unit(columns.shape[0])
+        alone = solve([Rows(columns, targets, noise)], np.arange(len(rows)))
         root = sparse.product(alone.basis, alone.factor.colour(sparse.diagonal(np.ones(len(rows)))))
-        orthonormal = sparse.product(own, root)
+        orthonormal = sparse.product(columns, root)
         overlap = sparse.product(orthonormal.T.tocsr(), remaining)
         remaining = remaining - sparse.product(orthonormal, overlap)
         found.append(Conditional(rows, -sparse.product(root, overlap), root, precision))

@@ -17,14 +17,14 @@ from conjmc.graph.read import hurdles
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.plan import Plan
 from conjmc.results import gaussian, grid_marginals, predictive
-from conjmc.results.grid_mixtures import Rule, deep_rule, mix
+from conjmc.results.grid_mixtures import QuadratureRule, deep_rule, mix
 
 
 class Distributions:
     """The distributions of a solved `plan`. Each is worked out once."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self._rules = plan, dict[int, Rule]()
+        self.plan, self._rules = plan, dict[int, QuadratureRule]()
         self._marginals: dict[str, Frozen] = {}
 
     def marginal(self, variable: Variable) -> Frozen:
@@ -77,16 +77,16 @@ class Distributions:
 
         return mix(rule, math.prod(shape), component)
 
-    def _rule(self, names: Set[str], wanted: str) -> Rule | None:
+    def _rule(self, names: Set[str], wanted: str) -> QuadratureRule | None:
         """The nodes of the part that holds `names`; None if no quadrature does."""
         for index, quadrature in enumerate(self.plan.quadratures):
-            own = quadrature.marginalised.graph.variables.keys()
-            if own.isdisjoint(names):
+            held = quadrature.marginalised.graph.variables.keys()
+            if held.isdisjoint(names):
                 continue
-            if not own >= names:
+            if not held >= names:
                 raise NotConjugateError(
                     f"`{wanted}` has no closed form: it joins "
-                    f"{quoted(names - own)} to {quoted(names & own)}"
+                    f"{quoted(names - held)} to {quoted(names & held)}"
                 )
             if index not in self._rules:
                 self._rules[index] = deep_rule(quadrature)

@@ -18,16 +18,16 @@ from conjmc.numerics.arrays import Array, Shape, Sparse, compact
 
 
 @dataclass(frozen=True)
-class _Spread:
+class _Covariance:
     """Covariances (S, n, D, D) at unit precision, and each entry's slot, or -1 for none."""
 
     covariance: Array
     slot: Array
 
-    def plus(self, other: "_Spread") -> "_Spread":
+    def plus(self, other: "_Covariance") -> "_Covariance":
         if np.any((self.slot != other.slot) & (self.slot >= 0) & (other.slot >= 0)):
             raise MixedScales
-        return _Spread(self.covariance + other.covariance, np.maximum(self.slot, other.slot))
+        return _Covariance(self.covariance + other.covariance, np.maximum(self.slot, other.slot))
 
 
 @dataclass(frozen=True)
@@ -65,40 +65,40 @@ def distribution(closed_form: ClosedForm, mean: Mean, noise: Noise | Array | Non
     given = keyed_rows(matrix, mean.columns, np.empty(0, dtype=int))
     loc = given.times(np.ones((1, count)), mean.givens).T.reshape(count, len(first), width)
     matrix = matrix @ sparse.diagonal(1.0 * (mean.columns.unknown[: matrix.shape[1]] != ONE))
-    spread = _Spread(np.zeros((1, len(first), width, width)), np.full((len(first), width), -1))
+    total = _Covariance(np.zeros((1, len(first), width, width)), np.full((len(first), width), -1))
     for group in closed_form.groups:
         if not form.names.isdisjoint(group.forms):
             if keyed_rows(matrix, mean.columns, group.columns).key.any():
                 raise MixedScales
             rows = group.local(matrix)
             loc = loc + (rows @ group.block.mean.ravel()).reshape(-1, width)
-            spread = spread.plus(_fixed_spread(group.block, rows, width))
+            total = total.plus(_fixed_covariance(group.block, rows, width))
     for varying, factors in closed_form.varying:
         if not form.names.isdisjoint(varying.forms):
             keyed = keyed_rows(matrix, mean.columns, varying.columns)
-            own, covariance = varying.block.moments(
+            shift, covariance = varying.block.moments(
                 factors, closed_form.givens, keyed, mean.givens, width
             )
-            loc, spread = loc + own, spread.plus(_Spread(covariance, np.zeros_like(spread.slot)))
+            loc, total = loc + shift, total.plus(_Covariance(covariance, np.zeros_like(total.slot)))
     loc = loc[:, back] + np.broadcast_to(form.offset, shape).reshape(-1, width)
-    spread = _Spread(spread.covariance[:, back], spread.slot[back])
+    total = _Covariance(total.covariance[:, back], total.slot[back])
 
     if isinstance(noise, Noise):
         root = np.linalg.inv(noise.whitener)
         precision = noise.weight**2 * mean.givens[noise.key].T
         covariance = (root @ root.mT)[compact(noise.which)] / precision[..., None, None]
-        spread = spread.plus(_Spread(covariance, noise.slot + noise.wishart * _diagonal(width)))
+        total = total.plus(_Covariance(covariance, noise.slot + noise.wishart * _diagonal(width)))
     elif noise is not None:
         covariance = noise.reshape(count, -1, width, width)
-        spread = spread.plus(_Spread(covariance, np.zeros_like(spread.slot)))
-    df, scale = _integrated(closed_form, np.maximum(spread.slot, 0), spread.covariance)
+        total = total.plus(_Covariance(covariance, np.zeros_like(total.slot)))
+    df, scale = _integrated(closed_form, np.maximum(total.slot, 0), total.covariance)
     batch = closed_form.lead + batch
     return MultivariateT(
         loc.reshape(*batch, width), scale.reshape(*batch, width, width), df.reshape(batch)
     )
 
 
-def _fixed_spread(block: Block, rows: Sparse, width: int) -> _Spread:
+def _fixed_covariance(block: Block, rows: Sparse, width: int) -> _Covariance:
     depth = block.columns.shape[1]
     slot = _row_slots(rows, (block.slot[:, None] + _diagonal(depth)).ravel()).reshape(-1, width)
     if not block.wishart:
@@ -111,7 +111,7 @@ def _fixed_spread(block: Block, rows: Sparse, width: int) -> _Spread:
         covariance = block.covariance(vectors)
     else:
         raise MixedScales
-    return _Spread(covariance[None], slot)
+    return _Covariance(covariance[None], slot)
 
 
 def _diagonal(width: int) -> Array:

@@ -8,7 +8,7 @@ from conjmc.families.mixture import Mixture, Nodes, moments
 from conjmc.families.tabulated import CdfTable, Tabulated
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array
-from conjmc.results.grid_mixtures import Rule
+from conjmc.results.grid_mixtures import QuadratureRule
 from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points, to_stretched
 from conjmc.routes.quadrature.integration import Region
 from conjmc.routes.quadrature.rejection import Proposals
@@ -19,9 +19,9 @@ _REFINEMENTS, _MOST_GAP = 3, 1e-3
 _CLOUD_POWER, _MOST_KNOTS = 16, 40  # that are added
 
 
-def of_variable(rule: Rule, name: str) -> Frozen:
-    if name in rule.pieces[0][0].case.values:
-        values = np.stack([region.case.values[name] for region, _ in rule.pieces])
+def of_variable(rule: QuadratureRule, name: str) -> Frozen:
+    if name in rule.grids[0][0].case.values:
+        values = np.stack([region.case.values[name] for region, _ in rule.grids])
         nodes = Nodes(np.maximum(rule.shares, np.finfo(float).tiny), np.zeros(len(values)))
         point_masses = scipy.stats.binom(0, 0.5, loc=values)
         return Mixture([(nodes, point_masses)], values.shape[1:])
@@ -41,7 +41,7 @@ def _values(region: Region, points: Array, name: str) -> Array:
     return region.case.marginal.coordinates.values(points)[name].reshape(len(points), -1)
 
 
-def _along_its_axis(rule: Rule, name: str, element: int) -> CdfTable | None:
+def _along_its_axis(rule: QuadratureRule, name: str, element: int) -> CdfTable | None:
     """The table of an element that rises with one coordinate alone, as most do."""
     curves = []
     for (region, grid), share in zip(rule.quadrature.pieces, rule.shares, strict=True):
@@ -70,7 +70,7 @@ def _along_its_axis(rule: Rule, name: str, element: int) -> CdfTable | None:
 
 
 def _coordinate_cdf(region: Region, grid: Grid, coordinate: int) -> tuple[Array, Array]:
-    """Sum a lattice whose first axis alone moves the coordinate, and interpolate along it."""
+    """Sum a grid whose first axis alone moves the coordinate, and interpolate along it."""
     mode, dimension = grid.mode, len(grid.spacing)
     order = np.roll(np.arange(dimension), -coordinate)
     triangle = Mode(mode.centre, mode.root[order], mode.logp).upright().root
@@ -100,16 +100,16 @@ def _first_axis_cdf(turned: Grid) -> tuple[Array, Array]:
     t = np.zeros((min(64 * len(knots), max(4000, 2 * len(knots))), dimension))
     t[:, 0] = np.linspace(knots[0], knots[-1], len(t))
     # The floor, and the ceiling on the spline, keep it from ringing at a cliff.
-    logps = np.log(masses + masses.max() * np.exp(-_DEPTH - 5))
-    ceiling = np.interp(t[:, 0], knots, scipy.ndimage.maximum_filter1d(logps, 3)) + 0.05
-    density = np.exp(np.minimum(scipy.interpolate.CubicSpline(knots, logps)(t[:, 0]), ceiling))
+    log_masses = np.log(masses + masses.max() * np.exp(-_DEPTH - 5))
+    ceiling = np.interp(t[:, 0], knots, scipy.ndimage.maximum_filter1d(log_masses, 3)) + 0.05
+    density = np.exp(np.minimum(scipy.interpolate.CubicSpline(knots, log_masses)(t[:, 0]), ceiling))
     step = (t[1, 0] - t[0, 0]) / spacing[0]
     cdf = scipy.integrate.cumulative_simpson(density, dx=step, initial=0)
     return to_points(turned.mode, t)[0], cdf
 
 
-def _cloud(rule: Rule, name: str) -> tuple[Array, Array]:
-    """Evenly spread values of the variable, with their weights."""
+def _cloud(rule: QuadratureRule, name: str) -> tuple[Array, Array]:
+    """Quasi-random values of the variable, with their weights."""
     quadrature = rule.quadrature
     sobol = scipy.stats.qmc.Sobol(quadrature.marginalised.dimension + 1, rng=0)
     which, points, ratios = Proposals(quadrature)(sobol.random_base2(_CLOUD_POWER))

@@ -1,4 +1,4 @@
-"""Quadrature nodes for summaries: deep enough for moments, and as fine as a mixture needs."""
+"""Mixes distributions over quadrature grids, refined as far as moments and smoothness need."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,8 @@ from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points
 from conjmc.routes.quadrature.integration import Quadrature, Region
 
+type _Component = Callable[[Case, Evaluation], tuple[Frozen, Shape, bool]]
+
 _DEPTH = 30.0
 _MOST_NODES = 400_000
 _LARGEST_JUMP, _BUMPY_SHARE = 1.7, 0.02
@@ -24,40 +26,40 @@ _SHELLS = (12.0, 22.0)  # nodes are grouped by depth, so that a cdf can skip the
 
 
 @dataclass(frozen=True)
-class Rule:
-    """Lattices that cover a part's posterior, with their shares of its mass."""
+class QuadratureRule:
+    """Grids that cover a part's posterior, with their shares of its mass."""
 
     quadrature: Quadrature
-    pieces: Sequence[tuple[Region, Grid]]
+    grids: Sequence[tuple[Region, Grid]]
 
     @functools.cached_property
     def shares(self) -> Array:
-        return np.asarray(scipy.special.softmax([grid.log_mass for _, grid in self.pieces]))
+        return np.asarray(scipy.special.softmax([grid.log_mass for _, grid in self.grids]))
 
-    def refined(self, wanted: Array) -> "Rule":
+    def refined(self, wanted: Array) -> "QuadratureRule":
         """With each axis's spacing times `wanted`, or as near to that as the number of nodes
         allows, and the tails followed far down."""
-        pieces = []
-        for (region, grid), ratio in zip(self.pieces, wanted, strict=True):
+        grids = []
+        for (region, grid), ratio in zip(self.grids, wanted, strict=True):
             if len(grid.spacing):
-                room = _MOST_NODES / grid.significant(_DEPTH).sum()
-                if room * ratio.prod() < 1:
-                    if room < 4:
+                growth = _MOST_NODES / grid.significant(_DEPTH).sum()
+                if growth * ratio.prod() < 1:
+                    if growth < 4:
                         raise OverBudget
-                    ratio = ratio ** (np.log(2 / room) / np.log(ratio.prod()))
+                    ratio = ratio ** (np.log(2 / growth) / np.log(ratio.prod()))
                 parts = np.where(ratio == 1, 1, (1 / ratio).astype(int) + 1)
                 seeds = grid.subdivided(_DEPTH, parts)
                 spacing = grid.spacing * ratio
                 grid = fill(region.log_density, grid.mode, spacing, seeds, _DEPTH, _MOST_NODES)
-            pieces.append((region, grid))
-        return Rule(self.quadrature, pieces)
+            grids.append((region, grid))
+        return QuadratureRule(self.quadrature, grids)
 
     def states(self, size: int) -> Iterator[tuple[Nodes, Case, Evaluation, int, Array]]:
-        """The model at the nodes, in chunks that have room for `size` more numbers a node.
+        """The model at the nodes, in chunks that allow for `size` more numbers a node.
 
-        Also yields the piece, and the nodes' places in its lattice.
+        Also yields which grid they are on, and their places in it.
         """
-        for piece, ((region, grid), share) in enumerate(zip(self.pieces, self.shares, strict=True)):
+        for which, ((region, grid), share) in enumerate(zip(self.grids, self.shares, strict=True)):
             depths = grid.log_weights.max() - grid.log_weights
             shells = np.where((depths < _DEPTH) & (share > 1e-15), np.digitize(depths, _SHELLS), -1)
             for shell in range(len(_SHELLS) + 1):
@@ -66,35 +68,33 @@ class Rule:
                     places = members[chunk]
                     nodes = Nodes(share * grid.weights[places], depths[places])
                     state = region.case.marginal.at(to_points(grid.mode, grid.t[places])[0])
-                    yield nodes, region.case, state, piece, places
+                    yield nodes, region.case, state, which, places
 
 
-def deep_rule(quadrature: Quadrature) -> Rule:
-    rule = Rule(quadrature, quadrature.pieces)
+def deep_rule(quadrature: Quadrature) -> QuadratureRule:
+    rule = QuadratureRule(quadrature, quadrature.pieces)
     try:
-        return rule.refined(np.ones((len(rule.pieces), quadrature.marginalised.dimension)))
+        return rule.refined(np.ones((len(rule.grids), quadrature.marginalised.dimension)))
     except OverBudget:
         return rule
 
 
-def mix(
-    rule: Rule, size: int, component: Callable[[Case, Evaluation], tuple[Frozen, Shape, bool]]
-) -> Mixture:
+def mix(rule: QuadratureRule, size: int, component: _Component) -> Mixture:
     """Average a distribution over the remainder.
 
     `component` gives it at a batch of nodes, with its shape and whether it is of vectors. If it
-    moves by more than its own spread from node to node, the sum would be bumpy; the nodes are
+    moves by more than its sd from node to node, the sum would be bumpy; the nodes are
     then brought closer, as far as their number allows.
     """
     for _ in range(4):
-        parts, jumps = [], np.zeros((len(rule.pieces), rule.quadrature.marginalised.dimension))
-        for nodes, case, state, piece, places in rule.states(size):
+        parts, jumps = [], np.zeros((len(rule.grids), rule.quadrature.marginalised.dimension))
+        for nodes, case, state, which, places in rule.states(size):
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))
             if nodes.depths.min() < 3:
                 density = frozen.positive if isinstance(frozen, Hurdle) else frozen
-                own = _largest_jumps(rule.pieces[piece][1], places, density)
-                jumps[piece] = np.maximum(jumps[piece], own)
+                largest = _largest_jumps(rule.grids[which][1], places, density)
+                jumps[which] = np.maximum(jumps[which], largest)
         if jumps.max(initial=0) <= _LARGEST_JUMP:
             break
         try:
@@ -111,13 +111,13 @@ def _largest_jumps(grid: Grid, places: Array, frozen: Frozen) -> Array:
     shrinks without end, and no spacing would do.
     """
     with np.errstate(all="ignore"):
-        mean, spread = (np.reshape(x, (len(places), -1)) for x in (frozen.mean(), frozen.std()))
+        mean, sd = (np.reshape(x, (len(places), -1)) for x in (frozen.mean(), frozen.std()))
         largest = np.zeros(len(grid.spacing))
         for axis, ahead in enumerate(grid.beside[:, 1, places]):
             there = np.minimum(np.searchsorted(places, ahead), len(places) - 1)
             paired = places[there] == ahead
             weights = grid.weights[places] * paired
-            moves = np.abs(mean[there] - mean) / np.maximum(spread, spread[there])
+            moves = np.abs(mean[there] - mean) / np.maximum(sd, sd[there])
             if paired.any() and moves.size:
                 moves = np.nan_to_num(moves, posinf=0)
                 typical = np.quantile(

@@ -20,7 +20,7 @@ _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
 
 @dataclass(frozen=True)
 class LabelledVectors:
-    """In all but the reading of points, it is `frozen`."""
+    """The distribution `frozen` of vectors, whose densities read a point by its labels."""
 
     frozen: Frozen
     variable: str

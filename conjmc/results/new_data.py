@@ -88,18 +88,18 @@ class _Reader:
         """In the model's layout, with rows paired by their labels."""
         held = {name: self._turned(name, x) for name, x in data.items()}
         # Without labels, it does not matter what the first axis runs along.
-        has_labels = any(own is not None for x in held.values() for own in axes_of(x)[:1])
+        has_labels = any(rows is not None for x in held.values() for rows in axes_of(x)[:1])
         axes = {name: self._axes(name, has_labels and self._has_elements(name)) for name in held}
         read = {name: self._array(axes[name], x) for name, x in held.items()}
         check_order(list(read), list(axes.values()), list(read.values()))
         arrays = {name: x.array for name, x in read.items()}
         # Inputs may have rows of several kinds, such as those of houses and of counties.
         kinds: dict[Any, dict[str, Any]] = {}
-        for name, own in read.items():
-            if own.array.ndim and axes[name].row_axis == 0:
-                kinds.setdefault((len(own.array), axes[name].shape[0]), {})[name] = own.rows
+        for name, aligned in read.items():
+            if aligned.array.ndim and axes[name].row_axis == 0:
+                kinds.setdefault((len(aligned.array), axes[name].shape[0]), {})[name] = aligned.rows
         for rows in kinds.values():
-            arrays = self._in_own_order(lined_up(arrays, rows, {}), rows)
+            arrays = self._by_coords(lined_up(arrays, rows, {}), rows)
         count = max((len(x) for x in arrays.values() if x.ndim), default=1)
         return {  # one value serves all rows
             name: np.repeat(x, count) if x.ndim < len(axes[name].shape) else x
@@ -140,12 +140,12 @@ class _Reader:
         if not (spare := [name for name in table if name not in used]):
             return data
         # A spare column must not hide a mistyped name, nor the labels of the rows.
-        lengths = {self._own(name).shape[:1] for name in data if name in self._inputs}
+        lengths = {self._model_value(name).shape[:1] for name in data if name in self._inputs}
         lacking = [
             name
             for name in self._inputs
-            if name not in data and self._own(name).ndim
-            if not lengths or self._own(name).shape[:1] in lengths
+            if name not in data and self._model_value(name).ndim
+            if not lengths or self._model_value(name).shape[:1] in lengths
         ]
         if lacking:
             raise ValueError(
@@ -171,7 +171,7 @@ class _Reader:
         if (coord := self._picked(name)) is None:
             array = as_floats(name, held)
         else:
-            least = -len(coord) if np.any(self._own(name) < 0) else 0
+            least = -len(coord) if np.any(self._model_value(name) < 0) else 0
             is_coded = getattr(self._graph.named_data[name].tag, "of_labels", False)
             numbers = "positions" if is_coded else self._numbers
             array = np.array(codes.as_positions(name, held, coord, numbers, least))
@@ -185,36 +185,36 @@ class _Reader:
         axes.note(name, labels, self._seen, beside=[key for key, _ in self._seen])
         return axes.aligned(name, array, labels, self._seen, self._numbers, complete=True)
 
-    def _in_own_order(self, arrays: dict[str, Array], rows: Mapping[str, Any]) -> dict[str, Array]:
+    def _by_coords(self, arrays: dict[str, Array], rows: Mapping[str, Any]) -> dict[str, Array]:
         """Rows that have the model's own labels go in its order, as do the inputs not given."""
-        first = next((name for name, own in rows.items() if own is not None), "")
+        first = next((name for name, index in rows.items() if index is not None), "")
         dims = (next(iter(self._labels.dims.get(name, ())), None) for name in rows)
         dim = next((dim for dim in dims if dim in self._labels.coords), None)
         if not first or dim is None or len(self._labels.coords[dim]) != len(rows[first]):
             return arrays
-        coord, own = Coord(self._labels.coords[dim], dim), rows[first]
-        if coord.is_positional or not (own.is_unique and coord.index.is_unique):
+        coord, index = Coord(self._labels.coords[dim], dim), rows[first]
+        if coord.is_positional or not (index.is_unique and coord.index.is_unique):
             return arrays
-        if ((order := own.get_indexer(coord.index)) < 0).any() or is_default(own):
+        if ((order := index.get_indexer(coord.index)) < 0).any() or is_default(index):
             return arrays
         return arrays | {k: taken(arrays[k], order, 0) for k, x in rows.items() if x is not None}
 
     def _axes(self, name: str, has_elements: bool) -> Axes:
-        dims, own = self._labels.dims, self._own(name)
+        dims, values = self._labels.dims, self._model_value(name)
         along = functools.partial(self._data_dims.along, self._graph.named_data[name])
-        row_axis = 0 if own.ndim and not has_elements else None
-        return Axes(name, own.shape, dims.get(name, ()), row_axis, along, self._labels.coords)
+        row_axis = 0 if values.ndim and not has_elements else None
+        return Axes(name, values.shape, dims.get(name, ()), row_axis, along, self._labels.coords)
 
     def _has_elements(self, name: str) -> bool:
         """Whether the first axis is a free variable's, and so can have no new labels."""
         dim = next(iter(self._labels.dims.get(name, ())), None)
         if dim in self._fixed or (symbol := self._graph.named_data[name], 0) in self._tied:
             return True
-        coords, length = self._labels.coords, self._own(name).shape[:1]
+        coords, length = self._labels.coords, self._model_value(name).shape[:1]
         fitting = [x for x in self._fixed if x in coords and (len(coords[x]),) == length]
         return bool(fitting) and self._data_dims.meets(symbol, 0, fitting)  # as a table of prices
 
-    def _own(self, name: str) -> Array:
+    def _model_value(self, name: str) -> Array:
         return np.asarray(self._graph.data[self._graph.named_data[name]])
 
     def _picked(self, name: str) -> Coord | None:

@@ -20,7 +20,7 @@ _SURFACES = {
     "LKJCorr": "a density of correlation matrices",
 }
 _MASS, _DENSITY = "a probability", "a density"
-_SINGLE_PRECISION, _SHARE_OF_SPREAD = 1e-7, 1e-5
+_SINGLE_PRECISION, _SHARE_OF_SD = 1e-7, 1e-5
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Observations:
             if values.size:
                 shown = np.atleast_1d(values.transpose(variable.axes))
                 variables.append(_Observed(variable.name, shown, _is_exchangeable(variable)))
-        joined = {measure: np.sort(np.concatenate(own)) for measure, own in parts.items()}
+        joined = {measure: np.sort(np.concatenate(arrays)) for measure, arrays in parts.items()}
         return cls(variables, {measure: x for measure, x in joined.items() if x.size})
 
     def difference(self, other: "Observations") -> str:
@@ -85,12 +85,12 @@ class Observations:
                     f"{other.by_measure[measure][place]}. To model a transformation of the data, "
                     "put it in the likelihood, as `LogNormal` does."
                 )
-        for own in self.variables:
-            alike = [x for x in other.variables if _equal(own.ascending, x.ascending)]
-            if alike and not any(map(own.lines_up_with, alike)):
+        for observed in self.variables:
+            alike = [x for x in other.variables if _equal(observed.ascending, x.ascending)]
+            if alike and not any(map(observed.lines_up_with, alike)):
                 return (
-                    f"`{own.name}` and `{alike[0].name}` hold them in another order, and the order "
-                    "matters to both models. Give them the rows in the same order."
+                    f"`{observed.name}` and `{alike[0].name}` hold them in another order, and the "
+                    "order matters to both models. Give them the rows in the same order."
                 )
         return ""
 
@@ -126,7 +126,7 @@ def _equal(first: Array, second: Array) -> bool:
 
 
 def _close(first: Array, second: Array) -> Array:
-    """Equal, but for a rounding to float32 that is slight beside the spread of the values."""
-    room = _SINGLE_PRECISION * np.abs(first) * (first.dtype.kind == "f")
-    room = np.minimum(room, _SHARE_OF_SPREAD * (first.std() or np.inf))
-    return np.asarray(np.abs(first - second) <= room)
+    """Equal, but for a rounding to float32 that is slight beside the sd of the values."""
+    tolerance = _SINGLE_PRECISION * np.abs(first) * (first.dtype.kind == "f")
+    tolerance = np.minimum(tolerance, _SHARE_OF_SD * (first.std() or np.inf))
+    return np.asarray(np.abs(first - second) <= tolerance)

@@ -69,10 +69,10 @@ def hurdle(
     """The predictive from those of two independent halves, whose shapes follow `lead`."""
     shape = np.broadcast_shapes(gate[1], positive[1])
 
-    def stretched(frozen: Frozen, own: Shape) -> Frozen:
-        padded = lead + (1,) * (len(shape) - len(own)) + own
+    def stretched(frozen: Frozen, half_shape: Shape) -> Frozen:
+        padded = lead + (1,) * (len(shape) - len(half_shape)) + half_shape
         return reshaped(
-            frozen, lambda x: np.broadcast_to(x.reshape(padded), lead + shape), lead + own
+            frozen, lambda x: np.broadcast_to(x.reshape(padded), lead + shape), lead + half_shape
         )
 
     return Hurdle(np.asarray(stretched(*gate).mean()), stretched(*positive)), shape

@@ -18,9 +18,9 @@ from conjmc.updating.updatable import UpdatableModel
 
 @dataclass(frozen=True)
 class AbsorbedData:
-    """A tally for each observed variable that has any data.
+    """The sufficient statistics of each observed variable that has any data.
 
-    `origins` names the first batch of each line of descent that led here. Two ledgers share data
+    `origins` names the first batch of each line of descent that led here. Two of these share data
     only if they share an origin, and a chain of updates adds none. `columns` has the labels that
     batches gave to axes for which the model has none.
     """
@@ -35,15 +35,15 @@ class AbsorbedData:
     def of_own_data(cls, updatable: UpdatableModel, origin: str) -> "AbsorbedData":
         statistics = {
             name: stats.folded()
-            for name, stream in updatable.streams.items()
-            if (stats := stream.stats(stream.template.own)[0])
+            for name, summariser in updatable.streams.items()
+            if (stats := summariser.stats(summariser.template.model_rows)[0])
         }
         return cls(updatable, statistics, frozenset([origin] if statistics else []))
 
     def updated(
         self, batch: Any, discount: float, numbers: Any = None
     ) -> tuple["AbsorbedData", bool]:
-        """Also says whether the batch is sure to be possible."""
+        """With the batch added, and whether the batch is sure to be possible."""
         if not 0 < discount <= 1:
             raise ValueError(f"`discount` must be above 0 and at most 1, not {discount!r}")
         statistics = dict(self.statistics)
@@ -64,8 +64,8 @@ class AbsorbedData:
 
     def graph(self) -> tuple[ModelGraph, float]:
         """The model given this data, and what to add to its log evidence."""
-        streams = self.updatable.streams
-        parts = [streams[name].observed(stats) for name, stats in self.statistics.items()]
+        summarisers = self.updatable.streams
+        parts = [summarisers[name].observed(stats) for name, stats in self.statistics.items()]
         observed = [variable for variables, _ in parts for variable in variables]
         return with_observed(self.updatable.graph, observed), sum(constant for _, constant in parts)
 
@@ -74,11 +74,11 @@ def new_origin() -> str:
     return uuid.uuid4().hex
 
 
-def merged(ledgers: Sequence[AbsorbedData]) -> AbsorbedData:
-    updatable, holders = ledgers[0].updatable, dict[str, int]()
+def merged(shards: Sequence[AbsorbedData]) -> AbsorbedData:
+    updatable, holders = shards[0].updatable, dict[str, int]()
     statistics: dict[str, list[SufficientStats]] = {}
-    own = None
-    for place, absorbed in enumerate(ledgers):
+    first_signature = None
+    for place, absorbed in enumerate(shards):
         for origin in absorbed.origins:
             if (first := holders.setdefault(origin, place)) != place:
                 raise ValueError(
@@ -88,8 +88,8 @@ def merged(ledgers: Sequence[AbsorbedData]) -> AbsorbedData:
         for name in absorbed.statistics:
             absorbed.updatable.check_separable(name)
         if absorbed.updatable is not updatable:
-            own = own or signature.of(updatable)
-            if difference := signature.difference(own, absorbed.updatable):
+            first_signature = first_signature or signature.of(updatable)
+            if difference := signature.difference(first_signature, absorbed.updatable):
                 raise ValueError(f"posteriors 0 and {place} differ in {difference}")
         for name, stats in absorbed.statistics.items():
             if absorbed.updatable is not updatable:
@@ -99,6 +99,6 @@ def merged(ledgers: Sequence[AbsorbedData]) -> AbsorbedData:
         updatable,
         {name: total(parts) for name, parts in statistics.items()},
         frozenset(holders),
-        any(absorbed.discounted for absorbed in ledgers),
-        joined([absorbed.columns for absorbed in ledgers]),
+        any(absorbed.discounted for absorbed in shards),
+        joined([absorbed.columns for absorbed in shards]),
     )

@@ -45,7 +45,7 @@ class Conventions:
 
 
 class BatchReader:
-    """`dims` are those of the model's named arrays."""
+    """Reads one observed variable's inputs. `dims` are those of the model's named arrays."""
 
     def __init__(
         self, template: Template, coords: Mapping[str, Any], dims: Mapping[str, Any]
@@ -53,22 +53,22 @@ class BatchReader:
         self._template, self._inputs = template, template.inputs
         model = template.graph, template.original, template.point
         levels = (in_every_table(*model, x.symbol, x.levels) for x in self._inputs)
-        self._levels = [picked_coord(own, coords, dims) for own in levels]
+        self._levels = [picked_coord(x, coords, dims) for x in levels]
         neighbours = (template.name, *sorted(template.original.parents))
         self.picked_dims = picked = {coord.dim for coord in self._levels if coord}
         nearby = [dim for name in neighbours for dim in dims.get(name, ()) if dim not in picked]
         data_dims = DataDims(*model, dims, nearby)
         self._axes = [
             Axes(
-                own.keys[-1] if own.keys else "",
-                own.own.shape,
-                dims_of(own, dims),
-                own.axis,
-                functools.partial(data_dims.along, own.symbol),
+                input_.keys[-1] if input_.keys else "",
+                input_.own.shape,
+                dims_of(input_, dims),
+                input_.axis,
+                functools.partial(data_dims.along, input_.symbol),
                 coords,
                 template.pinned,
             )
-            for own in self._inputs
+            for input_ in self._inputs
         ]
         self._completer = Completer(template)
         # The observations, if they have a place for each element of a free variable.
@@ -78,7 +78,7 @@ class BatchReader:
     def layout_dims(self) -> set[str]:
         """The dims of the observations' elements, which may be keys of a batch in long form."""
         binding = [] if self._layout is None else self._axes[self._layout].binding
-        return {coord.dim for own in binding for coord in own}
+        return {coord.dim for coords in binding for coord in coords}
 
     def select(
         self, batch: Mapping[Any, Any], conventions: Conventions
@@ -87,23 +87,23 @@ class BatchReader:
         chosen: dict[str, Any] = {}
         gathered: dict[str, list[Any]] = {}
         used: set[Hashable] = set()
-        for own, axes in zip(self._inputs, self._axes, strict=True):
-            if not own.keys:
+        for input_, axes in zip(self._inputs, self._axes, strict=True):
+            if not input_.keys:
                 raise ValueError(
-                    f"`{self._template.name}` depends on {own.name} that varies by row. "
+                    f"`{self._template.name}` depends on {input_.name} that varies by row. "
                     "Wrap it in `pm.Data`, and give it with each batch."
                 )
-            given = [key for key in own.keys if key in batch]
+            given = [key for key in input_.keys if key in batch]
             if len(given) > 1:
                 raise ValueError(f"{quoted(given)} are one array: give only one of them")
-            if sources := _sources(own, axes, batch, conventions):
+            if sources := _sources(input_, axes, batch, conventions):
                 assert isinstance(batch, TableColumns)
-                chosen[own.name], gathered[own.name] = batch.matrix(sources), sources
+                chosen[input_.name], gathered[input_.name] = batch.matrix(sources), sources
             elif given:
                 chosen[given[0]] = axes.turned(unwrap(batch[given[0]], given[0]))
-            elif not own.optional:
+            elif not input_.optional:
                 raise ValueError(
-                    f"the batch has no `{own.name}`, which varies with the rows of "
+                    f"the batch has no `{input_.name}`, which varies with the rows of "
                     f"`{self._template.name}`, so must come with each batch"
                 )
             used.update(given, sources)
@@ -119,20 +119,20 @@ class BatchReader:
         spare: Sequence[Hashable],
         numbers: Reading | None,
     ) -> dict[str, Any]:
-        """`chosen`, spread over a fixed layout if the batch says which element each row is for."""
+        """`chosen`, pivoted to a fixed layout if the batch says which element each row is for."""
         if self._layout is None or any(map(cluster.is_lazy, chosen.values())):
             return chosen
         names = self._names(chosen)
         axes = dict(zip(names, self._axes, strict=True))
         name = names[self._layout]
-        spread = long_form.laid_out(chosen, axes, name, batch, spare, numbers)
-        is_stack = spread[name] is not chosen[name] and len(spread[name]) > 1
+        stacks = long_form.laid_out(chosen, axes, name, batch, spare, numbers)
+        is_stack = stacks[name] is not chosen[name] and len(stacks[name]) > 1
         if is_stack and self._template.variable.support_ndim:
             raise ValueError(
                 f"a value of `{name}` is a vector, and the table does not say which of its rows "
                 "make one. Pivot it, to a row for each vector."
             )
-        return spread
+        return stacks
 
     def settled(self, chosen: Mapping[str, Any], conventions: Conventions) -> Conventions:
         """Decide what all the blocks of Dask values must be read by."""
@@ -154,16 +154,16 @@ class BatchReader:
         """One set of rows, or several where a fixed layout is repeated along a new first axis."""
         names = self._names(chosen)
         read = [
-            self._array(i, name, chosen[name], conventions) if name in chosen else Aligned(own.own)
-            for i, (name, own) in enumerate(zip(names, self._inputs, strict=True))
+            self._array(i, name, chosen[name], conventions) if name in chosen else Aligned(x.own)
+            for i, (name, x) in enumerate(zip(names, self._inputs, strict=True))
         ]
         check_order(names, self._axes, read)
         if self._layout is not None and self._template.variable.discrete:
             check_no_count_is_absent(names, read, self._layout)
         by_row = {
-            i: 0 if own.axis is None else own.axis
-            for i, (own, x) in enumerate(zip(self._inputs, read, strict=True))
-            if x.array.ndim > own.own.ndim or (own.axis is not None and x.array.ndim)
+            i: 0 if input_.axis is None else input_.axis
+            for i, (input_, x) in enumerate(zip(self._inputs, read, strict=True))
+            if x.array.ndim > input_.own.ndim or (input_.axis is not None and x.array.ndim)
         }
         return self._completer.rows(names, _paired(names, read, by_row), by_row)
 
@@ -181,34 +181,35 @@ class BatchReader:
         return conventions.settled.get(name, conventions.numbers)
 
     def _array(self, place: int, name: str, values: Any, conventions: Conventions) -> Aligned:
-        own, shape, axes = self._inputs[place], self._inputs[place].own.shape, axes_of(values)
+        input_, shape, axes = self._inputs[place], self._inputs[place].own.shape, axes_of(values)
         if (coord := self._levels[place]) is None:
             array = as_floats(name, values, copy=False)
         else:
             numbers = self._numbers(place, name, conventions)
             array = codes.as_positions(name, values, coord, numbers, self._completer.least[place])
         if not array.size:
-            return Aligned(np.empty([0, *shape] if own.axis is None else resized(own, 0)))
-        if own.axis is not None and len(shape) == 1 and array.shape[1:] == (1,):
+            return Aligned(np.empty([0, *shape] if input_.axis is None else resized(input_, 0)))
+        if input_.axis is not None and len(shape) == 1 and array.shape[1:] == (1,):
             array, axes = array[:, 0], axes[:1]  # a table of one column
-        elif not (array.ndim or own.holds_observations):
+        elif not (array.ndim or input_.holds_observations):
             return Aligned(array)  # one value for all rows
-        elif own.axis is not None and array.ndim == len(shape) - 1:
-            at = own.axis if shape[1:] != (1,) or own.axis else 1  # one row, or the one column
+        elif input_.axis is not None and array.ndim == len(shape) - 1:
+            # It is one row, or the one column.
+            at = input_.axis if shape[1:] != (1,) or input_.axis else 1
             array, axes = np.expand_dims(array, at), axes and [*axes[:at], None, *axes[at:]]
 
-        extra = int(own.axis is None and array.ndim == len(shape) + 1)
+        extra = int(input_.axis is None and array.ndim == len(shape) + 1)
         read = Aligned(array)
         if axes and array.ndim == len(shape) + extra:
             # Observations may be absent, and so may what goes with them in a fixed layout.
-            complete = not (own.holds_observations or own.axis is None)
+            complete = not (input_.holds_observations or input_.axis is None)
             self._axes[place].note(name, axes, conventions.seen, self._keys)
             read = self._axes[place].aligned(
                 name, array, axes, conventions.seen, conventions.numbers, complete
             )
-        pairs = enumerate(zip(read.array.shape[extra:], shape, strict=False))
-        if array.ndim != len(shape) + extra or any(a != b and i != own.axis for i, (a, b) in pairs):
-            wanted = ", ".join(map(str, resized(own, "rows")))
+        pairs = zip(read.array.shape[extra:], resized(input_, None), strict=False)
+        if array.ndim != len(shape) + extra or any(n not in (None, found) for found, n in pairs):
+            wanted = ", ".join(map(str, resized(input_, "rows")))
             cause = "; its number of rows is written into it" if self._template.pinned else ""
             raise ValueError(
                 f"`{name}` has the shape {array.shape}, where the model needs ({wanted}){cause}"
@@ -216,18 +217,18 @@ class BatchReader:
         return read
 
 
-def _has_elements(own: Input) -> bool:
+def _has_elements(input_: Input) -> bool:
     """Whether it holds observations in a fixed layout, or in rows of one."""
-    if own.axis is None:
-        return own.holds_observations and own.own.ndim > 0
-    return own.holds_observations and own.axis == 0 and math.prod(own.own.shape[1:]) > 1
+    if input_.axis is None:
+        return input_.holds_observations and input_.own.ndim > 0
+    return input_.holds_observations and input_.axis == 0 and math.prod(input_.own.shape[1:]) > 1
 
 
 def _sources(
-    own: Input, axes: Axes, batch: Mapping[Any, Any], conventions: Conventions
+    input_: Input, axes: Axes, batch: Mapping[Any, Any], conventions: Conventions
 ) -> list[Any]:
     """The columns that make up a matrix of covariates. One of observations could lose a new arm."""
-    if own.holds_observations or not isinstance(batch, TableColumns):
+    if input_.holds_observations or not isinstance(batch, TableColumns):
         return []
     return axes.columns(batch, conventions.seen)
 

@@ -26,13 +26,13 @@ class Completer:
         if not stacked:
             yield self._complete(names, arrays, by_row)
         elif rowwise := {i: axis for i, axis in by_row.items() if i not in stacked}:
-            for own in self._by_single_values(arrays, stacked, rowwise):
-                yield self._complete(names, own, rowwise)
+            for subset in self._by_single_values(arrays, stacked, rowwise):
+                yield self._complete(names, subset, rowwise)
         else:
             self._check_observations_repeat(names, stacked)
             for copy in range(len(arrays[stacked[0]])):
-                own = [x[copy, ...] if i in stacked else x for i, x in enumerate(arrays)]
-                yield self._complete(names, own, {})
+                subset = [x[copy, ...] if i in stacked else x for i, x in enumerate(arrays)]
+                yield self._complete(names, subset, {})
 
     def _by_single_values(
         self, arrays: Sequence[Array], stacked: Sequence[int], rowwise: Mapping[int, int]
@@ -47,8 +47,8 @@ class Completer:
         values = np.hstack([arrays[i][rows].reshape(len(rows), -1) for i in stacked])
         order = np.lexsort(values.T)
         for alike in np.split(rows[order], 1 + np.flatnonzero(np.diff(values[order].T).any(0))):
-            own = [x.take(alike, rowwise[i]) if i in rowwise else x for i, x in enumerate(arrays)]
-            yield [x[alike[0], ...] if i in stacked else x for i, x in enumerate(own)]
+            taken = [x.take(alike, rowwise[i]) if i in rowwise else x for i, x in enumerate(arrays)]
+            yield [x[alike[0], ...] if i in stacked else x for i, x in enumerate(taken)]
 
     def _check_observations_repeat(self, names: Sequence[str], stacked: Sequence[int]) -> None:
         """Or else they would count once for each copy of another array."""
@@ -63,26 +63,27 @@ class Completer:
     def _complete(
         self, names: Sequence[str], arrays: list[Array], by_row: Mapping[int, int]
     ) -> Rows:
-        """Spread single values, drop the rows with no observation, and check what is left."""
+        """Broadcast single values, drop the rows with no observation, and check what is left."""
         count = next((arrays[i].shape[axis] for i, axis in by_row.items()), 1)
         gaps = None
-        for i, own in enumerate(self._inputs):
-            if arrays[i].ndim < own.own.ndim:
-                arrays[i] = np.broadcast_to(arrays[i], resized(own, count))
-            if own.holds_observations and np.isnan(arrays[i]).any():
+        for i, input_ in enumerate(self._inputs):
+            if arrays[i].ndim < input_.own.ndim:
+                arrays[i] = np.broadcast_to(arrays[i], resized(input_, count))
+            if input_.holds_observations and np.isnan(arrays[i]).any():
                 gaps = i
         if gaps is not None:
             arrays = self._without_gaps(names[gaps], gaps, arrays)
-        for i, (own, name, array) in enumerate(zip(self._inputs, names, arrays, strict=True)):
-            if not own.holds_observations and np.isnan(array).any():
+        for i, (input_, name, array) in enumerate(zip(self._inputs, names, arrays, strict=True)):
+            if not input_.holds_observations and np.isnan(array).any():
                 raise ValueError(f"`{name}` has missing values; only observations may be missing")
-            if own.whole and (fractions := array % 1 > 0).any():
+            if input_.whole and (fractions := array % 1 > 0).any():
                 raise ValueError(
                     f"`{name}` must hold whole numbers, but holds {array[fractions][0]}"
                 )
-            if own.levels and (bad := (array < self.least[i]) | (array >= own.levels[0])).any():
+            levels = input_.levels
+            if levels and (bad := (array < self.least[i]) | (array >= levels[0])).any():
                 raise ValueError(
-                    f"`{name}` must be from 0 to {own.levels[0] - 1}, but holds {array[bad][0]:.0f}"
+                    f"`{name}` must be from 0 to {levels[0] - 1}, but holds {array[bad][0]:.0f}"
                 )
         return tuple(arrays)
 
@@ -90,11 +91,11 @@ class Completer:
         variable, axis = self._template.variable, self._inputs[place].axis
         missing = np.isnan(arrays[place])
         empty = missing.all(tuple(i for i in range(missing.ndim) if i != (axis or 0)))
-        for i, own in enumerate(self._inputs):
-            if axis is not None and own.axis is not None:
+        for i, input_ in enumerate(self._inputs):
+            if axis is not None and input_.axis is not None:
                 if i != place and arrays[i].shape == missing.shape:
                     arrays[i] = np.where(missing, filled(arrays[i]), arrays[i])
-                arrays[i] = arrays[i].compress(~empty, own.axis)
+                arrays[i] = arrays[i].compress(~empty, input_.axis)
             elif i != place and axis is None and arrays[i].shape[:1] == missing.shape[:1]:
                 unused = missing if arrays[i].shape == missing.shape else empty
                 unused = unused.reshape(unused.shape + (1,) * (arrays[i].ndim - unused.ndim))

@@ -1,4 +1,4 @@
-"""Moves a ledger to a model that has more labels.
+"""Moves absorbed data to a model that has more labels.
 
 Nothing is taken on trust. The old model's check point is set among other values for the new
 elements. There the priors and likelihoods of the old elements must be what they were, and the
@@ -29,7 +29,7 @@ from conjmc.updating.updatable import UpdatableModel
 
 
 def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData, list[str]]:
-    """Also names the observed variables whose rows in the new model the ledger may lack."""
+    """The data under `new`, and the observed variables whose rows in `new` it may lack."""
     old = absorbed.updatable
     if difference := signature.structural_difference(old, new):
         raise refusal(f"the two differ in {difference}")
@@ -39,12 +39,12 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
     _check_priors(relabelling, old, new, point, places)
 
     statistics, left_out = {}, []
-    for name, stream in new.streams.items():
+    for name, summariser in new.streams.items():
         known = [0.0]
         if stats := absorbed.statistics.get(name):
             old.check_separable(name)
             new.check_separable(name)
-            pair = Pair(old.streams[name].template, stream.template, old.point, point)
+            pair = Pair(old.streams[name].template, summariser.template, old.point, point)
             move = row_moves.proved(pair, relabelling, stats.kept)
             for key, _ in set(move.reordered_axes()).intersection(absorbed.columns):
                 raise refusal(
@@ -53,13 +53,13 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
                 )
             stats = dataclasses.replace(stats, kept=tuple(_kept(pair, move, x) for x in stats.kept))
             renumbering = Renumbering(pair, relabelling, places, move.core)
-            statistics[name] = stats = renumbering.of_tally(stats, old.streams[name], stream)
+            statistics[name] = stats = renumbering.recoded(stats, old.streams[name], summariser)
             known += [
-                stats.log_density + _log_density(stream.template, stats.kept),
-                _log_density(stream.template, [move(pair.old.own)]),
+                stats.log_density + _log_density(summariser.template, stats.kept),
+                _log_density(summariser.template, [move(pair.old.model_rows)]),
             ]
-        own = _log_density(stream.template, [stream.template.own])
-        if not np.isclose(own, known, rtol=1e-10, atol=0).any():
+        of_model_rows = _log_density(summariser.template, [summariser.template.model_rows])
+        if not np.isclose(of_model_rows, known, rtol=1e-10, atol=0).any():
             left_out.append(name)
     return dataclasses.replace(absorbed, updatable=new, statistics=statistics), left_out
 

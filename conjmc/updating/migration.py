@@ -48,9 +48,9 @@ def from_mixtures(
         return None
     moved = dict(statistics)
     for name in mixtures.keys() & statistics.keys():
-        symbols = [own.symbol for own in earlier.streams[name].inputs]
+        symbols = [input_.symbol for input_ in earlier.streams[name].inputs]
         batches = (dict(zip(symbols, rows, strict=True)) for rows in statistics[name].kept)
         inputs = updatable.streams[name].inputs
-        kept = (tuple(batch.get(own.symbol, own.own) for own in inputs) for batch in batches)
+        kept = (tuple(batch.get(x.symbol, x.own) for x in inputs) for batch in batches)
         moved[name] = SufficientStats(kept=tuple(kept))
     return moved

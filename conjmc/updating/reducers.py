@@ -1,6 +1,6 @@
-"""How each likelihood's rows become a table, and a table a few stand-in observations.
+"""How each likelihood's rows become statistics, and statistics a few pseudo-observations.
 
-The stand-ins are ordinary variables of the graph, so every route reads them as it does data.
+Those are ordinary variables of the graph, so every route reads them as it does data.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from conjmc.numerics.arrays import Array, Shape
 from conjmc.updating.statistics import KeyedStats
 
 type Evaluate = Callable[[Sequence[Symbol]], list[Array]]
-type Room = Callable[[Shape], Array]  # gives an array to write into
+type Empty = Callable[[Shape], Array]  # as `np.empty`, but it may reuse its arrays
 type Reduced = tuple[KeyedStats, Array]  # rows, and each one's term that depends on no variable
 type Recode = Callable[[Feature, Feature, Array], Array]  # the first one's codes as the second's
 
@@ -36,7 +36,7 @@ _NO_CODE = pt.constant(0, dtype="int64")
 
 @dataclass(frozen=True)
 class PseudoData:
-    """The log likelihood of a table is that of `value` under `node`, less `constant`."""
+    """Pseudo-observations: `value` under `node` has the statistics' logp, plus `constant`."""
 
     node: Node
     value: Array
@@ -44,20 +44,20 @@ class PseudoData:
 
 
 class Reducer(ABC):
-    """`outputs` are the expressions of a batch whose values `reduce` takes."""
+    """Summarises one likelihood. `outputs` are the expressions whose values `reduce` takes."""
 
     outputs: list[Symbol]
 
     @abstractmethod
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, empty: Empty) -> Reduced:
         """A row of statistics for each observation."""
 
     @abstractmethod
-    def pseudo_data(self, table: KeyedStats) -> PseudoData: ...
+    def pseudo_data(self, stats: KeyedStats) -> PseudoData: ...
 
     @abstractmethod
-    def renumbered(self, table: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
-        """A table of `old`, whose model has fewer labels. `core` has those of a vector's places."""
+    def renumbered(self, stats: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
+        """Recode statistics of `old`, which has fewer labels. `core` has a vector's places."""
 
 
 def choose(variable: Variable, read: FeatureReader, evaluate: Evaluate) -> Reducer | None:
@@ -73,34 +73,34 @@ def choose(variable: Variable, read: FeatureReader, evaluate: Evaluate) -> Reduc
 
 
 class _Gaussian(Reducer):
-    """Keys are the codes of the spread and of the mean's terms. Roots are weights, then targets."""
+    """Keys are the codes of the noise and of the mean's terms. Roots are weights, then targets."""
 
     def __init__(self, variable: Variable, read: FeatureReader, evaluate: Evaluate) -> None:
-        mu, spread = variable.parameters.values()
+        mu, noise = variable.parameters.values()
         self._core, self._logged = variable.support_ndim, variable.kind == "LogNormal"
-        self._spread, terms = read.product(spread, 2 * self._core), read.terms(mu, self._core)
+        self._noise, terms = read.product(noise, 2 * self._core), read.terms(mu, self._core)
         self._terms = [term for term in terms if term.feature]
         offsets = (t.weight.sum(0) if t.summed else t.weight for t in terms if not t.feature)
         pairs = [x for term in self._terms for x in (scalar_weight(term, self._core), term.code)]
         self.outputs = [
             sum(offsets, pt.constant(0.0)),
-            scalar_weight(self._spread, 2 * self._core),
-            _NO_CODE if self._spread.code is None else self._spread.code,
+            scalar_weight(self._noise, 2 * self._core),
+            _NO_CODE if self._noise.code is None else self._noise.code,
             *pairs,
         ]
         self._ndim = ndim = mu.ndim + 1
         lengths = [len(x) if np.ndim(x) == ndim else 1 for x in evaluate(pairs)]
         self._widths = list(map(max, lengths[::2], lengths[1::2]))
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, empty: Empty) -> Reduced:
         offset, factor, code, *pairs = values
         core, count = self._core, math.prod(batch)
         depth = y.shape[-1] if core else 1
         y = np.log(y) if self._logged else y
-        roots, keys, start = room((sum(self._widths) + depth, count)), [], 0
-        for width, weight, own in zip(self._widths, pairs[::2], pairs[1::2], strict=True):
+        roots, keys, start = empty((sum(self._widths) + depth, count)), [], 0
+        for width, weight, codes in zip(self._widths, pairs[::2], pairs[1::2], strict=True):
             roots[start : start + width] = self._by_term(weight, batch)
-            keys.append((width, self._by_term(own, batch)))
+            keys.append((width, self._by_term(codes, batch)))
             start += width
         target = np.broadcast_to(y - offset, batch + y.shape[y.ndim - core :])
         roots[start:] = target.reshape(count, depth).T
@@ -113,40 +113,40 @@ class _Gaussian(Reducer):
         keys.insert(0, (1, _flat(code, batch, 2 * core)[None]))
         return KeyedStats(_keys(keys, count), np.broadcast_to(1.0, (count, 1)), roots.T), constant
 
-    def pseudo_data(self, table: KeyedStats) -> PseudoData:
+    def pseudo_data(self, stats: KeyedStats) -> PseudoData:
         core, start, parts = self._core, 0, []
         for term, width in zip(self._terms, self._widths, strict=True):
             assert term.feature is not None
-            codes = _unrepeated(table.keys[:, 1 + start : 1 + start + width])
-            weights = table.roots[:, start : start + width].reshape(-1, width, *[1] * core)
+            codes = _unrepeated(stats.keys[:, 1 + start : 1 + start + width])
+            weights = stats.roots[:, start : start + width].reshape(-1, width, *[1] * core)
             parts.append((pt.constant(weights) * term.feature.at(codes)).sum(1))
             start += width
-        target = table.roots[:, start:] if core else table.roots[:, start]
+        target = stats.roots[:, start:] if core else stats.roots[:, start]
         mu = sum(parts, pt.constant(np.zeros((1, *target.shape[1:]))))
-        feature = self._spread.feature
-        spread = feature.at(_unrepeated(table.keys[:, 0])) if feature else np.ones(1)
-        counts = table.sums[:, 0]
-        node = _node((CountedMvNormalRV if core else CountedNormalRV)(), mu, spread, counts)
-        depth = table.roots.shape[1] - start
+        feature = self._noise.feature
+        noise = feature.at(_unrepeated(stats.keys[:, 0])) if feature else np.ones(1)
+        counts = stats.sums[:, 0]
+        node = _node((CountedMvNormalRV if core else CountedNormalRV)(), mu, noise, counts)
+        depth = stats.roots.shape[1] - start
         return PseudoData(node, target, -counts.sum() * depth * np.log(2 * np.pi) / 2)
 
-    def renumbered(self, table: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
+    def renumbered(self, stats: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
         keys, roots, start = [], [], 0
-        spreads = old._spread.feature, self._spread.feature
-        codes = table.keys[:, :1]
-        keys.append(recode(spreads[0], spreads[1], codes) if spreads[0] and spreads[1] else codes)
+        noises = old._noise.feature, self._noise.feature
+        codes = stats.keys[:, :1]
+        keys.append(recode(noises[0], noises[1], codes) if noises[0] and noises[1] else codes)
         for before, after, width, wider in zip(
             old._terms, self._terms, old._widths, self._widths, strict=True
         ):
             assert before.feature is not None
             assert after.feature is not None
-            codes = table.keys[:, 1 + start : 1 + start + width]
+            codes = stats.keys[:, 1 + start : 1 + start + width]
             spare = (0, 0), (0, wider - width)  # a sum over the labels gains terms of no weight
             keys.append(np.pad(recode(before.feature, after.feature, codes), spare))
-            roots.append(np.pad(table.roots[:, start : start + width], spare))
+            roots.append(np.pad(stats.roots[:, start : start + width], spare))
             start += width
-        roots.append(table.roots[:, start:][:, np.argsort(core)])
-        return dataclasses.replace(table, keys=np.hstack(keys), roots=np.hstack(roots))
+        roots.append(stats.roots[:, start:][:, np.argsort(core)])
+        return dataclasses.replace(stats, keys=np.hstack(keys), roots=np.hstack(roots))
 
     def _by_term(self, values: Array, batch: Shape) -> Array:
         """(terms or 1, cells or 1)."""
@@ -177,12 +177,12 @@ class _Conjugate(Reducer):
         self._depth = np.shape(evaluate([parameter])[0])[-1] if self._core else 1
         self.outputs = [scalar_weight(term, 0), term.code, *others.values()]
 
-    def renumbered(self, table: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
-        keys = np.array(table.keys)
+    def renumbered(self, stats: KeyedStats, old: Self, recode: Recode, core: Array) -> KeyedStats:
+        keys = np.array(stats.keys)
         keys[:, 0] = recode(old._feature, self._feature, keys[:, 0])
         if self._core:
             keys[:, 1] = core[keys[:, 1]]
-        return dataclasses.replace(table, keys=keys)
+        return dataclasses.replace(stats, keys=keys)
 
     def _others(self, values: Sequence[Array]) -> dict[str, Array]:
         pairs = zip(self._names, values[2:], strict=True)
@@ -192,31 +192,31 @@ class _Conjugate(Reducer):
 class _Probability(_Conjugate):
     """The key is the probability's code. Sums are successes and failures."""
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, empty: Empty) -> Reduced:
         term = self._likelihood.term(y, **self._others(values))
-        table = _table([values[1]], [term.log, term.log_complement], batch)
-        return table, _flat(term.constant, batch)
+        stats = _keyed_sums([values[1]], [term.log, term.log_complement], batch)
+        return stats, _flat(term.constant, batch)
 
-    def pseudo_data(self, table: KeyedStats) -> PseudoData:
-        successes, trials = table.sums[:, 0], table.sums.sum(1)
-        node = _node(basic.binomial, trials, self._feature.at(table.keys[:, 0]))
+    def pseudo_data(self, stats: KeyedStats) -> PseudoData:
+        successes, trials = stats.sums[:, 0], stats.sums.sum(1)
+        node = _node(basic.binomial, trials, self._feature.at(stats.keys[:, 0]))
         return PseudoData(node, successes, _constant("Binomial", successes, n=trials))
 
 
 class _Simplex(_Conjugate):
     """Keys are the vector's code and a category, whose count is the sum."""
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, empty: Empty) -> Reduced:
         term, code = self._likelihood.term(y, **self._others(values)), values[1]
         if self._likelihood.by_category:
-            return _table([code[..., 0], y], [term.log], batch), _flat(term.constant, batch)
+            return _keyed_sums([code[..., 0], y], [term.log], batch), _flat(term.constant, batch)
         cells = (*batch, self._depth)
-        return _table([code, np.arange(self._depth)], [y], cells), _flat(term.constant, cells)
+        return _keyed_sums([code, np.arange(self._depth)], [y], cells), _flat(term.constant, cells)
 
-    def pseudo_data(self, table: KeyedStats) -> PseudoData:
-        codes, which = np.unique(table.keys[:, 0], return_inverse=True)
+    def pseudo_data(self, stats: KeyedStats) -> PseudoData:
+        codes, which = np.unique(stats.keys[:, 0], return_inverse=True)
         counts = np.zeros((len(codes), self._depth))
-        counts[which, table.keys[:, 1]] = table.sums[:, 0]
+        counts[which, stats.keys[:, 1]] = stats.sums[:, 0]
         node = _node(basic.multinomial, counts.sum(-1), self._feature.at(codes))
         return PseudoData(node, counts, _constant("Multinomial", counts, n=counts.sum(-1)))
 
@@ -224,18 +224,18 @@ class _Simplex(_Conjugate):
 class _Positive(_Conjugate):
     """Keys are the code and the bits of the exponent. Sums are a Gamma's shape and rate."""
 
-    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, room: Room) -> Reduced:
+    def reduce(self, y: Array, values: Sequence[Array], batch: Shape, empty: Empty) -> Reduced:
         (factor, code), others = values[:2], self._others(values)
         term = self._likelihood.term(y, **others)
         exponent = np.array(self._likelihood.exponent(**others), dtype=float)
         sums = [term.log / exponent, term.decay * factor**exponent]
         constant = term.constant + scipy.special.xlogy(term.log, factor) + 0 * np.sqrt(factor)
-        return _table([code, exponent.view(np.int64)], sums, batch), _flat(constant, batch)
+        return _keyed_sums([code, exponent.view(np.int64)], sums, batch), _flat(constant, batch)
 
-    def pseudo_data(self, table: KeyedStats) -> PseudoData:
-        shape, decay = table.sums[:, 0], np.maximum(table.sums[:, 1], _LEAST_DECAY)
-        exponent = _unrepeated(table.keys[:, 1].copy().view(float))
-        node = _node(basic.poisson, decay * self._feature.at(table.keys[:, 0]) ** exponent)
+    def pseudo_data(self, stats: KeyedStats) -> PseudoData:
+        shape, decay = stats.sums[:, 0], np.maximum(stats.sums[:, 1], _LEAST_DECAY)
+        exponent = _unrepeated(stats.keys[:, 1].copy().view(float))
+        node = _node(basic.poisson, decay * self._feature.at(stats.keys[:, 0]) ** exponent)
         return PseudoData(node, shape, _constant("Poisson", shape) + shape @ np.log(decay))
 
 
@@ -276,7 +276,7 @@ def _keys(blocks: Sequence[tuple[int, Array]], count: int) -> Array:
     return np.broadcast_to(keys.T, (count, len(keys)))
 
 
-def _table(keys: Sequence[Array], sums: Sequence[Array | float], shape: Shape) -> KeyedStats:
+def _keyed_sums(keys: Sequence[Array], sums: Sequence[Array | float], shape: Shape) -> KeyedStats:
     count = math.prod(shape)
     columns = np.empty((len(sums), count))
     for column, values in zip(columns, sums, strict=True):

@@ -28,19 +28,19 @@ class Renumbering:
         self._old = pair.old.graph.evaluator(pair.old_point)
         self._new = pair.new.graph.evaluator(pair.new_point)
 
-    def of_tally(self, stats: SufficientStats, old: Summariser, new: Summariser) -> SufficientStats:
-        """The new tables must give the log density that PyMC gave for the old rows."""
-        if not stats.tables:
+    def recoded(self, stats: SufficientStats, old: Summariser, new: Summariser) -> SufficientStats:
+        """The new statistics must give the log density that PyMC gave for the old rows."""
+        if not stats.keyed:
             return stats
         try:
             if list(map(type, new.reducers)) != list(map(type, old.reducers)):
                 raise Unsupported
-            tables = []
-            for table in stats.folded().tables:
-                before, after = old.reducers[table.part], new.reducers[table.part]
+            recoded = []
+            for keyed in stats.folded().keyed:
+                before, after = old.reducers[keyed.part], new.reducers[keyed.part]
                 with np.errstate(all="ignore"):
-                    tables.append(after.renumbered(table, before, self._recode, self._core))
-            stats = dataclasses.replace(stats, tables=tuple(tables))
+                    recoded.append(after.renumbered(keyed, before, self._recode, self._core))
+            stats = dataclasses.replace(stats, keyed=tuple(recoded))
             return new.verified(stats, self._pair.new_point)
         except (Unsupported, *FAILURES) as error:
             raise refusal(

@@ -46,7 +46,7 @@ class _Move:
 
 @dataclass(frozen=True)
 class RowMove:
-    """`core` has the places of the categories, or of the elements of an observed vector."""
+    """Lays old rows out anew. `core` has the places of the categories, or within a vector."""
 
     template: Template
     moves: Sequence[_Move]
@@ -57,10 +57,10 @@ class RowMove:
 
     def reordered_axes(self) -> Iterator[tuple[str, int]]:
         """Each axis of a named input whose old elements do not stay where they were."""
-        for own, move in zip(self.template.inputs, self.moves, strict=True):
+        for input_, move in zip(self.template.inputs, self.moves, strict=True):
             for axis, places in enumerate(move.axes):
                 if places is not None and np.any(places != np.arange(len(places))):
-                    yield from ((key, axis) for key in own.keys)
+                    yield from ((key, axis) for key in input_.keys)
 
 
 def proved(pair: Pair, relabelling: Relabelling, kept: Sequence[Rows]) -> RowMove:
@@ -106,11 +106,11 @@ def _differ(first: RowMove, second: RowMove, kept: Sequence[Rows]) -> bool:
 
 def _check_inputs(old: Template, new: Template) -> None:
     layouts = [
-        [(x.keys[:1], x.own.ndim, x.axis, x.holds_observations, not x.levels) for x in own.inputs]
-        for own in (old, new)
+        [(x.keys[:1], x.own.ndim, x.axis, x.holds_observations, not x.levels) for x in inputs]
+        for inputs in (old.inputs, new.inputs)
     ]
     if layouts[0] != layouts[1]:
-        names = [", ".join(x.name for x in own.inputs) for own in (old, new)]
+        names = [", ".join(x.name for x in template.inputs) for template in (old, new)]
         raise refusal(f"`{old.name}` reads other arrays, or other rows: {' against '.join(names)}")
 
 
@@ -150,17 +150,17 @@ def _moves(relabelling: Relabelling, old: Input, new: Input) -> list[_Move]:
 def _moved(template: Template, moves: Sequence[_Move], rows: Rows, gaps: bool = True) -> Rows:
     """A new category has no counts. A new observation is missing, or else unlike any old one."""
     moved, counts = [], template.variable.support_ndim > 0
-    for own, move, values in zip(template.inputs, moves, rows, strict=True):
+    for input_, move, values in zip(template.inputs, moves, rows, strict=True):
         values = np.asarray(values, dtype=float)
         if move.levels is not None:
             values = np.where(np.isnan(values), np.nan, move.levels[filled(values).astype(int)])
         for axis, places in enumerate(move.axes):
             if places is None:
                 continue
-            sources = np.full(own.own.shape[axis], -1)
+            sources = np.full(input_.own.shape[axis], -1)
             sources[places] = np.arange(len(places))
             values = values.take(sources, axis)  # what goes with a missing observation is a copy
-            if own.holds_observations:
+            if input_.holds_observations:
                 blank = np.nan if gaps else values.max(initial=0) + 1
                 is_category = counts and axis == values.ndim - 1
                 np.moveaxis(values, axis, 0)[sources < 0] = 0 if is_category else blank
@@ -171,7 +171,7 @@ def _moved(template: Template, moves: Sequence[_Move], rows: Rows, gaps: bool = 
 def _probes(template: Template) -> Iterator[Rows]:
     """With every label of each index, and every combination if they are few."""
     rng = np.random.default_rng(0)
-    levels = [own.levels[0] for own in template.inputs if own.levels]
+    levels = [input_.levels[0] for input_ in template.inputs if input_.levels]
     combinations = math.prod(levels)
     count = max(_FEW_ROWS, min(combinations, _MOST_COMBINATIONS), *levels)
     # Large whole numbers tell cells apart; small ones suit an index that is computed from them.
@@ -180,11 +180,11 @@ def _probes(template: Template) -> Iterator[Rows]:
         if levels and combinations <= count:
             codes = list(np.unravel_index(rng.permutation(count) % combinations, levels))
         rows = []
-        for own in template.inputs:
-            shape = resized(own, count)
-            if own.levels:
+        for input_ in template.inputs:
+            shape = resized(input_, count)
+            if input_.levels:
                 rows.append(np.resize(codes.pop(0), shape))
-            elif own.whole:
+            elif input_.whole:
                 rows.append(rng.integers(1, whole + 1, shape))
             else:
                 rows.append(np.asarray(sign * 10 ** rng.uniform(least, most, shape)))

@@ -47,7 +47,7 @@ _EXTEND = (
 
 @dataclass(frozen=True)
 class Signature:
-    """`numbers` are computed from the `point` of the free variables, and the made-up `probes`."""
+    """A model's fingerprint. `numbers` are computed at `point`, on the made-up rows `probes`."""
 
     texts: Texts
     numbers: Mapping[Fact, list[Array]]
@@ -56,7 +56,7 @@ class Signature:
 
 
 def of(updatable: UpdatableModel) -> Signature:
-    probes = {name: stream.template.probes() for name, stream in updatable.streams.items()}
+    probes = {name: summariser.template.probes() for name, summariser in updatable.streams.items()}
     facts = _facts(updatable)
     numbers = {fact: _numbers(updatable, fact, updatable.point, probes) for fact in facts}
     return Signature(dict(_texts(updatable)), numbers, updatable.point, probes)
@@ -81,7 +81,7 @@ def difference(signature: Signature, updatable: UpdatableModel) -> str:
 def structural_difference(first: UpdatableModel, second: UpdatableModel) -> str:
     """The first difference in which variables there are, or in their distributions."""
     kinds = ("variables", "observed", "potentials", "distribution", "earlier")
-    texts = ({k: x for k, x in _texts(own) if k[0] in kinds} for own in (first, second))
+    texts = ({k: x for k, x in _texts(model) if k[0] in kinds} for model in (first, second))
     return _text_difference(*texts)
 
 
@@ -90,7 +90,7 @@ def _text_difference(first: Texts, second: Texts) -> str:
         before, after = first.get(fact, []), second.get(fact, [])
         if before != after:
             changed = set(before) - set(after), set(after) - set(before)
-            shown = [quoted(own) or "none" for own in changed]
+            shown = [quoted(names) or "none" for names in changed]
             return f"{_words(fact)}: {' against '.join(shown) if any(changed) else 'the order'}"
     return ""
 
@@ -124,14 +124,14 @@ def _texts(updatable: UpdatableModel) -> Iterator[tuple[Fact, list[str]]]:
         yield ("distribution", variable.name), [variable.label, *transform]
         yield ("shape", variable.name), [str(updatable.point[variable.name].shape)]
         dims += updatable.dims.get(variable.name, ())
-    for name, stream in updatable.streams.items():
-        yield ("distribution", name), [stream.template.original.label]
+    for name, summariser in updatable.streams.items():
+        yield ("distribution", name), [summariser.template.original.label]
         layouts = []
-        for own in stream.inputs:
-            shape = ", ".join(map(str, resized(own, "rows")))
-            layouts.append(f"{own.keys[0] if own.keys else 'array'}[{shape}]")
-            named = dims_of(own, updatable.dims)
-            dims += [dim for axis, dim in enumerate(named) if axis != own.axis]
+        for input_ in summariser.inputs:
+            shape = ", ".join(map(str, resized(input_, "rows")))
+            layouts.append(f"{input_.keys[0] if input_.keys else 'array'}[{shape}]")
+            named = dims_of(input_, updatable.dims)
+            dims += [dim for axis, dim in enumerate(named) if axis != input_.axis]
         yield ("inputs", name), layouts
     for dim in sorted(updatable.coords.keys() & dims):
         yield ("coords", dim), [str(label) for label in updatable.coords[dim]]

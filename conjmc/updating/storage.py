@@ -1,4 +1,4 @@
-"""A ledger as one netCDF file. docs/updating.md describes the format."""
+"""Saves absorbed data as one netCDF file. docs/updating.md describes the format."""
 
 import contextlib
 import hashlib
@@ -28,7 +28,7 @@ _POOLS = {"floats": "<f8", "integers": "<i8"}
 
 
 def save(absorbed: AbsorbedData, path: str | os.PathLike[str]) -> None:
-    own, pools = signature.of(absorbed.updatable), {pool: list[Array]() for pool in _POOLS}
+    model, pools = signature.of(absorbed.updatable), {pool: list[Array]() for pool in _POOLS}
     sizes = dict.fromkeys(_POOLS, 0)
 
     def place(array: Array) -> dict[str, Any]:
@@ -41,10 +41,10 @@ def save(absorbed: AbsorbedData, path: str | os.PathLike[str]) -> None:
         "origins": sorted(absorbed.origins),
         "discounted": absorbed.discounted,
         "columns": list(absorbed.columns.items()),
-        "texts": list(own.texts.items()),
-        "numbers": list(own.numbers.items()),
-        "point": list(own.point.items()),
-        "probes": list(own.probes.items()),
+        "texts": list(model.texts.items()),
+        "numbers": list(model.numbers.items()),
+        "point": list(model.point.items()),
+        "probes": list(model.probes.items()),
         "tallies": [[name, _fields(stats.folded())] for name, stats in absorbed.statistics.items()],
     }
     text = json.dumps(contents, default=place).encode()
@@ -94,7 +94,7 @@ def load(path: str | os.PathLike[str], updatable: UpdatableModel) -> AbsorbedDat
 
 def _fields(stats: SufficientStats) -> dict[str, Any]:
     fields = dict(vars(stats))
-    return {"tables": list(map(vars, fields.pop("tables"))), **fields}
+    return {"tables": list(map(vars, fields.pop("keyed"))), **fields}
 
 
 def _stats(tables: list[dict[str, Any]], kept: list[list[Array]], **sums: float) -> SufficientStats:

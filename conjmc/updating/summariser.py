@@ -1,4 +1,4 @@
-"""Turns one observed variable's rows into a tally, and a tally back into observed variables."""
+"""Turns an observed variable's rows into sufficient statistics, and those into pseudo-data."""
 
 import dataclasses
 import functools
@@ -31,9 +31,9 @@ _MOST_UNFOLDED = 256
 
 
 class Summariser:
-    """PyMC's density at the template's point checks each batch, and then the statistics.
+    """Summarises one observed variable, and checks the result by PyMC's logp at one point.
 
-    `reducers` is empty if the rows must be kept. A table is that of `reducers[table.part]`.
+    `reducers` is empty if the rows must be kept. `KeyedStats.part` is a place in it.
     """
 
     def __init__(self, template: Template) -> None:
@@ -54,13 +54,13 @@ class Summariser:
     def stats(self, rows: Rows) -> tuple[SufficientStats, bool]:
         """What to keep of the rows, and whether they are sure to be possible."""
         stats, possible = SufficientStats(), True
-        pieces = list(self._pieces(rows))
-        # Each of many pieces is folded at once, so they can share their working memory.
-        room = functools.cache(np.empty) if len(pieces) > 1 else np.empty
+        chunks = list(self._chunks(rows))
+        # Each of many chunks is folded at once, so they can share their working memory.
+        empty = functools.cache(np.empty) if len(chunks) > 1 else np.empty
         with np.errstate(all="ignore"):
-            for piece in pieces:
-                own, finite = self._tally(piece, room)
-                stats, possible = stats + own, possible and finite
+            for chunk in chunks:
+                added, finite = self._reduce(chunk, empty)
+                stats, possible = stats + added, possible and finite
         return stats, possible
 
     def check(self, rows: Rows) -> None:
@@ -73,8 +73,8 @@ class Summariser:
             raise ValueError(str(error).partition(" at index ")[0]) from None
 
     def observed(self, stats: SufficientStats) -> tuple[list[Observed], float]:
-        """Variables with the tally's log likelihood, once the number is added to theirs."""
-        variables, constant = self._stand_ins(stats, self.template.point)
+        """Variables with the statistics' log likelihood, once the number is added to theirs."""
+        variables, constant = self._checked_pseudo_data(stats, self.template.point)
         found: list[Observed] = [(variable, {}) for variable in variables]
         for rows in self.joined(stats.kept):
             name = f"{self.name} ({len(found) + 1})" if found else self.name
@@ -82,52 +82,52 @@ class Summariser:
         return found, constant
 
     def verified(self, stats: SufficientStats, point: Mapping[str, Array]) -> SufficientStats:
-        """Check a tally that another model made at its own `point`, and move it to this one's."""
-        if not stats.tables:
+        """Check statistics that another model made at its `point`, and move them to this one's."""
+        if not stats.keyed:
             return stats
-        variables, constant = self._stand_ins(stats, point)
+        variables, constant = self._checked_pseudo_data(stats, point)
         if all(np.array_equal(x, self.template.point[name]) for name, x in point.items()):
             return stats
         log_density, size = log_likelihood(self.template.graph, variables, self.template.point)
         log_density, size = log_density + constant, size + abs(constant)
         return dataclasses.replace(stats, log_density=log_density, size=size)
 
-    def pseudo_data(self, table: KeyedStats) -> tuple[Variable, float]:
-        """A variable with the table's log likelihood, once the number is taken from its own."""
-        made = self.reducers[table.part].pseudo_data(table)
+    def pseudo_data(self, keyed: KeyedStats) -> tuple[Variable, float]:
+        """A variable whose log likelihood, less the number, is that of the statistics."""
+        made = self.reducers[keyed.part].pseudo_data(keyed)
         variable = dataclasses.replace(
             with_node(self.template.original, made.node, pt.constant(made.value)),
-            name=self._names[table.part],
+            name=self._names[keyed.part],
             distribution=distribution_of(made.node.op),
             axes=tuple(range(made.value.ndim)),
             parents=frozenset(free_ancestors(self.template.graph, made.node.inputs)),
         )
         return variable, made.constant
 
-    def _stand_ins(
+    def _checked_pseudo_data(
         self, stats: SufficientStats, point: Mapping[str, Array]
     ) -> tuple[list[Variable], float]:
-        """The guard is here: the tables must give the density that PyMC gave for their rows."""
-        if not stats.tables:
+        """The pseudo-observations, which must give the logp that PyMC gave for the rows."""
+        if not stats.keyed:
             return [], 0.0
         mismatch = ValueError(
             f"the statistics of `{self.name}` do not give its log density in this model; "
             "if they come from another, write its likelihood in the same way"
         )
         try:
-            made = [self.pseudo_data(table) for table in stats.folded().tables if len(table)]
+            made = [self.pseudo_data(keyed) for keyed in stats.folded().keyed if len(keyed)]
             variables = [variable for variable, _ in made]
             log_density, size = log_likelihood(self.template.graph, variables, point)
         except FAILURES as error:
             raise mismatch from error
-        constant = stats.constant - sum(own for _, own in made)
+        constant = stats.constant - sum(shift for _, shift in made)
         gap = log_density + constant - stats.log_density
-        rounding = 1e-12 * sum(abs(own) for _, own in made)
+        rounding = 1e-12 * sum(abs(shift) for _, shift in made)
         if not abs(gap) <= 1e-6 + 1e-8 * (size + stats.size) + rounding:
             raise mismatch
         return variables, constant
 
-    def _tally(self, rows: Rows, room: reducers.Room) -> tuple[SufficientStats, bool]:
+    def _reduce(self, rows: Rows, empty: reducers.Empty) -> tuple[SufficientStats, bool]:
         arrays, seen = self.template.cells(rows)
         if (seen is not None and not seen.any()) or not all(x.size for x in arrays):
             return SufficientStats(), True
@@ -141,26 +141,26 @@ class Summariser:
         if not (self.reducers and math.isfinite(log_density)):
             return _keeping(rows), math.isfinite(log_density)
 
-        there, tables, outputs = np.asarray(True if seen is None else seen), [], iter(values)
+        there, by_reducer, outputs = np.asarray(True if seen is None else seen), [], iter(values)
         constant = float(np.broadcast_to(fixed, batch).sum(where=there)) if fixed.any() else 0.0
         for part, reducer in enumerate(self.reducers):
-            y, counted, *own = itertools.islice(outputs, 2 + len(reducer.outputs))
-            table, constants = reducer.reduce(y.astype(float, copy=False), own, batch, room)
-            constants = np.broadcast_to(constants, len(table))
+            y, counted, *arguments = itertools.islice(outputs, 2 + len(reducer.outputs))
+            keyed, constants = reducer.reduce(np.asarray(y, float), arguments, batch, empty)
+            constants = np.broadcast_to(constants, len(keyed))
             if not (keep := there & counted).all():
-                keep = np.repeat(np.broadcast_to(keep, batch), len(table) // math.prod(batch))
-                table, constants = table[keep], constants[keep]
+                keep = np.repeat(np.broadcast_to(keep, batch), len(keyed) // math.prod(batch))
+                keyed, constants = keyed[keep], constants[keep]
             if not math.isfinite(constant := constant + float(constants.sum())):
                 return _keeping(rows), True  # as under a negative factor
-            is_long = len(table) > _MOST_UNFOLDED or room is not np.empty
-            table = fold([table], overwrite=True) if is_long else table
-            tables.append(KeyedStats(table.keys, table.sums, table.roots, np.int64(part)))
+            is_long = len(keyed) > _MOST_UNFOLDED or empty is not np.empty
+            keyed = fold([keyed], overwrite=True) if is_long else keyed
+            by_reducer.append(KeyedStats(keyed.keys, keyed.sums, keyed.roots, np.int64(part)))
         size = float(np.abs(terms).sum())
-        return SufficientStats(tuple(tables), constant, log_density, size), True
+        return SufficientStats(tuple(by_reducer), constant, log_density, size), True
 
-    def _pieces(self, rows: Rows) -> Iterator[Rows]:
+    def _chunks(self, rows: Rows) -> Iterator[Rows]:
         """Small enough for the cache, yet far longer than wide, or an R factor saves nothing."""
-        pairs = list(zip((own.axis for own in self.inputs), rows, strict=True))
+        pairs = list(zip((input_.axis for input_ in self.inputs), rows, strict=True))
         count = next((values.shape[axis] for axis, values in pairs if axis is not None), 0)
         size = sum(values.size for values in rows)
         if size <= limits.CHUNK_ROWS or not (count and self.reducers) or self.template.mixing:
@@ -172,7 +172,7 @@ class Summariser:
 
     def joined(self, kept: Sequence[Rows]) -> list[Rows]:
         """Batches that differ only in their rows, end to end."""
-        axes = [own.axis for own in self.inputs]
+        axes = [input_.axis for input_ in self.inputs]
         if self.template.mixing or all(axis is None for axis in axes):
             return list(kept)
         alike: dict[tuple[bytes, ...], list[Rows]] = {}

@@ -24,7 +24,9 @@ _PROBE_ROWS = 7
 
 
 class Template:
-    """`point` gives the free variables any values, and `of_priors` is the data that priors read.
+    """An observed variable as a function of its inputs.
+
+    `point` gives the free variables any values, and `of_priors` is the data that priors read.
 
     Attributes
     ----------
@@ -50,40 +52,40 @@ class Template:
         self.aliases: dict[Symbol, Symbol] = {}
         self.original = rebuilt(graph, variable, {}) if variable.distribution else variable
         self.inputs, made_by = find_inputs(graph, self.original, with_gaps, point, of_priors)
-        self.symbols = [_fresh(own, as_float=not own.whole) for own in self.inputs]
+        self.symbols = [_fresh(input_, as_float=not input_.whole) for input_ in self.inputs]
         try:
             self.variable = self._on(self.symbols)
         except (TypeError, IndexError):  # some step needs integers
-            self.symbols = [_fresh(own, as_float=False) for own in self.inputs]
+            self.symbols = [_fresh(input_, as_float=False) for input_ in self.inputs]
             self.variable = self._on(self.symbols)
         self.inputs = [
-            dataclasses.replace(own, whole=own.whole or symbol.dtype[0] != "f")
-            for own, symbol in zip(self.inputs, self.symbols, strict=True)
+            dataclasses.replace(input_, whole=input_.whole or symbol.dtype[0] != "f")
+            for input_, symbol in zip(self.inputs, self.symbols, strict=True)
         ]
-        axes = [own.axis for own in self.inputs]
+        axes = [input_.axis for input_ in self.inputs]
         self.pinned = not (made_by or self._takes_any_length())
         if self.pinned:
-            self.inputs = [dataclasses.replace(own, axis=None) for own in self.inputs]
+            self.inputs = [dataclasses.replace(input_, axis=None) for input_ in self.inputs]
         self.mixing = str(MixedRows(made_by, self.name)) if made_by else self._find_mixing(axes)
-        self.probe = self.own if self.mixing else self._made_up()
+        self.probe = self.model_rows if self.mixing else self._made_up()
         self.log_density, self.aliases = logp_of(graph, self.variable, self.variable.value)
 
     def probes(self) -> list[Rows]:
         """Rows of many sizes and both signs, on which two models can be compared."""
         if self.mixing:
-            return [self.own]
+            return [self.model_rows]
         rng, probes = np.random.default_rng(0), [self.probe]
         for sign, largest in ((1, 2), (1, 6), (-1, 6)):
             rows = (
-                x if own.whole else sign * 10 ** rng.uniform(0, largest, x.shape)
-                for own, x in zip(self.inputs, self.probe, strict=True)
+                x if input_.whole else sign * 10 ** rng.uniform(0, largest, x.shape)
+                for input_, x in zip(self.inputs, self.probe, strict=True)
             )
             probes.append(tuple(rows))
         return probes
 
     @property
-    def own(self) -> Rows:
-        return tuple(own.own for own in self.inputs)
+    def model_rows(self) -> Rows:
+        return tuple(input_.own for input_ in self.inputs)
 
     def evaluate(
         self, symbols: Sequence[Symbol], rows: Rows, point: Mapping[str, Array]
@@ -95,8 +97,8 @@ class Template:
     def cells(self, rows: Rows) -> tuple[list[Array], Array | None]:
         """The values of `symbols`, with gaps filled; if there are any, which cells are seen."""
         arrays, seen = self._typed(rows), None
-        for i, (own, values) in enumerate(zip(self.inputs, rows, strict=True)):
-            if own.holds_observations and (gaps := np.isnan(values)).any():
+        for i, (input_, values) in enumerate(zip(self.inputs, rows, strict=True)):
+            if input_.holds_observations and (gaps := np.isnan(values)).any():
                 marks = (*arrays[:i], gaps, *arrays[i + 1 :])
                 seen = self.evaluate([self.variable.value], marks, {})[0] == 0
                 seen = seen.all(tuple(range(-self.variable.support_ndim, 0)))
@@ -120,13 +122,13 @@ class Template:
         return variable, dict(zip(symbols, arrays, strict=True))
 
     def _on(self, symbols: Sequence[Symbol]) -> Variable:
-        new = {own.symbol: symbol for own, symbol in zip(self.inputs, symbols, strict=True)}
+        new = {input_.symbol: symbol for input_, symbol in zip(self.inputs, symbols, strict=True)}
         return rebuilt(self.graph, self.original, new)
 
     def _typed(self, rows: Rows) -> list[Array]:
         return [
-            np.asarray(filled(values) if own.holds_observations else values, symbol.dtype)
-            for symbol, own, values in zip(self.symbols, self.inputs, rows, strict=True)
+            np.asarray(filled(values) if input_.holds_observations else values, symbol.dtype)
+            for symbol, input_, values in zip(self.symbols, self.inputs, rows, strict=True)
         ]
 
     def _holding(self, rows: Rows) -> ModelGraph:
@@ -153,12 +155,12 @@ class Template:
         if variable.symbol.ndim == variable.support_ndim:
             return ""
         graph = self._holding(self._made_up())
-        for own, symbol, axis in zip(self.inputs, self.symbols, axes, strict=True):
-            if not (own.own.ndim and graph.data[symbol].shape[axis or 0] > 1):
+        for input_, symbol, axis in zip(self.inputs, self.symbols, axes, strict=True):
+            if not (input_.own.ndim and graph.data[symbol].shape[axis or 0] > 1):
                 continue
             try:
                 with np.errstate(all="ignore"):
-                    check_input(graph, symbols, own.name, symbol, axis or 0, self.point)
+                    check_input(graph, symbols, input_.name, symbol, axis or 0, self.point)
             except MixedRows as error:
                 return str(error)
             except FAILURES as error:
@@ -168,10 +170,10 @@ class Template:
     def _made_up(self) -> Rows:
         """Small values, which suit an index, a count or a scale."""
         rng, rows = np.random.default_rng(0), []
-        for own in self.inputs:
-            values = rng.uniform(0.2, 0.8, resized(own, _PROBE_ROWS))
-            top = min(own.levels[0] - 1, 1) if own.levels else 1
-            rows.append(np.asarray(np.round(values) * top) if own.whole else values)
+        for input_ in self.inputs:
+            values = rng.uniform(0.2, 0.8, resized(input_, _PROBE_ROWS))
+            top = min(input_.levels[0] - 1, 1) if input_.levels else 1
+            rows.append(np.asarray(np.round(values) * top) if input_.whole else values)
         return tuple(rows)
 
 
@@ -202,8 +204,8 @@ def filled(values: Array) -> Array:
     return np.where(gaps, np.append(values[~gaps], 1)[0], values) if gaps.any() else values
 
 
-def _fresh(own: Input, as_float: bool) -> Symbol:
-    dtype = own.symbol.dtype
+def _fresh(input_: Input, as_float: bool) -> Symbol:
+    dtype = input_.symbol.dtype
     dtype = "float64" if as_float or dtype[0] == "f" else dtype if dtype == "bool" else "int64"
-    shape = [None if axis == own.axis else n for axis, n in enumerate(own.symbol.type.shape)]
-    return own.symbol.type.clone(dtype=dtype, shape=shape)()
+    shape = [None if axis == input_.axis else n for axis, n in enumerate(input_.symbol.type.shape)]
+    return input_.symbol.type.clone(dtype=dtype, shape=shape)()

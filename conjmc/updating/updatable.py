@@ -28,7 +28,7 @@ from conjmc.updating.template import Template
 
 
 class UpdatableModel:
-    """Every posterior of one line of descent shares this.
+    """A model that takes batches. A posterior shares it with all that are updated from it.
 
     Attributes
     ----------
@@ -61,7 +61,7 @@ class UpdatableModel:
             for variable, with_gaps in row_inputs.observed_variables(graph, self.point)
         }
         self._readers = {k: BatchReader(x.template, coords, dims) for k, x in self.streams.items()}
-        self._keys = {key for x in self.streams.values() for own in x.inputs for key in own.keys}
+        self._keys = {key for s in self.streams.values() for x in s.inputs for key in x.keys}
         counting = ((name, self._counts_rows(x.template)) for name, x in self.streams.items())
         self._counting = {name: user for name, user in counting if user}
         self._observed_by = {name: _observed_keys(x.template) for name, x in self.streams.items()}
@@ -75,11 +75,12 @@ class UpdatableModel:
         """Raise unless batches of this variable mean apart what they would together."""
         if mixing := self.streams[name].template.mixing:
             raise ValueError(mixing)
-        for own in self.streams[name].inputs:
-            if own.symbol in self._priors:
+        for input_ in self.streams[name].inputs:
+            if input_.symbol in self._priors:
                 raise ValueError(
-                    f"`{self._priors[own.symbol]}` is computed from the rows of `{own.name}`, so "
-                    "new rows would change the prior. Compute it in NumPy, once, instead."
+                    f"`{self._priors[input_.symbol]}` is computed from the rows of "
+                    f"`{input_.name}`, so new rows would change the prior. Compute it in NumPy, "
+                    "once, instead."
                 )
         if name in self._counting:
             raise ValueError(
@@ -96,10 +97,10 @@ class UpdatableModel:
         }
         dims = {
             dim
-            for own in template.inputs
-            for key in own.keys
+            for input_ in template.inputs
+            for key in input_.keys
             for axis, dim in enumerate(self.dims.get(key, ()))
-            if dim and axis == own.axis
+            if dim and axis == input_.axis
         }
         uses = {**self._uses, template.name: row_inputs.parameters_of(template.original)}
         for name, symbols in uses.items():
@@ -120,15 +121,15 @@ class UpdatableModel:
     def absorb(
         self, batch: Any, conventions: Conventions
     ) -> tuple[dict[str, SufficientStats], bool]:
-        """A tally for each observed variable in the batch, and whether all are surely valid."""
+        """The statistics of each observed variable in the batch, and if all are surely valid."""
         statistics, sure = {}, True
         for name, values in self._selected(batch, conventions).items():
             self.check_separable(name)
-            stream, reader = self.streams[name], self._readers[name]
+            summariser, reader = self.streams[name], self._readers[name]
             if any(map(cluster.is_lazy, values.values())):
-                statistics[name] = _absorb_lazily(stream, reader, values, conventions)
+                statistics[name] = _absorb_lazily(summariser, reader, values, conventions)
             else:
-                statistics[name], possible = _absorb(stream, reader, values, conventions)
+                statistics[name], possible = _absorb(summariser, reader, values, conventions)
                 sure &= possible
         return statistics, sure
 
@@ -144,8 +145,8 @@ class UpdatableModel:
         chosen, used = {}, set()
         for name, keys in self._observed_by.items():
             if any(key in named for key in keys):
-                chosen[name], own = self._readers[name].select(named, conventions)
-                used |= own
+                chosen[name], given = self._readers[name].select(named, conventions)
+                used |= given
         dims = {dim for name in chosen for dim in self._readers[name].layout_dims}
         spare = []
         for key in (key for key in named if key not in used):
@@ -161,11 +162,11 @@ class UpdatableModel:
 
     def _check_unused(self, key: str, batch: Mapping[Any, Any]) -> None:
         keys = {name: [k for x in s.inputs for k in x.keys] for name, s in self.streams.items()}
-        if users := [name for name, own in keys.items() if key in own]:
+        if users := [name for name, names in keys.items() if key in names]:
             raise ValueError(f"the batch has `{key}`, but no observations of {quoted(users)}")
-        for stream in self.streams.values():
-            if stream.template.mixing and (key == stream.name or key in self.graph.named_data):
-                raise ValueError(stream.template.mixing)
+        for template in (x.template for x in self.streams.values()):
+            if template.mixing and (key == template.name or key in self.graph.named_data):
+                raise ValueError(template.mixing)
         if key in keys:
             raise ValueError(
                 f"`{key}` is computed from {quoted(self._observed_by[key])}: give that"
@@ -178,8 +179,8 @@ class UpdatableModel:
                     f"the model takes {known}"
                 )
             raise ValueError(f"the batch has the unknown key `{key}`; the model takes {known}")
-        own, values = self.graph.data[self.graph.named_data[key]], batch[key]
-        if cluster.is_lazy(values) or not np.array_equal(as_floats(key, values), own):
+        fixed, values = self.graph.data[self.graph.named_data[key]], batch[key]
+        if cluster.is_lazy(values) or not np.array_equal(as_floats(key, values), fixed):
             raise ValueError(
                 f"`{key}` does not vary with the rows of an observed variable. It is part of the "
                 "model, so a batch cannot change it"
@@ -193,56 +194,57 @@ def _observed_keys(template: Template) -> set[str]:
 
 
 def _absorb(
-    stream: Summariser, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
+    summariser: Summariser, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
 ) -> tuple[SufficientStats, bool]:
     stats, sure = SufficientStats(), True
     for rows in reader.read(values, conventions):
-        own, possible = stream.stats(rows)
+        added, possible = summariser.stats(rows)
         if not possible:
-            stream.check(rows)
-        stats, sure = stats + own, sure and possible
+            summariser.check(rows)
+        stats, sure = stats + added, sure and possible
     return stats, sure
 
 
 def _absorb_lazily(
-    stream: Summariser, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
+    summariser: Summariser, reader: BatchReader, values: Mapping[str, Any], conventions: Conventions
 ) -> SufficientStats:
-    if not stream.reducers:
-        raise _no_statistics(stream)
+    if not summariser.reducers:
+        raise _no_statistics(summariser)
     columns = {}
-    for own in stream.inputs:
-        for key in values.keys() & own.keys:
+    for input_ in summariser.inputs:
+        for key in values.keys() & input_.keys:
             ndim = values[key].ndim if cluster.is_lazy(values[key]) else np.ndim(values[key])
-            if ndim and (own.axis == 0 or ndim > own.own.ndim):
+            if ndim and (input_.axis == 0 or ndim > input_.own.ndim):
                 columns[key] = values[key]
             elif cluster.is_lazy(values[key]):
                 raise ValueError(
                     f"`{key}` has no rows along its first axis for Dask to split: compute it"
                 )
     shared = {key: x for key, x in values.items() if key not in columns}
-    reduce = functools.partial(_reduce, stream, reader, reader.settled(values, conventions), shared)
+    settled = reader.settled(values, conventions)
+    reduce = functools.partial(_reduce, summariser, reader, settled, shared)
     return cluster.reduce_rows(columns, reduce, total)
 
 
 def _reduce(
-    stream: Summariser,
+    summariser: Summariser,
     reader: BatchReader,
     conventions: Conventions,
     shared: dict[str, Any],
     block: dict[str, Any],
 ) -> SufficientStats:
     values = shared | {key: unwrap(x, key) for key, x in block.items()}
-    own = dataclasses.replace(conventions, seen=dict(conventions.seen))  # threads run this at once
-    stats, _ = _absorb(stream, reader, values, own)
+    copy = dataclasses.replace(conventions, seen=dict(conventions.seen))  # threads run this at once
+    stats, _ = _absorb(summariser, reader, values, copy)
     if stats.kept:
-        raise _no_statistics(stream)
+        raise _no_statistics(summariser)
     return stats.folded()
 
 
-def _no_statistics(stream: Summariser) -> ValueError:
+def _no_statistics(summariser: Summariser) -> ValueError:
     return ValueError(
-        f"the rows of `{stream.name}` ({stream.template.original.label}) have no statistics of "
-        "fixed size in this model, so Dask cannot reduce them. Pass them in memory."
+        f"the rows of `{summariser.name}` ({summariser.template.original.label}) have no "
+        "statistics of fixed size in this model, so Dask cannot reduce them. Pass them in memory."
     )
 
 

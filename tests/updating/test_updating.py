@@ -42,7 +42,7 @@ def assert_same(found, expected):
 
 def stored_numbers(post):
     statistics = post._absorbed.statistics.values()
-    tables = [x for tally in statistics for table in tally.tables for x in vars(table).values()]
+    tables = [x for stats in statistics for table in stats.keyed for x in vars(table).values()]
     return sum(x.size for x in tables + [x for t in statistics for own in t.kept for x in own])
 
 
@@ -51,7 +51,7 @@ def test_batches_give_the_one_pass_posterior(name):
     data, prior, whole = prepared(name)
     chained = prior.update(rows(data, slice(30, None))).update(rows(data, slice(29, 30)))
     assert_same(chained.update(rows(data, slice(29))), whole)
-    kept = any(tally.kept for tally in chained._absorbed.statistics.values())
+    kept = any(stats.kept for stats in chained._absorbed.statistics.values())
     assert kept == (name in ROWS_KEPT)
 
 

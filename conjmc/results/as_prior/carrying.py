@@ -101,40 +101,40 @@ def _with_statistics(
     observed, sources, joined = list[Observed](), dict[str, Source](), set[str]()
     freezer = _Freezer(solved)
     for name, stats in absorbed.statistics.items():
-        stream = absorbed.updatable.streams[name]
-        if free.isdisjoint(stream.template.original.parents):
+        summariser = absorbed.updatable.streams[name]
+        if free.isdisjoint(summariser.template.original.parents):
             continue
-        if stats.kept and is_hurdle(stream.template.original):
+        if stats.kept and is_hurdle(summariser.template.original):
             raise ValueError("the rows would join its halves, which `solved` has apart")
         alike = [
-            k for k, x in earlier.items() if _is_made_of(graph.variables[k], x, stream, freezer)
+            k for k, x in earlier.items() if _is_made_of(graph.variables[k], x, summariser, freezer)
         ]
         joined.update(alike)
-        held = [*map(earlier.pop, alike), *stats.tables, *stats.kept]
+        held = [*map(earlier.pop, alike), *stats.keyed, *stats.kept]
         folded = map(fold, by_part([x for x in held if isinstance(x, KeyedStats)]))
         parts: list[Source] = [
-            x for x in folded if len(x) and stream.pseudo_data(x)[0].parents <= free
+            x for x in folded if len(x) and summariser.pseudo_data(x)[0].parents <= free
         ]
-        parts += stream.joined([x for x in held if not isinstance(x, KeyedStats)])
+        parts += summariser.joined([x for x in held if not isinstance(x, KeyedStats)])
         for count, source in enumerate(parts, 1):
             sources[key := f"{name} ({count})"] = source
-            observed.append(_observing(stream, source, key))
+            observed.append(_observing(summariser, source, key))
     names = {*solved.variables, *solved.potentials, *sources} - joined
     return with_observed(graph, observed).restricted(names), sources | earlier
 
 
-def _observing(stream: Summariser, source: Source, name: str) -> Observed:
+def _observing(summariser: Summariser, source: Source, name: str) -> Observed:
     if not isinstance(source, KeyedStats):
-        return stream.template.observing(source, name)
-    return dataclasses.replace(stream.pseudo_data(source)[0], name=name), {}
+        return summariser.template.observing(source, name)
+    return dataclasses.replace(summariser.pseudo_data(source)[0], name=name), {}
 
 
 def _is_made_of(
-    variable: Variable, source: Source, stream: Summariser, freezer: "_Freezer"
+    variable: Variable, source: Source, summariser: Summariser, freezer: "_Freezer"
 ) -> bool:
-    """Whether the stream makes of this data the very variable that was made of it before."""
+    """Whether the summariser turns this data into the same variable as before."""
     try:
-        made, data = _observing(stream, source, variable.name)
+        made, data = _observing(summariser, source, variable.name)
         first, second = (freezer([v.value, *parameters_of(v)], data) for v in (made, variable))
     except (TypeError, *FAILURES):  # the data of another likelihood need not fit this one
         return False
@@ -200,12 +200,12 @@ class _Freezer:
 
 def _folded(node: Node, inputs: list[list[Symbol]]) -> list[list[Symbol]]:
     """What reads only constants becomes one, so that `y.std()` in a prior does not keep `y`."""
-    own, types = [symbol for [symbol] in inputs], [output.type for output in node.outputs]
+    symbols, types = [symbol for [symbol] in inputs], [output.type for output in node.outputs]
     # Single precision would lose digits that the evaluator keeps.
     exact = all(isinstance(x, pt.TensorType) and x.dtype != "float32" for x in types)
-    if exact and all(isinstance(symbol, Constant) for symbol in own):
+    if exact and all(isinstance(symbol, Constant) for symbol in symbols):
         with contextlib.suppress(NotImplementedError, *FAILURES):
-            values = list(map(leaf_value, own))
+            values = list(map(leaf_value, symbols))
             results = run(node, values)
             if sum(map(np.size, results)) <= sum(map(np.size, values)):
                 pairs = zip(types, results, strict=True)

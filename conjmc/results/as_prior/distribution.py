@@ -74,19 +74,19 @@ def _log_density(op: CarriedRV, values: tuple[Symbol], *inputs: Symbol, **_: Any
     variable = graph.variables[op.key]
     known = _given(op, inputs) | {variable.symbol: values[0]}
 
-    def own(term: Symbol, aliases: Mapping[Symbol, Symbol]) -> Symbol:
+    def in_new_model(term: Symbol, aliases: Mapping[Symbol, Symbol]) -> Symbol:
         return substituted([term], known, aliases)[0]
 
     terms = []
     for factor in _factors(posterior, op.key):
         if isinstance(factor, Variable):
-            terms.append(own(*own_logp(graph, factor)).sum())
+            terms.append(in_new_model(*own_logp(graph, factor)).sum())
         else:
             [term], aliases = runnable(graph, [factor.symbol])
-            terms.append(own(term, aliases).sum())
+            terms.append(in_new_model(term, aliases).sum())
     if op.key == next(v.name for v in graph.free if posterior.point[v.name].size):
         terms.append(pt.constant(-posterior.log_normalizer, dtype="float64"))
-    prior = own(*own_logp(graph, variable))
+    prior = in_new_model(*own_logp(graph, variable))
     # PyMC needs a term for each element, to add the Jacobian to.
     return prior + pt.stack(terms).sum() / prior.size if terms else prior
 
@@ -99,8 +99,8 @@ def _start(op: CarriedRV, rv: Symbol, *_: Symbol) -> Symbol:
 @default_transform.register(CarriedRV)  # type: ignore[untyped-decorator]
 def _transform(op: CarriedRV, _: Symbol) -> Any:
     variable = op.posterior.graph.variables[op.key]
-    own = variable.transform or default_transform(variable.symbol.owner.op, variable.symbol)
-    return own and _PriorTransform(own, op)
+    transform = variable.transform or default_transform(variable.symbol.owner.op, variable.symbol)
+    return transform and _PriorTransform(transform, op)
 
 
 class _PriorTransform(Transform):  # type: ignore[misc]
@@ -138,9 +138,9 @@ class _Draws:
 
     def __call__(self, rng: np.random.Generator) -> Array:
         seed = int(rng.integers(2**63))
-        stream = self._waiting.pop(seed, None) or self._stream(np.random.default_rng(seed))
-        draw = next(stream)
-        self._waiting = {int(copy.deepcopy(rng).integers(2**63)): stream}
+        draws = self._waiting.pop(seed, None) or self._blocks(np.random.default_rng(seed))
+        draw = next(draws)
+        self._waiting = {int(copy.deepcopy(rng).integers(2**63)): draws}
         return draw
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,7 +151,7 @@ class _Draws:
         """Solved anew from the statistics, as the old plan holds the rows."""
         return plan_without_sampling(self._posterior.graph)
 
-    def _stream(self, rng: np.random.Generator) -> Iterator[Array]:
+    def _blocks(self, rng: np.random.Generator) -> Iterator[Array]:
         count = int(np.clip(limits.CHUNK_STACK // self.size, 1, _BLOCK_DRAWS))
         while True:
             with one_blas_thread():

@@ -21,7 +21,7 @@ from conjmc.results.tree import Labels
 
 
 class Rebuilder:
-    """Its arguments, and its `tensors`, have the order of axes of the old graph's symbols.
+    """Adds variables to a model. Its arguments and `tensors` keep the old graph's order of axes.
 
     Attributes
     ----------
@@ -37,7 +37,7 @@ class Rebuilder:
         self.tensors: dict[str, Symbol] = {}
         self.renamed: dict[str, str] = {}
 
-    def make_room(self, shapes: Mapping[str, Shape]) -> None:
+    def add_dims(self, shapes: Mapping[str, Shape]) -> None:
         """Add the dims of these variables. If anything clashes, the model is left as it was."""
         model, lengths = self._model, {}
         names = (self.renamed.get(name, name) for name in shapes)
@@ -57,9 +57,9 @@ class Rebuilder:
         if self._is_labelled(name):
             value = self._labelled(name, distribution)
             order = np.argsort(self._axes(name, value.type.shape))
-            own = tuple(np.array(dims, dtype=object)[order])
+            symbol_dims = tuple(np.array(dims, dtype=object)[order])
             support = distribution if prior is None else prior
-            options = {"default_transform": _labelled_transform(support, own)}
+            options = {"default_transform": _labelled_transform(support, symbol_dims)}
         new_name = self.renamed.get(name, name)
         return self._keep(name, self._model.register_rv(value, new_name, dims=dims, **options))
 

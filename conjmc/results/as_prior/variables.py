@@ -67,7 +67,7 @@ def create(plan: Plan, labels: Labels, absorbed: Callable[[], AbsorbedData]) -> 
     computed = [name for name in graph.deterministics if name + HELPER in named]
     point = graph.evaluator(plan.any_point)([graph.deterministics[name] for name in computed])
     values = plan.any_point | dict(zip(computed, point, strict=True))
-    new.make_room({name: np.shape(values[name]) for name in free + computed})
+    new.add_dims({name: np.shape(values[name]) for name in free + computed})
 
     for name, family in closed_form.families.items():
         new.random(name, _family(family))
@@ -225,8 +225,8 @@ class _Noise:
         chol = self._scaled(np.linalg.cholesky(covariances), (*shape, 1))
         return pm.MvNormal.dist(mean.reshape(shape), chol=chol, shape=shape)
 
-    def _scaled(self, spread: Array, shape: Shape) -> Symbol:
-        unit = _constant(spread)
+    def _scaled(self, scale: Array, shape: Shape) -> Symbol:
+        unit = _constant(scale)
         return unit / pt.sqrt(self._precision(shape)) if self.slot.any() else unit
 
     def _precision(self, shape: Shape) -> Symbol:

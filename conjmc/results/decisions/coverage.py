@@ -28,8 +28,8 @@ def observed_elements(graph: ModelGraph, dependence: Dependence) -> dict[str, Ar
     mark(_whole(graph, dependence, [potential.symbol for potential in graph.potentials.values()]))
     for variable in graph.variables.values():
         if variable.observed and graph.has_data(variable):
-            for piece in densities_of(graph, variable) or [variable]:
-                mark(_parameters(graph, dependence, piece, _informative(dependence, piece)))
+            for part in densities_of(graph, variable) or [variable]:
+                mark(_parameters(graph, dependence, part, _informative(dependence, part)))
     for variable in reversed(graph.free):
         if variable.parents and found[variable.name].any():
             shape = np.shape(dependence.value(variable.symbol))
@@ -60,8 +60,8 @@ def has_data(sources: Sources, observed: Mapping[str, Array], count: int) -> Arr
     inside = (shared.data == sizes[shared.row]) & (shared.row != shared.col)
     wider = scipy.sparse.csr_array((1.0 * inside, shared.coords), shape=shared.shape)
     wider.eliminate_zeros()
-    own = uses - (uses @ wider).sign()
-    informed = (own @ seen > 0) & (own @ (elsewhere & ~seen) == 0)
+    specific = uses - (uses @ wider).sign()
+    informed = (specific @ seen > 0) & (specific @ (elsewhere & ~seen) == 0)
     return np.asarray(informed | (uses.sum(1) == 0))
 
 

@@ -24,7 +24,7 @@ from conjmc.results.tree import Labels
 
 @dataclass(frozen=True)
 class _Uplift:
-    """Each array has a last axis of segments. `interval` has a first axis of its two ends."""
+    """An uplift's summary. Arrays end in an axis of segments; `interval` starts with its ends."""
 
     mean: Array
     sd: Array
@@ -121,10 +121,10 @@ def _in_logs(cdf: Cdf) -> Cdf:
     return lambda logs, segment: cdf(np.exp(np.clip(logs, -230, 230)), segment)
 
 
-def _start(guess: Array, spread: Array) -> tuple[Array, Array]:
+def _start(guess: Array, scale: Array) -> tuple[Array, Array]:
     """Where the search for a quantile begins. Vague distributions have no useful quartiles."""
-    useful = (abs(guess) < 1e30) & (spread > 1e-30) & (spread < 1e30)
-    return np.where(useful, guess, 0.0), np.where(useful, spread, 1.0)
+    useful = (abs(guess) < 1e30) & (scale > 1e-30) & (scale < 1e30)
+    return np.where(useful, guess, 0.0), np.where(useful, scale, 1.0)
 
 
 def _of_shares(a: Array, rest: Array, levels: Array) -> _Uplift:
@@ -139,8 +139,8 @@ def _of_shares(a: Array, rest: Array, levels: Array) -> _Uplift:
 
 def _uplift_from_draws(elements: Elements, arms: Array, relative: bool, levels: Array) -> _Uplift:
     values, lowest, highest = _drawn(elements, arms, relative)
-    pieces = spans(len(values), max(limits.CHUNK_DECISION // elements.draw_count, 1))
-    mean, sd, positive, *interval = np.hstack([_described(values[x], levels) for x in pieces])
+    chunks = spans(len(values), max(limits.CHUNK_DECISION // elements.draw_count, 1))
+    mean, sd, positive, *interval = np.hstack([_described(values[x], levels) for x in chunks])
     heavy = infinite_moments.overflowed(values, axis=1)
     heavy |= _infinite_by_tails(elements, arms, relative, remainder=False)
     if np.any(np.isnan(sd) & ~heavy[2]):
@@ -174,9 +174,9 @@ def _drawn(elements: Elements, arms: Array, relative: bool) -> tuple[Array, Arra
             "GB for its draws, which is more than is left. Slice it in a Deterministic."
         )
     values, lowest, highest, start = np.empty(shape), np.array(np.inf), np.array(-np.inf), 0
-    for piece in elements.draws():
-        values[:, start : (start := start + len(piece))] = _contrast(piece, arms, relative).T
-        over = piece[..., arms[1]]
+    for chunk in elements.draws():
+        values[:, start : (start := start + len(chunk))] = _contrast(chunk, arms, relative).T
+        over = chunk[..., arms[1]]
         lowest, highest = np.minimum(lowest, over.min(0)), np.maximum(highest, over.max(0))
     return values, lowest, highest
 
@@ -184,8 +184,8 @@ def _drawn(elements: Elements, arms: Array, relative: bool) -> tuple[Array, Arra
 def _described(values: Array, levels: Array) -> Array:
     """Mean, sd, share above 0 and quantiles of each row. A moment that one draw sways is NaN."""
     middle, *interval = np.quantile(values, [0.5, *levels], axis=1, method="inverted_cdf")
-    spread, moments = abs(values - middle[:, None]), []
-    for terms, moment in ((spread, values.mean(1)), (spread**2, values.std(1, ddof=1))):
+    distance, moments = abs(values - middle[:, None]), []
+    for terms, moment in ((distance, values.mean(1)), (distance**2, values.std(1, ddof=1))):
         moments.append(np.where(terms.max(1) <= LARGEST_SHARE * terms.sum(1), moment, np.nan))
     return np.stack([*moments, np.mean(values > 0, axis=1), *interval])
 

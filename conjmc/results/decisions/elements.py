@@ -144,7 +144,7 @@ class Elements:
         return {"method": "draws", "draws": count, "probability_error": error}
 
     def draws(self) -> Iterator[Array]:
-        """`draw_count` joint draws of all segments, in pieces; the same ones every time."""
+        """`draw_count` joint draws of all segments, in chunks; the same ones every time."""
         rng, step = np.random.default_rng(0), max(limits.CHUNK_DECISION // self._size, 1)
         graph = self._plan.graph
         for count in lengths(self.draw_count, step):

@@ -118,7 +118,7 @@ def contrast_cdf(pair: Frozen, relative: bool) -> Cdf:
     line, both = Line(reshaped(pair, lambda x: x[:, 1:], lower.shape)), Line(pair)
     signed = relative and lower.min() < 0
 
-    def logp(value: Array, t: Array, segment: Array) -> Array:
+    def conditional_cdf(value: Array, t: Array, segment: Array) -> Array:
         y = line.centre[segment] + line.offset(t, segment)
         [below] = _at(first, "cdf", value * y if relative else value + y, segment)
         if signed:
@@ -128,7 +128,7 @@ def contrast_cdf(pair: Frozen, relative: bool) -> Cdf:
             below[rows] = np.where(lost[rows], far, below[rows])
         return np.asarray(np.nan_to_num(below, nan=0.5))
 
-    return _averaged(logp, line)
+    return _averaged(conditional_cdf, line)
 
 
 def dirichlet_difference_cdf(a: Array, rest: Array) -> Cdf:
@@ -136,21 +136,21 @@ def dirichlet_difference_cdf(a: Array, rest: Array) -> Cdf:
     split = scipy.stats.beta(a[None, :, :1], a[None, :, 1:])
     line = Line(scipy.stats.beta(a.sum(1, keepdims=True), rest[:, None]))
 
-    def logp(value: Array, t: Array, segment: Array) -> Array:
+    def conditional_cdf(value: Array, t: Array, segment: Array) -> Array:
         total = np.maximum(line.offset(t, segment), TINY)
         return _at(split, "cdf", (1 + value / total) / 2, segment)
 
-    return _averaged(logp, line)
+    return _averaged(conditional_cdf, line)
 
 
-def quantiles(cdf: Cdf, levels: Array, guess: Array, spread: Array) -> Array:
-    """(levels, segments). Searches outwards from `guess`, in steps that begin as `spread`."""
+def quantiles(cdf: Cdf, levels: Array, guess: Array, scale: Array) -> Array:
+    """(levels, segments). Searches outwards from `guess`, in steps that begin as `scale`."""
     from scipy.optimize.elementwise import find_root
 
     level, segment = np.repeat(levels, len(guess)), np.tile(np.arange(len(guess)), len(levels))
 
     def value(t: Array, which: Array) -> Array:
-        return np.asarray(guess[segment[which]] + spread[segment[which]] * np.sinh(t))
+        return np.asarray(guess[segment[which]] + scale[segment[which]] * np.sinh(t))
 
     def gap(t: Array, which: Array) -> Array:
         return np.asarray(cdf(value(t, which), segment[which]) - level[which])
@@ -179,12 +179,13 @@ def _at(frozen: Frozen, method: str, x: Array, segment: Array) -> Array:
         return np.asarray(getattr(frozen.dist, method)(x, *args, **kwds))
 
 
-def _averaged(logp: Callable[[Array, Array, Array], Array], line: Line) -> Cdf:
+def _averaged(conditional_cdf: Callable[[Array, Array, Array], Array], line: Line) -> Cdf:
     """A cdf, from the one given the coordinate t of the line's one arm."""
 
     def cdf(values: Array, segment: Array) -> Array:
         def curves(t: Array, which: Array) -> tuple[Array, Array]:
-            return logp(values[which, None], t, segment[which]), line.below(t, segment[which])
+            chosen = segment[which]
+            return conditional_cdf(values[which, None], t, chosen), line.below(t, chosen)
 
         return integrate(curves, Panels.between(line.edges[segment]), unit=1.0).values[:, 0]
 
@@ -215,8 +216,8 @@ def _shortfall(line: Line, leader: Array, sign: int, panels: Panels) -> tuple[Ar
         with np.errstate(divide="ignore"):
             logs = np.log1p(-line.above(t, segment))
         logs[leading] = 0
-        logp = -np.expm1(logs.sum(0)) * line.below(t, segment)[leading]
-        return logp, sign * line.offset(t, segment)
+        integrand = -np.expm1(logs.sum(0)) * line.below(t, segment)[leading]
+        return integrand, sign * line.offset(t, segment)
 
     found, segment = integrate(curves, panels, line.count), np.unique(panels.segment)
     least = np.maximum(found.values[segment, 0], 0)

@@ -13,7 +13,7 @@ from conjmc.results.tree import Labels
 
 
 class Layout:
-    """The arms lie along `dim`, and each combination of the other dims' labels is a segment.
+    """An array's arms, which lie along `dim`, and segments, which combine its other labels.
 
     `places` (segments, arms) has each element's place in the ravelled array.
     """

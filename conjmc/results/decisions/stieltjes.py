@@ -96,12 +96,12 @@ def _on_panels(curves: Curves, panels: Panels) -> tuple[Array, Array, Array]:
     """The integrals, and for their sum an error estimate and a lower Riemann sum."""
     nodes, pairing, highest = _rule()
     points = panels.ends[:, :1] * (1 - nodes) + panels.ends[:, 1:] * nodes
-    logp, level = (np.reshape(x, (-1, *points.shape)) for x in curves(points, panels.segment))
-    level = level - level[..., :1]
-    rough_height, rough_level = (np.abs(x @ highest).sum(-1) for x in (logp, level))
-    errors = rough_height * np.abs(level[..., -1]) + rough_level * np.ptp(logp, axis=-1)
-    lower = np.minimum(logp[..., 1:], logp[..., :-1]) * np.abs(np.diff(level))
-    return np.vecdot(logp @ pairing, level), errors.sum(0), lower.sum((0, 2))
+    h, f = (np.reshape(x, (-1, *points.shape)) for x in curves(points, panels.segment))
+    f = f - f[..., :1]
+    rough_h, rough_f = (np.abs(x @ highest).sum(-1) for x in (h, f))
+    errors = rough_h * np.abs(f[..., -1]) + rough_f * np.ptp(h, axis=-1)
+    lower = np.minimum(h[..., 1:], h[..., :-1]) * np.abs(np.diff(f))
+    return np.vecdot(h @ pairing, f), errors.sum(0), lower.sum((0, 2))
 
 
 @functools.cache

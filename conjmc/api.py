@@ -17,15 +17,14 @@ from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.mcmc.room import fitted_to_memory
 from conjmc.options import check_counts, generator, needing_pymc
-from conjmc.plan import Plan, Planner, make_plan, plan_without_sampling, routes
+from conjmc.plan import Plan, Planner, make_plan, routes
 from conjmc.results.explanation import Explanation, explain_plan
-from conjmc.results.posterior import Posterior
+from conjmc.results.posterior import Posterior, solve
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
 from conjmc.routes.pymc.fallback import add_log_likelihood, sample_with_pymc, started_apart
 from conjmc.run import run
 from conjmc.updating import outlook, storage
-from conjmc.updating.updatable import UpdatableModel
 
 _log = logging.getLogger("conjmc")
 
@@ -129,11 +128,10 @@ def posterior(model: Any = None) -> Posterior:
     NotConjugateError
         If the model needs a sampler; the message says why.
     """
-    model = model_in_context(model)
-    plan = plan_without_sampling(read_model(model, copy_constants=True))
-    shared = SharedModel(plan.graph, Labels.of(model))
-    outlook.warn_of_obstacles(plan.graph, lambda: shared.updatable)
-    return Posterior(plan, shared)
+    shared = SharedModel.of(model_in_context(model))
+    post = solve(shared)
+    outlook.warn_of_obstacles(shared.graph, lambda: shared.updatable)
+    return post
 
 
 def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
@@ -162,9 +160,8 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Posterior:
 
 
 def _load(path: str, model: Any) -> Posterior:
-    labels = Labels.of(model)
-    updatable = UpdatableModel(read_model(model, copy_constants=True), labels.coords, labels.dims)
-    return Posterior(storage.load(path, updatable), labels)
+    shared = SharedModel.of(model)
+    return Posterior(shared, storage.load(path, shared.updatable))
 
 
 def log_evidence(model: Any = None) -> float:

@@ -91,8 +91,8 @@ class Axes:
         """Whether one of its axes may be this key of `Aligned.matched`."""
         if self.row_axis is not None:
             return dim in self.dims
-        pairs = zip(self.binding, self.shape, strict=True)
-        return any(dim in ([x.dim for x in coords] or [length]) for coords, length in pairs)
+        pairs = zip(([x.dim for x in coords] for coords in self.binding), self.shape, strict=True)
+        return any(dim in dims if dims else dim == length for dims, length in pairs)
 
     def columns(self, table: TableColumns, seen: SeenLabels) -> list[Any]:
         """Return the columns of `table` that make up this matrix, if it has them all by name.

@@ -110,9 +110,8 @@ def _gaussian(closed_form: ClosedForm, first: _Element, second: _Element) -> Sur
     else:
         form = concatenate([_part(closed_form, x.name, x.at) for x in (first, second)])
         chosen = [0, 1]
-    mean = gaussian.Mean(form, form.shape, True, closed_form.slots.columns, closed_form.givens)
     try:
-        joint: MultivariateT = gaussian.distribution(closed_form, mean, None)
+        joint: MultivariateT = gaussian.joint(closed_form, form, vector=True)
     except MixedScales:
         return None
     shape: Array = joint.shape[np.ix_(chosen, chosen)]

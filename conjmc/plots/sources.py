@@ -17,10 +17,10 @@ from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.pymc_model import read_model
-from conjmc.plan import make_plan
 from conjmc.plots.marginals import Drawn, Exact, Marginals
 from conjmc.plots.selection import Selection, select
-from conjmc.results.posterior import Posterior
+from conjmc.results.posterior import Posterior, solve
+from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 8000, 400, 30_000_000
@@ -158,8 +158,8 @@ def _prior_of(graph: ModelGraph, wanted: Sequence[str], labels: Labels) -> Poste
             names |= variable.parents
     if names & graph.carried.names:  # they are one joint prior
         names |= graph.carried.names
+    prior = dataclasses.replace(graph.restricted(names), deterministics=computed)
     try:
-        plan = make_plan(dataclasses.replace(graph.restricted(names), deterministics=computed))
+        return solve(SharedModel(prior, labels))
     except ValueError:
         return None
-    return None if plan.needs_sampler else Posterior(plan, labels)

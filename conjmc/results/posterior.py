@@ -17,7 +17,7 @@ from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.density.normalised import why_unnormalised
-from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.graph.rows.inputs import is_given_by_label
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan, Planner, plan_without_sampling
@@ -26,7 +26,7 @@ from conjmc.results.distributions import Distributions
 from conjmc.results.labelled import LabelledVectors, over_labels
 from conjmc.results.prior_support import why_prior_is_cut_off
 from conjmc.results.shared_model import SharedModel
-from conjmc.results.tree import Labels, stored_names, to_tree
+from conjmc.results.tree import stored_names, to_tree
 from conjmc.run import run
 from conjmc.updating import extension, storage
 from conjmc.updating.absorbed import AbsorbedData, merged, new_origin
@@ -37,22 +37,28 @@ class Posterior:
 
     It is immutable: a later `pm.set_data` does not reach it. It pickles, for joblib and
     multiprocessing; to keep one, use `save`.
+
+    Examples
+    --------
+    >>> with pm.Model(coords={"arm": ["a", "b"]}):
+    ...     p = pm.Beta("p", 1, 1, dims="arm")
+    ...     y = pm.Binomial("y", pm.Data("n", [8, 8]), p, observed=[2, 5], dims="arm")
+    ...     post = conjmc.posterior()
+    >>> post["p"].mean()
+    array([0.3, 0.6])
+    >>> post.update({"n": [10, 10], "y": [1, 9]})["p"].mean()
+    array([0.2 , 0.75])
+    >>> post.best("p")["probability_best"].idxmax()
+    'b'
+    >>> post.uplift("p", of="b", over="a")["mean"].round(2).item()
+    0.3
     """
 
-    def __init__(self, source: Plan | AbsorbedData | None, model: SharedModel | Labels) -> None:
-        """From a solved model, or from statistics, which are solved when first read.
-
-        With no `source`, the model's own rows are. The first of a line of posteriors needs only
-        the labels of its `model`.
-        """
-        if isinstance(model, Labels):
-            assert source is not None
-            model = SharedModel(
-                source.updatable if isinstance(source, AbsorbedData) else source.graph, model
-            )
-        self._source, self._model = source, model
+    def __init__(self, model: SharedModel, statistics: AbsorbedData | None = None) -> None:
+        """Given `statistics`, or else the model's own rows. It is solved when first read."""
+        self._model, self._statistics = model, statistics
         self._graph, self._labels = model.graph, model.labels
-        self._origin = "" if isinstance(source, AbsorbedData) else new_origin()
+        self._origin = "" if statistics else new_origin()
 
     @property
     def route(self) -> str:
@@ -90,7 +96,7 @@ class Posterior:
             Unless every prior and likelihood is known to be normalised, and no prior reaches
             values that are invalid for a child.
         """
-        if isinstance(self._source, AbsorbedData) and self._source.discounted:
+        if self._statistics and self._statistics.discounted:
             raise ValueError("there is no evidence: `discount` has forgotten part of the data")
         if reason := why_unnormalised(self._graph) or self._why_cut_off:
             raise ValueError(f"there is no evidence: {reason}")
@@ -169,7 +175,7 @@ class Posterior:
             tree = to_tree(self._graph, self._labels, run(self._plan, names, draws, chains, rng))
         except Refused as refused:
             raise NotConjugateError(str(refused)) from None
-        return tree.drop_nodes("observed_data") if isinstance(self._source, AbsorbedData) else tree
+        return tree.drop_nodes("observed_data") if self._statistics else tree
 
     def update(
         self, batch: Any, *, discount: float = 1.0, numbers: Reading | None = None
@@ -194,7 +200,7 @@ class Posterior:
             If the batch is invalid, or the model's meaning would change from batch to batch.
         """
         absorbed, possible = self._absorbed.updated(batch, discount, numbers)
-        return Posterior(absorbed, self._model)._checked(possible)
+        return Posterior(self._model, absorbed)._checked(possible)
 
     def extend(self, model: Any = None) -> "Posterior":
         """The posterior of the same data under a model that has more labels, as for a new arm.
@@ -217,10 +223,9 @@ class Posterior:
         UserWarning
             If the model's own rows are neither the old model's nor those absorbed so far.
         """
-        model = model_in_context(model)
-        shared = SharedModel(read_model(model, copy_constants=True), Labels.of(model))
+        shared = SharedModel.of(model_in_context(model))
         absorbed, left_out = extension.extended(self._absorbed, shared.updatable)
-        post = Posterior(absorbed, shared)._checked(possible=True)
+        post = Posterior(shared, absorbed)._checked(possible=True)
         if left_out:
             warnings.warn(
                 f"the new model's own rows of {quoted(left_out)} are not absorbed. Pass those that "
@@ -233,7 +238,7 @@ class Posterior:
         """The same model with no data, from which to update shards for `conjmc.merge`."""
         # It keeps the labels seen so far, so that its shards agree on them.
         absorbed = AbsorbedData(self._model.updatable, columns=self._columns)
-        return Posterior(absorbed, self._model)._checked(possible=True)
+        return Posterior(self._model, absorbed)._checked(possible=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one netCDF file for `conjmc.load`. If that fails, a file at `path` stays whole."""
@@ -277,8 +282,8 @@ class Posterior:
 
     @functools.cached_property
     def _absorbed(self) -> AbsorbedData:
-        if isinstance(self._source, AbsorbedData):
-            return self._source
+        if self._statistics:
+            return self._statistics
         updatable = self._model.updatable
         absorbed = AbsorbedData.of_own_data(updatable, self._origin)
         updatable.solvable.add(frozenset(absorbed.statistics))
@@ -287,9 +292,7 @@ class Posterior:
     @functools.cached_property
     def _solved(self) -> tuple[Plan, float]:
         """With the part of the log evidence that its graph lacks."""
-        if not isinstance(self._source, AbsorbedData):
-            return self._source or plan_without_sampling(self._graph), 0.0
-        graph, constant = self._source.graph()
+        graph, constant = self._statistics.graph() if self._statistics else (self._graph, 0.0)
         return plan_without_sampling(graph), constant
 
     @functools.cached_property
@@ -298,7 +301,7 @@ class Posterior:
 
     @property
     def _columns(self) -> SeenLabels:
-        return self._source.columns if isinstance(self._source, AbsorbedData) else {}
+        return self._statistics.columns if self._statistics else {}
 
     @property
     def _plan(self) -> Plan:
@@ -345,8 +348,8 @@ class Posterior:
     def __reduce__(self) -> tuple[Any, ...]:
         """The model and the statistics. The plan is larger, and a worker seldom reads it."""
         fields = None
-        if isinstance(self._source, AbsorbedData):
-            fields = {k: x for k, x in vars(self._source).items() if k != "updatable"}
+        if self._statistics:
+            fields = {k: x for k, x in vars(self._statistics).items() if k != "updatable"}
         return _unpickled, (self._model, fields, self._origin)
 
     def __repr__(self) -> str:
@@ -356,8 +359,15 @@ class Posterior:
         return display.as_html(self._plan)
 
 
+def solve(model: SharedModel) -> Posterior:
+    """The posterior given the model's own rows. Raises now if it needs a sampler."""
+    post = Posterior(model)
+    _ = post._solved
+    return post
+
+
 def _unpickled(model: SharedModel, fields: dict[str, Any] | None, origin: str) -> Posterior:
-    post = Posterior(None if fields is None else AbsorbedData(model.updatable, **fields), model)
+    post = Posterior(model, None if fields is None else AbsorbedData(model.updatable, **fields))
     post._origin = origin
     return post
 
@@ -383,4 +393,4 @@ def merge(posteriors: Iterable[Posterior]) -> Posterior:
         raise ValueError("`merge` needs at least one Posterior")
     absorbed = merged([shard._absorbed for shard in shards])
     possible = not any(stats.kept for stats in absorbed.statistics.values())
-    return Posterior(absorbed, shards[0]._model)._checked(possible)
+    return Posterior(shards[0]._model, absorbed)._checked(possible)

@@ -8,6 +8,7 @@ from typing import Any
 
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read import pickling
+from conjmc.graph.read.pymc_model import read_model
 from conjmc.results.tree import Labels
 from conjmc.updating.updatable import UpdatableModel
 
@@ -24,11 +25,14 @@ class SharedModel:
     prepares it once, and the shards that come back merge without being compared.
     """
 
-    def __init__(self, source: ModelGraph | UpdatableModel, labels: Labels) -> None:
-        if isinstance(source, UpdatableModel):
-            self.updatable, source = source, source.graph
-        self.graph, self.labels, self.key = source, labels, uuid.uuid4().hex
+    def __init__(self, graph: ModelGraph, labels: Labels) -> None:
+        self.graph, self.labels, self.key = graph, labels, uuid.uuid4().hex
         self._pickled: bytes | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "SharedModel":
+        """A PyMC model as it is now, out of reach of later changes to its arrays."""
+        return cls(read_model(model, copy_constants=True), Labels.of(model))
 
     @functools.cached_property
     def updatable(self) -> UpdatableModel:

@@ -35,7 +35,7 @@ class AbsorbedData:
     def of_own_data(cls, updatable: UpdatableModel, origin: str) -> "AbsorbedData":
         statistics = {
             name: stats.folded()
-            for name, summariser in updatable.streams.items()
+            for name, summariser in updatable.summarisers.items()
             if (stats := summariser.stats(summariser.template.model_rows)[0])
         }
         return cls(updatable, statistics, frozenset([origin] if statistics else []))
@@ -64,7 +64,7 @@ class AbsorbedData:
 
     def graph(self) -> tuple[ModelGraph, float]:
         """The model given this data, and what to add to its log evidence."""
-        summarisers = self.updatable.streams
+        summarisers = self.updatable.summarisers
         parts = [summarisers[name].observed(stats) for name, stats in self.statistics.items()]
         observed = [variable for variables, _ in parts for variable in variables]
         return with_observed(self.updatable.graph, observed), sum(constant for _, constant in parts)
@@ -93,7 +93,7 @@ def merged(shards: Sequence[AbsorbedData]) -> AbsorbedData:
                 raise ValueError(f"posteriors 0 and {place} differ in {difference}")
         for name, stats in absorbed.statistics.items():
             if absorbed.updatable is not updatable:
-                stats = updatable.streams[name].verified(stats, absorbed.updatable.point)
+                stats = updatable.summarisers[name].verified(stats, absorbed.updatable.point)
             statistics.setdefault(name, []).append(stats)
     return AbsorbedData(
         updatable,

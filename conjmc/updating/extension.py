@@ -39,12 +39,12 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
     _check_priors(relabelling, old, new, point, places)
 
     statistics, left_out = {}, []
-    for name, summariser in new.streams.items():
+    for name, summariser in new.summarisers.items():
         known = [0.0]
         if stats := absorbed.statistics.get(name):
             old.check_separable(name)
             new.check_separable(name)
-            pair = Pair(old.streams[name].template, summariser.template, old.point, point)
+            pair = Pair(old.summarisers[name].template, summariser.template, old.point, point)
             move = row_moves.proved(pair, relabelling, stats.kept)
             for key, _ in set(move.reordered_axes()).intersection(absorbed.columns):
                 raise refusal(
@@ -53,7 +53,7 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
                 )
             stats = dataclasses.replace(stats, kept=tuple(_kept(pair, move, x) for x in stats.kept))
             renumbering = Renumbering(pair, relabelling, places, move.core)
-            statistics[name] = stats = renumbering.recoded(stats, old.streams[name], summariser)
+            statistics[name] = stats = renumbering.recoded(stats, old.summarisers[name], summariser)
             known += [
                 stats.log_density + _log_density(summariser.template, stats.kept),
                 _log_density(summariser.template, [move(pair.old.model_rows)]),

@@ -38,7 +38,7 @@ def from_mixtures(
     mixtures = {
         name: dataclasses.replace(v, node=v.symbol.owner, distribution=None, size=None)
         for name, v in graph.variables.items()
-        if is_hurdle(v) and name in updatable.streams
+        if is_hurdle(v) and name in updatable.summarisers
     }
     if not mixtures:
         return None
@@ -48,9 +48,9 @@ def from_mixtures(
         return None
     moved = dict(statistics)
     for name in mixtures.keys() & statistics.keys():
-        symbols = [input_.symbol for input_ in earlier.streams[name].inputs]
+        symbols = [input_.symbol for input_ in earlier.summarisers[name].inputs]
         batches = (dict(zip(symbols, rows, strict=True)) for rows in statistics[name].kept)
-        inputs = updatable.streams[name].inputs
+        inputs = updatable.summarisers[name].inputs
         kept = (tuple(batch.get(x.symbol, x.own) for x in inputs) for batch in batches)
         moved[name] = SufficientStats(kept=tuple(kept))
     return moved

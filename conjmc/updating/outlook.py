@@ -60,7 +60,7 @@ def look_ahead(graph: ModelGraph, read: Callable[[], UpdatableModel]) -> Outlook
     except _UNREADABLE as error:
         return Outlook(waiting, "", [str(error)])
     # The others are halves of variables with gaps.
-    templates = [x.template for name, x in updatable.streams.items() if name in lacking]
+    templates = [x.template for name, x in updatable.summarisers.items() if name in lacking]
     if obstacles := [text for template in templates for text in _refusals(updatable, template)]:
         return Outlook(waiting, "", obstacles)
     if not templates or (plan := _plan_with_rows(graph, templates)) is None:

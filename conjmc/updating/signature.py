@@ -56,7 +56,7 @@ class Signature:
 
 
 def of(updatable: UpdatableModel) -> Signature:
-    probes = {name: summariser.template.probes() for name, summariser in updatable.streams.items()}
+    probes = {name: x.template.probes() for name, x in updatable.summarisers.items()}
     facts = _facts(updatable)
     numbers = {fact: _numbers(updatable, fact, updatable.point, probes) for fact in facts}
     return Signature(dict(_texts(updatable)), numbers, updatable.point, probes)
@@ -114,7 +114,7 @@ def close(first: Array, second: Array) -> bool:
 
 def _texts(updatable: UpdatableModel) -> Iterator[tuple[Fact, list[str]]]:
     yield ("variables", ""), sorted(variable.name for variable in updatable.structure)
-    yield ("observed", ""), sorted(updatable.streams)
+    yield ("observed", ""), sorted(updatable.summarisers)
     yield ("potentials", ""), sorted(updatable.graph.potentials)
     if updatable.graph.earlier:
         yield ("earlier", ""), ["some"]
@@ -124,7 +124,7 @@ def _texts(updatable: UpdatableModel) -> Iterator[tuple[Fact, list[str]]]:
         yield ("distribution", variable.name), [variable.label, *transform]
         yield ("shape", variable.name), [str(updatable.point[variable.name].shape)]
         dims += updatable.dims.get(variable.name, ())
-    for name, summariser in updatable.streams.items():
+    for name, summariser in updatable.summarisers.items():
         yield ("distribution", name), [summariser.template.original.label]
         layouts = []
         for input_ in summariser.inputs:
@@ -146,7 +146,7 @@ def picked(updatable: UpdatableModel, beside: Iterable[str]) -> Iterator[tuple[F
 
 def _facts(updatable: UpdatableModel) -> list[Fact]:
     priors = [variable.name for variable in updatable.structure if variable.node]
-    potentials, observed = updatable.graph.potentials, updatable.streams
+    potentials, observed = updatable.graph.potentials, updatable.summarisers
     return [
         *(("prior", name) for name in priors),
         *(("potential", name) for name in potentials),
@@ -164,12 +164,12 @@ def _numbers(
     evaluate = graph.evaluator(point)
     with np.errstate(all="ignore"):
         if about == "likelihood":
-            template = updatable.streams[name].template
+            template = updatable.summarisers[name].template
             values = [x for rows in probes[name] for x in likelihood(template, rows, point)]
         elif about == "fixed":
             values = evaluate(_fixed(updatable, name))
         elif about == "rows":  # Deterministics and predictions would use the model's own
-            values = [x.own for x in updatable.streams[name].inputs if not x.holds_observations]
+            values = [x.own for x in updatable.summarisers[name].inputs if not x.holds_observations]
         elif about == "earlier":
             values = earlier(graph, point)
         elif about == "potential":
@@ -214,9 +214,9 @@ def _fixed(updatable: UpdatableModel, name: str) -> list[Symbol]:
     graph = updatable.graph
     if name in graph.potentials:
         return fixed_parts(graph, [graph.potentials[name].symbol], set())
-    if name not in updatable.streams:
+    if name not in updatable.summarisers:
         return fixed_parts(graph, parameters_of(graph.variables[name]), set())
-    return fixed(updatable.streams[name].template)
+    return fixed(updatable.summarisers[name].template)
 
 
 def fixed(template: Template) -> list[Symbol]:

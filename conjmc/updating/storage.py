@@ -87,7 +87,7 @@ def load(path: str | os.PathLike[str], updatable: UpdatableModel) -> AbsorbedDat
             )
         statistics = moved
     statistics = {
-        k: updatable.streams[k].verified(stats, saved.point) for k, stats in statistics.items()
+        k: updatable.summarisers[k].verified(stats, saved.point) for k, stats in statistics.items()
     }
     return AbsorbedData(updatable, statistics, origins, discounted, columns)
 

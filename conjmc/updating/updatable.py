@@ -54,17 +54,17 @@ class UpdatableModel:
             for name, symbols in self._uses.items()
             for leaf in row_inputs.leaves_by_value(graph, symbols)
         }
-        self.streams = {
+        self.summarisers = {
             variable.name: Summariser(
                 Template(graph, variable, with_gaps, self.point, self._priors.keys())
             )
             for variable, with_gaps in row_inputs.observed_variables(graph, self.point)
         }
-        self._readers = {k: BatchReader(x.template, coords, dims) for k, x in self.streams.items()}
-        self._keys = {key for s in self.streams.values() for x in s.inputs for key in x.keys}
-        counting = ((name, self._counts_rows(x.template)) for name, x in self.streams.items())
-        self._counting = {name: user for name, user in counting if user}
-        self._observed_by = {name: _observed_keys(x.template) for name, x in self.streams.items()}
+        templates = {name: x.template for name, x in self.summarisers.items()}
+        self._readers = {name: BatchReader(x, coords, dims) for name, x in templates.items()}
+        self._keys = {key for t in templates.values() for x in t.inputs for key in x.keys}
+        self._counting = {name: self._counts_rows(x) for name, x in templates.items()}
+        self._observed_by = {name: _observed_keys(x) for name, x in templates.items()}
 
     @property
     def picked_dims(self) -> set[str]:
@@ -73,16 +73,16 @@ class UpdatableModel:
 
     def check_separable(self, name: str) -> None:
         """Raise unless batches of this variable mean apart what they would together."""
-        if mixing := self.streams[name].template.mixing:
+        if mixing := self.summarisers[name].template.mixing:
             raise ValueError(mixing)
-        for input_ in self.streams[name].inputs:
+        for input_ in self.summarisers[name].inputs:
             if input_.symbol in self._priors:
                 raise ValueError(
                     f"`{self._priors[input_.symbol]}` is computed from the rows of "
                     f"`{input_.name}`, so new rows would change the prior. Compute it in NumPy, "
                     "once, instead."
                 )
-        if name in self._counting:
+        if self._counting[name]:
             raise ValueError(
                 f"`{self._counting[name]}` depends on the number of rows of `{name}`, which would "
                 "change from batch to batch. Write that number as a constant instead."
@@ -125,7 +125,7 @@ class UpdatableModel:
         statistics, sure = {}, True
         for name, values in self._selected(batch, conventions).items():
             self.check_separable(name)
-            summariser, reader = self.streams[name], self._readers[name]
+            summariser, reader = self.summarisers[name], self._readers[name]
             if any(map(cluster.is_lazy, values.values())):
                 statistics[name] = _absorb_lazily(summariser, reader, values, conventions)
             else:
@@ -150,7 +150,7 @@ class UpdatableModel:
         dims = {dim for name in chosen for dim in self._readers[name].layout_dims}
         spare = []
         for key in (key for key in named if key not in used):
-            is_known = key in self._keys or key in self.graph.named_data or key in self.streams
+            is_known = key in self._keys or key in self.graph.named_data or key in self.summarisers
             if isinstance(named, TableColumns) and chosen and not is_known:
                 spare.append(key)
             elif is_known or key not in dims:
@@ -161,10 +161,10 @@ class UpdatableModel:
         }
 
     def _check_unused(self, key: str, batch: Mapping[Any, Any]) -> None:
-        keys = {name: [k for x in s.inputs for k in x.keys] for name, s in self.streams.items()}
+        keys = {name: [k for x in s.inputs for k in x.keys] for name, s in self.summarisers.items()}
         if users := [name for name, names in keys.items() if key in names]:
             raise ValueError(f"the batch has `{key}`, but no observations of {quoted(users)}")
-        for template in (x.template for x in self.streams.values()):
+        for template in (x.template for x in self.summarisers.values()):
             if template.mixing and (key == template.name or key in self.graph.named_data):
                 raise ValueError(template.mixing)
         if key in keys:

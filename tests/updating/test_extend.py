@@ -343,7 +343,7 @@ def test_a_prior_from_earlier_data_must_be_the_same():
 def test_labels_that_only_batches_gave_keep_their_places():
     post = conjmc.posterior(build(reordered_columns, OLD, 5))
     seen = dataclasses.replace(post._absorbed, columns={("X", 1): ("x1", "x2", "x3")})
-    post = conjmc.Posterior(seen, post._labels)
+    post = conjmc.Posterior(post._model, seen)
     assert post.extend(build(reordered_columns, OLD))._absorbed.columns == seen.columns
     with pytest.raises(ValueError, match="batches gave `X` labels"):
         post.extend(build(reordered_columns, TURNED))

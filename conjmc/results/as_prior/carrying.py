@@ -101,7 +101,7 @@ def _with_statistics(
     observed, sources, joined = list[Observed](), dict[str, Source](), set[str]()
     freezer = _Freezer(solved)
     for name, stats in absorbed.statistics.items():
-        summariser = absorbed.updatable.streams[name]
+        summariser = absorbed.updatable.summarisers[name]
         if free.isdisjoint(summariser.template.original.parents):
             continue
         if stats.kept and is_hurdle(summariser.template.original):

@@ -21,7 +21,10 @@ from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.graph.rows.inputs import is_given_by_label
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan, Planner, plan_without_sampling
-from conjmc.results import as_prior, decisions, display, hyperparameters, new_data, summary
+from conjmc.results import as_prior, display, hyperparameters, new_data, summary
+from conjmc.results.decisions.difference import uplift
+from conjmc.results.decisions.elements import Elements
+from conjmc.results.decisions.ranking import best
 from conjmc.results.distributions import Distributions
 from conjmc.results.labelled import LabelledVectors, over_labels
 from conjmc.results.prior_support import why_prior_is_cut_off
@@ -251,7 +254,9 @@ class Posterior:
         If an element's upper tail has no mean, all the losses beside it are `inf`. For a matrix
         such as arm by segment, the choice is along `dim`, for each label of the other dims.
         """
-        return decisions.best(self._distributions, self._labels, name, minimize, dim)
+        if not isinstance(minimize, bool | int | np.bool_):
+            raise TypeError(f"`minimize` is True or False, not {minimize!r}; a dim goes in `dim=`")
+        return best(Elements(self._distributions, self._labels, name, dim), minimize)
 
     def uplift(
         self,
@@ -269,9 +274,8 @@ class Posterior:
         lie along `dim`, and the result has a row for each label of the other dims. `of_has_data`
         and `over_has_data` are columns of that table, and `attrs` of a Series.
         """
-        return decisions.uplift(
-            self._distributions, self._labels, name, (of, over), dim, relative, ci_prob
-        )
+        elements = Elements(self._distributions, self._labels, name, dim)
+        return uplift(elements, (of, over), relative, ci_prob)
 
     def as_prior(self) -> dict[str, Any]:
         """Add the free variables to the model in context, with this posterior as their prior.

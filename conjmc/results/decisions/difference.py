@@ -17,9 +17,7 @@ from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.huge_draws import OVERFLOW
 from conjmc.results.decisions.infinite_moments import LARGEST_SHARE, mean_of
 from conjmc.results.decisions.scalar_integrals import Cdf, first_is_larger, quantiles
-from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import interval_ends
-from conjmc.results.tree import Labels
 
 
 @dataclass(frozen=True)
@@ -34,16 +32,9 @@ class _Uplift:
 
 
 def uplift(
-    distributions: Distributions,
-    labels: Labels,
-    name: str,
-    pair: tuple[Any, Any],
-    dim: str | None,
-    relative: bool,
-    ci_prob: float | None,
+    elements: Elements, pair: tuple[Any, Any], relative: bool, ci_prob: float | None
 ) -> pd.Series | pd.DataFrame:
-    ends = interval_ends(ci_prob)
-    elements = Elements(distributions, labels, name, dim)
+    name, ends = elements.name, interval_ends(ci_prob)
     arms = np.array([elements.layout.arm(label) for label in pair])
     if arms[0] == arms[1]:
         raise ValueError(f"`of` and `over` are the same element of `{name}`, {pair[0]!r}")

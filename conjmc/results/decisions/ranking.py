@@ -17,18 +17,11 @@ from conjmc.results.decisions.infinite_moments import (
     infinite_losses,
     mean_of,
 )
-from conjmc.results.distributions import Distributions
-from conjmc.results.tree import Labels
 
 type _Ranking = tuple[Array, Array, dict[str, Any]]
 
 
-def best(
-    distributions: Distributions, labels: Labels, name: str, minimize: bool, dim: str | None
-) -> pd.DataFrame:
-    if not isinstance(minimize, bool | int | np.bool_):
-        raise TypeError(f"`minimize` is True or False, not {minimize!r}; a dim goes in `dim=`")
-    elements = Elements(distributions, labels, name, dim)
+def best(elements: Elements, minimize: bool) -> pd.DataFrame:
     with np.errstate(all="ignore"):  # infinite moments are results here
         probability, loss, how = _ranking(elements, -1 if minimize else 1)
         has_data = elements.has_data()

@@ -50,10 +50,6 @@ class Family(ABC):
             **vars(self) | {k: np.broadcast_to(x, (count, *x.shape)) for k, x in arrays.items()}
         )
 
-    @property
-    @abstractmethod
-    def accepts(self) -> Accepts: ...
-
     @abstractmethod
     def update(self, message: Message) -> Self: ...
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.families.base import Accepts, Family, Frozen, Message
+from conjmc.families.base import Family, Frozen, Message
 from conjmc.numerics.arrays import Array, compact
 
 
@@ -17,10 +17,6 @@ class Beta(Family):
     alpha: Array
     beta: Array
 
-    @property
-    def accepts(self) -> Accepts:
-        return Accepts.PROBABILITY
-
     def update(self, message: Message) -> "Beta":
         return Beta(self.alpha + message.log, self.beta + message.log_complement)
 
@@ -28,9 +24,8 @@ class Beta(Family):
         return np.asarray((self.alpha > 0) & (self.beta > 0))
 
     def log_normalizer(self) -> Array:
-        return np.broadcast_to(
-            scipy.special.betaln(compact(self.alpha), compact(self.beta)), self.alpha.shape
-        )
+        values = scipy.special.betaln(compact(self.alpha), compact(self.beta))
+        return np.broadcast_to(values, self.alpha.shape)
 
     def log_kernel(self, x: Array) -> Array:
         return np.asarray((self.alpha - 1) * np.log(x) + (self.beta - 1) * np.log1p(-x))

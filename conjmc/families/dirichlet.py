@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.families.base import Accepts, Family, Frozen, Message
+from conjmc.families.base import Family, Frozen, Message
 from conjmc.numerics.arrays import Array, compact
 
 
@@ -15,10 +15,6 @@ class Dirichlet(Family):
     """Density proportional to prod(x**(a - 1)) over the last axis."""
 
     a: Array
-
-    @property
-    def accepts(self) -> Accepts:
-        return Accepts.SIMPLEX
 
     def update(self, message: Message) -> "Dirichlet":
         return Dirichlet(self.a + message.log)

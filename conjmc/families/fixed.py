@@ -1,6 +1,5 @@
 """SciPy's version of each scalar distribution, for known parameters."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,8 @@ import numpy as np
 import scipy
 
 from conjmc.families.base import Frozen
-from conjmc.families.numerical import Numerical
 from conjmc.families.vectors import Categorical, Multinomial, normalised
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, flat_indices
 
 FIXED: dict[str, Callable[..., Frozen]] = {
     "Bernoulli": lambda p: scipy.stats.bernoulli(p),
@@ -63,13 +61,13 @@ def reshaped(frozen: Frozen, move: Callable[[Array], Array], shape: Shape) -> Fr
     def moved(values: Any) -> Array:
         return np.array(move(np.broadcast_to(values, shape)))
 
-    if isinstance(frozen, Numerical):
-        return frozen.moved(move, shape)
     if isinstance(frozen, Piecewise):
         parts = (reshaped(part, move, shape) for part in (frozen.chosen, frozen.other))
         return Piecewise(moved(frozen.mask), *parts)
+    if hasattr(frozen, "moved"):
+        return frozen.moved(move, shape)
     if hasattr(frozen, "CORE_NDIMS"):
-        places, fields = moved(np.arange(math.prod(shape)).reshape(shape)), []
+        places, fields = moved(flat_indices(shape)), []
         for values, core in zip(vars(frozen).values(), frozen.CORE_NDIMS, strict=True):
             own = values.shape[values.ndim - core :]
             fields.append(np.broadcast_to(values, shape + own).reshape(-1, *own)[places])

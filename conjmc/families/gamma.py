@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.families.base import TINY, Accepts, Family, Frozen, Message
+from conjmc.families.base import TINY, Family, Frozen, Message
 from conjmc.numerics.arrays import Array, compact
 
 
@@ -18,10 +18,6 @@ class Gamma(Family):
     alpha: Array
     beta: Array
     inverse: bool = False
-
-    @property
-    def accepts(self) -> Accepts:
-        return Accepts.SCALE if self.inverse else Accepts.RATE
 
     def rate(self, x: Array) -> Array:
         """u for a value of x, and x for a value of u."""
@@ -35,9 +31,8 @@ class Gamma(Family):
 
     def log_normalizer(self) -> Array:
         alpha, beta = compact(self.alpha), compact(self.beta)
-        return np.broadcast_to(
-            scipy.special.gammaln(alpha) - alpha * np.log(beta), self.alpha.shape
-        )
+        values = scipy.special.gammaln(alpha) - alpha * np.log(beta)
+        return np.broadcast_to(values, self.alpha.shape)
 
     def log_kernel(self, x: Array) -> Array:
         u = self.rate(x)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.families.numerical import Numerical, with_ends
+from conjmc.families.numerical import Numerical, brief, with_ends
 from conjmc.numerics.arrays import Array, Shape
 
 
@@ -24,10 +24,7 @@ class Hurdle(Numerical):
     positive: Frozen
 
     def __repr__(self) -> str:
-        psi, median = (
-            np.array2string(np.asarray(x), precision=4, threshold=9)
-            for x in (self.psi, self.positive.median())
-        )
+        psi, median = brief(self.psi), brief(self.positive.median())
         return f"<hurdle distribution: above 0 with probability {psi}, and then median {median}>"
 
     def mean(self) -> Array:

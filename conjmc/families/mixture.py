@@ -14,7 +14,7 @@ from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.hurdle import Hurdle
 from conjmc.families.numerical import Numerical, integer_quantile, with_ends
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, flat_indices
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,8 @@ def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
         below, falls = expect(lambda mean, _: np.maximum(centre - mean, 0))
         # One side's sum may rise from nothing, as past a clip, and still be negligible.
         _, heavy = expect(lambda mean, variance: variance + (mean - centre) ** 2)
-        above, below = (
-            np.where(rises & heavy, np.inf, above),
-            np.where(falls & heavy, np.inf, below),
-        )
+        above = np.where(rises & heavy, np.inf, above)
+        below = np.where(falls & heavy, np.inf, below)
         overall = centre + above - below
         spread, grows = expect(lambda mean, variance: variance + (mean - overall) ** 2)
     return overall[()], np.where(grows | np.isinf(overall), np.inf, spread)[()]
@@ -126,9 +124,8 @@ class Mixture(Numerical):
             low, high = np.where(gap < 0, x, low), np.where(gap < 0, high, x)
             with np.errstate(all="ignore"):
                 newton = x - gap / self._average("pdf", x)
-            x = np.where(
-                settled, x, np.where((newton > low) & (newton < high), newton, (low + high) / 2)
-            )
+            inside = (newton > low) & (newton < high)
+            x = np.where(settled, x, np.where(inside, newton, (low + high) / 2))
         return np.asarray(x)[()]
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
@@ -142,9 +139,8 @@ class Mixture(Numerical):
         for nodes, frozen in self.parts:
             mine = np.flatnonzero((chosen >= start) & (chosen < start + len(nodes.weights)))
             if len(mine):
-                picked = reshaped(
-                    frozen, operator.itemgetter(chosen[mine] - start), (len(nodes.weights), *own)
-                )
+                pick = operator.itemgetter(chosen[mine] - start)
+                picked = reshaped(frozen, pick, (len(nodes.weights), *own))
                 draws.append(picked.rvs(size=(len(mine), *own), random_state=rng))
                 order.append(mine)
             start += len(nodes.weights)
@@ -158,18 +154,13 @@ class Mixture(Numerical):
         return Mixture([(nodes, frozen.marginals()) for nodes, frozen in self.parts], self.shape)
 
     def moved(self, move: Callable[[Array], Array], shape: Shape) -> "Mixture":
-        places = move(
-            np.broadcast_to(np.arange(np.prod(self.shape, dtype=int)).reshape(self.shape), shape)
-        )
+        places = move(np.broadcast_to(flat_indices(self.shape), shape))
+
+        def take(x: Array) -> Array:
+            return x.reshape(len(x), -1)[:, places]
+
         parts = [
-            (
-                nodes,
-                reshaped(
-                    frozen,
-                    lambda x: x.reshape(len(x), -1)[:, places],
-                    (len(nodes.weights), *self.shape),
-                ),
-            )
+            (nodes, reshaped(frozen, take, (len(nodes.weights), *self.shape)))
             for nodes, frozen in self.parts
         ]
         return Mixture(parts, places.shape)
@@ -180,15 +171,12 @@ class Mixture(Numerical):
         axis = x.ndim - len(self.shape)
         for nodes, frozen in self.parts:
             if nodes.weights.sum() > least:
-                yield (
-                    nodes.weights,
-                    np.moveaxis(getattr(frozen, method)(np.expand_dims(x, axis)), axis, 0),
-                )
+                values = getattr(frozen, method)(np.expand_dims(x, axis))
+                yield nodes.weights, np.moveaxis(values, axis, 0)
 
     def _average(self, method: str, x: ArrayLike) -> Array:
-        return np.asarray(
-            sum(np.tensordot(w, values, 1) for w, values in self._each(method, x, 1e-11))
-        )[()]
+        terms = (np.tensordot(w, values, 1) for w, values in self._each(method, x, 1e-11))
+        return np.asarray(sum(terms))[()]
 
     def _log_average(self, method: str, x: ArrayLike) -> Array:
         terms = [

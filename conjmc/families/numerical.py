@@ -27,16 +27,8 @@ class Numerical(ABC):
     @abstractmethod
     def ppf(self, q: ArrayLike) -> Array: ...
 
-    @abstractmethod
-    def moved(self, move: Callable[[Array], Array], shape: Shape) -> "Numerical":
-        """Broadcast to `shape`, then `move` the elements."""
-
     def __repr__(self) -> str:
-        mean, std = (
-            np.array2string(np.asarray(x), precision=4, threshold=9)
-            for x in (self.mean(), self.std())
-        )
-        return f"<distribution by quadrature: mean {mean}, sd {std}>"
+        return f"<distribution by quadrature: mean {brief(self.mean())}, sd {brief(self.std())}>"
 
     def std(self) -> Array:
         return np.sqrt(self.var())
@@ -62,6 +54,10 @@ class Numerical(ABC):
         return self.ppf(np.random.default_rng(random_state).random(shape))
 
 
+def brief(values: ArrayLike) -> str:
+    return np.array2string(np.asarray(values), precision=4, threshold=9)
+
+
 def with_ends(ppf: Callable[[Array], Array], q: Array, lowest: Any, highest: Any) -> Array:
     """As in SciPy: quantiles 0 and 1 are the ends, and there are none beyond them.
 
@@ -82,7 +78,5 @@ def integer_quantile(cdf: Callable[[Array], Array], q: Array, low: Any, high: An
         if not undecided.any():
             return np.where(high < _LARGEST, high, np.inf)[()]
         reached = cdf(np.where(undecided, middle, low + 1)) >= q - 1e-12
-        low, high = (
-            np.where(undecided & ~reached, middle, low),
-            np.where(undecided & reached, middle, high),
-        )
+        low = np.where(undecided & ~reached, middle, low)
+        high = np.where(undecided & reached, middle, high)

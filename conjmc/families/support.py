@@ -18,6 +18,7 @@ class _Rule:
 _NOT_NEGATIVE = _Rule("at least 0", lambda y: y >= 0)
 _POSITIVE = _Rule("above 0", lambda y: y > 0)
 _UNIT = _Rule("between 0 and 1", lambda y: (y >= 0) & (y <= 1))
+_SUCCESSES = [_NOT_NEGATIVE, _Rule("at most `n`", lambda y, n: y <= n, ("n",))]
 _BOUNDED = [
     _Rule("at least `lower`", lambda y, lower: y >= lower, ("lower",)),
     _Rule("at most `upper`", lambda y, upper: y <= upper, ("upper",)),
@@ -26,8 +27,8 @@ _BOUNDED = [
 _RULES: dict[str, list[_Rule]] = {
     "Bernoulli": [_Rule("0 or 1", _UNIT.holds)],
     "Beta": [_UNIT],
-    "Binomial": [_NOT_NEGATIVE, _Rule("at most `n`", lambda y, n: y <= n, ("n",))],
-    "BetaBinomial": [_NOT_NEGATIVE, _Rule("at most `n`", lambda y, n: y <= n, ("n",))],
+    "Binomial": _SUCCESSES,
+    "BetaBinomial": _SUCCESSES,
     "Categorical": [
         _NOT_NEGATIVE,
         _Rule("below the number of categories", lambda y, width: y < width, ("width",)),

@@ -9,7 +9,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from conjmc.families.numerical import Numerical
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, flat_indices
 
 
 class CdfTable:
@@ -72,7 +72,7 @@ class Tabulated(Numerical):
     def _each(self, method: Callable[[Any, Array], Array], x: ArrayLike) -> Array:
         x = np.asarray(x) + np.zeros(self.tables.shape)
         result = np.empty(x.shape)
-        which = np.broadcast_to(np.arange(self.tables.size).reshape(self.tables.shape), x.shape)
+        which = np.broadcast_to(flat_indices(self.tables.shape), x.shape)
         for index, table in enumerate(self.tables.flat):
             result[which == index] = method(table, x[which == index])
         return result[()]

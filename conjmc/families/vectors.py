@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.dirichlet import Dirichlet
-from conjmc.families.numerical import with_ends
+from conjmc.families.numerical import Numerical, with_ends
 from conjmc.numerics.arrays import Array, Shape
 
 
@@ -47,7 +47,7 @@ def normalised(p: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Categorical:
+class Categorical(Numerical):
     """One of 0 ... K - 1, with probabilities `p` along the last axis."""
 
     CORE_NDIMS = (1,)
@@ -58,12 +58,8 @@ class Categorical:
         return np.asarray(self.p @ np.arange(self.p.shape[-1]))
 
     def var(self) -> Array:
-        return np.asarray(
-            (self.p * (np.arange(self.p.shape[-1]) - self.mean()[..., None]) ** 2).sum(-1)
-        )
-
-    def std(self) -> Array:
-        return np.asarray(np.sqrt(self.var()))
+        deviations = np.arange(self.p.shape[-1]) - self.mean()[..., None]
+        return np.asarray((self.p * deviations**2).sum(-1))
 
     def pmf(self, k: ArrayLike) -> Array:
         return np.asarray(np.vecdot(self.p, _codes(k)[..., None] == np.arange(self.p.shape[-1])))
@@ -78,17 +74,8 @@ class Categorical:
     def ppf(self, q: ArrayLike) -> Array:
         return with_ends(self._quantile, np.asarray(q), -1, self.p.shape[-1] - 1)
 
-    def isf(self, q: ArrayLike) -> Array:
-        return self.ppf(1 - np.asarray(q))
-
     def sf(self, k: ArrayLike) -> Array:
         return np.asarray(np.vecdot(self.p, _codes(k)[..., None] < np.arange(self.p.shape[-1])))
-
-    def median(self) -> Array:
-        return self.ppf(0.5)
-
-    def interval(self, confidence: float) -> tuple[Array, Array]:
-        return self.ppf((1 - confidence) / 2), self.ppf((1 + confidence) / 2)
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng = np.random.default_rng(random_state)
@@ -132,9 +119,8 @@ class Multinomial(_Vectors):
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         batch = _batch(size, np.broadcast_shapes(self.n.shape, self.p.shape[:-1]))
-        return np.random.default_rng(random_state).multinomial(
-            self.n.astype(np.int64), self.p, batch
-        )
+        rng = np.random.default_rng(random_state)
+        return rng.multinomial(self.n.astype(np.int64), self.p, batch)
 
 
 @dataclass(frozen=True)
@@ -147,9 +133,8 @@ class DirichletMultinomial(_Vectors):
     n: Array
 
     def marginals(self) -> Frozen:
-        return scipy.stats.betabinom(
-            self.n[..., None], self.a, self.a.sum(-1, keepdims=True) - self.a
-        )
+        others = self.a.sum(-1, keepdims=True) - self.a
+        return scipy.stats.betabinom(self.n[..., None], self.a, others)
 
     def logpmf(self, counts: ArrayLike) -> Array:
         prior = Dirichlet(self.a).log_normalizer()
@@ -201,9 +186,8 @@ class MultivariateT(_Vectors):
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng, light = np.random.default_rng(random_state), np.isinf(self.df)
         batch = _batch(size, np.broadcast_shapes(self.loc.shape[:-1], self.shape.shape[:-2]))
-        noise = np.matvec(
-            np.linalg.cholesky(self.shape), rng.standard_normal((*batch, self.loc.shape[-1]))
-        )
+        white = rng.standard_normal((*batch, self.loc.shape[-1]))
+        noise = np.matvec(np.linalg.cholesky(self.shape), white)
         df = np.where(light, 1, self.df)
         stretch = np.where(light, 1, np.sqrt(df / rng.chisquare(df, batch)))
         return np.asarray(self.loc + noise * stretch[..., None])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.families.base import TINY, Accepts, Family, Frozen, Message
+from conjmc.families.base import TINY, Family, Frozen, Message
 from conjmc.numerics.arrays import Array
 
 
@@ -21,10 +21,6 @@ class Wishart(Family):
 
     nu: Array
     scatter: Array
-
-    @property
-    def accepts(self) -> Accepts:
-        return Accepts.MATRIX
 
     @property
     def width(self) -> int:

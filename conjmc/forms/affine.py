@@ -11,7 +11,7 @@ import scipy
 from conjmc import limits
 from conjmc.forms.base import Form, Unsupported
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape, Sparse, compact, flatten
+from conjmc.numerics.arrays import Array, Shape, Sparse, compact, flatten, moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,21 +42,16 @@ class Affine(Form):
     @classmethod
     def constant(cls, values: Array) -> "Affine":
         pick = np.broadcast_to(np.zeros((), dtype=int), np.shape(values))
-        return cls(
-            frozenset(), np.asarray(values, dtype=float), scipy.sparse.csr_array((1, 0)), pick
-        )
+        no_columns = scipy.sparse.csr_array((1, 0))
+        return cls(frozenset(), np.asarray(values, dtype=float), no_columns, pick)
 
     def rows(self) -> Sparse:
         """One row of coefficients per element."""
         return take_rows(self.matrix, self.pick.reshape(-1))
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Affine":
-        offset = compact(self.offset)
-        offset = offset.reshape(()) if offset.size == 1 else move(self._full(offset))
+        offset = moved(self.offset, self.shape, move)
         return dataclasses.replace(self, offset=offset, pick=np.asarray(move(self.pick)))
-
-    def _full(self, values: Array) -> Array:
-        return np.broadcast_to(values, self.shape)
 
 
 def concatenate(forms: Sequence[Affine]) -> Affine:
@@ -114,7 +109,7 @@ def contract(form: Affine, weights: Array) -> Affine:
     combine = sparse.from_rows(table(weights), table(form.pick), form.matrix.shape[0])
     offset = compact(form.offset)
     if offset.any():
-        offset = np.vecdot(*np.broadcast_arrays(form._full(offset), weights))
+        offset = np.vecdot(*np.broadcast_arrays(np.broadcast_to(offset, form.shape), weights))
     else:
         offset = np.zeros(())
     pick = np.broadcast_to(np.arange(count).reshape(distinct), shape)

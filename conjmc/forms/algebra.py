@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,13 @@ def broadcast(value: Value, shape: Shape) -> Value:
 def gather(values: Sequence[Value], places: Array) -> Value:
     """Index the values, ravelled end to end."""
     joined: Value
-    if not any(isinstance(value, Form) for value in values):
+    if not _any(Form, *values):
         joined = np.concatenate([np.ravel(value) for value in values])
-    elif _any_polynomial(*values):
+    elif _any(Polynomial, *values):
         joined = polynomial.concatenate([as_polynomial(value) for value in values])
-    elif _any_affine(*values):
+    elif _any(Affine, *values):
         joined = affine.concatenate([as_affine(value) for value in values])
-    elif _any_scaled(*values):
+    elif _any(Scaled, *values):
         joined = scaled.concatenate(_all_scaled(*values))
     else:
         joined = monomial.concatenate([as_monomial(value) for value in values])
@@ -72,13 +73,13 @@ def simplified(value: Value) -> Value:
 
 
 def add(left: Value, right: Value) -> Value:
-    if _any_polynomial(left, right):
+    if _any(Polynomial, left, right):
         return polynomial.add(as_polynomial(left), as_polynomial(right))
-    if _any_affine(left, right) or _any_scaled(left, right):
+    if _any(Affine | Scaled, left, right):
         return affine.add(as_affine(left), as_affine(right))
     if _is_logged(left) or _is_logged(right):
         return log(multiply(exp(left), exp(right)))
-    if isinstance(left, Ratio) or isinstance(right, Ratio):
+    if _any(Ratio, left, right):
         (a, b), (c, d) = _fraction(left), _fraction(right)
         above = monomial.add(monomial.multiply(a, d), monomial.multiply(c, b))
         return monomial.divide(above, monomial.multiply(b, d))
@@ -90,7 +91,7 @@ def negative(value: Value) -> Value:
 
 
 def multiply(left: Value, right: Value) -> Value:
-    if _any_polynomial(left, right):
+    if _any(Polynomial, left, right):
         return polynomial.multiply(as_polynomial(left), as_polynomial(right))
     if not isinstance(left, Form):
         left, right = right, left
@@ -98,13 +99,13 @@ def multiply(left: Value, right: Value) -> Value:
         return np.multiply(left, right, dtype=float)
     if isinstance(left, Affine) and not isinstance(right, Form):
         return affine.scale(left, np.asarray(right, dtype=float))
-    if _any_scaled(left, right):
-        if not _any_affine(left, right):
+    if _any(Scaled, left, right):
+        if not _any(Affine, left, right):
             return scaled.multiply(*_all_scaled(left, right))
         return scaled.times_affine(*((left, right) if isinstance(left, Scaled) else (right, left)))
     if _is_logged(left) and not isinstance(right, Form):
         return log(power(exp(left), right))
-    if isinstance(left, Ratio) or isinstance(right, Ratio):
+    if _any(Ratio, left, right):
         (a, b), (c, d) = _fraction(left), _fraction(right)
         return monomial.divide(monomial.multiply(a, c), monomial.multiply(b, d))
     return monomial.multiply(as_monomial(left), as_monomial(right))
@@ -185,32 +186,24 @@ def total(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
 def matmul(left: Value, right: Value, generic_points: Array) -> Value:
     if shape_of(left)[-1] != shape_of(right)[-2]:
         raise ValueError(f"shapes {shape_of(left)} and {shape_of(right)} do not match")
-    if not (_any_affine(left, right) or _any_scaled(left, right) or _any_polynomial(left, right)):
+    if not _any(Affine | Scaled | Polynomial, left, right):
         return matrices.matmul(as_monomial(left), as_monomial(right), generic_points)
-    if shape_of(left)[-1] == 1 and _any_scaled(left, right):  # an outer product has no sum
+    if shape_of(left)[-1] == 1 and _any(Scaled, left, right):  # an outer product has no sum
         return multiply(left, right)
     rows = rearranged(left, lambda x: x[..., :, None, :])
     columns = rearranged(right, lambda x: x.mT[..., None, :, :])
-    if _any_polynomial(left, right):
+    if _any(Polynomial, left, right):
         return polynomial.sum_last(multiply(rows, columns))
     form, weights = (rows, columns) if isinstance(left, Form) else (columns, rows)
     if not isinstance(weights, Form):
         return affine.contract(as_affine(form), weights)
-    if not _any_scaled(left, right):
+    if not _any(Scaled, left, right):
         raise Unsupported("a product")
     return affine.contract(as_affine(multiply(form, weights)), np.ones(1))
 
 
-def _any_affine(*values: Value) -> bool:
-    return any(isinstance(value, Affine) for value in values)
-
-
-def _any_polynomial(*values: Value) -> bool:
-    return any(isinstance(value, Polynomial) for value in values)
-
-
-def _any_scaled(*values: Value) -> bool:
-    return any(isinstance(value, Scaled) for value in values)
+def _any(kind: type | UnionType, *values: Value) -> bool:
+    return any(isinstance(value, kind) for value in values)
 
 
 def _all_scaled(*values: Value) -> list[Scaled]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.polynomial import Polynomial
-from conjmc.numerics.arrays import Array, Shape, compact
+from conjmc.numerics.arrays import Array, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,8 @@ class Linked(Form):
         shape, before = form.shape, (slice(None),) * axis
         slices = (operator.itemgetter((*before, slice(k, k + 1))) for k in range(shape[axis]))
         level = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
-        return cls(
-            [form.rearranged(own).broadcast(shape) for own in slices], np.broadcast_to(level, shape)
-        )
+        logits = [form.rearranged(pick).broadcast(shape) for pick in slices]
+        return cls(logits, np.broadcast_to(level, shape))
 
     @property
     def names(self) -> frozenset[str]:  # type: ignore[override]
@@ -45,9 +44,8 @@ class Linked(Form):
             np.unique(self.level.reshape(-1, self.shape[-1]), axis=0), [range(len(self.logits))]
         ):
             raise Unsupported("probabilities that are not a whole softmax")
-        for factor in (f for logit in self.logits for product in logit.products for f in product):
-            if any(
-                np.any(x != x[..., :1]) for x in map(np.atleast_1d, map(compact, factor.fields()))
-            ):
-                raise Unsupported("probabilities that are not a whole softmax")
+        factors = (f for logit in self.logits for product in logit.products for f in product)
+        fields = (np.atleast_1d(x) for factor in factors for x in factor.fields())
+        if any(np.any(x != x[..., :1]) for x in fields):
+            raise Unsupported("probabilities that are not a whole softmax")
         return [logit.rearranged(operator.itemgetter((..., 0))) for logit in self.logits]

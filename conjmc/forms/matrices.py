@@ -96,11 +96,8 @@ def matmul(left: Monomial, right: Monomial, generic_points: Array) -> Monomial:
             right.rearranged(lambda x: x.mT[..., None, :, :]),
         )
         return monomial.sum_last(terms, generic_points)
-    shape = (
-        *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
-        left.shape[-2],
-        right.shape[-1],
-    )
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape = (*batch, left.shape[-2], right.shape[-1])
     constant = rows.constant @ columns.constant.mT
     by_row = left.like_product(constant, rows.slot[..., None], rows.power[..., None], shape)
     slot, power = columns.slot[..., None, :], columns.power[..., None, :]

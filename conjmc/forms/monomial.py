@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from conjmc.forms.base import Form, Unsupported
-from conjmc.numerics.arrays import Array, Shape, compact, flatten
+from conjmc.numerics.arrays import Array, Shape, compact, flatten, moved
 
 ROUNDING = 1e-13  # the relative error that a chain of constants may have picked up
 
@@ -56,23 +56,14 @@ class Monomial(Form):
         return cls(frozenset(), np.asarray(values, dtype=float), np.zeros(()), slot, np.ones(()))
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Monomial":
-        def moved(field: Array) -> Array:
-            if compact(field).size == 1:
-                return compact(field).reshape(())
-            return np.asarray(move(np.broadcast_to(field, self.shape)))
-
-        offset, coefficient, power = map(moved, (self.offset, self.coefficient, self.power))
+        fields = (self.offset, self.coefficient, self.power)
+        offset, coefficient, power = (moved(x, self.shape, move) for x in fields)
         slot = np.asarray(move(self.slot))
         return Monomial(self.names, offset, coefficient, slot, power, self.part)
 
-    def fields(self) -> tuple[Array, Array, Array, Array]:
+    def fields(self) -> tuple[Array, ...]:
         """Offset, coefficient, slot and power, each without the axes that it is constant along."""
-        return (
-            compact(self.offset),
-            compact(self.coefficient),
-            compact(self.slot),
-            compact(self.power),
-        )
+        return tuple(map(compact, (self.offset, self.coefficient, self.slot, self.power)))
 
     def as_product(self) -> tuple[Array, Array, Array]:
         """Factor, slot and power, such that this is `factor * x[slot] ** power` with x[0] = 1."""
@@ -82,11 +73,8 @@ class Monomial(Form):
             raise Unsupported("a sum")
         if live.all():
             return coefficient, slot, power
-        return (
-            np.where(live, coefficient, offset),
-            np.where(live, slot, 0),
-            np.where(live, power, 0),
-        )
+        factor = np.where(live, coefficient, offset)
+        return factor, np.where(live, slot, 0), np.where(live, power, 0)
 
     def like_product(self, factor: Array, slot: Array, power: Array, shape: Shape) -> "Monomial":
         """The inverse of `as_product`."""
@@ -232,9 +220,7 @@ def _where(condition: Array, chosen: Array, other: Array) -> Array:
 
 def _times(left: Array, right: Array) -> Array:
     """A product that stays small when one side is all zero."""
-    if (not left.any() and np.isfinite(right).all()) or (
-        not right.any() and np.isfinite(left).all()
-    ):
+    if any(not x.any() and np.isfinite(y).all() for x, y in ((left, right), (right, left))):
         return np.zeros(())
     return np.asarray(left * right)
 

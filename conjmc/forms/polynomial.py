@@ -88,8 +88,6 @@ def _is_zero(factor: Monomial) -> bool:
 
 
 def _check_size(products: int, elements: int) -> None:
-    if (
-        products > limits.MAX_POLYNOMIAL_TERMS
-        or products * elements > limits.MAX_POLYNOMIAL_ENTRIES
-    ):
+    entries = products * elements
+    if products > limits.MAX_POLYNOMIAL_TERMS or entries > limits.MAX_POLYNOMIAL_ENTRIES:
         raise Unsupported("too many products")

@@ -11,7 +11,7 @@ from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import Monomial
 from conjmc.forms.tape import Columns
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten
+from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten, moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +28,8 @@ class Scaled(Form):
         return self.base.shape
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Scaled":
-        key = compact(self.key)
-        key = key.reshape(()) if key.size == 1 else move(np.broadcast_to(key, self.shape))
-        return Scaled(self.names, self.base.rearranged(move), np.asarray(key), self.columns)
+        key = moved(self.key, self.shape, move)
+        return Scaled(self.names, self.base.rearranged(move), key, self.columns)
 
     def constant(self) -> Array:
         if self.base.names:

@@ -71,9 +71,8 @@ class Block:
     def covariance(self, rows: Sparse, width: int = 1) -> Array:
         """At unit precision, the covariance of each run of `width` elements of `rows @ x`."""
         depth = len(self.factor.core_inverse) + len(self.factor.levels) + 1
-        step = width * max(
-            limits.CHUNK_DENSE // (width * (depth if width == 1 else len(self.mean))), 1
-        )
+        per_run = width * (depth if width == 1 else len(self.mean))
+        step = width * max(limits.CHUNK_DENSE // per_run, 1)
         parts = [np.empty((0, width, width))]
         for span in spans(rows.shape[0], step):
             white = self.factor.whiten((rows[span] @ self.basis).T.tocsr())
@@ -183,10 +182,9 @@ def _well_conditioned(matrix: Sparse, gram: Sparse) -> tuple[Sparse, Cholesky, S
             pass
         factor = factorize(gram + sparse.diagonal(_RIDGE * diagonal))
         weak = factor.pivots**2 <= 2 * _WEAK * diagonal[factor.order]
-        differences = factor.colour(sparse.diagonal(factor.pivots * weak))[
-            :, np.argsort(factor.order)
-        ]
-        step = differences + sparse.diagonal(1.0 - weak[np.argsort(factor.order)])
+        place = np.argsort(factor.order)
+        differences = factor.colour(sparse.diagonal(factor.pivots * weak))[:, place]
+        step = differences + sparse.diagonal(1.0 - weak[place])
         basis, matrix = sparse.product(basis, step), sparse.product(matrix, step)
         gram = sparse.gram(matrix)
     raise np.linalg.LinAlgError("Matrix stays ill-conditioned")

@@ -55,7 +55,7 @@ class Equations:
         linked = scipy.sparse.csr_array(cells, shape=(width, width))[:-1, :-1]
         self.pattern = pattern = Pattern(linked if links is None else linked + links)
         upper = terms.where(pattern.place[terms.first] <= pattern.place[terms.second])
-        entries = self.entries(upper.first, upper.second)
+        entries = pattern.entries(upper.first, upper.second)
         places = entries.astype(np.int32), upper.feature.astype(np.int32)
         self._assemble = scipy.sparse.csr_array(
             (upper.value, places), shape=(pattern.stored, terms.features)
@@ -63,10 +63,7 @@ class Equations:
         self._magnitudes = abs(self._assemble[pattern.diagonal])
         self.work = pattern.work + self._assemble.nnz + terms.features
         self.peak = max(pattern.peak, terms.features)
-
-    def entries(self, first: Array, second: Array) -> Array:
-        """Where the factors' `covariance` stores that of these linked unknowns."""
-        return self.pattern.entries(self.pattern.place[first], self.pattern.place[second])
+        self.entries = pattern.entries
 
     def factor(self, features: Array) -> Factors:
         return Factors(self.pattern, self._assemble @ features, self._magnitudes @ np.abs(features))
@@ -126,24 +123,16 @@ class SchurComplement:
         derived = features[first] * features[second] / pivots[own_class]
         rest = self._rest.factor(np.concatenate([features, derived]))
         log_volume = self._counts @ np.log(2 * np.pi / pivots) / 2
-        return _PeeledFactors(
-            self,
-            features,
-            pivots,
-            rest,
-            rest.log_volume + log_volume,
-            rest.log_integral + log_volume,
-            rest.rounding,
-        )
+        totals = rest.log_volume + log_volume, rest.log_integral + log_volume, rest.rounding
+        return _PeeledFactors(self, features, pivots, rest, *totals)
 
     def back_substitute(self, features: Array, pivots: Array, rest: Factors, noise: Array) -> Array:
         """Overwrites `noise`."""
         others = with_one(rest.solve(noise[self._kept[:-1]]))
         own = noise[self._chosen]
         own *= (pivots**-0.5).take(self._classes, axis=0)
-        own -= self._coupling @ (
-            others[self._unknown] * features[self._feature] / pivots[self._class]
-        )
+        coefficients = others[self._unknown] * features[self._feature] / pivots[self._class]
+        own -= self._coupling @ coefficients
         if not isinstance(self._chosen, slice):
             noise[self._chosen] = own
         noise[self._kept[:-1]] = others[:-1]
@@ -174,9 +163,8 @@ def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurCompl
     pivots = scipy.sparse.csr_array(cells, shape=(terms.size, terms.features))
     # The effects of one variable have the same features in their pivots.
     marks = np.random.default_rng(0).integers(2**40, size=terms.features).astype(float)
-    _, kind, counts = np.unique(
-        pivots.astype(bool) @ marks, return_inverse=True, return_counts=True
-    )
+    signatures = pivots.astype(bool) @ marks
+    _, kind, counts = np.unique(signatures, return_inverse=True, return_counts=True)
     for candidate in np.argsort(-counts)[:4]:
         member = np.append(kind == candidate, False)
         chosen, own = np.flatnonzero(member), member[terms.first] & (terms.first != terms.second)

@@ -88,7 +88,7 @@ class Pattern:
         self._codes = np.concatenate([np.empty(0, dtype=int), *codes])
         self.dense = slice(self.core.start + len(self._codes), None)
         self.stored = self.dense.start + width**2
-        self.diagonal = self.entries(np.arange(size + 1), np.arange(size + 1))
+        self.diagonal = self._entries_at(np.arange(size + 1), np.arange(size + 1))
         self.levels: list[_Level] = []
         for level in codes:
             self.levels.append(self._level(level))
@@ -97,7 +97,10 @@ class Pattern:
         self.peak = max([self.stored, *(len(level.left) for level in self.levels)])
 
     def entries(self, first: Array, second: Array) -> Array:
-        """Where the entries between these places are stored."""
+        """Where the entries between these linked unknowns are stored."""
+        return self._entries_at(self.place[first], self.place[second])
+
+    def _entries_at(self, first: Array, second: Array) -> Array:
         low, high, start = np.minimum(first, second), np.maximum(first, second), self.core.start
         entries = np.where(
             low < start, low, self.dense.start + (low - start) * self.width + high - start
@@ -113,7 +116,7 @@ class Pattern:
         listed = neighbour <= self.size - self.border
         ends = np.searchsorted(owner, owner, side="right")
         left, right = runs(position, (ends - position) * listed)
-        target = self.entries(neighbour[left], neighbour[right])
+        target = self._entries_at(neighbour[left], neighbour[right])
         [updated], which = distinct(target)
         return _Level(
             slice(column[0], column[-1] + 1),
@@ -133,11 +136,8 @@ class Pattern:
 def _border(links: Sparse) -> Array:
     size = links.shape[0]
     border = np.flatnonzero(np.diff(links.indptr) > size / 4)
-    return (
-        border
-        if size >= _LEAST_BORDERED and _LEAST_BORDER <= len(border) < size / 4
-        else border[:0]
-    )
+    pays = size >= _LEAST_BORDERED and _LEAST_BORDER <= len(border) < size / 4
+    return border if pays else border[:0]
 
 
 class Factors:
@@ -151,10 +151,8 @@ class Factors:
     def __init__(self, pattern: Pattern, values: Array, magnitudes: Array) -> None:
         self._pattern, self._values, size = pattern, values, pattern.size
         values[-1] += 1  # keeps the last pivot positive when the fit is perfect
-        core, border = (
-            values[pattern.dense].reshape(pattern.width, pattern.width, -1).T,
-            pattern.border,
-        )
+        core = values[pattern.dense].reshape(pattern.width, pattern.width, -1).T
+        border = pattern.border
         for level in pattern.levels:
             coupling = values[level.entries]
             multipliers = coupling / values[level.columns].take(level.owner, axis=0)
@@ -162,9 +160,8 @@ class Factors:
             products *= coupling.take(level.right, axis=0)
             values[level.updated] -= level.by_updated @ products
             if border:
-                core[:, -border:, -border:] -= level.bordering(multipliers).mT @ level.bordering(
-                    coupling
-                )
+                update = level.bordering(multipliers).mT @ level.bordering(coupling)
+                core[:, -border:, -border:] -= update
             coupling[...] = multipliers
         self._core = dense.or_nan(np.linalg.cholesky, core)
         roots = np.diagonal(self._core, axis1=1, axis2=2).T
@@ -191,17 +188,12 @@ class Factors:
         pattern, values = self._pattern, self._values
         stored, root = np.zeros(values.shape), self._core[:, :-1, :-1]
         inverse = dense.solve_triangular(root, np.eye(root.shape[-1]))
-        core, border = (
-            stored[pattern.dense].reshape(pattern.width, pattern.width, -1).T,
-            pattern.border,
-        )
+        core = stored[pattern.dense].reshape(pattern.width, pattern.width, -1).T
+        border = pattern.border
         core[:, :-1, :-1] = inverse.mT @ inverse
         for level in reversed(pattern.levels):
-            multipliers, shared, count = (
-                values[level.entries],
-                stored[level.target],
-                len(level.owner),
-            )
+            multipliers, shared = values[level.entries], stored[level.target]
+            count = len(level.owner)
             own = sparse.summing(level.left, count) @ (multipliers[level.right] * shared)
             mirrored = sparse.summing(level.right, count, 1.0 * (level.left != level.right))
             own += mirrored @ (multipliers[level.left] * shared)

@@ -40,9 +40,8 @@ class Noise:
                 residual = residual @ self.whitener[0].T
             else:
                 residual = np.matvec(self.whitener[self.which], residual)
-        return Residuals(
-            residual * self.weight[:, None], self.slot, self.wishart, self.key[:, None]
-        )
+        weighted = residual * self.weight[:, None]
+        return Residuals(weighted, self.slot, self.wishart, self.key[:, None])
 
     def whitening_matrix(self) -> Sparse:
         count, width = self.slot.shape
@@ -84,9 +83,8 @@ def pool(
     group, groups = pick[:, 0], matrix.shape[0]
     fields = [pick, noise.which, noise.slot, noise.key]
     member = _members(group, groups) if pick.size > groups else None
-    if member is None or not all(
-        _is_uniform(group, member, x) for x in fields[pick.shape[1] == 1 :]
-    ):
+    must_agree = fields[1:] if pick.shape[1] == 1 else fields
+    if member is None or not all(_is_uniform(group, member, x) for x in must_agree):
         return Rows(matrix[pick.ravel()], target, noise), ()
 
     # Measuring from one member of each group keeps the digits of data at a large offset.

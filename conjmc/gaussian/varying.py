@@ -34,9 +34,8 @@ class Keyed:
 
     def at(self, givens: Array) -> Sparse:
         """The coefficients on v, for one g."""
-        return self.matrix @ sparse.from_rows(
-            givens[self.key, None], self.unknown[:, None], self.size + 1
-        )
+        weights = sparse.from_rows(givens[self.key, None], self.unknown[:, None], self.size + 1)
+        return self.matrix @ weights
 
     def times(self, values: Array, givens: Array) -> Array:
         """The rows, for columns of v and of g."""
@@ -128,9 +127,8 @@ class _Expansion:
         self.size, self._rows = rows.size, rows
         fixed = rows.at(reference)
         target = -fixed[:, [self.size]].toarray()
-        solved = block.solve(
-            [Rows(fixed[:, : self.size], target, Noise.unit(len(target)))], np.arange(self.size)
-        )
+        at_reference = Rows(fixed[:, : self.size], target, Noise.unit(len(target)))
+        solved = block.solve([at_reference], np.arange(self.size))
         self._change = scipy.sparse.block_array(
             [[solved.basis, solved.mean], [None, [[1.0]]]], format="csr"
         )
@@ -171,27 +169,20 @@ class _Expansion:
         equations = _equations(self._rebased, links)
         entry = equations.entries(unknown[left], unknown[right])
         (entry, first, second), which = distinct(entry, key[left], key[right])
-        cells = (
-            random.data[left] * random.data[right],
-            (row[left] * width + row[right] % width, which),
-        )
+        products = random.data[left] * random.data[right]
+        cells = products, (row[left] * width + row[right] % width, which)
         combine = scipy.sparse.csr_array(cells, shape=(random.shape[0] * width, len(entry)))
 
         means, covariances = [], []
         step = max(limits.CHUNK_DENSE // max(equations.peak, len(entry), self.size), 1)
         for span in spans(givens.shape[1], step):
-            factors = equations.factor(givens[:, span])
-            own = row_givens[:, span]
-            means.append(
-                rows.times(with_one(factors.solve(np.zeros((self.size, own.shape[1])))), own).T
-            )
-            covariances.append(
-                (combine @ (factors.covariance()[entry] * own[first] * own[second])).T
-            )
+            factors, g = equations.factor(givens[:, span]), row_givens[:, span]
+            mean = factors.solve(np.zeros((self.size, g.shape[1])))
+            means.append(rows.times(with_one(mean), g).T)
+            covariances.append((combine @ (factors.covariance()[entry] * g[first] * g[second])).T)
         shape = (givens.shape[1], random.shape[0] // width, width)
-        return np.concatenate(means).reshape(shape), np.concatenate(covariances).reshape(
-            *shape, width
-        )
+        covariance = np.concatenate(covariances).reshape(*shape, width)
+        return np.concatenate(means).reshape(shape), covariance
 
 
 class _ByProducts:
@@ -219,24 +210,17 @@ class _ByRows:
         count, self._width = rows.matrix.shape[0], rows.size + 1
         self.pattern = Pattern(scipy.sparse.csr_array(np.ones((rows.size, rows.size))))
         place = self.pattern.place[rows.unknown[rows.matrix.indices]]
-        cells = (
-            sparse.entry_rows(rows.matrix) * self._width + place,
-            rows.key[rows.matrix.indices],
-        )
+        cells = sparse.entry_rows(rows.matrix) * self._width + place, rows.key[rows.matrix.indices]
         self._assemble = scipy.sparse.csr_array(
             (rows.matrix.data, cells), shape=(count * self._width, rows.key.max() + 1)
         )
-        self.work, self.peak = (
-            self.pattern.work + self.cost(rows),
-            max(self.pattern.peak, count * self._width),
-        )
+        self.entries = self.pattern.entries
+        self.work = self.pattern.work + self.cost(rows)
+        self.peak = max(self.pattern.peak, count * self._width)
 
     @staticmethod
     def cost(rows: Keyed) -> int:
         return int(rows.matrix.nnz + rows.matrix.shape[0] * (rows.size + 1) * (1 + rows.size / 20))
-
-    def entries(self, first: Array, second: Array) -> Array:
-        return self.pattern.entries(self.pattern.place[first], self.pattern.place[second])
 
     def factor(self, givens: Array) -> Factors:
         rows = self._assemble @ givens[: self._assemble.shape[1]]

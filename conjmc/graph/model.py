@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pytensor.graph.traversal import applys_between, graph_inputs
-from pytensor.scalar import Cast
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.errors import quoted
 from conjmc.graph.distributions import Distribution, distribution_of
-from conjmc.graph.evaluate.interpreter import core_op, evaluator
+from conjmc.graph.evaluate.interpreter import casts_to_integer, evaluator
 from conjmc.graph.evaluate.rearrange import IDENTITIES
 from conjmc.graph.ops.hurdle import as_plain
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.walk import Node, Symbol, Walker, nodes_between
 from conjmc.numerics.arrays import Array
 
 
@@ -64,6 +63,11 @@ class Variable:
         return self.value is not None
 
     @property
+    def op(self) -> Any:
+        """The op of `node`, or None."""
+        return self.node and self.node.op
+
+    @property
     def inputs(self) -> list[Symbol]:
         """What its density is computed from, other than a free variable's own value."""
         uses = list(self.node.inputs) if self.node else []
@@ -93,7 +97,7 @@ class Variable:
 
     @property
     def support_ndim(self) -> int:
-        return int(getattr(self.node.op, "ndim_supp", 0) or 0) if self.node else 0
+        return int(getattr(self.op, "ndim_supp", 0) or 0)
 
 
 @dataclass(frozen=True)
@@ -152,13 +156,16 @@ class ModelGraph:
         """With those of the observations that statistics have replaced."""
         return frozenset([*(v.symbol for v in self.variables.values()), *self.observations])
 
+    @property
+    def density_inputs(self) -> list[Symbol]:
+        """What the joint density is computed from: parameters, observations and Potentials."""
+        uses = [symbol for variable in self.variables.values() for symbol in variable.inputs]
+        return [*uses, *(potential.symbol for potential in self.potentials.values())]
+
     @functools.cached_property
     def input_size(self) -> int:
         """How many numbers the density reads: its data, covariates and other constants."""
-        uses = [symbol for variable in self.variables.values() for symbol in variable.inputs]
-        leaves = graph_inputs(
-            [*uses, *(potential.symbol for potential in self.potentials.values())]
-        )
+        leaves = graph_inputs(self.density_inputs)
         return sum(np.size(self.data.get(leaf, getattr(leaf, "data", 0))) for leaf in leaves)
 
     def evaluator(self, point: Mapping[str, Any] | None = None) -> Walker:
@@ -182,7 +189,7 @@ class ModelGraph:
         value = self.observations[variable.symbol]
         while value.owner and isinstance(value.owner.op, (DimShuffle, *IDENTITIES)):
             value = value.owner.inputs[0]
-        if value.owner and isinstance(core_op(value.owner.op), Cast) and value.dtype[0] in "iu":
+        if value.owner and casts_to_integer(value.owner):
             [source] = self.evaluator()(value.owner.inputs)
             return np.asarray(source) if source.dtype.kind == "f" else None
         return None
@@ -198,9 +205,8 @@ class ModelGraph:
 
     def random_nodes(self, symbols: Iterable[Symbol]) -> list[Node]:
         """The random nodes behind `symbols` that are not variables of the model."""
-        nodes = applys_between(self.symbols, [s for s in symbols if s not in self.symbols])
-        own = (node for node in nodes if self.symbols.isdisjoint(node.outputs))
-        return [node for node in own if isinstance(node.op, RNGConsumerOp)]
+        nodes = nodes_between(self.symbols, symbols)
+        return [node for node in nodes if isinstance(node.op, RNGConsumerOp)]
 
     def whole(self, name: str) -> Variable:
         """A variable with its own parameters, though it be a hurdle or split at its gaps."""

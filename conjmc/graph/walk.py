@@ -1,13 +1,21 @@
 """One traversal of PyTensor graphs, shared by every interpreter in this package."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
+
+from pytensor.graph.traversal import applys_between
 
 type Symbol = Any  # a pytensor Variable
 type Node = Any  # a pytensor Apply
 
 _LARGE = 2**16
+
+
+def nodes_between(inputs: Set[Symbol], outputs: Iterable[Symbol]) -> list[Node]:
+    """The nodes that compute `outputs` from `inputs`, without those that make an input."""
+    nodes = applys_between(inputs, [x for x in outputs if x not in inputs])
+    return [node for node in nodes if inputs.isdisjoint(node.outputs)]
 
 
 class Walker:

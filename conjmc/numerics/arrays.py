@@ -1,7 +1,7 @@
 """Array types, and helpers that keep broadcast arrays from being copied."""
 
 import math
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,17 @@ def flatten(array: ArrayLike, shape: Shape) -> Array:
     return np.broadcast_to(array, shape).reshape(-1)
 
 
+def flat_indices(shape: Shape) -> Array:
+    """An array of `shape` that holds each element's position in C order."""
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def moved(array: ArrayLike, shape: Shape, move: Callable[[Array], Array]) -> Array:
+    """Broadcast to `shape` and `move` the elements. A single value stays a scalar."""
+    array = compact(array)
+    return array.reshape(()) if array.size == 1 else np.asarray(move(np.broadcast_to(array, shape)))
+
+
 def total(array: ArrayLike, shape: Shape) -> float:
     """Sum an array as if it had been broadcast to `shape`."""
     array = compact(array)
@@ -37,15 +48,11 @@ def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, .
 
     Temporaries of this size stay in the cache, which is several times quicker than fresh memory.
     """
-    size = math.prod(shape)
-    step = (
-        max(max(limits.CHUNK_ELEMENTWISE, least) * shape[0] // size, 1)
-        if size > max(limits.CHUNK_ELEMENTWISE, least)
-        else None
-    )
-    if step is None:
+    size, most = math.prod(shape), max(limits.CHUNK_ELEMENTWISE, least)
+    if size <= most:
         yield shape, *arrays
         return
+    step = max(most * shape[0] // size, 1)
     cut = [np.ndim(x) >= len(shape) and len(x) == shape[0] for x in arrays]
     for start in range(0, shape[0], step):
         pieces = (x[start : start + step] if c else x for x, c in zip(arrays, cut, strict=True))
@@ -60,9 +67,8 @@ def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> 
     if compact(weights).size == 1:
         scale = float(weights.flat[0]) * weights.size / index.size
         pieces = by_rows(index.shape, index, least=length)
-        return scale * sum(
-            (np.bincount(i.ravel(), None, length) for _, i in pieces), np.zeros(length)
-        )
+        counts = (np.bincount(i.ravel(), None, length) for _, i in pieces)
+        return scale * sum(counts, np.zeros(length))
     repeated = tuple(axis for axis, n in enumerate(shape) if index.shape[axis] != n)
     if repeated:
         weights = weights.sum(repeated, keepdims=True, dtype=float)

@@ -75,9 +75,8 @@ class Coordinates:
                 transform = RowScales(math.isqrt(2 * shapes[variable.name][-1]))
             forward = transform.forward(symbol, *symbol.owner.inputs) if transform else symbol
             known[symbol] = Batch(np.zeros((1, *shapes[variable.name])))
-            shape = per_draw(
-                batch_evaluator(known, 1, None, graph.observations)([forward])[0], 1
-            ).shape[1:]
+            [example] = batch_evaluator(known, 1, None, graph.observations)([forward])
+            shape = per_draw(example, 1).shape[1:]
             free = pt.tensor(dtype=symbol.dtype, shape=forward.type.shape)
             value = transform.backward(free, *symbol.owner.inputs) if transform else free
             log_jacobian = transform.log_jac_det(free, *symbol.owner.inputs) if transform else 0.0
@@ -114,9 +113,8 @@ class Coordinates:
 
     def values(self, points: Array) -> dict[str, Array]:
         known = {**self._graph.data, **{s: Batch(x) for s, x in self.split(points).items()}}
-        evaluate = batch_evaluator(
-            known, len(points), None, {**self._graph.observations, **self.aliases()}
-        )
+        aliases = {**self._graph.observations, **self.aliases()}
+        evaluate = batch_evaluator(known, len(points), None, aliases)
         return {x.variable.name: per_draw(evaluate([x.value])[0], len(points)) for x in self.axes}
 
     def scatter(
@@ -135,15 +133,12 @@ class Coordinates:
             evaluate = batch_evaluator(known, count, rng, self._graph.observations)
             unobstructed = dataclasses.replace(axis.variable, obstacle="")
             if symbol in known or can_draw(unobstructed, self._graph):
-                with contextlib.suppress(
-                    ValueError, NotImplementedError
-                ):  # parameters out of range
+                with contextlib.suppress(ValueError, NotImplementedError):  # invalid parameters
                     drawn = per_draw(evaluate([axis.forward])[0], count).reshape(count, -1)
                     points[:, axis.span] = np.where(np.isfinite(drawn), drawn, points[:, axis.span])
             known[axis.free] = Batch(self.split(points)[axis.free])
-            [known[symbol]] = batch_evaluator(known, count, None, self._graph.observations)(
-                [axis.value]
-            )
+            evaluate = batch_evaluator(known, count, None, self._graph.observations)
+            [known[symbol]] = evaluate([axis.value])
         return points
 
 
@@ -170,8 +165,8 @@ def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str
     """`shapes` has those of its parents."""
     if None not in variable.symbol.type.shape:
         return tuple(variable.symbol.type.shape)
-    own = {graph.variables[name].symbol: name for name in variable.parents}
-    blank = {symbol: pt.zeros(shapes[name], dtype=symbol.dtype) for symbol, name in own.items()}
+    parents = (graph.variables[name] for name in variable.parents)
+    blank = {v.symbol: pt.zeros(shapes[v.name], dtype=v.symbol.dtype) for v in parents}
     lengths = graph_replace(list(variable.symbol.shape), blank, strict=False)
     return tuple(map(int, graph.evaluator()(resolve_shapes(lengths))))
 

@@ -1,7 +1,6 @@
 """Draws the variables that no data depends on, and computes Deterministics."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,60 +38,41 @@ def draw_forward(
 ) -> dict[str, Array]:
     """Draw `variables`, given parents first, once for each of the other variables' `draws`."""
     variables = list(variables)
-    return (
-        _in_pieces(functools.partial(_draw_piece, graph, variables, rng), graph, draws, count)
-        if variables
-        else {}
-    )
+
+    def draw(evaluate: Walker, count: int) -> Iterator[tuple[str, Array]]:
+        for variable in variables:
+            with _refusing(variable.name):
+                _require_valid(graph, variable, evaluate, count)
+                [batch] = evaluate([variable.distributed])
+            evaluate.values[variable.symbol] = batch
+            yield variable.name, np.array(per_draw(batch, count), order="C", copy=None)
+
+    return _in_chunks(draw, graph, draws, count, rng) if variables else {}
 
 
-def _draw_piece(
-    graph: ModelGraph,
-    variables: list[Variable],
-    rng: np.random.Generator,
-    draws: Mapping[str, Array],
-    count: int,
-) -> dict[str, Array]:
-    evaluate = batch_evaluator(_known(graph, draws), count, rng, graph.observations)
-    drawn = {}
-    for variable in variables:
-        with _refusing(variable.name):
-            density = Density(variable, graph)
-            if broken := density.broken_condition(evaluate(density.inputs), count):
-                raise Refused(
-                    variable.parents,
-                    f"`{variable.name}` ({variable.label}) needs {broken}, which cuts off part of "
-                    f"the posterior of {quoted(variable.parents)}",
-                    f"For a closed form, keep the parameters of `{variable.name}` in range.",
-                )
-            [batch] = evaluate([variable.distributed])
-        evaluate.values[variable.symbol] = batch
-        drawn[variable.name] = np.array(per_draw(batch, count), order="C", copy=None)
-    return drawn
+def _require_valid(graph: ModelGraph, variable: Variable, evaluate: Walker, count: int) -> None:
+    density = Density(variable, graph)
+    if broken := density.broken_condition(evaluate(density.inputs), count):
+        raise Refused(
+            variable.parents,
+            f"`{variable.name}` ({variable.label}) needs {broken}, which cuts off part of "
+            f"the posterior of {quoted(variable.parents)}",
+            f"For a closed form, keep the parameters of `{variable.name}` in range.",
+        )
 
 
 def compute_deterministics(
     graph: ModelGraph, names: Iterable[str], draws: Mapping[str, Array], count: int
 ) -> dict[str, Array]:
-    names = list(names)
-    return (
-        _in_pieces(functools.partial(_compute_piece, graph, names), graph, draws, count)
-        if names
-        else {}
-    )
+    symbols = {name: graph.deterministics[name] for name in names}
 
+    def compute(evaluate: Walker, count: int) -> Iterator[tuple[str, Array]]:
+        for name, symbol in symbols.items():
+            with _refusing(name):
+                [evaluate.values[symbol]] = evaluate([symbol])
+            yield name, np.array(per_draw(evaluate.values[symbol], count), order="C")
 
-def _compute_piece(
-    graph: ModelGraph, names: list[str], draws: Mapping[str, Array], count: int
-) -> dict[str, Array]:
-    evaluate = batch_evaluator(_known(graph, draws), count, None, graph.observations)
-    computed = {}
-    for name in names:
-        symbol = graph.deterministics[name]
-        with _refusing(name):
-            [evaluate.values[symbol]] = evaluate([symbol])
-        computed[name] = np.array(per_draw(evaluate.values[symbol], count), order="C")
-    return computed
+    return _in_chunks(compute, graph, draws, count) if symbols else {}
 
 
 def trial_run(
@@ -114,22 +94,26 @@ def trial_run(
     return values, max(sizes)
 
 
-def _in_pieces(
-    function: Callable[[Mapping[str, Array], int], dict[str, Array]],
+def _in_chunks(
+    function: Callable[[Walker, int], Iterator[tuple[str, Array]]],
     graph: ModelGraph,
     draws: Mapping[str, Array],
     count: int,
+    rng: np.random.Generator | None = None,
 ) -> dict[str, Array]:
-    """A few draws at a time, as each may have intermediates as large as the data."""
-    step = max(
-        limits.CHUNK_FORWARD // (1 + graph.input_size + sum(x[0].size for x in draws.values())), 1
-    )
+    """Run on a few draws at a time, as each may have intermediates as large as the data."""
+
+    def run(chunk: Mapping[str, Array], size: int) -> Iterator[tuple[str, Array]]:
+        return function(batch_evaluator(_known(graph, chunk), size, rng, graph.observations), size)
+
+    elements = 1 + graph.input_size + sum(x[0].size for x in draws.values())
+    step = max(limits.CHUNK_FORWARD // elements, 1)
     if step >= count:
-        return function(draws, count)
+        return dict(run(draws, count))
     results: dict[str, Array] = {}
     for span in spans(count, step):
-        piece = {name: values[span] for name, values in draws.items()}
-        for name, values in function(piece, span.stop - span.start).items():
+        chunk = {name: values[span] for name, values in draws.items()}
+        for name, values in run(chunk, span.stop - span.start):
             if name not in results:
                 results[name] = np.empty((count, *values.shape[1:]), values.dtype)
             results[name][span] = values

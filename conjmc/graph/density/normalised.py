@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.traversal import applys_between
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.graph.density.coordinates import WITH_ATOMS
 from conjmc.graph.density.transforms import is_positive
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.walk import Node, Symbol
+from conjmc.graph.walk import Node, Symbol, nodes_between
 
 # A test integrates each of these. One that takes distributions is normalised if they are.
 _NAMES = """
@@ -70,10 +69,7 @@ def _fault(node: Node) -> str:
 
 def _random_nodes(inputs: Iterable[Symbol], outputs: Sequence[Symbol]) -> Iterator[Node]:
     """The distributions between these, also in the body of a `scan`."""
-    inputs = set(inputs)
-    for node in applys_between(inputs, [x for x in outputs if x not in inputs]):
-        if not inputs.isdisjoint(node.outputs):
-            continue
+    for node in nodes_between(set(inputs), outputs):
         if isinstance(node.op, RNGConsumerOp):
             yield node
         elif isinstance(node.op, HasInnerGraph):

@@ -12,14 +12,13 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import applys_between
 
 from conjmc.errors import FAILURES, Refused
 from conjmc.graph.density.coordinates import shape_of_variable
 from conjmc.graph.density.forward import trial_run
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.walk import Symbol
+from conjmc.graph.walk import Symbol, nodes_between
 from conjmc.numerics.arrays import Array, Shape
 
 _CANNOT_TELL = (NotImplementedError, *FAILURES)
@@ -59,20 +58,18 @@ class Sizes:
         except (Refused, AssertionError):
             values, peak = {}, 0
         for name, symbol in graph.deterministics.items():
-            sizes[name] = (
-                values[name].nbytes if name in values else _by_rules(graph, symbol, shapes)
-            )
+            value = values.get(name)
+            sizes[name] = _by_rules(graph, symbol, shapes) if value is None else value.nbytes
         return cls(sizes, peak)
 
 
 def _is_plain(graph: ModelGraph, symbols: list[Symbol]) -> bool:
     """Whether made-up values do no harm: no loop is compiled, and no user's code or solver runs."""
-    nodes = applys_between(graph.symbols, [s for s in symbols if s not in graph.symbols])
     return all(
         type(op).__module__.startswith(("pytensor.", "pymc.logprob.", "pymc.math"))
         and not isinstance(op, FromFunctionOp)
         and (isinstance(op, OpFromGraph) or not isinstance(op, HasInnerGraph))
-        for op in (core_op(node.op) for node in nodes if graph.symbols.isdisjoint(node.outputs))
+        for op in (core_op(node.op) for node in nodes_between(graph.symbols, symbols))
     )
 
 

@@ -83,9 +83,7 @@ class Density:
         key = (logprob.dispatch(type(node.op)), variable.support_ndim, *types, *settings)
         if key not in _GRAPHS:
             value, *inputs = (
-                pt.tensor(
-                    dtype="float64" if real else "int64", shape=[x or None for x in map(int, axes)]
-                )
+                pt.TensorType("float64" if real else "int64", [1 if x else None for x in axes])()
                 for real, axes in types
             )
             logp = logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
@@ -140,11 +138,8 @@ class Density:
         """The log density, and the sum of its terms' sizes."""
         graph, ndim = self._graph, self._variable.support_ndim
         # The last elementwise steps of long parameters are also taken piece by piece.
-        sources = (
-            self.inputs
-            if ndim or value.size <= limits.CHUNK_ROWS
-            else _below_elementwise(self.inputs, evaluate)
-        )
+        is_short = ndim or value.size <= limits.CHUNK_ROWS
+        sources = self.inputs if is_short else _below_elementwise(self.inputs, evaluate)
         inputs, on_overflow = evaluate(sources), np.geterr()["over"]
 
         def of_piece(piece: Sequence[Any]) -> tuple[float, float]:
@@ -175,9 +170,8 @@ def _below_elementwise(symbols: Sequence[Symbol], evaluate: Walker) -> list[Symb
 
 
 def _is_minus_infinity(symbol: Symbol) -> bool:
-    return bool(
-        np.all(get_underlying_scalar_constant_value(symbol, raise_not_constant=False) == -np.inf)
-    )
+    value = get_underlying_scalar_constant_value(symbol, raise_not_constant=False)
+    return bool(np.all(value == -np.inf))
 
 
 def _holds(evaluate: Walker, condition: _Condition, count: int) -> bool:

@@ -26,7 +26,7 @@ from conjmc.graph.evaluate.rearrange import (
 from conjmc.graph.evaluate.stable import StableWalker, walk_inside
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics import dense, sparse
-from conjmc.numerics.arrays import Array, flatten
+from conjmc.numerics.arrays import Array, flat_indices, flatten
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,8 @@ def batched_function(
 
     def as_rows(arrays: Sequence[Any], position: int) -> Array:
         size = math.prod(shapes[position])
-        return np.broadcast_to(
-            np.reshape(arrays[position], (-1 if size else 1, size)), (len(arrays[first]), size)
-        )
+        rows = np.reshape(arrays[position], (-1 if size else 1, size))
+        return np.broadcast_to(rows, (len(arrays[first]), size))
 
     if sum(batched[i] for i in moved) == sum(batched):
         places = origins(node, inputs, [shapes[i] for i in moved])
@@ -117,7 +116,7 @@ def batched_function(
         return gather
     if adds_at(node) and not any(batched[2:]):
         targets = update_targets(node, shapes[0], inputs[2:])
-        sources = flatten(np.arange(math.prod(shapes[1])).reshape(shapes[1]), targets.shape)
+        sources = flatten(flat_indices(shapes[1]), targets.shape)
         add = sparse.summing(targets.ravel(), math.prod(shapes[0]))
 
         def increment(*arrays: Any) -> list[Array]:

@@ -120,10 +120,8 @@ def _is_familiar(op: Any, node: Node) -> bool:
             return False
     elif isinstance(op, RandomVariable) and not is_builtin(op):  # its own code does all the work
         return True
-    return count in (None, len(node.inputs)) and props in (
-        None,
-        getattr(op, "__props__", None) or (),
-    )
+    declared = getattr(op, "__props__", None) or ()
+    return count in (None, len(node.inputs)) and props in (None, declared)
 
 
 @functools.cache
@@ -135,11 +133,8 @@ def _known_as(cls: type) -> tuple[tuple[str, ...] | None, int | None] | None:
         # A scalar op that names a NumPy function is run by that function.
         by_numpy = issubclass(base, ps.ScalarOp) and vars(base).get("nfunc_spec")
         if base in _KNOWN or base is OpFromGraph or by_numpy:
-            if any(
-                getattr(cls, name, None) != getattr(base, name, None)
-                for name in _METHODS
-                if hasattr(base, name)
-            ):
+            methods = (name for name in _METHODS if hasattr(base, name))
+            if any(getattr(cls, name, None) != getattr(base, name) for name in methods):
                 return None
             if base is OpFromGraph:  # its graph says all that it does
                 return None, None

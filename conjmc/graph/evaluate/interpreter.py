@@ -89,6 +89,10 @@ def core_op(op: Any) -> Any:
     return op.core_op if isinstance(op, Blockwise) else op
 
 
+def casts_to_integer(node: Node) -> bool:
+    return isinstance(core_op(node.op), ps.Cast) and node.outputs[0].dtype[0] in "iu"
+
+
 def op_name(op: Any) -> str:
     return str(getattr(core_op(op), "name", None) or type(core_op(op)).__name__).lower()
 

@@ -17,7 +17,7 @@ from pytensor.xtensor.basic import Rename, TensorFromXTensor, XTensorFromTensor
 
 from conjmc.graph.evaluate.interpreter import core_op, perform
 from conjmc.graph.walk import Node
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, flat_indices
 
 IDENTITIES = (
     ViewOp,
@@ -94,4 +94,4 @@ def origins(node: Node, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[
 def update_targets(node: Node, target_shape: Shape, indices: Sequence[Any]) -> Array:
     """The flat places that an `inc_subtensor` adds to."""
     index = subtensor.unflatten_index_variables(indices, node.op.idx_list)
-    return np.asarray(np.arange(math.prod(target_shape)).reshape(target_shape)[tuple(index)])
+    return np.asarray(flat_indices(target_shape)[tuple(index)])

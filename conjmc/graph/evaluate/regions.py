@@ -169,11 +169,8 @@ class RegionFinder:
             return places[symbol, real, past_source]
 
         def add(symbol: Symbol, real: bool, past_source: bool, depth: int) -> int:
-            kind, node, own_type = (
-                self._kind(symbol),
-                self._node(symbol),
-                _general(symbol.type, real),
-            )
+            kind, node = self._kind(symbol), self._node(symbol)
+            own_type = _general(symbol.type, real)
             inside = (
                 kind in _ALWAYS_INSIDE
                 or kind in _INVERTIBLE

@@ -15,12 +15,7 @@ def may_stop_early(node: Node) -> bool:
 def can_unroll(node: Node, inputs: Sequence[Any], length: Callable[[Any], int]) -> bool:
     """Whether it takes a set number of steps and keeps them all. Counts must be plain arrays."""
     op = node.op
-    if (
-        type(op) is not Scan
-        or may_stop_early(node)
-        or op.info.n_mit_mot
-        or op.info.n_untraced_sit_sot
-    ):
+    if type(op) is not Scan or op.info.as_while or op.info.n_mit_mot or op.info.n_untraced_sit_sot:
         return False
     counts = [inputs[0], *op.outer_nitsot(inputs)]
     if not all(hasattr(x, "item") and x == inputs[0] for x in counts):

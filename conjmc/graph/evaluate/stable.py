@@ -59,9 +59,8 @@ class StableWalker(Walker):
         copies = {}
         for pseudo_data, index in pseudo_rows.items():
             x = region.inputs[index]
-            copies[pseudo_data] = (
-                x.astype("float64") if is_real(pseudo_data) and not is_real(x) else x
-            )
+            needs_cast = is_real(pseudo_data) and not is_real(x)
+            copies[pseudo_data] = x.astype("float64") if needs_cast else x
         for node in nodes:
             outputs = [x.type() for x in node.outputs]
             Apply(node.op, [copies.get(x, x) for x in node.inputs], outputs)

@@ -26,43 +26,34 @@ class HurdleRV(RandomVariable):  # type: ignore[misc]
     """0 with probability 1 - psi, and otherwise `positive`, given that it is not 0."""
 
     positive: ClassVar[Any]
-
-    def mixture(self, *parameters: Symbol, size: Symbol) -> Symbol:
-        """The same distribution as PyMC writes it."""
-        raise NotImplementedError
+    mixture: ClassVar[Any]  # makes the same distribution as PyMC writes it, from the parameters
 
 
 class HurdleLogNormalRV(HurdleRV):
     name, signature, dtype = "hurdle_lognormal", "(),(),()->()", "float64"
     positive = basic.lognormal
-
-    def mixture(self, *parameters: Symbol, size: Symbol) -> Symbol:
-        return pm.HurdleLogNormal.dist(*parameters, size=size)
+    mixture = pm.HurdleLogNormal.dist
 
 
 class HurdleGammaRV(HurdleRV):
     name, signature, dtype = "hurdle_gamma", "(),(),()->()", "float64"
     positive = basic.GammaRV()
 
-    def mixture(self, *parameters: Symbol, size: Symbol) -> Symbol:
-        psi, alpha, scale = parameters
+    def mixture(self, psi: Symbol, alpha: Symbol, scale: Symbol, size: Symbol) -> Symbol:
         return pm.HurdleGamma.dist(psi, alpha, pt.reciprocal(scale), size=size)
 
 
 class HurdlePoissonRV(HurdleRV):
     name, signature, dtype = "hurdle_poisson", "(),()->()", "int64"
     positive = basic.poisson
-
-    def mixture(self, *parameters: Symbol, size: Symbol) -> Symbol:
-        return pm.HurdlePoisson.dist(*parameters, size=size)
+    mixture = pm.HurdlePoisson.dist
 
 
 class HurdleNegBinomialRV(HurdleRV):
     name, signature, dtype = "hurdle_negative_binomial", "(),(),()->()", "int64"
     positive = basic.nbinom
 
-    def mixture(self, *parameters: Symbol, size: Symbol) -> Symbol:
-        psi, n, p = parameters
+    def mixture(self, psi: Symbol, n: Symbol, p: Symbol, size: Symbol) -> Symbol:
         return pm.HurdleNegativeBinomial.dist(psi, n=n, p=p, size=size)
 
 

@@ -29,10 +29,9 @@ def _log_density(
     [value] = values
     width = value.shape[-1].astype(nu.dtype)
     steps = pt.arange(value.shape[-1])
-    own, scale = (
-        pt.diagonal(x, axis1=-2, axis2=-1) for x in (pt.linalg.cholesky(value), scale_chol)
-    )
-    log_ratio = pt.log(own / scale / np.sqrt(2)).sum(-1)
+    root = pt.linalg.cholesky(value)
+    pivots, scale = (pt.diagonal(x, axis1=-2, axis2=-1) for x in (root, scale_chol))
+    log_ratio = pt.log(pivots / scale / np.sqrt(2)).sum(-1)
     gammas = pt.gammaln((nu[..., None] - steps) / 2) - pt.gammaln((width - steps) / 2)
     logp = pm.Wishart.logp(value, width, scale_chol) + (nu - width) * log_ratio - gammas.sum(-1)
     return check_parameters(logp, nu > width - 1, msg="nu > p - 1")

@@ -23,6 +23,7 @@ from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import distribution_of
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
+from conjmc.graph.read.rebuild import at_rows
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Shape
 
@@ -48,7 +49,7 @@ def is_gaussian_composite(variable: Variable) -> bool:
 
 
 def is_composite(variable: Variable) -> bool:
-    return variable.node is not None and type(variable.node.op) in _PIECES
+    return type(variable.op) in _PIECES
 
 
 def densities_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
@@ -56,21 +57,17 @@ def densities_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
     if variable.node is None or not is_composite(variable):
         return []
     whole = variable.value if variable.observed else variable.symbol
-    pieces = []
-    for node, value in _PIECES[type(variable.node.op)](graph, variable.node, whole):
-        distribution = distribution_of(node.op)
-        inputs = node.op.dist_params(node) if distribution else node.inputs
-        pieces.append(
-            dataclasses.replace(
-                variable,
-                symbol=node.default_output(),
-                node=node,
-                distribution=distribution,
-                value=value,
-                parents=frozenset(free_ancestors(graph, [value, *inputs])),
-            )
-        )
-    return pieces
+    pieces = _PIECES[type(variable.op)](graph, variable.node, whole)
+    return [_observing(graph, variable, node, value) for node, value in pieces]
+
+
+def _observing(graph: ModelGraph, variable: Variable, node: Node, value: Symbol) -> Variable:
+    distribution, symbol = distribution_of(node.op), node.default_output()
+    inputs = node.op.dist_params(node) if distribution else node.inputs
+    parents = frozenset(free_ancestors(graph, [value, *inputs]))
+    return dataclasses.replace(
+        variable, symbol=symbol, node=node, distribution=distribution, value=value, parents=parents
+    )
 
 
 def require_affordable(graph: ModelGraph, variable: Variable, shape: Shape) -> None:
@@ -136,16 +133,12 @@ def _censored(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
     pieces = []
     for rows in (rows for rows in (ended, ~ended) if rows.any()):
         times = pt.constant(y[rows])
-        parameters = [
-            p.squeeze() if all(p.type.broadcastable) else pt.broadcast_to(p, y.shape)[rows]
-            for p in base.op.dist_params(base)
-        ]
+        parameters = at_rows(base.op.dist_params(base), y.shape, rows)
         if rows is ended:
             pieces.append((with_parameters(base, parameters), times))
         else:
-            pieces.append(
-                (_SURVIVAL[kind](times, *parameters).owner, pt.zeros(times.shape, "int64"))
-            )
+            survival = _SURVIVAL[kind](times, *parameters)
+            pieces.append((survival.owner, pt.zeros(times.shape, "int64")))
     return pieces
 
 

@@ -23,7 +23,7 @@ from conjmc.numerics.arrays import Array, Shape
 
 type Rule = Callable[[Node, list[Value]], Sequence[Value]]
 
-_POWERS = (ps.Pow, ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Abs, ps.Sign)
+POWERS = (ps.Pow, ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Abs, ps.Sign)  # f(a b) = f(a) f(b)
 _PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Neg, ps.Second, ps.Identity, *rearrange.IDENTITIES)
 SUMS = (ps.Add, ps.Sub, Sum, *rearrange.UPDATES)
 
@@ -63,9 +63,8 @@ class Givens:
     def cut(self, form: Deferred, function: Callable[[Array], Array] = np.asarray) -> Scaled:
         """Give each element of `function(form)` its own key."""
         key = self.columns.tape.source(form.symbol, form.shape, function)
-        return Scaled(
-            form.names, Monomial.constant(np.broadcast_to(1.0, form.shape)), key, self.columns
-        )
+        ones = Monomial.constant(np.broadcast_to(1.0, form.shape))
+        return Scaled(form.names, ones, key, self.columns)
 
     def resolve(self, form: Value, rule: Rule, linear: bool) -> Value:
         """A scaled form, or if `linear` perhaps an affine one, that takes as few keys as it can.
@@ -92,7 +91,7 @@ class Givens:
             given = [1]
         if moved:
             known = set(given) <= set(moved)
-        elif isinstance(op, _POWERS):
+        elif isinstance(op, POWERS):
             known, linear = given == [0], False
         elif isinstance(op, _PRODUCTS):
             known = True

@@ -15,7 +15,7 @@ from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.evaluate.rearrange import IDENTITIES, moved_inputs
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.ops.hurdle import HurdleRV
-from conjmc.graph.read.rebuild import with_node
+from conjmc.graph.read.rebuild import at_rows, with_node
 from conjmc.graph.walk import Symbol
 
 _ALWAYS_POSITIVE = (ps.Abs, ps.Exp, ps.Sigmoid, ps.Softplus, ps.Sqr)
@@ -23,7 +23,7 @@ _KEEPING_SIGN = (ps.Add, ps.Mul, ps.TrueDiv, ps.Reciprocal, ps.Sqrt, ps.Sign, *I
 
 
 def is_hurdle(variable: Variable) -> bool:
-    return variable.node is not None and isinstance(variable.node.op, HurdleRV)
+    return isinstance(variable.op, HurdleRV)
 
 
 def halves(graph: ModelGraph, variable: Variable) -> tuple[Variable, Variable]:
@@ -31,8 +31,7 @@ def halves(graph: ModelGraph, variable: Variable) -> tuple[Variable, Variable]:
 
     Counts are truncated at 0, so their positive part is a hurdle that is always passed.
     """
-    assert variable.node is not None
-    op, y = variable.node.op, variable.value
+    op, y = variable.op, variable.value
     psi, *parameters = variable.parameters.values()
     values = (None, None)
     if y is not None:
@@ -45,18 +44,14 @@ def halves(graph: ModelGraph, variable: Variable) -> tuple[Variable, Variable]:
 
 def on_rows(graph: ModelGraph, positive: Variable, y: Any) -> Variable:
     """The positive part on the rows where the observations `y` are not 0."""
-    assert positive.node is not None
     y, parameters = np.atleast_1d(y), dict(positive.parameters)
     if not y.all():
         # PyMC gives no mass to parameters that are invalid on any row, even one that is 0.
         for name, limit in doubtful_limits(graph, positive):
             parameters[name] = pt.switch(pt.all(limit > 0), parameters[name], -1)
     rows = y.nonzero()
-    picked = [
-        x.squeeze() if all(x.type.broadcastable) else pt.broadcast_to(x, y.shape)[rows]
-        for x in parameters.values()
-    ]
-    return _half(graph, positive, positive.node.op, picked, pt.constant(y[rows]))
+    picked = at_rows(parameters.values(), y.shape, rows)
+    return _half(graph, positive, positive.op, picked, pt.constant(y[rows]))
 
 
 def doubtful_limits(graph: ModelGraph, positive: Variable) -> list[tuple[str, Symbol]]:

@@ -22,7 +22,7 @@ from pytensor.tensor.special import Softmax
 
 from conjmc.graph.distributions import display_name
 from conjmc.graph.evaluate import rearrange
-from conjmc.graph.evaluate.interpreter import core_op
+from conjmc.graph.evaluate.interpreter import casts_to_integer, core_op
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Node, Symbol, Walker
 
@@ -75,25 +75,22 @@ def is_regular(graph: ModelGraph) -> bool:
 
 def phases(graph: ModelGraph) -> list[Symbol]:
     """The angles, in radians, that the density may be periodic in, as x is in x - floor(x)."""
-    variables = graph.variables.values()
-    uses = [symbol for variable in variables for symbol in variable.inputs]
-    uses += [potential.symbol for potential in graph.potentials.values()]
+    distributions = [v.node for v in graph.variables.values() if v.node]
     angles = []
-    for node in [*applys_between(graph.symbols, uses), *(v.node for v in variables if v.node)]:
+    for node in [*applys_between(graph.symbols, graph.density_inputs), *distributions]:
         op = core_op(node.op)
+        truncates = casts_to_integer(node) and node.inputs[0].dtype.startswith("float")
         if isinstance(op, _PERIODIC):
             angles.append(node.inputs[0])
         elif isinstance(op, ps.Mod | ps.IntDiv):
             angles.append(math.tau * node.inputs[0] / node.inputs[1])
-        elif isinstance(op, _ROUNDINGS) or (isinstance(op, ps.Cast) and _truncates(node)):
+        elif isinstance(op, _ROUNDINGS) or (
+            casts_to_integer(node) and node.inputs[0].dtype[0] == "f"
+        ):
             angles.append(math.tau * node.inputs[0])
         elif isinstance(op, VonMisesRV):
             angles.append(op.dist_params(node)[0])
     return list(dict.fromkeys(angles))
-
-
-def _truncates(node: Node) -> bool:
-    return bool(node.inputs[0].dtype.startswith("float") and "int" in node.outputs[0].dtype)
 
 
 def _kind_of(graph: ModelGraph, variable: Variable) -> _Kind:

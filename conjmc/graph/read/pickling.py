@@ -39,11 +39,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def dumps(graph: ModelGraph) -> bytes:
     """With the user's functions and classes, such as a lambda in a CustomDist."""
     graph = dataclasses.replace(graph, data={s: _once(s, x) for s, x in graph.data.items()})
-    outputs = [
-        *(x for variable in graph.variables.values() for x in (variable.symbol, *variable.inputs)),
-        *graph.deterministics.values(),
-        *(potential.symbol for potential in graph.potentials.values()),
-    ]
+    variables = [variable.symbol for variable in graph.variables.values()]
+    outputs = [*variables, *graph.density_inputs, *graph.deterministics.values()]
     file = io.BytesIO()
     pickler = _Pickler(file)
     # Inputs go first, or pickle would recurse once for each step of a long expression.

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import Any
@@ -56,18 +57,16 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
         transform, initval = model.rvs_to_transforms[rv], model.rvs_to_initial_values.get(rv)
         if prior := old.priors.get(rv.name):
             transform, initval = prior.transform, prior.initval if initval is None else initval
-        variables[rv.name] = dataclasses.replace(
-            _variable(rv.name, symbol, axes, value, transform), initval=initval
-        )
+        variable = _variable(rv.name, symbol, axes, value, transform)
+        variables[rv.name] = dataclasses.replace(variable, initval=initval)
     variables |= old.observed
     observations |= {variable.symbol: variable.value for variable in old.observed.values()}
 
     own_names = {v.symbol: frozenset([v.name]) for v in variables.values() if not v.observed}
     reach = Walker(own_names, _union, lambda _: frozenset(), observations)
     for name, variable in variables.items():
-        variables[name] = dataclasses.replace(
-            variable, parents=frozenset().union(*reach(variable.inputs))
-        )
+        parents = frozenset[str]().union(*reach(variable.inputs))
+        variables[name] = dataclasses.replace(variable, parents=parents)
 
     symbols = list(ancestors(plain.values()))
     leaves = [symbol for symbol in symbols if symbol.owner is None]
@@ -133,6 +132,9 @@ def _variable(
     elif value is None and not keeps_support(transform, symbol):
         obstacle = f"has the transform `{transform.name}`, which may restrict its support"
         own_transform = transform
+    made = functools.partial(
+        Variable, name, symbol, axes=axes, obstacle=obstacle, transform=own_transform
+    )
 
     if isinstance(node.op, PartialObservedRV) and len(node.inputs) == 2:
         whole, mask = node.inputs
@@ -143,10 +145,7 @@ def _variable(
             parameters = [pt.broadcast_to(p, mask.shape)[own] for p in plain.op.dist_params(plain)]
             node = with_parameters(plain, parameters)
         elif value is None:
-            size = mask.sum()[None]
-            return Variable(
-                name, symbol, None, FLAT, "missing cells", None, size, axes, obstacle, own_transform
-            )
+            return made(None, FLAT, "missing cells", None, mask.sum()[None])
         else:
             blank = pt.zeros(mask.shape, dtype=whole.dtype)
             node, value = whole.owner, blank[mask].set(node.outputs[1])[~mask].set(value)
@@ -155,15 +154,4 @@ def _variable(
 
     distribution = distribution_of(node.op)
     size = node.op.size_param(node) if distribution else None
-    return Variable(
-        name,
-        symbol,
-        node,
-        distribution,
-        display_name(node.op),
-        value,
-        size,
-        axes,
-        obstacle,
-        own_transform,
-    )
+    return made(node, distribution, display_name(node.op), value, size)

@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor.einsum import Einsum
 
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
+from conjmc.graph.read.carried import cloned
 from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.numerics.arrays import Shape
 
 type Boxed = list[Symbol]  # the walker would take a symbol's `size` for a number
 
@@ -38,6 +42,14 @@ def with_node(variable: Variable, node: Node, value: Symbol) -> Variable:
     return dataclasses.replace(variable, symbol=symbol, node=node, value=value, size=size)
 
 
+def at_rows(parameters: Iterable[Symbol], shape: Shape, rows: Any) -> list[Symbol]:
+    """Each parameter at some `rows` of data of this shape. One that all rows share is a scalar."""
+    return [
+        x.squeeze() if all(x.type.broadcastable) else pt.broadcast_to(x, shape)[rows]
+        for x in parameters
+    ]
+
+
 def _at_width_of(old: Symbol, new: Symbol) -> Symbol:
     """A symbolic distribution takes only the dtypes that it was built for."""
     before, after = (getattr(symbol.type, "dtype", "") for symbol in (old, new))
@@ -56,7 +68,4 @@ def _rebuild(node: Node, inputs: list[Boxed]) -> list[Boxed]:
     if isinstance(node.op, Einsum):
         known = dict(zip(node.op.inner_inputs, inputs, strict=True))
         return Walker(known, _remake, _boxed)(node.op.inner_outputs)
-    own = [symbol for [symbol] in inputs]
-    if any(a is not b for a, b in zip(own, node.inputs, strict=True)):
-        node = node.clone_with_new_inputs(own, strict=False)
-    return list(map(_boxed, node.outputs))
+    return cloned(node, inputs)

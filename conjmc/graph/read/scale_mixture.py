@@ -21,9 +21,8 @@ def given_spreads(graph: ModelGraph, heavy: Sequence[Variable]) -> tuple[ModelGr
     for variable in heavy:
         shape, mu = graph.observed_value(variable).shape, variable.parameters["mu"]
         name, symbol = f"spreads of {variable.name}", pt.tensor(dtype="float64", shape=shape)
-        spreads[name] = Variable(
-            name, symbol, None, FLAT, "spreads", None, None, tuple(range(len(shape)))
-        )
+        axes = tuple(range(len(shape)))
+        spreads[name] = Variable(name, symbol, None, FLAT, "spreads", None, None, axes)
         node = pm.Normal.dist(mu, symbol).owner
         normals[variable.name] = dataclasses.replace(
             variable,
@@ -33,6 +32,5 @@ def given_spreads(graph: ModelGraph, heavy: Sequence[Variable]) -> tuple[ModelGr
             parents=frozenset([name, *free_ancestors(graph, [mu])]),
         )
     free = {variable.name: variable for variable in graph.free}
-    return dataclasses.replace(
-        graph, variables=free | spreads | dict(graph.variables) | normals
-    ), list(spreads)
+    variables = free | spreads | dict(graph.variables) | normals
+    return dataclasses.replace(graph, variables=variables), list(spreads)

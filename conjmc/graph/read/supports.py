@@ -10,9 +10,7 @@ from conjmc.graph.model import ModelGraph, Variable
 
 def finite_support(graph: ModelGraph, variable: Variable) -> range | None:
     """A range that holds every element's support, or None if there is none that is fixed."""
-    if variable.node is None:
-        return None
-    op, evaluate = variable.node.op, graph.evaluator()
+    op, evaluate = variable.op, graph.evaluator()
     if type(op) is basic.BernoulliRV:
         return range(2)
     try:

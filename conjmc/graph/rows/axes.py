@@ -83,6 +83,14 @@ class Tracer:
                 trace.made_by = op_name(symbol.owner.op)
         return trace
 
+    def named_axes(self, starts: Iterable[Axis], length: int) -> list[tuple[str, int]]:
+        """The named arrays that these axes pass through, each with its axis as the user sees it."""
+        graph, passed = self._graph, self.trace(starts, length).passed
+        names = {x: name for name, x in {**graph.named_data, **graph.deterministics}.items()}
+        free = {v.symbol: v for v in graph.free}
+        named = [(names[x], axis) for x, axis in passed if x in names]
+        return named + [(free[x].name, free[x].axes.index(axis)) for x, axis in passed if x in free]
+
     def _run(self, node: Node, inputs: list[Array]) -> Sequence[Array]:
         results = run(node, inputs)
         pairs = zip([*node.inputs, *node.outputs], [*inputs, *results], strict=True)
@@ -118,6 +126,14 @@ class Tracer:
             inputs = node.inputs[:1] if isinstance(op, SELECTIONS) else node.inputs
             sources = [found for s in inputs for found in self.axis_like(s, axis, length)]
         return [(s, i) for s, i in sources if i >= 0 and self._shapes[s][i] == length] or None
+
+
+def indexed_axes(node: Node) -> list[tuple[Symbol, Axis]]:
+    """Each index of a subtensor, and the axis that it picks from. None for any other op."""
+    if not isinstance(node.op, Subtensor | AdvancedSubtensor):
+        return []
+    (table, *indices), entries = node.inputs, enumerate(node.op.idx_list)
+    return [(indices[x], (table, axis)) for axis, x in entries if not isinstance(x, slice)]
 
 
 def _through_index(node: Node, axis: int) -> list[Axis]:

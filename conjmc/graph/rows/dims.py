@@ -7,11 +7,10 @@ from typing import Any
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Dot
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.rows.axes import Axis, Tracer
+from conjmc.graph.rows.axes import Axis, Tracer, indexed_axes
 from conjmc.graph.rows.inputs import Levels, leaves_by_value, parameters_of
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
@@ -96,11 +95,7 @@ def in_every_table(
     tables = _tables_by_index(graph, parameters).get((index,), [])
     if len(tables) < 2:
         return levels
-    passed = Tracer(graph, parameters, point).trace(tables, levels[0]).passed
-    names = {symbol: name for name, symbol in {**graph.named_data, **graph.deterministics}.items()}
-    free = {v.symbol: v for v in graph.free}
-    named = [(names[x], axis) for x, axis in passed if x in names]
-    named += [(free[x].name, free[x].axes.index(axis)) for x, axis in passed if x in free]
+    named = Tracer(graph, parameters, point).named_axes(tables, levels[0])
     return levels[0], [*levels[1], *named]
 
 
@@ -110,12 +105,8 @@ def _tables_by_index(
     """The axes that are picked from, by the data and constants that their index is made of."""
     tables: dict[tuple[Symbol, ...], list[Axis]] = {}
     for node in applys_between(graph.symbols, symbols):
-        if isinstance(node.op, Subtensor | AdvancedSubtensor):
-            table, *indices = node.inputs
-            for axis, entry in enumerate(node.op.idx_list):
-                if not isinstance(entry, slice):
-                    leaves = tuple(leaves_by_value(graph, [indices[entry]]))
-                    tables.setdefault(leaves, []).append((table, axis))
+        for index, axis in indexed_axes(node):
+            tables.setdefault(tuple(leaves_by_value(graph, [index])), []).append(axis)
     return tables
 
 

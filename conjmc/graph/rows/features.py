@@ -27,6 +27,7 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.evaluate.interpreter import core_op, reduced_axes
 from conjmc.graph.evaluate.rearrange import IDENTITIES, moved_inputs
 from conjmc.graph.model import ModelGraph
+from conjmc.graph.read.givens import POWERS
 from conjmc.graph.rows.terms import (
     Feature,
     FeatureTerm,
@@ -41,9 +42,6 @@ from conjmc.graph.rows.terms import (
 )
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Array
-
-# f(a * b) = f(a) * f(b)
-_MULTIPLICATIVE = (ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Abs, ps.Sign, ps.Pow)
 
 
 class _Uses(NamedTuple):
@@ -118,7 +116,7 @@ class FeatureReader:
             return self.product(first * pt.reciprocal(others[0]), core)
         if isinstance(op, ps.Exp) and first.owner and isinstance(core_op(first.owner.op), ps.Add):
             return self.product(pt.mul(*map(pt.exp, first.owner.inputs)), core)
-        if isinstance(op, _MULTIPLICATIVE) and not any(any(self._uses([x])[0]) for x in others):
+        if isinstance(op, POWERS) and not any(any(self._uses([x])[0]) for x in others):
             exponents = [np.unique(x) for x in self._evaluate(others)]
             if all(len(x) == 1 for x in exponents):
                 scalars = [pt.constant(float(x[0]), dtype="float64") for x in exponents]
@@ -126,9 +124,8 @@ class FeatureReader:
         if type(op) is MatrixInverse and core == 2:
             term = self.product(first, core)
             inverse = applied(pt.linalg.inv, dataclasses.replace(term, weight=None))
-            return multiplied(
-                inverse, applied(pt.reciprocal, FeatureTerm(scalar_weight(term, core)))
-            )
+            weight = applied(pt.reciprocal, FeatureTerm(scalar_weight(term, core)))
+            return multiplied(inverse, weight)
         raise Unsupported
 
     def element(self, symbol: Symbol, core: int) -> FeatureTerm:

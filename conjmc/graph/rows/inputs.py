@@ -13,10 +13,10 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from conjmc.graph.evaluate.interpreter import core_op
+from conjmc.graph.evaluate.interpreter import casts_to_integer, core_op
 from conjmc.graph.evaluate.rearrange import IDENTITIES
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.rows.axes import Axis, Tracer
+from conjmc.graph.rows.axes import Axis, Tracer, indexed_axes
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
 
@@ -77,12 +77,8 @@ def observed_variables(
                 "variables. Build the model without those rows."
             )
         gaps, symbol = graph.variables[f"{name}_unobserved"], graph.deterministics[name]
-        zeros, ones = (
-            graph.evaluator({**point, gaps.name: np.full(1, x, dtype=gaps.symbol.dtype)})([symbol])[
-                0
-            ]
-            for x in (0, 1)
-        )
+        fills = (np.full(1, x, dtype=gaps.symbol.dtype) for x in (0, 1))
+        [zeros], [ones] = (graph.evaluator({**point, gaps.name: x})([symbol]) for x in fills)
         whole = dataclasses.replace(graph.whole(name), value=pt.constant(zeros))
         yield whole, np.where(zeros == ones, zeros, np.nan)
 
@@ -132,26 +128,18 @@ def find_inputs(
 
     holders = axes.keys() & set(leaves_by_value(graph, [value]))
     levels, whole = _levels(graph, variable, tracer)
-    inputs = []
-    for leaf, along in axes.items():
-        [own] = graph.evaluator()([leaf])
-        if not isinstance(own, np.ndarray):
+
+    def input_of(leaf: Symbol, axis: int | None) -> Input:
+        [values] = graph.evaluator()([leaf])
+        if not isinstance(values, np.ndarray):
             raise ValueError(f"the rows of `{variable.name}` depend on a sparse matrix")
-        holds = holders == {leaf}
-        own = with_gaps if holds and with_gaps is not None else own
-        inputs.append(
-            Input(
-                leaf,
-                keys.get(leaf, ()),
-                own,
-                along,
-                holds,
-                leaf in whole,
-                levels.get(leaf),
-                leaf in optional,
-            )
+        holds, names = holders == {leaf}, keys.get(leaf, ())
+        values = with_gaps if holds and with_gaps is not None else values
+        return Input(
+            leaf, names, values, axis, holds, leaf in whole, levels.get(leaf), leaf in optional
         )
-    return inputs, made_by
+
+    return [input_of(leaf, axis) for leaf, axis in axes.items()], made_by
 
 
 def leaves_by_value(graph: ModelGraph, symbols: Iterable[Symbol]) -> list[Symbol]:
@@ -251,16 +239,9 @@ def tied_axes(graph: ModelGraph, variable: Variable, point: Mapping[str, Array])
 def _levels(
     graph: ModelGraph, variable: Variable, tracer: Tracer
 ) -> tuple[dict[Symbol, Levels], set[Symbol]]:
-    names = {symbol: name for name, symbol in {**graph.named_data, **graph.deterministics}.items()}
-    free = {v.symbol: v for v in graph.free}
-
     def levels_of(table: Symbol, axis: int) -> Levels:
         length = tracer.shape(table)[axis]
-        passed = tracer.trace([(table, axis)], length).passed
-        named = [(names[symbol], own) for symbol, own in passed if symbol in names]
-        return length, named + [
-            (free[x].name, free[x].axes.index(i)) for x, i in passed if x in free
-        ]
+        return length, tracer.named_axes([(table, axis)], length)
 
     indices, whole = integer_uses(graph, variable)
     return {index: levels_of(*picked) for index, picked in indices.items()}, whole
@@ -278,13 +259,9 @@ def integer_uses(
     if variable.kind == "Categorical":
         levels |= dict.fromkeys(data, (p := variable.parameters["p"], p.ndim - 1))
     for node in applys_between(graph.symbols, [*data, *parameters_of(variable)]):
-        if isinstance(core_op(node.op), Cast) and node.outputs[0].dtype[0] in "iu":
+        if casts_to_integer(node):
             whole += node.inputs
-        elif isinstance(node.op, Subtensor | AdvancedSubtensor):
-            table, *indices = node.inputs
-            for axis, entry in enumerate(node.op.idx_list):
-                if not isinstance(entry, slice) and indices[entry].dtype != "bool":
-                    levels[indices[entry]] = table, axis
+        levels |= {index: axis for index, axis in indexed_axes(node) if index.dtype != "bool"}
     sources = {_source(graph, index): picked for index, picked in levels.items()}
     return sources, {*sources, *(_source(graph, symbol) for symbol in whole)}
 

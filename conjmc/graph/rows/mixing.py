@@ -58,9 +58,7 @@ def check_rowwise(
     `data` holds the new inputs, and `point` gives the free variables any values.
     """
     with np.errstate(all="ignore"):
-        lengths = {
-            length for value in graph.evaluator(point)(symbols) for length in np.shape(value)
-        }
+        lengths = {n for value in graph.evaluator(point)(symbols) for n in np.shape(value)}
         usable = []
         for name, new in data.items():
             symbol = graph.named_data[name]

@@ -20,7 +20,7 @@ def _if_exists(exists: Array, value: Array, otherwise: float = np.inf) -> Array:
 
 
 class _FromLogDensity(stats.rv_continuous):  # type: ignore[misc]
-    """SciPy would otherwise differentiate the CDF. It reads the shapes' names from that."""
+    """A pdf from `_logpdf`. SciPy would differentiate the CDF, whose signature names the shapes."""
 
     def _pdf(self, x: Array, *shapes: Array) -> Any:
         return np.exp(self._logpdf(x, *shapes))
@@ -142,7 +142,7 @@ def gamma_poisson(a: Array, b: Array) -> Any:
 
 
 class _BetaMixture:
-    """SciPy sums the pmf for a cdf, which takes as long as the count is large."""
+    """A cdf and quantiles for large counts, where SciPy's sum of the pmf is slow."""
 
     def _cdf(self, k: Array, n: Array, a: Array, b: Array) -> Any:
         k, n, a, b = np.broadcast_arrays(np.floor(k), n, a, b)

@@ -40,7 +40,7 @@ FIXED: dict[str, Callable[..., Frozen]] = {
 
 @dataclass(frozen=True)
 class Piecewise:
-    """`chosen` where `mask` holds and `other` elsewhere. All three have one shape."""
+    """The distribution `chosen` where `mask` holds, and `other` elsewhere. All have one shape."""
 
     mask: Array
     chosen: Frozen
@@ -69,7 +69,7 @@ def reshaped(frozen: Frozen, move: Callable[[Array], Array], shape: Shape) -> Fr
     if hasattr(frozen, "CORE_NDIMS"):
         places, fields = moved(flat_indices(shape)), []
         for values, core in zip(vars(frozen).values(), frozen.CORE_NDIMS, strict=True):
-            own = values.shape[values.ndim - core :]
-            fields.append(np.broadcast_to(values, shape + own).reshape(-1, *own)[places])
+            tail = values.shape[values.ndim - core :]
+            fields.append(np.broadcast_to(values, shape + tail).reshape(-1, *tail)[places])
         return type(frozen)(*fields)
     return frozen.dist(*map(moved, frozen.args), **{k: moved(v) for k, v in frozen.kwds.items()})

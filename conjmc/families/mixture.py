@@ -55,13 +55,13 @@ def moments(parts: Sequence[tuple[Nodes, Array, Array]]) -> tuple[Array, Array]:
         above = np.where(rises & heavy, np.inf, above)
         below = np.where(falls & heavy, np.inf, below)
         overall = centre + above - below
-        spread, grows = expect(lambda mean, variance: variance + (mean - overall) ** 2)
-    return overall[()], np.where(grows | np.isinf(overall), np.inf, spread)[()]
+        variances, grows = expect(lambda mean, variance: variance + (mean - overall) ** 2)
+    return overall[()], np.where(grows | np.isinf(overall), np.inf, variances)[()]
 
 
 @dataclass(frozen=True, repr=False)
 class Mixture(Numerical):
-    """Each of `parts` is a batch of distributions of `shape`, along a first axis of nodes.
+    """A mixture over nodes. Each of `parts` is a batch of `shape`, after a first axis of nodes.
 
     If `vector`, the last axis of `shape` is that of one observation.
     """
@@ -117,8 +117,8 @@ class Mixture(Numerical):
         for _ in range(200):
             gap = self.cdf(x) - q
             with np.errstate(invalid="ignore"):
-                room = high - low > 1e-15 * np.abs(x)
-            settled = ~(room & (np.abs(gap) > 1e-8 * np.minimum(q, 1 - q) + 1e-11))
+                is_wide = high - low > 1e-15 * np.abs(x)
+            settled = ~(is_wide & (np.abs(gap) > 1e-8 * np.minimum(q, 1 - q) + 1e-11))
             if settled.all():
                 break
             low, high = np.where(gap < 0, x, low), np.where(gap < 0, high, x)
@@ -129,24 +129,24 @@ class Mixture(Numerical):
         return np.asarray(x)[()]
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
-        rng, own = np.random.default_rng(random_state), self.shape[: len(self.shape) - self.vector]
-        batch = np.broadcast_shapes(() if size is None else size, own)
-        padded = (1,) * (len(batch) - len(own)) + own
+        rng, base = np.random.default_rng(random_state), self.shape[: len(self.shape) - self.vector]
+        batch = np.broadcast_shapes(() if size is None else size, base)
+        padded = (1,) * (len(batch) - len(base)) + base
         repeats = [wanted if has == 1 else 1 for wanted, has in zip(batch, padded, strict=True)]
         weights = np.concatenate([nodes.weights for nodes, _ in self.parts])
         chosen = rng.choice(len(weights), int(np.prod(repeats)), p=weights / weights.sum())
         draws, order, start = [], [], 0
         for nodes, frozen in self.parts:
-            mine = np.flatnonzero((chosen >= start) & (chosen < start + len(nodes.weights)))
-            if len(mine):
-                pick = operator.itemgetter(chosen[mine] - start)
-                picked = reshaped(frozen, pick, (len(nodes.weights), *own))
-                draws.append(picked.rvs(size=(len(mine), *own), random_state=rng))
-                order.append(mine)
+            here = np.flatnonzero((chosen >= start) & (chosen < start + len(nodes.weights)))
+            if len(here):
+                pick = operator.itemgetter(chosen[here] - start)
+                picked = reshaped(frozen, pick, (len(nodes.weights), *base))
+                draws.append(picked.rvs(size=(len(here), *base), random_state=rng))
+                order.append(here)
             start += len(nodes.weights)
         ordered = np.concatenate(draws)[np.argsort(np.concatenate(order))]
         # The repeats of each axis go beside it, as one of length 1 may be stretched too.
-        axes, core = np.arange(len(batch)), self.shape[len(own) :]
+        axes, core = np.arange(len(batch)), self.shape[len(base) :]
         ordered = np.moveaxis(ordered.reshape((*repeats, *padded, *core)), axes, 2 * axes)
         return ordered.reshape(batch + core)
 

@@ -16,7 +16,7 @@ from conjmc.numerics.dense import solve_triangular
 
 @dataclass(frozen=True)
 class Prior:
-    """`build` takes the variable's shape and the op's parameters; None means not conjugate."""
+    """A prior. `build(shape, *op's parameters)` gives its family, or None if not conjugate."""
 
     spelling: str
     accepts: Accepts

@@ -40,7 +40,7 @@ class CdfTable:
 
 @dataclass(frozen=True, repr=False)
 class Tabulated(Numerical):
-    """`tables` is an array of `CdfTable`s, with the shape of the `means` and `variances`."""
+    """A batch of marginals: an array of `CdfTable`s, with `means` and `variances` of its shape."""
 
     tables: Array
     means: Array

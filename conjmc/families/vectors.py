@@ -18,8 +18,8 @@ from conjmc.families.numerical import Numerical, with_ends
 from conjmc.numerics.arrays import Array, Shape
 
 
-def _batch(size: int | Shape | None, own: Shape) -> Shape:
-    return own if size is None else np.broadcast_shapes(size, own)
+def _batch(size: int | Shape | None, shape: Shape) -> Shape:
+    return shape if size is None else np.broadcast_shapes(size, shape)
 
 
 def _codes(k: ArrayLike) -> Array:
@@ -163,8 +163,8 @@ class MultivariateT(_Vectors):
     df: Array
 
     def marginals(self) -> Frozen:
-        spread = np.sqrt(np.diagonal(self.shape, axis1=-2, axis2=-1))
-        return student_t(self.df[..., None], self.loc, spread)
+        scale = np.sqrt(np.diagonal(self.shape, axis1=-2, axis2=-1))
+        return student_t(self.df[..., None], self.loc, scale)
 
     def elementwise(self) -> Frozen:
         """For vectors of length 1, the distribution of their element."""

@@ -57,8 +57,8 @@ class Wishart(Family):
 
     def condition(self) -> Array:
         """The condition number, whatever the units."""
-        spread = np.sqrt(np.diagonal(self.scatter, axis1=-2, axis2=-1))
-        return np.asarray(np.linalg.cond(self.scatter / spread[..., None] / spread[..., None, :]))
+        sd = np.sqrt(np.diagonal(self.scatter, axis1=-2, axis2=-1))
+        return np.asarray(np.linalg.cond(self.scatter / sd[..., None] / sd[..., None, :]))
 
     def scale(self) -> Array:
         root = self._scale_root()
@@ -71,8 +71,8 @@ class Wishart(Family):
         from conjmc.families.extra import wishart_entry
 
         scale = self.scale()
-        spread = np.sqrt(np.diagonal(scale, axis1=-2, axis2=-1))
-        product = spread[..., :, None] * spread[..., None, :]
+        sd = np.sqrt(np.diagonal(scale, axis1=-2, axis2=-1))
+        product = sd[..., :, None] * sd[..., None, :]
         correlation = np.where(np.eye(self.width, dtype=bool), 1, scale / product)
         return wishart_entry(self.nu[..., None, None], correlation, scale=product)
 

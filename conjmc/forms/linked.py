@@ -13,7 +13,7 @@ from conjmc.numerics.arrays import Array, Shape
 
 @dataclass(frozen=True, eq=False)
 class Linked(Form):
-    """Each element is entry `level` of the softmax of its `logits`; with no `level`, a sigmoid."""
+    """Entry `level` of the softmax of `logits`, elementwise; with no `level`, a sigmoid."""
 
     logits: Sequence[Polynomial]
     level: Array | None = None

@@ -84,7 +84,7 @@ def matmul(left: Monomial, right: Monomial, generic_points: Array) -> Monomial:
         multiplier, first = whole_matrix(transpose(right))
         if np.any(first != whole_matrix(left)[1]):
             raise Unsupported
-        return _of_wishart(left, _SQUARES, lambda own: own * multiplier)
+        return _of_wishart(left, _SQUARES, lambda x: x * multiplier)
     try:
         rows, columns = scaled_rows(left), scaled_rows(transpose(right))
     except Unsupported:

@@ -19,7 +19,7 @@ type Product = tuple[Monomial, ...]
 
 @dataclass(frozen=True, eq=False)
 class Polynomial(Form):
-    """Every factor has the whole shape, as a broadcast view, so a table costs rows plus columns."""
+    """A sum of `products`. Factors are broadcast views, so a table costs rows plus columns."""
 
     products: Sequence[Product]
 

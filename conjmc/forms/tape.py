@@ -9,7 +9,7 @@ from conjmc.numerics.arrays import Array, Shape, Sparse, compact, distinct
 
 
 class Tape:
-    """A recipe for the vector g of given values. An index into g is a key, and g[0] is 1.
+    """The steps that compute the vector g of given values. An index into g is a key, and g[0] is 1.
 
     Values are the elements of `sources`, which are expressions in the remainder alone, and what is
     derived from those. Forms hold keys in place of numbers, so the data is reduced once, and

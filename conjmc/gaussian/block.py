@@ -56,17 +56,17 @@ class Block:
 
     def draw(self, noise: Array, precision: Array) -> Array:
         """Draws (P, D, S) from standard `noise` of that shape and `precision` (P or 1, S, D, D)."""
-        spread = self.factor.colour(noise.reshape(len(noise), -1))
+        draws = self.factor.colour(noise.reshape(len(noise), -1))
         if self.basis.nnz > len(noise):
-            spread = self.basis @ spread
-        spread = spread.reshape(noise.shape)
+            draws = self.basis @ draws
+        draws = draws.reshape(noise.shape)
         if self.wishart:
             root = np.linalg.inv(np.linalg.cholesky(precision)).mT
-            spread = np.matvec(root, spread.mT).mT
+            draws = np.matvec(root, draws.mT).mT
         elif self.slot.any():
-            spread /= np.sqrt(precision[:, None, :, 0, 0])
-        spread += self.mean[..., None]
-        return np.asarray(spread)
+            draws /= np.sqrt(precision[:, None, :, 0, 0])
+        draws += self.mean[..., None]
+        return np.asarray(draws)
 
     def covariance(self, rows: Sparse, width: int = 1) -> Array:
         """At unit precision, the covariance of each run of `width` elements of `rows @ x`."""

@@ -35,7 +35,7 @@ def require_small_core(size: int) -> None:
 
 
 def require_small_gram(matrix: Sparse, most: int) -> None:
-    """The Gram matrix may have `most` entries, or about as many as the matrix itself."""
+    """Raise if the Gram matrix has over `most` entries, and many more than the matrix itself."""
     if matrix.shape[1] ** 2 > most:
         require_memory(sparse.gram_size(matrix), max(most, 3 * matrix.nnz))
 
@@ -77,13 +77,13 @@ class Cholesky:
         solved = _multiply(self.core_inverse, values[stop:])
         for level in reversed(self.levels):
             start = stop - len(level.root)
-            own = _divide_rows(values[start:stop] - level.coupling @ solved, level.root)
-            solved, stop = _stack([own, solved]), start
+            rows = _divide_rows(values[start:stop] - level.coupling @ solved, level.root)
+            solved, stop = _stack([rows, solved]), start
         return solved[np.argsort(self.order)] if self.levels else solved
 
 
 def factorize(matrix: Sparse) -> Cholesky:
-    """Raises `LinAlgError` if the matrix is not numerically positive definite."""
+    """Factor a matrix. Raises `LinAlgError` if it is not numerically positive definite."""
     remaining, steps = np.arange(matrix.shape[0]), []
     while is_worth_a_level(matrix):
         chosen = unlinked_columns(matrix)

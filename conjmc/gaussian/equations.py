@@ -48,7 +48,7 @@ class Terms:
 
 
 class Equations:
-    """Assembles and factors the matrix, with room for the further `links` between unknowns."""
+    """Assembles and factors the matrix, with entries for the further `links` between unknowns."""
 
     def __init__(self, terms: Terms, links: Sparse | None = None) -> None:
         width, cells = terms.size + 1, (np.ones(len(terms.value)), (terms.first, terms.second))
@@ -81,27 +81,25 @@ class SchurComplement:
     def __init__(
         self, terms: Terms, chosen: Array, classes: Array, pivots: Array, links: Sparse | None
     ) -> None:
-        peeled = np.zeros(terms.size + 1, dtype=bool)
-        peeled[chosen] = True
-        self._chosen, self._kept = _as_slice(chosen), np.flatnonzero(~peeled)
+        eliminated = np.zeros(terms.size + 1, dtype=bool)
+        eliminated[chosen] = True
+        self._chosen, self._kept = _as_slice(chosen), np.flatnonzero(~eliminated)
         self._classes, self._pivots, self._counts = classes, pivots, np.bincount(classes)
-        number = np.where(peeled, np.cumsum(peeled), np.cumsum(~peeled)) - 1
+        number = np.where(eliminated, np.cumsum(eliminated), np.cumsum(~eliminated)) - 1
 
-        across = terms.where(peeled[terms.first] & ~peeled[terms.second])
+        across = terms.where(eliminated[terms.first] & ~eliminated[terms.second])
         row = number[across.first]
-        (own_class, self._unknown, self._feature), column = distinct(
-            classes[row], number[across.second], across.feature
-        )
-        self._class = own_class
-        self._coupling = scipy.sparse.csr_array(
-            (across.value, (row, column)), shape=(len(chosen), len(own_class))
-        )
+        indices, column = distinct(classes[row], number[across.second], across.feature)
+        self._class, self._unknown, self._feature = indices
+        shape = len(chosen), len(self._class)
+        self._coupling = scipy.sparse.csr_array((across.value, (row, column)), shape=shape)
         require_small_gram(self._coupling, limits.MAX_PAIRS)
         gram = sparse.gram(self._coupling).tocoo()
         pair = self._feature[gram.row], self._feature[gram.col]
-        self._products, which = distinct(own_class[gram.row], np.minimum(*pair), np.maximum(*pair))
+        ordered = np.minimum(*pair), np.maximum(*pair)
+        self._products, which = distinct(self._class[gram.row], *ordered)
 
-        rest = terms.where(~peeled[terms.first] & ~peeled[terms.second])
+        rest = terms.where(~eliminated[terms.first] & ~eliminated[terms.second])
         self._rest = Equations(
             Terms(
                 np.concatenate([number[rest.first], self._unknown[gram.row]]),
@@ -119,29 +117,29 @@ class SchurComplement:
         return self._rest.entries(*(np.searchsorted(self._kept, x) for x in (first, second)))
 
     def factor(self, features: Array) -> Factored:
-        pivots, (own_class, first, second) = self._pivots @ features, self._products
-        derived = features[first] * features[second] / pivots[own_class]
+        pivots, (pivot_class, first, second) = self._pivots @ features, self._products
+        derived = features[first] * features[second] / pivots[pivot_class]
         rest = self._rest.factor(np.concatenate([features, derived]))
         log_volume = self._counts @ np.log(2 * np.pi / pivots) / 2
         totals = rest.log_volume + log_volume, rest.log_integral + log_volume, rest.rounding
-        return _PeeledFactors(self, features, pivots, rest, *totals)
+        return _SchurFactors(self, features, pivots, rest, *totals)
 
     def back_substitute(self, features: Array, pivots: Array, rest: Factors, noise: Array) -> Array:
-        """Overwrites `noise`."""
+        """Turn standard `noise` into draws of all the unknowns, in place."""
         others = with_one(rest.solve(noise[self._kept[:-1]]))
-        own = noise[self._chosen]
-        own *= (pivots**-0.5).take(self._classes, axis=0)
+        draws = noise[self._chosen]
+        draws *= (pivots**-0.5).take(self._classes, axis=0)
         coefficients = others[self._unknown] * features[self._feature] / pivots[self._class]
-        own -= self._coupling @ coefficients
+        draws -= self._coupling @ coefficients
         if not isinstance(self._chosen, slice):
-            noise[self._chosen] = own
+            noise[self._chosen] = draws
         noise[self._kept[:-1]] = others[:-1]
         return noise
 
 
 @dataclass
-class _PeeledFactors:
-    peeled: SchurComplement
+class _SchurFactors:
+    complement: SchurComplement
     features: Array
     pivots: Array
     rest: Factors
@@ -150,14 +148,14 @@ class _PeeledFactors:
     rounding: Array
 
     def solve(self, noise: Array) -> Array:
-        return self.peeled.back_substitute(self.features, self.pivots, self.rest, noise)
+        return self.complement.back_substitute(self.features, self.pivots, self.rest, noise)
 
     def covariance(self) -> Array:
         return self.rest.covariance()
 
 
 def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurComplement:
-    """Peel off the largest set of unknowns that are alike and have no `links`, if there is one."""
+    """The equations, with the largest set of like unknowns without `links` eliminated, if any."""
     diagonal = terms.where((terms.first == terms.second) & (terms.first < terms.size))
     cells = diagonal.value, (diagonal.first, diagonal.feature)
     pivots = scipy.sparse.csr_array(cells, shape=(terms.size, terms.features))
@@ -167,8 +165,9 @@ def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurCompl
     _, kind, counts = np.unique(signatures, return_inverse=True, return_counts=True)
     for candidate in np.argsort(-counts)[:4]:
         member = np.append(kind == candidate, False)
-        chosen, own = np.flatnonzero(member), member[terms.first] & (terms.first != terms.second)
-        if len(chosen) < _LEAST_ALIKE or member[terms.second[own]].any():
+        chosen = np.flatnonzero(member)
+        links_out = member[terms.first] & (terms.first != terms.second)
+        if len(chosen) < _LEAST_ALIKE or member[terms.second[links_out]].any():
             continue
         if links is not None and member[links.indices].any():
             continue
@@ -182,7 +181,7 @@ def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurCompl
 
 
 def with_one(unknowns: Array) -> Array:
-    """v from x."""
+    """v = (x, 1), for columns of x."""
     return np.concatenate([unknowns, np.ones((1, unknowns.shape[1]))])
 
 

@@ -46,7 +46,9 @@ class _Level:
 
 
 class Pattern:
-    """The unknowns have `place`s in elimination order. Entries are stored as the diagonal of the
+    """The symbolic factorisation of matrices whose unknowns have these `links`.
+
+    The unknowns have `place`s in elimination order. Entries are stored as the diagonal of the
     levels, their upper triangle, and then the dense core, of which one triangle is used.
     """
 
@@ -194,12 +196,13 @@ class Factors:
         for level in reversed(pattern.levels):
             multipliers, shared = values[level.entries], stored[level.target]
             count = len(level.owner)
-            own = sparse.summing(level.left, count) @ (multipliers[level.right] * shared)
+            cross = sparse.summing(level.left, count) @ (multipliers[level.right] * shared)
             mirrored = sparse.summing(level.right, count, 1.0 * (level.left != level.right))
-            own += mirrored @ (multipliers[level.left] * shared)
+            cross += mirrored @ (multipliers[level.left] * shared)
             if border:
-                spread = level.bordering(multipliers) @ core[:, -border:, -border:]
-                own[level.border] += spread.reshape(len(spread), -1).T
-            stored[level.entries] = -own
-            stored[level.columns] = 1 / values[level.columns] + level.by_owner @ (multipliers * own)
+                through_border = level.bordering(multipliers) @ core[:, -border:, -border:]
+                cross[level.border] += through_border.reshape(len(through_border), -1).T
+            stored[level.entries] = -cross
+            inherited = level.by_owner @ (multipliers * cross)
+            stored[level.columns] = 1 / values[level.columns] + inherited
         return stored

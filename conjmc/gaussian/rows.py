@@ -89,18 +89,19 @@ def pool(
 
     # Measuring from one member of each group keeps the digits of data at a large offset.
     first, weights, shift = target[member], np.zeros(groups), np.zeros((target.shape[1], groups))
-    for _, own, values, weight in by_rows(group.shape, group, target, noise.weight, least=groups):
-        own, precision = own.copy(), weight**2
-        weights += np.bincount(own, precision, groups)
-        for sums, deviation in zip(shift, (values - first.take(own, axis=0)).T, strict=True):
-            sums += np.bincount(own, deviation * precision, groups)
+    for _, codes, values, weight in by_rows(group.shape, group, target, noise.weight, least=groups):
+        codes, precision = codes.copy(), weight**2
+        weights += np.bincount(codes, precision, groups)
+        for sums, deviation in zip(shift, (values - first.take(codes, axis=0)).T, strict=True):
+            sums += np.bincount(codes, deviation * precision, groups)
     seen = weights > 0
     shift = (shift / np.where(seen, weights, 1)).T
 
     def within() -> Iterator[Residuals]:
         arrays = (group, target, noise.weight, noise.which, noise.slot, noise.key)
-        for _, own, values, weight, which, slot, key in by_rows(group.shape, *arrays, least=groups):
-            scatter = values - first.take(own, axis=0) - shift.take(own, axis=0)
+        chunks = by_rows(group.shape, *arrays, least=groups)
+        for _, codes, values, weight, which, slot, key in chunks:
+            scatter = values - first.take(codes, axis=0) - shift.take(codes, axis=0)
             yield Noise(weight, noise.whitener, which, slot, key, noise.wishart).whiten(scatter)
 
     pick, which, slot, key = (x[member[seen]] for x in fields)
@@ -111,8 +112,8 @@ def pool(
 def _members(group: Array, groups: int) -> Array:
     """One row of each group that has any."""
     member, start = np.zeros(groups, dtype=int), 0
-    for (count,), own in by_rows(group.shape, group):
-        member[own], start = np.arange(start, start + count), start + count
+    for (count,), codes in by_rows(group.shape, group):
+        member[codes], start = np.arange(start, start + count), start + count
     return member
 
 
@@ -120,5 +121,5 @@ def _is_uniform(group: Array, member: Array, values: Array) -> bool:
     """Whether the rows of each group have the same values."""
     if len(compact(values)) == 1:
         return True
-    table, pieces = values[member], by_rows(group.shape, group, values)
-    return all(np.array_equal(table.take(own, axis=0), part) for _, own, part in pieces)
+    table, chunks = values[member], by_rows(group.shape, group, values)
+    return all(np.array_equal(table.take(codes, axis=0), part) for _, codes, part in chunks)

@@ -69,7 +69,7 @@ class Conditionals:
         return self.pick([factors.rounding for factors in self.factors])
 
     def pick(self, options: Sequence[Array]) -> Array:
-        """Each expansion's option has a last axis of the columns of g."""
+        """For each column of g, along their last axis, the option of the chosen expansion."""
         return options[0] if len(options) == 1 else np.choose(self.chosen, options)
 
 
@@ -97,7 +97,7 @@ class VaryingBlock:
         return Conditionals(factors, rounding.argmin(0))
 
     def draw(self, conditionals: Conditionals, noise: Array) -> Array:
-        """Overwrites `noise`."""
+        """Draws of the unknowns from standard `noise`, which is overwritten."""
         noises = [noise, *(noise.copy() for _ in self._expansions[1:])]
         parts = zip(self._expansions, conditionals.factors, noises, strict=True)
         return conditionals.pick([expansion.draw(factors, x) for expansion, factors, x in parts])
@@ -142,7 +142,7 @@ class _Expansion:
         return self._equations.factor(givens)
 
     def draw(self, factors: Factored, noise: Array) -> Array:
-        """Overwrites `noise`."""
+        """Draws of the unknowns from standard `noise`, which is overwritten."""
         unknowns = factors.solve(noise)
         if self._basis.nnz > self.size:
             unknowns = self._basis @ unknowns
@@ -203,8 +203,7 @@ class _ByProducts:
 
 
 class _ByRows:
-    """Normal equations from the rows themselves, which under a dense matrix of given values, as
-    in a Gaussian process, are far fewer than the products."""
+    """Normal equations from the rows: in a Gaussian process, far fewer than the products."""
 
     def __init__(self, rows: Keyed) -> None:
         count, self._width = rows.matrix.shape[0], rows.size + 1
@@ -230,7 +229,7 @@ class _ByRows:
 
 
 def _equations(rows: Keyed, links: Sparse | None = None) -> _ByRows | _ByProducts:
-    """The factors' covariance has `entries` for the unknowns that `links` joins."""
+    """The cheaper normal equations. Their covariance has `entries` for the `links` too."""
     products = min(np.sum(np.diff(rows.matrix.indptr) ** 2.0), rows.matrix.shape[1] ** 2) / 2
     if _ByRows.cost(rows) < min(products, limits.MAX_PRODUCTS):
         return _ByRows(rows)

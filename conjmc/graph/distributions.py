@@ -13,7 +13,7 @@ from conjmc.graph.ops import counted, hurdle, wishart
 
 @dataclass(frozen=True)
 class Distribution:
-    """Parameters are named for what the op holds: a Gamma's is a scale, not PyMC's rate."""
+    """A distribution's name and the op's parameters: a Gamma's has a scale, not PyMC's rate."""
 
     name: str
     parameters: tuple[str, ...]
@@ -102,5 +102,5 @@ def is_builtin(op: Any) -> bool:
 
 def is_new(cls: type) -> bool:
     """Whether it is a distribution that PyMC has added since `_REVIEWED` was written."""
-    is_own = issubclass(cls, RNGConsumerOp) and cls.__module__.startswith(_MODULES)
-    return is_own and class_name(cls) not in _REVIEWED
+    is_library = issubclass(cls, RNGConsumerOp) and cls.__module__.startswith(_MODULES)
+    return is_library and class_name(cls) not in _REVIEWED

@@ -153,7 +153,7 @@ class ModelGraph:
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
-        """With those of the observations that statistics have replaced."""
+        """Every variable's symbol, and those of observations that statistics have replaced."""
         return frozenset([*(v.symbol for v in self.variables.values()), *self.observations])
 
     @property

@@ -22,7 +22,7 @@ class Walker:
     """Gives each symbol a value, from the leaves up, without changing or compiling the graph.
 
     Small values are kept between calls; large ones are dropped after their last use.
-    `aliases` stand in for symbols, as data does for an observed variable.
+    `aliases` replace symbols, as its data does an observed variable.
     """
 
     def __init__(

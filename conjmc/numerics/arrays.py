@@ -44,7 +44,7 @@ def total(array: ArrayLike, shape: Shape) -> float:
 
 
 def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, ...]]:
-    """Pieces of arrays that broadcast to `shape`, each with its own shape first.
+    """Chunks of rows of arrays that broadcast to `shape`, as (the chunk's shape, *arrays).
 
     Temporaries of this size stay in the cache, which is several times quicker than fresh memory.
     """
@@ -55,8 +55,8 @@ def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, .
     step = max(most * shape[0] // size, 1)
     cut = [np.ndim(x) >= len(shape) and len(x) == shape[0] for x in arrays]
     for start in range(0, shape[0], step):
-        pieces = (x[start : start + step] if c else x for x, c in zip(arrays, cut, strict=True))
-        yield (min(step, shape[0] - start), *shape[1:]), *pieces
+        chunks = (x[start : start + step] if c else x for x, c in zip(arrays, cut, strict=True))
+        yield (min(step, shape[0] - start), *shape[1:]), *chunks
 
 
 def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> Array:
@@ -66,14 +66,14 @@ def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> 
         return np.zeros(length)
     if compact(weights).size == 1:
         scale = float(weights.flat[0]) * weights.size / index.size
-        pieces = by_rows(index.shape, index, least=length)
-        counts = (np.bincount(i.ravel(), None, length) for _, i in pieces)
+        chunks = by_rows(index.shape, index, least=length)
+        counts = (np.bincount(i.ravel(), None, length) for _, i in chunks)
         return scale * sum(counts, np.zeros(length))
     repeated = tuple(axis for axis, n in enumerate(shape) if index.shape[axis] != n)
     if repeated:
         weights = weights.sum(repeated, keepdims=True, dtype=float)
-    pieces = by_rows(weights.shape, index, weights, least=length)
-    return sum((np.bincount(i.ravel(), w.ravel(), length) for _, i, w in pieces), np.zeros(length))
+    chunks = by_rows(weights.shape, index, weights, least=length)
+    return sum((np.bincount(i.ravel(), w.ravel(), length) for _, i, w in chunks), np.zeros(length))
 
 
 def distinct(*indices: Array) -> tuple[list[Array], Array]:

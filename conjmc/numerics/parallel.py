@@ -1,4 +1,4 @@
-"""Runs pieces of array work side by side. NumPy releases the interpreter's lock."""
+"""Runs chunks of array work side by side. NumPy releases the interpreter's lock."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ def in_chunks[Chunk, Result](
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """BLAS's threads compete with ours, and stall small products on a busy machine.
+    """Limit BLAS to one thread: more compete with ours, and stall on a busy machine.
 
     A setting that threads share is restored by the last caller to leave, and any other by the
     caller that changed it. A limit that the user holds in another thread stays in force.
@@ -76,7 +76,7 @@ def _is_shared(library: LibController) -> bool:
 
 
 def _cores() -> int:
-    """Those that this process may run on, where the system tells."""
+    """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -13,7 +13,7 @@ _BLOCK = 1024
 
 
 def r_factor(rows: Array, overwrite: bool = False) -> Array:
-    """On a Dask worker fresh memory costs more than the arithmetic, so it may `overwrite` them."""
+    """The R of `rows`. `overwrite` saves fresh memory, which is slow on a Dask worker."""
     if not rows.size:
         return rows[: rows.shape[1]]
     width = rows.shape[1]
@@ -22,7 +22,7 @@ def r_factor(rows: Array, overwrite: bool = False) -> Array:
 
 
 def blockwise_r_factor(block: Callable[[slice], Array], count: int, width: int) -> Array:
-    """Of `count` rows that are never held together. `block` makes a new array of some of them."""
+    """The R of `count` rows that are never held together. `block` makes a new array of some."""
     blocks = list(spans(count, max(limits.CHUNK_MATRIX // width, 8 * width)))
     factors = in_chunks(lambda rows: r_factor(block(rows), overwrite=True), blocks)
     return r_factor(np.concatenate(factors)) if len(factors) > 1 else factors[0]

@@ -70,7 +70,7 @@ def gram(matrix: Sparse) -> Sparse:
 
 
 def _split_gram(matrix: Sparse, full: Array) -> Sparse:
-    """For a few `full` columns beside many thin ones, as predictors are beside groups."""
+    """`gram` for a few `full` columns beside many thin ones, as predictors are beside groups."""
     dense, thin = matrix[:, full].toarray(), matrix[:, ~full]
     cross, corner = map(scipy.sparse.csr_array, (thin.T @ dense, dense.T @ dense))
     blocks = [[(thin.T @ thin).tocsr(), cross], [cross.T.tocsr(), corner]]

@@ -157,9 +157,9 @@ def test_predictive_agrees_with_an_unobserved_child(example):
         post = conjmc.posterior()
     predictive, count = post.predictive("y"), 20_000
     forward = flat_draws(post.sample(count, chains=1, random_seed=1), "new")
-    own = predictive.rvs(size=count, random_state=2)
-    assert own.shape == forward.shape
-    for first, second in zip(own.reshape(count, -1).T, forward.reshape(count, -1).T, strict=True):
+    drawn = predictive.rvs(size=count, random_state=2)
+    assert drawn.shape == forward.shape
+    for first, second in zip(drawn.reshape(count, -1).T, forward.reshape(count, -1).T, strict=True):
         assert stats.ks_2samp(first, second).pvalue > LEAST_P
     if np.isfinite(predictive.std()).all() and example != "InverseGamma":
         assert_mean(forward, predictive.mean())

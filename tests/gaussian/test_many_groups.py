@@ -9,8 +9,7 @@ from scipy import stats
 
 import conjmc
 from conjmc import limits
-from conjmc.eliminate import remainder
-from conjmc.gaussian import cholesky, equations
+from conjmc.gaussian import equations
 from conjmc.numerics import sparse
 from tests.oracles import assert_mean, flat_draws, grid_posterior, midpoints
 
@@ -120,14 +119,14 @@ def test_the_gram_matrix_of_full_columns_among_thin_ones():
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "value", "cause"),
+    ("limit", "value", "cause"),
     [
-        (cholesky, "MAX_DENSE", 30, "elements that all depend on each other, and the limit is 30"),
-        (remainder, "_EVALUATIONS", 1e12, "times as long as sampling them"),
+        ("MAX_DENSE", 30, "elements that all depend on each other, and the limit is 30"),
+        ("MARGINAL_EVALUATIONS", 1e12, "times as long as sampling them"),
     ],
 )
-def test_a_refusal_for_size_says_so_and_blames_no_prior(module, limit, value, cause, monkeypatch):
-    monkeypatch.setattr(module, limit, value)
+def test_a_refusal_for_size_says_so_and_blames_no_prior(limit, value, cause, monkeypatch):
+    monkeypatch.setattr(limits, limit, value)
     explanation = conjmc.explain(intercepts(np.full(100, 3), 45)[0])
     assert explanation.route == "mcmc"
     [refusal] = explanation.refusals

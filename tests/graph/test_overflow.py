@@ -329,7 +329,7 @@ def test_the_guard_takes_an_outlier_whose_probability_rounds_to_one():
 
 
 def test_the_guard_does_not_share_a_missed_rewrite(monkeypatch):
-    """With no rewrites and no watch, the plan and the guard's quick reference both give 0."""
+    """With no rewrites or overflow checks, the plan and the guard's quick reference give 0."""
     with pm.Model() as model:
         potential(-1000 / log1p(exp(pm.Normal("a", 800, 1))))
     point = np.array([[800.0]])

@@ -131,7 +131,7 @@ def redefine():
 
         @_logprob.register(cls)
         def changed(op, values, rng, size, *parameters, **_):
-            return change(lambda y, *own: old(op, (y,), rng, size, *own), *values, *parameters)
+            return change(lambda y, *rest: old(op, (y,), rng, size, *rest), *values, *parameters)
 
     yield register
     for cls, old in before.items():

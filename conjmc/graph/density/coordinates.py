@@ -61,6 +61,8 @@ class Axis:
 
 
 class Coordinates:
+    """The named variables, unconstrained and laid end to end in one vector."""
+
     def __init__(
         self, graph: ModelGraph, names: Iterable[str], shapes: Mapping[str, Shape]
     ) -> None:
@@ -162,7 +164,7 @@ def may_have_atoms(graph: ModelGraph, variable: Variable) -> bool:
 
 
 def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str, Shape]) -> Shape:
-    """`shapes` has those of its parents."""
+    """A variable's shape, given the `shapes` of its parents."""
     if None not in variable.symbol.type.shape:
         return tuple(variable.symbol.type.shape)
     parents = (graph.variables[name] for name in variable.parents)
@@ -177,9 +179,9 @@ def _log_terms(
     terms, aliases = runnable(graph, [p.symbol.sum() for p in graph.potentials.values()])
     for variable in variables:
         if variable.node is not None:
-            term, own = total_logp(graph, variable)
+            term, needed = total_logp(graph, variable)
             terms.append(term)
-            aliases |= own
+            aliases |= needed
     return terms, aliases
 
 

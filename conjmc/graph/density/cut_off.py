@@ -34,9 +34,10 @@ def why_cut_off(
     point: Mapping[str, Array],
     draw_carried: Callable[[Set[str], int], Mapping[str, Array]] | None = None,
 ) -> str:
-    """Empty if a negligible share of the remainder's prior is invalid. `point` is a valid one.
+    """Why part of the remainder's prior has no density; empty if that part is negligible.
 
-    `draw_carried` draws variables of a carried posterior. Without it, their old priors stand in.
+    `point` is a valid one. `draw_carried` draws variables of a carried posterior. Without it,
+    their old priors are used.
     """
     rng, draws = np.random.default_rng(0), dict[str, Array]()
     point, drawn = {v.name: point[v.name] for v in graph.free}, set(remainder)
@@ -52,12 +53,12 @@ def why_cut_off(
             names = free_ancestors(graph, leaves.values()) & draws.keys()
             if not names:
                 continue
-            own = {name: draws[name] for name in sorted(names)}
+            used = {name: draws[name] for name in sorted(names)}
             with np.errstate(all="ignore"), contextlib.suppress(NotImplementedError, *FAILURES):
-                broken = _Condition(graph, holds, leaves, own, point).broken_draws()
+                broken = _Condition(graph, holds, leaves, used, point).broken_draws()
                 if broken.mean() > _MOST_SHARE:
                     return (
-                        f"about {100 * broken.mean():.2g}% of the prior of {quoted(own)} has no "
+                        f"about {100 * broken.mean():.2g}% of the prior of {quoted(used)} has no "
                         f"density, as `{variable.name}` needs {text}. Keep the prior to valid "
                         "values, as with `pm.Truncated`"
                     )
@@ -72,7 +73,7 @@ def why_cut_off(
 def _conditions(
     graph: ModelGraph, variable: Variable
 ) -> Iterator[tuple[Symbol, dict[Symbol, Symbol], str]]:
-    """PyMC's, with a jitter so that a covariance is not invalid by rounding alone."""
+    """PyMC's parameter checks, with a jitter so that no covariance fails by rounding alone."""
     if variable.node is None or (variable.support_ndim and not variable.distribution):
         return
     cov: Symbol = variable.parameters.get("cov")
@@ -92,7 +93,7 @@ def _draw(
     count: int,
     rng: np.random.Generator,
 ) -> dict[str, Array]:
-    """Its draws, if it can be drawn. Those that underflow or overflow are brought into range."""
+    """Draw the variable if possible. Draws that underflow or overflow are brought into range."""
     known = graph.known({name: x for name, x in given.items() if name != variable.name})
     with np.errstate(all="ignore"), contextlib.suppress(NotImplementedError, *FAILURES):
         if can_draw(variable, graph):
@@ -130,7 +131,7 @@ class _Condition:
         self._step = max(limits.CHUNK_POINTS // self._program.peak, 1)
 
     def broken_draws(self) -> Array:
-        """A parameter may be as long as the data, so the extreme draws are tried first."""
+        """Which draws fail. A parameter may be as long as the data, so extremes are tried first."""
         count = len(self._draws[0])
         if count > self._step:
             order = np.hstack([x.reshape(count, -1) for x in self._draws]).argsort(0)
@@ -141,7 +142,7 @@ class _Condition:
         return np.concatenate([self._broken(rows) for rows in spans(count, self._step)])
 
     def _broken(self, rows: Array | slice) -> Array:
-        """A parameter that has only rounded to 0, or has overflowed, counts as valid."""
+        """Which of these draws fail, other than by rounding to 0 or by overflow."""
         inputs = [x[rows] for x in self._draws]
         count = len(inputs[0])
         run = self._program.run(inputs, count)

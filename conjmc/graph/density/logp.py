@@ -1,5 +1,7 @@
 """PyMC's log densities as graphs that can be run without compiling."""
 
+from collections.abc import Set
+
 import pymc as pm
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -16,7 +18,8 @@ def logp_of(graph: ModelGraph, variable: Variable, value: Symbol) -> tuple[Symbo
     distributed, aliases = variable.distributed, dict[Symbol, Symbol]()
     if variable.distribution is None:
         # PyMC rewrites a composite distribution, and would make random copies of its parents.
-        [distributed], aliases = _with_stand_ins([distributed], graph.symbols - {variable.symbol})
+        others = graph.symbols - {variable.symbol}
+        [distributed], aliases = _with_placeholders([distributed], others)
     [term], more = runnable(graph, [pm.logp(distributed, value, warn_rvs=False)])
     return term, aliases | more
 
@@ -42,20 +45,18 @@ def runnable(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], Alia
     """
     if not graph.random_nodes(terms):
         return terms, {}
-    terms, aliases = _with_stand_ins(terms, graph.symbols)
+    terms, aliases = _with_placeholders(terms, graph.symbols)
     terms = rewrite_graph(terms, include=("ShapeOpt", "canonicalize", "stabilize"), clone=True)
     return terms, aliases
 
 
 def as_compiled(graph: ModelGraph, terms: list[Symbol]) -> tuple[list[Symbol], Aliases]:
     """The terms after all the rewrites that can change a result, and the aliases that they need."""
-    terms, aliases = _with_stand_ins(terms, graph.symbols.union(graph.data))
+    terms, aliases = _with_placeholders(terms, graph.symbols.union(graph.data))
     return rewritten(terms), aliases
 
 
-def _with_stand_ins(
-    outputs: list[Symbol], symbols: frozenset[Symbol]
-) -> tuple[list[Symbol], Aliases]:
-    pseudo_rows = {symbol: symbol.type() for symbol in symbols}
-    outputs = graph_replace(outputs, pseudo_rows, strict=False)
-    return outputs, {pseudo_data: symbol for symbol, pseudo_data in pseudo_rows.items()}
+def _with_placeholders(outputs: list[Symbol], symbols: Set[Symbol]) -> tuple[list[Symbol], Aliases]:
+    placeholders = {symbol: symbol.type() for symbol in symbols}
+    outputs = graph_replace(outputs, placeholders, strict=False)
+    return outputs, {placeholder: symbol for symbol, placeholder in placeholders.items()}

@@ -51,7 +51,7 @@ def require_usual_meaning(
     symbols: Sequence[Symbol],
     log_density: Callable[[Sequence[Array]], Sequence[Array]],
 ) -> None:
-    """`log_density` takes values for `symbols`, which are the variable and its parameters."""
+    """Raise unless `log_density`, of a value and parameters like `symbols`, matches SciPy's."""
     if kind not in _EXAMPLES:  # it has no parameters
         return
     value, parameters, expected = _EXAMPLES[kind]

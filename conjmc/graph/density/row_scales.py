@@ -11,7 +11,7 @@ from conjmc.graph.walk import Symbol
 
 
 class RowScales:
-    """The diagonal holds the log of each row's length, and the rest arcsinh(entry / diagonal)."""
+    """A transform to each row's log length on the diagonal, and arcsinh(entry / diagonal) below."""
 
     def __init__(self, width: int) -> None:
         self._row, column = np.tril_indices(width)

@@ -33,13 +33,13 @@ class Sizes:
 
     @classmethod
     def at(cls, graph: ModelGraph, point: Mapping[str, Array]) -> "Sizes":
-        """Raises `Refused` if a Deterministic cannot be computed."""
+        """Measure them at one draw. Raises `Refused` if a Deterministic cannot be computed."""
         values, peak = trial_run(graph, graph.deterministics, point)
         return cls({name: x.nbytes for name, x in {**point, **values}.items()}, peak)
 
     @classmethod
     def inferred(cls, graph: ModelGraph, known: Mapping[str, Shape]) -> "Sizes":
-        """With no draw at hand. A shape that cannot be told beforehand counts as a scalar's."""
+        """Infer them without a draw. A shape that cannot be told counts as a scalar's."""
         shapes = dict(known)
         for variable in (v for v in graph.free if v.name not in known):
             shapes[variable.name] = (1,) * variable.symbol.ndim

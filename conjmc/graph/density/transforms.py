@@ -34,8 +34,8 @@ def keeps_support(transform: Any, symbol: Symbol) -> bool:
         return all(map(_same, bounds, defaults))
     if transform.name == "cholesky-cov":  # its one setting is the size of the matrix
         return True
-    own, usual = vars(transform), vars(default)
-    return own.keys() == usual.keys() and all(_same(own[key], usual[key]) for key in own)
+    given, usual = vars(transform), vars(default)
+    return given.keys() == usual.keys() and all(_same(given[key], usual[key]) for key in given)
 
 
 def _same(setting: Any, default: Any) -> bool:

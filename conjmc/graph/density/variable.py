@@ -124,28 +124,28 @@ class Density:
             if isinstance(op, CheckParameterValue | Alloc):
                 logp = operands[0]
                 continue
-            walls = [
-                i for i in (1, 2) if isinstance(op, Switch) and _is_minus_infinity(operands[i])
-            ]
-            if not walls:
+            branches = (1, 2) if isinstance(op, Switch) else ()
+            impossible = next((i for i in branches if _is_minus_infinity(operands[i])), None)
+            if impossible is None:
                 break
             if unknown.isdisjoint(ancestors(operands[:1], graph.inputs)):
-                ruled_out = ruled_out | (evaluate(operands[:1])[0].astype(bool) == (walls[0] == 1))
-            logp = operands[3 - walls[0]]
+                [condition] = evaluate(operands[:1])
+                ruled_out = ruled_out | (condition.astype(bool) == (impossible == 1))
+            logp = operands[3 - impossible]
         return ruled_out
 
     def total(self, value: Array, evaluate: Walker) -> tuple[float, float]:
         """The log density, and the sum of its terms' sizes."""
         graph, ndim = self._graph, self._variable.support_ndim
-        # The last elementwise steps of long parameters are also taken piece by piece.
+        # The last elementwise steps of long parameters are also taken in chunks.
         is_short = ndim or value.size <= limits.CHUNK_ROWS
         sources = self.inputs if is_short else _below_elementwise(self.inputs, evaluate)
         inputs, on_overflow = evaluate(sources), np.geterr()["over"]
 
-        def of_piece(piece: Sequence[Any]) -> tuple[float, float]:
+        def of_chunk(chunk: Sequence[Any]) -> tuple[float, float]:
             with np.errstate(all="ignore", over="raise" if on_overflow == "raise" else "ignore"):
-                parameters = evaluator(dict(zip(sources, piece[2:], strict=True)))(self.inputs)
-                [terms] = graph.recipe([piece[1], *parameters])
+                parameters = evaluator(dict(zip(sources, chunk[2:], strict=True)))(self.inputs)
+                [terms] = graph.recipe([chunk[1], *parameters])
             return terms.sum(), np.abs(terms).sum()
 
         # Parameters can be cut with the data if PyMC has lined up their axes with it.
@@ -153,11 +153,11 @@ class Density:
         cores = zip(self.inputs, distribution.core_ndims, strict=True) if distribution else ()
         batch = value.shape[: value.ndim - ndim]
         aligned = distribution and all(x.type.ndim - core == len(batch) for x, core in cores)
-        pieces = list(by_rows(batch if aligned else (), value, *inputs, least=limits.CHUNK_ROWS))
-        if len(pieces) == 1 and not ndim:  # too little to hold BLAS's threads back for
-            log_density, size = of_piece(pieces[0])
+        chunks = list(by_rows(batch if aligned else (), value, *inputs, least=limits.CHUNK_ROWS))
+        if len(chunks) == 1 and not ndim:  # too little to hold BLAS's threads back for
+            log_density, size = of_chunk(chunks[0])
         else:
-            log_density, size = np.sum(in_chunks(of_piece, pieces), axis=0)
+            log_density, size = np.sum(in_chunks(of_chunk, chunks), axis=0)
         return float(log_density), float(size)
 
 

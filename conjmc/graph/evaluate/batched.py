@@ -46,7 +46,7 @@ def batch_evaluator(
     rng: np.random.Generator | None = None,
     aliases: Mapping[Symbol, Symbol] | None = None,
 ) -> Walker:
-    """Values in and out are `Batch`es of `count` draws, or plain arrays where all draws agree."""
+    """An evaluator of `Batch`es of `count` draws, and of plain arrays where all draws agree."""
     return StableWalker(known, functools.partial(run_batch, count, rng), leaf_value, aliases)
 
 

@@ -99,7 +99,7 @@ _METHODS = ("perform", "make_thunk", "impl", "build_inner_graph")
 
 
 def require_familiar(nodes: Iterable[Node]) -> None:
-    """Raise `NotImplementedError` for the first such op, looking inside those that hold a graph."""
+    """Raise `NotImplementedError` for an op that only looks known, also in an inner graph."""
     for node in nodes:
         op, core = node.op, core_op(node.op)
         if not _is_familiar(op, node) or (core is not op and not _is_familiar(core, node)):

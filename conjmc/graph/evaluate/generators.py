@@ -87,7 +87,7 @@ IN_NUMPY = frozenset(
         timeseries.RandomWalkRV,
     ]
 )
-# Those of these loop, so only PyMC runs them.
+# The generators of these have loops, so only PyMC runs them.
 COMPILED = frozenset(
     [
         compat.LKJCholeskyCovRV,
@@ -103,7 +103,7 @@ COMPILED = frozenset(
 def _car(
     rng: np.random.Generator, mu: Array, w: Array, alpha: Array, tau: Array, _: Any, size: Shape
 ) -> Array:
-    """The precision is tau (D - alpha W). One eigendecomposition serves every alpha and tau."""
+    """CAR draws, of precision tau (D - alpha W). One eigendecomposition serves them all."""
     if w.size != w.shape[-1] ** 2:
         raise NotImplementedError("its adjacency matrix varies")
     w = w.reshape(w.shape[-2:])
@@ -146,7 +146,7 @@ def _positive_negative_binomial(rng: np.random.Generator, n: Array, p: Array, si
 
 
 def _hurdle(positive: Generator, rng: np.random.Generator, psi: Array, *rest: Any) -> Array:
-    """`rest` holds the positive part's parameters, and the size."""
+    """Hurdle draws. `rest` holds the positive part's parameters, and the size."""
     return np.where(rng.random(rest[-1]) < psi, positive(rng, *rest), 0)
 
 
@@ -181,7 +181,7 @@ def is_drawn_in_numpy(node: Node) -> bool:
 
 
 def _is_logit_normal(op: Any) -> bool:
-    """PyMC writes it as a `CustomDist`, whose density it derives from the graph."""
+    """Whether it is a LogitNormal, which PyMC writes as a `CustomDist` with a derived density."""
     if not (isinstance(op, CustomSymbolicDistRV) and op.inline_logprob):
         return False
     nodes = applys_between(op.inner_inputs, op.inner_outputs)

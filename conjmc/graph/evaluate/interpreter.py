@@ -1,4 +1,4 @@
-"""Runs PyTensor graphs in NumPy, in float64, with nothing compiled."""
+"""Applies each PyTensor op to NumPy arrays, in float64."""
 
 import contextlib
 import functools
@@ -98,7 +98,7 @@ def op_name(op: Any) -> str:
 
 
 def reduced_axes(node: Node) -> tuple[int, ...]:
-    """Those of a reduction or a softmax. PyTensor lets one name the last axis of a scalar."""
+    """The axes of a reduction or a softmax. PyTensor lets one name the last axis of a scalar."""
     ndim, axes = node.inputs[0].type.ndim, node.op.axis
     return tuple(range(ndim)) if axes is None or not ndim else tuple(int(x) % ndim for x in axes)
 
@@ -126,18 +126,18 @@ def broadcasting_function(node: Node) -> Callable[..., Array] | None:
 
 def cholesky(matrix: Array) -> Array:
     """The lower factor. NumPy alone would ignore the upper triangle and let NaN through."""
-    spread = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
-    if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * spread[..., None] * spread[..., None, :]):
+    sd = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
+    if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * sd[..., None] * sd[..., None, :]):
         raise np.linalg.LinAlgError("Matrix is not symmetric and positive definite")
     root = np.linalg.cholesky(matrix)
     # Rounding lets some singular matrices through.
-    if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * spread):
+    if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * sd):
         raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
     return root
 
 
 def fixed_factor(matrix: Array) -> Array:
-    """The same of a matrix that may be given by its lower triangle. Other asymmetry is a slip."""
+    """The lower factor of a matrix that is symmetric, or is given by its lower triangle alone."""
     return cholesky(matrix) if np.triu(matrix, 1).any() else _lower_factor(matrix)
 
 

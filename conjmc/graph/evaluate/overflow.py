@@ -1,4 +1,4 @@
-"""Tells where floating point has run out of range, and what stands in for the values lost."""
+"""Detects floating-point overflow and underflow, and replaces the values lost."""
 
 import functools
 from collections.abc import Sequence
@@ -37,17 +37,17 @@ def overflows_silently(node: Node) -> bool:
 
 
 def has_infinity(values: Array) -> Array:
-    """For each draw."""
+    """Whether each draw has an infinite element."""
     return np.asarray(np.isinf(values).any(tuple(range(1, values.ndim))))
 
 
 def capped(values: Array) -> Array:
-    """With the largest float for each infinity."""
+    """Replace each infinity by the largest float."""
     return np.clip(values, -_LARGEST, _LARGEST) if values.dtype.kind == "f" else values
 
 
 def floored(node: Node, inputs: Sequence[Any], values: Array) -> Array:
-    """With a tiny number for each zero that can only have come from an underflow."""
+    """Replace each zero that can only have come from an underflow by a tiny number."""
     if isinstance(core_op(node.op), _POSITIVE):
         nonzero = np.isfinite(inputs[0])
     elif isinstance(core_op(node.op), _PRODUCTS) and values.dtype.kind == "f":

@@ -55,7 +55,7 @@ class Program(Recording):
         return self.run(inputs, count).outputs
 
     def run(self, inputs: Sequence[Array], count: int, saturate: bool = False) -> Outputs:
-        """With `saturate`, what overflows is the largest float, and what underflows is not zero."""
+        """Run on `count` draws. With `saturate`, nothing overflows to inf or underflows to 0."""
         overflowed: dict[int, Array] = {}
 
         def monitored(call: Call, arguments: list[Any]) -> Sequence[Array]:

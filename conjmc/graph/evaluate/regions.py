@@ -60,7 +60,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    """`steps` end with the sink, and are equal for regions that differ only in their `inputs`."""
+    """The `steps` from `sources` to a sink, equal for regions that differ only in `inputs`."""
 
     steps: tuple[Step, ...]
     inputs: Sequence[Symbol]
@@ -68,7 +68,7 @@ class Region:
 
 
 class RegionFinder:
-    """Regions end at symbols that are `known` or have `aliases`, other than those of a sigmoid."""
+    """Finds regions. They end at `known` symbols, and at `aliases` of anything but a sigmoid."""
 
     def __init__(self, known: Mapping[Symbol, Any], aliases: Mapping[Symbol, Symbol]) -> None:
         self._known, self._aliases = known, aliases
@@ -170,7 +170,7 @@ class RegionFinder:
 
         def add(symbol: Symbol, real: bool, past_source: bool, depth: int) -> int:
             kind, node = self._kind(symbol), self._node(symbol)
-            own_type = _general(symbol.type, real)
+            general = _general(symbol.type, real)
             inside = (
                 kind in _ALWAYS_INSIDE
                 or kind in _INVERTIBLE
@@ -182,7 +182,7 @@ class RegionFinder:
                 same = (i for i, x in enumerate(inputs) if self._are_same(x, symbol))
                 if (index := next(same, len(inputs))) == len(inputs):
                     inputs.append(symbol)
-                step = Step(own_type, input=index)
+                step = Step(general, input=index)
             elif kind in _COPIES:
                 return place(node.inputs[0], True, past_source, depth + 1)
             else:
@@ -192,10 +192,10 @@ class RegionFinder:
                 depth += _DEPTH_OF_PRODUCT if kind in _PRODUCTS else 1
                 casts = isinstance(node.op, Elemwise | SymbolicOp)
                 uses = [place(x, casts or is_real(x), past_source, depth) for x in node.inputs]
-                step = Step(own_type, node.op, tuple(uses))
+                step = Step(general, node.op, tuple(uses))
                 if kind is ps.Reciprocal:  # in a product, PyTensor finds a sigmoid only in 1 / x
-                    one = Step(_tensor_type("float64", (1,) * own_type.ndim), number=1.0)
-                    step = Step(own_type, pt.true_div, (steps.setdefault(one, len(steps)), *uses))
+                    one = Step(_tensor_type("float64", (1,) * general.ndim), number=1.0)
+                    step = Step(general, pt.true_div, (steps.setdefault(one, len(steps)), *uses))
             return steps.setdefault(step, len(steps))
 
         place(sink, True, False, 0)
@@ -223,14 +223,14 @@ def is_real(symbol: Symbol) -> bool:
     return isinstance(symbol.type, pt.TensorType) and symbol.type.dtype[0] == "f"
 
 
-def _general(own: Any, real: bool) -> Any:
+def _general(given: Any, real: bool) -> Any:
     """The type without its lengths, and if `real` in float64, as the evaluator computes."""
-    if not isinstance(own, pt.TensorType):
-        return own
-    if not real and own.ndim == 1 and (own.shape[0] or 0) <= _MOST_AXES:  # it may be a shape
-        return own
-    lengths = tuple(1 if stretches else None for stretches in own.broadcastable)
-    return _tensor_type("float64" if real else own.dtype, lengths)
+    if not isinstance(given, pt.TensorType):
+        return given
+    if not real and given.ndim == 1 and (given.shape[0] or 0) <= _MOST_AXES:  # it may be a shape
+        return given
+    lengths = tuple(1 if stretches else None for stretches in given.broadcastable)
+    return _tensor_type("float64" if real else given.dtype, lengths)
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,7 +30,7 @@ _lock = threading.Lock()
 
 
 class StableWalker(Walker):
-    """Takes the rewritten region in place of each sink, or of those that `accepts` picks."""
+    """A walker that takes the rewritten form of each region that it `accepts`."""
 
     def __init__(
         self,
@@ -55,12 +55,12 @@ class StableWalker(Walker):
         return resolved
 
     def _copy_of_rewritten(self, region: Region) -> Symbol:
-        pseudo_rows, nodes, output = _rewritten_region(region.steps)
+        placeholders, nodes, output = _rewritten_region(region.steps)
         copies = {}
-        for pseudo_data, index in pseudo_rows.items():
+        for placeholder, index in placeholders.items():
             x = region.inputs[index]
-            needs_cast = is_real(pseudo_data) and not is_real(x)
-            copies[pseudo_data] = x.astype("float64") if needs_cast else x
+            needs_cast = is_real(placeholder) and not is_real(x)
+            copies[placeholder] = x.astype("float64") if needs_cast else x
         for node in nodes:
             outputs = [x.type() for x in node.outputs]
             Apply(node.op, [copies.get(x, x) for x in node.inputs], outputs)
@@ -93,17 +93,17 @@ def rewritten(outputs: Sequence[Symbol]) -> list[Symbol]:
 
 @functools.lru_cache(maxsize=1024)
 def _rewritten_region(steps: tuple[Step, ...]) -> tuple[dict[Symbol, int], list[Node], Symbol]:
-    """Stand-ins with the indices of their inputs, the nodes in order, and the output."""
+    """A region rewritten: each placeholder's input index, the nodes in order, and the output."""
     symbols: list[Symbol] = []
-    pseudo_rows = {}
+    placeholders = {}
     for step in steps:
         symbol = step.type()
         if step.number is not None:
             symbol = pt.constant(np.full(step.type.shape, step.number), dtype="float64")
         elif step.input is not None:
-            pseudo_rows[symbol] = step.input
+            placeholders[symbol] = step.input
         else:
             Apply(step.op, [symbols[i] for i in step.uses], [symbol])
         symbols.append(symbol)
     [output] = rewritten(symbols[-1:])
-    return pseudo_rows, list(toposort([output])), output
+    return placeholders, list(toposort([output])), output

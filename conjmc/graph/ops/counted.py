@@ -21,10 +21,10 @@ class CountedMvNormalRV(RandomVariable):  # type: ignore[misc]
 
 
 def _log_density(op: Any, values: tuple[Symbol], *inputs: Symbol, **_: Any) -> Symbol:
-    (value,), (mu, spread, count) = values, inputs[2:]
+    (value,), (mu, scale, count) = values, inputs[2:]
     density = pm.MvNormal.logp if op.ndim_supp else pm.Normal.logp
     origin = value.zeros_like()
-    return density(value, mu, spread) + (count - 1) * density(origin, origin, spread)
+    return density(value, mu, scale) + (count - 1) * density(origin, origin, scale)
 
 
 logprob.register(CountedNormalRV, _log_density)

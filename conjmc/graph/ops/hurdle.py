@@ -103,7 +103,7 @@ def _psi(weights: Symbol) -> Symbol:
 
 def _log_density(op: HurdleRV, values: tuple[Symbol], *inputs: Symbol, **kwargs: Any) -> Symbol:
     [value], (_, size, psi, *parameters) = values, inputs
-    # PyMC fills the mixture's size with the terms, so that must have room for the value.
+    # PyMC fills the mixture's size with the terms, so that must be as large as the value.
     if rv_size_is_none(size):
         size = pt.broadcast_arrays(value, psi, *parameters)[0].shape
     # Its constructor refuses a `psi` that is longer than an axis of 1 in the other parameters.

@@ -13,7 +13,7 @@ from conjmc.graph.walk import Symbol
 
 
 class BatchedWishartRV(WishartRV):  # type: ignore[misc]
-    """Make one with `rv_op(nu, scale_chol)`."""
+    """A Wishart with a `nu` for each matrix. Make one with `rv_op(nu, scale_chol)`."""
 
 
 @support_point.register(BatchedWishartRV)  # type: ignore[untyped-decorator]

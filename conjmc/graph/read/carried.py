@@ -69,7 +69,7 @@ class Unfolded:
 
 
 def unfold(symbols: Mapping[str, Symbol], taken: Container[str]) -> Unfolded:
-    """`symbols` are a model's random variables by name, and `taken` all its names."""
+    """Unfold the posteriors among a model's random `symbols`, avoiding the names `taken`."""
     found, sources = Unfolded(), {}
     members: dict[CarriedPosterior, dict[str, str]] = {}
     for name, symbol in symbols.items():

@@ -27,7 +27,7 @@ from conjmc.graph.read.rebuild import at_rows
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Shape
 
-type Piece = tuple[Node, Symbol]  # a distribution, and the value that its density is taken at
+type Factor = tuple[Node, Symbol]  # a distribution, and the value that its density is taken at
 
 # The chance of lasting until t, as that of a count of zero.
 _SURVIVAL: dict[str | None, Callable[..., Symbol]] = {
@@ -49,7 +49,7 @@ def is_gaussian_composite(variable: Variable) -> bool:
 
 
 def is_composite(variable: Variable) -> bool:
-    return type(variable.op) in _PIECES
+    return type(variable.op) in _FACTORS
 
 
 def densities_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
@@ -57,8 +57,8 @@ def densities_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
     if variable.node is None or not is_composite(variable):
         return []
     whole = variable.value if variable.observed else variable.symbol
-    pieces = _PIECES[type(variable.op)](graph, variable.node, whole)
-    return [_observing(graph, variable, node, value) for node, value in pieces]
+    factors = _FACTORS[type(variable.op)](graph, variable.node, whole)
+    return [_observing(graph, variable, node, value) for node, value in factors]
 
 
 def _observing(graph: ModelGraph, variable: Variable, node: Node, value: Symbol) -> Variable:
@@ -88,13 +88,13 @@ def require_affordable(graph: ModelGraph, variable: Variable, shape: Shape) -> N
         )
 
 
-def _random_walk(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+def _random_walk(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
     start, step = (symbol.owner for symbol in node.inputs[:2])
     path = pt.moveaxis(value, -node.op.ndim_supp, 0)
     return [(start, path[:1]), (step, path[1:] - path[:-1])]
 
 
-def _autoregression(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+def _autoregression(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
     (rho, sigma, start), order = node.inputs[:3], node.op.ar_order
     terms = [rho[..., 0, None]] if node.op.constant_term else []
     for lag in range(1, order + 1):
@@ -103,8 +103,8 @@ def _autoregression(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]
     return [(start.owner, value[..., :order]), (step.owner, value[..., order:])]
 
 
-def _matrix_normal(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
-    """Whitening makes the rows independent. An Exponential at zero supplies its Jacobian."""
+def _matrix_normal(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
+    """Whitened rows, which are independent, and an Exponential at zero for the Jacobian."""
     mu, row_chol, column_chol = node.op.dist_params(node)
     count = row_chol.shape[-1]
     whitener = pt.linalg.solve_triangular(row_chol, pt.eye(count), lower=True, b_ndim=2)
@@ -117,7 +117,7 @@ def _matrix_normal(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
     return [(rows.owner, pt.tril(whitener) @ residual), (stretch.owner, pt.zeros(residual.shape))]
 
 
-def _censored(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
+def _censored(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
     """The lifetimes that were seen to end, and those that outlasted the upper bound."""
     base, bounds = node.inputs[0].owner, node.inputs[1:3]
     kind = _kind(base.op)
@@ -130,16 +130,16 @@ def _censored(graph: ModelGraph, node: Node, value: Symbol) -> list[Piece]:
     require(y, (lower <= y) & (y <= upper), "between `lower` and `upper`")
     if np.any((y == lower) | (y < (kind == "Geometric"))):  # these chances are not conjugate
         return []
-    pieces = []
+    factors = []
     for rows in (rows for rows in (ended, ~ended) if rows.any()):
         times = pt.constant(y[rows])
         parameters = at_rows(base.op.dist_params(base), y.shape, rows)
         if rows is ended:
-            pieces.append((with_parameters(base, parameters), times))
+            factors.append((with_parameters(base, parameters), times))
         else:
             survival = _SURVIVAL[kind](times, *parameters)
-            pieces.append((survival.owner, pt.zeros(times.shape, "int64")))
-    return pieces
+            factors.append((survival.owner, pt.zeros(times.shape, "int64")))
+    return factors
 
 
 def _kind(op: Any) -> str | None:
@@ -147,7 +147,7 @@ def _kind(op: Any) -> str | None:
     return distribution.name if distribution else None
 
 
-_PIECES: dict[type, Callable[[ModelGraph, Node, Symbol], list[Piece]]] = {
+_FACTORS: dict[type, Callable[[ModelGraph, Node, Symbol], list[Factor]]] = {
     AutoRegressiveRV: _autoregression,
     CensoredRV: _censored,
     MatrixNormalRV: _matrix_normal,

@@ -47,7 +47,7 @@ class Deferred(Form):
 
 
 class Givens:
-    """`reference` holds one value of each variable of the remainder, after an axis of length 1."""
+    """Keys for expressions in the remainder, of which `reference` holds a batch of one draw."""
 
     def __init__(self, graph: ModelGraph, reference: Mapping[str, Array], columns: Columns) -> None:
         self.columns = columns

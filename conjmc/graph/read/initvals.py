@@ -14,7 +14,7 @@ from conjmc.numerics.arrays import Array, Shape
 def start_values(
     graph: ModelGraph, shapes: Mapping[str, Shape], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Array]:
-    """Of the variables that have one: untransformed, and laid out as their symbols are."""
+    """The start values that were given, untransformed and laid out as their symbols are."""
     values: dict[str, Array] = {}
     for variable in graph.free:
         name = variable.name
@@ -37,7 +37,7 @@ def start_values(
 def starts_by_chain(
     model: Any, graph: ModelGraph, shapes: Mapping[str, Shape], initvals: Any, chains: int
 ) -> list[dict[str, Array]]:
-    """`initvals` is as in `pm.sample`: None, a dict, or one of those for each chain."""
+    """Each chain's start values. As in `pm.sample`, `initvals` is None, a dict or a list."""
     if initvals is None or isinstance(initvals, Mapping):
         return [start_values(graph, shapes, _by_name(model, initvals))] * chains
     if not isinstance(initvals, Sequence) or len(initvals) != chains:

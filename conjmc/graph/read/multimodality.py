@@ -1,7 +1,7 @@
 """Reads from the graph how hard to search for a posterior's modes.
 
 Nothing here proves that there is one mode. A *regular* model is a linear or generalised linear one,
-with any spreads and light-tailed densities: its modes are few, and have wide basins. Whatever is
+with any scales and light-tailed densities: its modes are few, and have wide basins. Whatever is
 not listed makes a model irregular, which costs only time.
 """
 
@@ -84,9 +84,7 @@ def phases(graph: ModelGraph) -> list[Symbol]:
             angles.append(node.inputs[0])
         elif isinstance(op, ps.Mod | ps.IntDiv):
             angles.append(math.tau * node.inputs[0] / node.inputs[1])
-        elif isinstance(op, _ROUNDINGS) or (
-            casts_to_integer(node) and node.inputs[0].dtype[0] == "f"
-        ):
+        elif isinstance(op, _ROUNDINGS) or truncates:
             angles.append(math.tau * node.inputs[0])
         elif isinstance(op, VonMisesRV):
             angles.append(op.dist_params(node)[0])
@@ -128,14 +126,14 @@ def _of_op(node: Node, inputs: list[_Kind]) -> _Kind:
     if kind in (_Kind.CONSTANT, _Kind.IRREGULAR):
         return kind
     if moved := rearrange.moved_inputs(node):
-        is_step = any(own for i, own in enumerate(inputs) if i not in moved)
+        is_step = any(x for i, x in enumerate(inputs) if i not in moved)
         return _Kind.IRREGULAR if is_step else kind
     if isinstance(op, _UNCHANGED) and node.outputs[0].dtype.startswith("float"):
         return kind
     if isinstance(op, _SUMS) or (isinstance(op, CumOp) and op.mode == "add"):
         return _Kind.IRREGULAR if kind == _Kind.LINKED else _Kind.LINEAR
     if isinstance(op, ps.Mul | Dot) or (isinstance(op, ps.TrueDiv) and inputs[1] <= _Kind.SCALE):
-        if sum(own > _Kind.SCALE for own in inputs) > 1:
+        if sum(x > _Kind.SCALE for x in inputs) > 1:
             return _Kind.IRREGULAR
         return _Kind.LINEAR if kind == _Kind.SIGNED else kind
     if isinstance(op, _POWERS) or (isinstance(op, ps.Pow) and not inputs[1]):

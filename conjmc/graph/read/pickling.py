@@ -37,7 +37,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(graph: ModelGraph) -> bytes:
-    """With the user's functions and classes, such as a lambda in a CustomDist."""
+    """Pickle a graph with the user's functions and classes, such as a lambda in a CustomDist."""
     graph = dataclasses.replace(graph, data={s: _once(s, x) for s, x in graph.data.items()})
     variables = [variable.symbol for variable in graph.variables.values()]
     outputs = [*variables, *graph.density_inputs, *graph.deterministics.values()]
@@ -60,6 +60,6 @@ def loads(data: bytes) -> ModelGraph:
 
 def _once(symbol: Symbol, copied: Any) -> Any:
     """A constant's own array where the graph's copy equals it, so that only one is written."""
-    own: Any = getattr(symbol, "data", None)
-    alike = isinstance(own, np.ndarray) and own.dtype == getattr(copied, "dtype", None)
-    return own if alike and np.array_equal(own, copied) else copied
+    original: Any = getattr(symbol, "data", None)
+    alike = isinstance(original, np.ndarray) and original.dtype == getattr(copied, "dtype", None)
+    return original if alike and np.array_equal(original, copied) else copied

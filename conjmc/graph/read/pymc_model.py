@@ -37,7 +37,7 @@ def model_in_context(model: Any) -> Any:
 
 
 def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
-    """A constant shares its memory with the array it was made from, unless `copy_constants`."""
+    """The model as records. Constants share the user's memory, unless `copy_constants`."""
     named = [*model.basic_RVs, *model.deterministics, *model.potentials, *model.data_vars]
     values = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     plain = _without_dims([*named, *values])
@@ -62,8 +62,8 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
     variables |= old.observed
     observations |= {variable.symbol: variable.value for variable in old.observed.values()}
 
-    own_names = {v.symbol: frozenset([v.name]) for v in variables.values() if not v.observed}
-    reach = Walker(own_names, _union, lambda _: frozenset(), observations)
+    free = {v.symbol: frozenset([v.name]) for v in variables.values() if not v.observed}
+    reach = Walker(free, _union, lambda _: frozenset(), observations)
     for name, variable in variables.items():
         parents = frozenset[str]().union(*reach(variable.inputs))
         variables[name] = dataclasses.replace(variable, parents=parents)
@@ -126,14 +126,14 @@ def _untransposed(symbol: Symbol) -> tuple[Symbol, tuple[int, ...]]:
 def _variable(
     name: str, symbol: Symbol, axes: tuple[int, ...], value: Symbol | None, transform: Any
 ) -> Variable:
-    node, obstacle, own_transform = symbol.owner, "", None
+    node, obstacle, restricting = symbol.owner, "", None
     if isinstance(node.op, MinibatchRandomVariable):
         obstacle = "is rescaled by `total_size`"
     elif value is None and not keeps_support(transform, symbol):
         obstacle = f"has the transform `{transform.name}`, which may restrict its support"
-        own_transform = transform
+        restricting = transform
     made = functools.partial(
-        Variable, name, symbol, axes=axes, obstacle=obstacle, transform=own_transform
+        Variable, name, symbol, axes=axes, obstacle=obstacle, transform=restricting
     )
 
     if isinstance(node.op, PartialObservedRV) and len(node.inputs) == 2:
@@ -141,8 +141,8 @@ def _variable(
         plain = as_plain(whole.owner)
         if not node.op.ndim_supp and distribution_of(plain.op):
             # PyMC splits most scalar distributions like this itself.
-            own = mask if value is None else ~mask
-            parameters = [pt.broadcast_to(p, mask.shape)[own] for p in plain.op.dist_params(plain)]
+            cells, symbols = mask if value is None else ~mask, plain.op.dist_params(plain)
+            parameters = [pt.broadcast_to(p, mask.shape)[cells] for p in symbols]
             node = with_parameters(plain, parameters)
         elif value is None:
             return made(None, FLAT, "missing cells", None, mask.sum()[None])

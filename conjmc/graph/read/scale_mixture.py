@@ -17,12 +17,12 @@ def given_spreads(graph: ModelGraph, heavy: Sequence[Variable]) -> tuple[ModelGr
     They are free variables with no density, after all others. What only the scale and the degrees
     of freedom depended on is left in, with nothing below it.
     """
-    spreads, normals = {}, {}
+    scales, normals = {}, {}
     for variable in heavy:
         shape, mu = graph.observed_value(variable).shape, variable.parameters["mu"]
-        name, symbol = f"spreads of {variable.name}", pt.tensor(dtype="float64", shape=shape)
+        name, symbol = f"scales of {variable.name}", pt.tensor(dtype="float64", shape=shape)
         axes = tuple(range(len(shape)))
-        spreads[name] = Variable(name, symbol, None, FLAT, "spreads", None, None, axes)
+        scales[name] = Variable(name, symbol, None, FLAT, "scales", None, None, axes)
         node = pm.Normal.dist(mu, symbol).owner
         normals[variable.name] = dataclasses.replace(
             variable,
@@ -32,5 +32,5 @@ def given_spreads(graph: ModelGraph, heavy: Sequence[Variable]) -> tuple[ModelGr
             parents=frozenset([name, *free_ancestors(graph, [mu])]),
         )
     free = {variable.name: variable for variable in graph.free}
-    variables = free | spreads | dict(graph.variables) | normals
-    return dataclasses.replace(graph, variables=variables), list(spreads)
+    variables = free | scales | dict(graph.variables) | normals
+    return dataclasses.replace(graph, variables=variables), list(scales)

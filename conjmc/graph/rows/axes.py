@@ -59,7 +59,7 @@ class Tracer:
 
     def axis_like(self, symbol: Symbol, axis: int, length: int) -> list[Axis]:
         """Where nothing better is known: an axis of that length, by preference the same one."""
-        found = [i for i, own in enumerate(self._shapes[symbol]) if own == length]
+        found = [i for i, n in enumerate(self._shapes[symbol]) if n == length]
         return [(symbol, axis if axis in found else found[0])] if found else []
 
     def trace(self, starts: Iterable[Axis], length: int) -> Trace:
@@ -118,7 +118,7 @@ class Tracer:
         if isinstance(op, Elemwise) or (isinstance(op, Blockwise) and axis < op.batch_ndim(node)):
             return [(symbol, axis) for symbol in node.inputs]
         if isinstance(op, CAReduce) and op.axis is not None:
-            reduced = {own % first.type.ndim for own in op.axis}
+            reduced = {x % first.type.ndim for x in op.axis}
             return [(first, [i for i in range(first.type.ndim) if i not in reduced][axis])]
         if isinstance(op, Subtensor | AdvancedSubtensor):
             sources = _through_index(node, axis)

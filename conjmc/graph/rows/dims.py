@@ -51,7 +51,7 @@ class DataDims:
 
     @functools.cached_property
     def _traced(self) -> dict[Axis, list[str]]:
-        """For each axis of the variable or its data that meets a dim or a free variable."""
+        """The dims of each axis of the variable or its data that meets a dim or a free variable."""
         graph, variable = self._graph, self._variable
         if variable.node is None or not any(self._dims.values()):
             return {}
@@ -65,13 +65,13 @@ class DataDims:
         by_data = {(symbol,) for symbol in graph.named_data.values()}
         picks = _tables_by_index(graph, symbols).items()
         inner = [*_summed_axes(graph, symbols), *(x for index, x in picks if index in by_data)]
-        for starts, own in (*_outer_axes(variable), *((axes, []) for axes in inner)):
+        for starts, outer in (*_outer_axes(variable), *((axes, []) for axes in inner)):
             starts = [(symbol, axis) for symbol, axis in starts if axis >= 0]
             length = max((tracer.shape(symbol)[axis] for symbol, axis in starts), default=0)
             trace = tracer.trace(starts, length)
-            met = (dim for x, i in (*own, *trace.passed) for dim in dims.get(x, ())[i : i + 1])
+            met = (dim for x, i in (*outer, *trace.passed) for dim in dims.get(x, ())[i : i + 1])
             if (found := list(filter(None, met))) or trace.tied:
-                for axis in (*own, *trace.arrays.items()):
+                for axis in (*outer, *trace.arrays.items()):
                     traced[axis] = list(dict.fromkeys([*traced.get(axis, ()), *found]))
         return traced
 
@@ -120,9 +120,9 @@ def _outer_axes(variable: Variable) -> Iterator[tuple[list[Axis], list[Axis]]]:
         cores += [(parameter, 0) for parameter in parameters_of(variable)]
     ndim = variable.symbol.ndim - core
     for axis in range(ndim):
-        yield [(x, axis - ndim + x.type.ndim - own) for x, own in cores], [(variable.symbol, axis)]
+        yield [(x, axis - ndim + x.type.ndim - n) for x, n in cores], [(variable.symbol, axis)]
     if core == 1:
-        yield [(x, x.type.ndim - 1) for x, own in cores if own], [(variable.symbol, ndim)]
+        yield [(x, x.type.ndim - 1) for x, n in cores if n], [(variable.symbol, ndim)]
 
 
 def _summed_axes(graph: ModelGraph, symbols: Sequence[Symbol]) -> Iterator[list[Axis]]:

@@ -68,7 +68,7 @@ class FeatureReader:
         return not self._uses([symbol])[0].free
 
     def terms(self, symbol: Symbol, core: int) -> list[FeatureTerm]:
-        """A sum."""
+        """The expression as a sum of terms."""
         if not all(self._uses([symbol])[0]):
             return [self.product(symbol, core)]
         node = symbol.owner
@@ -100,7 +100,7 @@ class FeatureReader:
         return [self.product(symbol, core)]
 
     def product(self, symbol: Symbol, core: int) -> FeatureTerm:
-        """One term."""
+        """The expression as one term."""
         uses = self._uses([symbol])[0]
         if not uses.free and (uses.data or core < 2):
             return FeatureTerm(symbol.astype("float64"))
@@ -129,7 +129,7 @@ class FeatureReader:
         raise Unsupported
 
     def element(self, symbol: Symbol, core: int) -> FeatureTerm:
-        """One term with no weight."""
+        """The expression as one term with no weight."""
         if (found := self._try_element(symbol, core)) is None:
             raise Unsupported
         return found

@@ -65,7 +65,7 @@ class Input:
 def observed_variables(
     graph: ModelGraph, point: Mapping[str, Array]
 ) -> Iterator[tuple[Variable, Array | None]]:
-    """Each as the user wrote it. One that PyMC split at its gaps comes with its data."""
+    """The observed variables as written, each with its data if PyMC split it at missing values."""
     for variable in graph.observed:
         name = variable.name.removesuffix("_observed")
         if name not in graph.deterministics or f"{name}_unobserved" not in graph.variables:

@@ -22,7 +22,7 @@ from conjmc.numerics.arrays import Array
 
 
 class MixedRows(ValueError):
-    """Its arguments name the op and the array."""
+    """An op lets one row of an array change another. The arguments name the op and the array."""
 
     def __str__(self) -> str:
         return (
@@ -114,7 +114,7 @@ def _follow(graph: ModelGraph, name: str, node: Node, inputs: list[Any]) -> Sequ
         kept = _unmixed_axes(node, values, axes, before)
     if not all(kept):
         raise mixing
-    return [_ByRow(result, own[0]) for result, own in zip(before, kept, strict=True)]
+    return [_ByRow(result, row_axes[0]) for result, row_axes in zip(before, kept, strict=True)]
 
 
 def _unmixed_axes(
@@ -137,12 +137,12 @@ def _unmixed_axes(
             pairs = zip(run(node, base), run(node, nudged), strict=True)
         except FAILURES:  # the nudge took a value out of range
             continue
-        for own, result, (old, new) in zip(kept, results, pairs, strict=True):
+        for row_axes, result, (old, new) in zip(kept, results, pairs, strict=True):
             if not np.shape(old) == np.shape(new) == np.shape(result):
-                own.clear()
+                row_axes.clear()
                 continue
             same = np.isclose(old, new, rtol=1e-12, atol=0, equal_nan=True)
-            own[:] = [axis for axis in own if np.delete(same, row, axis).all()]
+            row_axes[:] = [axis for axis in row_axes if np.delete(same, row, axis).all()]
     return kept
 
 
@@ -151,7 +151,7 @@ def _plain(values: Array) -> Array:
 
 
 def _nudge(values: Array, axis: int, row: int, direction: int) -> Array:
-    """Real numbers leave their range; whole numbers, which may be indices, take one step."""
+    """Change one row: reals leave their range, and integers, which may be indices, step by 1."""
     nudged = values.copy()
     rows = np.moveaxis(nudged, axis, 0)
     if values.dtype.kind == "f":
@@ -162,7 +162,7 @@ def _nudge(values: Array, axis: int, row: int, direction: int) -> Array:
 
 
 def _recount(node: Node, inputs: list[Any], before: Sequence[Any]) -> Sequence[Any]:
-    """A count that only sets a shape does no harm; one that becomes a value may."""
+    """Follow the number of rows through an op. It does no harm while it only sets a shape."""
     if isinstance(node.op, ARange) or any(
         isinstance(x, _Counted) and x.before.shape != x.after.shape for x in inputs[:1]
     ):

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 
 from conjmc.forms.base import Unsupported
 from conjmc.graph.walk import Symbol
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, flat_indices
 
 _MOST_TERMS = 5000
 
@@ -66,16 +66,17 @@ def scalar_weight(term: FeatureTerm, core: int) -> Symbol:
 
 
 def leaf(symbol: Symbol, shape: tuple[int, ...], core: int) -> FeatureTerm:
-    batch, own = shape[: len(shape) - core], shape[len(shape) - core :]
+    batch, core_shape = shape[: len(shape) - core], shape[len(shape) - core :]
     size = math.prod(batch)
 
     def at(codes: Array) -> Symbol:
         if size == 1:
-            return pt.reshape(symbol, (1,) * codes.ndim + own)
-        return pt.reshape(symbol, (size, *own))[pt.constant(codes)]  # an array is read in Python
+            return pt.reshape(symbol, (1,) * codes.ndim + core_shape)
+        index = pt.constant(codes)  # PyTensor would read a plain array in a Python loop
+        return pt.reshape(symbol, (size, *core_shape))[index]
 
     feature = Feature(size, at, leaf=symbol, core=core)
-    return FeatureTerm(None, feature, pt.constant(np.arange(size).reshape(batch + (1,) * core)))
+    return FeatureTerm(None, feature, pt.constant(flat_indices(batch + (1,) * core)))
 
 
 def mapped(function: Callable[..., Symbol], features: Sequence[Feature]) -> Feature:
@@ -84,7 +85,7 @@ def mapped(function: Callable[..., Symbol], features: Sequence[Feature]) -> Feat
 
     def at(codes: Array) -> Symbol:
         pairs = zip(features, np.unravel_index(codes, sizes), strict=True)
-        return function(*(feature.at(own) for feature, own in pairs))
+        return function(*(feature.at(part) for feature, part in pairs))
 
     return Feature(math.prod(sizes), at, tuple(features))
 
@@ -96,9 +97,10 @@ def joined(features: Sequence[Feature], core: int) -> Feature:
     first, rest = features[0], joined(features[1:], core)
 
     def at(codes: Array) -> Symbol:
-        own = codes < first.size
-        choices = first.at(np.where(own, codes, 0)), rest.at(np.where(own, 0, codes - first.size))
-        return pt.switch(own.reshape(own.shape + (1,) * core), *choices)
+        in_first = codes < first.size
+        in_each = np.where(in_first, codes, 0), np.where(in_first, 0, codes - first.size)
+        choices = first.at(in_each[0]), rest.at(in_each[1])
+        return pt.switch(in_first.reshape(in_first.shape + (1,) * core), *choices)
 
     return Feature(first.size + rest.size, at, (first, rest), end_to_end=True)
 
@@ -106,8 +108,8 @@ def joined(features: Sequence[Feature], core: int) -> Feature:
 def combined(function: Callable[..., Symbol], terms: Sequence[FeatureTerm]) -> FeatureTerm:
     features = [term.feature for term in terms if term.feature is not None]
     feature, code = mapped(function, features), terms[0].code
-    for term, own in zip(terms[1:], features[1:], strict=True):
-        code = code * np.int64(own.size) + term.code if own.size > 1 else code
+    for term, part in zip(terms[1:], features[1:], strict=True):
+        code = code * np.int64(part.size) + term.code if part.size > 1 else code
     return FeatureTerm(None, feature, code)
 
 

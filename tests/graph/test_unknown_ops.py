@@ -18,8 +18,12 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random import basic
 
 import conjmc
+from conjmc.forms.affine import Affine
+from conjmc.forms.base import Opaque
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.evaluate.interpreter import evaluator
+from conjmc.graph.read.rules import FormReader
+from conjmc.numerics import sparse
 from tests.oracles import UNCOMPILED
 
 Y = np.array([0.5, 1.9, 1.2])
@@ -291,3 +295,22 @@ def test_the_interpreter_and_the_rules_agree_with_pytensor(name):
         mean = EXPRESSIONS[name](pm.Normal("x", shape=(3, 3)))
         pm.Normal("y", mean, observed=np.ones(expected.shape[1:]))
         assert "differs" not in str(conjmc.explain().refusals)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: Backwards(axis=0)(x), "`backwards`"),
+        (pt.cumprod, "a cumulative product"),
+        (lambda x: x.sum(dtype="int64"), "cast to integers"),
+        (lambda x: linalg.solve(SQUARE, x, assume_a="sym"), "ignores some entries"),
+    ],
+)
+def test_a_subclass_has_no_rule_and_a_rule_says_why_it_does_not_apply(function, cause):
+    x = pt.vector(shape=(3,))
+    unknowns = Affine.of_rows(frozenset("x"), np.zeros(()), sparse.diagonal(np.ones(3)), (3,))
+    read = FormReader({x: unknowns}, {}, lambda: np.ones((2, 1)))
+    running, other = read([CumOp(axis=0)(x), function(x)])
+    assert_allclose(running.rows().toarray(), np.tri(3))
+    assert isinstance(other, Opaque)
+    assert cause in other.through

@@ -11,6 +11,7 @@ import conjmc
 from conjmc.errors import Kind
 from conjmc.likelihoods.softmax import Items, Softmax
 from tests.oracles import flat_draws
+from tests.routes.factor.stein import MAX_ERROR, stein_error
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::pymc.exceptions.ImputationWarning", "ignore:invalid value encountered in cast"
@@ -82,10 +83,8 @@ SPELLINGS = {
 def test_spellings(name):
     with pm.Model() as model:
         SPELLINGS[name]()
-        draws = conjmc.sample(10, tune=20, chains=2, route="gibbs", **QUICK)["posterior"]
-    for variable in (rv.name for rv in model.free_RVs):
-        assert np.isfinite(draws[variable]).all()
-    assert (draws["z"].std("draw") > 0).all()
+        tree = conjmc.sample(200, tune=50, route="gibbs", **QUICK)
+    assert stein_error(model, tree) < MAX_ERROR
 
 
 NEAR_MISSES = {

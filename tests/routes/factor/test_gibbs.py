@@ -17,6 +17,7 @@ from conjmc.errors import Kind
 from conjmc.routes.factor.kernels import expansion
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from tests.oracles import assert_mean, flat_draws, grid_posterior, midpoints
+from tests.routes.factor.stein import MAX_ERROR, stein_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 
@@ -175,13 +176,23 @@ LISTED_COLUMNS = {
 }
 
 
+def sample_listed(name, rows):
+    with pm.Model() as model:
+        LISTED_COLUMNS[name](np.array(rows))
+        return model, conjmc.sample(200, tune=50, route="gibbs", **QUICK)
+
+
 @pytest.mark.parametrize("rows", [[7], [7, 7], [2, 7, 30]], ids=["one", "repeated", "several"])
 @pytest.mark.parametrize("name", LISTED_COLUMNS)
 def test_a_column_seen_in_some_rows(name, rows):
-    with pm.Model():
-        LISTED_COLUMNS[name](np.array(rows))
-        draws = conjmc.sample(4, tune=4, chains=1, route="gibbs", **QUICK)["posterior"]
-    assert draws["nu"].std() > 0
+    assert stein_error(*sample_listed(name, rows)) < MAX_ERROR
+
+
+def test_steins_identities_see_a_misplaced_cell_and_a_small_bias():
+    (model, tree), (_, misplaced) = (sample_listed("joined", [row]) for row in (7, 8))
+    assert stein_error(model, misplaced) > MAX_ERROR
+    tree["posterior"]["sigma"].values[:] *= 1.03
+    assert stein_error(model, tree) > MAX_ERROR
 
 
 @pytest.mark.parametrize("y_rows", [[0], [3], [0, 2, 3, 5, 6]], ids=["alone", "one", "several"])

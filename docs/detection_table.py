@@ -22,9 +22,9 @@ def priors(accepts: list[Accepts]) -> str:
 def table() -> str:
     rows = [(name, priors(ACCEPTED_BY[x.role]), x.advice) for name, x in LIKELIHOODS.items()]
     for name, advice in GAUSSIAN_LIKELIHOODS.items():
-        spread = priors(ACCEPTED_BY[Role.POSITIVE] + [Accepts.MATRIX] * (name == "MvNormal"))
+        scale = priors(ACCEPTED_BY[Role.POSITIVE] + [Accepts.MATRIX] * (name == "MvNormal"))
         mean = "" if name == "ZeroSumNormal" else f"mean: {', '.join(GAUSSIAN_PRIORS)}; "
-        rows.append((name, f"{mean}spread: {spread}", advice))
+        rows.append((name, f"{mean}spread: {scale}", advice))
     lines = [("Likelihood", "Priors", "The usual spelling"), ("---",) * 3, *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

@@ -539,7 +539,7 @@ NEAR_MISSES = {
     "large hidden matrix": lambda: noisy(
         pm.MatrixNormal("x", 0.0, rowcov=1 + np.eye(101), colcov=COV), np.zeros((101, 2))
     ),
-    "walks with many spreads": lambda: noisy(
+    "walks with many scales": lambda: noisy(
         walk(sigma=pm.HalfNormal("step", shape=13), shape=(13, 6)), np.tile(SERIES, (13, 1))
     ),
     "unknown bound": lambda: censored(

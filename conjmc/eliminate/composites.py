@@ -1,4 +1,4 @@
-"""Absorbs a composite distribution, such as a random walk, one piece at a time."""
+"""Absorbs a composite distribution, such as a random walk, one term at a time."""
 
 from collections.abc import Iterable, Mapping
 
@@ -33,30 +33,30 @@ def require_few_given(variable: Variable, remainder: Mapping[str, Array]) -> Non
 
 def absorb(
     graph: ModelGraph,
-    pieces: Iterable[Variable],
+    terms: Iterable[Variable],
     read: FormReader,
     slots: Slots,
     unknowns: Unknowns,
 ) -> None:
-    for piece in pieces:
-        factor, [value] = ParsedVariable.of(graph, piece, read), read([piece.value])
-        inputs.check_parameters(factor)
-        fixed, whole = not isinstance(value, Form), f"`{piece.name}` ({piece.label})"
+    for term in terms:
+        parsed, [value] = ParsedVariable.of(graph, term, read), read([term.value])
+        inputs.check_parameters(parsed)
+        fixed, whole = not isinstance(value, Form), f"`{term.name}` ({term.label})"
         if isinstance(value, Opaque):
             how = f"through {value.through}" if value.through else "with no conjugate prior"
             raise Refused(value.names, f"{whole} depends on {quoted(value.names)} {how}")
         if fixed:
             value = np.asarray(value)
-            check_support(piece.kind, value, factor.constants)
-        if not piece.parents:
-            slots.add_constant(Density(piece, graph).total(value, graph.evaluator())[0])
-        elif piece.kind in ("Normal", "MvNormal"):
-            gaussian_terms.absorb(factor, read.resolve(value, True), slots, unknowns)
-        elif fixed and piece.kind in LIKELIHOODS:
-            messages.absorb(factor, LIKELIHOODS[piece.kind], value, slots)
+            check_support(term.kind, value, parsed.constants)
+        if not term.parents:
+            slots.add_constant(Density(term, graph).total(value, graph.evaluator())[0])
+        elif term.kind in ("Normal", "MvNormal"):
+            gaussian_terms.absorb(parsed, read.resolve(value, True), slots, unknowns)
+        elif fixed and term.kind in LIKELIHOODS:
+            messages.absorb(parsed, LIKELIHOODS[term.kind], value, slots)
         else:
             raise Refused(
-                piece.parents,
-                f"{whole} depends on {quoted(piece.parents)} through a "
-                f"{piece.kind or 'distribution'} that has no conjugate prior",
+                term.parents,
+                f"{whole} depends on {quoted(term.parents)} through a "
+                f"{term.kind or 'distribution'} that has no conjugate prior",
             )

@@ -47,7 +47,7 @@ class Prior:
 
 
 class Conjugate:
-    """All that does not depend on the remainder is done here, once; `at` does the rest."""
+    """The posterior of what is integrated out. Only `at` depends on the remainder."""
 
     def __init__(
         self,
@@ -64,12 +64,12 @@ class Conjugate:
         decays = (
             slots.given.decays(len(slots.accepts), self.tape.count) if self.tape.sources else None
         )
-        self._own_decay = None if decays is None else decays[[0]]
+        self._constant_decay = None if decays is None else decays[[0]]
         self._constant, self._fixed, self._decays = slots.constant, {}, {}
         for name, prior in priors.items():
-            own = None if decays is None else decays[slots.span(name)]
-            if prior.varies or (own is not None and own.nnz):
-                self._decays[name] = own
+            decay = None if decays is None else decays[slots.span(name)]
+            if prior.varies or (decay is not None and decay.nnz):
+                self._decays[name] = decay
                 continue
             self._fixed[name], change, _ = _updated(prior, None, slots.message(name))
             if not self._fixed[name].proper().all():
@@ -119,8 +119,8 @@ class Conjugate:
         """The posteriors at `count` values of the remainder, given those of `tape.sources`."""
         givens = self.tape.run(sources, count)
         log_evidence = self._constant + self._log_weights @ np.log(givens[self._log_keys])
-        if self._own_decay is not None:
-            log_evidence -= (self._own_decay @ givens)[0]
+        if self._constant_decay is not None:
+            log_evidence -= (self._constant_decay @ givens)[0]
         valid, rounding = np.all(givens[self._positive] >= 0, axis=0), np.zeros(count)
         families = {name: family.repeated(count) for name, family in self._fixed.items()}
         for name, decays in self._decays.items():

@@ -73,15 +73,15 @@ class Elimination:
             return
         if not variable.observed:
             self._read.define(variable.symbol, Opaque(frozenset([variable.name])))
-        factor = ParsedVariable.of(self._graph, variable, self._read)
-        inputs.check_parameters(factor)
+        parsed = ParsedVariable.of(self._graph, variable, self._read)
+        inputs.check_parameters(parsed)
         if variable.observed:
-            self._observe(factor)
+            self._observe(parsed)
         else:
-            self._declare(factor)
+            self._declare(parsed)
 
-    def _declare(self, factor: ParsedVariable) -> None:
-        variable, name, shape = factor.variable, factor.variable.name, self._shape(factor)
+    def _declare(self, parsed: ParsedVariable) -> None:
+        variable, name, shape = parsed.variable, parsed.variable.name, self._shape(parsed)
         self._read.define(variable.symbol, Opaque(frozenset([name]), None, shape))
         if shape is not None:
             self.shapes[name] = shape
@@ -92,20 +92,20 @@ class Elimination:
         if causes.is_gaussian(variable) and shape is not None:
             zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
-            if pieces := densities_of(self._graph, variable):
+            if terms := densities_of(self._graph, variable):
                 require_affordable(self._graph, variable, shape)
                 composites.require_few_given(variable, self._remainder)
-                composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
+                composites.absorb(self._graph, terms, self._read, self._slots, self._unknowns)
             elif variable.kind != "Flat":
-                gaussian_terms.absorb(factor, form, self._slots, self._unknowns)
+                gaussian_terms.absorb(parsed, form, self._slots, self._unknowns)
             return
-        given = {k: x for k, x in factor.parameters.items() if isinstance(x, Deferred)}
+        given = {k: x for k, x in parsed.parameters.items() if isinstance(x, Deferred)}
         if variable.kind in PRIORS or variable.kind in GAUSSIAN_PRIORS:
-            factor.require_constant(*given)
+            parsed.require_constant(*given)
         if variable.kind not in PRIORS or shape is None or (given and variable.kind == "Uniform"):
             raise Refused.of(causes.of_prior(variable))
         prior = Prior(
-            variable.kind, shape, factor.constants | {k: x.givens.cut(x) for k, x in given.items()}
+            variable.kind, shape, parsed.constants | {k: x.givens.cut(x) for k, x in given.items()}
         )
         if not given:
             if (family := prior.at(None)) is None:
@@ -121,8 +121,8 @@ class Elimination:
         self._read.define(variable.symbol, form)
         return form
 
-    def _shape(self, factor: ParsedVariable) -> Shape | None:
-        variable, parameters = factor.variable, factor.parameters
+    def _shape(self, parsed: ParsedVariable) -> Shape | None:
+        variable, parameters = parsed.variable, parsed.parameters
         if variable.size is None:
             if is_composite(variable) and variable.parents <= self.shapes.keys():
                 return shape_of_variable(self._graph, variable, self.shapes)
@@ -132,83 +132,83 @@ class Elimination:
         if isinstance(size, Form):
             return None
         try:
-            batch = factor.batch_shape() if size is None else tuple(map(int, size))
-            if variable.node and np.broadcast_shapes(batch, factor.batch_shape()) != batch:
+            batch = parsed.batch_shape() if size is None else tuple(map(int, size))
+            if variable.node and np.broadcast_shapes(batch, parsed.batch_shape()) != batch:
                 raise ValueError(f"its parameters do not fit its shape {batch}")
             if variable.kind == "ZeroSumNormal":
                 return batch + tuple(map(int, parameters["support_shape"].ravel()))
-            return batch + factor.support_shape()
+            return batch + parsed.support_shape()
         except Unsupported:
             return None if size is None or variable.support_ndim else tuple(map(int, size))
 
-    def _observe(self, factor: ParsedVariable) -> None:
-        variable = factor.variable
+    def _observe(self, parsed: ParsedVariable) -> None:
+        variable = parsed.variable
         if variable.obstacle:
             raise Refused.of(causes.of_obstacle(variable))
         y = self._graph.observed_value(variable)
         partial = variable.value is not self._graph.observations[variable.symbol]
-        inputs.check_data(factor, y, partial)
+        inputs.check_data(parsed, y, partial)
         if y.size == 0 and not partial:
             return
         if not partial:
-            self._check_size(factor, y)
+            self._check_size(parsed, y)
         if not variable.parents:
             self._slots.add_constant(self._fixed_log_density(variable, y))
         elif variable.parents <= self._remainder.keys():
-            if partial or not variable.distribution or not self._reduce(factor, y):
+            if partial or not variable.distribution or not self._reduce(parsed, y):
                 self.unabsorbed.append(variable)
-        elif pieces := densities_of(self._graph, variable):
+        elif terms := densities_of(self._graph, variable):
             require_affordable(self._graph, variable, y.shape)
-            composites.absorb(self._graph, pieces, self._read, self._slots, self._unknowns)
+            composites.absorb(self._graph, terms, self._read, self._slots, self._unknowns)
         else:
-            self._absorb(factor, y, partial)
+            self._absorb(parsed, y, partial)
         if not self._slots.is_finite():
             raise ValueError("its data is impossible under the model, or overflows")
 
-    def _absorb(self, factor: ParsedVariable, y: Array, partial: bool) -> None:
-        variable, kind = factor.variable, factor.variable.kind or ""
+    def _absorb(self, parsed: ParsedVariable, y: Array, partial: bool) -> None:
+        variable, kind = parsed.variable, parsed.variable.kind or ""
         if kind in GAUSSIAN_LIKELIHOODS and (kind == "MvNormal" or not partial):
             value = self._read([variable.value])[0] if partial else y
             gaussian_terms.absorb(
-                factor, self._read.resolve(value, True), self._slots, self._unknowns
+                parsed, self._read.resolve(value, True), self._slots, self._unknowns
             )
         elif kind in LIKELIHOODS and not partial:
-            messages.absorb(factor, LIKELIHOODS[kind], y, self._slots)
+            messages.absorb(parsed, LIKELIHOODS[kind], y, self._slots)
         elif partial:
             reason = f"`{variable.name}` ({variable.label}) has rows with missing cells"
             raise Refused(variable.parents, reason, kind=Kind.UNSUPPORTED)
         else:
             raise Refused.of(causes.of_likelihood(variable))
 
-    def _reduce(self, factor: ParsedVariable, y: Array) -> bool:
+    def _reduce(self, parsed: ParsedVariable, y: Array) -> bool:
         """Reduce data on the remainder alone to its statistics, if it has any."""
-        likelihood = LIKELIHOODS.get(factor.variable.kind or "")
-        if isinstance(factor.parameters.get("cov"), Deferred):
+        likelihood = LIKELIHOODS.get(parsed.variable.kind or "")
+        if isinstance(parsed.parameters.get("cov"), Deferred):
             return False
         try:
             if likelihood and likelihood.role is Role.PROBABILITY:
-                probability = factor.parameters[likelihood.parameter]
+                probability = parsed.parameters[likelihood.parameter]
                 if (
                     not isinstance(probability, Deferred)
                     or 4 * math.prod(probability.shape) > y.size
                 ):
                     return False
-                messages.absorb_given_probability(factor, likelihood, y, self._slots)
+                messages.absorb_given_probability(parsed, likelihood, y, self._slots)
             elif likelihood and likelihood.role is Role.SIMPLEX:
                 return False
             else:
-                self._absorb(factor, y, partial=False)
+                self._absorb(parsed, y, partial=False)
         except Refused:
             return False
         return True
 
-    def _check_size(self, factor: ParsedVariable, y: Array) -> None:
+    def _check_size(self, parsed: ParsedVariable, y: Array) -> None:
         """PyMC repeats the data to fill a declared shape, which no one means."""
-        declared = self._shape(factor) if factor.variable.distribution else None
+        declared = self._shape(parsed) if parsed.variable.distribution else None
         if declared is not None and math.prod(np.broadcast_shapes(declared, y.shape)) != y.size:
-            name = factor.variable.name
+            name = parsed.variable.name
             raise Refused(
-                factor.variable.parents,
+                parsed.variable.parents,
                 f"`{name}` has the shape {declared}, which repeats its data of shape {y.shape}",
                 kind=Kind.UNSUPPORTED,
             )

@@ -26,23 +26,23 @@ from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten
 _MAX_COMPRESSED = 64
 
 
-def absorb(factor: ParsedVariable, value: Value, slots: Slots, unknowns: Unknowns) -> None:
+def absorb(parsed: ParsedVariable, value: Value, slots: Slots, unknowns: Unknowns) -> None:
     """`value` is the data, or the variable's own form."""
-    variable, mean = factor.variable, factor.mean()
-    for name, parameter in factor.parameters.items():
+    variable, mean = parsed.variable, parsed.mean()
+    for name, parameter in parsed.parameters.items():
         if isinstance(parameter, Opaque):  # even its shape may be unknown
-            raise factor.refuse(name)
-    own = factor.batch_shape() + (1,) * variable.support_ndim
-    shape = np.broadcast_shapes(shape_of(value), mean.shape, own)
-    cov = factor.parameters.get("cov")
+            raise parsed.refuse(name)
+    batch = parsed.batch_shape() + (1,) * variable.support_ndim
+    shape = np.broadcast_shapes(shape_of(value), mean.shape, batch)
+    cov = parsed.parameters.get("cov")
     if isinstance(cov, Deferred):
         noise = Noise.unit(math.prod(shape))
     else:
-        noise = _noise(factor, shape, slots)
+        noise = _noise(parsed, shape, slots)
     if variable.kind == "LogNormal":
         value = np.log(value)
         slots.add_constant(-value, shape)
-    counts = factor.constants.get("count", 1.0)
+    counts = parsed.constants.get("count", 1.0)
     # Under a covariance that the remainder decides, the noise is of single elements.
     each = np.repeat(counts, len(noise.slot) // np.size(counts)) if np.size(counts) > 1 else counts
     _add_normalizer(noise, np.ravel(_rank_per_element(variable, shape) * each), slots)
@@ -52,7 +52,7 @@ def absorb(factor: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
         if isinstance(cov, Deferred):
             mean = _whitened(mean, cov, shape, counts, slots)
     except Unsupported as error:
-        raise factor.refuse("mu", f"through {error}") from None
+        raise parsed.refuse("mu", f"through {error}") from None
 
     offset = compact(mean.offset)
     target = np.broadcast_to(value - offset if offset.any() else value, shape).reshape(
@@ -70,7 +70,7 @@ def absorb(factor: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
     if names := unknowns.among(mean.names):
         unknowns.add(names, rows)
     elif noise.wishart:
-        raise factor.refuse("cov", "while its mean depends on other variables")
+        raise parsed.refuse("cov", "while its mean depends on other variables")
     else:
         _add_given_rows(rows, slots)
 
@@ -83,21 +83,21 @@ def precision_of(variable: Variable) -> Symbol | None:
     return node.inputs[0] if node and type(core_op(node.op)) is MatrixInverse else None
 
 
-def _noise(factor: ParsedVariable, shape: Shape, slots: Slots) -> Noise:
+def _noise(parsed: ParsedVariable, shape: Shape, slots: Slots) -> Noise:
     """A `tau` is factored as it stands, as by PyMC's sampler: its inverse has lost digits."""
-    cov, symbol = factor.parameters.get("cov"), precision_of(factor.variable)
+    cov, symbol = parsed.parameters.get("cov"), precision_of(parsed.variable)
     is_scaled = isinstance(cov, Monomial) and cov.part is Entry.SCALAR
     if symbol is None or not is_scaled or shape[-1] == 1:
-        return factor.noise(shape, slots)
-    [tau] = factor.read([symbol])
-    with factor.reading("cov"):
+        return parsed.noise(shape, slots)
+    [tau] = parsed.read([symbol])
+    with parsed.reading("cov"):
         rows = matrices.scaled_blocks(algebra.as_monomial(tau))
         # The lower triangular W with `W.T @ W == tau`.
         whitener = cholesky(rows.constant[..., ::-1, ::-1])[..., ::-1, ::-1].mT
     assert isinstance(cov, Monomial)
     identity = np.eye(whitener.shape[-1])
     scales = cov.like_product(identity, rows.slot[..., None], -rows.power[..., None], cov.shape)
-    noise = dataclasses.replace(factor, parameters={**factor.parameters, "cov": scales}).noise(
+    noise = dataclasses.replace(parsed, parameters={**parsed.parameters, "cov": scales}).noise(
         shape, slots
     )
     which = np.arange(math.prod(whitener.shape[:-2])).reshape(whitener.shape[:-2])

@@ -16,7 +16,7 @@ from conjmc.numerics.arrays import Array, Sparse
 
 @dataclass(frozen=True)
 class Group:
-    """Each variable's form is a map of the unknowns `columns`."""
+    """Jointly Gaussian variables. Each one's form is a linear map of the unknowns `columns`."""
 
     forms: Mapping[str, Affine]
     columns: Array

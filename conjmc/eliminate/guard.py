@@ -104,10 +104,10 @@ def rewritten_log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[
     aliases: Aliases = {}
     try:
         for variable in _with_density(graph, point):
-            term, own = own_logp(graph, variable)
-            terms, aliases = [*terms, term], aliases | own
-        terms, own = as_compiled(graph, terms)
-        aliases = {**graph.observations, **aliases, **own}
+            term, added = own_logp(graph, variable)
+            terms, aliases = [*terms, term], aliases | added
+        terms, added = as_compiled(graph, terms)
+        aliases = {**graph.observations, **aliases, **added}
         with np.errstate(all="ignore"):
             values = Walker(graph.known(point), run, leaf_value, aliases)(terms)
             return float(sum(map(np.sum, values))), float(sum(np.abs(x).sum() for x in values))
@@ -129,8 +129,8 @@ def log_joint(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, flo
             density = Density(variable, graph)
             try:
                 _invert_precision(variable, evaluate)
-                own, own_size = density.total(value, evaluate)
-                total, size = total + own, size + own_size
+                logp, term_size = density.total(value, evaluate)
+                total, size = total + logp, size + term_size
             except np.linalg.LinAlgError:  # at the probe, so no fault of the input
                 total = np.nan
     return float(total), size

@@ -36,7 +36,7 @@ def given_weights(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalise
     heavy = student_t_outcomes(graph)
     if not heavy or any(v.obstacle or v.value is not graph.observations[v.symbol] for v in heavy):
         return None
-    (mixed, spreads), noise = given_spreads(graph, heavy), noise_variables(graph)
+    (mixed, sds), noise = given_spreads(graph, heavy), noise_variables(graph)
     of_noise = {variable.name for variable in noise}
     is_shared = any(of_noise & x.parents for x in mixed.variables.values()) or any(
         of_noise & x.parents for x in graph.potentials.values()
@@ -44,7 +44,7 @@ def given_weights(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalise
     if is_shared or any(v.discrete or not can_remain(v) for v in noise):
         return None
     rest = mixed.restricted({*mixed.variables, *mixed.potentials} - of_noise)
-    given = marginalise(rest, all_shapes(graph, shapes), given=frozenset(spreads))
+    given = marginalise(rest, all_shapes(graph, shapes), given=frozenset(sds))
     return given if given.integrated and not given.cases[0].values else None
 
 
@@ -75,13 +75,13 @@ def _subset_fits(
     marginal, rows = given.cases[0].marginal, sum(y.size for y in values)
     unknowns = sum(math.prod(form.shape) for form in marginal.conjugate.forms.values())
     sizes = (unknowns + 1) * 2 ** rng.uniform(0, 2, (count, 1))
-    spread = np.concatenate(
+    scale = np.concatenate(
         [np.full(y.size, np.ptp(np.quantile(y, [0.3, 0.7])) or 1) for y in values]
     )
     others = np.tile(marginal.coordinates.any_point[:, : given.dimension - rows], (count, 1))
     fits = []
     for span in marginal.chunks(count, rows):
         inside = rng.random((span.stop - span.start, rows)) < sizes[span] / rows
-        spreads = spread * np.where(inside, _INSIDE, _OUTSIDE)
-        fits.append(marginal.draw(np.hstack([others[span], spreads]), rng)[0])
+        sds = scale * np.where(inside, _INSIDE, _OUTSIDE)
+        fits.append(marginal.draw(np.hstack([others[span], sds]), rng)[0])
     return {name: np.concatenate([fit[name] for fit in fits]) for name in given.integrated}

@@ -15,8 +15,8 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.numerics.arrays import Array
 
 
-def check_parameters(factor: ParsedVariable) -> None:
-    variable, graph = factor.variable, factor.graph
+def check_parameters(parsed: ParsedVariable) -> None:
+    variable, graph = parsed.variable, parsed.graph
     if variable.node is None or (
         variable.distribution is None and (variable.parents or not can_draw(variable, graph))
     ):
@@ -25,8 +25,8 @@ def check_parameters(factor: ParsedVariable) -> None:
     if variable.distribution is None:
         inputs = graph.evaluator()(density.inputs)
     else:
-        inputs = [None if isinstance(x, Form) else x for x in factor.parameters.values()]
-        for name, values in factor.constants.items():
+        inputs = [None if isinstance(x, Form) else x for x in parsed.parameters.values()]
+        for name, values in parsed.constants.items():
             if not np.isfinite(values).all():
                 raise ValueError(
                     f"invalid `{name}`: it is not finite, or comes from a value out of range"
@@ -36,21 +36,21 @@ def check_parameters(factor: ParsedVariable) -> None:
         raise ValueError(f"invalid parameters: it needs {broken}")
 
 
-def check_data(factor: ParsedVariable, y: Array, partial: bool) -> None:
-    variable, known = factor.variable, factor.constants
-    check_uncast(factor.graph, variable)
+def check_data(parsed: ParsedVariable, y: Array, partial: bool) -> None:
+    variable, known = parsed.variable, parsed.constants
+    check_uncast(parsed.graph, variable)
     if partial:  # the cells are a flat list, which the parameters do not line up with
         check_support(variable.kind, y, {})
         return
     if variable.kind == "Categorical":
         with contextlib.suppress(Unsupported):
-            known["width"] = np.asarray(shape_of(factor.parameters["p"])[-1])
+            known["width"] = np.asarray(shape_of(parsed.parameters["p"])[-1])
     if variable.kind == "ZeroSumNormal":
         for axis in range(-variable.support_ndim, 0):
             require(y, np.abs(y.mean(axis, keepdims=True)) <= 1e-9, "values that sum to zero")
     check_support(variable.kind, y, known)
     if variable.distribution is None and y.size and not variable.support_ndim:
-        _check_by_formula(factor, y)
+        _check_by_formula(parsed, y)
 
 
 def check_uncast(graph: ModelGraph, variable: Variable) -> None:
@@ -58,8 +58,8 @@ def check_uncast(graph: ModelGraph, variable: Variable) -> None:
         require(uncast, uncast == np.round(uncast), "whole numbers")
 
 
-def _check_by_formula(factor: ParsedVariable, y: Array) -> None:
-    graph, variable = factor.graph, factor.variable
+def _check_by_formula(parsed: ParsedVariable, y: Array) -> None:
+    graph, variable = parsed.graph, parsed.variable
     if variable.node is None or not is_builtin(variable.node.op):
         return
     density, free = Density(variable, graph), {v.symbol for v in graph.free}

@@ -26,10 +26,11 @@ class Unlinked(Exception):
 
 @dataclass(frozen=True)
 class Link:
-    """The parameter, to the likelihood's exponent, is `factor` times what `slot` absorbs.
+    """How a likelihood's parameter depends on its conjugate variable.
 
-    That is a Gamma variable, the reciprocal of an inverse Gamma, a probability, one minus a
-    probability where `complement`, or 1. It is also multiplied by the given value `g[key]`.
+    To the likelihood's exponent, it is `factor` times the given value `g[key]` times the element
+    in `slot`: a Gamma variable, the reciprocal of an inverse Gamma, a probability, one minus a
+    probability where `complement`, or 1.
     """
 
     factor: Array

@@ -34,7 +34,7 @@ class Evaluation:
 
 
 class Marginal:
-    """A log density: -inf where the model has no mass, and NaN where it cannot be computed."""
+    """The remainder's log density: -inf where it has no mass, NaN where it cannot be computed."""
 
     def __init__(
         self, graph: ModelGraph, coordinates: Coordinates, elimination: Elimination
@@ -149,12 +149,12 @@ class Marginal:
 
     def _state(self, run: Outputs, count: int) -> Evaluation:
         log_jacobian = sum(run.outputs[self._jacobians], np.zeros(count))
-        own = sum(run.outputs[self._terms], np.zeros(count))
+        unabsorbed = sum(run.outputs[self._terms], np.zeros(count))
         closed_form = self.conjugate.at(run.outputs[self._givens], count)
-        log_density = own + closed_form.log_evidence + log_jacobian
+        log_density = unabsorbed + closed_form.log_evidence + log_jacobian
         rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
         lost = ~(rounding < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
-        impossible = np.isneginf(own) | np.isneginf(closed_form.log_evidence)
+        impossible = np.isneginf(unabsorbed) | np.isneginf(closed_form.log_evidence)
         log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         values = dict(zip(self._names, run.outputs, strict=False))
         return Evaluation(values, closed_form, log_density, log_jacobian, rounding)

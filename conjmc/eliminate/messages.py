@@ -13,12 +13,12 @@ from conjmc.forms.algebra import shape_of
 from conjmc.numerics.arrays import Array, Shape, by_rows
 
 
-def absorb(factor: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots) -> None:
+def absorb(parsed: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots) -> None:
     """Add the messages of the observations `y`."""
-    link, others = factor.link(likelihood, slots)
-    shape = np.broadcast_shapes(y.shape, factor.batch_shape() + (1,) * factor.variable.support_ndim)
+    link, others = parsed.link(likelihood, slots)
+    shape = np.broadcast_shapes(y.shape, parsed.batch_shape() + (1,) * parsed.variable.support_ndim)
     if likelihood.by_category:
-        width = shape_of(factor.parameters[likelihood.parameter])[-1]
+        width = shape_of(parsed.parameters[likelihood.parameter])[-1]
         chosen = np.broadcast_to(y, shape)[..., None]
         tables = (
             np.broadcast_to(x, (*shape, width)) for x in (link.factor, link.slot, link.complement)
@@ -27,10 +27,10 @@ def absorb(factor: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slot
         link = Link(weight, slot, complement, link.key)
     fields = (link.factor, link.slot, link.complement, link.key)
     # A vector's other parameters have no axis for its entries, so it is taken whole.
-    least = len(slots.accepts) if not factor.variable.support_ndim else math.prod(shape)
-    for piece, values, *parts in by_rows(shape, y, *fields, *others.values(), least=least):
+    least = len(slots.accepts) if not parsed.variable.support_ndim else math.prod(shape)
+    for chunk_shape, values, *parts in by_rows(shape, y, *fields, *others.values(), least=least):
         known = dict(zip(others, parts[len(fields) :], strict=True))
-        _absorb_rows(likelihood, piece, values, Link(*parts[: len(fields)]), known, slots)
+        _absorb_rows(likelihood, chunk_shape, values, Link(*parts[: len(fields)]), known, slots)
 
 
 def _absorb_rows(
@@ -64,15 +64,15 @@ def _absorb_rows(
 
 
 def absorb_given_probability(
-    factor: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots
+    parsed: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots
 ) -> None:
     """Reduce the data on a probability that is a function of the remainder alone."""
-    factor.require_constant(likelihood.parameter)
+    parsed.require_constant(likelihood.parameter)
     form, shape = (
-        factor.parameters[likelihood.parameter],
-        np.broadcast_shapes(y.shape, factor.batch_shape()),
+        parsed.parameters[likelihood.parameter],
+        np.broadcast_shapes(y.shape, parsed.batch_shape()),
     )
-    term = likelihood.term(np.asarray(y, dtype=float), **factor.constants)
+    term = likelihood.term(np.asarray(y, dtype=float), **parsed.constants)
     slots.add_constant(term.constant, shape)
     for weights, function in ((term.log, np.asarray), (term.log_complement, lambda p: 1 - p)):
         key = form.givens.cut(form, function).key

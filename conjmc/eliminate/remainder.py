@@ -181,13 +181,13 @@ def _cases(
     failure, found = None, False
     for values in _enumerate(graph, discrete, shapes, int(budget / per_case)):
         seen = graph.observing(values)
-        own = coordinates.on(seen)
+        axes = coordinates.on(seen)
         try:
-            elimination = Elimination(seen, integrated, own.values(own.any_point))
+            elimination = Elimination(seen, integrated, axes.values(axes.any_point))
             if elimination.refusals:
                 raise _Blocked(elimination.refusals)
             try:
-                marginal = Marginal(seen, own, elimination)
+                marginal = Marginal(seen, axes, elimination)
             except Refused as refused:
                 raise _Blocked({"": refused.refusal}) from refused
         except ImproperError:

@@ -16,7 +16,10 @@ from conjmc.numerics.arrays import Array, Shape, compact, scatter_sum, total
 
 
 class Slots:
-    """Slot 0 is the number 1, so that a constant is a multiple of a slot like anything else."""
+    """The sufficient statistics of the conjugate variables, with a slot for each element.
+
+    Slot 0 is the number 1, so that a constant is a multiple of a slot like anything else.
+    """
 
     def __init__(self, columns: Columns) -> None:
         self.columns, self.given = columns, GivenTerms()

@@ -25,11 +25,11 @@ def split_hurdles(graph: ModelGraph) -> ModelGraph:
     variables, observations = dict[str, Variable](), dict(graph.observations)
     for variable in graph.variables.values():
         halves = []
-        is_own = variable.observed and variable.name not in graph.carried.observed
-        if is_own and hurdles.is_hurdle(variable):
+        is_new_data = variable.observed and variable.name not in graph.carried.observed
+        if is_new_data and hurdles.is_hurdle(variable):
             with contextlib.suppress(Refused), naming(variable):
                 halves = _halves(graph, variable)
-        variables |= {own.name: own for own in halves or [variable]}
+        variables |= {v.name: v for v in halves or [variable]}
         observations |= {half.symbol: half.value for half in halves}
     if len(observations) == len(graph.observations):
         return graph
@@ -72,6 +72,6 @@ def _same_density(
         known[symbol] = rng.uniform(0.2, 0.8, [1 if one else n for one, n in lengths][::-1])
     evaluate = evaluator(known, graph.observations)
     (whole, size), *parts = (
-        Density(own, graph).total(evaluate([own.value])[0], evaluate) for own in (variable, *halves)
+        Density(v, graph).total(evaluate([v.value])[0], evaluate) for v in (variable, *halves)
     )
     return guard.agrees(whole - sum(log_density for log_density, _ in parts), size)

@@ -153,8 +153,8 @@ def test_one_pass_and_batches_give_the_posterior_of_the_two_parts(spelling):
 def test_bayes_rule_holds_with_pymcs_density():
     model = hurdle(known_shape, DATA)
     post, point = conjmc.posterior(model), {"p": np.array([0.3, 0.6]), "rate": np.array([0.5, 0.9])}
-    own = sum(post[name].logpdf(x).sum() for name, x in point.items())
-    assert_allclose(post.log_evidence + own, log_joint(model)(point), rtol=1e-7)
+    posterior = sum(post[name].logpdf(x).sum() for name, x in point.items())
+    assert_allclose(post.log_evidence + posterior, log_joint(model)(point), rtol=1e-7)
     assert "Beta posterior, in closed form" in conjmc.explain(model).treatments["p"]
 
 
@@ -315,9 +315,9 @@ def test_counts_have_their_bernoulli_part_in_closed_form(kind):
 
     def logp(p, mu):
         counts = stats.nbinom(2, 2 / (2 + mu)) if extra else stats.poisson(mu)
-        own = sum(counts.logpmf(k) - counts.logsf(0) for k in y[y > 0])
+        positive = sum(counts.logpmf(k) - counts.logsf(0) for k in y[y > 0])
         prior = stats.beta.logpdf(p, 2, 3) + stats.gamma.logpdf(mu, 2)
-        return prior + own + 4 * np.log(p) + 3 * np.log1p(-p)
+        return prior + positive + 4 * np.log(p) + 3 * np.log1p(-p)
 
     expected, _ = grid_posterior(logp, midpoints(0, 1, 50), midpoints(0, 25, 800))
     assert_allclose(post.log_evidence, expected, atol=2e-4)

@@ -58,8 +58,8 @@ class ExactPart(Part):
             # An optional variable that is refused is drawn forward instead, as is all below it.
             removed = set(found)
             for members in context.components:
-                if own := [refusal for name, refusal in found.items() if name in members]:
-                    declined += dict.fromkeys(own)
+                if reasons := [refusal for name, refusal in found.items() if name in members]:
+                    declined += dict.fromkeys(reasons)
                     removed |= members
             rest = _without(graph, rest, removed)
 

@@ -39,7 +39,7 @@ def started_apart(
     if chosen or not rivals:
         return dict(options)
     starts = [
-        {name: x for own in rivals for name, x in own[chain % len(own)].items()}
+        {name: x for modes in rivals for name, x in modes[chain % len(modes)].items()}
         for chain in range(chains)
     ]
     return {**options, "initvals": starts, "init": "adapt_diag"}
@@ -62,14 +62,16 @@ def sample_some(
     if (starts := options.get("initvals")) is not None:
         values = {model.rvs_to_values[rv].name for rv in model.free_RVs if rv.name in names}
 
-        def own(start: Any) -> dict[Any, Any]:
+        def keep(start: Any) -> dict[Any, Any]:
             return {
                 key: x
                 for key, x in (start or {}).items()
                 if getattr(key, "name", key) in {*names, *values}
             }
 
-        options["initvals"] = own(starts) if isinstance(starts, Mapping) else list(map(own, starts))
+        options["initvals"] = (
+            keep(starts) if isinstance(starts, Mapping) else list(map(keep, starts))
+        )
     var_names = [variable.name for variable in kept]
     tree = sample_with_pymc(model=_submodel(model, component), var_names=var_names, **options)
     draws = {
@@ -77,22 +79,22 @@ def sample_some(
         for v in kept
     }
     stats = {str(name): x.to_numpy() for name, x in tree["sample_stats"].data_vars.items()}
-    piece = _without_padding(Chunk(draws, stats))
-    if piece.length < options["draws"]:
-        interrupts.accept(piece.length, options["draws"])
-    return piece, tree["posterior"].attrs["tuning_steps"]
+    chunk = _without_padding(Chunk(draws, stats))
+    if chunk.length < options["draws"]:
+        interrupts.accept(chunk.length, options["draws"])
+    return chunk, tree["posterior"].attrs["tuning_steps"]
 
 
-def _without_padding(piece: Chunk) -> Chunk:
+def _without_padding(chunk: Chunk) -> Chunk:
     """nutpie fills interrupted chains up with NaN. As PyMC does, keep the most whole draws."""
-    gaps = (np.isnan(x).any(tuple(range(2, x.ndim))) for x in piece.draws.values())
+    gaps = (np.isnan(x).any(tuple(range(2, x.ndim))) for x in chunk.draws.values())
     counts = np.sum(~np.any(list(gaps), axis=0), axis=1)
-    if np.all(counts == piece.length):
-        return piece
+    if np.all(counts == chunk.length):
+        return chunk
     length = max(counts, key=lambda count: count * np.sum(counts >= count))
     draws, stats = (
-        {name: x[counts >= length, :length] for name, x in own.items()}
-        for own in (piece.draws, piece.stats)
+        {name: x[counts >= length, :length] for name, x in arrays.items()}
+        for arrays in (chunk.draws, chunk.stats)
     )
     return Chunk(draws, stats)
 
@@ -125,12 +127,12 @@ def _submodel(model: Any, component: Component) -> Any:
 def _in_model(model: Any, graph: ModelGraph, half: Variable) -> Symbol:
     """A named copy of half a hurdle, which reads the model's own variables."""
     assert half.node is not None
-    own = dict(graph.observations)
+    rvs = dict(graph.observations)
     for variable in (graph.variables[name] for name in half.parents):
         rv = model[variable.name]
         if rv is not variable.symbol:  # the graph of a model with `pymc.dims` is a copy
-            own[variable.symbol] = getattr(rv, "values", rv).transpose(*np.argsort(variable.axes))
-    inputs = graph_replace(half.node.inputs, own, strict=False)
+            rvs[variable.symbol] = getattr(rv, "values", rv).transpose(*np.argsort(variable.axes))
+    inputs = graph_replace(half.node.inputs, rvs, strict=False)
     symbol = half.node.op.make_node(*inputs).default_output()
     symbol.name = half.name
     return symbol

@@ -31,7 +31,7 @@ class PyMCPart(Part):
         return "sampled by PyMC."
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
-        """One piece, which is made at once. After an interrupt it has fewer chains or draws."""
+        """One chunk, which is made at once. After an interrupt it has fewer chains or draws."""
         context, sizes = self.component.context, request.sizes
         free = [variable for variable in context.whole.free if variable.name in self.names]
         kept = [variable for variable in free if variable.name in request.needed]
@@ -42,5 +42,5 @@ class PyMCPart(Part):
         rivals = [modes for modes in context.rivals if modes[0].keys() <= self.names]
         options = started_apart(options, rivals, request.chains)
         options["random_seed"] = rng.integers(2**30)
-        piece, tuning_steps = sample_some(request.names.model, self.component, kept, options)
-        return Stream(iter([piece]), tuning_steps=tuning_steps)
+        chunk, tuning_steps = sample_some(request.names.model, self.component, kept, options)
+        return Stream(iter([chunk]), tuning_steps=tuning_steps)

@@ -90,9 +90,9 @@ def test_correlated_effects_agree_with_long_mcmc_in_both_spellings():
         assert az.ess(ours, var_names=["chol"])["chol"].min() > 2000
 
 
-@pytest.mark.parametrize("dear", [False, True])
-def test_agrees_with_quadrature(dear, monkeypatch):
-    if dear:  # as for a large model, where the proposal is fitted by regression
+@pytest.mark.parametrize("expensive", [False, True])
+def test_agrees_with_quadrature(expensive, monkeypatch):
+    if expensive:  # as for a large model, where the proposal is fitted by regression
         monkeypatch.setattr(collapsed, "_DEAR_WORK", 0)
         monkeypatch.setattr(adaptation, "_ROUND_WORK", 1)
     with pm.Model():
@@ -198,7 +198,7 @@ def test_the_tail_of_a_curved_ridge_is_not_missed():
 def test_a_funnel_with_no_mode_is_refused_before_any_run():
     x = np.random.default_rng(0).normal(size=(100, 10))
     with pm.Model() as model:
-        w = pm.Laplace("w", 0, pm.HalfCauchy("spread", 1), shape=10)
+        w = pm.Laplace("w", 0, pm.HalfCauchy("scale", 1), shape=10)
         pm.Normal("y", pm.Normal("intercept") + x @ w, 1, observed=np.zeros(100))
     plan = conjmc.explain(model)
     assert plan.route == "mcmc"

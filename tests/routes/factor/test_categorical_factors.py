@@ -44,8 +44,8 @@ def by_column():
     z = normal("z", N, K)
     for column, levels in enumerate([2, 3, 3, 4]):
         rows = SEEN[:, column]
-        own = z[rows] @ normal(f"w{column}", K, levels) + normal(f"offset{column}", levels)
-        pm.Categorical(f"y{column}", logit_p=own, observed=LEVELS[rows, column] % levels)
+        eta = z[rows] @ normal(f"w{column}", K, levels) + normal(f"offset{column}", levels)
+        pm.Categorical(f"y{column}", logit_p=eta, observed=LEVELS[rows, column] % levels)
     pm.Bernoulli("last", logit_p=z @ normal("v", K), observed=YES[:, 4])
 
 
@@ -158,9 +158,9 @@ def test_items_of_unequal_sizes_have_their_own_softmaxes():
 
 def test_the_draws_agree_with_mcmc():
     with pm.Model():
-        own = logits()
-        pm.Deterministic("fitted", own[:2])
-        pm.Categorical("y", logit_p=own[ROW, COLUMN], observed=LEVELS[SEEN])
+        eta = logits()
+        pm.Deterministic("fitted", eta[:2])
+        pm.Categorical("y", logit_p=eta[ROW, COLUMN], observed=LEVELS[SEEN])
         report = conjmc.validate(**QUICK)
     assert report.verdict == "agrees", report
     assert flat_draws(report.idata, "z").shape == (10_000, N, K)

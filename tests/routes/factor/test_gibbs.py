@@ -211,8 +211,8 @@ def test_columns_with_gaps_match_integration(y_rows):
         logp += sum(stats.norm.logpdf(value, 0, np.sqrt(variance)) for value in x[1:])
         for row, value in zip(y_rows, y, strict=True):
             slope = a * b / variance * (row > 0)
-            spread = np.sqrt(b**2 + 0.49 - slope * a * b)
-            logp += stats.norm.logpdf(value, offset + slope * x[row], spread)
+            scale = np.sqrt(b**2 + 0.49 - slope * a * b)
+            logp += stats.norm.logpdf(value, offset + slope * x[row], scale)
         return logp
 
     def moments(a, b, offset):
@@ -411,9 +411,9 @@ def test_a_lone_column_does_not_start_without_noise():
     x += rng.normal(0, 3e-4, x.shape)
     y = scores.sum(1) + rng.normal(0, 0.5, 150)
     with pm.Model():
-        own = z((150, 4))
-        pm.Normal("x", own @ z((4, 30), "w"), pm.HalfNormal("sigma_x"), observed=x)
-        pm.Normal("y", own @ z(4, "v"), pm.HalfNormal("sigma_y"), observed=y)
+        scores = z((150, 4))
+        pm.Normal("x", scores @ z((4, 30), "w"), pm.HalfNormal("sigma_x"), observed=x)
+        pm.Normal("y", scores @ z(4, "v"), pm.HalfNormal("sigma_y"), observed=y)
         idata = conjmc.sample(100, tune=50, route="gibbs", var_names=["sigma_y"], **QUICK)
     assert_allclose(idata.posterior["sigma_y"].mean("draw"), 0.5, rtol=0.2)
 

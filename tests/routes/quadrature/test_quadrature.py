@@ -115,11 +115,11 @@ def test_each_prior_integrates_to_one_in_its_coordinates(prior):
 @given(st.floats(-300, 300), st.floats(-2, 0.5), st.floats(-2, 0.5), st.floats(0.1, 0.9))
 def test_modes_of_the_prior_keep_their_shares(place, log_first, log_second, share):
     shares, places = np.array([share, 1 - share]), np.array([-20, place])
-    spreads = 10 ** np.array([log_first, log_second])
+    scales = 10 ** np.array([log_first, log_second])
     with pm.Model():
-        pm.Normal("y", pm.NormalMixture("x", shares, places, spreads), 200, observed=0.0)
+        pm.Normal("y", pm.NormalMixture("x", shares, places, scales), 200, observed=0.0)
         post = conjmc.posterior()
-    masses = shares * stats.norm.pdf(0, places, np.hypot(spreads, 200))
+    masses = shares * stats.norm.pdf(0, places, np.hypot(scales, 200))
     assert post.log_evidence == pytest.approx(np.log(masses.sum()), abs=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""A part of a model as a factor model, and the way from the sampler's arrays to its variables."""
+"""A component as a factor model, and the map from the sampler's arrays to its variables."""
 
 import functools
 import math
@@ -72,10 +72,8 @@ class FactorComponent:
             )
             values = drawn if is_whole else drawn.take(sources, axis=1)
             if len(unused := np.flatnonzero(sources < 0)):  # no data bears on these
-                mean, spread = reading.prior_of(start + unused)
-                values[:, unused] = rng.normal(
-                    mean, spread.factor * scales[:, spread.slot] ** spread.power
-                )
+                mean, sd = reading.prior_of(start + unused)
+                values[:, unused] = rng.normal(mean, sd.factor * scales[:, sd.slot] ** sd.power)
             draws[name] = values.reshape(count, *shape)
         return draws
 
@@ -94,8 +92,8 @@ class FactorComponent:
         )
         correction -= np.sum(places.multiplier.power * logs[places.multiplier.slot])
         for name, sources in self._sources.items():
-            _, spread = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
-            correction += np.sum(spread.power * logs[spread.slot])
+            _, sd = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
+            correction += np.sum(sd.power * logs[sd.slot])
         row, component = np.nonzero(places.scores == 0)
         precision = self.model.score_prior.at(u[None])[0, component]
         return float(
@@ -120,8 +118,8 @@ class FactorComponent:
         scores, slots = others.copy(), self.places.scores
         for name in self.score_names & values.keys():
             start, shape = self.reading.spans[name]
-            own = (slots >= start) & (slots < start + math.prod(shape))
-            scores[own] = values[name].ravel()[slots[own] - start]
+            mask = (slots >= start) & (slots < start + math.prod(shape))
+            scores[mask] = values[name].ravel()[slots[mask] - start]
         return scores
 
     def arrays(self, draws: Mapping[str, Array]) -> tuple[Array, Array]:
@@ -136,14 +134,14 @@ class FactorComponent:
         elements = np.ones((count, *places.loadings.shape))
         for name in self.owners(places.loadings):
             start, shape = reading.spans[name]
-            own = (places.loadings >= start) & (places.loadings < start + math.prod(shape))
-            elements[:, own] = draws[name].reshape(count, -1)[:, places.loadings[own] - start]
+            mask = (places.loadings >= start) & (places.loadings < start + math.prod(shape))
+            elements[:, mask] = draws[name].reshape(count, -1)[:, places.loadings[mask] - start]
         factor, slot, power = places.multiplier.fields()
         return elements * factor * scales[:, slot] ** power, scales**places.exponents
 
 
 def read_factor_model(graph: ModelGraph) -> FactorComponent:
-    """Raises `Refused` if the part is not a factor model that the Gibbs sampler can take."""
+    """Raises `Refused` if the component is not a factor model that the Gibbs sampler can take."""
     try:
         reading = read(graph)
         layout = functools.cache(functools.partial(find_layout, reading))
@@ -164,7 +162,7 @@ def read_factor_model(graph: ModelGraph) -> FactorComponent:
 
 def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> FactorComponent:
     model, places = build(reading, layout, side)
-    if any(np.isinf(spread.factor).any() for _, spread in reading.priors.values()):
+    if any(np.isinf(sd.factor).any() for _, sd in reading.priors.values()):
         _check_flat_priors(reading, model, places)
     softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
     prior = _precision_prior(graph, reading, places.exponents[1:])
@@ -198,8 +196,8 @@ def _by_scale(reading: Reading, values: Array) -> dict[str, Array]:
 
 
 def _scale_values(reading: Reading, scales: Array) -> dict[str, Array]:
-    own = _by_scale(reading, scales)
-    return {name: np.log(x) if name in reading.logged else x for name, x in own.items()}
+    by_name = _by_scale(reading, scales)
+    return {name: np.log(x) if name in reading.logged else x for name, x in by_name.items()}
 
 
 def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> PrecisionPrior:

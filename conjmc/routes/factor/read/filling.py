@@ -11,7 +11,7 @@ from conjmc.forms.base import Unsupported
 from conjmc.numerics.arrays import Array, compact
 from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
 from conjmc.routes.factor.read.layout import Layout, Product
-from conjmc.routes.factor.read.reading import Reading, Spread
+from conjmc.routes.factor.read.reading import Reading, Sd
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Places:
 
     scores: Array
     loadings: Array
-    multiplier: Spread
+    multiplier: Sd
     exponents: Array
 
 
@@ -59,9 +59,9 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
             fixed.set(row, k - latent, known, live)
         else:
             raise Unsupported("scores that are weighted or fixed in some rows")
-    slots, multiplier = loadings[0].values, Spread(*(entries.values for entries in loadings[1:]))
+    slots, multiplier = loadings[0].values, Sd(*(entries.values for entries in loadings[1:]))
     in_use = np.count_nonzero(multiplier.factor, axis=1)
-    if any(np.any(own != in_use[column]) for own, column in zip(present, columns, strict=True)):
+    if any(np.any(n != in_use[column]) for n, column in zip(present, columns, strict=True)):
         raise Unsupported("a column whose cells have different terms")
 
     noise = [_Entries(width, 1, dtype) for dtype in (float, np.int32, float)]
@@ -69,13 +69,13 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
         for entries, values in zip(noise, view.noise.fields(), strict=True):
             entries.set(column, 0, values, True)
     centre, loading_prior = _loading_prior(reading, slots, multiplier)
-    spreads = (
+    sds = (
         loading_prior,
         _score_prior(reading, scores.values),
-        Spread(*(x.values[:, 0] for x in noise)),
+        Sd(*(x.values[:, 0] for x in noise)),
     )
-    exponents = _exponents(reading.first_normal, spreads)
-    precisions = [Precisions(spread.factor**-2.0, spread.slot) for spread in spreads]
+    exponents = _exponents(reading.first_normal, sds)
+    precisions = [Precisions(sd.factor**-2.0, sd.slot) for sd in sds]
     table = _table(reading, layout, rows, columns, fixed.values, width)
     model = FactorModel(
         table, slots > 0, centre, precisions[0], precisions[1], precisions[2], len(exponents)
@@ -88,10 +88,10 @@ def _with_offsets_joined(layout: Layout, side: int) -> Array:
     components, by_view = layout.components.copy(), dict[int, list[int]]()
     plain = np.array([term.sides[side] is None and not term.others for term in layout.terms])
     for component in np.setdiff1d(components, components[~plain]):
-        own = layout.components == component
-        earlier = by_view.setdefault(layout.terms[int(np.argmax(own))].view, [])
+        mask = layout.components == component
+        earlier = by_view.setdefault(layout.terms[int(np.argmax(mask))].view, [])
         earlier.append(component)
-        components[own] = -len(earlier)
+        components[mask] = -len(earlier)
     return np.unique(components, return_inverse=True)[1]
 
 
@@ -108,10 +108,10 @@ class _Entries:
         where = where.any(tuple(axis for axis, n in enumerate(rows.shape) if n == 1), keepdims=True)
         if not where.all():
             rows, values = (x[np.broadcast_to(where, x.shape)] for x in (rows, values))
-        own, is_set = self.values[:, column], self._is_set[:, column]
-        own[rows] = np.where(is_set[rows], own[rows], values)
+        stored, is_set = self.values[:, column], self._is_set[:, column]
+        stored[rows] = np.where(is_set[rows], stored[rows], values)
         is_set[rows] = True
-        if not np.array_equal(own[rows], values):
+        if not np.array_equal(stored[rows], values):
             raise Unsupported("a loading, score or noise that changes within a column or row")
 
 
@@ -121,8 +121,8 @@ def _split(
     """The loading's slot and multiplier, and the constant that goes with the row instead."""
     score, loading, zero = term.sides[side], term.sides[1 - side], np.zeros((), dtype=int)
     factor, known, scale, power = np.ones(()), np.ones(()), zero, zero
-    for own in filter(None, (score, loading)):
-        factor = factor * own.coefficient
+    for operand in filter(None, (score, loading)):
+        factor = factor * operand.coefficient
     for other in term.others:
         constant, slot, exponent = other.as_product()
         if slot.any():
@@ -149,44 +149,40 @@ def _is_by_column(values: Array, column: Array) -> bool:
     return True
 
 
-def _loading_prior(reading: Reading, slots: Array, multiplier: Spread) -> tuple[Array, Spread]:
+def _loading_prior(reading: Reading, slots: Array, multiplier: Sd) -> tuple[Array, Sd]:
     """Of the loadings as they enter the mean, with any multiplier taken into the prior."""
     free, scaled = slots > 0, multiplier.slot > 0
-    mean, spread = reading.prior_of(slots)
+    mean, sd = reading.prior_of(slots)
     if len(np.unique(slots[free])) < free.sum():
         raise Unsupported("a loading that several columns share")
-    if np.any(scaled & (~free | (mean != 0) | (spread.slot > 0) | np.isinf(spread.factor))):
+    if np.any(scaled & (~free | (mean != 0) | (sd.slot > 0) | np.isinf(sd.factor))):
         raise Unsupported("a scale on loadings that have their own scale or mean")
-    factor = np.where(free, np.abs(multiplier.factor) * spread.factor, np.inf)
+    factor = np.where(free, np.abs(multiplier.factor) * sd.factor, np.inf)
     slot, power = (
         np.where(scaled, a, b)
-        for a, b in ((multiplier.slot, spread.slot), (multiplier.power, spread.power))
+        for a, b in ((multiplier.slot, sd.slot), (multiplier.power, sd.power))
     )
-    return multiplier.factor * np.where(free, mean, 1), Spread(factor, slot, power)
+    return multiplier.factor * np.where(free, mean, 1), Sd(factor, slot, power)
 
 
-def _score_prior(reading: Reading, slots: Array) -> Spread:
+def _score_prior(reading: Reading, slots: Array) -> Sd:
     if not slots.any(0).all():
         raise Unsupported("a component that is multiplied by zero")
     if np.bincount(slots.ravel(order="K"))[1:].max() > 1:
         raise Unsupported("a score that several rows share")
     fields = []
     for column in slots.T:
-        mean, spread = reading.prior_of(column[column > 0])
-        if (
-            mean.any()
-            or any(np.any(x != x[0]) for x in spread.fields())
-            or np.isinf(spread.factor[0])
-        ):
+        mean, sd = reading.prior_of(column[column > 0])
+        if mean.any() or any(np.any(x != x[0]) for x in sd.fields()) or np.isinf(sd.factor[0]):
             raise Unsupported("scores whose prior differs between rows, or is not about zero")
-        fields.append([x[0] for x in spread.fields()])
-    return Spread(*map(np.array, zip(*fields, strict=True)))
+        fields.append([x[0] for x in sd.fields()])
+    return Sd(*map(np.array, zip(*fields, strict=True)))
 
 
-def _exponents(count: int, spreads: tuple[Spread, ...]) -> Array:
+def _exponents(count: int, sds: tuple[Sd, ...]) -> Array:
     exponents = _Entries(count, 1, float)
-    for spread in spreads:
-        exponents.set(spread.slot, 0, -2 * spread.power, spread.slot > 0)
+    for sd in sds:
+        exponents.set(sd.slot, 0, -2 * sd.power, sd.slot > 0)
     return np.where(exponents.values[:, 0] == 0, 1, exponents.values[:, 0])
 
 

@@ -38,8 +38,11 @@ class Product:
 
 @dataclass(frozen=True)
 class Layout:
-    """For each side, how many rows it has and which one each view's cells are in; and each term's
-    component. Either side may serve as the scores."""
+    """The table that the products form. Either side may serve as the scores.
+
+    For each side, `counts` has its number of rows and `places` the row of each view's cells.
+    `components` has each term's.
+    """
 
     terms: Sequence[Product]
     constants: Sequence[Sequence[Product]]
@@ -101,14 +104,14 @@ def _flipped(term: Product, sides: dict[str, int], done: Sequence[Product]) -> b
     for index, side in enumerate(term.sides):
         for name in side.names & sides.keys() if side else ():
             return sides[name] != index
-    own = term.sides[0]
-    assert own is not None
+    leading = term.sides[0]
+    assert leading is not None
     for other in (other for other in done if other.view == term.view and all(other.sides)):
-        follows = [_follows(own.slot, side.slot) for side in other.sides if side]
+        follows = [_follows(leading.slot, side.slot) for side in other.sides if side]
         if follows[0] != follows[1]:
             return follows[1]
         if follows[0]:  # a single column's offset follows the rows as well
-            first, second = (_count_met(own.slot, side.slot) for side in other.sides if side)
+            first, second = (_count_met(leading.slot, side.slot) for side in other.sides if side)
             if first != second:
                 return second < first
     return None

@@ -31,10 +31,10 @@ def gather_items(reading: Reading, layout: Layout, side: int, table: Table) -> S
 
     items = []
     for size in sorted({len(item) for item in found} - {1}):
-        own = np.array(sorted(item for item in found if len(item) == size)).T
-        counts = table.weighted.T[own]
-        counts[0] = np.where(own[0, :, None] < 0, references.T[own[1]], counts[0])
-        items.append(Items(own, np.ascontiguousarray(counts[1:]), counts.sum(0)))
+        item_columns = np.array(sorted(item for item in found if len(item) == size)).T
+        counts = table.weighted.T[item_columns]
+        counts[0] = np.where(item_columns[0, :, None] < 0, references.T[item_columns[1]], counts[0])
+        items.append(Items(item_columns, np.ascontiguousarray(counts[1:]), counts.sum(0)))
     if not items or any(len(item) == 1 for item in found):
         raise Unsupported("a variable with a single level")
     return Softmax(items, width)

@@ -1,4 +1,4 @@
-"""Reads a part's densities as normal terms, whose means are polynomials in normal variables."""
+"""Reads a component as normal terms, whose means are polynomials in normal variables."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _COUNTS = ("Bernoulli", "Binomial", "Categorical", "Multinomial")
 
 
 @dataclass(frozen=True)
-class Spread:
+class Sd:
     """The standard deviation `factor * x[slot] ** power`, where x[0] = 1."""
 
     factor: Array
@@ -44,7 +44,7 @@ class View:
 
     values: Array
     mean: Polynomial
-    noise: Spread
+    noise: Sd
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,16 @@ class Question:
 
 @dataclass(frozen=True)
 class Reading:
-    """Every element of a free variable has a slot. The scales come first, from 1 on.
+    """A component's priors and data, in terms of numbered elements.
 
+    Every element of a free variable has a number, its slot. The scales come first, from 1 on.
     The slot of a scale that may be negative, such as a log sd, holds its exponential.
     """
 
     spans: Mapping[str, tuple[int, Shape]]
     scales: list[Variable]
     logged: frozenset[str]
-    priors: Mapping[str, tuple[Array, Spread]]
+    priors: Mapping[str, tuple[Array, Sd]]
     views: list[View]
     questions: list[Question]
 
@@ -77,17 +78,17 @@ class Reading:
     def size(self) -> int:
         return 1 + sum(math.prod(shape) for _, shape in self.spans.values())
 
-    def prior_of(self, slots: Array) -> tuple[Array, Spread]:
-        """The means and spreads of these normal elements."""
+    def prior_of(self, slots: Array) -> tuple[Array, Sd]:
+        """The prior means and standard deviations of these normal elements."""
         fields = np.zeros((4, *slots.shape))
-        for name, (mean, spread) in self.priors.items():
+        for name, (mean, sd) in self.priors.items():
             start, shape = self.spans[name]
-            own = (slots >= start) & (slots < start + math.prod(shape))
-            places = np.unravel_index(slots[own] - start, shape or (1,))
-            fields[:, own] = [
-                np.broadcast_to(x, shape or (1,))[places] for x in (mean, *spread.fields())
+            mask = (slots >= start) & (slots < start + math.prod(shape))
+            places = np.unravel_index(slots[mask] - start, shape or (1,))
+            fields[:, mask] = [
+                np.broadcast_to(x, shape or (1,))[places] for x in (mean, *sd.fields())
             ]
-        return fields[0], Spread(fields[1], fields[2].astype(int), fields[3])
+        return fields[0], Sd(fields[1], fields[2].astype(int), fields[3])
 
 
 def read(graph: ModelGraph) -> Reading:
@@ -97,14 +98,14 @@ def read(graph: ModelGraph) -> Reading:
         raise Unsupported(f"the Potential `{name}`")
     for variable in (v for v in variables if v.obstacle or v.node is None):
         raise Unsupported(f"`{variable.name}`, which {variable.obstacle or 'has gaps in vectors'}")
-    spreads = [
+    sds = [
         symbol
         for v in variables
         for name, symbol in v.parameters.items()
         if name not in ("mu", "p")
     ]
-    in_spreads = free_ancestors(graph, spreads)
-    scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_spreads]
+    in_sds = free_ancestors(graph, sds)
+    scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_sds]
     for variable in (v for v in scales if v.parents or v.discrete or v.support_ndim):
         unknown = " with unknown parameters" if variable.parents else ""
         raise Unsupported(f"the {variable.label} prior of `{variable.name}`{unknown}")
@@ -134,42 +135,42 @@ def read(graph: ModelGraph) -> Reading:
     priors, views, questions = {}, list[View](), []
     for variable in variables:
         with naming(variable):
-            factor = ParsedVariable.of(graph, variable, reader)
-            inputs.check_parameters(factor)
+            parsed = ParsedVariable.of(graph, variable, reader)
+            inputs.check_parameters(parsed)
             if variable.observed and variable.kind in _COUNTS:
-                levels, reference = _levels(factor)
+                levels, reference = _levels(parsed)
                 questions.append(Question(range(len(views), len(views) + len(levels)), reference))
                 views += levels
             elif variable.observed:
-                views.append(_view(factor))
+                views.append(_view(parsed))
             elif variable not in scales:
-                mean = factor.parameters.get("mu", np.zeros(()))
+                mean = parsed.parameters.get("mu", np.zeros(()))
                 if isinstance(mean, Form):
                     raise Unsupported(f"a prior mean of `{variable.name}` that is not fixed")
-                priors[variable.name] = compact(mean), _spread(factor)
+                priors[variable.name] = compact(mean), _sd(parsed)
     if questions and sum(len(question.views) for question in questions) < len(views):
         raise Unsupported("both normal and categorical data")
     return Reading(spans, scales, logged, priors, views, questions)
 
 
-def _view(factor: ParsedVariable) -> View:
-    if factor.variable.kind not in ("Normal", "MvNormal"):
-        raise Unsupported(f"the {factor.variable.label} likelihood of `{factor.variable.name}`")
-    values = _data(factor)
-    return View(values, _as_mean(factor, factor.parameters["mu"], values.shape), _spread(factor))
+def _view(parsed: ParsedVariable) -> View:
+    if parsed.variable.kind not in ("Normal", "MvNormal"):
+        raise Unsupported(f"the {parsed.variable.label} likelihood of `{parsed.variable.name}`")
+    values = _data(parsed)
+    return View(values, _as_mean(parsed, parsed.parameters["mu"], values.shape), _sd(parsed))
 
 
-def _levels(factor: ParsedVariable) -> tuple[list[View], Array | None]:
-    kind, values, p = factor.variable.kind, _data(factor), factor.parameters["p"]
-    if not isinstance(p, Linked) or isinstance(factor.parameters.get("n"), Form):
-        raise Unsupported(f"the link of `{factor.variable.name}`")
-    unit = Spread(np.ones(()), np.zeros((), dtype=int), np.zeros(()))
+def _levels(parsed: ParsedVariable) -> tuple[list[View], Array | None]:
+    kind, values, p = parsed.variable.kind, _data(parsed), parsed.parameters["p"]
+    if not isinstance(p, Linked) or isinstance(parsed.parameters.get("n"), Form):
+        raise Unsupported(f"the link of `{parsed.variable.name}`")
+    unit = Sd(np.ones(()), np.zeros((), dtype=int), np.zeros(()))
     if kind in ("Bernoulli", "Binomial"):
         if p.level is not None:
-            raise Unsupported(f"the link of `{factor.variable.name}`")
-        failures = np.broadcast_to(factor.constants.get("n", 1) - values, values.shape)
+            raise Unsupported(f"the link of `{parsed.variable.name}`")
+        failures = np.broadcast_to(parsed.constants.get("n", 1) - values, values.shape)
         return [
-            View(values.astype(float), _as_mean(factor, p.logits[0], values.shape), unit)
+            View(values.astype(float), _as_mean(parsed, p.logits[0], values.shape), unit)
         ], failures
     views, reference = [], None
     for level, logit in enumerate(p.by_level()):
@@ -177,40 +178,40 @@ def _levels(factor: ParsedVariable) -> tuple[list[View], Array | None]:
         if reference is None and not logit.live_products():
             reference = counts
         else:
-            views.append(View(counts, _as_mean(factor, logit, counts.shape), unit))
+            views.append(View(counts, _as_mean(parsed, logit, counts.shape), unit))
     return views, reference
 
 
-def _data(factor: ParsedVariable) -> Array:
-    variable = factor.variable
-    if variable.value is not factor.graph.observations[variable.symbol]:
+def _data(parsed: ParsedVariable) -> Array:
+    variable = parsed.variable
+    if variable.value is not parsed.graph.observations[variable.symbol]:
         raise Unsupported(f"the gaps within the vectors of `{variable.name}`")
-    values = factor.graph.observed_value(variable)
-    inputs.check_data(factor, values, partial=False)
+    values = parsed.graph.observed_value(variable)
+    inputs.check_data(parsed, values, partial=False)
     return values
 
 
-def _as_mean(factor: ParsedVariable, value: Value, shape: Shape) -> Polynomial:
+def _as_mean(parsed: ParsedVariable, value: Value, shape: Shape) -> Polynomial:
     mean = algebra.as_polynomial(value)
     if np.broadcast_shapes(shape, mean.shape) != shape:
-        raise Unsupported(f"the shape of `{factor.variable.name}`")
+        raise Unsupported(f"the shape of `{parsed.variable.name}`")
     for part in (part for product in mean.products for part in product):
         if not all(np.isfinite(compact(x)).all() for x in (part.offset, part.coefficient)):
-            if factor.variable.kind in _COUNTS:
+            if parsed.variable.kind in _COUNTS:
                 raise Unsupported("logits that are not finite")
             raise ValueError("invalid `mu`: it is not finite")
     return Polynomial(mean.live_products() or mean.products[:1]).broadcast(shape)
 
 
-def _spread(factor: ParsedVariable) -> Spread:
-    sigma: Value = factor.parameters.get("sigma", np.asarray(np.inf))
-    if (cov := factor.parameters.get("cov")) is not None:
+def _sd(parsed: ParsedVariable) -> Sd:
+    sigma: Value = parsed.parameters.get("sigma", np.asarray(np.inf))
+    if (cov := parsed.parameters.get("cov")) is not None:
         if np.any(algebra.as_monomial(cov).as_product()[0] * (1 - np.eye(shape_of(cov)[-1]))):
-            raise Unsupported(f"correlations in `{factor.variable.name}`")
+            raise Unsupported(f"correlations in `{parsed.variable.name}`")
         sigma = algebra.power(
             algebra.rearranged(cov, lambda x: np.diagonal(x, axis1=-2, axis2=-1)), 0.5
         )
-    spread = Spread(*algebra.as_monomial(sigma).as_product())
-    if not np.all(spread.factor > 0):
+    sd = Sd(*algebra.as_monomial(sigma).as_product())
+    if not np.all(sd.factor > 0):
         raise ValueError("invalid `sigma`: it is not positive")
-    return Spread(spread.factor, spread.slot, np.where(spread.slot.any(), spread.power, 0))
+    return Sd(sd.factor, sd.slot, np.where(sd.slot.any(), sd.power, 0))

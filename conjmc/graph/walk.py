@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import applys_between
 
 type Symbol = Any  # a pytensor Variable
@@ -46,6 +47,8 @@ class Walker:
             for symbol, result in zip(node.outputs, results, strict=True):
                 if symbol not in values:
                     values[symbol] = result
+                    if isinstance(result, Variable):  # its `size` is a symbol too
+                        continue
                     if getattr(result, "entries", getattr(result, "size", 0)) > _LARGE:
                         large.add(symbol)
             uses.subtract(inputs)

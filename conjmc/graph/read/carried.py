@@ -14,7 +14,7 @@ from pymc.distributions.distribution import SymbolicRandomVariable
 from conjmc.errors import quoted
 from conjmc.graph.compat import set_print_name
 from conjmc.graph.model import Carried, ModelGraph, Potential, Variable
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
 
 _EARLIER = "earlier "
@@ -108,24 +108,3 @@ def unfold(symbols: Mapping[str, Symbol], taken: Container[str]) -> Unfolded:
         sources,
     )
     return found
-
-
-def substituted(
-    symbols: Sequence[Symbol],
-    new: Mapping[Symbol, Symbol],
-    aliases: Mapping[Symbol, Symbol] | None = None,
-) -> list[Symbol]:
-    """Copies that read the `new` symbols. Nothing above those is visited."""
-    # In lists, as the walker would take a symbol's `size` for a number.
-    walk = Walker({old: [x] for old, x in new.items()}, cloned, lambda leaf: [leaf], aliases)
-    return [symbol for [symbol] in walk(symbols)]
-
-
-def cloned(node: Node, inputs: list[list[Symbol]]) -> list[list[Symbol]]:
-    """The outputs of the node on other inputs. They keep their names, which mark variables."""
-    new, outputs = [symbol for [symbol] in inputs], node.outputs
-    if any(a is not b for a, b in zip(new, node.inputs, strict=True)):
-        outputs = node.clone_with_new_inputs(new, strict=False).outputs
-        for symbol, old in zip(outputs, node.outputs, strict=True):
-            symbol.name = old.name
-    return [[symbol] for symbol in outputs]

@@ -25,7 +25,8 @@ from conjmc.graph.evaluate.familiar import require_familiar
 from conjmc.graph.evaluate.interpreter import leaf_value
 from conjmc.graph.model import ModelGraph, Potential, Variable, with_parameters
 from conjmc.graph.ops.hurdle import as_plain
-from conjmc.graph.read.carried import substituted, unfold
+from conjmc.graph.read.carried import unfold
+from conjmc.graph.read.rebuild import substituted
 from conjmc.graph.walk import Node, Symbol, Walker
 
 

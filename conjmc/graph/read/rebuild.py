@@ -1,8 +1,8 @@
-"""Copies of an observed variable that read other arrays."""
+"""Copies of expressions and observed variables that read other symbols."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -10,11 +10,27 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor.einsum import Einsum
 
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
-from conjmc.graph.read.carried import cloned
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Shape
 
-type Boxed = list[Symbol]  # the walker would take a symbol's `size` for a number
+
+def substituted(
+    symbols: Sequence[Symbol],
+    new: Mapping[Symbol, Symbol],
+    aliases: Mapping[Symbol, Symbol] | None = None,
+) -> list[Symbol]:
+    """Copies that read the `new` symbols. Nothing above those is visited."""
+    return Walker(new, cloned, _itself, aliases)(symbols)
+
+
+def cloned(node: Node, inputs: list[Symbol]) -> list[Symbol]:
+    """The outputs of the node on other inputs. They keep their names, which mark variables."""
+    outputs = node.outputs
+    if any(a is not b for a, b in zip(inputs, node.inputs, strict=True)):
+        outputs = node.clone_with_new_inputs(inputs, strict=False).outputs
+        for symbol, old in zip(outputs, node.outputs, strict=True):
+            symbol.name = old.name
+    return list(outputs)
 
 
 def rebuilt(graph: ModelGraph, variable: Variable, new: Mapping[Symbol, Symbol]) -> Variable:
@@ -23,10 +39,10 @@ def rebuilt(graph: ModelGraph, variable: Variable, new: Mapping[Symbol, Symbol])
     An einsum is replaced by its steps.
     """
     assert variable.node is not None
-    known = {v.symbol: [v.symbol] for v in graph.free} | {old: [x] for old, x in new.items()}
-    rebuild = Walker(known, _rebuild, _boxed, graph.observations)
+    known = {v.symbol: v.symbol for v in graph.free} | dict(new)
+    rebuild = Walker(known, _rebuild, _itself, graph.observations)
     uses = variable.parameters.values() if variable.distribution else variable.node.inputs
-    value, *inputs = (symbol for [symbol] in rebuild([variable.value, *uses]))
+    value, *inputs = rebuild([variable.value, *uses])
     if variable.distribution:
         return with_node(variable, with_parameters(variable.node, inputs), value)
     inputs = list(map(_at_width_of, variable.node.inputs, inputs))
@@ -56,16 +72,13 @@ def _at_width_of(old: Symbol, new: Symbol) -> Symbol:
     return new.astype(before) if before != after and before[0] == after[0] else new
 
 
-def _boxed(symbol: Symbol) -> Boxed:
-    return [symbol]
+def _itself(symbol: Symbol) -> Symbol:
+    return symbol
 
 
-def _remake(node: Node, inputs: list[Boxed]) -> list[Boxed]:
-    return list(map(_boxed, node.op.make_node(*(symbol for [symbol] in inputs)).outputs))
-
-
-def _rebuild(node: Node, inputs: list[Boxed]) -> list[Boxed]:
-    if isinstance(node.op, Einsum):
-        known = dict(zip(node.op.inner_inputs, inputs, strict=True))
-        return Walker(known, _remake, _boxed)(node.op.inner_outputs)
-    return cloned(node, inputs)
+def _rebuild(node: Node, inputs: list[Symbol]) -> list[Symbol]:
+    if not isinstance(node.op, Einsum):
+        return cloned(node, inputs)
+    known = dict(zip(node.op.inner_inputs, inputs, strict=True))
+    remake = Walker(known, lambda step, x: step.op.make_node(*x).outputs, _itself)
+    return remake(node.op.inner_outputs)

@@ -13,8 +13,9 @@ from conjmc.eliminate.guard import agrees
 from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
 from conjmc.graph.evaluate.interpreter import leaf_value, run
 from conjmc.graph.model import ModelGraph, Potential, Variable
-from conjmc.graph.read.carried import CarriedPosterior, cloned
+from conjmc.graph.read.carried import CarriedPosterior
 from conjmc.graph.read.hurdles import is_hurdle
+from conjmc.graph.read.rebuild import cloned
 from conjmc.graph.rows.inputs import parameters_of
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Array
@@ -158,14 +159,14 @@ class _Freezer:
         self._data, self._free = dict(graph.data), {}
         for variable in graph.free:
             self._free[variable.name] = self._variable(variable)
-            self._walk.values[variable.symbol] = [self._free[variable.name].symbol]
+            self._walk.values[variable.symbol] = self._free[variable.name].symbol
 
     def __call__(
         self, symbols: Sequence[Symbol], data: Mapping[Symbol, Array] | None = None
     ) -> list[Symbol]:
         """`data` is what they read besides the graph's."""
         self._data |= data or {}
-        return [symbol for [symbol] in self._walk(symbols)]
+        return self._walk(symbols)
 
     def graph(self) -> ModelGraph:
         old = self._graph
@@ -192,15 +193,15 @@ class _Freezer:
             initval=None,
         )
 
-    def _leaf(self, leaf: Symbol) -> list[Symbol]:
+    def _leaf(self, leaf: Symbol) -> Symbol:
         if leaf not in self._data or not hasattr(leaf.type, "dtype"):
-            return [leaf]
-        return [leaf.type.make_constant(self._data[leaf].astype(leaf.type.dtype))]
+            return leaf
+        return leaf.type.make_constant(self._data[leaf].astype(leaf.type.dtype))
 
 
-def _folded(node: Node, inputs: list[list[Symbol]]) -> list[list[Symbol]]:
+def _folded(node: Node, symbols: list[Symbol]) -> list[Symbol]:
     """What reads only constants becomes one, so that `y.std()` in a prior does not keep `y`."""
-    symbols, types = [symbol for [symbol] in inputs], [output.type for output in node.outputs]
+    types = [output.type for output in node.outputs]
     # Single precision would lose digits that the evaluator keeps.
     exact = all(isinstance(x, pt.TensorType) and x.dtype != "float32" for x in types)
     if exact and all(isinstance(symbol, Constant) for symbol in symbols):
@@ -209,5 +210,5 @@ def _folded(node: Node, inputs: list[list[Symbol]]) -> list[list[Symbol]]:
             results = run(node, values)
             if sum(map(np.size, results)) <= sum(map(np.size, values)):
                 pairs = zip(types, results, strict=True)
-                return [[x.make_constant(np.array(y, dtype=x.dtype))] for x, y in pairs]
-    return cloned(node, inputs)
+                return [x.make_constant(np.array(y, dtype=x.dtype)) for x, y in pairs]
+    return cloned(node, symbols)

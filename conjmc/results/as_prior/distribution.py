@@ -19,7 +19,8 @@ from conjmc import limits
 from conjmc.graph.compat import default_transform, logprob, set_print_name, support_point
 from conjmc.graph.density.logp import own_logp, runnable
 from conjmc.graph.model import Potential, Variable
-from conjmc.graph.read.carried import CarriedPosterior, CarriedRV, substituted
+from conjmc.graph.read.carried import CarriedPosterior, CarriedRV
+from conjmc.graph.read.rebuild import substituted
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import one_blas_thread

@@ -6,8 +6,8 @@ import weakref
 from collections import deque
 from typing import Any
 
+from conjmc.graph import pickling
 from conjmc.graph.model import ModelGraph
-from conjmc.graph.read import pickling
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.results.tree import Labels
 from conjmc.updating.updatable import UpdatableModel

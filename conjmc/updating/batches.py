@@ -61,7 +61,7 @@ class BatchReader:
         self._axes = [
             Axes(
                 input_.keys[-1] if input_.keys else "",
-                input_.own.shape,
+                input_.data.shape,
                 dims_of(input_, dims),
                 input_.axis,
                 functools.partial(data_dims.along, input_.symbol),
@@ -154,7 +154,7 @@ class BatchReader:
         """One set of rows, or several where a fixed layout is repeated along a new first axis."""
         names = self._names(chosen)
         read = [
-            self._array(i, name, chosen[name], conventions) if name in chosen else Aligned(x.own)
+            self._array(i, name, chosen[name], conventions) if name in chosen else Aligned(x.data)
             for i, (name, x) in enumerate(zip(names, self._inputs, strict=True))
         ]
         check_order(names, self._axes, read)
@@ -163,7 +163,7 @@ class BatchReader:
         by_row = {
             i: 0 if input_.axis is None else input_.axis
             for i, (input_, x) in enumerate(zip(self._inputs, read, strict=True))
-            if x.array.ndim > input_.own.ndim or (input_.axis is not None and x.array.ndim)
+            if x.array.ndim > input_.data.ndim or (input_.axis is not None and x.array.ndim)
         }
         return self._completer.rows(names, _paired(names, read, by_row), by_row)
 
@@ -181,7 +181,7 @@ class BatchReader:
         return conventions.settled.get(name, conventions.numbers)
 
     def _array(self, place: int, name: str, values: Any, conventions: Conventions) -> Aligned:
-        input_, shape, axes = self._inputs[place], self._inputs[place].own.shape, axes_of(values)
+        input_, shape, axes = self._inputs[place], self._inputs[place].data.shape, axes_of(values)
         if (coord := self._levels[place]) is None:
             array = as_floats(name, values, copy=False)
         else:
@@ -220,8 +220,8 @@ class BatchReader:
 def _has_elements(input_: Input) -> bool:
     """Whether it holds observations in a fixed layout, or in rows of one."""
     if input_.axis is None:
-        return input_.holds_observations and input_.own.ndim > 0
-    return input_.holds_observations and input_.axis == 0 and math.prod(input_.own.shape[1:]) > 1
+        return input_.holds_observations and input_.data.ndim > 0
+    return input_.holds_observations and input_.axis == 0 and math.prod(input_.data.shape[1:]) > 1
 
 
 def _sources(

@@ -16,7 +16,7 @@ class Completer:
     def __init__(self, template: Template) -> None:
         self._template, self._inputs = template, template.inputs
         self._as_it_is = is_held_as_it_is(template.graph, template.original)
-        self.least = [-x.levels[0] if x.levels and np.any(x.own < 0) else 0 for x in self._inputs]
+        self.least = [-x.levels[0] if x.levels and np.any(x.data < 0) else 0 for x in self._inputs]
 
     def rows(
         self, names: Sequence[str], arrays: list[Array], by_row: Mapping[int, int]
@@ -57,7 +57,7 @@ class Completer:
         if set(required).isdisjoint(stacked):
             raise ValueError(
                 f"`{names[stacked[0]]}` has one more axis than in the model, where its shape is "
-                f"{self._inputs[stacked[0]].own.shape}, but `{self._template.name}` does not"
+                f"{self._inputs[stacked[0]].data.shape}, but `{self._template.name}` does not"
             )
 
     def _complete(
@@ -67,7 +67,7 @@ class Completer:
         count = next((arrays[i].shape[axis] for i, axis in by_row.items()), 1)
         gaps = None
         for i, input_ in enumerate(self._inputs):
-            if arrays[i].ndim < input_.own.ndim:
+            if arrays[i].ndim < input_.data.ndim:
                 arrays[i] = np.broadcast_to(arrays[i], resized(input_, count))
             if input_.holds_observations and np.isnan(arrays[i]).any():
                 gaps = i

@@ -51,6 +51,6 @@ def from_mixtures(
         symbols = [input_.symbol for input_ in earlier.summarisers[name].inputs]
         batches = (dict(zip(symbols, rows, strict=True)) for rows in statistics[name].kept)
         inputs = updatable.summarisers[name].inputs
-        kept = (tuple(batch.get(x.symbol, x.own) for x in inputs) for batch in batches)
+        kept = (tuple(batch.get(x.symbol, x.data) for x in inputs) for batch in batches)
         moved[name] = SufficientStats(kept=tuple(kept))
     return moved

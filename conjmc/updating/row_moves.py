@@ -106,7 +106,7 @@ def _differ(first: RowMove, second: RowMove, kept: Sequence[Rows]) -> bool:
 
 def _check_inputs(old: Template, new: Template) -> None:
     layouts = [
-        [(x.keys[:1], x.own.ndim, x.axis, x.holds_observations, not x.levels) for x in inputs]
+        [(x.keys[:1], x.data.ndim, x.axis, x.holds_observations, not x.levels) for x in inputs]
         for inputs in (old.inputs, new.inputs)
     ]
     if layouts[0] != layouts[1]:
@@ -121,7 +121,7 @@ def _check_growth(pair: Pair) -> None:
     batch = None if variable.discrete else len(old) - variable.support_ndim
     observed = list(zip(old, new, strict=False))[:batch]
     for before, after in zip(pair.old.inputs, pair.new.inputs, strict=True):
-        for axis, lengths in enumerate(zip(before.own.shape, after.own.shape, strict=True)):
+        for axis, lengths in enumerate(zip(before.data.shape, after.data.shape, strict=True)):
             if axis != before.axis and lengths[0] != lengths[1] and lengths not in observed:
                 raise refusal(
                     f"`{after.name}` goes from {lengths[0]} to {lengths[1]} columns, and the old "
@@ -139,7 +139,7 @@ def _moves(relabelling: Relabelling, old: Input, new: Input) -> list[_Move]:
 
     axes = [
         [None] if axis == old.axis else options([(key, axis) for key in old.keys[::-1]], *lengths)
-        for axis, lengths in enumerate(zip(old.own.shape, new.own.shape, strict=True))
+        for axis, lengths in enumerate(zip(old.data.shape, new.data.shape, strict=True))
     ]
     levels: list[Places | None] = [None]
     if old.levels and new.levels:
@@ -157,7 +157,7 @@ def _moved(template: Template, moves: Sequence[_Move], rows: Rows, gaps: bool = 
         for axis, places in enumerate(move.axes):
             if places is None:
                 continue
-            sources = np.full(input_.own.shape[axis], -1)
+            sources = np.full(input_.data.shape[axis], -1)
             sources[places] = np.arange(len(places))
             values = values.take(sources, axis)  # what goes with a missing observation is a copy
             if input_.holds_observations:

@@ -169,7 +169,9 @@ def _numbers(
         elif about == "fixed":
             values = evaluate(_fixed(updatable, name))
         elif about == "rows":  # Deterministics and predictions would use the model's own
-            values = [x.own for x in updatable.summarisers[name].inputs if not x.holds_observations]
+            values = [
+                x.data for x in updatable.summarisers[name].inputs if not x.holds_observations
+            ]
         elif about == "earlier":
             values = earlier(graph, point)
         elif about == "potential":

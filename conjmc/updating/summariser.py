@@ -16,7 +16,7 @@ from conjmc.graph.density.logp import logp_of
 from conjmc.graph.density.variable import Density
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import distribution_of
-from conjmc.graph.evaluate.recipe import Recipe
+from conjmc.graph.evaluate.recording import Recording
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read import hurdles
 from conjmc.graph.read.rebuild import with_node
@@ -49,7 +49,8 @@ class Summariser:
             outputs = [template.log_density, fixed]
             for reducer, (part, counted) in zip(self.reducers, parts, strict=False):
                 outputs += [part.value, counted, *reducer.outputs]
-            self._recipe = Recipe(template.symbols, outputs, graph.known(point), template.aliases)
+            known = graph.known(point)
+            self._recording = Recording(template.symbols, outputs, known, template.aliases)
 
     def stats(self, rows: Rows) -> tuple[SufficientStats, bool]:
         """What to keep of the rows, and whether they are sure to be possible."""
@@ -132,7 +133,7 @@ class Summariser:
         if (seen is not None and not seen.any()) or not all(x.size for x in arrays):
             return SufficientStats(), True
         try:
-            terms, fixed, *values = self._recipe(arrays)
+            terms, fixed, *values = self._recording.replay(arrays)
         except FAILURES:
             return _keeping(rows), False
         batch = terms.shape

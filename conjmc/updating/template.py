@@ -85,7 +85,7 @@ class Template:
 
     @property
     def model_rows(self) -> Rows:
-        return tuple(input_.own for input_ in self.inputs)
+        return tuple(input_.data for input_ in self.inputs)
 
     def evaluate(
         self, symbols: Sequence[Symbol], rows: Rows, point: Mapping[str, Array]
@@ -156,7 +156,7 @@ class Template:
             return ""
         graph = self._holding(self._made_up())
         for input_, symbol, axis in zip(self.inputs, self.symbols, axes, strict=True):
-            if not (input_.own.ndim and graph.data[symbol].shape[axis or 0] > 1):
+            if not (input_.data.ndim and graph.data[symbol].shape[axis or 0] > 1):
                 continue
             try:
                 with np.errstate(all="ignore"):
@@ -191,7 +191,7 @@ def with_observed(graph: ModelGraph, observed: Sequence[Observed]) -> ModelGraph
 
 def resized[T](input_: Input, rows: T) -> list[T | int]:
     """An input's shape, with this in place of its number of rows."""
-    return [rows if axis == input_.axis else n for axis, n in enumerate(input_.own.shape)]
+    return [rows if axis == input_.axis else n for axis, n in enumerate(input_.data.shape)]
 
 
 def dims_of(input_: Input, dims: Mapping[str, Any]) -> Any:

@@ -91,7 +91,7 @@ class UpdatableModel:
     def _counts_rows(self, template: Template) -> str:
         """The variable whose density changes with the number of this one's rows, if one does."""
         resized = {
-            x.symbol: np.broadcast_to(0, np.add(x.own.shape, np.arange(x.own.ndim) == x.axis))
+            x.symbol: np.broadcast_to(0, np.add(x.data.shape, np.arange(x.data.ndim) == x.axis))
             for x in template.inputs
             if x.axis is not None
         }
@@ -214,7 +214,7 @@ def _absorb_lazily(
     for input_ in summariser.inputs:
         for key in values.keys() & input_.keys:
             ndim = values[key].ndim if cluster.is_lazy(values[key]) else np.ndim(values[key])
-            if ndim and (input_.axis == 0 or ndim > input_.own.ndim):
+            if ndim and (input_.axis == 0 or ndim > input_.data.ndim):
                 columns[key] = values[key]
             elif cluster.is_lazy(values[key]):
                 raise ValueError(

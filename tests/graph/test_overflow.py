@@ -21,7 +21,7 @@ from conjmc.graph.evaluate import regions, stable
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator
 from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.evaluate.program import Program
-from conjmc.graph.evaluate.recipe import Recipe
+from conjmc.graph.evaluate.recording import Recording
 from conjmc.graph.read.pymc_model import read_model
 from tests.oracles import assert_mean, flat_draws
 from tests.route_models import QUIET
@@ -105,7 +105,7 @@ def test_every_evaluator_stabilises(name):
     with np.errstate(all="ignore"):
         found = [
             [evaluator({x: point})([output])[0] for point in points],
-            [Recipe([x], [output], {}, {})([point])[0] for point in points],
+            [Recording([x], [output], {}, {}).replay([point])[0] for point in points],
             batch_evaluator({x: Batch(points)}, 2)([output])[0].values,
             Program({x: np.ones((1, 6))}, [output], {}, {})([points], 2)[0],
         ]

@@ -27,7 +27,7 @@ from conjmc.graph.density.parametrisation import require_usual_meaning
 from conjmc.graph.evaluate.batched import batch_evaluator, per_draw
 from conjmc.graph.evaluate.familiar import require_familiar
 from conjmc.graph.evaluate.interpreter import core_op, evaluator
-from conjmc.graph.evaluate.recipe import Recipe
+from conjmc.graph.evaluate.recording import Recording
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.numerics.arrays import Array, by_rows
@@ -50,8 +50,8 @@ class _Graph:
     conditions: Sequence[_Condition]
 
     @functools.cached_property
-    def recipe(self) -> Recipe:
-        return Recipe([self.value, *self.inputs], [self.logp], self.checks, {})
+    def recording(self) -> Recording:
+        return Recording([self.value, *self.inputs], [self.logp], self.checks, {})
 
 
 # Building a logp graph takes longer than solving a small model, so each is built once.
@@ -88,7 +88,8 @@ class Density:
             )
             logp = logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
             made, kind = _graph(value, inputs, logp), variable.distribution.name
-            require_usual_meaning(kind, variable.support_ndim, [value, *inputs], made.recipe)
+            replay = made.recording.replay
+            require_usual_meaning(kind, variable.support_ndim, [value, *inputs], replay)
             _GRAPHS[key] = made
         self._graph = _GRAPHS[key]
 
@@ -145,7 +146,7 @@ class Density:
         def of_chunk(chunk: Sequence[Any]) -> tuple[float, float]:
             with np.errstate(all="ignore", over="raise" if on_overflow == "raise" else "ignore"):
                 parameters = evaluator(dict(zip(sources, chunk[2:], strict=True)))(self.inputs)
-                [terms] = graph.recipe([chunk[1], *parameters])
+                [terms] = graph.recording.replay([chunk[1], *parameters])
             return terms.sum(), np.abs(terms).sum()
 
         # Parameters can be cut with the data if PyMC has lined up their axes with it.

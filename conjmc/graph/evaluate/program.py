@@ -17,7 +17,7 @@ from conjmc.graph.evaluate.batched import batched_function
 from conjmc.graph.evaluate.familiar import require_familiar
 from conjmc.graph.evaluate.interpreter import leaf_value, run
 from conjmc.graph.evaluate.rearrange import UPDATES
-from conjmc.graph.evaluate.recipe import Call, Recording, Register
+from conjmc.graph.evaluate.recording import Call, Recording, Register
 from conjmc.graph.evaluate.stable import walk_inside
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array

@@ -33,7 +33,7 @@ class Input:
     ----------
     keys
         The names that a batch may give it by; none, for a plain array.
-    own
+    data
         The model's values, with NaN where an observation is missing.
     axis
         The axis that may have any length, if there is one.
@@ -50,7 +50,7 @@ class Input:
 
     symbol: Symbol
     keys: tuple[str, ...]
-    own: Array
+    data: Array
     axis: int | None
     holds_observations: bool
     whole: bool
@@ -59,7 +59,7 @@ class Input:
 
     @property
     def name(self) -> str:
-        return self.keys[0] if self.keys else f"a plain array of shape {self.own.shape}"
+        return self.keys[0] if self.keys else f"a plain array of shape {self.data.shape}"
 
 
 def observed_variables(

@@ -103,10 +103,6 @@ class Recording:
         return len(self._constants) - 1
 
 
-class Recipe(Recording):
-    __call__ = Recording.replay
-
-
 def _checked(node: Node, function: Callable[..., Array], *inputs: Array) -> Array:
     check_broadcast(node.inputs, inputs)
     return function(*inputs)

@@ -14,7 +14,7 @@ from conjmc.errors import Refused
 from conjmc.graph.density.coordinates import can_remain
 from conjmc.graph.dependence import free_ancestors, has_product
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.scale_mixture import given_spreads
+from conjmc.graph.read.scale_mixture import given_scales
 from conjmc.numerics.arrays import Array, Shape
 
 _INSIDE, _OUTSIDE = 0.03, 1e4  # the noise of rows in a subset and of the rest, in that of the data
@@ -36,7 +36,7 @@ def given_weights(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalise
     heavy = student_t_outcomes(graph)
     if not heavy or any(v.obstacle or v.value is not graph.observations[v.symbol] for v in heavy):
         return None
-    (mixed, sds), noise = given_spreads(graph, heavy), noise_variables(graph)
+    (mixed, sds), noise = given_scales(graph, heavy), noise_variables(graph)
     of_noise = {variable.name for variable in noise}
     is_shared = any(of_noise & x.parents for x in mixed.variables.values()) or any(
         of_noise & x.parents for x in graph.potentials.values()

@@ -11,7 +11,7 @@ from conjmc.graph.distributions import FLAT, distribution_of
 from conjmc.graph.model import ModelGraph, Variable
 
 
-def given_spreads(graph: ModelGraph, heavy: Sequence[Variable]) -> tuple[ModelGraph, list[str]]:
+def given_scales(graph: ModelGraph, heavy: Sequence[Variable]) -> tuple[ModelGraph, list[str]]:
     """The model given the standard deviation of each `heavy` observation, and the names of those.
 
     They are free variables with no density, after all others. What only the scale and the degrees

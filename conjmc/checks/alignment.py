@@ -53,22 +53,22 @@ class Layout:
 
     def arrange(self, draws: xr.DataArray) -> Draws:
         """Put the elements of `draws` in this order, by dim name and by label."""
-        found, found_dims = _samples_last(self.name, draws, self.dims)
-        if found.shape[:-2] != self.shape:
+        values, given_dims = _samples_last(self.name, draws, self.dims)
+        if values.shape[:-2] != self.shape:
             raise ValueError(
-                f"`{self.name}` has shape {found.shape[:-2]} in `idata`, "
+                f"`{self.name}` has shape {values.shape[:-2]} in `idata`, "
                 f"but {self.shape} in the model."
             )
-        axes = zip(self.dims, found_dims, self.indexes, strict=True)
-        for axis, (dim, found_dim, wanted) in enumerate(axes):
-            given = draws.get_index(found_dim)
+        axes = zip(self.dims, given_dims, self.indexes, strict=True)
+        for axis, (dim, given_dim, wanted) in enumerate(axes):
+            given = draws.get_index(given_dim)
             # ArviZ counts from 0 for want of labels, unless the model's are the same.
             unlabelled = given.equals(pd.RangeIndex(len(given))) and (
-                found_dim != dim or not given.isin(wanted).all()
+                given_dim != dim or not given.isin(wanted).all()
             )
             if not unlabelled and not given.equals(wanted):
-                found = found.take(_positions(self.name, dim, given, wanted), axis=axis)
-        return found.reshape(math.prod(self.shape), *found.shape[-2:])
+                values = values.take(_positions(self.name, dim, given, wanted), axis=axis)
+        return values.reshape(math.prod(self.shape), *values.shape[-2:])
 
 
 def names_to_compare(

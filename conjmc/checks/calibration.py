@@ -102,7 +102,7 @@ def calibrate(
     settings = SAMPLER_SETTINGS | kwargs | {"model": simulator.model}
 
     orders, failures = list[Orders](), dict[int, str]()
-    with _progress(simulations, progressbar) as advance, _hushed(), _no_model():
+    with _progress(simulations, progressbar) as advance, _quiet_logs(), _no_model():
         for number, seed in enumerate(seeds):
             try:
                 truth = simulator.simulate()
@@ -117,10 +117,10 @@ def calibrate(
                     raise
             advance(1)
 
-    points = min(own.shape[1] for own in orders)
+    points = min(each.shape[1] for each in orders)
     variables = [(layout.name, layout.labels) for layout in ranker.layouts]
     tests = check_ranks(
-        np.stack([own[:, :points] for own in orders], axis=1),
+        np.stack([each[:, :points] for each in orders], axis=1),
         [len(labels) for _, labels in variables],
         rng,
     )
@@ -161,7 +161,7 @@ class _Ranker:
         densities = self.log_densities(
             {name: x.T.reshape(x.shape[1], *self._read[name].shape) for name, x in free.items()}
         )
-        ranked = [to_orders(points[own.name], tolerances[own.name]) for own in self.layouts]
+        ranked = [to_orders(points[x.name], tolerances[x.name]) for x in self.layouts]
         return np.concatenate([*ranked, to_orders(densities, rounding_error([densities]))])
 
     def _lay_out(self, truth: Mapping[str, Array], idata: xr.DataTree) -> None:
@@ -201,7 +201,7 @@ def _no_model() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
+def _quiet_logs() -> Iterator[None]:
     """Hold back the samplers' log lines, which would repeat in every simulation."""
     levels = {log: log.level for log in map(logging.getLogger, ("conjmc", "pymc"))}
     try:

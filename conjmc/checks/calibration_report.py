@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
-from conjmc.checks import display
+from conjmc.checks.display import Report
 from conjmc.checks.report_table import PANELS, with_results, worst_tests
 from conjmc.checks.uniformity import CHECKS, RankTests
 
@@ -17,7 +17,7 @@ type Verdict = Literal["calibrated", "miscalibrated", "inconclusive"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CalibrationReport:
+class CalibrationReport(Report):
     """How true values rank among a sampler's draws, over simulations from the prior.
 
     Attributes
@@ -40,15 +40,12 @@ class CalibrationReport:
         The error of each simulation that failed, by its number.
     """
 
+    _subject, _reference = "Calibration", "the truth"
+
     verdict: Verdict
-    reason: str
-    table: pd.DataFrame
-    critical_z: float
     ranks: pd.DataFrame
     draws: int
     failures: Mapping[int, str]
-    _names: Sequence[str]
-    _free: Sequence[str]
 
     @property
     def passed(self) -> bool:
@@ -74,10 +71,9 @@ class CalibrationReport:
         """
         from conjmc.checks.rank_plot import plot_ranks  # matplotlib is slow to import
 
-        return plot_ranks(self._summary, self.ranks.to_numpy().T, var_names, max_elements)
+        return plot_ranks(self, self.ranks.to_numpy().T, var_names, max_elements)
 
-    @property
-    def _summary(self) -> display.Summary:
+    def _notes(self) -> list[str]:
         simulations = len(self.ranks)
         notes = [
             f"{simulations:,} simulations, ranked among {self.draws} draws each, can show a shift "
@@ -86,24 +82,7 @@ class CalibrationReport:
         if self.failures:
             number, error = next(iter(self.failures.items()))
             notes.append(f"Simulation {number}, the first in .failures, raised {error}")
-        return display.Summary(
-            subject="Calibration",
-            verdict=self.verdict,
-            reason=self.reason,
-            notes=notes,
-            table=self.table,
-            names=self._names,
-            free=self._free,
-            critical_z=self.critical_z,
-            reference="the truth",
-            formats={},
-        )
-
-    def __repr__(self) -> str:
-        return self._summary.as_text()
-
-    def _repr_html_(self) -> str:
-        return self._summary.as_html()
+        return notes
 
 
 def make_report(
@@ -113,7 +92,7 @@ def make_report(
     failures: Mapping[int, str],
     free: Sequence[str] = (),
 ) -> CalibrationReport:
-    """`variables` holds each one's name, and the labels of its elements."""
+    """Tabulate and judge the tests. `variables` holds each one's name and its elements' labels."""
     critical_z = tests.comparison.critical_z
     table = worst_tests(variables, tests.comparison, CHECKS).assign(autocorrelated=tests.sticky)
     table = with_results(table, critical_z)

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import NullLocator
 
 from conjmc.checks.alignment import AlignedVariable
-from conjmc.checks.display import Summary
+from conjmc.checks.display import Report
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
 from conjmc.checks.ranks import pooled_ranks
 from conjmc.checks.report_table import failed_checks, worst_first
@@ -20,7 +20,7 @@ from conjmc.errors import NotConjugateError
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.numerics.arrays import Array
-from conjmc.plots.figure import ink, panel_grid
+from conjmc.plots.figure import ink, padded, panel_grid, round_ticks
 from conjmc.plots.text import clipped, plain, wrapped
 from conjmc.results.posterior import Posterior
 
@@ -36,17 +36,17 @@ EXACT: dict[str, Any] = {"color": "C1", "linewidth": 2}
 
 
 def plot_densities(
-    summary: Summary,
+    report: Report,
     variables: Sequence[AlignedVariable],
     posterior: Posterior | None,
     source: str,
     var_names: str | Iterable[str] | None,
     most: int,
 ) -> Figure:
-    """`source` names where the draws under test came from."""
-    rows, note = choose_rows(summary, var_names, most)
+    """A validation's figure. `source` names where the draws under test came from."""
+    rows, note = choose_rows(report, var_names, most)
     elements = [(variable, i) for variable in variables for i in range(len(variable.labels))]
-    pair = _failed_pair(summary, rows)
+    pair = _failed_pair(report, rows)
     figure, panels = panel_grid(len(rows) + bool(pair))
     entries: dict[str, Any] = {"MCMC draws": Patch(**MCMC, linewidth=0)}
     for panel, row in zip(panels, rows, strict=False):
@@ -55,11 +55,11 @@ def plot_densities(
         if _draw_element(panel, variable.candidate[element], variable.reference[element], exact):
             label = f"{source} draws" if exact is None else "exact posterior"
             entries[label] = Line2D([], [], **(_draws_style() if exact is None else EXACT))
-        name_panel(panel, summary, row)
+        name_panel(panel, report, row)
     if pair:
         _draw_pair(panels[-1], [elements[row] for row in pair])
         entries[f"{source} draws"] = Line2D([], [], **_draws_style())
-    add_verdict(figure, summary, note, [(artist, label) for label, artist in entries.items()])
+    add_verdict(figure, report, note, [(artist, label) for label, artist in entries.items()])
     return figure
 
 
@@ -79,11 +79,11 @@ def _marginal(posterior: Posterior | None, name: str, element: int) -> Frozen | 
 
 
 def _draw_element(panel: Axes, candidate: Array, reference: Array, exact: Frozen | None) -> bool:
-    """Returns whether there was a distribution to draw."""
+    """Draw one element. Returns whether there was a distribution to draw."""
     constant = not any(x.any() for x in pooled_ranks([candidate[None], reference[None]]))
-    whole = reference.dtype.kind != "f"
+    discrete = reference.dtype.kind != "f"
     samples = [x.astype(float).ravel() for x in (candidate, reference)]
-    finite = [own for x in samples if (own := x[np.isfinite(x)]).size]
+    finite = [x[np.isfinite(x)] for x in samples if np.isfinite(x).any()]
     panel.set_yticks([])
     panel.spines[["left", "top", "right"]].set_visible(False)
     if constant or not finite:
@@ -92,42 +92,42 @@ def _draw_element(panel: Axes, candidate: Array, reference: Array, exact: Frozen
         panel.set_xticks([])
         return False
 
-    edges, logarithmic = _bin_edges(finite, whole)
+    edges, logarithmic = _bin_edges(finite, discrete)
     # Shares of all the draws, so that heights compare even where a tail is out of view.
-    found, expected = (np.histogram(x, edges)[0] / x.size for x in samples)
+    shares, mcmc_shares = (np.histogram(x, edges)[0] / x.size for x in samples)
     centres = (edges[1:] + edges[:-1]) / 2
-    if exact is not None and whole:
-        found = np.diff(exact.cdf(np.floor(edges)))
+    if exact is not None and discrete:
+        shares = np.diff(exact.cdf(np.floor(edges)))
     style = _draws_style() if exact is None else EXACT
-    if whole and edges[1] - edges[0] == 1:
-        panel.bar(centres, expected, width=0.8, **MCMC)
-        panel.plot(centres, found, "o", markersize=4, **style)
+    if discrete and edges[1] - edges[0] == 1:
+        panel.bar(centres, mcmc_shares, width=0.8, **MCMC)
+        panel.plot(centres, shares, "o", markersize=4, **style)
     else:
-        panel.stairs(expected, edges, fill=True, **MCMC)
-        if exact is None or whole:
-            panel.stairs(found, edges, baseline=None, **style)
+        panel.stairs(mcmc_shares, edges, fill=True, **MCMC)
+        if exact is None or discrete:
+            panel.stairs(shares, edges, baseline=None, **style)
         else:
             x = (np.geomspace if logarithmic else np.linspace)(edges[0], edges[-1], CURVE_POINTS)
             width = x * np.log(edges[1] / edges[0]) if logarithmic else edges[1] - edges[0]
             panel.plot(x, exact.pdf(x) * width, **style)
-    panel.set_ylim(0, 1.15 * max(found.max(), expected.max()))  # a density may be unbounded
+    panel.set_ylim(0, 1.15 * max(shares.max(), mcmc_shares.max()))  # a density may be unbounded
     if logarithmic:
         panel.set_xscale("log")
         panel.xaxis.set_minor_locator(NullLocator())
     else:
-        panel.xaxis.set_major_locator(MaxNLocator(5, integer=whole, steps=[1, 2, 5, 10]))
+        panel.xaxis.set_major_locator(round_ticks(5, discrete))
     return True
 
 
-def _bin_edges(samples: Sequence[Array], whole: bool) -> tuple[Array, bool]:
+def _bin_edges(samples: Sequence[Array], discrete: bool) -> tuple[Array, bool]:
     """Bins over the bulk of the samples, and whether they are even in the logarithm."""
     skewed = all(x.min() > 0 for x in samples) and any(
         np.quantile(x, 0.75) > WIDE_RATIO * np.quantile(x, 0.25) for x in samples
     )
-    if skewed and not whole:
+    if skewed and not discrete:
         return np.exp(np.linspace(*_window([np.log(x) for x in samples]), BINS + 1)), True
     low, high = _window(samples)
-    if not whole:
+    if not discrete:
         return np.linspace(low, high, BINS + 1), False
     step = np.ceil((high - low + 1) / BINS)
     return np.arange(np.floor(low) - 0.5, high + step, step), False
@@ -145,9 +145,9 @@ def _window(samples: Sequence[Array]) -> tuple[float, float]:
     return min(ends) - margin, max(ends) + margin
 
 
-def _failed_pair(summary: Summary, rows: Array) -> list[int]:
+def _failed_pair(report: Report, rows: Array) -> list[int]:
     """The worst two elements whose clearest failure is their dependence, if there are any."""
-    table = summary.table
+    table = report.table
     for position in rows[worst_first(table.iloc[rows])]:
         row = table.iloc[position]
         partners = np.flatnonzero(table.index == row["partner"])
@@ -168,8 +168,4 @@ def _draw_pair(panel: Axes, pair: Sequence[tuple[AlignedVariable, int]]) -> None
     panel.set_title("the worst pair", fontsize="medium", fontweight="bold")
     both = np.hstack([reference, candidate])
     x_limits, y_limits = (_window([values[np.isfinite(values)]]) for values in both)
-    panel.set(xlim=_padded(*x_limits), ylim=_padded(*y_limits))
-
-
-def _padded(low: float, high: float) -> tuple[float, float]:
-    return low - (high - low) / 20, high + (high - low) / 20
+    panel.set(xlim=padded(*x_limits, 0.05), ylim=padded(*y_limits, 0.05))

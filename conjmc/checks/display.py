@@ -1,8 +1,8 @@
-"""A report as text, and as HTML that takes its colours from the page."""
+"""What both reports share: their fields, their text, and HTML in the page's colours."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -14,40 +14,31 @@ ROWS_SHOWN = 10
 MARK = "border: 1px solid; border-radius: 3px; padding: 0 3px"
 
 
-@dataclass(frozen=True)
-class Summary:
-    """What is shown of a report.
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """The base of both reports, which describe the public fields."""
 
-    Attributes
-    ----------
-    names
-        The variable of each row of `table`.
-    free
-        The names of the free variables.
-    reference
-        What the draws were compared with.
-    formats
-        The columns that are shown besides the checks, with their formats.
-    """
+    _subject: ClassVar[str]
+    _reference: ClassVar[str]  # what the draws were compared with
+    _formats: ClassVar[Mapping[str, str]] = {}  # of the columns shown besides the checks
 
-    subject: str
     verdict: str
     reason: str
-    notes: Sequence[str]
     table: pd.DataFrame
-    names: Sequence[str]
-    free: Sequence[str]
     critical_z: float
-    reference: str
-    formats: Mapping[str, str]
+    _names: Sequence[str]  # the variable of each row of `table`
+    _free: Sequence[str]
+
+    def _notes(self) -> list[str]:
+        raise NotImplementedError
 
     @property
-    def title(self) -> str:
-        return f"{self.subject}: {self.verdict}"
+    def _title(self) -> str:
+        return f"{self._subject}: {self.verdict}"
 
-    def as_text(self) -> str:
+    def __repr__(self) -> str:
         table, order = self.table, worst_first(self.table)
-        lines = [self.title, self.reason, *self.notes]
+        lines = [self._title, self.reason, *self._notes()]
         failures = table.iloc[order[: (~table["passed"]).sum()]]
         if failures.empty:
             lines.append(
@@ -61,17 +52,17 @@ class Summary:
                 lines.append(f"  and {len(failures) - ROWS_SHOWN:,} more in .table")
         return "\n".join(lines)
 
-    def as_html(self) -> str:
+    def _repr_html_(self) -> str:
         table = self.table
         key = (
-            f"Each check is a z score for the draws minus {self.reference}, "
+            f"Each check is a z score for the draws minus {self._reference}, "
             f"and fails beyond ±{self.critical_z:.1f}."
         )
         if len(table) > ROWS_SHOWN:
             key = f"The worst {ROWS_SHOWN} of the {len(table):,} rows in .table. {key}"
             table = table.iloc[worst_first(table)[:ROWS_SHOWN]]
         checks = list(z_scores(table).dropna(axis=1, how="all").columns)
-        columns = ["", "result", *self.formats, *checks]
+        columns = ["", "result", *self._formats, *checks]
         if table["partner"].any():
             columns.append("partner")
         head = "".join(_cell("th", column.replace("_", " "), column) for column in columns)
@@ -80,10 +71,10 @@ class Summary:
             for _, row in table.iterrows()
         )
         return markup.block(
-            f"<p>{self.subject}: <b>{self.verdict}</b>. {markup.prose(self.reason)}</p>"
+            f"<p>{self._subject}: <b>{self.verdict}</b>. {markup.prose(self.reason)}</p>"
             f'<div style="overflow-x: auto"><table style="table-layout: auto">'
             f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-            f"<p><small>{'<br>'.join(map(markup.prose, [key, *self.notes]))}</small></p>"
+            f"<p><small>{'<br>'.join(map(markup.prose, [key, *self._notes()]))}</small></p>"
         )
 
     def _row_cell(self, row: "pd.Series[Any]", column: str) -> str:
@@ -94,7 +85,7 @@ class Summary:
             return _cell("td", text, column, marked=not row["passed"])
         value = row[column]
         if column != "partner":
-            value = "" if np.isnan(value) else format(value, self.formats.get(column, "+z.1f"))
+            value = "" if np.isnan(value) else format(value, self._formats.get(column, "+z.1f"))
         return _cell("td", value, column, marked=column in row["failed"].split(", "))
 
 

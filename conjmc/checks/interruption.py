@@ -24,14 +24,14 @@ def ended_by_interrupt() -> Iterator[None]:
             raise
 
     # Only the main thread gets signals.
-    watching = callable(handler) and threading.current_thread() is threading.main_thread()
-    if watching:
+    can_handle = callable(handler) and threading.current_thread() is threading.main_thread()
+    if can_handle:
         signal.signal(signal.SIGINT, take_note)
     try:
         with all_or_nothing():
             yield
     finally:
-        if watching:
+        if can_handle:
             signal.signal(signal.SIGINT, handler)
         if interrupted:
             raise KeyboardInterrupt from None

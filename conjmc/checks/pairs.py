@@ -79,10 +79,10 @@ def choose_pairs(features: Features, candidate: Scores, reference: Scores) -> In
     for start in range(0, len(order), BLOCK):
         rows = order[start : start + BLOCK]
         partners = np.union1d(order[max(start - REACH, 0) : start + BLOCK + REACH], hubs)
-        expected = reference_rows[rows] @ reference_rows[partners].T
-        found = candidate_rows[rows] @ candidate_rows[partners].T
+        in_reference = reference_rows[rows] @ reference_rows[partners].T
+        in_candidate = candidate_rows[rows] @ candidate_rows[partners].T
         same_unit = rows[:, None] // 2 == partners // 2
-        for interest in np.abs(expected), np.abs(found - expected):
+        for interest in np.abs(in_reference), np.abs(in_candidate - in_reference):
             interest[same_unit] = 0
             chosen = np.column_stack([rows, partners[interest.argmax(axis=1)]])
             pairs.append(chosen[interest.max(axis=1) > 0])

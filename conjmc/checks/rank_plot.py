@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from matplotlib.figure import Figure
 
-from conjmc.checks.display import Summary
+from conjmc.checks.display import Report
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
 from conjmc.checks.uniformity import CUTS, passing_shares
 from conjmc.numerics.arrays import Array
@@ -13,13 +13,13 @@ from conjmc.plots.figure import ink, panel_grid
 
 
 def plot_ranks(
-    summary: Summary, ranks: Array, var_names: str | Iterable[str] | None, most: int
+    report: Report, ranks: Array, var_names: str | Iterable[str] | None, most: int
 ) -> Figure:
     """`ranks` are (quantity, simulation). The band is that of the report's own tests."""
-    rows, note = choose_rows(summary, var_names, most)
+    rows, note = choose_rows(report, var_names, most)
     simulations = ranks.shape[1]
     low, high = band = [
-        np.pad(share - CUTS, 1) for share in passing_shares(simulations, summary.critical_z)
+        np.pad(share - CUTS, 1) for share in passing_shares(simulations, report.critical_z)
     ]
     figure, panels = panel_grid(len(rows))
     for panel, row in zip(panels, rows, strict=True):
@@ -36,7 +36,7 @@ def plot_ranks(
         panel.set_xlabel("rank of the true value", fontsize="medium")
         if (cell := panel.get_subplotspec()) and cell.is_first_col():
             panel.set_ylabel("Δ ECDF", fontsize="medium")
-        name_panel(panel, summary, row)
+        name_panel(panel, report, row)
     entries = [(line, f"{simulations:,} simulations"), (chance, "limits of chance")]
-    add_verdict(figure, summary, note, entries)
+    add_verdict(figure, report, note, entries)
     return figure

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from conjmc.checks import display
 from conjmc.checks.alignment import AlignedVariable
 from conjmc.checks.convergence import measure_mixing
+from conjmc.checks.display import Report
 from conjmc.checks.report_table import PANELS, with_results, worst_tests
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS, MARGINAL_CHECKS, Comparison
 from conjmc.results.posterior import Posterior
@@ -30,7 +30,7 @@ MAX_DIVERGENT_SHARE = 0.002
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ValidationReport:
+class ValidationReport(Report):
     """How a set of draws compares with PyMC's MCMC on the same model.
 
     Attributes
@@ -52,16 +52,15 @@ class ValidationReport:
         The time ``pm.sample`` took, compilation included.
     """
 
+    _subject, _reference = "Validation", "MCMC"
+    _formats: ClassVar = {"median": ".4g", "mcmc_median": ".4g", "ess": ",.0f", "mcmc_ess": ",.0f"}
+
     verdict: Verdict
-    reason: str
-    table: pd.DataFrame
-    critical_z: float
     idata: xr.DataTree
     mcmc_idata: xr.DataTree
     seconds: float | None
     mcmc_seconds: float
     _variables: Sequence[AlignedVariable]
-    _free: Sequence[str]
     _exact: Posterior | None
 
     @property
@@ -74,7 +73,7 @@ class ValidationReport:
     ) -> "Figure":
         """Draw each element's exact density over a histogram of its MCMC draws, with the verdict.
 
-        The draws under test stand in for the density where there is no closed form, or where
+        The draws under test replace the density where there is no closed form, or where
         they were given as `idata`. If a pair fails for its dependence, a last panel shows it.
 
         Parameters
@@ -92,33 +91,13 @@ class ValidationReport:
         from conjmc.checks.density_plot import plot_densities  # matplotlib is slow to import
 
         source = "idata" if self.seconds is None else "conjmc"
-        return plot_densities(
-            self._summary, self._variables, self._exact, source, var_names, max_elements
-        )
+        return plot_densities(self, self._variables, self._exact, source, var_names, max_elements)
 
-    @property
-    def _summary(self) -> display.Summary:
+    def _notes(self) -> list[str]:
         timing = f"MCMC took {self.mcmc_seconds:.3g} s"
         if self.seconds is not None:
             timing += f", conjmc {self.seconds:.3g} s"
-        return display.Summary(
-            subject="Validation",
-            verdict=self.verdict,
-            reason=self.reason,
-            notes=[f"{timing}."],
-            table=self.table,
-            names=[variable.name for variable in self._variables for _ in variable.labels],
-            free=self._free,
-            critical_z=self.critical_z,
-            reference="MCMC",
-            formats={"median": ".4g", "mcmc_median": ".4g", "ess": ",.0f", "mcmc_ess": ",.0f"},
-        )
-
-    def __repr__(self) -> str:
-        return self._summary.as_text()
-
-    def _repr_html_(self) -> str:
-        return self._summary.as_html()
+        return [f"{timing}."]
 
 
 def tabulate(variables: Sequence[AlignedVariable], comparison: Comparison) -> pd.DataFrame:
@@ -126,9 +105,8 @@ def tabulate(variables: Sequence[AlignedVariable], comparison: Comparison) -> pd
     tests = worst_tests([(v.name, v.labels) for v in variables], comparison, CHECKS)
     table = pd.concat([_summarise(variable) for variable in variables]).set_axis(tests.index)
     not_finite = table.pop(NOT_FINITE).to_numpy()
-    return with_results(
-        pd.concat([tests, table], axis=1), comparison.critical_z, **{NOT_FINITE: not_finite}
-    )
+    table = pd.concat([tests, table], axis=1)
+    return with_results(table, comparison.critical_z, **{NOT_FINITE: not_finite})
 
 
 def judge(
@@ -155,10 +133,8 @@ def judge(
         return "inconclusive", (
             f"The draws under test are too few or have not converged: {'; '.join(problems)}."
         )
-    return (
-        "agrees",
-        f"{_share(len(table), table, 'matches', 'match')} MCMC within Monte Carlo error.",
-    )
+    matching = _share(len(table), table, "matches", "match")
+    return "agrees", f"{matching} MCMC within Monte Carlo error."
 
 
 def _share(count: int, table: pd.DataFrame, singular: str, plural: str) -> str:
@@ -206,6 +182,6 @@ def _stuck_variables(table: pd.DataFrame, free_variables: Sequence[AlignedVariab
     rows = {variable.name: table.loc[variable.labels] for variable in free_variables}
     return [
         f"{name} never moved"
-        for name, own in rows.items()
-        if own["mcmc_ess"].isna().all() and not own["passed"].all()
+        for name, elements in rows.items()
+        if elements["mcmc_ess"].isna().all() and not elements["passed"].all()
     ]

@@ -19,19 +19,19 @@ def worst_tests(
 
     `variables` holds each one's name, and the labels of its elements.
     """
-    labels = [label for _, own in variables for label in own]
-    names = [name for name, own in variables for _ in own]
+    labels = [label for _, elements in variables for label in elements]
+    names = [name for name, elements in variables for _ in elements]
     z = {check: np.full(len(labels), np.nan) for check in checks}
     partners = np.full(len(labels), "", dtype=object)
     for outcome in sorted(comparison.outcomes, key=lambda outcome: abs(outcome.z)):
         if outcome.partner is None:
             z[outcome.check][outcome.elements] = outcome.z
             continue
-        for own, other in (outcome.elements, outcome.partner), (outcome.partner, outcome.elements):
+        for one, other in (outcome.elements, outcome.partner), (outcome.partner, outcome.elements):
             # One element at odds with a variable's average does not implicate all of its elements.
-            if len(own) == 1 or len(other) > 1:
-                z[outcome.check][own] = outcome.z
-                partners[own] = labels[other[0]] if len(other) == 1 else f"all of {names[other[0]]}"
+            if len(one) == 1 or len(other) > 1:
+                z[outcome.check][one] = outcome.z
+                partners[one] = labels[other[0]] if len(other) == 1 else f"all of {names[other[0]]}"
     return pd.DataFrame({**z, "partner": partners}, index=labels)
 
 

@@ -43,14 +43,14 @@ class Simulator:
         _check_generative(graph)
         self._shapes = {name: values.shape for name, values in graph.observed_data().items()}
         # PyMC's own copy rejects initial values.
-        self.model = own = cloudpickle.loads(cloudpickle.dumps(model))
+        self.model = copy = cloudpickle.loads(cloudpickle.dumps(model))
         self._holders = {}
-        for rv in own.observed_RVs:
-            data = _own_data(own, rv)
+        for rv in copy.observed_RVs:
+            data = _exclusive_data(copy, rv)
             self._holders[rv.name] = (
-                _new_data(own, rv, self._shapes[rv.name]) if data is None else data
+                _new_data(copy, rv, self._shapes[rv.name]) if data is None else data
             )
-        self._symbols = [*own.basic_RVs, *own.deterministics]
+        self._symbols = [*copy.basic_RVs, *copy.deterministics]
         self._draw = compile_draws([], self._symbols, random_seed=seed, mode=DRAW_MODE)
 
     def simulate(self) -> dict[str, Array]:
@@ -59,7 +59,7 @@ class Simulator:
             with np.errstate(all="ignore"):
                 drawn = zip(self._symbols, self._draw(), strict=True)
         except NotImplementedError:
-            raise _unfit(_undrawable(self.model)) from None
+            raise _cannot_calibrate(_undrawable(self.model)) from None
         values = {symbol.name: np.array(value) for symbol, value in drawn}
         for rv in self.model.basic_RVs:
             if not np.isfinite(values[rv.name]).all():
@@ -90,14 +90,14 @@ class LogDensities:
         self.labels = [*(f"log likelihood of {name}" for name in self._observed), "log density"]
 
     def __call__(self, points: Mapping[str, Array]) -> Array:
-        """`points` hold a value of each free variable per row; the result is (label, point)."""
+        """The densities as (label, point), where `points` has each free variable by row."""
         count, known = len(next(iter(points.values()))), {}
         for variable in self._free:
             values = points[variable.name].astype(np.int64 if variable.discrete else float)
             known[variable.symbol] = Batch(values.transpose(0, *(np.argsort(variable.axes) + 1)))
         with np.errstate(all="ignore"):
-            found = batch_evaluator(known, count, None, self._aliases)(list(self._terms.values()))
-            terms = {name: per_draw(x, count) for name, x in zip(self._terms, found, strict=True)}
+            logps = batch_evaluator(known, count, None, self._aliases)(list(self._terms.values()))
+            terms = {name: per_draw(x, count) for name, x in zip(self._terms, logps, strict=True)}
             return np.stack([*(terms[name] for name in self._observed), sum(terms.values())])
 
 
@@ -120,7 +120,7 @@ def _check_generative(graph: ModelGraph) -> None:
     if not any(map(graph.has_data, graph.observed)):
         causes.append("it has no observed data")
     if causes:
-        raise _unfit("; ".join(causes))
+        raise _cannot_calibrate("; ".join(causes))
 
 
 def _untrusted(nodes: Iterable[Node]) -> Iterator[Any]:
@@ -142,11 +142,11 @@ def _undrawable(model: pm.Model) -> str:
     return "a Deterministic cannot be computed"
 
 
-def _unfit(cause: str) -> ValueError:
+def _cannot_calibrate(cause: str) -> ValueError:
     return ValueError(f"The model cannot be calibrated by simulation: {cause}.")
 
 
-def _own_data(model: pm.Model, rv: Symbol) -> Symbol | None:
+def _exclusive_data(model: pm.Model, rv: Symbol) -> Symbol | None:
     """The `pm.Data` that is observed as `rv`, if it can take any draw and has no other use."""
     data = model.rvs_to_values[rv]
     while data.owner and isinstance(core_op(data.owner.op), Cast):

@@ -121,8 +121,8 @@ def _welch_z(candidate: _MeanScore, reference: _MeanScore) -> Vector:
 def _test_marginals(candidate: Scores, reference: Scores) -> Iterator[Outcome]:
     for start in range(0, len(reference), BATCH):
         sides = (_marginal_means(ranks[start : start + BATCH]) for ranks in (candidate, reference))
-        for check, found, expected in zip(MARGINAL_CHECKS, *sides, strict=True):
-            for element, z in enumerate(_welch_z(found, expected), start):
+        for check, in_candidate, in_reference in zip(MARGINAL_CHECKS, *sides, strict=True):
+            for element, z in enumerate(_welch_z(in_candidate, in_reference), start):
                 yield Outcome(check, float(z), range(element, element + 1))
 
 
@@ -144,11 +144,11 @@ def compare_dependence(
         batch = pairs[start : start + BATCH]
         left, right = batch.T
         correlation = np.vecdot(unit_rows(reference_pilot[left]), unit_rows(reference_pilot[right]))
-        found, expected = (
+        in_candidate, in_reference = (
             _mean_score(_pair_scores(rest[left], rest[right], correlation), ESS_OF_CONSTANT_CHAIN)
             for rest in (candidate_rest, reference_rest)
         )
-        for (first, second), z in zip(batch, _welch_z(found, expected), strict=True):
+        for (first, second), z in zip(batch, _welch_z(in_candidate, in_reference), strict=True):
             involves_spread = bool(first % 2 or second % 2)
             yield Outcome(
                 DEPENDENCE_CHECKS[involves_spread],

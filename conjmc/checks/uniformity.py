@@ -70,7 +70,7 @@ def to_orders(values: Array, tolerance: float) -> Orders:
 
 def check_ranks(orders: Orders, sizes: Sequence[int], rng: np.random.Generator) -> RankTests:
     """Thin and test. The first quantities form variables of these `sizes`, and are also paired."""
-    steps, sticky = map(np.array, zip(*(_thinning(own[:, 1:]) for own in orders), strict=True))
+    steps, sticky = map(np.array, zip(*(_thinning(x[:, 1:]) for x in orders), strict=True))
     orders = orders[..., np.r_[0, 1 : orders.shape[2] : steps.max()]]
     points = orders.shape[2]
     below, tied = _places(orders, 0)
@@ -115,8 +115,8 @@ def _thinning(draws: Orders) -> tuple[int, bool]:
 
 def _places(orders: Orders, point: int) -> tuple[Array, Array]:
     """How many points lie below this one, and how many equal it, itself included."""
-    own = orders[..., point, None]
-    return (orders < own).sum(axis=2, dtype=np.uint8), (orders == own).sum(axis=2, dtype=np.uint8)
+    at = orders[..., point, None]
+    return (orders < at).sum(axis=2, dtype=np.uint8), (orders == at).sum(axis=2, dtype=np.uint8)
 
 
 def _scores(orders: Orders, points: Sequence[int] | Array) -> Scores:

@@ -77,13 +77,13 @@ def validate(
     model = model_in_context(model)
     check_counts(1, draws=(SAMPLE_SIZE | kwargs)["draws"])
     names = names_to_compare(model, var_names, idata)
-    own_seed, mcmc_seed = generator(random_seed).integers(2**31, size=2).tolist()
+    conjmc_seed, mcmc_seed = generator(random_seed).integers(2**31, size=2).tolist()
     shared = {"model": model, "var_names": None if var_names is None else names, **SAMPLE_SIZE}
 
     seconds, exact = None, None
     if idata is None:
         display = {key: kwargs[key] for key in DISPLAY_SETTINGS if key in kwargs}
-        idata, seconds = _timed(sample, random_seed=own_seed, **shared, **display)
+        idata, seconds = _timed(sample, random_seed=conjmc_seed, **shared, **display)
         if idata["posterior"].attrs["conjmc_route"] in ("exact", "quadrature"):
             exact = posterior(model)  # now, since the model's data may change before it is plotted
     settings = shared | _mcmc_settings(model, kwargs)
@@ -101,14 +101,9 @@ def validate(
     variables = [variable for variable in aligned if variable.labels]
     if not variables:
         raise ValueError(f"There is nothing to compare: {names} have no elements.")
-    comparison = compare_samples(
-        [variable.candidate for variable in variables],
-        [variable.reference for variable in variables],
-    )
+    comparison = compare_samples([v.candidate for v in variables], [v.reference for v in variables])
     table = tabulate(variables, comparison)
-    free = [
-        variable for variable in variables if model.named_vars.get(variable.name) in model.free_RVs
-    ]
+    free = [v for v in variables if model.named_vars.get(v.name) in model.free_RVs]
     verdict, reason = judge(table, mcmc_idata, free)
     return ValidationReport(
         verdict=verdict,
@@ -120,24 +115,24 @@ def validate(
         seconds=seconds,
         mcmc_seconds=mcmc_seconds,
         _variables=variables,
+        _names=[variable.name for variable in variables for _ in variable.labels],
         _free=[variable.name for variable in free],
         _exact=exact,
     )
 
 
 def _invariants(plan: Plan, draws: xr.Dataset) -> dict[str, xr.DataArray]:
-    """Those of each part, numbered if several parts have any."""
+    """The invariants of each part, numbered if several parts have any."""
     lead, arrays = (draws.sizes["chain"], draws.sizes["draw"]), {}
     for variable in (v for v in plan.graph.free if v.name in draws):
         values = draws[variable.name].transpose("chain", "draw", ...).to_numpy()
         if values.ndim == 2 + len(variable.axes):  # else `align` names the fault
-            arrays[variable.name] = end_to_end(values).transpose(
-                0, *(np.argsort(variable.axes) + 1)
-            )
-    found, labelled = [own for part in plan.parts if (own := part.invariants(arrays))], {}
-    for number, own in enumerate(found, 1):
-        suffix = f"_{number}" * (len(found) > 1)
-        for name, x in own.items():
+            axes = np.argsort(variable.axes) + 1
+            arrays[variable.name] = end_to_end(values).transpose(0, *axes)
+    by_part, labelled = [each for part in plan.parts if (each := part.invariants(arrays))], {}
+    for number, invariants in enumerate(by_part, 1):
+        suffix = f"_{number}" * (len(by_part) > 1)
+        for name, x in invariants.items():
             dims = "chain", "draw", f"{name}{suffix}_dim_0"
             labelled[name + suffix] = xr.DataArray(x.reshape(*lead, -1), dims=dims)
     return labelled

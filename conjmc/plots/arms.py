@@ -1,4 +1,4 @@
-"""The elements of one variable, such as an experiment's arms, on one axis."""
+"""`plot_arms`: the elements of one variable, such as an experiment's arms, on one axis."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -60,7 +60,7 @@ def plot_arms(
     if not isinstance(name, str) or name not in source.layout:
         known = quoted(map(str, source.layout), 20)
         raise KeyError(f"`{name}` is not a variable of the posterior, which has {known}")
-    [selection] = select(source.layout, bool, name, None, coords, labeller)
+    [selection] = select(source.layout, (), name, None, coords, labeller)
     along = _dim_of_arms(selection, dim)
     others = [key for key in selection.indexes if key != along]
     # Segments by arms, of places in the selection.
@@ -133,7 +133,7 @@ def _is_overlaid(kind: str, count: int, name: str, dim: Hashable) -> bool:
 def _overlay(
     panel: Axes, series: Sequence[Series], elements: Sequence[Marginals], _: float
 ) -> list[int]:
-    """Returns the arms that the view cuts off."""
+    """Draw the densities over each other. Returns the arms that the view cuts off."""
     extents, count = [Extent.of(element) for element in elements], len(elements)
     view, cut = common_view(extents, elements[0].discrete)
     peaks = [0.0]
@@ -159,9 +159,9 @@ def _stack(
     ]
     (low, high), cut = common_view(extents, discrete)
     frame(panel, (low, high), 0, discrete)
-    for depth, own in enumerate(bounds, 1):
+    for depth, interval in enumerate(bounds, 1):
         # The renderer drops a line that reaches very far out of the view.
-        ends = np.clip(own[[0, 2]], 2 * low - high - 1, 2 * high - low + 1)
+        ends = np.clip(interval[[0, 2]], 2 * low - high - 1, 2 * high - low + 1)
         panel.hlines(rows, ends[0], ends[1], "C0", linewidth=3 * depth - 1.5)
     panel.plot(median, rows, "o", color="C0", markerfacecolor=panel.get_facecolor(), markersize=5)
     panel.yaxis.set_visible(True)

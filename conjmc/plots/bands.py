@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 
 from conjmc.families.base import Frozen
 from conjmc.numerics.arrays import Array
+from conjmc.plots.comparison import CUT_OFF
 from conjmc.plots.covariates import Axis
 from conjmc.plots.densities import Extent, common_view
-from conjmc.plots.figure import ink, nested, new_figure, percent
+from conjmc.plots.figure import ink, nested, new_figure, padded, percent, side_note
 from conjmc.plots.marginals import HUGE
 from conjmc.plots.text import date_ticks, label_text, legend, name_ticks, plain
 
@@ -24,7 +25,7 @@ ORDERED = "fiuM"  # the kinds of numbers and dates
 def plot_bands(
     frozen: Frozen, name: str, axis: Axis, points: tuple[Any, Any] | None, ci_prob: float
 ) -> Figure:
-    """`frozen` has a prediction for each place on the axis, or one for all."""
+    """Draw `frozen`, which has a prediction for each place on the axis, or one for all."""
     order = np.argsort(axis.predicted, kind="stable") if axis.levels is not None else slice(None)
     x = axis.shown(axis.predicted)
     points = None if points is None else (axis.shown(points[0]), points[1])
@@ -60,14 +61,13 @@ def _interval(frozen: Frozen, mass: float) -> Array:
 
 
 def _frame_groups(panel: Axes, bounds: Array, y: Array) -> None:
-    """A group with no data must not flatten the others."""
+    """Set the view, so that a group with no data does not flatten the others."""
     extents = [Extent((low, high), low, high, 0) for low, high in bounds.T]
     view, cut = common_view(extents, discrete=False)
     low, high = np.nanmin([*view, *y]), np.nanmax([*view, *y])
     if cut and low < high:
-        panel.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
-        note = "the widest intervals are cut off"
-        panel.set_title(note, loc="right", fontsize="small", fontweight="normal")
+        panel.set_ylim(padded(low, high))
+        side_note(panel, CUT_OFF)
 
 
 def _on_axis(panel: Axes, x: Any, points: tuple[Any, Any] | None, in_order: Any) -> tuple[Any, Any]:
@@ -93,10 +93,9 @@ def _draw(
     entries: list[tuple[Any, str]] = []
     for depth, (mass, (lower, upper)) in enumerate(bounds.items(), 1):
         ends = x, lower[order], upper[order]
+        artist: Any
         if curve:
-            artist: Any = panel.fill_between(
-                *ends, color="C0", linewidth=0, alpha=0.15 + 0.12 * depth
-            )
+            artist = panel.fill_between(*ends, color="C0", linewidth=0, alpha=0.15 + 0.12 * depth)
         else:
             artist = panel.vlines(*ends, "C0", linewidth=thickness * depth, alpha=0.3 * depth)
         # The inner interval lies on the outer, and so must its key.
@@ -111,6 +110,5 @@ def is_curve(x: Any, y: Array) -> bool:
     steps, moved = np.diff(y), x[1:] != x[:-1]
     steps[np.abs(steps) <= 1e-9 * np.ptp(y)] = 0
     turns = np.count_nonzero(np.diff(np.sign(steps[steps != 0])))
-    return bool(moved.sum() + 1 >= FEWEST_IN_A_CURVE and 4 * turns < moved.sum()) and not any(
-        steps[~moved]
-    )
+    is_function = not any(steps[~moved])
+    return bool(is_function and moved.sum() + 1 >= FEWEST_IN_A_CURVE and 4 * turns < moved.sum())

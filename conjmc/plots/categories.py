@@ -58,7 +58,7 @@ def _indicators(places: Array, count: int) -> Sparse:
 def plot_categories(
     table: Array, labels: Any, name: str, axis: Axis, points: tuple[Any, Sparse] | None
 ) -> Figure:
-    """`table` has the probabilities for each place on the axis, or one row for all.
+    """Draw a `table` of probabilities, with a row for each place on the axis or one for all.
 
     Rows at the same place are averaged. `points` are places, and their counts by category.
     """
@@ -160,6 +160,6 @@ def _draw_shares(panel: Axes, x: Any, shares: Array, *, on_bars: bool) -> tuple[
     count = shares.shape[1]
     places = x.T if on_bars else [x] * count
     for at, y, colour in zip(places, shares.T, colours(count), strict=True):
-        own = ink() if on_bars or count == 1 else colour
-        panel.plot(at, y, "o", color=own, markersize=4, clip_on=False, label="observed share")
+        shade = ink() if on_bars or count == 1 else colour
+        panel.plot(at, y, "o", color=shade, markersize=4, clip_on=False, label="observed share")
     return Line2D([], [], color=ink(), ls="", marker="o", markersize=4), "observed share"

@@ -1,4 +1,4 @@
-"""A few stages of knowledge about the same variables, side by side."""
+"""Panels that compare distributions of the same variables, such as prior and posterior."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -10,20 +10,23 @@ from matplotlib.lines import Line2D
 
 from conjmc.numerics.arrays import Array
 from conjmc.plots.densities import WIDEST, Series, draw_densities
-from conjmc.plots.figure import fits, panel_grid, percent
+from conjmc.plots.figure import fits, padded, panel_grid, percent, side_note
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.selection import Selection
 from conjmc.plots.text import legend, name_ticks, plain, wrapped
 
 type Kind = Literal["auto", "panels", "intervals"]
+# A panel, with the variable that it shows, and the element unless it shows them all.
+type Cell = tuple[Axes, Selection, int | None]
 type Stages = Sequence[tuple[Series, Marginals]]
 
 _MOST_PANELS_OF_ONE = 12
 _MOST_TICKS = 60
+CUT_OFF = "the widest intervals are cut off"
 
 
-def arrange(selections: Sequence[Selection], kind: Kind) -> tuple[list[Selection], list[Selection]]:
-    """The variables that get a panel for each element, and those that get one for all."""
+def grid_for(selections: Sequence[Selection], kind: Kind) -> tuple[Figure, list[Cell]]:
+    """Titled panels: one for each element of a small variable, then one for each large one."""
     if kind not in ("auto", "panels", "intervals"):
         raise ValueError(f"`kind` must be 'auto', 'panels' or 'intervals', not {kind!r}")
     for most in {"auto": (_MOST_PANELS_OF_ONE, 1), "panels": (np.inf,), "intervals": (1,)}[kind]:
@@ -31,48 +34,42 @@ def arrange(selections: Sequence[Selection], kind: Kind) -> tuple[list[Selection
         together = [selection for selection in selections if len(selection.places) > most]
         if fits(sum(len(selection.places) for selection in apart) + len(together)):
             break
-    return apart, together
-
-
-def grid_for(
-    apart: Sequence[Selection], together: Sequence[Selection]
-) -> tuple[Figure, list[Axes]]:
-    """Titled panels, in the order of `arrange`."""
-    figure, panels = panel_grid(sum(len(selection.places) for selection in apart), len(together))
-    titles = [wrapped(label) for selection in apart for label in selection.labels()]
-    for panel, title in zip(panels, titles + [s.title for s in together], strict=True):
+    shown: list[tuple[Selection, int | None, str]] = [
+        (x, place, wrapped(label)) for x in apart for place, label in enumerate(x.labels())
+    ]
+    figure, panels = panel_grid(len(shown), len(together))
+    shown += [(selection, None, selection.title) for selection in together]
+    cells = []
+    for panel, (selection, place, title) in zip(panels, shown, strict=True):
         panel.set_title(title, fontsize="large")
-    return figure, panels
+        cells.append((panel, selection, place))
+    return figure, cells
 
 
 def compare(
-    apart: Sequence[Selection],
-    together: Sequence[Selection],
+    selections: Sequence[Selection],
+    kind: Kind,
     stages: Mapping[str, Stages],
     notes: Mapping[str, Sequence[str]],
     ci_prob: float,
 ) -> Figure:
-    """`stages` and `notes` go by variable. The last stage sets the view."""
-    figure, panels = grid_for(apart, together)
-    unused = iter(panels)
-    for selection in apart:
-        for place in range(len(selection.places)):
-            panel = next(unused)
+    """Draw the `stages` and `notes` of each variable. Its last stage sets the view."""
+    figure, cells = grid_for(selections, kind)
+    for panel, selection, place in cells:
+        if place is not None:
             curves = [(series, each.element(place)) for series, each in stages[selection.name]]
             said = [*draw_densities(panel, curves, ci_prob), *notes.get(selection.name, ())]
             panel.set_xlabel("\n".join(said), fontsize="small")
-    for selection, panel in zip(together, unused, strict=True):
-        said = _draw_intervals(panel, stages[selection.name], ci_prob)
-        name_ticks(panel.xaxis, selection.labels(named=False), _MOST_TICKS)
-        panel.set_xlabel(plain(", ".join(map(str, selection.indexes))), fontsize="medium")
-        note = "\n".join([*said, *notes.get(selection.name, ())])
-        panel.set_title(note, loc="right", fontsize="small", fontweight="normal")
+        else:
+            said = _draw_intervals(panel, stages[selection.name], ci_prob)
+            name_ticks(panel.xaxis, selection.labels(named=False), _MOST_TICKS)
+            panel.set_xlabel(plain(", ".join(map(str, selection.indexes))), fontsize="medium")
+            side_note(panel, "\n".join([*said, *notes.get(selection.name, ())]))
     fullest_first = sorted(stages.values(), key=len, reverse=True)
-    drawn = dict.fromkeys(series for own in fullest_first for series, _ in own)
-    keys = [
-        Line2D([], [], color=s.color, ls=s.linestyle, marker="" if apart else "o") for s in drawn
-    ]
-    legend(figure, [(key, series.label) for key, series in zip(keys, drawn, strict=True)])
+    drawn = dict.fromkeys(series for each in fullest_first for series, _ in each)
+    marker = "o" if all(place is None for _, _, place in cells) else ""
+    keys = [(Line2D([], [], color=s.color, ls=s.linestyle, marker=marker), s.label) for s in drawn]
+    legend(figure, keys)
     return figure
 
 
@@ -88,8 +85,7 @@ def limit_view(panel: Axes, intervals: Sequence[Array]) -> bool:
     shown = [(low, high) for low, high in spans if high - low <= WIDEST * width]
     if len(shown) == len(spans) or not 0 < width < np.inf:
         return False
-    low, high = np.min(shown), np.max(shown)
-    panel.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
+    panel.set_ylim(padded(np.min(shown), np.max(shown)))
     return True
 
 
@@ -105,4 +101,4 @@ def _draw_intervals(panel: Axes, stages: Stages, ci_prob: float) -> list[str]:
         panel.plot(x, bounds[1], "o", markersize=size + 1, label=series.label, **style)
     panel.set_xlim(-0.7, count - 0.3)
     panel.set_ylabel(f"median, {percent(ci_prob)} interval", fontsize="medium")
-    return ["the widest intervals are cut off"] if limit_view(panel, intervals) else []
+    return [CUT_OFF] if limit_view(panel, intervals) else []

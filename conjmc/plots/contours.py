@@ -19,20 +19,20 @@ _SHADE = 0.22
 def draw_regions(
     panel: Axes, nodes: Array, surface: Surface, masses: Sequence[float], colour: str
 ) -> list[Any]:
-    """Shade the smallest region with each mass, at `nodes` in place of the surface's own.
+    """Shade the smallest region with each mass, at `nodes` in place of the surface's.
 
     Returns the artists. A flat density has no such regions, and is shaded throughout.
     """
     # Beside an infinite density, a contour could not be placed between two nodes.
-    heights = np.clip(surface.log_density, surface.level(0.9999) - 5, surface.level(1e-4) + 5)
+    logps = np.clip(surface.log_density, surface.level(0.9999) - 5, surface.level(1e-4) + 5)
     levels = [] if surface.is_flat else sorted({surface.level(mass) for mass in masses})
     shade: dict[str, Any] = {"colors": colour, "alpha": _SHADE}
     artists = [
-        panel.contourf(*nodes, heights, [level, heights.max() + 1], **shade)
-        for level in levels or [heights.min() - 1]
+        panel.contourf(*nodes, logps, [level, logps.max() + 1], **shade)
+        for level in levels or [logps.min() - 1]
     ]
     if levels:
-        artists.append(panel.contour(*nodes, heights, levels, colors=colour, linestyles="solid"))
+        artists.append(panel.contour(*nodes, logps, levels, colors=colour, linestyles="solid"))
     return artists
 
 

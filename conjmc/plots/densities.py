@@ -1,4 +1,4 @@
-"""Several distributions of one scalar, in a view that suits the last of them, or all alike."""
+"""Density curves of one scalar, and the choice of axis limits that show them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from conjmc.numerics.arrays import Array
-from conjmc.plots.figure import percent
+from conjmc.plots.figure import percent, round_ticks
 from conjmc.plots.marginals import HUGE, MOST_STEMS, Curve
 
 _LEVELS = (0.001, 0.05, 0.25, 0.75, 0.95, 0.999)
@@ -22,7 +21,7 @@ _NARROWEST = 1000
 
 @dataclass(frozen=True)
 class Series:
-    """How one stage of knowledge is named and drawn. The label is escaped."""
+    """The escaped label and the line style of one curve, such as the prior's."""
 
     label: str
     color: str
@@ -87,7 +86,7 @@ def draw_curve(
     *,
     filled: bool,
 ) -> float | None:
-    """Returns the height that it needs; None for a constant. `shift` keeps stems apart."""
+    """Draw it, and return its height; None for a constant. `shift` keeps stems apart."""
     # A dashed curve stays visible over a solid one that is the same.
     style: dict[str, Any] = {"color": series.color, "label": series.label}
     style["zorder"] = 2 + (series.linestyle != "-")
@@ -124,7 +123,7 @@ def frame(
     else:
         panel.set_xlim(low - margin, high + margin)
         ticks = max(4, int(1.3 * panel.bbox.width / panel.figure.dpi))
-        panel.xaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 5, 10], integer=discrete))
+        panel.xaxis.set_major_locator(round_ticks(ticks, discrete))
         panel.ticklabel_format(axis="x", scilimits=(-3, 5))
     panel.yaxis.set_visible(discrete)
     panel.spines[["left"]].set_visible(discrete)
@@ -133,7 +132,7 @@ def frame(
 
 
 def interval_text(marginal: Curve, ci_prob: float) -> str:
-    """In words, for a distribution that the view cuts off."""
+    """The interval in words, for a distribution that the view cuts off."""
     with np.errstate(all="ignore"):
         lower, upper = marginal.quantiles([(1 - ci_prob) / 2, (1 + ci_prob) / 2])[:, 0]
     if not max(-lower, upper) < HUGE:
@@ -143,7 +142,7 @@ def interval_text(marginal: Curve, ci_prob: float) -> str:
 
 
 def common_view(extents: Sequence[Extent], discrete: bool) -> tuple[tuple[float, float], list[int]]:
-    """A view of equals, such as arms, and which of them it cuts off.
+    """Limits that suit several distributions, such as arms, and which of them are cut off.
 
     It grows from the narrowest. One that would flatten the rest is left to run through it.
     """
@@ -180,8 +179,7 @@ def _view(extents: Sequence[Extent], discrete: bool) -> tuple[float, float]:
 def grid(low: float, high: float, extent: Extent, discrete: bool) -> Array:
     """Points across the view, and as many again across the distribution's own bulk."""
     start, stop = np.clip([extent.low, extent.high], low, high)
-    own = np.linspace(start, stop, _POINTS)
-    x = np.concatenate([np.linspace(low, high, _POINTS), own])
+    x = np.concatenate([np.linspace(low, high, _POINTS), np.linspace(start, stop, _POINTS)])
     return np.unique(np.round(x) if discrete else x)
 
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
 
 from conjmc.results.intervals import probability as probability
 
@@ -71,8 +72,20 @@ def check_panels(count: int) -> None:
         )
 
 
+def side_note(panel: Axes, text: str) -> None:
+    panel.set_title(text, loc="right", fontsize="small", fontweight="normal")
+
+
+def round_ticks(most: Any, integer: bool = False) -> MaxNLocator:
+    return MaxNLocator(most, steps=[1, 2, 5, 10], integer=integer)
+
+
+def padded(low: float, high: float, share: float = 0.1) -> tuple[float, float]:
+    return low - share * (high - low), high + share * (high - low)
+
+
 def colours(count: int) -> list[str]:
-    """The style's own, unless it has too few for them all to differ."""
+    """The style's colours, unless it has too few for them all to differ."""
     if count <= len(plt.rcParams["axes.prop_cycle"]):
         return [f"C{place}" for place in range(count)]
     return [to_hex(colour) for colour in plt.colormaps["turbo"](np.linspace(0.03, 0.97, count))]

@@ -1,4 +1,4 @@
-"""What the plots of estimators share."""
+"""Checks of a fitted estimator and of a choice of its components, for the plots of estimators."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,6 +1,5 @@
-"""The joint prior and posterior of two numbers."""
+"""`plot_joint`: the joint prior and posterior of two numbers."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,15 +7,14 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
 from conjmc.plots.densities import interval_text
-from conjmc.plots.figure import nested, new_figure, probability
+from conjmc.plots.figure import nested, new_figure, probability, round_ticks
 from conjmc.plots.pairs import Pair, joint_surface
 from conjmc.plots.selection import Names, Selection
-from conjmc.plots.sources import Fit
+from conjmc.plots.sources import NO_PRIOR, Fit
 from conjmc.plots.text import shortened
 
 # A view of both that is any wider than the posterior would leave too little of it to read.
@@ -70,8 +68,8 @@ def plot_joint(
     figure = new_figure(10 if before else 6, 4.8)
     *left, right = figure.subplots(1, 2 if before else 1, squeeze=False)[0]
     if before is not None:
-        own = before.bounds(ci_prob)
-        both = np.array([np.minimum(own[0], view[0]), np.maximum(own[1], view[1])])
+        low, high = before.bounds(ci_prob)
+        both = np.array([np.minimum(low, view[0]), np.maximum(high, view[1])])
         shared = np.all(np.ptp(both, axis=0) <= _WIDEST_SHARED * np.ptp(view, axis=0))
         draw_regions(left[0], before.nodes, before, nested(ci_prob), "C1")
         _frame(left[0], both, labels, title_of(fit.prior_label, before))
@@ -81,7 +79,7 @@ def plot_joint(
             left[0].plot(*view.mean(0), "+", color="C0", markersize=12, markeredgewidth=2)
             figure.supxlabel("The scales differ; + marks the posterior.", fontsize="small")
     elif prior is None:
-        figure.supxlabel("prior improper, or cannot be drawn", fontsize="small")
+        figure.supxlabel(NO_PRIOR, fontsize="small")
     else:
         notes = [
             f"{label}: {interval_text(prior.marginals(selection), ci_prob)}"
@@ -114,9 +112,9 @@ def _pair(fit: Fit, var_names: Names, coords: Mapping[str, Any] | None, labeller
         return order.index(name) if name in order else 0, -len(variable.parents) if variable else 0
 
     first, second = (
-        dataclasses.replace(selection, places=np.array([place]))
+        selection.element(place)
         for selection in sorted(selections, key=rank)
-        for place in selection.places
+        for place in range(len(selection.places))
     )
     return first, second
 
@@ -125,5 +123,5 @@ def _frame(panel: Axes, bounds: Array, labels: Sequence[str], title: str) -> Non
     limits = bounds + np.outer([-0.12, 0.12], np.ptp(bounds, axis=0))
     panel.set(xlim=limits[:, 0], ylim=limits[:, 1], xlabel=labels[0], ylabel=labels[1])
     panel.set_title(title, fontsize="large")
-    panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_locator(round_ticks(5))
     panel.ticklabel_format(scilimits=(-3, 5))

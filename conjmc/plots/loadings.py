@@ -1,4 +1,4 @@
-"""Loadings with their intervals."""
+"""`plot_loadings`: an estimator's loadings, with their intervals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from conjmc.models.builders.blocks import VIEWS
 from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import check_panels, ink, new_figure, percent, probability
 from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
+from conjmc.plots.internals import columns_by_view
 from conjmc.plots.text import clipped, name_ticks, plain
 
 _MOST_COMPONENTS = 6
@@ -23,7 +24,7 @@ _SMOOTH = 0.25
 
 @dataclass(frozen=True)
 class _View:
-    """`bounds` has the lower bounds, means and upper bounds, by columns, by components."""
+    """A view's loadings. `bounds` is (lower bound, mean and upper bound; column; component)."""
 
     name: str
     columns: Any
@@ -119,18 +120,16 @@ def _levels(estimator: Any, ci_prob: float) -> _View:
 
 
 def _gaussian_views(estimator: Any, standardize: bool, ci_prob: float) -> list[_View]:
-    """Constant columns are left out."""
-    stacking, views = estimator._stacking, []
-    for view, prefix, labels, span in zip(
-        VIEWS, ("", "y_"), estimator._labels, stacking.views, strict=False
-    ):
-        name, spread = f"{prefix}components_", stacking.spread[span]
+    """The loadings of each view, without its constant columns."""
+    columns, views = columns_by_view(estimator), []
+    for view, prefix, (labels, sds) in zip(VIEWS, ("", "y_"), columns, strict=False):
+        name = f"{prefix}components_"
         lower, upper = estimator.interval(name, ci_prob)
-        bounds = np.array([lower, getattr(estimator, name), upper]).mT[:, spread > 0]
+        bounds = np.array([lower, getattr(estimator, name), upper]).mT[:, sds > 0]
         if standardize:
-            bounds /= spread[spread > 0, None]
-        title = f"view {view}" if len(stacking.views) > 1 else ""
-        views.append(_View(title, labels[spread > 0], bounds))
+            bounds /= sds[sds > 0, None]
+        title = f"view {view}" if len(columns) > 1 else ""
+        views.append(_View(title, labels[sds > 0], bounds))
     return views
 
 

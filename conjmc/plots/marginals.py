@@ -45,20 +45,20 @@ class Exact:
         return Exact(reshaped(self.frozen, lambda x: x[[place]], (self.size,)), 1, self.discrete)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
-        """Levels by elements."""
+        """A row for each level, and a column for each element."""
         return np.array([self.frozen.ppf(level) for level in levels], dtype=float)
 
     def density(self, x: Array) -> Array:
         """The density or mass of a lone element."""
         function = self.frozen.pmf if self.discrete else self.frozen.pdf
-        pieces = np.array_split(x[:, None], -(-len(x) // _POINTS_AT_ONCE))
+        chunks = np.array_split(x[:, None], -(-len(x) // _POINTS_AT_ONCE))
         with np.errstate(all="ignore"):
-            return np.concatenate([function(piece) for piece in pieces]).ravel()
+            return np.concatenate([function(chunk) for chunk in chunks]).ravel()
 
 
 @dataclass(frozen=True)
 class Drawn:
-    """Draws by elements."""
+    """Marginals known through `draws`, which has a column for each element."""
 
     draws: Array
     discrete: bool
@@ -67,7 +67,7 @@ class Drawn:
         return Drawn(self.draws[:, [place]], self.discrete)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
-        """Levels by elements."""
+        """A row for each level, and a column for each element."""
         return np.asarray(np.nanquantile(self.draws, levels, 0, method="inverted_cdf"), dtype=float)
 
     def density(self, x: Array) -> Array:

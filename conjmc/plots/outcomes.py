@@ -15,7 +15,7 @@ from conjmc.families.fixed import reshaped
 from conjmc.numerics.arrays import Array
 from conjmc.plots.covariates import Axis
 from conjmc.plots.densities import Extent, common_view, frame, grid, interval_text, peak_of
-from conjmc.plots.figure import check_panels, ink, new_figure
+from conjmc.plots.figure import check_panels, ink, new_figure, side_note
 from conjmc.plots.marginals import MOST_STEMS, Exact
 from conjmc.plots.text import label_text, legend, plain
 
@@ -49,7 +49,7 @@ class _Predictive:
         return self.rows.discrete
 
     def quantiles(self, levels: Sequence[float]) -> Array:
-        """Of several rows, the outermost."""
+        """The quantiles; of several rows, the outermost."""
         moved = np.array([self.atom + (1 - self.atom) * level for level in levels])
         values = self.rows.element(0).quantiles(list(moved))
         if self.rows.size > 1:
@@ -126,7 +126,7 @@ def plot_outcomes(
             notes.append(interval_text(dataclasses.replace(curve, log=False), ci_prob))
         if beyond := np.count_nonzero((rest[place] < view[0]) | (rest[place] > view[1])):
             notes.append(f"{beyond:,} observed beyond the axis")
-        panel.set_title("; ".join(notes), loc="right", fontsize="small", fontweight="normal")
+        side_note(panel, "; ".join(notes))
         if axis.label:
             title = f"{plain(axis.label)}: {label_text(axis.levels[groups[place]])}"
             panel.set_title(title, loc="left", fontsize="medium")
@@ -154,7 +154,7 @@ def _scaled(curves: list[_Predictive]) -> list[_Predictive]:
 
 
 def _with_data(view: tuple[float, float], y: Array) -> tuple[float, float]:
-    """Widened to the data, short of outliers that would flatten the rest."""
+    """The view widened to the data, short of outliers that would flatten the rest."""
     low, high = view
     near = y[(y >= 2 * low - high) & (y <= 2 * high - low)]
     return near.min(initial=low), near.max(initial=high)
@@ -163,7 +163,7 @@ def _with_data(view: tuple[float, float], y: Array) -> tuple[float, float]:
 def _draw(
     panel: Axes, curve: _Predictive, extent: Extent, view: tuple[float, float], y: Array
 ) -> dict[str, Any]:
-    """Returns the legend's entries."""
+    """Draw one group. Returns the legend's entries."""
     (low, high), discrete, entries = view, curve.discrete, dict[str, Any]()
     x = grid(low, high, extent, discrete)
     if len(curve.weights) > 1:  # each row's peak is narrower than their span

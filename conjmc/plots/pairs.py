@@ -15,11 +15,11 @@ from conjmc.forms.affine import Affine, concatenate
 from conjmc.gaussian.block import MixedScales
 from conjmc.numerics.arrays import Array
 from conjmc.plots import surfaces
+from conjmc.plots.internals import plan_of
 from conjmc.plots.selection import Selection
 from conjmc.plots.sources import Solved, Source
 from conjmc.plots.surfaces import Surface
 from conjmc.results import gaussian
-from conjmc.results.posterior import Posterior
 
 type Pair = tuple[Selection, Selection]
 
@@ -46,17 +46,17 @@ class _Element:
 
 
 def joint_surface(source: Source, pair: Pair, mass: float) -> Surface | None:
-    """Each of `pair` selects one element. None if they lie on a line."""
+    """The joint density of two single elements; None if they lie on a line."""
     with np.errstate(all="ignore"):
-        exact = _exact(source.posterior, pair) if isinstance(source, Solved) else None
+        exact = _exact(source, pair) if isinstance(source, Solved) else None
         if exact is not None:
             return exact
         return surfaces.estimated(np.array([source.drawn(x).draws[:, 0] for x in pair]), mass)
 
 
-def _exact(posterior: Posterior, pair: Pair) -> Surface | None:
-    closed_form = posterior._plan.closed_form
-    first, second = (_element(posterior, selection) for selection in pair)
+def _exact(source: Solved, pair: Pair) -> Surface | None:
+    closed_form = plan_of(source.posterior).closed_form
+    first, second = (_element(source, selection) for selection in pair)
     if first is None or second is None:
         return None
     families = [closed_form.families.get(x.name) for x in (first, second)]
@@ -77,38 +77,40 @@ def _exact(posterior: Posterior, pair: Pair) -> Surface | None:
     return _gaussian(closed_form, first, second) if families == [None, None] else None
 
 
-def _element(posterior: Posterior, selection: Selection) -> _Element | None:
-    closed_form, name = posterior._plan.closed_form, selection.name
+def _element(source: Solved, selection: Selection) -> _Element | None:
+    closed_form, name = plan_of(source.posterior).closed_form, selection.name
     if name not in closed_form.forms:
         return None
-    form, axes = closed_form.forms[name], posterior._graph.variables[name].axes
+    form, axes = closed_form.forms[name], source.graph.variables[name].axes
     places = np.arange(form.size).reshape(form.shape).transpose(axes)
     place = int(places.flat[selection.places[0]])
     at = tuple(map(int, np.unravel_index(place, form.shape)))
-    marginal = reshaped(posterior[name], lambda x: x.ravel()[selection.places[0]], places.shape)
+    whole = source.posterior[name]
+    marginal = reshaped(whole, lambda x: x.ravel()[selection.places[0]], places.shape)
     if isinstance(closed_form.families.get(name), Beta | Gamma | Dirichlet):
         return _Element(name, at, marginal, closed_form.slots.span(name).start + place)
     for group in closed_form.groups:
         if name in group.forms:
-            block, row = group.block, group.local(_part(closed_form, name, at).rows())
+            block, row = group.block, group.local(_form_at(closed_form, name, at).rows())
             slots = np.unique(block.slot[row.nonzero()[1] // block.columns.shape[1]])
             if len(slots) == 1:
                 return _Element(name, at, marginal, int(slots[0]), block.wishart)
     return None
 
 
-def _part(closed_form: ClosedForm, name: str, at: tuple[int, ...]) -> Affine:
+def _form_at(closed_form: ClosedForm, name: str, at: tuple[int, ...]) -> Affine:
     form = closed_form.forms[name]
     assert isinstance(form, Affine)
     return form.rearranged(lambda x: np.atleast_1d(x[at]))
 
 
 def _gaussian(closed_form: ClosedForm, first: _Element, second: _Element) -> Surface | None:
-    """A Wishart precision integrates out only of a whole vector."""
+    """A bivariate t. A Wishart precision integrates out only of a whole vector."""
     if first.wishart:
-        form, chosen = _part(closed_form, first.name, first.at[:-1]), [first.at[-1], second.at[-1]]
+        form = _form_at(closed_form, first.name, first.at[:-1])
+        chosen = [first.at[-1], second.at[-1]]
     else:
-        form = concatenate([_part(closed_form, x.name, x.at) for x in (first, second)])
+        form = concatenate([_form_at(closed_form, x.name, x.at) for x in (first, second)])
         chosen = [0, 1]
     try:
         joint: MultivariateT = gaussian.joint(closed_form, form, vector=True)
@@ -120,6 +122,6 @@ def _gaussian(closed_form: ClosedForm, first: _Element, second: _Element) -> Sur
 
 def _normal_gamma(normal: _Element, scale: _Element, family: Gamma) -> Surface:
     # The Normal's marginal is a t, whose squared scale is the variance times beta / alpha.
-    _, loc, spread = normal.marginal.args
-    variance = spread**2 * family.alpha[scale.at] / family.beta[scale.at]
+    _, loc, t_scale = normal.marginal.args
+    variance = t_scale**2 * family.alpha[scale.at] / family.beta[scale.at]
     return surfaces.normal_given_scale(loc, variance, scale.marginal, 1 if family.inverse else -1)

@@ -1,4 +1,4 @@
-"""A new observation's distribution, in the form that suits the variable and its inputs."""
+"""`plot_predictive`: a new observation's distribution, in a form that suits its model."""
 
 from typing import Any
 
@@ -10,12 +10,13 @@ from conjmc.data.codes import Reading
 from conjmc.families.base import Frozen
 from conjmc.graph.rows.inputs import is_given_by_label
 from conjmc.numerics.arrays import Array
-from conjmc.plots import placement
 from conjmc.plots.bands import centre_of, plot_bands
 from conjmc.plots.categories import as_counts, plot_categories, probabilities
-from conjmc.plots.covariates import Covariate, Rows, categories, covariates, new_inputs, trials
+from conjmc.plots.covariates import Covariate, Rows
 from conjmc.plots.figure import probability
+from conjmc.plots.internals import new_inputs
 from conjmc.plots.outcomes import MOST_GROUPS, alike_within, plot_outcomes
+from conjmc.plots.placement import Placement, check_length
 from conjmc.results.posterior import Posterior
 
 _GRID = 150
@@ -67,16 +68,15 @@ def plot_predictive(
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"expected `conjmc.posterior(model)`, not {type(posterior).__name__}")
-    ci_prob, rows = probability(ci_prob), Rows.of(posterior, name)
+    ci_prob, rows = probability(ci_prob), Rows(posterior, name)
     new = {} if data is None else new_inputs(posterior, name, data, numbers)
-    choices = placement.candidates(covariates(posterior, rows), x, new, rows)
-    label = placement.choose(x, choices, new, rows)
-    frozen = None
-    if not new and label is not None and len(choices) == 1:
-        frozen, new = _on_a_grid(posterior, name, choices[label], rows)
+    placement, frozen = Placement(rows, x, new), None
+    if not new and placement.label is not None and len(placement.choices) == 1:
+        frozen, new = _on_a_grid(posterior, name, placement.choices[placement.label], rows)
+        placement.new = new
     frozen = frozen or posterior.predictive(name, new, numbers="positions")
 
-    variable, labels = posterior._graph.whole(name), categories(posterior, name)
+    variable, labels = rows.variable, rows.categories()
     word, table = "", None
     if labels is None:
         word, centre = centre_of(frozen)
@@ -86,26 +86,21 @@ def plot_predictive(
     if centre.ndim > 1:
         raise ValueError(f"`{name}` must have one number a row for its predictions to be drawn")
 
-    axis = placement.of_groups(x, choices, label, new, rows, centre.size)
-    n = trials(posterior, name, new)
+    axis, n = placement.of_groups(centre.size), rows.trials(new)
     alike = axis is not None and alike_within(frozen, centre.size, axis.predicted, n, table)
     # Where something else varies too, only an index that is `pm.Data` stays on the axis.
-    if not (alike or label in posterior._graph.named_data or isinstance(x, str)):
-        axis, label = None, None if label in rows.levels else label
-    axis = axis or placement.along(x, choices, label, new, rows)
+    if not (alike or placement.label in rows.graph.named_data or isinstance(x, str)):
+        axis, placement.label = None, None if placement.label in rows.levels else placement.label
+    axis = axis or placement.along()
     if axis is None and table is not None:
-        axis = placement.by_probability(table, bool(new))
-    axis = axis or placement.by_prediction(name, rows, centre, word, bool(new))
-    placement.check_length(name, axis, centre.size)
-    others = [c for key, c in covariates(posterior, rows).items() if key != label]
-    matching = rows.outcomes is None or placement.matching(others, new, rows)
-    points = placement.points(observed, axis, rows, matching, numbers)
+        axis = placement.by_probability(table)
+    axis = axis or placement.by_prediction(name, centre, word)
+    check_length(name, axis, centre.size)
+    points = placement.points(observed, axis, numbers)
 
     if table is not None:
         if points is not None:
-            reading = numbers or (
-                "labels" if is_given_by_label(posterior._graph, variable) else None
-            )
+            reading = numbers or ("labels" if is_given_by_label(rows.graph, variable) else None)
             reading = "positions" if isinstance(observed, bool | np.bool_) else reading
             points = points[0], as_counts(name, points[1], labels, reading)
         return plot_categories(table, labels, name, axis, points)
@@ -122,7 +117,7 @@ def _on_a_grid(
     """The predictive across the range of the only input, if it is a function of that alone."""
     values = rows.inputs[covariate.source]
     # With another length than the data's, a plain array that varies by row cannot slip through.
-    if covariate.levels is not None and covariate.source in posterior._graph.named_data:
+    if covariate.levels is not None and covariate.source in rows.graph.named_data:
         count = len(covariate.levels)
         grid: Array = np.arange(count + (len(values) == count)) % count
     elif values.dtype.kind == "f" and len(np.unique(values)) > 1:

@@ -1,4 +1,4 @@
-"""What the data changed."""
+"""`plot_prior_posterior`: each variable's prior beside its posterior."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import xarray as xr
 from matplotlib.figure import Figure
 
-from conjmc.plots.comparison import Kind, arrange, compare
+from conjmc.plots.comparison import Kind, compare
 from conjmc.plots.densities import Series
 from conjmc.plots.figure import probability
 from conjmc.plots.marginals import Drawn
 from conjmc.plots.selection import Names
-from conjmc.plots.sources import Fit
+from conjmc.plots.sources import NO_PRIOR, Fit
 
 
 def plot_prior_posterior(
@@ -53,7 +53,7 @@ def plot_prior_posterior(
     selections = fit.select(var_names, filter_vars, coords, labeller)
     posteriors = [fit.posterior.marginals(selection) for selection in selections]
     final = "posterior" if idata is None else "posterior, from draws"
-    layout, stages, notes = arrange(selections, kind), {}, {}
+    stages, notes = {}, {}
     for selection, after in zip(selections, posteriors, strict=True):
         prior = fit.prior([selection.name])
         before = prior.marginals(selection) if prior else None
@@ -63,5 +63,5 @@ def plot_prior_posterior(
         drawn = " and ".join(word for word, each in pairs if isinstance(each, Drawn))
         notes[selection.name] = [f"{drawn} from draws"] if drawn else []
         if before is None:
-            notes[selection.name].append("prior improper, or cannot be drawn")
-    return compare(*layout, stages, notes, ci_prob)
+            notes[selection.name].append(NO_PRIOR)
+    return compare(selections, kind, stages, notes, ci_prob)

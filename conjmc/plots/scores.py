@@ -1,4 +1,4 @@
-"""A map of the rows."""
+"""`plot_scores`: a scatter plot of the rows' component scores."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -100,8 +100,8 @@ def _count_crosses(mean: Array, reach: Array) -> int:
     if len(mean) <= _MOST_CROSSES:
         return len(mean)
     with np.errstate(divide="ignore", invalid="ignore"):  # an axis may have no intervals
-        room = _CROSS_INK * np.ptp(mean, axis=0) / (2 * reach.mean(axis=0))
-    return int(np.clip(np.fmin.reduce(room, initial=_MOST_CROSSES), _FEWEST_CROSSES, None))
+        affordable = _CROSS_INK * np.ptp(mean, axis=0) / (2 * reach.mean(axis=0))
+    return int(np.clip(np.fmin.reduce(affordable, initial=_MOST_CROSSES), _FEWEST_CROSSES, None))
 
 
 def _mark_levels(panel: Axes, marks: pd.DataFrame, columns: list[Any]) -> int:

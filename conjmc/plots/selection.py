@@ -1,7 +1,7 @@
-"""ArviZ's `var_names`, `filter_vars`, `coords` and `labeller`."""
+"""Selects and labels elements by ArviZ's `var_names`, `filter_vars`, `coords` and `labeller`."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import arviz_base
@@ -37,6 +37,9 @@ class Selection:
     def title(self) -> str:
         return element_label(self.labeller, self.name, {}, {})
 
+    def element(self, place: int) -> "Selection":
+        return replace(self, places=self.places[[place]])
+
     def labels(self, *, named: bool = True, dims: Collection[Hashable] | None = None) -> list[str]:
         """Each element's escaped label, with or without the variable's name, along `dims`."""
         labels, positions = [], self.positions()
@@ -56,7 +59,7 @@ class Selection:
 
 def select(
     layout: xr.Dataset,
-    is_free: Callable[[str], bool],
+    free: Container[str],
     var_names: Names,
     filter_vars: str | None,
     coords: Mapping[str, Any] | None,
@@ -67,7 +70,7 @@ def select(
     names = [var_names] if isinstance(var_names, str) else list(var_names or [])
     if all(name.startswith("~") and name not in one for name in names):
         excluded = {name[1:] for name in names}
-        one = one[[name for name in map(str, one) if is_free(name) or name in excluded]]
+        one = one[[name for name in map(str, one) if name in free or name in excluded]]
     if names:
         one = arviz_base.extract(
             one, var_names=names, filter_vars=filter_vars, combined=False, keep_dataset=True

@@ -1,4 +1,4 @@
-"""Three shares that sum to 1, on a triangle."""
+"""`plot_simplex`: three shares that sum to 1, on a triangle."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,14 +9,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
-from matplotlib.ticker import MaxNLocator
 
 from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
-from conjmc.plots.figure import ink, nested, new_figure, probability
+from conjmc.plots.figure import ink, nested, new_figure, probability, round_ticks
 from conjmc.plots.pairs import joint_surface
 from conjmc.plots.selection import Selection
-from conjmc.plots.sources import Fit
+from conjmc.plots.sources import NO_PRIOR, Fit
 from conjmc.plots.surfaces import Surface
 from conjmc.plots.text import shortened, wrapped
 
@@ -69,20 +68,15 @@ def plot_simplex(
     """
     ci_prob, fit = probability(ci_prob), Fit(model_or_posterior, idata, random_seed)
     shares = _shares(fit, fit.select(name, None, coords, labeller))
-    first, second = (dataclasses.replace(shares, places=shares.places[[i]]) for i in (0, 1))
+    pair = shares.element(0), shares.element(1)
     sources = (fit.prior_label, "C1", fit.prior([shares.name])), ("posterior", "C0", fit.posterior)
     views = [
-        _View(
-            stage,
-            colour,
-            joint_surface(source, (first, second), ci_prob),
-            source.drawn(shares).draws,
-        )
+        _View(stage, colour, joint_surface(source, pair, ci_prob), source.drawn(shares).draws)
         for stage, colour, source in sources
         if source is not None
     ]
     named = [shares.labels(dims=_constant_dims(shares))[0]]
-    named += ["prior improper, or cannot be drawn"] * (len(views) == 1)
+    named += [NO_PRIOR] * (len(views) == 1)
     least = _least_shares(views[-1], ci_prob)
     if enlarged := 1 - least.sum() < _SMALLEST_SIDE:
         views.append(dataclasses.replace(views[-1], stage="posterior, enlarged", least=least))
@@ -154,9 +148,8 @@ def _draw_triangle(panel: Axes, least: Array, labels: Sequence[str]) -> Polygon:
     side, vertices = 1 - least.sum(), _vertices(least)
     outline = Polygon(vertices, fill=False, color=ink(), linewidth=1, zorder=3)
     panel.add_patch(outline)
-    locator = MaxNLocator(5, steps=[1, 2, 5, 10])
     for corner in range(3):
-        ticks = np.asarray(locator.tick_values(least[corner], least[corner] + side))
+        ticks = np.asarray(round_ticks(5).tick_values(least[corner], least[corner] + side))
         # A share's scale runs up the side that leads to its corner.
         start, other = vertices[corner - 1], vertices[corner - 2]
         outward = ((start + vertices[corner]) / 2 - other) / side

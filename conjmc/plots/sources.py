@@ -1,4 +1,4 @@
-"""Where a plot's distributions come from: a `Posterior`, draws, or a model's prior."""
+"""A model's prior and posterior as plots read them: in closed form, or from draws."""
 
 import dataclasses
 import functools
@@ -17,12 +17,14 @@ from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.pymc_model import read_model
+from conjmc.plots.internals import model_of
 from conjmc.plots.marginals import Drawn, Exact, Marginals
 from conjmc.plots.selection import Selection, select
 from conjmc.results.posterior import Posterior, solve
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels
 
+NO_PRIOR = "prior improper, or cannot be drawn"
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 8000, 400, 30_000_000
 
 
@@ -31,10 +33,7 @@ class Solved:
 
     def __init__(self, posterior: Posterior, rng: np.random.Generator) -> None:
         self.posterior, self._rng = posterior, rng
-        self.layout = self._sample(1)
-
-    def is_free(self, name: str) -> bool:
-        return name in self.posterior._graph.variables
+        self.layout, (self.graph, _) = self._sample(1), model_of(posterior)
 
     def marginals(self, selection: Selection) -> Marginals:
         frozen, one = self._exact(selection.name), self.layout[selection.name]
@@ -44,12 +43,12 @@ class Solved:
         return Exact(chosen, len(selection.places), one.dtype.kind != "f")
 
     def drawn(self, selection: Selection) -> Drawn:
-        """Every call reads the same joint draws."""
+        """The elements' draws. Every call reads the same joint draws."""
         return Sampled(self._draws).drawn(selection)
 
     def _exact(self, name: str) -> Frozen | None:
         try:
-            return self.posterior[name] if self.is_free(name) else None
+            return self.posterior[name] if name in self.graph.variables else None
         except NotConjugateError:
             return None
 
@@ -98,7 +97,7 @@ class Fit:
         self.posterior: Source
         if idata is None:
             post = given if isinstance(given, Posterior) else _solve(given)
-            self.graph, self._labels = post._graph, post._labels
+            self.graph, self._labels = model_of(post)
             self.posterior = Solved(post, self._rng)
         elif isinstance(given, Posterior):
             raise ValueError("`idata` goes with a model; a Posterior needs no draws")
@@ -107,8 +106,8 @@ class Fit:
             self.posterior = Sampled(_draws_of(given, idata))
 
     def select(self, *choice: Any) -> list[Selection]:
-        """By `var_names`, `filter_vars`, `coords` and `labeller`."""
-        return select(self.posterior.layout, self.graph.variables.__contains__, *choice)
+        """Select by `var_names`, `filter_vars`, `coords` and `labeller`."""
+        return select(self.posterior.layout, self.graph.variables, *choice)
 
     @property
     def prior_label(self) -> str:
@@ -116,7 +115,7 @@ class Fit:
         return "prior, without Potentials" if self.graph.potentials else "prior"
 
     def prior(self, names: Sequence[str]) -> Source | None:
-        """Of these variables alone, so that another's improper prior does not hide theirs."""
+        """The prior of these variables alone, so that another's improper one cannot hide it."""
         if prior := _prior_of(self.graph, names, self._labels):
             return Solved(prior, self._rng)
         if self._idata is None or not set(names) <= set(self._idata.children.get("prior", ())):

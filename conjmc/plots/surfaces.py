@@ -28,14 +28,14 @@ class Surface:
     ----------
     nodes
         x and y along a first axis, then the two axes of the mesh.
-    points, heights, weights
+    points, logps, weights
         A weighted sample of the distribution: its x and y, and the log density there.
     """
 
     nodes: Array
     log_density: Array
     points: Array
-    heights: Array
+    logps: Array
     weights: Array
     exact: bool
 
@@ -43,16 +43,16 @@ class Surface:
     def at_quantiles(cls, x: Array, y: Array, log_density: Array) -> "Surface":
         """From x at `_LEVELS` along one axis of the mesh, and y given x along the other."""
         nodes = np.clip(np.nan_to_num(np.broadcast_arrays(x, y)), -HUGE, HUGE)
-        heights = np.clip(np.nan_to_num(log_density, nan=-HUGE), -HUGE, HUGE)
-        return cls(nodes, heights, nodes.reshape(2, -1), heights.ravel(), _WEIGHTS.ravel(), True)
+        logps = np.clip(np.nan_to_num(log_density, nan=-HUGE), -HUGE, HUGE)
+        return cls(nodes, logps, nodes.reshape(2, -1), logps.ravel(), _WEIGHTS.ravel(), True)
 
     def level(self, mass: float) -> float:
         """The log density above which lies `mass`."""
-        return float(_quantile(self.heights, 1 - mass, self.weights))
+        return float(_quantile(self.logps, 1 - mass, self.weights))
 
     @property
     def is_flat(self) -> bool:
-        return bool(np.ptp(self.heights) < _ROUNDING)
+        return bool(np.ptp(self.logps) < _ROUNDING)
 
     @property
     def is_diffuse(self) -> bool:
@@ -135,10 +135,10 @@ def estimated(points: Array, mass: float) -> Surface | None:
     if count < 3:
         return None
     # Without their correlation, a round kernel suits the draws.
-    centre, spread = np.median(points, 1)[:, None], scipy.stats.iqr(points, 1)[:, None]
-    if not spread.all():
+    centre, iqr = np.median(points, 1)[:, None], scipy.stats.iqr(points, 1)[:, None]
+    if not iqr.all():
         return None
-    x, y = (points - centre) / spread
+    x, y = (points - centre) / iqr
     bulk = np.maximum(abs(x), abs(y)) < 3
     slope = x[bulk] @ y[bulk] / (x[bulk] @ x[bulk])
     if (across := scipy.stats.iqr(y - slope * x)) < 1e-9:
@@ -154,7 +154,7 @@ def estimated(points: Array, mass: float) -> Surface | None:
     at_draws = scipy.interpolate.interpn(axes, density, white.T, bounds_error=False, fill_value=0)
     at_draws -= 1 / (2 * np.pi * sigma.prod())  # a draw's own kernel
     x, y = np.meshgrid(*axes, indexing="ij")
-    nodes = centre[..., None] + spread[..., None] * np.array([x, slope * x + across * y])
+    nodes = centre[..., None] + iqr[..., None] * np.array([x, slope * x + across * y])
     # The kernel must not carry mass past the end of a support.
     nodes = np.clip(nodes, points.min(1)[:, None, None], points.max(1)[:, None, None])
     logs = [np.log(np.maximum(values, 1e-12)) for values in (density, at_draws)]

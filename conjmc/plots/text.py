@@ -40,8 +40,8 @@ def element_label(
 ) -> str:
     """An ArviZ labeller's label. Mathematics that it adds is typeset; the model's names are not."""
     label = str(labeller.make_label_flat(name, sel, isel))
-    own = sorted((str(x) for x in (name, *sel, *sel.values()) if "$" in str(x)), key=len)[::-1]
-    return re.sub("|".join(map(re.escape, own)), lambda x: plain(x[0]), label) if own else label
+    names = sorted((str(x) for x in (name, *sel, *sel.values()) if "$" in str(x)), key=len)[::-1]
+    return re.sub("|".join(map(re.escape, names)), lambda x: plain(x[0]), label) if names else label
 
 
 def wrapped(label: str, width: int = _TITLE_WIDTH) -> str:

@@ -1,4 +1,4 @@
-"""The posterior along a chain of updates."""
+"""`plot_updates`: the posterior along a sequence of updates."""
 
 import datetime
 import numbers
@@ -9,13 +9,12 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from pymc.util import get_random_generator
 
 from conjmc.numerics.arrays import Array
-from conjmc.plots.comparison import Kind, arrange, central, compare, grid_for, limit_view
+from conjmc.plots.comparison import Kind, central, compare, grid_for, limit_view
 from conjmc.plots.densities import Series
-from conjmc.plots.figure import ink, percent, probability
+from conjmc.plots.figure import ink, percent, probability, round_ticks
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.selection import Names, Selection, select
 from conjmc.plots.sources import Solved
@@ -66,30 +65,30 @@ def plot_updates(
         raise ValueError("`posteriors` must be a sequence or a mapping of one Posterior or more")
     sources = {step: Solved(post, rng) for step, post in chain.items()}
     *_, last = sources.values()
-    selections = select(last.layout, last.is_free, var_names, filter_vars, coords, labeller)
-    layout = arrange(selections, kind)
+    free = last.graph.variables
+    selections = select(last.layout, free, var_names, filter_vars, coords, labeller)
     for step, source in sources.items():
         _check_alike(step, source.layout, selections)
     marginals = {s.name: [source.marginals(s) for source in sources.values()] for s in selections}
 
     if not (len(chain) <= _MOST_OVERLAID if overlay is None else overlay):
-        return _trajectories(*layout, marginals, list(chain), plain(xlabel), ci_prob)
+        return _trajectories(selections, kind, marginals, list(chain), plain(xlabel), ci_prob)
     names = [f"{xlabel} = {step}" if isinstance(step, numbers.Real) else step for step in chain]
     # The last takes the colour that a posterior has everywhere else.
     series = [
         Series(plain(clipped(name)), f"C{(i + 1) % len(names)}") for i, name in enumerate(names)
     ]
-    stages = {name: list(zip(series, own, strict=True)) for name, own in marginals.items()}
-    return compare(*layout, stages, {}, ci_prob)
+    stages = {name: list(zip(series, each, strict=True)) for name, each in marginals.items()}
+    return compare(selections, kind, stages, {}, ci_prob)
 
 
 def _check_alike(step: Any, layout: xr.Dataset, selections: Sequence[Selection]) -> None:
     for selection in selections:
-        own = layout.get(selection.name)
+        draws = layout.get(selection.name)
         if (
-            own is None
-            or own.dims[2:] != tuple(selection.indexes)
-            or not all(own.get_index(dim).equals(x) for dim, x in selection.indexes.items())
+            draws is None
+            or draws.dims[2:] != tuple(selection.indexes)
+            or not all(draws.get_index(dim).equals(x) for dim, x in selection.indexes.items())
         ):
             raise ValueError(
                 f"posterior {step!r} lacks `{selection.name}`, or gives it other coords than the "
@@ -98,29 +97,26 @@ def _check_alike(step: Any, layout: xr.Dataset, selections: Sequence[Selection])
 
 
 def _trajectories(
-    apart: Sequence[Selection],
-    together: Sequence[Selection],
+    selections: Sequence[Selection],
+    kind: Kind,
     marginals: Mapping[str, Sequence[Marginals]],
     steps: Sequence[Any],
     xlabel: str,
     ci_prob: float,
 ) -> Figure:
-    figure, panels = grid_for(apart, together)
-    unused, entries = iter(panels), []
-    for selection in (*apart, *together):
-        # Steps, by lower bound, median and upper bound, by elements.
-        bounds = np.array([central(each, ci_prob) for each in marginals[selection.name]])
-        if any(selection is other for other in together):
-            panel = next(unused)
-            _draw_lines(panel, _place_steps(panel, steps, xlabel), bounds, selection, ci_prob)
+    (figure, cells), entries = grid_for(selections, kind), []
+    # Steps, by lower bound, median and upper bound, by elements.
+    by_name = {k: np.array([central(x, ci_prob) for x in xs]) for k, xs in marginals.items()}
+    for panel, selection, place in cells:
+        x = _place_steps(panel, steps, xlabel)
+        if place is None:
+            _draw_lines(panel, x, by_name[selection.name], selection, ci_prob)
             continue
-        for own in np.moveaxis(bounds, 2, 0):
-            panel = next(unused)
-            x = _place_steps(panel, steps, xlabel)
-            band = panel.fill_between(x, own[:, 0], own[:, 2], color="C0", alpha=0.25, linewidth=0)
-            [line] = panel.plot(x, own[:, 1], color="C0")
-            entries = [(line, "median"), (band, f"{percent(ci_prob)} interval")]
-            limit_view(panel, [*own, _later(own)])
+        lower, median, upper = (bounds := by_name[selection.name][..., place]).T
+        band = panel.fill_between(x, lower, upper, color="C0", alpha=0.25, linewidth=0)
+        [line] = panel.plot(x, median, color="C0")
+        entries = [(line, "median"), (band, f"{percent(ci_prob)} interval")]
+        limit_view(panel, [*bounds, _later(bounds)])
     if entries:
         legend(figure, entries)
     return figure
@@ -132,8 +128,8 @@ def _draw_lines(panel: Axes, x: Any, bounds: Array, selection: Selection, ci_pro
     style: dict[str, Any] = {} if few else {"color": ink(), "alpha": 0.25, "linewidth": 1}
     lines = panel.plot(x, bounds[:, 1], **style)
     if few:
-        for line, own in zip(lines, np.moveaxis(bounds, 2, 0), strict=True):
-            panel.fill_between(x, own[:, 0], own[:, 2], color=line.get_color(), alpha=0.15, lw=0)
+        for line, (lower, _, upper) in zip(lines, bounds.T, strict=True):
+            panel.fill_between(x, lower, upper, color=line.get_color(), alpha=0.15, lw=0)
         legend(panel, list(zip(lines, selection.labels(named=False), strict=True)))
     else:
         _name_extremes(panel, lines, bounds[-1, 1], selection)
@@ -162,7 +158,7 @@ def _place_steps(panel: Axes, steps: Sequence[Any], xlabel: str) -> Any:
     panel.margins(x=0)
     if all(isinstance(step, numbers.Real) for step in steps):
         whole = all(isinstance(step, numbers.Integral) for step in steps)
-        panel.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole))
+        panel.xaxis.set_major_locator(round_ticks("auto", whole))
         return steps
     if all(isinstance(step, datetime.date | np.datetime64) for step in steps):
         date_ticks(panel.xaxis)

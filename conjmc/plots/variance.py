@@ -1,4 +1,4 @@
-"""How much each component explains."""
+"""`plot_explained_variance`: the share of variance that each component explains."""
 
 import itertools
 from collections.abc import Sequence

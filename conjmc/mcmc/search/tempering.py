@@ -4,6 +4,8 @@ The populations share NumPy calls and nothing else. Their weights for the modes 
 to use, so they only say where to start the optimiser.
 """
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from conjmc.mcmc.search import valleys
@@ -16,7 +18,31 @@ _JUMP_SHARE = 0.1  # of the moves, which go a whole difference and so from mode 
 _VALLEY = 1.0  # in tempered log density
 
 
-def differential_evolution(points: Array, rng: np.random.Generator) -> Array:
+def metropolis_moves(
+    log_density: LogDensity,
+    log_target: Callable[[Array, Array], Array],
+    points: Array,
+    logps: Array,
+    count: int,
+    rng: np.random.Generator,
+) -> Iterator[tuple[Array, Array]]:
+    """The particles and their logps after each move. The target is a function of both."""
+    targets = log_target(points, logps)
+    for _ in range(count):
+        tried = _differential_evolution(points, rng)
+        tried_logps = _evaluate(log_density, tried)
+        tried_targets = log_target(tried, tried_logps)
+        accept = tried_targets - targets > -rng.standard_exponential(logps.shape)
+        points = np.where(accept[..., None], tried, points)
+        logps, targets = np.where(accept, [tried_logps, tried_targets], [logps, targets])
+        yield points, logps
+
+
+def _evaluate(log_density: LogDensity, points: Array) -> Array:
+    return computable(log_density(points.reshape(-1, points.shape[-1]))).reshape(points.shape[:-1])
+
+
+def _differential_evolution(points: Array, rng: np.random.Generator) -> Array:
     """A symmetric proposal for each of (populations, particles, d), in some of its coordinates."""
     populations, count, dimension = points.shape
     lead = (populations, count, 1)
@@ -86,11 +112,10 @@ def _temper(
 ) -> list[tuple[Array, Array, Array]]:
     """The particles after each stage, their log densities, and each population's exponent."""
 
-    def evaluate(points: Array) -> Array:
-        logps = log_density(points.reshape(-1, points.shape[-1]))
-        return computable(logps).reshape(points.shape[:2])
+    def tempered(points: Array, logps: Array) -> Array:
+        return np.asarray(beta * logps + (1 - beta) * log_reference(points))
 
-    logps, beta = evaluate(points), np.zeros((len(points), 1))
+    logps, beta = _evaluate(log_density, points), np.zeros((len(points), 1))
     stages: list[tuple[Array, Array, Array]] = []
     rows = np.arange(len(points))[:, None]
     while len(stages) < _MOST_STAGES and beta.min() < 1:
@@ -98,14 +123,7 @@ def _temper(
         step = _halving_step(log_ratios, 1 - beta)
         chosen = np.stack([resampled(row, len(row), rng) for row in step * log_ratios])
         points, logps, beta = points[rows, chosen], logps[rows, chosen], beta + step
-        for _ in range(_MOVES):
-            tried = differential_evolution(points, rng)
-            tried_logps = evaluate(tried)
-            reference_gain = log_reference(tried) - log_reference(points)
-            gain = beta * (tried_logps - logps) + (1 - beta) * reference_gain
-            accept = gain > -rng.standard_exponential(gain.shape)
-            points = np.where(accept[..., None], tried, points)
-            logps = np.where(accept, tried_logps, logps)
+        *_, (points, logps) = metropolis_moves(log_density, tempered, points, logps, _MOVES, rng)
         stages.append((points, logps, beta[:, 0]))
     return stages
 

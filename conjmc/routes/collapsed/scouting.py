@@ -12,7 +12,7 @@ import scipy
 
 from conjmc import limits
 from conjmc.mcmc.search.modes import LogDensity
-from conjmc.mcmc.search.tempering import computable, differential_evolution, resampled
+from conjmc.mcmc.search.tempering import computable, metropolis_moves, resampled
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal
 
@@ -116,20 +116,13 @@ def _fitted_to_excess(
     """A proposal fitted to the posterior times a power of its ratio to the proposal."""
 
     def pulled(points: Array, logps: Array) -> Array:
-        log_ratios = logps - pool.log_evidence - proposal.log_density(points)
+        log_ratios = logps - pool.log_evidence - proposal.log_density(points[0])
         return np.asarray(logps + _PULL * np.minimum(log_ratios, np.log(_MOST_PULL)))
 
     pulls = pool.weights * np.minimum(pool.ratios(proposal), _MOST_PULL) ** _PULL
     # A few points may have most of the pull, and differences of their copies would go nowhere.
     chosen = resampled(np.log(np.minimum(pulls, 4 * pulls.sum() / count) + 1e-300), count, rng)
-    points = pool.points[chosen]
-    targets, path = pulled(points, pool.logps[chosen]), []
-    for _ in range(_MOVES):
-        [tried] = differential_evolution(points[None], rng)
-        tried_targets = pulled(tried, computable(pool.log_density(tried)))
-        accept = tried_targets > targets - rng.standard_exponential(count)
-        points = np.where(accept[:, None], tried, points)
-        targets = np.where(accept, tried_targets, targets)
-        path.append(points)
+    population = pool.points[None, chosen], pool.logps[None, chosen]
+    path = [x[0] for x, _ in metropolis_moves(pool.log_density, pulled, *population, _MOVES, rng)]
     late = np.concatenate([path[_MOVES // 2 - 1], path[-1]])
     return Proposal.fitted(late, np.full(len(late), 1 / len(late)), rng, _DETAIL)

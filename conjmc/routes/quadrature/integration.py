@@ -1,6 +1,5 @@
 """Adaptive quadrature over the remainder: refines each region's grid until its error is small."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,10 +37,6 @@ class Region:
         )
         return np.where(inside >= outside, logps, -np.inf)
 
-    @functools.cached_property
-    def log_mass(self) -> float:
-        return log_mass_of(self.modes)
-
 
 @dataclass(frozen=True)
 class Quadrature:
@@ -64,7 +59,7 @@ def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Qu
             remainder, f"{quoted(remainder)} may have more modes than quadrature can find and cover"
         )
     regions = [region for case, result in cases for region in _regions(case, result)]
-    shares = scipy.special.softmax([region.log_mass for region in regions])
+    shares = scipy.special.softmax([log_mass_of(region.modes) for region in regions])
     region_grids, errors = [], []
     for region, share in zip(regions, shares, strict=True):
         if share > _LEAST_SHARE or not marginalised.dimension:

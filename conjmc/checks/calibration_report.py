@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
 
-from conjmc.checks.display import Report
+from conjmc.checks.report_base import Report
 from conjmc.checks.report_table import PANELS, with_results, worst_tests
 from conjmc.checks.uniformity import CHECKS, RankTests
 

@@ -11,9 +11,9 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
 from conjmc.checks.alignment import AlignedVariable
-from conjmc.checks.display import Report
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
 from conjmc.checks.ranks import pooled_ranks
+from conjmc.checks.report_base import Report
 from conjmc.checks.report_table import failed_checks, worst_first
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS
 from conjmc.errors import NotConjugateError

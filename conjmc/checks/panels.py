@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from conjmc.checks.display import Report
-from conjmc.checks.pairs import Indices
+from conjmc.checks.pair_selection import Indices
+from conjmc.checks.report_base import Report
 from conjmc.checks.report_table import failed_checks, worst_first
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS
 from conjmc.errors import quoted

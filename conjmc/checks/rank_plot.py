@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from matplotlib.figure import Figure
 
-from conjmc.checks.display import Report
 from conjmc.checks.panels import add_verdict, choose_rows, name_panel
+from conjmc.checks.report_base import Report
 from conjmc.checks.uniformity import CUTS, passing_shares
 from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import ink, panel_grid

@@ -10,7 +10,7 @@ import xarray as xr
 
 from conjmc.checks.alignment import AlignedVariable
 from conjmc.checks.convergence import measure_mixing
-from conjmc.checks.display import Report
+from conjmc.checks.report_base import Report
 from conjmc.checks.report_table import PANELS, with_results, worst_tests
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS, MARGINAL_CHECKS, Comparison
 from conjmc.results.posterior import Posterior

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from conjmc.checks.pairs import Indices
+from conjmc.checks.pair_selection import Indices
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS, Comparison
 
 PANELS = 12

@@ -10,7 +10,7 @@ import numpy as np
 import scipy  # loads scipy.special on first use; `import pymc` does not load it
 
 from conjmc.checks.convergence import Vector, effective_size
-from conjmc.checks.pairs import build_features, centred, choose_pairs, unit_rows
+from conjmc.checks.pair_selection import build_features, centred, choose_pairs, unit_rows
 from conjmc.checks.ranks import Draws, Scores, pooled_ranks, spread_scores
 
 MARGINAL_CHECKS = ("location", "spread", "lower_tail", "upper_tail")

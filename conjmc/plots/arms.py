@@ -16,8 +16,8 @@ from conjmc.plots.comparison import central
 from conjmc.plots.densities import Extent, Series, common_view, draw_curve, frame, interval_text
 from conjmc.plots.figure import MOST_COLOURS, colours, even_grid, nested, percent, probability
 from conjmc.plots.marginals import HUGE, Drawn, Marginals
+from conjmc.plots.model_fit import Fit, Sampled, Source, posterior_group
 from conjmc.plots.selection import Selection, select
-from conjmc.plots.sources import Fit, Sampled, Source, posterior_group
 from conjmc.plots.text import legend, plain, shortened, wrapped
 
 _MOST_OVERLAID, _MOST_FILLED, _MOST_ARMS = 8, 4, 100

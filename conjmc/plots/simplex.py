@@ -13,9 +13,9 @@ from matplotlib.patches import Polygon
 from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
 from conjmc.plots.figure import ink, nested, new_figure, probability, round_ticks
-from conjmc.plots.pairs import joint_surface
+from conjmc.plots.joint_density import joint_surface
+from conjmc.plots.model_fit import NO_PRIOR, Fit
 from conjmc.plots.selection import Selection
-from conjmc.plots.sources import NO_PRIOR, Fit
 from conjmc.plots.surfaces import Surface
 from conjmc.plots.text import shortened, wrapped
 

@@ -16,8 +16,8 @@ from conjmc.plots.comparison import Kind, central, compare, grid_for, limit_view
 from conjmc.plots.densities import Series
 from conjmc.plots.figure import ink, percent, probability, round_ticks
 from conjmc.plots.marginals import Marginals
+from conjmc.plots.model_fit import Solved
 from conjmc.plots.selection import Names, Selection, select
-from conjmc.plots.sources import Solved
 from conjmc.plots.text import clipped, date_ticks, legend, name_ticks, plain
 from conjmc.results.posterior import Posterior
 

@@ -44,7 +44,7 @@ def _values(region: Region, points: Array, name: str) -> Array:
 def _along_its_axis(rule: QuadratureRule, name: str, element: int) -> CdfTable | None:
     """The table of an element that rises with one coordinate alone, as most do."""
     curves = []
-    for (region, grid), share in zip(rule.quadrature.pieces, rule.shares, strict=True):
+    for (region, grid), share in zip(rule.quadrature.region_grids, rule.shares, strict=True):
         if share < 1e-9:
             continue
         mode = grid.mode
@@ -113,7 +113,7 @@ def _cloud(rule: QuadratureRule, name: str) -> tuple[Array, Array]:
     quadrature = rule.quadrature
     sobol = scipy.stats.qmc.Sobol(quadrature.marginalised.dimension + 1, rng=0)
     which, points, ratios = Proposals(quadrature)(sobol.random_base2(_CLOUD_POWER))
-    regions = [(quadrature.pieces[i][0], which == i) for i in np.unique(which)]
+    regions = [(quadrature.region_grids[i][0], which == i) for i in np.unique(which)]
     values = np.concatenate([_values(region, points[rows], name) for region, rows in regions])
     return values, np.concatenate([ratios[rows] for _, rows in regions])
 

@@ -72,7 +72,7 @@ class QuadratureRule:
 
 
 def deep_rule(quadrature: Quadrature) -> QuadratureRule:
-    rule = QuadratureRule(quadrature, quadrature.pieces)
+    rule = QuadratureRule(quadrature, quadrature.region_grids)
     try:
         return rule.refined(np.ones((len(rule.grids), quadrature.marginalised.dimension)))
     except OverBudget:

@@ -15,8 +15,8 @@ from conjmc.errors import ImproperError, Kind, Refusal, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.mcmc.search.independent import SearchResult
-from conjmc.mcmc.search.locate import at_rival_modes, locate
+from conjmc.mcmc.search.checked_modes import at_rival_modes, locate
+from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.numerics.linking import connected
 

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, special, stats
 
 from conjmc import models
-from conjmc.checks import pairs, validate
+from conjmc.checks import pair_selection, validate
 from conjmc.checks.convergence import measure_mixing
 from conjmc.checks.ranks import pooled_ranks
 from conjmc.checks.report import MAX_R_HAT, MIN_ESS
@@ -515,7 +515,7 @@ class TestArrayStatistics:
 
     def test_limited_reach_finds_matching_elements_and_hubs(self, monkeypatch):
         for name in "REACH", "BLOCK", "HUBS":
-            monkeypatch.setattr(pairs, name, 4)
+            monkeypatch.setattr(pair_selection, name, 4)
         rng = np.random.default_rng(0)
 
         def sample(draws):

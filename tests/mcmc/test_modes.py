@@ -18,9 +18,9 @@ from conjmc import limits
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.graph.read.pymc_model import read_model
-from conjmc.mcmc.search import independent as search
+from conjmc.mcmc.search import multistart
 from conjmc.mcmc.search.modes import Mode
-from conjmc.routes.collapsed import scouting
+from conjmc.routes.collapsed import tail_coverage
 from conjmc.routes.pymc import fallback
 from tests.oracles import flat_draws, grid_posterior, midpoints
 
@@ -262,7 +262,7 @@ def test_pymcs_initial_point_serves_as_initvals():
 
 def test_a_funnel_that_the_proposal_cannot_cover_is_not_cut_short(monkeypatch):
     """Precise data makes thin, curved sheets of non-centred effects."""
-    monkeypatch.setattr(scouting, "_ROUNDS", 2)
+    monkeypatch.setattr(tail_coverage, "_ROUNDS", 2)
     with pm.Model():
         effects = pt.exp(pm.Normal("log_tau", 2.5, 0.7)) * pm.Logistic("z", 0, 0.55, shape=3)
         mean = pm.Logistic("mu", 0, 30) + effects + pm.Normal("offset", 0, 0.01)
@@ -284,7 +284,7 @@ def test_searches_that_stay_apart_leave_the_chains_apart(monkeypatch, caplog):
             for x, searches in wells.items()
         ]
 
-    monkeypatch.setattr(search, "find_modes", find_modes)
+    monkeypatch.setattr(multistart, "find_modes", find_modes)
     with pm.Model():
         two_wells()
         for chains in (2, 4):
@@ -300,7 +300,7 @@ def test_the_searches_follow_the_seed():
     def first_starts(seed):
         with (
             pm.Model(),
-            mock.patch.object(search, "find_modes", wraps=search.find_modes) as find_modes,
+            mock.patch.object(multistart, "find_modes", wraps=multistart.find_modes) as find_modes,
         ):
             two_wells()
             sample(seed, draws=10)

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conjmc
-from conjmc.plots.sources import Fit
+from conjmc.plots.model_fit import Fit
 from tests.oracles import flat_draws, log_joint
 
 N = 36

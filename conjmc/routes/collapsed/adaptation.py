@@ -10,12 +10,11 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
-from conjmc.mcmc.search.independent import MOST_MISSED, SearchResult
 from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of
+from conjmc.mcmc.search.multistart import MOST_MISSED, SearchResult
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.proposal import Adapted, Blend, Proposal, Tilted, effective_size
-from conjmc.routes.collapsed.proposal import PoorFit as PoorFit
-from conjmc.routes.collapsed.scouting import cover_tails
+from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal, Tilted, kish_ess
+from conjmc.routes.collapsed.tail_coverage import cover_tails
 
 _ROUNDS = 12
 _ROUND_WORK = 2e8
@@ -121,7 +120,7 @@ def _fitted(
             # The effective share of draws from the tilted proposal, estimated from these.
             if (efficiency := 1 / np.sum(weights**2 / tilts)) > _GOOD_EFFICIENCY:
                 return _Fit(tilted, points, logps, log_ratios, efficiency, done)
-        efficiency = effective_size(weights) / count
+        efficiency = kish_ess(weights) / count
         stalled = 0 if best is None or efficiency > 1.1 * best.efficiency else stalled + 1
         if best is None or efficiency > best.efficiency:
             best = _Fit(proposal, points, logps, log_ratios, efficiency, done)
@@ -129,7 +128,7 @@ def _fitted(
         if efficiency > _GOOD_EFFICIENCY or (stalled > 1 and is_usable):
             break
         # Flattened weights keep a poor round from fitting its few best points.
-        while effective_size(weights) < min(count / 20, usable / 2):
+        while kish_ess(weights) < min(count / 20, usable / 2):
             log_ratios = 0.8 * log_ratios
             weights = scipy.special.softmax(log_ratios)
         proposal = Proposal.fitted(points, weights, rng)

@@ -22,7 +22,7 @@ _MOST_COMPONENTS = 8
 _TILT = 2.0
 
 
-def effective_size(weights: Array) -> float:
+def kish_ess(weights: Array) -> float:
     """Kish's effective sample size, for weights that sum to 1."""
     return float(1 / np.sum(weights**2))
 
@@ -48,7 +48,7 @@ class Proposal:
         cls, points: Array, weights: Array, rng: np.random.Generator, detail: float = 1
     ) -> "Proposal":
         """Straighten each coordinate's skew, then fit as many components as the points support."""
-        dimension, effective = points.shape[1], effective_size(weights)
+        dimension, effective = points.shape[1], kish_ess(weights)
         levels = scipy.special.ndtr(_KNOTS[:, 0])
         knots = np.quantile(points, levels, axis=0, weights=weights, method="inverted_cdf")
         mean = weights @ points

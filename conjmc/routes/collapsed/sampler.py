@@ -13,10 +13,11 @@ from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.monitor import Quantity
-from conjmc.mcmc.search.independent import SearchResult
+from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, lengths
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.adaptation import PoorFit, adapt
+from conjmc.routes.collapsed.adaptation import adapt
+from conjmc.routes.collapsed.proposal import PoorFit
 
 _DEAR_WORK = 2e9
 _PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step

@@ -9,8 +9,8 @@ import scipy
 from conjmc import limits
 from conjmc.eliminate.remainder import Case, Marginalised
 from conjmc.errors import Refused, quoted
-from conjmc.mcmc.search.independent import SearchResult
 from conjmc.mcmc.search.modes import Mode, log_mass_of
+from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array
 from conjmc.routes.quadrature.grid import Grid, OverBudget, ball, fill, to_points, to_stretched
 
@@ -43,7 +43,7 @@ class Quadrature:
     """The converged grid of each region, with the log evidence and its estimated `error`."""
 
     marginalised: Marginalised
-    pieces: Sequence[tuple[Region, Grid]]
+    region_grids: Sequence[tuple[Region, Grid]]
     log_evidence: float
     error: float
 

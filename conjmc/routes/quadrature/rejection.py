@@ -56,8 +56,8 @@ class Proposals:
     """Maps uniform numbers to points, which follow the posterior once weighted by their ratios."""
 
     def __init__(self, quadrature: Quadrature) -> None:
-        self._regions = [region for region, _ in quadrature.pieces]
-        self._envelopes = [_Envelope.of(grid) for _, grid in quadrature.pieces]
+        self._regions = [region for region, _ in quadrature.region_grids]
+        self._envelopes = [_Envelope.of(grid) for _, grid in quadrature.region_grids]
         log_masses = [envelope.log_masses() for envelope in self._envelopes]
         self._starts = np.cumsum([0, *map(len, log_masses)])
         self._cumulative = np.cumsum(scipy.special.softmax(np.concatenate(log_masses)))
@@ -98,7 +98,7 @@ def _completed(
     count = len(points)
     draws: dict[str, Array] = {}
     for region in np.unique(regions):
-        case, mask = quadrature.pieces[region][0].case, regions == region
+        case, mask = quadrature.region_grids[region][0].case, regions == region
         drawn, _ = case.marginal.draw(points[mask], rng)
         drawn |= {name: np.repeat(x[None], mask.sum(), axis=0) for name, x in case.values.items()}
         if mask.all():

@@ -15,7 +15,7 @@ from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.mcmc.search import valleys
-from conjmc.mcmc.search.lines import LineScan
+from conjmc.mcmc.search.line_scan import LineScan
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
 from conjmc.mcmc.search.tempering import tempered_starts
 from conjmc.numerics.arrays import Array

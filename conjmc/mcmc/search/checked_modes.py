@@ -10,8 +10,8 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Refused, quoted
 from conjmc.graph.read.multimodality import is_regular
-from conjmc.mcmc.search.independent import MOST_MISSED, SEARCHES, SearchResult, scattered, search
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
+from conjmc.mcmc.search.multistart import MOST_MISSED, SEARCHES, SearchResult, scattered, search
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
 

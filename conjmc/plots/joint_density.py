@@ -16,8 +16,8 @@ from conjmc.gaussian.block import MixedScales
 from conjmc.numerics.arrays import Array
 from conjmc.plots import surfaces
 from conjmc.plots.internals import plan_of
+from conjmc.plots.model_fit import Solved, Source
 from conjmc.plots.selection import Selection
-from conjmc.plots.sources import Solved, Source
 from conjmc.plots.surfaces import Surface
 from conjmc.results import gaussian
 

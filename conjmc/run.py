@@ -14,7 +14,8 @@ from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.mcmc import interrupts
-from conjmc.mcmc.monitor import progress, warn_unless_converged
+from conjmc.mcmc.convergence import warn_of_divergences, warn_unless_converged
+from conjmc.mcmc.monitor import progress
 from conjmc.mcmc.naming import Names
 from conjmc.mcmc.room import check_memory
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
@@ -25,10 +26,8 @@ from conjmc.routes.protocol import Part
 
 _SHARED_BYTES = 2**22
 _TUNE = 200
-_POOLS: dict[str, np.ufunc] = {
-    "lp": np.add,
-    "acceptance_rate": np.minimum,
-}  # otherwise, the largest
+# How the statistics of several samplers are pooled. Of any other, such as `diverging`, the largest.
+_POOLS: dict[str, np.ufunc] = {"lp": np.add, "acceptance_rate": np.minimum, "step_size": np.minimum}
 _PIECE_COPIES = 5  # with the temporaries that it is made from
 _WATCHED_BYTES = 1000  # of a draw, for checking a chain
 
@@ -111,6 +110,7 @@ def _review(streams: Sequence[Stream], done: int, draws: int, check_convergence:
         # `pm.sample` must not take over from a user who wants to stop.
         raise ValueError(f"The draws up to the interrupt cannot be used. {refused}") from None
     if watched and check_convergence:
+        warn_of_divergences(sum(stream.divergences for stream in streams))
         series, quantities = zip(*watched, strict=True)
         warn_unless_converged(np.concatenate(series), [x for some in quantities for x in some])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.graph.density.coordinates import Coordinates
 from conjmc.graph.model import ModelGraph
-from conjmc.mcmc.monitor import Quantity
+from conjmc.mcmc.convergence import Quantity
 from conjmc.numerics.arrays import Shape
 
 

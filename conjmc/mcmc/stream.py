@@ -1,13 +1,12 @@
 """How samplers hand over their draws: a few at a time, so that none has to hold them all."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from conjmc.mcmc.monitor import Quantity
+from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.naming import Names
 from conjmc.numerics.arrays import Array, spans
 
@@ -60,8 +59,18 @@ class Chunk:
         return int(next(iter({**self.draws, **self.stats}.values())).shape[1])
 
     def __getitem__(self, span: slice) -> "Chunk":
-        draws, stats = ({k: x[:, span] for k, x in own.items()} for own in (self.draws, self.stats))
-        return dataclasses.replace(self, draws=draws, stats=stats)
+        return self.map(lambda x: x[:, span])
+
+    def map(self, function: Callable[..., Array], *others: "Chunk") -> "Chunk":
+        """Apply `function` to each draw and statistic, and to its counterparts in `others`."""
+        draws = {k: function(x, *(y.draws[k] for y in others)) for k, x in self.draws.items()}
+        stats = {k: function(x, *(y.stats[k] for y in others)) for k, x in self.stats.items()}
+        return Chunk(draws, stats)
+
+    @staticmethod
+    def joined(chunks: Sequence["Chunk"], axis: int) -> "Chunk":
+        first, *others = chunks
+        return first.map(lambda *x: np.concatenate(x, axis), *others) if others else first
 
 
 class Stream:
@@ -77,6 +86,7 @@ class Stream:
         self._pieces, self._review, self.tuning_steps = pieces, review, tuning_steps
         self._waiting: Chunk | None = None
         self._watched: list[Array] = []
+        self.divergences = 0
 
     def peek(self) -> Chunk:
         """The draws that can be taken. The sampler runs on if there are none."""
@@ -89,6 +99,8 @@ class Stream:
     def take(self, length: int) -> Chunk:
         piece = self.peek()
         self._waiting = piece[length:] if length < piece.length else None
+        if self._review and "diverging" in piece.stats:  # PyMC reviews its own draws
+            self.divergences += int(piece.stats["diverging"][:, :length].sum())
         return piece[:length]
 
     def reviewed(self, draws: int) -> tuple[Array, Sequence[Quantity]] | None:

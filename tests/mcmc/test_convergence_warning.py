@@ -10,7 +10,7 @@ import pytest
 import conjmc
 from conjmc import run
 from conjmc.graph.read.pymc_model import read_model
-from conjmc.mcmc.monitor import Quantity, warn_unless_converged
+from conjmc.mcmc.convergence import Quantity, rank_diagnostics, warn_unless_converged
 from conjmc.mcmc.naming import Names
 from conjmc.plan import Planner
 from conjmc.routes.factor.watch import Watch
@@ -35,9 +35,25 @@ def test_one_warning_has_the_worst_quantity_and_arvizs_figures(caplog):
     warn_unless_converged(series, NAMED)
     [text] = warnings_of(caplog)
     found = re.search(r"`c` has an R-hat of (\S+) \(limit 1.01\) .* of (\d+) \(needs 400\)", text)
-    assert float(found[1]) == pytest.approx(az.rhat(series[2], method="split"), abs=1e-3)
-    assert int(found[2]) == int(az.ess(series[2], method="mean"))
+    summary = az.summary(az.from_dict({"posterior": {"c": series[2]}}), round_to="none")
+    assert float(found[1]) == pytest.approx(summary["r_hat"].item(), abs=1e-3)
+    assert int(found[2]) == int(summary["ess_bulk"].item())
     assert "1 of 2 watched. Predictions are affected." in text
+
+
+@pytest.mark.parametrize("draws", [100, 333])
+def test_the_diagnostics_are_arvizs(draws):
+    """With heavy tails, autocorrelation, ties, and a chain that differs only in scale."""
+    x = np.random.default_rng(0).standard_cauchy((20, 3, draws))
+    series = np.concatenate([x, x.cumsum(2), x.round(), x > 1, x * np.c_[[1, 1, 5]]])
+    r_hat, ess = rank_diagnostics(series)
+    np.testing.assert_allclose(r_hat, [az.rhat(one) for one in series])
+    np.testing.assert_allclose(ess, [az.ess(one) for one in series])
+
+
+def test_a_chain_that_differs_only_in_scale_warns(caplog):
+    warn_unless_converged(apart(0) * np.c_[[1, 1, 1, 3]], NAMED[:1])
+    assert "`a` has an R-hat" in caplog.text
 
 
 @pytest.mark.parametrize(

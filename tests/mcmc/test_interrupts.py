@@ -15,19 +15,21 @@ from numpy.testing import assert_array_equal
 import conjmc
 from conjmc import limits, models, run
 from conjmc.eliminate.closed_form import ClosedForm
+from conjmc.mcmc.kernels import independence
 from conjmc.routes.collapsed import sampler as collapsed
 from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.sweep import Sweep
 from conjmc.routes.student_t import sampler as scale_mixture
+from conjmc.routes.student_t.sweep import StudentTSweep
 from tests import ROOT, route_models
 from tests.route_models import QUIET
 
 STEPS = {
-    route_models.collapsed: (collapsed, "_run_chains"),
-    route_models.student_t: (scale_mixture, "sweep"),
-    route_models.factors: (Sweep, "__call__"),
-    route_models.categorical: (HamiltonianSweep, "__call__"),
+    route_models.collapsed: (independence, "_visited"),
+    route_models.student_t: (StudentTSweep, "step"),
+    route_models.factors: (Sweep, "step"),
+    route_models.categorical: (HamiltonianSweep, "step"),
 }
 
 
@@ -35,10 +37,10 @@ def interrupt(monkeypatch, owner, name, after):
     """Press Ctrl-C once, when this function has been called `after` times."""
     calls, function = itertools.count(), getattr(owner, name)
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **keywords):
         if next(calls) == after:
             raise KeyboardInterrupt
-        return function(*arguments)
+        return function(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, interrupted)
 
@@ -76,7 +78,7 @@ def test_an_interrupt_among_branches_and_several_parts(monkeypatch, short_pieces
         noise = pm.HalfNormal("noise", shape=4)
         pm.Normal("other", pm.Normal("level"), noise, observed=route_models.table()[:, :4])
         whole = conjmc.sample(4000, random_seed=0, **QUIET)["posterior"].to_dataset()
-        interrupt(monkeypatch, collapsed, "_run_chains", after=30)
+        interrupt(monkeypatch, independence, "_visited", after=30)
         cut = conjmc.sample(4000, random_seed=0, **QUIET)["posterior"].to_dataset()
     assert cut.sizes["draw"] < 4000
     xr.testing.assert_equal(cut, whole.isel(draw=slice(cut.sizes["draw"])))
@@ -101,7 +103,7 @@ def test_an_interrupt_before_any_draw_is_pymcs_error(build, monkeypatch):
 @pytest.mark.parametrize("after", [5, 75], ids=["warm-up", "draws"])
 def test_an_interrupted_fit_is_no_fit(after, monkeypatch, short_pieces):
     """Otherwise a search over estimators would carry on."""
-    interrupt(monkeypatch, Sweep, "__call__", after)
+    interrupt(monkeypatch, Sweep, "step", after)
     with pytest.raises(KeyboardInterrupt):
         models.PPCA(2, tune=20).fit(route_models.table())
 

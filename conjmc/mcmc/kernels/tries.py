@@ -1,6 +1,5 @@
-"""Updates a few coordinates by choosing among several tries, whose densities come in one batch."""
+"""Multiple-try Metropolis for a few coordinates. The densities of all tries come in one batch."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +13,11 @@ _LOCAL_SHARE = 0.15  # of the steps; they free a chain that a fitted proposal se
 
 @dataclass(frozen=True)
 class Walk:
-    """Each chain's point, the spread of its proposals, and their centre once one is fitted.
+    """The proposal: a Cholesky factor of its covariance, and its centre once one is fitted.
 
-    Local steps are up to `stride` times that spread, for a point that may be far from any mode.
+    Local steps are up to `stride` times that scale, for a point that may be far from any mode.
     """
 
-    points: Array
     root: Array
     centre: Array | None = None
     stride: float = 1
@@ -37,40 +35,39 @@ class Walk:
         covariance = (count * np.atleast_2d(np.cov(flat.T)) + 5 * self.root @ self.root.T) / (
             count + 5
         )
-        return Walk(self.points, np.linalg.cholesky(covariance), flat.mean(0))
+        return Walk(np.linalg.cholesky(covariance), flat.mean(0))
 
-    def tries(self, count: int, rng: np.random.Generator) -> "Tries":
-        chains, dimension = self.points.shape
+    def tries(self, current: Array, count: int, rng: np.random.Generator) -> "Tries":
+        chains, dimension = current.shape
         steps = rng.standard_normal((chains, count if dimension else 1, dimension))
         if self.centre is None or rng.random() < _LOCAL_SHARE:
             # All lie about one random centre, so any of them could have been the present point.
             if self.stride > 1:
                 steps *= self.stride ** rng.uniform(-1, 1, (chains, 1, 1)).clip(0)
-            points = self.points[:, None] + (steps - steps[:, :1]) @ self.root.T
+            points = current[:, None] + (steps - steps[:, :1]) @ self.root.T
             log_proposal = np.zeros(steps.shape[:2])
         else:
             steps *= np.sqrt(_DEGREES / rng.chisquare(_DEGREES, (chains, count, 1)))
-            steps[:, 0] = np.linalg.solve(self.root, (self.points - self.centre).T).T
+            steps[:, 0] = np.linalg.solve(self.root, (current - self.centre).T).T
             points = self.centre + steps @ self.root.T
             log_proposal = (
                 -(_DEGREES + dimension) / 2 * np.log1p(np.vecdot(steps, steps) / _DEGREES)
             )
-        return Tries(self, points.reshape(log_proposal.size, dimension), log_proposal)
+        return Tries(points.reshape(log_proposal.size, dimension), log_proposal)
 
 
 @dataclass(frozen=True)
 class Tries:
     """`points` holds each chain's tries in turn, its present point first."""
 
-    walk: Walk
     points: Array
     log_proposal: Array
 
     def for_each(self, by_chain: Array) -> Array:
         return np.repeat(by_chain, self.log_proposal.shape[1], axis=0)
 
-    def choose(self, log_density: Array, rng: np.random.Generator) -> tuple[Walk, Array]:
-        """The walk at the chosen tries, and their indices. A chain with none usable stays."""
+    def choose(self, log_density: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """The chosen points, and their indices. A chain with none usable stays."""
         chains, count = self.log_proposal.shape
         logps = (
             log_density.reshape(chains, count)
@@ -78,4 +75,4 @@ class Tries:
             + rng.gumbel(size=(chains, count))
         )
         chosen = np.where(np.isnan(logps), -np.inf, logps).argmax(1) + count * np.arange(chains)
-        return dataclasses.replace(self.walk, points=self.points[chosen]), chosen
+        return self.points[chosen], chosen

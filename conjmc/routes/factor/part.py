@@ -11,7 +11,9 @@ from conjmc.graph.dependence import has_normal_product
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
-from conjmc.routes.factor import orientation, sampler
+from conjmc.routes.factor import orientation
+from conjmc.routes.factor.categorical import CategoricalSampler
+from conjmc.routes.factor.normal import NormalSampler
 from conjmc.routes.factor.read.component import FactorComponent, read_factor_model
 from conjmc.routes.protocol import Part
 
@@ -33,17 +35,22 @@ class FactorPart(Part):
         return cls(component, factors)
 
     @functools.cached_property
-    def prepared(self) -> sampler.Prepared:
-        return sampler.prepare(self.factors)
+    def sampler(self) -> NormalSampler | CategoricalSampler:
+        """One that has passed the guard."""
+        factors, softmax = self.factors, self.factors.softmax
+        sampler = CategoricalSampler(factors, softmax) if softmax else NormalSampler(factors)
+        sampler.check()
+        return sampler
 
     def as_if(self, rows: int) -> Self:
         """For this many rows with the mean and covariance of its own. It draws no scores."""
         larger = replace(self)
-        vars(larger)["prepared"] = sampler.as_if(rows, self.prepared)
+        assert isinstance(self.sampler, NormalSampler)
+        vars(larger)["sampler"] = self.sampler.as_if(rows)
         return larger
 
     def check(self) -> None:
-        _ = self.prepared
+        _ = self.sampler
 
     def describe(self, name: str) -> str:
         factors = self.factors
@@ -58,7 +65,7 @@ class FactorPart(Part):
         return f"a scale of a factor model. {how}, given sums of squares."
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
-        return sampler.start(self.prepared, request, rng)
+        return self.sampler.stream(request, rng)
 
     @property
     def conjugate(self) -> Set[str]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from conjmc.errors import quoted
-from conjmc.mcmc.monitor import Quantity
+from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.naming import Names
 from conjmc.mcmc.stream import end_to_end
 from conjmc.mcmc.trials import most_disputed

@@ -42,7 +42,7 @@ class Jump:
         nu: Array,
         sigma: Array,
         rng: np.random.Generator,
-    ) -> tuple[Array, Array, float]:
+    ) -> tuple[Array, Array, Array]:
         """A Metropolis step for each element. The new values and residuals, and the far jumps.
 
         An element moves by the gap between the centres of the clusters of two random rows. No move
@@ -54,7 +54,7 @@ class Jump:
         gains = np.nan_to_num(self._gains(draws, residuals, nu, sigma, slopes, steps), nan=-np.inf)
         weights = ((nu + 1) / (nu * sigma**2 + residuals**2))[:, self.rows]
         is_far = steps**2 * self._sums(slopes**2 * weights) > _FAR**2
-        far = float(np.sum(np.exp(np.minimum(gains, 0)), where=is_far))
+        far = np.sum(np.exp(np.minimum(gains, 0)), axis=1, where=is_far)
 
         steps *= gains > -rng.standard_exponential(gains.shape)
         values, expected = self._moved(draws, steps), residuals.copy()

@@ -2,26 +2,32 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import Refused, quoted
-from conjmc.mcmc.branches import Branches, autocorrelation_time
-from conjmc.mcmc.monitor import Quantity, progress
+from conjmc.mcmc.convergence import Quantity, autocorrelation_time
+from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.monitor import progress
 from conjmc.mcmc.naming import Names
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
-from conjmc.mcmc.stream import Chunk, Request, Stream, lengths
+from conjmc.mcmc.stream import Chunk, Request, Stream
 from conjmc.mcmc.trials import SWEEPS, most_disputed, search
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.student_t.jumps import find_jumps
 from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
 from conjmc.routes.student_t.search import Prepared as Prepared
 from conjmc.routes.student_t.search import StudentTExplorer, watched_rows
-from conjmc.routes.student_t.sweep import StudentTState, given_squares, sweep, typical_spreads
+from conjmc.routes.student_t.sweep import (
+    RESIDUALS,
+    StudentTState,
+    StudentTSweep,
+    given_squares,
+    typical_spreads,
+)
 
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
 _PIECE_OBSERVATIONS, _PIECE_SWEEPS = 500_000, 125  # the most that an interrupt loses
@@ -29,7 +35,7 @@ _SUSPECTS = 32  # elements of each variable that are watched, chosen in the warm
 _LEAST_HELD, _LEAST_SWEEPS = 4, 10
 _FAR_RATE = 1e-4  # of a chain's jumps to another mode in a sweep, below which they are not tried
 _LEAST_TRIED = 200
-_RESIDUALS = ""  # beside the variables' names
+_PATH = " "  # beside the variables' names
 
 
 def prepare(part: ScaleMixture) -> Prepared:
@@ -82,74 +88,82 @@ def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: L
 
 
 def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
-    tune = request.tune
+    tune, jumps, rows = request.tune, prepared.jumps, len(prepared.spreads)
     stages = max(tune // 2 - SWEEPS, 0), max(tune - tune // 2, _LEAST_SWEEPS)
+    chunk_steps = int(np.clip(_PIECE_OBSERVATIONS // (request.chains * rows), 1, _PIECE_SWEEPS))
     with progress("Warming up", sum(stages), request.shown) as advance:
-        points = search(StudentTExplorer(prepared, request.starts, rng), request.chains)
-        chains = _Chains(prepared, prepared.state(points), rng)
+        state = prepared.state(
+            search(StudentTExplorer(prepared, request.starts, rng), request.chains)
+        )
+        chains = Chains(StudentTSweep(prepared.part, jumps), [state], rng, chunk_steps, advance)
+        monitor, far = _Monitor(prepared, rng), dict.fromkeys((jump.name for jump in jumps), 0.0)
         for steps in filter(None, stages):
-            time = chains.warm_up(steps, max(request.step, _LEAST_HELD), advance)
-    observations = len(prepared.spreads)
-    branches = Branches.of(
-        min(request.draws, request.step), tune, time, _BRANCH_OBSERVATIONS // observations
+            held = min(max(request.step, _LEAST_HELD), steps)  # sweeps whose draws fit in memory
+            early = chains.warm_up(steps - held, _path)
+            late = Chunk.joined(chains.warm_up(held, monitor.record), axis=1)
+            chains.groups = [_refitted(chains.groups[0], [*early, late])]
+            for jump in jumps:
+                far[jump.name] += sum(chunk.stats[jump.name].sum() for chunk in (*early, late))
+            if (tried := steps * request.chains) >= _LEAST_TRIED:
+                jumps = [jump for jump in jumps if far[jump.name] > _FAR_RATE * tried]
+                chains.kernel = StudentTSweep(prepared.part, jumps)
+            time = monitor.choose(late)
+    monitor.drop_other_rows()
+    chains.branch(min(request.draws, request.step), tune, time, _BRANCH_OBSERVATIONS // rows)
+    chunks = chains.chunks(request.draws, monitor.record, request.step)
+    return Stream(
+        map(monitor.finish, chunks), functools.partial(monitor.review, request.names), tune
     )
-    chains.branch(branches)
-    steps = int(np.clip(_PIECE_OBSERVATIONS // (request.chains * observations), 1, _PIECE_SWEEPS))
-    step = min(branches.step(steps), request.step)
-    review = functools.partial(chains.review, request.names)
-    return Stream(map(chains.advance, lengths(request.draws, step)), review, tune)
 
 
-class _Chains:
-    def __init__(self, prepared: Prepared, state: StudentTState, rng: np.random.Generator) -> None:
-        self._part, self._state, self._rng, self._branches = prepared.part, state, rng, Branches()
-        self._jumps, self._far = prepared.jumps, defaultdict[str, float](float)
+def _path(state: StudentTState) -> dict[str, Array]:
+    return {_PATH: np.hstack([state.scales, state.noise])}
+
+
+def _refitted(state: StudentTState, chunks: Sequence[Chunk]) -> StudentTState:
+    """With proposals that are fitted to these draws."""
+    path = np.concatenate([chunk.draws[_PATH] for chunk in chunks], axis=1).swapaxes(0, 1)
+    scales, noise = np.split(path, [state.scales.shape[1]], axis=2)
+    return dataclasses.replace(
+        state, scale_walk=state.scale_walk.fitted(scales), noise_walk=state.noise_walk.fitted(noise)
+    )
+
+
+class _Monitor:
+    """The scales, the noise, and the elements and residuals on which the chains differ most."""
+
+    def __init__(self, prepared: Prepared, rng: np.random.Generator) -> None:
+        self._part = prepared.part
         self._walked = len(prepared.scales.centre) + len(prepared.noise.centre)
-        self._suspects = dict.fromkeys(sorted(self._part.given.integrated), np.arange(_SUSPECTS))
-        # An effect can trade places with an intercept, whose spread then hides its modes.
+        # An effect can trade places with an intercept, whose variance then hides its modes.
+        names = [*sorted(self._part.given.integrated), RESIDUALS]
+        self._suspects = dict.fromkeys(names, np.arange(_SUSPECTS))
         self._rows = watched_rows(len(prepared.spreads), rng)
-        self._suspects[_RESIDUALS] = np.arange(_SUSPECTS)
         self._shapes: dict[str, Shape] = {}
 
-    def warm_up(self, steps: int, held: int, advance: Callable[[int], None]) -> float:
-        """Fit the proposals, and return the autocorrelation time of the last `held` sweeps."""
-        drawn, path = self._run(steps, held, advance)
-        state, scales = self._state, self._state.scales.points.shape[1]
-        paths = np.split(path.swapaxes(0, 1), [scales], axis=2)
-        self._state = StudentTState(
-            state.scales.fitted(paths[0]), state.noise.fitted(paths[1]), state.spreads
-        )
-        if steps * len(path) >= _LEAST_TRIED:
-            least = _FAR_RATE * steps * len(path)
-            self._jumps = [jump for jump in self._jumps if self._far[jump.name] > least]
-        self._shapes = {name: x.shape[2:] for name, x in drawn.items()}
+    def record(self, state: StudentTState) -> dict[str, Array]:
+        return state.draws | _path(state) | {RESIDUALS: state.draws[RESIDUALS][:, self._rows]}
+
+    def choose(self, chunk: Chunk) -> float:
+        """Choose the elements by these draws of the warm-up. Returns their autocorrelation time."""
+        self._shapes = {name: x.shape[2:] for name, x in chunk.draws.items()}
         for name in self._suspects:
-            self._suspects[name] = most_disputed(_elements(drawn[name]), _SUSPECTS)
-        series = np.moveaxis(self._watched(drawn, path[:, -held:]), -1, 0)
+            self._suspects[name] = most_disputed(_elements(chunk.draws[name]), _SUSPECTS)
+        series = np.moveaxis(self._series(chunk), -1, 0)
         return autocorrelation_time(series[self._checked(series)])
 
-    def branch(self, branches: Branches) -> None:
-        scales, noise = (
-            dataclasses.replace(walk, points=branches.split(walk.points))
-            for walk in (self._state.scales, self._state.noise)
-        )
-        self._state = StudentTState(scales, noise, branches.split(self._state.spreads))
-        self._rows = self._rows[self._suspects[_RESIDUALS]]
-        self._suspects[_RESIDUALS] = np.arange(len(self._rows))
-        self._run(branches.gap, 0)
-        self._branches = branches
+    def drop_other_rows(self) -> None:
+        self._rows = self._rows[self._suspects[RESIDUALS]]
+        self._suspects[RESIDUALS] = np.arange(len(self._rows))
 
-    def advance(self, draws: int) -> Chunk:
-        steps, join = self._branches.length(draws), self._branches.join
-        drawn, path = self._run(steps, steps)
-        drawn, path = {name: join(x, draws) for name, x in drawn.items()}, join(path, draws)
-        watched = self._watched(drawn, path)
-        del drawn[_RESIDUALS]
+    def finish(self, chunk: Chunk) -> Chunk:
+        drawn = {name: x for name, x in chunk.draws.items() if name not in (_PATH, RESIDUALS)}
         if not all(np.isfinite(values).all() for values in drawn.values()):
             raise Refused(
                 drawn, f"The Gibbs sampler for {quoted(drawn)} left the range of floating point"
             )
-        return Chunk(drawn, {"sweeps": np.ones(path.shape[:2], int)}, watched)
+        series = self._series(chunk)
+        return Chunk(drawn, {"sweeps": np.ones(series.shape[:2], int)}, series)
 
     def review(self, names: Names, series: Array) -> tuple[Array, list[Quantity]]:
         part, checked = self._part, self._checked(series)
@@ -159,7 +173,7 @@ class _Chains:
             quantities += [
                 Quantity(
                     f"the residual of observation {self._rows[position]}"
-                    if name == _RESIDUALS
+                    if name == RESIDUALS
                     else names.at(name, self._shapes[name], position)
                 )
                 for position in positions.tolist()
@@ -171,29 +185,10 @@ class _Chains:
         worst = most_disputed(np.moveaxis(series[self._walked :], 0, -1), len(self._suspects))
         return np.append(np.arange(self._walked), self._walked + worst)
 
-    def _watched(self, drawn: dict[str, Array], path: Array) -> Array:
-        own = ((_elements(drawn[name]), at) for name, at in self._suspects.items())
-        return np.concatenate([path, *(x[..., at[at < x.shape[-1]]] for x, at in own)], axis=-1)
-
-    def _run(
-        self, steps: int, held: int, advance: Callable[[int], None] = lambda _: None
-    ) -> tuple[dict[str, Array], Array]:
-        """The last `held` draws and the two walks' whole path, as (chains, steps, ...)."""
-        drawn: dict[str, Array] = {}
-        path, held = np.empty((len(self._state.spreads), steps, self._walked)), min(held, steps)
-        for step in range(-steps, 0):
-            with np.errstate(all="ignore"):
-                self._state, info = sweep(self._part, self._state, self._rng, self._jumps)
-            for name, far in info.far.items():
-                self._far[name] += far
-            draws = info.draws | {_RESIDUALS: info.residuals[:, self._rows]}
-            path[:, step] = np.hstack([self._state.scales.points, self._state.noise.points])
-            for name, values in draws.items() if step >= -held else ():
-                if name not in drawn:
-                    drawn[name] = np.empty((len(values), held, *values.shape[1:]))
-                drawn[name][:, step] = values
-            advance(1)
-        return drawn, path
+    def _series(self, chunk: Chunk) -> Array:
+        pairs = ((_elements(chunk.draws[name]), at) for name, at in self._suspects.items())
+        chosen = (x[..., at[at < x.shape[-1]]] for x, at in pairs)
+        return np.concatenate([chunk.draws[_PATH], *chosen], axis=-1)
 
 
 def _elements(values: Array) -> Array:

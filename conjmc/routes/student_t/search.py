@@ -13,7 +13,12 @@ from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.student_t.jumps import Jump
 from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
-from conjmc.routes.student_t.sweep import StudentTState, given_squares, sweep, typical_spreads
+from conjmc.routes.student_t.sweep import (
+    StudentTState,
+    StudentTSweep,
+    given_squares,
+    typical_spreads,
+)
 
 type Point = tuple[Array, ...]  # one run's scales, noise and spreads
 
@@ -38,11 +43,8 @@ class Prepared:
 
     def state(self, points: Sequence[Point], stride: float = 1) -> StudentTState:
         scales, noise, spreads = (np.stack(x) for x in zip(*points, strict=True))
-        return StudentTState(
-            Walk(scales, self.scales.root, stride=stride),
-            Walk(noise, self.noise.root, stride=stride),
-            spreads,
-        )
+        walks = Walk(self.scales.root, stride=stride), Walk(self.noise.root, stride=stride)
+        return StudentTState(scales, noise, spreads, *walks)
 
 
 def watched_rows(count: int, rng: np.random.Generator) -> Array:
@@ -88,23 +90,22 @@ class StudentTExplorer:
         for own in spans(len(states), max(_BATCH_OBSERVATIONS // len(self._prepared.spreads), 1)):
             state = self._prepared.state(states[own], _STRIDE)
             for record, gap in enumerate(gaps):
-                for _ in range(gap - 1):
-                    state, _ = sweep(self._part, state, self._rng)
-                state, _ = sweep(self._part, state, self._rng, self._prepared.jumps)
+                for jumps in [()] * (gap - 1) + [self._prepared.jumps]:
+                    state, _ = StudentTSweep(self._part, jumps).step(state, self._rng)
                 masses[own, record], quantities[own, record] = self._record(state)
-            ends += zip(state.scales.points, state.noise.points, state.spreads, strict=True)
+            ends += zip(state.scales, state.noise, state.spreads, strict=True)
         return ends, masses, quantities
 
     def _record(self, state: StudentTState) -> tuple[Array, Array]:
         """The log mass is the joint density over the coefficients' density given the weights."""
         draws, log_marginal = self._marginal.draw(
-            np.hstack([state.scales.points, state.spreads]), self._rng
+            np.hstack([state.scales, state.spreads]), self._rng
         )
         residuals = self._part.residuals(draws)
         normal = -np.sum(np.log(state.spreads) + (residuals / state.spreads) ** 2 / 2, axis=1)
-        heavy = given_squares(self._part, residuals**2, state.noise.points)
+        heavy = given_squares(self._part, residuals**2, state.noise)
         watched = residuals[:, self._rows] / np.median(self._prepared.spreads)  # of no units
-        found = np.hstack([state.scales.points, state.noise.points, watched])
+        found = np.hstack([state.scales, state.noise, watched])
         return log_marginal - normal + heavy, found
 
     def _fits(self, scales: Array, spreads: Array, count: int) -> dict[str, Array]:

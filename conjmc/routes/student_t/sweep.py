@@ -6,65 +6,67 @@ degrees of freedom, and lets group effects jump. Last it draws the weights.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy
 
+from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.mcmc.kernels.tries import Walk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.student_t.jumps import Jump
 from conjmc.routes.student_t.mixture import ScaleMixture
 
+RESIDUALS = ""  # beside the variables' names
 _SCALE_TRIES, _NOISE_TRIES = 4, 5
 
 
 @dataclass(frozen=True)
-class StudentTState:
-    """`spreads` (chains, observations) are the standard deviations that the weights give."""
+class StudentTState(ChainState):
+    """The unconstrained scales and noise parameters, and the proposal for each.
 
-    scales: Walk
-    noise: Walk
+    `spreads` (chains, observations) are the standard deviations that the weights give. `draws` has
+    the variables and the `RESIDUALS` of the last sweep, which the next does not depend on.
+    """
+
+    scales: Array
+    noise: Array
     spreads: Array
+    scale_walk: Walk
+    noise_walk: Walk
+    draws: dict[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Info:
-    """A sweep's draw of the variables for each chain, and its residuals.
+class StudentTSweep(Kernel[StudentTState]):
+    """Its info has, for each variable that may jump, the expected jumps to another mode."""
 
-    `far` has, for each variable that may jump, the expected number of its jumps to another mode.
-    """
+    part: ScaleMixture
+    jumps: Sequence[Jump] = ()
 
-    draws: dict[str, Array]
-    residuals: Array
-    far: dict[str, float]
+    def step(self, state: StudentTState, rng: np.random.Generator) -> tuple[StudentTState, Info]:
+        part, tries = self.part, state.scale_walk.tries(state.scales, _SCALE_TRIES, rng)
+        found = part.given.cases[0].marginal.at(
+            np.hstack([tries.points, tries.for_each(state.spreads)])
+        )
+        scales, chosen = tries.choose(found.log_density, rng)
+        drawn = found.values | found.closed_form.draw(rng, len(tries.points))
+        draws = {v.name: drawn[v.name][chosen] for v in part.given.graph.free if v.node}
+        residuals = part.residuals(draws)
 
-
-def sweep(
-    part: ScaleMixture, state: StudentTState, rng: np.random.Generator, jumps: Sequence[Jump] = ()
-) -> tuple[StudentTState, Info]:
-    tries = state.scales.tries(_SCALE_TRIES, rng)
-    found = part.given.cases[0].marginal.at(
-        np.hstack([tries.points, tries.for_each(state.spreads)])
-    )
-    scales, chosen = tries.choose(found.log_density, rng)
-    drawn = found.values | found.closed_form.draw(rng, len(tries.points))
-    draws = {v.name: drawn[v.name][chosen] for v in part.given.graph.free if v.node}
-    residuals = part.residuals(draws)
-
-    tries = state.noise.tries(_NOISE_TRIES, rng)
-    prior = part.noise.at(tries.points)
-    nu, sigma = part.noise_parameters(prior.values, len(tries.points))
-    noise, chosen = tries.choose(
-        prior.log_density + log_likelihood(nu, sigma, tries.for_each(residuals**2)), rng
-    )
-    nu, sigma, far = nu[chosen], sigma[chosen], {}
-    for jump in jumps:
-        draws[jump.name], residuals, far[jump.name] = jump(draws, residuals, nu, sigma, rng)
-    draws |= {name: values[chosen] for name, values in prior.values.items()}
-    weights = 2 * rng.standard_gamma((nu + 1) / 2, residuals.shape)
-    spreads = np.sqrt((nu * sigma**2 + residuals**2) / weights)
-    return StudentTState(scales, noise, spreads), Info(draws, residuals, far)
+        tries = state.noise_walk.tries(state.noise, _NOISE_TRIES, rng)
+        prior = part.noise.at(tries.points)
+        nu, sigma = part.noise_parameters(prior.values, len(tries.points))
+        noise, chosen = tries.choose(
+            prior.log_density + log_likelihood(nu, sigma, tries.for_each(residuals**2)), rng
+        )
+        nu, sigma, far = nu[chosen], sigma[chosen], {}
+        for jump in self.jumps:
+            draws[jump.name], residuals, far[jump.name] = jump(draws, residuals, nu, sigma, rng)
+        draws |= {name: x[chosen] for name, x in prior.values.items()} | {RESIDUALS: residuals}
+        weights = 2 * rng.standard_gamma((nu + 1) / 2, residuals.shape)
+        spreads = np.sqrt((nu * sigma**2 + residuals**2) / weights)
+        return StudentTState(scales, noise, spreads, state.scale_walk, state.noise_walk, draws), far
 
 
 def log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from conjmc import limits
-from conjmc.mcmc.monitor import Quantity, warn_unless_converged
+from conjmc.mcmc.convergence import (
+    MAX_R_HAT,
+    Quantity,
+    autocorrelation_time,
+    rank_diagnostics,
+    warn_unless_converged,
+)
+from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.models.estimators.full.covariance import Prior, Scatter, bartlett
 from conjmc.models.estimators.full.directions import count_strong, with_noise_refitted
 from conjmc.models.estimators.full.gap_moves import GapMoves, Parameters
@@ -20,8 +28,8 @@ from conjmc.numerics.dense import solve_triangular
 
 _TUNE, _FEWEST_JUDGED = 100, 100
 _WATCHED = 8  # of each kind of quantity
-# A chain is made twice as long, up to so many times, until each draw is worth this share of one.
-_DOUBLINGS, _LEAST_WORTH = 4, 0.4
+# A chain is made twice as long, up to so many times, until its autocorrelation time is below this.
+_DOUBLINGS, _MAX_TIME = 4, 2.5
 _MOST_WORK = 2e9  # of all its sweeps, in about as many multiplications
 
 
@@ -119,7 +127,7 @@ class Posterior:
             logs = ridge.log_variances(labelled, len(share), rng) if ridge else share
             for span in spans(len(share), size):
                 drawn = ridge.independent(labelled, logs[span], rng) if ridge else None
-                yield self._completed(Batch(span.stop - span.start, x, labelled, drawn), rng)
+                yield self.completed(Batch(span.stop - span.start, x, labelled, drawn), rng)
 
     def parameters(self, batch: Batch, rng: np.random.Generator) -> Parameters:
         x, count, width = batch.x, batch.count, self.rows.width
@@ -138,34 +146,32 @@ class Posterior:
         self, settings: Settings, rng: np.random.Generator, names: Sequence[str]
     ) -> list[Batch]:
         """Return the kept sweeps."""
-        from arviz_stats.base import array_stats  # slow to import
-
-        tune, draws = _TUNE if settings.tune is None else settings.tune, settings.draws
-        sweeps = itertools.islice(self._sweeps(settings.chains, rng), tune, None)
+        draws, kernel = settings.draws, _Sweep(self, settings.chains)
+        chains = Chains(kernel, [kernel.start], rng)
+        chains.advance(_TUNE if settings.tune is None else settings.tune, tune=True)
         watch, series, kept = _Watch(self, names), list[Array](), list[Batch]()
         for doubling in range(_DOUBLINGS + 1):
-            thin = 2**doubling
-            series, kept = series[1::2], kept[1::2]
-            every = itertools.islice(sweeps, thin - 1, None, thin)
-            for sweep in itertools.islice(every, draws - len(series)):
-                series.append(watch(*sweep, rng))
+            thin, series, kept = 2**doubling, series[1::2], kept[1::2]
+            while len(series) < draws:
+                chains.advance(thin)
+                [state] = chains.groups
+                series.append(watch(state.batch, state.parameters, rng))
                 if len(kept) * draws < len(series) * settings.kept:
-                    kept.append(self._completed(sweep[0], rng))
+                    kept.append(self.completed(state.batch, rng))
             by_quantity = np.stack(series, axis=-1)
             if len(self.rows.gappy) and not self.draws_gaps:  # each chain has its own filling
                 by_quantity -= by_quantity.mean(axis=-1, keepdims=True)
             if draws < _FEWEST_JUDGED or 2 * thin * draws * self._work > _MOST_WORK:
                 break
-            if (
-                array_stats.ess(by_quantity, method="mean").min()
-                > _LEAST_WORTH * by_quantity[0].size
-            ):
+            # A series can mix well in its mean and slowly in its scale, which only R-hat shows.
+            is_quick = autocorrelation_time(by_quantity) < _MAX_TIME
+            if is_quick and not np.any(rank_diagnostics(by_quantity)[0] > MAX_R_HAT):
                 break
         if names:
             warn_unless_converged(by_quantity, watch.quantities)
         return kept
 
-    def _completed(self, state: Batch, rng: np.random.Generator) -> Batch:
+    def completed(self, state: Batch, rng: np.random.Generator) -> Batch:
         """Add any ridge part to the slopes."""
         ridge, drawn = self.ridge, state.regression
         if not (ridge and drawn):
@@ -183,27 +189,40 @@ class Posterior:
         gaps = (n_gappy + 4 * width) * width**2 if self.draws_gaps else 0
         return int(gaps + n_targets**2 * (n_targets + depth) // 8 + 100 * depth * self.n_strong)
 
-    def _sweeps(
-        self, chains: int, rng: np.random.Generator
-    ) -> Iterator[tuple[Batch, Parameters | None]]:
-        starts = self.completions[np.arange(chains) % len(self.completions)]
-        x, labelled = self.rows.scatters(starts if len(self.rows.gappy) else starts[:1])
-        redraw = GapMoves(self.rows, self.prior, starts[0]) if self.draws_gaps else None
-        ridge, drawn = self.ridge, None
-        while True:
-            if ridge and not ridge.rank:
-                drawn = ridge.independent(labelled, ridge.log_variances(labelled, chains, rng), rng)
-            elif ridge:
-                drawn = (
-                    ridge.step(labelled, drawn, rng)
-                    if drawn
-                    else ridge.start(labelled, chains, rng)
-                )
-            batch = Batch(chains, x, labelled, drawn)
-            parameters = self.parameters(self._completed(batch, rng), rng) if redraw else None
-            yield batch, parameters
-            if redraw and parameters:
-                x, labelled = self.rows.scatters(redraw(parameters, rng))
+
+@dataclass(frozen=True)
+class _State(ChainState):
+    """The last sweep's draws. There are `parameters` only if the gaps are to be drawn from them."""
+
+    batch: Batch
+    parameters: Parameters | None = None
+
+
+class _Sweep(Kernel[_State]):
+    """Draws the gaps given the parameters, and then the regression given the completed rows."""
+
+    def __init__(self, posterior: Posterior, chains: int) -> None:
+        self._posterior, rows = posterior, posterior.rows
+        starts = posterior.completions[np.arange(chains) % len(posterior.completions)]
+        self._redraw = GapMoves(rows, posterior.prior, starts[0]) if posterior.draws_gaps else None
+        x, labelled = rows.scatters(starts if len(rows.gappy) else starts[:1])
+        self.start = _State(Batch(chains, x, labelled, None))
+
+    def step(self, state: _State, rng: np.random.Generator) -> tuple[_State, Info]:
+        posterior, ridge, last = self._posterior, self._posterior.ridge, state.batch
+        chains, x, labelled, drawn = last.count, last.x, last.labelled, last.regression
+        if self._redraw and state.parameters:
+            x, labelled = posterior.rows.scatters(self._redraw(state.parameters, rng))
+        if ridge and not ridge.rank:
+            drawn = ridge.independent(labelled, ridge.log_variances(labelled, chains, rng), rng)
+        elif ridge:
+            drawn = (
+                ridge.step(labelled, drawn, rng) if drawn else ridge.start(labelled, chains, rng)
+            )
+        batch = Batch(chains, x, labelled, drawn)
+        if not self._redraw:
+            return _State(batch), {}
+        return _State(batch, posterior.parameters(posterior.completed(batch, rng), rng)), {}
 
 
 def intercepts(batch: Batch, rng: np.random.Generator) -> Array:

@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 from conjmc.likelihoods.softmax import Items, Softmax
+from conjmc.mcmc.kernels.hmc import StepSize
 from conjmc.routes.factor.kernels import expansion
 from conjmc.routes.factor.kernels.conditionals import Groups
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianState, HamiltonianSweep, Tuning
@@ -80,7 +81,7 @@ def worst_score(case, repeats):
         sweep = Sweep(model, CASES[case][0])
         state = sweep.start(np.stack([loadings] * 6), np.stack([u] * 6), rng)
         for _ in range(6):
-            state = sweep(state, rng)
+            state, _ = sweep.step(state, rng)
         after = [features(model, *chain) for chain in zip(state.loadings, state.u, strict=True)]
         changes.append(np.mean(after, axis=0) - features(model, loadings, u))
     return np.abs(stats.ttest_1samp(changes, 0).statistic).max()
@@ -134,10 +135,10 @@ def test_the_hamiltonian_sweep_keeps_the_joint_distribution():
         )
         sweep = HamiltonianSweep(model, prior, Softmax(items, WIDTH))
         start = [np.stack([x] * 6) for x in (loadings, u, scores)]
-        tuning = Tuning(0.5, 3, np.ones(rows), np.full(free.shape, 4.0))
+        tuning = Tuning(StepSize(0.5), 3, np.ones(rows), np.full(free.shape, 4.0))
         state = HamiltonianState(*start, sweep.log_likelihood(start[0], start[2]), tuning)
         for _ in range(5):
-            state = sweep(state, rng)
+            state, _ = sweep.step(state, rng)
         after = [
             [*features(model, *chain[:2]), chain[2]]
             for chain in zip(state.loadings, state.u, state.log_likelihood, strict=True)

@@ -135,7 +135,7 @@ def test_the_mass_of_normal_data_follows_its_marginal_likelihood():
     with pm.Model() as model:
         mu = pm.Normal("z", shape=(120, 2)) @ pm.Normal("w", shape=(2, 8))
         pm.Normal("x", mu[row, column], 0.7, observed=x[row, column])
-    sweep = gibbs.prepare(Planner(read_model(model)).draft.parts[0].factors).sweep
+    sweep = Planner(read_model(model)).draft.parts[0].sampler.sweep
     rng = np.random.default_rng(0)
     w = rng.normal(size=(8, 2)) * np.array([np.ones(8), rng.choice([-1, 1], 8)])[..., None]
     expected = [

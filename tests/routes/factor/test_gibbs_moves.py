@@ -124,7 +124,7 @@ def sweep_score(case, monkeypatch):
     model, prior = build(rng.normal(size=(rows, len(places[0]))), counts, *places)
     loadings, u, weights = posterior_draws(model, rng)
     sweep = Sweep(model, prior)
-    state, _ = sweep.paced(sweep.start(loadings, u, rng))
+    state = sweep.retuned(sweep.start(loadings, u, rng))
     assert state.weak.unknowns >= {1, 2, model.unknowns - 1}
 
     def measured(state):
@@ -137,7 +137,7 @@ def sweep_score(case, monkeypatch):
     before = measured(state)
     with np.errstate(all="ignore"):
         for _ in range(3):
-            state = sweep(state, rng)
+            state, _ = sweep.step(state, rng)
     return worst_score(measured(state) - before, weights)
 
 

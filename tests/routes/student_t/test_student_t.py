@@ -9,8 +9,8 @@ import conjmc
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.kernels.tries import Walk
 from conjmc.plan import Planner
-from conjmc.routes.student_t import sweep as student_t_sweep
 from conjmc.routes.student_t.jumps import find_jumps
+from conjmc.routes.student_t.sweep import RESIDUALS, StudentTState, StudentTSweep
 from tests.oracles import LEAST_P
 
 RNG = np.random.default_rng(0)
@@ -98,17 +98,15 @@ def test_the_sweep_keeps_the_joint_distribution():
         effect, spreads = rng.normal(0, spread, 3), sigma / np.sqrt(rng.gamma(nu / 2, 2 / nu, 9))
         pm.set_data({"data": (y := rng.normal(effect[group], spreads))}, model)
         part = Planner(read_model(model)).draft.parts[-1].mixture
-        walks = (
-            Walk(np.tile(x, (40, 1)), 0.7 * np.eye(len(x)), np.full(len(x), 0.3))
-            for x in (logs[:1], logs[1:])
-        )
-        state = student_t_sweep.StudentTState(*walks, np.tile(spreads, (40, 1)))
+        points = (np.tile(x, (40, 1)) for x in (logs[:1], logs[1:], spreads))
+        state = StudentTState(*points, *(Walk(0.7 * np.eye(n), np.full(n, 0.3)) for n in (1, 2)))
         point = {"spread": spread[None], "effect": effect[None]}
         [jump] = find_jumps(part, point, {"nu": nu[None], "sigma": sigma[None]})
         for _ in range(6):
-            state, info = student_t_sweep.sweep(part, state, rng, [jump])
+            state, _ = StudentTSweep(part, [jump]).step(state, rng)
+        del state.draws[RESIDUALS]
         changes.append(
-            features(y, state.spreads, **info.draws)
+            features(y, state.spreads, **state.draws)
             - features(y, spreads, effect, spread, nu, sigma)
         )
     assert stats.ttest_1samp(changes, 0).pvalue.min() > LEAST_P

@@ -1,12 +1,12 @@
 """One sweep of the Gibbs sampler."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
+from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.collapse import Collapse, Weak
 from conjmc.routes.factor.kernels.compress import compress
@@ -18,7 +18,7 @@ from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
 
 # The sweeps for each draw, from each autocorrelation time on. With a longer one, sound chains of
-# 500 draws often fail split R-hat. The counts are odd, since two overshoots undo each other.
+# 500 draws often fail R-hat. The counts are odd, since two overshoots undo each other.
 _THINNING = {0: 1, 3: 3, 8: 5, 14: 7}
 # Squares mix more slowly the larger the overshoot, which thinning makes up for.
 _THINNED_OVERSHOOT = 0.8
@@ -26,36 +26,46 @@ _PRODUCTS_PER_ELEMENT = 100  # of a matrix product, in the time of one element o
 
 
 @dataclass(frozen=True)
-class FactorState:
-    """Each has a first axis of chains. `scores` are those of the compressed rows."""
+class FactorState(ChainState):
+    """Loadings, precisions and scores. For normal data, the scores are of the compressed rows."""
 
     loadings: Array
     u: Array
     scores: Array
 
-    def map(self, function: Callable[[Array], Array]) -> Self:
-        """With `function` applied to all that has an axis of chains."""
-        return dataclasses.replace(self, **{k: function(x) for k, x in self._arrays().items()})
 
-    def joined(self, others: Sequence[Self]) -> Self:
-        arrays = [state._arrays() for state in (self, *others)]
-        return dataclasses.replace(
-            self, **{k: np.concatenate([own[k] for own in arrays]) for k in arrays[0]}
-        )
+class FactorSweep[State](Kernel[State]):
+    """A kernel for a factor model.
 
-    def _arrays(self) -> dict[str, Array]:
-        return {k: x for k, x in vars(self).items() if isinstance(x, np.ndarray)}
+    One chain's sweep computes about `work` array elements. A difference between two values of
+    `log_mass` may be wrong by `bias`.
+    """
+
+    work: int
+    bias: float = 0
+
+    @abstractmethod
+    def log_mass(self, state: State) -> Array:
+        """A rough log mass of the mode that each chain is in."""
+
+    @abstractmethod
+    def thin(self, time: float) -> int:
+        """The sweeps to take for each draw, given the autocorrelation time."""
+
+    @abstractmethod
+    def retuned(self, state: State, thin: int = 1) -> State:
+        """The state to go on from, after the search or a stage of the warm-up."""
 
 
 @dataclass(frozen=True)
 class GibbsState(FactorState):
-    """`weak` are the precisions that get collapsed moves; none do until the state is `paced`."""
+    """`weak` are the precisions that get collapsed moves; none do until it is `retuned`."""
 
     weak: Weak = dataclasses.field(default_factory=Weak)
     overshoot: float = OVERSHOOT
 
 
-class Sweep:
+class Sweep(FactorSweep[GibbsState]):
     def __init__(self, model: FactorModel, prior: PrecisionPrior) -> None:
         self._model, self._prior = model, prior
         self.rows = compress(model.table, model.latent)
@@ -65,15 +75,11 @@ class Sweep:
         self._reflect = Reflection(model, self._given.pinned_log_likelihood)
         self._is_held = np.ones((len(self.rows.table.values), 1))  # from sweep to sweep
         self._is_held[self.rows.empty] = 0
-
-    @property
-    def work(self) -> int:
-        """About how many array elements one chain's sweep computes."""
         table, width = self.rows.table, self._model.free.shape[1]
         matrices = (
             len(table.counts) + len(self._model.free) + table.counts.size / _PRODUCTS_PER_ELEMENT
         )
-        return int(table.values.size + width**2 * matrices)
+        self.work = int(table.values.size + width**2 * matrices)
 
     def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> GibbsState:
         return GibbsState(
@@ -84,17 +90,15 @@ class Sweep:
         scores, *fit = self._given.integrated(state.loadings, state.u)
         return log_mass(self._model, self._prior, (state.loadings, state.u, scores), *fit)
 
-    def paced(self, state: GibbsState, autocorrelation_time: float = 1) -> tuple[GibbsState, int]:
-        """The state to go on from after the warm-up, and the sweeps to take for each draw."""
-        thin = max(count for time, count in _THINNING.items() if not autocorrelation_time < time)
+    def thin(self, time: float) -> int:
+        return max(count for least, count in _THINNING.items() if not time < least)
+
+    def retuned(self, state: GibbsState, thin: int = 1) -> GibbsState:
         weak = self._collapse.weak(state.weak, self._given, state.scores, state.loadings, state.u)
         overshoot = OVERSHOOT if thin == 1 else _THINNED_OVERSHOOT
-        return dataclasses.replace(state, weak=weak, overshoot=overshoot), thin
+        return dataclasses.replace(state, weak=weak, overshoot=overshoot)
 
-    def __call__(
-        self, state: GibbsState, rng: np.random.Generator, adapt: bool = False
-    ) -> GibbsState:
-        """There is nothing to `adapt`."""
+    def step(self, state: GibbsState, rng: np.random.Generator) -> tuple[GibbsState, Info]:
         model, given, last, u = self._model, self._given, state.loadings, state.u.copy()
         terms, overshoot = given.score_terms(last, u), state.overshoot
         by_row = overshoot * self._is_held
@@ -120,7 +124,7 @@ class Sweep:
         scores = design[..., : model.latent]
         if model.unknowns > 1:
             u = self._prior.update(u, model.tallies, model.squares(scores, loadings, cells), rng)
-        return GibbsState(loadings, u, scores, state.weak, overshoot)
+        return GibbsState(loadings, u, scores, state.weak, overshoot), {}
 
 
 def _fresh(overshoot: Array | float) -> Array:

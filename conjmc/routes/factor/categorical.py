@@ -1,0 +1,58 @@
+"""The sampler for a factor model of categorical data."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from conjmc.likelihoods.softmax import Softmax
+from conjmc.mcmc.convergence import autocorrelation_time
+from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.kernels.hmc import TARGET_ACCEPT
+from conjmc.mcmc.stream import Request
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.guard import check_density
+from conjmc.routes.factor.kernels.hamiltonian import HamiltonianState, HamiltonianSweep
+from conjmc.routes.factor.kernels.start import prior_precisions, small_start
+from conjmc.routes.factor.read.component import FactorComponent
+from conjmc.routes.factor.sampler import FactorSampler
+from conjmc.routes.factor.watch import Watch
+
+_STARTS = 3  # for each chain, in each round
+_THINNED_DRAWS = 500  # for which the sweep's thinning is enough
+
+
+class CategoricalSampler(FactorSampler[HamiltonianState]):
+    has_scores = True
+    sweep: HamiltonianSweep
+
+    def __init__(self, part: FactorComponent, likelihood: Softmax) -> None:
+        self.part, self.sweep = part, HamiltonianSweep(part.model, part.prior, likelihood)
+        self._u = prior_precisions(part.model, part.prior)
+
+    def check(self) -> None:
+        loadings, _ = small_start(self.part.model, self._u, False, np.random.default_rng(0))
+        check_density(self.part, self.sweep, loadings, self._u)
+
+    def _starts(
+        self, request: Request, rng: np.random.Generator, given: Mapping[str, Array]
+    ) -> HamiltonianState:
+        part, u = self.part, self._u
+        points = [(*small_start(part.model, u, index > 0, rng), u) for index in range(_STARTS)]
+        if given:
+            loadings, scores = small_start(part.model, u, False, rng)
+            loadings, u = self._overridden(given, loadings, u, rng)
+            # Scores at random would wear the user's loadings down before they came to fit them.
+            points.append((loadings, part.scores(given, 0 * scores), u))
+        loadings, scores, u = (np.stack(x) for x in zip(*points, strict=True))
+        target_accept = request.options.get("target_accept") or TARGET_ACCEPT
+        return self.sweep.start(loadings, u, scores, target_accept)
+
+    def _finish_warm_up(
+        self, chains: Chains[HamiltonianState], watch: Watch, series: Array, request: Request
+    ) -> None:
+        # Sweeps are expensive, and the more draws there are, the more alike they may be.
+        self._retune(chains, autocorrelation_time(series) / max(request.draws / _THINNED_DRAWS, 1))
+
+    def _scores(self, states: Mapping[str, Array], turns: Array, rng: np.random.Generator) -> Array:
+        latent = self.part.model.latent
+        return np.asarray(states["scores"] @ turns[:, :latent, :latent])

@@ -1,0 +1,109 @@
+"""The sampler for a factor model of normal data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from conjmc import limits
+from conjmc.mcmc.convergence import autocorrelation_time
+from conjmc.mcmc.driver import MIN_TUNE, Chains
+from conjmc.mcmc.stream import Request
+from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.parallel import in_chunks
+from conjmc.routes.factor.guard import check_conditionals
+from conjmc.routes.factor.kernels.conditionals import Conditionals
+from conjmc.routes.factor.kernels.start import Starts
+from conjmc.routes.factor.kernels.sweep import GibbsState, Sweep
+from conjmc.routes.factor.read.component import FactorComponent
+from conjmc.routes.factor.sampler import FactorSampler
+from conjmc.routes.factor.watch import Watch
+
+_LIGHT_WORK, _BRANCH_WORK = 10_000, 50_000
+_LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
+_CHEAP_DEMAND = 1.5  # how much sooner a small model is thinned, since branches make that cheap
+_MEASURED_TIMES = 30  # the length of a run that measures an autocorrelation time
+
+
+class NormalSampler(FactorSampler[GibbsState]):
+    has_scores = False
+    sweep: Sweep
+
+    def __init__(self, part: FactorComponent) -> None:
+        self.part, self.sweep = part, Sweep(part.model, part.prior)
+        with self._unless_singular():
+            self._guesses = Starts(part.model, self.sweep.rows.table, part.prior)
+
+    def check(self) -> None:
+        with self._unless_singular():  # no chain starts from the guard's point
+            check_conditionals(self.part, *self._guesses.spectral(np.random.default_rng(0)))
+
+    def as_if(self, rows: int) -> "NormalSampler":
+        """For this many rows with the mean and covariance of the model's. It draws no scores."""
+        part, table = self.part, self.part.model.table
+        if rows == len(table.values):
+            return self
+        if table.weights is not None or np.any(table.fixed != 1) or not len(self.sweep.rows.empty):
+            raise ValueError(
+                "Only a complete table that can be compressed can stand for more rows."
+            )
+        table = replace(table, copies=rows / len(table.values))
+        return NormalSampler(replace(part, model=replace(part.model, table=table)))
+
+    @cached_property
+    def _uncompressed(self) -> Conditionals:
+        return Conditionals(self.part.model, self.part.model.table)
+
+    def _starts(
+        self, request: Request, rng: np.random.Generator, given: Mapping[str, Array]
+    ) -> GibbsState:
+        part, count = self.part, _LIGHT_STARTS if self.sweep.work <= _LIGHT_WORK else _HEAVY_STARTS
+        spectral = self._guesses.spectral(rng)
+        loadings, u = self._guesses.pivoted(count - 1 + bool(given), spectral[1], rng)
+        if not part.score_names.isdisjoint(given):
+            scores = part.scores(given, rng.standard_normal(part.places.scores.shape))
+            design = self._uncompressed.with_fixed(scores[None])
+            [loadings[0]] = self._uncompressed.loadings(design, u[0][None], 0 * loadings[0][None])
+        if given:
+            loadings[0], u[0] = self._overridden(given, loadings[0], u[0], rng)
+        return self.sweep.start(
+            np.stack([*loadings, spectral[0]]), np.stack([*u, spectral[1]]), rng
+        )
+
+    def _finish_warm_up(
+        self, chains: Chains[GibbsState], watch: Watch, series: Array, request: Request
+    ) -> None:
+        time, tune = autocorrelation_time(series), request.tune
+        # A long time is only bounded by a short run. Measuring it costs little beside the draws.
+        longer = min(round(_MEASURED_TIMES * time), request.draws)
+        if tune >= MIN_TUNE and longer > 2 * series.shape[-1]:
+            self._retune(chains, 1)
+            time, tune = autocorrelation_time(self._monitored(chains, watch, longer)), tune + longer
+            if time > longer / 2:  # the chains are in different modes, which no thinning mends
+                self._retune(chains, 1)
+                return
+        max_branches = _BRANCH_WORK // self.sweep.work
+        self._retune(chains, time * (_CHEAP_DEMAND if max_branches > 1 else 1))
+        chains.branch(request.draws, tune, time, max_branches)
+
+    def _scores(self, states: Mapping[str, Array], turns: Array, rng: np.random.Generator) -> Array:
+        """They are drawn afresh, as the chain has only those of the compressed rows."""
+        model, given, loadings, u = (
+            self.part.model,
+            self._uncompressed,
+            states["loadings"],
+            states["u"],
+        )
+        scores = np.empty((len(u), len(model.table.values), model.latent))
+        size = scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2
+        chunks = list(spans(len(u), max(limits.CHUNK_MATRIX // size, 1)))
+
+        def fill(task: tuple[slice, np.random.Generator]) -> None:
+            span, rng = task
+            scores[span] = given.scores(
+                loadings[span], u[span], rng.standard_normal(scores[span].shape)
+            )
+
+        in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
+        return scores

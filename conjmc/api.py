@@ -15,7 +15,7 @@ from conjmc.graph.density.sizes import Sizes
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
-from conjmc.mcmc.room import fitted_to_memory
+from conjmc.mcmc.memory import fitted_to_memory
 from conjmc.options import check_counts, generator, needing_pymc
 from conjmc.plan import Plan, Planner, make_plan, routes
 from conjmc.results.explanation import Explanation, explain_plan

@@ -1,4 +1,4 @@
-"""Draws from a plan's parts piece by piece, and keeps only what was asked for."""
+"""Draws from a plan's parts chunk by chunk, and keeps only what was asked for."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,9 @@ from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.mcmc import interrupts
 from conjmc.mcmc.convergence import warn_of_divergences, warn_unless_converged
-from conjmc.mcmc.monitor import progress
+from conjmc.mcmc.memory import check_memory
 from conjmc.mcmc.naming import Names
-from conjmc.mcmc.room import check_memory
+from conjmc.mcmc.progress import progress
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks, one_blas_thread
@@ -28,13 +28,13 @@ _SHARED_BYTES = 2**22
 _TUNE = 200
 # How the statistics of several samplers are pooled. Of any other, such as `diverging`, the largest.
 _POOLS: dict[str, np.ufunc] = {"lp": np.add, "acceptance_rate": np.minimum, "step_size": np.minimum}
-_PIECE_COPIES = 5  # with the temporaries that it is made from
-_WATCHED_BYTES = 1000  # of a draw, for checking a chain
+_CHUNK_COPIES = 5  # with the temporaries that it is made from
+_MONITORED_BYTES = 1000  # of a draw, for checking a chain
 
 
 @dataclass(frozen=True)
 class Run:
-    """`draws` have the names that were asked for. They and `stats` are (chains, draws, ...)."""
+    """A run's result. The `draws` that were asked for, and `stats`, are (chains, draws, ...)."""
 
     draws: Mapping[str, Array]
     stats: Mapping[str, Array]
@@ -51,9 +51,10 @@ def run(
     options: Mapping[str, Any] | None = None,
     besides: Mapping[str, int] | None = None,
 ) -> Run:
-    """`options` are those of `pm.sample`, which runs on the `model`'s parts that are left to it.
+    """Draw the variables in `names`.
 
-    There must also be room for the bytes a draw of `besides`, which the caller adds afterwards.
+    `options` are those of `pm.sample`, which runs on the `model`'s parts that are left to it.
+    There must also be memory for the bytes a draw of `besides`, which the caller adds afterwards.
     """
     start, options, draws, chains = time.perf_counter(), options or {}, int(draws), int(chains)
     graph, sizes, is_sampled = plan.graph, plan.sizes, plan.needs_sampler
@@ -62,8 +63,8 @@ def run(
     drawn = sum(sizes.of[name] for name in _drawn(plan, needed))
     step = max(limits.CHUNK_DRAW_BYTES // max(chains * drawn, 1), 1)
     held = {name: sizes.of[name] for name in names} | dict(besides or {})
-    working = _PIECE_COPIES * chains * min(step, draws) * drawn
-    check_memory(held, chains * draws, working + is_sampled * chains * draws * _WATCHED_BYTES)
+    working = _CHUNK_COPIES * chains * min(step, draws) * drawn
+    check_memory(held, chains * draws, working + is_sampled * chains * draws * _MONITORED_BYTES)
 
     shown = is_sampled and bool(options.get("progressbar")) and not options.get("quiet")
     tune = _TUNE if options.get("tune") is None else options["tune"]
@@ -103,20 +104,20 @@ def run(
 
 def _review(streams: Sequence[Stream], done: int, draws: int, check_convergence: bool) -> None:
     try:
-        watched = [found for stream in streams if (found := stream.reviewed(done))]
+        monitored = [found for stream in streams if (found := stream.reviewed(done))]
     except Refused as refused:
         if done == draws:
             raise
         # `pm.sample` must not take over from a user who wants to stop.
         raise ValueError(f"The draws up to the interrupt cannot be used. {refused}") from None
-    if watched and check_convergence:
+    if monitored and check_convergence:
         warn_of_divergences(sum(stream.divergences for stream in streams))
-        series, quantities = zip(*watched, strict=True)
+        series, quantities = zip(*monitored, strict=True)
         warn_unless_converged(np.concatenate(series), [x for some in quantities for x in some])
 
 
 class _Record:
-    """Completes the samplers' pieces, and stores the draws of `names`. `done` are whole."""
+    """Completes the samplers' chunks, and stores the draws of `names`. `done` are whole."""
 
     def __init__(self, plan: Plan, parts: Sequence[Part], names: Sequence[str], draws: int) -> None:
         self._parts = parts
@@ -125,12 +126,12 @@ class _Record:
         self._stats: dict[str, Array] = {}
 
     def add(
-        self, pieces: Sequence[Chunk], chains: int, length: int, rng: np.random.Generator
+        self, chunks: Sequence[Chunk], chains: int, length: int, rng: np.random.Generator
     ) -> None:
         graph, sizes = self._plan.graph, self._plan.sizes
-        sampled = {name: end_to_end(x) for piece in pieces for name, x in piece.draws.items()}
+        sampled = {name: end_to_end(x) for chunk in chunks for name, x in chunk.draws.items()}
         drawn = by_chain(self._plan.completed(sampled, rng, chains * length), chains)
-        self._store(self._stats, self._pooled(pieces), self.done)
+        self._store(self._stats, self._pooled(chunks), self.done)
         self._store(self._draws, {n: drawn[n] for n in self._names if n in drawn}, self.done)
         if computed := [name for name in self._names if name in graph.deterministics]:
             size = chains * (sizes.peak + sum(sizes.of[name] for name in computed))
@@ -159,12 +160,12 @@ class _Record:
             else:
                 np.copyto(target, values)
 
-    def _pooled(self, pieces: Sequence[Chunk]) -> dict[str, Array]:
+    def _pooled(self, chunks: Sequence[Chunk]) -> dict[str, Array]:
         """The statistics of all the samplers, as of one. PyMC's keep their names."""
         stats: dict[str, Array] = {}
-        for part, piece in zip(self._parts, pieces, strict=True):
+        for part, chunk in zip(self._parts, chunks, strict=True):
             is_beside_pymc = self._plan.fallback not in (None, part)
-            for name, values in piece.stats.items():
+            for name, values in chunk.stats.items():
                 pool = _POOLS.get(name, np.maximum)
                 key = f"{part.route}_{name}" if is_beside_pymc and name in _POOLS else name
                 stats[key] = pool(stats[key], values) if key in stats else values

@@ -19,7 +19,7 @@ from conjmc.checks.ranks import rounding_error
 from conjmc.checks.simulation import LogDensities, Simulator
 from conjmc.checks.uniformity import LEAST_DRAWS, MOST_DRAWS, Orders, check_ranks, to_orders
 from conjmc.graph.read.pymc_model import model_in_context
-from conjmc.mcmc.monitor import progress
+from conjmc.mcmc.progress import progress
 from conjmc.numerics.arrays import Array
 from conjmc.options import check_counts, generator
 from conjmc.results.tree import Labels

@@ -24,8 +24,9 @@ class Items:
 
 
 class Softmax:
-    """Loadings are (chains, columns, M), and the design, scores over known ones, is (chains, M, n).
+    """The log likelihood and its derivatives.
 
+    Loadings are (chains, columns, M), and the design, scores over known ones, is (chains, M, n).
     The items are ordered by their number of levels, the most first, and the contrasts by level. So
     those of any one level are a slab that lines up with the first items, whatever their sizes.
     Gradients only steer proposals, so they are in single precision. The likelihood is not.

@@ -113,13 +113,13 @@ def warn_unless_converged(series: Array, quantities: Sequence[Quantity]) -> None
     sentences = [f"The chains have not converged: {described(failed[0])}."]
     if len(series) > 1:
         others = len(failed) - 1
-        sentences.append(f"Other quantities that fail: {others} of {len(series) - 1} watched.")
+        sentences.append(f"Other quantities that fail: {others} of {len(series) - 1} monitored.")
     predictive = [index for index in failed if quantities[index].predictive]
     if predictive:
         cause = "" if predictive[0] == failed[0] else f": {described(predictive[0])}"
         sentences.append(f"Predictions are affected{cause}.")
     elif all(quantities[index].predictive is False for index in failed):
-        sentences.append("Predictions are not affected: all that is watched for them passes.")
+        sentences.append("Predictions are not affected: all that is monitored for them passes.")
     _log.warning("%s Take more draws.", " ".join(sentences))
 
 

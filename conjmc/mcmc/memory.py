@@ -1,12 +1,55 @@
-"""How much more memory this process may use."""
+"""Refuses, before any sampling, a request whose result does not fit in memory."""
 
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+from conjmc.errors import quoted
 
 _GROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # cgroups 2 and 1
+_SURELY_FITS = 2**24
+_PYMC_TUNE = 400  # the least that its samplers take by default
+
+
+def check_memory(held: Mapping[str, int], count: int, besides: int = 0) -> None:
+    """`held` has the bytes of one draw of each thing that is kept for all `count` draws."""
+    if _fits(needed := count * sum(held.values()) + besides):
+        return
+    largest = max(held.values(), default=0)
+    names = [name for name, size in held.items() if 10 * size >= largest]
+    raise ValueError(
+        f"Sampling needs {needed / 1e9:,.2f} GB, above all for the draws of {quoted(names)}, but "
+        f"this process may use only {available() / 1e9:,.2f} GB more. Take fewer `draws`, "
+        "or give `var_names` that leave out what is large."
+    )
+
+
+def fitted_to_memory(
+    options: Mapping[str, Any], sizes: Mapping[str, int], kept: Iterable[str], free: Iterable[str]
+) -> dict[str, Any]:
+    """The options of `pm.sample`, with a sampler that can store the names in `kept`."""
+    options = dict(options)
+    if options.get("trace") is not None:  # it may be on disk
+        return options
+    # PyMC stores the warm-up too, and copies the draws into its result.
+    tune = _PYMC_TUNE if options.get("tune") is None else options["tune"]
+    count = int(options["chains"]) * (2 * int(options["draws"]) + int(tune))
+    held = {name: sizes[name] for name in kept}
+    # The other samplers store every free variable, whatever `var_names` says.
+    with_free = held | {name: sizes[name] for name in free}
+    if options.get("nuts_sampler") not in (None, "pymc"):
+        held = with_free
+    elif not _fits(count * sum(with_free.values())):
+        options["nuts_sampler"] = "pymc"
+    check_memory(held, count)
+    return options
+
+
+def _fits(needed: int) -> bool:
+    return needed < _SURELY_FITS or needed <= available()
 
 
 def available(root: Path = Path("/")) -> float:
@@ -34,8 +77,8 @@ def _of_groups(root: Path) -> Iterator[int]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controller, group = line.split(":", 2)
         if name := _GROUP_LIMITS.get(controller):
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
+            path = Path(group.lstrip("/"))
+            for folder in (path, *path.parents):
                 limit = _read(root / "sys/fs/cgroup" / controller / folder / name).strip()
                 if limit.isdigit():
                     yield int(limit)

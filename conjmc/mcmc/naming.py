@@ -1,4 +1,4 @@
-"""Names what a sampler watches as the user would: by variable, and by label or position."""
+"""Names what a sampler monitors as the user would: by variable, and by label or position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How samplers hand over their draws: a few at a time, so that none has to hold them all."""
+"""How samplers return their draws: a few at a time, so that none has to hold them all."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Request:
     Attributes
     ----------
     step
-        The most draws of each chain that a piece may have.
+        The most draws of each chain that a chunk may have.
     shown
         Whether to show progress.
     starts
@@ -47,12 +47,12 @@ class Request:
 class Chunk:
     """The next draws of every chain. Each array is (chains, draws, ...).
 
-    `watched` has the quantities that tell of convergence on its last axis.
+    `monitored` has the quantities that tell of convergence on its last axis.
     """
 
     draws: Mapping[str, Array]
     stats: Mapping[str, Array] = field(default_factory=dict)
-    watched: Array | None = None
+    monitored: Array | None = None
 
     @property
     def length(self) -> int:
@@ -74,39 +74,39 @@ class Chunk:
 
 
 class Stream:
-    """One sampler's pieces, cut to the lengths that they are asked for in.
+    """One sampler's chunks, cut to the lengths that they are asked for in.
 
-    `review` is given the watched series (quantity, chain, draw) in the end. It raises `Refused` if
+    In the end `review` gets the monitored series (quantity, chain, draw). It raises `Refused` if
     the draws are not to be used, or returns the series to check for convergence, and what each is.
     """
 
     def __init__(
-        self, pieces: Iterator[Chunk], review: Review | None = None, tuning_steps: int = 0
+        self, chunks: Iterator[Chunk], review: Review | None = None, tuning_steps: int = 0
     ) -> None:
-        self._pieces, self._review, self.tuning_steps = pieces, review, tuning_steps
+        self._chunks, self._review, self.tuning_steps = chunks, review, tuning_steps
         self._waiting: Chunk | None = None
-        self._watched: list[Array] = []
+        self._monitored: list[Array] = []
         self.divergences = 0
 
     def peek(self) -> Chunk:
         """The draws that can be taken. The sampler runs on if there are none."""
         if self._waiting is None:
-            self._waiting = next(self._pieces)
-            if self._waiting.watched is not None:
-                self._watched.append(self._waiting.watched)
+            self._waiting = next(self._chunks)
+            if self._waiting.monitored is not None:
+                self._monitored.append(self._waiting.monitored)
         return self._waiting
 
     def take(self, length: int) -> Chunk:
-        piece = self.peek()
-        self._waiting = piece[length:] if length < piece.length else None
-        if self._review and "diverging" in piece.stats:  # PyMC reviews its own draws
-            self.divergences += int(piece.stats["diverging"][:, :length].sum())
-        return piece[:length]
+        chunk = self.peek()
+        self._waiting = chunk[length:] if length < chunk.length else None
+        if self._review and "diverging" in chunk.stats:  # PyMC reviews its own draws
+            self.divergences += int(chunk.stats["diverging"][:, :length].sum())
+        return chunk[:length]
 
     def reviewed(self, draws: int) -> tuple[Array, Sequence[Quantity]] | None:
         if self._review is None:
             return None
-        return self._review(np.moveaxis(np.concatenate(self._watched, axis=1)[:, :draws], -1, 0))
+        return self._review(np.moveaxis(np.concatenate(self._monitored, axis=1)[:, :draws], -1, 0))
 
 
 def lengths(total: int, step: int) -> Iterator[int]:

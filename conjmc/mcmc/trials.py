@@ -17,13 +17,16 @@ SWEEPS = 30
 _RECORDS = 8  # of each trial, from its second half
 _NEGLIGIBLE = 5.0  # this much less log mass, beyond the errors
 _APART = 5.0  # standard deviations, in some quantity
-_ROUNDS, _MOST_ROUNDS = 3, 6
+_ROUNDS, _MAX_ROUNDS = 3, 6
 _COMMON = 0.75  # the share of contenders among the runs at which one round will do
 _FINALISTS, _FINAL_LENGTHS = 3, (1, 4)
 
 
 class Explorer[State](Protocol):
-    """`bias` is how wrong a difference of log masses may be, however long the trials."""
+    """Makes a model's starts and trial runs.
+
+    `bias` is how wrong a difference of log masses may be, however long the trials.
+    """
 
     bias: float
 
@@ -53,7 +56,7 @@ class _Trial[State]:
 def search[State](explorer: Explorer[State], chains: int) -> list[State]:
     """A state for each chain. The search is longer the more its runs disagree."""
     trials = list[_Trial[State]]()
-    for done in range(1, _MOST_ROUNDS + 1):
+    for done in range(1, _MAX_ROUNDS + 1):
         starts = [(c, x) for c in range(chains) for x in explorer.starts(c, done == 1)]
         fresh = _try(explorer, starts, 1)
         # A run that is elsewhere may only be slow, and may yet end up higher.
@@ -67,7 +70,9 @@ def search[State](explorer: Explorer[State], chains: int) -> list[State]:
     for length in _FINAL_LENGTHS:
         if _apart(_best(contenders), contenders).any():
             finalists = [
-                x for c in range(chains) for x in _finalists(_own(trials, c, explorer.bias))
+                x
+                for c in range(chains)
+                for x in _finalists(_chain_contenders(trials, c, explorer.bias))
             ]
             trials = _try(explorer, [(x.chain, x.state) for x in finalists], length)
             contenders = _contenders(trials, explorer.bias)
@@ -76,12 +81,12 @@ def search[State](explorer: Explorer[State], chains: int) -> list[State]:
     taken = dict[int, _Trial[State]]()
     for chain in (*range(chains), 0):
         others = [x for x in taken.values() if x.chain != chain]
-        taken[chain] = _farthest(_own(trials, chain, explorer.bias), others)
+        taken[chain] = _farthest(_chain_contenders(trials, chain, explorer.bias), others)
     return [x.state for x in taken.values()]
 
 
 def most_disputed(values: Array, count: int, least: float = -np.inf) -> Array:
-    """The quantities of (chain, draw, quantity) whose variance between chains is largest.
+    """Which quantities of (chain, draw, quantity) have the largest variance between chains.
 
     It is measured in variances within them, and must be above `least`.
     """
@@ -104,15 +109,17 @@ def _try[State](
         error = np.where(is_lost, 0, masses.std(1, ddof=1) / np.sqrt(masses.shape[1] / 2))
         quantities = np.where(is_lost[:, None, None], 0, quantities)
         fields = np.where(is_lost, -np.inf, log_mass), error, quantities.mean(1), quantities.var(1)
-    return [_Trial(*own) for own in zip(chains, ends, *fields, strict=True)]
+    return [_Trial(*values) for values in zip(chains, ends, *fields, strict=True)]
 
 
 def _go_on[State](
     explorer: Explorer[State], trials: list[_Trial[State]], which: Array
 ) -> list[_Trial[State]]:
-    pairs = [(x, own and x.log_mass > -np.inf) for x, own in zip(trials, which, strict=True)]
-    chosen = [(x.chain, x.state) for x, own in pairs if own]
-    rest = [x for x, own in pairs if not own]
+    pairs = [
+        (x, goes_on and x.log_mass > -np.inf) for x, goes_on in zip(trials, which, strict=True)
+    ]
+    chosen = [(x.chain, x.state) for x, goes_on in pairs if goes_on]
+    rest = [x for x, goes_on in pairs if not goes_on]
     return rest + _try(explorer, chosen, 1) if chosen else trials
 
 
@@ -123,7 +130,7 @@ def _best[State](trials: Sequence[_Trial[State]]) -> _Trial[State]:
 def _contenders[State](trials: Sequence[_Trial[State]], bias: float) -> list[_Trial[State]]:
     """Those whose mode may hold a share of the mass that matters."""
     best = _best(trials)
-    # A run that is still climbing has a wide spread of masses, which is no reason to keep it.
+    # A run that is still converging has a large error, which is no reason to keep it.
     most = 2 * np.median([x.error for x in trials])
     floor = best.log_mass - _NEGLIGIBLE - bias
     return [x for x in trials if x.log_mass + 2 * np.hypot(min(x.error, most), best.error) >= floor]
@@ -141,7 +148,9 @@ def _apart[State](one: _Trial[State], trials: Sequence[_Trial[State]]) -> Array:
     return _distances(one, trials) > _APART
 
 
-def _own[State](trials: Sequence[_Trial[State]], chain: int, bias: float) -> list[_Trial[State]]:
+def _chain_contenders[State](
+    trials: Sequence[_Trial[State]], chain: int, bias: float
+) -> list[_Trial[State]]:
     return _contenders([x for x in trials if x.chain == chain], bias)
 
 

@@ -13,7 +13,7 @@ from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.convergence import Quantity, rank_diagnostics, warn_unless_converged
 from conjmc.mcmc.naming import Names
 from conjmc.plan import Planner
-from conjmc.routes.factor.watch import Watch
+from conjmc.routes.factor.monitor import Monitor
 
 QUICK = {"progressbar": False, "random_seed": 0}
 NAMED = [Quantity("`a`", predictive=True), Quantity("`b`", predictive=False), Quantity("`c`", True)]
@@ -38,7 +38,7 @@ def test_one_warning_has_the_worst_quantity_and_arvizs_figures(caplog):
     summary = az.summary(az.from_dict({"posterior": {"c": series[2]}}), round_to="none")
     assert float(found[1]) == pytest.approx(summary["r_hat"].item(), abs=1e-3)
     assert int(found[2]) == int(summary["ess_bulk"].item())
-    assert "1 of 2 watched. Predictions are affected." in text
+    assert "1 of 2 monitored. Predictions are affected." in text
 
 
 @pytest.mark.parametrize("draws", [100, 333])
@@ -88,7 +88,7 @@ def test_a_broken_series_warns(values, caplog):
 
 
 @pytest.fixture
-def watched(monkeypatch):
+def monitored(monkeypatch):
     """Each name that a run checks, with its series."""
     calls = []
 
@@ -108,9 +108,9 @@ def labelled_factor_model():
     return model
 
 
-def test_a_factor_models_series_are_what_their_names_say(watched):
+def test_a_factor_models_series_are_what_their_names_say(monitored):
     found = conjmc.sample(20, tune=0, model=labelled_factor_model(), **QUICK)["posterior"]
-    [series], w = watched, found["w"]
+    [series], w = monitored, found["w"]
     expected = {
         "the variance implied by `w[:, q]`": (w.sel(column="q") ** 2).sum("k"),
         "the covariance implied by `w[:, q]` and `w[:, s]`": w[..., 1].dot(w[..., 3], dim="k"),
@@ -124,12 +124,12 @@ def test_a_factor_models_series_are_what_their_names_say(watched):
 
 def test_only_prior_scales_are_said_to_leave_predictions_alone():
     part = Planner(read_model(labelled_factor_model())).draft.parts[0].factors
-    quantities = Watch(part).quantities(Names(part.graph))
+    quantities = Monitor(part).quantities(Names(part.graph))
     assert [x.predictive for x in quantities] == ["`r`" not in x.name for x in quantities]
     assert Quantity("`mu[3]`", predictive=True) in quantities
 
 
-def test_the_parts_of_a_model_are_checked_together_under_their_own_names(watched):
+def test_the_parts_of_a_model_are_checked_together_under_their_own_names(monitored):
     rng, group = np.random.default_rng(0), np.arange(80) % 40
     with pm.Model(coords={"site": [f"s{i}" for i in range(40)], "arm": list("abcd")}):
         effect = pm.Normal("effect", 0, pm.HalfNormal("spread"), dims="site")
@@ -139,7 +139,7 @@ def test_the_parts_of_a_model_are_checked_together_under_their_own_names(watched
         sd = pm.HalfNormal("sd", dims="arm")
         pm.Normal("v", pm.Normal("level"), sd, observed=rng.normal(size=(30, 4)))
         found = conjmc.sample(20, tune=20, **QUICK)["posterior"]
-    [series] = watched
+    [series] = monitored
     expected = {"`spread`": found["spread"], "`s`": found["s"], "`sd[c]`": found["sd"][..., 2]}
     for name, values in expected.items():
         np.testing.assert_allclose(series[name], np.log(values))

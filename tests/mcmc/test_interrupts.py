@@ -46,10 +46,10 @@ def interrupt(monkeypatch, owner, name, after):
 
 
 @pytest.fixture
-def short_pieces(monkeypatch):
+def short_chunks(monkeypatch):
     monkeypatch.setattr(collapsed, "_POINT_WORK", 1e6)
-    monkeypatch.setattr(gibbs, "_PIECE_SWEEPS", 10)
-    monkeypatch.setattr(scale_mixture, "_PIECE_SWEEPS", 10)
+    monkeypatch.setattr(gibbs, "_CHUNK_SWEEPS", 10)
+    monkeypatch.setattr(scale_mixture, "_CHUNK_SWEEPS", 10)
     for sampler in (gibbs, scale_mixture):  # a search takes any number of sweeps
         monkeypatch.setattr(
             sampler, "search", lambda own, chains: [own.starts(c, True)[-1] for c in range(chains)]
@@ -57,7 +57,7 @@ def short_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("build", STEPS)
-def test_the_draws_so_far_are_those_of_the_whole_run(build, monkeypatch, short_pieces, caplog):
+def test_the_draws_so_far_are_those_of_the_whole_run(build, monkeypatch, short_chunks, caplog):
     with build() as model:
         pm.Deterministic("twice", 2 * pm.Normal("child", model[route_models.small(model)]))
         options = {"draws": 150, "tune": 20, "random_seed": 0, **QUIET}
@@ -73,7 +73,7 @@ def test_the_draws_so_far_are_those_of_the_whole_run(build, monkeypatch, short_p
         )
 
 
-def test_an_interrupt_among_branches_and_several_parts(monkeypatch, short_pieces):
+def test_an_interrupt_among_branches_and_several_parts(monkeypatch, short_chunks):
     with route_models.factors():
         noise = pm.HalfNormal("noise", shape=4)
         pm.Normal("other", pm.Normal("level"), noise, observed=route_models.table()[:, :4])
@@ -84,7 +84,7 @@ def test_an_interrupt_among_branches_and_several_parts(monkeypatch, short_pieces
     xr.testing.assert_equal(cut, whole.isel(draw=slice(cut.sizes["draw"])))
 
 
-def test_a_piece_that_is_half_stored_is_dropped(monkeypatch, short_pieces):
+def test_a_chunk_that_is_half_stored_is_dropped(monkeypatch, short_chunks):
     with route_models.collapsed() as model:
         pm.Deterministic("twice", 2 * model["scale"])
         interrupt(monkeypatch, run, "compute_deterministics", after=2)
@@ -101,7 +101,7 @@ def test_an_interrupt_before_any_draw_is_pymcs_error(build, monkeypatch):
 
 
 @pytest.mark.parametrize("after", [5, 75], ids=["warm-up", "draws"])
-def test_an_interrupted_fit_is_no_fit(after, monkeypatch, short_pieces):
+def test_an_interrupted_fit_is_no_fit(after, monkeypatch, short_chunks):
     """Otherwise a search over estimators would carry on."""
     interrupt(monkeypatch, Sweep, "step", after)
     with pytest.raises(KeyboardInterrupt):

@@ -102,14 +102,14 @@ def test_what_is_left_out_is_not_held(build, monkeypatch):
     assert peak < 4 * draws * 500 * 8
 
 
-@pytest.mark.parametrize("route", ["quadrature", "collapsed", "dear"])
-def test_draws_made_in_pieces_are_joint_draws_of_the_posterior(route, monkeypatch):
+@pytest.mark.parametrize("route", ["quadrature", "collapsed", "expensive"])
+def test_draws_made_in_chunks_are_joint_draws_of_the_posterior(route, monkeypatch):
     monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 5000)
-    if route == "dear":
-        monkeypatch.setattr(collapsed, "_DEAR_WORK", 0)
+    if route == "expensive":
+        monkeypatch.setattr(collapsed, "_EXPENSIVE_WORK", 0)
     with route_models.quadrature() as model:
         pm.Deterministic("ratio", model["effect"] / model["scale"])
-        options = {"route": route.replace("dear", "collapsed"), "random_seed": 0, **QUIET}
+        options = {"route": route.replace("expensive", "collapsed"), "random_seed": 0, **QUIET}
         options["draws"] = 2000
         draws = conjmc.sample(**options)["posterior"]
         alone = conjmc.sample(var_names="ratio", **options)["posterior"]

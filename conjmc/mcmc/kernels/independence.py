@@ -47,7 +47,7 @@ class IndependenceState(ChainState):
 
 @dataclass(frozen=True)
 class Independence(Kernel[IndependenceState]):
-    """`evaluate` gives any values that are to go with a batch of points, and their logp."""
+    """The kernel. `evaluate` gives any values to keep with a batch of points, and their logp."""
 
     evaluate: Callable[[Array, np.random.Generator], tuple[dict[str, Array], Array]]
 

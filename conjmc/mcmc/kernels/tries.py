@@ -7,7 +7,7 @@ import numpy as np
 from conjmc.numerics.arrays import Array
 
 _DEGREES = 5
-_LEAST_HISTORY = 100
+_MIN_HISTORY = 100
 _LOCAL_SHARE = 0.15  # of the steps; they free a chain that a fitted proposal seldom reaches
 
 
@@ -29,7 +29,7 @@ class Walk:
         """
         late = path[len(path) // 5 :]
         count = late.shape[0] * late.shape[1]
-        if count < _LEAST_HISTORY or not late.size:
+        if count < _MIN_HISTORY or not late.size:
             return self
         flat = late.reshape(count, -1)
         covariance = (count * np.atleast_2d(np.cov(flat.T)) + 5 * self.root @ self.root.T) / (
@@ -58,7 +58,7 @@ class Walk:
 
 @dataclass(frozen=True)
 class Tries:
-    """`points` holds each chain's tries in turn, its present point first."""
+    """One step's candidates. `points` holds each chain's in turn, its present point first."""
 
     points: Array
     log_proposal: Array

@@ -17,8 +17,8 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.adaptation import adapt
 from conjmc.routes.collapsed.proposal import PoorFit
 
-_DEAR_WORK = 2e9
-_PIECE_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step
+_EXPENSIVE_WORK = 2e9
+_CHUNK_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step
 _POINTS = ""  # beside the variables' names
 
 _log = logging.getLogger("conjmc")
@@ -50,7 +50,7 @@ def start(
     # variables are drawn at once, so that nothing is factored twice.
     thin = max(fit.steps for fit in fits)
     is_expensive = (
-        marginal.work * request.draws * request.chains > _DEAR_WORK
+        marginal.work * request.draws * request.chains > _EXPENSIVE_WORK
         and thin <= 5
         and not marginal.conjugate.priors  # a family cannot be drawn at an invalid point
     )
@@ -58,7 +58,7 @@ def start(
         marginal.draw if is_expensive else lambda x, _: ({}, marginal.log_density(x))
     )
     groups = [kernel.init(fit.starts, fit.proposal, rng) for fit in fits]
-    steps = int(_PIECE_WORK // (request.chains * (marginal.work + _POINT_WORK)))
+    steps = int(_CHUNK_WORK // (request.chains * (marginal.work + _POINT_WORK)))
     chains = Chains(kernel, groups, rng, steps, thin=1 if is_expensive else thin)
 
     def finish(chunk: Chunk) -> Chunk:

@@ -13,9 +13,9 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.guard import check_density
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianState, HamiltonianSweep
 from conjmc.routes.factor.kernels.start import prior_precisions, small_start
+from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.sampler import FactorSampler
-from conjmc.routes.factor.watch import Watch
 
 _STARTS = 3  # for each chain, in each round
 _THINNED_DRAWS = 500  # for which the sweep's thinning is enough
@@ -48,11 +48,13 @@ class CategoricalSampler(FactorSampler[HamiltonianState]):
         return self.sweep.start(loadings, u, scores, target_accept)
 
     def _finish_warm_up(
-        self, chains: Chains[HamiltonianState], watch: Watch, series: Array, request: Request
+        self, chains: Chains[HamiltonianState], monitor: Monitor, series: Array, request: Request
     ) -> None:
         # Sweeps are expensive, and the more draws there are, the more alike they may be.
         self._retune(chains, autocorrelation_time(series) / max(request.draws / _THINNED_DRAWS, 1))
 
-    def _scores(self, states: Mapping[str, Array], turns: Array, rng: np.random.Generator) -> Array:
+    def _scores(
+        self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
+    ) -> Array:
         latent = self.part.model.latent
-        return np.asarray(states["scores"] @ turns[:, :latent, :latent])
+        return np.asarray(states["scores"] @ rotations[:, :latent, :latent])

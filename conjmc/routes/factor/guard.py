@@ -19,9 +19,9 @@ def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None
     design = given.with_fixed(scores)
     second, third = (given.loadings(design, u, noise) for noise in loading_noise)
     squares = given.squares(design, third)
-    later = part.prior.update(u, model.tallies, squares, rng) if model.unknowns > 1 else u
+    later = part.prior.update(u, model.n_terms, squares, rng) if model.unknowns > 1 else u
     before, after = (
-        part.prior.log_conditional(np.log(x[:, 1:]), model.tallies, squares).sum()
+        part.prior.log_conditional(np.log(x[:, 1:]), model.n_terms, squares).sum()
         for x in (u, later)
     )
 
@@ -52,11 +52,11 @@ def check_density(
     """The density that the Hamiltonian step accepts by must change as PyMC's does."""
     model, rng, gaps = part.model, np.random.default_rng(0), []
     for _ in range(2):
-        own = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
+        moved = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
         scores = rng.normal(0, 0.5, (1, *part.places.scores.shape))
-        log_density = sweep.log_likelihood(own, scores)[0]
+        log_density = sweep.log_likelihood(moved, scores)[0]
         fixed = np.sum(
-            model.loading_prior.at(u[None]) * (own - model.centre) ** 2,
+            model.loading_prior.at(u[None]) * (moved - model.centre) ** 2,
             where=model.loading_prior.index == 0,
         )
         fixed += np.sum(
@@ -64,14 +64,14 @@ def check_density(
         )
         log_density += (
             part.prior.log_conditional(
-                np.log(u[None, 1:]), model.tallies, model.squares(scores, own)
+                np.log(u[None, 1:]), model.n_terms, model.squares(scores, moved)
             ).sum()
             - fixed / 2
         )
-        logp, size = _by_pymc(part, own, u[None], scores)
+        logp, size = _by_pymc(part, moved, u[None], scores)
         gaps.append(logp - log_density)
         u = (
-            part.prior.update(u[None], model.tallies, model.squares(scores, own), rng)[0]
+            part.prior.update(u[None], model.n_terms, model.squares(scores, moved), rng)[0]
             if model.unknowns > 1
             else u
         )

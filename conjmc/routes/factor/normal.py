@@ -16,9 +16,9 @@ from conjmc.routes.factor.guard import check_conditionals
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.start import Starts
 from conjmc.routes.factor.kernels.sweep import GibbsState, Sweep
+from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.sampler import FactorSampler
-from conjmc.routes.factor.watch import Watch
 
 _LIGHT_WORK, _BRANCH_WORK = 10_000, 50_000
 _LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
@@ -72,14 +72,17 @@ class NormalSampler(FactorSampler[GibbsState]):
         )
 
     def _finish_warm_up(
-        self, chains: Chains[GibbsState], watch: Watch, series: Array, request: Request
+        self, chains: Chains[GibbsState], monitor: Monitor, series: Array, request: Request
     ) -> None:
         time, tune = autocorrelation_time(series), request.tune
         # A long time is only bounded by a short run. Measuring it costs little beside the draws.
         longer = min(round(_MEASURED_TIMES * time), request.draws)
         if tune >= MIN_TUNE and longer > 2 * series.shape[-1]:
             self._retune(chains, 1)
-            time, tune = autocorrelation_time(self._monitored(chains, watch, longer)), tune + longer
+            time, tune = (
+                autocorrelation_time(self._monitored(chains, monitor, longer)),
+                tune + longer,
+            )
             if time > longer / 2:  # the chains are in different modes, which no thinning mends
                 self._retune(chains, 1)
                 return
@@ -87,7 +90,9 @@ class NormalSampler(FactorSampler[GibbsState]):
         self._retune(chains, time * (_CHEAP_DEMAND if max_branches > 1 else 1))
         chains.branch(request.draws, tune, time, max_branches)
 
-    def _scores(self, states: Mapping[str, Array], turns: Array, rng: np.random.Generator) -> Array:
+    def _scores(
+        self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
+    ) -> Array:
         """They are drawn afresh, as the chain has only those of the compressed rows."""
         model, given, loadings, u = (
             self.part.model,

@@ -22,14 +22,14 @@ def oriented_names(part: FactorComponent, graph: ModelGraph) -> set[str]:
     scores = rng.standard_normal((1, *part.places.scores.shape))
     u = np.append(1, rng.uniform(0.5, 2, model.unknowns - 1))[None]
     size = model.free.shape[1]
-    turns = [random_rotations(model.blocks, size, 1, rng)]
-    # Half the random turns of a lone component leave it as it is, so reflect each block too.
-    turns += [np.diag(np.where(np.arange(size) == b[0], -1.0, 1.0))[None] for b in model.blocks]
+    rotations = [random_rotations(model.blocks, size, 1, rng)]
+    # Half the random rotations of a lone component leave it as it is, so reflect each block too.
+    rotations += [np.diag(np.where(np.arange(size) == b[0], -1.0, 1.0))[None] for b in model.blocks]
     other_u = u.copy()
     other_u[:, _by_component(part)] *= 2
     states = [(loadings, u, scores)] + [
         (loadings @ turn, other_u, scores @ turn[:, : model.latent, : model.latent])
-        for turn in turns
+        for turn in rotations
     ]
     draws = [part.variables(*state, np.random.default_rng(0)) for state in states]
     reach = {name: free_ancestors(graph, [x]) for name, x in graph.deterministics.items()}
@@ -45,11 +45,11 @@ def oriented_names(part: FactorComponent, graph: ModelGraph) -> set[str]:
 
 def _by_component(part: FactorComponent) -> Array:
     """The precisions that belong to some components of a block, and not to the others."""
-    model, own = part.model, [np.empty(0, dtype=int)]
+    model, found = part.model, [np.empty(0, dtype=int)]
     for block in model.blocks:
         indices = np.vstack([model.score_prior.index[block], model.loading_prior.index[:, block]])
-        own.append(indices[np.ptp(indices, axis=1) > 0].ravel())
-    return np.setdiff1d(np.concatenate(own), 0)
+        found.append(indices[np.ptp(indices, axis=1) > 0].ravel())
+    return np.setdiff1d(np.concatenate(found), 0)
 
 
 def implied_moments(part: FactorComponent, draws: Mapping[str, Array]) -> dict[str, Array]:

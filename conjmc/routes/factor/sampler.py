@@ -10,19 +10,19 @@ import numpy as np
 
 from conjmc.errors import Refused
 from conjmc.mcmc.driver import Chains
-from conjmc.mcmc.monitor import progress
+from conjmc.mcmc.progress import progress
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.mcmc.trials import SWEEPS, search
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.factor.kernels.expansion import alike_sets, random_rotations
 from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
+from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.search import FactorExplorer
-from conjmc.routes.factor.watch import Watch
 
-_LEAST_WATCHED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
+_MIN_MONITORED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
 _THREAD_WORK = 1_000_000  # above it each chain gets a thread; below, they share each NumPy call
-_PIECE_WORK, _PIECE_SWEEPS = 20_000_000, 250  # the most that an interrupt loses
+_CHUNK_WORK, _CHUNK_SWEEPS = 20_000_000, 250  # the most that an interrupt loses
 
 
 class FactorSampler[State: FactorState](ABC):
@@ -44,18 +44,20 @@ class FactorSampler[State: FactorState](ABC):
 
     @abstractmethod
     def _finish_warm_up(
-        self, chains: Chains[State], watch: Watch, series: Array, request: Request
+        self, chains: Chains[State], monitor: Monitor, series: Array, request: Request
     ) -> None:
         """Choose the thinning and the branches, by the `series` of the warm-up."""
 
     @abstractmethod
-    def _scores(self, states: Mapping[str, Array], turns: Array, rng: np.random.Generator) -> Array:
-        """For recorded states whose loadings have been rotated by `turns`."""
+    def _scores(
+        self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
+    ) -> Array:
+        """For recorded states whose loadings have been rotated by `rotations`."""
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
-        part, sweep, tune, watch = self.part, self.sweep, request.tune, Watch(self.part)
+        part, sweep, tune, monitor = self.part, self.sweep, request.tune, Monitor(self.part)
         # The search counts as the beginning of the warm-up.
-        early, late = max(tune // 2 - 2 * SWEEPS, 0), max(tune - tune // 2, _LEAST_WATCHED)
+        early, late = max(tune // 2 - 2 * SWEEPS, 0), max(tune - tune // 2, _MIN_MONITORED)
         with (
             self._unless_singular(),
             progress("Warming up", early + late, request.shown) as advance,
@@ -65,31 +67,31 @@ class FactorSampler[State: FactorState](ABC):
                 FactorExplorer(part, sweep, draw_starts, request.starts, rng), request.chains
             )
             groups = starts if sweep.work > _THREAD_WORK else [starts[0].joined(starts[1:])]
-            steps = min(_PIECE_WORK // sweep.work, _PIECE_SWEEPS)
+            steps = min(_CHUNK_WORK // sweep.work, _CHUNK_SWEEPS)
             # With its own generator, the chain is the same whether or not scores are drawn.
             chains = Chains(sweep, groups, rng.spawn(1)[0], steps, advance)
             self._retune(chains, 1)
             chains.warm_up(early)
-            self._finish_warm_up(chains, watch, self._monitored(chains, watch, late), request)
-        chunks = self._chunks(chains, watch, request, rng)
-        return Stream(chunks, lambda series: (series, watch.quantities(request.names)), tune)
+            self._finish_warm_up(chains, monitor, self._monitored(chains, monitor, late), request)
+        chunks = self._chunks(chains, monitor, request, rng)
+        return Stream(chunks, lambda series: (series, monitor.quantities(request.names)), tune)
 
     def _retune(self, chains: Chains[State], time: float) -> None:
         chains.thin = self.sweep.thin(time)
         chains.groups = [self.sweep.retuned(state, chains.thin) for state in chains.groups]
 
-    def _monitored(self, chains: Chains[State], watch: Watch, sweeps: int) -> Array:
+    def _monitored(self, chains: Chains[State], monitor: Monitor, sweeps: int) -> Array:
         """Warm up, and return the series. What the chains differ in is monitored from then on."""
         series, spaced, stride, done = [], [], max(sweeps // _PROFILES, 1), 0
         for chunk in chains.chunks(sweeps, _parameters, tune=True):
-            series.append(watch.series(**chunk.draws))
+            series.append(monitor.series(**chunk.draws))
             spaced.append(chunk[-done % stride :: stride].map(np.copy))
             done += chunk.length
-        watch.add_disputed(**Chunk.joined(spaced, axis=1).draws)
+        monitor.add_disputed(**Chunk.joined(spaced, axis=1).draws)
         return np.moveaxis(np.concatenate(series, axis=1), -1, 0)
 
     def _chunks(
-        self, chains: Chains[State], watch: Watch, request: Request, rng: np.random.Generator
+        self, chains: Chains[State], monitor: Monitor, request: Request, rng: np.random.Generator
     ) -> Iterator[Chunk]:
         part, model = self.part, self.part.model
         with_scores = not request.needed.isdisjoint(part.score_names)
@@ -104,11 +106,11 @@ class FactorSampler[State: FactorState](ABC):
                 if not np.isfinite(whole.draws["loadings"]).all():
                     raise np.linalg.LinAlgError
                 for chunk in (whole[span] for span in spans(whole.length, request.step)):
-                    series = watch.series(chunk.draws["loadings"], chunk.draws["u"])
+                    series = monitor.series(chunk.draws["loadings"], chunk.draws["u"])
                     states = {name: end_to_end(x) for name, x in chunk.draws.items()}
-                    turns = random_rotations(sets, model.free.shape[1], len(states["u"]), rng)
-                    states["loadings"] = states["loadings"] @ turns
-                    scores = self._scores(states, turns, rng) if with_scores else None
+                    rotations = random_rotations(sets, model.free.shape[1], len(states["u"]), rng)
+                    states["loadings"] = states["loadings"] @ rotations
+                    scores = self._scores(states, rotations, rng) if with_scores else None
                     drawn = part.variables(states["loadings"], states["u"], scores, rng)
                     stats = {"sweeps": np.full(series.shape[:2], chains.thin), **chunk.stats}
                     yield Chunk(by_chain(drawn, request.chains), stats, series)

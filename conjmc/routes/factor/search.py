@@ -15,7 +15,7 @@ _BATCH_WORK = 2_200_000  # of the runs that share each NumPy call
 
 
 class FactorExplorer[State: FactorState]:
-    """`draw_starts` makes a chain's starts from the values that are `given` for it."""
+    """The trial runs. `draw_starts` makes a chain's starts from the values `given` for it."""
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from conjmc.mcmc.room import fitted_to_memory
+from conjmc.mcmc.memory import fitted_to_memory
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part

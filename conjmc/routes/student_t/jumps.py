@@ -23,7 +23,7 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Jump:
-    """For a variable with independent Normal elements, of which each row has at most one.
+    """The move for a variable with independent Normal elements, at most one in each row.
 
     `rows` lists the rows of each of `elements` in turn, `sizes` of them.
     """
@@ -149,7 +149,7 @@ def find_jumps(
         elements, sizes = np.unique(which, return_counts=True)
         if sizes.max(initial=0) < 2:
             continue
-        trial = {graph.variables[own].symbol: x for own, x in draws.items()}
+        trial = {graph.variables[key].symbol: x for key, x in draws.items()}
         outputs = [variable.parameters["mu"], variable.parameters["sigma"]]
         prior = Program(trial, outputs, graph.data, graph.observations)
         jump = Jump(part, name, elements, rows[np.argsort(which, kind="stable")], sizes, prior)

@@ -62,7 +62,7 @@ class ScaleMixture:
         )
 
 
-def rough_spreads(values: Sequence[Array]) -> Array:
+def rough_sds(values: Sequence[Array]) -> Array:
     return np.concatenate([np.full(y.size, y.std() or 1.0) for y in values])
 
 

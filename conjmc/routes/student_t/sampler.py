@@ -11,50 +11,48 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import Refused, quoted
 from conjmc.mcmc.convergence import Quantity, autocorrelation_time
 from conjmc.mcmc.driver import Chains
-from conjmc.mcmc.monitor import progress
 from conjmc.mcmc.naming import Names
+from conjmc.mcmc.progress import progress
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
 from conjmc.mcmc.stream import Chunk, Request, Stream
 from conjmc.mcmc.trials import SWEEPS, most_disputed, search
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.student_t.jumps import find_jumps
-from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
+from conjmc.routes.student_t.mixture import ScaleMixture, rough_sds
 from conjmc.routes.student_t.search import Prepared as Prepared
-from conjmc.routes.student_t.search import StudentTExplorer, watched_rows
+from conjmc.routes.student_t.search import StudentTExplorer, monitored_rows
 from conjmc.routes.student_t.sweep import (
     RESIDUALS,
     StudentTState,
     StudentTSweep,
     given_squares,
-    typical_spreads,
+    typical_sds,
 )
 
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
-_PIECE_OBSERVATIONS, _PIECE_SWEEPS = 500_000, 125  # the most that an interrupt loses
-_SUSPECTS = 32  # elements of each variable that are watched, chosen in the warm-up
-_LEAST_HELD, _LEAST_SWEEPS = 4, 10
+_CHUNK_OBSERVATIONS, _CHUNK_SWEEPS = 500_000, 125  # the most that an interrupt loses
+_MONITORED = 32  # elements of each variable that are monitored, chosen in the warm-up
+_MIN_HELD, _MIN_SWEEPS = 4, 10
 _FAR_RATE = 1e-4  # of a chain's jumps to another mode in a sweep, below which they are not tried
-_LEAST_TRIED = 200
+_MIN_TRIED = 200
 _PATH = " "  # beside the variables' names
 
 
 def prepare(part: ScaleMixture) -> Prepared:
     """Make a rough fit, and guard the sweep there."""
     marginal, rng = part.given.cases[0].marginal, np.random.default_rng(0)
-    spreads = rough_spreads(part.values)
+    sds = rough_sds(part.values)
     for _ in range(2):
-        scales = _mode(
-            part, marginal, part.scales, functools.partial(_given_spreads, marginal, spreads)
-        )
-        point = np.append(scales.centre, spreads)
+        scales = _mode(part, marginal, part.scales, functools.partial(_given_sds, marginal, sds))
+        point = np.append(scales.centre, sds)
         marginal.recentre(point)
         draws, _ = marginal.draw(point[None], rng)
         squares = part.residuals(draws) ** 2
         noise = _mode(
             part, part.noise, part.noise.dimension, functools.partial(given_squares, part, squares)
         )
-        [spreads] = typical_spreads(part, squares, noise.centre[None])
-    guard.check_marginal(marginal, np.append(scales.centre, spreads)[None])
+        [sds] = typical_sds(part, squares, noise.centre[None])
+    guard.check_marginal(marginal, np.append(scales.centre, sds)[None])
 
     points = noise.centre + np.array([[0], [1]]) * noise.root.sum(1)
     priors, fitted = (
@@ -69,11 +67,11 @@ def prepare(part: ScaleMixture) -> Prepared:
     )
     first_noise = {name: x[:1] for name, x in priors.values.items()}
     jumps = find_jumps(part, {name: x[None] for name, x in fitted.items()}, first_noise)
-    return Prepared(part, scales, noise, spreads, jumps)
+    return Prepared(part, scales, noise, sds, jumps)
 
 
-def _given_spreads(marginal: Marginal, spreads: Array, points: Array) -> Array:
-    return marginal.log_density(np.hstack([points, np.tile(spreads, (len(points), 1))]))
+def _given_sds(marginal: Marginal, sds: Array, points: Array) -> Array:
+    return marginal.log_density(np.hstack([points, np.tile(sds, (len(points), 1))]))
 
 
 def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: LogDensity) -> Mode:
@@ -88,9 +86,9 @@ def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: L
 
 
 def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
-    tune, jumps, rows = request.tune, prepared.jumps, len(prepared.spreads)
-    stages = max(tune // 2 - SWEEPS, 0), max(tune - tune // 2, _LEAST_SWEEPS)
-    chunk_steps = int(np.clip(_PIECE_OBSERVATIONS // (request.chains * rows), 1, _PIECE_SWEEPS))
+    tune, jumps, rows = request.tune, prepared.jumps, len(prepared.sds)
+    stages = max(tune // 2 - SWEEPS, 0), max(tune - tune // 2, _MIN_SWEEPS)
+    chunk_steps = int(np.clip(_CHUNK_OBSERVATIONS // (request.chains * rows), 1, _CHUNK_SWEEPS))
     with progress("Warming up", sum(stages), request.shown) as advance:
         state = prepared.state(
             search(StudentTExplorer(prepared, request.starts, rng), request.chains)
@@ -98,13 +96,13 @@ def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Str
         chains = Chains(StudentTSweep(prepared.part, jumps), [state], rng, chunk_steps, advance)
         monitor, far = _Monitor(prepared, rng), dict.fromkeys((jump.name for jump in jumps), 0.0)
         for steps in filter(None, stages):
-            held = min(max(request.step, _LEAST_HELD), steps)  # sweeps whose draws fit in memory
+            held = min(max(request.step, _MIN_HELD), steps)  # sweeps whose draws fit in memory
             early = chains.warm_up(steps - held, _path)
             late = Chunk.joined(chains.warm_up(held, monitor.record), axis=1)
             chains.groups = [_refitted(chains.groups[0], [*early, late])]
             for jump in jumps:
                 far[jump.name] += sum(chunk.stats[jump.name].sum() for chunk in (*early, late))
-            if (tried := steps * request.chains) >= _LEAST_TRIED:
+            if (tried := steps * request.chains) >= _MIN_TRIED:
                 jumps = [jump for jump in jumps if far[jump.name] > _FAR_RATE * tried]
                 chains.kernel = StudentTSweep(prepared.part, jumps)
             time = monitor.choose(late)
@@ -137,8 +135,8 @@ class _Monitor:
         self._walked = len(prepared.scales.centre) + len(prepared.noise.centre)
         # An effect can trade places with an intercept, whose variance then hides its modes.
         names = [*sorted(self._part.given.integrated), RESIDUALS]
-        self._suspects = dict.fromkeys(names, np.arange(_SUSPECTS))
-        self._rows = watched_rows(len(prepared.spreads), rng)
+        self._chosen = dict.fromkeys(names, np.arange(_MONITORED))
+        self._rows = monitored_rows(len(prepared.sds), rng)
         self._shapes: dict[str, Shape] = {}
 
     def record(self, state: StudentTState) -> dict[str, Array]:
@@ -147,14 +145,14 @@ class _Monitor:
     def choose(self, chunk: Chunk) -> float:
         """Choose the elements by these draws of the warm-up. Returns their autocorrelation time."""
         self._shapes = {name: x.shape[2:] for name, x in chunk.draws.items()}
-        for name in self._suspects:
-            self._suspects[name] = most_disputed(_elements(chunk.draws[name]), _SUSPECTS)
+        for name in self._chosen:
+            self._chosen[name] = most_disputed(_elements(chunk.draws[name]), _MONITORED)
         series = np.moveaxis(self._series(chunk), -1, 0)
         return autocorrelation_time(series[self._checked(series)])
 
     def drop_other_rows(self) -> None:
-        self._rows = self._rows[self._suspects[RESIDUALS]]
-        self._suspects[RESIDUALS] = np.arange(len(self._rows))
+        self._rows = self._rows[self._chosen[RESIDUALS]]
+        self._chosen[RESIDUALS] = np.arange(len(self._rows))
 
     def finish(self, chunk: Chunk) -> Chunk:
         drawn = {name: x for name, x in chunk.draws.items() if name not in (_PATH, RESIDUALS)}
@@ -169,7 +167,7 @@ class _Monitor:
         part, checked = self._part, self._checked(series)
         quantities = names.coordinates(part.given.cases[0].marginal.coordinates)
         quantities += names.coordinates(part.noise.coordinates)
-        for name, positions in self._suspects.items():
+        for name, positions in self._chosen.items():
             quantities += [
                 Quantity(
                     f"the residual of observation {self._rows[position]}"
@@ -182,11 +180,11 @@ class _Monitor:
 
     def _checked(self, series: Array) -> Array:
         """Which series count: the two walks', and the suspects that the chains dispute most."""
-        worst = most_disputed(np.moveaxis(series[self._walked :], 0, -1), len(self._suspects))
+        worst = most_disputed(np.moveaxis(series[self._walked :], 0, -1), len(self._chosen))
         return np.append(np.arange(self._walked), self._walked + worst)
 
     def _series(self, chunk: Chunk) -> Array:
-        pairs = ((_elements(chunk.draws[name]), at) for name, at in self._suspects.items())
+        pairs = ((_elements(chunk.draws[name]), at) for name, at in self._chosen.items())
         chosen = (x[..., at[at < x.shape[-1]]] for x, at in pairs)
         return np.concatenate([chunk.draws[_PATH], *chosen], axis=-1)
 

@@ -12,43 +12,43 @@ from conjmc.mcmc.kernels.tries import Walk
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.student_t.jumps import Jump
-from conjmc.routes.student_t.mixture import ScaleMixture, rough_spreads
+from conjmc.routes.student_t.mixture import ScaleMixture, rough_sds
 from conjmc.routes.student_t.sweep import (
     StudentTState,
     StudentTSweep,
     given_squares,
-    typical_spreads,
+    typical_sds,
 )
 
-type Point = tuple[Array, ...]  # one run's scales, noise and spreads
+type Point = tuple[Array, ...]  # one run's scales, noise and sds
 
 _SUBSETS = 3
 _WIDENINGS = 10, 1000  # of the usual noise, for two measures of leverage
-_LOOSENING, _IGNORED = 30, 1e4  # times the usual noise, and times the data's spread
+_LOOSENING, _IGNORED = 30, 1e4  # times the usual noise, and times the data's sd
 _LEVERAGE_DRAWS, _NOISE_TRIES = 8, 24
 _REACH, _STRIDE = 3.0, 20.0
 _BATCH_OBSERVATIONS = 15_000
-_WATCHED_ROWS = 10_000
+_MONITORED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """The modes of the scales and of the noise given a rough fit, which set the sizes of steps."""
+    """A rough fit. The modes of the scales and of the noise given it set the sizes of steps."""
 
     part: ScaleMixture
     scales: Mode
     noise: Mode
-    spreads: Array
+    sds: Array
     jumps: Sequence[Jump]
 
     def state(self, points: Sequence[Point], stride: float = 1) -> StudentTState:
-        scales, noise, spreads = (np.stack(x) for x in zip(*points, strict=True))
+        scales, noise, sds = (np.stack(x) for x in zip(*points, strict=True))
         walks = Walk(self.scales.root, stride=stride), Walk(self.noise.root, stride=stride)
-        return StudentTState(scales, noise, spreads, *walks)
+        return StudentTState(scales, noise, sds, *walks)
 
 
-def watched_rows(count: int, rng: np.random.Generator) -> Array:
-    return np.sort(rng.permutation(count)[:_WATCHED_ROWS])
+def monitored_rows(count: int, rng: np.random.Generator) -> Array:
+    return np.sort(rng.permutation(count)[:_MONITORED_ROWS])
 
 
 class StudentTExplorer:
@@ -59,25 +59,25 @@ class StudentTExplorer:
     ) -> None:
         self._prepared, self._part, self._rng = prepared, prepared.part, rng
         self._marginal = prepared.part.given.cases[0].marginal
-        self._rows = watched_rows(len(prepared.spreads), rng)
+        self._rows = monitored_rows(len(prepared.sds), rng)
         names = prepared.part.graph.variables.keys()
-        self._given = [{name: own[name][None] for name in own.keys() & names} for own in given]
+        self._given = [{name: x[name][None] for name in x.keys() & names} for x in given]
 
     def starts(self, chain: int, first: bool) -> list[Point]:
-        prepared, rng, rows = self._prepared, self._rng, len(self._prepared.spreads)
-        usual = np.median(prepared.spreads)
+        prepared, rng, rows = self._prepared, self._rng, len(self._prepared.sds)
+        usual = np.median(prepared.sds)
         with np.errstate(all="ignore"):
             # A small subset is often free of outliers. One without the rows of high leverage is
             # free of those that draw a fit to themselves, however many coefficients there are.
             sizes = np.exp(rng.uniform(np.log(min(8, rows)), np.log(rows / 2 + 8), _SUBSETS))
             trusted = [rng.random(rows) < size / rows for size in sizes]
             trusted += [self._of_low_leverage(usual * times) for times in _WIDENINGS]
-            ignored = _IGNORED * rough_spreads(self._part.values)
-            spreads = [np.where(own, usual * 10 ** rng.uniform(-1, 0), ignored) for own in trusted]
-            spreads.append(np.maximum(prepared.spreads, _LOOSENING * usual))
+            ignored = _IGNORED * rough_sds(self._part.values)
+            sds = [np.where(mask, usual * 10 ** rng.uniform(-1, 0), ignored) for mask in trusted]
+            sds.append(np.maximum(prepared.sds, _LOOSENING * usual))
             points: list[Point] = [
-                (scales, self._noise_given(scales, own), own)
-                for scales, own in zip(self._scales(len(spreads)), spreads, strict=True)
+                (scales, self._noise_given(scales, sd), sd)
+                for scales, sd in zip(self._scales(len(sds)), sds, strict=True)
             ]
             if first and self._given[chain]:
                 points.append(self._at(self._given[chain]))
@@ -85,37 +85,35 @@ class StudentTExplorer:
 
     def run(self, states: Sequence[Point], gaps: Sequence[int]) -> tuple[list[Point], Array, Array]:
         ends, masses = list[Point](), np.empty((len(states), len(gaps)))
-        watched = len(states[0][0]) + len(states[0][1]) + len(self._rows)
-        quantities = np.empty((*masses.shape, watched), np.float32)
-        for own in spans(len(states), max(_BATCH_OBSERVATIONS // len(self._prepared.spreads), 1)):
-            state = self._prepared.state(states[own], _STRIDE)
+        width = len(states[0][0]) + len(states[0][1]) + len(self._rows)
+        quantities = np.empty((*masses.shape, width), np.float32)
+        for batch in spans(len(states), max(_BATCH_OBSERVATIONS // len(self._prepared.sds), 1)):
+            state = self._prepared.state(states[batch], _STRIDE)
             for record, gap in enumerate(gaps):
                 for jumps in [()] * (gap - 1) + [self._prepared.jumps]:
                     state, _ = StudentTSweep(self._part, jumps).step(state, self._rng)
-                masses[own, record], quantities[own, record] = self._record(state)
-            ends += zip(state.scales, state.noise, state.spreads, strict=True)
+                masses[batch, record], quantities[batch, record] = self._record(state)
+            ends += zip(state.scales, state.noise, state.sds, strict=True)
         return ends, masses, quantities
 
     def _record(self, state: StudentTState) -> tuple[Array, Array]:
         """The log mass is the joint density over the coefficients' density given the weights."""
-        draws, log_marginal = self._marginal.draw(
-            np.hstack([state.scales, state.spreads]), self._rng
-        )
+        draws, log_marginal = self._marginal.draw(np.hstack([state.scales, state.sds]), self._rng)
         residuals = self._part.residuals(draws)
-        normal = -np.sum(np.log(state.spreads) + (residuals / state.spreads) ** 2 / 2, axis=1)
+        normal = -np.sum(np.log(state.sds) + (residuals / state.sds) ** 2 / 2, axis=1)
         heavy = given_squares(self._part, residuals**2, state.noise)
-        watched = residuals[:, self._rows] / np.median(self._prepared.spreads)  # of no units
-        found = np.hstack([state.scales, state.noise, watched])
+        scaled = residuals[:, self._rows] / np.median(self._prepared.sds)  # of no units
+        found = np.hstack([state.scales, state.noise, scaled])
         return log_marginal - normal + heavy, found
 
-    def _fits(self, scales: Array, spreads: Array, count: int) -> dict[str, Array]:
-        return self._marginal.draw(np.tile(np.append(scales, spreads), (count, 1)), self._rng)[0]
+    def _fits(self, scales: Array, sds: Array, count: int) -> dict[str, Array]:
+        return self._marginal.draw(np.tile(np.append(scales, sds), (count, 1)), self._rng)[0]
 
-    def _of_low_leverage(self, spread: float) -> Array:
+    def _of_low_leverage(self, sd: float) -> Array:
         """Judged by how far the fits vary under this noise, which may leave only the prior."""
         rng, prepared = self._rng, self._prepared
-        spreads = np.full(len(prepared.spreads), spread)
-        fits = self._part.residuals(self._fits(prepared.scales.centre, spreads, _LEVERAGE_DRAWS))
+        sds = np.full(len(prepared.sds), sd)
+        fits = self._part.residuals(self._fits(prepared.scales.centre, sds, _LEVERAGE_DRAWS))
         leverage = np.var(fits - np.median(fits, axis=1, keepdims=True), axis=0)
         return np.asarray(leverage <= np.quantile(leverage, rng.uniform(0.5, 0.8)))
 
@@ -126,12 +124,12 @@ class StudentTExplorer:
         points[-1], reach = centre, _REACH * _units(self._prepared.scales)
         return np.asarray(points.clip(centre - reach, centre + reach))
 
-    def _noise_given(self, scales: Array, spreads: Array) -> Array:
+    def _noise_given(self, scales: Array, sds: Array) -> Array:
         """About as small as this fit allows, or else the outliers would soon draw it away."""
         mode, rng = self._prepared.noise, self._rng
         steps = rng.standard_normal((_NOISE_TRIES, len(mode.centre))) * _units(mode)
         points = mode.centre + steps * np.linspace(0, 2 * _REACH, _NOISE_TRIES)[:, None]
-        squares = self._part.residuals(self._fits(scales, spreads, 1)) ** 2
+        squares = self._part.residuals(self._fits(scales, sds, 1)) ** 2
         logps = np.nan_to_num(given_squares(self._part, squares, points), nan=-np.inf)
         return np.asarray(points[logps.argmax()])
 
@@ -146,8 +144,8 @@ class StudentTExplorer:
                     0, axis.span
                 ]
         scales, noise = points
-        residuals = part.residuals({**self._fits(scales, prepared.spreads, 1), **given})
-        return scales, noise, typical_spreads(part, residuals**2, noise[None])[0]
+        residuals = part.residuals({**self._fits(scales, prepared.sds, 1), **given})
+        return scales, noise, typical_sds(part, residuals**2, noise[None])[0]
 
 
 def _units(mode: Mode) -> Array:

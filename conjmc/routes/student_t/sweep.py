@@ -25,13 +25,13 @@ _SCALE_TRIES, _NOISE_TRIES = 4, 5
 class StudentTState(ChainState):
     """The unconstrained scales and noise parameters, and the proposal for each.
 
-    `spreads` (chains, observations) are the standard deviations that the weights give. `draws` has
+    `sds` (chains, observations) are the standard deviations that the weights give. `draws` has
     the variables and the `RESIDUALS` of the last sweep, which the next does not depend on.
     """
 
     scales: Array
     noise: Array
-    spreads: Array
+    sds: Array
     scale_walk: Walk
     noise_walk: Walk
     draws: dict[str, Array] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class StudentTState(ChainState):
 
 @dataclass(frozen=True)
 class StudentTSweep(Kernel[StudentTState]):
-    """Its info has, for each variable that may jump, the expected jumps to another mode."""
+    """The kernel. Its info has each jumping variable's expected jumps to another mode."""
 
     part: ScaleMixture
     jumps: Sequence[Jump] = ()
@@ -47,7 +47,7 @@ class StudentTSweep(Kernel[StudentTState]):
     def step(self, state: StudentTState, rng: np.random.Generator) -> tuple[StudentTState, Info]:
         part, tries = self.part, state.scale_walk.tries(state.scales, _SCALE_TRIES, rng)
         found = part.given.cases[0].marginal.at(
-            np.hstack([tries.points, tries.for_each(state.spreads)])
+            np.hstack([tries.points, tries.for_each(state.sds)])
         )
         scales, chosen = tries.choose(found.log_density, rng)
         drawn = found.values | found.closed_form.draw(rng, len(tries.points))
@@ -65,8 +65,8 @@ class StudentTSweep(Kernel[StudentTState]):
             draws[jump.name], residuals, far[jump.name] = jump(draws, residuals, nu, sigma, rng)
         draws |= {name: x[chosen] for name, x in prior.values.items()} | {RESIDUALS: residuals}
         weights = 2 * rng.standard_gamma((nu + 1) / 2, residuals.shape)
-        spreads = np.sqrt((nu * sigma**2 + residuals**2) / weights)
-        return StudentTState(scales, noise, spreads, state.scale_walk, state.noise_walk, draws), far
+        sds = np.sqrt((nu * sigma**2 + residuals**2) / weights)
+        return StudentTState(scales, noise, sds, state.scale_walk, state.noise_walk, draws), far
 
 
 def log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:
@@ -83,7 +83,7 @@ def given_squares(part: ScaleMixture, squares: Array, points: Array) -> Array:
     return np.asarray(prior.log_density + log_likelihood(nu, sigma, squares))
 
 
-def typical_spreads(part: ScaleMixture, squares: Array, points: Array) -> Array:
+def typical_sds(part: ScaleMixture, squares: Array, points: Array) -> Array:
     """Those of the mean weights, at these coordinates of the noise."""
     nu, sigma = part.noise_parameters(part.noise.at(points).values, len(points))
     return np.asarray(np.sqrt((nu * sigma**2 + squares) / (nu + 1)))

@@ -26,16 +26,16 @@ from conjmc.models.estimators.full.rows import Rows
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.dense import solve_triangular
 
-_TUNE, _FEWEST_JUDGED = 100, 100
-_WATCHED = 8  # of each kind of quantity
+_TUNE, _MIN_CHECKED_DRAWS = 100, 100
+_MONITORED = 8  # of each kind of quantity
 # A chain is made twice as long, up to so many times, until its autocorrelation time is below this.
 _DOUBLINGS, _MAX_TIME = 4, 2.5
-_MOST_WORK = 2e9  # of all its sweeps, in about as many multiplications
+_MAX_WORK = 2e9  # of all its sweeps, in about as many multiplications
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Of the `draws` of each chain, one in `stride` is kept."""
+    """How long to sample. Of the `draws` of each chain, one in `stride` is kept."""
 
     draws: int
     chains: int
@@ -149,26 +149,26 @@ class Posterior:
         draws, kernel = settings.draws, _Sweep(self, settings.chains)
         chains = Chains(kernel, [kernel.start], rng)
         chains.advance(_TUNE if settings.tune is None else settings.tune, tune=True)
-        watch, series, kept = _Watch(self, names), list[Array](), list[Batch]()
+        monitor, series, kept = _Monitor(self, names), list[Array](), list[Batch]()
         for doubling in range(_DOUBLINGS + 1):
             thin, series, kept = 2**doubling, series[1::2], kept[1::2]
             while len(series) < draws:
                 chains.advance(thin)
                 [state] = chains.groups
-                series.append(watch(state.batch, state.parameters, rng))
+                series.append(monitor(state.batch, state.parameters, rng))
                 if len(kept) * draws < len(series) * settings.kept:
                     kept.append(self.completed(state.batch, rng))
             by_quantity = np.stack(series, axis=-1)
             if len(self.rows.gappy) and not self.draws_gaps:  # each chain has its own filling
                 by_quantity -= by_quantity.mean(axis=-1, keepdims=True)
-            if draws < _FEWEST_JUDGED or 2 * thin * draws * self._work > _MOST_WORK:
+            if draws < _MIN_CHECKED_DRAWS or 2 * thin * draws * self._work > _MAX_WORK:
                 break
             # A series can mix well in its mean and slowly in its scale, which only R-hat shows.
             is_quick = autocorrelation_time(by_quantity) < _MAX_TIME
             if is_quick and not np.any(rank_diagnostics(by_quantity)[0] > MAX_R_HAT):
                 break
         if names:
-            warn_unless_converged(by_quantity, watch.quantities)
+            warn_unless_converged(by_quantity, monitor.quantities)
         return kept
 
     def completed(self, state: Batch, rng: np.random.Generator) -> Batch:
@@ -253,14 +253,14 @@ def _stacked(sweeps: Sequence[Batch]) -> Batch:
     )
 
 
-class _Watch:
+class _Monitor:
     """What is checked of a chain: some columns, by preference those with the most gaps."""
 
     def __init__(self, posterior: Posterior, names: Sequence[str]) -> None:
         rows, self._posterior = posterior.rows, posterior
         counts, width = np.isnan(rows.gappy).sum(axis=0), rows.width
-        by_gaps = np.argsort(-counts[:width], kind="stable")[:_WATCHED]
-        spaced = np.linspace(0, width - 1, min(_WATCHED, width)).astype(int)
+        by_gaps = np.argsort(-counts[:width], kind="stable")[:_MONITORED]
+        spaced = np.linspace(0, width - 1, min(_MONITORED, width)).astype(int)
         self._columns = by_gaps if counts[:width].any() else spaced
         n_targets = len(counts) - width
         self._targets = np.linspace(0, n_targets - 1, len(self._columns)).astype(int)
@@ -289,7 +289,7 @@ class _Watch:
             targets = np.tile(np.eye(drawn.right.shape[2])[:, self._targets], (batch.count, 1, 1))
             # Scores of `y` with white noise: all if they are few, or else the strong ones.
             strong = np.linalg.solve(np.linalg.cholesky(drawn.right @ drawn.pull), drawn.pull.mT).mT
-            if ridge.rank and len(ridge.levels) <= 2 * _WATCHED:
+            if ridge.rank and len(ridge.levels) <= 2 * _MONITORED:
                 strong = drawn.precision_root()
             slopes = ridge.on_axes(scatter, drawn, np.dstack([targets, strong]), rng)
             found.append(np.vecdot(scatter.axes[:, self._columns], slopes.mT[:, :count]))

@@ -93,7 +93,7 @@ def test_correlated_effects_agree_with_long_mcmc_in_both_spellings():
 @pytest.mark.parametrize("expensive", [False, True])
 def test_agrees_with_quadrature(expensive, monkeypatch):
     if expensive:  # as for a large model, where the proposal is fitted by regression
-        monkeypatch.setattr(collapsed, "_DEAR_WORK", 0)
+        monkeypatch.setattr(collapsed, "_EXPENSIVE_WORK", 0)
         monkeypatch.setattr(adaptation, "_ROUND_WORK", 1)
     with pm.Model():
         one_way()

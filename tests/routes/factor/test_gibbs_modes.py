@@ -16,7 +16,7 @@ from conjmc.mcmc.trials import search
 from conjmc.plan import Planner
 from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.start import Starts
-from conjmc.routes.factor.watch import Watch
+from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.student_t import sampler as scale_mixture
 from conjmc.routes.student_t import search as student_t_search
 
@@ -93,7 +93,7 @@ def test_equal_modes_each_get_a_chain_and_a_warning(name, caplog):
     assert "R-hat" in caplog.text
 
 
-def test_modes_in_a_few_of_many_columns_are_watched():
+def test_modes_in_a_few_of_many_columns_are_monitored():
     """Elsewhere the chains agree, so only the disputed quantities can raise the warning."""
     with pm.Model() as model:
         RIVALS["few of many columns"][0]()
@@ -102,12 +102,12 @@ def test_modes_in_a_few_of_many_columns_are_watched():
     loadings[0, :, 1:4, 0] += 0.9
     loadings[1, :, 4:7, 0] += 0.9
     u = rng.lognormal(0, 0.05, (2, 20, 61))
-    watch = Watch(part)
-    watch.add_disputed(loadings, u)
-    first, second = watch.series(loadings, u)
+    monitor = Monitor(part)
+    monitor.add_disputed(loadings, u)
+    first, second = monitor.series(loadings, u)
     gaps = np.abs(first.mean(0) - second.mean(0)) / first.std(0)
     assert gaps.max() > 5
-    assert re.search(r"`w\[[1-6]\]`", watch.quantities(Names(part.graph))[gaps.argmax()].name)
+    assert re.search(r"`w\[[1-6]\]`", monitor.quantities(Names(part.graph))[gaps.argmax()].name)
 
 
 def log_likelihood_with_factor_on(x, columns, correlation):

@@ -79,13 +79,13 @@ def test_the_sweep_keeps_the_joint_distribution():
             "y", nu=nu, mu=effect[group], sigma=sigma, observed=pm.Data("data", np.zeros(9))
         )
 
-    def features(y, spreads, effect, spread, nu, sigma):
+    def features(y, sds, effect, spread, nu, sigma):
         residuals = y - effect[..., group]
         ratios = [
             effect / spread[..., None],
             residuals / sigma[..., None],
-            residuals / spreads,
-            spreads / sigma[..., None],
+            residuals / sds,
+            sds / sigma[..., None],
         ]
         logs = [np.log(x) for x in (spread, nu, sigma)]
         return np.array(
@@ -95,10 +95,10 @@ def test_the_sweep_keeps_the_joint_distribution():
     for _ in range(500):
         logs = rng.normal([0, 1, 0], 0.7)
         spread, nu, sigma = np.exp(logs)
-        effect, spreads = rng.normal(0, spread, 3), sigma / np.sqrt(rng.gamma(nu / 2, 2 / nu, 9))
-        pm.set_data({"data": (y := rng.normal(effect[group], spreads))}, model)
+        effect, sds = rng.normal(0, spread, 3), sigma / np.sqrt(rng.gamma(nu / 2, 2 / nu, 9))
+        pm.set_data({"data": (y := rng.normal(effect[group], sds))}, model)
         part = Planner(read_model(model)).draft.parts[-1].mixture
-        points = (np.tile(x, (40, 1)) for x in (logs[:1], logs[1:], spreads))
+        points = (np.tile(x, (40, 1)) for x in (logs[:1], logs[1:], sds))
         state = StudentTState(*points, *(Walk(0.7 * np.eye(n), np.full(n, 0.3)) for n in (1, 2)))
         point = {"spread": spread[None], "effect": effect[None]}
         [jump] = find_jumps(part, point, {"nu": nu[None], "sigma": sigma[None]})
@@ -106,8 +106,7 @@ def test_the_sweep_keeps_the_joint_distribution():
             state, _ = StudentTSweep(part, [jump]).step(state, rng)
         del state.draws[RESIDUALS]
         changes.append(
-            features(y, state.spreads, **state.draws)
-            - features(y, spreads, effect, spread, nu, sigma)
+            features(y, state.sds, **state.draws) - features(y, sds, effect, spread, nu, sigma)
         )
     assert stats.ttest_1samp(changes, 0).pvalue.min() > LEAST_P
 

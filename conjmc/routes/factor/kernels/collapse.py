@@ -1,7 +1,7 @@
 """Updates of single precisions with the scores or the loadings integrated out.
 
-Where the data says little of the normal terms that a precision governs, they and it hold each other
-tightly, and Gibbs crawls: so with the scale of a needless component, or a column's noise near zero.
+Where the data says little of the normal terms that a precision governs, they and it are strongly
+dependent, and Gibbs is slow: so with a needless component's scale, or a column's noise near zero.
 Each move draws the precision from its marginal, and then shifts and stretches those terms so that
 they keep their place in their conditional. A term's *leverage* is its share of the precision that
 it has in the posterior; it is near 1 where the data says little.
@@ -15,12 +15,12 @@ import scipy
 
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals, Moments, ScoreTerms, products
-from conjmc.routes.factor.kernels.model import OVERSHOOT, FactorModel, Table
+from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel, Table
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
-_NODES, _REACH = 12, 4.0  # of the lattice, and its half width in standard errors
+_NODES, _REACH = 12, 4.0  # of the grid, and its half width in standard errors
 _WEAK_SCALE, _WEAK_NOISE = 0.3, 0.5  # the leverages above which a move pays
-_MOST_STEPS, _MOST_PANELS = 6, 8  # in a sweep
+_MAX_STEPS, _MAX_PANELS = 6, 8  # in a sweep
 
 
 def draw_ratio(
@@ -37,7 +37,7 @@ def draw_ratio(
     `squares` sums the squares of their posterior means, in units of the present variance.
     `log_prior` is the density of the log ratio, which it is given with a first axis of nodes.
 
-    This is a Gibbs step among the nodes of a lattice through the present value. The window that
+    This is a Gibbs step among the nodes of a grid through the present value. The window that
     they fill comes from the marginal likelihood alone, and so is the same from each of them.
     """
     estimate = np.zeros(leverage.shape[:-1])
@@ -46,7 +46,7 @@ def draw_ratio(
         information = np.vecdot(weights, counts * rest**2)
         error = np.vecdot(weights, counts * rest * leverage) / information
         estimate = np.maximum(np.vecdot(weights, squares) / information - error, 0)
-    # The lattice is even in the standard deviation near zero, and in its log far from it.
+    # The grid is even in the standard deviation near zero, and in its log far from it.
     total = estimate + error
     reach = np.exp(_REACH * np.sqrt(2 / information) / total)
     low, high = np.arccosh(np.sqrt(np.maximum(total / error * np.stack([1 / reach, reach]), 1)))
@@ -56,14 +56,16 @@ def draw_ratio(
     nodes = low + spacing * (steps + phase)
     ratios = error * np.sinh(nodes) ** 2
 
-    spread = leverage + rest * ratios[..., None]
-    twice = np.vecdot(np.log(spread), counts) + (1 - ratios) * np.vecdot(1 / spread, squares)
+    variance = leverage + rest * ratios[..., None]
+    twice = np.vecdot(np.log(variance), counts) + (1 - ratios) * np.vecdot(1 / variance, squares)
     logp = np.fmax(log_prior(np.log(ratios)) - twice / 2 - np.log(np.tanh(nodes)), -np.inf)
     mass = np.exp(logp - logp.max(0))
     mass /= mass.sum(0)
     # Overrelaxed by way of the present node's quantile.
     quantile = np.sum(mass * np.clip(now - steps + rng.random(now.shape), 0, 1), axis=0)
-    normal = rng.normal(-OVERSHOOT * scipy.special.ndtri(quantile), (1 - OVERSHOOT**2) ** 0.5)
+    normal = rng.normal(
+        -OVERRELAXATION * scipy.special.ndtri(quantile), (1 - OVERRELAXATION**2) ** 0.5
+    )
     chosen = np.sum(mass.cumsum(0)[:-1] < scipy.special.ndtr(normal), axis=0)
     ratio, share = (np.take_along_axis(x, chosen[None], 0)[0] for x in (ratios, mass))
     return np.where((phase > 0) & (now < _NODES) & (share > 0), ratio, 1)
@@ -104,7 +106,7 @@ class Weak:
 
 
 class Collapse:
-    """On the rows of `table`, which are the model's own or stand in for them."""
+    """The collapsed moves, on the model's `table` or on a compressed one."""
 
     def __init__(self, model: FactorModel, table: Table, prior: PrecisionPrior) -> None:
         self._model, self._table, self._prior = model, table, prior
@@ -147,7 +149,9 @@ class Collapse:
                 done.update(scales.tolist() if len(scales) == 1 else ())
 
         tau = model.noise.at(u)
-        of_noise = tau * given.doubts(loadings, covariance) / np.maximum(sizes @ counts, 1)
+        of_noise = (
+            tau * given.fitted_variances(loadings, covariance) / np.maximum(sizes @ counts, 1)
+        )
         for column in np.flatnonzero(is_sole[model.noise.index] & (counts.max(0) == 1)).tolist():
             if pays(unknowns := model.noise.index[[column]], of_noise[:, column], _WEAK_NOISE):
                 chosen.append(_Term(unknowns, prior.only(unknowns), column=column))
@@ -157,7 +161,7 @@ class Collapse:
         panels = dict[tuple[int, ...], list[int]]()
         for k in range(index.shape[1]):
             scales = np.unique(index[:, k])
-            for unknown in scales[is_sole[scales]] if len(scales) <= _MOST_PANELS else ():
+            for unknown in scales[is_sole[scales]] if len(scales) <= _MAX_PANELS else ():
                 columns = np.flatnonzero(index[:, k] == unknown)
                 leverage = np.mean(1 / (1 + data[:, columns, k] / precision[:, columns, k]), axis=1)
                 # A few loadings leave their scale wide open, and it may come near zero later.
@@ -185,7 +189,7 @@ class Collapse:
         A term is the square of `directions @ score - targets`, in the rows where it is `seen`.
         """
         (scores, loadings, u), table, latent = point, self._table, self._model.latent
-        terms = [weak.terms[i] for i in rng.permutation(len(weak.terms))[:_MOST_STEPS]]
+        terms = [weak.terms[i] for i in rng.permutation(len(weak.terms))[:_MAX_STEPS]]
         directions = np.zeros((len(u), len(terms), latent))
         targets = np.zeros((len(u), len(terms), len(table.values)))
         seen, tau = np.ones((len(terms), len(table.counts))), self._model.noise.at(u)
@@ -227,10 +231,10 @@ class Collapse:
                 moved[..., term.component] = np.sqrt(ratio)
 
             # Given the term, the scores have the same conditional as before.
-            spread = leverage + rest * ratio
-            gain, stretch = (1 - ratio) / spread, np.sqrt(ratio / spread)
-            doubt = np.matvec(scores, directions[:, i]) - targets[:, i] - miss
-            change = gain[:, rows] * (miss + doubt / (1 + stretch[:, rows]))
+            variance = leverage + rest * ratio
+            gain, stretch = (1 - ratio) / variance, np.sqrt(ratio / variance)
+            deviation = np.matvec(scores, directions[:, i]) - targets[:, i] - miss
+            change = gain[:, rows] * (miss + deviation / (1 + stretch[:, rows]))
             scores -= change[..., None] * link[:, rows]
             shared *= gain[..., None]
             misses -= shared[:, rows].mT * miss[:, None]

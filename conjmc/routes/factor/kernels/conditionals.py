@@ -9,7 +9,7 @@ from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members
 
 _MANY_MATRICES = 200
-_LEAST_RESIDUAL = 1e-5  # as a share of the squares that it is the difference of
+_MIN_RESIDUAL = 1e-5  # as a share of the squares that it is the difference of
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ class Groups:
             inverse = inverse[:, self.which]
             return np.asarray(np.vecmat(np.matvec(inverse, shift) + noise, inverse))
         solved = np.empty(shift.shape)
-        for group, own in enumerate(self.members):
-            solved[:, own] = (shift[:, own] @ inverse[:, group].mT + noise[:, own]) @ inverse[
-                :, group
-            ]
+        for group, members in enumerate(self.members):
+            solved[:, members] = (
+                shift[:, members] @ inverse[:, group].mT + noise[:, members]
+            ) @ inverse[:, group]
         return solved
 
 
@@ -101,7 +101,7 @@ def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> A
 
 
 class Conditionals:
-    """On the rows of `table`, which are the model's own or stand in for them.
+    """The conditionals on the model's `table`, or on a compressed one.
 
     Loadings are (chains, D, K + F), scores (chains, n, K), and precisions u (chains, unknowns).
     """
@@ -137,33 +137,35 @@ class Conditionals:
         terms = self.score_terms(loadings, u)
         log_volume = -np.linalg.slogdet(terms.whole).logabsdet @ sizes / 2
         tau, covariance = model.noise.at(u), np.linalg.inv(terms.whole)
-        doubts = self.doubts(loadings, covariance)
-        information = tau * (sizes @ counts) - tau**2 * doubts
+        fitted_variances = self.fitted_variances(loadings, covariance)
+        information = tau * (sizes @ counts) - tau**2 * fitted_variances
         scores = self.scores_from(terms, np.zeros(terms.shift.shape))
         design = self.with_fixed(scores)
         cells = self.residual_squares(design, loadings, self.moments(design))
         log_likelihood = np.sum((sizes @ counts) * np.log(tau) - tau * cells, axis=1) / 2
         return scores, log_likelihood + log_volume, np.maximum(information, 0)
 
-    def doubts(self, loadings: Array, covariance: Array) -> Array:
+    def fitted_variances(self, loadings: Array, covariance: Array) -> Array:
         """For each column, the summed variances of its fitted cells, if the scores of each pattern
         have this `covariance`."""
-        own, weights = (
+        slopes, weights = (
             loadings[..., : self._model.latent],
             self._model.table.sizes * self._table.counts.T**2,
         )
         if len(self._table.counts) == 1:
-            return np.asarray(np.vecdot(own, own @ covariance[:, 0]) * weights[:, 0])
-        summed = (weights @ covariance.reshape(*covariance.shape[:2], -1)).reshape(*own.shape, -1)
-        return np.asarray(np.vecdot(own, np.matvec(summed, own)))
+            return np.asarray(np.vecdot(slopes, slopes @ covariance[:, 0]) * weights[:, 0])
+        summed = (weights @ covariance.reshape(*covariance.shape[:2], -1)).reshape(
+            *slopes.shape, -1
+        )
+        return np.asarray(np.vecdot(slopes, np.matvec(summed, slopes)))
 
     def score_terms(self, loadings: Array, u: Array) -> ScoreTerms:
         model, table, latent = self._model, self._table, self._model.latent
-        own, known = loadings[..., :latent], loadings[..., latent:]
+        slopes, known = loadings[..., :latent], loadings[..., latent:]
         tau = model.noise.at(u)[..., None]
-        scaled = own * tau
+        scaled = slopes * tau
         if table.weights is None:
-            precision = (own.mT @ scaled)[:, None]
+            precision = (slopes.mT @ scaled)[:, None]
             shift = table.values @ scaled - table.fixed @ (known.mT @ scaled)
         else:
             grams = _weighted_grams(table.counts, loadings * np.sqrt(tau))
@@ -220,11 +222,11 @@ class Conditionals:
 
     def pinned_log_likelihood(self, design: Array, loadings: Array, u: Array) -> Array:
         """Of the columns that have a fixed loading, up to what depends on u alone."""
-        table, own = self._table, self._model.pinned.any(1)
-        squares = (design @ loadings[:, own].mT - table.values[:, own]) ** 2
+        table, pinned = self._table, self._model.pinned.any(1)
+        squares = (design @ loadings[:, pinned].mT - table.values[:, pinned]) ** 2
         if table.weights is not None:
-            squares *= table.weights[:, own]
-        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(u)[:, own]) / 2)
+            squares *= table.weights[:, pinned]
+        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(u)[:, pinned]) / 2)
 
     def squares(self, design: Array, loadings: Array) -> Array:
         """For each precision in u, the sum of squares that it multiplies."""
@@ -237,11 +239,11 @@ class Conditionals:
         cells = table.squares + np.vecdot(loadings, moments.fitted(loadings) - 2 * moments.cross)
         lengths = np.einsum("cgkk->cgk", moments.grams)[:, :, None]
         sizes = table.squares + products(lengths, moments.which, loadings**2)[..., 0]
-        if len(close := np.flatnonzero(np.any(cells < _LEAST_RESIDUAL * sizes, axis=0))):
+        if len(close := np.flatnonzero(np.any(cells < _MIN_RESIDUAL * sizes, axis=0))):
             columns = slice(None) if 2 * len(close) > len(table.squares) else close
-            cells[:, columns], own = 0, loadings[:, columns].mT
-            for rows in spans(len(table.values), max(2**17 // own.shape[-1], 1)):
-                residual = design[:, rows] @ own - table.values[rows, columns]
+            cells[:, columns], chosen = 0, loadings[:, columns].mT
+            for rows in spans(len(table.values), max(2**17 // chosen.shape[-1], 1)):
+                residual = design[:, rows] @ chosen - table.values[rows, columns]
                 weighted = (
                     residual if table.weights is None else residual * table.weights[rows, columns]
                 )
@@ -287,10 +289,8 @@ def _solve_pencil(
     )
     basis = inverse.mT @ np.linalg.eigh((inverse * diagonal[:, None]) @ inverse.mT)[1]
     of_data = np.maximum(np.sum(basis * (gram @ basis), axis=1), 0)[:, None]
-    spread = 1 / np.sqrt(
-        tau[..., None] * of_data + weights[:, None] * (diagonal[:, None] @ basis**2)
-    )
-    return np.asarray((shift @ basis * spread + noise) * spread @ basis.mT)
+    sd = 1 / np.sqrt(tau[..., None] * of_data + weights[:, None] * (diagonal[:, None] @ basis**2))
+    return np.asarray((shift @ basis * sd + noise) * sd @ basis.mT)
 
 
 def _weighted_grams(weights: Array, vectors: Array) -> Array:

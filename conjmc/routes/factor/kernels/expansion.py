@@ -1,6 +1,6 @@
 """Moves that change scores and loadings together and leave their product as it is.
 
-Given the scores the loadings are tightly held, and the reverse, so plain Gibbs crawls along these
+Given the scores the loadings can barely move, and the reverse, so plain Gibbs is slow along these
 directions. Each move draws from the priors along an orbit of a group, under its Haar measure
 (Liu and Sabatti, Biometrika 87, 2000). The priors see only Gram matrices, so the moves work on
 those, and the scores and loadings are multiplied once, at the end.
@@ -18,7 +18,7 @@ from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _NEWTON_STEPS = 5
-_MOST_ROUNDS = 12  # of rotations, in a sweep
+_MAX_ROUNDS = 12  # of rotations, in a sweep
 _RIDGE_STEP = 2.0  # of a random walk in log precisions that only their own priors hold
 
 
@@ -67,8 +67,8 @@ class Expansion:
             if row.any()
         ]
         self._unlike = [block for block in model.blocks if len(alike_sets(model, block)) > 1]
-        # A round is dear if it must turn a matrix for each column.
-        self._rounds = _round_robin(self._unlike)[: _MOST_ROUNDS if model.kinds.members else 1]
+        # A round is expensive if it must turn a matrix for each column.
+        self._rounds = _round_robin(self._unlike)[: _MAX_ROUNDS if model.kinds.members else 1]
         self._known_centre = model.centre * (np.arange(len(self._identity)) >= latent)
         kinds = model.kinds
         self._counts = kinds.free[:, :latent] * np.bincount(kinds.which)[:, None]
@@ -81,7 +81,7 @@ class Expansion:
         priors = model.score_prior.at(u), model.kinds.prior.at(u)
         self._shear(orbit, *priors, rng)
         if self._unlike:
-            self._turn(orbit, *priors, rng)
+            self._rotate(orbit, *priors, rng)
         logs, u = self._scale(orbit, *priors, u, rng)
         factors = np.ones((len(u), 1, len(self._identity)))
         factors[:, 0, : model.latent] = np.exp(logs / 2)
@@ -121,13 +121,13 @@ class Expansion:
             gram[:, k] += (amounts.mT @ gram)[:, 0]
         orbit.move_loadings(backward)
 
-    def _turn(
+    def _rotate(
         self, orbit: _Orbit, score_prior: Array, loading_prior: Array, rng: np.random.Generator
     ) -> None:
         """Rotate pairs of components whose priors differ. Twice the angle is von Mises.
 
         The longer side of the table resists most, so the rotation is in units that leave its prior
-        nearly as it is. Each round turns other pairs, and no component twice.
+        nearly as it is. Each round rotates other pairs, and no component twice.
         """
         latent, order = self._model.latent, np.arange(len(self._identity))
         for block in self._unlike:
@@ -220,10 +220,10 @@ def _propose_scale(
             up, down, pull = a * np.exp(mode), b * np.exp(-mode), d * np.exp(-mode / 2)
             bend = np.maximum(up + down - pull / 4, (up + down) / 4)
             mode += np.clip((c - up + down - pull / 2) / bend, -1, 1)
-    spread, jump = bend**-0.5, rng.standard_t(8, a.shape)
-    t = mode + spread * jump
+    sd, jump = bend**-0.5, rng.standard_t(8, a.shape)
+    t = mode + sd * jump
     gain = c * t - a * np.expm1(t) - b * np.expm1(-t) + (0 if d is None else d * np.expm1(-t / 2))
-    return t, gain + 4.5 * np.log((8 + jump**2) / (8 + (mode / spread) ** 2))
+    return t, gain + 4.5 * np.log((8 + jump**2) / (8 + (mode / sd) ** 2))
 
 
 @dataclass(frozen=True)
@@ -290,9 +290,9 @@ def alike_sets(model: FactorModel, block: Array) -> list[Array]:
 def random_rotations(sets: list[Array], size: int, count: int, rng: np.random.Generator) -> Array:
     """Matrices (count, size, size), each uniformly orthogonal within each set of components."""
     rotations = np.tile(np.eye(size), (count, 1, 1))
-    for own in sets:
-        basis, triangle = np.linalg.qr(rng.standard_normal((count, len(own), len(own))))
-        rotations[:, own[:, None], own] = (
+    for members in sets:
+        basis, triangle = np.linalg.qr(rng.standard_normal((count, len(members), len(members))))
+        rotations[:, members[:, None], members] = (
             basis * np.sign(np.diagonal(triangle, axis1=1, axis2=2))[:, None]
         )
     return rotations

@@ -108,7 +108,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             log_likelihood = self._likelihood.log_likelihood(loadings, design)
         scores = design[:, : model.latent].mT
         if model.unknowns > 1:
-            u = self._prior.update(u, model.tallies, model.squares(scores, loadings), rng)
+            u = self._prior.update(u, model.n_terms, model.squares(scores, loadings), rng)
         return HamiltonianState(loadings, u, scores, log_likelihood, tuning), info
 
     def tuning_step(

@@ -12,7 +12,7 @@ from conjmc.routes.factor.kernels.model import FactorModel
 class Selection:
     """Evenly spaced picks from a model.
 
-    Each of the `columns` has one `far` from it, and `noise` has their places in u. `unturned` are
+    Each of the `columns` has one `far` from it, and `noise` has their places in u. `unrotated` are
     the columns and components of some offsets, and of loadings that cannot be rescaled freely.
     `scales` has sets of the priors' precisions, each with the ranks that are picked from it.
     """
@@ -21,7 +21,7 @@ class Selection:
     columns: Array
     far: Array
     noise: Array
-    unturned: tuple[Array, ...]
+    unrotated: tuple[Array, ...]
     scales: list[tuple[Array, Array]]
 
     @classmethod
@@ -38,16 +38,14 @@ class Selection:
             columns,
             (columns + width // 2) % width,
             model.noise.index[columns[distinct]],
-            tuple(_spaced(x, most) for x in np.nonzero(model.free & unturned(model))),
+            tuple(_spaced(x, most) for x in np.nonzero(model.free & unrotated(model))),
             [(scales, _spaced(np.arange(len(scales)), most)) for scales in sets],
         )
 
     def implied(self, loadings: Array, u: Array) -> dict[str, Array]:
         """Each column's common variance, its covariance with the far one, and its noise."""
-        spread = self.model.score_prior.at(u)[:, None] ** -0.5
-        near, far = (
-            loadings[:, at, : self.model.latent] * spread for at in (self.columns, self.far)
-        )
+        sd = self.model.score_prior.at(u)[:, None] ** -0.5
+        near, far = (loadings[:, at, : self.model.latent] * sd for at in (self.columns, self.far))
         return {
             "common_variance": np.vecdot(near, near),
             "covariance": np.vecdot(near, far),
@@ -57,7 +55,7 @@ class Selection:
     def others(self, loadings: Array, u: Array) -> list[Array]:
         """What can stick while those mix. The precisions are sorted, to lose their order."""
         ranked = (np.log(np.sort(u[:, scales])[:, ranks]) for scales, ranks in self.scales)
-        return [loadings[:, self.unturned[0], self.unturned[1]], *ranked]
+        return [loadings[:, self.unrotated[0], self.unrotated[1]], *ranked]
 
 
 def invariants(model: FactorModel, loadings: Array, u: Array, most: int) -> dict[str, Array]:
@@ -73,19 +71,19 @@ def profiles(model: FactorModel, loadings: Array, u: Array, columns: Array | sli
     """
     latent, noise = model.latent, model.noise
     scaled = loadings[..., :latent] * model.score_prior.at(u)[:, None] ** -0.5
-    own = scaled[:, columns]
+    chosen = scaled[:, columns]
     return np.concatenate(
         [
-            own**2 @ model.in_block,
-            own @ (model.mixture @ scaled)[..., None],
+            chosen**2 @ model.in_block,
+            chosen @ (model.mixture @ scaled)[..., None],
             np.log(u[:, noise.index[columns], None]),
-            loadings[:, columns][..., unturned(model)],
+            loadings[:, columns][..., unrotated(model)],
         ],
         axis=-1,
     )
 
 
-def unturned(model: FactorModel) -> Array:
+def unrotated(model: FactorModel) -> Array:
     """Which components, known ones included, have loadings that no rotation changes."""
     return np.append(~model.scalable, np.ones(model.free.shape[1] - model.latent, dtype=bool))
 

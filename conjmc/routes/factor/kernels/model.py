@@ -7,15 +7,15 @@ import numpy as np
 
 from conjmc.numerics.arrays import Array
 
-# Each normal draw overshoots its mean by this share of the last one's distance from it
+# Each normal draw goes past its mean by this share of the last one's distance from it
 # (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
-OVERSHOOT = 0.6
+OVERRELAXATION = 0.6
 _FEW_GROUPS = 8  # few enough to loop over
 
 
 @dataclass(frozen=True)
 class Precisions:
-    """`factor * u[index]`, where u holds the unknown precisions after u[0] = 1."""
+    """Some precisions, `factor * u[index]`. u holds the unknown ones after u[0] = 1."""
 
     factor: Array
     index: Array
@@ -27,7 +27,7 @@ class Precisions:
 
 @dataclass(frozen=True)
 class Table:
-    """Cells `values` (n, D), zero where there are none, beside the known scores `fixed` (n, F).
+    """The data: `values` (n, D), zero in gaps, beside the known scores `fixed` (n, F).
 
     Row i has `counts[pattern[i], d]` observations of column d, and `values` holds their mean.
     `scatter` is each column's sum of squares about those means. Each row counts as `copies` rows
@@ -162,9 +162,9 @@ class FactorModel:
         rows = slice(None, None, max(len(table.values) // 200, 1))
         values, seen = table.values[rows], table.counts[table.pattern[rows]] > 0
         cells = np.maximum(seen.sum(0), 1)
-        spread = np.sqrt(np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen) / cells)
-        weights = np.sin(np.arange(1, len(spread) + 1) ** 2)
-        return np.asarray(weights / np.where(spread > 0, spread, np.inf))
+        sd = np.sqrt(np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen) / cells)
+        weights = np.sin(np.arange(1, len(sd) + 1) ** 2)
+        return np.asarray(weights / np.where(sd > 0, sd, np.inf))
 
     @functools.cached_property
     def pinned(self) -> Array:
@@ -182,7 +182,7 @@ class FactorModel:
         return [components[block == index] for index in range(block.max(initial=-1) + 1)]
 
     @functools.cached_property
-    def tallies(self) -> Array:
+    def n_terms(self) -> Array:
         """How many normal terms each precision has."""
         table = self.table
         cells = table.sizes @ table.counts
@@ -204,14 +204,14 @@ class FactorModel:
         """Sum what belongs to each precision in u, for each chain, times its factor if `scaled`."""
         chains, sums = len(cells), np.zeros(len(cells) * self.unknowns)
         offsets = self.unknowns * np.arange(chains)[:, None]
-        for values, own in (
+        for values, precisions in (
             (cells, self.noise),
             (scores, self.score_prior),
             (loadings, self.loading_prior),
         ):
-            if own.index.any():
-                weights = values * own.factor if scaled else values
+            if precisions.index.any():
+                weights = values * precisions.factor if scaled else values
                 sums += np.bincount(
-                    (offsets + own.index.ravel()).ravel(), weights.ravel(), len(sums)
+                    (offsets + precisions.index.ravel()).ravel(), weights.ravel(), len(sums)
                 )
         return sums.reshape(chains, self.unknowns)

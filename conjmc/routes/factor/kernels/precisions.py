@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.model import OVERSHOOT
+from conjmc.routes.factor.kernels.model import OVERRELAXATION
 
-_LEAST_SHAPE = 5  # of a Gamma that is overrelaxed
+_MIN_SHAPE = 5  # of a Gamma that is overrelaxed
 
 
 @dataclass(frozen=True)
@@ -62,44 +62,50 @@ class PrecisionPrior:
 
         return PrecisionPrior(self.shape[kept], self.rate[kept], log_density)
 
-    def log_conditional(self, logs: Array, tallies: Array, squares: Array) -> Array:
+    def log_conditional(self, logs: Array, n_terms: Array, squares: Array) -> Array:
         return np.asarray(
-            self.log_prior(logs) + (tallies[1:] * logs - squares[:, 1:] * np.exp(logs)) / 2
+            self.log_prior(logs) + (n_terms[1:] * logs - squares[:, 1:] * np.exp(logs)) / 2
         )
 
-    def update(self, u: Array, tallies: Array, squares: Array, rng: np.random.Generator) -> Array:
-        shape, rate = self.shape + tallies[1:] / 2, self.rate + squares[:, 1:] / 2
+    def update(self, u: Array, n_terms: Array, squares: Array, rng: np.random.Generator) -> Array:
+        shape, rate = self.shape + n_terms[1:] / 2, self.rate + squares[:, 1:] / 2
         updated = u.copy()
         if self.log_density is None:
             updated[:, 1:] = np.maximum(rng.standard_gamma(shape, rate.shape) / rate, 1e-300)
             return updated
-        # A random-walk step, for where the prior matters, then a leap to what the data alone
-        # would draw. The leap is made from both outcomes, so one call has all the densities.
+        # A random-walk step, for where the prior matters, then a proposal from the likelihood
+        # alone. That is made from both outcomes, so one call has all the densities.
         now, bent = np.log(u[:, 1:]), np.maximum(shape, 0.5)
         rate = np.where(rate > 0, rate, 1)
         # Against a bound of the prior, the width is as little as 1 / shape.
         size = 2 / np.sqrt(bent) * np.maximum(np.sqrt(bent), 7) ** -(1.2 * rng.random(now.shape))
         step = now + size * rng.standard_normal(now.shape)
         starts = np.stack([now, step])
-        leaps, corrections = _leap(starts, bent, rate, rng)
+        proposals, corrections = _propose(starts, bent, rate, rng)
         logp = np.fmax(
-            self.log_conditional(np.concatenate([starts, leaps]), tallies, squares), -np.inf
+            self.log_conditional(np.concatenate([starts, proposals]), n_terms, squares), -np.inf
         )
         slack = rng.standard_exponential((2, *now.shape))
-        ends = np.where(logp[2:] + corrections + slack[1] > logp[:2], leaps, starts)
+        ends = np.where(logp[2:] + corrections + slack[1] > logp[:2], proposals, starts)
         updated[:, 1:] = np.exp(np.where(logp[1] + slack[0] > logp[0], ends[1], ends[0]))
         return updated
 
 
-def _leap(logs: Array, shape: Array, rate: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def _propose(
+    logs: Array, shape: Array, rate: Array, rng: np.random.Generator
+) -> tuple[Array, Array]:
     """Proposals for the logs of Gammas, and their log Hastings factors.
 
     A Gamma's cube root is close to normal (Wilson and Hilferty, PNAS 17, 1931), and is overrelaxed.
     """
-    log_mean, middle, spread = np.log(shape / rate), 1 - 1 / (9 * shape), (9 * shape) ** -0.5
-    overshoot = np.where(shape > _LEAST_SHAPE, OVERSHOOT, 0)
-    before = (np.exp((logs - log_mean) / 3) - middle) / spread
-    after = np.sqrt(1 - overshoot**2) * rng.standard_normal(rate.shape) - overshoot * before
-    roots = middle + spread * after
-    leaps = log_mean + 3 * np.log(np.where(roots > 0, roots, 1))
-    return leaps, np.where(roots > 0, (after**2 - before**2) / 2 + (logs - leaps) / 3, -np.inf)
+    log_mean, middle, sd = np.log(shape / rate), 1 - 1 / (9 * shape), (9 * shape) ** -0.5
+    overrelaxation = np.where(shape > _MIN_SHAPE, OVERRELAXATION, 0)
+    before = (np.exp((logs - log_mean) / 3) - middle) / sd
+    after = (
+        np.sqrt(1 - overrelaxation**2) * rng.standard_normal(rate.shape) - overrelaxation * before
+    )
+    roots = middle + sd * after
+    proposals = log_mean + 3 * np.log(np.where(roots > 0, roots, 1))
+    return proposals, np.where(
+        roots > 0, (after**2 - before**2) / 2 + (logs - proposals) / 3, -np.inf
+    )

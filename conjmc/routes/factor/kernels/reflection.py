@@ -20,46 +20,57 @@ class Reflection:
         self._model, self._log_likelihood = model, log_likelihood
         self._anchored = np.flatnonzero(~model.scalable)
         self._sets = [
-            own
-            for own in model.by_columns(np.flatnonzero(~model.pinned.any(0)))
-            if 1 < len(own) <= model.free[:, own[0]].sum() and not model.scalable[own].all()
+            components
+            for components in model.by_columns(np.flatnonzero(~model.pinned.any(0)))
+            if 1 < len(components) <= model.free[:, components[0]].sum()
+            and not model.scalable[components].all()
         ]
 
     def __call__(self, design: Array, loadings: Array, u: Array, rng: np.random.Generator) -> None:
         if len(self._anchored):
-            own = rng.choice(self._anchored, 1)
-            self._reflect(own, np.ones((len(u), 1, 1)), design, loadings, u, rng)
-        for own in self._sets:
+            components = rng.choice(self._anchored, 1)
+            self._reflect(components, np.ones((len(u), 1, 1)), design, loadings, u, rng)
+        for components in self._sets:
             # The mirror that costs least is across the axis that the prior means pull on least.
             # The image has the same such axis, so the move is its own inverse. Noise breaks ties.
-            pull = self._model.loading_prior.at(u)[..., own] * self._model.centre[:, own]
+            pull = (
+                self._model.loading_prior.at(u)[..., components] * self._model.centre[:, components]
+            )
             size = np.abs(pull).max((1, 2), keepdims=True)
             pull += 1e-3 * size * rng.standard_normal(pull.shape)
-            axis = np.linalg.svd(loadings[..., own].mT @ pull)[0][..., -1:]
-            self._reflect(own, axis, design, loadings, u, rng)
+            axis = np.linalg.svd(loadings[..., components].mT @ pull)[0][..., -1:]
+            self._reflect(components, axis, design, loadings, u, rng)
 
     def _reflect(
         self,
-        own: Array,
+        components: Array,
         axis: Array,
         design: Array,
         loadings: Array,
         u: Array,
         rng: np.random.Generator,
     ) -> None:
-        """A step that may reverse `axis` (chains, components, 1) among `own` components."""
-        model, mirror = self._model, np.eye(len(own)) - 2 * axis @ axis.mT
+        """A step that may reverse `axis` (chains, components, 1) among these `components`."""
+        model, mirror = self._model, np.eye(len(components)) - 2 * axis @ axis.mT
         new_design, new_loadings = design.copy(), loadings.copy()
-        new_design[..., own] = design[..., own] @ mirror
-        new_loadings[..., own] = np.where(
-            model.free[:, own], loadings[..., own] @ mirror, model.centre[:, own]
+        new_design[..., components] = design[..., components] @ mirror
+        new_loadings[..., components] = np.where(
+            model.free[:, components],
+            loadings[..., components] @ mirror,
+            model.centre[:, components],
         )
 
         def log_density(design: Array, loadings: Array) -> Array:
-            of_scores = model.score_prior.at(u)[:, None, own] * design[..., own] ** 2
-            of_loadings = (model.loading_prior.at(u) * (loadings - model.centre) ** 2)[..., own]
+            of_scores = model.score_prior.at(u)[:, None, components] * design[..., components] ** 2
+            of_loadings = (model.loading_prior.at(u) * (loadings - model.centre) ** 2)[
+                ..., components
+            ]
             prior = -(of_scores.sum((1, 2)) + of_loadings.sum((1, 2))) / 2
-            fit = self._log_likelihood(design, loadings, u) if model.pinned[:, own].any() else 0
+            fit = (
+                self._log_likelihood(design, loadings, u)
+                if model.pinned[:, components].any()
+                else 0
+            )
             return np.asarray(prior + fit)
 
         gain = log_density(new_design, new_loadings) - log_density(design, loadings)

@@ -7,7 +7,7 @@ from conjmc.routes.factor.kernels.model import FactorModel, Table
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _REWEIGHTINGS, _POWER_STEPS, _SPARE_VECTORS = 3, 2, 8
-_MOST_PIVOTS = 256
+_MAX_PIVOTS = 256
 _PLAUSIBLE = 4  # prior standard deviations
 
 
@@ -44,11 +44,11 @@ class Starts:
 
     def spectral(self, rng: np.random.Generator) -> tuple[Array, Array]:
         """From the leading singular vectors, which mostly lie next to the largest mode."""
-        model, spread = self._model, np.sqrt(self._variance)[:, None]
-        own = _components(model, self._root, self._variance, rng)
-        own = spread * _fit_zeros(own / spread, model.used[:, : model.latent])
-        loadings, squares = self._completed(own, rng)
-        return loadings, _likeliest(self._prior, model.tallies, squares)
+        model, sd = self._model, np.sqrt(self._variance)[:, None]
+        slopes = _components(model, self._root, self._variance, rng)
+        slopes = sd * _fit_zeros(slopes / sd, model.used[:, : model.latent])
+        loadings, squares = self._completed(slopes, rng)
+        return loadings, _likeliest(self._prior, model.n_terms, squares)
 
     def pivoted(
         self, count: int, valid: Array, rng: np.random.Generator
@@ -60,9 +60,9 @@ class Starts:
         """
         sources = [self._other if self._other and index % 2 else self for index in range(count)]
         loadings, squares = zip(*(x._completed(x._pivots(rng), rng) for x in sources), strict=True)
-        logs = _guess(self._model.tallies, np.vstack(squares))
+        logs = _guess(self._model.n_terms, np.vstack(squares))
         with np.errstate(all="ignore"):
-            is_valid = np.isfinite(self._prior.log_prior(logs)) & (self._model.tallies[1:] > 0)
+            is_valid = np.isfinite(self._prior.log_prior(logs)) & (self._model.n_terms[1:] > 0)
         return list(loadings), [
             np.append(1, x) for x in np.where(is_valid, np.exp(logs), valid[1:])
         ]
@@ -73,33 +73,35 @@ class Starts:
         Each is the likeliest of a few columns or of many, as a narrow mode may hang on one pair.
         """
         model, root, factor = self._model, self._root, self._model.noise.factor
-        own, total = np.zeros((root.shape[1], model.latent)), np.einsum("nd,nd->d", root, root)
+        slopes, total = np.zeros((root.shape[1], model.latent)), np.einsum("nd,nd->d", root, root)
         left = total.copy()
         for k in rng.permutation(model.latent):
             used = model.used[:, k]
             pivots = rng.permutation(np.flatnonzero(used & (left > 1e-9 * total)))
             if not len(pivots):
                 continue
-            pivots = pivots[: int(min(2 * len(pivots), _MOST_PIVOTS) ** rng.random())]
-            shared = (root[:, pivots].T @ root - own[pivots] @ own.T) * used
+            pivots = pivots[: int(min(2 * len(pivots), _MAX_PIVOTS) ** rng.random())]
+            shared = (root[:, pivots].T @ root - slopes[pivots] @ slopes.T) * used
             shared *= np.sqrt((1 - 10 ** rng.uniform(-3, -0.5)) / left[pivots])[:, None]
             # With zeros among the loadings, what is left need not be a covariance.
             most = 0.9995 * np.sqrt(left)
             shared = shared.clip(-most, most)
             kept = _pooled(model, factor * (left - shared**2))
-            own[:, k] = shared[np.log(np.maximum(kept, 1e-300)).sum(1).argmin()]
-            left -= own[:, k] ** 2
-        return own
+            slopes[:, k] = shared[np.log(np.maximum(kept, 1e-300)).sum(1).argmin()]
+            left -= slopes[:, k] ** 2
+        return slopes
 
-    def _completed(self, own: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    def _completed(self, slopes: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """All the loadings, from those on scores of variance 1; and their sums of squares."""
         model, variance, rows = self._model, self._variance, self._model.table.rows
         # Filling gaps inflates a column's variance, and its loadings with it. Taken at face value
         # they could leave it no noise, where a chain would stay.
-        left = np.maximum(variance - np.sum(own**2, axis=1) * (self._cells / rows), 1e-6 * variance)
-        own = own + 1e-3 * np.sqrt(variance)[:, None] * rng.standard_normal(own.shape)
-        own, lengths = _face_centres(model, own * np.sqrt(model.score_prior.factor))
-        loadings = np.where(model.free, np.hstack([own, self._known]), model.centre)
+        left = np.maximum(
+            variance - np.sum(slopes**2, axis=1) * (self._cells / rows), 1e-6 * variance
+        )
+        slopes = slopes + 1e-3 * np.sqrt(variance)[:, None] * rng.standard_normal(slopes.shape)
+        slopes, lengths = _face_centres(model, slopes * np.sqrt(model.score_prior.factor))
+        loadings = np.where(model.free, np.hstack([slopes, self._known]), model.centre)
         return loadings, model.by_unknown(
             (left * (model.table.sizes @ model.table.counts))[None],
             rows * lengths**2 / model.score_prior.factor[None],
@@ -152,9 +154,9 @@ def _components(
         noise = np.clip(
             (unexplained + 1e-24 * largest) / (freedom + 1e-24), 1e-8 * largest, largest
         )
-    own = np.zeros((table.shape[1], latent))
-    own[:, : len(sizes)] = leading.T * sizes[:latent]
-    return np.asarray(own / np.sqrt(weights)[:, None])
+    loadings = np.zeros((table.shape[1], latent))
+    loadings[:, : len(sizes)] = leading.T * sizes[:latent]
+    return np.asarray(loadings / np.sqrt(weights)[:, None])
 
 
 def _fit_zeros(loadings: Array, used: Array) -> Array:
@@ -177,35 +179,35 @@ def _face_centres(model: FactorModel, loadings: Array) -> tuple[Array, Array]:
         return turned, lengths
     centre, prior = model.centre[:, : model.latent], model.loading_prior.factor[:, : model.latent]
     pull = centre * np.where(model.pinned, 1e3 * (prior.max() or 1), prior)
-    for own in model.by_columns(np.arange(model.latent)):
-        if not model.scalable[own].all():
-            left, _, right = np.linalg.svd(loadings[:, own].T @ pull[:, own])
-            turned[:, own] = loadings[:, own] @ left @ right
+    for block in model.by_columns(np.arange(model.latent)):
+        if not model.scalable[block].all():
+            left, _, right = np.linalg.svd(loadings[:, block].T @ pull[:, block])
+            turned[:, block] = loadings[:, block] @ left @ right
     for k in np.flatnonzero(model.pinned.any(0) & (model.score_prior.index > 0)):
         found, fixed = (np.linalg.norm(x[model.pinned[:, k], k]) for x in (turned, centre))
         lengths[k] = found / fixed
     return turned / lengths, lengths
 
 
-def _guess(tallies: Array, squares: Array) -> Array:
+def _guess(n_terms: Array, squares: Array) -> Array:
     """The log precisions that the sums of squares alone suggest."""
-    return np.asarray(np.log((tallies[1:] + 1e-9) / (squares[:, 1:] + 1e-9 * (tallies[1:] == 0))))
+    return np.asarray(np.log((n_terms[1:] + 1e-9) / (squares[:, 1:] + 1e-9 * (n_terms[1:] == 0))))
 
 
-def _likeliest(prior: PrecisionPrior, tallies: Array, squares: Array) -> Array:
+def _likeliest(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
     """The best of a range of precisions about the data's own, since a prior may rule that out."""
-    if len(tallies) == 1:
+    if len(n_terms) == 1:
         return np.ones(1)
-    [guess] = _guess(tallies, squares)
+    [guess] = _guess(n_terms, squares)
     logs = np.concatenate(
         [guess + np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None] + 0 * guess]
     )
-    logps = np.nan_to_num(prior.log_conditional(logs, tallies, squares), nan=-np.inf)
+    logps = np.nan_to_num(prior.log_conditional(logs, n_terms, squares), nan=-np.inf)
     return np.append(1.0, np.exp(logs[logps.argmax(0), np.arange(len(guess))]))
 
 
 def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:
-    return _likeliest(prior, 0 * model.tallies, np.zeros((1, model.unknowns)))
+    return _likeliest(prior, 0 * model.n_terms, np.zeros((1, model.unknowns)))
 
 
 def small_start(
@@ -216,7 +218,7 @@ def small_start(
     If `pivoted`, each component leans on a random column, so that any group of them gets its turn.
     """
     loadings = model.centre + model.free * rng.normal(0, 0.3, model.free.shape)
-    table, spread = model.table, model.score_prior.at(u[None])[0] ** -0.5
+    table, sd = model.table, model.score_prior.at(u[None])[0] ** -0.5
     scores = rng.standard_normal((len(table.values), model.latent))
     for k in range(model.latent if pivoted else 0):
         pivot = np.argmax(rng.random(len(loadings)) * model.used[:, k])
@@ -226,5 +228,5 @@ def small_start(
             scores[seen, k] = (
                 0.8 * sign * (column - column.mean()) / column.std() + 0.6 * scores[seen, k]
             )
-            loadings[pivot, k] += model.free[pivot, k] * 2 * sign / spread[k]
-    return loadings, scores * spread
+            loadings[pivot, k] += model.free[pivot, k] * 2 * sign / sd[k]
+    return loadings, scores * sd

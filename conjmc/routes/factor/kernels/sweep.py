@@ -13,15 +13,15 @@ from conjmc.routes.factor.kernels.compress import compress
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.expansion import Expansion
 from conjmc.routes.factor.kernels.mass import log_mass
-from conjmc.routes.factor.kernels.model import OVERSHOOT, FactorModel
+from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
 
 # The sweeps for each draw, from each autocorrelation time on. With a longer one, sound chains of
-# 500 draws often fail R-hat. The counts are odd, since two overshoots undo each other.
+# 500 draws often fail R-hat. The counts are odd, as two overrelaxed draws cancel.
 _THINNING = {0: 1, 3: 3, 8: 5, 14: 7}
-# Squares mix more slowly the larger the overshoot, which thinning makes up for.
-_THINNED_OVERSHOOT = 0.8
+# Squares mix more slowly the larger the overrelaxation, which thinning makes up for.
+_THINNED_OVERRELAXATION = 0.8
 _PRODUCTS_PER_ELEMENT = 100  # of a matrix product, in the time of one element of another operation
 
 
@@ -59,10 +59,10 @@ class FactorSweep[State](Kernel[State]):
 
 @dataclass(frozen=True)
 class GibbsState(FactorState):
-    """`weak` are the precisions that get collapsed moves; none do until it is `retuned`."""
+    """The state for normal data. No precision is `weak`, with collapsed moves, until `retuned`."""
 
     weak: Weak = dataclasses.field(default_factory=Weak)
-    overshoot: float = OVERSHOOT
+    overrelaxation: float = OVERRELAXATION
 
 
 class Sweep(FactorSweep[GibbsState]):
@@ -95,22 +95,22 @@ class Sweep(FactorSweep[GibbsState]):
 
     def retuned(self, state: GibbsState, thin: int = 1) -> GibbsState:
         weak = self._collapse.weak(state.weak, self._given, state.scores, state.loadings, state.u)
-        overshoot = OVERSHOOT if thin == 1 else _THINNED_OVERSHOOT
-        return dataclasses.replace(state, weak=weak, overshoot=overshoot)
+        overrelaxation = OVERRELAXATION if thin == 1 else _THINNED_OVERRELAXATION
+        return dataclasses.replace(state, weak=weak, overrelaxation=overrelaxation)
 
     def step(self, state: GibbsState, rng: np.random.Generator) -> tuple[GibbsState, Info]:
         model, given, last, u = self._model, self._given, state.loadings, state.u.copy()
-        terms, overshoot = given.score_terms(last, u), state.overshoot
-        by_row = overshoot * self._is_held
+        terms, overrelaxation = given.score_terms(last, u), state.overrelaxation
+        by_row = overrelaxation * self._is_held
         scores = given.scores_from(terms, self.rows.noise(rng, len(u)) * _fresh(by_row))
         scores += by_row * (scores - state.scores)
         if state.weak.terms:
             self._collapse.without_scores(state.weak, terms, (scores, last := last.copy(), u), rng)
 
         moments = given.moments(design := given.with_fixed(scores))
-        noise = rng.normal(0, _fresh(overshoot), last.shape)
+        noise = rng.normal(0, _fresh(overrelaxation), last.shape)
         loadings = given.loadings_from(moments, u, noise)
-        loadings += overshoot * (loadings - last)
+        loadings += overrelaxation * (loadings - last)
         for panel in state.weak.panels:
             self._collapse.without_loadings(panel, moments, loadings, u, rng)
 
@@ -123,10 +123,10 @@ class Sweep(FactorSweep[GibbsState]):
             cells = given.residual_squares(design, loadings, given.moments(design))
         scores = design[..., : model.latent]
         if model.unknowns > 1:
-            u = self._prior.update(u, model.tallies, model.squares(scores, loadings, cells), rng)
-        return GibbsState(loadings, u, scores, state.weak, overshoot), {}
+            u = self._prior.update(u, model.n_terms, model.squares(scores, loadings, cells), rng)
+        return GibbsState(loadings, u, scores, state.weak, overrelaxation), {}
 
 
-def _fresh(overshoot: Array | float) -> Array:
-    """The size of noise with which a draw that overshoots keeps its variance."""
-    return np.asarray(np.sqrt((1 - overshoot) / (1 + overshoot)))
+def _fresh(overrelaxation: Array | float) -> Array:
+    """The size of noise with which an overrelaxed draw keeps its variance."""
+    return np.asarray(np.sqrt((1 - overrelaxation) / (1 + overrelaxation)))

@@ -10,14 +10,14 @@ from conjmc.mcmc.naming import Names
 from conjmc.mcmc.stream import end_to_end
 from conjmc.mcmc.trials import most_disputed
 from conjmc.numerics.arrays import Array, Shape
-from conjmc.routes.factor.kernels.invariants import Selection, profiles, unturned
+from conjmc.routes.factor.kernels.invariants import Selection, profiles, unrotated
 from conjmc.routes.factor.read.component import FactorComponent
 
 _COLUMNS = 8
 _DISPUTED = 0.5  # a variance between chains, over that within them
 
 
-class Watch:
+class Monitor:
     """Evenly spaced columns and scales, and whatever the chains disputed in the warm-up."""
 
     def __init__(self, part: FactorComponent) -> None:
@@ -25,7 +25,7 @@ class Watch:
         self._columns = self._kinds = np.empty(0, dtype=int)
 
     def add_disputed(self, loadings: Array, u: Array) -> None:
-        """Also watch what these draws (chain, draw, ...) differ in, in whichever columns it is."""
+        """Also monitor what these draws (chain, draw, ...) differ in, in any column."""
         found = profiles(self._part.model, end_to_end(loadings), end_to_end(u), slice(None))
         worst = most_disputed(found.reshape(*u.shape[:2], -1), _COLUMNS, _DISPUTED)
         self._columns, self._kinds = np.unravel_index(worst, found.shape[1:])
@@ -52,7 +52,7 @@ class Watch:
                 for column, far in zip(chosen.columns, chosen.far, strict=True)
             ),
             *map(words.noise, chosen.noise),
-            *map(words.loading, *chosen.unturned),
+            *map(words.loading, *chosen.unrotated),
         ]
         return [
             *(Quantity(name, predictive=True) for name in predictive),
@@ -107,7 +107,7 @@ class _Words:
             return f"the covariance with all columns implied by {self.loadings(column)}"
         if past == 1:
             return self.noise(model.noise.index[column])
-        return self.loading(column, np.flatnonzero(unturned(model))[past - 2])
+        return self.loading(column, np.flatnonzero(unrotated(model))[past - 2])
 
     def _element(self, slot: int) -> str:
         [(name, shape, [position])] = self._by_variable(np.array([slot]))

@@ -111,6 +111,8 @@ def warn_unless_converged(series: Array, quantities: Sequence[Quantity]) -> None
         return f"{quantities[index].name} has {' and '.join(misses)}"
 
     sentences = [f"The chains have not converged: {described(failed[0])}."]
+    if ess[failed[0]] >= least > np.fmin.reduce(ess):
+        sentences.append(f"Also, {described(int(np.nanargmin(ess)))}.")
     if len(series) > 1:
         others = len(failed) - 1
         sentences.append(f"Other quantities that fail: {others} of {len(series) - 1} monitored.")

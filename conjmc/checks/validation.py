@@ -9,12 +9,11 @@ import pymc as pm
 import xarray as xr
 
 from conjmc.api import posterior, sample
-from conjmc.checks.alignment import align, names_to_compare, posterior_group
+from conjmc.checks.alignment import Layout, align, names_to_compare, posterior_group
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
 from conjmc.graph.read.pymc_model import model_in_context, read_model
-from conjmc.mcmc.stream import end_to_end
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan, Planner
 from conjmc.routes.pymc.fallback import sample_with_pymc
@@ -93,7 +92,7 @@ def validate(
     del mcmc_idata["posterior"].attrs["conjmc_route"]  # the reference is PyMC's alone
     if var_names is None:
         plan = Planner(read_model(model)).draft
-        implied = [_invariants(plan, draws) for draws in (candidate, reference)]
+        implied = [_invariants(plan, draws, reference) for draws in (candidate, reference)]
         candidate, reference = candidate.assign(implied[0]), reference.assign(implied[1])
         unidentified = set[str]().union(*(part.unidentified() for part in plan.parts))
         names = [*(name for name in names if name not in unidentified), *implied[0]]
@@ -121,15 +120,16 @@ def validate(
     )
 
 
-def _invariants(plan: Plan, draws: xr.Dataset) -> dict[str, xr.DataArray]:
+def _invariants(plan: Plan, draws: xr.Dataset, reference: xr.Dataset) -> dict[str, xr.DataArray]:
     """The invariants of each part, numbered if several parts have any."""
-    lead, arrays = (draws.sizes["chain"], draws.sizes["draw"]), {}
-    for variable in (v for v in plan.graph.free if v.name in draws):
-        values = draws[variable.name].transpose("chain", "draw", ...).to_numpy()
-        if values.ndim == 2 + len(variable.axes):  # else `align` names the fault
-            axes = np.argsort(variable.axes) + 1
-            arrays[variable.name] = end_to_end(values).transpose(0, *axes)
+    arrays = {}
+    for variable in (v for v in plan.graph.free if v.name in draws and v.name in reference):
+        layout = Layout.of(variable.name, reference[variable.name])
+        values = layout.arrange(draws[variable.name])
+        values = values.reshape(*layout.shape, values.shape[1] * values.shape[2])
+        arrays[variable.name] = values.transpose(-1, *np.argsort(variable.axes))
     by_part, labelled = [each for part in plan.parts if (each := part.invariants(arrays))], {}
+    lead = draws.sizes["chain"], draws.sizes["draw"]
     for number, invariants in enumerate(by_part, 1):
         suffix = f"_{number}" * (len(by_part) > 1)
         for name, x in invariants.items():

@@ -17,6 +17,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, special, stats
 
+import conjmc
 from conjmc import models
 from conjmc.checks import pair_selection, validate
 from conjmc.checks.convergence import measure_mixing
@@ -302,6 +303,17 @@ class TestAlignment:
     )
     def test_layout_does_not_matter(self, revalidate, healthy, edit):
         assert revalidate(edited(healthy.idata, edit)).table.equals(healthy.table)
+
+    def test_invariants_of_a_factor_model_are_aligned_by_label(self, monkeypatch):
+        rng = np.random.default_rng(0)
+        values = rng.normal(size=(40, 1)) * [3, 1, 0.3, 0] + rng.normal(size=(40, 4))
+        model = models.ppca(values, 1)
+        idata = conjmc.sample(50, model=model, chains=2, random_seed=0, progressbar=False)
+        monkeypatch.setattr(pm, "sample", sampling(idata))
+        dims = set(idata.posterior.dims) - {"chain", "draw"}
+        flipped = edited(idata, lambda post: post.isel(dict.fromkeys(dims, slice(None, None, -1))))
+        table = validate(model, idata=flipped).table
+        assert_allclose(table["median"], table["mcmc_median"])
 
     @pytest.mark.parametrize(
         ("edit", "message"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from conjmc.models.builders.blocks import Structure
 from conjmc.models.estimators.algebra.row_stats import RowStats
-from conjmc.models.estimators.full.sampler import Posterior
+from conjmc.models.estimators.full.sampler import FullPosterior
 from conjmc.models.estimators.selection.choice import RequestedSizes, choose
 from conjmc.models.estimators.training_data import TrainingData
 
@@ -28,7 +28,7 @@ class Specification:
 
     noise: NoiseKind
     structure: Structure
-    posterior: Posterior | None = None
+    posterior: FullPosterior | None = None
     tested: RowStats | None = None
 
 
@@ -88,5 +88,5 @@ def specify(
     if len(rows.gappy) and not rows.is_long:
         completions = rows.refined(completions[-1], rng)
     return Specification(
-        "full", structure, Posterior.of(rows, completions, rank if is_reduced else None)
+        "full", structure, FullPosterior.of(rows, completions, rank if is_reduced else None)
     )

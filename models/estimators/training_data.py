@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc.models.estimators.algebra.row_stats import RowStats
-from conjmc.models.estimators.full.rows import Rows, distinct_if_wide
+from conjmc.models.estimators.full.rows import TrainingRows, distinct_if_wide
 from conjmc.models.estimators.stacking import Stacking
 from conjmc.models.inputs.views import View
 
@@ -64,12 +64,12 @@ class TrainingData:
         pairs = zip(self.views, self.stacking.views, strict=True)
         return [replace(view, table=table[:, span]) for view, span in pairs]
 
-    def standardised(self) -> Rows:
+    def standardised(self) -> TrainingRows:
         """Return the rows of the varying columns, centred and in the stacking's units."""
         varying, width = self.stacking.varying, self.widths[0]
         origin, unit = self.stacking.mean[varying], self.stacking.unit[varying]
         if self.stats is None:
             table = np.hstack(distinct_if_wide([view.table for view in self.varying(self.views)]))
-            return Rows.of_table((table - origin) / unit, width)
+            return TrainingRows.of_table((table - origin) / unit, width)
         root = self.stats.root[:, varying] / unit
-        return Rows.of_stats(RowStats(self.n_rows, np.zeros(len(unit)), root), width)
+        return TrainingRows.of_stats(RowStats(self.n_rows, np.zeros(len(unit)), root), width)

@@ -16,7 +16,7 @@ from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import Slopes
 from conjmc.models.estimators.full.covariance import Projection, Scatter
-from conjmc.models.estimators.full.sampler import Batch, Posterior, intercepts
+from conjmc.models.estimators.full.sampler import DrawBatch, FullPosterior, intercepts
 from conjmc.numerics.arrays import Array
 
 _POOLED_TABLES, _ERROR_DRAWS = 200, 200
@@ -58,7 +58,10 @@ class _PrincipalAxes:
 
 
 def summarise(
-    posterior: Posterior, batches: Iterable[Batch], structure: Structure, rng: np.random.Generator
+    posterior: FullPosterior,
+    batches: Iterable[DrawBatch],
+    structure: Structure,
+    rng: np.random.Generator,
 ) -> Components:
     """Return the components, with the columns standardised."""
     width, n_targets = posterior.rows.width, posterior.completions.shape[2] - posterior.rows.width
@@ -96,7 +99,7 @@ def with_free_axes(columns: FactorDraws, unit: Array) -> Array:
 
 
 def _principal_axes(
-    posterior: Posterior, structure: Structure, n_canonical: int
+    posterior: FullPosterior, structure: Structure, n_canonical: int
 ) -> list[_PrincipalAxes]:
     """Return each view's principal axes, from the mean scatter and the most probable ridge."""
     rows, prior, ridge = posterior.rows, posterior.prior, posterior.ridge
@@ -117,8 +120,8 @@ def _principal_axes(
 
 
 def _of_batch(
-    posterior: Posterior,
-    batch: Batch,
+    posterior: FullPosterior,
+    batch: DrawBatch,
     structure: Structure,
     n_canonical: int,
     axes: Sequence[_PrincipalAxes],
@@ -201,7 +204,7 @@ class _RunningMeans:
         self._intercept: Array | float = 0.0
         self._noise: Array | float = 0.0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: DrawBatch) -> None:
         is_new = not (self._tables and self._tables[-1] is batch.x)
         if is_new and sum(len(x.values) for x in self._tables) < _POOLED_TABLES:
             self._tables.append(batch.x)
@@ -215,7 +218,7 @@ class _RunningMeans:
     def add_noise(self, roots: Array) -> None:
         self._noise += np.tensordot(roots, roots, ([0, 2], [0, 2]))
 
-    def predictive(self, posterior: Posterior, draws: Slopes | None) -> Gaussian:
+    def predictive(self, posterior: FullPosterior, draws: Slopes | None) -> Gaussian:
         """Return the distribution that has the mean and covariance of a new row."""
         x, prior = _pooled(self._tables, self._tables[0].count), posterior.prior
         dof, mean = prior.dof + x.dof, x.mean[0, : x.width]

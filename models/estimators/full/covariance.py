@@ -52,21 +52,21 @@ class Scatter:
 
 
 @dataclass(frozen=True)
-class Prior:
+class InverseWishart:
     """The inverse Wishart with the matrix ``scale * I``. Each variance has `dof` degrees."""
 
     dof: float
     scale: float
 
     @classmethod
-    def of_most_evidence(cls, values: Array, dof: float, width: int) -> "Prior":
+    def of_most_evidence(cls, values: Array, dof: float, width: int) -> "InverseWishart":
         """Return the prior of most evidence, given the eigenvalues of a scatter matrix."""
         return most_evidence(values[None], dof, width, np.zeros(1))[0]
 
-    def weakened(self, most: float, dof: float) -> "Prior":
+    def weakened(self, most: float, dof: float) -> "InverseWishart":
         """Return it with a scale of at `most` this, and as many fewer degrees, beside `dof`."""
         share = min(max(most, FLOOR * dof) / self.scale, 1)
-        return Prior(max(self.dof * share, _LEAST_DOF), self.scale * share)
+        return InverseWishart(max(self.dof * share, _LEAST_DOF), self.scale * share)
 
     def power(self, scatter: Scatter, vectors: Array, exponent: float) -> Array:
         """Return the posterior's matrix, ``scale * I + scatter``, to a power times `vectors`."""
@@ -77,7 +77,9 @@ class Prior:
         return np.asarray(result)
 
 
-def most_evidence(values: Array, dof: float, width: int, offsets: Array) -> tuple[Prior, int]:
+def most_evidence(
+    values: Array, dof: float, width: int, offsets: Array
+) -> tuple[InverseWishart, int]:
     """Return the best prior, and which of several scatter matrices suits it best.
 
     Each row of `values` has one's eigenvalues, and `offsets` adds to its log evidence.
@@ -97,7 +99,7 @@ def most_evidence(values: Array, dof: float, width: int, offsets: Array) -> tupl
     evidence = gammas.sum(axis=1, keepdims=True) - dof * width / 2 * logs + offsets
     evidence -= power / 2 * np.log1p(values / np.exp(logs)[..., None]).sum(axis=-1)
     row, column = np.unravel_index(evidence.argmax(), evidence.shape)
-    return Prior(float(dofs[row, 0]), float(np.exp(logs[row, column]))), int(column)
+    return InverseWishart(float(dofs[row, 0]), float(np.exp(logs[row, column]))), int(column)
 
 
 def bartlett(dof: float, width: int, count: int, rng: np.random.Generator) -> Array:
@@ -133,7 +135,7 @@ class Projection:
 
     @classmethod
     def drawn(
-        cls, scatter: Scatter, prior: Prior, weights: Array, rng: np.random.Generator
+        cls, scatter: Scatter, prior: InverseWishart, weights: Array, rng: np.random.Generator
     ) -> "Projection":
         """Draw it for `weights` (draw, column, score), with no columns-by-columns matrix."""
         dof = prior.dof + scatter.dof

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import scipy
 
-from conjmc.models.estimators.full.covariance import Prior, Scatter
+from conjmc.models.estimators.full.covariance import InverseWishart, Scatter
 from conjmc.models.estimators.full.regression import (
     LOG_RANGE,
     Ridge,
@@ -73,7 +73,7 @@ def with_noise_refitted(ridge: Ridge, scatter: Scatter, count: int) -> Ridge:
     left = np.linalg.solve(basis.T, left.T)
     residuals = scatter.rest[0] + left @ left.T
     values = np.maximum(np.linalg.eigvalsh(residuals), 0)
-    prior = Prior.of_most_evidence(values, scatter.dof, n_targets)
+    prior = InverseWishart.of_most_evidence(values, scatter.dof, n_targets)
     if 2 * n_targets < scatter.dof:  # then the rows need little help, and one level would harm
         strong = basis[:, :count] / np.linalg.norm(basis[:, :count], axis=0)
         least = np.sum(residuals @ strong * strong, axis=0).min()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.models.estimators.algebra import gaps
-from conjmc.models.estimators.full.covariance import Prior, bartlett
-from conjmc.models.estimators.full.rows import Rows
+from conjmc.models.estimators.full.covariance import InverseWishart, bartlett
+from conjmc.models.estimators.full.rows import TrainingRows
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.dense import solve_triangular
 
@@ -16,7 +16,7 @@ _HIGH_LEVERAGE, _COLLAPSED_MOVES, _TRIED = 0.8, 3, 30
 
 
 @dataclass(frozen=True)
-class Parameters:
+class FullDraws:
     """Draws of the model's parameters, along the first axis. A precision is ``root @ root.T``."""
 
     mean: Array
@@ -29,7 +29,7 @@ class Parameters:
 class GapMoves:
     """Redraws the missing cells. The filling `start` shows which rows have high leverage."""
 
-    def __init__(self, rows: Rows, prior: Prior, start: Array) -> None:
+    def __init__(self, rows: TrainingRows, prior: InverseWishart, start: Array) -> None:
         self._rows, self._prior, self._missing = rows, prior, np.isnan(rows.gappy)
         self._groups = list(gaps.groups(self._missing))
         # The cross products of a constant and `x`, over the prior and the rows that never change.
@@ -41,14 +41,14 @@ class GapMoves:
         self._stiff = self._stiff_blocks(self._design(start[None])[0])
         self._turns = itertools.cycle(self._stiff)
 
-    def __call__(self, drawn: Parameters, rng: np.random.Generator) -> Array:
+    def __call__(self, drawn: FullDraws, rng: np.random.Generator) -> Array:
         """Return a new filling for each chain."""
         filled = self._conditional(drawn, rng)
         for rows, columns in itertools.islice(self._turns, min(len(self._stiff), _COLLAPSED_MOVES)):
             self._collapsed_move(filled, rows, columns, drawn, rng)
         return filled
 
-    def _conditional(self, drawn: Parameters, rng: np.random.Generator) -> Array:
+    def _conditional(self, drawn: FullDraws, rng: np.random.Generator) -> Array:
         mean = np.hstack([drawn.mean, drawn.intercept + np.vecmat(drawn.mean, drawn.slopes)])
         zeros = np.zeros(drawn.slopes.mT.shape)
         root = np.block([[drawn.x_root, -drawn.slopes @ drawn.y_root], [zeros, drawn.y_root]])
@@ -70,7 +70,7 @@ class GapMoves:
         filled: Array,
         rows: Array,
         columns: Array,
-        drawn: Parameters,
+        drawn: FullDraws,
         rng: np.random.Generator,
     ) -> None:
         """Redraw in place what some rows lack, with the covariance of `x` integrated out.

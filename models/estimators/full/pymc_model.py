@@ -12,8 +12,8 @@ import xarray as xr
 from conjmc.models.builders.blocks import COLUMN_DIMS
 from conjmc.models.builders.layout import new_model, observe
 from conjmc.models.builders.marginal import Tensor, observe_seen_cells
-from conjmc.models.estimators.full.covariance import Prior
-from conjmc.models.estimators.full.sampler import Posterior, Settings
+from conjmc.models.estimators.full.covariance import InverseWishart
+from conjmc.models.estimators.full.sampler import FullPosterior, Settings
 from conjmc.models.inputs.views import View
 from conjmc.numerics.arrays import Array
 from conjmc.results.tree import Labels
@@ -34,7 +34,7 @@ class FullModel:
         Of the standardised columns that the `posterior` has.
     """
 
-    posterior: Posterior
+    posterior: FullPosterior
     views: Sequence[View]
     total_size: int | None
     origin: Array
@@ -151,7 +151,7 @@ class FullModel:
         )
 
 
-def _wishart(name: str, prior: Prior, unit: Array, view: int) -> Tensor:
+def _wishart(name: str, prior: InverseWishart, unit: Array, view: int) -> Tensor:
     dims = COLUMN_DIMS[view], f"other_{COLUMN_DIMS[view]}"
     nu = pt.constant(np.float64(prior.dof + len(unit) - 1))  # PyMC truncates a plain number
     return pm.Wishart(name, nu=nu, V=np.diag(1 / (prior.scale * unit**2)), dims=dims)

@@ -12,7 +12,13 @@ import numpy as np
 import scipy
 
 from conjmc.models.estimators.algebra.row_stats import RowStats
-from conjmc.models.estimators.full.covariance import FLOOR, Prior, Scatter, bartlett, most_evidence
+from conjmc.models.estimators.full.covariance import (
+    FLOOR,
+    InverseWishart,
+    Scatter,
+    bartlett,
+    most_evidence,
+)
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.dense import solve_triangular
 
@@ -72,7 +78,7 @@ class Ridge:
     table of `x`, towards one that no mixing of the columns changes.
     """
 
-    prior: Prior
+    prior: InverseWishart
     levels: Array
     floor: float
     log_variance: float

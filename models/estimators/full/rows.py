@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.row_stats import RowStats
-from conjmc.models.estimators.full.covariance import Prior, Scatter
+from conjmc.models.estimators.full.covariance import InverseWishart, Scatter
 from conjmc.models.estimators.selection.rank import Spectrum
 from conjmc.numerics.arrays import Array
 
@@ -22,7 +22,7 @@ _REFINING_WORK, _ROUNDS = 1e8, (2, 10)
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingRows:
     """The rows of a fit, by the cells that they have. A labelled row has some cell of `y`.
 
     Attributes
@@ -42,12 +42,12 @@ class Rows:
     is_labelled: Array
 
     @classmethod
-    def of_stats(cls, stats: RowStats, width: int) -> "Rows":
+    def of_stats(cls, stats: RowStats, width: int) -> "TrainingRows":
         none = np.empty((0, len(stats.mean)))
         return cls(width, stats, RowStats.of([none[:, :width]]), none, np.empty(0, bool))
 
     @classmethod
-    def of_table(cls, table: Array, width: int) -> "Rows":
+    def of_table(cls, table: Array, width: int) -> "TrainingRows":
         missing = np.isnan(table)
         x_gaps, y_gaps = missing[:, :width], missing[:, width:]
         is_labelled = ~y_gaps.all(axis=1) | (table.shape[1] == width)
@@ -170,7 +170,7 @@ def _root(parts: Sequence[Array]) -> Array:
 
 def _shrunk(count: int, mean: Array, root: Array) -> Gaussian:
     _, deviations, axes = np.linalg.svd(root, full_matrices=False)
-    prior = Prior.of_most_evidence(deviations**2, count - 1, len(mean))
+    prior = InverseWishart.of_most_evidence(deviations**2, count - 1, len(mean))
     unit = np.full(len(mean), np.sqrt(prior.scale / (prior.dof + count - 3)))
     return Gaussian(mean, unit, axes.T, 1 + deviations**2 / prior.scale)
 

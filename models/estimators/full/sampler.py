@@ -18,11 +18,11 @@ from conjmc.mcmc.convergence import (
 )
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
-from conjmc.models.estimators.full.covariance import Prior, Scatter, bartlett
+from conjmc.models.estimators.full.covariance import InverseWishart, Scatter, bartlett
 from conjmc.models.estimators.full.directions import count_strong, with_noise_refitted
-from conjmc.models.estimators.full.gap_moves import GapMoves, Parameters
+from conjmc.models.estimators.full.gap_moves import FullDraws, GapMoves
 from conjmc.models.estimators.full.regression import Draw, Ridge
-from conjmc.models.estimators.full.rows import Rows
+from conjmc.models.estimators.full.rows import TrainingRows
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.dense import solve_triangular
 
@@ -48,7 +48,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Batch:
+class DrawBatch:
     """`count` draws. Each scatter has one table for all of them, or one for each."""
 
     count: int
@@ -58,7 +58,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Posterior:
+class FullPosterior:
     """The rows, and the priors that have the most evidence.
 
     Attributes
@@ -70,16 +70,16 @@ class Posterior:
         None if there is no `y`.
     """
 
-    rows: Rows
+    rows: TrainingRows
     completions: Array
-    prior: Prior
+    prior: InverseWishart
     ridge: Ridge | None
 
     @classmethod
-    def of(cls, rows: Rows, completions: Array, rank: int | None) -> "Posterior":
+    def of(cls, rows: TrainingRows, completions: Array, rank: int | None) -> "FullPosterior":
         """`rank` is that of the slopes; None for full rank."""
         x, labelled = rows.scatters(completions[:1])
-        prior = Prior.of_most_evidence(x.values[0], x.dof, x.width)
+        prior = InverseWishart.of_most_evidence(x.values[0], x.dof, x.width)
         if not labelled.cross.shape[2]:
             return cls(rows, completions, prior, None)
         ridge = Ridge.of(labelled)
@@ -106,7 +106,7 @@ class Posterior:
 
     def batches(
         self, settings: Settings, rng: np.random.Generator, names: Sequence[str] = ()
-    ) -> Iterator[Batch]:
+    ) -> Iterator[DrawBatch]:
         """Yield the kept draws, with the chain changing fastest.
 
         Given the columns' `names`, it checks that a chain has converged.
@@ -127,9 +127,9 @@ class Posterior:
             logs = ridge.log_variances(labelled, len(share), rng) if ridge else share
             for span in spans(len(share), size):
                 drawn = ridge.independent(labelled, logs[span], rng) if ridge else None
-                yield self.completed(Batch(span.stop - span.start, x, labelled, drawn), rng)
+                yield self.completed(DrawBatch(span.stop - span.start, x, labelled, drawn), rng)
 
-    def parameters(self, batch: Batch, rng: np.random.Generator) -> Parameters:
+    def parameters(self, batch: DrawBatch, rng: np.random.Generator) -> FullDraws:
         x, count, width = batch.x, batch.count, self.rows.width
         triangle = bartlett(self.prior.dof + x.dof, width, count, rng)
         noise = solve_triangular(triangle.mT, rng.standard_normal((count, width, 1)), lower=False)
@@ -137,19 +137,19 @@ class Posterior:
         x_root = self.prior.power(x, triangle, -0.5)
         if (drawn := batch.regression) is None:
             none = np.empty((count, width, 0))
-            return Parameters(mean, x_root, none[:, 0], none, none[:, :0])
-        return Parameters(
+            return FullDraws(mean, x_root, none[:, 0], none, none[:, :0])
+        return FullDraws(
             mean, x_root, intercepts(batch, rng), drawn.left @ drawn.right, drawn.precision_root()
         )
 
     def _chain(
         self, settings: Settings, rng: np.random.Generator, names: Sequence[str]
-    ) -> list[Batch]:
+    ) -> list[DrawBatch]:
         """Return the kept sweeps."""
         draws, kernel = settings.draws, _Sweep(self, settings.chains)
         chains = Chains(kernel, [kernel.start], rng)
         chains.advance(_TUNE if settings.tune is None else settings.tune, tune=True)
-        monitor, series, kept = _Monitor(self, names), list[Array](), list[Batch]()
+        monitor, series, kept = _Monitor(self, names), list[Array](), list[DrawBatch]()
         for doubling in range(_DOUBLINGS + 1):
             thin, series, kept = 2**doubling, series[1::2], kept[1::2]
             while len(series) < draws:
@@ -171,7 +171,7 @@ class Posterior:
             warn_unless_converged(by_quantity, monitor.quantities)
         return kept
 
-    def completed(self, state: Batch, rng: np.random.Generator) -> Batch:
+    def completed(self, state: DrawBatch, rng: np.random.Generator) -> DrawBatch:
         """Add any ridge part to the slopes."""
         ridge, drawn = self.ridge, state.regression
         if not (ridge and drawn):
@@ -194,19 +194,19 @@ class Posterior:
 class _State(ChainState):
     """The last sweep's draws. There are `parameters` only if the gaps are to be drawn from them."""
 
-    batch: Batch
-    parameters: Parameters | None = None
+    batch: DrawBatch
+    parameters: FullDraws | None = None
 
 
 class _Sweep(Kernel[_State]):
     """Draws the gaps given the parameters, and then the regression given the completed rows."""
 
-    def __init__(self, posterior: Posterior, chains: int) -> None:
+    def __init__(self, posterior: FullPosterior, chains: int) -> None:
         self._posterior, rows = posterior, posterior.rows
         starts = posterior.completions[np.arange(chains) % len(posterior.completions)]
         self._redraw = GapMoves(rows, posterior.prior, starts[0]) if posterior.draws_gaps else None
         x, labelled = rows.scatters(starts if len(rows.gappy) else starts[:1])
-        self.start = _State(Batch(chains, x, labelled, None))
+        self.start = _State(DrawBatch(chains, x, labelled, None))
 
     def step(self, state: _State, rng: np.random.Generator) -> tuple[_State, Info]:
         posterior, ridge, last = self._posterior, self._posterior.ridge, state.batch
@@ -219,13 +219,13 @@ class _Sweep(Kernel[_State]):
             drawn = (
                 ridge.step(labelled, drawn, rng) if drawn else ridge.start(labelled, chains, rng)
             )
-        batch = Batch(chains, x, labelled, drawn)
+        batch = DrawBatch(chains, x, labelled, drawn)
         if not self._redraw:
             return _State(batch), {}
         return _State(batch, posterior.parameters(posterior.completed(batch, rng), rng)), {}
 
 
-def intercepts(batch: Batch, rng: np.random.Generator) -> Array:
+def intercepts(batch: DrawBatch, rng: np.random.Generator) -> Array:
     """Draw the mean of `y` where `x` is 0."""
     drawn, scatter = batch.regression, batch.labelled
     assert drawn is not None
@@ -237,7 +237,7 @@ def intercepts(batch: Batch, rng: np.random.Generator) -> Array:
     )
 
 
-def _stacked(sweeps: Sequence[Batch]) -> Batch:
+def _stacked(sweeps: Sequence[DrawBatch]) -> DrawBatch:
     def joined(parts: Sequence[Any]) -> Any:
         arrays = (name for name, x in vars(parts[0]).items() if isinstance(x, np.ndarray))
         fields = {name: np.concatenate([getattr(x, name) for x in parts]) for name in arrays}
@@ -245,7 +245,7 @@ def _stacked(sweeps: Sequence[Batch]) -> Batch:
 
     first = sweeps[0]
     shares_tables = len(first.x.values) == 1 and first.x is sweeps[-1].x
-    return Batch(
+    return DrawBatch(
         first.count * len(sweeps),
         first.x if shares_tables else joined([sweep.x for sweep in sweeps]),
         first.labelled if shares_tables else joined([sweep.labelled for sweep in sweeps]),
@@ -256,7 +256,7 @@ def _stacked(sweeps: Sequence[Batch]) -> Batch:
 class _Monitor:
     """What is checked of a chain: some columns, by preference those with the most gaps."""
 
-    def __init__(self, posterior: Posterior, names: Sequence[str]) -> None:
+    def __init__(self, posterior: FullPosterior, names: Sequence[str]) -> None:
         rows, self._posterior = posterior.rows, posterior
         counts, width = np.isnan(rows.gappy).sum(axis=0), rows.width
         by_gaps = np.argsort(-counts[:width], kind="stable")[:_MONITORED]
@@ -277,7 +277,7 @@ class _Monitor:
         self.quantities = [Quantity(title, predictive=True) for title in titles]
 
     def __call__(
-        self, batch: Batch, parameters: Parameters | None, rng: np.random.Generator
+        self, batch: DrawBatch, parameters: FullDraws | None, rng: np.random.Generator
     ) -> Array:
         """Return (quantity, chain)."""
         found = []

@@ -99,9 +99,15 @@ def test_full_noise_is_the_same_as_in_memory(estimator):
     found = estimator(noise="full", random_state=1).fit(dd.from_pandas(x, 7), LAZY_Y)
     assert_same_posterior(found, expected, ["mean_", "noise_variance_", "components_", "coef_"])
     assert set(found.idata_.children) == {"posterior"}
-    draw = found.idata_["posterior"].isel(chain=0, draw=0)
-    point = {name: values.to_numpy() for name, values in draw.items()}
-    assert_allclose(log_joint(found.model_)(point), log_joint(expected.model_)(point), rtol=1e-5)
+    ours, theirs = log_joint(found.model_), log_joint(expected.model_)
+    # `w_x` is in the columns' standard deviations, whose rounding the offset of 1e8 would magnify.
+    units = (expected._full.unit / found._full.unit)[: X.shape[1], None]
+    assert_allclose(units, 1, rtol=1e-8)
+    for number in range(10):
+        draw = found.idata_["posterior"].isel(chain=0, draw=number)
+        point = {name: values.to_numpy() for name, values in draw.items()}
+        converted = {name: x * units if name == "w_x" else x for name, x in point.items()}
+        assert_allclose(ours(point), theirs(converted), rtol=1e-7)
 
 
 def test_numbers_of_components_are_chosen_from_all_the_rows():

@@ -6,6 +6,7 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
@@ -115,6 +116,25 @@ def test_divergences_are_reported_and_warned_of(stiff, monkeypatch, caplog):
     assert set(found) == {"sweeps", "diverging", "acceptance_rate", "step_size"}
     count = int(found["diverging"].sum())
     assert (count > 0) == stiff == (f"were {count} divergences after tuning" in caplog.text)
+
+
+def test_pymcs_statistics_keep_their_names_and_its_divergences(monkeypatch, caplog):
+    def theirs(**_):
+        ones, dims = np.ones((4, 5)), ("chain", "draw")
+        posterior = xr.Dataset({"scale": (dims, ones)}, attrs={"tuning_steps": 400})
+        found = xr.Dataset({"step_size": (dims, 1e-3 * ones), "diverging": (dims, ones > 0)})
+        return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": found})
+
+    monkeypatch.setattr(pm, "sample", theirs)
+    with route_models.categorical():
+        effect = pm.Laplace("effect", 0, pm.HalfNormal("scale"), shape=50)
+        pm.Logistic("other", effect, 1, observed=np.zeros(50))
+        tree = conjmc.sample(5, tune=20, var_names=["scale"], random_seed=0, progressbar=False)
+    found = tree["sample_stats"]
+    assert_array_equal(found["step_size"], 1e-3)
+    assert found["gibbs_step_size"].min() > 0.1
+    assert found["diverging"].all()
+    assert "divergence" not in caplog.text  # PyMC warns of its own
 
 
 def test_a_higher_target_accept_gives_smaller_steps():

@@ -107,19 +107,20 @@ class HMC(Kernel[HMCState]):
     def _integrate(self, start: Position, momenta: Position, step_size: float) -> Position:
         """Return the trajectory's end. `momenta` are updated in place."""
         origin = {name: x.astype(self.dtype) for name, x in start.items()}
-        strides: Position = {
-            name: (step_size * x).astype(self.dtype) for name, x in self.scales.items()
+        strides: dict[float, Position] = {
+            share: {k: (share * step_size * x).astype(self.dtype) for k, x in self.scales.items()}
+            for share in {_A, *_DRIFTS, *_KICKS}
         }
         moves = {name: np.zeros_like(p) for name, p in momenta.items()}
         # The last drift of a step is merged with the first of the next.
         drifts = (_A, *(_DRIFTS * self.steps)[1:])
         for drift, kick in zip(drifts, _KICKS * self.steps, strict=True):
             for name, p in momenta.items():
-                moves[name] += drift * strides[name] * p
+                moves[name] += strides[drift][name] * p
             gradient = self.gradient({name: x + moves[name] for name, x in origin.items()})
             for name, p in momenta.items():
-                p += kick * strides[name] * gradient[name]
-        return {k: x + (moves[k] + _A * strides[k] * momenta[k]) for k, x in start.items()}
+                p += strides[kick][name] * gradient[name]
+        return {k: x + (moves[k] + strides[_A][k] * momenta[k]) for k, x in start.items()}
 
 
 def _kinetic_energy(momenta: Position) -> Array:

@@ -130,6 +130,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         model, tuning, likelihood = self._model, state.tuning, self._likelihood
         priors = model.loading_prior.at(state.u), model.score_prior.at(state.u)[..., None]
         centre, of_loadings, of_scores = (x.astype(np.float32) for x in (model.centre, *priors))
+        buffer = self._design(state.scores.mT.astype(np.float32))
         last: Position = {}  # the last gradient of the trajectory
 
         def log_prior(x: Position) -> Array:
@@ -140,7 +141,8 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             return log_prior(x) + self.log_likelihood(model.centre + x["loadings"], x["scores"].mT)
 
         def gradient(x: Position) -> Position:
-            by = likelihood.gradients(centre + x["loadings"], self._design(x["scores"]))
+            buffer[:, : model.latent] = x["scores"]
+            by = likelihood.gradients(centre + x["loadings"], buffer)
             last["loadings"] = by[0] - of_loadings * x["loadings"]
             last["scores"] = by[1][:, : model.latent] - of_scores * x["scores"]
             return last

@@ -90,4 +90,7 @@ def _is_zero(factor: Monomial) -> bool:
 def _check_size(products: int, elements: int) -> None:
     entries = products * elements
     if products > limits.MAX_POLYNOMIAL_TERMS or entries > limits.MAX_POLYNOMIAL_ENTRIES:
-        raise Unsupported("too many products")
+        raise Unsupported(
+            f"{products:,} products in each of {elements:,} elements, where the limits are "
+            f"{limits.MAX_POLYNOMIAL_TERMS:,} in one and {limits.MAX_POLYNOMIAL_ENTRIES:,} in all"
+        )

@@ -13,7 +13,7 @@ from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.elimination import naming
 from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
-from conjmc.errors import NotConjugateError, Refused
+from conjmc.errors import Kind, NotConjugateError, Refused
 from conjmc.families.base import Frozen
 from conjmc.families.beta import Beta
 from conjmc.families.dirichlet import Dirichlet
@@ -94,9 +94,9 @@ class _Predictive:
         self, graph: ModelGraph, variable: Variable, closed_form: ClosedForm, remainder: Point
     ) -> None:
         if variable.distribution is None:
-            raise Refused([], f"conjmc cannot read a {variable.label}")
+            raise Refused([], f"conjmc cannot read a {variable.label}", kind=Kind.UNSUPPORTED)
         if hurdles.is_hurdle(variable):
-            raise Refused([], "conjmc has none for a hurdle of counts")
+            raise Refused([], "conjmc has none for a hurdle of counts", kind=Kind.UNSUPPORTED)
         self._closed_form, self._lead = closed_form, closed_form.lead
         self._kind = variable.kind or ""
         self._cores = dict(zip(variable.parameters, variable.distribution.core_ndims, strict=True))
@@ -125,7 +125,7 @@ class _Predictive:
             frozen = self._gaussian(shape)
         elif all(self._is_known(value) for value in factor.parameters.values()):
             if kind not in FIXED:
-                raise Refused([], f"SciPy has no {factor.variable.label}")
+                raise Refused([], f"SciPy has no {factor.variable.label}", kind=Kind.UNSUPPORTED)
             frozen = FIXED[kind](**{name: self._values(name) for name in factor.parameters})
         elif kind in LIKELIHOODS:
             frozen = self._conjugate(LIKELIHOODS[kind])

@@ -9,6 +9,7 @@ from scipy import stats
 
 import conjmc
 from conjmc import limits
+from conjmc.errors import Kind
 from conjmc.gaussian import equations
 from conjmc.numerics import sparse
 from tests.oracles import assert_mean, flat_draws, grid_posterior, midpoints
@@ -132,4 +133,4 @@ def test_a_refusal_for_size_says_so_and_blames_no_prior(limit, value, cause, mon
     [refusal] = explanation.refusals
     assert refusal.reason.startswith("Integrating out `b`, `z`")
     assert cause in refusal.reason
-    assert "HalfNormal" not in repr(explanation)
+    assert refusal.kind is Kind.TOO_EXPENSIVE

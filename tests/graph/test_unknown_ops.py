@@ -18,6 +18,7 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random import basic
 
 import conjmc
+from conjmc.errors import Kind
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Opaque
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
@@ -294,7 +295,7 @@ def test_the_interpreter_and_the_rules_agree_with_pytensor(name):
     with pm.Model():
         mean = EXPRESSIONS[name](pm.Normal("x", shape=(3, 3)))
         pm.Normal("y", mean, observed=np.ones(expected.shape[1:]))
-        assert "differs" not in str(conjmc.explain().refusals)
+        assert Kind.GUARD not in {refusal.kind for refusal in conjmc.explain().refusals}
 
 
 @pytest.mark.parametrize(

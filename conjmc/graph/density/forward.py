@@ -8,7 +8,7 @@ import numpy as np
 from pymc.distributions.distribution import SymbolicRandomVariable
 
 from conjmc import limits
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.graph.density.variable import Density
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw, run_batch
 from conjmc.graph.evaluate.generators import is_drawn_in_numpy
@@ -57,7 +57,7 @@ def _require_valid(graph: ModelGraph, variable: Variable, evaluate: Walker, coun
             variable.parents,
             f"`{variable.name}` ({variable.label}) needs {broken}, which cuts off part of "
             f"the posterior of {quoted(variable.parents)}",
-            f"For a closed form, keep the parameters of `{variable.name}` in range.",
+            kind=Kind.UNSUPPORTED,
         )
 
 
@@ -126,7 +126,9 @@ def _refusing(name: str) -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
     except (NotImplementedError, ValueError, IndexError, TypeError) as error:
-        raise Refused([name], f"`{name}` cannot be computed from draws: {error}") from error
+        raise Refused(
+            [name], f"`{name}` cannot be computed from draws: {error}", kind=Kind.UNSUPPORTED
+        ) from error
 
 
 def _known(graph: ModelGraph, draws: Mapping[str, Array]) -> dict[Symbol, Any]:

@@ -17,7 +17,7 @@ from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
 from pytensor.graph.traversal import applys_between
 
 from conjmc import limits
-from conjmc.errors import Refused
+from conjmc.errors import Kind, Refused
 from conjmc.families.support import check_support, require
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import distribution_of
@@ -84,7 +84,8 @@ def require_affordable(graph: ModelGraph, variable: Variable, shape: Shape) -> N
         raise Refused(
             variable.parents if variable.observed else [variable.name],
             f"`{variable.name}` (MatrixNormal) has {cells:,} cells that all depend on each other, "
-            "which is too many",
+            f"and the limit is {most:,}",
+            kind=Kind.TOO_EXPENSIVE,
         )
 
 

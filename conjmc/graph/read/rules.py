@@ -224,7 +224,9 @@ def _cumsum(node: Node, _: GenericPoints, x: Value) -> Value:
     form = as_affine(x)
     length = form.shape[axis]
     if length > limits.MAX_CUMSUM:
-        raise Unsupported(f"a `cumsum` of {length:,} terms")
+        raise Unsupported(
+            f"a `cumsum` of {length:,} terms, where the limit is {limits.MAX_CUMSUM:,}"
+        )
     terms = form.rearranged(lambda x: np.moveaxis(x, axis, -1)[..., None, :])
     return affine.contract(terms, np.tri(length)).rearranged(lambda x: np.moveaxis(x, -1, axis))
 

@@ -8,7 +8,7 @@ from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
 from conjmc.mcmc.search.multistart import MOST_MISSED, SEARCHES, SearchResult, scattered, search
@@ -39,6 +39,7 @@ def locate(
                 names,
                 f"The density of {quoted(names)} is a funnel, with no mode",
                 "For the collapsed sampler, write the hierarchy in non-centred form.",
+                kind=Kind.NUMERICAL,
             ) from None
         if result.basins:
             _check(marginal, result.modes[0], once=len(marginalised.cases) > 1)
@@ -87,5 +88,7 @@ def _no_density_error(marginalised: Marginalised, rng: np.random.Generator) -> E
             f"the data of {quoted(observed)} is impossible at every value of {quoted(remainder)}"
         )
     return Refused(
-        remainder, f"No value of {quoted(remainder)} was found at which the model has any density"
+        remainder,
+        f"No value of {quoted(remainder)} was found at which the model has any density",
+        kind=Kind.NUMERICAL,
     )

@@ -4,7 +4,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.read.multimodality import phases
@@ -38,8 +38,8 @@ class Periods:
             raise Refused(
                 self._names,
                 f"The density is periodic in {quoted(self._names)}, and a scan for its peaks would "
-                f"take {needed:,} points, where {limit:,} can be afforded on this much data",
-                "For conjmc to find the right peak, narrow the prior of the period.",
+                f"take {needed:,} points, and the limit on this much data is {limit:,}",
+                kind=Kind.TOO_EXPENSIVE,
             )
         # A period near zero turns without end, but its peaks hold ever less of the prior.
         ordered = np.sort(steps)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import ImproperError, Refused, quoted
+from conjmc.errors import ImproperError, Kind, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.model import Variable
 from conjmc.mcmc.search.modes import Mode
@@ -47,6 +47,7 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
                     f"The density of {quoted(names)} does not fall off as far as it can be "
                     "followed, as at an overflow, in the neck of a funnel or in an improper "
                     "posterior",
+                    kind=Kind.NUMERICAL,
                 )
     _check_resolved(marginal, mode)
 
@@ -60,6 +61,7 @@ def _check_resolved(marginal: Marginal, mode: Mode) -> None:
             names,
             f"The posterior of {quoted(names)} is narrower than floating point can resolve, as "
             "when the mean fits the data exactly",
+            kind=Kind.NUMERICAL,
         )
 
 
@@ -75,7 +77,11 @@ def check_within_reach(marginal: Marginal, mode: Mode) -> None:
             seen = abs(np.trapezoid(density, offsets[known]))
             if density[-1] > _MOST_HIDDEN * seen * max(slope, 0):
                 names = [variable.name for variable in variables]
-                raise Refused(names, f"{quoted(names)} has mass where floating point fails")
+                raise Refused(
+                    names,
+                    f"{quoted(names)} has mass where floating point fails",
+                    kind=Kind.NUMERICAL,
+                )
 
 
 def _directions(marginal: Marginal, mode: Mode) -> Iterator[tuple[list[Variable], Array]]:

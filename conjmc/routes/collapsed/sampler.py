@@ -7,7 +7,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.independence import Independence, Weights
@@ -84,6 +84,7 @@ def _check(part: Marginalised, weights: Weights, efficiency: float) -> None:
         raise Refused(
             part.remainder,
             f"Rounding hides the density of {quoted(part.remainder)} where it may have mass",
+            kind=Kind.NUMERICAL,
         )
     share = math.exp(weights.log_max - weights.log_sum) if weights.log_sum > -np.inf else 1.0
     if share > max(0.01, 20 / (efficiency * weights.count)):
@@ -92,5 +93,7 @@ def _check(part: Marginalised, weights: Weights, efficiency: float) -> None:
 
 def _poor_fit(part: Marginalised) -> Refused:
     return Refused(
-        part.remainder, f"The collapsed sampler does not mix on {quoted(part.remainder)}"
+        part.remainder,
+        f"The collapsed sampler does not mix on {quoted(part.remainder)}",
+        kind=Kind.NUMERICAL,
     )

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from conjmc.errors import Refused
+from conjmc.errors import Kind, Refused
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.progress import progress
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
@@ -131,6 +131,7 @@ class FactorSampler[State: FactorState](ABC):
             raise Refused(
                 [variable.name for variable in self.part.graph.free],
                 "The factor model fits its data with next to no noise, and is singular",
+                kind=Kind.NUMERICAL,
             ) from None
 
 

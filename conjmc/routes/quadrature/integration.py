@@ -8,7 +8,7 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.remainder import Case, Marginalised
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.mcmc.search.modes import Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array
@@ -56,7 +56,9 @@ def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Qu
     unseen = float(of_cases @ [result.unseen + _share_without_grid(result) for _, result in cases])
     if unseen > limits.QUADRATURE_TOLERANCE:
         raise Refused(
-            remainder, f"{quoted(remainder)} may have more modes than quadrature can find and cover"
+            remainder,
+            f"{quoted(remainder)} may have more modes than quadrature can find and cover",
+            kind=Kind.NUMERICAL,
         )
     regions = [region for case, result in cases for region in _regions(case, result)]
     shares = scipy.special.softmax([log_mass_of(region.modes) for region in regions])
@@ -81,7 +83,11 @@ def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Qu
     error = unseen + (float(scipy.special.softmax(log_masses) @ errors) if region_grids else np.inf)
     if not error <= limits.QUADRATURE_TOLERANCE:
         estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
-        raise Refused(remainder, f"Quadrature over {quoted(remainder)} does not converge{estimate}")
+        raise Refused(
+            remainder,
+            f"Quadrature over {quoted(remainder)} does not converge{estimate}",
+            kind=Kind.NUMERICAL,
+        )
     return Quadrature(marginalised, region_grids, float(scipy.special.logsumexp(log_masses)), error)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.mcmc.stream import Chunk, Request, by_chain, lengths
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.quadrature.grid import Grid, to_points
@@ -122,7 +122,9 @@ def _draw_remainder(
         wanted = int(1.1 * (count - len(accepted)) * len(ratios) / max(len(accepted), 1)) + 20
         if len(ratios) + wanted > limits.MAX_PROPOSALS_PER_DRAW * (count + 100):
             raise Refused(
-                remainder, f"The density of {quoted(remainder)} has features that quadrature missed"
+                remainder,
+                f"The density of {quoted(remainder)} has features that quadrature missed",
+                kind=Kind.NUMERICAL,
             )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import Refused, quoted
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.mcmc.convergence import Quantity, autocorrelation_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.naming import Names
@@ -80,7 +80,9 @@ def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: L
     points = marginal.coordinates.scatter(np.random.default_rng(0), 16 * dimension)[:, :dimension]
     if not (modes := find_modes(log_density, choose_starts(points, log_density(points), 2))):
         raise Refused(
-            part.given.integrated, f"No start was found for {quoted(part.given.integrated)}"
+            part.given.integrated,
+            f"No start was found for {quoted(part.given.integrated)}",
+            kind=Kind.NUMERICAL,
         )
     return modes[0]
 
@@ -158,7 +160,9 @@ class _Monitor:
         drawn = {name: x for name, x in chunk.draws.items() if name not in (_PATH, RESIDUALS)}
         if not all(np.isfinite(values).all() for values in drawn.values()):
             raise Refused(
-                drawn, f"The Gibbs sampler for {quoted(drawn)} left the range of floating point"
+                drawn,
+                f"The Gibbs sampler for {quoted(drawn)} left the range of floating point",
+                kind=Kind.NUMERICAL,
             )
         series = self._series(chunk)
         return Chunk(drawn, {"sweeps": np.ones(series.shape[:2], int)}, series)

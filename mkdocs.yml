@@ -12,10 +12,6 @@ exclude_docs: |
   /templates/
   *.py
   __pycache__/
-not_in_nav: |
-  /gibbs.md
-  /modes.md
-  /partly-conjugate.md
 validation:
   omitted_files: warn
   anchors: warn
@@ -41,8 +37,10 @@ nav:
       - API: api.md
   - Internals:
       - Architecture: architecture.md
+      - Adding a route: adding-a-route.md
       - Samplers and modes: samplers.md
       - Differential testing: differential-testing.md
+      - Glossary: glossary.md
       - Benchmarks: benchmarks.md
 markdown_extensions:
   - pymdownx.highlight:

@@ -36,6 +36,9 @@ QUADRATURE_WORK, MIN_QUADRATURE_NODES, MAX_QUADRATURE_NODES = 5e8, 30_000, 300_0
 MAX_QUADRATURE_MODES = 48  # each may need a grid of its own
 MAX_PROPOSALS_PER_DRAW = 50  # more rejections mean that the grid missed a feature
 MIN_PROPOSAL_EFFICIENCY = 0.03  # below it, the collapsed sampler sticks
+MAX_UNCOVERED_MASS = 0.02  # where the proposal seldom goes; more, and the chains would miss it
+# That one search for modes may miss and still agree with the others: within each method's error.
+MAX_MISSED_MASS, MAX_MISSED_MASS_IN_QUADRATURE = 2e-3, 3e-5
 MAX_UNDEFINED_SHARE = 0.02  # of proposals whose density rounding hides; more may hide mass
 MAX_ROUNDING = 0.1  # in a log density, beyond which it counts as unknown
 MAX_CONDITION = 1e12  # leaves four of float64's sixteen digits
@@ -67,3 +70,5 @@ CHUNK_DECISION = 2**21  # draws that are reduced at once, so are never held toge
 CHUNK_DENSE = 2**22  # dense copies of sparse or repeated arrays: 32 MB
 CHUNK_FORWARD = 2**24  # unobserved children, whose whole graph is walked for each chunk
 CHUNK_DRAW_BYTES = 2**26  # draws of all free variables, of which only `var_names` are kept
+# Of a chain's run: the most that Ctrl-C loses.
+CHUNK_SWEEPS, CHUNK_FACTOR_WORK, CHUNK_COLLAPSED_WORK = 250, 20_000_000, 2e8

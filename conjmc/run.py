@@ -92,7 +92,7 @@ def run(
             if not is_sampled:
                 raise
             interrupts.accept(record.done, draws)
-    _review(streams, record.done, draws, options.get("compute_convergence_checks", True))
+    _review(streams, record, draws, options.get("compute_convergence_checks", True))
 
     attrs = {
         "conjmc_route": plan.route,
@@ -102,18 +102,27 @@ def run(
     return Run(*record.finished(), attrs)
 
 
-def _review(streams: Sequence[Stream], done: int, draws: int, check_convergence: bool) -> None:
+def _review(
+    streams: Sequence[Stream], record: "_Record", draws: int, check_convergence: bool
+) -> None:
     try:
-        monitored = [found for stream in streams if (found := stream.reviewed(done))]
+        monitored = [found for stream in streams if (found := stream.reviewed(record.done))]
     except Refused as refused:
-        if done == draws:
+        if record.done == draws:
             raise
         # `pm.sample` must not take over from a user who wants to stop.
         raise ValueError(f"The draws up to the interrupt cannot be used. {refused}") from None
     if monitored and check_convergence:
         warn_of_divergences(sum(stream.divergences for stream in streams))
-        series, quantities = zip(*monitored, strict=True)
-        warn_unless_converged(np.concatenate(series), [x for some in quantities for x in some])
+        series, stored = np.concatenate([x for x, _ in monitored]), record.finished()[0]
+        quantities = [quantity for _, some in monitored for quantity in some]
+        # A sampler may hold a scale's log, but the warning must agree with `az.summary`.
+        for index, quantity in enumerate(quantities):
+            if quantity.element and quantity.element[0] in stored:
+                name, position = quantity.element
+                element = np.unravel_index(position, stored[name].shape[2:])
+                series[index] = np.moveaxis(stored[name], (0, 1), (-2, -1))[element]
+        warn_unless_converged(series, quantities)
 
 
 class _Record:

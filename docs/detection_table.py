@@ -24,7 +24,7 @@ def table() -> str:
     for name, advice in GAUSSIAN_LIKELIHOODS.items():
         scale = priors(ACCEPTED_BY[Role.POSITIVE] + [Accepts.MATRIX] * (name == "MvNormal"))
         mean = "" if name == "ZeroSumNormal" else f"mean: {', '.join(GAUSSIAN_PRIORS)}; "
-        rows.append((name, f"{mean}spread: {scale}", advice))
+        rows.append((name, f"{mean}scale: {scale}", advice))
     lines = [("Likelihood", "Priors", "The usual spelling"), ("---",) * 3, *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

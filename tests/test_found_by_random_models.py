@@ -65,7 +65,7 @@ def test_a_climb_from_far_below_keeps_its_true_height():
     modes = find_modes(log_density, starts)
     assert_allclose(modes[0].centre, np.log(2) / 2, atol=0.1)
     for mode in modes:
-        assert_allclose(mode.height, log_density(mode.centre[None]))
+        assert_allclose(mode.logp, log_density(mode.centre[None]))
 
 
 def test_a_spread_of_unknown_form_and_shape():
@@ -107,4 +107,4 @@ def test_a_climb_is_not_merged_into_a_lower_mode():
 
     lower = Mode(np.zeros(1), np.array([[5.0]]), 0.0)
     start = Mode(np.ones(1), np.array([[50.0]]), log_density(np.ones((1, 1)))[0])
-    assert max(mode.height for mode in find_modes(log_density, [start], known=[lower])) > 19
+    assert max(mode.logp for mode in find_modes(log_density, [start], known=[lower])) > 19

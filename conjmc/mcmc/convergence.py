@@ -22,10 +22,14 @@ _log = logging.getLogger("conjmc")
 
 @dataclass(frozen=True)
 class Quantity:
-    """A monitored series: its name in a sentence, and whether predictions rest on it, if known."""
+    """A monitored series: its name in a sentence, and whether predictions rest on it, if known.
+
+    If it is an `element` of a variable, that has the name and the position in the flattened array.
+    """
 
     name: str
     predictive: bool | None = None
+    element: tuple[str, int] | None = None
 
 
 def varies(series: Array) -> Array:

@@ -26,18 +26,17 @@ class Names:
         labels = [self._label(name, i, shape[axis], index[axis]) for i, axis in enumerate(axes)]
         return f"`{name}[{', '.join(labels)}]`" if labels else f"`{name}`"
 
-    def at(self, name: str, shape: Shape, position: int) -> str:
+    def at(self, name: str, shape: Shape, position: int) -> Quantity:
         """The element at a position in the flattened variable."""
-        return self.element(name, shape, [int(i) for i in np.unravel_index(position, shape)])
+        index = [int(i) for i in np.unravel_index(position, shape)]
+        return Quantity(self.element(name, shape, index), element=(name, int(position)))
 
     def coordinates(self, coordinates: Coordinates) -> list[Quantity]:
         """One for each unconstrained coordinate of the graph's own variables."""
         return [
-            Quantity(
-                f"unconstrained coordinate {position} of `{axis.variable.name}`"
-                if axis.transform and axis.variable.support_ndim
-                else self.at(axis.variable.name, axis.shape, position)
-            )
+            Quantity(f"unconstrained coordinate {position} of `{axis.variable.name}`")
+            if axis.transform and axis.variable.support_ndim
+            else self.at(axis.variable.name, axis.shape, position)
             for axis in coordinates.axes
             if axis.variable.name in self.graph.variables
             for position in range(axis.span.stop - axis.span.start)

@@ -114,7 +114,7 @@ def test_a_factor_models_series_are_what_their_names_say(monitored):
     expected = {
         "the variance implied by `w[:, q]`": (w.sel(column="q") ** 2).sum("k"),
         "the covariance implied by `w[:, q]` and `w[:, s]`": w[..., 1].dot(w[..., 3], dim="k"),
-        "`sigma[r]`": -2 * np.log(found["sigma"].sel(column="r")),
+        "`sigma[r]`": found["sigma"].sel(column="r"),
         "`mu[s]`": found["mu"].sel(column="s"),
         "the prior scale ranked 1 of 2 by width in `r`": -2 * np.log(found["r"].max("k")),
     }
@@ -126,7 +126,7 @@ def test_only_prior_scales_are_said_to_leave_predictions_alone():
     part = Planner(read_model(labelled_factor_model())).draft.parts[0].factors
     quantities = Monitor(part).quantities(Names(part.graph))
     assert [x.predictive for x in quantities] == ["`r`" not in x.name for x in quantities]
-    assert Quantity("`mu[3]`", predictive=True) in quantities
+    assert Quantity("`mu[3]`", True, ("mu", 3)) in quantities
 
 
 def test_the_parts_of_a_model_are_checked_together_under_their_own_names(monitored):
@@ -142,7 +142,7 @@ def test_the_parts_of_a_model_are_checked_together_under_their_own_names(monitor
     [series] = monitored
     expected = {"`spread`": found["spread"], "`s`": found["s"], "`sd[c]`": found["sd"][..., 2]}
     for name, values in expected.items():
-        np.testing.assert_allclose(series[name], np.log(values))
+        np.testing.assert_allclose(series[name], values)
     for name in series:
         if site := re.fullmatch(r"`effect\[(\w+)\]`", name):
             np.testing.assert_allclose(series[name], found["effect"].sel(site=site[1]))

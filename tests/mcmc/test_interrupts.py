@@ -48,8 +48,7 @@ def interrupt(monkeypatch, owner, name, after):
 @pytest.fixture
 def short_chunks(monkeypatch):
     monkeypatch.setattr(collapsed, "_POINT_WORK", 1e6)
-    monkeypatch.setattr(gibbs, "_CHUNK_SWEEPS", 10)
-    monkeypatch.setattr(scale_mixture, "_CHUNK_SWEEPS", 10)
+    monkeypatch.setattr(limits, "CHUNK_SWEEPS", 10)
     for sampler in (gibbs, scale_mixture):  # a search takes any number of sweeps
         monkeypatch.setattr(
             sampler, "search", lambda own, chains: [own.starts(c, True)[-1] for c in range(chains)]

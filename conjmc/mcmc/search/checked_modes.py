@@ -11,7 +11,7 @@ from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Kind, Refused, quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
-from conjmc.mcmc.search.multistart import MOST_MISSED, SEARCHES, SearchResult, scattered, search
+from conjmc.mcmc.search.multistart import SEARCHES, SearchResult, scattered, search
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
 
@@ -53,7 +53,7 @@ def at_rival_modes(
     marginal: Marginal, result: SearchResult, rng: np.random.Generator
 ) -> list[dict[str, Array]]:
     """The free variables, in the model's axes, at the top of each basin of some weight."""
-    count = max(int(np.sum(result.shares > MOST_MISSED)), 1)
+    count = max(int(np.sum(result.shares > limits.MAX_MISSED_MASS)), 1)
     tops = [basin[0].centre for basin in result.basins[:count]]
     draws, _ = marginal.draw(np.stack(tops), rng)
     return [

@@ -24,8 +24,6 @@ SEARCHES = 4
 _INDICES = range(SEARCHES)
 _EFFORTS = (1, 3, 9)
 _LEAST_MASS, _MOST_MODES = 1e-12, 256
-# The share of the mass that a search may miss and still agree: for a sampler, and for quadrature.
-MOST_MISSED, _MOST_MISSED_IN_QUADRATURE = 2e-3, 3e-5
 # In array elements, for one search at the least effort.
 _SCAN_WORK, _NEWTON_WORK, _TEMPERING_WORK, _LINE_WORK = 5e6, 5e7, 1e8, 5e8
 _NEWTON_STEPS, _TEMPERING_STEPS = 15, 80  # typical evaluations: of a difference, of a particle
@@ -82,7 +80,7 @@ class SearchResult:
 
     @property
     def settled(self) -> bool:
-        return self.unseen < MOST_MISSED
+        return self.unseen < limits.MAX_MISSED_MASS
 
     def by_search(self) -> list["SearchResult"]:
         """What each found alone. The best and the worst lead, so that two chains differ too."""
@@ -115,7 +113,9 @@ def search(
             searches.temper(effort)
             searches.scan_lines(effort)
         result = searches.result(irregular=effort > 0)
-        agreed = result.missed.max() < (_MOST_MISSED_IN_QUADRATURE if small else MOST_MISSED)
+        agreed = result.missed.max() < (
+            limits.MAX_MISSED_MASS_IN_QUADRATURE if small else limits.MAX_MISSED_MASS
+        )
         endless = not small and len(result.basins) > _MANY_BASINS and result.unseen > 0.5
         if agreed or endless or (effort > 1 and result.settled) or searches.work > _MOST_WORK:
             break

@@ -11,7 +11,7 @@ import scipy
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of
-from conjmc.mcmc.search.multistart import MOST_MISSED, SearchResult
+from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal, Tilted, kish_ess
 from conjmc.routes.collapsed.tail_coverage import cover_tails
@@ -85,14 +85,17 @@ def _blend_of_basins(
         efficiencies.append(fit.efficiency)
         # Uneven weights mostly fall short of the mass.
         poor = fit.efficiency < limits.MIN_PROPOSAL_EFFICIENCY
-        if poor and result.shares[index] > 10 * MOST_MISSED:
+        if poor and result.shares[index] > 10 * limits.MAX_MISSED_MASS:
             raise PoorFit
         log_masses.append(max(fit.log_mass, log_mass_of(basin) if poor else -np.inf))
     if rest := [mode for basin in result.basins[fitted:] for mode in basin]:
         members.append(Proposal.at_modes(rest))
         log_masses.append(log_mass_of(rest))
     shares = scipy.special.softmax(log_masses)
-    if shares[:fitted] @ (np.array(efficiencies) < limits.MIN_PROPOSAL_EFFICIENCY) > MOST_MISSED:
+    if (
+        shares[:fitted] @ (np.array(efficiencies) < limits.MIN_PROPOSAL_EFFICIENCY)
+        > limits.MAX_MISSED_MASS
+    ):
         raise PoorFit
     return Blend(shares, members).joined(Blend.of(everywhere), _KEPT_SHARE)
 

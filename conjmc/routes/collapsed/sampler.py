@@ -18,7 +18,7 @@ from conjmc.routes.collapsed.adaptation import adapt
 from conjmc.routes.collapsed.proposal import PoorFit
 
 _EXPENSIVE_WORK = 2e9
-_CHUNK_WORK, _POINT_WORK = 2e8, 500  # the most that an interrupt loses, and the overhead of a step
+_POINT_WORK = 500  # the overhead of a step
 _POINTS = ""  # beside the variables' names
 
 _log = logging.getLogger("conjmc")
@@ -58,7 +58,7 @@ def start(
         marginal.draw if is_expensive else lambda x, _: ({}, marginal.log_density(x))
     )
     groups = [kernel.init(fit.starts, fit.proposal, rng) for fit in fits]
-    steps = int(_CHUNK_WORK // (request.chains * (marginal.work + _POINT_WORK)))
+    steps = int(limits.CHUNK_COLLAPSED_WORK // (request.chains * (marginal.work + _POINT_WORK)))
     chains = Chains(kernel, groups, rng, steps, thin=1 if is_expensive else thin)
 
     def finish(chunk: Chunk) -> Chunk:

@@ -18,7 +18,7 @@ from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal
 
 _ROUNDS, _MOVES = 10, 8
 _SELDOM = 10.0  # an importance ratio: the posterior's density over the proposal's
-_LITTLE, _MUCH = 0.002, 0.02  # of the mass
+_LITTLE = 0.002  # of the mass
 _HARDLY_EVER, _VERY_LITTLE = 40.0, 1e-4  # a far tail can still sway a mean
 _DETAIL = 4.0  # times the usual number of components, to follow a thin tail
 _PULL = 2  # the power of that ratio by which the particles are drawn on
@@ -50,9 +50,9 @@ def cover_tails(
         far = float(weights[ratios > _HARDLY_EVER].sum())
         covered.append(hidden[-1] < _LITTLE and far < _VERY_LITTLE)
         # Once a tail has shown, one round that finds no more of it may be chance.
-        if all(covered[-2:]) or (len(hidden) > 3 and min(hidden) > 4 * _MUCH):
+        if all(covered[-2:]) or (len(hidden) > 3 and min(hidden) > 4 * limits.MAX_UNCOVERED_MASS):
             break
-        if hidden[-1] > _MUCH:  # more than a tail is amiss
+        if hidden[-1] > limits.MAX_UNCOVERED_MASS:  # more than a tail is amiss
             emphasis = weights * np.sqrt(np.clip(ratios, 1, 100))
             whole = Blend.of(Proposal.fitted(pool.points, emphasis / emphasis.sum(), rng))
             pool.add(whole, count, rng)
@@ -63,7 +63,11 @@ def cover_tails(
     left = hidden[-1] if hidden[-1] < _LITTLE else np.mean(hidden[-2:])  # one estimate is rough
     steps = math.ceil(max(1.5 / efficiency, worst / 2))
     # While the rounds still find much, there is more that they have not found.
-    if efficiency < limits.MIN_PROPOSAL_EFFICIENCY or left > _MUCH or steps > 3 * _MOST_STEPS:
+    if (
+        efficiency < limits.MIN_PROPOSAL_EFFICIENCY
+        or left > limits.MAX_UNCOVERED_MASS
+        or steps > 3 * _MOST_STEPS
+    ):
         raise PoorFit
     starts = rng.choice(pool.points, chains, p=pool.weights)
     return Adapted(proposal, efficiency, min(steps, _MOST_STEPS), starts)

@@ -1,6 +1,7 @@
 """What a factor model's convergence is judged by: quantities that no rotation changes."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,24 +46,18 @@ class Monitor:
         """In the order of `series`."""
         chosen, words = self._selection, _Words(self._part, names)
         rows = {int(column): words.loadings(column) for column in (*chosen.columns, *chosen.far)}
-        predictive = [
-            *(f"the variance implied by {rows[column]}" for column in chosen.columns),
-            *(
-                f"the covariance implied by {rows[column]} and {rows[far]}"
-                for column, far in zip(chosen.columns, chosen.far, strict=True)
-            ),
+        implied = [f"the variance implied by {rows[column]}" for column in chosen.columns] + [
+            f"the covariance implied by {rows[column]} and {rows[far]}"
+            for column, far in zip(chosen.columns, chosen.far, strict=True)
+        ]
+        quantities = [
+            *map(Quantity, implied),
             *map(words.noise, chosen.noise),
             *map(words.loading, *chosen.unrotated),
+            *(words.ranked(scales, rank) for scales, ranks in chosen.scales for rank in ranks),
+            *map(words.profile, self._columns, self._kinds),
         ]
-        return [
-            *(Quantity(name, predictive=True) for name in predictive),
-            *(
-                Quantity(words.ranked(scales, rank), predictive=False)
-                for scales, ranks in chosen.scales
-                for rank in ranks
-            ),
-            *(Quantity(x, predictive=True) for x in map(words.profile, self._columns, self._kinds)),
-        ]
+        return [replace(x, predictive=x.predictive is None) for x in quantities]
 
 
 class _Words:
@@ -71,9 +66,9 @@ class _Words:
     def __init__(self, part: FactorComponent, names: Names) -> None:
         self._part, self._names = part, names
 
-    def loading(self, column: int, component: int) -> str:
+    def loading(self, column: int, component: int) -> Quantity:
         slot = self._part.places.loadings[column, component]
-        return self._element(slot) if slot else f"a fixed loading of column {column}"
+        return self._element(slot) if slot else Quantity(f"a fixed loading of column {column}")
 
     def loadings(self, column: int, components: Array | None = None) -> str:
         """A column's loadings on these components, or on all."""
@@ -88,28 +83,29 @@ class _Words:
         more = f" and {len(found) - 2} more" if len(found) > 2 else ""
         return " with ".join(found[:2]) + more or f"the fixed loadings of column {column}"
 
-    def noise(self, unknown: int) -> str:
-        return self._element(unknown) if unknown else "a fixed noise"
+    def noise(self, unknown: int) -> Quantity:
+        return self._element(unknown) if unknown else Quantity("a fixed noise")
 
-    def ranked(self, unknowns: Array, rank: int) -> str:
+    def ranked(self, unknowns: Array, rank: int) -> Quantity:
         """One of some prior scales, which are sorted since components can swap them."""
         if len(unknowns) == 1:
-            return f"the prior scale {self._element(unknowns[0])}"
+            scale = self._element(unknowns[0])
+            return Quantity(f"the prior scale {scale.name}", False, scale.element)
         names, count = quoted(self._part.owners(unknowns)), len(unknowns)
-        return f"the prior scale ranked {rank + 1} of {count} by width in {names}"
+        return Quantity(f"the prior scale ranked {rank + 1} of {count} by width in {names}", False)
 
-    def profile(self, column: int, kind: int) -> str:
+    def profile(self, column: int, kind: int) -> Quantity:
         """One of the quantities of `profiles`."""
         model = self._part.model
         if (past := kind - len(model.blocks)) < 0:
-            return f"the variance implied by {self.loadings(column, model.blocks[kind])}"
+            return Quantity(f"the variance implied by {self.loadings(column, model.blocks[kind])}")
         if past == 0:
-            return f"the covariance with all columns implied by {self.loadings(column)}"
+            return Quantity(f"the covariance with all columns implied by {self.loadings(column)}")
         if past == 1:
             return self.noise(model.noise.index[column])
         return self.loading(column, np.flatnonzero(unrotated(model))[past - 2])
 
-    def _element(self, slot: int) -> str:
+    def _element(self, slot: int) -> Quantity:
         [(name, shape, [position])] = self._by_variable(np.array([slot]))
         return self._names.at(name, shape, position)
 

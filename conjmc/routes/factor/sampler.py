@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.errors import Kind, Refused
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.progress import progress
@@ -22,7 +23,6 @@ from conjmc.routes.factor.search import FactorExplorer
 
 _MIN_MONITORED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
 _THREAD_WORK = 1_000_000  # above it each chain gets a thread; below, they share each NumPy call
-_CHUNK_WORK, _CHUNK_SWEEPS = 20_000_000, 250  # the most that an interrupt loses
 
 
 class FactorSampler[State: FactorState](ABC):
@@ -67,7 +67,7 @@ class FactorSampler[State: FactorState](ABC):
                 FactorExplorer(part, sweep, draw_starts, request.starts, rng), request.chains
             )
             groups = starts if sweep.work > _THREAD_WORK else [starts[0].joined(starts[1:])]
-            steps = min(_CHUNK_WORK // sweep.work, _CHUNK_SWEEPS)
+            steps = min(limits.CHUNK_FACTOR_WORK // sweep.work, limits.CHUNK_SWEEPS)
             # With its own generator, the chain is the same whether or not scores are drawn.
             chains = Chains(sweep, groups, rng.spawn(1)[0], steps, advance)
             self._retune(chains, 1)

@@ -11,7 +11,7 @@ from conjmc.eliminate.elimination import Elimination
 from conjmc.eliminate.heavy_tails import given_weights, noise_variables, student_t_outcomes
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised, all_shapes
-from conjmc.errors import Refused
+from conjmc.errors import Kind, Refused, quoted
 from conjmc.graph.density.coordinates import Coordinates
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph, Variable
@@ -68,22 +68,29 @@ def rough_sds(values: Sequence[Array]) -> Array:
 
 def read_mixture(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> ScaleMixture | None:
     """None unless the component is such a model."""
-    with contextlib.suppress(Refused, NotImplementedError):
-        if given := given_weights(graph, known_shapes):
-            return _mixture(graph, given, all_shapes(graph, known_shapes))
+    try:
+        given = given_weights(graph, known_shapes)
+    except (Refused, NotImplementedError):
+        return None
+    with contextlib.suppress(NotImplementedError):
+        return _mixture(graph, given, all_shapes(graph, known_shapes)) if given else None
     return None
 
 
-def _mixture(
-    graph: ModelGraph, given: Marginalised, shapes: Mapping[str, Shape]
-) -> ScaleMixture | None:
+def _mixture(graph: ModelGraph, given: Marginalised, shapes: Mapping[str, Shape]) -> ScaleMixture:
     heavy, noise = student_t_outcomes(graph), noise_variables(graph)
     values = [graph.observed_value(variable) for variable in heavy]
     scales = given.dimension - sum(y.size for y in values)
     prior = graph.restricted({variable.name for variable in noise})
     coordinates = Coordinates(prior, list(prior.variables), all_shapes(prior, shapes))
-    if max(scales, coordinates.dimension) > limits.MAX_STUDENT_T_SCALES:
-        return None
+    if (count := max(scales, coordinates.dimension)) > limits.MAX_STUDENT_T_SCALES:
+        names = graph.variables.keys() & (given.remainder if count == scales else prior.variables)
+        raise Refused(
+            names,
+            f"Under Student-t noise, {count} unknowns of {quoted(names)} have no closed form, and "
+            f"the limit is {limits.MAX_STUDENT_T_SCALES}",
+            kind=Kind.TOO_MANY_UNKNOWNS,
+        )
     marginal = Marginal(
         prior, coordinates, Elimination(prior, set(), coordinates.values(coordinates.any_point))
     )

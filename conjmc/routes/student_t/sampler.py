@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import Kind, Refused, quoted
@@ -30,7 +31,6 @@ from conjmc.routes.student_t.sweep import (
 )
 
 _BRANCH_OBSERVATIONS = 8000  # beyond these, arithmetic outweighs overhead
-_CHUNK_OBSERVATIONS, _CHUNK_SWEEPS = 500_000, 125  # the most that an interrupt loses
 _MONITORED = 32  # elements of each variable that are monitored, chosen in the warm-up
 _MIN_HELD, _MIN_SWEEPS = 4, 10
 _FAR_RATE = 1e-4  # of a chain's jumps to another mode in a sweep, below which they are not tried
@@ -90,7 +90,9 @@ def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: L
 def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
     tune, jumps, rows = request.tune, prepared.jumps, len(prepared.sds)
     stages = max(tune // 2 - SWEEPS, 0), max(tune - tune // 2, _MIN_SWEEPS)
-    chunk_steps = int(np.clip(_CHUNK_OBSERVATIONS // (request.chains * rows), 1, _CHUNK_SWEEPS))
+    chunk_steps = int(
+        np.clip(limits.CHUNK_MATRIX // (request.chains * rows), 1, limits.CHUNK_SWEEPS)
+    )
     with progress("Warming up", sum(stages), request.shown) as advance:
         state = prepared.state(
             search(StudentTExplorer(prepared, request.starts, rng), request.chains)
@@ -173,11 +175,9 @@ class _Monitor:
         quantities += names.coordinates(part.noise.coordinates)
         for name, positions in self._chosen.items():
             quantities += [
-                Quantity(
-                    f"the residual of observation {self._rows[position]}"
-                    if name == RESIDUALS
-                    else names.at(name, self._shapes[name], position)
-                )
+                Quantity(f"the residual of observation {self._rows[position]}")
+                if name == RESIDUALS
+                else names.at(name, self._shapes[name], position)
                 for position in positions.tolist()
             ]
         return series[checked], [quantities[index] for index in checked]

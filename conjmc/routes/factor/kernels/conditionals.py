@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members
 
@@ -242,7 +243,7 @@ class Conditionals:
         if len(close := np.flatnonzero(np.any(cells < _MIN_RESIDUAL * sizes, axis=0))):
             columns = slice(None) if 2 * len(close) > len(table.squares) else close
             cells[:, columns], chosen = 0, loadings[:, columns].mT
-            for rows in spans(len(table.values), max(2**17 // chosen.shape[-1], 1)):
+            for rows in spans(len(table.values), max(limits.CHUNK_ROWS // chosen.shape[-1], 1)):
                 residual = design[:, rows] @ chosen - table.values[rows, columns]
                 weighted = (
                     residual if table.weights is None else residual * table.weights[rows, columns]

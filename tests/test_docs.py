@@ -64,8 +64,11 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
 
 def test_docstring_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = [found.name for found in pkgutil.walk_packages(conjmc.__path__, "conjmc.")]
-    assert any(name.startswith("conjmc.models.") for name in names)
+    names = {
+        found.name
+        for package in (conjmc, models)  # in a checkout, the one lies beside the other
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    }
     namespace = {"np": np, "pm": pm, "conjmc": conjmc}
     results = {
         name: doctest.testmod(
@@ -74,7 +77,7 @@ def test_docstring_examples_run(tmp_path, monkeypatch):
             verbose=False,
             optionflags=doctest.NORMALIZE_WHITESPACE,
         )
-        for name in ["conjmc", *names]
+        for name in ["conjmc", "conjmc.models", *sorted(names)]
     }
     assert any(result.attempted for result in results.values())
     assert not [name for name, result in results.items() if result.failed]

@@ -54,7 +54,7 @@ def test_a_lesser_mode_within_the_reach_of_a_wide_one(centre):
 
 
 @np.errstate(all="ignore")
-def test_a_climb_from_far_below_keeps_its_true_height():
+def test_a_mode_found_from_far_below_keeps_its_true_logp():
     def log_density(points):
         [u] = points.T
         return -400 - np.exp(-2 * u) - np.abs(u)
@@ -100,7 +100,7 @@ def test_a_sharp_conditional_under_three_scalars_has_a_smooth_cdf():
 
 
 @np.errstate(all="ignore")
-def test_a_climb_is_not_merged_into_a_lower_mode():
+def test_an_optimiser_is_not_merged_into_a_lower_mode():
     def log_density(points):
         [u] = points.T
         return -(u**2) / 50 + 20 * (np.abs(u - 1) < 0.02)

@@ -24,7 +24,7 @@ assert abs(conjmc.posterior(model)["p"].mean() - 3 / 5) < 1e-12
 
 # An editable install would quietly supply whatever the wheel lacks.
 for name, module in list(sys.modules.items()):
-    if name.split(".")[0] == "conjmc":
+    if name.split(".")[0] == "conjmc" and module.__spec__:  # old pickles' names have no file
         assert module.__file__.startswith(sys.argv[1]), module
 """
 

@@ -4,14 +4,12 @@ Given the weights, the other cluster is all outliers, so Gibbs sampling never ge
 can have two such modes, which is more combinations than any search could try.
 """
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc.eliminate import guard
-from conjmc.errors import Refused
 from conjmc.graph.evaluate.program import Program
 from conjmc.numerics.arrays import Array
 from conjmc.routes.student_t.mixture import ScaleMixture
@@ -73,10 +71,8 @@ class Jump:
         gain = self._gains(draws, residuals, nu, sigma, slopes, steps).sum()
         before = {name: x[0, ...] for name, x in {**draws, **noise}.items()}
         after = before | {self.name: self._moved(draws, steps)[0, ...]}
-        with contextlib.suppress(Refused):
-            guard.check_density(self.part.graph, [before, after], [0, gain], "The jump")
-            return True
-        return False
+        (old, _), (new, size) = (guard.log_joint(self.part.graph, x) for x in (before, after))
+        return guard.agrees(new - old - gain, size)
 
     def _centres(
         self, residuals: Array, slopes: Array, width: Array, rng: np.random.Generator

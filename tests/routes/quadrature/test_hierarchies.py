@@ -169,7 +169,9 @@ def test_peeling_alike_groups_changes_nothing(monkeypatch):
     with pm.Model() as model:
         centred(rng.normal(rng.normal(size=150)[group]), group)
     built, prepare = [], equations.SchurComplement
-    monkeypatch.setattr(equations, "Peeled", lambda *parts: built.append(1) or prepare(*parts))
+    monkeypatch.setattr(
+        equations, "SchurComplement", lambda *parts: built.append(1) or prepare(*parts)
+    )
     draws = flat_draws(conjmc.sample(model=model, random_seed=0), "effect")
     peeled = conjmc.log_evidence(model)
     assert built

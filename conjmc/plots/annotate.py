@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from matplotlib.transforms import Bbox
 
@@ -22,8 +23,8 @@ def label_points(panel: Axes, points: Array, labels: Sequence[str]) -> int:
 
     Call it last: it measures the finished figure.
     """
-    figure = panel.get_figure(root=True)
-    assert figure is not None
+    figure = panel.figure
+    assert isinstance(figure, Figure)
     figure.draw_without_rendering()
     pixels, frame = figure.dpi / 72, panel.get_window_extent()
     spots = panel.transData.transform(points)

@@ -97,7 +97,6 @@ def names_to_compare(
 
 
 def posterior_group(idata: xr.DataTree) -> xr.Dataset:
-    """Take the posterior draws out of `idata`."""
     if not isinstance(idata, xr.DataTree):
         raise TypeError(f"`idata` must be a DataTree, not {type(idata).__name__}.")
     if "posterior" not in idata.children:

@@ -57,17 +57,7 @@ class CalibrationReport(Report):
     ) -> "Figure":
         """Draw rank plots, with the verdict: each ECDF of the ranks, less the uniform one.
 
-        Parameters
-        ----------
-        var_names : str or iterable of str, optional
-            The variables, or single rows as ``.table`` labels them. By default, all.
-        max_elements : int
-            Of more rows than this, failures are drawn, and then the worst of each variable in
-            turn, free variables first.
-
-        Returns
-        -------
-        matplotlib.figure.Figure
+        `var_names` and `max_elements` choose among the rows as in `ValidationReport.plot`.
         """
         from conjmc.checks.rank_plot import plot_ranks  # matplotlib is slow to import
 

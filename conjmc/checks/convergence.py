@@ -1,7 +1,5 @@
 """How well a sample has mixed, for draws laid out as (element, chain, draw)."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,19 +9,12 @@ from conjmc.mcmc.convergence import mean_ess, rank_diagnostics, varies
 type Vector = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
-class Mixing:
-    """Each element's worse diagnostic of location and of spread; NaN where it is constant."""
-
-    ess: Vector
-    r_hat: Vector
-
-
-def measure_mixing(draws: Draws) -> Mixing:
+def measure_mixing(draws: Draws) -> tuple[Vector, Vector]:
+    """Each element's R-hat and ESS, the worse of location and spread; NaN where it is constant."""
     (ranks,) = pooled_ranks([draws])
     # The ranks tell which elements differ by more than rounding.
     r_hat, ess = rank_diagnostics(comparable(draws.astype(float)) * varies(ranks)[:, None, None])
-    return Mixing(np.fmin(ess, effective_size(spread_scores(ranks))), r_hat)
+    return r_hat, np.fmin(ess, effective_size(spread_scores(ranks)))
 
 
 def effective_size(scores: Scores) -> Vector:

@@ -83,10 +83,6 @@ class ValidationReport(Report):
         max_elements : int
             Of more elements than this, failures are drawn, and then the worst of each variable
             in turn, free variables first.
-
-        Returns
-        -------
-        matplotlib.figure.Figure
         """
         from conjmc.checks.density_plot import plot_densities  # matplotlib is slow to import
 
@@ -147,12 +143,11 @@ def _summarise(variable: AlignedVariable) -> pd.DataFrame:
     columns = {}
     finite = []
     for prefix, draws in ("", variable.candidate), ("mcmc_", variable.reference):
-        mixing = measure_mixing(draws)
         columns[f"{prefix}median"] = np.quantile(
             draws.astype(float, copy=False), 0.5, axis=(1, 2), method="lower"
         )
-        columns[f"{prefix}ess"] = mixing.ess
-        columns[f"{prefix}r_hat"] = mixing.r_hat
+        r_hat, ess = measure_mixing(draws)
+        columns |= {f"{prefix}ess": ess, f"{prefix}r_hat": r_hat}
         finite.append(np.isfinite(draws).all(axis=(1, 2)))
     # A Deterministic may be undefined for some draws; then MCMC's has such values too.
     return pd.DataFrame({**columns, NOT_FINITE: ~finite[0] & finite[1]})

@@ -54,10 +54,6 @@ def validate(
     **kwargs
         Passed to ``pm.sample``, which by default runs 4 chains of 2,500 draws.
 
-    Returns
-    -------
-    ValidationReport
-
     Raises
     ------
     ValueError

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
-from conjmc.families.numerical import Numerical, brief, with_ends
+from conjmc.families.numerical import Numerical, batch_shape, brief, with_ends
 from conjmc.numerics.arrays import Array, Shape
 
 
@@ -56,7 +56,7 @@ class Hurdle(Numerical):
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng = np.random.default_rng(random_state)
-        shape = np.broadcast_shapes(() if size is None else size, self.psi.shape)
+        shape = batch_shape(size, self.psi.shape)
         with np.errstate(over="ignore"):
             draws = self.positive.rvs(size=shape, random_state=rng)
         return np.where(rng.random(shape) < self.psi, draws, 0)[()]

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.families.hurdle import Hurdle
-from conjmc.families.numerical import Numerical, integer_quantile, with_ends
+from conjmc.families.numerical import Numerical, batch_shape, integer_quantile, with_ends
 from conjmc.numerics.arrays import Array, Shape, flat_indices
 
 
@@ -130,7 +130,7 @@ class Mixture(Numerical):
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng, base = np.random.default_rng(random_state), self.shape[: len(self.shape) - self.vector]
-        batch = np.broadcast_shapes(() if size is None else size, base)
+        batch = batch_shape(size, base)
         padded = (1,) * (len(batch) - len(base)) + base
         repeats = [wanted if has == 1 else 1 for wanted, has in zip(batch, padded, strict=True)]
         weights = np.concatenate([nodes.weights for nodes, _ in self.parts])

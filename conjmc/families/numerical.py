@@ -50,8 +50,13 @@ class Numerical(ABC):
         return self.ppf(tail), self.ppf(1 - tail)
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
-        shape = np.broadcast_shapes(() if size is None else size, np.shape(self.mean()))
+        shape = batch_shape(size, np.shape(self.mean()))
         return self.ppf(np.random.default_rng(random_state).random(shape))
+
+
+def batch_shape(size: int | Shape | None, *shapes: Shape) -> Shape:
+    """The shape of the draws that `rvs` makes from parameters of these shapes."""
+    return np.broadcast_shapes(() if size is None else size, *shapes)
 
 
 def brief(values: ArrayLike) -> str:

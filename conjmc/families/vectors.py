@@ -14,12 +14,8 @@ from numpy.typing import ArrayLike
 
 from conjmc.families.base import TINY, Frozen
 from conjmc.families.dirichlet import Dirichlet
-from conjmc.families.numerical import Numerical, with_ends
+from conjmc.families.numerical import Numerical, batch_shape, with_ends
 from conjmc.numerics.arrays import Array, Shape
-
-
-def _batch(size: int | Shape | None, shape: Shape) -> Shape:
-    return shape if size is None else np.broadcast_shapes(size, shape)
 
 
 def _codes(k: ArrayLike) -> Array:
@@ -79,7 +75,7 @@ class Categorical(Numerical):
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng = np.random.default_rng(random_state)
-        return self._quantile(rng.random(_batch(size, self.p.shape[:-1])))
+        return self._quantile(rng.random(batch_shape(size, self.p.shape[:-1])))
 
     def _quantile(self, q: Array) -> Array:
         return np.asarray((self.p.cumsum(-1)[..., :-1] < q[..., None]).sum(-1))
@@ -118,8 +114,8 @@ class Multinomial(_Vectors):
         return np.asarray(np.exp(self.logpmf(counts)))
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
-        batch = _batch(size, np.broadcast_shapes(self.n.shape, self.p.shape[:-1]))
         rng = np.random.default_rng(random_state)
+        batch = batch_shape(size, self.n.shape, self.p.shape[:-1])
         return rng.multinomial(self.n.astype(np.int64), self.p, batch)
 
 
@@ -147,7 +143,7 @@ class DirichletMultinomial(_Vectors):
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng = np.random.default_rng(random_state)
-        batch = _batch(size, np.broadcast_shapes(self.n.shape, self.a.shape[:-1]))
+        batch = batch_shape(size, self.n.shape, self.a.shape[:-1])
         p = Dirichlet(np.broadcast_to(self.a, batch + self.a.shape[-1:])).draw(rng, 1)[0]
         return rng.multinomial(self.n.astype(np.int64), p)
 
@@ -185,7 +181,7 @@ class MultivariateT(_Vectors):
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng, light = np.random.default_rng(random_state), np.isinf(self.df)
-        batch = _batch(size, np.broadcast_shapes(self.loc.shape[:-1], self.shape.shape[:-2]))
+        batch = batch_shape(size, self.loc.shape[:-1], self.shape.shape[:-2])
         white = rng.standard_normal((*batch, self.loc.shape[-1]))
         noise = np.matvec(np.linalg.cholesky(self.shape), white)
         df = np.where(light, 1, self.df)

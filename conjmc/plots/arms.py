@@ -51,10 +51,6 @@ def plot_arms(
         up to 100. "auto" takes intervals for over 8.
     idata, coords, ci_prob, labeller, random_seed
         As in `plot_prior_posterior`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, source = probability(ci_prob), _source(model_or_posterior, idata, random_seed)
     if not isinstance(name, str) or name not in source.layout:

@@ -37,20 +37,14 @@ def plot_joint(
 
     Parameters
     ----------
-    model_or_posterior : pymc.Model or Posterior, optional
-        By default, the model on the context stack.
     var_names, coords
         As in ArviZ. Together they select two continuous elements, of which the first lies along
         the horizontal axis. The default is the free variables.
     ci_prob : float, optional
         The mass of the outer region; by default ArviZ's `stats.ci_prob`. The inner has 50%. Each
         is the smallest region with that mass.
-    idata, labeller, random_seed
+    model_or_posterior, idata, labeller, random_seed
         As in `plot_prior_posterior`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, fit = probability(ci_prob), Fit(model_or_posterior, idata, random_seed)
     pair = _pair(fit, var_names, coords, labeller)

@@ -13,7 +13,7 @@ from conjmc.families.gamma import Gamma
 from conjmc.families.vectors import MultivariateT
 from conjmc.forms.affine import Affine, concatenate
 from conjmc.gaussian.block import MixedScales
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, flat_indices
 from conjmc.plots import surfaces
 from conjmc.plots.internals import plan_of
 from conjmc.plots.model_fit import Solved, Source
@@ -48,8 +48,7 @@ class _Element:
 def joint_surface(source: Source, pair: Pair, mass: float) -> Surface | None:
     """The joint density of two single elements; None if they lie on a line."""
     with np.errstate(all="ignore"):
-        exact = _exact(source, pair) if isinstance(source, Solved) else None
-        if exact is not None:
+        if isinstance(source, Solved) and (exact := _exact(source, pair)):
             return exact
         return surfaces.estimated(np.array([source.drawn(x).draws[:, 0] for x in pair]), mass)
 
@@ -82,7 +81,7 @@ def _element(source: Solved, selection: Selection) -> _Element | None:
     if name not in closed_form.forms:
         return None
     form, axes = closed_form.forms[name], source.graph.variables[name].axes
-    places = np.arange(form.size).reshape(form.shape).transpose(axes)
+    places = flat_indices(form.shape).transpose(axes)
     place = int(places.flat[selection.places[0]])
     at = tuple(map(int, np.unravel_index(place, form.shape)))
     whole = source.posterior[name]

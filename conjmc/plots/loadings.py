@@ -89,10 +89,6 @@ def plot_loadings(
         `CategoricalPCA`'s loadings are always in logits.
     ci_prob : float, optional
         The mass of the intervals; by default ArviZ's `stats.ci_prob`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
     first = range(min(estimator.n_components_, _MOST_COMPONENTS))

@@ -67,7 +67,6 @@ class Drawn:
         return Drawn(self.draws[:, [place]], self.discrete)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
-        """A row for each level, and a column for each element."""
         return np.asarray(np.nanquantile(self.draws, levels, 0, method="inverted_cdf"), dtype=float)
 
     def density(self, x: Array) -> Array:

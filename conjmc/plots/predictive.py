@@ -61,10 +61,6 @@ def plot_predictive(
         The mass of the outer interval; by default ArviZ's `stats.ci_prob`. The inner has 50%.
     numbers : {"labels", "positions"}, optional
         As in `Posterior.predictive`, for both `data` and `observed`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"expected `conjmc.posterior(model)`, not {type(posterior).__name__}")

@@ -44,10 +44,6 @@ def plot_prior_posterior(
         The mass of the equal-tailed intervals; by default ArviZ's `stats.ci_prob`.
     random_seed
         Seeds the draws of whatever has no exact density.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, fit = probability(ci_prob), Fit(model_or_posterior, idata, random_seed)
     selections = fit.select(var_names, filter_vars, coords, labeller)

@@ -53,10 +53,6 @@ def plot_scores(
         The mass of the intervals, which are a Normal's with each score's mean and standard
         deviation; by default ArviZ's `stats.ci_prob`. Up to 30 evenly spaced rows get them, or
         fewer if they would hide the map.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
     first = range(min(estimator.n_components_, 2))

@@ -10,7 +10,7 @@ import xarray as xr
 from arviz_base.labels import BaseLabeller
 
 from conjmc.errors import quoted
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, flat_indices
 from conjmc.plots.text import element_label
 
 type Names = str | Sequence[str] | None
@@ -80,7 +80,7 @@ def select(
     selections = []
     for name, draw in one.items():
         whole = draw.isel(chain=0, draw=0, drop=True)
-        numbered = whole.copy(data=np.arange(whole.size).reshape(whole.shape))
+        numbered = whole.copy(data=flat_indices(whole.shape))
         chosen = numbered.sel({dim: x for dim, x in (coords or {}).items() if dim in whole.dims})
         if chosen.size:
             indexes = {dim: whole.get_index(dim) for dim in whole.dims}

@@ -53,18 +53,12 @@ def plot_simplex(
 
     Parameters
     ----------
-    model_or_posterior : pymc.Model or Posterior, optional
-        By default, the model on the context stack.
     name : str, optional
         A free variable or a Deterministic; by default the only free variable.
     coords : mapping, optional
         Picks one vector of several, as in ArviZ.
-    idata, ci_prob, labeller, random_seed
+    model_or_posterior, idata, ci_prob, labeller, random_seed
         As in `plot_joint`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, fit = probability(ci_prob), Fit(model_or_posterior, idata, random_seed)
     shares = _shares(fit, fit.select(name, None, coords, labeller))

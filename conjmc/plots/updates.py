@@ -52,10 +52,6 @@ def plot_updates(
         What the steps are, such as "visitors".
     var_names, filter_vars, coords, kind, ci_prob, labeller, random_seed
         As in `plot_prior_posterior`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, rng = probability(ci_prob), get_random_generator(random_seed)
     if isinstance(posteriors, Posterior):

@@ -28,10 +28,6 @@ def plot_explained_variance(estimator: Any, *, ci_prob: float | None = None) -> 
         A fitted estimator from `conjmc.models`.
     ci_prob : float, optional
         The mass of `PPCA`'s intervals; by default ArviZ's `stats.ci_prob`.
-
-    Returns
-    -------
-    matplotlib.figure.Figure
     """
     ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
     if categorical:

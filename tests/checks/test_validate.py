@@ -284,10 +284,10 @@ class TestConvergence:
         assert "under test" in report.reason
 
     def test_many_healthy_elements_converge(self):
-        mixing = measure_mixing(autoregressive(np.random.default_rng(0), 1000, 1000, 0.7))
-        assert mixing.r_hat.max() > 1.01  # the usual limit would fail them
-        assert mixing.r_hat.max() < MAX_R_HAT
-        assert mixing.ess.min() > MIN_ESS
+        r_hat, ess = measure_mixing(autoregressive(np.random.default_rng(0), 1000, 1000, 0.7))
+        assert r_hat.max() > 1.01  # the usual limit would fail them
+        assert r_hat.max() < MAX_R_HAT
+        assert ess.min() > MIN_ESS
 
 
 class TestAlignment:

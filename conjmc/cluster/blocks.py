@@ -92,7 +92,7 @@ def _apply(
 
     lazy = {name: values for name, values in columns.items() if is_lazy(values)}
     graph, keys = blocks_of(lazy)
-    check_shuffles(columns, graph, keys)
+    by_label = check_shuffles(columns, graph, keys)
     if len(lazy) == len(columns) and split_alike(lazy, keys):
         blocks = [list(map(TaskRef, keys[name])) for name in columns]
         first = next(iter(lazy.values()))
@@ -100,7 +100,7 @@ def _apply(
     else:
         blocks, lengths = cut_alike(columns, graph, keys)
     headers = {name: x.columns for name, x in lazy.items() if is_frame(x) and x.ndim == 2}
-    shared = _share(graph, functools.partial(_on_block, function, list(columns), headers))
+    shared = _share(graph, functools.partial(_on_block, function, list(columns), headers, by_label))
     calls = [(operator.call, shared, *block) for block in zip(*blocks, strict=True)]
     return graph, add_tasks(graph, "block", calls), lengths
 
@@ -118,13 +118,14 @@ def _on_block[T](
     function: Callable[[dict[str, Any]], T],
     names: list[str],
     headers: Mapping[str, Any],
+    by_label: bool,
     *values: Any,
 ) -> T:
     """`headers` has the columns of each Dask DataFrame."""
     block = dict(zip(names, values, strict=True))
     for name, columns in headers.items():
         block[name] = in_declared_order(name, block[name], columns)
-    check_paired(block)
+    check_paired(block, by_label)
     return function(block)
 
 

@@ -168,7 +168,8 @@ def in_declared_order(name: str, partition: Any, columns: Any) -> Any:
     return partition.iloc[:, found.get_indexer(columns)]
 
 
-def check_paired(block: Mapping[str, Any]) -> None:
+def check_paired(block: Mapping[str, Any], by_label: bool) -> None:
+    """`by_label` if nothing but the labels shows that the rows are in one order."""
     if len(set(map(len, block.values()))) > 1:
         counts = ", ".join(f"`{name}` has {len(values)}" for name, values in block.items())
         raise ValueError(
@@ -182,6 +183,11 @@ def check_paired(block: Mapping[str, Any]) -> None:
                 f"The rows of {quoted([first, second])} have different labels, or another order. "
                 "Take them from one DataFrame, or pass arrays to pair them by position."
             )
+    if by_label and not all(index.is_unique for _, index in indexes):
+        raise ValueError(
+            f"The rows of {quoted(block)} come from different Dask shuffles, and repeated labels "
+            "cannot pair them. Take them from one DataFrame, after `set_index` and `persist()`."
+        )
 
 
 def _index(values: Any) -> Any:

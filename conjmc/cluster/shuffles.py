@@ -20,27 +20,29 @@ _KEEPS_ORDER = re.compile(
 )
 
 
-def check_shuffles(columns: Mapping[str, Any], graph: Graph, keys: Mapping[str, list[Key]]) -> None:
-    """Raise unless all the columns come from the same shuffles, or from none.
+def check_shuffles(columns: Mapping[str, Any], graph: Graph, keys: Mapping[str, list[Key]]) -> bool:
+    """Whether only their labels pair the rows, as the columns come from different shuffles.
 
-    `graph` has the blocks `keys` of the lazy ones. Labels prove the order only in sorted indexes,
-    as a merge numbers its rows anew.
+    `graph` has the blocks `keys` of the lazy ones. Labels can prove the order only in sorted
+    indexes, as a merge numbers its rows anew. With any others, this raises.
     """
-    if len(columns) < 2 or all(is_frame(x) and x.known_divisions for x in columns.values()):
-        return
+    if len(columns) < 2:
+        return False
     found = dict.fromkeys(columns, frozenset[Key]())
     for name, blocks in keys.items():
         if is_frame(values := columns[name]):
             found[name] = _shuffles(graph, blocks)
         else:  # optimising has merged its layers
             found[name] = _shuffles(layered := values.__dask_graph__(), list(layered))
-    if len(set(found.values())) > 1:
+    is_parted = len(set(found.values())) > 1
+    if is_parted and not all(is_frame(x) and x.known_divisions for x in columns.values()):
         raise ValueError(
             f"The rows of {quoted(name for name in found if found[name])} come from a Dask "
             "shuffle, merge or sort of their own, or from a step that may be one, so their order "
             "need not be that of the others. Pass the columns of one DataFrame as they are, or "
             "`persist()` it before taking them."
         )
+    return is_parted
 
 
 def _shuffles(graph: Any, keys: list[Key]) -> frozenset[Key]:

@@ -174,6 +174,18 @@ def test_rows_that_a_shuffle_may_part_are_refused(parquet, shuffle, pair):
         blocks(x=x, y=y)
 
 
+@pytest.mark.parametrize("partitions", [3, 2])
+def test_repeated_labels_pair_only_within_one_shuffle(partitions):
+    frame = lazy(TABLE.assign(i=TABLE["y"] % 7))
+    one, other = (
+        x.set_index("i", divisions=[0, 2, 4, 6]) for x in (frame, frame.repartition(npartitions=3))
+    )
+    with pytest.raises(ValueError, match="repeated labels"):
+        blocks(x=one[COLUMNS], y=other["y"].repartition(npartitions=partitions))
+    found = blocks(x=one[COLUMNS], y=one["y"])
+    assert_paired(found, TABLE.iloc[np.concatenate([block["y"] for block in found])])
+
+
 def test_a_shuffle_of_one_partition_has_one_order(cluster):
     frame = lazy(TABLE, 1).shuffle("a", npartitions=3, shuffle_method="disk")
     found = blocks(x=frame[COLUMNS].values, y=frame["y"].values)

@@ -16,7 +16,7 @@ from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.mcmc.memory import fitted_to_memory
-from conjmc.options import check_counts, generator, needing_pymc
+from conjmc.options import check_counts, check_target_accept, generator, needing_pymc
 from conjmc.plan import Plan, Planner, make_plan, routes
 from conjmc.results.explanation import Explanation, explain_plan
 from conjmc.results.posterior import Posterior, solve
@@ -72,6 +72,7 @@ def sample(
     chains = 4 if chains is None else chains
     check_counts(1, chains=chains)
     check_counts(0, draws=draws, tune=0 if kwargs.get("tune") is None else kwargs["tune"])
+    check_target_accept(kwargs)
     model, rng = model_in_context(model), generator(random_seed)
     if route is not None and route not in (known := sorted({part.route for part in routes()})):
         raise ValueError(f"`route` must be one of {', '.join(known)}, not {route!r}")
@@ -90,7 +91,7 @@ def sample(
         plan = planner.checked(rng, starts)
         reason = plan.reason
         if route not in (None, plan.route):
-            reason = f"The model takes the {plan.route} route. {reason}"
+            reason = f"The model takes the {plan.route} route. {plan.denial or reason}".strip()
         elif plan.route != "mcmc":
             check_counts(1, draws=draws)
             try:

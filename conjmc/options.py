@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,13 @@ def check_counts(least: int, **counts: Any) -> None:
             raise ValueError(
                 f"`{option}` must be an integer of at least {least}, not {shown}{hint}"
             )
+
+
+def check_target_accept(options: Mapping[str, Any]) -> None:
+    for settings in (options, options.get("nuts") or {}):
+        rate = settings.get("target_accept")
+        if rate is not None and not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):
+            raise ValueError(f"`target_accept` must be above 0 and at most 1, not {rate!r}")
 
 
 def generator(random_seed: Any) -> np.random.Generator:

@@ -47,12 +47,15 @@ class Plan:
         What decided the route of each component that is sampled, or that a route gave up.
     mismatches
         Why routes declined components for their structure, whether or not that decided.
+    denial
+        Why the demanded route declined, if that was a near miss.
     """
 
     context: Context
     parts: Sequence[Part]
     causes: Sequence[Refusal]
     mismatches: Sequence[Refusal]
+    denial: Refusal | None = None
 
     @property
     def graph(self) -> ModelGraph:
@@ -194,7 +197,7 @@ class Planner:
         check_algebraically(draft.split, draft.context.shapes, integrated, conjugate, drawn)
 
     def _assign(self, is_checked: bool) -> Plan:
-        parts, unsolved = list[Part](), self._components
+        parts, unsolved, denial = list[Part](), self._components, None
         # By component: the refusals of `match`, and those of `check`.
         mismatches, failures = (defaultdict[Set[str], list[Refusal]](list) for _ in range(2))
         for route in routes():
@@ -211,6 +214,9 @@ class Planner:
                         unsolved = [x for x in unsolved if not x.names <= part.names]
                 except Refused as refused:
                     (failures if part else mismatches)[component.names].append(refused.refusal)
+                    is_near = refused.refusal.kind is not Kind.NOT_CONJUGATE
+                    if is_near and route.route == self._context.demanded:
+                        denial = denial or refused.refusal
         causes = [refusal for refusals in failures.values() for refusal in refusals]
         for names, refusals in mismatches.items():
             sampler = next((x for x in parts if x.is_sampler and x.names & names), None)
@@ -219,7 +225,7 @@ class Planner:
                 near = [x for x in refusals if x.kind is not Kind.NOT_CONJUGATE]
                 causes.append(near[0] if near and isinstance(sampler, PyMCPart) else refusals[-1])
         declined = [refusal for refusals in mismatches.values() for refusal in refusals]
-        return Plan(self._context, parts, list(dict.fromkeys(causes)), declined)
+        return Plan(self._context, parts, list(dict.fromkeys(causes)), declined, denial)
 
     def _given_up(self, cause: Refusal, others: Sequence[Refusal] = ()) -> Plan:
         graph = self._context.split

@@ -71,13 +71,15 @@ def run(
     request = Request(
         draws, chains, tune, step, shown, starts, Names(graph, model), needed, sizes.of, options
     )
-    # A constant Potential is a part with nothing to draw.
+    # A constant Potential or likelihood is a part with nothing to draw.
     free = {variable.name for variable in graph.free}
     parts, streams = [part for part in reversed(plan.parts) if part.names & free], []
-    if plan.fallback:  # it has its own threads, and an interrupt leaves it fewer chains or draws
-        streams.append(plan.fallback.stream(request, rng))
+    if plan.fallback in parts:  # it has its own threads, and an interrupt leaves it fewer draws
+        streams.append(parts[0].stream(request, rng))
         chains, draws = next(iter(streams[0].peek().draws.values())).shape[:2]
         request = replace(request, draws=draws, chains=chains, starts=starts[:chains])
+    # `nuts={"target_accept": ...}` is PyMC's other spelling.
+    request = replace(request, options={**(options.get("nuts") or {}), **options})
 
     record = _Record(plan, parts, names, draws)
     with one_blas_thread():  # rounding must not depend on the number of cores
@@ -173,7 +175,7 @@ class _Record:
         """The statistics of all the samplers, as of one. PyMC's keep their names."""
         stats: dict[str, Array] = {}
         for part, chunk in zip(self._parts, chunks, strict=True):
-            is_beside_pymc = self._plan.fallback not in (None, part)
+            is_beside_pymc = self._plan.fallback in self._parts and part is not self._plan.fallback
             for name, values in chunk.stats.items():
                 pool = _POOLS.get(name, np.maximum)
                 key = f"{part.route}_{name}" if is_beside_pymc and name in _POOLS else name

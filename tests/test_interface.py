@@ -15,6 +15,10 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import conjmc
+from conjmc import api, plan
+from conjmc.errors import Kind, Refused
+from conjmc.routes.pymc.part import PyMCPart
+from tests import route_models
 from tests.oracles import assert_mean, flat_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
@@ -111,6 +115,47 @@ def test_keywords():
             conjmc.sample(model=model, **options)
     with pytest.raises(conjmc.NotConjugateError, match="callback"):
         conjmc.sample(model=model, route="exact", callback=print)
+
+
+@pytest.mark.parametrize("rate", [0, -1, 90, np.nan, "high", [0.9]], ids=str)
+def test_an_invalid_target_accept_is_an_error(rate):
+    for options in ({"target_accept": rate}, {"nuts": {"target_accept": rate}}):
+        with pytest.raises(ValueError, match="`target_accept` must be"):
+            conjmc.sample(model=regression(), **options)
+
+
+def test_target_accept_has_two_spellings():
+    options = {"model": route_models.categorical(), "tune": 20, "random_seed": 1, "chains": 1}
+    default, plain, nested = (
+        conjmc.sample(2, **options, **route_models.QUIET, **x)["sample_stats"]["step_size"].mean()
+        for x in ({}, {"target_accept": 0.99}, {"nuts": {"target_accept": 0.99}})
+    )
+    assert nested == plain < default
+
+
+def test_what_is_left_to_pymc_may_have_no_unknowns():
+    options = {"draws": 5, "random_seed": 1, **route_models.QUIET}
+    with route_models.collapsed():
+        alone = conjmc.sample(**options)
+        pm.Normal("constant", observed=[0.1, 0.2], total_size=100)
+        beside = conjmc.sample(**options)
+    for group in ("posterior", "sample_stats"):
+        assert beside[group].equals(alone[group])
+
+
+def test_a_demanded_route_says_why_it_declined(monkeypatch):
+    class Near(PyMCPart):
+        route = "near"
+
+        @classmethod
+        def match(cls, component):
+            raise Refused([], "It has 2 bounds, and the limit is 1", kind=Kind.UNSUPPORTED)
+
+    known = [Near, *plan.routes()]
+    for module in (api, plan):
+        monkeypatch.setattr(module, "routes", lambda: known)
+    with pytest.raises(conjmc.NotConjugateError, match=r"quadrature route\. It has 2 bounds"):
+        conjmc.sample(model=route_models.quadrature(), route="near")
 
 
 @pytest.mark.parametrize("seed", [3, [1, 2, 3, 4], np.random.default_rng(3)], ids=type)

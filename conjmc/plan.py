@@ -216,7 +216,7 @@ class Planner:
                     (failures if part else mismatches)[component.names].append(refused.refusal)
                     is_near = refused.refusal.kind is not Kind.NOT_CONJUGATE
                     if is_near and route.route == self._context.demanded:
-                        denial = denial or refused.refusal
+                        denial = refused.refusal if part else denial or refused.refusal
         causes = [refusal for refusals in failures.values() for refusal in refusals]
         for names, refusals in mismatches.items():
             sampler = next((x for x in parts if x.is_sampler and x.names & names), None)

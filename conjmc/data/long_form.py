@@ -9,7 +9,7 @@ import pandas as pd
 from conjmc.data import codes
 from conjmc.data.alignment import Axes
 from conjmc.data.codes import Reading
-from conjmc.data.containers import axes_of, unwrap
+from conjmc.data.containers import Index, axes_of, unwrap
 from conjmc.data.floats import as_floats, is_numeric
 from conjmc.data.labels import Coord
 from conjmc.data.row_order import lined_up
@@ -41,7 +41,7 @@ def laid_out(
         spare = [key for key in spare if key != index.name]
         if index.name in dims:
             return dict(chosen)  # it is in the layout already, and has its labels
-    if not (found := _locators(chosen[name], binding, named, spare) if is_column else []):
+    if not (found := _locators(index, binding, named, spare) if is_column else []):
         if not isinstance(named, TableColumns) and (keys := dims & named.keys()):
             raise ValueError(
                 f"with {quoted(keys)}, the batch needs a key for every dim of `{name}`, and one "
@@ -67,17 +67,16 @@ def laid_out(
 
 
 def _locators(
-    observations: Any,
+    index: Index,
     layout: Sequence[Sequence[Coord]],
     named: Mapping[Any, Any],
     spare: Sequence[Hashable],
 ) -> list[Locator]:
     """Return a column that says each row's place along each axis, or none if any is lacking.
 
-    A key of the batch `named`, or a level of the observations' index, counts if it has a dim's
+    A key of the batch `named`, or a level of the observations' `index`, counts if it has a dim's
     name. Failing that, so does a level or a `spare` column of text that holds its labels.
     """
-    index = next(iter(axes_of(observations)), None)
     levels = {}
     if index is not None and (
         index.nlevels > 1 or (index.name is not None and not index.is_unique)

@@ -70,15 +70,13 @@ class BatchReader:
             )
             for input_ in self._inputs
         ]
+        self._keys = [axes.key for axes in self._axes if axes.row_axis is None]
         self._completer = Completer(template)
         # The observations, if they have a place for each element of a free variable.
         self._layout = next((i for i, x in enumerate(self._inputs) if _has_elements(x)), None)
-
-    @property
-    def layout_dims(self) -> set[str]:
-        """The dims of the observations' elements, which may be keys of a batch in long form."""
+        # The dims of those elements, which may be keys of a batch in long form.
         binding = [] if self._layout is None else self._axes[self._layout].binding
-        return {coord.dim for coords in binding for coord in coords}
+        self.layout_dims = {coord.dim for coords in binding for coord in coords}
 
     def select(
         self, batch: Mapping[Any, Any], conventions: Conventions
@@ -166,10 +164,6 @@ class BatchReader:
             if x.array.ndim > input_.data.ndim or (input_.axis is not None and x.array.ndim)
         }
         return self._completer.rows(names, _paired(names, read, by_row), by_row)
-
-    @property
-    def _keys(self) -> list[str]:
-        return [axes.key for axes in self._axes if axes.row_axis is None]
 
     def _names(self, chosen: Mapping[str, Any]) -> list[str]:
         return [next((key for key in x.keys if key in chosen), x.name) for x in self._inputs]

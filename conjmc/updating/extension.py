@@ -34,9 +34,9 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
     if difference := signature.structural_difference(old, new):
         raise refusal(f"the two differ in {difference}")
     relabelling = Relabelling(old, new)
-    places = {v.name: _places(relabelling, old, new, v) for v in old.structure}
+    places = {v.name: _places(relabelling, v) for v in old.structure}
     point = {v.name: _embedded(old, new, v, places[v.name]) for v in new.structure}
-    _check_priors(relabelling, old, new, point, places)
+    _check_priors(relabelling, point, places)
 
     statistics, left_out = {}, []
     for name, summariser in new.summarisers.items():
@@ -44,15 +44,15 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
         if stats := absorbed.statistics.get(name):
             old.check_separable(name)
             new.check_separable(name)
-            pair = Pair(old.summarisers[name].template, summariser.template, old.point, point)
-            move = row_moves.proved(pair, relabelling, stats.kept)
+            pair = Pair(old.summarisers[name].template, summariser.template, relabelling, point)
+            move = row_moves.proved(pair, stats.kept)
             for key, _ in set(move.reordered_axes()).intersection(absorbed.columns):
                 raise refusal(
                     f"batches gave `{key}` labels that are not the model's. Keep the old labels "
                     "first, in their order."
                 )
             stats = dataclasses.replace(stats, kept=tuple(_kept(pair, move, x) for x in stats.kept))
-            renumbering = Renumbering(pair, relabelling, places, move.core)
+            renumbering = Renumbering(pair, places, move.core)
             statistics[name] = stats = renumbering.recoded(stats, old.summarisers[name], summariser)
             known += [
                 stats.log_density + _log_density(summariser.template, stats.kept),
@@ -64,10 +64,9 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
     return dataclasses.replace(absorbed, updatable=new, statistics=statistics), left_out
 
 
-def _places(
-    relabelling: Relabelling, old: UpdatableModel, new: UpdatableModel, variable: Variable
-) -> list[Places]:
+def _places(relabelling: Relabelling, variable: Variable) -> list[Places]:
     """For each axis of the variable's symbol."""
+    old, new = relabelling.old, relabelling.new
     name, found = variable.name, []
     before, after = old.point[name].shape, new.point[name].shape
     if len(before) != len(after) or variable.axes != new.graph.variables[name].axes:
@@ -101,19 +100,11 @@ def _embedded(
     return values
 
 
-def _check_priors(
-    relabelling: Relabelling,
-    old: UpdatableModel,
-    new: UpdatableModel,
-    point: Point,
-    places: PlacesByName,
-) -> None:
+def _check_priors(relabelling: Relabelling, point: Point, places: PlacesByName) -> None:
     """The statistics would suit any prior, but another is most often an array left unordered."""
-    for variable in (variable for variable in old.structure if variable.node):
-        name = variable.name
-        growth = set(np.subtract(point[name].shape, old.point[name].shape))
-        before, after = _prior(old.graph, name, old.point), _prior(new.graph, name, point)
-        if not _same_prior(relabelling, variable, before, after, places[name], growth):
+    old, new = relabelling.old, relabelling.new
+    for name in (variable.name for variable in old.structure if variable.node):
+        if not _same_prior(relabelling, name, point, places[name]):
             raise refusal(
                 f"the prior of `{name}` is another for its old elements. An array in it must "
                 "follow the new order of the labels, and nothing in it may depend on their number."
@@ -149,15 +140,14 @@ def _prior(graph: ModelGraph, name: str, point: Point) -> list[Array]:
 
 
 def _same_prior(
-    relabelling: Relabelling,
-    variable: Variable,
-    before: Sequence[Array],
-    after: Sequence[Array],
-    places: Sequence[Places],
-    growth: set[int],
+    relabelling: Relabelling, name: str, point: Point, places: Sequence[Places]
 ) -> bool:
+    old_graph, old_point = relabelling.old.graph, relabelling.old.point
+    before, after = _prior(old_graph, name, old_point), _prior(relabelling.new.graph, name, point)
     if len(before) != len(after):
         return False
+    variable = old_graph.variables[name]
+    growth = set(np.subtract(point[name].shape, old_point[name].shape))
     distribution, ndim = variable.distribution, variable.support_ndim
     cores = distribution.core_ndims if distribution else [None if ndim else 0]
     for old, new, core in zip(before, after, [*cores, *[None] * len(before)], strict=False):

@@ -20,10 +20,10 @@ def refusal(cause: str) -> ValueError:
 
 
 class Relabelling:
-    """The places of each dim's old labels."""
+    """The `old` and `new` models, and the places of each dim's old labels."""
 
     def __init__(self, old: UpdatableModel, new: UpdatableModel) -> None:
-        self._old, self._new = old, new
+        self.old, self.new = old, new
         self._places: dict[str, Places] = {}
         self._faults: dict[str, str] = {}  # of no matter for a dim of rows
         for dim, coord in old.coords.items():
@@ -42,14 +42,14 @@ class Relabelling:
     def declared(self, axes: Iterable[tuple[str, int]], old: int, new: int) -> Places | None:
         """By the first of these axes of named arrays that has labels, if one has."""
         for name, axis in axes:
-            dim, now = (_dim(x, name, axis) for x in (self._old, self._new))
+            dim, now = (_dim(x, name, axis) for x in (self.old, self.new))
             if dim and now and dim != now:
                 raise refusal(f"`{name}` has the dim `{now}` in place of `{dim}`")
-            if dim not in self._old.coords or len(self._old.coords[dim]) != old:
+            if dim not in self.old.coords or len(self.old.coords[dim]) != old:
                 continue
             if dim in self._faults:
                 raise refusal(self._faults[dim])
-            if len(self._new.coords.get(dim, ())) != new:
+            if len(self.new.coords.get(dim, ())) != new:
                 raise refusal(f"`{name}` does not have one element for each label of `{dim}`")
             return self._places[dim]
         return None
@@ -59,7 +59,7 @@ class Relabelling:
         return {
             dim: places
             for dim, places in self._places.items()
-            if (len(places), len(self._new.coords.get(dim, ()))) == (old, new)
+            if (len(places), len(self.new.coords.get(dim, ()))) == (old, new)
             and np.any(places != np.arange(old))
         }
 

@@ -28,11 +28,11 @@ _FEW_ROWS, _MOST_COMBINATIONS = 16, 2**12
 
 @dataclass(frozen=True)
 class Pair:
-    """An observed variable in both models, at points that agree in the old elements."""
+    """An observed variable in both models. `new_point` agrees with the old template's point."""
 
     old: Template
     new: Template
-    old_point: Mapping[str, Array]
+    relabelling: Relabelling
     new_point: Mapping[str, Array]
 
 
@@ -63,14 +63,14 @@ class RowMove:
                     yield from ((key, axis) for key in input_.keys)
 
 
-def proved(pair: Pair, relabelling: Relabelling, kept: Sequence[Rows]) -> RowMove:
+def proved(pair: Pair, kept: Sequence[Rows]) -> RowMove:
     """The move under which the two likelihoods are one, or a `ValueError` with the cause."""
     old, new = pair.old, pair.new
     _check_inputs(old, new)
-    options = [_moves(relabelling, *both) for both in zip(old.inputs, new.inputs, strict=True)]
+    options = [_moves(pair.relabelling, *both) for both in zip(old.inputs, new.inputs, strict=True)]
     _check_growth(pair)
     probes = [*_probes(old), *(tuple(map(filled, rows)) for rows in kept)]
-    trials = [(rows, signature.likelihood(old, rows, pair.old_point)) for rows in probes]
+    trials = [(rows, signature.likelihood(old, rows, old.point)) for rows in probes]
     count = len(trials[0][1]) - (old.variable.distribution is None)
     trials = [(rows, values) for rows, values in trials if not any(map(_failed, values[:count]))]
     unclear = refusal(
@@ -82,9 +82,9 @@ def proved(pair: Pair, relabelling: Relabelling, kept: Sequence[Rows]) -> RowMov
     found = (
         RowMove(new, moves, core)
         for moves in itertools.product(*options)
-        if (core := _core_if_same(pair, relabelling, moves, trials)) is not None
+        if (core := _core_if_same(pair, moves, trials)) is not None
     )
-    if not (trials and _same_tables(pair, relabelling)) or (move := next(found, None)) is None:
+    if not (trials and _same_tables(pair)) or (move := next(found, None)) is None:
         raise refusal(
             f"the likelihood of `{old.name}` is another for the old labels. A constant or a table "
             "differs, or is not in the new order; or it is computed from all the labels, as a "
@@ -195,23 +195,19 @@ def _failed(values: Array) -> bool:
     return not np.ndim(values) and bool(np.isnan(values))
 
 
-def _same_tables(pair: Pair, relabelling: Relabelling) -> bool:
+def _same_tables(pair: Pair) -> bool:
     """And the same thresholds. A table of indices changes with the labels, but is probed whole."""
     values = []
-    for template, point in ((pair.old, pair.old_point), (pair.new, pair.new_point)):
+    for template, point in ((pair.old, pair.old.point), (pair.new, pair.new_point)):
         indices = set(ancestors(integer_uses(template.graph, template.variable)[0]))
         symbols = [x for x in signature.fixed(template) if not (x.ndim and x in indices)]
         values.append(list(map(np.asarray, template.evaluate(symbols, template.probe, point))))
-    return len(values[0]) == len(values[1]) and all(
-        relabelling.matches(old, new) for old, new in zip(*values, strict=True)
-    )
+    return len(values[0]) == len(values[1]) and all(map(pair.relabelling.matches, *values))
 
 
-def _core_if_same(
-    pair: Pair, relabelling: Relabelling, moves: Sequence[_Move], trials: Sequence[_Trial]
-) -> Places | None:
+def _core_if_same(pair: Pair, moves: Sequence[_Move], trials: Sequence[_Trial]) -> Places | None:
     """The places in the core axis, if the moved rows have the old likelihood cell by cell."""
-    variable, cores = pair.old.variable, list[Places]()
+    variable, relabelling, cores = pair.old.variable, pair.relabelling, list[Places]()
     for i, (rows, old) in enumerate(trials):
         moved = _moved(pair.new, moves, rows, gaps=False)
         new = signature.likelihood(pair.new, moved, pair.new_point)
@@ -222,26 +218,17 @@ def _core_if_same(
         cores = cores if i else relabelling.candidates(*(int(np.prod(x)) for x in lengths))
         batches = (np.shape(x[0])[: np.ndim(x[0]) - variable.support_ndim] for x in (old, new))
         cells = list(itertools.product(*map(relabelling.candidates, *batches)))
-        cores = [
-            core
-            for core in cores
-            if any(_same_cells(pair.old, relabelling, old, new, x, core) for x in cells)
-        ]
+        cores = [core for core in cores if any(_same_cells(pair, old, new, x, core) for x in cells)]
         if not cores:
             return None
     return cores[0]
 
 
 def _same_cells(
-    template: Template,
-    relabelling: Relabelling,
-    old: Sequence[Array],
-    new: Sequence[Array],
-    cells: Sequence[Places],
-    core: Places,
+    pair: Pair, old: Sequence[Array], new: Sequence[Array], cells: Sequence[Places], core: Places
 ) -> bool:
     """`old` and `new` are the value, the parameters, and the density if those do not tell it."""
-    variable = template.variable
+    variable = pair.old.variable
     value = core[old[0]] if variable.kind == "Categorical" else old[0]
     if not holds(value, new[0], [*cells, *[core] * variable.support_ndim]):
         return False
@@ -251,5 +238,5 @@ def _same_cells(
         return all(holds(*both, [*cells, *[core] * ndim]) for both, ndim in ndims)
     *parameters, densities = pairs
     return (_failed(densities[0]) or holds(*densities, cells)) and all(
-        relabelling.matches(*both) for both in parameters
+        pair.relabelling.matches(*both) for both in parameters
     )

@@ -1,6 +1,5 @@
 """Saves absorbed data as one netCDF file. docs/updating.md describes the format."""
 
-import contextlib
 import hashlib
 import io
 import json
@@ -8,7 +7,6 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,11 +49,13 @@ def save(absorbed: AbsorbedData, path: str | os.PathLike[str]) -> None:
     arrays = {"contents": np.frombuffer(text, np.uint8)}
     # A netCDF dimension of length 0 is an unlimited one, so each pool ends in a spare zero.
     arrays |= {k: np.concatenate([*pools[k], [0]], dtype=dtype) for k, dtype in _POOLS.items()}
-    with _replacing(Path(path).expanduser().resolve()) as file, _open(file, "w") as dataset:
+    buffer = io.BytesIO()  # HDF5 does not recover well from a failed write
+    with _open(buffer, "w") as dataset:
         dataset.attrs.update(format=_FORMAT, format_version=VERSION, sha256=_digest(arrays))
         for name, values in arrays.items():
             dataset.dimensions[f"{name}_index"] = len(values)
             dataset.create_variable(name, (f"{name}_index",), data=values)
+    _replace(Path(path).expanduser().resolve(), buffer.getbuffer())
 
 
 def load(path: str | os.PathLike[str], updatable: UpdatableModel) -> AbsorbedData:
@@ -115,16 +115,14 @@ def _open(file: IO[bytes], mode: str) -> Any:
     return h5netcdf.File(file, mode)
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def _replace(path: Path, contents: memoryview) -> None:
     """Write beside the file, then rename: a reader finds the old one or the new, whole."""
-    partial, contents = path.with_name(f".{uuid.uuid4().hex}.partial"), io.BytesIO()
-    yield contents  # HDF5 does not recover well from a failed write
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, partial)
-            file.write(contents.getbuffer())
+            file.write(contents)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

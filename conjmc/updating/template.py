@@ -67,6 +67,7 @@ class Template:
         if self.pinned:
             self.inputs = [dataclasses.replace(input_, axis=None) for input_ in self.inputs]
         self.mixing = str(MixedRows(made_by, self.name)) if made_by else self._find_mixing(axes)
+        self.model_rows = tuple(input_.data for input_ in self.inputs)
         self.probe = self.model_rows if self.mixing else self._made_up()
         self.log_density, self.aliases = logp_of(graph, self.variable, self.variable.value)
 
@@ -82,10 +83,6 @@ class Template:
             )
             probes.append(tuple(rows))
         return probes
-
-    @property
-    def model_rows(self) -> Rows:
-        return tuple(input_.data for input_ in self.inputs)
 
     def evaluate(
         self, symbols: Sequence[Symbol], rows: Rows, point: Mapping[str, Array]

@@ -1,5 +1,6 @@
 """Predictive distributions that read points by their labels."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class LabelledVectors:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(object.__getattribute__(self, "frozen"), name)
-        return self._reading(member) if name in _DENSITIES else member
+        return functools.partial(self._at, member) if name in _DENSITIES else member
 
     def __dir__(self) -> list[str]:
         return dir(self.frozen)
@@ -37,22 +38,18 @@ class LabelledVectors:
     def __repr__(self) -> str:
         return repr(self.frozen)
 
-    def _reading(self, density: Callable[[Array], Array]) -> Callable[[Any], Array]:
+    def _at(self, density: Callable[[Array], Array], x: Any) -> Array:
         name, coord = self.variable, self.coord
-
-        def at(x: Any) -> Array:
-            if isinstance(held := unwrap(x, name), xr.DataArray) and coord:
-                held = held.transpose(..., coord.dim, missing_dims="ignore")
-            points, axes = as_floats(name, held), axes_of(held)
-            if axes and coord and (not coord.is_positional or coord.has_all(axes[-1])):
-                points = coord.arrange(name, points, points.ndim - 1, axes[-1])
-            if (points.shape or (1,))[-1] != self.width:
-                raise ValueError(
-                    f"a value of `{name}` has {self.width} elements, not the shape {points.shape}"
-                )
-            return density(points)
-
-        return at
+        if isinstance(held := unwrap(x, name), xr.DataArray) and coord:
+            held = held.transpose(..., coord.dim, missing_dims="ignore")
+        points, axes = as_floats(name, held), axes_of(held)
+        if axes and coord and (not coord.is_positional or coord.has_all(axes[-1])):
+            points = coord.arrange(name, points, points.ndim - 1, axes[-1])
+        if (points.shape or (1,))[-1] != self.width:
+            raise ValueError(
+                f"a value of `{name}` has {self.width} elements, not the shape {points.shape}"
+            )
+        return density(points)
 
 
 def over_labels(frozen: Frozen, labels: Labels, parameter: str) -> Frozen:

@@ -21,7 +21,8 @@ from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.graph.rows.inputs import is_given_by_label
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan, Planner, plan_without_sampling
-from conjmc.results import as_prior, display, hyperparameters, new_data, summary
+from conjmc.results import display, hyperparameters, new_data, summary
+from conjmc.results.as_prior.variables import write_prior
 from conjmc.results.decisions.difference import uplift
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.ranking import best
@@ -282,7 +283,7 @@ class Posterior:
 
         Returns them by name.
         """
-        return as_prior.create(self._plan, self._labels, lambda: self._absorbed)
+        return write_prior(self._plan, self._labels, lambda: self._absorbed)
 
     @functools.cached_property
     def _absorbed(self) -> AbsorbedData:

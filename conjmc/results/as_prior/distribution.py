@@ -7,7 +7,7 @@ of the last variable that it reads. Draws are slices of one joint draw.
 import copy
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,19 +75,17 @@ def _log_density(op: CarriedRV, values: tuple[Symbol], *inputs: Symbol, **_: Any
     variable = graph.variables[op.key]
     known = _given(op, inputs) | {variable.symbol: values[0]}
 
-    def in_new_model(term: Symbol, aliases: Mapping[Symbol, Symbol]) -> Symbol:
-        return substituted([term], known, aliases)[0]
-
-    terms = []
-    for factor in _factors(posterior, op.key):
+    def in_new_model(factor: Variable | Potential) -> Symbol:
         if isinstance(factor, Variable):
-            terms.append(in_new_model(*own_logp(graph, factor)).sum())
+            term, aliases = own_logp(graph, factor)
         else:
             [term], aliases = runnable(graph, [factor.symbol])
-            terms.append(in_new_model(term, aliases).sum())
+        return substituted([term], known, aliases)[0]
+
+    terms = [in_new_model(factor).sum() for factor in _factors(posterior, op.key)]
     if op.key == next(v.name for v in graph.free if posterior.point[v.name].size):
         terms.append(pt.constant(-posterior.log_normalizer, dtype="float64"))
-    prior = in_new_model(*own_logp(graph, variable))
+    prior = in_new_model(variable)
     # PyMC needs a term for each element, to add the Jacobian to.
     return prior + pt.stack(terms).sum() / prior.size if terms else prior
 

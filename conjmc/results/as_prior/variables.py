@@ -27,7 +27,7 @@ from conjmc.graph.model import ModelGraph
 from conjmc.graph.ops.wishart import BatchedWishartRV
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape, Sparse
+from conjmc.numerics.arrays import Array, Shape, Sparse, flat_indices
 from conjmc.plan import Plan
 from conjmc.results.as_prior import carrying, distribution
 from conjmc.results.as_prior.rebuilding import Rebuilder
@@ -52,7 +52,7 @@ class _Step:
     direct: bool
 
 
-def create(plan: Plan, labels: Labels, absorbed: Callable[[], AbsorbedData]) -> dict[str, Any]:
+def write_prior(plan: Plan, labels: Labels, absorbed: Callable[[], AbsorbedData]) -> dict[str, Any]:
     """Add the free variables to the model in context, and return them by name."""
     graph, closed_form = plan.graph, plan.closed_form
     new = Rebuilder(pm.modelcontext(None), graph, labels)
@@ -86,16 +86,12 @@ def create(plan: Plan, labels: Labels, absorbed: Callable[[], AbsorbedData]) -> 
 def _dropped(plan: Plan) -> set[str]:
     """What is integrated out: the old data's gaps, and the helpers of free variables."""
     graph = plan.graph
-    dropped = {v.name for v in graph.free if _is_incidental(graph, v.name)}
+    helpers = {name + HELPER for name in graph.variables}
+    dropped = {v.name for v in graph.free if v.name in helpers or _holds_gaps(graph, v.name)}
     for variable in reversed(plan.forward):
         if variable.name not in dropped:
             dropped -= variable.parents
     return dropped
-
-
-def _is_incidental(graph: ModelGraph, name: str) -> bool:
-    is_helper = name.endswith(HELPER) and name.removesuffix(HELPER) in graph.variables
-    return is_helper or _holds_gaps(graph, name)
 
 
 def _holds_gaps(graph: ModelGraph, name: str) -> bool:
@@ -172,7 +168,7 @@ def _add_group(
         deviations.append(sum(shift, _times(conditional.root, helper)))
         for other in others:  # it marks them, for the next `as_prior`
             new.deterministic(other + HELPER, helper)
-        places = np.arange(block.columns.size).reshape(block.columns.shape)[rows].ravel()
+        places = flat_indices(block.columns.shape)[rows].ravel()
         for name in step.names:
             form = group.forms[name]
             elements = _times(group.local(form.matrix)[:, places], (mean + deviations[-1]).ravel())

@@ -22,7 +22,7 @@ from conjmc.graph.evaluate.interpreter import core_op, leaf_value
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape, Sparse, flatten
+from conjmc.numerics.arrays import Array, Shape, Sparse, flat_indices, flatten
 
 # By free variable: a row for each element of a result, with ones at those that it is made of.
 type Sources = Mapping[str, Sparse]
@@ -128,7 +128,7 @@ def _links(
     shapes = [np.shape(x) for x in values]
     for i in varying:
         size = math.prod(shapes[i])
-        places = np.arange(size).reshape(shapes[i])
+        places = flat_indices(shapes[i])
         if isinstance(op, rearrange.IDENTITIES) or (rearrange.adds_at(node) and i == 0):
             yield [_picking(places, size)]
         elif set(varying) <= set(moved):
@@ -148,9 +148,8 @@ def _links(
             added = _picking(np.broadcast_to(places, targets.shape), size)
             yield [sparse.summing(targets.ravel(), math.prod(shape)), added]
         elif isinstance(op, CAReduce):
-            totals = np.expand_dims(
-                _places(shape), interpreter.reduced_axes(node) if places.ndim else ()
-            )
+            axes = interpreter.reduced_axes(node) if places.ndim else ()
+            totals = np.expand_dims(flat_indices(shape), axes)
             yield [sparse.summing(flatten(totals, shapes[i]), math.prod(shape))]
         elif isinstance(op, CumOp) and op.axis is not None:
             yield _running(places, op.axis)
@@ -167,7 +166,7 @@ def _links(
 def by_batch(shape: Shape, core: int, source: Shape, source_core: int) -> list[Sparse]:
     """Links from each element to a whole core, such as a vector, of a source that broadcasts."""
     batch, source_batch = shape[: len(shape) - core], source[: len(source) - source_core]
-    count, cores = math.prod(source_batch), _places(source_batch)
+    count, cores = math.prod(source_batch), flat_indices(source_batch)
     paired = np.broadcast_to(cores, batch).reshape(batch + (1,) * core)
     members = flatten(cores.reshape(source_batch + (1,) * source_core), source)
     return [_picking(np.broadcast_to(paired, shape), count), sparse.summing(members, count)]
@@ -194,10 +193,6 @@ def _running(places: Array, axis: int) -> list[Sparse]:
         earlier = places.take(np.maximum(steps - 2**power, 0), axis)
         links.append(stay + _picking(earlier, places.size))
     return links
-
-
-def _places(shape: Shape) -> Array:
-    return np.arange(math.prod(shape)).reshape(shape)
 
 
 def _picking(places: Array, size: int, kept: Array | bool = True) -> Sparse:

@@ -19,7 +19,7 @@ from conjmc.forms.affine import Affine
 from conjmc.gaussian.block import MixedScales
 from conjmc.mcmc.stream import lengths
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Sparse
+from conjmc.numerics.arrays import Array, Sparse, flat_indices
 from conjmc.results import gaussian
 from conjmc.results.conditionals import components
 from conjmc.results.decisions import coverage, huge_draws
@@ -54,6 +54,7 @@ class Elements:
         self._places = self.layout.places
         self.segment_count, self.count = self._places.shape
         self._size = self._places.size + sum(x.size for x in one.values())
+        self.draw_count = int(np.clip(_DRAWN_ELEMENTS // self._size, _FEWEST_DRAWS, _MOST_DRAWS))
 
     @functools.cached_property
     def sources(self) -> dict[str, Sparse]:
@@ -63,7 +64,7 @@ class Elements:
             symbol = self._plan.graph.deterministics[self.name]
         else:
             symbol, shape = self._variable.symbol, self._plan.any_point[self.name].shape
-            places = self._as_seen(np.arange(places.size).reshape(shape)).take(places)
+            places = self._as_seen(flat_indices(shape)).take(places)
         rows = sparse.from_rows(np.ones(places.shape), places, places.size)
         return self._dependence.sources([(symbol, rows)])
 
@@ -132,10 +133,6 @@ class Elements:
             return None
         scale = np.sqrt(joint.shape[:, arms[:, None], arms] @ signs @ signs)
         return student_t(joint.df, joint.loc[:, arms] @ signs, scale)
-
-    @property
-    def draw_count(self) -> int:
-        return int(np.clip(_DRAWN_ELEMENTS // self._size, _FEWEST_DRAWS, _MOST_DRAWS))
 
     def drawn_attrs(self, probability: Array) -> dict[str, Any]:
         """How a result came from `draws`, with the largest standard error of its probabilities."""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from conjmc.data.labels import listed
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, flat_indices
 from conjmc.results.tree import Labels
 
 
@@ -32,8 +32,7 @@ class Layout:
         names = dims if len(shape) > 1 else given
         self._others = [_index(labels, *pair) for pair in zip(names, shape, strict=True)]
         self.arms = self._others.pop(self.axis)
-        places = np.arange(math.prod(shape)).reshape(shape)
-        self.places = np.moveaxis(places, self.axis, -1).reshape(-1, len(self.arms))
+        self.places = np.moveaxis(flat_indices(shape), self.axis, -1).reshape(-1, len(self.arms))
         self._dims = [*dims[: self.axis], *dims[self.axis + 1 :], dims[self.axis]]
 
     @property
@@ -104,7 +103,5 @@ def _index(labels: Labels, dim: Any, count: int) -> pd.Index:
     values = labels.coords.get(dim)
     if values is None or len(values) != count:
         return pd.RangeIndex(count, name=dim)
-    if np.ndim(values) > 1:
-        return pd.MultiIndex.from_arrays(np.transpose(values))
     index: pd.Index = pd.Index(list(values) if values.dtype == object else values, name=dim)
     return index

@@ -128,15 +128,13 @@ def _add_given_rows(rows: Rows, slots: Slots) -> None:
     """Rows whose mean is a function of the remainder alone."""
     noise, tape = rows.noise, slots.columns.tape
     by_key = sparse.with_columns(rows.matrix, slots.columns.key[rows.matrix.indices], tape.count)
-    target = sparse.from_rows(
-        rows.target.reshape(-1, 1), np.zeros((rows.target.size, 1)), tape.count
-    )
+    target = sparse.from_rows(rows.target.reshape(-1, 1), 0, tape.count)
     white = noise.whitening_matrix() @ (by_key - target)
     slot, key = noise.slot.ravel(), np.repeat(noise.key, noise.slot.shape[1])
     [used], _ = distinct(white.indices)
     if len(used) < min(_MAX_COMPRESSED, len(slot)) and len(distinct(slot, key)[0][0]) == 1:
         root = np.linalg.qr(white[:, used].toarray(), mode="r")
-        white = sparse.from_rows(root, np.broadcast_to(used, root.shape), tape.count)
+        white = sparse.from_rows(root, used, tape.count)
         slot, key = slot[: len(root)], key[: len(root)]
     slots.add(slot, slot.shape, decay=0.5, key=tape.product(tape.squares(white), key))
 

@@ -24,9 +24,7 @@ class Group:
 
     def local(self, matrix: Sparse) -> Sparse:
         """The coefficients on this group's unknowns."""
-        return sparse.widen(matrix, max(matrix.shape[1], self.columns.max(initial=0) + 1))[
-            :, self.columns
-        ]
+        return sparse.widen(matrix, self.columns.max(initial=0) + 1)[:, self.columns]
 
     def variables(self, unknowns: Array) -> dict[str, Array]:
         """The variables' draws, from a column of the unknowns for each."""
@@ -43,10 +41,9 @@ class Group:
         for form in self.forms.values():
             matrix = self.local(form.matrix)
             start = matrix.indices[0] if matrix.nnz else 0
-            plain = np.array_equal(matrix.indices, start + np.arange(form.size))
-            maps.append(
-                slice(start, start + form.size) if plain and np.all(matrix.data == 1) else matrix
-            )
+            is_run = np.array_equal(matrix.indices, start + np.arange(form.size))
+            is_plain = is_run and np.all(matrix.data == 1)
+            maps.append(slice(start, start + form.size) if is_plain else matrix)
         return maps
 
 

@@ -103,20 +103,14 @@ class Unknowns:
         columns, parts = self._slots.columns, []
         one = columns.of_keys(np.zeros(1, dtype=int))
         for rows in terms:
-            target = sparse.from_rows(
-                rows.target.reshape(-1, 1),
-                np.broadcast_to(one, (rows.target.size, 1)),
-                len(columns),
-            )
-            white = sparse.product(
-                rows.noise.whitening_matrix(), sparse.widen(rows.matrix, len(columns)) - target
-            )
+            target = sparse.from_rows(rows.target.reshape(-1, 1), one, len(columns))
+            residuals = sparse.widen(rows.matrix, len(columns)) - target
+            white = sparse.product(rows.noise.whitening_matrix(), residuals)
             root = columns.tape.power(rows.noise.key, 0.5)
             if root.size > 1:
                 root = np.repeat(root, rows.target.shape[1])[sparse.entry_rows(white)]
-            parts.append(
-                sparse.with_columns(white, columns.times(white.indices, root), len(columns))
-            )
+            scaled = columns.times(white.indices, root)
+            parts.append(sparse.with_columns(white, scaled, len(columns)))
         return keyed_rows(sparse.stack(parts), columns, unknowns)
 
     def _connected(self) -> Iterator[tuple[list[str], list[Rows]]]:

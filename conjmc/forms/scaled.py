@@ -70,8 +70,7 @@ def as_affine(form: Scaled) -> Affine:
         weights, keys = np.broadcast_arrays(weights, compact(form.key))
         pick = np.arange(keys.size).reshape(keys.shape)
     columns = flatten(form.columns.of_keys(keys), keys.shape)[:, None]
-    weights = np.broadcast_to(weights.reshape(-1, 1), columns.shape)
-    matrix = sparse.from_rows(weights, columns, len(form.columns))
+    matrix = sparse.from_rows(weights.reshape(-1, 1), columns, len(form.columns))
     matrix.eliminate_zeros()
     return Affine(form.names, np.zeros(()), matrix, np.broadcast_to(pick, form.shape))
 

@@ -91,8 +91,7 @@ def solve(terms: Sequence[Rows], columns: Array) -> Block:
         width = terms[0].target.shape[1]
     if any(t.noise.wishart != wishart or (wishart and t.target.shape[1] != width) for t in terms):
         raise MixedScales
-    matrix = sparse.stack([term.matrix for term in terms])
-    matrix = sparse.widen(matrix, max(matrix.shape[1], columns.max() + 1))
+    matrix = sparse.widen(sparse.stack([term.matrix for term in terms]), columns.max() + 1)
     target = np.concatenate([term.target.reshape(-1, width) for term in terms])
     slot = np.concatenate([term.noise.slot.reshape(-1, width) for term in terms])
     if all(term.noise.is_diagonal for term in terms):

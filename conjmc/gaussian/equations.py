@@ -174,7 +174,7 @@ def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurCompl
         used = np.unique(pivots[chosen].indices)
         rows, classes = np.unique(pivots[chosen][:, used].toarray(), axis=0, return_inverse=True)
         if 3 * len(rows) < len(chosen):
-            alike = sparse.from_rows(rows, np.broadcast_to(used, rows.shape), terms.features)
+            alike = sparse.from_rows(rows, used, terms.features)
             with contextlib.suppress(TooLarge):
                 return SchurComplement(terms, chosen, classes, alike, links)
     return Equations(terms, links)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from conjmc import limits
 from conjmc.numerics.arrays import Array, Sparse, spans
@@ -13,8 +14,9 @@ _DENSE_ADVANTAGE = 30
 _LEAST_SPLIT, _LEAST_FULL = 50_000, 8  # entries and full columns, below which a split does not pay
 
 
-def from_rows(weights: Array, columns: Array, width: int) -> Sparse:
-    """The matrix whose row i holds `weights[i]` at `columns[i]`; both are (rows, k)."""
+def from_rows(weights: ArrayLike, columns: ArrayLike, width: int) -> Sparse:
+    """The matrix whose row i holds `weights[i]` at `columns[i]`; they broadcast to (rows, k)."""
+    weights, columns = np.broadcast_arrays(weights, columns)
     rows, k = columns.shape
     dtype = np.int32 if max(rows * k, width) < 2**31 else np.int64
     parts = (
@@ -30,8 +32,8 @@ def diagonal(values: Array) -> Sparse:
 
 
 def widen(matrix: Sparse, width: int) -> Sparse:
-    """Append empty columns, sharing the entries."""
-    if matrix.shape[1] == width:
+    """Append empty columns until there are at least `width`, sharing the entries."""
+    if matrix.shape[1] >= width:
         return matrix
     parts = (matrix.data, matrix.indices, matrix.indptr)
     return scipy.sparse.csr_array(parts, shape=(matrix.shape[0], width))
@@ -94,10 +96,9 @@ def _dense_chunks(matrix: Sparse) -> Iterator[Array]:
         yield matrix[span].toarray()
 
 
-def summing(targets: Array, count: int, weights: Array | None = None) -> Sparse:
+def summing(targets: Array, count: int, weights: ArrayLike = 1.0) -> Sparse:
     """The matrix that adds row i of its operand, times `weights[i]`, to row `targets[i]`."""
-    weights = np.ones(len(targets)) if weights is None else weights
-    return from_rows(weights[:, None], targets[:, None], count).T.tocsr()
+    return from_rows(np.reshape(weights, (-1, 1)), targets[:, None], count).T.tocsr()
 
 
 def with_columns(matrix: Sparse, columns: Array, width: int) -> Sparse:

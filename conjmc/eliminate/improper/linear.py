@@ -64,7 +64,7 @@ class Linear:
         if variable.discrete:
             return Opaque(names, None, shape)
         columns = self.columns[variable.name][:, None]
-        rows = sparse.from_rows(np.ones(columns.shape), columns, self.width)
+        rows = sparse.from_rows(1.0, columns, self.width)
         for axis in range(-variable.support_ndim if variable.kind == "ZeroSumNormal" else 0, 0):
             # Cyclic differences reach every array that sums to zero, and no other.
             rows = rows - rows[np.roll(np.arange(len(columns)).reshape(shape), 1, axis).ravel()]

@@ -97,7 +97,7 @@ class Regression:
     def combined(self, weights: Array) -> "Regression":
         """The regression of weighted sums of consecutive observations, as in an MvNormal."""
         means = self.means.reshape(-1, len(weights))
-        summing = sparse.from_rows(np.tile(weights, (len(means), 1)), means, self.design.shape[0])
+        summing = sparse.from_rows(weights, means, self.design.shape[0])
         design = summing @ self.design
         # What is left of terms that cancel would fit anything, with a large enough coefficient.
         design = design.multiply(abs(design) > NOISE * (abs(summing) @ abs(self.design))).tocsr()

@@ -1,8 +1,9 @@
 """Normal equations whose entries are linear in a few features of the given values."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import scipy
@@ -15,17 +16,18 @@ from conjmc.numerics.arrays import Array, Sparse, distinct
 
 _LEAST_ALIKE = 50
 
+type Factored = Factors | SchurFactors
 
-class Factored(Protocol):
-    """A batch of quadratics in v = (x, 1), as `Factors` describes them."""
+
+@dataclass(frozen=True)
+class SchurFactors:
+    """What `Factors` gives, where some unknowns were eliminated first."""
 
     log_volume: Array
     log_integral: Array
     rounding: Array
-
-    def solve(self, noise: Array) -> Array: ...
-
-    def covariance(self) -> Array: ...
+    solve: Callable[[Array], Array]
+    covariance: Callable[[], Array]
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,10 @@ class SchurComplement:
         rest = self._rest.factor(np.concatenate([features, derived]))
         log_volume = self._counts @ np.log(2 * np.pi / pivots) / 2
         totals = rest.log_volume + log_volume, rest.log_integral + log_volume, rest.rounding
-        return _SchurFactors(self, features, pivots, rest, *totals)
+        solve = functools.partial(self._solve, features, pivots, rest)
+        return SchurFactors(*totals, solve, rest.covariance)
 
-    def back_substitute(self, features: Array, pivots: Array, rest: Factors, noise: Array) -> Array:
+    def _solve(self, features: Array, pivots: Array, rest: Factors, noise: Array) -> Array:
         """Turn standard `noise` into draws of all the unknowns, in place."""
         others = with_one(rest.solve(noise[self._kept[:-1]]))
         draws = noise[self._chosen]
@@ -135,23 +138,6 @@ class SchurComplement:
             noise[self._chosen] = draws
         noise[self._kept[:-1]] = others[:-1]
         return noise
-
-
-@dataclass
-class _SchurFactors:
-    complement: SchurComplement
-    features: Array
-    pivots: Array
-    rest: Factors
-    log_volume: Array
-    log_integral: Array
-    rounding: Array
-
-    def solve(self, noise: Array) -> Array:
-        return self.complement.back_substitute(self.features, self.pivots, self.rest, noise)
-
-    def covariance(self) -> Array:
-        return self.rest.covariance()
 
 
 def prepare(terms: Terms, links: Sparse | None = None) -> Equations | SchurComplement:

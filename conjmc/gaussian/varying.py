@@ -82,15 +82,15 @@ class VaryingBlock:
     def __init__(self, rows: Keyed, reference: Array, kept: Sequence["_Expansion"] = ()) -> None:
         self.size, self._rows = rows.size, rows
         self._expansions = [*kept, _Expansion(rows, reference)]
-        self.work = sum(expansion.work for expansion in self._expansions)
-        self.peak = sum(expansion.peak for expansion in self._expansions)
+        self.work = sum(expansion.equations.work for expansion in self._expansions)
+        self.peak = sum(expansion.equations.peak for expansion in self._expansions)
 
     def recentred(self, reference: Array, keep: bool) -> "VaryingBlock":
         """With an expansion about `reference`, and if `keep`, the present ones too."""
         return VaryingBlock(self._rows, reference, self._expansions if keep else ())
 
     def factor(self, givens: Array) -> Conditionals:
-        factors = [expansion.factor(givens) for expansion in self._expansions]
+        factors = [expansion.equations.factor(givens) for expansion in self._expansions]
         if len(factors) == 1:
             return Conditionals(factors, np.zeros(givens.shape[1], dtype=int))
         rounding = np.nan_to_num([x.rounding for x in factors], nan=np.inf)
@@ -104,7 +104,9 @@ class VaryingBlock:
 
     def magnitude(self, conditionals: Conditionals, unknowns: Array, givens: Array) -> float:
         """The size of what cancels in the rows, at one value of the unknowns and of g."""
-        return self._expansions[int(conditionals.chosen[0])].magnitude(unknowns, givens)
+        rows, mean = self._rows, self._expansions[int(conditionals.chosen[0])].mean
+        terms = with_one(np.abs(unknowns) + np.abs(mean))[rows.unknown] * np.abs(givens[rows.key])
+        return float(np.linalg.norm(abs(rows.matrix) @ terms))
 
     def moments(
         self, conditionals: Conditionals, givens: Array, rows: Keyed, row_givens: Array, width: int
@@ -124,7 +126,7 @@ class _Expansion:
     """
 
     def __init__(self, rows: Keyed, reference: Array) -> None:
-        self.size, self._rows = rows.size, rows
+        self.size = rows.size
         fixed = rows.at(reference)
         target = -fixed[:, [self.size]].toarray()
         at_reference = Rows(fixed[:, : self.size], target, Noise.unit(len(target)))
@@ -132,27 +134,17 @@ class _Expansion:
         self._change = scipy.sparse.block_array(
             [[solved.basis, solved.mean], [None, [[1.0]]]], format="csr"
         )
-        self._basis, self._mean = solved.basis, solved.mean
+        self._basis, self.mean = solved.basis, solved.mean
         self._rebased = rows.rebased(self._change)
-        self._equations = _equations(self._rebased)
-        self.work, self.peak = self._equations.work, self._equations.peak
-
-    def factor(self, givens: Array) -> Factored:
-        """The factors for each column of g."""
-        return self._equations.factor(givens)
+        self.equations = _equations(self._rebased)
 
     def draw(self, factors: Factored, noise: Array) -> Array:
         """Draws of the unknowns from standard `noise`, which is overwritten."""
         unknowns = factors.solve(noise)
         if self._basis.nnz > self.size:
             unknowns = self._basis @ unknowns
-        unknowns += self._mean
+        unknowns += self.mean
         return unknowns
-
-    def magnitude(self, unknowns: Array, givens: Array) -> float:
-        rows, values = self._rows, with_one(np.abs(unknowns) + np.abs(self._mean))
-        terms = values[rows.unknown] * np.abs(givens[rows.key])
-        return float(np.linalg.norm(abs(rows.matrix) @ terms))
 
     def moments(
         self, givens: Array, rows: Keyed, row_givens: Array, width: int

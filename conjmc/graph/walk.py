@@ -9,6 +9,7 @@ from pytensor.graph.traversal import applys_between
 
 type Symbol = Any  # a pytensor Variable
 type Node = Any  # a pytensor Apply
+type Visit = Callable[[Node, list[Any]], Sequence[Any]]  # its outputs' values, from its inputs'
 
 _LARGE = 2**16
 
@@ -29,7 +30,7 @@ class Walker:
     def __init__(
         self,
         known: Mapping[Symbol, Any],
-        apply: Callable[[Node, list[Any]], Sequence[Any]],
+        apply: Visit,
         leaf: Callable[[Symbol], Any],
         aliases: Mapping[Symbol, Symbol] | None = None,
     ) -> None:

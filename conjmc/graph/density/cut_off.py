@@ -66,7 +66,8 @@ def why_cut_off(
                     draws = {name: x[~broken] for name, x in draws.items()}
                     count -= int(broken.sum())
         if variable.name in drawn and variable.name not in draws:
-            draws |= _draw(graph, variable, {**point, **_batches(draws)}, count, rng)
+            batches = {name: Batch(x) for name, x in draws.items()}
+            draws |= _draw(graph, variable, {**point, **batches}, count, rng)
     return ""
 
 
@@ -80,10 +81,6 @@ def _conditions(
     for holds, leaves, text in Density(variable, graph).conditions:
         jittered = {k: x * (1 + 1e-9 * pt.eye(x.shape[-1])) for k, x in leaves.items() if x is cov}
         yield holds, leaves | jittered, text
-
-
-def _batches(draws: Mapping[str, Array]) -> dict[str, Batch]:
-    return {name: Batch(x) for name, x in draws.items()}
 
 
 def _draw(

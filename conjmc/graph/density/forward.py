@@ -126,9 +126,8 @@ def _refusing(name: str) -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
     except (NotImplementedError, ValueError, IndexError, TypeError) as error:
-        raise Refused(
-            [name], f"`{name}` cannot be computed from draws: {error}", kind=Kind.UNSUPPORTED
-        ) from error
+        reason = f"`{name}` cannot be computed from draws: {error}"
+        raise Refused([name], reason, kind=Kind.UNSUPPORTED) from error
 
 
 def _known(graph: ModelGraph, draws: Mapping[str, Array]) -> dict[Symbol, Any]:

@@ -10,12 +10,7 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.traversal import ancestors, applys_between, walk
 from pytensor.scalar import Switch
-from pytensor.tensor.basic import (
-    Alloc,
-    MakeVector,
-    ScalarFromTensor,
-    get_underlying_scalar_constant_value,
-)
+from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.type_other import NoneConst
@@ -171,7 +166,7 @@ def _below_elementwise(symbols: Sequence[Symbol], evaluate: Walker) -> list[Symb
 
 
 def _is_minus_infinity(symbol: Symbol) -> bool:
-    value = get_underlying_scalar_constant_value(symbol, raise_not_constant=False)
+    value = pt.get_underlying_scalar_constant_value(symbol, raise_not_constant=False)
     return bool(np.all(value == -np.inf))
 
 

@@ -14,16 +14,9 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg import Cholesky, MatrixInverse
 from pytensor.tensor.shape import Shape, Shape_i
 
+from conjmc.graph.evaluate import interpreter, rearrange
 from conjmc.graph.evaluate.generators import Generator, generator_of
-from conjmc.graph.evaluate.interpreter import broadcasting_function, core_op, leaf_value, run
-from conjmc.graph.evaluate.rearrange import (
-    IDENTITIES,
-    adds_at,
-    moved_inputs,
-    origins,
-    update_targets,
-)
-from conjmc.graph.evaluate.stable import StableWalker, walk_inside
+from conjmc.graph.evaluate.interpreter import broadcasting_function, core_op, run, walk_inside
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics import dense, sparse
 from conjmc.numerics.arrays import Array, flat_indices, flatten
@@ -47,7 +40,7 @@ def batch_evaluator(
     aliases: Mapping[Symbol, Symbol] | None = None,
 ) -> Walker:
     """An evaluator of `Batch`es of `count` draws, and of plain arrays where all draws agree."""
-    return StableWalker(known, functools.partial(run_batch, count, rng), leaf_value, aliases)
+    return interpreter.evaluator(known, aliases, functools.partial(run_batch, count, rng))
 
 
 def per_draw(value: Any, count: int) -> Array:
@@ -64,7 +57,7 @@ def run_batch(
         drawn = Batch(_draw(node, generator, inputs, count, rng))
         return [drawn if x is node.default_output() else inputs[0] for x in node.outputs]
     if isinstance(op, OpFromGraph):
-        return walk_inside(op, inputs, functools.partial(run_batch, count, rng), leaf_value)
+        return walk_inside(op, inputs, functools.partial(run_batch, count, rng))
     batched = [isinstance(x, Batch) for x in inputs]
     if not any(batched):
         return run(node, inputs)
@@ -78,10 +71,10 @@ def batched_function(
     node: Node, inputs: Sequence[Any], batched: Sequence[bool]
 ) -> Callable[..., Sequence[Array]]:
     """The node as a function of arrays like `inputs`; `batched` ones start with a draw axis."""
-    op, moved = node.op, moved_inputs(node)
+    op, moved = node.op, rearrange.moved_inputs(node)
     shapes = [np.shape(x)[is_batch:] for x, is_batch in zip(inputs, batched, strict=True)]
     first = batched.index(True)
-    if isinstance(op, IDENTITIES):
+    if isinstance(op, rearrange.IDENTITIES):
         return lambda x: [x]
     if isinstance(op, DimShuffle):
         order = [0, *(axis + 1 for axis in (*op.drop, *op.shuffle))]
@@ -106,7 +99,7 @@ def batched_function(
         return np.broadcast_to(rows, (len(arrays[first]), size))
 
     if sum(batched[i] for i in moved) == sum(batched):
-        places = origins(node, inputs, [shapes[i] for i in moved])
+        places = rearrange.origins(node, inputs, [shapes[i] for i in moved])
 
         def gather(*arrays: Any) -> list[Array]:
             rows = [as_rows(arrays, i) for i in moved]
@@ -114,8 +107,8 @@ def batched_function(
             return [joined.take(place, axis=1) for place in places]
 
         return gather
-    if adds_at(node) and not any(batched[2:]):
-        targets = update_targets(node, shapes[0], inputs[2:])
+    if rearrange.adds_at(node) and not any(batched[2:]):
+        targets = rearrange.update_targets(node, shapes[0], inputs[2:])
         sources = flatten(flat_indices(shapes[1]), targets.shape)
         add = sparse.summing(targets.ravel(), math.prod(shapes[0]))
 
@@ -128,9 +121,7 @@ def batched_function(
     def loop(*arrays: Any) -> list[Array]:
         pairs = list(zip(arrays, batched, strict=True))
         draws = range(len(arrays[first]))
-        results = [
-            run(node, [x[draw, ...] if varies else x for x, varies in pairs]) for draw in draws
-        ]
+        results = [run(node, [x[i, ...] if varies else x for x, varies in pairs]) for i in draws]
         return [np.stack(values) for values in zip(*results, strict=True)]
 
     return loop

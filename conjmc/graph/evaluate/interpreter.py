@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.builders import OpFromGraph, SymbolicOp
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Constant
 from pytensor.graph.op import HasInnerGraph
@@ -21,8 +21,8 @@ from pytensor.tensor.linalg import Cholesky, MatrixInverse, Solve, SolveTriangul
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from conjmc.graph.evaluate.stable import StableWalker, walk_inside
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.evaluate.stable import StableWalker
+from conjmc.graph.walk import Node, Symbol, Visit, Walker
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 
@@ -30,12 +30,6 @@ _LEAST_PIVOT = 1e-7
 
 # A `scan` keeps one compiled step with its storage, which threads would overwrite for each other.
 _inner_graph_lock = threading.RLock()
-
-
-def evaluator(
-    known: Mapping[Symbol, Any], aliases: Mapping[Symbol, Symbol] | None = None
-) -> Walker:
-    return StableWalker(known, run, leaf_value, aliases)
 
 
 def leaf_value(symbol: Symbol) -> Any:
@@ -63,7 +57,7 @@ def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
     if (function := broadcasting_function(node)) is not None:
         return [function(*inputs)]
     if isinstance(op, OpFromGraph):
-        return walk_inside(op, inputs, run, leaf_value)
+        return walk_inside(op, inputs, run)
     if isinstance(op, Blockwise):
         return _loop_over_blocks(node, inputs)
     if isinstance(op, IfElse):
@@ -72,6 +66,20 @@ def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
     if isinstance(op, AllocEmpty):
         return [np.zeros([int(length) for length in inputs], dtype=op.dtype)]
     return perform(node, inputs)
+
+
+def evaluator(
+    known: Mapping[Symbol, Any], aliases: Mapping[Symbol, Symbol] | None = None, apply: Visit = run
+) -> Walker:
+    return StableWalker(known, apply, leaf_value, aliases)
+
+
+def walk_inside(op: Any, inputs: Sequence[Any], apply: Visit) -> list[Any]:
+    """The outputs of an op that holds a graph."""
+    # PyTensor's own are stable already, and that of `logsumexp` would be rewritten to itself.
+    walker = Walker if isinstance(op, SymbolicOp) else StableWalker
+    known = dict(zip(op.inner_inputs, inputs, strict=True))
+    return walker(known, apply, leaf_value)(op.inner_outputs)
 
 
 def perform(node: Node, inputs: Sequence[Any]) -> list[Any]:

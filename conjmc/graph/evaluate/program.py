@@ -15,10 +15,9 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from conjmc.graph.evaluate import overflow, scans
 from conjmc.graph.evaluate.batched import batched_function
 from conjmc.graph.evaluate.familiar import require_familiar
-from conjmc.graph.evaluate.interpreter import leaf_value, run
+from conjmc.graph.evaluate.interpreter import run, walk_inside
 from conjmc.graph.evaluate.rearrange import UPDATES
 from conjmc.graph.evaluate.recording import Call, Recording, Register
-from conjmc.graph.evaluate.stable import walk_inside
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
 
@@ -90,7 +89,7 @@ class Program(Recording):
         if not any(batched):
             return run(node, inputs)
         if isinstance(node.op, OpFromGraph):
-            return walk_inside(node.op, inputs, self._record, leaf_value)
+            return walk_inside(node.op, inputs, self._record)
         arrays = [x.trial if isinstance(x, Register) else x for x in inputs]
         if isinstance(node.op, Shape | Shape_i):
             return run(node, [arrays[0][0]])
@@ -115,7 +114,7 @@ class Program(Recording):
         def stack(*rows: Array) -> list[Array]:
             return [np.stack(np.broadcast_arrays(*rows), axis=1)]
 
-        step = functools.partial(walk_inside, node.op, apply=self._record, leaf=leaf_value)
+        step = functools.partial(walk_inside, node.op, apply=self._record)
         return [
             self._try(node, stack, rows)[0]
             if any(isinstance(x, Register) for x in rows)

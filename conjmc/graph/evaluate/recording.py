@@ -8,13 +8,7 @@ from typing import Any
 
 from pytensor.tensor.elemwise import Elemwise
 
-from conjmc.graph.evaluate.interpreter import (
-    broadcasting_function,
-    check_broadcast,
-    leaf_value,
-    run,
-)
-from conjmc.graph.evaluate.stable import StableWalker
+from conjmc.graph.evaluate.interpreter import broadcasting_function, check_broadcast, evaluator, run
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
 
@@ -55,7 +49,7 @@ class Recording:
         self._constants: list[Any] = []  # by register, with None for what varies
         self._calls: list[Call] = []
         start = {x: self._register(trial) for x, trial in itertools.zip_longest(inputs, trials)}
-        results = StableWalker({**known, **start}, self._record, leaf_value, aliases)(outputs)
+        results = evaluator({**known, **start}, aliases, self._record)(outputs)
         self._outputs = list(map(self._index, results))
         last_use = {index: call for call in self._calls for index in call.uses}
         for index in last_use.keys() - set(self._outputs):

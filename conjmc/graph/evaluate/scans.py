@@ -37,9 +37,8 @@ def unrolled(
     histories += [[] for _ in range(op.info.n_nit_sot)]
     for time in range(int(inputs[0])):
         current = [row(sequence, time) for sequence in op.outer_seqs(inputs)]
-        past = [
-            rows[tap] for rows, (_, taps) in zip(histories, states, strict=False) for tap in taps
-        ]
+        recurrent = zip(histories, states, strict=False)
+        past = [rows[tap] for rows, (_, taps) in recurrent for tap in taps]
         results = step([*current, *past, *op.outer_non_seqs(inputs)])
         for rows, result in zip(histories, results, strict=True):
             rows.append(result)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.builders import SymbolicOp
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter
@@ -20,7 +19,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.rewriting.special import local_softmax_stabilize
 
 from conjmc.graph.evaluate.regions import Region, RegionFinder, Step, is_real
-from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.graph.walk import Node, Symbol, Visit, Walker
 
 # Those of PyMC's default mode that can change a result. The others fuse ops or call BLAS.
 _REWRITES = ("ShapeOpt", "canonicalize", "stabilize", "specialize", "slogdet_specialization")
@@ -35,7 +34,7 @@ class StableWalker(Walker):
     def __init__(
         self,
         known: Mapping[Symbol, Any],
-        apply: Callable[[Node, list[Any]], Sequence[Any]],
+        apply: Visit,
         leaf: Callable[[Symbol], Any],
         aliases: Mapping[Symbol, Symbol] | None = None,
         accepts: Callable[[Region], bool] = lambda _: True,
@@ -67,18 +66,6 @@ class StableWalker(Walker):
             copies.update(zip(node.outputs, outputs, strict=True))
             self._resolved.update(zip(outputs, outputs, strict=True))
         return copies.get(output, output)
-
-
-def walk_inside(
-    op: Any,
-    inputs: Sequence[Any],
-    apply: Callable[[Node, list[Any]], Sequence[Any]],
-    leaf: Callable[[Symbol], Any],
-) -> list[Any]:
-    """The outputs of an op that holds a graph."""
-    # PyTensor's own are stable already, and that of `logsumexp` would be rewritten to itself.
-    walker = Walker if isinstance(op, SymbolicOp) else StableWalker
-    return walker(dict(zip(op.inner_inputs, inputs, strict=True)), apply, leaf)(op.inner_outputs)
 
 
 def rewritten(outputs: Sequence[Symbol]) -> list[Symbol]:

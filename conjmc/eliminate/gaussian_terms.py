@@ -21,7 +21,7 @@ from conjmc.graph.model import Variable
 from conjmc.graph.read.givens import Deferred
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import dense, sparse
-from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten
+from conjmc.numerics.arrays import Array, Shape, compact, distinct, flat_indices, flatten
 
 _MAX_COMPRESSED = 64
 
@@ -55,9 +55,8 @@ def absorb(parsed: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
         raise parsed.refuse("mu", f"through {error}") from None
 
     offset = compact(mean.offset)
-    target = np.broadcast_to(value - offset if offset.any() else value, shape).reshape(
-        noise.slot.shape
-    )
+    target = value - offset if offset.any() else value
+    target = np.broadcast_to(target, shape).reshape(noise.slot.shape)
     if not mean.names:
         slots.add_residuals(noise.whiten(target))
         return
@@ -97,13 +96,10 @@ def _noise(parsed: ParsedVariable, shape: Shape, slots: Slots) -> Noise:
     assert isinstance(cov, Monomial)
     identity = np.eye(whitener.shape[-1])
     scales = cov.like_product(identity, rows.slot[..., None], -rows.power[..., None], cov.shape)
-    noise = dataclasses.replace(parsed, parameters={**parsed.parameters, "cov": scales}).noise(
-        shape, slots
-    )
-    which = np.arange(math.prod(whitener.shape[:-2])).reshape(whitener.shape[:-2])
-    return dataclasses.replace(
-        noise, whitener=whitener.reshape(-1, *identity.shape), which=flatten(which, shape[:-1])
-    )
+    scaled = dataclasses.replace(parsed, parameters={**parsed.parameters, "cov": scales})
+    which = flatten(flat_indices(whitener.shape[:-2]), shape[:-1])
+    whitener = whitener.reshape(-1, *identity.shape)
+    return dataclasses.replace(scaled.noise(shape, slots), whitener=whitener, which=which)
 
 
 def _whitened(
@@ -117,11 +113,8 @@ def _whitened(
     diagonal = np.diagonal(inverse.key, axis1=-2, axis2=-1)
     slots.given.require_positive(diagonal)
     slots.given.add_log(diagonal, np.expand_dims(counts, -1), shape)
-    columns = algebra.rearranged(residual, lambda x: np.broadcast_to(x, shape)[..., None])
-    product = algebra.matmul(
-        algebra.multiply(inverse, np.tri(width)), columns, slots.generic_points
-    )
-    return algebra.as_affine(algebra.rearranged(product, lambda x: x[..., 0]))
+    lower, residual = algebra.multiply(inverse, np.tri(width)), algebra.broadcast(residual, shape)
+    return algebra.as_affine(algebra.matvec(lower, residual, slots.generic_points))
 
 
 def _add_given_rows(rows: Rows, slots: Slots) -> None:

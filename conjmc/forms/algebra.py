@@ -202,6 +202,11 @@ def matmul(left: Value, right: Value, generic_points: Array) -> Value:
     return affine.contract(as_affine(multiply(form, weights)), np.ones(1))
 
 
+def matvec(matrix: Value, vector: Value, generic_points: Array) -> Value:
+    column = rearranged(vector, lambda x: x[..., None])
+    return rearranged(matmul(matrix, column, generic_points), lambda x: x[..., 0])
+
+
 def _any(kind: type | UnionType, *values: Value) -> bool:
     return any(isinstance(value, kind) for value in values)
 

@@ -42,16 +42,13 @@ class Opaque(Form):
     names: frozenset[str]
     through: str | None = None
     known_shape: Shape | None = None
+    size = 0  # it holds no numbers
 
     @property
     def shape(self) -> Shape:
         if self.known_shape is None:
             raise Unsupported
         return self.known_shape
-
-    @property
-    def size(self) -> int:
-        return 0
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Opaque":
         return Opaque(self.names, self.through, move(np.broadcast_to(False, self.shape)).shape)

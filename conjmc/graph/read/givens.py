@@ -36,14 +36,11 @@ class Deferred(Form):
     symbol: Symbol
     givens: "Givens"
     inputs: Sequence[Value] | None = None
+    size = 0  # it holds no numbers
 
     @functools.cached_property
     def shape(self) -> Shape:
         return self.givens.shape(self.symbol)
-
-    @property
-    def size(self) -> int:
-        return 0
 
 
 class Givens:

@@ -112,9 +112,8 @@ class FormReader:
                 return interpreter.run(node, inputs)
             deferred = [x for x in forms if isinstance(x, Deferred)]
             if len(deferred) == len(forms) and not _uses_shapes_only(node, inputs):
-                return [
-                    Deferred(_names(forms), s, deferred[0].givens, inputs) for s in node.outputs
-                ]
+                givens = deferred[0].givens
+                return [Deferred(_names(forms), s, givens, inputs) for s in node.outputs]
             if deferred and not any(isinstance(x, Opaque) for x in forms):
                 inputs = self._resolved(node, inputs)
             return [algebra.simplified(x) for x in self._forms(node, inputs)]
@@ -271,12 +270,11 @@ def _cholesky(node: Node, _: GenericPoints, matrix: Value) -> Value:
 @form_rule(Solve)
 def _solve(node: Node, generic_points: GenericPoints, matrix: Value, b: Value) -> Value:
     structure = core_op(node.op).assume_a
-    if structure not in ("gen", "pos", "sym"):
+    is_symmetric = isinstance(matrix, Form) or np.array_equal(matrix, matrix.mT)
+    if not (structure == "gen" or (structure in ("pos", "sym") and is_symmetric)):
         raise Unsupported("a `solve` that ignores some entries of its matrix")
     if isinstance(matrix, Form):
         return _times_inverse(node, generic_points, matrices.inverse(as_monomial(matrix)), b)
-    if structure != "gen" and not np.array_equal(matrix, matrix.mT):
-        raise Unsupported("a `solve` that ignores some entries of its matrix")
     return _times_inverse(node, generic_points, np.linalg.inv(matrix), b)
 
 
@@ -290,12 +288,8 @@ def _solve_triangular(node: Node, generic_points: GenericPoints, matrix: Value, 
 
 
 def _times_inverse(node: Node, generic_points: GenericPoints, inverse: Value, b: Value) -> Value:
-    if core_op(node.op).b_ndim == 2:
-        return algebra.matmul(inverse, b, generic_points())
-    column = algebra.rearranged(b, lambda x: x[..., None])
-    return algebra.rearranged(
-        algebra.matmul(inverse, column, generic_points()), lambda x: x[..., 0]
-    )
+    product = algebra.matmul if core_op(node.op).b_ndim == 2 else algebra.matvec
+    return product(inverse, b, generic_points())
 
 
 def _uses_shapes_only(node: Node, inputs: list[Value]) -> bool:

@@ -11,7 +11,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from conjmc.graph.evaluate.interpreter import core_op, leaf_value, op_name, run
+from conjmc.graph.evaluate.interpreter import core_op, leaf_value, op_name, reduced_axes, run
 from conjmc.graph.evaluate.rearrange import SELECTIONS
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Node, Symbol, Walker
@@ -118,8 +118,8 @@ class Tracer:
         if isinstance(op, Elemwise) or (isinstance(op, Blockwise) and axis < op.batch_ndim(node)):
             return [(symbol, axis) for symbol in node.inputs]
         if isinstance(op, CAReduce) and op.axis is not None:
-            reduced = {x % first.type.ndim for x in op.axis}
-            return [(first, [i for i in range(first.type.ndim) if i not in reduced][axis])]
+            kept = [i for i in range(first.type.ndim) if i not in reduced_axes(node)]
+            return [(first, kept[axis])]
         if isinstance(op, Subtensor | AdvancedSubtensor):
             sources = _through_index(node, axis)
         else:

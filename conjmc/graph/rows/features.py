@@ -4,6 +4,7 @@ A feature is an expression of the free variables alone, such as `mu + tau * z`. 
 on the variables only through sums of their weights, whatever route the model takes.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -104,8 +105,8 @@ class FeatureReader:
         uses = self._uses([symbol])[0]
         if not uses.free and (uses.data or core < 2):
             return FeatureTerm(symbol.astype("float64"))
-        if element := self._try_element(symbol, core):
-            return element
+        with contextlib.suppress(Unsupported):
+            return self.element(symbol, core)
         node = symbol.owner
         op, (first, *others) = core_op(node.op), node.inputs
         if passed := _passed_on(node, core):
@@ -130,17 +131,14 @@ class FeatureReader:
 
     def element(self, symbol: Symbol, core: int) -> FeatureTerm:
         """The expression as one term with no weight."""
-        if (found := self._try_element(symbol, core)) is None:
-            raise Unsupported
-        return found
-
-    def _try_element(self, symbol: Symbol, core: int) -> FeatureTerm | None:
         if (symbol, core) not in self._elements:
             try:
                 self._elements[symbol, core] = self._element(symbol, core)
             except Unsupported:
                 self._elements[symbol, core] = None
-        return self._elements[symbol, core]
+        if (found := self._elements[symbol, core]) is None:
+            raise Unsupported
+        return found
 
     def _element(self, symbol: Symbol, core: int) -> FeatureTerm:
         if not self._uses([symbol])[0].data:

@@ -127,7 +127,7 @@ def find_inputs(
             optional.add(leaf)
 
     holders = axes.keys() & set(leaves_by_value(graph, [value]))
-    levels, whole = _levels(graph, variable, tracer)
+    indices, whole = integer_uses(graph, variable)
 
     def input_of(leaf: Symbol, axis: int | None) -> Input:
         [values] = graph.evaluator()([leaf])
@@ -135,9 +135,8 @@ def find_inputs(
             raise ValueError(f"the rows of `{variable.name}` depend on a sparse matrix")
         holds, names = holders == {leaf}, keys.get(leaf, ())
         values = with_gaps if holds and with_gaps is not None else values
-        return Input(
-            leaf, names, values, axis, holds, leaf in whole, levels.get(leaf), leaf in optional
-        )
+        levels = _levels(tracer, *indices[leaf]) if leaf in indices else None
+        return Input(leaf, names, values, axis, holds, leaf in whole, levels, leaf in optional)
 
     return [input_of(leaf, axis) for leaf, axis in axes.items()], made_by
 
@@ -218,7 +217,9 @@ def index_levels(
     graph: ModelGraph, variable: Variable, point: Mapping[str, Array]
 ) -> dict[Symbol, Levels]:
     """What each array that is an index picks from."""
-    return _levels(graph, variable, Tracer(graph, parameters_of(variable), point))[0]
+    tracer = Tracer(graph, parameters_of(variable), point)
+    indices, _ = integer_uses(graph, variable)
+    return {index: _levels(tracer, *picked) for index, picked in indices.items()}
 
 
 def tied_axes(graph: ModelGraph, variable: Variable, point: Mapping[str, Array]) -> set[Axis]:
@@ -236,15 +237,9 @@ def tied_axes(graph: ModelGraph, variable: Variable, point: Mapping[str, Array])
     return tied
 
 
-def _levels(
-    graph: ModelGraph, variable: Variable, tracer: Tracer
-) -> tuple[dict[Symbol, Levels], set[Symbol]]:
-    def levels_of(table: Symbol, axis: int) -> Levels:
-        length = tracer.shape(table)[axis]
-        return length, tracer.named_axes([(table, axis)], length)
-
-    indices, whole = integer_uses(graph, variable)
-    return {index: levels_of(*picked) for index, picked in indices.items()}, whole
+def _levels(tracer: Tracer, table: Symbol, axis: int) -> Levels:
+    length = tracer.shape(table)[axis]
+    return length, tracer.named_axes([(table, axis)], length)
 
 
 def integer_uses(
@@ -271,10 +266,9 @@ def fixed_parts(graph: ModelGraph, symbols: Sequence[Symbol], inputs: Set[Symbol
     found: list[Symbol] = []
     for node in applys_between(graph.symbols, symbols):
         if isinstance(node.op, Subtensor | AdvancedSubtensor):
-            table, index = (
-                inputs.isdisjoint(ancestors(x)) for x in (node.inputs[:1], node.inputs[1:])
-            )
-            found += node.inputs[:1] if table and not index else []
+            table, *indices = node.inputs
+            if inputs.isdisjoint(ancestors([table])) and not inputs.isdisjoint(ancestors(indices)):
+                found.append(table)
         elif isinstance(core_op(node.op), _THRESHOLDS):
             leaves = leaves_by_value(graph, node.inputs)
             found += [x for x in leaves if x not in inputs and not x.type.ndim]

@@ -56,9 +56,8 @@ class ClosedForm:
         draws = {name: self._draw(family, rng, count) for name, family in self.families.items()}
         for group in self.groups:
             noise = rng.standard_normal((*group.block.columns.shape, count))
-            draws |= group.variables(
-                group.block.draw(noise, self._precision(group.block, draws, count))
-            )
+            precision = self._precision(group.block, draws, count)
+            draws |= group.variables(group.block.draw(noise, precision))
         for varying, factors in self.varying:
             noise = rng.standard_normal((varying.block.size, count))
             draws |= varying.variables(varying.block.draw(factors, noise))

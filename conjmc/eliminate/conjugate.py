@@ -61,9 +61,8 @@ class Conjugate:
         self.tape, self.priors = slots.columns.tape, priors
         self._log_keys, self._log_weights = slots.given.logs()
         self._positive = slots.given.positive()
-        decays = (
-            slots.given.decays(len(slots.accepts), self.tape.count) if self.tape.sources else None
-        )
+        counts = len(slots.accepts), self.tape.count
+        decays = slots.given.decays(*counts) if self.tape.sources else None
         self._constant_decay = None if decays is None else decays[[0]]
         self._constant, self._fixed, self._decays = slots.constant, {}, {}
         for name, prior in priors.items():

@@ -6,14 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
-from conjmc.eliminate import causes, composites, gaussian_terms, inputs, messages
+from conjmc import limits
+from conjmc.eliminate import causes, gaussian_terms, inputs, messages
 from conjmc.eliminate.conjugate import Conjugate, Prior
 from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
-from conjmc.errors import FAILURES, Kind, Refusal, Refused
+from conjmc.errors import FAILURES, Kind, Refusal, Refused, quoted
 from conjmc.families.likelihoods import GAUSSIAN_LIKELIHOODS, LIKELIHOODS, Role
 from conjmc.families.priors import GAUSSIAN_PRIORS, IMPROPER_PRIORS, PRIORS
+from conjmc.families.support import check_support
+from conjmc.forms.algebra import Value
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.tape import Columns
 from conjmc.graph.density.coordinates import shape_of_variable
@@ -94,19 +97,18 @@ class Elimination:
             form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
             if terms := densities_of(self._graph, variable):
                 require_affordable(self._graph, variable, shape)
-                composites.require_few_given(variable, self._remainder)
-                composites.absorb(self._graph, terms, self._read, self._slots, self._unknowns)
+                self._require_few_given(variable)
+                self._absorb_composite(terms)
             elif variable.kind != "Flat":
-                gaussian_terms.absorb(parsed, form, self._slots, self._unknowns)
+                self._absorb_gaussian(parsed, form)
             return
         given = {k: x for k, x in parsed.parameters.items() if isinstance(x, Deferred)}
         if variable.kind in PRIORS or variable.kind in GAUSSIAN_PRIORS:
             parsed.require_constant(*given)
         if variable.kind not in PRIORS or shape is None or (given and variable.kind == "Uniform"):
             raise Refused.of(causes.of_prior(variable))
-        prior = Prior(
-            variable.kind, shape, parsed.constants | {k: x.givens.cut(x) for k, x in given.items()}
-        )
+        keyed = {k: x.givens.cut(x) for k, x in given.items()}
+        prior = Prior(variable.kind, shape, parsed.constants | keyed)
         if not given:
             if (family := prior.at(None)) is None:
                 raise Refused.of(causes.of_prior(variable))
@@ -153,13 +155,13 @@ class Elimination:
         if not partial:
             self._check_size(parsed, y)
         if not variable.parents:
-            self._slots.add_constant(self._fixed_log_density(variable, y))
+            self._add_fixed(variable, y)
         elif variable.parents <= self._remainder.keys():
             if partial or not variable.distribution or not self._reduce(parsed, y):
                 self.unabsorbed.append(variable)
         elif terms := densities_of(self._graph, variable):
             require_affordable(self._graph, variable, y.shape)
-            composites.absorb(self._graph, terms, self._read, self._slots, self._unknowns)
+            self._absorb_composite(terms)
         else:
             self._absorb(parsed, y, partial)
         if not self._slots.is_finite():
@@ -169,9 +171,7 @@ class Elimination:
         variable, kind = parsed.variable, parsed.variable.kind or ""
         if kind in GAUSSIAN_LIKELIHOODS and (kind == "MvNormal" or not partial):
             value = self._read([variable.value])[0] if partial else y
-            gaussian_terms.absorb(
-                parsed, self._read.resolve(value, True), self._slots, self._unknowns
-            )
+            self._absorb_gaussian(parsed, value)
         elif kind in LIKELIHOODS and not partial:
             messages.absorb(parsed, LIKELIHOODS[kind], y, self._slots)
         elif partial:
@@ -180,6 +180,39 @@ class Elimination:
         else:
             raise Refused.of(causes.of_likelihood(variable))
 
+    def _absorb_composite(self, terms: Sequence[Variable]) -> None:
+        """Absorb a composite distribution, such as a random walk, one term at a time."""
+        for term in terms:
+            parsed = ParsedVariable.of(self._graph, term, self._read)
+            [value] = self._read([term.value])
+            inputs.check_parameters(parsed)
+            fixed, whole = not isinstance(value, Form), f"`{term.name}` ({term.label})"
+            if isinstance(value, Opaque):
+                how = f"through {value.through}" if value.through else "with no conjugate prior"
+                raise Refused(value.names, f"{whole} depends on {quoted(value.names)} {how}")
+            if fixed:
+                value = np.asarray(value)
+                check_support(term.kind, value, parsed.constants)
+            if not term.parents:
+                self._add_fixed(term, value)
+            elif term.kind in ("Normal", "MvNormal"):
+                self._absorb_gaussian(parsed, value)
+            elif fixed and term.kind in LIKELIHOODS:
+                messages.absorb(parsed, LIKELIHOODS[term.kind], value, self._slots)
+            else:
+                raise Refused(
+                    term.parents,
+                    f"{whole} depends on {quoted(term.parents)} through a "
+                    f"{term.kind or 'distribution'} that has no conjugate prior",
+                )
+
+    def _absorb_gaussian(self, parsed: ParsedVariable, value: Value) -> None:
+        gaussian_terms.absorb(parsed, self._read.resolve(value, True), self._slots, self._unknowns)
+
+    def _add_fixed(self, variable: Variable, y: Array) -> None:
+        log_density, _ = Density(variable, self._graph).total(y, self._graph.evaluator())
+        self._slots.add_constant(log_density)
+
     def _reduce(self, parsed: ParsedVariable, y: Array) -> bool:
         """Reduce data on the remainder alone to its statistics, if it has any."""
         likelihood = LIKELIHOODS.get(parsed.variable.kind or "")
@@ -187,11 +220,8 @@ class Elimination:
             return False
         try:
             if likelihood and likelihood.role is Role.PROBABILITY:
-                probability = parsed.parameters[likelihood.parameter]
-                if (
-                    not isinstance(probability, Deferred)
-                    or 4 * math.prod(probability.shape) > y.size
-                ):
+                p = parsed.parameters[likelihood.parameter]
+                if not isinstance(p, Deferred) or 4 * math.prod(p.shape) > y.size:
                     return False
                 messages.absorb_given_probability(parsed, likelihood, y, self._slots)
             elif likelihood and likelihood.role is Role.SIMPLEX:
@@ -213,8 +243,15 @@ class Elimination:
                 kind=Kind.UNSUPPORTED,
             )
 
-    def _fixed_log_density(self, variable: Variable, y: Array) -> float:
-        return Density(variable, self._graph).total(y, self._graph.evaluator())[0]
+    def _require_few_given(self, variable: Variable) -> None:
+        given, most = variable.parents & self._remainder.keys(), limits.MAX_COMPOSITE_UNKNOWNS
+        if (size := sum(self._remainder[name].size for name in given)) > most:
+            raise Refused(
+                [variable.name],
+                f"`{variable.name}` ({variable.label}) depends on {size} unknowns in "
+                f"{quoted(given)}, and the limit for integrating it out is {most}",
+                kind=Kind.TOO_EXPENSIVE,
+            )
 
 
 @contextlib.contextmanager

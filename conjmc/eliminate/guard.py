@@ -34,16 +34,12 @@ def mismatch(names: Iterable[str], subject: str, gap: float) -> Refused:
 
 
 def check_density(
-    graph: ModelGraph,
-    points: Sequence[Mapping[str, Array]],
-    logps: Iterable[float],
-    subject: str,
-    rounding: float = 0.0,
+    graph: ModelGraph, points: Sequence[Mapping[str, Array]], logps: Iterable[float], subject: str
 ) -> None:
     """Raise `Refused` unless `logps` are PyMC's log density at the `points`, up to a constant."""
     joints, sizes = zip(*(log_joint(graph, point) for point in points), strict=True)
     gap = float(np.ptp(np.subtract(joints, list(logps))))
-    if not agrees(gap, max(sizes), rounding):
+    if not agrees(gap, max(sizes)):
         raise mismatch((variable.name for variable in graph.free), subject, gap)
 
 
@@ -60,13 +56,8 @@ def check_marginal(marginal: Marginal, points: Array) -> None:
         state = marginal.at(point[None])
         values = {name: x[0, ...] for name, x in state.values.items()}
         with np.errstate(all="ignore"):
-            _check(
-                marginal.graph,
-                state.closed_form,
-                values,
-                (state.log_density - state.log_jacobian)[0],
-                rng,
-            )
+            [log_marginal] = state.log_density - state.log_jacobian
+            _check(marginal.graph, state.closed_form, values, log_marginal, rng)
 
 
 def _check(

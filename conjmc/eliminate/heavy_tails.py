@@ -75,9 +75,8 @@ def _subset_fits(
     marginal, rows = given.cases[0].marginal, sum(y.size for y in values)
     unknowns = sum(math.prod(form.shape) for form in marginal.conjugate.forms.values())
     sizes = (unknowns + 1) * 2 ** rng.uniform(0, 2, (count, 1))
-    scale = np.concatenate(
-        [np.full(y.size, np.ptp(np.quantile(y, [0.3, 0.7])) or 1) for y in values]
-    )
+    widths = [np.ptp(np.quantile(y, [0.3, 0.7])) or 1 for y in values]
+    scale = np.repeat(widths, [y.size for y in values])
     others = np.tile(marginal.coordinates.any_point[:, : given.dimension - rows], (count, 1))
     fits = []
     for span in marginal.chunks(count, rows):

@@ -43,7 +43,10 @@ def positive_link(value: Value, exponent: Array | float, slots: Slots) -> Link:
     key = _NO_KEY
     if isinstance(value, Scaled):
         value, key = value.base, value.key
-    factor, slot, power = _product(_scalars(value))
+    try:
+        factor, slot, power = _scalars(value).as_product()
+    except Unsupported:
+        raise Unlinked("with a constant added") from None
     _check_power(slot, power, exponent, slots)
     if key.any():
         if np.any(factor < 0) or compact(exponent).size > 1:
@@ -128,9 +131,7 @@ def _monomial(value: Value) -> Monomial:
     if isinstance(value, Form) and not isinstance(value, Monomial):
         raise Unlinked
     form = as_monomial(value)
-    if not (
-        np.isfinite(compact(form.offset)).all() and np.isfinite(compact(form.coefficient)).all()
-    ):
+    if not all(np.isfinite(compact(x)).all() for x in (form.offset, form.coefficient)):
         raise ValueError("it is not finite")
     return form
 
@@ -140,13 +141,6 @@ def _scalars(value: Value) -> Monomial:
     if form.part is not Entry.SCALAR:
         raise Unlinked("as single entries of a matrix")
     return form
-
-
-def _product(form: Monomial) -> tuple[Array, Array, Array]:
-    try:
-        return form.as_product()
-    except Unsupported:
-        raise Unlinked("with a constant added") from None
 
 
 def _check_power(slot: Array, power: Array, exponent: Array | float, slots: Slots) -> None:

@@ -51,10 +51,8 @@ def _absorb_rows(
     else:
         log, kept, lost = term.log, term.log, term.log_complement
         if link.complement.any():
-            kept, lost = (
-                np.where(link.complement, lost, kept),
-                np.where(link.complement, kept, lost),
-            )
+            kept = np.where(link.complement, term.log_complement, term.log)
+            lost = np.where(link.complement, term.log, term.log_complement)
         slots.add(link.slot, shape, log=kept, log_complement=lost)
         if not link.slot.all():
             fixed = np.where(link.slot == 0, link.factor, 0)
@@ -68,10 +66,8 @@ def absorb_given_probability(
 ) -> None:
     """Reduce the data on a probability that is a function of the remainder alone."""
     parsed.require_constant(likelihood.parameter)
-    form, shape = (
-        parsed.parameters[likelihood.parameter],
-        np.broadcast_shapes(y.shape, parsed.batch_shape()),
-    )
+    form = parsed.parameters[likelihood.parameter]
+    shape = np.broadcast_shapes(y.shape, parsed.batch_shape())
     term = likelihood.term(np.asarray(y, dtype=float), **parsed.constants)
     slots.add_constant(term.constant, shape)
     for weights, function in ((term.log, np.asarray), (term.log_complement, lambda p: 1 - p)):

@@ -32,10 +32,8 @@ class ParsedVariable:
 
     @classmethod
     def of(cls, graph: ModelGraph, variable: Variable, read: FormReader) -> "ParsedVariable":
-        symbols = variable.parameters
-        return cls(
-            graph, variable, dict(zip(symbols, read(list(symbols.values())), strict=True)), read
-        )
+        values = read(list(variable.parameters.values()))
+        return cls(graph, variable, dict(zip(variable.parameters, values, strict=True)), read)
 
     @property
     def constants(self) -> dict[str, Array]:

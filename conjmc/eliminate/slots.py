@@ -51,9 +51,8 @@ class Slots:
         if accepts is not Accepts.MATRIX:
             return Monomial.of_slots(name, slot)
         self.width[slot[..., 0, 0]] = shape[-1]
-        return Monomial.of_slots(
-            name, slot[..., :1, :1] + entry_slots(shape[-1], Entry.MATRIX), Entry.MATRIX
-        )
+        entries = slot[..., :1, :1] + entry_slots(shape[-1], Entry.MATRIX)
+        return Monomial.of_slots(name, entries, Entry.MATRIX)
 
     def add(
         self,
@@ -82,9 +81,8 @@ class Slots:
             return
         width, first = values.shape[1], compact(slot)[:, :1]
         if first.size and np.all(first == first[0]):
-            self.add(
-                first[0] + np.arange(width**2), (width**2,), decay=np.ravel(values.T @ values) / 2
-            )
+            entries = first[0] + np.arange(width**2)
+            self.add(entries, entries.shape, decay=np.ravel(values.T @ values) / 2)
             return
         for row in range(width):
             entries = first + row * width + np.arange(width)
@@ -114,7 +112,7 @@ class Slots:
         names = list(self._places)
         return [names[i] for i in found if i >= 0]
 
-    def look_up(self, slot: Array, values: Mapping[str, Array], leading: Shape = ()) -> Array:
+    def look_up(self, slot: Array, values: Mapping[str, Array], leading: Shape) -> Array:
         """Pick from `values`, which give each owner's elements after the `leading` axes."""
         result = np.ones((*leading, *slot.shape))
         for name in self.owners(slot):

@@ -72,19 +72,13 @@ class Unknowns:
             with self._explaining(names, terms):
                 if not terms and len(columns):
                     raise block.Singular(columns)
-                if not all(
-                    slots.columns.is_fixed(t.matrix.indices) and not t.noise.key.any()
-                    for t in terms
-                ):
+                if any(map(self._varies, terms)):
                     rows = self._keyed(terms, columns)
                     try:
-                        varying.append(
-                            VaryingGroup(
-                                forms, columns, log_jacobian, VaryingBlock(rows, reference())
-                            )
-                        )
+                        expanded = VaryingBlock(rows, reference())
                     except block.Singular as singular:
                         raise block.Singular(columns[singular.columns]) from None
+                    varying.append(VaryingGroup(forms, columns, log_jacobian, expanded))
                 elif len(columns):
                     solved = block.solve(terms, columns)
                     slots.add_residuals(solved.residuals)
@@ -95,6 +89,9 @@ class Unknowns:
                     for term in terms:
                         slots.add_residuals(term.noise.whiten(term.target))
         return fixed, varying
+
+    def _varies(self, rows: Rows) -> bool:
+        return not self._slots.columns.is_fixed(rows.matrix.indices) or bool(rows.noise.key.any())
 
     def _keyed(self, terms: list[Rows], unknowns: Array) -> Keyed:
         """The terms as one set of rows with unit noise."""
@@ -116,13 +113,11 @@ class Unknowns:
     def _connected(self) -> Iterator[tuple[list[str], list[Rows]]]:
         place = {name: i for i, name in enumerate(self._forms)}
         sets = connected([*({name} for name in self._forms), *(names for names, _ in self._terms)])
-        terms: dict[str, list[Rows]] = {}
-        for names in sets:
-            terms |= dict.fromkeys(names, [])  # noqa: RUF024  (one list for the whole set)
+        number = {name: i for i, names in enumerate(sets) for name in names}
+        terms: list[list[Rows]] = [[] for _ in sets]
         for involved, rows in self._terms:
-            terms[min(involved)].append(rows)
-        for names in sets:
-            yield sorted(names, key=place.__getitem__), terms[min(names)]
+            terms[number[min(involved)]].append(rows)
+        return zip((sorted(names, key=place.__getitem__) for names in sets), terms, strict=True)
 
     @contextlib.contextmanager
     def _explaining(self, names: list[str], terms: list[Rows]) -> Iterator[None]:
@@ -136,9 +131,8 @@ class Unknowns:
                 f"{quoted(scales)} in the same way",
             ) from None
         except TooLarge as error:
-            raise Refused(
-                names, f"Integrating out {quoted(names)} {error}", kind=Kind.TOO_EXPENSIVE
-            ) from None
+            reason = f"Integrating out {quoted(names)} {error}"
+            raise Refused(names, reason, kind=Kind.TOO_EXPENSIVE) from None
         except (block.Singular, np.linalg.LinAlgError) as error:
             loose = error.columns if isinstance(error, block.Singular) else np.empty(0)
             involved = [name for name in names if np.isin(self._columns[name], loose).any()]

@@ -50,12 +50,10 @@ class Prior:
     def movable(self, names: set[str]) -> list[Variable]:
         """The variables that can run to an end without making a funnel in any other."""
         graph = self._graph
-        names = names.difference(
-            *(p.parents for p in graph.potentials.values() if p.parents - names)
-        )
+        shared = (p.parents for p in graph.potentials.values() if p.parents - names)
         return [
             graph.variables[name]
-            for name in sorted(names)
+            for name in sorted(names.difference(*shared))
             if {v.name for v in children(graph, {name})}.isdisjoint(self._terms)
         ]
 
@@ -87,9 +85,8 @@ class Prior:
         known = self._graph.known(self.point | {name: Batch(x) for name, x in points.items()})
         aliases = {**self._graph.observations, **(aliases or {})}
         with as_unsupported():
-            return [
-                per_draw(x, count) for x in batch_evaluator(known, count, None, aliases)(symbols)
-            ]
+            values = batch_evaluator(known, count, None, aliases)(symbols)
+        return [per_draw(x, count) for x in values]
 
 
 def _term(linear: Linear, variable: Variable) -> tuple[Symbol, Aliases]:

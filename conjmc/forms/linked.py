@@ -40,12 +40,11 @@ class Linked(Form):
 
     def by_level(self) -> list[Polynomial]:
         """The logits of each vector along the last axis, if it is one whole softmax in order."""
-        if self.level is None or not np.array_equal(
-            np.unique(self.level.reshape(-1, self.shape[-1]), axis=0), [range(len(self.logits))]
-        ):
-            raise Unsupported("probabilities that are not a whole softmax")
         factors = (f for logit in self.logits for product in logit.products for f in product)
         fields = (np.atleast_1d(x) for factor in factors for x in factor.fields())
-        if any(np.any(x != x[..., :1]) for x in fields):
+        in_order = self.level is not None and np.array_equal(
+            np.unique(self.level.reshape(-1, self.shape[-1]), axis=0), [range(len(self.logits))]
+        )
+        if not in_order or any(np.any(x != x[..., :1]) for x in fields):
             raise Unsupported("probabilities that are not a whole softmax")
         return [logit.rearranged(operator.itemgetter((..., 0))) for logit in self.logits]

@@ -102,7 +102,13 @@ class Coordinates:
         """The log densities of these variables and the Potentials, with the aliases they need."""
         names = tuple(variable.name for variable in variables)
         if names not in self._terms:
-            self._terms[names] = _log_terms(self._graph, variables)
+            potentials = [p.symbol.sum() for p in self._graph.potentials.values()]
+            terms, aliases = runnable(self._graph, potentials)
+            for variable in (v for v in variables if v.node is not None):
+                term, needed = total_logp(self._graph, variable)
+                terms.append(term)
+                aliases |= needed
+            self._terms[names] = terms, aliases
         terms, aliases = self._terms[names]
         return terms, aliases | self.aliases()
 
@@ -171,18 +177,6 @@ def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str
     blank = {v.symbol: pt.zeros(shapes[v.name], dtype=v.symbol.dtype) for v in parents}
     lengths = graph_replace(list(variable.symbol.shape), blank, strict=False)
     return tuple(map(int, graph.evaluator()(resolve_shapes(lengths))))
-
-
-def _log_terms(
-    graph: ModelGraph, variables: Sequence[Variable]
-) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
-    terms, aliases = runnable(graph, [p.symbol.sum() for p in graph.potentials.values()])
-    for variable in variables:
-        if variable.node is not None:
-            term, needed = total_logp(graph, variable)
-            terms.append(term)
-            aliases |= needed
-    return terms, aliases
 
 
 def _transform(variable: Variable) -> Any:

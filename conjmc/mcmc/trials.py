@@ -5,6 +5,7 @@ and push it towards a mode that they left out; they never hand it theirs. So a m
 once found, shows in R-hat, and so does a mode that only some chains can find.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -69,19 +70,16 @@ def search[State](explorer: Explorer[State], chains: int) -> list[State]:
     # Longer runs tell a rival from a run that was slow, or that only seemed one within the errors.
     for length in _FINAL_LENGTHS:
         if _apart(_best(contenders), contenders).any():
-            finalists = [
-                x
-                for c in range(chains)
-                for x in _finalists(_chain_contenders(trials, c, explorer.bias))
-            ]
-            trials = _try(explorer, [(x.chain, x.state) for x in finalists], length)
+            by_chain = _chain_contenders(trials, chains, explorer.bias)
+            finalists = [(x.chain, x.state) for rivals in by_chain for x in _finalists(rivals)]
+            trials = _try(explorer, finalists, length)
             contenders = _contenders(trials, explorer.bias)
     # Were each chain to take its best, all would agree on the larger of two rival modes.
     # The first chain chooses again once it has others to differ from.
-    taken = dict[int, _Trial[State]]()
+    taken, by_chain = dict[int, _Trial[State]](), _chain_contenders(trials, chains, explorer.bias)
     for chain in (*range(chains), 0):
         others = [x for x in taken.values() if x.chain != chain]
-        taken[chain] = _farthest(_chain_contenders(trials, chain, explorer.bias), others)
+        taken[chain] = _farthest(by_chain[chain], others)
     return [x.state for x in taken.values()]
 
 
@@ -115,11 +113,9 @@ def _try[State](
 def _go_on[State](
     explorer: Explorer[State], trials: list[_Trial[State]], which: Array
 ) -> list[_Trial[State]]:
-    pairs = [
-        (x, goes_on and x.log_mass > -np.inf) for x, goes_on in zip(trials, which, strict=True)
-    ]
-    chosen = [(x.chain, x.state) for x, goes_on in pairs if goes_on]
-    rest = [x for x, goes_on in pairs if not goes_on]
+    goes_on = which & [x.log_mass > -np.inf for x in trials]
+    chosen = [(x.chain, x.state) for x in itertools.compress(trials, goes_on)]
+    rest = list(itertools.compress(trials, ~goes_on))
     return rest + _try(explorer, chosen, 1) if chosen else trials
 
 
@@ -149,9 +145,9 @@ def _apart[State](one: _Trial[State], trials: Sequence[_Trial[State]]) -> Array:
 
 
 def _chain_contenders[State](
-    trials: Sequence[_Trial[State]], chain: int, bias: float
-) -> list[_Trial[State]]:
-    return _contenders([x for x in trials if x.chain == chain], bias)
+    trials: Sequence[_Trial[State]], chains: int, bias: float
+) -> list[list[_Trial[State]]]:
+    return [_contenders([x for x in trials if x.chain == c], bias) for c in range(chains)]
 
 
 def _farthest[State](

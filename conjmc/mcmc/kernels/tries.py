@@ -32,10 +32,8 @@ class Walk:
         if count < _MIN_HISTORY or not late.size:
             return self
         flat = late.reshape(count, -1)
-        covariance = (count * np.atleast_2d(np.cov(flat.T)) + 5 * self.root @ self.root.T) / (
-            count + 5
-        )
-        return Walk(np.linalg.cholesky(covariance), flat.mean(0))
+        scatter = count * np.atleast_2d(np.cov(flat.T)) + 5 * self.root @ self.root.T
+        return Walk(np.linalg.cholesky(scatter / (count + 5)), flat.mean(0))
 
     def tries(self, current: Array, count: int, rng: np.random.Generator) -> "Tries":
         chains, dimension = current.shape
@@ -50,9 +48,8 @@ class Walk:
             steps *= np.sqrt(_DEGREES / rng.chisquare(_DEGREES, (chains, count, 1)))
             steps[:, 0] = np.linalg.solve(self.root, (current - self.centre).T).T
             points = self.centre + steps @ self.root.T
-            log_proposal = (
-                -(_DEGREES + dimension) / 2 * np.log1p(np.vecdot(steps, steps) / _DEGREES)
-            )
+            squares = np.vecdot(steps, steps)
+            log_proposal = -(_DEGREES + dimension) / 2 * np.log1p(squares / _DEGREES)
         return Tries(points.reshape(log_proposal.size, dimension), log_proposal)
 
 
@@ -69,10 +66,7 @@ class Tries:
     def choose(self, log_density: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """The chosen points, and their indices. A chain with none usable stays."""
         chains, count = self.log_proposal.shape
-        logps = (
-            log_density.reshape(chains, count)
-            - self.log_proposal
-            + rng.gumbel(size=(chains, count))
-        )
+        log_ratios = log_density.reshape(chains, count) - self.log_proposal
+        logps = log_ratios + rng.gumbel(size=(chains, count))
         chosen = np.where(np.isnan(logps), -np.inf, logps).argmax(1) + count * np.arange(chains)
         return self.points[chosen], chosen

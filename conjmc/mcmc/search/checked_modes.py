@@ -8,10 +8,11 @@ from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import Kind, Refused, quoted
+from conjmc.errors import quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
 from conjmc.mcmc.search.multistart import SEARCHES, SearchResult, scattered, search
+from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
 
@@ -34,12 +35,10 @@ def locate(
                 else _only_point(marginal)
             )
         except Funnel:
-            names = [axis.variable.name for axis in marginal.coordinates.axes]
-            raise Refused(
-                names,
-                f"The density of {quoted(names)} is a funnel, with no mode",
+            raise numerical_refusal(
+                [axis.variable.name for axis in marginal.coordinates.axes],
+                "The density of {} is a funnel, with no mode",
                 "For the collapsed sampler, write the hierarchy in non-centred form.",
-                kind=Kind.NUMERICAL,
             ) from None
         if result.basins:
             _check(marginal, result.modes[0], once=len(marginalised.cases) > 1)
@@ -87,8 +86,5 @@ def _no_density_error(marginalised: Marginalised, rng: np.random.Generator) -> E
         return ValueError(
             f"the data of {quoted(observed)} is impossible at every value of {quoted(remainder)}"
         )
-    return Refused(
-        remainder,
-        f"No value of {quoted(remainder)} was found at which the model has any density",
-        kind=Kind.NUMERICAL,
-    )
+    reason = "No value of {} was found at which the model has any density"
+    return numerical_refusal(remainder, reason)

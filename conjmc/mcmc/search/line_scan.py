@@ -98,9 +98,8 @@ class LineScan:
         starts = [Mode(x, np.diag(width), logp) for x, width, logp in trials if logp > -np.inf]
         fits = [mode, *find_modes(self._log_density, starts)]
         probes = [_with(fit.centre, axis, positions[np.append(places, places + 1)]) for fit in fits]
-        here, beside = (
-            self._log_density(np.concatenate(probes)).reshape(len(fits), 2, -1).swapaxes(0, 1)
-        )
+        logps = self._log_density(np.concatenate(probes))
+        here, beside = logps.reshape(len(fits), 2, -1).swapaxes(0, 1)
         ripples = np.sign(np.nan_to_num(beside - here))  # signs, so that no one probe decides
         alike, kept = ripples @ ripples.T / len(places), [0]
         for index in range(1, len(fits)):

@@ -87,9 +87,8 @@ def nearest_better(points: Array, logps: Array) -> tuple[Array, Array, Array]:
     squares = np.sum(ranks**2, axis=1)
     better, to_better = np.empty_like(order), np.empty(len(order), dtype=np.float32)
     for block in spans(len(order), _BLOCK):
-        gaps = (
-            squares[block, None] + squares[: block.stop] - 2 * ranks[block] @ ranks[: block.stop].T
-        )
+        earlier = slice(block.stop)
+        gaps = squares[block, None] + squares[earlier] - 2 * ranks[block] @ ranks[earlier].T
         gaps[:, block][np.tri(len(gaps), dtype=bool).T] = np.inf
         better[block], to_better[block] = gaps.argmin(1), gaps.min(1)
     return order, order[better], to_better

@@ -113,9 +113,8 @@ def search(
             searches.temper(effort)
             searches.scan_lines(effort)
         result = searches.result(irregular=effort > 0)
-        agreed = result.missed.max() < (
-            limits.MAX_MISSED_MASS_IN_QUADRATURE if small else limits.MAX_MISSED_MASS
-        )
+        tolerance = limits.MAX_MISSED_MASS_IN_QUADRATURE if small else limits.MAX_MISSED_MASS
+        agreed = result.missed.max() < tolerance
         endless = not small and len(result.basins) > _MANY_BASINS and result.unseen > 0.5
         if agreed or endless or (effort > 1 and result.settled) or searches.work > _MOST_WORK:
             break

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import ImproperError, Kind, Refused, quoted
+from conjmc.errors import ImproperError, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.model import Variable
 from conjmc.mcmc.search.modes import Mode
+from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.numerics.arrays import Array
 
 _STEPS = np.sinh(np.concatenate([np.arange(0.25, 8, 0.5), np.geomspace(9, 140, 8)]))
@@ -42,12 +43,10 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
                 )
                 raise ImproperError(f"the posterior of {quoted(names)} is improper: {why}")
             if logps[-1] > logps.max() - _NEGLIGIBLE:
-                raise Refused(
+                raise numerical_refusal(
                     names,
-                    f"The density of {quoted(names)} does not fall off as far as it can be "
-                    "followed, as at an overflow, in the neck of a funnel or in an improper "
-                    "posterior",
-                    kind=Kind.NUMERICAL,
+                    "The density of {} does not fall off as far as it can be followed, as at an "
+                    "overflow, in the neck of a funnel or in an improper posterior",
                 )
     _check_resolved(marginal, mode)
 
@@ -57,11 +56,10 @@ def _check_resolved(marginal: Marginal, mode: Mode) -> None:
     narrow = mode.conditional_sds < _FEWEST_FLOATS * np.spacing(np.abs(mode.centre))
     axes = marginal.coordinates.axes
     if names := [axis.variable.name for axis in axes if narrow[axis.span].any()]:
-        raise Refused(
+        raise numerical_refusal(
             names,
-            f"The posterior of {quoted(names)} is narrower than floating point can resolve, as "
-            "when the mean fits the data exactly",
-            kind=Kind.NUMERICAL,
+            "The posterior of {} is narrower than floating point can resolve, as when the mean "
+            "fits the data exactly",
         )
 
 
@@ -77,11 +75,7 @@ def check_within_reach(marginal: Marginal, mode: Mode) -> None:
             seen = abs(np.trapezoid(density, offsets[known]))
             if density[-1] > _MOST_HIDDEN * seen * max(slope, 0):
                 names = [variable.name for variable in variables]
-                raise Refused(
-                    names,
-                    f"{quoted(names)} has mass where floating point fails",
-                    kind=Kind.NUMERICAL,
-                )
+                raise numerical_refusal(names, "{} has mass where floating point fails")
 
 
 def _directions(marginal: Marginal, mode: Mode) -> Iterator[tuple[list[Variable], Array]]:

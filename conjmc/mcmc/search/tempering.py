@@ -46,9 +46,8 @@ def _differential_evolution(points: Array, rng: np.random.Generator) -> Array:
     """A symmetric proposal for each of (populations, particles, d), in some of its coordinates."""
     populations, count, dimension = points.shape
     lead = (populations, count, 1)
-    first, second = points[
-        np.arange(populations)[:, None], rng.integers(count, size=(2, *lead[:2]))
-    ]
+    partners = rng.integers(count, size=(2, populations, count))
+    first, second = points[np.arange(populations)[:, None], partners]
     order = rng.random(points.shape)
     moving = order <= np.maximum(2 * rng.random(lead) ** 2, order.min(-1, keepdims=True))
     stride = 10 ** rng.uniform(-0.7, 0.3, lead) / np.sqrt(moving.sum(-1, keepdims=True))
@@ -65,9 +64,8 @@ def computable(log_densities: Array) -> Array:
 def resampled(log_weights: Array, count: int, rng: np.random.Generator) -> Array:
     """Indices, by systematic resampling."""
     totals = np.cumsum(np.exp(log_weights - log_weights.max()))
-    return np.asarray(
-        np.searchsorted(totals, (rng.random() + np.arange(count)) / count * totals[-1])
-    )
+    marks = (rng.random() + np.arange(count)) / count * totals[-1]
+    return np.asarray(np.searchsorted(totals, marks))
 
 
 def tempered_starts(

@@ -77,25 +77,21 @@ def _blend_of_basins(
         logps[mask] = log_density(points[mask])
         return logps
 
-    members, log_masses, efficiencies = [], [], []
+    members, log_masses, is_poor = [], [], []
     for index, basin in enumerate(result.basins[:fitted]):
         fit = _fitted(functools.partial(within, index), basin, count, rng)
         assert isinstance(fit.proposal, Proposal)
         members.append(fit.proposal)
-        efficiencies.append(fit.efficiency)
-        # Uneven weights mostly fall short of the mass.
-        poor = fit.efficiency < limits.MIN_PROPOSAL_EFFICIENCY
-        if poor and result.shares[index] > 10 * limits.MAX_MISSED_MASS:
+        is_poor.append(fit.efficiency < limits.MIN_PROPOSAL_EFFICIENCY)
+        if is_poor[-1] and result.shares[index] > 10 * limits.MAX_MISSED_MASS:
             raise PoorFit
-        log_masses.append(max(fit.log_mass, log_mass_of(basin) if poor else -np.inf))
+        # Uneven weights mostly fall short of the mass.
+        log_masses.append(max(fit.log_mass, log_mass_of(basin) if is_poor[-1] else -np.inf))
     if rest := [mode for basin in result.basins[fitted:] for mode in basin]:
         members.append(Proposal.at_modes(rest))
         log_masses.append(log_mass_of(rest))
     shares = scipy.special.softmax(log_masses)
-    if (
-        shares[:fitted] @ (np.array(efficiencies) < limits.MIN_PROPOSAL_EFFICIENCY)
-        > limits.MAX_MISSED_MASS
-    ):
+    if shares[:fitted] @ is_poor > limits.MAX_MISSED_MASS:
         raise PoorFit
     return Blend(shares, members).joined(Blend.of(everywhere), _KEPT_SHARE)
 

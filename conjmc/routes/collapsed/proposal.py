@@ -1,9 +1,8 @@
 """Proposals for importance sampling: mixtures of Student-t distributions, fitted by EM."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
@@ -110,9 +109,6 @@ class Proposal:
         scores, _ = _interpolate(points, self.knots, _KNOTS)
         return self._by_chunks(likeliest, scores)
 
-    def widened(self, factor: float) -> "Proposal":
-        return dataclasses.replace(self, roots=self.roots * factor)
-
     def _by_chunks(self, function: Callable[[Array], Array], scores: Array) -> Array:
         step = max(limits.CHUNK_ELEMENTWISE // self.means.size, 16)
         return np.concatenate([function(scores[chunk]) for chunk in spans(len(scores), step)])
@@ -187,7 +183,7 @@ class Blend:
         return Blend(shares, [*self.members, *other.members])
 
     def widened(self, factor: float) -> "Blend":
-        return Blend(self.shares, [member.widened(factor) for member in self.members])
+        return Blend(self.shares, [replace(x, roots=x.roots * factor) for x in self.members])
 
     def draw_points(self, rng: np.random.Generator, count: int) -> Array:
         counts = zip(self.members, rng.multinomial(count, self.shares), strict=True)

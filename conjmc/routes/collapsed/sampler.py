@@ -7,11 +7,12 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import Kind, Refused, quoted
+from conjmc.errors import quoted
 from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.independence import Independence, Weights
 from conjmc.mcmc.search.multistart import SearchResult
+from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.adaptation import adapt
@@ -20,6 +21,7 @@ from conjmc.routes.collapsed.proposal import PoorFit
 _EXPENSIVE_WORK = 2e9
 _POINT_WORK = 500  # the overhead of a step
 _POINTS = ""  # beside the variables' names
+_POOR_FIT = "The collapsed sampler does not mix on {}"
 
 _log = logging.getLogger("conjmc")
 
@@ -38,7 +40,7 @@ def start(
     try:
         fits = [adapt(marginal, *pair, rng) for pair in zip(searches, counts, strict=True)]
     except (PoorFit, np.linalg.LinAlgError):  # the latter, if fitted to too few distinct points
-        raise _poor_fit(part) from None
+        raise numerical_refusal(part.remainder, _POOR_FIT) from None
     if not found.settled:
         _log.warning(
             "Independent searches found different modes of %s, so each chain keeps to its own. "
@@ -81,19 +83,8 @@ def start(
 
 def _check(part: Marginalised, weights: Weights, efficiency: float) -> None:
     if weights.undefined > limits.MAX_UNDEFINED_SHARE * weights.count:
-        raise Refused(
-            part.remainder,
-            f"Rounding hides the density of {quoted(part.remainder)} where it may have mass",
-            kind=Kind.NUMERICAL,
-        )
+        reason = "Rounding hides the density of {} where it may have mass"
+        raise numerical_refusal(part.remainder, reason)
     share = math.exp(weights.log_max - weights.log_sum) if weights.log_sum > -np.inf else 1.0
     if share > max(0.01, 20 / (efficiency * weights.count)):
-        raise _poor_fit(part)
-
-
-def _poor_fit(part: Marginalised) -> Refused:
-    return Refused(
-        part.remainder,
-        f"The collapsed sampler does not mix on {quoted(part.remainder)}",
-        kind=Kind.NUMERICAL,
-    )
+        raise numerical_refusal(part.remainder, _POOR_FIT)

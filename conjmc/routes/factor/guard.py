@@ -19,7 +19,7 @@ def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None
     design = given.with_fixed(scores)
     second, third = (given.loadings(design, u, noise) for noise in loading_noise)
     squares = given.squares(design, third)
-    later = part.prior.update(u, model.n_terms, squares, rng) if model.unknowns > 1 else u
+    later = part.prior.update(u, model.n_terms, squares, rng)
     before, after = (
         part.prior.log_conditional(np.log(x[:, 1:]), model.n_terms, squares).sum()
         for x in (u, later)
@@ -39,9 +39,8 @@ def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None
         "precisions": logps[4] - logps[3] - (after - before),
     }
     # Data at a large offset leaves each residual with fewer digits.
-    digits = np.finfo(float).eps * np.sqrt(
-        np.einsum("nd,nd->d", model.table.values, model.table.values) @ model.noise.at(u)[0]
-    )
+    by_column = np.einsum("nd,nd->d", model.table.values, model.table.values)
+    digits = np.finfo(float).eps * np.sqrt(by_column @ model.noise.at(u)[0])
     for block, gap in gaps.items():
         _require(part, f"conditional of the {block}", gap, max(sizes), 256 * digits)
 
@@ -50,31 +49,17 @@ def check_density(
     part: FactorComponent, sweep: HamiltonianSweep, loadings: Array, u: Array
 ) -> None:
     """The density that the Hamiltonian step accepts by must change as PyMC's does."""
-    model, rng, gaps = part.model, np.random.default_rng(0), []
+    model, rng, gaps, u = part.model, np.random.default_rng(0), [], u[None]
     for _ in range(2):
         moved = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
         scores = rng.normal(0, 0.5, (1, *part.places.scores.shape))
-        log_density = sweep.log_likelihood(moved, scores)[0]
-        fixed = np.sum(
-            model.loading_prior.at(u[None]) * (moved - model.centre) ** 2,
-            where=model.loading_prior.index == 0,
-        )
-        fixed += np.sum(
-            model.score_prior.at(u[None]) * scores**2, where=model.score_prior.index == 0
-        )
-        log_density += (
-            part.prior.log_conditional(
-                np.log(u[None, 1:]), model.n_terms, model.squares(scores, moved)
-            ).sum()
-            - fixed / 2
-        )
-        logp, size = _by_pymc(part, moved, u[None], scores)
-        gaps.append(logp - log_density)
-        u = (
-            part.prior.update(u[None], model.n_terms, model.squares(scores, moved), rng)[0]
-            if model.unknowns > 1
-            else u
-        )
+        squares = model.squares(scores, moved)
+        terms = (model.loading_prior, moved - model.centre), (model.score_prior, scores)
+        fixed = sum(np.sum(prior.at(u) * x**2, where=prior.index == 0) for prior, x in terms)
+        unknown = part.prior.log_conditional(np.log(u[:, 1:]), model.n_terms, squares).sum()
+        logp, size = _by_pymc(part, moved, u, scores)
+        gaps.append(logp - (sweep.log_likelihood(moved, scores)[0] + (unknown - fixed / 2)))
+        u = part.prior.update(u, model.n_terms, squares, rng)
     _require(part, "density", gaps[1] - gaps[0], size)
 
 

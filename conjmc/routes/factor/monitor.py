@@ -1,6 +1,5 @@
 """What a factor model's convergence is judged by: quantities that no rotation changes."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -77,9 +76,8 @@ class _Words:
         found = []
         for name, shape, positions in self._by_variable(slots):
             index = np.unravel_index(positions, shape) if shape else ()
-            found.append(
-                self._names.element(name, shape, [None if np.ptp(i) else int(i[0]) for i in index])
-            )
+            shared = [None if np.ptp(i) else int(i[0]) for i in index]
+            found.append(self._names.element(name, shape, shared))
         more = f" and {len(found) - 2} more" if len(found) > 2 else ""
         return " with ".join(found[:2]) + more or f"the fixed loadings of column {column}"
 
@@ -111,8 +109,6 @@ class _Words:
 
     def _by_variable(self, slots: Array) -> list[tuple[str, Shape, Array]]:
         """The variables that hold these slots, with their shapes and the positions in them."""
-        found = []
-        for name, (start, shape) in self._part.reading.spans.items():
-            if len(inside := slots[(slots >= start) & (slots < start + math.prod(shape))]):
-                found.append((name, shape, inside - start))
-        return found
+        reading = self._part.reading
+        found = ((name, x, reading.find(name, slots)[1]) for name, (_, x) in reading.spans.items())
+        return [(name, shape, positions) for name, shape, positions in found if len(positions)]

@@ -79,10 +79,8 @@ class NormalSampler(FactorSampler[GibbsState]):
         longer = min(round(_MEASURED_TIMES * time), request.draws)
         if tune >= MIN_TUNE and longer > 2 * series.shape[-1]:
             self._retune(chains, 1)
-            time, tune = (
-                autocorrelation_time(self._monitored(chains, monitor, longer)),
-                tune + longer,
-            )
+            time = autocorrelation_time(self._monitored(chains, monitor, longer))
+            tune += longer
             if time > longer / 2:  # the chains are in different modes, which no thinning mends
                 self._retune(chains, 1)
                 return
@@ -94,21 +92,16 @@ class NormalSampler(FactorSampler[GibbsState]):
         self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
     ) -> Array:
         """They are drawn afresh, as the chain has only those of the compressed rows."""
-        model, given, loadings, u = (
-            self.part.model,
-            self._uncompressed,
-            states["loadings"],
-            states["u"],
-        )
+        model, given = self.part.model, self._uncompressed
+        loadings, u = states["loadings"], states["u"]
         scores = np.empty((len(u), len(model.table.values), model.latent))
         size = scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2
         chunks = list(spans(len(u), max(limits.CHUNK_MATRIX // size, 1)))
 
         def fill(task: tuple[slice, np.random.Generator]) -> None:
             span, rng = task
-            scores[span] = given.scores(
-                loadings[span], u[span], rng.standard_normal(scores[span].shape)
-            )
+            noise = rng.standard_normal(scores[span].shape)
+            scores[span] = given.scores(loadings[span], u[span], noise)
 
         in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
         return scores

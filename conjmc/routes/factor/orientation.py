@@ -9,7 +9,7 @@ from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.expansion import random_rotations
-from conjmc.routes.factor.kernels.invariants import invariants
+from conjmc.routes.factor.kernels.invariants import Selection
 from conjmc.routes.factor.read.component import FactorComponent
 
 _COLUMNS = 100
@@ -57,5 +57,6 @@ def implied_moments(part: FactorComponent, draws: Mapping[str, Array]) -> dict[s
     names = part.owners(part.places.loadings) | {v.name for v in part.reading.scales}
     if not names <= draws.keys():
         return {}
-    values = invariants(part.model, *part.arrays({name: draws[name] for name in names}), _COLUMNS)
+    loadings, u = part.arrays({name: draws[name] for name in names})
+    values = Selection.of(part.model, _COLUMNS).implied(loadings, u)
     return {f"implied_{name}": values[name] for name in ("common_variance", "covariance")}

@@ -8,9 +8,9 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.remainder import Case, Marginalised
-from conjmc.errors import Kind, Refused, quoted
 from conjmc.mcmc.search.modes import Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
+from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.numerics.arrays import Array
 from conjmc.routes.quadrature.grid import Grid, OverBudget, ball, fill, to_points, to_stretched
 
@@ -55,11 +55,8 @@ def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Qu
     of_cases = scipy.special.softmax([log_mass_of(result.modes) for _, result in cases])
     unseen = float(of_cases @ [result.unseen + _share_without_grid(result) for _, result in cases])
     if unseen > limits.QUADRATURE_TOLERANCE:
-        raise Refused(
-            remainder,
-            f"{quoted(remainder)} may have more modes than quadrature can find and cover",
-            kind=Kind.NUMERICAL,
-        )
+        reason = "{} may have more modes than quadrature can find and cover"
+        raise numerical_refusal(remainder, reason)
     regions = [region for case, result in cases for region in _regions(case, result)]
     shares = scipy.special.softmax([log_mass_of(region.modes) for region in regions])
     region_grids, errors = [], []
@@ -83,11 +80,7 @@ def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Qu
     error = unseen + (float(scipy.special.softmax(log_masses) @ errors) if region_grids else np.inf)
     if not error <= limits.QUADRATURE_TOLERANCE:
         estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
-        raise Refused(
-            remainder,
-            f"Quadrature over {quoted(remainder)} does not converge{estimate}",
-            kind=Kind.NUMERICAL,
-        )
+        raise numerical_refusal(remainder, "Quadrature over {} does not converge" + estimate)
     return Quadrature(marginalised, region_grids, float(scipy.special.logsumexp(log_masses)), error)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.errors import Kind, Refused, quoted
+from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.stream import Chunk, Request, by_chain, lengths
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.quadrature.grid import Grid, to_points
@@ -64,9 +64,8 @@ class Proposals:
 
     def __call__(self, uniform: Array) -> tuple[Array, Array, Array]:
         """The region, point and density ratio for each row of `uniform`, of d + 1 columns."""
-        cells = np.searchsorted(
-            self._cumulative, uniform[:, 0] * self._cumulative[-1], side="right"
-        )
+        masses = uniform[:, 0] * self._cumulative[-1]
+        cells = np.searchsorted(self._cumulative, masses, side="right")
         regions = np.searchsorted(self._starts, cells, side="right") - 1
         points, ratios = np.empty_like(uniform[:, 1:]), np.ones(len(uniform))
         for region in np.unique(regions) if points.shape[1] else ():
@@ -121,11 +120,8 @@ def _draw_remainder(
             return regions[accepted[:count]], points[accepted[:count]]
         wanted = int(1.1 * (count - len(accepted)) * len(ratios) / max(len(accepted), 1)) + 20
         if len(ratios) + wanted > limits.MAX_PROPOSALS_PER_DRAW * (count + 100):
-            raise Refused(
-                remainder,
-                f"The density of {quoted(remainder)} has features that quadrature missed",
-                kind=Kind.NUMERICAL,
-            )
+            reason = "The density of {} has features that quadrature missed"
+            raise numerical_refusal(remainder, reason)
 
 
 def _bound(ratios: Array) -> float:

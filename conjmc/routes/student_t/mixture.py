@@ -91,9 +91,8 @@ def _mixture(graph: ModelGraph, given: Marginalised, shapes: Mapping[str, Shape]
             f"the limit is {limits.MAX_STUDENT_T_SCALES}",
             kind=Kind.TOO_MANY_UNKNOWNS,
         )
-    marginal = Marginal(
-        prior, coordinates, Elimination(prior, set(), coordinates.values(coordinates.any_point))
-    )
+    elimination = Elimination(prior, set(), coordinates.values(coordinates.any_point))
+    marginal = Marginal(prior, coordinates, elimination)
 
     def program(inputs: Sequence[Variable], *parameters: str) -> Program:
         trial = {variable.symbol: np.ones((1, *shapes[variable.name])) for variable in inputs}
@@ -101,6 +100,5 @@ def _mixture(graph: ModelGraph, given: Marginalised, shapes: Mapping[str, Shape]
         return Program(trial, outputs, graph.data, graph.observations)
 
     means = program([variable for variable in given.graph.free if variable.node], "mu")
-    return ScaleMixture(
-        graph, given, scales, marginal, values, means, program(noise, "nu", "sigma")
-    )
+    nu_and_sigma = program(noise, "nu", "sigma")
+    return ScaleMixture(graph, given, scales, marginal, values, means, nu_and_sigma)

@@ -9,12 +9,13 @@ import numpy as np
 from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import Kind, Refused, quoted
+from conjmc.errors import quoted
 from conjmc.mcmc.convergence import Quantity, autocorrelation_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.naming import Names
 from conjmc.mcmc.progress import progress
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
+from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.stream import Chunk, Request, Stream
 from conjmc.mcmc.trials import SWEEPS, most_disputed, search
 from conjmc.numerics.arrays import Array, Shape
@@ -48,17 +49,14 @@ def prepare(part: ScaleMixture) -> Prepared:
         marginal.recentre(point)
         draws, _ = marginal.draw(point[None], rng)
         squares = part.residuals(draws) ** 2
-        noise = _mode(
-            part, part.noise, part.noise.dimension, functools.partial(given_squares, part, squares)
-        )
+        log_density = functools.partial(given_squares, part, squares)
+        noise = _mode(part, part.noise, part.noise.dimension, log_density)
         [sds] = typical_sds(part, squares, noise.centre[None])
     guard.check_marginal(marginal, np.append(scales.centre, sds)[None])
 
     points = noise.centre + np.array([[0], [1]]) * noise.root.sum(1)
-    priors, fitted = (
-        part.noise.at(points),
-        {v.name: draws[v.name][0] for v in part.given.graph.free if v.node},
-    )
+    priors = part.noise.at(points)
+    fitted = {v.name: draws[v.name][0] for v in part.given.graph.free if v.node}
     guard.check_density(
         part.graph,
         [fitted | {name: x[i] for name, x in priors.values.items()} for i in range(2)],
@@ -79,24 +77,17 @@ def _mode(part: ScaleMixture, marginal: Marginal, dimension: int, log_density: L
         return Mode(np.empty(0), np.empty((0, 0)), 0.0)
     points = marginal.coordinates.scatter(np.random.default_rng(0), 16 * dimension)[:, :dimension]
     if not (modes := find_modes(log_density, choose_starts(points, log_density(points), 2))):
-        raise Refused(
-            part.given.integrated,
-            f"No start was found for {quoted(part.given.integrated)}",
-            kind=Kind.NUMERICAL,
-        )
+        raise numerical_refusal(part.given.integrated, "No start was found for {}")
     return modes[0]
 
 
 def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Stream:
     tune, jumps, rows = request.tune, prepared.jumps, len(prepared.sds)
     stages = max(tune // 2 - SWEEPS, 0), max(tune - tune // 2, _MIN_SWEEPS)
-    chunk_steps = int(
-        np.clip(limits.CHUNK_MATRIX // (request.chains * rows), 1, limits.CHUNK_SWEEPS)
-    )
+    chunk_steps = min(max(limits.CHUNK_MATRIX // (request.chains * rows), 1), limits.CHUNK_SWEEPS)
     with progress("Warming up", sum(stages), request.shown) as advance:
-        state = prepared.state(
-            search(StudentTExplorer(prepared, request.starts, rng), request.chains)
-        )
+        explorer = StudentTExplorer(prepared, request.starts, rng)
+        state = prepared.state(search(explorer, request.chains))
         chains = Chains(StudentTSweep(prepared.part, jumps), [state], rng, chunk_steps, advance)
         monitor, far = _Monitor(prepared, rng), dict.fromkeys((jump.name for jump in jumps), 0.0)
         for steps in filter(None, stages):
@@ -113,9 +104,8 @@ def start(prepared: Prepared, request: Request, rng: np.random.Generator) -> Str
     monitor.drop_other_rows()
     chains.branch(min(request.draws, request.step), tune, time, _BRANCH_OBSERVATIONS // rows)
     chunks = chains.chunks(request.draws, monitor.record, request.step)
-    return Stream(
-        map(monitor.finish, chunks), functools.partial(monitor.review, request.names), tune
-    )
+    review = functools.partial(monitor.review, request.names)
+    return Stream(map(monitor.finish, chunks), review, tune)
 
 
 def _path(state: StudentTState) -> dict[str, Array]:
@@ -161,11 +151,8 @@ class _Monitor:
     def finish(self, chunk: Chunk) -> Chunk:
         drawn = {name: x for name, x in chunk.draws.items() if name not in (_PATH, RESIDUALS)}
         if not all(np.isfinite(values).all() for values in drawn.values()):
-            raise Refused(
-                drawn,
-                f"The Gibbs sampler for {quoted(drawn)} left the range of floating point",
-                kind=Kind.NUMERICAL,
-            )
+            reason = "The Gibbs sampler for {} left the range of floating point"
+            raise numerical_refusal(drawn, reason)
         series = self._series(chunk)
         return Chunk(drawn, {"sweeps": np.ones(series.shape[:2], int)}, series)
 

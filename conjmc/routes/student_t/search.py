@@ -13,12 +13,7 @@ from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.student_t.jumps import Jump
 from conjmc.routes.student_t.mixture import ScaleMixture, rough_sds
-from conjmc.routes.student_t.sweep import (
-    StudentTState,
-    StudentTSweep,
-    given_squares,
-    typical_sds,
-)
+from conjmc.routes.student_t.sweep import StudentTState, StudentTSweep, given_squares, typical_sds
 
 type Point = tuple[Array, ...]  # one run's scales, noise and sds
 
@@ -140,9 +135,8 @@ class StudentTExplorer:
         for marginal, mode in ((self._marginal, prepared.scales), (part.noise, prepared.noise)):
             points.append(mode.centre.copy())
             for axis in (x for x in marginal.coordinates.axes if x.variable.name in given):
-                points[-1][axis.span] = marginal.coordinates.scatter(self._rng, 1, given)[
-                    0, axis.span
-                ]
+                [point] = marginal.coordinates.scatter(self._rng, 1, given)
+                points[-1][axis.span] = point[axis.span]
         scales, noise = points
         residuals = part.residuals({**self._fits(scales, prepared.sds, 1), **given})
         return scales, noise, typical_sds(part, residuals**2, noise[None])[0]

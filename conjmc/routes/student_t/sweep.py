@@ -46,9 +46,8 @@ class StudentTSweep(Kernel[StudentTState]):
 
     def step(self, state: StudentTState, rng: np.random.Generator) -> tuple[StudentTState, Info]:
         part, tries = self.part, state.scale_walk.tries(state.scales, _SCALE_TRIES, rng)
-        found = part.given.cases[0].marginal.at(
-            np.hstack([tries.points, tries.for_each(state.sds)])
-        )
+        points = np.hstack([tries.points, tries.for_each(state.sds)])
+        found = part.given.cases[0].marginal.at(points)
         scales, chosen = tries.choose(found.log_density, rng)
         drawn = found.values | found.closed_form.draw(rng, len(tries.points))
         draws = {v.name: drawn[v.name][chosen] for v in part.given.graph.free if v.node}
@@ -57,9 +56,8 @@ class StudentTSweep(Kernel[StudentTState]):
         tries = state.noise_walk.tries(state.noise, _NOISE_TRIES, rng)
         prior = part.noise.at(tries.points)
         nu, sigma = part.noise_parameters(prior.values, len(tries.points))
-        noise, chosen = tries.choose(
-            prior.log_density + log_likelihood(nu, sigma, tries.for_each(residuals**2)), rng
-        )
+        fit = log_likelihood(nu, sigma, tries.for_each(residuals**2))
+        noise, chosen = tries.choose(prior.log_density + fit, rng)
         nu, sigma, far = nu[chosen], sigma[chosen], {}
         for jump in self.jumps:
             draws[jump.name], residuals, far[jump.name] = jump(draws, residuals, nu, sigma, rng)
@@ -71,9 +69,8 @@ class StudentTSweep(Kernel[StudentTState]):
 
 def log_likelihood(nu: Array, sigma: Array, squares: Array) -> Array:
     constants = -scipy.special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - np.log(sigma)
-    return np.asarray(
-        np.sum(constants - (nu + 1) / 2 * np.log1p(squares / (nu * sigma**2)), axis=1)
-    )
+    logps = constants - (nu + 1) / 2 * np.log1p(squares / (nu * sigma**2))
+    return np.asarray(logps.sum(axis=1))
 
 
 def given_squares(part: ScaleMixture, squares: Array, points: Array) -> Array:

@@ -149,9 +149,8 @@ class Collapse:
                 done.update(scales.tolist() if len(scales) == 1 else ())
 
         tau = model.noise.at(u)
-        of_noise = (
-            tau * given.fitted_variances(loadings, covariance) / np.maximum(sizes @ counts, 1)
-        )
+        fitted = given.fitted_variances(loadings, covariance)
+        of_noise = tau * fitted / np.maximum(sizes @ counts, 1)
         for column in np.flatnonzero(is_sole[model.noise.index] & (counts.max(0) == 1)).tolist():
             if pays(unknowns := model.noise.index[[column]], of_noise[:, column], _WEAK_NOISE):
                 chosen.append(_Term(unknowns, prior.only(unknowns), column=column))
@@ -168,14 +167,11 @@ class Collapse:
                 least = _WEAK_SCALE if len(columns) > 4 else 0
                 if unknown not in done and pays(unknown[None], leverage, least):
                     panels.setdefault(tuple(columns.tolist()), []).append(k)
-        return Weak(
-            frozenset(found),
-            chosen,
-            [
-                _Panel(np.array(columns), np.array(ks), x := index[columns[0], ks], prior.only(x))
-                for columns, ks in panels.items()
-            ],
-        )
+        found_panels = []
+        for where, ks in panels.items():
+            scales = index[where[0], ks]
+            found_panels.append(_Panel(np.array(where), np.array(ks), scales, prior.only(scales)))
+        return Weak(frozenset(found), chosen, found_panels)
 
     def without_scores(
         self,
@@ -199,9 +195,8 @@ class Collapse:
             else:
                 root, seen[i] = np.sqrt(tau[:, d, None]), table.counts[:, d]
                 directions[:, i] = root * loadings[:, d, :latent]
-                targets[:, i] = root * (
-                    table.values[:, d] - loadings[:, d, latent:] @ table.fixed.T
-                )
+                known = loadings[:, d, latent:] @ table.fixed.T
+                targets[:, i] = root * (table.values[:, d] - known)
         # The scores' covariances (chains, patterns, terms, K) with each term, and its mean misses.
         links = np.linalg.solve(given.whole, directions.mT[:, None]).mT
         is_complete, sizes = len(table.counts) == 1, self._model.table.sizes

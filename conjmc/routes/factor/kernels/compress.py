@@ -27,9 +27,8 @@ class Compressed:
         if len(self.empty):
             steps = np.arange(latent)
             triangles = noise[:, self.empty] * (steps[:, None] < steps)
-            triangles[..., steps, steps] = np.sqrt(
-                rng.chisquare(self.degrees, triangles.shape[:-1])
-            )
+            squares = rng.chisquare(self.degrees, triangles.shape[:-1])
+            triangles[..., steps, steps] = np.sqrt(squares)
             noise[:, self.empty] = triangles
         return noise
 
@@ -43,9 +42,8 @@ def compress(table: Table, latent: int) -> Compressed:
     for pattern in large:
         columns = np.append(np.ones(known, dtype=bool), table.counts[pattern] > 0)
         block = np.zeros((ranks[pattern] + latent, known + width))
-        block[: ranks[pattern], columns] = np.sqrt(table.copies) * _triangle(
-            table, np.flatnonzero(table.pattern == pattern), columns
-        )
+        triangle = _triangle(table, np.flatnonzero(table.pattern == pattern), columns)
+        block[: ranks[pattern], columns] = np.sqrt(table.copies) * triangle
         blocks.append(block)
         patterns.append(np.full(len(block), pattern))
     rows, ends = np.concatenate(blocks), np.cumsum([len(block) for block in blocks])[1:]

@@ -7,7 +7,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
-from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members
+from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members, first_seen
 
 _MANY_MATRICES = 200
 _MIN_RESIDUAL = 1e-5  # as a share of the squares that it is the difference of
@@ -74,18 +74,15 @@ class Groups:
             return np.asarray(np.vecmat(np.matvec(inverse, shift) + noise, inverse))
         solved = np.empty(shift.shape)
         for group, members in enumerate(self.members):
-            solved[:, members] = (
-                shift[:, members] @ inverse[:, group].mT + noise[:, members]
-            ) @ inverse[:, group]
+            white = shift[:, members] @ inverse[:, group].mT + noise[:, members]
+            solved[:, members] = white @ inverse[:, group]
         return solved
 
 
 def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> Array:
     """LAPACK's cost for each call outweighs a small matrix's, so run down all of them together."""
-    root, solved = (
-        precision.transpose(2, 3, 0, 1).copy(),
-        shift.transpose(2, 0, 1).copy(),
-    )
+    root = precision.transpose(2, 3, 0, 1).copy()
+    solved = shift.transpose(2, 0, 1).copy()
     for k in range(len(root)):
         root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
         root[k:, k] /= np.sqrt(root[k, k])
@@ -95,9 +92,8 @@ def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> A
         solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k, :k], solved[:k])) / root[k, k]
     solved += noise.transpose(2, 0, 1)
     for k in reversed(range(len(root))):
-        solved[k] = (
-            solved[k] - np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
-        ) / root[k, k]
+        known = np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
+        solved[k] = (solved[k] - known) / root[k, k]
     return np.ascontiguousarray(solved.transpose(1, 2, 0))
 
 
@@ -109,21 +105,18 @@ class Conditionals:
 
     def __init__(self, model: FactorModel, table: Table) -> None:
         self._model, self._table, self._rows = model, table, Groups.of(table.pattern)
-        seen, first, which = np.unique(table.counts, axis=1, return_index=True, return_inverse=True)
         # In the order of the columns, so that those that all differ need no look-up.
-        order = np.argsort(first)
-        self._seen = np.argsort(order)[which]
-        self._seen_weights = None if table.weights is None else seen.T[order][:, table.pattern]
+        first, self._seen = first_seen(seen := table.counts.T)
+        self._seen_weights = None if table.weights is None else seen[first][:, table.pattern]
         self._centre = model.centre[None] if model.centre.any() else None
         kinds, noise = model.kinds, model.noise
-        self._first, which = _distinct(
-            self._seen, kinds.which, kinds.weights, noise.factor, noise.index
-        )
+        traits = self._seen, kinds.which, kinds.weights, noise.factor, noise.index
+        self._first, which = first_seen(np.column_stack(traits))
         self._columns, free = Groups.of(which), model.free[self._first]
         self._coupled, self._identity = free[:, :, None] & free[:, None, :], np.eye(free.shape[1])
         self._pencils = None
         if self._columns.members is None:
-            self._pencils = few_members(_distinct(self._seen, kinds.which)[1])
+            self._pencils = few_members(first_seen(np.column_stack([self._seen, kinds.which]))[1])
 
     def scores(self, loadings: Array, u: Array, noise: Array) -> Array:
         return self.scores_from(self.score_terms(loadings, u), noise)
@@ -149,16 +142,12 @@ class Conditionals:
     def fitted_variances(self, loadings: Array, covariance: Array) -> Array:
         """For each column, the summed variances of its fitted cells, if the scores of each pattern
         have this `covariance`."""
-        slopes, weights = (
-            loadings[..., : self._model.latent],
-            self._model.table.sizes * self._table.counts.T**2,
-        )
+        slopes = loadings[..., : self._model.latent]
+        weights = self._model.table.sizes * self._table.counts.T**2
         if len(self._table.counts) == 1:
             return np.asarray(np.vecdot(slopes, slopes @ covariance[:, 0]) * weights[:, 0])
-        summed = (weights @ covariance.reshape(*covariance.shape[:2], -1)).reshape(
-            *slopes.shape, -1
-        )
-        return np.asarray(np.vecdot(slopes, np.matvec(summed, slopes)))
+        summed = weights @ covariance.reshape(*covariance.shape[:2], -1)
+        return np.asarray(np.vecdot(slopes, np.matvec(summed.reshape(*slopes.shape, -1), slopes)))
 
     def score_terms(self, loadings: Array, u: Array) -> ScoreTerms:
         model, table, latent = self._model, self._table, self._model.latent
@@ -208,11 +197,8 @@ class Conditionals:
                     )
             return np.asarray(model.centre + drawn)
         # A loading that is not free gets a unit precision and no pull, and so stays at its centre.
-        prior = np.where(
-            model.free[first],
-            model.loading_prior.factor[first] * u[:, model.loading_prior.index[first]],
-            1,
-        )
+        factor, index = model.loading_prior.factor[first], model.loading_prior.index[first]
+        prior = np.where(model.free[first], factor * u[:, index], 1)
         grams, steps = _taken(moments.grams, self._seen[first]), np.arange(prior.shape[-1])
         precision = grams * tau[:, first, None, None]
         if not model.free.all():
@@ -252,14 +238,6 @@ class Conditionals:
         return np.asarray(cells + table.scatter)
 
 
-def _distinct(*traits: Array) -> tuple[Array, Array]:
-    """The first column with each combination of traits, and which of those each column is like."""
-    _, first, which = np.unique(
-        np.column_stack(traits), axis=0, return_index=True, return_inverse=True
-    )
-    return np.sort(first), np.argsort(np.argsort(first))[which]
-
-
 def _outer(rows: Array | slice, columns: Array | slice) -> tuple[Array | slice, Array | slice]:
     """An index of every row's columns."""
     if isinstance(rows, slice) or isinstance(columns, slice):
@@ -285,9 +263,8 @@ def _solve_pencil(
     # Rounding is least about the middle of the weights' ratios.
     ratios = tau / weights
     middle = np.sqrt(ratios.min(1) * ratios.max(1))[:, None, None]
-    inverse = np.linalg.inv(
-        np.linalg.cholesky(middle * gram + diagonal[..., None] * np.eye(gram.shape[-1]))
-    )
+    precision = middle * gram + diagonal[..., None] * np.eye(gram.shape[-1])
+    inverse = np.linalg.inv(np.linalg.cholesky(precision))
     basis = inverse.mT @ np.linalg.eigh((inverse * diagonal[:, None]) @ inverse.mT)[1]
     of_data = np.maximum(np.sum(basis * (gram @ basis), axis=1), 0)[:, None]
     sd = 1 / np.sqrt(tau[..., None] * of_data + weights[:, None] * (diagonal[:, None] @ basis**2))

@@ -14,7 +14,7 @@ import numpy as np
 
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.linking import connected
-from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.model import FactorModel, grouped
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _NEWTON_STEPS = 5
@@ -138,13 +138,8 @@ class Expansion:
         units[:, 0, :latent] = np.exp(logs / (self._counts.sum(0) + self._rows) / 2)
         both = (units.mT * units)[:, None]
         forms = np.concatenate([orbit.gram[:, None] / both, orbit.squares * both], axis=1)
-        priors = np.concatenate(
-            [
-                score_prior[:, None] * units[..., :latent] ** 2,
-                (loading_prior / units**2)[..., :latent],
-            ],
-            axis=1,
-        )
+        of_scores = score_prior[:, None] * units[..., :latent] ** 2
+        priors = np.concatenate([of_scores, (loading_prior / units**2)[..., :latent]], axis=1)
         total = identity = np.tile(self._identity, (len(logs), 1, 1))
         for pairs in self._rounds:
             i, j = order[pairs]
@@ -260,31 +255,21 @@ class _Ties:
             return None
         has = np.array([np.isin(unknowns, x) for x in np.vstack([of_scores, of_loadings]).T])
         links = [set(map(str, np.flatnonzero(row))) for row in has if row.any()]
-        sets = np.array(
-            [np.isin(np.arange(len(unknowns)), list(map(int, x))) for x in connected(links)]
-        )
+        numbers = np.arange(len(unknowns))
+        sets = np.array([np.isin(numbers, list(map(int, x))) for x in connected(links)])
         components = (has @ sets.T) * 1.0
         loose = ~np.isin(of_scores, unknowns), ~np.isin(of_loadings, unknowns)
         is_held = loose[0] | np.any(loose[1] & kinds.free[:, :latent], axis=0)
         signs = sets * np.where(np.isin(unknowns, of_scores), -1.0, 1.0)
-        return cls(
-            components, unknowns, signs, prior.only(unknowns), *loose, is_held @ components == 0
-        )
+        ridges = is_held @ components == 0
+        return cls(components, unknowns, signs, prior.only(unknowns), *loose, ridges)
 
 
 def alike_sets(model: FactorModel, block: Array) -> list[Array]:
     """The components of a block, in sets that have the same priors."""
     scores, loadings = model.score_prior, model.loading_prior
-    traits = np.vstack(
-        [
-            scores.factor[block],
-            scores.index[block],
-            loadings.factor[:, block],
-            loadings.index[:, block],
-        ]
-    )
-    _, kind = np.unique(traits, axis=1, return_inverse=True)
-    return [block[kind == index] for index in range(kind.max() + 1)]
+    of_loadings = np.vstack([loadings.factor, loadings.index])[:, : model.latent]
+    return grouped(block, np.vstack([scores.factor, scores.index, of_loadings]))
 
 
 def random_rotations(sets: list[Array], size: int, count: int, rng: np.random.Generator) -> Array:
@@ -292,7 +277,6 @@ def random_rotations(sets: list[Array], size: int, count: int, rng: np.random.Ge
     rotations = np.tile(np.eye(size), (count, 1, 1))
     for members in sets:
         basis, triangle = np.linalg.qr(rng.standard_normal((count, len(members), len(members))))
-        rotations[:, members[:, None], members] = (
-            basis * np.sign(np.diagonal(triangle, axis1=1, axis2=2))[:, None]
-        )
+        signs = np.sign(np.diagonal(triangle, axis1=1, axis2=2))
+        rotations[:, members[:, None], members] = basis * signs[:, None]
     return rotations

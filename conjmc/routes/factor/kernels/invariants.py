@@ -58,11 +58,6 @@ class Selection:
         return [loadings[:, self.unrotated[0], self.unrotated[1]], *ranked]
 
 
-def invariants(model: FactorModel, loadings: Array, u: Array, most: int) -> dict[str, Array]:
-    """What the model implies for up to `most` evenly spaced columns. Each is (draws, columns)."""
-    return Selection.of(model, most).implied(loadings, u)
-
-
 def profiles(model: FactorModel, loadings: Array, u: Array, columns: Array | slice) -> Array:
     """What could differ between two modes in these columns, as (draws, columns, quantities).
 

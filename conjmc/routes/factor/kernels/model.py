@@ -106,6 +106,18 @@ class Kinds:
         return np.stack([left[:, x].mT @ right[:, x] for x in self.members], axis=1)
 
 
+def first_seen(items: Array, axis: int | None = 0) -> tuple[Array, Array]:
+    """Where each distinct item first appears, in order, and which of those each item is."""
+    _, first, which = np.unique(items, axis=axis, return_index=True, return_inverse=True)
+    return np.sort(first), np.argsort(np.argsort(first))[which]
+
+
+def grouped(components: Array, traits: Array) -> list[Array]:
+    """These components, in sets that have the same column of `traits`."""
+    _, which = np.unique(traits[:, components], axis=1, return_inverse=True)
+    return [components[which == index] for index in range(which.max(initial=-1) + 1)]
+
+
 def few_members(which: Array) -> list[Array | slice] | None:
     """The places that have each number, if the numbers are few."""
     if (count := which.max() + 1) > _FEW_GROUPS:
@@ -147,7 +159,7 @@ class FactorModel:
     @functools.cached_property
     def blocks(self) -> list[Array]:
         """Sets of such components that load on the same columns, and so can be rotated."""
-        return self.by_columns(np.flatnonzero(self.scalable))
+        return grouped(np.flatnonzero(self.scalable), self.used)
 
     @functools.cached_property
     def in_block(self) -> Array:
@@ -176,27 +188,18 @@ class FactorModel:
         """Which loadings (D, K + F) are not fixed at zero."""
         return np.asarray(self.free | (self.centre != 0))
 
-    def by_columns(self, components: Array) -> list[Array]:
-        """These components, in sets that load on the same columns."""
-        _, block = np.unique(self.used[:, components], axis=1, return_inverse=True)
-        return [components[block == index] for index in range(block.max(initial=-1) + 1)]
-
     @functools.cached_property
     def n_terms(self) -> Array:
         """How many normal terms each precision has."""
-        table = self.table
-        cells = table.sizes @ table.counts
-        rows = np.full(self.latent, table.rows)
-        return np.asarray(
-            self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)[0]
-        )
+        cells, rows = self.table.sizes @ self.table.counts, np.full(self.latent, self.table.rows)
+        [counts] = self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)
+        return np.asarray(counts)
 
     def squares(self, scores: Array, loadings: Array, cells: Array | None = None) -> Array:
         """For each precision in u, the sum of squares that it multiplies; `cells` by column."""
         cells = np.zeros(loadings.shape[:2]) if cells is None else cells
-        return self.by_unknown(
-            cells, np.einsum("cnk,cnk->ck", scores, scores), (loadings - self.centre) ** 2
-        )
+        of_scores = np.einsum("cnk,cnk->ck", scores, scores)
+        return self.by_unknown(cells, of_scores, (loadings - self.centre) ** 2)
 
     def by_unknown(
         self, cells: Array, scores: Array, loadings: Array, scaled: bool = True
@@ -204,14 +207,10 @@ class FactorModel:
         """Sum what belongs to each precision in u, for each chain, times its factor if `scaled`."""
         chains, sums = len(cells), np.zeros(len(cells) * self.unknowns)
         offsets = self.unknowns * np.arange(chains)[:, None]
-        for values, precisions in (
-            (cells, self.noise),
-            (scores, self.score_prior),
-            (loadings, self.loading_prior),
-        ):
+        terms = (cells, self.noise), (scores, self.score_prior), (loadings, self.loading_prior)
+        for values, precisions in terms:
             if precisions.index.any():
                 weights = values * precisions.factor if scaled else values
-                sums += np.bincount(
-                    (offsets + precisions.index.ravel()).ravel(), weights.ravel(), len(sums)
-                )
+                places = offsets + precisions.index.ravel()
+                sums += np.bincount(places.ravel(), weights.ravel(), len(sums))
         return sums.reshape(chains, self.unknowns)

@@ -82,9 +82,8 @@ class PrecisionPrior:
         step = now + size * rng.standard_normal(now.shape)
         starts = np.stack([now, step])
         proposals, corrections = _propose(starts, bent, rate, rng)
-        logp = np.fmax(
-            self.log_conditional(np.concatenate([starts, proposals]), n_terms, squares), -np.inf
-        )
+        tried = np.concatenate([starts, proposals])
+        logp = np.fmax(self.log_conditional(tried, n_terms, squares), -np.inf)
         slack = rng.standard_exponential((2, *now.shape))
         ends = np.where(logp[2:] + corrections + slack[1] > logp[:2], proposals, starts)
         updated[:, 1:] = np.exp(np.where(logp[1] + slack[0] > logp[0], ends[1], ends[0]))
@@ -101,11 +100,9 @@ def _propose(
     log_mean, middle, sd = np.log(shape / rate), 1 - 1 / (9 * shape), (9 * shape) ** -0.5
     overrelaxation = np.where(shape > _MIN_SHAPE, OVERRELAXATION, 0)
     before = (np.exp((logs - log_mean) / 3) - middle) / sd
-    after = (
-        np.sqrt(1 - overrelaxation**2) * rng.standard_normal(rate.shape) - overrelaxation * before
-    )
+    fresh = np.sqrt(1 - overrelaxation**2) * rng.standard_normal(rate.shape)
+    after = fresh - overrelaxation * before
     roots = middle + sd * after
     proposals = log_mean + 3 * np.log(np.where(roots > 0, roots, 1))
-    return proposals, np.where(
-        roots > 0, (after**2 - before**2) / 2 + (logs - proposals) / 3, -np.inf
-    )
+    corrections = (after**2 - before**2) / 2 + (logs - proposals) / 3
+    return proposals, np.where(roots > 0, corrections, -np.inf)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.model import FactorModel, grouped
 
 type LogLikelihood = Callable[[Array, Array, Array], Array]  # of the design, loadings and u
 
@@ -21,21 +21,20 @@ class Reflection:
         self._anchored = np.flatnonzero(~model.scalable)
         self._sets = [
             components
-            for components in model.by_columns(np.flatnonzero(~model.pinned.any(0)))
+            for components in grouped(np.flatnonzero(~model.pinned.any(0)), model.used)
             if 1 < len(components) <= model.free[:, components[0]].sum()
             and not model.scalable[components].all()
         ]
 
     def __call__(self, design: Array, loadings: Array, u: Array, rng: np.random.Generator) -> None:
+        model = self._model
         if len(self._anchored):
             components = rng.choice(self._anchored, 1)
             self._reflect(components, np.ones((len(u), 1, 1)), design, loadings, u, rng)
         for components in self._sets:
             # The mirror that costs least is across the axis that the prior means pull on least.
             # The image has the same such axis, so the move is its own inverse. Noise breaks ties.
-            pull = (
-                self._model.loading_prior.at(u)[..., components] * self._model.centre[:, components]
-            )
+            pull = model.loading_prior.at(u)[..., components] * model.centre[:, components]
             size = np.abs(pull).max((1, 2), keepdims=True)
             pull += 1e-3 * size * rng.standard_normal(pull.shape)
             axis = np.linalg.svd(loadings[..., components].mT @ pull)[0][..., -1:]
@@ -54,24 +53,16 @@ class Reflection:
         model, mirror = self._model, np.eye(len(components)) - 2 * axis @ axis.mT
         new_design, new_loadings = design.copy(), loadings.copy()
         new_design[..., components] = design[..., components] @ mirror
-        new_loadings[..., components] = np.where(
-            model.free[:, components],
-            loadings[..., components] @ mirror,
-            model.centre[:, components],
-        )
+        free, centre = model.free[:, components], model.centre[:, components]
+        new_loadings[..., components] = np.where(free, loadings[..., components] @ mirror, centre)
 
         def log_density(design: Array, loadings: Array) -> Array:
             of_scores = model.score_prior.at(u)[:, None, components] * design[..., components] ** 2
-            of_loadings = (model.loading_prior.at(u) * (loadings - model.centre) ** 2)[
-                ..., components
-            ]
-            prior = -(of_scores.sum((1, 2)) + of_loadings.sum((1, 2))) / 2
-            fit = (
-                self._log_likelihood(design, loadings, u)
-                if model.pinned[:, components].any()
-                else 0
-            )
-            return np.asarray(prior + fit)
+            of_loadings = model.loading_prior.at(u) * (loadings - model.centre) ** 2
+            logp = -(of_scores.sum((1, 2)) + of_loadings[..., components].sum((1, 2))) / 2
+            if model.pinned[:, components].any():
+                logp += self._log_likelihood(design, loadings, u)
+            return np.asarray(logp)
 
         gain = log_density(new_design, new_loadings) - log_density(design, loadings)
         # Barker's rule. A jump that was always taken would be undone by every second sweep.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.model import FactorModel, Table
+from conjmc.routes.factor.kernels.model import FactorModel, Table, grouped
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _REWEIGHTINGS, _POWER_STEPS, _SPARE_VECTORS = 3, 2, 8
@@ -63,9 +63,8 @@ class Starts:
         logs = _guess(self._model.n_terms, np.vstack(squares))
         with np.errstate(all="ignore"):
             is_valid = np.isfinite(self._prior.log_prior(logs)) & (self._model.n_terms[1:] > 0)
-        return list(loadings), [
-            np.append(1, x) for x in np.where(is_valid, np.exp(logs), valid[1:])
-        ]
+        guesses = np.where(is_valid, np.exp(logs), valid[1:])
+        return list(loadings), [np.append(1, x) for x in guesses]
 
     def _pivots(self, rng: np.random.Generator) -> Array:
         """A partial Cholesky factor, with noise on the pivots.
@@ -96,9 +95,8 @@ class Starts:
         model, variance, rows = self._model, self._variance, self._model.table.rows
         # Filling gaps inflates a column's variance, and its loadings with it. Taken at face value
         # they could leave it no noise, where a chain would stay.
-        left = np.maximum(
-            variance - np.sum(slopes**2, axis=1) * (self._cells / rows), 1e-6 * variance
-        )
+        explained = np.sum(slopes**2, axis=1) * (self._cells / rows)
+        left = np.maximum(variance - explained, 1e-6 * variance)
         slopes = slopes + 1e-3 * np.sqrt(variance)[:, None] * rng.standard_normal(slopes.shape)
         slopes, lengths = _face_centres(model, slopes * np.sqrt(model.score_prior.factor))
         loadings = np.where(model.free, np.hstack([slopes, self._known]), model.centre)
@@ -123,9 +121,8 @@ def _pooled(model: FactorModel, values: Array) -> Array:
     """Averaged over the columns that share a noise."""
     _, group, sizes = np.unique(model.noise.index, return_inverse=True, return_counts=True)
     ordered = values[..., np.argsort(group, kind="stable")]
-    return np.asarray(
-        (np.add.reduceat(ordered, sizes.cumsum() - sizes, axis=-1) / sizes)[..., group]
-    )
+    means = np.add.reduceat(ordered, sizes.cumsum() - sizes, axis=-1) / sizes
+    return np.asarray(means[..., group])
 
 
 def _components(
@@ -179,7 +176,7 @@ def _face_centres(model: FactorModel, loadings: Array) -> tuple[Array, Array]:
         return turned, lengths
     centre, prior = model.centre[:, : model.latent], model.loading_prior.factor[:, : model.latent]
     pull = centre * np.where(model.pinned, 1e3 * (prior.max() or 1), prior)
-    for block in model.by_columns(np.arange(model.latent)):
+    for block in grouped(np.arange(model.latent), model.used):
         if not model.scalable[block].all():
             left, _, right = np.linalg.svd(loadings[:, block].T @ pull[:, block])
             turned[:, block] = loadings[:, block] @ left @ right
@@ -225,8 +222,7 @@ def small_start(
         seen = table.counts[table.pattern, pivot] > 0
         if seen.any() and (column := table.values[seen, pivot]).std():
             sign = np.sign(model.centre[pivot, k]) or 1
-            scores[seen, k] = (
-                0.8 * sign * (column - column.mean()) / column.std() + 0.6 * scores[seen, k]
-            )
+            lean = 0.8 * sign * (column - column.mean()) / column.std()
+            scores[seen, k] = lean + 0.6 * scores[seen, k]
             loadings[pivot, k] += model.free[pivot, k] * 2 * sign / sd[k]
     return loadings, scores * sd

@@ -75,16 +75,13 @@ class Sweep(FactorSweep[GibbsState]):
         self._reflect = Reflection(model, self._given.pinned_log_likelihood)
         self._is_held = np.ones((len(self.rows.table.values), 1))  # from sweep to sweep
         self._is_held[self.rows.empty] = 0
-        table, width = self.rows.table, self._model.free.shape[1]
-        matrices = (
-            len(table.counts) + len(self._model.free) + table.counts.size / _PRODUCTS_PER_ELEMENT
-        )
+        table, (columns, width) = self.rows.table, model.free.shape
+        matrices = len(table.counts) + columns + table.counts.size / _PRODUCTS_PER_ELEMENT
         self.work = int(table.values.size + width**2 * matrices)
 
     def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> GibbsState:
-        return GibbsState(
-            loadings, u, self._given.scores(loadings, u, self.rows.noise(rng, len(u)))
-        )
+        scores = self._given.scores(loadings, u, self.rows.noise(rng, len(u)))
+        return GibbsState(loadings, u, scores)
 
     def log_mass(self, state: FactorState) -> Array:
         scores, *fit = self._given.integrated(state.loadings, state.u)

@@ -37,10 +37,7 @@ class FactorComponent:
     softmax: Softmax | None  # the likelihood, if the data is categorical
 
     def owners(self, slots: Array) -> set[str]:
-        starts, names = (
-            [start for start, _ in self.reading.spans.values()],
-            list(self.reading.spans),
-        )
+        names, starts = list(self.reading.spans), [x for x, _ in self.reading.spans.values()]
         found = np.bincount(np.searchsorted(starts, slots.ravel(order="K"), side="right"))
         return {names[i] for i in np.flatnonzero(found[1:])}
 
@@ -52,24 +49,17 @@ class FactorComponent:
         scales = u ** (1 / places.exponents)
         draws = _scale_values(reading, scales[:, 1:])
         free = self.model.free
-        factor, slot, power = (x[free] for x in places.multiplier.fields())
+        factor, slot, power = (x[free] for x in places.multiplier)
         if slot.any():
             factor = factor * scales[:, slot] ** power
         elements = loadings[:, free] / factor
         for name, sources in self._sources.items():
-            drawn = (
-                elements
-                if name not in self.score_names
-                else None
-                if scores is None
-                else scores.reshape(count, -1)
-            )
+            drawn = scores if name in self.score_names else elements
             if drawn is None:
                 continue
-            start, shape = reading.spans[name]
-            is_whole = len(sources) == drawn.shape[1] and np.array_equal(
-                sources, np.arange(len(sources))
-            )
+            drawn, (start, shape) = drawn.reshape(count, -1), reading.spans[name]
+            size = drawn.shape[1]
+            is_whole = len(sources) == size and np.array_equal(sources, np.arange(size))
             values = drawn if is_whole else drawn.take(sources, axis=1)
             if len(unused := np.flatnonzero(sources < 0)):  # no data bears on these
                 mean, sd = reading.prior_of(start + unused)
@@ -85,20 +75,16 @@ class FactorComponent:
         """
         reading, places = self.reading, self.places
         logs = np.log(u) / places.exponents
-        correction = sum(
-            x.sum()
-            for name, x in _by_scale(reading, logs[None, 1:]).items()
-            if name not in reading.logged
-        )
+        by_scale = _by_scale(reading, logs[None, 1:])
+        correction = sum(x.sum() for name, x in by_scale.items() if name not in reading.logged)
         correction -= np.sum(places.multiplier.power * logs[places.multiplier.slot])
         for name, sources in self._sources.items():
             _, sd = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
             correction += np.sum(sd.power * logs[sd.slot])
         row, component = np.nonzero(places.scores == 0)
         precision = self.model.score_prior.at(u[None])[0, component]
-        return float(
-            correction + np.sum(np.log(precision) - precision * scores[row, component] ** 2) / 2
-        )
+        correction += np.sum(np.log(precision) - precision * scores[row, component] ** 2) / 2
+        return float(correction)
 
     @functools.cached_property
     def _sources(self) -> dict[str, Array]:
@@ -115,11 +101,10 @@ class FactorComponent:
 
     def scores(self, values: Mapping[str, Array], others: Array) -> Array:
         """The scores (n, K) at these values of some variables, with `others` for the rest."""
-        scores, slots = others.copy(), self.places.scores
+        scores = others.copy()
         for name in self.score_names & values.keys():
-            start, shape = self.reading.spans[name]
-            mask = (slots >= start) & (slots < start + math.prod(shape))
-            scores[mask] = values[name].ravel()[slots[mask] - start]
+            mask, positions = self.reading.find(name, self.places.scores)
+            scores[mask] = values[name].ravel()[positions]
         return scores
 
     def arrays(self, draws: Mapping[str, Array]) -> tuple[Array, Array]:
@@ -133,10 +118,9 @@ class FactorComponent:
         scales = np.hstack([np.ones((count, 1)), *(x.reshape(count, -1) for x in values)])
         elements = np.ones((count, *places.loadings.shape))
         for name in self.owners(places.loadings):
-            start, shape = reading.spans[name]
-            mask = (places.loadings >= start) & (places.loadings < start + math.prod(shape))
-            elements[:, mask] = draws[name].reshape(count, -1)[:, places.loadings[mask] - start]
-        factor, slot, power = places.multiplier.fields()
+            mask, positions = reading.find(name, places.loadings)
+            elements[:, mask] = draws[name].reshape(count, -1)[:, positions]
+        factor, slot, power = places.multiplier
         return elements * factor * scales[:, slot] ** power, scales**places.exponents
 
 
@@ -162,27 +146,19 @@ def read_factor_model(graph: ModelGraph) -> FactorComponent:
 
 def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> FactorComponent:
     model, places = build(reading, layout, side)
-    if any(np.isinf(sd.factor).any() for _, sd in reading.priors.values()):
-        _check_flat_priors(reading, model, places)
+    if flat := [name for name, (_, sd) in reading.priors.items() if np.isinf(sd.factor).any()]:
+        _check_flat_priors(reading, model, flat)
     softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
     prior = _precision_prior(graph, reading, places.exponents[1:])
     return FactorComponent(graph, reading, model, places, prior, softmax)
 
 
-def _check_flat_priors(reading: Reading, model: FactorModel, places: Places) -> None:
+def _check_flat_priors(reading: Reading, model: FactorModel, names: list[str]) -> None:
     """A Flat prior is safe on the one offset of a normal column that has data."""
     flat = model.free & (model.loading_prior.factor == 0)
-    declared = sum(
-        math.prod(reading.spans[name][1])
-        for name, (_, s) in reading.priors.items()
-        if np.isinf(s.factor).any()
-    )
-    if (
-        reading.questions
-        or flat[:, : model.latent].any()
-        or flat.sum() != declared
-        or flat.sum(1).max() > 1
-    ):
+    declared = sum(math.prod(reading.spans[name][1]) for name in names)
+    are_offsets = not flat[:, : model.latent].any() and flat.sum(1).max() <= 1
+    if reading.questions or not are_offsets or flat.sum() != declared:
         raise Unsupported("a Flat prior on anything but an offset")
 
 
@@ -214,18 +190,12 @@ def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> P
     if len(found := [x for x in normals if x is not None]) == len(normals):
         return PrecisionPrior(unshaped, unshaped, NormalScales(1 / exponents, *np.hstack(found)))
 
-    values = [variable.symbol.type() for variable in reading.scales]
-    terms, aliases = runnable(
-        graph,
-        [pm.logp(v.symbol, x, warn_rvs=False) for v, x in zip(reading.scales, values, strict=True)],
-    )
+    scales, values = reading.scales, [variable.symbol.type() for variable in reading.scales]
+    logps = [pm.logp(v.symbol, x, warn_rvs=False) for v, x in zip(scales, values, strict=True)]
+    terms, aliases = runnable(graph, logps)
     trial = _scale_values(reading, np.ones((1, len(exponents))))
-    program = Program(
-        dict(zip(values, trial.values(), strict=True)),
-        terms,
-        graph.data,
-        {**graph.observations, **aliases},
-    )
+    inputs = dict(zip(values, trial.values(), strict=True))
+    program = Program(inputs, terms, graph.data, {**graph.observations, **aliases})
     stretched = np.concatenate(
         [np.full(x.size, name not in reading.logged) for name, x in trial.items()]
     )
@@ -244,9 +214,8 @@ def _as_normal(graph: ModelGraph, reading: Reading, name: str) -> Array | None:
     variable, shape = graph.variables[name], reading.spans[name][1]
     assert variable.node is not None
     op = variable.node.op
-    if name in reading.logged or not (
-        variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
-    ):
+    is_normal = variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
+    if name in reading.logged or not is_normal:
         return None
     mean, sd, *bounds = graph.evaluator()(list(op.dist_params(variable.node)))
     fields = mean, sd, *(bounds or (mean, np.inf))
@@ -258,18 +227,12 @@ def _as_normal(graph: ModelGraph, reading: Reading, name: str) -> Array | None:
 
 def _as_gamma(graph: ModelGraph, reading: Reading, name: str, exponents: Array) -> Gamma | None:
     """The prior of a scale's precision, if that is a Gamma."""
-    variable, (start, shape) = graph.variables[name], reading.spans[name]
+    variable = graph.variables[name]
     if variable.kind not in ("Gamma", "Exponential", "InverseGamma"):
         return None
-    parameters = dict(
-        zip(variable.parameters, graph.evaluator()(list(variable.parameters.values())), strict=True)
-    )
-    prior = PRIORS[variable.kind].build(shape, **parameters)
+    values = graph.evaluator()(list(variable.parameters.values()))
+    parameters = dict(zip(variable.parameters, values, strict=True))
+    prior = PRIORS[variable.kind].build(reading.spans[name][1], **parameters)
     assert isinstance(prior, Gamma)
-    return (
-        prior
-        if np.all(
-            exponents[start - 1 : start - 1 + math.prod(shape)] == (-1 if prior.inverse else 1)
-        )
-        else None
-    )
+    powers = _by_scale(reading, exponents[None])[name]
+    return prior if np.all(powers == (-1 if prior.inverse else 1)) else None

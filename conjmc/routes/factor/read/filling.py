@@ -8,8 +8,8 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.forms.base import Unsupported
-from conjmc.numerics.arrays import Array, compact
-from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
+from conjmc.numerics.arrays import Array, compact, flatten
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table, first_seen
 from conjmc.routes.factor.read.layout import Layout, Product
 from conjmc.routes.factor.read.reading import Reading, Sd
 
@@ -66,20 +66,15 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
 
     noise = [_Entries(width, 1, dtype) for dtype in (float, np.int32, float)]
     for view, column in zip(reading.views, columns, strict=True):
-        for entries, values in zip(noise, view.noise.fields(), strict=True):
+        for entries, values in zip(noise, view.noise, strict=True):
             entries.set(column, 0, values, True)
     centre, loading_prior = _loading_prior(reading, slots, multiplier)
-    sds = (
-        loading_prior,
-        _score_prior(reading, scores.values),
-        Sd(*(x.values[:, 0] for x in noise)),
-    )
+    noise_sd = Sd(*(entries.values[:, 0] for entries in noise))
+    sds = loading_prior, _score_prior(reading, scores.values), noise_sd
     exponents = _exponents(reading.first_normal, sds)
-    precisions = [Precisions(sd.factor**-2.0, sd.slot) for sd in sds]
-    table = _table(reading, layout, rows, columns, fixed.values, width)
-    model = FactorModel(
-        table, slots > 0, centre, precisions[0], precisions[1], precisions[2], len(exponents)
-    )
+    of_loadings, of_scores, of_noise = (Precisions(sd.factor**-2.0, sd.slot) for sd in sds)
+    table = _table(reading, layout, side, fixed.values)
+    model = FactorModel(table, slots > 0, centre, of_loadings, of_scores, of_noise, len(exponents))
     return model, Places(scores.values, slots, multiplier, exponents)
 
 
@@ -137,10 +132,7 @@ def _split(
 
 
 def _is_by_column(values: Array, column: Array) -> bool:
-    if any(
-        length > 1 and column.shape[axis] == 1
-        for axis, length in enumerate(values.shape, -values.ndim)
-    ):
+    if any(n > 1 and column.shape[axis] == 1 for axis, n in enumerate(values.shape, -values.ndim)):
         return False
     try:
         _Entries(column.max() + 1, 1, float).set(column, 0, values, True)
@@ -158,10 +150,8 @@ def _loading_prior(reading: Reading, slots: Array, multiplier: Sd) -> tuple[Arra
     if np.any(scaled & (~free | (mean != 0) | (sd.slot > 0) | np.isinf(sd.factor))):
         raise Unsupported("a scale on loadings that have their own scale or mean")
     factor = np.where(free, np.abs(multiplier.factor) * sd.factor, np.inf)
-    slot, power = (
-        np.where(scaled, a, b)
-        for a, b in ((multiplier.slot, sd.slot), (multiplier.power, sd.power))
-    )
+    slot = np.where(scaled, multiplier.slot, sd.slot)
+    power = np.where(scaled, multiplier.power, sd.power)
     return multiplier.factor * np.where(free, mean, 1), Sd(factor, slot, power)
 
 
@@ -173,9 +163,9 @@ def _score_prior(reading: Reading, slots: Array) -> Sd:
     fields = []
     for column in slots.T:
         mean, sd = reading.prior_of(column[column > 0])
-        if mean.any() or any(np.any(x != x[0]) for x in sd.fields()) or np.isinf(sd.factor[0]):
+        if mean.any() or any(np.any(x != x[0]) for x in sd) or np.isinf(sd.factor[0]):
             raise Unsupported("scores whose prior differs between rows, or is not about zero")
-        fields.append([x[0] for x in sd.fields()])
+        fields.append([x[0] for x in sd])
     return Sd(*map(np.array, zip(*fields, strict=True)))
 
 
@@ -186,49 +176,30 @@ def _exponents(count: int, sds: tuple[Sd, ...]) -> Array:
     return np.where(exponents.values[:, 0] == 0, 1, exponents.values[:, 0])
 
 
-def _table(
-    reading: Reading,
-    layout: Layout,
-    rows: list[Array],
-    columns: list[Array],
-    fixed: Array,
-    width: int,
-) -> Table:
-    count, parts = len(fixed), []
+def _table(reading: Reading, layout: Layout, side: int, fixed: Array) -> Table:
+    rows, columns = layout.places[side], layout.places[1 - side]
+    count, width, parts = len(fixed), layout.counts[1 - side], []
     for view, constants in zip(reading.views, layout.constants, strict=True):
         values = view.values
         for term in constants:
             if reading.questions or any(other.names for other in term.others):
                 raise Unsupported("a scale in the mean, or a constant in the logits")
-            values = values - functools.reduce(
-                np.multiply, (compact(other.offset) for other in term.others)
-            )
+            offsets = (compact(other.offset) for other in term.others)
+            values = values - functools.reduce(np.multiply, offsets)
         parts.append(values)
     if (whole := _side_by_side(parts, rows, columns, count, width)) is not None:
         return Table(whole, fixed, np.zeros(count, dtype=int), np.ones((1, width)), np.zeros(width))
 
-    cell = np.concatenate(
-        [
-            np.broadcast_to(r.astype(np.int64) * width + c, x.shape).ravel()
-            for r, c, x in zip(rows, columns, parts, strict=True)
-        ]
-    )
+    views = zip(rows, columns, parts, strict=True)
+    cell = np.concatenate([flatten(r.astype(np.int64) * width + c, x.shape) for r, c, x in views])
     flat = np.concatenate([x.ravel() for x in parts])
     counts: Array = np.bincount(cell, minlength=count * width)
     means = np.bincount(cell, flat, count * width) / np.maximum(counts, 1)
     scatter = np.bincount(cell % width, (flat - means[cell]) ** 2, width)
     counts = counts.reshape(count, width).astype(np.min_scalar_type(counts.max()))
     # Patterns are numbered as they first appear, so that rows that all differ need no look-up.
-    _, first, pattern = np.unique(
-        counts.view(f"V{counts[0].nbytes}")[:, 0], return_index=True, return_inverse=True
-    )
-    return Table(
-        means.reshape(count, width),
-        fixed,
-        np.argsort(np.argsort(first))[pattern],
-        counts[np.sort(first)].astype(float),
-        scatter,
-    )
+    first, pattern = first_seen(counts.view(f"V{counts[0].nbytes}")[:, 0], axis=None)
+    return Table(means.reshape(count, width), fixed, pattern, counts[first].astype(float), scatter)
 
 
 def _side_by_side(
@@ -239,12 +210,10 @@ def _side_by_side(
     for values, row, column in zip(parts, rows, columns, strict=True):
         if row.size != count or column.size * count != values.size or count not in row.shape:
             return None
-        if (
-            not np.array_equal(row.ravel(), np.arange(count))
-            or column.shape[row.shape.index(count)] > 1
-        ):
+        axis = row.shape.index(count)
+        if not np.array_equal(row.ravel(), np.arange(count)) or column.shape[axis] > 1:
             return None
-        blocks.append(np.moveaxis(values, row.shape.index(count), 0).reshape(count, -1))
+        blocks.append(np.moveaxis(values, axis, 0).reshape(count, -1))
     order = np.concatenate([column.ravel() for column in columns])
     if not np.array_equal(np.sort(order), np.arange(width)):
         return None

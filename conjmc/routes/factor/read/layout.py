@@ -56,10 +56,8 @@ def find_layout(reading: Reading, scores: int) -> Layout:
     terms, constants = list[Product](), [list[Product]() for _ in reading.views]
     for index, view in enumerate(reading.views):
         for product in view.mean.products:
-            sides = [
-                _side(factor) for factor in product if not factor.names.isdisjoint(reading.priors)
-            ]
-            others = [factor for factor in product if factor.names.isdisjoint(reading.priors)]
+            sides = [_side(x) for x in product if not x.names.isdisjoint(reading.priors)]
+            others = [x for x in product if x.names.isdisjoint(reading.priors)]
             if len(sides) > 2:
                 raise Unsupported("a product of three normal variables")
             first, second, *_ = *sides, None, None
@@ -67,13 +65,8 @@ def find_layout(reading: Reading, scores: int) -> Layout:
             (terms if sides else constants[index]).append(term)
     terms = _oriented(reading, sorted(terms, key=lambda term: term.sides[1] is None), scores)
     found = [_places(reading, [(term.view, term.sides[side]) for term in terms]) for side in (0, 1)]
-    return Layout(
-        terms,
-        constants,
-        (found[0][0], found[1][0]),
-        (found[0][1], found[1][1]),
-        _components(terms, reading.size),
-    )
+    counts, places = zip(*found, strict=True)
+    return Layout(terms, constants, counts, places, _components(terms, reading.size))
 
 
 def _side(factor: Monomial) -> Side:
@@ -136,7 +129,7 @@ def _count_met(slot: Array, other: Array) -> int:
 
 def _follows(slot: Array, other: Array) -> bool:
     """Whether `slot` is a function of `other`, where both are in use."""
-    if math.prod(np.broadcast_shapes(slot.shape, other.shape)) > max(slot.size, other.size):
+    if _are_crossed(slot, other):
         return False
     slot, other = np.broadcast_arrays(slot, other)
     both = (slot > 0) & (other > 0)
@@ -145,14 +138,17 @@ def _follows(slot: Array, other: Array) -> bool:
     return np.array_equal(table[other[both]], slot[both])
 
 
+def _are_crossed(first: Array, second: Array) -> bool:
+    """Whether each varies along an axis that the other lacks."""
+    return np.broadcast(first, second).size > max(first.size, second.size)
+
+
 def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple[int, list[Array]]:
     """Number the sets of elements that meet in a cell, in the order of their first slots."""
     slots = [(view, side.slot) for view, side in sides if side]
     anchors = [np.zeros((), dtype=np.int32)] * len(reading.views)
     for view, slot in slots:
-        if math.prod(np.broadcast_shapes(anchors[view].shape, slot.shape)) > max(
-            anchors[view].size, slot.size
-        ):
+        if _are_crossed(anchors[view], slot):
             raise Unsupported("factors that do not follow rows and columns")
         anchors[view] = np.where(anchors[view] > 0, anchors[view], slot)
     if not all(anchor.all() for anchor in anchors):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,16 +27,12 @@ _NORMALS = ("Normal", "MvNormal", "Flat")
 _COUNTS = ("Bernoulli", "Binomial", "Categorical", "Multinomial")
 
 
-@dataclass(frozen=True)
-class Sd:
+class Sd(NamedTuple):
     """The standard deviation `factor * x[slot] ** power`, where x[0] = 1."""
 
     factor: Array
     slot: Array
     power: Array
-
-    def fields(self) -> tuple[Array, Array, Array]:
-        return self.factor, self.slot, self.power
 
 
 @dataclass(frozen=True)
@@ -78,16 +75,19 @@ class Reading:
     def size(self) -> int:
         return 1 + sum(math.prod(shape) for _, shape in self.spans.values())
 
+    def find(self, name: str, slots: Array) -> tuple[Array, Array]:
+        """Which of the slots are this variable's, and their flat positions in it."""
+        start, shape = self.spans[name]
+        mask = (slots >= start) & (slots < start + math.prod(shape))
+        return mask, slots[mask] - start
+
     def prior_of(self, slots: Array) -> tuple[Array, Sd]:
         """The prior means and standard deviations of these normal elements."""
         fields = np.zeros((4, *slots.shape))
         for name, (mean, sd) in self.priors.items():
-            start, shape = self.spans[name]
-            mask = (slots >= start) & (slots < start + math.prod(shape))
-            places = np.unravel_index(slots[mask] - start, shape or (1,))
-            fields[:, mask] = [
-                np.broadcast_to(x, shape or (1,))[places] for x in (mean, *sd.fields())
-            ]
+            (mask, positions), shape = self.find(name, slots), self.spans[name][1] or (1,)
+            places = np.unravel_index(positions, shape)
+            fields[:, mask] = [np.broadcast_to(x, shape)[places] for x in (mean, *sd)]
         return fields[0], Sd(fields[1], fields[2].astype(int), fields[3])
 
 
@@ -98,12 +98,7 @@ def read(graph: ModelGraph) -> Reading:
         raise Unsupported(f"the Potential `{name}`")
     for variable in (v for v in variables if v.obstacle or v.node is None):
         raise Unsupported(f"`{variable.name}`, which {variable.obstacle or 'has gaps in vectors'}")
-    sds = [
-        symbol
-        for v in variables
-        for name, symbol in v.parameters.items()
-        if name not in ("mu", "p")
-    ]
+    sds = [x for v in variables for name, x in v.parameters.items() if name not in ("mu", "p")]
     in_sds = free_ancestors(graph, sds)
     scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_sds]
     for variable in (v for v in scales if v.parents or v.discrete or v.support_ndim):
@@ -114,20 +109,16 @@ def read(graph: ModelGraph) -> Reading:
     shapes: dict[str, Shape] = {}
     for variable in graph.free:
         shapes[variable.name] = shape_of_variable(graph, variable, shapes)
-    spans, leaves, start = {}, {}, 1
+    spans, leaves, start = {}, dict[str, Value](), 1
     for variable in sorted(graph.free, key=lambda v: v not in scales):
-        name, size = variable.name, math.prod(shapes[variable.name])
-        leaf = Monomial.of_slots(
-            name, np.arange(start, start + size, dtype=np.int32).reshape(shapes[name])
-        )
-        leaves[name] = (
-            algebra.log(leaf)
-            if name in logged
-            else leaf
-            if variable in scales
-            else Polynomial.of(leaf)
-        )
-        spans[name], start = (start, shapes[name]), start + size
+        name, shape = variable.name, shapes[variable.name]
+        slots = np.arange(start, start + math.prod(shape), dtype=np.int32).reshape(shape)
+        leaf = Monomial.of_slots(name, slots)
+        if variable in scales:
+            leaves[name] = algebra.log(leaf) if name in logged else leaf
+        else:
+            leaves[name] = Polynomial.of(leaf)
+        spans[name], start = (start, shape), start + slots.size
     bound = 1 + sum(math.prod(shapes[v.name]) for v in scales)
     generic = np.random.default_rng(0).uniform(0.1, 0.9, (2, bound))
     reader = FormReader(graph.known(leaves), graph.observations, lambda: generic)
@@ -169,9 +160,8 @@ def _levels(parsed: ParsedVariable) -> tuple[list[View], Array | None]:
         if p.level is not None:
             raise Unsupported(f"the link of `{parsed.variable.name}`")
         failures = np.broadcast_to(parsed.constants.get("n", 1) - values, values.shape)
-        return [
-            View(values.astype(float), _as_mean(parsed, p.logits[0], values.shape), unit)
-        ], failures
+        mean = _as_mean(parsed, p.logits[0], values.shape)
+        return [View(values.astype(float), mean, unit)], failures
     views, reference = [], None
     for level, logit in enumerate(p.by_level()):
         counts = (values == level if kind == "Categorical" else values[..., level]).astype(float)
@@ -208,9 +198,8 @@ def _sd(parsed: ParsedVariable) -> Sd:
     if (cov := parsed.parameters.get("cov")) is not None:
         if np.any(algebra.as_monomial(cov).as_product()[0] * (1 - np.eye(shape_of(cov)[-1]))):
             raise Unsupported(f"correlations in `{parsed.variable.name}`")
-        sigma = algebra.power(
-            algebra.rearranged(cov, lambda x: np.diagonal(x, axis1=-2, axis2=-1)), 0.5
-        )
+        variances = algebra.rearranged(cov, lambda x: np.diagonal(x, axis1=-2, axis2=-1))
+        sigma = algebra.power(variances, 0.5)
     sd = Sd(*algebra.as_monomial(sigma).as_product())
     if not np.all(sd.factor > 0):
         raise ValueError("invalid `sigma`: it is not positive")

@@ -27,25 +27,25 @@ class CategoricalSampler(FactorSampler[HamiltonianState]):
 
     def __init__(self, part: FactorComponent, likelihood: Softmax) -> None:
         self.part, self.sweep = part, HamiltonianSweep(part.model, part.prior, likelihood)
-        self._u = prior_precisions(part.model, part.prior)
+        self._tau = prior_precisions(part.model, part.prior)
 
     def check(self) -> None:
-        loadings, _ = small_start(self.part.model, self._u, False, np.random.default_rng(0))
-        check_density(self.part, self.sweep, loadings, self._u)
+        loadings, _ = small_start(self.part.model, self._tau, False, np.random.default_rng(0))
+        check_density(self.part, self.sweep, loadings, self._tau)
 
     def _starts(
         self, request: Request, rng: np.random.Generator, given: Mapping[str, Array]
     ) -> HamiltonianState:
-        part, u = self.part, self._u
-        points = [(*small_start(part.model, u, index > 0, rng), u) for index in range(_STARTS)]
+        part, tau = self.part, self._tau
+        points = [(*small_start(part.model, tau, index > 0, rng), tau) for index in range(_STARTS)]
         if given:
-            loadings, scores = small_start(part.model, u, False, rng)
-            loadings, u = self._overridden(given, loadings, u, rng)
+            loadings, scores = small_start(part.model, tau, False, rng)
+            loadings, tau = self._overridden(given, loadings, tau, rng)
             # Scores at random would wear the user's loadings down before they came to fit them.
-            points.append((loadings, part.scores(given, 0 * scores), u))
-        loadings, scores, u = (np.stack(x) for x in zip(*points, strict=True))
+            points.append((loadings, part.scores(given, 0 * scores), tau))
+        loadings, scores, tau = (np.stack(x) for x in zip(*points, strict=True))
         target_accept = request.options.get("target_accept") or TARGET_ACCEPT
-        return self.sweep.start(loadings, u, scores, target_accept)
+        return self.sweep.start(loadings, tau, scores, target_accept)
 
     def _finish_warm_up(
         self, chains: Chains[HamiltonianState], monitor: Monitor, series: Array, request: Request

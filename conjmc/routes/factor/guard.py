@@ -9,27 +9,27 @@ from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.read.component import FactorComponent
 
 
-def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None:
+def check_conditionals(part: FactorComponent, loadings: Array, tau: Array) -> None:
     """Redraw each block in turn; PyMC's density must change as the block's conditional does."""
     model, rng = part.model, np.random.default_rng(0)
-    given, loadings, u = Conditionals(model, model.table), loadings[None], u[None]
+    given, loadings, tau = Conditionals(model, model.table), loadings[None], tau[None]
     score_noise = rng.standard_normal((2, 1, len(model.table.values), model.latent))
     loading_noise = rng.standard_normal((2, *loadings.shape)) * model.free
-    first, scores = (given.scores(loadings, u, noise) for noise in score_noise)
+    first, scores = (given.scores(loadings, tau, noise) for noise in score_noise)
     design = given.with_fixed(scores)
-    second, third = (given.loadings(design, u, noise) for noise in loading_noise)
+    second, third = (given.loadings(design, tau, noise) for noise in loading_noise)
     squares = given.squares(design, third)
-    later = part.prior.update(u, model.n_terms, squares, rng)
+    later = part.prior.update(tau, model.n_terms, squares, rng)
     before, after = (
         part.prior.log_conditional(np.log(x[:, 1:]), model.n_terms, squares).sum()
-        for x in (u, later)
+        for x in (tau, later)
     )
 
     states = [
-        (loadings, u, first),
-        (loadings, u, scores),
-        (second, u, scores),
-        (third, u, scores),
+        (loadings, tau, first),
+        (loadings, tau, scores),
+        (second, tau, scores),
+        (third, tau, scores),
         (third, later, scores),
     ]
     logps, sizes = zip(*(_by_pymc(part, *state) for state in states), strict=True)
@@ -40,35 +40,35 @@ def check_conditionals(part: FactorComponent, loadings: Array, u: Array) -> None
     }
     # Data at a large offset leaves each residual with fewer digits.
     by_column = np.einsum("nd,nd->d", model.table.values, model.table.values)
-    digits = np.finfo(float).eps * np.sqrt(by_column @ model.noise.at(u)[0])
+    digits = np.finfo(float).eps * np.sqrt(by_column @ model.noise.at(tau)[0])
     for block, gap in gaps.items():
         _require(part, f"conditional of the {block}", gap, max(sizes), 256 * digits)
 
 
 def check_density(
-    part: FactorComponent, sweep: HamiltonianSweep, loadings: Array, u: Array
+    part: FactorComponent, sweep: HamiltonianSweep, loadings: Array, tau: Array
 ) -> None:
     """The density that the Hamiltonian step accepts by must change as PyMC's does."""
-    model, rng, gaps, u = part.model, np.random.default_rng(0), [], u[None]
+    model, rng, gaps, tau = part.model, np.random.default_rng(0), [], tau[None]
     for _ in range(2):
         moved = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
         scores = rng.normal(0, 0.5, (1, *part.places.scores.shape))
         squares = model.squares(scores, moved)
         terms = (model.loading_prior, moved - model.centre), (model.score_prior, scores)
-        fixed = sum(np.sum(prior.at(u) * x**2, where=prior.index == 0) for prior, x in terms)
-        unknown = part.prior.log_conditional(np.log(u[:, 1:]), model.n_terms, squares).sum()
-        logp, size = _by_pymc(part, moved, u, scores)
+        fixed = sum(np.sum(prior.at(tau) * x**2, where=prior.index == 0) for prior, x in terms)
+        unknown = part.prior.log_conditional(np.log(tau[:, 1:]), model.n_terms, squares).sum()
+        logp, size = _by_pymc(part, moved, tau, scores)
         gaps.append(logp - (sweep.log_likelihood(moved, scores)[0] + (unknown - fixed / 2)))
-        u = part.prior.update(u, model.n_terms, squares, rng)
+        tau = part.prior.update(tau, model.n_terms, squares, rng)
     _require(part, "density", gaps[1] - gaps[0], size)
 
 
 def _by_pymc(
-    part: FactorComponent, loadings: Array, u: Array, scores: Array
+    part: FactorComponent, loadings: Array, tau: Array, scores: Array
 ) -> tuple[float, float]:
-    point = part.variables(loadings, u, scores, np.random.default_rng(0))
+    point = part.variables(loadings, tau, scores, np.random.default_rng(0))
     log_density, size = log_joint(part.graph, {name: x[0, ...] for name, x in point.items()})
-    return log_density + part.log_correction(u[0], scores[0]), size
+    return log_density + part.log_correction(tau[0], scores[0]), size
 
 
 def _require(

@@ -24,19 +24,19 @@ class Monitor:
         self._part, self._selection = part, Selection.of(part.model, _COLUMNS)
         self._columns = self._kinds = np.empty(0, dtype=int)
 
-    def add_disputed(self, loadings: Array, u: Array) -> None:
+    def add_disputed(self, loadings: Array, tau: Array) -> None:
         """Also monitor what these draws (chain, draw, ...) differ in, in any column."""
-        found = profiles(self._part.model, end_to_end(loadings), end_to_end(u), slice(None))
-        worst = most_disputed(found.reshape(*u.shape[:2], -1), _COLUMNS, _DISPUTED)
+        found = profiles(self._part.model, end_to_end(loadings), end_to_end(tau), slice(None))
+        worst = most_disputed(found.reshape(*tau.shape[:2], -1), _COLUMNS, _DISPUTED)
         self._columns, self._kinds = np.unravel_index(worst, found.shape[1:])
 
-    def series(self, loadings: Array, u: Array) -> Array:
+    def series(self, loadings: Array, tau: Array) -> Array:
         """As (chain, draw, quantity)."""
-        shape, loadings, u = u.shape[:2], end_to_end(loadings), end_to_end(u)
-        disputed = profiles(self._part.model, loadings, u, self._columns)
+        shape, loadings, tau = tau.shape[:2], end_to_end(loadings), end_to_end(tau)
+        disputed = profiles(self._part.model, loadings, tau, self._columns)
         found = [
-            *self._selection.implied(loadings, u).values(),
-            *self._selection.others(loadings, u),
+            *self._selection.implied(loadings, tau).values(),
+            *self._selection.others(loadings, tau),
             disputed[:, np.arange(len(self._kinds)), self._kinds],
         ]
         return np.hstack(found).reshape(*shape, -1)

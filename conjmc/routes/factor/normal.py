@@ -60,15 +60,15 @@ class NormalSampler(FactorSampler[GibbsState]):
     ) -> GibbsState:
         part, count = self.part, _LIGHT_STARTS if self.sweep.work <= _LIGHT_WORK else _HEAVY_STARTS
         spectral = self._guesses.spectral(rng)
-        loadings, u = self._guesses.pivoted(count - 1 + bool(given), spectral[1], rng)
+        loadings, tau = self._guesses.pivoted(count - 1 + bool(given), spectral[1], rng)
         if not part.score_names.isdisjoint(given):
             scores = part.scores(given, rng.standard_normal(part.places.scores.shape))
             design = self._uncompressed.with_fixed(scores[None])
-            [loadings[0]] = self._uncompressed.loadings(design, u[0][None], 0 * loadings[0][None])
+            [loadings[0]] = self._uncompressed.loadings(design, tau[0][None], 0 * loadings[0][None])
         if given:
-            loadings[0], u[0] = self._overridden(given, loadings[0], u[0], rng)
+            loadings[0], tau[0] = self._overridden(given, loadings[0], tau[0], rng)
         return self.sweep.start(
-            np.stack([*loadings, spectral[0]]), np.stack([*u, spectral[1]]), rng
+            np.stack([*loadings, spectral[0]]), np.stack([*tau, spectral[1]]), rng
         )
 
     def _finish_warm_up(
@@ -93,15 +93,15 @@ class NormalSampler(FactorSampler[GibbsState]):
     ) -> Array:
         """They are drawn afresh, as the chain has only those of the compressed rows."""
         model, given = self.part.model, self._uncompressed
-        loadings, u = states["loadings"], states["u"]
-        scores = np.empty((len(u), len(model.table.values), model.latent))
+        loadings, tau = states["loadings"], states["tau"]
+        scores = np.empty((len(tau), len(model.table.values), model.latent))
         size = scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2
-        chunks = list(spans(len(u), max(limits.CHUNK_MATRIX // size, 1)))
+        chunks = list(spans(len(tau), max(limits.CHUNK_MATRIX // size, 1)))
 
         def fill(task: tuple[slice, np.random.Generator]) -> None:
             span, rng = task
             noise = rng.standard_normal(scores[span].shape)
-            scores[span] = given.scores(loadings[span], u[span], noise)
+            scores[span] = given.scores(loadings[span], tau[span], noise)
 
         in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
         return scores

@@ -20,15 +20,15 @@ def oriented_names(part: FactorComponent, graph: ModelGraph) -> set[str]:
     model, rng = part.model, np.random.default_rng(0)
     loadings = np.where(model.free, rng.standard_normal(model.free.shape), model.centre)[None]
     scores = rng.standard_normal((1, *part.places.scores.shape))
-    u = np.append(1, rng.uniform(0.5, 2, model.unknowns - 1))[None]
+    tau = np.append(1, rng.uniform(0.5, 2, model.unknowns - 1))[None]
     size = model.free.shape[1]
     rotations = [random_rotations(model.blocks, size, 1, rng)]
     # Half the random rotations of a lone component leave it as it is, so reflect each block too.
     rotations += [np.diag(np.where(np.arange(size) == b[0], -1.0, 1.0))[None] for b in model.blocks]
-    other_u = u.copy()
-    other_u[:, _by_component(part)] *= 2
-    states = [(loadings, u, scores)] + [
-        (loadings @ turn, other_u, scores @ turn[:, : model.latent, : model.latent])
+    other_tau = tau.copy()
+    other_tau[:, _by_component(part)] *= 2
+    states = [(loadings, tau, scores)] + [
+        (loadings @ turn, other_tau, scores @ turn[:, : model.latent, : model.latent])
         for turn in rotations
     ]
     draws = [part.variables(*state, np.random.default_rng(0)) for state in states]
@@ -57,6 +57,6 @@ def implied_moments(part: FactorComponent, draws: Mapping[str, Array]) -> dict[s
     names = part.owners(part.places.loadings) | {v.name for v in part.reading.scales}
     if not names <= draws.keys():
         return {}
-    loadings, u = part.arrays({name: draws[name] for name in names})
-    values = Selection.of(part.model, _COLUMNS).implied(loadings, u)
+    loadings, tau = part.arrays({name: draws[name] for name in names})
+    values = Selection.of(part.model, _COLUMNS).implied(loadings, tau)
     return {f"implied_{name}": values[name] for name in ("common_variance", "covariance")}

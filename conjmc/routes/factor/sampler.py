@@ -106,22 +106,22 @@ class FactorSampler[State: FactorState](ABC):
                 if not np.isfinite(whole.draws["loadings"]).all():
                     raise np.linalg.LinAlgError
                 for chunk in (whole[span] for span in spans(whole.length, request.step)):
-                    series = monitor.series(chunk.draws["loadings"], chunk.draws["u"])
+                    series = monitor.series(chunk.draws["loadings"], chunk.draws["tau"])
                     states = {name: end_to_end(x) for name, x in chunk.draws.items()}
-                    rotations = random_rotations(sets, model.free.shape[1], len(states["u"]), rng)
+                    rotations = random_rotations(sets, model.free.shape[1], len(states["tau"]), rng)
                     states["loadings"] = states["loadings"] @ rotations
                     scores = self._scores(states, rotations, rng) if with_scores else None
-                    drawn = part.variables(states["loadings"], states["u"], scores, rng)
+                    drawn = part.variables(states["loadings"], states["tau"], scores, rng)
                     stats = {"sweeps": np.full(series.shape[:2], chains.thin), **chunk.stats}
                     yield Chunk(by_chain(drawn, request.chains), stats, series)
 
     def _overridden(
-        self, given: Mapping[str, Array], loadings: Array, u: Array, rng: np.random.Generator
+        self, given: Mapping[str, Array], loadings: Array, tau: Array, rng: np.random.Generator
     ) -> tuple[Array, Array]:
         """A start with the user's values in place of its own."""
-        values = self.part.variables(loadings[None], u[None], None, rng)
-        [loadings], [u] = self.part.arrays(values | {name: x[None] for name, x in given.items()})
-        return loadings, u
+        values = self.part.variables(loadings[None], tau[None], None, rng)
+        [loadings], [tau] = self.part.arrays(values | {name: x[None] for name, x in given.items()})
+        return loadings, tau
 
     @contextlib.contextmanager
     def _unless_singular(self) -> Iterator[None]:
@@ -136,7 +136,7 @@ class FactorSampler[State: FactorState](ABC):
 
 
 def _parameters(state: FactorState) -> dict[str, Array]:
-    return {"loadings": state.loadings, "u": state.u}
+    return {"loadings": state.loadings, "tau": state.tau}
 
 
 def _with_scores(state: FactorState) -> dict[str, Array]:

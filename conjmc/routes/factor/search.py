@@ -46,9 +46,9 @@ class FactorExplorer[State: FactorState]:
 
     def _measure(self, state: State) -> tuple[Array, Array]:
         with np.errstate(all="ignore"):
-            found = profiles(self._model, state.loadings, state.u, slice(None))
+            found = profiles(self._model, state.loadings, state.tau, slice(None))
             return self._sweep.log_mass(state), found.reshape(len(found), -1)
 
 
 def _split[State: FactorState](state: State) -> list[State]:
-    return [state.take(span) for span in spans(len(state.u), 1)]
+    return [state.take(span) for span in spans(len(state.tau), 1)]

@@ -39,17 +39,19 @@ CENTRES = {
 
 def simulate(case, rng):
     prior, counts, sizes, free = CASES[case]
-    u = np.append(1, rng.gamma(4, 1 / 3, 5) if prior is GAMMA else rng.lognormal(0, 0.5, 5))
+    tau = np.append(1, rng.gamma(4, 1 / 3, 5) if prior is GAMMA else rng.lognormal(0, 0.5, 5))
     centre = CENTRES.get(case, np.zeros(free.shape) + np.array([0, 0, 0.5]))
     loading_prior = Precisions(np.where(free, 0.7, 0), free * np.array([1, 2, 0]))
     score_prior, noise = (
         Precisions(np.array([1, 2.0]), np.array([0, 3])),
         Precisions(np.full(WIDTH, 2.0), np.array([4, 4, 5, 5])),
     )
-    loadings = centre + free * rng.normal(size=free.shape) / np.sqrt(0.7 * u[loading_prior.index])
+    loadings = centre + free * rng.normal(size=free.shape) / np.sqrt(0.7 * tau[loading_prior.index])
     pattern = np.repeat(np.arange(len(sizes)), sizes)
-    scores = rng.normal(size=(len(pattern), 2)) / np.sqrt(score_prior.factor * u[score_prior.index])
-    fixed, seen, sd = np.ones((len(pattern), 1)), counts[pattern], (2 * u[noise.index]) ** -0.5
+    scores = rng.normal(size=(len(pattern), 2)) / np.sqrt(
+        score_prior.factor * tau[score_prior.index]
+    )
+    fixed, seen, sd = np.ones((len(pattern), 1)), counts[pattern], (2 * tau[noise.index]) ** -0.5
     errors = sd * rng.normal(size=seen.shape) / np.sqrt(np.maximum(seen, 1))
     values = (np.hstack([scores, fixed]) @ loadings.T + errors) * (seen > 0)
     scatter = np.sum((seen == 2) * (sd * rng.normal(size=seen.shape)) ** 2, axis=0)
@@ -57,17 +59,17 @@ def simulate(case, rng):
     return (
         FactorModel(table, free, centre, loading_prior, score_prior, noise, UNKNOWNS),
         loadings,
-        u,
+        tau,
     )
 
 
-def features(model, loadings, u):
+def features(model, loadings, tau):
     """Bounded or logged, so that their means settle. Some tie the parameters to the data."""
     own, values = loadings[:, :2], model.table.values
-    standard = (loadings - model.centre) * np.sqrt(model.loading_prior.at(u[None])[0])
+    standard = (loadings - model.centre) * np.sqrt(model.loading_prior.at(tau[None])[0])
     fit = np.sum((values @ own) ** 2, axis=0) / np.sum(own**2, axis=0) / np.sum(values**2)
     gap = (values.mean(0) - loadings[:, 2]) ** 2
-    logs = np.log([*u[1:], *np.sum(own**2, axis=0), *np.sum(standard**2, axis=0), *gap])
+    logs = np.log([*tau[1:], *np.sum(own**2, axis=0), *np.sum(standard**2, axis=0), *gap])
     signed = [*own.sum(0), np.linalg.det(own[:2])] if model.centre[:, :2].any() else []
     return np.concatenate(
         [logs, fit, np.tanh([*own[0] @ own.T, *signed]), [np.tanh(own[:, 0] @ own[:, 1]) ** 2]]
@@ -77,13 +79,13 @@ def features(model, loadings, u):
 def worst_score(case, repeats):
     rng, changes = np.random.default_rng(0), []
     for _ in range(repeats):
-        model, loadings, u = simulate(case, rng)
+        model, loadings, tau = simulate(case, rng)
         sweep = Sweep(model, CASES[case][0])
-        state = sweep.start(np.stack([loadings] * 6), np.stack([u] * 6), rng)
+        state = sweep.start(np.stack([loadings] * 6), np.stack([tau] * 6), rng)
         for _ in range(6):
             state, _ = sweep.step(state, rng)
-        after = [features(model, *chain) for chain in zip(state.loadings, state.u, strict=True)]
-        changes.append(np.mean(after, axis=0) - features(model, loadings, u))
+        after = [features(model, *chain) for chain in zip(state.loadings, state.tau, strict=True)]
+        changes.append(np.mean(after, axis=0) - features(model, loadings, tau))
     return np.abs(stats.ttest_1samp(changes, 0).statistic).max()
 
 
@@ -112,9 +114,9 @@ def test_the_hamiltonian_sweep_keeps_the_joint_distribution():
     )
     prior = PrecisionPrior(np.full(3, 4.0), np.full(3, 3.0), None)
     for _ in range(700):
-        u = np.append(1, rng.gamma(4, 1 / 3, 3))
-        loadings = centre + rng.normal(size=free.shape) / np.sqrt(priors[0].at(u[None])[0])
-        scores = rng.normal(size=(rows, 2)) / np.sqrt(priors[1].at(u[None]))
+        tau = np.append(1, rng.gamma(4, 1 / 3, 3))
+        loadings = centre + rng.normal(size=free.shape) / np.sqrt(priors[0].at(tau[None])[0])
+        scores = rng.normal(size=(rows, 2)) / np.sqrt(priors[1].at(tau[None]))
         logits = scores @ loadings[:, :2].T + loadings[:, 2]
         trials = rng.integers(3, size=(2, rows))  # 0 is a gap
         first = rng.multinomial(trials[0], special.softmax(logits[:, :3], axis=1))
@@ -134,18 +136,18 @@ def test_the_hamiltonian_sweep_keeps_the_joint_distribution():
             table, free, centre, *priors, Precisions(np.ones(WIDTH), np.zeros(WIDTH, int)), 4
         )
         sweep = HamiltonianSweep(model, prior, Softmax(items, WIDTH))
-        start = [np.stack([x] * 6) for x in (loadings, u, scores)]
+        start = [np.stack([x] * 6) for x in (loadings, tau, scores)]
         tuning = Tuning(StepSize(0.5), 3, np.ones(rows), np.full(free.shape, 4.0))
         state = HamiltonianState(*start, sweep.log_likelihood(start[0], start[2]), tuning)
         for _ in range(5):
             state, _ = sweep.step(state, rng)
         after = [
             [*features(model, *chain[:2]), chain[2]]
-            for chain in zip(state.loadings, state.u, state.log_likelihood, strict=True)
+            for chain in zip(state.loadings, state.tau, state.log_likelihood, strict=True)
         ]
         changes.append(
             np.mean(after, axis=0)
-            - [*features(model, loadings, u), sweep.log_likelihood(start[0], start[2])[0]]
+            - [*features(model, loadings, tau), sweep.log_likelihood(start[0], start[2])[0]]
         )
     assert np.abs(stats.ttest_1samp(changes, 0).statistic).max() < 4
 

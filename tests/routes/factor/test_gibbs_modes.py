@@ -101,10 +101,10 @@ def test_modes_in_a_few_of_many_columns_are_monitored():
     loadings = rng.normal(0, 0.05, (2, 20, 60, 2))
     loadings[0, :, 1:4, 0] += 0.9
     loadings[1, :, 4:7, 0] += 0.9
-    u = rng.lognormal(0, 0.05, (2, 20, 61))
+    tau = rng.lognormal(0, 0.05, (2, 20, 61))
     monitor = Monitor(part)
-    monitor.add_disputed(loadings, u)
-    first, second = monitor.series(loadings, u)
+    monitor.add_disputed(loadings, tau)
+    first, second = monitor.series(loadings, tau)
     gaps = np.abs(first.mean(0) - second.mean(0)) / first.std(0)
     assert gaps.max() > 5
     assert re.search(r"`w\[[1-6]\]`", monitor.quantities(Names(part.graph))[gaps.argmax()].name)

@@ -131,8 +131,8 @@ def sweep_score(case, monkeypatch):
         given = Conditionals(model, sweep.rows.table)
         design, table = given.with_fixed(state.scores), sweep.rows.table
         misses = (design @ state.loadings.mT - table.values) * table.counts[table.pattern]
-        fit = np.tanh(np.sum(misses**2, axis=1) * model.noise.at(state.u) / rows)
-        return np.hstack([features(model, state.loadings, state.u, state.scores), fit])
+        fit = np.tanh(np.sum(misses**2, axis=1) * model.noise.at(state.tau) / rows)
+        return np.hstack([features(model, state.loadings, state.tau, state.scores), fit])
 
     before = measured(state)
     with np.errstate(all="ignore"):

@@ -112,7 +112,7 @@ class Collapse:
         self._model, self._table, self._prior = model, table, prior
 
     def weak(
-        self, known: Weak, given: Conditionals, scores: Array, loadings: Array, u: Array
+        self, known: Weak, given: Conditionals, scores: Array, loadings: Array, tau: Array
     ) -> Weak:
         """Those `known`, and the precisions whose terms have a high leverage in any chain."""
         model, prior, sizes = self._model, self._prior, self._model.table.sizes
@@ -123,7 +123,7 @@ class Collapse:
         is_sole = np.bincount(uses, minlength=model.unknowns) == 1
         is_sole[0] = False
         found = set(known.unknowns)
-        terms, moments = given.score_terms(loadings, u), given.moments(given.with_fixed(scores))
+        terms, moments = given.score_terms(loadings, tau), given.moments(given.with_fixed(scores))
 
         def pays(unknowns: Array, leverage: Array, least: float) -> bool:
             if not is_sole[unknowns].all():
@@ -148,15 +148,15 @@ class Collapse:
                 chosen.append(_Term(scales, prior.only(scales), component=k, is_moved=True))
                 done.update(scales.tolist() if len(scales) == 1 else ())
 
-        tau = model.noise.at(u)
+        noise_tau = model.noise.at(tau)
         fitted = given.fitted_variances(loadings, covariance)
-        of_noise = tau * fitted / np.maximum(sizes @ counts, 1)
+        of_noise = noise_tau * fitted / np.maximum(sizes @ counts, 1)
         for column in np.flatnonzero(is_sole[model.noise.index] & (counts.max(0) == 1)).tolist():
             if pays(unknowns := model.noise.index[[column]], of_noise[:, column], _WEAK_NOISE):
                 chosen.append(_Term(unknowns, prior.only(unknowns), column=column))
 
-        precision = model.loading_prior.at(u)
-        data = tau[..., None] * np.einsum("cgkk->cgk", moments.grams)[:, moments.which]
+        precision = model.loading_prior.at(tau)
+        data = noise_tau[..., None] * np.einsum("cgkk->cgk", moments.grams)[:, moments.which]
         panels = dict[tuple[int, ...], list[int]]()
         for k in range(index.shape[1]):
             scales = np.unique(index[:, k])
@@ -184,16 +184,16 @@ class Collapse:
 
         A term is the square of `directions @ score - targets`, in the rows where it is `seen`.
         """
-        (scores, loadings, u), table, latent = point, self._table, self._model.latent
+        (scores, loadings, tau), table, latent = point, self._table, self._model.latent
         terms = [weak.terms[i] for i in rng.permutation(len(weak.terms))[:_MAX_STEPS]]
-        directions = np.zeros((len(u), len(terms), latent))
-        targets = np.zeros((len(u), len(terms), len(table.values)))
-        seen, tau = np.ones((len(terms), len(table.counts))), self._model.noise.at(u)
+        directions = np.zeros((len(tau), len(terms), latent))
+        targets = np.zeros((len(tau), len(terms), len(table.values)))
+        seen, noise_tau = np.ones((len(terms), len(table.counts))), self._model.noise.at(tau)
         for i, term in enumerate(terms):
             if (d := term.column) is None:
                 directions[:, i, term.component] = np.sqrt(given.prior[:, term.component])
             else:
-                root, seen[i] = np.sqrt(tau[:, d, None]), table.counts[:, d]
+                root, seen[i] = np.sqrt(noise_tau[:, d, None]), table.counts[:, d]
                 directions[:, i] = root * loadings[:, d, :latent]
                 known = loadings[:, d, latent:] @ table.fixed.T
                 targets[:, i] = root * (table.values[:, d] - known)
@@ -206,13 +206,13 @@ class Collapse:
         else:
             misses = np.matvec(links[:, rows], given.shift).mT - targets
 
-        moved = np.ones((len(u), 1, latent))
+        moved = np.ones((len(tau), 1, latent))
         for i, term in enumerate(terms):
             link = links[:, :, i] * seen[i, :, None]
             shared = link @ directions.mT
             leverage = np.where(seen[i] > 0, np.minimum(shared[..., i], 1), 1)
             miss, rest = misses[:, i] * seen[i, rows], 1 - leverage
-            logs = np.log(u[:, term.unknowns])
+            logs = np.log(tau[:, term.unknowns])
             ratio = draw_ratio(
                 leverage,
                 rest,
@@ -221,7 +221,7 @@ class Collapse:
                 lambda x, logs=logs, term=term: term.prior.log_prior(logs - x[..., None]).sum(-1),  # type: ignore[misc]
                 rng,
             )[:, None]
-            u[:, term.unknowns] /= ratio
+            tau[:, term.unknowns] /= ratio
             if term.is_moved:
                 moved[..., term.component] = np.sqrt(ratio)
 
@@ -238,7 +238,7 @@ class Collapse:
         loadings[..., :latent] *= moved
 
     def without_loadings(
-        self, panel: _Panel, moments: Moments, loadings: Array, u: Array, rng: np.random.Generator
+        self, panel: _Panel, moments: Moments, loadings: Array, tau: Array, rng: np.random.Generator
     ) -> None:
         """Update a panel's loadings and precisions in place.
 
@@ -246,7 +246,7 @@ class Collapse:
         (Ghosh and Clyde, JASA 106, 2011), so all the scales can be drawn at once.
         """
         model, columns, components = self._model, panel.columns, panel.components
-        cells, tau = np.ix_(columns, components), model.noise.at(u)[:, columns, None]
+        cells, noise_tau = np.ix_(columns, components), model.noise.at(tau)[:, columns, None]
         patterns, which = np.unique(moments.which[columns], return_inverse=True)
         grams = moments.grams[:, patterns][:, :, components]
         gradient = moments.cross[:, *cells] - products(grams, which, loadings[:, columns])
@@ -255,12 +255,12 @@ class Collapse:
         # Diagonal dominance makes what is added a covariance.
         diagonal = lengths * (np.matvec(np.abs(grams), 1 / lengths) + 1e-3 * lengths)
         root = np.linalg.cholesky(diagonal[..., None] * np.eye(len(components)) - grams)
-        noise = products(root, which, rng.standard_normal(gradient.shape)) * np.sqrt(tau)
-        data, centred = tau * diagonal[:, which], loadings[:, *cells] - model.centre[cells]
-        prior = model.loading_prior.factor[cells] * u[:, None, panel.unknowns]
-        mean = (tau * gradient + data * centred + noise) / (prior + data)
+        noise = products(root, which, rng.standard_normal(gradient.shape)) * np.sqrt(noise_tau)
+        data, centred = noise_tau * diagonal[:, which], loadings[:, *cells] - model.centre[cells]
+        prior = model.loading_prior.factor[cells] * tau[:, None, panel.unknowns]
+        mean = (noise_tau * gradient + data * centred + noise) / (prior + data)
         leverage, rest = prior / (prior + data), data / (prior + data)
-        logs = np.log(u[:, panel.unknowns])
+        logs = np.log(tau[:, panel.unknowns])
         ratio = draw_ratio(
             leverage.mT.copy(),
             rest.mT.copy(),
@@ -269,6 +269,6 @@ class Collapse:
             lambda x: panel.prior.log_prior(logs - x),
             rng,
         )
-        u[:, panel.unknowns] /= ratio
+        tau[:, panel.unknowns] /= ratio
         share = ratio[:, None] / (leverage + rest * ratio[:, None])
         loadings[:, *cells] = model.centre[cells] + share * mean + np.sqrt(share) * (centred - mean)

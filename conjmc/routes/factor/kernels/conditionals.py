@@ -100,7 +100,7 @@ def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> A
 class Conditionals:
     """The conditionals on the model's `table`, or on a compressed one.
 
-    Loadings are (chains, D, K + F), scores (chains, n, K), and precisions u (chains, unknowns).
+    Loadings are (chains, D, K + F), scores (chains, n, K), and precisions tau (chains, unknowns).
     """
 
     def __init__(self, model: FactorModel, table: Table) -> None:
@@ -118,25 +118,25 @@ class Conditionals:
         if self._columns.members is None:
             self._pencils = few_members(first_seen(np.column_stack([self._seen, kinds.which]))[1])
 
-    def scores(self, loadings: Array, u: Array, noise: Array) -> Array:
-        return self.scores_from(self.score_terms(loadings, u), noise)
+    def scores(self, loadings: Array, tau: Array, noise: Array) -> Array:
+        return self.scores_from(self.score_terms(loadings, tau), noise)
 
     def scores_from(self, terms: ScoreTerms, noise: Array) -> Array:
         return self._rows.solve(terms.whole, terms.shift, noise)
 
-    def integrated(self, loadings: Array, u: Array) -> tuple[Array, Array, Array]:
+    def integrated(self, loadings: Array, tau: Array) -> tuple[Array, Array, Array]:
         """The mean scores; the log likelihood there plus their log volume; and for each column,
         the precision with which the others predict it, summed over the rows."""
-        model, counts, sizes = self._model, self._table.counts, self._model.table.sizes
-        terms = self.score_terms(loadings, u)
+        model, sizes = self._model, self._model.table.sizes
+        terms, counts = self.score_terms(loadings, tau), sizes @ self._table.counts
         log_volume = -np.linalg.slogdet(terms.whole).logabsdet @ sizes / 2
-        tau, covariance = model.noise.at(u), np.linalg.inv(terms.whole)
+        noise_tau, covariance = model.noise.at(tau), np.linalg.inv(terms.whole)
         fitted_variances = self.fitted_variances(loadings, covariance)
-        information = tau * (sizes @ counts) - tau**2 * fitted_variances
+        information = noise_tau * counts - noise_tau**2 * fitted_variances
         scores = self.scores_from(terms, np.zeros(terms.shift.shape))
         design = self.with_fixed(scores)
         cells = self.residual_squares(design, loadings, self.moments(design))
-        log_likelihood = np.sum((sizes @ counts) * np.log(tau) - tau * cells, axis=1) / 2
+        log_likelihood = np.sum(counts * np.log(noise_tau) - noise_tau * cells, axis=1) / 2
         return scores, log_likelihood + log_volume, np.maximum(information, 0)
 
     def fitted_variances(self, loadings: Array, covariance: Array) -> Array:
@@ -149,20 +149,20 @@ class Conditionals:
         summed = weights @ covariance.reshape(*covariance.shape[:2], -1)
         return np.asarray(np.vecdot(slopes, np.matvec(summed.reshape(*slopes.shape, -1), slopes)))
 
-    def score_terms(self, loadings: Array, u: Array) -> ScoreTerms:
+    def score_terms(self, loadings: Array, tau: Array) -> ScoreTerms:
         model, table, latent = self._model, self._table, self._model.latent
         slopes, known = loadings[..., :latent], loadings[..., latent:]
-        tau = model.noise.at(u)[..., None]
-        scaled = slopes * tau
+        noise_tau = model.noise.at(tau)[..., None]
+        scaled = slopes * noise_tau
         if table.weights is None:
             precision = (slopes.mT @ scaled)[:, None]
             shift = table.values @ scaled - table.fixed @ (known.mT @ scaled)
         else:
-            grams = _weighted_grams(table.counts, loadings * np.sqrt(tau))
+            grams = _weighted_grams(table.counts, loadings * np.sqrt(noise_tau))
             precision, pulls = grams[..., :latent, :latent], grams[..., latent:, :latent]
             shift = table.weighted @ scaled
             shift -= np.einsum("nf,cnfk->cnk", table.fixed, pulls[:, table.pattern])
-        return ScoreTerms(precision, model.score_prior.at(u), shift)
+        return ScoreTerms(precision, model.score_prior.at(tau), shift)
 
     def with_fixed(self, scores: Array) -> Array:
         design = np.empty((*scores.shape[:2], len(self._identity)))
@@ -175,13 +175,13 @@ class Conditionals:
         grams = (design.mT @ design)[:, None] if seen is None else _weighted_grams(seen, design)
         return Moments(self._table.weighted.T @ design, grams, self._seen)
 
-    def loadings(self, design: Array, u: Array, noise: Array) -> Array:
-        return self.loadings_from(self.moments(design), u, noise)
+    def loadings(self, design: Array, tau: Array, noise: Array) -> Array:
+        return self.loadings_from(self.moments(design), tau, noise)
 
-    def loadings_from(self, moments: Moments, u: Array, noise: Array) -> Array:
-        model, first, tau = self._model, self._first, self._model.noise.at(u)
+    def loadings_from(self, moments: Moments, tau: Array, noise: Array) -> Array:
+        model, first, noise_tau = self._model, self._first, self._model.noise.at(tau)
         shift = moments.cross - (0 if self._centre is None else moments.fitted(self._centre))
-        shift *= tau[..., None]
+        shift *= noise_tau[..., None]
         if self._pencils is not None:
             kinds, drawn = model.kinds, np.zeros(shift.shape)
             for columns in self._pencils:
@@ -190,33 +190,33 @@ class Conditionals:
                     free = slice(None) if mask.all() else np.flatnonzero(mask)
                     cells = (slice(None), *_outer(columns, free))
                     drawn[cells] = _solve_pencil(
-                        (moments.grams[:, seen][:, free][..., free], tau[:, columns]),
-                        (kinds.prior.at(u)[:, kind][:, free], kinds.weights[columns]),
+                        (moments.grams[:, seen][:, free][..., free], noise_tau[:, columns]),
+                        (kinds.prior.at(tau)[:, kind][:, free], kinds.weights[columns]),
                         shift[cells],
                         noise[cells],
                     )
             return np.asarray(model.centre + drawn)
         # A loading that is not free gets a unit precision and no pull, and so stays at its centre.
         factor, index = model.loading_prior.factor[first], model.loading_prior.index[first]
-        prior = np.where(model.free[first], factor * u[:, index], 1)
+        prior = np.where(model.free[first], factor * tau[:, index], 1)
         grams, steps = _taken(moments.grams, self._seen[first]), np.arange(prior.shape[-1])
-        precision = grams * tau[:, first, None, None]
+        precision = grams * noise_tau[:, first, None, None]
         if not model.free.all():
             precision *= self._coupled
         precision[..., steps, steps] += prior
         drawn = self._columns.solve(precision, shift * model.free, noise * model.free)
         return np.asarray(model.centre + drawn)
 
-    def pinned_log_likelihood(self, design: Array, loadings: Array, u: Array) -> Array:
-        """Of the columns that have a fixed loading, up to what depends on u alone."""
+    def pinned_log_likelihood(self, design: Array, loadings: Array, tau: Array) -> Array:
+        """Of the columns that have a fixed loading, up to what depends on tau alone."""
         table, pinned = self._table, self._model.pinned.any(1)
         squares = (design @ loadings[:, pinned].mT - table.values[:, pinned]) ** 2
         if table.weights is not None:
             squares *= table.weights[:, pinned]
-        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(u)[:, pinned]) / 2)
+        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(tau)[:, pinned]) / 2)
 
     def squares(self, design: Array, loadings: Array) -> Array:
-        """For each precision in u, the sum of squares that it multiplies."""
+        """For each precision in tau, the sum of squares that it multiplies."""
         cells = self.residual_squares(design, loadings, self.moments(design))
         return self._model.squares(design[..., : self._model.latent], loadings, cells)
 
@@ -259,15 +259,16 @@ def _solve_pencil(
     `data` is a matrix (chains, M, M) with its weights (chains, vectors), and `prior` a diagonal
     (chains, M) with its own. One basis makes both diagonal.
     """
-    (gram, tau), (diagonal, weights) = data, prior
+    (gram, noise_tau), (diagonal, weights) = data, prior
     # Rounding is least about the middle of the weights' ratios.
-    ratios = tau / weights
+    ratios = noise_tau / weights
     middle = np.sqrt(ratios.min(1) * ratios.max(1))[:, None, None]
     precision = middle * gram + diagonal[..., None] * np.eye(gram.shape[-1])
     inverse = np.linalg.inv(np.linalg.cholesky(precision))
     basis = inverse.mT @ np.linalg.eigh((inverse * diagonal[:, None]) @ inverse.mT)[1]
     of_data = np.maximum(np.sum(basis * (gram @ basis), axis=1), 0)[:, None]
-    sd = 1 / np.sqrt(tau[..., None] * of_data + weights[:, None] * (diagonal[:, None] @ basis**2))
+    of_prior = diagonal[:, None] @ basis**2
+    sd = 1 / np.sqrt(noise_tau[..., None] * of_data + weights[:, None] * of_prior)
     return np.asarray((shift @ basis * sd + noise) * sd @ basis.mT)
 
 

@@ -75,19 +75,21 @@ class Expansion:
         self._movable = ~model.pinned.any(0)
         self._ties = _Ties.of(model, prior) if prior else None
 
-    def __call__(self, design: Array, loadings: Array, u: Array, rng: np.random.Generator) -> Array:
+    def __call__(
+        self, design: Array, loadings: Array, tau: Array, rng: np.random.Generator
+    ) -> Array:
         """Updates `design` and `loadings` in place, and returns the precisions."""
         model, orbit = self._model, self._orbit(design, loadings)
-        priors = model.score_prior.at(u), model.kinds.prior.at(u)
+        priors = model.score_prior.at(tau), model.kinds.prior.at(tau)
         self._shear(orbit, *priors, rng)
         if self._unlike:
             self._rotate(orbit, *priors, rng)
-        logs, u = self._scale(orbit, *priors, u, rng)
-        factors = np.ones((len(u), 1, len(self._identity)))
+        logs, tau = self._scale(orbit, priors, tau, rng)
+        factors = np.ones((len(tau), 1, len(self._identity)))
         factors[:, 0, : model.latent] = np.exp(logs / 2)
         design[...] = design @ (orbit.forward * factors)
         loadings[...] = loadings @ (orbit.backward / factors)
-        return u
+        return tau
 
     def _orbit(self, design: Array, loadings: Array) -> _Orbit:
         model, identity = self._model, np.tile(self._identity, (len(design), 1, 1))
@@ -104,13 +106,13 @@ class Expansion:
         noise = rng.standard_normal((len(self._shears), *orbit.gram.shape[:2]))
         gram, backward = orbit.gram, orbit.backward.copy()
         for (k, allowed, coupled, padding), white in zip(self._shears, noise, strict=True):
-            column, tau = backward[:, None, :, k], score_prior[:, k, None]
+            column, score_tau = backward[:, None, :, k], score_prior[:, k, None]
             products = (column[:, None] @ orbit.squares)[:, :, 0] @ backward
             diagonal = (products[:, None, :, k] @ loading_prior)[:, 0]
             if orbit.pulls is not None:
                 products -= np.vecmat(column, orbit.pulls)
-            pull = (products * loading_prior).sum(1) - tau * gram[:, k]
-            precision = gram * tau[..., None]
+            pull = (products * loading_prior).sum(1) - score_tau * gram[:, k]
+            precision = gram * score_tau[..., None]
             precision.reshape(len(gram), -1)[:, :: len(allowed) + 1] += diagonal
             precision = precision * coupled + padding
             pull = pull + np.matvec(np.linalg.cholesky(precision), white)
@@ -153,16 +155,11 @@ class Expansion:
         orbit.move(total * units / units.mT, total * units.mT / units)
 
     def _scale(
-        self,
-        orbit: _Orbit,
-        score_prior: Array,
-        loading_prior: Array,
-        u: Array,
-        rng: np.random.Generator,
+        self, orbit: _Orbit, priors: tuple[Array, Array], tau: Array, rng: np.random.Generator
     ) -> tuple[Array, Array]:
         """For each score, a t by which to multiply it by exp(t / 2); and the precisions then."""
         latent, ties = self._model.latent, self._ties
-        loading_prior = loading_prior[..., :latent]
+        score_prior, loading_prior = priors[0], priors[1][..., :latent]
         a = score_prior * np.einsum("ckk->ck", orbit.gram)[:, :latent] / 2
         b = loading_prior * np.einsum("cgkk->cgk", orbit.squares)[..., :latent] / 2
         d = None
@@ -171,7 +168,7 @@ class Expansion:
         t, gain = _propose_scale(a, b.sum(1), (self._rows - self._counts.sum(0)) / 2, d, rng)
         t = np.where((gain > -rng.standard_exponential(t.shape)) & self._movable, t, 0)
         if ties is None:
-            return t, u
+            return t, tau
 
         # A precision that follows its scores or loadings takes their terms out of the density.
         a = (a * np.exp(t) * ties.loose_scores) @ ties.components
@@ -183,14 +180,14 @@ class Expansion:
         if ties.ridges.any():
             step = np.where(ties.ridges, rng.normal(0, _RIDGE_STEP, step.shape), step)
             gain = np.where(ties.ridges, 0, gain)
-        logs = np.log(u[:, ties.unknowns])
+        logs = np.log(tau[:, ties.unknowns])
         before, after = ties.prior.log_prior(np.stack([logs, logs + step @ ties.signs]))
         # Clipped, since one infinity would spoil every sum.
         gain += np.fmax(after - before, -1e300) @ np.abs(ties.signs).T
         step = np.where(gain > -rng.standard_exponential(step.shape), step, 0)
-        u = u.copy()
-        u[:, ties.unknowns] *= np.exp(step @ ties.signs)
-        return t + step @ ties.components.T, u
+        tau = tau.copy()
+        tau[:, ties.unknowns] *= np.exp(step @ ties.signs)
+        return t + step @ ties.components.T, tau
 
 
 def _round_robin(blocks: list[Array]) -> list[Array]:

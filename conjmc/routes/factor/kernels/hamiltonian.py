@@ -64,20 +64,21 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         self.bias = _BIAS_PER_ROW * model.table.rows
 
     def start(
-        self, loadings: Array, u: Array, scores: Array, target_accept: float
+        self, loadings: Array, tau: Array, scores: Array, target_accept: float
     ) -> HamiltonianState:
         """Trajectories are short until the state is `retuned`, which suits the search."""
         columns = np.full(self._model.free.shape, self._likelihood.rows / 4)
         tuning = Tuning(StepSize(0.3, target_accept), _MIN_STEPS, np.ones(1), columns)
-        return HamiltonianState(loadings, u, scores, self.log_likelihood(loadings, scores), tuning)
+        log_likelihood = self.log_likelihood(loadings, scores)
+        return HamiltonianState(loadings, tau, scores, log_likelihood, tuning)
 
     def log_mass(self, state: HamiltonianState) -> Array:
         """The scores' volume is that of a Gaussian with the curvature where they are."""
-        model, point = self._model, (state.loadings, state.u, state.scores)
+        model, point = self._model, (state.loadings, state.tau, state.scores)
         by_row, by_column = self._likelihood.curvatures(
             state.loadings, self._design(state.scores.mT), model.latent
         )
-        by_row += model.score_prior.at(state.u)[:, None, None] * np.eye(model.latent)
+        by_row += model.score_prior.at(state.tau)[:, None, None] * np.eye(model.latent)
         log_volume = -np.linalg.slogdet(by_row).logabsdet.sum(1) / 2
         return log_mass(model, self._prior, point, state.log_likelihood + log_volume, by_column)
 
@@ -99,17 +100,17 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
     def step(
         self, state: HamiltonianState, rng: np.random.Generator, tune: bool = False
     ) -> tuple[HamiltonianState, Info]:
-        model, u = self._model, state.u
+        model, tau = self._model, state.tau
         loadings, design, log_likelihood, tuning, info = self._hmc_step(state, rng, tune)
-        self._expand(design.mT, loadings, u, rng)
-        self._shift(loadings, u, rng)
-        self._reflect(design.mT, loadings, u, rng)
+        self._expand(design.mT, loadings, tau, rng)
+        self._shift(loadings, tau, rng)
+        self._reflect(design.mT, loadings, tau, rng)
         if model.pinned.any():
             log_likelihood = self._likelihood.log_likelihood(loadings, design)
         scores = design[:, : model.latent].mT
         if model.unknowns > 1:
-            u = self._prior.update(u, model.n_terms, model.squares(scores, loadings), rng)
-        return HamiltonianState(loadings, u, scores, log_likelihood, tuning), info
+            tau = self._prior.update(tau, model.n_terms, model.squares(scores, loadings), rng)
+        return HamiltonianState(loadings, tau, scores, log_likelihood, tuning), info
 
     def tuning_step(
         self, state: HamiltonianState, rng: np.random.Generator
@@ -128,7 +129,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
     ) -> tuple[Array, Array, Array, Tuning, Info]:
         """HMC given the precisions, on the scores and on the loadings less their prior means."""
         model, tuning, likelihood = self._model, state.tuning, self._likelihood
-        priors = model.loading_prior.at(state.u), model.score_prior.at(state.u)[..., None]
+        priors = model.loading_prior.at(state.tau), model.score_prior.at(state.tau)[..., None]
         centre, of_loadings, of_scores = (x.astype(np.float32) for x in (model.centre, *priors))
         buffer = self._design(state.scores.mT.astype(np.float32))
         last: Position = {}  # the last gradient of the trajectory
@@ -184,9 +185,9 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         rows = tuning.rows + weight * (np.mean(forces[1] ** 2) - priors[1].mean() - tuning.rows)
         return replace(tuning, rows=np.maximum(rows, 0), columns=columns, age=tuning.age + 1)
 
-    def _shift(self, loadings: Array, u: Array, rng: np.random.Generator) -> None:
+    def _shift(self, loadings: Array, tau: Array, rng: np.random.Generator) -> None:
         if self._shiftable.any():
-            prior = self._model.loading_prior.at(u)
+            prior = self._model.loading_prior.at(tau)
             precision = np.where(self._shiftable, self._by_item @ prior, np.inf)
             pull = self._by_item @ (prior * (self._model.centre - loadings))
             amounts = pull / precision + rng.standard_normal(pull.shape) / np.sqrt(precision)

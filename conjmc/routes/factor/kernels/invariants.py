@@ -12,8 +12,8 @@ from conjmc.routes.factor.kernels.model import FactorModel
 class Selection:
     """Evenly spaced picks from a model.
 
-    Each of the `columns` has one `far` from it, and `noise` has their places in u. `unrotated` are
-    the columns and components of some offsets, and of loadings that cannot be rescaled freely.
+    Each of the `columns` has one `far` from it, and `noise` has their places in tau. `unrotated`
+    are the columns and components of some offsets, and of loadings that cannot be rescaled freely.
     `scales` has sets of the priors' precisions, each with the ranks that are picked from it.
     """
 
@@ -42,36 +42,36 @@ class Selection:
             [(scales, _spaced(np.arange(len(scales)), most)) for scales in sets],
         )
 
-    def implied(self, loadings: Array, u: Array) -> dict[str, Array]:
+    def implied(self, loadings: Array, tau: Array) -> dict[str, Array]:
         """Each column's common variance, its covariance with the far one, and its noise."""
-        sd = self.model.score_prior.at(u)[:, None] ** -0.5
+        sd = self.model.score_prior.at(tau)[:, None] ** -0.5
         near, far = (loadings[:, at, : self.model.latent] * sd for at in (self.columns, self.far))
         return {
             "common_variance": np.vecdot(near, near),
             "covariance": np.vecdot(near, far),
-            "log_noise_precision": np.log(u[:, self.noise]),
+            "log_noise_precision": np.log(tau[:, self.noise]),
         }
 
-    def others(self, loadings: Array, u: Array) -> list[Array]:
+    def others(self, loadings: Array, tau: Array) -> list[Array]:
         """What can stick while those mix. The precisions are sorted, to lose their order."""
-        ranked = (np.log(np.sort(u[:, scales])[:, ranks]) for scales, ranks in self.scales)
+        ranked = (np.log(np.sort(tau[:, scales])[:, ranks]) for scales, ranks in self.scales)
         return [loadings[:, self.unrotated[0], self.unrotated[1]], *ranked]
 
 
-def profiles(model: FactorModel, loadings: Array, u: Array, columns: Array | slice) -> Array:
+def profiles(model: FactorModel, loadings: Array, tau: Array, columns: Array | slice) -> Array:
     """What could differ between two modes in these columns, as (draws, columns, quantities).
 
     They are the variance from each block of components, the covariance with an arbitrary sum of all
     columns, the noise, and the loadings that no rotation changes.
     """
     latent, noise = model.latent, model.noise
-    scaled = loadings[..., :latent] * model.score_prior.at(u)[:, None] ** -0.5
+    scaled = loadings[..., :latent] * model.score_prior.at(tau)[:, None] ** -0.5
     chosen = scaled[:, columns]
     return np.concatenate(
         [
             chosen**2 @ model.in_block,
             chosen @ (model.mixture @ scaled)[..., None],
-            np.log(u[:, noise.index[columns], None]),
+            np.log(tau[:, noise.index[columns], None]),
             loadings[:, columns][..., unrotated(model)],
         ],
         axis=-1,

@@ -23,14 +23,14 @@ def log_mass(
     `log_likelihood` includes the scores' log volume. `information` (chains, D) is the likelihood's
     curvature in a column's loading on a score of size 1.
     """
-    loadings, u, scores = point
-    of_scores, of_loadings = model.score_prior.at(u), model.loading_prior.at(u)
+    loadings, tau, scores = point
+    of_scores, of_loadings = model.score_prior.at(tau), model.loading_prior.at(tau)
     fixed = np.mean(model.table.fixed**2, axis=0)
-    sizes = np.hstack([1 / of_scores, np.tile(fixed, (len(u), 1))])
+    sizes = np.hstack([1 / of_scores, np.tile(fixed, (len(tau), 1))])
     curvature = of_loadings + information[..., None] * sizes[:, None]
     shrinkage = np.log(np.where(of_loadings > 0, of_loadings, 1) / curvature)
     twice = np.sum(
         shrinkage - of_loadings * (loadings - model.centre) ** 2, axis=(1, 2), where=model.free
     )
     twice += np.sum(model.table.rows * np.log(of_scores) - of_scores * np.sum(scores**2, 1), axis=1)
-    return np.asarray(log_likelihood + twice / 2 + prior.log_prior(np.log(u[:, 1:])).sum(1))
+    return np.asarray(log_likelihood + twice / 2 + prior.log_prior(np.log(tau[:, 1:])).sum(1))

@@ -15,14 +15,14 @@ _FEW_GROUPS = 8  # few enough to loop over
 
 @dataclass(frozen=True)
 class Precisions:
-    """Some precisions, `factor * u[index]`. u holds the unknown ones after u[0] = 1."""
+    """Some precisions, `factor * tau[index]`. tau holds the unknown ones after tau[0] = 1."""
 
     factor: Array
     index: Array
 
-    def at(self, u: Array) -> Array:
-        """For each row of u."""
-        return np.asarray(self.factor * u[:, self.index])
+    def at(self, tau: Array) -> Array:
+        """For each row of tau."""
+        return np.asarray(self.factor * tau[:, self.index])
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ class FactorModel:
         return np.asarray(counts)
 
     def squares(self, scores: Array, loadings: Array, cells: Array | None = None) -> Array:
-        """For each precision in u, the sum of squares that it multiplies; `cells` by column."""
+        """For each precision in tau, the sum of squares that it multiplies; `cells` by column."""
         cells = np.zeros(loadings.shape[:2]) if cells is None else cells
         of_scores = np.einsum("cnk,cnk->ck", scores, scores)
         return self.by_unknown(cells, of_scores, (loadings - self.centre) ** 2)
@@ -204,7 +204,7 @@ class FactorModel:
     def by_unknown(
         self, cells: Array, scores: Array, loadings: Array, scaled: bool = True
     ) -> Array:
-        """Sum what belongs to each precision in u, for each chain, times its factor if `scaled`."""
+        """Sum each chain's terms of each precision in tau, times its factor if `scaled`."""
         chains, sums = len(cells), np.zeros(len(cells) * self.unknowns)
         offsets = self.unknowns * np.arange(chains)[:, None]
         terms = (cells, self.noise), (scores, self.score_prior), (loadings, self.loading_prior)

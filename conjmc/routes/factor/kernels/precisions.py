@@ -13,9 +13,9 @@ _MIN_SHAPE = 5  # of a Gamma that is overrelaxed
 
 @dataclass(frozen=True)
 class NormalScales:
-    """The log density of log precisions whose scales, `u ** powers`, have truncated normal priors.
+    """The log density of log precisions with truncated normal priors on `tau ** powers`.
 
-    These are the usual priors, and PyMC's general form of them would take much of a sweep.
+    These are the usual priors of scales. PyMC's general form of them would take much of a sweep.
     """
 
     powers: Array
@@ -33,7 +33,7 @@ class NormalScales:
 
 @dataclass(frozen=True)
 class PrecisionPrior:
-    """Independent priors on u[1:]: Gamma(`shape`, `rate`), or else `log_density`, of log u.
+    """Independent priors on tau[1:]: Gamma(`shape`, `rate`), or else `log_density`, of log tau.
 
     `log_density` maps (..., unknowns - 1) to the same shape, and is None if all are Gammas.
     """
@@ -48,7 +48,7 @@ class PrecisionPrior:
         return self.log_density(logs)
 
     def only(self, unknowns: Array) -> "PrecisionPrior":
-        """The prior of these places in u."""
+        """The prior of these places in tau."""
         kept, whole = unknowns - 1, self.log_density
         log_density: Callable[[Array], Array] | None = None
         if isinstance(whole, NormalScales):
@@ -67,15 +67,15 @@ class PrecisionPrior:
             self.log_prior(logs) + (n_terms[1:] * logs - squares[:, 1:] * np.exp(logs)) / 2
         )
 
-    def update(self, u: Array, n_terms: Array, squares: Array, rng: np.random.Generator) -> Array:
+    def update(self, tau: Array, n_terms: Array, squares: Array, rng: np.random.Generator) -> Array:
         shape, rate = self.shape + n_terms[1:] / 2, self.rate + squares[:, 1:] / 2
-        updated = u.copy()
+        updated = tau.copy()
         if self.log_density is None:
             updated[:, 1:] = np.maximum(rng.standard_gamma(shape, rate.shape) / rate, 1e-300)
             return updated
         # A random-walk step, for where the prior matters, then a proposal from the likelihood
         # alone. That is made from both outcomes, so one call has all the densities.
-        now, bent = np.log(u[:, 1:]), np.maximum(shape, 0.5)
+        now, bent = np.log(tau[:, 1:]), np.maximum(shape, 0.5)
         rate = np.where(rate > 0, rate, 1)
         # Against a bound of the prior, the width is as little as 1 / shape.
         size = 2 / np.sqrt(bent) * np.maximum(np.sqrt(bent), 7) ** -(1.2 * rng.random(now.shape))

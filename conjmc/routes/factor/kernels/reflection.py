@@ -11,7 +11,7 @@ import numpy as np
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import FactorModel, grouped
 
-type LogLikelihood = Callable[[Array, Array, Array], Array]  # of the design, loadings and u
+type LogLikelihood = Callable[[Array, Array, Array], Array]  # of the design, loadings and tau
 
 
 class Reflection:
@@ -26,45 +26,43 @@ class Reflection:
             and not model.scalable[components].all()
         ]
 
-    def __call__(self, design: Array, loadings: Array, u: Array, rng: np.random.Generator) -> None:
-        model = self._model
+    def __call__(
+        self, design: Array, loadings: Array, tau: Array, rng: np.random.Generator
+    ) -> None:
+        model, point = self._model, (design, loadings, tau)
         if len(self._anchored):
             components = rng.choice(self._anchored, 1)
-            self._reflect(components, np.ones((len(u), 1, 1)), design, loadings, u, rng)
+            self._reflect(components, np.ones((len(tau), 1, 1)), point, rng)
         for components in self._sets:
             # The mirror that costs least is across the axis that the prior means pull on least.
             # The image has the same such axis, so the move is its own inverse. Noise breaks ties.
-            pull = model.loading_prior.at(u)[..., components] * model.centre[:, components]
+            pull = model.loading_prior.at(tau)[..., components] * model.centre[:, components]
             size = np.abs(pull).max((1, 2), keepdims=True)
             pull += 1e-3 * size * rng.standard_normal(pull.shape)
             axis = np.linalg.svd(loadings[..., components].mT @ pull)[0][..., -1:]
-            self._reflect(components, axis, design, loadings, u, rng)
+            self._reflect(components, axis, point, rng)
 
     def _reflect(
-        self,
-        components: Array,
-        axis: Array,
-        design: Array,
-        loadings: Array,
-        u: Array,
-        rng: np.random.Generator,
+        self, components: Array, axis: Array, point: tuple[Array, ...], rng: np.random.Generator
     ) -> None:
         """A step that may reverse `axis` (chains, components, 1) among these `components`."""
-        model, mirror = self._model, np.eye(len(components)) - 2 * axis @ axis.mT
+        (design, loadings, tau), model = point, self._model
+        mirror = np.eye(len(components)) - 2 * axis @ axis.mT
         new_design, new_loadings = design.copy(), loadings.copy()
         new_design[..., components] = design[..., components] @ mirror
         free, centre = model.free[:, components], model.centre[:, components]
         new_loadings[..., components] = np.where(free, loadings[..., components] @ mirror, centre)
+        score_tau = model.score_prior.at(tau)[:, None, components]
 
         def log_density(design: Array, loadings: Array) -> Array:
-            of_scores = model.score_prior.at(u)[:, None, components] * design[..., components] ** 2
-            of_loadings = model.loading_prior.at(u) * (loadings - model.centre) ** 2
+            of_scores = score_tau * design[..., components] ** 2
+            of_loadings = model.loading_prior.at(tau) * (loadings - model.centre) ** 2
             logp = -(of_scores.sum((1, 2)) + of_loadings[..., components].sum((1, 2))) / 2
             if model.pinned[:, components].any():
-                logp += self._log_likelihood(design, loadings, u)
+                logp += self._log_likelihood(design, loadings, tau)
             return np.asarray(logp)
 
         gain = log_density(new_design, new_loadings) - log_density(design, loadings)
         # Barker's rule. A jump that was always taken would be undone by every second sweep.
-        accepted = gain > rng.logistic(size=len(u))
+        accepted = gain > rng.logistic(size=len(tau))
         design[accepted], loadings[accepted] = new_design[accepted], new_loadings[accepted]

@@ -12,7 +12,7 @@ _PLAUSIBLE = 4  # prior standard deviations
 
 
 class Starts:
-    """Loadings (D, K + F) and precisions u for normal data. `table` may be compressed.
+    """Loadings (D, K + F) and precisions tau for normal data. `table` may be compressed.
 
     Offsets and covariates are fitted first, `within_prior` if so asked, and the components start
     from what those leave.
@@ -208,14 +208,14 @@ def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:
 
 
 def small_start(
-    model: FactorModel, u: Array, pivoted: bool, rng: np.random.Generator
+    model: FactorModel, tau: Array, pivoted: bool, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Loadings near their centres and scores, from which a Hamiltonian path finds its own way.
 
     If `pivoted`, each component leans on a random column, so that any group of them gets its turn.
     """
     loadings = model.centre + model.free * rng.normal(0, 0.3, model.free.shape)
-    table, sd = model.table, model.score_prior.at(u[None])[0] ** -0.5
+    table, sd = model.table, model.score_prior.at(tau[None])[0] ** -0.5
     scores = rng.standard_normal((len(table.values), model.latent))
     for k in range(model.latent if pivoted else 0):
         pivot = np.argmax(rng.random(len(loadings)) * model.used[:, k])

@@ -30,7 +30,7 @@ class FactorState(ChainState):
     """Loadings, precisions and scores. For normal data, the scores are of the compressed rows."""
 
     loadings: Array
-    u: Array
+    tau: Array
     scores: Array
 
 
@@ -79,49 +79,51 @@ class Sweep(FactorSweep[GibbsState]):
         matrices = len(table.counts) + columns + table.counts.size / _PRODUCTS_PER_ELEMENT
         self.work = int(table.values.size + width**2 * matrices)
 
-    def start(self, loadings: Array, u: Array, rng: np.random.Generator) -> GibbsState:
-        scores = self._given.scores(loadings, u, self.rows.noise(rng, len(u)))
-        return GibbsState(loadings, u, scores)
+    def start(self, loadings: Array, tau: Array, rng: np.random.Generator) -> GibbsState:
+        scores = self._given.scores(loadings, tau, self.rows.noise(rng, len(tau)))
+        return GibbsState(loadings, tau, scores)
 
     def log_mass(self, state: FactorState) -> Array:
-        scores, *fit = self._given.integrated(state.loadings, state.u)
-        return log_mass(self._model, self._prior, (state.loadings, state.u, scores), *fit)
+        scores, *fit = self._given.integrated(state.loadings, state.tau)
+        return log_mass(self._model, self._prior, (state.loadings, state.tau, scores), *fit)
 
     def thin(self, time: float) -> int:
         return max(count for least, count in _THINNING.items() if not time < least)
 
     def retuned(self, state: GibbsState, thin: int = 1) -> GibbsState:
-        weak = self._collapse.weak(state.weak, self._given, state.scores, state.loadings, state.u)
+        weak = self._collapse.weak(state.weak, self._given, state.scores, state.loadings, state.tau)
         overrelaxation = OVERRELAXATION if thin == 1 else _THINNED_OVERRELAXATION
         return dataclasses.replace(state, weak=weak, overrelaxation=overrelaxation)
 
     def step(self, state: GibbsState, rng: np.random.Generator) -> tuple[GibbsState, Info]:
-        model, given, last, u = self._model, self._given, state.loadings, state.u.copy()
-        terms, overrelaxation = given.score_terms(last, u), state.overrelaxation
+        model, given, last, tau = self._model, self._given, state.loadings, state.tau.copy()
+        terms, overrelaxation = given.score_terms(last, tau), state.overrelaxation
         by_row = overrelaxation * self._is_held
-        scores = given.scores_from(terms, self.rows.noise(rng, len(u)) * _fresh(by_row))
+        scores = given.scores_from(terms, self.rows.noise(rng, len(tau)) * _fresh(by_row))
         scores += by_row * (scores - state.scores)
         if state.weak.terms:
-            self._collapse.without_scores(state.weak, terms, (scores, last := last.copy(), u), rng)
+            last = last.copy()
+            self._collapse.without_scores(state.weak, terms, (scores, last, tau), rng)
 
         moments = given.moments(design := given.with_fixed(scores))
         noise = rng.normal(0, _fresh(overrelaxation), last.shape)
-        loadings = given.loadings_from(moments, u, noise)
+        loadings = given.loadings_from(moments, tau, noise)
         loadings += overrelaxation * (loadings - last)
         for panel in state.weak.panels:
-            self._collapse.without_loadings(panel, moments, loadings, u, rng)
+            self._collapse.without_loadings(panel, moments, loadings, tau, rng)
 
         cells = (
             given.residual_squares(design, loadings, moments) if model.noise.index.any() else None
         )
-        u = self._expand(design, loadings, u, rng)
-        self._reflect(design, loadings, u, rng)
+        tau = self._expand(design, loadings, tau, rng)
+        self._reflect(design, loadings, tau, rng)
         if cells is not None and model.pinned.any():  # only then can a mirror change the fit
             cells = given.residual_squares(design, loadings, given.moments(design))
         scores = design[..., : model.latent]
         if model.unknowns > 1:
-            u = self._prior.update(u, model.n_terms, model.squares(scores, loadings, cells), rng)
-        return GibbsState(loadings, u, scores, state.weak, overrelaxation), {}
+            squares = model.squares(scores, loadings, cells)
+            tau = self._prior.update(tau, model.n_terms, squares, rng)
+        return GibbsState(loadings, tau, scores, state.weak, overrelaxation), {}
 
 
 def _fresh(overrelaxation: Array | float) -> Array:

@@ -42,11 +42,11 @@ class FactorComponent:
         return {names[i] for i in np.flatnonzero(found[1:])}
 
     def variables(
-        self, loadings: Array, u: Array, scores: Array | None, rng: np.random.Generator
+        self, loadings: Array, tau: Array, scores: Array | None, rng: np.random.Generator
     ) -> dict[str, Array]:
         """The free variables at some draws; without `scores`, all but those that hold any."""
-        reading, places, count = self.reading, self.places, len(u)
-        scales = u ** (1 / places.exponents)
+        reading, places, count = self.reading, self.places, len(tau)
+        scales = tau ** (1 / places.exponents)
         draws = _scale_values(reading, scales[:, 1:])
         free = self.model.free
         factor, slot, power = (x[free] for x in places.multiplier)
@@ -67,14 +67,14 @@ class FactorComponent:
             draws[name] = values.reshape(count, *shape)
         return draws
 
-    def log_correction(self, u: Array, scores: Array) -> float:
+    def log_correction(self, tau: Array, scores: Array) -> float:
         """The sampler's log density less PyMC's, at one state, up to a constant.
 
         The sampler has log precisions, loadings with their multipliers in, a score for every row
         and component, and no element that no data bears on.
         """
         reading, places = self.reading, self.places
-        logs = np.log(u) / places.exponents
+        logs = np.log(tau) / places.exponents
         by_scale = _by_scale(reading, logs[None, 1:])
         correction = sum(x.sum() for name, x in by_scale.items() if name not in reading.logged)
         correction -= np.sum(places.multiplier.power * logs[places.multiplier.slot])
@@ -82,7 +82,7 @@ class FactorComponent:
             _, sd = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
             correction += np.sum(sd.power * logs[sd.slot])
         row, component = np.nonzero(places.scores == 0)
-        precision = self.model.score_prior.at(u[None])[0, component]
+        precision = self.model.score_prior.at(tau[None])[0, component]
         correction += np.sum(np.log(precision) - precision * scores[row, component] ** 2) / 2
         return float(correction)
 

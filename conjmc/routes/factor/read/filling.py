@@ -18,7 +18,7 @@ from conjmc.routes.factor.read.reading import Reading, Sd
 class Places:
     """Where the sampler's unknowns are among the model's slots; slot 0 where they are not there.
 
-    A loading is `multiplier` times its element, and u[i] is `x[i] ** exponents[i]`.
+    A loading is `multiplier` times its element, and tau[i] is `x[i] ** exponents[i]`.
     """
 
     scores: Array

@@ -115,11 +115,6 @@ def median_deviation(values: Array) -> Array:
     return np.asarray(1.4826 * np.median(np.abs(values - np.median(values))))
 
 
-def quartile_deviation(values: Array) -> Array:
-    """Return the interquartile range, scaled likewise."""
-    return np.asarray(np.ptp(np.quantile(values, [0.25, 0.75])) / 1.349)
-
-
 def robust_scale(values: Array, argument: str) -> Array:
     """Return the scaled median absolute deviation, or the standard deviation if ties zero it."""
     standard_deviation = np.sqrt(variance(values, argument))

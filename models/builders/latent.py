@@ -67,10 +67,6 @@ def supervised_pca(
         Either may have missing cells. Rows are matched by label if both have labels.
     n_components, noise, **options
         As in `ppca`.
-
-    Returns
-    -------
-    pymc.Model
     """
     return factor_model(read_views(x, y), _structure(n_components, 0, 0), noise, **options)
 
@@ -92,10 +88,6 @@ def pls(
         As in `supervised_pca`.
     n_private : int
         The length of ``z_x``, which does not reach `y`.
-
-    Returns
-    -------
-    pymc.Model
     """
     return factor_model(read_views(x, y), _structure(n_components, n_private, 0), noise, **options)
 
@@ -117,10 +109,6 @@ def cca(
         As in `supervised_pca`.
     n_private : int or pair of int
         The lengths of ``z_x`` and ``z_y``.
-
-    Returns
-    -------
-    pymc.Model
     """
     views, structure = read_views(x, y), _structure(n_components, *for_both_views(n_private))
     for view in views:

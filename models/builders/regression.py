@@ -147,7 +147,7 @@ def linear_regression(
     given |= {"intercept0": intercept0, "intercept_precision": intercept_precision}
     fit = LeastSquares(columns, outcomes, "w0" if w0 is None else "b", centred=fit_intercept)
     is_flat, rate = w0 is None and w_precision is None, None
-    if w_precision is None and w0 is None:
+    if is_flat:
         prior = fit.weight_prior()
         w0, w_precision, rate = prior.mean, prior.relative, prior.rate
     w0 = fit.weights if w0 is None else w0

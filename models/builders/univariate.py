@@ -158,7 +158,8 @@ def student_t(
     width = 3 if scale is None and defaults.median_deviation(values) else 1
     if width > 1:
         # The median deviation of three rows is their smaller gap, which can be tiny by chance.
-        sd = np.maximum(sd, defaults.quartile_deviation(values))
+        quartiles = np.quantile(values, [0.25, 0.75])
+        sd = np.maximum(sd, np.ptp(quartiles) / 1.349)  # their gap in a standard Normal
     if mu0 is None:
         defaults.require_rows(values, "mu0")
     default_sd = 100 * np.maximum(sd, np.ptp(values)) if mu0 is None else sd

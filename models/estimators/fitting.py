@@ -9,9 +9,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from conjmc.models.builders.blocks import Structure
 from conjmc.models.builders.factor_model import factor_model
-from conjmc.models.estimators.algebra import association
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.prediction import Slopes
 from conjmc.models.estimators.full.components import Components, summarise
@@ -92,15 +90,6 @@ def fit_factors(
         thinned = idata[group].to_dataset().isel(draw=slice(None, None, settings.stride))
         idata[group] = xr.DataTree(thinned.copy(deep=True))
     return model, idata
-
-
-def factor_components(columns: FactorDraws, stacking: Stacking, structure: Structure) -> Components:
-    """Return what the draws of a factor model imply."""
-    if len(stacking.widths) == 1:
-        return Components(columns, columns.predictive(), None, None)
-    x, y = (columns[view] for view in stacking.views)
-    correlations = association.canonical_correlations(x, y, structure.n_shared)
-    return Components(columns, columns.predictive(), x.slopes(y), correlations)
 
 
 def direct_effects(data: TrainingData, chosen: Specification, slopes: Array) -> Array:

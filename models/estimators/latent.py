@@ -16,7 +16,7 @@ from conjmc.data.containers import axis_labels
 from conjmc.data.labels import Coord
 from conjmc.models.builders.blocks import COLUMN_DIMS, VIEWS
 from conjmc.models.estimators import fitting, lazy
-from conjmc.models.estimators.algebra import rotation
+from conjmc.models.estimators.algebra import association, rotation
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import LinearPrediction
@@ -132,7 +132,7 @@ class LatentEstimator(ViewReader):
         if inputs := self._lazy_inputs(X, y):
             return lazy.by_blocks(partial(self._light().transform, return_std=return_std), inputs)
         table = self._table(X, y)
-        scores = self._scores[0 if table.shape[1] == self.n_features_in_ else -1]
+        scores = self._scores[self._which(table)]
         return (scores.mean(table), scores.std(table)) if return_std else scores.mean(table)
 
     def inverse_transform(self, X: Any) -> Any:
@@ -179,7 +179,7 @@ class LatentEstimator(ViewReader):
         if inputs := self._lazy_inputs(X, y):
             return lazy.by_blocks(self._light().score_samples, inputs)
         table = self._table(X, y)
-        return self._given(table).log_density(table)
+        return self._predictives[self._which(table)].log_density(table)
 
     def get_covariance(self) -> Array:
         """Return the posterior mean of the covariance of the columns of `X`."""
@@ -197,7 +197,6 @@ class LatentEstimator(ViewReader):
         ----------
         name : str
             Such as ``"components_"``, ``"coef_"``, ``"vip_"`` or ``"canonical_correlations_"``.
-        probability : float
 
         Returns
         -------
@@ -230,7 +229,13 @@ class LatentEstimator(ViewReader):
         return RequestedSizes(n_shared, n_private, sum(data.widths))
 
     def _factor_components(self) -> Components:
-        return fitting.factor_components(self._all_draws(), self._stacking, self._structure)
+        """Return what the draws of a factor model imply."""
+        columns = self._all_draws()
+        if len(self._stacking.views) == 1:
+            return Components(columns, columns.predictive())
+        x, y = (columns[view] for view in self._stacking.views)
+        correlations = association.canonical_correlations(x, y, self._structure.n_shared)
+        return Components(columns, columns.predictive(), x.slopes(y), correlations)
 
     def _take(self, found: Components) -> None:
         """Keep what no rotation of the loadings changes."""
@@ -335,9 +340,9 @@ class LatentEstimator(ViewReader):
             return self._stacking.read(self.idata_, self._structure.modelled)
         return replace(self._draws, loadings=self._draws.loadings * self._stacking.unit[:, None])
 
-    def _given(self, table: Array) -> Gaussian:
-        """Return the distribution of the columns of `X`, or of both views."""
-        return self._predictives[0 if table.shape[1] == self.n_features_in_ else -1]
+    def _which(self, table: Array) -> int:
+        """Return the place of `X`, or of both views, among `_predictives` and `_scores`."""
+        return 0 if table.shape[1] == self.n_features_in_ else -1
 
     def _to_impute(self, X: Any, y: Any) -> tuple[Array, Gaussian]:
         if self._lazy_inputs(X, y):
@@ -346,7 +351,7 @@ class LatentEstimator(ViewReader):
                 "as in `X.map_partitions(estimator.impute)`."
             )
         table = self._table(X, y)
-        return table, self._given(table)
+        return table, self._predictives[self._which(table)]
 
     def __dir__(self) -> list[str]:
         # scikit-learn reads all that is listed, to list it and to show it; that would make these.

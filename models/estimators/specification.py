@@ -53,14 +53,14 @@ def specify(
         )
     completions, stacking = rows.completions(rng), data.stacking
     views = [slice(0, widths[0]), slice(widths[0], None)][: len(widths)]
-    diagonal = False if noise in ("shared", "per_view") else None
+    may_be_diagonal = noise not in ("shared", "per_view")
     unscaled = stacking.unit[stacking.varying] ** -2
     n_targets = sum(widths[1:])
     may_be_full = noise in ("auto", "full") and n_targets <= _MOST_FULL_TARGETS
     if may_be_full:  # its components are scores of `X`
         request = replace(request, most_shared=min(request.most_shared, widths[0]))
     stats = rows.stats(completions)
-    choice = choose(stats, views, request, diagonal, unscaled, may_be_full)
+    choice = choose(stats, views, request, may_be_diagonal, unscaled, may_be_full)
     structure = choice.structure
     structure.check_fits(data.n_rows, sum(widths))
 

@@ -31,10 +31,6 @@ class ModelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
             where it lies; `CategoricalPCA` does not take it.
         y : array_like, shape (N,) or (N, T)
             The second view, which may have missing cells too. An estimator of one view ignores it.
-
-        Returns
-        -------
-        self
         """
         self._check_parameters()
         try:

@@ -42,9 +42,8 @@ def in_row_order(
     """Return `floats`, which were read from `values`, row for row with the `n_rows` of `other`."""
     if len(floats) != n_rows:
         raise ValueError(f"`{name}` has {len(floats)} rows, but `{other_name}` has {n_rows}.")
-    return taken(
-        floats, row_order(name, axis_labels(values, 0), other_name, axis_labels(other, 0)), 0
-    )
+    order = row_order(name, axis_labels(values, 0), other_name, axis_labels(other, 0))
+    return taken(floats, order, 0)
 
 
 def column_labels(

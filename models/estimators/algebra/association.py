@@ -24,10 +24,8 @@ def canonical_directions(x_reliability: Array, y_reliability: Array) -> tuple[Ar
     left, _, right = np.linalg.svd(x_root @ y_root)
     x_rows, y_rows = np.linalg.solve(x_root, left).T, np.linalg.solve(y_root, right.T).T
     signs = np.where(np.diag(x_rows + y_rows) < 0, -1, 1)[:, None]
-    x_rows, y_rows = (
-        signs * r / np.linalg.norm(r, axis=1, keepdims=True) for r in (x_rows, y_rows)
-    )
-    return x_rows, y_rows
+    x_norms, y_norms = (np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x_rows, y_rows))
+    return signs * x_rows / x_norms, signs * y_rows / y_norms
 
 
 def importance(x_loadings: Array, y_loadings: Array) -> Array:

@@ -47,10 +47,8 @@ def groups(missing: Array, depth: int | None = None) -> Iterator[GapGroup]:
     by_row = counts[which]
     for count in np.unique(counts[counts > 0]).tolist():
         places, has_count = np.flatnonzero(by_row == count), counts == count
-        patterns, numbers = (
-            np.nonzero(masks[has_count])[1].reshape(-1, count),
-            np.cumsum(has_count) - 1,
-        )
+        patterns = np.nonzero(masks[has_count])[1].reshape(-1, count)
+        numbers = np.cumsum(has_count) - 1
         step = max(limits.CHUNK_STACK // (count * min(count, depth or count)), 1)
         for span in spans(len(places), step):
             numbered = numbers[which[places[span]]]  # they ascend, as the rows are sorted

@@ -45,19 +45,16 @@ def choose_rank(
     if len(codes) > _MOST_ROWS:
         codes = rng.choice(codes, _MOST_ROWS, replace=False)
     evidence = _Evidence(codes, sizes, (offset_scale, loading_scale), rng)
+    # The largest column can share only the others' contrasts.
+    most = int(np.clip(sum(sizes) - len(sizes) - (max(sizes) - 1), 1, _MOST_COMPONENTS))
     fit, last = evidence.start(), -np.inf
-    for rank in range(_most(sizes)):
+    for rank in range(most):
         fit = evidence.extended(fit)
         evidence.maximise(fit)
         if (bound := evidence.bound(fit)) < last + _LEAST_GAIN * len(codes):
             return rank
         last = bound
-    return _most(sizes)
-
-
-def _most(sizes: Sequence[int]) -> int:
-    """Return the most components: the largest column can share only the others' contrasts."""
-    return int(np.clip(sum(sizes) - len(sizes) - (max(sizes) - 1), 1, _MOST_COMPONENTS))
+    return most
 
 
 class _Evidence:

@@ -67,11 +67,6 @@ class SoftmaxDraws:
         levels = np.arange(len(self.column_of_level))
         return scipy.sparse.csr_array((np.ones(len(levels)), (self.column_of_level, levels)))
 
-    def indicators(self, codes: Codes) -> Array:
-        """Return the one-hot form of rows of codes, of shape (level, row)."""
-        level_codes = np.concatenate([np.arange(run.stop - run.start) for run in self.runs])
-        return np.asarray(codes.T[self.column_of_level] == level_codes[:, None], dtype=float)
-
 
 @dataclass(frozen=True)
 class _AtPoints:
@@ -88,12 +83,14 @@ class _Cells:
     """A few rows' observed cells."""
 
     given: SoftmaxDraws
-    chosen: Array  # (level, row)
+    chosen: Array  # (level, row), one-hot
     seen: Array  # (column, row)
 
     @classmethod
     def of(cls, given: SoftmaxDraws, codes: Codes) -> "_Cells":
-        return cls(given, given.indicators(codes), (codes.T != GAP).astype(float))
+        level_codes = np.concatenate([np.arange(run.stop - run.start) for run in given.runs])
+        chosen = codes.T[given.column_of_level] == level_codes[:, None]
+        return cls(given, chosen.astype(float), (codes.T != GAP).astype(float))
 
     def at(self, scores: Array, loadings: Array, offsets: Array) -> _AtPoints:
         """Evaluate the rows; `log_joint` lacks the constant of the scores' prior."""
@@ -231,9 +228,8 @@ def mean_log_likelihood(given: SoftmaxDraws, codes: Codes) -> float:
     n_draws = min(len(given.offsets), _STAGES[0])
 
     def total(chunk: slice) -> float:
-        evaluations = _evaluations(
-            given, distinct[chunk], _modes(given, distinct[chunk]), 0, n_draws
-        )
+        rows = distinct[chunk]
+        evaluations = _evaluations(given, rows, _modes(given, rows), 0, n_draws)
         return float(sum(counts[chunk] @ _log_sum(log_weights) for _, log_weights in evaluations))
 
     return sum(in_chunks(total, _chunks(given, len(distinct), _POINTS))) / n_draws

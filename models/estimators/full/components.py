@@ -31,8 +31,8 @@ class Components:
 
     columns: FactorDraws
     predictive: Gaussian
-    slopes: Slopes | None
-    correlations: Array | None
+    slopes: Slopes | None = None
+    correlations: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def summarise(
     found = {name: np.concatenate(parts) for name, parts in draws.items()}
     columns = FactorDraws(found["loadings"], found["offset"], np.sqrt(found["noise"]))
     if not n_targets:
-        return Components(columns, pool.predictive(posterior, None), None, None)
+        return Components(columns, pool.predictive(posterior, None))
     right = found["right"] if posterior.rank else np.eye(n_targets)
     slopes = Slopes(found["left"], right, found["level"], found["residual"], np.zeros(width))
     predictive = pool.predictive(posterior, slopes)
@@ -152,11 +152,8 @@ def _of_batch(
         in_view = _loadings(
             root, root.mT @ canonical, root.mT @ axes[1].weights, correlations, axes[1]
         )
-        start = structure.private(1).start
-        loadings[:, width:, :n_canonical] = in_view[..., :n_canonical]
-        loadings[:, width:, start : start + in_view.shape[2] - n_canonical] = in_view[
-            ..., n_canonical:
-        ]
+        private = structure.private(1).start + np.arange(in_view.shape[2] - n_canonical)
+        loadings[:, width:, np.r_[:n_canonical, private]] = in_view
         offset = np.hstack([offset, level + (offset[:, None] @ drawn.left @ drawn.right)[:, 0]])
         variance = np.hstack([variance, np.sum(root**2, axis=2)])
         pool.add_noise(noise_root)

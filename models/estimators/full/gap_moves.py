@@ -121,7 +121,5 @@ class GapMoves:
             root = np.linalg.cholesky(gram[seen[:, None], seen])
             leverage = np.linalg.norm(solve_triangular(root, design[rows[:, None], seen].T), 2) ** 2
             found += [(leverage, rows, columns)] * bool(leverage > _HIGH_LEVERAGE)
-        return [
-            block[1:]
-            for block in sorted(found, key=lambda block: -block[0])[: 4 * _COLLAPSED_MOVES]
-        ]
+        found.sort(key=lambda block: -block[0])
+        return [block[1:] for block in found[: 4 * _COLLAPSED_MOVES]]

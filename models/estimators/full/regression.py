@@ -17,6 +17,7 @@ from conjmc.models.estimators.full.covariance import (
     InverseWishart,
     Scatter,
     bartlett,
+    inverse_root,
     most_evidence,
 )
 from conjmc.numerics.arrays import Array
@@ -125,10 +126,8 @@ class Ridge:
     def whitened_fit(self, scatter: Scatter) -> tuple[Array, Array]:
         """Return the slopes on the axes of `x`, of `y` in units of its noise, and those units."""
         logs = np.full((len(scatter.values), 1), self.log_variance)
-        whitener = solve_triangular(
-            self._root(residual_scatter(scatter, logs)[:, 0]), _identity(scatter)
-        )
-        whitener = whitener.mT * np.sqrt(self.prior.dof + scatter.dof)
+        root = self._root(residual_scatter(scatter, logs)[:, 0])
+        whitener = inverse_root(root) * np.sqrt(self.prior.dof + scatter.dof)
         return _gain(scatter, logs)[..., None] * scatter.cross @ whitener, whitener
 
     def independent(self, scatter: Scatter, log_variances: Array, rng: np.random.Generator) -> Draw:

@@ -18,6 +18,7 @@ from conjmc.mcmc.convergence import (
 )
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
+from conjmc.models.estimators.algebra.prediction import evenly_spaced
 from conjmc.models.estimators.full.covariance import InverseWishart, Scatter, bartlett
 from conjmc.models.estimators.full.directions import count_strong, with_noise_refitted
 from conjmc.models.estimators.full.gap_moves import FullDraws, GapMoves
@@ -112,17 +113,15 @@ class FullPosterior:
         Given the columns' `names`, it checks that a chain has converged.
         """
         width = self.completions.shape[2]
-        size = max(
-            limits.CHUNK_STACK // (width * min(width, 100) + (width - self.rows.width) ** 2), 1
-        )
+        per_draw = width * min(width, 100) + (width - self.rows.width) ** 2
+        size = max(limits.CHUNK_STACK // per_draw, 1)
         if self.draws_gaps or self.n_strong:
             sweeps = self._chain(settings, rng, names)
             yield from map(_stacked, itertools.batched(sweeps, -(-size // settings.chains)))
             return
         total, ridge = settings.kept * settings.chains, self.ridge
-        for filled, share in zip(
-            self.completions, np.array_split(range(total), len(self.completions)), strict=True
-        ):
+        shares = np.array_split(range(total), len(self.completions))
+        for filled, share in zip(self.completions, shares, strict=True):
             x, labelled = self.rows.scatters(filled[None])
             logs = ridge.log_variances(labelled, len(share), rng) if ridge else share
             for span in spans(len(share), size):
@@ -181,10 +180,8 @@ class FullPosterior:
     @property
     def _work(self) -> int:
         """About how much arithmetic one sweep of a chain takes."""
-        (n_gappy, width), n_targets = (
-            self.rows.gappy.shape,
-            self.completions.shape[2] - self.rows.width,
-        )
+        n_gappy, width = self.rows.gappy.shape
+        n_targets = width - self.rows.width
         depth = min(self.rows.width, self.rows.n_labelled)
         gaps = (n_gappy + 4 * width) * width**2 if self.draws_gaps else 0
         return int(gaps + n_targets**2 * (n_targets + depth) // 8 + 100 * depth * self.n_strong)
@@ -215,10 +212,10 @@ class _Sweep(Kernel[_State]):
             x, labelled = posterior.rows.scatters(self._redraw(state.parameters, rng))
         if ridge and not ridge.rank:
             drawn = ridge.independent(labelled, ridge.log_variances(labelled, chains, rng), rng)
+        elif ridge and drawn:
+            drawn = ridge.step(labelled, drawn, rng)
         elif ridge:
-            drawn = (
-                ridge.step(labelled, drawn, rng) if drawn else ridge.start(labelled, chains, rng)
-            )
+            drawn = ridge.start(labelled, chains, rng)
         batch = DrawBatch(chains, x, labelled, drawn)
         if not self._redraw:
             return _State(batch), {}
@@ -231,10 +228,9 @@ def intercepts(batch: DrawBatch, rng: np.random.Generator) -> Array:
     assert drawn is not None
     noise = rng.standard_normal((batch.count, drawn.right.shape[2], 1))
     noise = drawn.scatter_root @ solve_triangular(drawn.triangle.mT, noise, lower=False)
-    fitted = scatter.mean[:, None, : scatter.width] @ drawn.left @ drawn.right
-    return np.asarray(
-        scatter.mean[:, scatter.width :] - fitted[:, 0] + noise[..., 0] / np.sqrt(scatter.count)
-    )
+    x_mean, y_mean = np.hsplit(scatter.mean, [scatter.width])
+    fitted = x_mean[:, None] @ drawn.left @ drawn.right
+    return np.asarray(y_mean - fitted[:, 0] + noise[..., 0] / np.sqrt(scatter.count))
 
 
 def _stacked(sweeps: Sequence[DrawBatch]) -> DrawBatch:
@@ -260,8 +256,7 @@ class _Monitor:
         rows, self._posterior = posterior.rows, posterior
         counts, width = np.isnan(rows.gappy).sum(axis=0), rows.width
         by_gaps = np.argsort(-counts[:width], kind="stable")[:_MONITORED]
-        spaced = np.linspace(0, width - 1, min(_MONITORED, width)).astype(int)
-        self._columns = by_gaps if counts[:width].any() else spaced
+        self._columns = by_gaps if counts[:width].any() else evenly_spaced(width, _MONITORED)
         n_targets = len(counts) - width
         self._targets = np.linspace(0, n_targets - 1, len(self._columns)).astype(int)
         names = names or [""] * len(counts)

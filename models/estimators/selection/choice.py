@@ -63,17 +63,17 @@ def choose(
     stats: RowStats,
     views: Sequence[slice],
     request: RequestedSizes,
-    diagonal: bool | None,
+    may_be_diagonal: bool,
     unscaled: Array,
     may_be_full: bool,
 ) -> Choice:
     """Choose the sizes, and test the factor model that has them.
 
-    `diagonal` and `unscaled` are as in `best_spectrum`. If the noise `may_be_full`, what `y` has
-    to itself is no reason for more shared components.
+    `unscaled` is as in `best_spectrum`. If the noise `may_be_full`, what `y` has to itself
+    is no reason for more shared components.
     """
     dof = stats.count - 1
-    spectra = [best_spectrum(stats.root[:, v], dof, diagonal, unscaled[v]) for v in views]
+    spectra = [best_spectrum(stats.root[:, v], dof, may_be_diagonal, unscaled[v]) for v in views]
     ranks = [spectrum.rank for spectrum in spectra]
     n_correlated, is_separated = 0, False
     if len(views) > 1:

@@ -104,14 +104,14 @@ class Spectrum:
         return Spectrum(self.root, self.dof, noise, is_diagonal=True, is_fitted=True)
 
 
-def best_spectrum(root: Array, dof: float, diagonal: bool | None, unscaled: Array) -> Spectrum:
-    """Return the noise levels of most evidence: equal, `diagonal`, or with None either.
+def best_spectrum(root: Array, dof: float, may_be_diagonal: bool, unscaled: Array) -> Spectrum:
+    """Return the noise levels of most evidence: equal ones, unless they `may_be_diagonal`.
 
     `unscaled` are those of noise that was equal before the columns were standardised.
     """
     width = root.shape[1]
     equal = Spectrum(root, dof, np.ones(width))
-    if diagonal is False or width == 1:
+    if not may_be_diagonal or width == 1:
         return equal
     candidates = [equal, _with_fitted_noise(equal)]
     if np.ptp(unscaled):

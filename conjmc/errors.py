@@ -1,7 +1,7 @@
 """Errors, and the refusals that say why a route cannot take a model."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 FAILURES = (ValueError, IndexError, AssertionError)  # of ops, on values that do not suit them
@@ -63,6 +63,11 @@ class Refused(Exception):
     @staticmethod
     def of(refusal: Refusal) -> "Refused":
         return Refused(refusal.variables, refusal.reason, refusal.remedy, refusal.kind)
+
+
+def numerical_refusal(names: Collection[str], reason: str, remedy: str = "") -> Refused:
+    """`reason` has `{}` where the names go."""
+    return Refused(names, reason.format(quoted(names)), remedy, Kind.NUMERICAL)
 
 
 def quoted(names: Iterable[str], most: int = 6) -> str:

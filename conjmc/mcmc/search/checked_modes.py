@@ -8,11 +8,10 @@ from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import quoted
+from conjmc.errors import numerical_refusal, quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
 from conjmc.mcmc.search.multistart import SEARCHES, SearchResult, scattered, search
-from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
 

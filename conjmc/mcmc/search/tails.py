@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import ImproperError, quoted
+from conjmc.errors import ImproperError, numerical_refusal, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.model import Variable
 from conjmc.mcmc.search.modes import Mode
-from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.numerics.arrays import Array
 
 _STEPS = np.sinh(np.concatenate([np.arange(0.25, 8, 0.5), np.geomspace(9, 140, 8)]))

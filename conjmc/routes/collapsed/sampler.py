@@ -7,12 +7,11 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
-from conjmc.errors import quoted
+from conjmc.errors import numerical_refusal, quoted
 from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.independence import Independence, Weights
 from conjmc.mcmc.search.multistart import SearchResult
-from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.adaptation import adapt

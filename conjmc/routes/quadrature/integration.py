@@ -8,9 +8,9 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.remainder import Case, Marginalised
+from conjmc.errors import numerical_refusal
 from conjmc.mcmc.search.modes import Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
-from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.numerics.arrays import Array
 from conjmc.routes.quadrature.grid import Grid, OverBudget, ball, fill, to_points, to_stretched
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.mcmc.search.refusal import numerical_refusal
+from conjmc.errors import numerical_refusal
 from conjmc.mcmc.stream import Chunk, Request, by_chain, lengths
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.quadrature.grid import Grid, to_points

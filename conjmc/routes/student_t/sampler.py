@@ -9,13 +9,12 @@ import numpy as np
 from conjmc import limits
 from conjmc.eliminate import guard
 from conjmc.eliminate.marginal import Marginal
-from conjmc.errors import quoted
+from conjmc.errors import numerical_refusal, quoted
 from conjmc.mcmc.convergence import Quantity, autocorrelation_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.naming import Names
 from conjmc.mcmc.progress import progress
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
-from conjmc.mcmc.search.refusal import numerical_refusal
 from conjmc.mcmc.stream import Chunk, Request, Stream
 from conjmc.mcmc.trials import SWEEPS, most_disputed, search
 from conjmc.numerics.arrays import Array, Shape

@@ -40,6 +40,7 @@ CALLS = {
     "linear_regression_origin": (lambda: models.linear_regression(X["dose"], Y, False), CURVE),
     "curve_fit": (lambda: models.curve_fit(X["dose"], Y, 2), CURVE),
     "curve_fit_given_alpha": (lambda: models.curve_fit(X["dose"], Y, 2, alpha=0.1), CURVE),
+    "curve_fit_constant_x": (lambda: models.curve_fit(np.full(6, 2.0), Y, 2), CURVE),
     "curve_fit_basis": (lambda: models.curve_fit(X["dose"], Y, basis=waves, beta=4), CURVE),
     "dirichlet_categorical": (lambda: models.dirichlet_categorical([1, 2, 5]), {"y": [5, 2]}),
 }

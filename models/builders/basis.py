@@ -10,7 +10,6 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.graph.op import Op
 
-from conjmc.models.builders import defaults
 from conjmc.models.inputs.arrays import as_complete, as_scalar, require_counts
 from conjmc.numerics.arrays import Array
 
@@ -49,8 +48,8 @@ def legendre(x: Array, n_terms: int) -> tuple[Basis, Array]:
     Also returns their coefficients on ``1, x, x**2, ...``, a column for each.
     """
     low, high = (x.min(), x.max()) if n_terms > 1 else (np.float64(-1), np.float64(1))
-    if low == high:
-        raise defaults.needs_prior("`x` does not vary", "alpha")
+    if low == high:  # its size is then the only unit that `x` has
+        low, high = low - (abs(low) or 1), high + (abs(high) or 1)
     norms = np.sqrt(2 * np.arange(n_terms) + 1.0)
 
     def basis(x: pt.TensorVariable) -> pt.TensorVariable:

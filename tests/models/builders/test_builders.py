@@ -433,7 +433,6 @@ REFUSALS = {
     "indexes": lambda: models.linear_regression(FRAME, pd.Series(Y, index=range(1, 13))),
     "needs `fit_intercept": lambda: models.linear_regression(X, Y, False, intercept0=0),
     "`degree` must be whole": lambda: models.curve_fit(T, Y, 1.5),
-    "`x` does not vary.*`alpha`": lambda: models.curve_fit(np.ones(12), Y, 2),
     "`y` does not vary.*`w_precision`": lambda: models.linear_regression(X[:2], [1, 1]),
     "Pass `degree`": lambda: models.curve_fit(T, Y),
     "must have shape \\(12, terms": lambda: models.curve_fit(T, Y, basis=np.sin),

@@ -201,7 +201,7 @@ class Planner:
         # By component: the refusals of `match`, and those of `check`.
         mismatches, failures = (defaultdict[Set[str], list[Refusal]](list) for _ in range(2))
         for route in routes():
-            offers = unsolved
+            offers, taken = unsolved, set[str]()
             if route.is_joint:
                 offers = [self._component(set[str]().union(*(x.names for x in unsolved)))]
             for component in offers:
@@ -211,12 +211,13 @@ class Planner:
                         if is_checked:
                             _check(part)
                         parts.append(part)
-                        unsolved = [x for x in unsolved if not x.names <= part.names]
+                        taken |= part.names
                 except Refused as refused:
                     (failures if part else mismatches)[component.names].append(refused.refusal)
                     is_near = refused.refusal.kind is not Kind.NOT_CONJUGATE
                     if is_near and route.route == self._context.demanded:
                         denial = refused.refusal if part else denial or refused.refusal
+            unsolved = [x for x in unsolved if not x.names <= taken]
         causes = [refusal for refusals in failures.values() for refusal in refusals]
         for names, refusals in mismatches.items():
             sampler = next((x for x in parts if x.is_sampler and x.names & names), None)

@@ -11,7 +11,7 @@ from conjmc import limits
 from conjmc.eliminate.heavy_tails import marginalise_regression
 from conjmc.eliminate.remainder import Marginalised, marginalise
 from conjmc.eliminate.splitting import split_hurdles
-from conjmc.errors import ImproperError, Kind, Refusal, Refused, quoted
+from conjmc.errors import ImproperError, Refusal, Refused, numerical_refusal
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
@@ -142,8 +142,7 @@ class Component:
 
 
 def singular(names: Set[str]) -> Refused:
-    reason = f"The posterior of {quoted(names)} is too near to singular"
-    return Refused(names, reason, kind=Kind.NUMERICAL)
+    return numerical_refusal(names, "The posterior of {} is too near to singular")
 
 
 def _needed(graph: ModelGraph) -> set[str]:

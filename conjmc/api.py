@@ -18,6 +18,7 @@ from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.mcmc.memory import fitted_to_memory
 from conjmc.options import check_counts, check_target_accept, generator, needing_pymc
 from conjmc.plan import Plan, Planner, make_plan, routes
+from conjmc.results.evidence import evidence_of
 from conjmc.results.explanation import Explanation, explain_plan
 from conjmc.results.posterior import Posterior, solve
 from conjmc.results.shared_model import SharedModel
@@ -165,16 +166,20 @@ def _load(path: str, model: Any) -> Posterior:
     return Posterior(shared, storage.load(path, shared.updatable))
 
 
-def log_evidence(model: Any = None) -> float:
+def log_evidence(model: Any = None, *, random_seed: Any = 0) -> float:
     """log p(data), with every constant.
+
+    For a model that conjmc samples, it is a Monte Carlo estimate that holds to 0.05, which
+    `random_seed` seeds. `compare` also gives its error.
 
     Raises
     ------
     ValueError
-        If a prior or a likelihood is not known to be normalised, or the model needs a sampler
-        (`NotConjugateError`).
+        If a prior or a likelihood is not known to be normalised.
+    NotConjugateError
+        If the model's route gives no evidence, or none that holds to 0.05.
     """
-    return posterior(model).log_evidence
+    return evidence_of(read_model(model_in_context(model)), generator(random_seed)).value
 
 
 def _sample(

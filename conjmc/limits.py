@@ -33,6 +33,7 @@ CASE_WORK_PER_INPUT = 30  # each value reads the data anew
 QUADRATURE_TOLERANCE = 1e-4
 # Half a second of nodes, but enough for three dimensions, and no more than fit in memory.
 QUADRATURE_WORK, MIN_QUADRATURE_NODES, MAX_QUADRATURE_NODES = 5e8, 30_000, 300_000
+MAX_EVIDENCE_ERROR = 0.0125  # of a Monte Carlo log evidence, which holds to four times as much
 MAX_QUADRATURE_MODES = 48  # each may need a grid of its own
 MAX_PROPOSALS_PER_DRAW = 50  # more rejections mean that the grid missed a feature
 MIN_PROPOSAL_EFFICIENCY = 0.03  # below it, the collapsed sampler sticks

@@ -27,7 +27,9 @@ from conjmc.results.decisions.difference import uplift
 from conjmc.results.decisions.elements import Elements
 from conjmc.results.decisions.ranking import best
 from conjmc.results.distributions import Distributions
+from conjmc.results.evidence import no_evidence
 from conjmc.results.labelled import LabelledVectors, over_labels
+from conjmc.results.observations import Observations
 from conjmc.results.prior_support import why_prior_is_cut_off
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import stored_names, to_tree
@@ -101,9 +103,9 @@ class Posterior:
             values that are invalid for a child.
         """
         if self._statistics and self._statistics.discounted:
-            raise ValueError("there is no evidence: `discount` has forgotten part of the data")
+            raise no_evidence("`discount` has forgotten part of the data")
         if reason := why_unnormalised(self._graph) or self._why_cut_off:
-            raise ValueError(f"there is no evidence: {reason}")
+            raise no_evidence(reason)
         integrals = sum(quadrature.log_evidence for quadrature in self._plan.quadratures)
         constant = self._solved[1] - self._graph.carried.log_normalizer
         return float(self._plan.closed_form.log_evidence + integrals + constant)
@@ -369,6 +371,11 @@ def solve(model: SharedModel) -> Posterior:
     post = Posterior(model)
     _ = post._solved
     return post
+
+
+def observations_of(post: Posterior) -> Observations | None:
+    """None if it holds statistics of its data in place of the values."""
+    return None if post._statistics else Observations.of(post._graph)
 
 
 def _unpickled(model: SharedModel, fields: dict[str, Any] | None, origin: str) -> Posterior:

@@ -6,7 +6,8 @@ from typing import ClassVar, Protocol, Self
 
 import numpy as np
 
-from conjmc.errors import Refusal
+from conjmc.errors import Kind, Refusal, Refused, quoted
+from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
@@ -54,6 +55,16 @@ class Part(Protocol):
     @abstractmethod
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         """Warm up, and return the draws of the free variables, to be made as they are taken."""
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        """The log integral of the component's joint density, with every constant.
+
+        It is called after `check`, and only if the densities are normalised. Raise `Refused` for
+        an error above `limits.MAX_EVIDENCE_ERROR`, as `mcmc.importance.log_mean_weight` does.
+        """
+        names = {variable.name for variable in self.component.graph.free}
+        reason = f"The sampler of {quoted(names) or 'this model'} gives no estimate of it"
+        raise Refused(names, reason, kind=Kind.UNSUPPORTED)
 
     @property
     def names(self) -> Set[str]:

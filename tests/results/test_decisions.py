@@ -421,6 +421,17 @@ def test_an_exchangeable_model_does_not_vouch_for_two_others():
         compare({"a": level(), "b": line(), "c": line(Y[::-1])})
 
 
+def test_posteriors_are_compared_too():
+    expected = compare({"level": level(), "line": line()})
+    assert compare({"level": conjmc.posterior(level()), "line": line()}).equals(expected)
+    assert not expected.error.any()
+    with pytest.raises(ValueError, match="20 against 19"):
+        compare({"all": conjmc.posterior(level()), "fewer": conjmc.posterior(level(Y[1:]))})
+    updated = conjmc.posterior(level(Y[:5])).update({"level": Y[5:]})
+    with pytest.warns(UserWarning, match="`level`, so conjmc cannot check"):
+        assert_allclose(compare({"level": updated, "line": line()}), expected)
+
+
 def test_errors_name_the_model():
     flat = model_of(lambda: pm.Normal("y", pm.Flat("m"), observed=Y))
     with pytest.raises(ValueError, match=r"model `flat`.*improper"):
@@ -429,7 +440,7 @@ def test_errors_name_the_model():
     with pytest.raises(conjmc.NotConjugateError, match="model `hard`"):
         compare({"level": level(), "hard": hard})
     with pytest.raises(TypeError, match="`post` must be a PyMC model"):
-        compare({"post": conjmc.posterior(level())})
+        compare({"post": conjmc.explain(level())})
     with pytest.raises(TypeError, match="dict"):
         compare([level()])
     with pytest.raises(ValueError, match="empty"):

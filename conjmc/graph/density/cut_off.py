@@ -23,7 +23,7 @@ from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, spans
 
 _MOST_SHARE = 1e-4
-_DRAWS, _EXTREMES = 2**15, 40
+_DRAWS, _FEWEST_DRAWS, _EXTREMES = 2**15, 256, 40
 _MOST_DRAWN = 64  # elements of a variable
 _TINY = 1e-100
 
@@ -44,7 +44,8 @@ def why_cut_off(
     for variable in reversed(graph.free):
         if variable.name in drawn:
             drawn |= {name for name in variable.parents if point[name].size <= _MOST_DRAWN}
-    count = _DRAWS
+    size = sum(point[name].size for name in drawn)
+    count = int(np.clip(limits.CHUNK_FORWARD // max(size, 1), _FEWEST_DRAWS, _DRAWS))
     if draw_carried:
         draws |= draw_carried(drawn & graph.carried.names, count)
     for variable in graph.variables.values():
@@ -134,7 +135,7 @@ class _Condition:
             order = np.hstack([x.reshape(count, -1) for x in self._draws]).argsort(0)
             each = np.clip(self._step // (3 * order.shape[1]), 1, _EXTREMES)
             trial = np.union1d([order[:each], order[-each:]], np.arange(each))
-            if not self._broken(trial).any():
+            if not any(self._broken(trial[x]).any() for x in spans(len(trial), self._step)):
                 return np.zeros(count, dtype=bool)
         return np.concatenate([self._broken(rows) for rows in spans(count, self._step)])
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from conjmc.eliminate.remainder import Marginalised
+from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.search.tails import check_within_reach
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.collapsed import sampler
@@ -42,6 +43,9 @@ class CollapsedPart(Part):
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         return sampler.start(self.marginalised, self.component.modes()[0], request, rng)
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        return sampler.log_evidence(self.marginalised, self.component.modes()[0], rng)
 
     @property
     def integrated(self) -> Set[str]:

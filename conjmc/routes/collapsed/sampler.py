@@ -10,12 +10,13 @@ from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import numerical_refusal, quoted
 from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.importance import Estimate, log_mean_weight
 from conjmc.mcmc.kernels.independence import Independence, Weights
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.adaptation import adapt
-from conjmc.routes.collapsed.proposal import PoorFit
+from conjmc.routes.collapsed.proposal import Adapted, PoorFit, Tilted
 
 _EXPENSIVE_WORK = 2e9
 _POINT_WORK = 500  # the overhead of a step
@@ -36,10 +37,7 @@ def start(
     marginal = part.cases[0].marginal
     searches = [found] if found.settled else found.by_search()[: request.chains]
     counts = map(len, np.array_split(np.arange(request.chains), len(searches)))
-    try:
-        fits = [adapt(marginal, *pair, rng) for pair in zip(searches, counts, strict=True)]
-    except (PoorFit, np.linalg.LinAlgError):  # the latter, if fitted to too few distinct points
-        raise numerical_refusal(part.remainder, _POOR_FIT) from None
+    fits = [_adapted(part, *pair, rng) for pair in zip(searches, counts, strict=True)]
     if not found.settled:
         _log.warning(
             "Independent searches found different modes of %s, so each chain keeps to its own. "
@@ -78,6 +76,29 @@ def start(
 
     chunks = chains.chunks(request.draws, lambda x: {_POINTS: x.points, **x.values}, request.step)
     return Stream(map(finish, chunks), review)
+
+
+def log_evidence(part: Marginalised, found: SearchResult, rng: np.random.Generator) -> Estimate:
+    """By importance sampling from the sampler's proposal, which covers every mode."""
+    if not found.settled:
+        raise numerical_refusal(part.remainder, "Independent searches found different modes of {}")
+    marginal, fitted = part.cases[0].marginal, _adapted(part, found, 1, rng).proposal
+    proposal = fitted.base if isinstance(fitted, Tilted) else fitted  # a tilt has no constant
+
+    def log_weights(count: int) -> Array:
+        points = proposal.draw_points(rng, count)
+        return np.asarray(marginal.log_density(points) - proposal.log_density(points))
+
+    return log_mean_weight(log_weights, part.remainder, marginal.work)
+
+
+def _adapted(
+    part: Marginalised, found: SearchResult, chains: int, rng: np.random.Generator
+) -> Adapted:
+    try:
+        return adapt(part.cases[0].marginal, found, chains, rng)
+    except (PoorFit, np.linalg.LinAlgError):  # the latter, if fitted to too few distinct points
+        raise numerical_refusal(part.remainder, _POOR_FIT) from None
 
 
 def _check(part: Marginalised, weights: Weights, efficiency: float) -> None:

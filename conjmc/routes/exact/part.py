@@ -12,6 +12,7 @@ from conjmc.eliminate.elimination import Elimination
 from conjmc.errors import Refusal, Refused
 from conjmc.families.priors import GAUSSIAN_PRIORS, PRIORS
 from conjmc.graph.model import ModelGraph
+from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, lengths
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
@@ -74,6 +75,9 @@ class ExactPart(Part):
         return Stream(
             Chunk(by_chain(self.closed_form.draw(rng, chains * n), chains)) for n in steps
         )
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        return Estimate(float(self.closed_form.log_evidence))
 
     @property
     def names(self) -> Set[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from conjmc.eliminate.causes import having
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Kind, Refused
+from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
@@ -52,6 +53,9 @@ class QuadraturePart(Part):
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         return Stream(rejection.stream(self.quadrature, request, rng))
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        return Estimate(self.quadrature.log_evidence, self.quadrature.error)
 
     @property
     def integrated(self) -> Set[str]:

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     TOO_MANY_UNKNOWNS = enum.auto()  # that have no closed form
     TOO_EXPENSIVE = enum.auto()  # in time or memory
     NUMERICAL = enum.auto()  # a method does not converge, or floating point fails it
+    IMPROPER = enum.auto()  # the posterior may have no finite integral
     GUARD = enum.auto()  # a density of ours differs from PyMC's
 
 

@@ -22,6 +22,7 @@ from conjmc.forms.tape import Columns
 from conjmc.graph.density.coordinates import shape_of_variable
 from conjmc.graph.density.variable import Density
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.areal import icar_neighbours
 from conjmc.graph.read.composites import densities_of, is_composite, require_affordable
 from conjmc.graph.read.givens import Deferred, Givens
 from conjmc.graph.read.rules import FormReader
@@ -93,14 +94,7 @@ class Elimination:
         if variable.obstacle:
             raise Refused.of(causes.of_obstacle(variable))
         if causes.is_gaussian(variable) and shape is not None:
-            zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
-            form = self._define(variable, self._unknowns.declare(name, shape, zero_sum_axes))
-            if terms := densities_of(self._graph, variable):
-                require_affordable(self._graph, variable, shape)
-                self._require_few_given(variable)
-                self._absorb_composite(terms)
-            elif variable.kind != "Flat":
-                self._absorb_gaussian(parsed, form)
+            self._declare_gaussian(parsed, shape)
             return
         given = {k: x for k, x in parsed.parameters.items() if isinstance(x, Deferred)}
         if variable.kind in PRIORS or variable.kind in GAUSSIAN_PRIORS:
@@ -117,6 +111,21 @@ class Elimination:
                 raise ValueError(f"invalid parameters: it needs {family.requirement}")
         self._priors[name] = prior
         self._define(variable, self._slots.declare(name, PRIORS[prior.kind].accepts, shape))
+
+    def _declare_gaussian(self, parsed: ParsedVariable, shape: Shape) -> None:
+        variable, terms = parsed.variable, densities_of(self._graph, parsed.variable)
+        if is_composite(variable) and not terms:
+            raise Refused.of(causes.of_prior(variable))
+        zero_sum_axes = variable.support_ndim if variable.kind == "ZeroSumNormal" else 0
+        neighbours = icar_neighbours(self._graph, variable)
+        form = self._unknowns.declare(variable.name, shape, zero_sum_axes, neighbours)
+        self._define(variable, form)
+        if terms:
+            require_affordable(self._graph, variable, shape)
+            self._require_few_given(variable)
+            self._absorb_composite(terms)
+        elif variable.kind != "Flat":
+            self._absorb_gaussian(parsed, form)
 
     def _define(self, variable: Variable, form: Form) -> Form:
         self._forms[variable.name] = form

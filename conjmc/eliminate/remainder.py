@@ -102,7 +102,8 @@ def marginalise(
             integrated = frozenset(v.name for v in graph.free) - remainder
             return Marginalised(graph, integrated, frozenset(remainder), cases)
         # What a smaller block would leave to the remainder is not the cause.
-        raise Refused.of(next((x for x in reasons if x.kind is Kind.TOO_EXPENSIVE), refusal))
+        decisive = (x for x in reasons if x.kind in (Kind.TOO_EXPENSIVE, Kind.IMPROPER))
+        raise Refused.of(next(decisive, refusal))
 
 
 @dataclass

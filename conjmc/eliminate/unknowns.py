@@ -15,31 +15,45 @@ from conjmc.forms.affine import Affine
 from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import TooLarge
 from conjmc.gaussian.rows import Rows
+from conjmc.gaussian.subtrees import subtree_basis
 from conjmc.gaussian.varying import Keyed, VaryingBlock
 from conjmc.graph.model import Variable
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, Sparse
 from conjmc.numerics.linking import connected
 
 
 class Unknowns:
+    """`islands` has the number of unconnected parts of each ICAR's map, if there are several.
+
+    Such a prior is flat in the levels of the parts, but for their sum.
+    """
+
     def __init__(self, variables: Mapping[str, Variable], slots: Slots) -> None:
         self._variables, self._slots = variables, slots
         self._forms: dict[str, Affine] = {}
         self._columns: dict[str, Array] = {}
         self._log_jacobians: dict[str, float] = {}
+        self.islands: dict[str, int] = {}
         self._terms: list[tuple[frozenset[str], Rows]] = []
 
-    def declare(self, name: str, shape: Shape, zero_sum_axes: int) -> Affine:
+    def declare(
+        self, name: str, shape: Shape, zero_sum_axes: int, neighbours: Sparse | None = None
+    ) -> Affine:
         """Give a variable its unknowns, and return its form.
 
         Along a zero-sum axis the elements are differences of unknowns, which keeps them sparse.
+        So are those of an ICAR, which has `neighbours`.
         """
         batch, lengths = shape[: len(shape) - zero_sum_axes], shape[len(shape) - zero_sum_axes :]
         eye = scipy.sparse.eye_array
         steps = [eye(n, n - 1) - eye(n, n - 1, k=-1) if n > 1 else eye(n, 0) for n in lengths]
         kron = functools.partial(scipy.sparse.kron, format="csr")
         basis = functools.reduce(kron, steps, sparse.diagonal(np.ones(math.prod(batch))))
+        if neighbours is not None:
+            basis = subtree_basis(neighbours)
+            if (parts := scipy.sparse.csgraph.connected_components(neighbours)[0]) > 1:
+                self.islands[name] = parts
         basis.eliminate_zeros()
         size, start = basis.shape[1], len(self._slots.columns)
         self._columns[name] = self._slots.columns.new_unknowns(size)
@@ -54,6 +68,8 @@ class Unknowns:
         return frozenset(name for name in names if name in self._forms)
 
     def add(self, names: frozenset[str], rows: Rows) -> None:
+        for name in sorted(names & self.islands.keys()):
+            self._require_unscaled(name, rows)
         self._terms.append((names, rows))
 
     def eliminate(
@@ -89,6 +105,18 @@ class Unknowns:
                     for term in terms:
                         slots.add_residuals(term.noise.whiten(term.target))
         return fixed, varying
+
+    def _require_unscaled(self, name: str, rows: Rows) -> None:
+        """Each flat direction of a field that is scaled by s puts a factor 1 / s in the density."""
+        columns, used = self._slots.columns, rows.matrix.indices
+        if np.isin(columns.unknown[used[columns.key[used] != 0]], self._columns[name]).any():
+            raise Refused(
+                [name],
+                f"`{name}` (ICAR) is multiplied by an unknown, and its map has "
+                f"{self.islands[name]:,} unconnected parts, so the posterior may be improper. Link "
+                "the parts in `W`, or give each its own ICAR",
+                kind=Kind.IMPROPER,
+            )
 
     def _varies(self, rows: Rows) -> bool:
         return not self._slots.columns.is_fixed(rows.matrix.indices) or bool(rows.noise.key.any())
@@ -140,6 +168,13 @@ class Unknowns:
                 raise ImproperError(
                     f"the posterior of {quoted(involved)} is improper: the prior is Flat, and the "
                     "data does not determine every element"
+                ) from None
+            if involved and all(
+                name in self.islands or self._variables[name].kind == "Flat" for name in involved
+            ):
+                raise ImproperError(
+                    f"the posterior of {quoted(involved)} is improper: the map of an ICAR has "
+                    "unconnected parts, and the data does not determine the level of each"
                 ) from None
             raise Refused(
                 names,

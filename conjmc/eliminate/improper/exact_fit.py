@@ -42,7 +42,7 @@ _MOST_UNRESOLVED = 1e-3
 def outcomes_of(graph: ModelGraph, variable: Variable) -> list[Variable]:
     """An observed variable, or a series' start and steps, if they have a location and scale."""
     terms = [variable]
-    if variable.label in ("RandomWalk", "AutoRegressive"):
+    if variable.label in ("RandomWalk", "AutoRegressive", "EulerMaruyama"):
         terms = [term for term in densities_of(graph, variable) if term.parents]
     return terms if all(term.kind in LOCATION_SCALE for term in terms) else []
 

@@ -10,7 +10,7 @@ from typing import Any
 import pytensor.scalar as ps
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import PartialObservedRV
-from pymc.distributions.multivariate import MatrixNormalRV
+from pymc.distributions.multivariate import CARRV, ICARRV, MatrixNormalRV
 from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.assumptions.specify import SpecifyAssumptions
@@ -48,6 +48,7 @@ _KNOWN: dict[type, tuple[str, int | None]] = {
     basic.TensorFromScalar: ("", 1),
     Blockwise: ("core_op signature", None),
     CAReduce: (f"{_REDUCTION} upcast_discrete_output", 1),
+    CARRV: (_RANDOM, 7),
     CensoredRV: ("", 3),
     CheckAndRaise: ("msg exc_type", None),
     CheckParameterValue: ("msg exc_type can_be_replaced_by_ninf", None),
@@ -56,6 +57,7 @@ _KNOWN: dict[type, tuple[str, int | None]] = {
     Elemwise: ("scalar_op inplace_pattern", None),
     extra_ops.CumOp: ("axis mode", 1),
     extra_ops.Repeat: ("axis", 2),
+    ICARRV: (_RANDOM, 5),
     IfElse: ("as_view n_outs", None),
     linalg.Cholesky: ("lower overwrite_a", 1),
     linalg.MatrixInverse: ("", 1),

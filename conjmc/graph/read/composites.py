@@ -12,8 +12,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
-from pymc.distributions.multivariate import MatrixNormalRV
-from pymc.distributions.timeseries import AutoRegressiveRV, RandomWalkRV
+from pymc.distributions.multivariate import CARRV, ICARRV, MatrixNormalRV
+from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pytensor.graph.traversal import applys_between
 
 from conjmc import limits
@@ -23,11 +23,10 @@ from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import distribution_of
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
+from conjmc.graph.read.areal import Factor, car, icar
 from conjmc.graph.read.rebuild import at_rows
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Shape
-
-type Factor = tuple[Node, Symbol]  # a distribution, and the value that its density is taken at
 
 # The chance of lasting until t, as that of a count of zero.
 _SURVIVAL: dict[str | None, Callable[..., Symbol]] = {
@@ -36,11 +35,21 @@ _SURVIVAL: dict[str | None, Callable[..., Symbol]] = {
     "Geometric": lambda t, p: pm.Binomial.dist(t - 1, p),
 }
 # The inputs that are themselves distributions.
-_COMPONENTS = {RandomWalkRV: (0, 1), AutoRegressiveRV: (2,), MatrixNormalRV: ()}
+_COMPONENTS = {
+    AutoRegressiveRV: (2,),
+    CARRV: (),
+    EulerMaruyamaRV: (0,),
+    ICARRV: (),
+    MatrixNormalRV: (),
+    RandomWalkRV: (0, 1),
+}
 
 
 def is_gaussian_composite(variable: Variable) -> bool:
-    """Whether it is a random walk, an autoregression or a matrix, and normal all through."""
+    """Whether it is a series, a map or a matrix, and normal all through.
+
+    Only reading its terms shows whether an SDE is linear.
+    """
     node = variable.node
     if node is None or type(node.op) not in _COMPONENTS:
         return False
@@ -104,6 +113,13 @@ def _autoregression(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor
     return [(start.owner, value[..., :order]), (step.owner, value[..., order:])]
 
 
+def _euler_maruyama(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
+    (start, _, *parameters, _), dt, before = node.inputs, node.op.dt, value[..., :-1]
+    drift, diffusion = node.op.sde_fn(before, *(x[..., None] for x in parameters))
+    step = pm.Normal.dist(before + dt * drift, pt.sqrt(dt) * diffusion)
+    return [(start.owner, value[..., 0]), (step.owner, value[..., 1:])]
+
+
 def _matrix_normal(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
     """Whitened rows, which are independent, and an Exponential at zero for the Jacobian."""
     mu, row_chol, column_chol = node.op.dist_params(node)
@@ -150,7 +166,10 @@ def _kind(op: Any) -> str | None:
 
 _FACTORS: dict[type, Callable[[ModelGraph, Node, Symbol], list[Factor]]] = {
     AutoRegressiveRV: _autoregression,
+    CARRV: car,
     CensoredRV: _censored,
+    EulerMaruyamaRV: _euler_maruyama,
+    ICARRV: icar,
     MatrixNormalRV: _matrix_normal,
     RandomWalkRV: _random_walk,
 }

@@ -7,11 +7,13 @@ not listed makes a model irregular, which costs only time.
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import pytensor.scalar as ps
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import applys_between
+from pytensor.tensor.basic import get_underlying_scalar_constant_value
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg import Cholesky, MatrixInverse
 from pytensor.tensor.math import Dot, Sum
@@ -24,6 +26,7 @@ from conjmc.graph.distributions import display_name
 from conjmc.graph.evaluate import rearrange
 from conjmc.graph.evaluate.interpreter import casts_to_integer, core_op
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.composites import densities_of
 from conjmc.graph.walk import Node, Symbol, Walker
 
 
@@ -42,7 +45,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_GAUSSIAN = _names("Normal MvNormal MatrixNormal ZeroSumNormal RandomWalk AutoRegressive")
+_GAUSSIAN = _names("Normal MvNormal MatrixNormal ZeroSumNormal RandomWalk AutoRegressive CAR ICAR")
 _SIGNED = _GAUSSIAN | _names("Flat Laplace Logistic Gumbel Uniform TruncatedNormal")
 _POSITIVE = _names(
     "Beta Dirichlet Exponential Gamma HalfCauchy HalfFlat HalfNormal HalfStudentT InverseGamma "
@@ -68,8 +71,11 @@ def is_regular(graph: ModelGraph) -> bool:
         return False
     leaves = {variable.symbol: _kind_of(graph, variable) for variable in graph.free}
     leaves |= dict.fromkeys(graph.symbols - leaves.keys(), _Kind.CONSTANT)
+    leaves |= dict.fromkeys(_complements(graph), _Kind.SCALE)
     kinds = Walker(leaves, _apply, lambda _: _Kind.CONSTANT)
-    nodes = [v.node for v in variables if v.node and (v.parents or not v.observed)]
+    # The drift of an SDE is not among its inputs.
+    terms = (densities_of(graph, v) if v.label == "EulerMaruyama" else [v] for v in variables)
+    nodes = [v.node for v in chain(*terms) if v.node and (v.parents or not v.observed)]
     return all(_of_distribution(node, kinds(node.inputs)) != _Kind.IRREGULAR for node in nodes)
 
 
@@ -89,6 +95,16 @@ def phases(graph: ModelGraph) -> list[Symbol]:
         elif isinstance(op, VonMisesRV):
             angles.append(op.dist_params(node)[0])
     return list(dict.fromkeys(angles))
+
+
+def _complements(graph: ModelGraph) -> Iterator[Symbol]:
+    """Each `1 - p` of a Beta variable, which is a scale as p is: the two may share a variance."""
+    shares = {variable.symbol for variable in graph.free if variable.kind == "Beta"}
+    for node in applys_between(graph.symbols, graph.density_inputs):
+        if isinstance(core_op(node.op), ps.Sub) and node.inputs[1] in shares:
+            whole = get_underlying_scalar_constant_value(node.inputs[0], raise_not_constant=False)
+            if whole == 1:
+                yield node.outputs[0]
 
 
 def _kind_of(graph: ModelGraph, variable: Variable) -> _Kind:

@@ -192,6 +192,24 @@ def test_a_map_too_large_to_factor_densely():
     assert_allclose(post["x"].mean(), (weights * scales) @ solved @ prior, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda: pm.HalfNormal("s") * pm.ICAR("x", MAP),
+        lambda: car(w=sparse.csr_matrix(MAP)),
+        lambda: sde(0.9, 0.0, 0.6, steps=5),
+    ],
+)
+def test_a_saved_field_updates(field, tmp_path):
+    with pm.Model() as once:
+        noisy(field())
+    with pm.Model() as twice:
+        noisy(field(), y=np.stack([Y, Y**2]))
+    conjmc.posterior(once).save(tmp_path / "field.nc")
+    post = conjmc.load(tmp_path / "field.nc", once).update({"y": Y**2})
+    assert_allclose(post["x"].mean(), conjmc.posterior(twice)["x"].mean(), atol=1e-4)
+
+
 @given(st.integers(2, 30), st.floats(0, 1), st.integers(0, 1000))
 def test_the_subtree_basis_keeps_volume_and_has_the_sum_as_an_unknown(size, share, seed):
     w = np.triu(np.random.default_rng(seed).random((size, size)) < share**2)
@@ -246,10 +264,11 @@ def test_islands_whose_levels_are_not_determined_are_improper(write):
         ({"w": ISLANDS}, "area 3 has no neighbour"),
         ({"w": np.triu(MAP)}, "symmetric"),
         ({"alpha": 1.0}, "-1 < alpha < 1"),
+        ({"alpha": 0.5, "tau": -1.0}, "tau > 0"),
     ],
 )
 def test_an_invalid_car_is_named(options, message):
     with pm.Model():
-        noisy(car(tau=positive("t"), **options))
+        noisy(car(**{"mu": pm.Normal("b") * X, "tau": positive("t")} | options))
         with pytest.raises(ValueError, match=rf"`x` \(CAR\).*{message}"):
             conjmc.posterior()

@@ -51,7 +51,7 @@ def car(graph: ModelGraph, node: Node, value: Symbol) -> list[Factor]:
     adjacency = _adjacency(graph, w)
     if adjacency is None or (adjacency.data < 0).any():
         return []
-    _check_car(graph, adjacency, alpha, is_symmetric)
+    _check_car(graph, adjacency, alpha, tau, is_symmetric)
     pairs = scipy.sparse.tril(adjacency).tocoo()
     weights = np.where(pairs.row == pairs.col, pairs.data / 2, pairs.data)
     alpha, scale, residual = alpha.squeeze(), tau.squeeze() ** -0.5, value - mu
@@ -82,7 +82,9 @@ def _adjacency(graph: ModelGraph, w: Symbol) -> Sparse | None:
     return adjacency
 
 
-def _check_car(graph: ModelGraph, adjacency: Sparse, alpha: Symbol, is_symmetric: Symbol) -> None:
+def _check_car(
+    graph: ModelGraph, adjacency: Sparse, alpha: Symbol, tau: Symbol, is_symmetric: Symbol
+) -> None:
     evaluate = graph.evaluator()
     if not (np.isfinite(adjacency.data).all() and np.all(evaluate([is_symmetric])[0])):
         raise ValueError("invalid `W`: it must be finite and symmetric")
@@ -90,6 +92,8 @@ def _check_car(graph: ModelGraph, adjacency: Sparse, alpha: Symbol, is_symmetric
         raise ValueError(f"invalid `W`: area {isolated[0]} has no neighbour, so no precision")
     if not free_ancestors(graph, [alpha]) and not np.all(np.abs(evaluate([alpha])[0]) < 1):
         raise ValueError("invalid `alpha`: it needs -1 < alpha < 1. For 1, use an ICAR")
+    if not free_ancestors(graph, [tau]) and not np.all(evaluate([tau])[0] > 0):
+        raise ValueError("invalid `tau`: it needs tau > 0")
 
 
 class _Contents:

@@ -90,11 +90,15 @@ class Conjugate:
         """About how many array elements `at` computes for one value of the remainder."""
         elements = sum(math.prod(self.priors[name].shape) for name in self._decays)
         blocks = sum(group.block.work for group in self.varying)
-        return blocks + 4 * self.tape.count + _SPECIAL_FUNCTION_WORK * elements
+        return blocks + 4 * (self.tape.count + self.tape.rows) + _SPECIAL_FUNCTION_WORK * elements
 
     @property
     def peak(self) -> int:
-        sizes = [self.tape.count, *(math.prod(self.priors[name].shape) for name in self._decays)]
+        sizes = [
+            self.tape.count,
+            self.tape.rows,
+            *(math.prod(self.priors[name].shape) for name in self._decays),
+        ]
         return max([*sizes, *(group.block.peak for group in self.varying)])
 
     def recentre(self, sources: Sequence[Array], keep: bool) -> None:

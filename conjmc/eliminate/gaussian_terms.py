@@ -129,7 +129,9 @@ def _add_given_rows(rows: Rows, slots: Slots) -> None:
         root = np.linalg.qr(white[:, used].toarray(), mode="r")
         white = sparse.from_rows(root, used, tape.count)
         slot, key = slot[: len(root)], key[: len(root)]
-    slots.add(slot, slot.shape, decay=0.5, key=tape.product(tape.squares(white), key))
+    (slot, key), groups = distinct(slot, key)
+    squares = tape.sums_of_squares(white, np.broadcast_to(groups, white.shape[:1]))
+    slots.add(slot, slot.shape, decay=0.5, key=tape.product(squares, key))
 
 
 def _rank_per_element(variable: Variable, shape: Shape) -> float:

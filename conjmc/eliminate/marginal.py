@@ -73,21 +73,31 @@ class Marginal:
         """About how many array elements one evaluation computes."""
         return self._program.work + self.conjugate.work
 
-    def at(self, points: Array) -> Evaluation:
+    @property
+    def loops(self) -> int:
+        """The ops that one evaluation calls from Python, which `work` does not count."""
+        return self._program.loops
+
+    def at(self, points: Array, rough: bool = False) -> Evaluation:
         with np.errstate(all="ignore"):
             run = self._run(points)
             state = self._state(run, len(points))
             doubtful = _any(run.overflowed, len(points))
-            if (zero := np.isneginf(state.log_density)).any():
-                doubtful |= zero & (run.underflowed | _may_overflow(state))
+            if (zero := state.log_density == -np.inf).any():
+                doubtful = (
+                    doubtful & ~zero
+                    if rough
+                    else doubtful | zero & (run.underflowed | _may_overflow(state))
+                )
             if (doubtful := doubtful & ~np.isnan(state.log_density)).any():
                 found = state.log_density[doubtful]
                 state.log_density[doubtful] = self._despite_overflow(points[doubtful], found)
         return state
 
-    def log_density(self, points: Array) -> Array:
+    def log_density(self, points: Array, rough: bool = False) -> Array:
+        """If `rough`, -inf may stand for NaN, which saves a second run where a search overflows."""
         chunks = self.chunks(len(points), 1)
-        logps = in_chunks(lambda rows: self.at(points[rows]).log_density, chunks)
+        logps = in_chunks(lambda rows: self.at(points[rows], rough).log_density, chunks)
         return np.concatenate([np.empty(0), *logps])
 
     def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:
@@ -154,7 +164,7 @@ class Marginal:
         log_density = unabsorbed + closed_form.log_evidence + log_jacobian
         rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
         lost = ~(rounding < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
-        impossible = np.isneginf(unabsorbed) | np.isneginf(closed_form.log_evidence)
+        impossible = (unabsorbed == -np.inf) | (closed_form.log_evidence == -np.inf)
         log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         values = dict(zip(self._names, run.outputs, strict=False))
         return Evaluation(values, closed_form, log_density, log_jacobian, rounding)

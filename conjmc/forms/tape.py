@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from conjmc.numerics.arrays import Array, Shape, Sparse, compact, distinct
+from conjmc.numerics.sparse import summing
 
 
 class Tape:
@@ -17,7 +18,7 @@ class Tape:
     """
 
     def __init__(self) -> None:
-        self.count = 1
+        self.count, self.rows = 1, 0  # the keys, and the values that are summed without one
         self.sources: list[Any] = []
         self._steps: list[tuple[slice, Callable[[Array, Sequence[Array]], Array]]] = []
 
@@ -50,9 +51,18 @@ class Tape:
         derived[both] = self._add(len(left), lambda g, _: g[left] * g[right])
         return np.asarray(derived[which])
 
-    def squares(self, matrix: Sparse) -> Array:
-        """Keys for the squares of `matrix @ g`."""
-        return self._add(matrix.shape[0], lambda g, _: (matrix @ g[: matrix.shape[1]]) ** 2)
+    def sums_of_squares(self, matrix: Sparse, groups: Array) -> Array:
+        """Keys for the sum of the squares of `matrix @ g` in each of the rows' `groups`."""
+        count = int(groups.max(initial=-1)) + 1
+        add = None if count == 1 else summing(groups, count)
+        self.rows += len(groups)
+
+        def step(g: Array, _: Sequence[Array]) -> Array:
+            rows = matrix @ g[: matrix.shape[1]]
+            sums = np.einsum("ij,ij->j", rows, rows) if add is None else add @ (rows * rows)
+            return np.asarray(sums)
+
+        return self._add(count, step)
 
     def run(self, sources: Sequence[Array], count: int) -> Array:
         """g, of shape (keys, count), from the sources' values along a first axis of that length."""

@@ -118,3 +118,17 @@ def test_threads_share_a_scan():
     finally:
         sys.setswitchinterval(interval)
     assert_allclose(found, rates[:, None] ** np.arange(1, 501))
+
+
+@pytest.mark.parametrize("count", [1, 2, 50])
+def test_a_program_overwrites_nothing_that_is_still_needed(count):
+    """Its ufuncs reuse arrays, but not an input, an output, or one of which a view lives on."""
+    x, values = pt.matrix(), np.random.default_rng(0).normal(size=(count, 3, 3))
+    shared, viewed = pt.exp(x), pt.sin(x)
+    outputs = [shared, pt.add(shared, x, 2) ** 2, pt.cos(viewed) * viewed.T, -(x * 1), x.max(0)]
+    given = values.copy()
+    found = Program({x: values[:1]}, outputs, {}, {})([given], count)
+    exp, sin = np.exp(values), np.sin(values)
+    expected = [exp, (exp + values + 2) ** 2, np.cos(sin) * sin.mT, -values, values.max(1)]
+    for result, truth in zip([*found, given], [*expected, values], strict=True):
+        np.testing.assert_allclose(result, truth)

@@ -85,10 +85,15 @@ def batched_function(
         return lambda x: [accumulate(x, axis=op.axis + (op.axis >= 0))]
     if isinstance(op, CheckParameterValue):  # as PyMC compiles it
         trailing = (..., *[None] * len(shapes[0]))
-        return lambda x, *holds: [
-            np.where(np.all(np.broadcast_arrays(*holds), 0)[trailing], x, -np.inf)
-        ]
-    if (function := broadcasting_function(node)) is not None:
+
+        def check(x: Array, *conditions: Any) -> list[Array]:
+            holds = np.asarray(functools.reduce(np.logical_and, conditions))
+            if batched[0] and x.dtype == float and holds.all():
+                return [x]
+            return [np.where(holds[trailing], x, -np.inf)]
+
+        return check
+    if (function := broadcasting_function(node, 0 not in shapes[0])) is not None:
         if isinstance(core_op(op), Cholesky | MatrixInverse):
             return lambda x: [dense.or_nan(function, x)]
         return lambda *arrays: [function(*arrays)]
@@ -100,10 +105,14 @@ def batched_function(
 
     if sum(batched[i] for i in moved) == sum(batched):
         places = rearrange.origins(node, inputs, [shapes[i] for i in moved])
+        if list(moved) == [first] and len(places) == 1 and _in_order(places[0], shapes[first]):
+            return lambda x, *_: [x.reshape(len(x), *places[0].shape)]
 
         def gather(*arrays: Any) -> list[Array]:
             rows = [as_rows(arrays, i) for i in moved]
             joined = np.concatenate(rows, axis=1) if len(rows) > 1 else rows[0]
+            if len(joined) > max(place.size for place in places):  # as `Program` lays them out
+                return [joined.T.take(place.T, axis=0).T for place in places]
             return [joined.take(place, axis=1) for place in places]
 
         return gather
@@ -117,14 +126,25 @@ def batched_function(
             return [total.reshape(len(total), *shapes[0]).astype(np.result_type(*arrays[:2]))]
 
         return increment
+    return Loop(node, batched)
 
-    def loop(*arrays: Any) -> list[Array]:
-        pairs = list(zip(arrays, batched, strict=True))
-        draws = range(len(arrays[first]))
-        results = [run(node, [x[i, ...] if varies else x for x, varies in pairs]) for i in draws]
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs a node that has no batched form on each draw in turn."""
+
+    node: Node
+    batched: Sequence[bool]
+
+    def __call__(self, *arrays: Any) -> list[Array]:
+        pairs = list(zip(arrays, self.batched, strict=True))
+        draws = range(len(arrays[self.batched.index(True)]))
+        results = [run(self.node, [x[i, ...] if y else x for x, y in pairs]) for i in draws]
         return [np.stack(values) for values in zip(*results, strict=True)]
 
-    return loop
+
+def _in_order(places: Array, shape: tuple[int, ...]) -> bool:
+    return np.array_equal(places.ravel(), np.arange(math.prod(shape)))
 
 
 def _draw(

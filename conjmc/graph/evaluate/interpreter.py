@@ -111,14 +111,15 @@ def reduced_axes(node: Node) -> tuple[int, ...]:
     return tuple(range(ndim)) if axes is None or not ndim else tuple(int(x) % ndim for x in axes)
 
 
-def broadcasting_function(node: Node) -> Callable[..., Array] | None:
+def broadcasting_function(node: Node, nonempty: bool = False) -> Callable[..., Array] | None:
     """A NumPy function for the node that also accepts further leading axes, if there is one."""
     op, core = node.op, core_op(node.op)
     if isinstance(op, Elemwise) and len(node.outputs) == 1:
         return _elementwise(node)
     if isinstance(op, CAReduce) and getattr(op.scalar_op, "nfunc_spec", None):
         # With `initial`, a maximum of no elements has a value, which the op itself knows.
-        return None if getattr(op, "initial", False) else functools.partial(_reduce, node)
+        needs_op = getattr(op, "initial", False) and not nonempty
+        return None if needs_op else functools.partial(_reduce, node)
     if type(core) is Dot:
         return _matmul
     if type(core) is MatrixInverse:
@@ -178,6 +179,18 @@ _SCALAR_FUNCTIONS: dict[type, Callable[..., Any]] = {
 @functools.cache
 def _numpy_function(name: str) -> Any:
     return pkgutil.resolve_name(name if "." in name else f"numpy.{name}")
+
+
+def real_ufunc(node: Node) -> np.ufunc | None:
+    """The ufunc of an elementwise op with a real result. A long sum or product takes it in turn."""
+    if not isinstance(node.op, Elemwise) or type(node.op.scalar_op) in _SCALAR_FUNCTIONS:
+        return None
+    spec = getattr(node.op.scalar_op, "nfunc_spec", None)
+    if not spec or any(x.dtype[0] == "c" for x in node.inputs) or node.outputs[0].dtype[0] != "f":
+        return None
+    function = _numpy_function(spec[0])
+    is_real = isinstance(function, np.ufunc) and "d" * function.nin + "->d" in function.types
+    return function if is_real and len(node.inputs) >= function.nin else None
 
 
 def _elementwise(node: Node) -> Callable[..., Array]:

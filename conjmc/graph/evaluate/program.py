@@ -1,25 +1,37 @@
 """A graph prepared for being run on many batches."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.extra_ops import Unique
+from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from conjmc.graph.evaluate import overflow, scans
-from conjmc.graph.evaluate.batched import batched_function
+from conjmc.graph.evaluate.batched import Loop, batched_function
 from conjmc.graph.evaluate.familiar import require_familiar
-from conjmc.graph.evaluate.interpreter import run, walk_inside
+from conjmc.graph.evaluate.interpreter import real_ufunc, run, walk_inside
 from conjmc.graph.evaluate.rearrange import UPDATES
 from conjmc.graph.evaluate.recording import Call, Recording, Register
+from conjmc.graph.evaluate.regions import is_real
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
+
+_NEUTRAL: dict[np.ufunc, int] = {
+    np.add: 0,
+    np.subtract: 0,
+    np.multiply: 1,
+    np.divide: 1,
+    np.power: 1,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Program(Recording):
 
     One trial run, on the values that `inputs` holds, computes all that does not depend on them and
     chooses a NumPy call for every other node. `work` counts the elements that one draw computes,
-    and `peak` the most in one array.
+    and `peak` the most in one array. `loops` counts the nodes that Python must run draw by draw.
     """
 
     def __init__(
@@ -46,9 +58,11 @@ class Program(Recording):
         known: Mapping[Symbol, Any],
         aliases: Mapping[Symbol, Symbol],
     ) -> None:
-        self.work, self.peak = 0, 1
+        self.work, self.peak, self.loops = 0, 1, 0
+        self._shapes: dict[int, tuple[int, ...]] = {}
         super().__init__(inputs, outputs, known, aliases, inputs.values())
-        self._silent = {call.node for call in self._calls if overflow.overflows_silently(call.node)}
+        self._inner = max(self._shapes.values(), key=math.prod, default=(1,))[-1]
+        self._steps = list(self._scheduled())
 
     def __call__(self, inputs: Sequence[Array], count: int) -> list[Array]:
         return self.run(inputs, count).outputs
@@ -57,29 +71,63 @@ class Program(Recording):
         """Run on `count` draws. With `saturate`, nothing overflows to inf or underflows to 0."""
         overflowed: dict[int, Array] = {}
 
-        def monitored(call: Call, arguments: list[Any]) -> Sequence[Array]:
-            results: Sequence[Array] = call.function(*arguments)
-            masks = [overflowed[i] for i in call.uses if i in overflowed] if overflowed else []
-            if flags.overflow or call.node in self._silent:
+        values = [*inputs, *self._constants[len(inputs) :]]
+
+        def monitored(call: Call, arguments: list[Any], results: Sequence[Array]) -> Any:
+            masks = [overflowed[i] for i in call.uses if i in overflowed]
+            if flags.overflow:
                 masks += filter(np.any, map(overflow.has_infinity, results))
                 results = list(map(overflow.capped, results)) if saturate else results
                 flags.overflow = False
             if saturate:
                 results = [overflow.floored(call.node, arguments, x) for x in results]
             if masks:
-                registers = range(len(self._constants))[cast(slice, call.sets)]
+                registers = range(len(values))[cast(slice, call.sets)]
                 overflowed.update(dict.fromkeys(registers, functools.reduce(np.logical_or, masks)))
             return results
 
+        # NumPy loops over the axis that is contiguous, which should be the longer one.
+        order: Literal["F", "K"] = "F" if count > self._inner else "K"
         with (flags := overflow.FloatErrors()).active():
-            values = self.replay(inputs, monitored)
+            for call, is_ufunc, spare, is_silent in self._steps:
+                arguments = [values[index] for index in call.uses]
+                if not is_ufunc:
+                    results = call.function(*arguments)
+                elif spare is None or saturate:
+                    results = [call.function(*arguments, dtype=float, order=order)]
+                else:
+                    results = [call.function(*arguments, dtype=float, out=values[spare])]
+                flags.overflow |= is_silent
+                if flags.overflow or saturate or not overflowed.keys().isdisjoint(call.uses):
+                    results = monitored(call, arguments, results)
+                values[cast(slice, call.sets)] = results
+                for index in call.spent:
+                    values[index] = None
         outputs = [
-            x if self._constants[index] is None else np.broadcast_to(x, (count, *np.shape(x)))
-            for index, x in zip(self._outputs, values, strict=True)
+            values[i]
+            if (x := self._constants[i]) is None
+            else np.broadcast_to(x, (count, *np.shape(x)))
+            for i in self._outputs
         ]
         return Outputs(outputs, list(map(overflowed.get, self._outputs)), flags.underflow)
 
+    def _scheduled(self) -> Iterator[tuple[Call, bool, int | None, bool]]:
+        """Each call, if it is a ufunc, an operand that it may overwrite, and if it hides overflow.
+
+        Only ufuncs are known to return arrays of their own, and to keep no view of an operand.
+        """
+        others = (call for call in self._calls if not isinstance(call.function, np.ufunc))
+        viewed, owned = {index for call in others for index in call.uses}, set[int]()
+        for call in self._calls:
+            spare, result = None, cast(slice, call.sets).start
+            if is_ufunc := isinstance(call.function, np.ufunc):
+                free = (i for i in call.spent if i in owned and i not in viewed)
+                spare = next((i for i in free if self._shapes[i] == self._shapes[result]), None)
+                owned.add(result)
+            yield call, is_ufunc, spare, overflow.overflows_silently(call.node)
+
     def _register(self, trial: Array) -> Register:
+        self._shapes[len(self._constants)] = trial.shape
         self.work, self.peak = self.work + trial.size, max(self.peak, trial.size)
         return super()._register(trial)
 
@@ -103,7 +151,29 @@ class Program(Recording):
             raise NotImplementedError("the length of a `scan` depends on a free variable")
         if scans.can_unroll(node, inputs, _length):
             return self._unroll(node, inputs)
-        return self._try(node, batched_function(node, arrays, batched), inputs)
+        if batched[0] and _changes_nothing(node, inputs):
+            return inputs[:1]
+        if ufunc := real_ufunc(node):
+            operands = [x if isinstance(x, Register) else np.asarray(x, float) for x in inputs]
+            while len(operands) > ufunc.nin:
+                operands[:2] = [self._apply(node, ufunc, operands[:2])]
+            return [self._apply(node, ufunc, operands)]
+        function = batched_function(node, arrays, batched)
+        self.loops += isinstance(function, Loop)
+        return self._try(node, function, inputs)
+
+    def _apply(self, node: Node, ufunc: np.ufunc, operands: list[Any]) -> Any:
+        """Add a call of a ufunc, unless it would return its first operand."""
+        first, last = operands[0], operands[-1]
+        if not any(isinstance(x, Register) for x in operands):
+            return ufunc(*operands)
+        if not isinstance(last, Register) and last.size == 1:
+            if last.item() == _NEUTRAL.get(ufunc) and first.trial.dtype == float:
+                return first
+            if ufunc is np.power and last.item() == 2:
+                ufunc, operands = np.square, [first]
+        trial = ufunc(*(x.trial if isinstance(x, Register) else x for x in operands), dtype=float)
+        return self._add(node, ufunc, operands, [self._register(trial)])[0]
 
     def _unroll(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         def row(values: Any, index: int) -> Any:
@@ -126,6 +196,17 @@ class Program(Recording):
         """Add a call, and make it on the trial values."""
         trials = function(*(x.trial if isinstance(x, Register) else x for x in inputs))
         return self._add(node, function, inputs, list(map(self._register, trials)))
+
+
+def _changes_nothing(node: Node, inputs: list[Any]) -> bool:
+    """Whether it is a check that always holds, or the sum of a real scalar."""
+    if isinstance(node.op, CheckParameterValue):
+        return all(not isinstance(x, Register) and np.all(x) for x in inputs[1:])
+    return (
+        type(node.op) is Sum
+        and inputs[0].trial.ndim == 1
+        and all(map(is_real, (*node.inputs, *node.outputs)))
+    )
 
 
 def _length(value: Any) -> int:

@@ -55,12 +55,10 @@ class Recording:
         for index in last_use.keys() - set(self._outputs):
             last_use[index].spent.append(index)
 
-    def replay(self, inputs: Sequence[Array], hook: Callable[..., Any] | None = None) -> list[Any]:
-        """The outputs. `hook(call, arguments)`, if given, makes each call."""
+    def replay(self, inputs: Sequence[Array]) -> list[Any]:
         values = [*inputs, *self._constants[len(inputs) :]]
         for call in self._calls:
-            arguments = [values[index] for index in call.uses]
-            values[call.sets] = hook(call, arguments) if hook else call.function(*arguments)
+            values[call.sets] = call.function(*[values[index] for index in call.uses])
             for index in call.spent:
                 values[index] = None
         return [values[index] for index in self._outputs]

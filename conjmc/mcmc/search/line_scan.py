@@ -1,5 +1,6 @@
 """Line scans: evaluates a density along straight lines through a mode, to find other peaks."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,7 +42,8 @@ class LineScan:
     """Finds starts by line scans. Draws from the `prior` set their range and their spacing."""
 
     def __init__(self, marginal: Marginal, prior: Array, rng: np.random.Generator) -> None:
-        self._log_density, self._periods = marginal.log_density, Periods(marginal)
+        self._log_density = functools.partial(marginal.log_density, rough=True)
+        self._periods = Periods(marginal)
         self._prior, self._rng, middle = prior, rng, np.median(prior, axis=0)
         # Strong data can put a peak far out in the prior's tail.
         beyond = middle + _WIDENING * (prior[: len(prior) // 8] - middle)

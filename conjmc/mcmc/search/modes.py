@@ -17,6 +17,8 @@ _BLOCK = 128  # of points, whose distances stay in the cache
 _SHAPED = 12  # steps, after which a start has about the local covariance
 _NECK = 15.0  # a rise in log density
 _LEVEL = 0.05  # a change in log density over half a standard deviation
+_LARGEST = np.finfo(float).max
+_ABYSS = 1e12  # times the best log density: a path that stalls down there is lost in rounding
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
@@ -136,9 +138,11 @@ def find_modes(
             if any(np.all((rise[:, 0] > _NECK) & (rise[:, 1] < _NECK / 5)) for rise in rises):
                 raise Funnel
         moved, converged = _step(log_density, active, iteration > _PATIENCE and not may_be_funnel)
+        floor = max((m.logp - _ABYSS * (1 + abs(m.logp)) for m in done), default=-np.inf)
+        paths = list(zip(active, moved, converged, strict=True))
         done, active = _distinct(
-            [*done, *(m for m, s in zip(moved, converged, strict=True) if s)],
-            [m for m, s in zip(moved, converged, strict=True) if not s],
+            [*done, *(new for _, new, stops in paths if stops)],
+            [new for old, new, stops in paths if not stops and not new.logp == old.logp < floor],
         )
     return largest_first([*done, *active])
 
@@ -183,7 +187,7 @@ def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[
     sizes = np.maximum(np.abs(sizes), 0.02)
     newton = np.matvec(axes, np.vecmat(gradient, axes) / sizes)
 
-    trials = np.nan_to_num(at(_STRIDES[:, None] * newton[:, None]), nan=-np.inf, neginf=-np.inf)
+    trials = np.fmax(np.minimum(at(_STRIDES[:, None] * newton[:, None]), _LARGEST), -np.inf)
     # Stop at the first peak along the line: a higher one further on may be another mode.
     falling = np.diff(trials, append=-np.inf) <= 0
     stride = np.argmax(falling & (trials > logps[:, None]), axis=1)
@@ -208,23 +212,27 @@ def _finite_differences(
     at: Callable[[Array], Array], logps: Array, dimension: int
 ) -> tuple[Array, Array]:
     """Gradient and negative Hessian over half a standard deviation, which smooths over kinks."""
-    eye, (first, second) = np.eye(dimension), np.triu_indices(dimension, 1)
-    directions = np.concatenate([eye, (eye[first] + eye[second]) / np.sqrt(2)])
+    first, second, stencil = _stencil(dimension)
     # Far from a mode the density is so low that small steps drown in rounding.
     step = np.maximum(0.5, 1e-6 * np.sqrt(np.abs(logps)))[:, None]
-    values = at(step[..., None] * np.concatenate([directions, -directions])) - logps[:, None]
-    ahead, behind = np.split(np.clip(values, -1e100, 1e100) + 0 * values, 2, axis=1)
-    ahead, behind = (
-        np.where(np.isnan(a), -np.abs(b), a) for a, b in ((ahead, behind), (behind, ahead))
-    )
-    ahead, behind = np.nan_to_num(ahead, nan=-10.0), np.nan_to_num(behind, nan=-10.0)
+    values = at(step[..., None] * stencil) - logps[:, None]
+    # The two sides of each direction are on the middle axis.
+    sides = (values.clip(-1e100, 1e100) + 0 * values).reshape(len(logps), 2, -1)
+    if (unknown := np.isnan(sides)).any():
+        sides = np.nan_to_num(np.where(unknown, -np.abs(sides[:, ::-1]), sides), nan=-10.0)
     # Beside a jump, the scale is that of the level side. The other would shrink it without end.
-    ahead, behind = (
-        np.where(np.abs(b) < _LEVEL, np.maximum(a, -10 * np.abs(b)), a)
-        for a, b in ((ahead, behind), (behind, ahead))
-    )
+    other = np.abs(sides[:, ::-1])
+    ahead, behind = np.where(other < _LEVEL, np.maximum(sides, -10 * other), sides).swapaxes(0, 1)
     bends = -(ahead + behind) / step**2
-    curvature = bends[:, :dimension, None] * eye
+    curvature = bends[:, :dimension, None] * stencil[:dimension]
     mixed = bends[:, dimension:] - (bends[:, first] + bends[:, second]) / 2
     curvature[:, first, second] = curvature[:, second, first] = mixed
     return (ahead - behind)[:, :dimension] / (2 * step), curvature
+
+
+@functools.lru_cache(maxsize=8)
+def _stencil(dimension: int) -> tuple[Array, Array, Array]:
+    """The pairs of coordinates, and unit steps along each coordinate and pair, ahead then back."""
+    eye, (first, second) = np.eye(dimension), np.triu_indices(dimension, 1)
+    directions = np.concatenate([eye, (eye[first] + eye[second]) / np.sqrt(2)])
+    return first, second, np.concatenate([directions, -directions])

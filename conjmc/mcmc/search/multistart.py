@@ -5,7 +5,7 @@ Starts come from the prior, then from tempering and line scans, with more effort
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +91,9 @@ class SearchResult:
         return [dataclasses.replace(self, basins=basins) for basins in alone if basins]
 
 
+type Screen = Callable[[SearchResult], None]
+
+
 def search(
     marginalised: Marginalised,
     marginal: Marginal,
@@ -98,13 +101,19 @@ def search(
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
+    screen: Screen | None = None,
 ) -> SearchResult:
-    """The basins of `marginal`, which is that of one case. Raises `Funnel` if it has no mode."""
+    """The basins of `marginal`, which is that of one case. Raises `Funnel` if it has no mode.
+
+    `screen` sees the first modes, and may raise before the search gets expensive.
+    """
     searches = _Searches(marginalised, marginal, rng)
     searches.start_from_prior(start_values, regular)
     searches.recentre()
     if not thorough and (result := searches.result(not regular)).basins:
         return result
+    if screen and (result := searches.result(not regular)).basins:
+        screen(result)
     small = marginal.dimension <= limits.MAX_QUADRATURE
     if regular and not small:
         searches.scan_lines(1)
@@ -149,9 +158,10 @@ class _Searches:
         points, rounding = scattered(marginal, SEARCHES, count, self._rng), np.inf
         if self._guess:
             points = np.hstack([points, self._guesses(SEARCHES * count).reshape(points.shape)])
+        log_density = functools.partial(marginal.log_density, rough=True)
         most = max(count // (2 * dimension**2), 1 if regular else 2)
         while True:
-            logps = marginal.log_density(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
+            logps = log_density(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
             if regular:  # its basins are wide, and the longest paths are from the worst points
                 middle = np.sort(np.nan_to_num(logps, nan=-np.inf))[:, logps.shape[1] // 2]
                 logps = np.where(logps >= middle[:, None], logps, -np.inf)
@@ -163,7 +173,7 @@ class _Searches:
             starts += self._given_starts(start_values)
             # Quadrature can follow a funnel, but independent proposals cannot.
             allow_funnel = dimension <= limits.MAX_QUADRATURE + 1
-            self._modes = find_modes(marginal.log_density, starts, allow_funnel)
+            self._modes = find_modes(log_density, starts, allow_funnel)
             if not self._modes or not marginal.conjugate.varying:
                 return
             best = self._modes[0].centre
@@ -274,7 +284,7 @@ class _Searches:
 
     def _log_density(self, points: Array) -> Array:
         self.work += len(points) * self._marginal.work
-        return self._marginal.log_density(points)
+        return self._marginal.log_density(points, rough=True)
 
     def _given_starts(self, start_values: Sequence[Mapping[str, Array]]) -> list[Mode]:
         """The user's starts, for all searches. A variable with no value takes its best draw."""

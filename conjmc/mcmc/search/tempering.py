@@ -15,6 +15,8 @@ from conjmc.numerics.arrays import Array
 _DEGREES = 3.0  # of freedom, of the Student-t
 _MOST_STAGES, _MOVES = 80, 4
 _JUMP_SHARE = 0.1  # of the moves, which go a whole difference and so from mode to mode
+_JITTER = 0.035  # of each step, so that it leaves the lines between the particles
+_STEPS = np.geomspace(0.1, 100, 16)[:, None, None]
 _VALLEY = 1.0  # in tempered log density
 
 
@@ -34,7 +36,8 @@ def metropolis_moves(
         tried_targets = log_target(tried, tried_logps)
         accept = tried_targets - targets > -rng.standard_exponential(logps.shape)
         points = np.where(accept[..., None], tried, points)
-        logps, targets = np.where(accept, [tried_logps, tried_targets], [logps, targets])
+        logps = np.where(accept, tried_logps, logps)
+        targets = np.where(accept, tried_targets, targets)
         yield points, logps
 
 
@@ -45,15 +48,18 @@ def _evaluate(log_density: LogDensity, points: Array) -> Array:
 def _differential_evolution(points: Array, rng: np.random.Generator) -> Array:
     """A symmetric proposal for each of (populations, particles, d), in some of its coordinates."""
     populations, count, dimension = points.shape
-    lead = (populations, count, 1)
+    # A row for each coordinate, as NumPy is slow along a short last axis.
+    rows = np.ascontiguousarray(points.reshape(-1, dimension).T)
     partners = rng.integers(count, size=(2, populations, count))
-    first, second = points[np.arange(populations)[:, None], partners]
-    order = rng.random(points.shape)
-    moving = order <= np.maximum(2 * rng.random(lead) ** 2, order.min(-1, keepdims=True))
-    stride = 10 ** rng.uniform(-0.7, 0.3, lead) / np.sqrt(moving.sum(-1, keepdims=True))
-    stride = np.where(rng.random(lead) < _JUMP_SHARE, 1, stride)
-    jitter = 1 + rng.standard_normal(points.shape) * (0.02 if dimension > 1 else 0)
-    return np.asarray(points + moving * stride * jitter * (first - second))
+    partners = (partners + count * np.arange(populations)[:, None]).reshape(2, -1)
+    order, (share, size, jump) = rng.random(rows.shape), rng.random((3, rows.shape[1]))
+    moving = order <= np.maximum(2 * share**2, order.min(0))
+    stride = np.exp(np.log(10) * (size - 0.7)) / np.sqrt(moving.sum(0))
+    steps = rows.take(partners[0], axis=1) - rows.take(partners[1], axis=1)
+    steps *= moving * np.where(jump < _JUMP_SHARE, 1, stride)
+    if dimension > 1:
+        steps *= rng.uniform(1 - _JITTER, 1 + _JITTER, rows.shape)
+    return np.asarray((rows + steps).T.reshape(points.shape))
 
 
 def computable(log_densities: Array) -> Array:
@@ -81,10 +87,12 @@ def tempered_starts(
 
     They come from every stage, as a population may lose a narrow mode before it has grown.
     """
+    width = np.sqrt(_DEGREES) * scale[:, None]
 
     def log_reference(points: Array) -> Array:
-        squares = ((points - centre) / scale) ** 2
-        return np.asarray(-(_DEGREES + 1) / 2 * np.log1p(squares / _DEGREES).sum(-1))
+        scores = (np.ascontiguousarray(points.reshape(-1, len(centre)).T) - centre[:, None]) / width
+        total = np.log1p(scores * scores).sum(0).reshape(points.shape[:-1])
+        return np.asarray(-(_DEGREES + 1) / 2 * total)
 
     initial = centre + scale * rng.standard_t(_DEGREES, (searches, particles, len(centre)))
     stages = _temper(log_density, log_reference, initial, rng)
@@ -129,11 +137,12 @@ def _temper(
 def _halving_step(log_ratios: Array, left: Array) -> Array:
     """The rise in the exponent that keeps half of the particles with any density effective."""
     gaps = log_ratios - log_ratios.max(1, keepdims=True)
-    usable = np.where(gaps > -1e299, gaps, np.nan)
+    usable = (gaps > -1e299).sum(1)
+    medians = np.sort(gaps)[np.arange(len(gaps)), -1 - usable // 2]
     # Weights that are about even down to the median are a good first guess.
-    steps = np.geomspace(0.1, 100, 16)[:, None, None] / (1e-9 - np.nanmedian(usable, 1)[:, None])
-    weights = np.exp(steps * gaps)
-    enough = weights.sum(2) ** 2 > (weights**2).sum(2) * np.isfinite(usable).sum(1) / 2
+    steps = _STEPS / (1e-9 - medians[:, None])
+    weights = np.exp(np.maximum(steps * gaps, -50))
+    enough = weights.sum(2) ** 2 > np.vecdot(weights, weights) * usable / 2
     return np.asarray(np.minimum(np.where(enough[..., None], steps, steps[0]).max(0), left))
 
 

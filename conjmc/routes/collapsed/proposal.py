@@ -18,6 +18,7 @@ _WIDE_SHARE, _WIDE_DEGREES, _WIDE_SCALE = 0.06, 3.0, 1.3
 _LONG_SHARE, _LONG_STRETCH = 0.06, 5.0
 _KNOTS = np.linspace(-2.1, 2.1, 7)[:, None]
 _MOST_COMPONENTS = 8
+_NEGLIGIBLE = 1e-3  # of the mean weight
 _TILT = 2.0
 
 
@@ -28,7 +29,10 @@ def kish_ess(weights: Array) -> float:
 
 @dataclass(frozen=True)
 class Proposal:
-    """A Student-t mixture on normal scores, which are piecewise linear between the `knots`."""
+    """A Student-t mixture on normal scores, which are piecewise linear between the `knots`.
+
+    Scores have a row for each coordinate, as NumPy is slow along a short last axis.
+    """
 
     knots: Array
     weights: Array
@@ -48,31 +52,35 @@ class Proposal:
     ) -> "Proposal":
         """Straighten each coordinate's skew, then fit as many components as the points support."""
         dimension, effective = points.shape[1], kish_ess(weights)
-        levels = scipy.special.ndtr(_KNOTS[:, 0])
-        knots = np.quantile(points, levels, axis=0, weights=weights, method="inverted_cdf")
+        # The least weights cost as much as any, and change nothing.
+        matters = weights > _NEGLIGIBLE / len(weights)
+        if matters.sum() >= _MOST_COMPONENTS:
+            points, weights = points[matters], weights[matters] / weights[matters].sum()
+        knots = _quantiles(points, weights, scipy.special.ndtr(_KNOTS[:, 0]))
         mean = weights @ points
         straight = mean + _KNOTS * np.sqrt(weights @ (points - mean) ** 2)
         trust = effective / (effective + 100)
         knots = trust * knots + (1 - trust) * straight
-        scores = _interpolate(points, knots, _KNOTS)[0]
+        scores = _interpolate(points.T, knots, _KNOTS)[0]
 
         supported = detail * effective / (8 * dimension * (dimension + 3))
         count = int(np.clip(supported, 1, _MOST_COMPONENTS))
-        centred = scores - weights @ scores
-        overall = (centred.T * weights) @ centred
+        centred = scores - (scores @ weights)[:, None]
+        overall = (centred * weights) @ centred.T
         overall += np.diag(np.diagonal(overall)) * dimension / effective**1.5
-        means = scores[rng.choice(len(scores), count, replace=False, p=weights)]
+        means = scores.T[rng.choice(len(weights), count, replace=False, p=weights)]
         roots = np.stack([np.linalg.cholesky(overall)] * count)
         fit = cls(knots, np.full(count, 1 / count), means, roots)
         for _ in range(12 if count > 1 else 1):
-            squares = np.sum(fit._whitened(scores) ** 2, axis=-1)
-            shares = scipy.special.softmax(fit._log_components(squares, 1e6), axis=0) * weights
+            logps = fit._log_scales[:, None] - _squares(fit._whitened(scores)) / 2
+            shares = np.exp(np.maximum(logps - logps.max(0), -100))
+            shares *= weights / shares.sum(0)
             totals = shares.sum(1) + 1e-12
-            means = shares @ scores / totals[:, None]
-            gaps = scores - means[:, None]
+            means = shares @ scores.T / totals[:, None]
+            gaps = scores - means[..., None]
             # This keeps a component from shrinking onto a few points.
             prior = (dimension + 2) / effective
-            scatter = (gaps.mT * shares[:, None]) @ gaps + prior * overall
+            scatter = (gaps * shares[:, None]) @ gaps.mT + prior * overall
             roots = np.linalg.cholesky(scatter / (totals + prior)[:, None, None])
             fit = cls(knots, totals / totals.sum(), means, roots)
         return fit
@@ -92,50 +100,54 @@ class Proposal:
         along = self._axes[component[long], rng.integers(scores.shape[1], size=len(long))]
         scores[long] += (_LONG_STRETCH - 1) * np.vecdot(scores[long], along)[:, None] * along
         for index, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
-            scores[component == index] = mean + scores[component == index] @ root.T
-        return _interpolate(scores, _KNOTS, self.knots)[0]
+            rows = np.flatnonzero(component == index) if len(self.means) > 1 else slice(None)
+            scores[rows] = mean + scores[rows] @ root.T
+        return _interpolate(scores.T, _KNOTS, self.knots)[0].T
 
     def log_density(self, points: Array) -> Array:
-        scores, log_slopes = _interpolate(points, self.knots, _KNOTS)
-        return np.asarray(self._by_chunks(self._log_density, scores) + log_slopes)
+        return self._by_chunks(self._log_density, points)
 
     def nearest(self, points: Array) -> Array:
         """The component that is likeliest at each point."""
 
-        def likeliest(scores: Array) -> Array:
-            white = self._whitened(scores)
-            return self._log_components(np.vecdot(white, white), _DEGREES).argmax(0)
+        def likeliest(points: Array) -> Array:
+            scores, _ = _interpolate(points.T, self.knots, _KNOTS)
+            return self._log_components(_squares(self._whitened(scores)), _DEGREES).argmax(0)
 
-        scores, _ = _interpolate(points, self.knots, _KNOTS)
-        return self._by_chunks(likeliest, scores)
+        return self._by_chunks(likeliest, points)
 
-    def _by_chunks(self, function: Callable[[Array], Array], scores: Array) -> Array:
+    def _by_chunks(self, function: Callable[[Array], Array], points: Array) -> Array:
         step = max(limits.CHUNK_ELEMENTWISE // self.means.size, 16)
-        return np.concatenate([function(scores[chunk]) for chunk in spans(len(scores), step)])
+        return np.concatenate([function(points[chunk]) for chunk in spans(len(points), step)])
 
-    def _log_density(self, scores: Array) -> Array:
-        white = self._whitened(scores)
-        squares, dimension = np.vecdot(white, white), scores.shape[1]
-        shrunk = squares[:, None] - (1 - _LONG_STRETCH**-2) * (self._axes @ white.mT) ** 2
+    def _log_density(self, points: Array) -> Array:
+        scores, log_slopes = _interpolate(points.T, self.knots, _KNOTS)
+        white, dimension = self._whitened(scores), len(scores)
+        squares, shrunk = _squares(white), self._axes @ white
+        shrunk *= shrunk
+        shrunk *= _LONG_STRETCH**-2 - 1
+        shrunk += squares[:, None]
         long = self._log_components(shrunk.swapaxes(0, 1), self._degrees)
         usual = self._log_components(squares, self._degrees)
         wide = self._log_components(squares / _WIDE_SCALE**2, _WIDE_DEGREES)
         top = np.maximum(long.max((0, 1)), wide.max(0))
+        long -= top
         total = (
             np.exp(usual - top).sum(0) * (1 - _WIDE_SHARE - _LONG_SHARE)
-            + np.exp(wide - top).sum(0) * _WIDE_SHARE / _WIDE_SCALE**dimension
-            + np.exp(long - top).sum((0, 1)) * _LONG_SHARE / dimension / _LONG_STRETCH
+            + np.exp(wide - top).sum(0) * (_WIDE_SHARE / _WIDE_SCALE**dimension)
+            + np.exp(long, out=long).sum((0, 1)) * (_LONG_SHARE / dimension / _LONG_STRETCH)
         )
-        return np.asarray(top + np.log(total))
+        return np.asarray(top + np.log(total) + log_slopes)
 
     @functools.cached_property
     def _inverses(self) -> Array:
-        return np.linalg.inv(self.roots).mT
+        return np.linalg.inv(self.roots)
 
     @functools.cached_property
     def _axes(self) -> Array:
         """Unit vectors (component, coordinate, :) that move one coordinate, once whitened."""
-        return np.asarray(self._inverses / np.linalg.norm(self._inverses, axis=-1, keepdims=True))
+        moves = self._inverses.mT
+        return np.ascontiguousarray(moves / np.linalg.norm(moves, axis=-1, keepdims=True))
 
     @functools.cached_property
     def _log_scales(self) -> Array:
@@ -147,23 +159,44 @@ class Proposal:
         return float(_DEGREES + 3 * self.means.shape[1])
 
     def _whitened(self, scores: Array) -> Array:
-        return np.asarray((scores - self.means[:, None]) @ self._inverses)
+        """(component, coordinate, point)."""
+        return np.asarray(self._inverses @ (scores - self.means[..., None]))
 
     def _log_components(self, squares: Array, degrees: float) -> Array:
         """The weighted log densities, at these squared distances from each component."""
         dimension, gammaln = self.means.shape[1], scipy.special.gammaln
         power = (degrees + dimension) / 2
         constant = gammaln(power) - gammaln(degrees / 2) - dimension / 2 * np.log(degrees * np.pi)
-        logps = self._log_scales + constant
-        return np.asarray(logps[:, None] - power * np.log1p(squares / degrees))
+        logps = squares + degrees
+        np.log(logps, out=logps)
+        logps *= -power
+        logps += (self._log_scales + constant + power * np.log(degrees))[:, None]
+        return np.asarray(logps)
+
+
+def _squares(white: Array) -> Array:
+    return np.asarray(np.einsum("kin,kin->kn", white, white))
+
+
+def _quantiles(points: Array, weights: Array, levels: Array) -> Array:
+    """(level, coordinate), by the inverted distribution function."""
+    columns = np.ascontiguousarray(points.T)
+    pairs = zip(columns, columns.argsort(1), strict=True)
+    return np.column_stack([x[at[np.cumsum(weights[at]).searchsorted(levels)]] for x, at in pairs])
 
 
 def _interpolate(values: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
-    """Map each column linearly between knots, and on beyond the ends; also sum the log slopes."""
-    segment = np.sum(values >= sources[1:-1, None], axis=0)
-    slopes = np.take_along_axis(np.diff(targets, axis=0) / np.diff(sources, axis=0), segment, 0)
-    start, origin = np.take_along_axis(targets, segment, 0), np.take_along_axis(sources, segment, 0)
-    return start + slopes * (values - origin), np.log(slopes).sum(1)
+    """Map each row linearly between knots, and on beyond the ends; also sum the log slopes."""
+    values = np.ascontiguousarray(values)
+    slopes = (targets[1:] - targets[:-1]) / (sources[1:] - sources[:-1])
+    segment = (values >= sources[1:-1, :, None]).sum(0, dtype=np.int8)
+    cell = segment + len(slopes) * np.arange(len(values))[:, None]
+    tables = np.array(np.broadcast_arrays(sources[:-1], slopes, targets[:-1], np.log(slopes))).mT
+    origin, slope, start, log_slope = (table.ravel() for table in tables)
+    mapped = values - origin.take(cell)
+    mapped *= slope.take(cell)
+    mapped += start.take(cell)
+    return mapped, log_slope.take(cell).sum(0)
 
 
 @dataclass(frozen=True)

@@ -128,15 +128,15 @@ def factors(rows: int, columns: int = 8) -> Case:
     return Case(model, ["mu", "sigma"], bugs, {"y": y, "rows": rows, "columns": columns})
 
 
-def logistic(rows: int) -> Case:
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(rows, 6))
-    y = rng.logistic(X @ rng.normal(0, 0.5, 6)) > 0
+def saturating(rows: int) -> Case:
+    """Too many unknowns to propose at once, with neither a Gaussian prior nor a linear mean."""
+    group = np.arange(rows) % 50
+    y = np.random.default_rng(0).logistic(np.sin(group) / 2)
     with pm.Model() as model:
-        pm.Bernoulli("y", logit_p=X @ pm.Normal("b", shape=6), observed=y)
-    bugs = """for (j in 1:6) { b[j] ~ dnorm(0, 1) }
-    for (i in 1:length(y)) { y[i] ~ dbern(ilogit(inprod(X[i, ], b))) }"""
-    return Case(model, ["b"], bugs, {"y": y, "X": X})
+        pm.Logistic("y", pm.math.tanh(pm.Laplace("b", 0, 1, shape=50))[group], 1, observed=y)
+    bugs = """for (j in 1:50) { b[j] ~ ddexp(0, 1) }
+    for (i in 1:length(y)) { y[i] ~ dlogis(tanh(b[group[i]]), 1) }"""
+    return Case(model, ["b"], bugs, {"y": y, "group": group + 1})
 
 
 def separate(count: int) -> pm.Model:

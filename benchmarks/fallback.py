@@ -5,49 +5,35 @@ from functools import partial
 
 import numpy as np
 import pymc as pm
-from scipy.special import expit
 
 import conjmc
 from benchmarks.measure import QUIET, Result, median_seconds, target
 
 ROWS = 1_000
-PREDICTORS = 10
+PREDICTORS, GROUPS = 10, 50
 LIMIT = 0.05
 
 
-def logistic_regression(rng: np.random.Generator) -> pm.Model:
-    x = rng.normal(size=(ROWS, PREDICTORS))
-    y = rng.binomial(1, expit(x @ rng.normal(0, 0.5, PREDICTORS)))
+def saturating_effects(rng: np.random.Generator) -> pm.Model:
+    """Too many unknowns to propose at once, with neither a Gaussian prior nor a linear mean."""
+    group = rng.integers(GROUPS, size=ROWS)
     with pm.Model() as model:
-        intercept = pm.Normal("intercept", 0, 2)
-        w = pm.Normal("w", 0, 1, shape=PREDICTORS)
-        pm.Bernoulli("y", logit_p=intercept + x @ w, observed=y)
+        mean = pm.math.tanh(pm.Gumbel("effect", 0, 1, shape=GROUPS))[group]
+        pm.Logistic("y", mean, pm.HalfNormal("sigma"), observed=rng.logistic(np.sin(group) / 2))
     return model
 
 
-def logistic_hierarchy(rng: np.random.Generator) -> pm.Model:
-    group = rng.integers(30, size=ROWS)
-    with pm.Model() as model:
-        effect = pm.Normal("effect", pm.Normal("mu"), pm.HalfNormal("spread"), shape=30)
-        pm.Bernoulli("y", logit_p=effect[group], observed=rng.logistic(np.sin(group)) > 0)
-    return model
-
-
-def lasso(rng: np.random.Generator) -> pm.Model:
-    """Its funnel shows only in the search for a mode."""
+def funnel(rng: np.random.Generator) -> pm.Model:
+    """It shows only in the search for a mode."""
     x = rng.normal(size=(100, PREDICTORS))
     with pm.Model() as model:
         w = pm.Laplace("w", 0, pm.HalfCauchy("spread", 1), shape=PREDICTORS)
-        mean = pm.Normal("intercept") + x @ w
+        mean = pm.Normal("intercept") + pm.math.tanh(x @ w)
         pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rng.normal(size=100))
     return model
 
 
-CASES = {
-    "Logistic regression": logistic_regression,
-    "Logistic hierarchy": logistic_hierarchy,
-    "Centred lasso on noise": lasso,
-}
+CASES = {"Saturating effects": saturating_effects, "A centred funnel on noise": funnel}
 
 
 def run(repeats: int) -> Iterator[Result]:

@@ -185,7 +185,7 @@ def run_routes(repeats: int) -> Iterator[Result]:
         ("quadrature", "{} groups", cases.multilevel, (8, 100, 1000)),
         ("collapsed", "4 terms in {} groups", partial(cases.multilevel, terms=4), (8, 30, 300)),
         ("gibbs", "2 factors of {} rows", cases.factors, (30, 100, 1000)),
-        ("mcmc", "logistic on {} rows", cases.logistic, (50, 500, 5000)),
+        ("mcmc", "50 saturating effects on {} rows", cases.saturating, (50, 500, 5000)),
     ):
         timings = _apart(partial(_sampling, route, build, True), sizes, repeats)
         yield _row(f"`sample`, {route}: {case}", sizes, timings, "JAGS")

@@ -9,8 +9,7 @@ Work is counted in array elements computed, at about a nanosecond each.
 MAX_QUADRATURE = 3
 # Beyond this an independent proposal is seldom accepted.
 MAX_COLLAPSED = 40
-# With nothing integrated out, NUTS is as good unless the posterior is nearly normal, as that of a
-# plain regression with Student-t noise is.
+# A plain regression with Student-t noise is nearly normal, so up to here it needs no weights.
 MAX_STUDENT_T_REGRESSION = 30
 # Of the group scales, and of the noise's parameters, that a Student-t sweep moves in one step.
 MAX_STUDENT_T_SCALES = 4
@@ -23,6 +22,10 @@ MARGINAL_EVALUATIONS = 10_000  # of the remainder's density, in a typical run
 NUTS_START_WORK, NUTS_WORK_PER_INPUT = 2e9, 1e6  # to compile, and a run's passes over the data
 NUTS_WORK_PER_VALUE = 100  # of an evaluation's parameter values, which NUTS computes too
 INDEPENDENCE_GAIN = 4  # effective draws here for each that NUTS gets
+# Of a small model's whole density, with its search: Newton's method takes some for each pair of
+# unknowns. A run of NUTS, with compiled gradients, costs as much as the third.
+SMALL_EVALUATIONS, SMALL_EVALUATIONS_PER_PAIR, NUTS_EVALUATIONS = 25_000, 600, 12_000
+LOOP_WORK = 20_000  # of an op that is called from Python for each point
 # Of planning one value of a discrete variable, and of also integrating over others given it.
 CASE_WORK, CONTINUOUS_CASE_WORK = 1_500_000, 40_000_000
 CASE_WORK_PER_INPUT = 30  # each value reads the data anew

@@ -222,9 +222,7 @@ class Planner:
         for names, refusals in mismatches.items():
             sampler = next((x for x in parts if x.is_sampler and x.names & names), None)
             if sampler and names not in failures:
-                # The last refusal decides, unless PyMC is left with an earlier route's near miss.
-                near = [x for x in refusals if x.kind is not Kind.NOT_CONJUGATE]
-                causes.append(near[0] if near and isinstance(sampler, PyMCPart) else refusals[-1])
+                causes.append(_deciding(refusals) if sampler.route == "mcmc" else refusals[-1])
         declined = [refusal for refusals in mismatches.values() for refusal in refusals]
         return Plan(self._context, parts, list(dict.fromkeys(causes)), declined, denial)
 
@@ -249,6 +247,15 @@ def plan_without_sampling(graph: ModelGraph) -> Plan:
             "`conjmc.sample` on a model that holds all the rows."
         )
     return plan
+
+
+def _deciding(refusals: Sequence[Refusal]) -> Refusal:
+    """What left a component to PyMC: the first near miss, or else the last refusal.
+
+    A limit on the unknowns does not decide if a later route would have taken that many.
+    """
+    near = [x for x in refusals if x.kind is not Kind.NOT_CONJUGATE]
+    return min(near, key=lambda x: x.kind is Kind.TOO_MANY_UNKNOWNS, default=refusals[-1])
 
 
 def _check(part: Part) -> None:

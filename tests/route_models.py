@@ -62,10 +62,13 @@ def categorical(rows=60):
     return models.categorical_pca((table(rows) > 0).astype(int), 1)
 
 
-def mcmc(groups=8):
+def mcmc(groups=44):
+    """Too many unknowns to propose at once, with neither a Gaussian prior nor a linear mean."""
     with pm.Model() as model:
-        effect = pm.Laplace("effect", 0, pm.HalfNormal("scale"), shape=groups)
-        pm.Logistic("y", effect, 1, observed=_groups(groups, 1)[1])
+        effect = pm.Gumbel("effect", 0, 1, shape=groups)
+        pm.Logistic(
+            "y", pm.math.tanh(effect), pm.HalfNormal("scale"), observed=_groups(groups, 1)[1]
+        )
     return model
 
 

@@ -249,7 +249,7 @@ def matrix_normal(rng, model):
     )
 
 
-@takes("mcmc")
+@takes("collapsed")
 def ordered_responses(rng, model):
     action = rng.integers(0, 2, 200)
     response = np.digitize(rng.logistic(-0.7 * action), [-2, -1, 0, 1])
@@ -259,7 +259,7 @@ def ordered_responses(rng, model):
     pm.OrderedLogistic("y", eta, cutpoints, compute_p=False, observed=response)
 
 
-@takes("mcmc")
+@takes("collapsed")
 def gaussian_mixture(rng, model):
     x = rng.normal(rng.choice([-5, 0, 5], 200), 1)
     model.add_coord("cluster", range(3))
@@ -299,9 +299,6 @@ def test_route_and_draws(name):
     """Stein's identities: under PyMC's density, E[slope] = 0 and E[(x - mean) * slope] = -1."""
     build, route = GALLERY[name]
     model = build()
-    if route == "mcmc":
-        assert conjmc.explain(model).route == route
-        return
     tree = conjmc.sample(400, chains=1, model=model, route=route, random_seed=0, progressbar=False)
     points, slopes = unconstrained_slopes(model, tree)
     for terms in (slopes, 1 + (points - points.mean(0)) * slopes):
@@ -553,7 +550,7 @@ def test_near_misses_are_refused_before_the_guard(name):
     with pm.Model():
         NEAR_MISSES[name]()
         explanation = conjmc.explain()
-    assert explanation.route == "mcmc"
+    assert not any("in closed form" in x for x in explanation.treatments.values())
     assert Kind.GUARD not in {refusal.kind for refusal in explanation.refusals}
 
 

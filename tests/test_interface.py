@@ -41,7 +41,8 @@ def regression():
 
 def logistic():
     with pm.Model() as model:
-        pm.Bernoulli("y", logit_p=np.tile(X, 6) @ pm.Normal("w", shape=12), observed=Y > 0)
+        bent = pt.tanh(np.tile(X, 22) @ pm.Normal("w", shape=44))
+        pm.Bernoulli("y", logit_p=bent, observed=Y > 0)
     return model
 
 
@@ -226,7 +227,7 @@ def test_a_model_with_no_free_variable_has_an_evidence():
 
 def test_posterior_says_why_there_is_none():
     with pytest.raises(
-        conjmc.NotConjugateError, match=r"`w` reaches `y`.*logistic link.*limit is 3"
+        conjmc.NotConjugateError, match=r"`w` reaches `y`.*logistic link.*limit is 40"
     ):
         conjmc.posterior(logistic())
 

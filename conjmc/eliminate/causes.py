@@ -1,6 +1,6 @@
 """What the graph alone shows to have no closed form, and the words for it."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Container, Iterator, Set
 from itertools import islice
 
 import pytensor.scalar as ps
@@ -43,10 +43,11 @@ def of_structure(graph: ModelGraph) -> Iterator[Refusal]:
             yield of_prior(variable)
 
 
-def of_links(graph: ModelGraph) -> Iterator[Refusal]:
-    """For each likelihood, the link with the most Normal variables under it. Only to explain."""
+def of_links(graph: ModelGraph, among: Container[str | None] | None = None) -> Iterator[Refusal]:
+    """For each likelihood, or those `among` some kinds, the link over the most Normal variables."""
     normal = {variable.name for variable in graph.free if is_gaussian(variable)}
-    for variable in (v for v in graph.variables.values() if v.observed and v.parents & normal):
+    outcomes = (v for v in graph.variables.values() if v.observed and v.parents & normal)
+    for variable in (v for v in outcomes if among is None or v.kind in among):
         symbols = (x for x in ancestors(variable.inputs, graph.symbols) if x.owner)
         links = ((x, link) for x in symbols if (link := _LINKS.get(type(core_op(x.owner.op)))))
         under = [(free_ancestors(graph, [x]), link) for x, link in islice(links, _MOST_LINKS)]

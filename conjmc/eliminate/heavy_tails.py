@@ -1,7 +1,6 @@
 """Linear models with Student-t noise, which are normal given a weight for each observation."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from conjmc import limits
-from conjmc.eliminate.remainder import Marginalised, all_shapes, marginalise
+from conjmc.eliminate.remainder import Guess, Marginalised, all_shapes, marginalise
 from conjmc.errors import Refused
 from conjmc.graph.density.coordinates import can_remain
 from conjmc.graph.dependence import free_ancestors, has_product
@@ -32,7 +31,14 @@ def noise_variables(graph: ModelGraph) -> list[Variable]:
 
 
 def given_weights(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalised | None:
-    """The model given each observation's standard deviation, if that leaves it conjugate."""
+    """The model given each observation's standard deviation, if that leaves it conjugate.
+
+    None also for a small, plain regression, whose variables can all be proposed at once.
+    """
+    return None if _is_small_regression(graph, shapes) else _given_weights(graph, shapes)
+
+
+def _given_weights(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalised | None:
     heavy = student_t_outcomes(graph)
     if not heavy or any(v.obstacle or v.value is not graph.observations[v.symbol] for v in heavy):
         return None
@@ -48,24 +54,22 @@ def given_weights(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalise
     return given if given.integrated and not given.cases[0].values else None
 
 
-def marginalise_regression(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Marginalised | None:
-    """None unless the component is a small, plain regression with Student-t noise.
-
-    Its posterior is nearly normal, so all its variables can be proposed at once. A hierarchy has
-    funnels, and needs the weights.
-    """
-    heavy, most = student_t_outcomes(graph), limits.MAX_STUDENT_T_REGRESSION
-    if not heavy or any(v.obstacle for v in heavy) or any(v.parents for v in graph.free):
-        return None
+def subset_fits(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Guess | None:
+    """Rough fits to search for modes from, if it is a small regression with Student-t noise."""
     with contextlib.suppress(Refused, NotImplementedError):
-        shapes, means = all_shapes(graph, shapes), [v.parameters["mu"] for v in heavy]
-        is_plain = sum(map(math.prod, shapes.values())) <= most
-        is_plain = is_plain and not has_product(graph, means, graph.free)
-        if is_plain and (given := given_weights(graph, shapes)):
-            values = [graph.observed_value(variable) for variable in heavy]
-            guess = functools.partial(_subset_fits, given, values)
-            return dataclasses.replace(marginalise(graph, shapes, most_alone=most), guess=guess)
+        if _is_small_regression(graph, shapes) and (given := _given_weights(graph, shapes)):
+            values = [graph.observed_value(variable) for variable in student_t_outcomes(graph)]
+            return functools.partial(_subset_fits, given, values)
     return None
+
+
+def _is_small_regression(graph: ModelGraph, shapes: Mapping[str, Shape]) -> bool:
+    heavy = student_t_outcomes(graph)
+    if not heavy or any(v.obstacle for v in heavy) or any(v.parents for v in graph.free):
+        return False
+    size = sum(map(math.prod, all_shapes(graph, shapes).values()))
+    means = [variable.parameters["mu"] for variable in heavy]
+    return size <= limits.MAX_STUDENT_T_REGRESSION and not has_product(graph, means, graph.free)
 
 
 def _subset_fits(

@@ -1,5 +1,6 @@
 """Splits a component into what is integrated out and the least remainder, if that pays."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -12,6 +13,7 @@ from conjmc.eliminate import causes
 from conjmc.eliminate.elimination import Elimination
 from conjmc.eliminate.marginal import Marginal
 from conjmc.errors import ImproperError, Kind, Refusal, Refused, quoted
+from conjmc.families.likelihoods import LIKELIHOODS
 from conjmc.families.priors import PRIORS
 from conjmc.graph.density.coordinates import (
     Coordinates,
@@ -19,6 +21,7 @@ from conjmc.graph.density.coordinates import (
     may_have_atoms,
     shape_of_variable,
 )
+from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.supports import finite_support
 from conjmc.numerics.arrays import Array, Shape
@@ -81,11 +84,13 @@ def marginalise(
     `given` stays whatever its size, as the caller updates it. `most_alone` limits a remainder
     beside which nothing is integrated out. Raises `Refused` if the part is better left to PyMC.
     """
-    for variable in graph.variables.values():
-        if variable.obstacle and not variable.transform:
-            raise Refused.of(causes.of_obstacle(variable))
+    _require_no_obstacle(graph)
     shapes, reasons = all_shapes(graph, known_shapes), list(causes.of_structure(graph))
     remainder = set(given).union(*(reason.variables for reason in reasons))
+    # What stays under such a link shows in the graph, without a pass over the rows.
+    links = list(causes.of_links(graph, LIKELIHOODS))
+    linked = _gaussian_in(graph, links)
+    reasons, remainder = [*reasons, *links], remainder | linked | _dispersions(graph, linked)
     while True:
         remainder = _with_parents(graph, remainder)
         try:
@@ -106,6 +111,44 @@ def marginalise(
         raise Refused.of(next(decisive, refusal))
 
 
+def unmarginalised(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> Marginalised | None:
+    """The component with all its variables as the remainder. None unless few and continuous.
+
+    Raises `Refused` if their density cannot be written or run.
+    """
+    if any(variable.discrete for variable in graph.free):
+        return None
+    names = {variable.name for variable in graph.free}
+    with contextlib.suppress(_Blocked, _TooMany):
+        _require_no_obstacle(graph)
+        shapes = all_shapes(graph, known_shapes)
+        cases = list(_cases(graph, names, shapes, frozenset(), None))
+        return Marginalised(graph, frozenset(), frozenset(names), cases)
+    return None
+
+
+def _require_no_obstacle(graph: ModelGraph) -> None:
+    for variable in graph.variables.values():
+        if variable.obstacle and not variable.transform:
+            raise Refused.of(causes.of_obstacle(variable))
+
+
+def _gaussian_in(graph: ModelGraph, refusals: Sequence[Refusal]) -> set[str]:
+    return {n for x in refusals for n in x.variables if causes.is_gaussian(graph.variables[n])}
+
+
+def _dispersions(graph: ModelGraph, linked: Set[str]) -> set[str]:
+    """The variables in those parameters of the `linked` ones' outcomes that are never conjugate."""
+    symbols = [
+        symbol
+        for variable in graph.variables.values()
+        if variable.observed and variable.kind in LIKELIHOODS and variable.parents & linked
+        for name, symbol in variable.parameters.items()
+        if name != LIKELIHOODS[variable.kind].parameter
+    ]
+    return {n for n in free_ancestors(graph, symbols) if not graph.variables[n].discrete}
+
+
 @dataclass
 class _Blocked(Exception):
     refusals: Mapping[str, Refusal]
@@ -116,13 +159,15 @@ class _TooMany(Exception):
     count: int
 
 
-def _limit(graph: ModelGraph, remainder: Set[str], most_alone: int) -> tuple[int, str]:
+def _limit(graph: ModelGraph, remainder: Set[str], most_alone: int | None) -> tuple[int, str]:
     """The most continuous unknowns that may remain, and why that limit applies."""
     if any(graph.variables[name].discrete for name in remainder):
         return limits.MAX_QUADRATURE, "beside a discrete variable"
     if len(remainder) < len(graph.free):
         return limits.MAX_COLLAPSED, "even if the rest is integrated out"
-    return most_alone, "where nothing is integrated out"
+    if most_alone is None:
+        return limits.MAX_COLLAPSED, "where nothing is integrated out"
+    return most_alone, "for quadrature"
 
 
 def _too_many(
@@ -140,14 +185,14 @@ def _too_many(
 
     # Planning stops at the first excess, which may be before it has met the link.
     links, continuous = list(causes.of_links(graph)), {v.name for v in graph.free if not v.discrete}
-    linked = {n for x in links for n in x.variables if causes.is_gaussian(graph.variables[n])}
-    staying = _with_parents(graph, linked.union(remainder))
+    staying = _with_parents(graph, _gaussian_in(graph, links).union(remainder))
     main = max([*links, *reasons], key=lambda x: size(x.variables & staying))
-    most, where = _limit(graph, staying, most_alone)
+    count += size(staying - remainder)
+    most, where = _limit(graph, staying, most_alone if count <= limits.MAX_COLLAPSED else None)
     subject = "That leaves" if main.variables == staying else causes.having(staying & continuous)
     reason = (
-        f"{main.reason}. {subject} {count + size(staying - remainder):,} unknowns with no closed "
-        f"form, and the limit is {most} {where}"
+        f"{main.reason}. {subject} {count:,} unknowns with no closed form, and the limit is "
+        f"{most} {where}"
     )
     return Refusal(frozenset(staying), reason, kind=Kind.TOO_MANY_UNKNOWNS)
 
@@ -157,7 +202,7 @@ def _cases(
     remainder: set[str],
     shapes: Mapping[str, Shape],
     given: frozenset[str],
-    most_alone: int,
+    most_alone: int | None,
 ) -> Iterator[Case]:
     staying = [variable for variable in graph.free if variable.name in remainder]
     continuous = [variable for variable in staying if not variable.discrete]
@@ -169,9 +214,12 @@ def _cases(
     for variable in continuous:
         _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
+    most = _limit(graph, remainder, most_alone)[0]
+    if size > most and not any(v.support_ndim or v.transform for v in continuous):
+        raise _TooMany(size + aside)
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
-    if coordinates.dimension - aside > _limit(graph, remainder, most_alone)[0]:
+    if coordinates.dimension - aside > most:
         raise _TooMany(coordinates.dimension)
 
     budget = limits.INDEPENDENCE_GAIN * (

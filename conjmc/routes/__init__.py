@@ -8,5 +8,6 @@ ROUTES = (
     "conjmc.routes.student_t.part:StudentTPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
     "conjmc.routes.collapsed.part:CollapsedPart",
+    "conjmc.routes.collapsed.small:SmallPart",
     "conjmc.routes.pymc.part:PyMCPart",
 )

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from conjmc import limits
-from conjmc.eliminate.heavy_tails import marginalise_regression
 from conjmc.eliminate.remainder import Marginalised, marginalise
 from conjmc.eliminate.splitting import split_hurdles
 from conjmc.errors import ImproperError, Refusal, Refused, numerical_refusal
@@ -16,7 +15,7 @@ from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.mcmc.search.checked_modes import at_rival_modes, locate
-from conjmc.mcmc.search.multistart import SearchResult
+from conjmc.mcmc.search.multistart import Screen, SearchResult
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.numerics.linking import connected
 
@@ -107,11 +106,13 @@ class Component:
 
     def marginalised(self) -> Marginalised:
         """The component with all that is conjugate integrated out. Refuses if too much remains."""
-        return self._once("marginalised", self._marginalise)
+        arguments = self.graph, self.context.shapes, frozenset[str](), self.quadrature_limit
+        return self._once("marginalised", lambda: marginalise(*arguments))
 
-    def modes(self) -> list[SearchResult]:
-        """The modes of each case of `marginalised`, with the guard run at them. May refuse."""
-        return self._once("modes", self._locate)
+    def modes(self, marginalised: Marginalised, screen: Screen | None = None) -> list[SearchResult]:
+        """The modes of each of its cases, with the guard run at them. May refuse."""
+        key = "modes", marginalised.remainder
+        return self._once(key, lambda: self._locate(marginalised, screen))
 
     @property
     def quadrature_limit(self) -> int:
@@ -120,19 +121,11 @@ class Component:
     def suits_quadrature(self) -> bool:
         return self.marginalised().dimension <= self.quadrature_limit
 
-    def _marginalise(self) -> Marginalised:
+    def _locate(self, marginalised: Marginalised, screen: Screen | None) -> list[SearchResult]:
+        context, rng = self.context, self.context.search_rng
+        thorough = context.rng is not None or marginalised.dimension <= self.quadrature_limit
         try:
-            return marginalise(self.graph, self.context.shapes)
-        except Refused:
-            if regression := marginalise_regression(self.graph, self.context.shapes):
-                return regression
-            raise
-
-    def _locate(self) -> list[SearchResult]:
-        context, marginalised = self.context, self.marginalised()
-        rng, thorough = context.search_rng, context.rng is not None or self.suits_quadrature()
-        try:
-            located = locate(marginalised, context.starts, rng, thorough)
+            located = locate(marginalised, context.starts, rng, thorough, screen)
             if len(marginalised.cases) == 1 and len(located[0].shares) > 1:
                 rivals = at_rival_modes(marginalised.cases[0].marginal, located[0], rng)
                 context.rivals += [rivals] if len(rivals) > 1 else []

@@ -343,17 +343,17 @@ def test_a_scale_must_be_valid_on_the_rows_that_are_zero_too():
 
 @pytest.mark.parametrize("in_dims", [False, True])
 def test_pymc_gets_only_the_part_that_needs_it(in_dims):
-    X = np.random.default_rng(1).normal(size=(len(Y), 5))
-    with pm.Model(coords={"column": range(5)}) as model:
+    X = np.random.default_rng(1).normal(size=(len(Y), 45)) / 7
+    with pm.Model(coords={"column": range(45)}) as model:
         w = pmd.Normal("w", dims="column").values if in_dims else pm.Normal("w", dims="column")
         mu, tau = normal_gamma()
-        pm.HurdleLogNormal("y", pm.math.sigmoid(X @ w), mu, tau=tau, observed=Y)
+        pm.HurdleLogNormal("y", pm.math.sigmoid(pm.math.tanh(X @ w)), mu, tau=tau, observed=Y)
     explanation = conjmc.explain(model)
     assert explanation.route == "collapsed"
     assert "closed form" in explanation.treatments["tau"]
-    plan, w = make_plan(read_model(model)), np.linspace(-1, 1, 5)
+    plan, w = make_plan(read_model(model)), np.linspace(-1, 1, 45)
     part = _submodel(model, plan.fallback.component)
-    expected = stats.bernoulli.logpmf(Y > 0, stats.logistic.cdf(X @ w)).sum()
+    expected = stats.bernoulli.logpmf(Y > 0, stats.logistic.cdf(np.tanh(X @ w))).sum()
     found = part.compile_logp(mode="FAST_COMPILE")({"w": w})
     assert_allclose(found, expected + stats.norm.logpdf(w).sum())
 

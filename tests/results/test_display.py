@@ -122,8 +122,8 @@ def test_an_estimator_shows_inside_a_pipeline(table):
 
 def test_a_plan_for_mcmc_says_each_cause_once_and_gives_no_idle_advice():
     with pm.Model():
-        level = pm.Normal("level", pm.Normal("state"), pm.HalfNormal("sd"), shape=8)
-        pm.Bernoulli("y", logit_p=level + pm.Normal("slope") * np.arange(8), observed=[0, 1] * 4)
+        level = pm.Normal("level", pm.Normal("state"), pm.HalfNormal("sd"), shape=48)
+        pm.Bernoulli("y", logit_p=pm.math.tanh(level) * pm.Normal("slope"), observed=[0, 1] * 24)
         plan = conjmc.explain()
     for text in (repr(plan), Page(plan._repr_html_()).whole):
         assert [text.count(x) for x in ("limit", "logistic", "Beta", "Gamma")] == [1, 1, 0, 0]

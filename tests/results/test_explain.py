@@ -24,14 +24,19 @@ def linear():
     return X @ pm.Normal("b", shape=5)
 
 
+def curved(prior=pm.Normal):
+    """Too many unknowns to propose at once, in a formula that is not linear."""
+    return pt.tanh(np.tile(X, 9) @ prior("b", 0, 1, shape=45))
+
+
 def logistic():
-    pm.Bernoulli("y", logit_p=linear(), observed=Y > 0)
+    pm.Bernoulli("y", logit_p=curved(), observed=Y > 0)
 
 
 def ordinal():
     ordered = pm.distributions.transforms.ordered
     cuts = pm.Normal("cuts", [-1, 1], transform=ordered)
-    pm.OrderedLogistic("y", X[:, 0] * pm.Normal("b", shape=3)[LEVELS], cuts, observed=LEVELS)
+    pm.OrderedLogistic("y", curved(), cuts, observed=LEVELS)
 
 
 def gaussian_process():
@@ -49,23 +54,22 @@ def eight_schools():
 
 
 def alone(count):
-    return (
-        f"{count} unknowns with no closed form, and the limit is 3 where nothing is integrated out."
-    )
+    limit = "the limit is 40 where nothing is integrated out"
+    return f"{count} unknowns with no closed form, and {limit}."
 
 
 LEFT_TO_PYMC = {
     "logistic": (
         logistic,
-        f"`b` reaches `y` (Bernoulli) through a logistic link. That leaves {alone(5)}",
+        f"`b` reaches `y` (Bernoulli) through a logistic link. That leaves {alone(45)}",
     ),
     "ordinal": (
         ordinal,
-        f"`b`, `cuts` reach `y` (Categorical) through a logistic link. That leaves {alone(5)}",
+        f"`b`, `cuts` reach `y` (Categorical) through a logistic link. That leaves {alone(47)}",
     ),
     "negative binomial": (
-        lambda: pm.NegativeBinomial("y", pt.exp(linear()), pm.Gamma("a", 2, 1), observed=LEVELS),
-        f"`b` reaches `y` (NegativeBinomial) through `exp`. `a`, `b` have {alone(6)}",
+        lambda: pm.NegativeBinomial("y", pt.exp(curved()), pm.Gamma("a", 2, 1), observed=LEVELS),
+        f"`b` reaches `y` (NegativeBinomial) through `exp`. `a`, `b` have {alone(46)}",
     ),
     "gaussian process": (
         gaussian_process,
@@ -73,17 +77,17 @@ LEFT_TO_PYMC = {
     ),
     "a link that planning does not reach": (
         lambda: pm.Poisson(
-            "y", pt.exp(linear() + pm.Laplace("u", 0, 1, shape=60)), observed=LEVELS
+            "y", pt.exp(linear() * pm.Laplace("u", 0, 1, shape=60)), observed=LEVELS
         ),
         f"`b`, `u` reach `y` (Poisson) through `exp`. That leaves {alone(65)}",
     ),
     "lasso": (
-        lambda: pm.Normal("y", X @ pm.Laplace("b", 0, 1, shape=5), pm.HalfNormal("s"), observed=Y),
-        f"The Laplace prior of `b` is not conjugate. `b`, `s` have {alone(6)}",
+        lambda: pm.Normal("y", curved(pm.Laplace), pm.HalfNormal("s"), observed=Y),
+        f"The Laplace prior of `b` is not conjugate. `b`, `s` have {alone(46)}",
     ),
     "potential": (
-        lambda: pm.Potential("penalty", -abs(linear()).sum()),
-        f"The Potential `penalty` changes the density of `b`. That leaves {alone(5)}",
+        lambda: pm.Potential("penalty", -abs(curved()).sum()),
+        f"The Potential `penalty` changes the density of `b`. That leaves {alone(45)}",
     ),
     "a scale for each row": (
         lambda: pm.Normal("y", linear(), pm.HalfNormal("s", shape=60), observed=Y),

@@ -11,7 +11,7 @@ from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import numerical_refusal, quoted
 from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.search.modes import Funnel, Mode, condition
-from conjmc.mcmc.search.multistart import SEARCHES, SearchResult, scattered, search
+from conjmc.mcmc.search.multistart import SEARCHES, Screen, SearchResult, scattered, search
 from conjmc.mcmc.search.tails import check_proper
 from conjmc.numerics.arrays import Array
 
@@ -21,6 +21,7 @@ def locate(
     start_values: Sequence[Mapping[str, Array]],
     rng: np.random.Generator,
     thorough: bool,
+    screen: Screen | None = None,
 ) -> list[SearchResult]:
     """The modes of each case. One whose density is zero wherever tried has none."""
     regular = not marginalised.dimension or is_regular(marginalised.cases[0].marginal.graph)
@@ -29,7 +30,7 @@ def locate(
         marginal = case.marginal
         try:
             result = (
-                search(marginalised, marginal, regular, start_values, rng, thorough)
+                search(marginalised, marginal, regular, start_values, rng, thorough, screen)
                 if marginalised.dimension
                 else _only_point(marginal)
             )

@@ -42,8 +42,7 @@ class _Fit:
 def adapt(
     marginal: Marginal, result: SearchResult, chains: int, rng: np.random.Generator
 ) -> Adapted:
-    dimension, log_density = marginal.dimension, marginal.log_density
-    count = int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
+    dimension, log_density, count = marginal.dimension, marginal.log_density, _round_size(marginal)
     if len(result.modes) > 1:
         blend = _blend_of_basins(log_density, result, count, rng)
         points = blend.draw_points(rng, count)
@@ -62,6 +61,17 @@ def adapt(
             return Adapted(proposal, fit.efficiency, math.ceil(1.5 / fit.efficiency), starts)
         blend, points, logps = proposal, fit.points, fit.logps
     return cover_tails(log_density, blend, points, logps, chains, rng)
+
+
+def is_promising(marginal: Marginal, modes: Sequence[Mode], rng: np.random.Generator) -> bool:
+    """Whether a proposal about these modes gets well clear of the least efficiency."""
+    enough, count = 2 * limits.MIN_PROPOSAL_EFFICIENCY, _round_size(marginal)
+    return _fitted(marginal.log_density, modes, count, rng, enough=enough).efficiency > enough
+
+
+def _round_size(marginal: Marginal) -> int:
+    dimension = marginal.dimension
+    return int(np.clip(_ROUND_WORK / marginal.work, 40 * dimension, 1000 + 250 * dimension))
 
 
 def _blend_of_basins(
@@ -102,6 +112,7 @@ def _fitted(
     count: int,
     rng: np.random.Generator,
     can_tilt: bool = False,
+    enough: float = _GOOD_EFFICIENCY,
 ) -> _Fit:
     """The best of some rounds, each fitted to the one before."""
     proposal, best, stalled = Proposal.at_modes(modes), None, 0
@@ -124,7 +135,7 @@ def _fitted(
         if best is None or efficiency > best.efficiency:
             best = _Fit(proposal, points, logps, log_ratios, efficiency, done)
         is_usable = best.efficiency > 3 * limits.MIN_PROPOSAL_EFFICIENCY
-        if efficiency > _GOOD_EFFICIENCY or (stalled > 1 and is_usable):
+        if efficiency > enough or (stalled > 1 and is_usable):
             break
         # Flattened weights keep a poor round from fitting its few best points.
         while kish_ess(weights) < min(count / 20, usable / 2):

@@ -15,7 +15,7 @@ from conjmc.mcmc.kernels.independence import Independence, Weights
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.adaptation import adapt
+from conjmc.routes.collapsed.adaptation import adapt, is_promising
 from conjmc.routes.collapsed.proposal import Adapted, PoorFit, Tilted
 
 _EXPENSIVE_WORK = 2e9
@@ -90,6 +90,12 @@ def log_evidence(part: Marginalised, found: SearchResult, rng: np.random.Generat
         return np.asarray(marginal.log_density(points) - proposal.log_density(points))
 
     return log_mean_weight(log_weights, part.remainder, marginal.work)
+
+
+def screen(part: Marginalised, rng: np.random.Generator, found: SearchResult) -> None:
+    """Raise `Refused` if no proposal will fit the largest basin that is `found` so far."""
+    if not is_promising(part.cases[0].marginal, found.basins[0], rng):
+        raise numerical_refusal(part.remainder, _POOR_FIT)
 
 
 def _adapted(

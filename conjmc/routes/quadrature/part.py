@@ -41,7 +41,7 @@ class QuadraturePart(Part):
 
     @functools.cached_property
     def quadrature(self) -> Quadrature:
-        return integrate(self.marginalised, self.component.modes())
+        return integrate(self.marginalised, self.component.modes(self.marginalised))
 
     def check(self) -> None:
         _ = self.quadrature

@@ -163,7 +163,8 @@ def test_pymc_samples_only_the_part_without_structure():
         p = pm.Beta("p", 1, 1, dims="arm")
         pm.Binomial("wins", 8, p, observed=np.arange(4), dims="arm")
         b = pm.Normal("b", dims="arm", initval=np.ones(4))
-        pm.Bernoulli("z", logit_p=b[GROUP % 4], observed=Y > 0)
+        bent = pt.tanh(b[GROUP % 4] + pm.Gumbel("u", 0, 1, shape=40)[np.arange(120) % 40])
+        pm.Logistic("z", bent, 1, observed=Y)
         pm.Deterministic("both", p * b, dims="arm")
         noise_by_group()
         starts = {"p": np.full(4, 0.3), "b": np.zeros(4)}

@@ -250,13 +250,13 @@ def mass_below_the_smallest_float():
         ),
         (mass_below_the_smallest_float, "floating point"),
         (lambda: uninformative(pm.Censored("x", pm.Normal.dist(), 0, None)), "single values"),
-        (lambda: uninformative(pm.Laplace("x", 0, 1, shape=4)), "4 unknowns"),
+        (lambda: uninformative(pm.Gumbel("x", 0, 1, shape=4)), "4 unknowns"),
         (lambda: pm.Binomial("y", pm.Poisson("x", 20), 0.5, observed=9), "finite list"),
     ],
 )
-def test_what_cannot_be_integrated_is_left_to_pymc_with_the_reason(build, reason):
+def test_what_cannot_be_integrated_is_sampled_with_the_reason(build, reason):
     with pm.Model():
         build()
         plan = conjmc.explain()
-    assert plan.route == "mcmc"
+    assert plan.route == ("collapsed" if reason in ("does not converge", "4 unknowns") else "mcmc")
     assert reason in plan.treatments["x"]

@@ -65,7 +65,7 @@ def test_many_predictors_with_known_noise():
 
 def test_a_curved_mean_is_left_to_pymc():
     with pm.Model():
-        pm.StudentT("y", nu=4, mu=pm.math.tanh(X @ pm.Normal("w", shape=5)), observed=Y)
+        pm.StudentT("y", nu=4, mu=pm.math.tanh(pm.Normal("w", shape=120)), observed=Y)
         assert conjmc.explain().route == "mcmc"
 
 

@@ -23,17 +23,17 @@ def saturating_effects(rng: np.random.Generator) -> pm.Model:
     return model
 
 
-def funnel(rng: np.random.Generator) -> pm.Model:
-    """It shows only in the search for a mode."""
+def lasso(rng: np.random.Generator) -> pm.Model:
+    """Its funnel shows only in the search for a mode."""
     x = rng.normal(size=(100, PREDICTORS))
     with pm.Model() as model:
         w = pm.Laplace("w", 0, pm.HalfCauchy("spread", 1), shape=PREDICTORS)
-        mean = pm.Normal("intercept") + pm.math.tanh(x @ w)
+        mean = pm.Normal("intercept") + x @ w
         pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rng.normal(size=100))
     return model
 
 
-CASES = {"Saturating effects": saturating_effects, "A centred funnel on noise": funnel}
+CASES = {"Saturating effects": saturating_effects, "Centred lasso on noise": lasso}
 
 
 def run(repeats: int) -> Iterator[Result]:

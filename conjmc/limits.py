@@ -16,6 +16,9 @@ MAX_STUDENT_T_SCALES = 4
 # In a composite such as an autoregression. With more, integrating it out does not pay.
 MAX_COMPOSITE_UNKNOWNS = 12
 
+# Of a softmax over a field: each is a linear predictor, and each pair has a term in the precision.
+MAX_CATEGORIES = 30
+
 # Whether integrating out is quicker than NUTS
 
 MARGINAL_EVALUATIONS = 10_000  # of the remainder's density, in a typical run

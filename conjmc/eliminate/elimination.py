@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import ClassVar
 
 import numpy as np
 
@@ -45,6 +46,8 @@ class Elimination:
         Of the free variables, where they are known.
     """
 
+    reader: ClassVar[type[FormReader]] = FormReader
+
     def __init__(
         self, graph: ModelGraph, integrated: Set[str], remainder: Mapping[str, Array] | None = None
     ) -> None:
@@ -52,7 +55,7 @@ class Elimination:
         self._slots = Slots(Columns())
         self._unknowns, self.tape = Unknowns(graph.variables, self._slots), self._slots.columns.tape
         leaves = {**graph.data, **Givens(graph, self._remainder, self._slots.columns).leaves}
-        self._read = FormReader(leaves, graph.observations, lambda: self._slots.generic_points)
+        self._read = self.reader(leaves, graph.observations, lambda: self._slots.generic_points)
         self._priors: dict[str, Prior] = {}
         self._forms: dict[str, Form] = {}
         self.refusals: dict[str, Refusal] = {}

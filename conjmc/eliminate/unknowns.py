@@ -16,7 +16,7 @@ from conjmc.gaussian import block
 from conjmc.gaussian.cholesky import TooLarge
 from conjmc.gaussian.rows import Rows
 from conjmc.gaussian.subtrees import subtree_basis
-from conjmc.gaussian.varying import Keyed, VaryingBlock
+from conjmc.gaussian.varying import VaryingBlock
 from conjmc.graph.model import Variable
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse
@@ -72,6 +72,10 @@ class Unknowns:
             self._require_unscaled(name, rows)
         self._terms.append((names, rows))
 
+    def white_rows(self) -> tuple[Sparse, float]:
+        """All the terms as rows with unit noise, and the log Jacobian of the unknowns."""
+        return self._white([rows for _, rows in self._terms]), sum(self._log_jacobians.values())
+
     def eliminate(
         self, reference: Callable[[], Array]
     ) -> tuple[list[FixedGroup], list[VaryingGroup]]:
@@ -89,7 +93,7 @@ class Unknowns:
                 if not terms and len(columns):
                     raise block.Singular(columns)
                 if any(map(self._varies, terms)):
-                    rows = self._keyed(terms, columns)
+                    rows = keyed_rows(self._white(terms), slots.columns, columns)
                     try:
                         expanded = VaryingBlock(rows, reference())
                     except block.Singular as singular:
@@ -121,7 +125,7 @@ class Unknowns:
     def _varies(self, rows: Rows) -> bool:
         return not self._slots.columns.is_fixed(rows.matrix.indices) or bool(rows.noise.key.any())
 
-    def _keyed(self, terms: list[Rows], unknowns: Array) -> Keyed:
+    def _white(self, terms: list[Rows]) -> Sparse:
         """The terms as one set of rows with unit noise."""
         if any(rows.noise.slot.any() for rows in terms):
             raise block.MixedScales
@@ -136,7 +140,7 @@ class Unknowns:
                 root = np.repeat(root, rows.target.shape[1])[sparse.entry_rows(white)]
             scaled = columns.times(white.indices, root)
             parts.append(sparse.with_columns(white, scaled, len(columns)))
-        return keyed_rows(sparse.stack(parts), columns, unknowns)
+        return sparse.stack(parts or [scipy.sparse.csr_array((0, 0))])
 
     def _connected(self) -> Iterator[tuple[list[str], list[Rows]]]:
         place = {name: i for i, name in enumerate(self._forms)}

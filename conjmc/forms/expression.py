@@ -179,10 +179,13 @@ def power(base: Expression, exponent: Expression) -> Expression:
         return of(np.float_power(base.value, exponent.value))
     if exponent.number in (0, 1):
         return base if exponent.number else of(1.0)
-    if is_nonnegative(base):
+    # A negative base has a power only for whole exponents, which unknowns give no mass.
+    if is_nonnegative(base) or not exponent.is_constant:
         return call("exp", exponent * call("log", base))
     if exponent.number is None:
         raise Unsupported("a power of what may be negative")
+    if base.op == "product" and exponent.number == -1:
+        return product(power(factor, exponent) for factor in base.args)
     return Expression("power", [base], exponent.number)
 
 
@@ -225,14 +228,14 @@ def sign(x: Expression) -> Array | float | None:
                 return np.asarray(np.sign(sum(signs, np.sign(number))))
     if (difference := _difference(x)) is not None:  # of two positive values
         return sign(difference[0] - difference[1])
-    return -1.0 if _logit(x) is not None else 1.0 if _logit(-x) is not None else None
+    return -1.0 if logit_of(x) is not None else 1.0 if logit_of(-x) is not None else None
 
 
 def is_nonnegative(x: Expression) -> bool:
     return (known := sign(x)) is not None and bool(np.all(known >= 0))
 
 
-def _logit(x: Expression) -> Expression | None:
+def logit_of(x: Expression) -> Expression | None:
     """The t for which x is log(sigmoid(t)), if there is one."""
     for term, coefficient in addends(x)[0]:
         if term.op == "softplus" and coefficient == -1:
@@ -279,7 +282,7 @@ def _log(x: Expression) -> Expression | None:
 
 def _log_difference(a: Expression, b: Expression) -> Expression:
     """log(exp(a) - exp(b)), in a form that keeps its digits in both tails of an ordinal model."""
-    if (upper := _logit(a)) is not None and (lower := _logit(b)) is not None:
+    if (upper := logit_of(a)) is not None and (lower := logit_of(b)) is not None:
         return a - call("softplus", lower) + call("log1mexp", lower - upper)
     if a.op == b.op == "log_ndtr":
         return call("log_ndtr_between", b.args[0], a.args[0])
@@ -287,7 +290,7 @@ def _log_difference(a: Expression, b: Expression) -> Expression:
 
 
 def _log1mexp(x: Expression) -> Expression | None:
-    if (logit := _logit(x)) is not None:
+    if (logit := logit_of(x)) is not None:
         return -call("softplus", logit)
     if x.op == "log_ndtr":
         return call("log_ndtr", -x.args[0])

@@ -16,6 +16,11 @@ from conjmc.forms.expression import Expression, addends, call, nodes
 from conjmc.forms.scaled import Scaled
 from conjmc.numerics.arrays import Array, Shape, compact, moved
 
+_MONOTONE = (
+    *("constant", "leaf", "sum", "product", "exp", "log"),
+    *("log1mexp", "log_ndtr", "logsumexp", "softplus"),
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Nonlinear(Form):
@@ -108,6 +113,21 @@ def affine_parts(formula: Expression, replace: Callable[[Expression], Expression
         return expression.combination([*rest, (visit(linear), 1.0)])
 
     return visit(formula)
+
+
+def count_predictors(formulas: Sequence[Expression]) -> int:
+    """At most how many linear predictors the formulas are functions of."""
+    parts: dict[Expression, Expression] = {}
+    for formula in formulas:
+        affine_parts(formula, lambda part: parts.setdefault(part, part))
+    live = [part for part in parts if not part.is_constant]
+    return min(len(live), sum(node.op == "leaf" for node in nodes(live)))
+
+
+def is_monotone(formula: Expression) -> bool:
+    """Whether it is made of monotone functions and their sums and products, row by row."""
+    steps = (x for x in nodes([formula]) if not (x.op == "switch" and x.args[0].is_constant))
+    return all(x.op in _MONOTONE for x in steps)
 
 
 def slices(form: Any, shape: Shape, axis: int) -> list[Expression]:

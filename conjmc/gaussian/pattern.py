@@ -6,6 +6,7 @@ a quadratic, so the last pivot is its minimum. Before it comes the border, if th
 that are linked to most others, as predictors are to the effects of groups.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -142,6 +143,30 @@ def _border(links: Sparse) -> Array:
     return border if pays else border[:0]
 
 
+def eliminate_levels(
+    pattern: Pattern, values: Array, pivots: Callable[[Array], Array] | None = None
+) -> Array:
+    """Turn the levels' entries into multipliers, in place, and return the stack of dense cores.
+
+    `pivots`, if given, replaces each level's diagonal first.
+    """
+    core = values[pattern.dense].reshape(pattern.width, pattern.width, -1).T
+    border = pattern.border
+    for level in pattern.levels:
+        if pivots:
+            values[level.columns] = pivots(values[level.columns])
+        coupling = values[level.entries]
+        multipliers = coupling / values[level.columns].take(level.owner, axis=0)
+        products = multipliers.take(level.left, axis=0)
+        products *= coupling.take(level.right, axis=0)
+        values[level.updated] -= level.by_updated @ products
+        if border:
+            update = level.bordering(multipliers).mT @ level.bordering(coupling)
+            core[:, -border:, -border:] -= update
+        coupling[...] = multipliers
+    return core
+
+
 class Factors:
     """The quadratics `v @ matrix @ v`, with v = (x, 1), that the columns of `values` store.
 
@@ -153,18 +178,7 @@ class Factors:
     def __init__(self, pattern: Pattern, values: Array, magnitudes: Array) -> None:
         self._pattern, self._values, size = pattern, values, pattern.size
         values[-1] += 1  # keeps the last pivot positive when the fit is perfect
-        core = values[pattern.dense].reshape(pattern.width, pattern.width, -1).T
-        border = pattern.border
-        for level in pattern.levels:
-            coupling = values[level.entries]
-            multipliers = coupling / values[level.columns].take(level.owner, axis=0)
-            products = multipliers.take(level.left, axis=0)
-            products *= coupling.take(level.right, axis=0)
-            values[level.updated] -= level.by_updated @ products
-            if border:
-                update = level.bordering(multipliers).mT @ level.bordering(coupling)
-                core[:, -border:, -border:] -= update
-            coupling[...] = multipliers
+        core = eliminate_levels(pattern, values)
         self._core = dense.or_nan(np.linalg.cholesky, core)
         roots = np.diagonal(self._core, axis1=1, axis2=2).T
         pivots = np.concatenate([values[: pattern.core.start], roots[:-1] ** 2])

@@ -8,11 +8,11 @@ LKJCholeskyCovRV = multivariate._LKJCholeskyCovRV
 
 # Functions that dispatch on the type of a distribution's op.
 default_transform = transforms._default_transform
-logprob = abstract._logprob
+logprob, logcdf = abstract._logprob, abstract._logcdf
 support_point = distribution._support_point
 DISPATCHERS = (
     logprob,
-    abstract._logcdf,
+    logcdf,
     abstract._logccdf,
     abstract._icdf,
     support_point,

@@ -38,6 +38,8 @@ class Chains[State: ChainState]:
         It is told of the draws of the warm-up, as they are made.
     thin
         The steps for each draw.
+    branches
+        How many consecutive states of the groups make up one chain, as after `branch`.
     """
 
     def __init__(
@@ -48,11 +50,12 @@ class Chains[State: ChainState]:
         chunk_steps: int = 250,
         progress: Callable[[int], None] = lambda _: None,
         thin: int = 1,
+        branches: int = 1,
     ) -> None:
         self.kernel, self.groups, self.thin = kernel, list(groups), thin
         self._rngs = rng.spawn(len(groups)) if len(groups) > 1 else [rng]
         self._chunk_steps, self._progress = chunk_steps, progress
-        self._branches, self._min_length = 1, 1
+        self._branches, self._min_length = branches, 1 if branches == 1 else 2 * _BRANCH_LENGTH
 
     def advance(self, steps: int, tune: bool = False) -> None:
         """Take some steps in one go, and keep nothing."""

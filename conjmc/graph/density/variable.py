@@ -187,15 +187,15 @@ def _graph(value: Symbol, inputs: Sequence[Symbol], logp: Symbol) -> _Graph:
         if isinstance(node.op, CheckParameterValue):
             for check in node.inputs[1:]:
                 checks[check] = True
-                for part in _conjuncts(check):
+                for part in conjuncts(check):
                     needs = frozenset(leaves.intersection(ancestors([part], leaves)))
                     conditions.append(_Condition(part, needs, node.op.msg))
     return _Graph(value, inputs, logp, checks, conditions)
 
 
-def _conjuncts(condition: Symbol) -> list[Symbol]:
+def conjuncts(condition: Symbol) -> list[Symbol]:
     """Split `all([a, b])`, so that each part can be tested once its own inputs are known."""
     node = condition.owner
     if node is not None and isinstance(node.op, All | MakeVector | ScalarFromTensor):
-        return [part for symbol in node.inputs for part in _conjuncts(symbol)]
+        return [part for symbol in node.inputs for part in conjuncts(symbol)]
     return [condition]

@@ -145,7 +145,7 @@ class FormReader:
             return result if isinstance(result, list) else [result]
         if isinstance(op, OpFromGraph) and not any(isinstance(x, Deferred) for x in inputs):
             leaves = dict(zip(op.inner_inputs, inputs, strict=True))
-            return FormReader(leaves, {}, self._generic_points)._walker(op.inner_outputs)
+            return type(self)(leaves, {}, self._generic_points)._walker(op.inner_outputs)
         raise Unsupported
 
 

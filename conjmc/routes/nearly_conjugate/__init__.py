@@ -1,0 +1,1 @@
+"""Regressions and hierarchies with a link: the nearest Gaussian model, corrected exactly."""

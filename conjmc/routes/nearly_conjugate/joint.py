@@ -1,0 +1,179 @@
+"""The joint log density of the field and the hyperparameters, and its Gaussian approximations.
+
+Arrays have a last axis of points.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.eliminate.groups import Group
+from conjmc.eliminate.marginal import Marginal
+from conjmc.forms.calculus import Function
+from conjmc.forms.expression import leaf
+from conjmc.forms.tape import ONE
+from conjmc.gaussian.pattern import Pattern
+from conjmc.gaussian.whitening import Whitener, Whitening
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, distinct
+from conjmc.routes.nearly_conjugate.blocks import Block, blocks_of
+from conjmc.routes.nearly_conjugate.read.field import Field, constrained
+
+
+@dataclass(frozen=True)
+class Hyper:
+    """Values of the hyperparameters: unconstrained `points`, and all that follows from them.
+
+    `logp` has the terms that the field is not in, of which `log_jacobian` is one.
+    """
+
+    points: Array
+    givens: Array
+    logp: Array
+    log_jacobian: Array
+
+    def take(self, columns: Array | slice) -> "Hyper":
+        return Hyper(*(x[..., columns] for x in vars(self).values()))
+
+    def where(self, mask: Array, other: "Hyper") -> "Hyper":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Hyper(*(np.where(mask, a, b) for a, b in pairs))
+
+
+class Joint:
+    """The density as a function of z: the `size` unknowns x, then 1, then those times givens.
+
+    A quadratic in z is held as its coefficient for each entry of the precision and each product
+    of two given values, so one value of the hyperparameters costs nothing for a row of data.
+    """
+
+    def __init__(self, field: Field, marginal: Marginal) -> None:
+        self.marginal, self.dimension = marginal, marginal.dimension
+        columns, sites = field.columns, field.sites.all()
+        own = np.flatnonzero(columns.unknown == np.arange(len(columns)))
+        self.size = size = len(own)
+        unknown = np.where(columns.unknown == ONE, size, np.searchsorted(own, columns.unknown))
+        linear = np.pad(field.sites.linear, (0, len(columns) - len(field.sites.linear)))
+        keyed = linear != 0
+        for form in (form for site in sites for form in site.predictors):
+            keyed[form.matrix.indices] = True
+        keyed &= columns.key != 0
+        (self._key, self._unknown), which = distinct(columns.key[keyed], unknown[keyed])
+        place = unknown.copy()
+        place[keyed] = size + 1 + which
+        self._width = size + 1 + len(self._key)
+        self._to_unknowns = sparse.summing(self._unknown, size + 1)[:size]
+        self._linear = np.bincount(place, linear, self._width)[:, None]
+        self._linear[size] += field.sites.constant
+
+        unknowns = np.concatenate([np.arange(size + 1), self._unknown])
+        self.blocks, self._given_blocks = list[Block](), list[Block]()
+        for block in blocks_of(sites, place, size):
+            used = np.concatenate([x for design in block.designs for x in (design.full, design.rest)])
+            (self.blocks if np.any(unknowns[used] < size) else self._given_blocks).append(block)
+        self.is_concave = all(block.is_concave for block in self.blocks)
+        self.work = sum(block.work for block in self.blocks) + 3 * self._width
+        self._analyse(unknowns, np.concatenate([np.zeros(size + 1, dtype=int), self._key]))
+
+        self._group = Group(field.unconstrained, own, 0.0)
+        self._transforms = {
+            name: Function(constrained(leaf(0), transform))
+            for name, transform in field.transforms.items()
+            if transform
+        }
+        self._ordered = field.ordered
+
+    def _analyse(self, unknowns: Array, keys: Array) -> None:
+        with_one = np.stack([np.arange(self._width), np.full(self._width, self.size)])
+        pairs = np.hstack([*(x.pairs for block in self.blocks for x in block.grams), with_one])
+        first, second = unknowns[pairs]
+        shape = self.size + 1, self.size + 1
+        links = scipy.sparse.csr_array((np.ones(len(first)), (first, second)), shape=shape)
+        self.whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1]))
+        self._products, product = distinct(keys[pairs].min(0), keys[pairs].max(0))
+        (self._entry, self._product), term = distinct(pattern.entries(first, second), product)
+        self._to_terms = sparse.summing(term, len(self._entry), np.where(first == second, 1, 0.5))
+        self._to_entries = sparse.summing(self._entry, pattern.stored)
+        self.factor_work = pattern.work + pattern.width**3 // 100 + 2 * len(self._entry)
+        self.peak = max(pattern.peak, len(self._product))
+
+    def hyper(self, points: Array) -> Hyper:
+        """At points that have a first axis of their own, as everywhere else."""
+        found = self.marginal.at(points)
+        givens, logp = found.closed_form.givens, found.log_density
+        if self._given_blocks:
+            z = self._z(np.zeros((self.size, len(points))), givens[self._key])
+            logp = sum((block.logp(z) for block in self._given_blocks), logp)
+        return Hyper(points.T, givens, logp, found.log_jacobian)
+
+    def with_blocks(self, blocks: Sequence[Block]) -> "Joint":
+        other = copy.copy(self)
+        other.blocks = list(blocks)
+        return other
+
+    def logp(self, x: Array, hyper: Hyper) -> Array:
+        z = self._z(x, hyper.givens[self._key])
+        total = hyper.logp + self._linear[:, 0] @ z
+        for block in self.blocks:
+            total += block.logp(z)
+        return np.asarray(total)
+
+    def gradient(self, x: Array, hyper: Hyper) -> Array:
+        """In the field."""
+        z = self._z(x, factors := hyper.givens[self._key])
+        total = np.repeat(self._linear, z.shape[1], axis=1)
+        for block in self.blocks:
+            block.add_gradient(z, total)
+        if len(factors):
+            total[: self.size] += self._to_unknowns @ (total[self.size + 1 :] * factors)
+        return total[: self.size]
+
+    def expand(self, x: Array, hyper: Hyper, averaged: bool = False) -> Array:
+        """The quadratic with each row's slope and curvature at each point, or with their means."""
+        z = self._z(x, hyper.givens[self._key])
+        linear = np.repeat(self._linear, 1 if averaged else z.shape[1], axis=1)
+        parts = [part for block in self.blocks for part in block.expand(z, linear)]
+        return np.asarray(self._to_terms @ np.concatenate([*parts, -2 * linear]))
+
+    def gaussians(self, quadratic: Array) -> Callable[[Hyper], Whitening]:
+        """The field's Gaussian given the hyperparameters, under one quadratic or one for each."""
+        (first, second), assemble = self._products, self._to_entries
+        if is_shared := quadratic.shape[1] == 1:
+            parts = quadratic[:, 0], self._product, assemble.indptr
+            assemble = scipy.sparse.csr_array(parts, shape=(assemble.shape[0], len(first)))
+
+        def given(hyper: Hyper) -> Whitening:
+            products = hyper.givens[first] * hyper.givens[second]
+            terms = products if is_shared else quadratic * products[self._product]
+            return self.whitener.factor(assemble @ terms)
+
+        return given
+
+    def variables(self, x: Array) -> tuple[dict[str, Array], Array]:
+        """The field's variables, with a first axis of points, and their log Jacobian."""
+        values, log_jacobian = self._group.variables(x), np.zeros(x.shape[1])
+        for name, transform in self._transforms.items():
+            values[name], terms = transform([values[name]])
+            log_jacobian += terms.reshape(len(terms), -1).sum(1)
+        return values, log_jacobian
+
+    def start(self, given: dict[str, Array]) -> Array:
+        """Zeros where no value is `given`, but for elements that must increase."""
+        x, group = np.zeros((self.size, 1)), self._group
+        for name, form in group.forms.items():
+            value = given.get(name)
+            if value is None and name in self._ordered:
+                value = np.linspace(-1, 1, form.shape[-1])
+            if value is not None and name not in self._transforms and form.matrix.nnz == form.size:
+                x[:, 0] += group.local(form.matrix).T @ np.broadcast_to(value, form.shape).ravel()
+        return x
+
+    def _z(self, x: Array, factors: Array) -> Array:
+        z = np.empty((self._width, x.shape[1]))
+        z[: self.size], z[self.size] = x, 1
+        if len(factors):
+            np.multiply(z.take(self._unknown, axis=0), factors, out=z[self.size + 1 :])
+        return z

@@ -1,0 +1,1 @@
+"""Reads a component as a field of unknowns, a few hyperparameters, and terms row by row."""

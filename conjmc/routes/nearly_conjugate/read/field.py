@@ -1,0 +1,114 @@
+"""One pass over a model, which writes its density as terms in the unknowns of its field."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence, Set
+
+import numpy as np
+
+from conjmc.eliminate import causes, inputs
+from conjmc.eliminate.conjugate import Conjugate
+from conjmc.eliminate.elimination import Elimination
+from conjmc.eliminate.parsed import ParsedVariable
+from conjmc.errors import Kind, Refused
+from conjmc.forms.affine import Affine
+from conjmc.forms.algebra import Value
+from conjmc.forms.base import Unsupported
+from conjmc.forms.expression import Expression, call, sigmoid
+from conjmc.forms.nonlinear import Nonlinear, formula_of
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.nonlinear import NonlinearReader
+from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array, Shape
+from conjmc.routes.nearly_conjugate.read import roles
+from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
+from conjmc.routes.nearly_conjugate.read.ordered_probit import plain_probits
+from conjmc.routes.nearly_conjugate.read.sites import Sites
+
+
+class Field(Elimination):
+    """The variables in `field` get unknowns. The rest is as for a remainder of the others.
+
+    Attributes
+    ----------
+    sites
+        The terms of the log density that involve the field.
+    unconstrained, transforms
+        Each variable's form before its transform, and the name of that.
+    ordered
+        The variables whose elements increase.
+    """
+
+    reader = NonlinearReader
+
+    def __init__(self, graph: ModelGraph, field: Set[str], reference: Mapping[str, Array]) -> None:
+        self.sites, self.ordered = Sites(), list[str]()
+        self.unconstrained, self.transforms = dict[str, Affine](), dict[str, str | None]()
+        aliases = {**graph.observations, **plain_probits(graph)}
+        super().__init__(dataclasses.replace(graph, observations=aliases), field, reference)
+        self.columns = self._slots.columns
+        if self.refusals:
+            raise Refused.of(next(iter(self.refusals.values())))
+        for name, parts in self._unknowns.islands.items():
+            reason = f"The map of `{name}` (ICAR) has {parts:,} unconnected parts, so its posterior"
+            raise Refused([name], f"{reason} may be improper", kind=Kind.IMPROPER)
+        rows, log_jacobian = self._unknowns.white_rows()
+        self.sites.add_squares(rows)
+        self._slots.add_constant(log_jacobian)
+
+    def finish(self, sources: Sequence[Array] = ()) -> Conjugate:
+        """Nothing is integrated out: this has the Gaussian terms' normalisers alone."""
+        return Conjugate({}, [], [], {}, self._slots)
+
+    def _declare(self, parsed: ParsedVariable) -> None:
+        variable, name = parsed.variable, parsed.variable.name
+        if is_ordered := roles.is_ordered(variable):
+            parsed = dataclasses.replace(parsed, variable=dataclasses.replace(variable, obstacle=""))
+        if causes.is_gaussian(variable):
+            super()._declare(parsed)
+            self.transforms[name] = None
+            assert isinstance(form := self._forms[name], Affine)
+        else:
+            self.shapes[name] = shape = self._shape(parsed) or variable.symbol.type.shape
+            form = self._unknowns.declare(name, shape, 0)
+            self.transforms[name] = transform = roles.transform_of(variable)
+            value, log_jacobian = constrained(formula_of(form), transform)
+            self._define(variable, Nonlinear(value, shape) if transform else form)
+            self._add(variable, self._forms[name], shape, log_jacobian)
+        self.unconstrained[name] = form
+        if is_ordered and form.shape:
+            self.ordered.append(name)
+            gaps = formula_of(form.rearranged(lambda x: x[..., 1:]))
+            gaps -= formula_of(form.rearranged(lambda x: x[..., :-1]))
+            shape = (*form.shape[:-1], form.shape[-1] - 1)
+            self.sites.add(call("require", call("is_positive", gaps)), shape)
+
+    def _observe(self, parsed: ParsedVariable) -> None:
+        variable = parsed.variable
+        is_plain = not variable.obstacle and not roles.is_linear_gaussian(variable)
+        if not is_plain or variable.parents <= self._remainder.keys():
+            super()._observe(parsed)
+            return
+        y = self._graph.observed_value(variable)
+        inputs.check_data(parsed, y, partial=False)
+        if y.size:
+            self._check_size(parsed, y)
+            self._add(variable, y, y.shape)
+
+    def _add(self, variable: Variable, value: Value, shape: Shape, more: Value = 0.0) -> None:
+        try:
+            self.sites.add(log_density(self._parameters, variable.node, value) + more, shape)
+        except Unsupported as error:
+            names, target = variable.parents or {variable.name}, f"`{variable.name}`"
+            reason = f"{causes.reaching(names)} {target} ({variable.label}) through {error}"
+            raise Refused(names, reason) from None
+
+    def _parameters(self, symbols: Sequence[Symbol]) -> list[Value]:
+        values = map(self._read.resolve, self._read(symbols))
+        return [x if hasattr(x, "names") else np.asarray(x) for x in values]
+
+
+def constrained(free: Expression, transform: str | None) -> tuple[Expression, Expression]:
+    """A variable's value, and the log Jacobian, from its unconstrained coordinate."""
+    if transform == "logodds":
+        return sigmoid(free), call("log", sigmoid(free) * sigmoid(-free))
+    return (call("exp", free), free) if transform else (free, free * 0.0)

@@ -1,0 +1,276 @@
+"""The distributions that may observe a field, or be the prior of its unknowns: one entry each.
+
+An entry's density is PyMC's own formula, unless that would be slow or would lose digits.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.type_other import NoneConst
+
+from conjmc.forms import algebra, nonlinear
+from conjmc.forms.algebra import Value, shape_of
+from conjmc.forms.base import Opaque, Unsupported
+from conjmc.forms.expression import Expression, addends, call, combination, logit_of, of, sign
+from conjmc.forms.nonlinear import Nonlinear, formula_of
+from conjmc.forms.scaled import Scaled
+from conjmc.graph.compat import logcdf, logprob
+from conjmc.graph.density.variable import conjuncts
+from conjmc.graph.distributions import display_name, distribution_of, is_builtin
+from conjmc.graph.evaluate import rearrange
+from conjmc.graph.evaluate.interpreter import leaf_value
+from conjmc.graph.read.nonlinear import elementwise
+from conjmc.graph.walk import Node, Symbol, Walker
+from conjmc.numerics.arrays import Array, flat_indices
+
+type Read = Callable[[Sequence[Symbol]], list[Value]]
+type Formula = Callable[..., Expression]
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """`logp` and `logcdf`, if given, take the value and then the op's parameters, as formulas.
+
+    `location` and `scale` are places among the parameters. The value is standardised by them
+    first, so that the nearest Gaussian narrows with an unknown scale as the density does.
+    `whole` reads a distribution that is not elementwise, from (reader, node, data).
+    """
+
+    logp: Formula | None = None
+    logcdf: Formula | None = None
+    location: int | None = None
+    scale: int | None = None
+    whole: Callable[[Read, Node, Array], Expression] | None = None
+
+
+def likelihood_of(op: Any) -> Likelihood | None:
+    return LIKELIHOODS.get(display_name(op)) if distribution_of(op) or is_builtin(op) else None
+
+
+def log_density(read: Read, node: Node, value: Value) -> Expression:
+    """Of each element of `value`. It is -inf or NaN where the parameters are invalid."""
+    if (likelihood := likelihood_of(node.op)) is None:
+        raise Unsupported(f"a {display_name(node.op)}")
+    if likelihood.whole:
+        return likelihood.whole(read, node, value)
+    arguments, log_scale = _standardised(likelihood, value, _parameters(read, node))
+    logp, conditions = _of_pymc(logprob, node, arguments, only_conditions=bool(likelihood.logp))
+    return (likelihood.logp(*arguments) if likelihood.logp else logp) + conditions - log_scale
+
+
+def _log_cdf(read: Read, node: Node, value: Array) -> Expression:
+    likelihood = likelihood_of(node.op)
+    if likelihood is None or likelihood.whole:
+        raise Unsupported(f"a censored {display_name(node.op)}")
+    arguments, _ = _standardised(likelihood, value, _parameters(read, node))
+    if likelihood.logcdf:
+        return likelihood.logcdf(*arguments)
+    return _of_pymc(logcdf, node, arguments)[0]
+
+
+def _parameters(read: Read, node: Node) -> list[Value]:
+    """A curve, such as K sigmoid(a + b x), may have modes that only a thorough search finds."""
+    parameters = _known(read(node.op.dist_params(node)))
+    curves = [x.formula for x in parameters if isinstance(x, Nonlinear)]
+    linear = sum(not isinstance(x, np.ndarray | Scaled | Nonlinear) for x in parameters)
+    if nonlinear.count_predictors(curves) > len(curves) + linear * (len(curves) > 1):
+        raise Unsupported("more than one linear predictor")
+    return parameters
+
+
+def _known(values: list[Value]) -> list[Value]:
+    for value in values:
+        if isinstance(value, Opaque):
+            raise Unsupported(value.through or "a variable that cannot be read")
+        if isinstance(value, Nonlinear) and not nonlinear.is_monotone(value.formula):
+            raise Unsupported("a formula that is not a link")
+    return values
+
+
+def _standardised(
+    likelihood: Likelihood, value: Value, parameters: Sequence[Value]
+) -> tuple[list[Expression], Expression]:
+    """The value and the parameters as formulas, and the log of the scale that was divided out."""
+    formulas, at, by = list(map(formula_of, parameters)), likelihood.location, likelihood.scale
+    if at is None or by is None:
+        return [formula_of(value), *formulas], of(0.0)
+    residual, scale = formula_of(value) - formulas[at], formulas[by]
+    standard = residual / scale
+    if isinstance(parameters[by], Scaled) and nonlinear.is_affine(residual):
+        standard = formula_of(algebra.divide(nonlinear.as_affine(residual), parameters[by]))
+    formulas[at], formulas[by] = of(0.0), of(1.0)
+    return [standard, *formulas], call("log", scale)
+
+
+_FORMULAS: dict[tuple[Any, type], tuple[list[Symbol], Symbol]] = {}
+
+
+def _of_pymc(
+    method: Any, node: Node, arguments: Sequence[Expression], only_conditions: bool = False
+) -> tuple[Expression, Expression]:
+    """PyMC's `logprob` or `logcdf`, and what is 0 where its conditions hold and else -inf."""
+    if (key := (method, type(node.op))) not in _FORMULAS:
+        value, *inputs = symbols = [pt.dscalar() for _ in arguments]
+        at = (value,) if method is logprob else value
+        _FORMULAS[key] = symbols, method(node.op, at, node.inputs[0], NoneConst, *inputs)
+    (symbols, result), checks = _FORMULAS[key], list[Symbol]()
+
+    def apply(step: Node, inputs: list[Expression]) -> list[Expression]:
+        if isinstance(step.op, (CheckAndRaise, DimShuffle, *rearrange.IDENTITIES)):
+            return inputs[:1]
+        return [elementwise(step, inputs) if isinstance(step.op, Elemwise) else _UNREAD]
+
+    while result.owner and isinstance(result.owner.op, CheckAndRaise):
+        result, *more = result.owner.inputs
+        checks += [part for check in more for part in conjuncts(check)]
+    walk = Walker(dict(zip(symbols, arguments, strict=True)), apply, lambda x: of(leaf_value(x)))
+    conditions = combination((call("require", x), 1.0) for x in walk(checks))
+    return _UNREAD if only_conditions else walk([result])[0], conditions
+
+
+_UNREAD = of(np.nan)  # such as the `all` of an inner check; the guard would find it in a density
+
+
+def _negative_binomial(y: Expression, n: Expression, p: Expression) -> Expression:
+    """PyMC's also computes a Poisson's, for an `n` above 1e10."""
+    ways = call("gammaln", y + n) - call("gammaln", n) - call("gammaln", y + 1)
+    if (odds := logit_of(log_p := call("log", p))) is not None:
+        return ways + (n + y) * log_p - y * odds
+    return ways + n * log_p + y * call("log", 1 - p)
+
+
+def _asymmetric_laplace(
+    y: Expression, b: Expression, kappa: Expression, mu: Expression
+) -> Expression:
+    """PyMC's has the sign of the residual in an exponent."""
+    size, residual, inverse = call("abs", y - mu), y - mu, of(1.0) / kappa
+    loss = (kappa + inverse) * size + (kappa - inverse) * residual
+    return call("log", b) - call("log", kappa + inverse) - b * loss / 2
+
+
+def _normal_log_cdf(y: Expression, mu: Expression, sigma: Expression) -> Expression:
+    return call("log_ndtr", (y - mu) / sigma)
+
+
+def _probabilities(read: Read, symbol: Symbol) -> tuple[Value, Expression]:
+    """Vectors that sum to 1, as the guard checks, and the condition that none is negative."""
+    [p] = _known(read([symbol]))
+    required = []
+    for term in nonlinear.slices(p, shape_of(p), -1):
+        if sign(term) is None:
+            logs = (x for x, _ in addends(call("log", term))[0])
+            required += [_DOMAINS[x.op](*x.args) for x in logs if x.op in _DOMAINS]
+    conditions = combination((call("require", call("is_nonnegative", x)), 1.0) for x in required)
+    return p, nonlinear.rearranged(conditions, (*shape_of(p)[:-1], 1), lambda x: x[..., 0])
+
+
+# What must not be negative for a function to have a value.
+_DOMAINS: dict[str, Formula] = {
+    "log": lambda x: x,
+    "log1mexp": lambda x: -x,
+    "log_ndtr_between": lambda lower, upper: upper - lower,
+}
+
+
+def _picked(p: Value, label: Array) -> Expression:
+    shape = shape_of(p)
+    places = flat_indices(shape)[..., 0] + label
+    return nonlinear.rearranged(formula_of(p), shape, functools.partial(np.take, indices=places))
+
+
+def _categorical(read: Read, node: Node, y: Array) -> Expression:
+    p, conditions = _probabilities(read, *node.op.dist_params(node))
+    return call("log", _picked(p, y)) + conditions
+
+
+def _multinomial(read: Read, node: Node, y: Array) -> Expression:
+    """The terms of each vector are spread over its elements."""
+    n, symbol = node.op.dist_params(node)
+    p, conditions = _probabilities(read, symbol)
+    if not isinstance(read([n])[0], np.ndarray):
+        raise Unsupported("an unknown `n`")
+    batch = np.broadcast_shapes(y.shape[:-1], shape_of(p)[:-1])
+    whole = conditions + call("gammaln", y.sum(-1) + 1) / y.shape[-1]
+    whole = nonlinear.rearranged(whole, batch, lambda x: x[..., None])
+    return call("switch", y > 0, call("log", formula_of(p)) * y, 0) - call("gammaln", y + 1) + whole
+
+
+def _zero_inflated(read: Read, node: Node, y: Array) -> Expression:
+    _, weights, *components = node.inputs
+    if len(components) != 2 or display_name(components[0].owner.op) != "DiracDelta":
+        raise Unsupported("a mixture")
+    atom, other = (component.owner for component in components)
+    [place], (w, conditions) = read(atom.op.dist_params(atom)), _probabilities(read, weights)
+    if not isinstance(place, np.ndarray) or other.op.ndim_supp:
+        raise Unsupported("a mixture")
+    inflated, rest = (call("log", _picked(w, np.array(k))) for k in range(2))
+    rest += log_density(read, other, y)
+    return call("switch", y == place, call("logsumexp", inflated, rest), rest) + conditions
+
+
+def _censored(read: Read, node: Node, y: Array) -> Expression:
+    base, (lower, upper) = node.inputs[0].owner, read(node.inputs[1:3])
+    if not (isinstance(lower, np.ndarray) and isinstance(upper, np.ndarray)):
+        raise Unsupported("an unknown bound")
+    result = log_density(read, base, y)
+    if (y == upper).any():
+        last = y - (node.inputs[0].dtype[0] != "f")  # a count at the bound is censored too
+        result = call("switch", y == upper, call("log1mexp", _log_cdf(read, base, last)), result)
+    if (y == lower).any():
+        result = call("switch", y == lower, _log_cdf(read, base, y), result)
+    # As in PyMC, the parameters must be valid on the censored rows too.
+    likelihood = LIKELIHOODS[display_name(base.op)]
+    arguments, _ = _standardised(dataclasses.replace(likelihood, scale=None), y, _parameters(read, base))
+    return result + _of_pymc(logprob, base, arguments, only_conditions=True)[1]
+
+
+def _hurdle(read: Read, node: Node, y: Array) -> Expression:
+    """The counts that passed a hurdle. The planner has split the hurdle itself off."""
+    if distribution_of(node.op) is None or node.op.dtype != "int64":
+        raise Unsupported("a hurdle that cannot be split")
+    psi, *parameters = node.op.dist_params(node)
+    if formula_of(_known(read([psi]))[0]).number != 1:
+        raise Unsupported("a hurdle that cannot be split")
+    base = node.op.positive.make_node(node.inputs[0], None, *parameters)
+    zero = log_density(read, base, np.zeros(()))
+    required = combination([x for x in addends(zero)[0] if x[0].op == "require"])
+    return log_density(read, base, y) - call("log1mexp", zero - required)
+
+
+LIKELIHOODS: dict[str, Likelihood] = {
+    "AsymmetricLaplace": Likelihood(_asymmetric_laplace),
+    "Bernoulli": Likelihood(),
+    "Beta": Likelihood(),
+    "BetaBinomial": Likelihood(),
+    "Binomial": Likelihood(),
+    "Categorical": Likelihood(whole=_categorical),
+    "Cauchy": Likelihood(location=0, scale=1),
+    "Censored": Likelihood(whole=_censored),
+    "Exponential": Likelihood(),
+    "Gamma": Likelihood(),
+    "Geometric": Likelihood(),
+    "Gumbel": Likelihood(location=0, scale=1),
+    "HalfCauchy": Likelihood(),
+    "HalfFlat": Likelihood(),
+    "HalfNormal": Likelihood(),
+    "HalfStudentT": Likelihood(),
+    "Hurdle": Likelihood(whole=_hurdle),
+    "InverseGamma": Likelihood(),
+    "Laplace": Likelihood(location=0, scale=1),
+    "Logistic": Likelihood(location=0, scale=1),
+    "LogNormal": Likelihood(logcdf=lambda y, *rest: _normal_log_cdf(call("log", y), *rest)),
+    "Mixture": Likelihood(whole=_zero_inflated),
+    "Multinomial": Likelihood(whole=_multinomial),
+    "NegativeBinomial": Likelihood(_negative_binomial),
+    "Normal": Likelihood(logcdf=_normal_log_cdf, location=0, scale=1),
+    "Poisson": Likelihood(),
+    "StudentT": Likelihood(location=1, scale=2),
+    "Weibull": Likelihood(),
+}

@@ -1,0 +1,174 @@
+"""Tells the hyperparameters from the field, by the graph alone.
+
+The field's prior is Gaussian, or a product over its elements, given the hyperparameters, and it
+enters each predictor linearly. A parameter of a likelihood, such as a dispersion, joins the field
+on its unconstrained scale.
+"""
+
+import math
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+import pytensor.scalar as ps
+from pymc.distributions import transforms
+from pytensor.compile.builders import OpFromGraph
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg import Solve, SolveTriangular
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.shape import Shape as ShapeOp
+from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
+
+from conjmc.eliminate import causes
+from conjmc.graph.compat import default_transform
+from conjmc.graph.evaluate import rearrange
+from conjmc.graph.evaluate.interpreter import core_op
+from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.composites import densities_of, is_gaussian_composite
+from conjmc.graph.walk import Node, Walker
+from conjmc.numerics.arrays import Shape
+from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
+
+type Names = frozenset[str]
+
+_SUMS = (ps.Add, ps.Sub, ps.Neg, ps.Cast, ps.Identity, *rearrange.IDENTITIES)
+_CONTRACTIONS = (Sum, CumOp, *rearrange.UPDATES)
+_PRODUCTS = (ps.Mul, ps.TrueDiv, Dot, Solve, SolveTriangular)
+_LINKS = (Elemwise, Softmax, LogSoftmax, LogSumExp, LogAddExp)
+
+
+@dataclass(frozen=True)
+class _Uses:
+    """The field's variables in an expression: affine in it, under a link, or of bounded support."""
+
+    linear: Names = frozenset()
+    linked: Names = frozenset()
+    bounded: Names = frozenset()
+
+    def __or__(self, other: "_Uses") -> "_Uses":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return _Uses(*(a | b for a, b in pairs))
+
+    @property
+    def curved(self) -> Names:
+        return self.linked | self.bounded
+
+    @property
+    def names(self) -> Names:
+        return self.linear | self.curved
+
+
+def is_ordered(variable: Variable) -> bool:
+    """Whether its one obstacle is that its elements increase."""
+    transform = variable.transform
+    is_plain = type(transform) is transforms.Ordered and vars(transform) == vars(transforms.ordered)
+    return is_plain and not variable.support_ndim and transform_of(variable) is None
+
+
+def transform_of(variable: Variable) -> str | None:
+    transform = default_transform(variable.symbol.owner.op, variable.symbol)
+    return None if transform is None else str(transform.name)
+
+
+def is_linear_gaussian(variable: Variable) -> bool:
+    """Whether an observation's density is left to the code that integrates Gaussians out."""
+    return variable.kind in ("MvNormal", "ZeroSumNormal") or is_gaussian_composite(variable)
+
+
+class Roles:
+    """`hyperparameters`, and the `bilinear` ones among them, which multiply a predictor."""
+
+    def __init__(self, graph: ModelGraph, shapes: Mapping[str, Shape]) -> None:
+        self._graph, self._shapes = graph, shapes
+        self.hyperparameters, self.bilinear = set[str](), set[str]()
+        leaves = {variable.name: self._leaf(variable) for variable in graph.free}
+        terms = {
+            v.name: densities_of(graph, v) or [v]
+            for v in graph.variables.values()
+            if (is_linear_gaussian(v) if v.observed else causes.is_gaussian(v))
+        }
+        count = -1
+        while count < len(self.hyperparameters):
+            count = len(self.hyperparameters)
+            for variable in reversed(graph.free):
+                if variable.name in self.hyperparameters:
+                    self.hyperparameters |= variable.parents
+            known = dict.fromkeys(graph.symbols, _Uses())
+            known |= {v.symbol: leaves[v.name] for v in graph.free if self._in_field(v)}
+            self._walk = Walker(known, self._apply, lambda _: _Uses())
+            for variable in filter(self._in_field, graph.variables.values()):
+                self._is_observed = variable.observed
+                self._visit(variable, terms.get(variable.name))
+
+    def _in_field(self, variable: Variable) -> bool:
+        return variable.name not in self.hyperparameters
+
+    def _leaf(self, variable: Variable) -> _Uses:
+        name = frozenset([variable.name])
+        if variable.node is not None and (not variable.obstacle or is_ordered(variable)):
+            if causes.is_gaussian(variable):
+                return _Uses(linear=name)
+            if (likelihood := likelihood_of(variable.op)) and not likelihood.whole:
+                if (transform := transform_of(variable)) is None:
+                    return _Uses(linear=name)
+                if transform in ("log", "logodds"):
+                    return _Uses(bounded=name)
+        self.hyperparameters |= name
+        return _Uses()
+
+    def _visit(self, variable: Variable, gaussian_terms: Sequence[Variable] | None) -> None:
+        if variable.observed and gaussian_terms is None:
+            self._walk(variable.inputs)
+            return
+        for term in gaussian_terms or [variable]:
+            symbols = term.op.dist_params(term.node)
+            likelihood = likelihood_of(term.op)
+            mean = 0 if "mu" in term.parameters and gaussian_terms else None
+            mean = likelihood.location if likelihood and not gaussian_terms else mean
+            for index, uses in enumerate(self._walk(symbols)):
+                self.hyperparameters |= uses.curved if index == mean else uses.names
+            if term.value is not None:
+                self.hyperparameters |= self._walk([term.value])[0].curved
+
+    def _apply(self, node: Node, inputs: list[_Uses]) -> Sequence[_Uses]:
+        op = core_op(node.op)
+        if isinstance(op, ShapeOp | Shape_i | RNGConsumerOp):
+            return [_Uses()] * len(node.outputs)
+        inputs = inputs[1:] if isinstance(op, ps.Second) else inputs
+        live = [x for x in inputs if x.names]
+        if live and isinstance(op, OpFromGraph) and not isinstance(op, _LINKS):
+            known = dict(zip(op.inner_inputs, inputs, strict=True))
+            return Walker(known, self._apply, lambda _: _Uses())(op.inner_outputs)
+        return [self._of_op(node, live) if live else _Uses()] * len(node.outputs)
+
+    def _of_op(self, node: Node, live: list[_Uses]) -> _Uses:
+        op, whole = core_op(node.op), live[0]
+        for uses in live[1:]:
+            whole |= uses
+        if rearrange.moved_inputs(node) or isinstance(op, (*_SUMS, *_CONTRACTIONS, ps.Second)):
+            if whole.linear or isinstance(op, _CONTRACTIONS):
+                self.hyperparameters |= whole.bounded
+            return whole
+        if isinstance(op, _PRODUCTS):
+            if whole.linear or not isinstance(node.op, Elemwise):
+                self._keep_one_factor(live)
+            return whole
+        if isinstance(op, ps.Log):  # so that log(alpha) - eta leaves alpha in the field
+            return _Uses(linked=whole.names)
+        if isinstance(node.op, _LINKS):
+            return _Uses(linked=whole.linear | whole.linked, bounded=whole.bounded)
+        self.hyperparameters |= whole.names
+        return _Uses()
+
+    def _keep_one_factor(self, factors: list[_Uses]) -> None:
+        """The one with the most unknowns."""
+        *others, kept = sorted(factors, key=lambda uses: self.size(uses.linear))
+        self.hyperparameters |= kept.curved
+        for uses in others:
+            self.hyperparameters |= uses.names
+            self.bilinear |= uses.linear if self._is_observed else set()
+
+    def size(self, names: Set[str]) -> int:
+        return sum(math.prod(self._shapes[name]) for name in names)

@@ -43,6 +43,9 @@ MAX_EVIDENCE_ERROR = 0.0125  # of a Monte Carlo log evidence, which holds to fou
 MAX_QUADRATURE_MODES = 48  # each may need a grid of its own
 MAX_PROPOSALS_PER_DRAW = 50  # more rejections mean that the grid missed a feature
 MIN_PROPOSAL_EFFICIENCY = 0.03  # below it, the collapsed sampler sticks
+# In correcting the nearest Gaussian model: the steps of a path, and the paths for a new draw.
+# Beyond these it is no better a guide than the mass matrix of NUTS.
+MAX_CORRECTION_STEPS, MAX_CORRECTION_TIME = 24, 32
 MAX_UNCOVERED_MASS = 0.02  # where the proposal seldom goes; more, and the chains would miss it
 # That one search for modes may miss and still agree with the others: within each method's error.
 MAX_MISSED_MASS, MAX_MISSED_MASS_IN_QUADRATURE = 2e-3, 3e-5

@@ -43,10 +43,14 @@ def check_density(
         raise mismatch((variable.name for variable in graph.free), subject, gap)
 
 
+def points_for(graph: ModelGraph) -> int:
+    """One point tests a density that has its constant; a second is cheap insurance."""
+    return 1 if graph.input_size > _LARGE else 2
+
+
 def check_exact(graph: ModelGraph, closed_form: ClosedForm) -> None:
     rng = np.random.default_rng(0)
-    # The evidence is part of the identity, so one point tests it; a second is cheap insurance.
-    for _ in range(1 if graph.input_size > _LARGE else 2):
+    for _ in range(points_for(graph)):
         _check(graph, closed_form, {}, float(closed_form.log_evidence), rng)
 
 
@@ -69,13 +73,20 @@ def _check(
 ) -> None:
     """Bayes' rule: the joint density is the remainder's marginal times the rest's conditional."""
     probe = closed_form.probe(rng)
-    point = {**probe.point, **remainder}
+    point, logp = {**probe.point, **remainder}, log_marginal + probe.log_density
+    check_joint(graph, point, logp, f"The closed form for {quoted(point)}", probe.rounding)
+
+
+def check_joint(
+    graph: ModelGraph, point: Mapping[str, Array], logp: float, subject: str, rounding: float = 0.0
+) -> None:
+    """Raise `Refused` unless `logp` is PyMC's log density at the point, with every constant."""
     # The first shares the plan's evaluator, so is not believed if anything overflows in it.
     for reference in (_log_joint_in_range, rewritten_log_joint):
         joint, size = reference(graph, point)
-        if agrees(gap := joint - log_marginal - probe.log_density, size, probe.rounding):
+        if agrees(gap := joint - logp, size, rounding):
             return
-    raise mismatch(point, f"The closed form for {quoted(point)}", gap)
+    raise mismatch(point, subject, gap)
 
 
 def _log_joint_in_range(graph: ModelGraph, point: Mapping[str, Array]) -> tuple[float, float]:

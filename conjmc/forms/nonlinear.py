@@ -108,9 +108,11 @@ def affine_parts(formula: Expression, replace: Callable[[Expression], Expression
         if node.op != "sum":
             return Expression(node.op, list(map(visit, node.args)), node.value)
         terms, number = addends(node)
-        linear = expression.combination([x for x in terms if is_affine(x[0])], number)
-        rest = [(visit(x), coefficient) for x, coefficient in terms if not is_affine(x)]
-        return expression.combination([*rest, (visit(linear), 1.0)])
+        if not (
+            linear := expression.combination([x for x in terms if is_affine(x[0])], number)
+        ).is_constant:
+            terms, number = [(linear, 1.0), *(x for x in terms if not is_affine(x[0]))], 0.0
+        return expression.combination([(visit(x), c) for x, c in terms], number)
 
     return visit(formula)
 

@@ -60,8 +60,14 @@ class Whitener:
     def factor(self, values: Array) -> "Whitening":
         """`values` is as for `Factors`, and is overwritten."""
         pattern, diagonal = self.pattern, np.abs(values[self.pattern.diagonal[:-1]])
-        core = eliminate_levels(pattern, values, lambda x: np.abs(x) + _LEAST_PIVOT)
-        inverse = _inverse_root(core[:, :-1, :-1])
+        is_definite = np.ones(values.shape[1], dtype=bool)
+
+        def by_size(pivots: Array) -> Array:
+            is_definite[...] &= pivots.min(0) > 0
+            return np.asarray(np.abs(pivots) + _LEAST_PIVOT)
+
+        core = eliminate_levels(pattern, values, by_size)
+        inverse, failed = _inverse_root(core[:, :-1, :-1])
         scales = values[: pattern.core.start] ** -0.5
         centre = np.matvec(inverse, core[:, -1, :-1]).T
         every = np.concatenate([scales, np.diagonal(inverse, axis1=1, axis2=2).T])
@@ -74,7 +80,7 @@ class Whitener:
             -np.concatenate([values[self._linear] / scales, centre]),
             log_volume,
             log_volume - (core[:, -1, -1] - np.sum(centre**2, axis=0)) / 2,
-            np.max(diagonal * every**2, axis=0),
+            np.where(is_definite & ~failed, np.max(diagonal * every**2, axis=0), np.inf),
         )
 
 
@@ -83,7 +89,8 @@ class Whitening:
     """The Gaussians of `colour(centre + noise)`. Arrays have a last axis of them, but `inverse`.
 
     A single Gaussian serves any number of columns. `log_volume` and `log_integral` are as in
-    `Factors`, and `condition` is by how much elimination shrank a pivot, at most.
+    `Factors`, and `condition` is by how much elimination shrank a pivot, at most. It is
+    infinite if the matrix is not positive definite.
     """
 
     whitener: Whitener
@@ -101,7 +108,9 @@ class Whitening:
         x = np.empty(white.shape)
         x[start:] = _times(self.inverse.mT, white[start:])
         for level in reversed(whitener.levels):
-            own = np.multiply(white[level.columns], self.scales[level.columns], out=x[level.columns])
+            own = np.multiply(
+                white[level.columns], self.scales[level.columns], out=x[level.columns]
+            )
             if len(level.owner):
                 pulls = x.take(level.neighbour, axis=0)
                 pulls *= self.multipliers[level.listed]
@@ -156,8 +165,8 @@ def _times(matrices: Array, columns: Array) -> Array:
     return np.asarray(np.matvec(matrices, np.ascontiguousarray(columns.T)).T)
 
 
-def _inverse_root(matrices: Array) -> Array:
-    """The inverse Cholesky factors, from lower triangles. NaN where those are not finite."""
+def _inverse_root(matrices: Array) -> tuple[Array, Array]:
+    """The inverse Cholesky factors, from lower triangles, and which matrices had to be mended."""
     root = dense.or_nan(np.linalg.cholesky, matrices)
     failed = np.isnan(np.diagonal(root, axis1=1, axis2=2)).any(1)
     for index in np.flatnonzero(failed):
@@ -167,7 +176,7 @@ def _inverse_root(matrices: Array) -> Array:
             mended = axes * (np.abs(sizes) + 1e-14 * len(sizes)) @ axes.T
             root[index] = units[:, None] * np.linalg.cholesky(mended)
     if root.shape[-1] < _LEAST_LOOPED:
-        return np.tril(dense.or_nan(np.linalg.inv, root))
+        return np.tril(dense.or_nan(np.linalg.inv, root)), failed
     for matrix in root:
         matrix[...] = scipy.linalg.lapack.dtrtri(matrix.T)[0].T
-    return root
+    return root, failed

@@ -5,8 +5,9 @@
 ROUTES = (
     "conjmc.routes.factor.part:FactorPart",
     "conjmc.routes.exact.part:ExactPart",
-    "conjmc.routes.student_t.part:StudentTPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
+    "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
+    "conjmc.routes.student_t.part:StudentTPart",
     "conjmc.routes.collapsed.part:CollapsedPart",
     "conjmc.routes.collapsed.small:SmallPart",
     "conjmc.routes.pymc.part:PyMCPart",

@@ -36,7 +36,10 @@ class Design:
         [used], which = distinct(column)
         is_full = np.bincount(which) > _DENSE_SHARE * rows
         self.full, self.rest, width = used[is_full], used[~is_full], int(is_full.sum())
-        local, mask = np.where(is_full, is_full.cumsum(), (~is_full).cumsum())[which] - 1, is_full[which]
+        local, mask = (
+            np.where(is_full, is_full.cumsum(), (~is_full).cumsum())[which] - 1,
+            is_full[which],
+        )
         cells = (row * width + local)[mask]
         self.dense = np.bincount(cells, data[mask], rows * width).reshape(rows, width)
         self.work = self.dense.size // 12 + int(np.sum(~mask)) + rows
@@ -116,6 +119,7 @@ class Block:
     def __init__(self, site: Site, derivatives: Derivatives, place: Array, one: int) -> None:
         self.rows, self.is_concave, self._derivatives = site.rows, site.is_concave, derivatives
         self.designs = [Design(form, place, one) for form in site.predictors]
+        self.is_by_row = any(form.shape for form in site.predictors)
         self._constants = [x[:, None] for x in site.constants]
         self._weights = [np.array(x[:, None]) for x in site.weights]
         self.work = sum(x.work for x in self.designs) + 2 * site.rows * len(derivatives.terms)

@@ -72,7 +72,9 @@ class Joint:
         unknowns = np.concatenate([np.arange(size + 1), self._unknown])
         self.blocks, self._given_blocks = list[Block](), list[Block]()
         for block in blocks_of(sites, place, size):
-            used = np.concatenate([x for design in block.designs for x in (design.full, design.rest)])
+            used = np.concatenate(
+                [x for design in block.designs for x in (design.full, design.rest)]
+            )
             (self.blocks if np.any(unknowns[used] < size) else self._given_blocks).append(block)
         self.is_concave = all(block.is_concave for block in self.blocks)
         self.work = sum(block.work for block in self.blocks) + 3 * self._width
@@ -151,6 +153,12 @@ class Joint:
             return self.whitener.factor(assemble @ terms)
 
         return given
+
+    def precisions(self, quadratic: Array, hyper: Hyper) -> Array:
+        """Of each unknown given the others, by size."""
+        (first, second), pattern = self._products, self.whitener.pattern
+        terms = quadratic * (hyper.givens[first] * hyper.givens[second])[self._product]
+        return np.asarray(np.abs(self._to_entries @ terms)[pattern.diagonal[pattern.place[:-1]]])
 
     def variables(self, x: Array) -> tuple[dict[str, Array], Array]:
         """The field's variables, with a first axis of points, and their log Jacobian."""

@@ -1,6 +1,7 @@
 """One pass over a model, which writes its density as terms in the unknowns of its field."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
@@ -55,6 +56,18 @@ class Field(Elimination):
         self.sites.add_squares(rows)
         self._slots.add_constant(log_jacobian)
 
+    @property
+    def has_curve(self) -> bool:
+        """Whether hyperparameters give each row a value of its own, as a rate of decay does.
+
+        A square matrix is taken for the factor of a covariance.
+        """
+        shapes = (self._read([symbol])[0].shape for symbol in self.tape.sources)
+        rows = max(
+            self._graph.observed_value(v).size for v in self._graph.variables.values() if v.observed
+        )
+        return any(math.prod(x) >= rows > 1 and x[-1:] != x[-2:-1] for x in shapes)
+
     def finish(self, sources: Sequence[Array] = ()) -> Conjugate:
         """Nothing is integrated out: this has the Gaussian terms' normalisers alone."""
         return Conjugate({}, [], [], {}, self._slots)
@@ -62,7 +75,9 @@ class Field(Elimination):
     def _declare(self, parsed: ParsedVariable) -> None:
         variable, name = parsed.variable, parsed.variable.name
         if is_ordered := roles.is_ordered(variable):
-            parsed = dataclasses.replace(parsed, variable=dataclasses.replace(variable, obstacle=""))
+            parsed = dataclasses.replace(
+                parsed, variable=dataclasses.replace(variable, obstacle="")
+            )
         if causes.is_gaussian(variable):
             super()._declare(parsed)
             self.transforms[name] = None

@@ -227,7 +227,9 @@ def _censored(read: Read, node: Node, y: Array) -> Expression:
         result = call("switch", y == lower, _log_cdf(read, base, y), result)
     # As in PyMC, the parameters must be valid on the censored rows too.
     likelihood = LIKELIHOODS[display_name(base.op)]
-    arguments, _ = _standardised(dataclasses.replace(likelihood, scale=None), y, _parameters(read, base))
+    arguments, _ = _standardised(
+        dataclasses.replace(likelihood, scale=None), y, _parameters(read, base)
+    )
     return result + _of_pymc(logprob, base, arguments, only_conditions=True)[1]
 
 

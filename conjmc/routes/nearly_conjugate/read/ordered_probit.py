@@ -55,6 +55,8 @@ def _spellings(eta: Symbol, cutpoints: Symbol, sigma: Symbol) -> list[tuple[Symb
 
 def _unpadded(symbol: Symbol) -> list[Symbol]:
     found = [symbol]
-    while found[-1].owner and isinstance(op := found[-1].owner.op, DimShuffle) and op.is_expand_dims:
+    while (
+        found[-1].owner and isinstance(op := found[-1].owner.op, DimShuffle) and op.is_expand_dims
+    ):
         found.append(found[-1].owner.inputs[0])
     return found

@@ -49,14 +49,16 @@ class Site:
     def take(self, rows: Array | slice) -> "Site":
         pick = operator.itemgetter(rows)
         predictors = [x.rearranged(pick) if x.shape else x for x in self.predictors]
-        return Site(self.terms, predictors, [*map(pick, self.constants)], [*map(pick, self.weights)])
+        return Site(
+            self.terms, predictors, [*map(pick, self.constants)], [*map(pick, self.weights)]
+        )
 
 
 class Sites:
     """A log density: `constant`, plus `linear` in the forms' columns, plus the sum of `all()`."""
 
     def __init__(self) -> None:
-        self.constant, self.linear, self.most_rows = 0.0, np.zeros(0), 0
+        self.constant, self.linear = 0.0, np.zeros(0)
         self._sites: list[Site] = []
 
     def add(self, formula: Expression, shape: Shape) -> None:
@@ -65,7 +67,6 @@ class Sites:
         shapes = (x.shape if isinstance(x, Affine) else np.shape(x) for x in parts)
         if math.prod(whole := np.broadcast_shapes(shape, *shapes)) != (rows := math.prod(shape)):
             raise Unsupported("parameters that repeat its data")
-        self.most_rows = max(self.most_rows, rows)
         if rows:
             self._add_rows(nonlinear.rearranged(formula, whole, np.ravel), rows)
 
@@ -176,7 +177,9 @@ def _pooled(site: Site) -> Site:
         (x.matrix[x.pick] != x.matrix[x.pick[twin]]).nnz for x in vectors
     ):
         return site
-    return dataclasses.replace(site.take(first), weights=[np.bincount(which, x) for x in site.weights])
+    return dataclasses.replace(
+        site.take(first), weights=[np.bincount(which, x) for x in site.weights]
+    )
 
 
 def _is_concave(term: Expression, weights: Array) -> bool:

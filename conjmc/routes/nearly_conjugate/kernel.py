@@ -1,0 +1,148 @@
+"""The two moves that correct the Gaussian model. Both have an accept step, so draws are exact.
+
+The state is the hyperparameters and the noise u that the Gaussian model turns into the field. If
+that model were true, u would be standard normal. The *excess* is the rest of its log density.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conjmc.gaussian.whitening import Whitening
+from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
+from conjmc.numerics.arrays import Array, spans
+from conjmc.routes.collapsed.proposal import Blend
+from conjmc.routes.nearly_conjugate.guide import Guide
+from conjmc.routes.nearly_conjugate.joint import Hyper
+
+_TURN = 0.5 * np.pi, 0.7 * np.pi  # past a quarter, to make up for the rejections
+_SHORT_SHARE = 0.08  # of the turns are far shorter, which frees a chain where the density is steep
+_DIVERGENT = 50  # an error in the energy
+_POOLED_ELEMENTS, _MOST_POOLED = 2**17, 16
+
+
+@dataclass(frozen=True)
+class State(ChainState):
+    """Unlike other states, it has the chains on the last axis.
+
+    `logp` is the joint density at the field `x`. `idle` counts the steps since each move was last
+    accepted.
+    """
+
+    hyper: Hyper
+    gaussian: Whitening
+    u: Array
+    x: Array
+    logp: Array
+    idle: Array
+    log_proposal: Array
+    proposals: Iterator[tuple[Hyper, Array]] | None = None
+
+    @classmethod
+    def at(cls, guide: Guide, hyper: Hyper, u: Array) -> "State":
+        gaussian, zeros = guide.given(hyper), np.zeros((2, u.shape[1]))
+        x = gaussian.colour(gaussian.centre + u)
+        return cls(hyper, gaussian, u, x, guide.joint.logp(x, hyper), zeros, zeros[0])
+
+    @property
+    def excess(self) -> Array:
+        return np.asarray(self.logp + np.einsum("ns,ns->s", self.u, self.u) / 2)
+
+
+@dataclass(frozen=True)
+class Correction(Kernel[State]):
+    """A turn of u in so many `steps`, then `tries` independent proposals of the hyperparameters."""
+
+    guide: Guide
+    steps: int
+    proposal: Blend | None
+    tries: int = 1
+
+    def init(self, state: State, rng: np.random.Generator) -> State:
+        if self.proposal is None:
+            return state
+        proposals = self._proposals(self.proposal, len(state.logp), rng.spawn(1)[0])
+        log_proposal = self.proposal.log_density(state.hyper.points.T)
+        return replace(state, log_proposal=log_proposal, proposals=proposals)
+
+    def step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+        state, error = self.turn(state, rng)
+        info = {"acceptance_rate": np.exp(-np.maximum(error, 0))}
+        info["divergent_share"] = 1.0 * (error > _DIVERGENT)
+        for _ in range(self.tries if self.proposal else 0):
+            state, gain = self._propose(state, rng)
+            info["scale_acceptance_rate"] = np.exp(np.fmax(np.minimum(gain, 0), -np.inf))
+            info["undefined_share"] = 1.0 * np.isnan(gain)
+        return state, {**info, "idle": state.idle.max(0), "lp": state.logp}
+
+    def turn(
+        self, state: State, rng: np.random.Generator, power: float = 1.0
+    ) -> tuple[State, Array]:
+        """Hamiltonian Monte Carlo that follows the Gaussian exactly, and is kicked by the excess.
+
+        The excess is multiplied by `power`. Returns the error in the energy too.
+        """
+        joint, gaussian, count = self.guide.joint, state.gaussian, len(state.logp)
+        angle = rng.uniform(*_TURN, count)
+        if self.steps:
+            angle *= np.minimum(1, 0.1 + rng.random(count) / _SHORT_SHARE)
+        # A point of the phase plane is a complex number, which a turn multiplies.
+        momentum = rng.standard_normal(state.u.shape)
+        phase, half = state.u + 1j * momentum, np.exp(-0.5j * angle / max(self.steps, 1))
+        before = _squares(phase)
+        phase *= half
+        for step in range(self.steps):
+            x = gaussian.colour(gaussian.centre + phase.real)
+            force = gaussian.whiten(joint.gradient(x, state.hyper))
+            force += phase.real
+            force *= power * angle / self.steps
+            phase.imag += force
+            if step < self.steps - 1:
+                phase *= half * half
+        phase *= half
+        u = np.ascontiguousarray(phase.real)
+        x = gaussian.colour(gaussian.centre + u)
+        end = replace(state, u=u, x=x, logp=joint.logp(x, state.hyper))
+        error = (_squares(phase) - before) / 2 - power * (end.excess - state.excess)
+        error = np.where(np.isfinite(end.logp) & ~np.isnan(error), error, np.inf)
+        rejected = error >= rng.standard_exponential(count)
+        for new, old in ((u, state.u), (x, state.x), (end.logp, state.logp)):
+            new[..., rejected] = old[..., rejected]
+        return replace(end, idle=np.stack([(state.idle[0] + 1) * rejected, state.idle[1]])), error
+
+    def _propose(self, state: State, rng: np.random.Generator) -> tuple[State, Array]:
+        assert state.proposals is not None
+        hyper, log_proposal = next(state.proposals)
+        new = State.at(self.guide, hyper, state.u)
+        gain = new.logp + new.gaussian.log_volume - log_proposal
+        gain -= state.logp + state.gaussian.log_volume - state.log_proposal
+        gain[np.isneginf(hyper.logp)] = -np.inf
+        rejected = ~((gain > -rng.standard_exponential(len(gain))) & (gain < np.inf))
+        new.gaussian.overwrite(state.gaussian, rejected)
+        return State(
+            state.hyper.where(rejected, hyper),
+            new.gaussian,
+            state.u,
+            np.where(rejected, state.x, new.x),
+            np.where(rejected, state.logp, new.logp),
+            np.stack([state.idle[0], (state.idle[1] + 1 / self.tries) * rejected]),
+            np.where(rejected, state.log_proposal, log_proposal),
+            state.proposals,
+        ), gain
+
+    def _proposals(
+        self, proposal: Blend, count: int, rng: np.random.Generator
+    ) -> Iterator[tuple[Hyper, Array]]:
+        """Those of several steps are made at once, as a small batch is mostly overhead."""
+        joint = self.guide.joint
+        steps = int(np.clip(_POOLED_ELEMENTS // (count * joint.marginal.work + 1), 1, _MOST_POOLED))
+        while True:
+            points = proposal.draw_points(rng, steps * count)
+            hyper, log_densities = joint.hyper(points), proposal.log_density(points)
+            yield from ((hyper.take(x), log_densities[x]) for x in spans(len(points), count))
+
+
+def _squares(phase: Array) -> Array:
+    parts = phase.view(float)
+    return np.asarray(np.einsum("ns,ns->s", parts, parts).reshape(-1, 2).sum(1))

@@ -1,0 +1,62 @@
+"""Newton's method on the field, at fixed hyperparameters, from a batch of starts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
+
+_ITERATIONS = 100
+_TOLERANCE = 0.02  # in log density
+_SHRINKS = 0.5 ** np.array([1, 2, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64])
+_DOUBLINGS = 10
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """Where each start ended, and the quadratic that it last had."""
+
+    x: Array
+    logp: Array
+    quadratic: Array
+    log_volume: Array
+    converged: Array
+
+
+def maximise(joint: Joint, x: Array, hyper: Hyper, iterations: int = _ITERATIONS) -> Optimum:
+    """A start that can no longer rise, as at a kink, has converged."""
+    logp = joint.logp(x, hyper)
+    active = np.isfinite(logp)
+    for _ in range(iterations):
+        quadratic = joint.expand(x, hyper)
+        gaussian = joint.gaussians(quadratic)(hyper)
+        white = gaussian.whiten(joint.gradient(x, hyper))
+        promised = np.sum(white**2, axis=0) / 2
+        active &= promised > _TOLERANCE
+        if not active.any():
+            break
+        step = np.where(active, gaussian.colour(white), 0)
+        length, reached = _line_search(joint, x, hyper, step, logp, np.where(active, promised, 0))
+        active &= reached > logp + _TOLERANCE / 20
+        x, logp = np.where(length > 0, x + length * step, x), reached
+    return Optimum(x, logp, quadratic, gaussian.log_volume, ~active & np.isfinite(logp))
+
+
+def _line_search(
+    joint: Joint, x: Array, hyper: Hyper, step: Array, logp: Array, promised: Array
+) -> tuple[Array, Array]:
+    """The multiple of each step to take, and the log density there."""
+    trial, length, best = np.ones(len(logp)), np.zeros(len(logp)), logp
+    shrinks = iter(_SHRINKS)
+    for attempt in range(len(_SHRINKS) + _DOUBLINGS):
+        found = joint.logp(x + trial * step, hyper)
+        rises = (trial > 0) & (found > best) & (found < np.inf)
+        length, best = np.where(rises, trial, length), np.where(rises, found, best)
+        # On an exponential, a full step gains more than the quadratic says, and is far too short.
+        grows = rises & (trial >= 1) & (best - logp > 1.2 * promised) & (promised > 1)
+        shorter = trial * next(shrinks, 0) * ((length == 0) & (promised > 0))
+        trial = np.where(grows & (attempt < _DOUBLINGS), 2 * trial, shorter)
+        if not trial.any():
+            break
+    return length, best

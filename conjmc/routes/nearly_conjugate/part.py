@@ -1,0 +1,151 @@
+"""The `nearly_conjugate` route."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from conjmc import limits
+from conjmc.eliminate import guard
+from conjmc.eliminate.remainder import all_shapes
+from conjmc.errors import Refused, numerical_refusal, quoted
+from conjmc.mcmc.importance import Estimate
+from conjmc.mcmc.stream import Request, Stream
+from conjmc.numerics.arrays import Array
+from conjmc.routes.component import Component
+from conjmc.routes.nearly_conjugate import evidence, rivals, sampler
+from conjmc.routes.nearly_conjugate.guide import (
+    Guide,
+    PoorGuide,
+    averaged,
+    laplace,
+    require_one_mode,
+)
+from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
+from conjmc.routes.nearly_conjugate.kernel import State
+from conjmc.routes.nearly_conjugate.read import model
+from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
+from conjmc.routes.protocol import Part
+
+_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class NearlyConjugatePart(Part):
+    route = "nearly_conjugate"
+    summary = "the nearest Gaussian model guides a sampler, which corrects it exactly"
+
+    component: Component
+    field: frozenset[str]
+    joint: Joint
+
+    @classmethod
+    def match(cls, component: Component) -> Self | None:
+        graph, context = component.graph, component.context
+        if not model.is_candidate(graph):
+            return None
+        shapes = all_shapes(graph, context.shapes)
+        if (field := model.field_of(graph, shapes)) is None:
+            return None
+        if context.demanded != cls.route:
+            with contextlib.suppress(Refused):
+                component.marginalised()
+                if context.demanded == "collapsed" or not model.has_link(graph, field):
+                    return None
+        joint = model.read(graph, shapes, field)
+        return cls(component, field, joint) if joint else None
+
+    def check(self) -> None:
+        _ = self._guide if self.component.context.rng is None else self._tuned
+
+    def describe(self, name: str) -> str:
+        if name in self.field:
+            return "MCMC, along the paths of the nearest Gaussian model."
+        return "MCMC, with the nearest Gaussian model moving the other variables to suit."
+
+    def stream(self, request: Request, rng: np.random.Generator) -> Stream:
+        return sampler.start(self._tuned, self._free, request, rng)
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        return evidence.log_evidence(self._tuned, self._free, rng)
+
+    @property
+    def _free(self) -> set[str]:
+        return {variable.name for variable in self.component.graph.free}
+
+    @functools.cached_property
+    def _tuned(self) -> Tuned:
+        with self._handing_over():
+            return warm_up(self._guide, self.component.context.search_rng)
+
+    @functools.cached_property
+    def _guide(self) -> Guide:
+        rng = self.component.context.search_rng
+        with self._handing_over():
+            guide = require_one_mode(averaged(self._at_only_mode(rng), rng), rng)
+            if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
+                raise np.linalg.LinAlgError("a ridge with no end")
+            self._check_density(guide, rng)
+        return guide
+
+    def _at_only_mode(self, rng: np.random.Generator) -> Guide:
+        joint, context = self.joint, self.component.context
+        starts = [joint.start({}), *(joint.start(dict(x)) for x in context.starts if x)]
+        x, hyper = _first_valid(joint, starts, rng)
+        for _ in range(_RESTARTS):
+            guide, x = laplace(joint, x, hyper, rng)
+            if joint.is_concave:
+                return guide
+            modes = rivals.search(guide, x, starts, rng)
+            if modes.x.shape[1] > 1 and not modes.is_new:
+                axes = {v.name: v.axes for v in self.component.graph.free}
+                points = (self._point(x[:, None], guide.centre)[0] for x in modes.x.T)
+                context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
+                break
+            if not modes.is_new:
+                return guide
+            x, hyper = modes.x[:, :1], guide.centre
+        raise PoorGuide("The posterior of {} has several modes")
+
+    def _check_density(self, guide: Guide, rng: np.random.Generator) -> None:
+        """With every constant, as the evidence rests on those."""
+        joint, graph, checked = self.joint, self.component.graph, 0
+        scores = rng.standard_normal((4, joint.dimension)) * [[0.5], [0.5], [0.1], [0]]
+        hyper = joint.hyper(guide.mode.centre + scores @ guide.mode.root.T)
+        state = State.at(guide, hyper, rng.standard_normal((joint.size, 4)) * [0.7, 0.7, 0.1, 0])
+        for index in np.flatnonzero(np.isfinite(state.logp))[: guard.points_for(graph)]:
+            point, log_jacobian = self._point(state.x[:, [index]], hyper.take([index]))
+            subject = f"The density of {quoted(point)}"
+            guard.check_joint(graph, point, state.logp[index] - log_jacobian, subject)
+            checked += 1
+        if not checked:
+            raise PoorGuide("Draws of {} from the nearest Gaussian model have no density")
+
+    def _point(self, x: Array, hyper: Hyper) -> tuple[dict[str, Array], float]:
+        """The variables at one column of the field, and the log Jacobian."""
+        values, log_jacobian = self.joint.variables(x)
+        values |= self.joint.marginal.coordinates.values(hyper.points.T)
+        return {k: x[0, ...] for k, x in values.items()}, log_jacobian[0] + hyper.log_jacobian[0]
+
+    @contextlib.contextmanager
+    def _handing_over(self) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except PoorGuide as poor:
+            raise numerical_refusal(self._free, str(poor)) from None
+
+
+def _first_valid(
+    joint: Joint, starts: list[Array], rng: np.random.Generator
+) -> tuple[Array, Hyper]:
+    coordinates = joint.marginal.coordinates
+    for attempt in range(8):
+        hyper = joint.hyper(coordinates.scatter(rng, 1) if attempt else coordinates.any_point)
+        for x in starts:
+            if np.isfinite(joint.logp(x, hyper)).all():
+                return x, hyper
+    raise PoorGuide("No start was found at which {} has any density")

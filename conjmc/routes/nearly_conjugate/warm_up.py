@@ -1,0 +1,188 @@
+"""Tunes the moves on many short chains, and finds out early if they will not mix."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy
+
+from conjmc import limits
+from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.stream import Chunk
+from conjmc.numerics.arrays import Array
+from conjmc.routes.collapsed.proposal import Blend, Proposal, kish_ess
+from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
+from conjmc.routes.nearly_conjugate.joint import Joint
+from conjmc.routes.nearly_conjugate.kernel import Correction, State
+
+POINTS, FIELD = " points", " field"  # beside the variables' names
+_CHEAP_WORK = 12_000  # of a gradient, below which a step is mostly overhead
+_MANY, _FEW = 64, 32  # short chains, of a cheap model and of any other
+_ACCEPTANCE, _HIGH_ACCEPTANCE, _DIVERGENT_SHARE = 0.75, 0.9, 0.03
+_WINDOW, _TIMES = 16, 4  # a window's least steps, and how many autocorrelation times it must span
+_KEPT_SHARE = 0.1  # of the proposals stay as they were before a refit
+_MONITORED = 8
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A kernel and states from its target. `slowest` lists (variable, place) of some elements."""
+
+    kernel: Correction
+    groups: list[State]
+    time: float
+    steps: int
+    slowest: list[tuple[str, int]]
+
+
+def is_cheap(joint: Joint) -> bool:
+    return joint.work + joint.whitener.work < _CHEAP_WORK
+
+
+def record(state: State) -> dict[str, Array]:
+    return {POINTS: state.hyper.points.T, FIELD: state.x.T}
+
+
+def variables(joint: Joint, chunk: Chunk) -> dict[str, Array]:
+    """The model's variables, from recorded states."""
+    x, points = chunk.draws[FIELD], chunk.draws[POINTS]
+    count = math.prod(lead := x.shape[:2])
+    values = joint.variables(x.reshape(count, -1).T)[0]
+    values |= joint.marginal.coordinates.values(points.reshape(count, joint.dimension))
+    return {name: x.reshape(*lead, *x.shape[1:]) for name, x in values.items()}
+
+
+def warm_up(guide: Guide, rng: np.random.Generator) -> Tuned:
+    """Raises `PoorGuide` if the chains would mix too slowly."""
+    joint, cheap = guide.joint, is_cheap(guide.joint)
+    proposal, starts = _starts(guide, _MANY if cheap else _FEW, rng)
+    run = _Run(Correction(guide, 2 * cheap, proposal), starts, rng)
+    while not run.has_enough_steps(run.advance(1 if joint.work > 100 * _CHEAP_WORK else 2)):
+        pass
+    if joint.dimension:
+        run.refit(run.advance(_WINDOW // 2), _WINDOW // 4)
+    window = _WINDOW if run.kernel.steps or joint.dimension else _WINDOW // 2
+    while True:
+        chunk = run.advance(window)
+        if not run.has_enough_steps(chunk, slack=0.1):
+            continue
+        times = _times(joint, chunk)
+        time = max(_largest(x, len(chunk.stats["lp"])) for x in times.values())
+        if joint.dimension:
+            run.refit(chunk)
+        if _TIMES * time <= window:
+            break
+        if window >= _TIMES * limits.MAX_CORRECTION_TIME:
+            raise PoorGuide(
+                "The Gaussian model nearest to that of {} is a poor guide: a new draw takes "
+                f"{time:.0f} steps or more, and the limit is {limits.MAX_CORRECTION_TIME}"
+            )
+        window *= 2
+    slowest = sorted(
+        (-x.max(), name, int(x.argmax())) for name, x in times.items() if name != "lp "
+    )
+    elements = [(name, place) for _, name, place in slowest[:_MONITORED]]
+    return Tuned(run.kernel, run.groups, time, run.steps, elements)
+
+
+def require_free(stats: Chunk, time: float) -> None:
+    """Refuse chains that were stuck, or that often met what cannot be computed."""
+    stuck = np.mean(stats.stats["idle"] > 30 + 15 * time)
+    if stuck > 0.002 or stats.stats["divergent_share"].mean() > 4 * _DIVERGENT_SHARE:
+        raise PoorGuide("Some chains stick where the Gaussian model is a poor guide to {}")
+    if np.mean(stats.stats.get("undefined_share", 0)) > 5 * limits.MAX_UNDEFINED_SHARE:
+        raise PoorGuide("Rounding hides the density of {} where it may have mass")
+
+
+class _Run:
+    def __init__(self, kernel: Correction, groups: list[State], rng: np.random.Generator) -> None:
+        self.kernel, self.steps, self._rng = kernel, 0, rng
+        self.groups = [kernel.init(state, rng) for state in groups]
+
+    def advance(self, steps: int) -> Chunk:
+        """A long window is recorded at no more points than the first."""
+        chains = Chains(self.kernel, self.groups, self._rng, steps, thin=max(steps // _WINDOW, 1))
+        [chunk] = chains.chunks(steps // chains.thin, record)
+        self.groups, self.steps = chains.groups, self.steps + steps
+        self._thin = chains.thin
+        return Chunk(chunk.draws, {**chunk.stats, "thin": np.array(chains.thin)})
+
+    def has_enough_steps(self, chunk: Chunk, slack: float = 0) -> bool:
+        """If not, the kernel takes more. The error in the energy goes as their inverse square."""
+        steps, rate = self.kernel.steps, float(chunk.stats["acceptance_rate"].mean())
+        # Few steps reach a tail that the Gaussian lacks only seldom, so there must hardly be one.
+        wanted = _ACCEPTANCE if steps > 1 else _HIGH_ACCEPTANCE
+        diverges = chunk.stats["divergent_share"].mean() > _DIVERGENT_SHARE + slack / 4
+        if rate >= wanted - slack * (1 - wanted) * 4 and not diverges:
+            return True
+        if steps == limits.MAX_CORRECTION_STEPS:
+            raise PoorGuide(
+                "The Gaussian model nearest to that of {} is a poor guide: "
+                f"{limits.MAX_CORRECTION_STEPS} steps along a path are too few"
+            )
+        ratio = scipy.special.ndtri(max(rate, 1e-3) / 2) / scipy.special.ndtri(0.8 / 2)
+        more = round(steps * np.clip(np.sqrt(ratio), 1.4 if diverges else 1, 2))
+        more = min(max(more, steps + 1), limits.MAX_CORRECTION_STEPS)
+        self.kernel = replace(self.kernel, steps=more)
+        return False
+
+    def refit(self, chunk: Chunk, skipped: int = 0) -> None:
+        points = chunk.draws[POINTS][:, skipped:].reshape(-1, self.kernel.guide.joint.dimension)
+        assert self.kernel.proposal is not None
+        fitted = Proposal.fitted(points, np.full(len(points), 1 / len(points)), self._rng, 0.25)
+        earlier = Blend.of(self.kernel.proposal.members[-1])
+        self.kernel = replace(self.kernel, proposal=Blend.of(fitted).joined(earlier, _KEPT_SHARE))
+        self.groups = [self.kernel.init(state, self._rng) for state in self.groups]
+
+
+def _starts(guide: Guide, count: int, rng: np.random.Generator) -> tuple[Blend | None, list[State]]:
+    """A first proposal, and independent draws from the Gaussian model, in a group for each thread."""
+    joint, proposal, points = guide.joint, None, np.empty((count, 0))
+    if joint.dimension:
+        wide = Blend.of(Proposal.at_modes([guide.mode])).widened(1.3)
+        pool = wide.draw_points(rng, count * (3 + min(joint.dimension, 5)))
+        log_weights = np.fmax(guide.log_marginal(pool) - wide.log_density(pool), -np.inf)
+        while kish_ess(weights := scipy.special.softmax(log_weights)) < count / 2:
+            if np.isfinite(log_weights).sum() < count:
+                raise PoorGuide("The Gaussian model nearest to that of {} has no density")
+            log_weights *= 0.7
+        proposal = Blend.of(Proposal.fitted(pool, weights, rng, 0.25)).widened(1.15)
+        points = rng.choice(pool, count, p=weights)
+    groups = []
+    for some in np.split(points, 1 if is_cheap(joint) else 2):
+        hyper, u = joint.hyper(some), rng.standard_normal((joint.size, len(some)))
+        for _ in range(12):
+            state = State.at(guide, hyper, u)
+            # A start high on an exponential would never leave it.
+            excess = np.fmax(
+                state.excess + state.gaussian.log_volume - guide.mode.logp * 0, -np.inf
+            )
+            lower, middle = np.sort(excess)[[-len(some) // 2, -len(some) // 4]]
+            if (valid := excess > lower - 20 - 8 * (middle - lower)).all():
+                break
+            u = np.where(valid, u, u / 2)
+            hyper = hyper.where(np.isfinite(excess), guide.centre)
+        if not np.isfinite(state.logp).all():
+            raise PoorGuide("Draws of {} from the nearest Gaussian model have no density")
+        groups.append(state)
+    return proposal, groups
+
+
+def _times(joint: Joint, chunk: Chunk) -> dict[str, Array]:
+    """Each element's autocorrelation time, from how much the chains' means differ."""
+    series = {**variables(joint, chunk), "lp ": chunk.stats["lp"]}
+    for axis in joint.marginal.coordinates.axes:  # unconstrained, so with no heavy tail
+        series[axis.variable.name] = chunk.draws[POINTS][..., axis.span]
+    times = {}
+    for name, values in series.items():
+        values = values.reshape(*values.shape[:2], -1)
+        ratio = np.nan_to_num(values.mean(1).var(0, ddof=1) / values.var((0, 1)))
+        if ratio.size:
+            times[name] = ratio * values.shape[1] * chunk.stats["thin"]
+    return times
+
+
+def _largest(times: Array, chains: int) -> float:
+    """Less what the largest of so many owes to chance."""
+    chance = 1 + math.sqrt(2 / chains) * math.sqrt(2 * math.log(len(times)))
+    return float(max(times.mean(), times.max() / chance))

@@ -11,6 +11,8 @@ from conjmc.forms.expression import Expression, call, combination, nodes, of, pr
 from conjmc.forms.functions import FUNCTIONS
 from conjmc.numerics.arrays import Array
 
+_STEP = 1e-5
+
 
 def _normal_density_over(x: Expression, log_mass: Expression) -> Expression:
     return call("exp", _power(x, 2) * -0.5 - math.log(2 * math.pi) / 2 - log_mass)
@@ -21,10 +23,19 @@ def _power(x: Expression, exponent: float) -> Expression:
     return x if exponent == 1 else Expression("power", [x], float(exponent))
 
 
+def _differences(y: Expression, *args: Expression) -> list[Expression]:
+    """For functions of positive values. A derivative only shapes proposals, so may be rough."""
+
+    def stretched(index: int, factor: float) -> Expression:
+        return call(y.op, *(x * factor if i == index else x for i, x in enumerate(args)))
+
+    changes = (stretched(i, 1 + _STEP) - stretched(i, 1 - _STEP) for i in range(len(args)))
+    return [change / (x * (2 * _STEP)) for change, x in zip(changes, args, strict=True)]
+
+
 # The derivatives in each argument, from the result and the arguments.
 _PARTIALS: dict[str, Callable[..., Sequence[Expression]]] = {
     "abs": lambda _, x: [call("sign", x)],
-    "digamma": lambda _, x: [call("trigamma", x)],
     "exp": lambda y, _: [y],
     "gammaln": lambda _, x: [call("digamma", x)],
     "log": lambda _, x: [_power(x, -1)],
@@ -35,7 +46,7 @@ _PARTIALS: dict[str, Callable[..., Sequence[Expression]]] = {
     "power": lambda y, x: [_power(x, y.value - 1) * y.value],
     "product": lambda _, *x: [product([*x[:i], *x[i + 1 :]]) for i in range(len(x))],
     "sigmoid": lambda y, _: [y * (1 - y)],
-    # A second derivative only shapes proposals, so a kink may spread its curvature about it.
+    # The curvature of a kink is spread about it.
     "sign": lambda _, x: [call("exp", -call("abs", x))],
     "softplus": lambda _, x: [call("sigmoid", x)],
     "sum": lambda y, *_: list(map(of, y.value[0])),
@@ -53,7 +64,7 @@ def derivative(root: Expression, leaf: Expression) -> Expression:
         inner = list(map(visit, node.args))
         if all(x.number == 0 for x in inner):
             return of(0.0)
-        pairs = zip(_PARTIALS[node.op](node, *node.args), inner, strict=True)
+        pairs = zip(_PARTIALS.get(node.op, _differences)(node, *node.args), inner, strict=True)
         return combination((outer * x, 1.0) for outer, x in pairs if x.number != 0)
 
     return visit(root)

@@ -10,6 +10,7 @@ import scipy
 from conjmc.numerics.arrays import Array
 
 _OVERFLOWS = 700  # `exp` does, soon after
+_HUGE = 1e11
 
 
 def softplus(x: Array) -> Array:
@@ -24,6 +25,12 @@ def sigmoid(x: Array) -> Array:
     np.exp(result, out=result)
     result += 1
     return np.asarray(np.reciprocal(result, out=result))
+
+
+def gammaln(x: Array) -> Array:
+    """NaN where the difference of two, which is what densities take, would be mostly rounding."""
+    result: Array = scipy.special.gammaln(x)
+    return result if x.max(initial=0) < _HUGE else np.where(x < _HUGE, result, np.nan)
 
 
 def log1mexp(x: Array) -> Array:
@@ -51,9 +58,12 @@ def log_ndtr_between(lower: Array, upper: Array) -> Array:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
+    "betainc": lambda a, b, x: scipy.special.betainc(a, b, x),
     "digamma": lambda x: scipy.special.digamma(x),
     "exp": np.exp,
-    "gammaln": lambda x: scipy.special.gammaln(x),
+    "gammainc": lambda a, x: scipy.special.gammainc(a, x),
+    "gammaincc": lambda a, x: scipy.special.gammaincc(a, x),
+    "gammaln": gammaln,
     "is_nonnegative": lambda x: 1.0 * (x >= 0),
     "is_positive": lambda x: 1.0 * (x > 0),
     "log": np.log,
@@ -66,5 +76,4 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sign": np.sign,
     "softplus": softplus,
     "switch": np.where,
-    "trigamma": lambda x: scipy.special.zeta(2, x),
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.math import Sum
+from pytensor.tensor.math import Prod, Sum
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
 
 from conjmc import limits
@@ -71,6 +71,9 @@ _SCALAR_OPS: dict[type, Callable[..., Expression]] = {
     ps.Erf: lambda x: normal_cdf(x * _ROOT_TWO) * 2 - 1,
     ps.Erfc: lambda x: normal_cdf(x * -_ROOT_TWO) * 2,
     ps.GammaLn: _named("gammaln"),
+    ps.GammaInc: _named("gammainc"),
+    ps.GammaIncC: _named("gammaincc"),
+    ps.BetaInc: _named("betainc"),
     ps.GT: lambda x, y: call("is_positive", x - y),
     ps.LT: lambda x, y: call("is_positive", y - x),
     ps.GE: lambda x, y: call("is_nonnegative", x - y),
@@ -122,7 +125,7 @@ def _nonlinear(node: Node, inputs: list[Value]) -> Value:
         sources = slice(moved.start, moved.stop)
         [places] = rearrange.origins(node, inputs, shapes[sources])
         return nonlinear.gather(inputs[sources], shapes[sources], places)
-    if type(node.op) is Sum and isinstance(inputs[0], Nonlinear):
+    if type(node.op) in (Sum, Prod) and isinstance(inputs[0], Nonlinear):
         return _over_axis(node, inputs[0])
     if type(node.op) is not Elemwise or len(node.outputs) > 1:
         raise Unsupported
@@ -137,17 +140,19 @@ def _nonlinear(node: Node, inputs: list[Value]) -> Value:
 
 
 def _over_axis(node: Node, x: Value) -> Value:
-    """A sum or a softmax along one short axis."""
+    """A sum, a product or a softmax along one short axis."""
     shape, axes = shape_of(x), interpreter.reduced_axes(node)
     if len(axes) != 1 or not 0 < shape[axes[0]] <= limits.MAX_CATEGORIES:
         raise Unsupported(f"a nonlinear sum of over {limits.MAX_CATEGORIES} terms")
     [axis] = axes
     terms = nonlinear.slices(x, shape, axis)
-    if type(node.op) is Sum:
+    if type(node.op) is Prod:
+        total = product(terms)
+    elif type(node.op) is Sum:
         total = combination((term, 1.0) for term in terms)
     else:
         total = call("logsumexp", *terms)
-    if type(node.op) in (Sum, LogSumExp):
+    if type(node.op) in (Sum, Prod, LogSumExp):
         kept = Nonlinear(total, (*shape[:axis], 1, *shape[axis + 1 :]))
         return kept.rearranged(lambda values: values.squeeze(axis))
     logs = formula_of(x) - total

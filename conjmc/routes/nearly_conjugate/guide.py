@@ -5,24 +5,21 @@ from the model itself, which is a step of Gaussian variational inference.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc import limits
 from conjmc.gaussian.whitening import Whitening
-from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
-from conjmc.mcmc.search.multistart import SEARCHES, scattered
+from conjmc.mcmc.search.modes import Mode, find_modes
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.newton import maximise
 
 _ALTERNATIONS, _ROUNDS = 30, 10
 _DRAWS = 32
-_SCATTERED = 16  # points of each search, and as many more for each hyperparameter up to four
 _GOOD_VARIANCE = 0.05  # of the log weights
-_VALLEY = 2.0  # in log density, between two modes that count as apart
 
 
 class PoorGuide(Exception):
@@ -59,42 +56,26 @@ class Guide:
             logps[span] = hyper.logp + np.where(is_known, gaussian.log_integral, np.nan)
         return logps
 
-    def with_quadratic(self, quadratic: Array, starts: Sequence[Mode] = ()) -> list["Guide"]:
-        """One for each mode of the hyperparameters, largest first."""
+    def with_quadratic(self, quadratic: Array) -> "Guide":
+        """At the mode of the hyperparameters that is nearest to this one."""
         guide = Guide(self.joint, quadratic, self.mode)
         if not self.joint.dimension:
-            return [guide]
-        if not starts:
-            [logp] = guide.log_marginal(self.mode.centre[None])
-            starts = [Mode(self.mode.centre, self.mode.root, logp)] if np.isfinite(logp) else []
-        if not starts:
-            raise PoorGuide("The Gaussian model nearest to that of {} has no density")
-        return [Guide(self.joint, quadratic, x) for x in find_modes(guide.log_marginal, starts)]
-
-    def searched(self, rng: np.random.Generator, each: int) -> list["Guide"]:
-        """At the modes that independent searches reach, with `each` starts from the prior."""
-        if not (dimension := self.joint.dimension):
-            return [self]
-        points = scattered(self.joint.marginal, SEARCHES, _SCATTERED * min(dimension, 4), rng)
-        points[:, 0] = self.mode.centre
-        logps = self.log_marginal(points.reshape(-1, dimension)).reshape(SEARCHES, -1)
-        if not each:
-            return self.with_quadratic(self.quadratic, choose_starts(points[0], logps[0], 1))
-        pairs = zip(points[:, 1:], logps[:, 1:], strict=True)
-        starts = [start for pair in pairs for start in choose_starts(*pair, each)]
-        return self.with_quadratic(self.quadratic, [self.mode, *starts])
+            return guide
+        [logp] = guide.log_marginal(self.mode.centre[None])
+        start = Mode(self.mode.centre, self.mode.root, logp)
+        modes = find_modes(guide.log_marginal, [start]) if np.isfinite(logp) else [start]
+        return Guide(self.joint, quadratic, modes[0])
 
 
-def laplace(joint: Joint, x: Array, hyper: Hyper, rng: np.random.Generator) -> tuple[Guide, Array]:
+def laplace(joint: Joint, x: Array, hyper: Hyper) -> tuple[Guide, Array]:
     """The guide that is expanded about the field's mode, and that mode, from one start."""
     point = hyper.points[:, 0]
     mode = Mode(point, np.eye(len(point)), 0.0)
-    for done in range(_ALTERNATIONS):
+    for _ in range(_ALTERNATIONS):
         found = maximise(joint, x, hyper)
         if not (found.converged.all() and np.isfinite(found.log_volume).all()):
             raise PoorGuide("Newton's method finds no mode of {}")
-        guide = Guide(joint, found.quadratic, mode)
-        guide = (guide.with_quadratic(found.quadratic) if done else guide.searched(rng, 0))[0]
+        guide = Guide(joint, found.quadratic, mode).with_quadratic(found.quadratic)
         if not joint.dimension:
             return guide, found.x
         moved, mode, hyper = guide.mode.distance(mode.centre), guide.mode, guide.centre
@@ -134,7 +115,7 @@ def averaged(guide: Guide, rng: np.random.Generator) -> Guide:
         mixed = guide.quadratic + share * (target - guide.quadratic)
         if not np.isfinite(mixed).all():
             break
-        trial = guide.with_quadratic(mixed)[0]
+        trial = guide.with_quadratic(mixed)
         found = draws(trial)
         gains = (found[2] - logps)[valid]
         gain = (
@@ -151,14 +132,3 @@ def averaged(guide: Guide, rng: np.random.Generator) -> Guide:
         if abs(gain) < 0.3 + np.sqrt(spread) / 10:
             break
     return guide
-
-
-def require_one_mode(guide: Guide, rng: np.random.Generator) -> Guide:
-    """At the best mode of the hyperparameters, if no other has any weight."""
-    best, *others = guide.searched(rng, 2)
-    least = best.mode.log_mass + np.log(limits.MAX_MISSED_MASS)
-    for other in (x.mode for x in others if x.mode.log_mass > least):
-        between = np.linspace(best.mode.centre, other.centre, 9)
-        if not np.all(best.log_marginal(between) > min(best.mode.logp, other.logp) - _VALLEY):
-            raise PoorGuide("The scales of {} have several modes")
-    return best

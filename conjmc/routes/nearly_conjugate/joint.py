@@ -80,7 +80,7 @@ class Joint:
         self.work = sum(block.work for block in self.blocks) + 3 * self._width
         self._analyse(unknowns, np.concatenate([np.zeros(size + 1, dtype=int), self._key]))
 
-        self._group = Group(field.unconstrained, own, 0.0)
+        self._group = Group(field.unconstrained, own, field.log_jacobian)
         self._transforms = {
             name: Function(constrained(leaf(0), transform))
             for name, transform in field.transforms.items()
@@ -162,7 +162,10 @@ class Joint:
 
     def variables(self, x: Array) -> tuple[dict[str, Array], Array]:
         """The field's variables, with a first axis of points, and their log Jacobian."""
-        values, log_jacobian = self._group.variables(x), np.zeros(x.shape[1])
+        values, log_jacobian = (
+            self._group.variables(x),
+            np.full(x.shape[1], self._group.log_jacobian, float),
+        )
         for name, transform in self._transforms.items():
             values[name], terms = transform([values[name]])
             log_jacobian += terms.reshape(len(terms), -1).sum(1)

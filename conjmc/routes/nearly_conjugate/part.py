@@ -22,7 +22,6 @@ from conjmc.routes.nearly_conjugate.guide import (
     PoorGuide,
     averaged,
     laplace,
-    require_one_mode,
 )
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
@@ -85,20 +84,23 @@ class NearlyConjugatePart(Part):
     def _guide(self) -> Guide:
         rng = self.component.context.search_rng
         with self._handing_over():
-            guide = require_one_mode(averaged(self._at_only_mode(rng), rng), rng)
+            guide, x = self._at_only_mode(rng)
+            guide = averaged(guide, rng)
             if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
                 raise np.linalg.LinAlgError("a ridge with no end")
             self._check_density(guide, rng)
+            if self.joint.dimension:
+                rivals.require_one_mode_of_scales(guide, x, rng)
         return guide
 
-    def _at_only_mode(self, rng: np.random.Generator) -> Guide:
+    def _at_only_mode(self, rng: np.random.Generator) -> tuple[Guide, Array]:
         joint, context = self.joint, self.component.context
         starts = [joint.start({}), *(joint.start(dict(x)) for x in context.starts if x)]
         x, hyper = _first_valid(joint, starts, rng)
         for _ in range(_RESTARTS):
-            guide, x = laplace(joint, x, hyper, rng)
+            guide, x = laplace(joint, x, hyper)
             if joint.is_concave:
-                return guide
+                return guide, x
             modes = rivals.search(guide, x, starts, rng)
             if modes.x.shape[1] > 1 and not modes.is_new:
                 axes = {v.name: v.axes for v in self.component.graph.free}
@@ -106,7 +108,7 @@ class NearlyConjugatePart(Part):
                 context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
                 break
             if not modes.is_new:
-                return guide
+                return guide, x
             x, hyper = modes.x[:, :1], guide.centre
         raise PoorGuide("The posterior of {} has several modes")
 
@@ -117,7 +119,9 @@ class NearlyConjugatePart(Part):
         hyper = joint.hyper(guide.mode.centre + scores @ guide.mode.root.T)
         state = State.at(guide, hyper, rng.standard_normal((joint.size, 4)) * [0.7, 0.7, 0.1, 0])
         for index in np.flatnonzero(np.isfinite(state.logp))[: guard.points_for(graph)]:
-            point, log_jacobian = self._point(state.x[:, [index]], hyper.take([index]))
+            point, log_jacobian = self._point(
+                state.x[:, [index]], hyper.take(slice(index, index + 1))
+            )
             subject = f"The density of {quoted(point)}"
             guard.check_joint(graph, point, state.logp[index] - log_jacobian, subject)
             checked += 1

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc import limits
+from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
+from conjmc.mcmc.search.multistart import SEARCHES, scattered
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
@@ -19,6 +21,9 @@ _FEWEST, _MOST, _WORK = 4, 16, 2e6  # starts, and the work of one pass over them
 _TRUSTING_STEPS = 3
 _APART = 3.0  # standard deviations
 _HYBRIDS = 256
+_SCATTERED = 16  # points of each search, for each hyperparameter up to four
+_VALLEY = 0.5  # in log density
+_LEAST = np.log(limits.MAX_MISSED_MASS) - 2  # of a rival's log mass, which is rough
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,39 @@ def search(guide: Guide, x: Array, given: Sequence[Array], rng: np.random.Genera
         starts = np.hstack([ends.x, hybrids])
         ends = maximise(joint, starts, _repeated(guide.centre, starts))
     return _distinct(guide, ends)
+
+
+def require_one_mode_of_scales(guide: Guide, x: Array, rng: np.random.Generator) -> None:
+    """Independent searches from the prior, on the Gaussian model.
+
+    That is a rough guide far from where it was fitted, so a rival is weighed by a fit of its own.
+    """
+    joint, mode = guide.joint, guide.mode
+    points = scattered(joint.marginal, SEARCHES, _SCATTERED * min(joint.dimension, 4), rng)
+    logps = guide.log_marginal(points.reshape(-1, joint.dimension)).reshape(SEARCHES, -1)
+    starts = [
+        start for pair in zip(points, logps, strict=True) for start in choose_starts(*pair, 2)
+    ]
+    # Most are on the slopes of the known mode, which a line of points shows.
+    starts = [start for start in starts if _has_valley(guide, start, mode)]
+    for other in find_modes(guide.log_marginal, starts) if starts else ():
+        if other.log_mass > mode.log_mass + 2 * _LEAST and _has_valley(guide, other, mode):
+            hyper = joint.hyper(np.stack([mode.centre, other.centre]))
+            ends = maximise(joint, np.hstack([x, x]), hyper)
+            masses = ends.logp + ends.log_volume + [y.log_mass - y.logp for y in (mode, other)]
+            if masses[1] > masses[0] + _LEAST:
+                raise PoorGuide("The posterior of {} has several modes")
+
+
+def _has_valley(guide: Guide, first: Mode, second: Mode) -> bool:
+    logps = guide.log_marginal(np.linspace(first.centre, second.centre, 8))
+    return _dips(logps)
+
+
+def _dips(logps: Array) -> bool:
+    """Whether a line of log densities has a point that is lower than some on both sides."""
+    rims = np.minimum(np.fmax.accumulate(logps), np.fmax.accumulate(logps[::-1])[::-1])
+    return not np.all(logps > rims - _VALLEY)
 
 
 def _repeated(hyper: Hyper, like: Array) -> Hyper:
@@ -107,7 +145,7 @@ def _distinct(guide: Guide, ends: Optimum) -> Modes:
         ends.logp + np.where(ends.converged, ends.log_volume, np.nan), nan=-np.inf
     )
     order = np.argsort(-masses, kind="stable")
-    heavy = masses > masses[order[0]] + np.log(limits.MAX_MISSED_MASS) - 2
+    heavy = masses > masses[order[0]] + _LEAST
     heavy |= ~ends.converged & (ends.logp > ends.logp[order[0]] - 5)
     kept = [order[0]]
 
@@ -117,8 +155,7 @@ def _distinct(guide: Guide, ends: Optimum) -> Modes:
         ):
             return False
         path = np.linspace(ends.x[:, first], ends.x[:, second], 7, axis=1)
-        logps = joint.logp(path, _repeated(guide.centre, path))
-        return not np.all(logps > min(logps[0], logps[-1]) - 0.5)
+        return _dips(joint.logp(path, _repeated(guide.centre, path)))
 
     scales = np.sqrt(joint.precisions(guide.quadratic, guide.centre))[:, 0]
     for index in order[1:][heavy[order[1:]]]:

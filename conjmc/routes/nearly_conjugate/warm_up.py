@@ -36,7 +36,7 @@ class Tuned:
 
 
 def is_cheap(joint: Joint) -> bool:
-    return joint.work + joint.whitener.work < _CHEAP_WORK
+    return bool(joint.work + joint.whitener.work < _CHEAP_WORK)
 
 
 def record(state: State) -> dict[str, Array]:
@@ -136,7 +136,7 @@ class _Run:
 
 
 def _starts(guide: Guide, count: int, rng: np.random.Generator) -> tuple[Blend | None, list[State]]:
-    """A first proposal, and independent draws from the Gaussian model, in a group for each thread."""
+    """A first proposal, and draws from the Gaussian model, in a group for each thread."""
     joint, proposal, points = guide.joint, None, np.empty((count, 0))
     if joint.dimension:
         wide = Blend.of(Proposal.at_modes([guide.mode])).widened(1.3)
@@ -154,9 +154,7 @@ def _starts(guide: Guide, count: int, rng: np.random.Generator) -> tuple[Blend |
         for _ in range(12):
             state = State.at(guide, hyper, u)
             # A start high on an exponential would never leave it.
-            excess = np.fmax(
-                state.excess + state.gaussian.log_volume - guide.mode.logp * 0, -np.inf
-            )
+            excess = np.fmax(state.excess + state.gaussian.log_volume, -np.inf)
             lower, middle = np.sort(excess)[[-len(some) // 2, -len(some) // 4]]
             if (valid := excess > lower - 20 - 8 * (middle - lower)).all():
                 break

@@ -17,6 +17,8 @@ from conjmc.routes.protocol import Part
 from conjmc.routes.quadrature import rejection
 from conjmc.routes.quadrature.integration import Quadrature, integrate
 
+_SAMPLERS = ("collapsed", "nearly_conjugate")  # that a user may ask for in its place
+
 
 @dataclass(frozen=True)
 class QuadraturePart(Part):
@@ -36,7 +38,7 @@ class QuadraturePart(Part):
                 f"closed form, and the limit for quadrature is {component.quadrature_limit}"
             )
             raise Refused(marginalised.remainder, reason, kind=Kind.TOO_MANY_UNKNOWNS)
-        is_passed_over = component.context.demanded == "collapsed" and marginalised.is_continuous
+        is_passed_over = component.context.demanded in _SAMPLERS and marginalised.is_continuous
         return None if is_passed_over else cls(component, marginalised)
 
     @functools.cached_property

@@ -52,9 +52,9 @@ class Field(Elimination):
         for name, parts in self._unknowns.islands.items():
             reason = f"The map of `{name}` (ICAR) has {parts:,} unconnected parts, so its posterior"
             raise Refused([name], f"{reason} may be improper", kind=Kind.IMPROPER)
-        rows, log_jacobian = self._unknowns.white_rows()
+        rows, self.log_jacobian = self._unknowns.white_rows()
         self.sites.add_squares(rows)
-        self._slots.add_constant(log_jacobian)
+        self._slots.add_constant(self.log_jacobian)
 
     @property
     def has_curve(self) -> bool:

@@ -273,6 +273,8 @@ LIKELIHOODS: dict[str, Likelihood] = {
     "NegativeBinomial": Likelihood(_negative_binomial),
     "Normal": Likelihood(logcdf=_normal_log_cdf, location=0, scale=1),
     "Poisson": Likelihood(),
+    "SkewNormal": Likelihood(location=0, scale=1),
     "StudentT": Likelihood(location=1, scale=2),
+    "Wald": Likelihood(),
     "Weibull": Likelihood(),
 }

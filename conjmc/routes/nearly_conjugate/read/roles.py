@@ -15,7 +15,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg import Solve, SolveTriangular
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import Dot, Prod, Sum
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape as ShapeOp
 from pytensor.tensor.shape import Shape_i
@@ -36,7 +36,7 @@ type Names = frozenset[str]
 _SUMS = (ps.Add, ps.Sub, ps.Neg, ps.Cast, ps.Identity, *rearrange.IDENTITIES)
 _CONTRACTIONS = (Sum, CumOp, *rearrange.UPDATES)
 _PRODUCTS = (ps.Mul, ps.TrueDiv, Dot, Solve, SolveTriangular)
-_LINKS = (Elemwise, Softmax, LogSoftmax, LogSumExp, LogAddExp)
+_LINKS = (Elemwise, Prod, Softmax, LogSoftmax, LogSumExp, LogAddExp)
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,8 @@ class Roles:
 
     def _apply(self, node: Node, inputs: list[_Uses]) -> Sequence[_Uses]:
         op = core_op(node.op)
-        if isinstance(op, ShapeOp | Shape_i | RNGConsumerOp):
+        # The reader refuses a comparison unless its result is the same for all values.
+        if isinstance(op, ShapeOp | Shape_i | RNGConsumerOp | ps.LogicalComparison):
             return [_Uses()] * len(node.outputs)
         inputs = inputs[1:] if isinstance(op, ps.Second) else inputs
         live = [x for x in inputs if x.names]

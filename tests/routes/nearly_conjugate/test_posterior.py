@@ -1,0 +1,168 @@
+"""Draws and evidences beside numerical integration, where a Gaussian is a poor fit."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import special, stats
+
+import conjmc
+from tests.oracles import grid_posterior, midpoints
+
+ROUTE = "nearly_conjugate"
+
+
+def sampled(model, **options):
+    options = {"draws": 2500, "random_seed": 3, "progressbar": False} | options
+    return conjmc.sample(model=model, route=ROUTE, **options).posterior
+
+
+def assert_follows(draws, nodes, shares):
+    """The mass below each of some quantiles, within 5 standard errors."""
+    draws, below = np.asarray(draws), np.cumsum(shares)
+    for index in np.searchsorted(below, [0.01, 0.1, 0.5, 0.9, 0.99]):
+        seen = 1.0 * (draws <= (nodes[index] + nodes[index + 1]) / 2)
+        error = np.sqrt(below[index] * (1 - below[index]) / min(az.ess(seen, method="mean"), 4000))
+        assert abs(seen.mean() - below[index]) < 5 * error
+
+
+def assert_matches_grid(posterior, log_density, **axes):
+    _, shares = grid_posterior(log_density, *axes.values())
+    for axis, (name, nodes) in enumerate(axes.items()):
+        assert_follows(posterior[name], nodes, shares.sum(1 - axis))
+
+
+@pytest.mark.parametrize("flipped", [0, 1])
+def test_a_logistic_regression_that_is_separated_or_nearly(flipped):
+    x = np.linspace(-2, 2, 20)
+    y = (x > 0.3) ^ (np.arange(20) == 9) * flipped
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 5) + pm.Normal("b", 0, 5) * x, observed=y)
+
+    def log_density(a, b):
+        logits = (2 * y - 1) * (a[..., None] + b[..., None] * x)
+        return special.log_expit(logits).sum(-1) - (a**2 + b**2) / 50
+
+    axes = {"a": midpoints(-16, 8, 300), "b": midpoints(-2, 30, 300)}
+    assert_matches_grid(sampled(model), log_density, **axes)
+
+
+def test_a_level_with_no_counts_has_the_priors_tail():
+    x, y = np.repeat([0, 1], 6), np.array([3, 1, 4, 2, 0, 5, 0, 0, 0, 0, 0, 0])
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.Normal("a", 0, 5) + pm.Normal("b", 0, 5) * x), observed=y)
+
+    def log_density(a, b):
+        rates = np.exp(a[..., None] + b[..., None] * x)
+        return stats.poisson.logpmf(y, rates).sum(-1) - (a**2 + b**2) / 50
+
+    axes = {"a": midpoints(-1, 2.5, 300), "b": midpoints(-28, 2, 400)}
+    assert_matches_grid(sampled(model), log_density, **axes)
+
+
+def test_a_dispersion_near_the_poisson_limit():
+    y = np.random.default_rng(1).poisson(4, 40)
+    with pm.Model() as model:
+        alpha = pm.Gamma("alpha", 2, 0.1)
+        pm.NegativeBinomial("y", mu=pt.exp(pm.Normal("a", 0, 3)), alpha=alpha, observed=y)
+
+    def log_density(a, alpha):
+        p = (alpha / (alpha + np.exp(a)))[..., None]
+        fit = stats.nbinom.logpmf(y, alpha[..., None], p).sum(-1)
+        return fit - a**2 / 18 + stats.gamma.logpdf(alpha, 2, scale=10)
+
+    axes = {"a": midpoints(0.7, 2.1, 100), "alpha": midpoints(0, 200, 600)}
+    assert_matches_grid(sampled(model), log_density, **axes)
+
+
+def test_cutpoints_stay_in_order_about_a_category_that_no_one_chose():
+    y = np.repeat([0, 2], [5, 7])
+    with pm.Model() as model:
+        cut = pm.Normal("cut", [-1, 1], 1.5, transform=pm.distributions.transforms.ordered)
+        pm.OrderedLogistic("y", 0.0, cut, observed=y, compute_p=False)
+
+    def log_density(low, high):
+        fit = 5 * special.log_expit(low) + 7 * special.log_expit(-high)
+        return np.where(low < high, fit - ((low + 1) ** 2 + (high - 1) ** 2) / 4.5, -np.inf)
+
+    # The route may hand this wall over. Whichever takes it must be right.
+    cut = conjmc.sample(2500, model=model, random_seed=1, progressbar=False).posterior["cut"].values
+    axes = {"low": midpoints(-4, 3, 700), "high": midpoints(-3.005, 3.995, 700)}
+    assert_matches_grid({"low": cut[..., 0], "high": cut[..., 1]}, log_density, **axes)
+
+
+def hierarchy(rows, spread, centred, groups=40):
+    rng = np.random.default_rng(rows)
+    y = rng.binomial(rows, special.expit(0.4 + spread * rng.normal(size=groups)))
+    with pm.Model() as model:
+        a, sigma = pm.Normal("a", 0, 1.5), pm.HalfNormal("sigma", 1.5)
+        u = pm.Normal("u", 0, sigma if centred else 1, shape=groups)
+        pm.Binomial("y", rows, logit_p=a + (u if centred else sigma * u), observed=y)
+    nodes, weights = special.roots_hermitenorm(80)
+
+    def log_density(a, sigma):
+        p = special.expit(a[..., None] + sigma[..., None] * nodes)
+        counts = zip(*np.unique(y, return_counts=True), strict=True)
+        fit = sum(
+            n * np.log(stats.binom.pmf(k, rows, p) @ weights / weights.sum()) for k, n in counts
+        )
+        return fit + stats.norm.logpdf(a, 0, 1.5) + stats.halfnorm.logpdf(sigma, 0, 1.5)
+
+    return model, log_density, {"a": midpoints(-2.5, 3, 70), "sigma": midpoints(0, 7, 350)}
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(("rows", "spread"), [(2, 1.5), (1, 1.0), (8, 0.0)])
+def test_a_hierarchy_with_few_rows_a_group_or_no_spread(rows, spread, centred):
+    model, log_density, axes = hierarchy(rows, spread, centred)
+    assert_matches_grid(sampled(model), log_density, **axes)
+
+
+@pytest.mark.parametrize(("rows", "spread"), [(2, 1.5), (8, 0.0)])
+def test_the_evidence_of_a_hierarchy(rows, spread):
+    model, log_density, axes = hierarchy(rows, spread, centred=True)
+    expected, _ = grid_posterior(log_density, *axes.values())
+    assert conjmc.log_evidence(model) == pytest.approx(expected, abs=0.05)
+
+
+def test_a_prior_at_odds_with_the_data_is_handed_over():
+    """Each of two modes has some weight, and one Gaussian would keep to one of them."""
+    y = np.random.default_rng(0).normal(size=(5, 4)) / 10
+    with pm.Model() as model:
+        b = pm.Cauchy("b", [0, 0, 0, 4], 0.01)
+        pm.Logistic("y", b, 1.0, observed=y)
+    with pytest.raises(conjmc.NotConjugateError, match="several modes"):
+        sampled(model)
+
+
+@pytest.mark.parametrize(("chains", "draws"), [(1, 7), (3, 130), (70, 5)])
+def test_any_number_of_chains_and_draws(chains, draws):
+    posterior = sampled(hierarchy(8, 1.0, centred=False)[0], chains=chains, draws=draws)
+    assert posterior["u"].shape == (chains, draws, 40)
+    assert len(np.unique(posterior["a"][:, 0])) == chains
+
+
+def test_a_seed_decides_the_draws():
+    model = hierarchy(8, 1.0, centred=True)[0]
+    first, again, other = (sampled(model, draws=100, random_seed=k)["u"] for k in (1, 1, 2))
+    assert first.equals(again)
+    assert not first.equals(other)
+
+
+def test_many_rows_in_several_blocks_and_threads():
+    rng = np.random.default_rng(2)
+    x, group = rng.normal(size=9000), rng.integers(300, size=9000)
+    effects = rng.normal(0, 0.7, 300)
+    y = rng.poisson(np.exp(1 + 0.5 * x + effects[group]))
+    with pm.Model() as model:
+        u = pm.Normal("u", 1, 0.7, shape=300)
+        pm.Poisson("y", pt.exp(0.5 * x + u[group]), observed=y)
+    draws, nodes = sampled(model, draws=500)["u"].values, midpoints(-3, 5, 2000)[:, None]
+    total, exposure = np.bincount(group, y), np.bincount(group, np.exp(0.5 * x))
+    logps = total * nodes - exposure * np.exp(nodes) + stats.norm.logpdf(nodes, 1, 0.7)
+    shares = special.softmax(logps, axis=0)
+    mean = np.sum(shares * nodes, axis=0)
+    scores = (draws - mean) / np.sqrt(np.sum(shares * (nodes - mean) ** 2, axis=0))
+    assert np.abs(scores.mean((0, 1))).max() < 0.2
+    assert scores.var() == pytest.approx(1, abs=0.03)

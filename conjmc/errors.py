@@ -24,6 +24,7 @@ class Kind(enum.Enum):
 
     NOT_CONJUGATE = enum.auto()
     UNSUPPORTED = enum.auto()  # an op, a transform or a structure that the route cannot read
+    NOT_LINEAR = enum.auto()  # a link is over more than a linear predictor
     TOO_MANY_UNKNOWNS = enum.auto()  # that have no closed form
     TOO_EXPENSIVE = enum.auto()  # in time or memory
     NUMERICAL = enum.auto()  # a method does not converge, or floating point fails it

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.closed_form import ClosedForm
 from conjmc.eliminate.improper import check_algebraically
 from conjmc.errors import Kind, NotConjugateError, Refusal, Refused
@@ -83,7 +84,7 @@ class Plan:
         # Where only the cost is too high, no prior is to blame.
         costly = [x.variables for x in self.causes if x.kind is Kind.TOO_EXPENSIVE]
         excused = {n for x in self.context.components if any(x & y for y in costly) for n in x}
-        others = [*(x for part in self.parts for x in part.refusals), *self.mismatches]
+        others = [*(x for part in self.parts[::-1] for x in part.refusals), *self.mismatches]
         others = [x for x in others if x.variables.isdisjoint(excused)]
         return list(dict.fromkeys([*self.causes, *others]))
 
@@ -222,7 +223,7 @@ class Planner:
         for names, refusals in mismatches.items():
             sampler = next((x for x in parts if x.is_sampler and x.names & names), None)
             if sampler and names not in failures:
-                causes.append(_deciding(refusals) if sampler.route == "mcmc" else refusals[-1])
+                causes += _deciding(refusals, sampler)
         declined = [refusal for refusals in mismatches.values() for refusal in refusals]
         return Plan(self._context, parts, list(dict.fromkeys(causes)), declined, denial)
 
@@ -243,19 +244,26 @@ def plan_without_sampling(graph: ModelGraph) -> Plan:
     if (plan := make_plan(graph)).needs_sampler:
         route = f"the model takes the {plan.route} route. {plan.reason}".strip()
         raise NotConjugateError(
-            f"{route}\nA `Posterior` and its `update` need the exact or quadrature route, so call "
+            f"{route}\nA `Posterior` and its `update` need the exact or quadrature route, with at "
+            f"most {limits.MAX_QUADRATURE} continuous unknowns that have no closed form, so call "
             "`conjmc.sample` on a model that holds all the rows."
         )
     return plan
 
 
-def _deciding(refusals: Sequence[Refusal]) -> Refusal:
-    """What left a component to PyMC: the first near miss, or else the last refusal.
+def _deciding(refusals: Sequence[Refusal], sampler: Part) -> list[Refusal]:
+    """What left a component to its sampler. One that is made for its structure needs no cause.
 
-    A limit on the unknowns does not decide if a later route would have taken that many.
+    For PyMC it is the first near miss, or else the last refusal. A limit on the unknowns does not
+    decide if a later route would have taken that many. What keeps a link from its route is added.
     """
-    near = [x for x in refusals if x.kind is not Kind.NOT_CONJUGATE]
-    return min(near, key=lambda x: x.kind is Kind.TOO_MANY_UNKNOWNS, default=refusals[-1])
+    of_links = [x for x in refusals if x.kind is Kind.NOT_LINEAR]
+    others = [x for x in refusals if x not in of_links]
+    near = [x for x in others if x.kind is not Kind.NOT_CONJUGATE]
+    if isinstance(sampler, PyMCPart):
+        near.sort(key=lambda x: x.kind is Kind.TOO_MANY_UNKNOWNS)
+        return [*(near[:1] or others[-1:]), *of_links]
+    return (near or others)[-1:] if isinstance(sampler, CollapsedPart) else []
 
 
 def _check(part: Part) -> None:

@@ -49,6 +49,14 @@ def student_t(groups=40):
     return model
 
 
+def logistic(groups=8):
+    group, y = _groups(groups, 12)
+    with pm.Model() as model:
+        effect = pm.Normal("effect", 0, pm.HalfNormal("scale"), shape=groups)
+        pm.Bernoulli("y", logit_p=effect[group], observed=y > 0)
+    return model
+
+
 def table(rows=60):
     rng = np.random.default_rng(0)
     return rng.normal(size=(rows, 2)) @ rng.normal(size=(2, 5)) + rng.normal(size=(rows, 5)) / 2
@@ -75,12 +83,13 @@ def mcmc(groups=44):
 OWN = {
     exact: "exact",
     quadrature: "quadrature",
+    logistic: "nearly_conjugate",
     collapsed: "collapsed",
     student_t: "gibbs",
     factors: "gibbs",
     categorical: "gibbs",
 }
-CHAINS = [collapsed, student_t, factors, categorical]
+CHAINS = [logistic, collapsed, student_t, factors, categorical]
 
 
 def small(model):

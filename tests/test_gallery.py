@@ -249,7 +249,7 @@ def matrix_normal(rng, model):
     )
 
 
-@takes("collapsed")
+@takes("nearly_conjugate")
 def ordered_responses(rng, model):
     action = rng.integers(0, 2, 200)
     response = np.digitize(rng.logistic(-0.7 * action), [-2, -1, 0, 1])

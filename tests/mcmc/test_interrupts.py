@@ -20,6 +20,7 @@ from conjmc.routes.collapsed import sampler as collapsed
 from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.sweep import Sweep
+from conjmc.routes.nearly_conjugate.kernel import Correction
 from conjmc.routes.student_t import sampler as scale_mixture
 from conjmc.routes.student_t.sweep import StudentTSweep
 from tests import ROOT, route_models
@@ -70,6 +71,29 @@ def test_the_draws_so_far_are_those_of_the_whole_run(build, monkeypatch, short_c
         xr.testing.assert_equal(
             cut[group].to_dataset(), whole[group].to_dataset().isel(draw=slice(kept))
         )
+
+
+def test_an_interrupt_in_the_correction_of_a_gaussian_model(monkeypatch, caplog):
+    """Its warm-up takes any number of steps, so those of the draws are counted from its end."""
+    monkeypatch.setattr(limits, "CHUNK_COLLAPSED_WORK", 1)
+    options = {"draws": 1500, "model": route_models.logistic(), "random_seed": 0, **QUIET}
+    whole, add = conjmc.sample(**options), run._Record.add
+
+    def add_and_interrupt(*arguments):
+        add(*arguments)
+        interrupt(monkeypatch, Correction, "step", after=3)
+
+    monkeypatch.setattr(run._Record, "add", add_and_interrupt)
+    cut = conjmc.sample(**options)
+    kept = cut["posterior"].sizes["draw"]
+    assert f"{kept} of its 1500 draws" in caplog.text.replace(",", "")
+    for group in ("posterior", "sample_stats"):
+        xr.testing.assert_equal(
+            cut[group].to_dataset(), whole[group].to_dataset().isel(draw=slice(kept))
+        )
+    interrupt(monkeypatch, Correction, "step", after=0)
+    with pytest.raises(KeyboardInterrupt):  # while the route is still being chosen
+        conjmc.sample(**options)
 
 
 def test_an_interrupt_among_branches_and_several_parts(monkeypatch, short_chunks):

@@ -71,10 +71,6 @@ LEFT_TO_PYMC = {
         lambda: pm.NegativeBinomial("y", pt.exp(curved()), pm.Gamma("a", 2, 1), observed=LEVELS),
         f"`b` reaches `y` (NegativeBinomial) through `exp`. `a`, `b` have {alone(46)}",
     ),
-    "gaussian process": (
-        gaussian_process,
-        f"`f_rotated_`, `log_length` reach `y` (Poisson) through `exp`. That leaves {alone(62)}",
-    ),
     "a link that planning does not reach": (
         lambda: pm.Poisson(
             "y", pt.exp(linear() * pm.Laplace("u", 0, 1, shape=60)), observed=LEVELS
@@ -90,7 +86,7 @@ LEFT_TO_PYMC = {
         f"The Potential `penalty` changes the density of `b`. That leaves {alone(45)}",
     ),
     "a scale for each row": (
-        lambda: pm.Normal("y", linear(), pm.HalfNormal("s", shape=60), observed=Y),
+        lambda: pm.Normal("y", linear(), 1 + pt.tanh(pm.HalfNormal("s", shape=60)), observed=Y),
         "The HalfNormal prior of `s` is not conjugate. That leaves 60 unknowns with no closed "
         "form, and the limit is 40 even if the rest is integrated out.",
     ),
@@ -110,7 +106,8 @@ LEFT_TO_PYMC = {
 def test_the_deciding_cause_is_given_once(name):
     write, expected = LEFT_TO_PYMC[name]
     explanation = explained(write)
-    heading, cause, variables = repr(explanation).splitlines()
+    heading, cause, *of_link, variables = repr(explanation).splitlines()
+    assert len(of_link) == (" through " in expected)
     assert heading == "Route mcmc: PyMC samples this model."
     assert cause.startswith(expected)
     assert variables.endswith(": sampled by PyMC.")
@@ -121,7 +118,47 @@ def test_the_deciding_cause_is_given_once(name):
     assert not any(refusal.remedy for refusal in explanation.refusals)
 
 
+def multilevel(bend=lambda x: x):
+    effect = pm.Normal("effect", 0, pm.HalfNormal("s"), shape=60)
+    pm.Bernoulli("y", logit_p=bend(effect + linear()), observed=Y > 0)
+
+
+NEAR_MISSES = {
+    "through `tanh`": pt.tanh,
+    "a product of `k` and other unknowns": lambda x: x * pm.Normal("k"),
+    "more than one linear predictor": lambda x: x + pt.exp(X @ pm.Normal("k", shape=5)),
+    "each row its own value": lambda x: x + pt.exp(-pm.HalfNormal("k") * X[:, 0]),
+    "the Potential `p`": lambda x: [x, pm.Potential("p", -(x.sum() ** 4))][0],
+    "`k` is discrete": lambda x: x + pm.Poisson("k", 1),
+}
+
+
+@pytest.mark.parametrize("cause", NEAR_MISSES)
+def test_a_near_miss_of_a_regression_with_a_link_is_named(cause):
+    with pm.Model():
+        multilevel(NEAR_MISSES[cause])
+        explanation = conjmc.explain()
+        with pytest.raises(conjmc.NotConjugateError, match=cause):
+            conjmc.sample(route="nearly_conjugate")
+    [refusal] = [x for x in explanation.refusals if x.kind is Kind.NOT_LINEAR]
+    assert cause in refusal.reason
+    assert str(refusal) in repr(explanation).splitlines()
+
+
+def test_a_link_is_no_cause_for_complaint_where_its_route_takes_it(caplog):
+    with pm.Model(), caplog.at_level(logging.INFO, "conjmc"):
+        multilevel()
+        conjmc.sample(100, progressbar=False, random_seed=0, compute_convergence_checks=False)
+        with pytest.raises(conjmc.NotConjugateError, match=r"(?s)logistic link\.\n.*at most 3"):
+            conjmc.posterior()
+    assert caplog.messages[-1].startswith("conjmc route: nearly_conjugate.")
+    assert "limit" not in caplog.messages[-1]
+
+
+ROUTES = {"PPCA": "gibbs", "multilevel": "nearly_conjugate", "latent GP": "nearly_conjugate"}
 FAST = {
+    "multilevel": multilevel,
+    "latent GP": gaussian_process,
     "Exponential sigma": lambda: pm.Normal("y", linear(), pm.Exponential("s", 1), observed=Y),
     "HalfNormal sigma": lambda: pm.Normal("y", linear(), pm.HalfNormal("s"), observed=Y),
     "eight schools": eight_schools,
@@ -132,7 +169,7 @@ FAST = {
 @pytest.mark.parametrize("name", FAST)
 def test_a_fast_model_gets_no_complaint(name):
     explanation = explained(FAST[name])
-    assert explanation.route == ("gibbs" if name == "PPCA" else "quadrature")
+    assert explanation.route == ROUTES.get(name, "quadrature")
     assert all(line.startswith("  ") for line in repr(explanation).splitlines()[1:])
     assert not any(refusal.remedy for refusal in explanation.refusals)
 
@@ -151,7 +188,7 @@ def test_the_log_line_and_the_error_say_what_explain_does(caplog):
 def test_a_solved_component_does_not_share_the_blame():
     explanation = explained(lambda: [logistic(), pm.Poisson("k", pm.Gamma("r", 2, 2), observed=3)])
     assert explanation.treatments["r"] == "Gamma posterior, in closed form."
-    assert explanation.treatments["b"] == f"sampled by PyMC. {LEFT_TO_PYMC['logistic'][1]}"
+    assert explanation.treatments["b"].startswith(f"sampled by PyMC. {LEFT_TO_PYMC['logistic'][1]}")
 
 
 def test_student_t_noise_gives_its_own_limit():

@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 
 from conjmc import limits
-from conjmc.eliminate import guard
-from conjmc.eliminate.remainder import all_shapes
-from conjmc.errors import Refused, numerical_refusal, quoted
+from conjmc.eliminate import causes, guard
+from conjmc.eliminate.remainder import all_shapes, unmarginalised
+from conjmc.errors import Kind, Refusal, Refused, numerical_refusal, quoted
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
@@ -25,7 +25,7 @@ from conjmc.routes.nearly_conjugate.guide import (
 )
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
-from conjmc.routes.nearly_conjugate.read import model
+from conjmc.routes.nearly_conjugate.read import model, near_miss
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
 
@@ -43,6 +43,19 @@ class NearlyConjugatePart(Part):
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
+        graph, shapes = component.graph, component.context.shapes
+        try:
+            part = cls._read(component)
+        except Refused as refused:
+            if refused.refusal.kind is Kind.NOT_CONJUGATE:
+                near_miss.refuse(graph, shapes, refused.refusal)
+            raise
+        if part is None:
+            near_miss.refuse(graph, shapes)
+        return part
+
+    @classmethod
+    def _read(cls, component: Component) -> Self | None:
         graph, context = component.graph, component.context
         if not model.is_candidate(graph):
             return None
@@ -54,6 +67,8 @@ class NearlyConjugatePart(Part):
                 component.marginalised()
                 if context.demanded == "collapsed" or not model.has_link(graph, field):
                     return None
+        if context.demanded == "collapsed" and unmarginalised(graph, shapes):
+            return None
         joint = model.read(graph, shapes, field)
         return cls(component, field, joint) if joint else None
 
@@ -70,6 +85,10 @@ class NearlyConjugatePart(Part):
 
     def log_evidence(self, rng: np.random.Generator) -> Estimate:
         return evidence.log_evidence(self._tuned, self._free, rng)
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        return list(causes.of_links(self.component.graph))
 
     @property
     def _free(self) -> set[str]:

@@ -39,7 +39,8 @@ def start(tuned: Tuned, names: Set[str], request: Request, rng: np.random.Genera
             groups.append(kernel.init(taken, rng))
     work = joint.work * (kernel.steps + 2) + joint.factor_work * bool(joint.dimension)
     steps = int(10 * limits.CHUNK_COLLAPSED_WORK // (work * branches * request.chains))
-    chains = Chains(kernel, groups, rng, max(steps, 1), thin=thin, branches=branches)
+    steps = min(max(steps, 1), limits.CHUNK_SWEEPS)
+    chains = Chains(kernel, groups, rng, steps, thin=thin, branches=branches)
     if request.chains > warm:  # some share a start
         chains.advance(tuned.steps)
     coordinates, seen = joint.marginal.coordinates, list[Chunk]()

@@ -72,7 +72,7 @@ def read(graph: ModelGraph, shapes: Mapping[str, Shape], field: Set[str]) -> Joi
         )
     read_field = Field(graph, field, coordinates.values(coordinates.any_point))
     if read_field.has_curve:
-        return None
+        raise Refused(names, f"A curve in some of {quoted(names)} gives each row its own value")
     try:
         joint = Joint(read_field, Marginal(graph, coordinates, read_field))
     except TooLarge as error:

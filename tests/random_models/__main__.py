@@ -10,13 +10,16 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytensor
 
 from tests.random_models.hard import HARD_SHARES
 from tests.random_models.judge import Verdict, judge
 from tests.random_models.judge_hard import judge_hard, outcome
+from tests.random_models.judge_links import ERRORS, judge_links, pooled
+from tests.random_models.links.outcomes import OUTCOMES
 
-_ROUTES = ("exact", "quadrature", "collapsed", "gibbs", "mcmc", "error")
+_ROUTES = ("exact", "quadrature", "nearly_conjugate", "collapsed", "gibbs", "mcmc", "error")
 _FINDINGS = {
     "wrong": "Wrong",
     "guard": "Guard mismatch",
@@ -52,12 +55,35 @@ def hard_tables(verdicts):
     return f"{by_kind}\n\n{_table(verdicts, 'Route', _ROUTES, lambda v: v.route, columns)}"
 
 
+def link_tables(verdicts):
+    columns = {title: lambda v, kind=kind: outcome(v) == kind for kind, title in _OUTCOMES.items()}
+    columns["With an evidence"] = lambda verdict: verdict.evidence_error is not None
+    kinds = [*(kind.__name__ for kind in OUTCOMES), "curve"]
+    tables = [
+        _table(verdicts, "Outcome", kinds, lambda v: next(iter(v.tags), None), columns),
+        _table(verdicts, "Regime", ["ordinary"], lambda v: next(reversed(v.tags), None), columns),
+        _table(verdicts, "Route", _ROUTES, lambda v: v.route, columns),
+    ]
+    lines = [["Pooled errors", "Models", *ERRORS], ["---", *["--:"] * (len(ERRORS) + 1)]]
+    for role, (count, *errors) in pooled(verdicts).items():
+        lines.append([role, str(count), *map("{:+.4f} ± {:.4f}".format, *errors)])
+    tables.append(_markdown(lines))
+    for route in _ROUTES:
+        if seconds := [v.sampling_seconds for v in verdicts if v.route == route]:
+            tables.append(f"{route}: median {np.median(seconds):.2f} s, most {max(seconds):.1f} s")
+    return "\n\n".join(tables)
+
+
 def _table(verdicts, title, rows, row_of, columns):
     lines = [[title, "Models", *columns], ["---", *["--:"] * (len(columns) + 1)]]
     for row in (*rows, "all"):
         if own := [verdict for verdict in verdicts if row in (row_of(verdict), "all")]:
             counts = [len(own), *(sum(map(counts, own)) for counts in columns.values())]
             lines.append([row, *(f"{count:,}" for count in counts)])
+    return _markdown(lines)
+
+
+def _markdown(lines):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -66,13 +92,16 @@ def main(arguments=None):
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0, help="the first model's seed")
     parser.add_argument("--log", type=Path, help="keep verdicts here, and skip those it has")
-    parser.add_argument("--hard", action="store_true", help="models with several modes or overflow")
-    parser.add_argument("--cache", type=Path, help="with --hard, keep the oracle's answers here")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--hard", action="store_true", help="models with several modes or overflow")
+    kinds.add_argument("--links", action="store_true", help="models with a link, and curves")
+    parser.add_argument("--cache", type=Path, help="with either, keep the oracle's answers here")
     options = parser.parse_args(arguments)
-    new = functools.partial(judge_hard, folder=options.cache) if options.hard else judge
+    special = judge_hard if options.hard else judge_links if options.links else None
+    new = functools.partial(special, folder=options.cache) if special else judge
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     logged = (Verdict(**json.loads(line)) for line in lines)
-    done = {verdict.seed: verdict for verdict in logged if verdict.hard == options.hard}
+    done = {v.seed: v for v in logged if (v.hard, v.links) == (options.hard, options.links)}
     verdicts = []
     for seed in range(options.first, options.first + options.count):
         verdicts.append(verdict := done.get(seed) or new(seed))
@@ -83,8 +112,8 @@ def main(arguments=None):
             print(
                 seed, *verdict.tags[:1], verdict.route, f"{kind}:", "; ".join(details), flush=True
             )
-    if options.hard:
-        print(f"\n{hard_tables(verdicts)}")
+    if special:
+        print(f"\n{(hard_tables if options.hard else link_tables)(verdicts)}")
     else:
         methods = Counter(v.method for v in verdicts if v.method and not v.findings)
         print(f"\n{table(verdicts)}\n\nAgreements by the oracle's method: {dict(methods)}")

@@ -9,8 +9,8 @@ from tests.random_models.integration import DEGREES, Frame, Unsure, fit_frame, w
 
 _WIDE_SHARE, _EVEN_SHARE = 0.05, 0.15  # of the proposals: as the prior, and alike for all frames
 _MOST_FRAMES = 40
-_BATCH, _MOST_BATCHES = 4096, 12
-_LEAST_EFFECTIVE, _LARGEST_WEIGHT = 12_000, 0.001
+_MOST_BATCHES = 12
+_LARGEST_WEIGHT = 12  # over the effective points
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ def cover(height, wide, points, rng):
     return mixture
 
 
-def sample(height, mixture, rng):
+def sample(height, mixture, rng, effective=12_000, batch_size=4096):
     """Points, their weights, the log mass, and six of its standard errors.
 
     The points that count are proposed after the mixture has stopped adapting.
     """
 
-    size = _BATCH * (1 + len(mixture.wide.centre) // 4)
+    size = batch_size * (1 + len(mixture.wide.centre) // 4)
 
     def batch():
         points = mixture.propose(rng, size)
@@ -89,7 +89,7 @@ def sample(height, mixture, rng):
             batches.append(batch())
             points, ratios = map(np.concatenate, zip(*batches, strict=True))
             weights = special.softmax(ratios)
-            if weights @ weights < 1 / _LEAST_EFFECTIVE and weights.max() < _LARGEST_WEIGHT:
+            if weights @ weights < 1 / effective and weights.max() < _LARGEST_WEIGHT / effective:
                 error = 6 * np.sqrt(weights @ weights - 1 / len(weights))
                 return points, weights, special.logsumexp(ratios) - np.log(len(ratios)), error
         mixture = _adapted(mixture, points, ratios)

@@ -1,5 +1,7 @@
 """Runs conjmc on one random model, and holds its answers to the oracle's."""
 
+import contextlib
+import logging
 import re
 import time
 import traceback
@@ -28,11 +30,13 @@ _LEVELS = np.array([0.05, 0.5, 0.95])
 class Verdict:
     """`findings` has the details of each of `wrong`, `flagged`, `guard`, `crash` and `unsure`.
 
-    `warned` says that the chains visibly disagree.
+    `warned` says that the chains visibly disagree. The last four are kept of models with a link:
+    conjmc's time and its words on the route, and the errors of the evidence and of each role.
     """
 
     seed: int
     hard: bool = False
+    links: bool = False
     tags: list = field(default_factory=list)
     route: str = "error"
     method: str = ""
@@ -40,6 +44,10 @@ class Verdict:
     warned: bool = False
     seconds: float = 0.0
     findings: dict = field(default_factory=dict)
+    sampling_seconds: float = 0.0
+    reason: str = ""
+    evidence_error: float | None = None
+    errors: dict = field(default_factory=dict)
 
     def note(self, kind, detail):
         self.findings.setdefault(kind, []).append(detail)
@@ -52,6 +60,17 @@ class _NeedsPyMC(Exception):
 def judge(seed, kind=None):
     """`kind` is a recipe to follow, in place of a random one."""
     return verdict_of(Verdict(seed), lambda verdict: _compare(generate(seed, kind), verdict))
+
+
+@contextlib.contextmanager
+def logged():
+    """Collects the records of conjmc's log."""
+    records, log = [], logging.getLogger("conjmc")
+    with (
+        mock.patch.object(log, "handle", records.append),
+        mock.patch.object(log, "isEnabledFor", lambda level: level >= logging.INFO),
+    ):
+        yield records
 
 
 def verdict_of(verdict, compare):

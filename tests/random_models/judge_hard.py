@@ -3,7 +3,6 @@
 import functools
 import logging
 import re
-from unittest import mock
 
 import arviz as az
 import numpy as np
@@ -12,7 +11,7 @@ import conjmc
 from conjmc.errors import ImproperError
 from tests.random_models import cache
 from tests.random_models.features import LARGEST_Z, interval_z, largest_z, percentiles, tail_z
-from tests.random_models.judge import Verdict, flat_draws, verdict_of
+from tests.random_models.judge import Verdict, flat_draws, logged, verdict_of
 from tests.random_models.recipes import generate
 
 _LARGEST_RHAT = 1.01
@@ -41,7 +40,7 @@ def outcome(verdict):
 
 
 def _check_draws(draft, reference, verdict):
-    with mock.patch.object(logging.getLogger("conjmc"), "handle") as handle:
+    with logged() as records:
         tree = conjmc.sample(model=draft.model, random_seed=verdict.seed, progressbar=False)
     verdict.route, draws = tree["posterior"].attrs["conjmc_route"], flat_draws(tree)
     if broken := [name for name, x in draws.items() if not np.isfinite(x).all()]:
@@ -49,7 +48,6 @@ def _check_draws(draft, reference, verdict):
         return
     own = np.concatenate([draws[name] for name in draft.reported])
     names = [name for name in draft.reported for _ in draws[name]]
-    records = [call.args[0] for call in handle.call_args_list]
     warnings = [x.getMessage() for x in records if x.levelno >= logging.WARNING]
     chains = own.reshape(len(own), tree["posterior"].sizes["chain"], -1)
     verdict.warned = any(re.search(r"\br[-_]?hat", x, re.IGNORECASE) for x in warnings) or any(

@@ -30,7 +30,7 @@ def explore(target, rng):
             peaks = np.flatnonzero(on_grid == ndimage.maximum_filter(on_grid, 3, mode="nearest"))
             starts.append(points[peaks[np.argsort(-heights[peaks])[:_FROM_SCAN]]])
             scanned.append(points[heights > heights.max() - 15])
-    modes = _find_modes(height, np.concatenate(starts), widths(height, target.start))
+    modes = find_modes(height, np.concatenate(starts), widths(height, target.start))
     return wide, np.concatenate([modes, known, *scanned])
 
 
@@ -58,7 +58,7 @@ def _grids(target, scan, known):
         yield grid
 
 
-def _find_modes(height, points, scales):
+def find_modes(height, points, scales):
     """BFGS from all the points at once, with differences for the gradient."""
     size, eye = len(scales), np.eye(len(scales))
 

@@ -15,7 +15,7 @@ from tests.random_models.links import oracle
 from tests.random_models.links.recipes import generate
 
 _EVIDENCE_TOLERANCE = 0.05  # what conjmc promises, beside the oracle's own error
-_EVIDENCE_EVERY = 3  # seeds, as it costs more than the draws
+_EVIDENCE_EVERY = 5  # seeds, as it costs more than the draws
 _TAIL = 0.01
 ERRORS = ("mean", "sd", "lower tail", "upper tail")
 

@@ -12,6 +12,7 @@ from conjmc.routes.nearly_conjugate.kernel import Correction, State
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, is_cheap
 
 _STAGES_PER_VARIANCE = 6  # of the excess, which leaves the log weights a variance of about 0.3
+_SPARE_STAGES = 24
 
 
 def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Estimate:
@@ -21,7 +22,8 @@ def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Est
     for state in tuned.groups:  # from a turn with no kicks, the change in the excess
         _, errors = Correction(kernel.guide, 0, None).turn(state, rng)
         spread = max(spread, float(np.median(np.minimum(np.abs(errors), 1e3))))
-    stages = math.ceil(_STAGES_PER_VARIANCE * spread**2)
+    # A variance beyond the field's size is from draws that overshoot a cliff, and have no weight.
+    stages = min(math.ceil(_STAGES_PER_VARIANCE * spread**2), _SPARE_STAGES + joint.size)
     kernel = Correction(kernel.guide, max(kernel.steps, 1), kernel.proposal)
 
     def batch(task: tuple[slice, np.random.Generator]) -> Array:

@@ -107,8 +107,10 @@ def averaged(guide: Guide, rng: np.random.Generator) -> Guide:
     (x, hyper, logps), share, target = draws(guide), 1.0, None
     for _ in range(_ROUNDS):
         valid = np.flatnonzero(np.isfinite(logps))
+        if len(valid) < _DRAWS / 2:
+            break
         spread = np.var((logps + np.sum(white**2, axis=0) / 2)[valid])
-        if len(valid) < _DRAWS / 2 or (not dimension and spread < _GOOD_VARIANCE):
+        if not dimension and spread < _GOOD_VARIANCE:
             break
         if target is None:
             target = joint.expand(x[:, valid], hyper.take(valid), averaged=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.random_models import importance
-from tests.random_models.integration import Frame, widths
+from tests.random_models.integration import Frame, Unsure, widths
 from tests.random_models.search import find_modes
 
 _EFFECTIVE, _DRAWS = 4000, 16_384
@@ -24,7 +24,18 @@ class Reference:
 
 
 def solve(d, rng, effective=_EFFECTIVE):
-    target, size = _Target(d), len(d.truth)
+    """A field is centred first, unless the data may bound its effects on one side only."""
+    if not d.effects:
+        return _solve(_Target(d, is_centred=False), rng, effective)
+    is_vague = d.tags[0] in ("bernoulli", "ordinal", "softmax") or "separation" in d.regimes
+    try:
+        return _solve(_Target(d, not is_vague), rng, effective)
+    except Unsure:
+        return _solve(_Target(d, is_vague), rng, effective)
+
+
+def _solve(target, rng, effective):
+    d, size = target.d, len(target.start)
     starts = np.vstack([target.start, target.start / 2, rng.normal(0, 0.5, (2, size))])
     modes = find_modes(target.height, starts, widths(target.height, target.start))
     mixture = importance.cover(target.height, Frame(np.zeros(size), np.eye(size)), modes, rng)
@@ -35,7 +46,7 @@ def solve(d, rng, effective=_EFFECTIVE):
         kept.append(effects)
         return heights
 
-    points, weights, log_evidence, error = importance.sample(height, mixture, rng, effective, 1024)
+    points, weights, log_evidence, error = importance.sample(height, mixture, rng, effective, effective // 4)
     count = _DRAWS * effective // _EFFECTIVE
     chosen = np.searchsorted(weights.cumsum(), (np.arange(count) + rng.random()) / count)
     z, _ = target.scores(points[chosen])
@@ -47,34 +58,47 @@ def solve(d, rng, effective=_EFFECTIVE):
 
 
 class _Target:
-    """Its points are scores, but for effects that the data pins down: those are centred."""
+    """Its points are scores. If it `is_centred`, a field's are standardised given the others."""
 
-    def __init__(self, d):
-        self.d, truth = d, d.truth[:, None]
+    def __init__(self, d, is_centred):
+        self.d, truth, self._roots = d, d.truth[:, None], None
+        self.start = d.truth.copy()
         if d.groups:
             self._sums = 1.0 * (np.arange(len(d.groups.true))[:, None] == d.groups.index)
             self._fit_groups(truth)
-        self._information = [self._curvatures(truth, *scaled) for scaled in d.scaled]
-        self.start = d.truth**2 / self.scores(d.truth[None])[0][:, 0] if d.scaled else d.truth
-        self.start = np.nan_to_num(self.start)
+        if is_centred:
+            self.start[d.effects], z = 0, truth
+            for _ in range(8):
+                self._expand(z)
+                z = (z + self.scores(self.start[None])[0]) / 2
 
-    def _curvatures(self, truth, span, scale):
-        """Half the information on each effect, in the effect's own units."""
-        moves = np.eye(len(truth))[:, span] * 0.02 / scale.at(truth)
-        up, down, here = (
-            self.d.log_likelihood(self.d.eta.at(z), z).sum(0)
-            for z in (truth + moves, truth - moves, truth)
-        )
-        return np.nan_to_num((2 * here - up - down) / 0.02**2 / 2).clip(0, 1e4)[:, None]
+    def _expand(self, z):
+        """Normal data that is like the true data near these scores."""
+        eta = self.d.eta.at(z)
+        down, here, up = (self.d.log_likelihood(eta + x, z) for x in (-0.01, 0, 0.01))
+        slope = (up - down) / 0.02
+        curvature = np.maximum((2 * here - up - down) / 1e-4, np.abs(slope) / 3 + 1e-6)
+        self._roots, self._aims = np.sqrt(curvature), eta + slope / curvature
 
     def scores(self, points):
-        """And the log Jacobian."""
-        z, log_jacobian = points.T.copy(), 0
-        for (span, scale), information in zip(self.d.scaled, self._information, strict=True):
-            shrink = (1 + information * scale.at(z).clip(0, 3) ** 2) ** -0.5
-            z[span] *= shrink
-            log_jacobian += np.log(shrink).sum(0)
-        return z, log_jacobian
+        """And the log Jacobian. The data is taken for Normal here, which decides only the cost."""
+        z, at = points.T.copy(), self.d.effects
+        if self._roots is None:
+            return z, 0
+        white, z[at], size = z[at], 0, len(at)
+        base = self.d.eta.at(z)
+        columns = [self.d.eta.at(z + unit[:, None]) - base for unit in np.eye(len(z))[at]]
+        design = np.ascontiguousarray(np.moveaxis([*columns, self._aims - base] * self._roots, 2, 0))
+        gram = np.ascontiguousarray(np.moveaxis(design @ design.mT, 0, 2))
+        for i in range(size):  # Cholesky's method, in the upper triangle
+            gram[i, i] = np.maximum(gram[i, i], 0) + 1
+            gram[i, i:] /= np.sqrt(gram[i, i])
+            gram[i + 1 :, i + 1 :] -= gram[i, i + 1 :, None] * gram[i, i + 1 :]
+        for i in reversed(range(size)):
+            later = np.sum(gram[i, i + 1 : size] * white[i + 1 :], axis=0)
+            white[i] = (white[i] + gram[i, size] - later) / gram[i, i]
+        z[at] = white
+        return z, -np.log(np.diagonal(gram)[:, :size]).sum(1)
 
     def height(self, points):
         """A smooth version, for the search."""
@@ -89,7 +113,8 @@ class _Target:
 
     def _evaluate(self, points, rng):
         d, (z, total) = self.d, self.scores(points)
-        total += sum(f(z) for f in d.factors) - (np.sum(z**2, 0) + len(z) * np.log(2 * np.pi)) / 2
+        total = total + sum(f(z) for f in d.factors)
+        total -= (np.sum(z**2, 0) + len(z) * np.log(2 * np.pi)) / 2
         if not d.groups:
             return total + d.log_likelihood(d.eta.at(z), z).sum(0), z[:0]
         log_masses, effects = self._integrated(z, rng)

@@ -49,6 +49,8 @@ def regression(d, columns, suffix="", **options):
         x[:, 0], true[0] = centre + unit * x[:, 0], true[0] / max(unit, centre / 4, 1)
         level -= centre * true[0]
     intercept = coefficients(d, f"a{suffix}", level, **options)
+    if d.tags[-1] == "a ~ Normal" and d.tags[1] not in ("regression", "many_groups"):
+        d.effects.append(len(d.truth) - 1)  # it trades off against the field's mean
     slopes = coefficients(d, f"b{suffix}", true, **options)
     data = pm.Data(f"x{suffix}", x) if d.rng.random() < 0.3 else x
     product = d.pick(
@@ -79,7 +81,7 @@ def _index(d, size):
 
 def _effects(d, name, size, sigma, mean=None):
     """Centred or not."""
-    noise = d.noise(size, sigma)
+    noise = d.noise(size)
     if d.rng.random() < 0.5:
         effects = d.report(name, "effect", pm.Normal(name, shape=size), noise) * sigma
         return effects + mean if mean else effects
@@ -119,7 +121,7 @@ def nested(d):
 
 def _linear(d, name, symbol, sigma, root):
     """A variable that is `sigma` times `root` times standard normals."""
-    noise = d.noise(root.shape[1], sigma)
+    noise = d.noise(root.shape[1])
     return d.report(name, "effect", symbol, lambda z: sigma.at(z) * (root @ noise(z)))
 
 
@@ -137,12 +139,11 @@ def correlated_slopes(d):
     share = quantiles("Beta", alpha=eta, beta=eta)[0]
     true = 1e-3 if "zero scale" in d.regimes else 2.5 if "huge scale" in d.regimes else 0.7
     at = d.scores([*sd_score([true, 0.5]), d.rng.normal()]).start
-    sds = [Twin(None, lambda z, i=i: sd(z[[at + i]])) for i in range(2)]
-    first, second = (d.noise(size, sigma) for sigma in sds)
+    first, second = d.noise(size), d.noise(size)
 
     def packed(z):
-        r = 2 * share(z[[at + 2]]) - 1
-        return np.vstack([sds[0].at(z), sds[1].at(z) * [r[0], np.sqrt(1 - r[0] ** 2)]])
+        r = 2 * share(z[at + 2]) - 1
+        return np.vstack([sd(z[at]), sd(z[at + 1]) * [r, np.sqrt(1 - r**2)]])
 
     def effects(z):
         a, b, c = packed(z)
@@ -176,7 +177,7 @@ def hsgp(d):
     (sigma, length), x, half = _kernel(d), np.linspace(-2, 2, d.rows)[:, None], 4.0
     cov = sigma.symbol**2 * pm.gp.cov.ExpQuad(1, length.symbol)
     symbol = pm.gp.HSGP(m=[5], L=[half], cov_func=cov).prior("u", x)
-    frequencies, noise = np.pi * np.arange(1, 6) / 2 / half, d.noise(5, sigma)
+    frequencies, noise = np.pi * np.arange(1, 6) / 2 / half, d.noise(5)
     basis = np.sin(frequencies * (x + half)) / np.sqrt(half)
     d.report("u_hsgp_coeffs", "effect", None, noise)
 
@@ -191,7 +192,7 @@ def hsgp(d):
 def latent_gp(d):
     (sigma, length), x = _kernel(d), np.arange(4.0)[:, None]
     cov = sigma.symbol**2 * pm.gp.cov.Matern32(1, length.symbol)
-    symbol, noise = pm.gp.Latent(cov_func=cov).prior("u", x, jitter=1e-6), d.noise(4, sigma)
+    symbol, noise = pm.gp.Latent(cov_func=cov).prior("u", x, jitter=1e-6), d.noise(4)
 
     def at(z):
         r = np.sqrt(3) * np.abs(x - x.T) / length.at(z)[0, :, None, None].clip(0, 1e3)
@@ -205,7 +206,7 @@ def latent_gp(d):
 def series(d):
     """A random walk, or an autoregression."""
     sigma, size, start = scale(d), 6, pm.Normal.dist(0, 1)
-    first, noise = d.scores(d.rng.normal()), d.noise(size - 1, sigma)
+    noise = d.noise(size)
     if d.rng.random() < 0.5:
         rho = None
         symbol = pm.GaussianRandomWalk("u", sigma=sigma.symbol, init_dist=start, shape=size)
@@ -215,8 +216,8 @@ def series(d):
         symbol = pm.AR("u", rho.symbol, sigma.symbol, init_dist=start, shape=size)
 
     def at(z):
-        path, factor = [z[first][0]], rho.at(z)[0] if rho else 1
-        for step in sigma.at(z) * noise(z):
+        path, factor = [noise(z)[0]], rho.at(z)[0] if rho else 1
+        for step in sigma.at(z) * noise(z)[1:]:
             path.append(factor * path[-1] + step)
         return np.array(path)
 
@@ -229,14 +230,14 @@ def areas(d):
     ring = np.roll(np.eye(size, dtype=int), 1, 1) + np.roll(np.eye(size, dtype=int), -1, 1)
     values, vectors = np.linalg.eigh(ring)
     if d.rng.random() < 0.5:
-        rho, noise = d.unknown("rho", "shape", "Beta", 0.6, alpha=2, beta=2), d.noise(size, sigma)
+        rho, noise = d.unknown("rho", "shape", "Beta", 0.6, alpha=2, beta=2), d.noise(size)
         symbol = pm.CAR("u", np.zeros(size), ring, rho.symbol, sigma.symbol**-2)
 
         def at(z):
             return vectors @ (sigma.at(z) * noise(z) / np.sqrt(2 - rho.at(z) * values[:, None]))
 
         return d.report("u", "effect", symbol, at)[_index(d, size)]
-    precisions, noise = np.append(2 - values[:-1], 1e6 / size), d.noise(size, sigma)
+    precisions, noise = np.append(2 - values[:-1], 1e6 / size), d.noise(size)
     root = vectors / np.sqrt(precisions)
     field = d.report("u", "effect", pm.ICAR("u", W=ring), lambda z: root @ noise(z))
     return (field * sigma)[_index(d, size)]
@@ -251,7 +252,7 @@ def heavy_effects(d):
     else:
         symbol = pm.Laplace("u", 0, sigma.symbol, shape=size)
         unit = quantiles("Laplace", mu=0.0, b=1.0)[0]
-    noise = d.noise(size, sigma)
+    noise = d.noise(size)
     return d.report("u", "effect", symbol, lambda z: sigma.at(z) * unit(noise(z)))[_index(d, size)]
 
 

@@ -117,15 +117,15 @@ class Sketch:
         Each variable's value as a function of the scores, and what it is pooled with.
     factors
         Log densities besides the scores' and the likelihood's.
-    scaled
-        (places among the scores, the scale that multiplies them).
+    effects
+        The places among the scores of a field's noise, and of a Normal intercept beside it.
     eta, log_likelihood
         The linear predictor less any `groups`, and each row's term from (eta, scores).
     """
 
     def __init__(self, rng):
         self.rng, self.model, self.tags, self.truth = rng, pm.Model(), [], np.empty(0)
-        self.reported, self.roles, self.factors, self.scaled = {}, {}, [], []
+        self.reported, self.roles, self.factors, self.effects = {}, {}, [], []
         self.groups = self.eta = self.log_likelihood = None
         self.regimes, self.rows = set(), 0
 
@@ -152,10 +152,11 @@ class Sketch:
             self.factors.append(lambda z: np.sum(z[span] ** 2, axis=0) / 2)
             return self.report(name, role, symbol, lambda z: 10 * z[span])
         forward, inverse = quantiles(law, **parameters)
-        span = self.scores(inverse(true))
+        span = self.scores(inverse(np.asarray(true)))
         return self.report(name, role, symbol, lambda z: forward(z[span]))
 
-    def noise(self, size, scale):
-        """Standard normals, which `scale` will multiply."""
-        self.scaled.append((span := self.scores(self.rng.normal(size=size)), scale))
+    def noise(self, size):
+        """Standard normals, in which the predictor is linear or nearly so."""
+        span = self.scores(self.rng.normal(size=size))
+        self.effects += range(span.start, span.stop)
         return lambda z: z[span]

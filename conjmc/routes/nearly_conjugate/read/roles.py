@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
+import numpy as np
 import pytensor.scalar as ps
 from pymc.distributions import transforms
 from pytensor.compile.builders import OpFromGraph
@@ -67,6 +68,14 @@ def is_ordered(variable: Variable) -> bool:
     return is_plain and not variable.support_ndim and transform_of(variable) is None
 
 
+def _has_empty_category(graph: ModelGraph, cutpoints: Variable, shape: Shape) -> bool:
+    """Then nothing keeps two cutpoints apart, and no Gaussian fits a density that ends at a wall."""
+    children = (v for v in graph.observed if cutpoints.name in v.parents)
+    labels = [graph.observed_value(v).ravel() for v in children if v.kind == "Categorical"]
+    inner = np.arange(1, sum(shape[-1:]))
+    return bool(labels) and not np.isin(inner, np.concatenate(labels)).all()
+
+
 def transform_of(variable: Variable) -> str | None:
     transform = default_transform(variable.symbol.owner.op, variable.symbol)
     return None if transform is None else str(transform.name)
@@ -107,7 +116,9 @@ class Roles:
 
     def _leaf(self, variable: Variable) -> _Uses:
         name = frozenset([variable.name])
-        if variable.node is not None and (not variable.obstacle or is_ordered(variable)):
+        shape = self._shapes[variable.name]
+        is_spaced = is_ordered(variable) and not _has_empty_category(self._graph, variable, shape)
+        if variable.node is not None and (not variable.obstacle or is_spaced):
             if causes.is_gaussian(variable):
                 return _Uses(linear=name)
             if (likelihood := likelihood_of(variable.op)) and not likelihood.whole:

@@ -123,6 +123,10 @@ class Joint:
             total += block.logp(z)
         return np.asarray(total)
 
+    def rounding(self, x: Array) -> Array:
+        """Of `logp`, at least: far out, its linear terms cancel against others."""
+        return np.asarray(np.abs(self._linear[: self.size, 0]) @ np.abs(x) * np.finfo(float).eps)
+
     def gradient(self, x: Array, hyper: Hyper) -> Array:
         """In the field."""
         z = self._z(x, factors := hyper.givens[self._key])

@@ -15,10 +15,12 @@ from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.collapsed.proposal import Blend
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper
+from conjmc.routes.nearly_conjugate.tails import axes
 
 _TURN = 0.5 * np.pi, 0.7 * np.pi  # past a quarter, to make up for the rejections
 _SHORT_SHARE = 0.08  # of the turns are far shorter, which frees a chain where the density is steep
 _DIVERGENT = 50  # an error in the energy
+_LEAP, _MOST_LEAPS = 2.0, 3  # the scale of a Cauchy proposal, and how many a step has
 _POOLED_ELEMENTS, _MOST_POOLED = 2**17, 16
 
 
@@ -58,6 +60,7 @@ class Correction(Kernel[State]):
     steps: int
     proposal: Blend | None
     tries: int = 1
+    long_tailed: tuple[int, ...] = ()
 
     def init(self, state: State, rng: np.random.Generator) -> State:
         if self.proposal is None:
@@ -70,6 +73,8 @@ class Correction(Kernel[State]):
         state, error = self.turn(state, rng)
         info = {"acceptance_rate": np.exp(-np.maximum(error, 0))}
         info["divergent_share"] = 1.0 * (error > _DIVERGENT)
+        for _ in range(min(len(self.long_tailed), _MOST_LEAPS)):
+            state = self._leap(state, rng)
         for _ in range(self.tries if self.proposal else 0):
             state, gain = self._propose(state, rng)
             info["scale_acceptance_rate"] = np.exp(np.fmax(np.minimum(gain, 0), -np.inf))
@@ -110,6 +115,19 @@ class Correction(Kernel[State]):
         for new, old in ((u, state.u), (x, state.x), (end.logp, state.logp)):
             new[..., rejected] = old[..., rejected]
         return replace(end, idle=np.stack([(state.idle[0] + 1) * rejected, state.idle[1]])), error
+
+    def _leap(self, state: State, rng: np.random.Generator) -> State:
+        """An independent proposal for one of the `long_tailed` unknowns, which the rest follow."""
+        gaussian, count = state.gaussian, len(state.logp)
+        axis = axes(gaussian, rng.choice(self.long_tailed, count))
+        old, new = np.einsum("ns,ns->s", axis, state.u), _LEAP * rng.standard_cauchy(count)
+        u = state.u + axis * (new - old)
+        logp = self.guide.joint.logp(x := gaussian.colour(gaussian.centre + u), state.hyper)
+        gain = logp - state.logp + np.log((_LEAP**2 + new**2) / (_LEAP**2 + old**2))
+        taken = (gain > -rng.standard_exponential(count)) & (gain < np.inf)
+        pairs = (u, state.u), (x, state.x), (logp, state.logp)
+        u, x, logp = (np.where(taken, *pair) for pair in pairs)
+        return replace(state, u=u, x=x, logp=logp)
 
     def _propose(self, state: State, rng: np.random.Generator) -> tuple[State, Array]:
         assert state.proposals is not None

@@ -52,6 +52,7 @@ def _line_search(
     for attempt in range(len(_SHRINKS) + _DOUBLINGS):
         found = joint.logp(x + trial * step, hyper)
         rises = (trial > 0) & (found > best) & (found < np.inf)
+        rises &= joint.rounding(x + trial * step) < 1
         length, best = np.where(rises, trial, length), np.where(rises, found, best)
         # On an exponential, a full step gains more than the quadratic says, and is far too short.
         grows = rises & (trial >= 1) & (best - logp > 1.2 * promised) & (promised > 1)

@@ -14,6 +14,7 @@ from conjmc.routes.collapsed.proposal import Blend, Proposal, kish_ess
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
+from conjmc.routes.nearly_conjugate.tails import long_tailed
 
 POINTS, FIELD = " points", " field"  # beside the variables' names
 _CHEAP_WORK = 12_000  # of a gradient, below which a step is mostly overhead
@@ -56,7 +57,8 @@ def warm_up(guide: Guide, rng: np.random.Generator) -> Tuned:
     """Raises `PoorGuide` if the chains would mix too slowly."""
     joint, cheap = guide.joint, is_cheap(guide.joint)
     proposal, starts = _starts(guide, _MANY if cheap else _FEW, rng)
-    run = _Run(Correction(guide, 2 * cheap, proposal), starts, rng)
+    tails = tuple(long_tailed(guide, _MANY if cheap else _FEW // 2))
+    run = _Run(Correction(guide, 2 * cheap, proposal, long_tailed=tails), starts, rng)
     while not run.has_enough_steps(run.advance(1 if joint.work > 100 * _CHEAP_WORK else 2)):
         pass
     if joint.dimension:

@@ -1,11 +1,14 @@
 """Coefficients under each prior, and the Gaussian fields that a linear predictor may have."""
 
+import functools
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
 from tests.random_models.links.sketch import Groups, Twin, quantiles
 
+_PRIORS = ("Normal", "Normal", "StudentT", "Laplace", "Cauchy", "Flat")
 _LIGHT = [
     ("HalfNormal", {"sigma": 1.0}),
     ("HalfNormal", {"sigma": 2.5}),
@@ -23,7 +26,7 @@ _HEAVY = [
 ]
 
 
-def coefficients(d, name, true, laws=("Normal", "Normal", "StudentT", "Laplace", "Cauchy", "Flat")):
+def coefficients(d, make, name, true, laws=_PRIORS):
     width = d.pick(10.0, 100.0) if "wide priors" in d.regimes else d.pick(1.0, 2.5)
     law = d.pick(*laws)
     # Elsewhere the data may be separated, and then the posterior would be improper.
@@ -36,22 +39,23 @@ def coefficients(d, name, true, laws=("Normal", "Normal", "StudentT", "Laplace",
         "Flat": {},
     }
     d.tags.append(f"{name} ~ {law}")
-    return d.unknown(name, "coefficient", law, true, **parameters[law])
+    return make(name, "coefficient", law, true, **parameters[law])
 
 
 def regression(d, columns, suffix="", **options):
     x, true = d.rng.normal(size=(d.rows, columns)), d.rng.normal(0, 0.6, columns)
-    level = -3.0 if "rare events" in d.regimes else d.rng.normal(0.3, 0.7)
+    level, centre = -3.0 if "rare events" in d.regimes else d.rng.normal(0.3, 0.7), 0
     if "all-zero level" in d.regimes and not suffix:
         x[:, 0], true[0] = np.arange(d.rows) % 4 == 0, -2
     elif "raw units" in d.regimes and not suffix:
         centre, unit = d.pick((50, 10), (2000, 10), (0, 1e4), (4e4, 1e4), (0, 1e-3))
         x[:, 0], true[0] = centre + unit * x[:, 0], true[0] / max(unit, centre / 4, 1)
         level -= centre * true[0]
-    intercept = coefficients(d, f"a{suffix}", level, **options)
+    intercept = coefficients(d, d.unknown, f"a{suffix}", level, **options)
     if d.tags[-1] == "a ~ Normal" and d.tags[1] not in ("regression", "many_groups"):
         d.effects.append(len(d.truth) - 1)  # it trades off against the field's mean
-    slopes = coefficients(d, f"b{suffix}", true, **options)
+    make = functools.partial(d.beside, intercept, centre) if centre else d.unknown
+    slopes = coefficients(d, make, f"b{suffix}", true, **options)
     data = pm.Data(f"x{suffix}", x) if d.rng.random() < 0.3 else x
     product = d.pick(
         lambda b: data @ b if data is not x else pt.dot(x, b),

@@ -28,6 +28,7 @@ _LAWS = {
     "InverseGamma": lambda alpha, beta: stats.invgamma(alpha, scale=beta),
     "Laplace": lambda mu, b: stats.laplace(mu, b),
     "LogNormal": lambda mu, sigma: stats.lognorm(sigma, scale=np.exp(mu)),
+    "Normal": lambda mu, sigma: stats.norm(mu, sigma),
     "StudentT": lambda nu, mu, sigma: stats.t(nu, mu, sigma),
     "Uniform": lambda lower, upper: stats.uniform(lower, upper - lower),
 }
@@ -154,6 +155,25 @@ class Sketch:
         forward, inverse = quantiles(law, **parameters)
         span = self.scores(inverse(np.asarray(true)))
         return self.report(name, role, symbol, lambda z: forward(z[span]))
+
+    def beside(self, intercept, centre, name, role, law, true, **parameters):
+        """Slopes of which the first has a column about `centre`.
+
+        Its score is replaced by the predictor there, which straightens the ridge that it would
+        form with the intercept.
+        """
+        slopes, at = self.unknown(name, role, law, true, **parameters), len(self.truth) - len(true)
+        self.truth[at] = (self.true(intercept) + centre * self.true(slopes))[0]
+        frozen = _LAWS[law](**parameters)
+
+        def first(z):
+            return (z[at] - intercept.at(z)[0]) / centre
+
+        level = np.log(np.sqrt(2 * np.pi) / centre)
+        self.factors.append(lambda z: frozen.logpdf(first(z)) + z[at] ** 2 / 2 + level)
+        return self.report(
+            name, role, slopes.symbol, lambda z: np.vstack([first(z), slopes.at(z)[1:]])
+        )
 
     def noise(self, size):
         """Standard normals, in which the predictor is linear or nearly so."""

@@ -25,6 +25,8 @@ from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
 from conjmc.routes.nearly_conjugate.read.ordered_probit import plain_probits
 from conjmc.routes.nearly_conjugate.read.sites import Sites
 
+type Transform = str | tuple[float, float] | None  # its name, or the ends of an interval
+
 
 class Field(Elimination):
     """The variables in `field` get unknowns. The rest is as for a remainder of the others.
@@ -34,7 +36,7 @@ class Field(Elimination):
     sites
         The terms of the log density that involve the field.
     unconstrained, transforms
-        Each variable's form before its transform, and the name of that.
+        Each variable's form before its transform, and that transform.
     ordered
         The variables whose elements increase.
     """
@@ -43,7 +45,7 @@ class Field(Elimination):
 
     def __init__(self, graph: ModelGraph, field: Set[str], reference: Mapping[str, Array]) -> None:
         self.sites, self.ordered = Sites(), list[str]()
-        self.unconstrained, self.transforms = dict[str, Affine](), dict[str, str | None]()
+        self.unconstrained, self.transforms = dict[str, Affine](), dict[str, Transform]()
         aliases = {**graph.observations, **plain_probits(graph)}
         super().__init__(dataclasses.replace(graph, observations=aliases), field, reference)
         self.columns = self._slots.columns
@@ -85,10 +87,17 @@ class Field(Elimination):
         else:
             self.shapes[name] = shape = self._shape(parsed) or variable.symbol.type.shape
             form = self._unknowns.declare(name, shape, 0)
-            self.transforms[name] = transform = roles.transform_of(variable)
+            transform: Transform = roles.transform_of(variable)
+            if roles.is_interval(variable):
+                lower, upper = self._parameters([*variable.parameters.values()])
+                transform = lower.item(), upper.item()
+            self.transforms[name] = transform
             value, log_jacobian = constrained(formula_of(form), transform)
             self._define(variable, Nonlinear(value, shape) if transform else form)
-            self._add(variable, self._forms[name], shape, log_jacobian)
+            if isinstance(transform, tuple):
+                self.sites.add(log_jacobian - np.log(transform[1] - transform[0]), shape)
+            else:
+                self._add(variable, self._forms[name], shape, log_jacobian)
         self.unconstrained[name] = form
         if is_ordered and form.shape:
             self.ordered.append(name)
@@ -122,8 +131,10 @@ class Field(Elimination):
         return [x if hasattr(x, "names") else np.asarray(x) for x in values]
 
 
-def constrained(free: Expression, transform: str | None) -> tuple[Expression, Expression]:
+def constrained(free: Expression, transform: Transform) -> tuple[Expression, Expression]:
     """A variable's value, and the log Jacobian, from its unconstrained coordinate."""
-    if transform == "logodds":
-        return sigmoid(free), call("log", sigmoid(free) * sigmoid(-free))
+    if isinstance(transform, tuple) or transform == "logodds":
+        lower, upper = transform if isinstance(transform, tuple) else (0.0, 1.0)
+        share = sigmoid(free) * (upper - lower)
+        return share + lower, call("log", share * sigmoid(-free))
     return (call("exp", free), free) if transform else (free, free * 0.0)

@@ -68,6 +68,12 @@ def is_ordered(variable: Variable) -> bool:
     return is_plain and not variable.support_ndim and transform_of(variable) is None
 
 
+def is_interval(variable: Variable) -> bool:
+    """Whether it is Uniform between two fixed numbers."""
+    bounds = variable.parameters.values() if variable.kind == "Uniform" else ()
+    return bool(bounds) and not variable.parents and all(all(x.broadcastable) for x in bounds)
+
+
 def _has_empty_category(graph: ModelGraph, cutpoints: Variable, shape: Shape) -> bool:
     """Then nothing keeps two cutpoints apart, and no Gaussian fits a density that ends at a wall."""
     children = (v for v in graph.observed if cutpoints.name in v.parents)
@@ -121,6 +127,8 @@ class Roles:
         if variable.node is not None and (not variable.obstacle or is_spaced):
             if causes.is_gaussian(variable):
                 return _Uses(linear=name)
+            if is_interval(variable):
+                return _Uses(bounded=name)
             if (likelihood := likelihood_of(variable.op)) and not likelihood.whole:
                 if (transform := transform_of(variable)) is None:
                     return _Uses(linear=name)

@@ -1,0 +1,47 @@
+"""Finds the unknowns whose tails are far longer than the Gaussian model's.
+
+A turn seldom enters such a tail and is slow to leave it, so short chains would cut it off.
+"""
+
+import numpy as np
+
+from conjmc import limits
+from conjmc.gaussian.whitening import Whitening
+from conjmc.numerics.arrays import Array
+from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
+
+_FAR = 6.0  # standard deviations, where a Gaussian's log density has fallen by 18
+_LEAST_FALL = 10.0
+_FARTHER = _FAR * 1.6 ** np.arange(24)
+_FOLLOWED = 4
+
+
+def long_tailed(guide: Guide, most: int) -> Array:
+    """Among the `most` that are eliminated last, which are those that the most rows share."""
+    joint, gaussian = guide.joint, guide.given(guide.centre)
+    unknowns = joint.whitener.order[-most:]
+    lines = gaussian.colour(axes(gaussian, unknowns))
+    centre = gaussian.colour(gaussian.centre)
+    [top] = joint.logp(centre, guide.centre)
+
+    def falls(moves: Array) -> Array:
+        hyper = guide.centre.take(np.zeros(moves.shape[1], dtype=int))
+        return np.asarray(top - joint.logp(centre + moves, hyper))
+
+    found = np.concatenate([falls(_FAR * lines), falls(-_FAR * lines)])
+    long = np.argsort(found)[: np.sum(found < _LEAST_FALL)]
+    for line in np.hstack([lines, -lines]).T[long[:_FOLLOWED]]:
+        log_masses = np.log(_FARTHER) - falls(line[:, None] * _FARTHER)
+        if np.any(log_masses[~np.isnan(log_masses)][-1:] > np.log(limits.MAX_MISSED_MASS)):
+            raise PoorGuide(
+                "The posterior of {} may be improper: it has mass as far as it can be computed"
+            )
+    return np.unique(unknowns[long % len(unknowns)])
+
+
+def axes(gaussian: Whitening, unknowns: Array) -> Array:
+    """Unit moves of the noise, each of which moves one unknown and the others to suit it."""
+    units = np.zeros((len(gaussian.centre), len(unknowns)))
+    units[unknowns, np.arange(len(unknowns))] = 1
+    moves = gaussian.whiten(units)
+    return np.asarray(moves / np.sqrt(np.einsum("ns,ns->s", moves, moves)))

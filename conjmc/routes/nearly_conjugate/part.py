@@ -16,7 +16,7 @@ from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
-from conjmc.routes.nearly_conjugate import evidence, rivals, sampler
+from conjmc.routes.nearly_conjugate import evidence, rivals, sampler, tails
 from conjmc.routes.nearly_conjugate.guide import (
     Guide,
     PoorGuide,
@@ -109,6 +109,7 @@ class NearlyConjugatePart(Part):
                 raise np.linalg.LinAlgError("a ridge with no end")
             self._check_density(guide, rng)
             if self.joint.dimension:
+                tails.require_bounded_scales(guide)
                 rivals.require_one_mode_of_scales(guide, x, rng)
         return guide
 

@@ -6,6 +6,7 @@ A turn seldom enters such a tail and is slow to leave it, so short chains would 
 import numpy as np
 
 from conjmc import limits
+from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.gaussian.whitening import Whitening
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
@@ -13,7 +14,9 @@ from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 _FAR = 6.0  # standard deviations, where a Gaussian's log density has fallen by 18
 _LEAST_FALL = 10.0
 _FARTHER = _FAR * 1.6 ** np.arange(24)
-_FOLLOWED = 4
+_FOLLOWED = 4  # tails, to their ends
+_LEAST_DECAY = 0.1
+_UNBOUNDED = "The posterior of {} may be improper: it has mass as far as it can be computed"
 
 
 def long_tailed(guide: Guide, most: int) -> Array:
@@ -32,11 +35,22 @@ def long_tailed(guide: Guide, most: int) -> Array:
     long = np.argsort(found)[: np.sum(found < _LEAST_FALL)]
     for line in np.hstack([lines, -lines]).T[long[:_FOLLOWED]]:
         log_masses = np.log(_FARTHER) - falls(line[:, None] * _FARTHER)
-        if np.any(log_masses[~np.isnan(log_masses)][-1:] > np.log(limits.MAX_MISSED_MASS)):
-            raise PoorGuide(
-                "The posterior of {} may be improper: it has mass as far as it can be computed"
-            )
+        if np.any(log_masses[log_masses < np.inf][-1:] > np.log(limits.MAX_MISSED_MASS)):
+            raise PoorGuide(_UNBOUNDED)
     return np.unique(unknowns[long % len(unknowns)])
+
+
+def require_bounded_scales(guide: Guide) -> None:
+    """Under an improper prior, only the data can make a hyperparameter's density fall off."""
+    mode = guide.mode
+    moves = np.diag(np.linalg.norm(mode.root, axis=1))
+    for axis in guide.joint.marginal.coordinates.axes:
+        if axis.variable.kind in IMPROPER_PRIORS:
+            for move in (*moves[axis.span], *-moves[axis.span]):
+                logps = guide.log_marginal(mode.centre + move * _FARTHER[:, None] / _FAR)
+                logps = np.append([mode.logp, mode.logp], logps[np.isfinite(logps)])
+                if logps[-1] > logps[-2] - _LEAST_DECAY:
+                    raise PoorGuide(_UNBOUNDED)
 
 
 def axes(gaussian: Whitening, unknowns: Array) -> Array:

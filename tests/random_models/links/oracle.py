@@ -46,7 +46,9 @@ def _solve(target, rng, effective):
         kept.append(effects)
         return heights
 
-    points, weights, log_evidence, error = importance.sample(height, mixture, rng, effective, effective // 4)
+    points, weights, log_evidence, error = importance.sample(
+        height, mixture, rng, effective, effective // 4
+    )
     count = _DRAWS * effective // _EFFECTIVE
     chosen = np.searchsorted(weights.cumsum(), (np.arange(count) + rng.random()) / count)
     z, _ = target.scores(points[chosen])
@@ -88,7 +90,9 @@ class _Target:
         white, z[at], size = z[at], 0, len(at)
         base = self.d.eta.at(z)
         columns = [self.d.eta.at(z + unit[:, None]) - base for unit in np.eye(len(z))[at]]
-        design = np.ascontiguousarray(np.moveaxis([*columns, self._aims - base] * self._roots, 2, 0))
+        design = np.ascontiguousarray(
+            np.moveaxis([*columns, self._aims - base] * self._roots, 2, 0)
+        )
         gram = np.ascontiguousarray(np.moveaxis(design @ design.mT, 0, 2))
         for i in range(size):  # Cholesky's method, in the upper triangle
             gram[i, i] = np.maximum(gram[i, i], 0) + 1

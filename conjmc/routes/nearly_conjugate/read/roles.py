@@ -75,7 +75,7 @@ def is_interval(variable: Variable) -> bool:
 
 
 def _has_empty_category(graph: ModelGraph, cutpoints: Variable, shape: Shape) -> bool:
-    """Then nothing keeps two cutpoints apart, and no Gaussian fits a density that ends at a wall."""
+    """Then nothing keeps two cutpoints apart, and no Gaussian fits a density with a wall."""
     children = (v for v in graph.observed if cutpoints.name in v.parents)
     labels = [graph.observed_value(v).ravel() for v in children if v.kind == "Categorical"]
     inner = np.arange(1, sum(shape[-1:]))

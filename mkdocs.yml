@@ -20,6 +20,7 @@ nav:
   - Guides:
       - Getting started: index.md
       - Will my model be fast?: speed.md
+      - Models with a link: links.md
       - An experiment: experiment.md
       - Latent models: latent-models.md
       - Checking against MCMC: checking.md

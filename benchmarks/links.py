@@ -12,7 +12,6 @@ import conjmc
 from benchmarks.measure import QUIET, Result, peak_bytes, smallest_ess, target
 
 GAIN, MEMORY_LIMIT, MOST_GROWTH = 20, 2e9, 1.2
-CHAINS, DRAWS, PEER_CHAINS = 4, 1000, 2
 
 
 def regression(rows: int) -> pm.Model:
@@ -59,11 +58,11 @@ def poisson_map(areas: int) -> pm.Model:
     return model
 
 
-# name: (the model, its rows, the draws of each of nutpie's chains)
+# name: (the model, its rows, how many times fewer rows nutpie gets)
 CASES: dict[str, tuple[Callable[[int], pm.Model], int, int]] = {
-    "Logistic regression, 1,000,000 x 20": (regression, 1_000_000, 200),
-    "Logistic hierarchy, 200,000 rows in 10,000 groups": (hierarchy, 200_000, 400),
-    "Poisson map, 1,921 areas": (poisson_map, 1921, DRAWS),
+    "Logistic regression, 1,000,000 x 20": (regression, 1_000_000, 20),
+    "Logistic hierarchy, 200,000 rows in 10,000 groups": (hierarchy, 200_000, 10),
+    "Poisson map, 1,921 areas": (poisson_map, 1921, 1),
 }
 
 
@@ -77,45 +76,36 @@ def with_conjmc(model: pm.Model) -> tuple[float, float]:
     return seconds, smallest_ess(idata)
 
 
-def with_nutpie(model: pm.Model, draws: int) -> tuple[float, float]:
-    """The same for a whole run, from a chain on each core with its whole warm-up and `draws`.
+def with_nutpie(model: pm.Model, factor: int) -> tuple[float, float]:
+    """The same for `factor` times the model's rows, if sampling is linear in them.
 
-    The time of sampling is scaled by the number of gradients, and the ESS by that of draws.
+    That favours nutpie, whose paths lengthen with the number of groups.
     """
-    settings = {"model": model, "chains": PEER_CHAINS, "cores": PEER_CHAINS, "random_seed": 0}
-    nutpie = partial(
-        pm.sample, nuts_sampler="nutpie", compute_convergence_checks=False, **settings, **QUIET
-    )
+    settings = {"model": model, "chains": 4, "random_seed": 0, "compute_convergence_checks": False}
+    nutpie = partial(pm.sample, nuts_sampler="nutpie", **settings, **QUIET)
     for _ in range(2):  # the first fills the compile cache
         start = perf_counter()
-        nutpie(draws=1, tune=1, nuts={"maxdepth": 1})
+        nutpie(draws=4, tune=1, nuts={"maxdepth": 1})
         fixed = perf_counter() - start
     start = perf_counter()
-    idata = nutpie(draws=draws, discard_tuned_samples=False)
-    seconds = perf_counter() - start - fixed
-    tuning, drawing = (
-        int(idata[group]["n_steps"].sum()) for group in ("warmup_sample_stats", "sample_stats")
-    )
-    times = CHAINS / PEER_CHAINS * (tuning + drawing * DRAWS / draws) / (tuning + drawing)
-    return fixed + seconds * times, smallest_ess(idata) * CHAINS * DRAWS / (PEER_CHAINS * draws)
+    idata = nutpie()
+    return fixed + (perf_counter() - start - fixed) * factor, smallest_ess(idata)
 
 
 def run(repeats: int) -> Iterator[Result]:
     """The runs are long, so each is made once, whatever `repeats` is."""
     with_conjmc(hierarchy(200))  # a first call imports
-    for name, (build, rows, peer_draws) in CASES.items():
+    for name, (build, rows, factor) in CASES.items():
         model = build(rows)
         memory = peak_bytes(partial(conjmc.sample, model=model, random_seed=0, **QUIET))
-        (seconds, ess), (peer_seconds, peer_ess) = (
-            with_conjmc(model),
-            with_nutpie(model, peer_draws),
-        )
+        seconds, ess = with_conjmc(model)
+        peer_seconds, peer_ess = with_nutpie(build(rows // factor), factor)
+        remark = f", extrapolated from {rows // factor:,} rows" * (factor > 1)
         ratio = (ess / seconds) / (peer_ess / peer_seconds)
         yield Result(
             name,
             f"{seconds:.1f} s, ESS {ess:,.0f}, {memory / 1e9:.2f} GB",
-            f"nutpie {peer_seconds:.0f} s, ESS {peer_ess:,.0f}, extrapolated from "
-            f"{PEER_CHAINS} chains of {peer_draws:,}",
+            f"nutpie {peer_seconds:.1f} s, ESS {peer_ess:,.0f}{remark}",
             f"{ratio:.0f}x",
             target(f"{GAIN}x, under 2 GB", ratio >= GAIN and memory < MEMORY_LIMIT),
         )

@@ -17,7 +17,7 @@ from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.mcmc.memory import fitted_to_memory
 from conjmc.options import check_counts, check_target_accept, generator, needing_pymc
-from conjmc.plan import Plan, Planner, make_plan, routes
+from conjmc.plan import Plan, Planner, routes
 from conjmc.results.evidence import evidence_of
 from conjmc.results.explanation import Explanation, explain_plan
 from conjmc.results.posterior import Posterior, solve
@@ -50,7 +50,8 @@ def sample(
     model
         By default, the model on the context stack. It is not changed.
     route
-        Demand this route.
+        Demand this route: `exact`, `quadrature`, `nearly_conjugate`, `collapsed`, `gibbs` or
+        `mcmc`.
     **kwargs
         Any other keyword of `pm.sample`. Sampler settings are used if it runs, and `initvals` are
         places to search for modes from. `step`, `trace`, `callback`, `return_inferencedata=False`
@@ -78,7 +79,7 @@ def sample(
     if route is not None and route not in (known := sorted({part.route for part in routes()})):
         raise ValueError(f"`route` must be one of {', '.join(known)}, not {route!r}")
     options = needing_pymc(kwargs)
-    planner = Planner(read_model(model), route)
+    planner = Planner(read_model(model), route, is_for_draws=True)
     plan, shapes = planner.draft, planner.draft.context.shapes
     if not plan.graph.free:
         raise ValueError("the model has no free variables to sample")
@@ -119,7 +120,7 @@ def sample(
 def explain(model: Any = None) -> Explanation:
     """Say what `sample` would do with each variable, and why, without sampling."""
     model = model_in_context(model)
-    return explain_plan(make_plan(read_model(model)), Labels.of(model))
+    return explain_plan(Planner(read_model(model), is_for_draws=True).checked(), Labels.of(model))
 
 
 def posterior(model: Any = None) -> Posterior:

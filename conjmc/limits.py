@@ -21,6 +21,8 @@ MAX_CATEGORIES = 30
 
 # Whether integrating out is quicker than NUTS
 
+# Of one density of a regression with a link, so about 2,000 rows: beyond it a grid takes seconds.
+MAX_QUADRATURE_WORK_FOR_DRAWS = 30_000
 MARGINAL_EVALUATIONS = 10_000  # of the remainder's density, in a typical run
 NUTS_START_WORK, NUTS_WORK_PER_INPUT = 2e9, 1e6  # to compile, and a run's passes over the data
 NUTS_WORK_PER_VALUE = 100  # of an evaluation's parameter values, which NUTS computes too

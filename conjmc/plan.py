@@ -164,8 +164,11 @@ class Planner:
     # What is not finite is caught, and named. Rounding must not depend on the number of cores.
     @np.errstate(all="ignore")
     @one_blas_thread()
-    def __init__(self, graph: ModelGraph, demanded: str | None = None) -> None:
+    def __init__(
+        self, graph: ModelGraph, demanded: str | None = None, is_for_draws: bool = False
+    ) -> None:
         self._context, self._once = Context.of(graph, demanded), Memo()
+        self._context.is_for_draws = is_for_draws
         self._components = [self._component(names) for names in self._context.components]
         if graph.unreadable:
             names = self._components[0].names

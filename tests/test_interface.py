@@ -100,6 +100,20 @@ def test_the_fallback_is_pm_sample(caplog):
     assert "logistic link" in line
 
 
+def test_a_regression_on_many_rows_is_sampled_but_still_has_a_posterior():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=4000)
+    with pm.Model():
+        pm.Bernoulli("y", logit_p=pm.Normal("a") + pm.Normal("b") * x, observed=rng.logistic(x) > 0)
+        tree, post = conjmc.sample(random_seed=0, **route_models.QUIET), conjmc.posterior()
+        assert tree["posterior"].attrs["conjmc_route"] == conjmc.explain().route
+        assert (conjmc.explain().route, post.route) == ("nearly_conjugate", "quadrature")
+        demanded = conjmc.sample(5, route="quadrature")
+    assert demanded["posterior"].attrs["conjmc_route"] == "quadrature"
+    for name in "ab":
+        assert_mean(flat_draws(tree, name), post[name].mean())
+
+
 def test_keywords():
     with regression() as model:
         tree = conjmc.sample(

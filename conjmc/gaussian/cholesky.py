@@ -106,8 +106,8 @@ def factorize(matrix: Sparse) -> Cholesky:
     return Cholesky(order, levels, inverse)
 
 
-def is_worth_a_level(matrix: Sparse) -> bool:
-    return bool(matrix.shape[0] > SMALL and matrix.nnz <= 0.2 * matrix.shape[0] ** 2)
+def is_worth_a_level(matrix: Sparse, density: float = 0.2) -> bool:
+    return bool(matrix.shape[0] > SMALL and matrix.nnz <= density * matrix.shape[0] ** 2)
 
 
 def unlinked_columns(matrix: Sparse) -> Array:

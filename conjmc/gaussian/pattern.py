@@ -50,10 +50,11 @@ class Pattern:
     """The symbolic factorisation of matrices whose unknowns have these `links`.
 
     The unknowns have `place`s in elimination order. Entries are stored as the diagonal of the
-    levels, their upper triangle, and then the dense core, of which one triangle is used.
+    levels, their upper triangle, and then the dense core, of which one triangle is used. A column
+    stays in the core if it is linked to more than a `sparse_share` of what is left.
     """
 
-    def __init__(self, links: Sparse) -> None:
+    def __init__(self, links: Sparse, sparse_share: float = _SPARSE_SHARE) -> None:
         self.size = size = links.shape[0]
         links = (abs(links) + sparse.diagonal(np.ones(size))).astype(bool).astype(float)
         remaining, steps, border = np.arange(size), [], _border(links)
@@ -62,11 +63,11 @@ class Pattern:
             remaining = np.delete(remaining, border)
             links = links[remaining][:, remaining]
         while len(remaining) and (
-            len(remaining) <= cholesky.SMALL or cholesky.is_worth_a_level(links)
+            len(remaining) <= cholesky.SMALL or cholesky.is_worth_a_level(links, 2.5 * sparse_share)
         ):
             chosen = cholesky.unlinked_columns(links)
             if cholesky.SMALL < len(remaining) <= limits.MAX_DENSE:
-                chosen &= np.diff(links.indptr) < _SPARSE_SHARE * len(remaining)
+                chosen &= np.diff(links.indptr) < sparse_share * len(remaining)
             if chosen.sum() < 3 and len(remaining) <= limits.MAX_DENSE:
                 break
             coupling = links[chosen][:, ~chosen]

@@ -16,6 +16,8 @@ from conjmc.numerics.arrays import Array, Sparse, distinct
 
 _LEAST_PIVOT = 1e-100
 _LEAST_LOOPED = 12  # the width from which LAPACK's triangular inverse repays a call for each
+_LEAST_HALVED = 48  # and that from which products of halves are quicker, and free the interpreter
+SPARSE_SHARE = 0.15  # for a `Pattern`: a core that is inverted and then used often is costly
 
 
 @dataclass(frozen=True)
@@ -167,16 +169,29 @@ def _times(matrices: Array, columns: Array) -> Array:
 
 def _inverse_root(matrices: Array) -> tuple[Array, Array]:
     """The inverse Cholesky factors, from lower triangles, and which matrices had to be mended."""
-    root = dense.or_nan(np.linalg.cholesky, matrices)
-    failed = np.isnan(np.diagonal(root, axis1=1, axis2=2)).any(1)
+    matrices, inverse = np.ascontiguousarray(matrices.mT).mT, np.zeros(matrices.shape)
+    _invert_root(matrices, inverse)
+    failed = np.isnan(np.diagonal(inverse, axis1=1, axis2=2)).any(1)
     for index in np.flatnonzero(failed):
         units = np.sqrt(np.abs(np.diagonal(matrices[index])) + _LEAST_PIVOT)
         with contextlib.suppress(np.linalg.LinAlgError):
             sizes, axes = np.linalg.eigh(matrices[index] / units / units[:, None])
             mended = axes * (np.abs(sizes) + 1e-14 * len(sizes)) @ axes.T
-            root[index] = units[:, None] * np.linalg.cholesky(mended)
-    if root.shape[-1] < _LEAST_LOOPED:
-        return np.tril(dense.or_nan(np.linalg.inv, root)), failed
-    for matrix in root:
-        matrix[...] = scipy.linalg.lapack.dtrtri(matrix.T)[0].T
-    return root, failed
+            root = units[:, None] * np.linalg.cholesky(mended)
+            inverse[index] = scipy.linalg.lapack.dtrtri(root.T)[0].T
+    return inverse, failed
+
+
+def _invert_root(matrices: Array, out: Array) -> None:
+    """Fill the lower triangles of `out`, with NaN on the diagonal where there is no root."""
+    if (width := matrices.shape[-1]) >= _LEAST_HALVED:
+        top, bottom = slice(width // 2), slice(width // 2, None)
+        _invert_root(matrices[:, top, top], first := out[:, top, top])
+        below = matrices[:, bottom, top] @ first.mT
+        _invert_root(matrices[:, bottom, bottom] - below @ below.mT, out[:, bottom, bottom])
+        np.matmul(out[:, bottom, bottom], -below @ first, out=out[:, bottom, top])
+    elif width < _LEAST_LOOPED:
+        out[...] = np.tril(dense.or_nan(np.linalg.inv, dense.or_nan(np.linalg.cholesky, matrices)))
+    else:
+        for root, inverse in zip(dense.or_nan(np.linalg.cholesky, matrices), out, strict=True):
+            inverse[...] = scipy.linalg.lapack.dtrtri(root.T)[0].T

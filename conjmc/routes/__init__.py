@@ -5,6 +5,7 @@
 ROUTES = (
     "conjmc.routes.factor.part:FactorPart",
     "conjmc.routes.exact.part:ExactPart",
+    "conjmc.routes.nearly_conjugate.many_rows:ManyRowsPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
     "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
     "conjmc.routes.student_t.part:StudentTPart",

@@ -34,6 +34,8 @@ class Context:
         The names of each one's variables and Potentials. What no data depends on is in none.
     demanded
         The route that the user asked for, which decides where two could take a component.
+    is_for_draws
+        Whether only draws are wanted, so that a sampler may stand in for a slower quadrature.
     shapes
         Of the free variables, as far as routes have found them.
     rng, starts
@@ -46,6 +48,7 @@ class Context:
     split: ModelGraph
     components: Sequence[Set[str]]
     demanded: str | None = None
+    is_for_draws: bool = False
     shapes: dict[str, Shape] = field(default_factory=dict)
     rng: np.random.Generator | None = None
     starts: Sequence[Point] = ()

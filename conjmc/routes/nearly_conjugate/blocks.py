@@ -16,6 +16,7 @@ from conjmc.forms.calculus import Function, derivative
 from conjmc.forms.expression import combination, leaf
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, distinct, flatten, runs, spans
+from conjmc.routes.nearly_conjugate.dense_gram import DenseGram, DenseMap, is_worth_a_product
 from conjmc.routes.nearly_conjugate.read.sites import Site
 
 _ROWS = 4096
@@ -47,6 +48,12 @@ class Design:
             entries = data[~mask], (row[~mask], local[~mask])
             self.thin = scipy.sparse.csr_array(entries, shape=(rows, len(self.rest)))
             self.thin_transposed = self.thin.T.tocsr()
+
+    def entries(self) -> tuple[Array, Array, Array]:
+        """The row, the element of z and the value of each."""
+        parts = [scipy.sparse.coo_array(self.dense), *([self.thin] if len(self.rest) else [])]
+        whole = scipy.sparse.hstack(parts, format="coo")
+        return whole.row, np.append(self.full, self.rest)[whole.col], whole.data
 
     def __call__(self, z: Array) -> Array:
         if not len(self.rest):
@@ -116,7 +123,11 @@ class Derivatives:
 
 
 class Block:
-    def __init__(self, site: Site, derivatives: Derivatives, place: Array, one: int) -> None:
+    def __init__(
+        self, site: Site, derivatives: Derivatives, place: Array, one: int, unknowns: Array
+    ) -> None:
+        """`unknowns` has the unknown of each element of z. The rest is as for `Design`."""
+        self._unknowns = unknowns
         self.rows, self.is_concave, self._derivatives = site.rows, site.is_concave, derivatives
         self.designs = [Design(form, place, one) for form in site.predictors]
         self.is_by_row = any(form.shape for form in site.predictors)
@@ -125,8 +136,19 @@ class Block:
         self.work = sum(x.work for x in self.designs) + 2 * site.rows * len(derivatives.terms)
 
     @functools.cached_property
-    def grams(self) -> list[Gram]:
-        return [Gram(self.designs[i], self.designs[j]) for i, j in self._derivatives.curved]
+    def grams(self) -> list[Gram | DenseGram]:
+        designs, unknowns = self.designs, self._unknowns
+        is_dense = [
+            len(x.rest) and is_worth_a_product(x.rows, x.thin.nnz, unknowns[x.rest])
+            for x in designs
+        ]
+        dense = functools.cache(lambda i: DenseMap(designs[i].rows, designs[i].entries(), unknowns))
+        return [
+            DenseGram(dense(i), dense(j))
+            if is_dense[i] or is_dense[j]
+            else Gram(designs[i], designs[j])
+            for i, j in self._derivatives.curved
+        ]
 
     def reweighted(self, factors: Array) -> "Block":
         """With each row's weight, at each point, times its factor."""
@@ -144,11 +166,11 @@ class Block:
             for i, slope in zip(sloped, self._derivatives.slopes(self._arguments(z)), strict=True):
                 self.designs[i].add_transposed(slope, total)
 
-    def expand(self, z: Array, linear: Array) -> Iterator[Array]:
+    def expand(self, z: Array, linear: Array, kept: list[Array]) -> Iterator[Array]:
         """The quadratic with the slope and curvature at each point, or the mean of those.
 
         It yields the terms of `z @ H @ z` for the pairs of `grams`, and adds to `linear`, whose
-        single column asks for the mean.
+        single column asks for the mean. The curvatures for each `DenseGram` are added to `kept`.
         """
         derivatives, arguments = self._derivatives, self._arguments(z)
         values = [np.broadcast_to(x, (self.rows, z.shape[1])) for x in derivatives.both(arguments)]
@@ -160,7 +182,10 @@ class Block:
         for (i, j), h, gram in zip(derivatives.curved, curvatures, self.grams, strict=True):
             for a, b in {(i, j), (j, i)}:
                 slopes[a] = slopes[a] + h * predictors[b]
-            yield from gram(h * (1 + (i != j)))
+            if isinstance(gram, Gram):
+                yield from gram(h * (1 + (i != j)))
+            else:
+                kept.append(gram.fitted(h) * (1 + (i != j)))
         for i, slope in slopes.items():
             self.designs[i].add_transposed(slope, linear)
 
@@ -168,13 +193,13 @@ class Block:
         return [*(design(z) for design in self.designs), *self._constants, *self._weights]
 
 
-def blocks_of(sites: Sequence[Site], place: Array, one: int) -> Iterator[Block]:
+def blocks_of(sites: Sequence[Site], place: Array, one: int, unknowns: Array) -> Iterator[Block]:
     for site in sites:
         derivatives = Derivatives(site)
         if site.rows > _ROWS:
             site = site.take(np.argsort(_rarest_columns(site), kind="stable"))
         for rows in spans(site.rows, -(site.rows // (site.rows // -_ROWS))):
-            yield Block(site.take(rows), derivatives, place, one)
+            yield Block(site.take(rows), derivatives, place, one, unknowns)
 
 
 def _rarest_columns(site: Site) -> Array:

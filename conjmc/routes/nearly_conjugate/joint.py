@@ -16,10 +16,11 @@ from conjmc.forms.calculus import Function
 from conjmc.forms.expression import leaf
 from conjmc.forms.tape import ONE
 from conjmc.gaussian.pattern import Pattern
-from conjmc.gaussian.whitening import Whitener, Whitening
+from conjmc.gaussian.whitening import SPARSE_SHARE, Whitener, Whitening
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, distinct
-from conjmc.routes.nearly_conjugate.blocks import Block, blocks_of
+from conjmc.numerics.arrays import Array, Sparse, distinct
+from conjmc.routes.nearly_conjugate.blocks import Block, Gram, blocks_of
+from conjmc.routes.nearly_conjugate.dense_gram import DenseGram
 from conjmc.routes.nearly_conjugate.read.field import Field, constrained
 
 
@@ -48,6 +49,7 @@ class Joint:
 
     A quadratic in z is held as its coefficient for each entry of the precision and each product
     of two given values, so one value of the hyperparameters costs nothing for a row of data.
+    After those come the curvatures of the rows of any `DenseGram`.
     """
 
     def __init__(self, field: Field, marginal: Marginal) -> None:
@@ -71,7 +73,7 @@ class Joint:
 
         unknowns = np.concatenate([np.arange(size + 1), self._unknown])
         self.blocks, self._given_blocks = list[Block](), list[Block]()
-        for block in blocks_of(sites, place, size):
+        for block in blocks_of(sites, place, size, unknowns):
             used = np.concatenate(
                 [x for design in block.designs for x in (design.full, design.rest)]
             )
@@ -90,17 +92,28 @@ class Joint:
 
     def _analyse(self, unknowns: Array, keys: Array) -> None:
         with_one = np.stack([np.arange(self._width), np.full(self._width, self.size)])
-        pairs = np.hstack([*(x.pairs for block in self.blocks for x in block.grams), with_one])
-        first, second = unknowns[pairs]
+        grams = [gram for block in self.blocks for gram in block.grams]
+        pairs = np.hstack([*(x.pairs for x in grams if isinstance(x, Gram)), with_one])
+        dense = [x for x in grams if isinstance(x, DenseGram)]
+        (first, second), linked = (
+            unknowns[pairs],
+            np.hstack([unknowns[pairs], *(x.pairs for x in dense)]),
+        )
         shape = self.size + 1, self.size + 1
-        links = scipy.sparse.csr_array((np.ones(len(first)), (first, second)), shape=shape)
-        self.whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1]))
+        links = scipy.sparse.csr_array((np.ones(linked.shape[1]), tuple(linked)), shape=shape)
+        self.whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1], SPARSE_SHARE))
         self._products, product = distinct(keys[pairs].min(0), keys[pairs].max(0))
         (self._entry, self._product), term = distinct(pattern.entries(first, second), product)
         self._to_terms = sparse.summing(term, len(self._entry), np.where(first == second, 1, 0.5))
         self._to_entries = sparse.summing(self._entry, pattern.stored)
         self.factor_work = pattern.work + pattern.width**3 // 100 + 2 * len(self._entry)
-        self.peak = max(pattern.peak, len(self._product))
+        self.factor_work += sum(x.work for x in dense)
+        self.peak = max(pattern.peak, len(self._product), self._width * bool(dense))
+        self._dense, stop = list[tuple[DenseGram, slice, Sparse]](), len(self._entry)
+        for gram in dense:
+            shares = np.where(np.equal(*gram.pairs), 1, 0.5)
+            to_entries = sparse.summing(pattern.entries(*gram.pairs), pattern.stored, shares)
+            self._dense.append((gram, slice(stop, stop := stop + gram.rows), to_entries))
 
     def hyper(self, points: Array) -> Hyper:
         """At points that have a first axis of their own, as everywhere else."""
@@ -141,28 +154,41 @@ class Joint:
         """The quadratic with each row's slope and curvature at each point, or with their means."""
         z = self._z(x, hyper.givens[self._key])
         linear = np.repeat(self._linear, 1 if averaged else z.shape[1], axis=1)
-        parts = [part for block in self.blocks for part in block.expand(z, linear)]
-        return np.asarray(self._to_terms @ np.concatenate([*parts, -2 * linear]))
+        kept = list[Array]()
+        parts = [part for block in self.blocks for part in block.expand(z, linear, kept)]
+        return np.concatenate([self._to_terms @ np.concatenate([*parts, -2 * linear]), *kept])
 
     def gaussians(self, quadratic: Array) -> Callable[[Hyper], Whitening]:
         """The field's Gaussian given the hyperparameters, under one quadratic or one for each."""
-        (first, second), assemble = self._products, self._to_entries
-        if is_shared := quadratic.shape[1] == 1:
-            parts = quadratic[:, 0], self._product, assemble.indptr
-            assemble = scipy.sparse.csr_array(parts, shape=(assemble.shape[0], len(first)))
-
-        def given(hyper: Hyper) -> Whitening:
-            products = hyper.givens[first] * hyper.givens[second]
-            terms = products if is_shared else quadratic * products[self._product]
-            return self.whitener.factor(assemble @ terms)
-
-        return given
+        entries = self._entries(quadratic)
+        return lambda hyper: self.whitener.factor(entries(hyper))
 
     def precisions(self, quadratic: Array, hyper: Hyper) -> Array:
         """Of each unknown given the others, by size."""
-        (first, second), pattern = self._products, self.whitener.pattern
-        terms = quadratic * (hyper.givens[first] * hyper.givens[second])[self._product]
-        return np.asarray(np.abs(self._to_entries @ terms)[pattern.diagonal[pattern.place[:-1]]])
+        pattern = self.whitener.pattern
+        diagonal = pattern.diagonal[pattern.place[:-1]]
+        return np.asarray(np.abs(self._entries(quadratic)(hyper)[diagonal]))
+
+    def _entries(self, quadratic: Array) -> Callable[[Hyper], Array]:
+        """Those that the pattern stores of the precision."""
+        (first, second), assemble = self._products, self._to_entries
+        coefficients = quadratic[: len(self._entry)]
+        if is_shared := quadratic.shape[1] == 1:
+            parts = coefficients[:, 0], self._product, assemble.indptr
+            assemble = scipy.sparse.csr_array(parts, shape=(assemble.shape[0], len(first)))
+
+        def given(hyper: Hyper) -> Array:
+            products = hyper.givens[first] * hyper.givens[second]
+            values: Array = assemble @ (
+                products if is_shared else coefficients * products[self._product]
+            )
+            if self._dense:
+                factors = self._z(np.ones((self.size, values.shape[1])), hyper.givens[self._key])
+                for gram, rows, to_entries in self._dense:
+                    values += to_entries @ gram(quadratic[rows], factors)
+            return values
+
+        return given
 
     def variables(self, x: Array) -> tuple[dict[str, Array], Array]:
         """The field's variables, with a first axis of points, and their log Jacobian."""

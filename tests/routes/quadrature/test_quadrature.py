@@ -250,7 +250,7 @@ def mass_below_the_smallest_float():
         ),
         (mass_below_the_smallest_float, "floating point"),
         (lambda: uninformative(pm.Censored("x", pm.Normal.dist(), 0, None)), "single values"),
-        (lambda: uninformative(pm.Gumbel("x", 0, 1, shape=4)), "4 unknowns"),
+        (lambda: uninformative(pm.math.tanh(pm.Gumbel("x", 0, 1, shape=4))), "4 unknowns"),
         (lambda: pm.Binomial("y", pm.Poisson("x", 20), 0.5, observed=9), "finite list"),
     ],
 )

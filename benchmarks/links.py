@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 import pymc as pm
 import scipy
+import threadpoolctl
 
 import conjmc
 from benchmarks.measure import QUIET, Result, peak_bytes, smallest_ess, target
@@ -88,7 +89,8 @@ def with_nutpie(model: pm.Model, factor: int) -> tuple[float, float]:
         nutpie(draws=4, tune=1, nuts={"maxdepth": 1})
         fixed = perf_counter() - start
     start = perf_counter()
-    idata = nutpie()
+    with threadpoolctl.threadpool_limits(1, "blas"):  # more only stall its chains
+        idata = nutpie()
     return fixed + (perf_counter() - start - fixed) * factor, smallest_ess(idata)
 
 

@@ -121,6 +121,24 @@ class Whitening:
                 own -= np.einsum("cbs,bs->cs", block, x[whitener.border])
         return x.take(whitener.pattern.place[:-1], axis=0)
 
+    def uncolour(self, x: Array) -> Array:
+        """The inverse of `colour`."""
+        whitener, start = self.whitener, len(self.scales)
+        x, white = x.take(whitener.order, axis=0), np.empty(x.shape)
+        for level in whitener.levels:
+            own = x[level.columns] + np.einsum(
+                "cbs,bs->cs", self._bordering(level), x[whitener.border]
+            )
+            own += level.by_owner @ (
+                x.take(level.neighbour, axis=0) * self.multipliers[level.listed]
+            )
+            white[level.columns] = own / self.scales[level.columns]
+        if start < len(x):
+            core = x[None, start:] if len(self.inverse) == 1 else x[start:].T[..., None]
+            solved = dense.solve_triangular(self.inverse.mT, core, False)
+            white[start:] = solved[0] if len(self.inverse) == 1 else solved[..., 0].T
+        return white
+
     def whiten(self, gradient: Array) -> Array:
         """The transpose of `colour`: a gradient in the unknowns becomes one in the noise."""
         whitener, start = self.whitener, len(self.scales)

@@ -124,11 +124,19 @@ class Component:
     def suits_quadrature(self) -> bool:
         return self.marginalised().dimension <= self.quadrature_limit
 
+    def _rivals(self) -> list[Point]:
+        """The modes that an earlier route found, with their axes as they are here."""
+        free = {variable.name: np.argsort(variable.axes) for variable in self.graph.free}
+        points = (x for modes in self.context.rivals for x in modes if x.keys() <= free.keys())
+        return [{name: x.transpose(free[name]) for name, x in point.items()} for point in points]
+
     def _locate(self, marginalised: Marginalised, screen: Screen | None) -> list[SearchResult]:
         context, rng = self.context, self.context.search_rng
         thorough = context.rng is not None or marginalised.dimension <= self.quadrature_limit
         try:
-            located = locate(marginalised, context.starts, rng, thorough, screen)
+            located = locate(
+                marginalised, [*context.starts, *self._rivals()], rng, thorough, screen
+            )
             if len(marginalised.cases) == 1 and len(located[0].shares) > 1:
                 rivals = at_rival_modes(marginalised.cases[0].marginal, located[0], rng)
                 context.rivals += [rivals] if len(rivals) > 1 else []

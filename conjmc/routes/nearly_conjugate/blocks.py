@@ -130,6 +130,7 @@ class Block:
         self._unknowns = unknowns
         self.rows, self.is_concave, self._derivatives = site.rows, site.is_concave, derivatives
         self.designs = [Design(form, place, one) for form in site.predictors]
+        self.residual = site.residual
         self.is_by_row = any(form.shape for form in site.predictors)
         self._constants = [x[:, None] for x in site.constants]
         self._weights = [np.array(x[:, None]) for x in site.weights]

@@ -72,6 +72,9 @@ class Joint:
         self._linear[size] += field.sites.constant
 
         unknowns = np.concatenate([np.arange(size + 1), self._unknown])
+        # Only robust sites call for a second look at the rows.
+        self.sites = sites if any(site.is_robust for site in sites) else []
+        self.place, self.unknowns = place, unknowns
         self.blocks, self._given_blocks = list[Block](), list[Block]()
         for block in blocks_of(sites, place, size, unknowns):
             used = np.concatenate(
@@ -212,9 +215,13 @@ class Joint:
                 x[:, 0] += group.local(form.matrix).T @ np.broadcast_to(value, form.shape).ravel()
         return x
 
-    def _z(self, x: Array, factors: Array) -> Array:
+    def z(self, x: Array, hyper: Hyper, one: float = 1) -> Array:
+        """With `one` zero, it is the change that a step of x makes."""
+        return self._z(x, hyper.givens[self._key], one)
+
+    def _z(self, x: Array, factors: Array, one: float = 1) -> Array:
         z = np.empty((self._width, x.shape[1]))
-        z[: self.size], z[self.size] = x, 1
+        z[: self.size], z[self.size] = x, one
         if len(factors):
             np.multiply(z.take(self._unknown, axis=0), factors, out=z[self.size + 1 :])
         return z

@@ -1,10 +1,10 @@
-"""The two moves that correct the Gaussian model. Both have an accept step, so draws are exact.
+"""The moves that correct the Gaussian model. Each has an accept step, so draws are exact.
 
 The state is the hyperparameters and the noise u that the Gaussian model turns into the field. If
 that model were true, u would be standard normal. The *excess* is the rest of its log density.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.collapsed.proposal import Blend
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper
+from conjmc.routes.nearly_conjugate.jumps import Jump
 from conjmc.routes.nearly_conjugate.tails import axes
 
 _TURN = 0.5 * np.pi, 0.7 * np.pi  # past a quarter, to make up for the rejections
@@ -54,13 +55,14 @@ class State(ChainState):
 
 @dataclass(frozen=True)
 class Correction(Kernel[State]):
-    """A turn of u in so many `steps`, then `tries` independent proposals of the hyperparameters."""
+    """Any `jumps`, a turn of u in so many `steps`, and `tries` proposals of the hyperparameters."""
 
     guide: Guide
     steps: int
     proposal: Blend | None
     tries: int = 1
     long_tailed: tuple[int, ...] = ()
+    jumps: Sequence[Jump] = ()
 
     def init(self, state: State, rng: np.random.Generator) -> State:
         if self.proposal is None:
@@ -70,6 +72,11 @@ class Correction(Kernel[State]):
         return replace(state, log_proposal=log_proposal, proposals=proposals)
 
     def step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+        for jump in self.jumps:
+            change, gain = jump(state.x, state.hyper, rng)
+            if change.any():
+                u = state.u + state.gaussian.uncolour(change)
+                state = replace(state, u=u, x=state.x + change, logp=state.logp + gain)
         state, error = self.turn(state, rng)
         info = {"acceptance_rate": np.exp(-np.maximum(error, 0))}
         info["divergent_share"] = 1.0 * (error > _DIVERGENT)
@@ -96,12 +103,14 @@ class Correction(Kernel[State]):
         momentum = rng.standard_normal(state.u.shape)
         phase, half = state.u + 1j * momentum, np.exp(-0.5j * angle / max(self.steps, 1))
         before = _squares(phase)
+        # The chord, not the arc: a constant force is then followed exactly, as after a jump.
+        kick = -2 * power * half.imag
         phase *= half
         for step in range(self.steps):
             x = gaussian.colour(gaussian.centre + phase.real)
             force = gaussian.whiten(joint.gradient(x, state.hyper))
             force += phase.real
-            force *= power * angle / self.steps
+            force *= kick
             phase.imag += force
             if step < self.steps - 1:
                 phase *= half * half

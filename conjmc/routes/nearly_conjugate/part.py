@@ -21,15 +21,12 @@ from conjmc.routes.nearly_conjugate.guide import (
     Guide,
     PoorGuide,
     averaged,
-    laplace,
 )
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
 from conjmc.routes.nearly_conjugate.read import model, near_miss
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
-
-_RESTARTS = 3
 
 
 @dataclass(frozen=True)
@@ -97,40 +94,34 @@ class NearlyConjugatePart(Part):
     @functools.cached_property
     def _tuned(self) -> Tuned:
         with self._handing_over():
-            return warm_up(self._guide, self.component.context.search_rng)
+            return warm_up(self._guide, self._found.jumps, self.component.context.search_rng)
 
     @functools.cached_property
     def _guide(self) -> Guide:
         rng = self.component.context.search_rng
         with self._handing_over():
-            guide, x = self._at_only_mode(rng)
-            guide = averaged(guide, rng)
+            guide = averaged(self._found.guide, rng)
             if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
                 raise np.linalg.LinAlgError("a ridge with no end")
             self._check_density(guide, rng)
             if self.joint.dimension:
                 tails.require_bounded_scales(guide)
-                rivals.require_one_mode_of_scales(guide, x, rng)
+                rivals.require_one_mode_of_scales(guide, self._found.modes[0][0], rng)
         return guide
 
-    def _at_only_mode(self, rng: np.random.Generator) -> tuple[Guide, Array]:
+    @functools.cached_property
+    def _found(self) -> rivals.Found:
         joint, context = self.joint, self.component.context
         starts = [joint.start({}), *(joint.start(dict(x)) for x in context.starts if x)]
-        x, hyper = _first_valid(joint, starts, rng)
-        for _ in range(_RESTARTS):
-            guide, x = laplace(joint, x, hyper)
-            if joint.is_concave:
-                return guide, x
-            modes = rivals.search(guide, x, starts, rng)
-            if modes.x.shape[1] > 1 and not modes.is_new:
-                axes = {v.name: v.axes for v in self.component.graph.free}
-                points = (self._point(x[:, None], guide.centre)[0] for x in modes.x.T)
-                context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
-                break
-            if not modes.is_new:
-                return guide, x
-            x, hyper = modes.x[:, :1], guide.centre
-        raise PoorGuide("The posterior of {} has several modes")
+        x, hyper = _first_valid(joint, starts, context.search_rng)
+        found = rivals.search(joint, x, hyper, starts, context.search_rng)
+        if found.modes[1:]:  # for the next route, should this one give up
+            axes = {v.name: v.axes for v in self.component.graph.free}
+            points = (self._point(*mode)[0] for mode in found.modes)
+            context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
+        if not found.is_joined:
+            raise PoorGuide("The posterior of {} has several modes")
+        return found
 
     def _check_density(self, guide: Guide, rng: np.random.Generator) -> None:
         """With every constant, as the evidence rests on those."""

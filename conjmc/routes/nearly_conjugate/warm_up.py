@@ -1,6 +1,7 @@
 """Tunes the moves on many short chains, and finds out early if they will not mix."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Blend, Proposal, kish_ess
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint
+from conjmc.routes.nearly_conjugate.jumps import Jump
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
 from conjmc.routes.nearly_conjugate.tails import long_tailed
 
@@ -53,12 +55,12 @@ def variables(joint: Joint, chunk: Chunk) -> dict[str, Array]:
     return {name: x.reshape(*lead, *x.shape[1:]) for name, x in values.items()}
 
 
-def warm_up(guide: Guide, rng: np.random.Generator) -> Tuned:
+def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tuned:
     """Raises `PoorGuide` if the chains would mix too slowly."""
     joint, cheap = guide.joint, is_cheap(guide.joint)
     proposal, starts = _starts(guide, _MANY if cheap else _FEW, rng)
     tails = tuple(long_tailed(guide, _MANY if cheap else _FEW // 2))
-    run = _Run(Correction(guide, 2 * cheap, proposal, long_tailed=tails), starts, rng)
+    run = _Run(Correction(guide, 2 * cheap, proposal, long_tailed=tails, jumps=jumps), starts, rng)
     while not run.has_enough_steps(run.advance(1 if joint.work > 100 * _CHEAP_WORK else 2)):
         pass
     if joint.dimension:

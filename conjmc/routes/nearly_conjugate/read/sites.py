@@ -46,6 +46,20 @@ class Site:
     def is_concave(self) -> bool:
         return all(map(_is_concave, self.terms, self.weights))
 
+    @property
+    def residual(self) -> int | None:
+        """The predictor with heavy tails, if any: its square is under a logarithm."""
+        logs = (x for x in nodes(self.terms) if x.op == "log")
+        bases = [x.args[0] for x in nodes(logs) if x.op == "power" and x.value == 2]
+        return next((y.value for x in bases for y in (x, *x.args) if y.op == "leaf"), None)
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether a row can be explained away, as an outlier or by another part of a mixture."""
+        sums = (x for x in nodes(self.terms) if x.op in ("softplus", "logsumexp"))
+        inner = nodes(arg for x in sums for arg in x.args)
+        return self.residual is not None or any(x.args and x.op != "sum" for x in inner)
+
     def take(self, rows: Array | slice) -> "Site":
         pick = operator.itemgetter(rows)
         predictors = [x.rearranged(pick) if x.shape else x for x in self.predictors]

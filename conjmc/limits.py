@@ -9,10 +9,8 @@ Work is counted in array elements computed, at about a nanosecond each.
 MAX_QUADRATURE = 3
 # Beyond this an independent proposal is seldom accepted.
 MAX_COLLAPSED = 40
-# A plain regression with Student-t noise is nearly normal, so up to here it needs no weights.
+# A plain regression with Student-t noise gets the most thorough search for modes up to here.
 MAX_STUDENT_T_REGRESSION = 30
-# Of the group scales, and of the noise's parameters, that a Student-t sweep moves in one step.
-MAX_STUDENT_T_SCALES = 4
 # In a composite such as an autoregression. With more, integrating it out does not pay.
 MAX_COMPOSITE_UNKNOWNS = 12
 

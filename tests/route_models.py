@@ -85,7 +85,7 @@ OWN = {
     quadrature: "quadrature",
     logistic: "nearly_conjugate",
     collapsed: "collapsed",
-    student_t: "gibbs",
+    student_t: "nearly_conjugate",
     factors: "gibbs",
     categorical: "gibbs",
 }

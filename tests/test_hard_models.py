@@ -37,7 +37,9 @@ def test_a_slice_of_hard_models(capsys):
     assert status == 0, report
     right = {row: int(n) for row, n in re.findall(r"\| (\w+) \| \d+ \| (\d+)", report)}
     assert right["all"] >= 10, report  # flagging or declining everything is no pass
-    assert all(right.get(route) for route in ("quadrature", "collapsed", "gibbs")), report
+    assert all(right.get(route) for route in ("quadrature", "collapsed", "nearly_conjugate")), (
+        report
+    )
 
 
 def assert_share(inside, expected):

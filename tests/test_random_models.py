@@ -54,7 +54,7 @@ def test_a_slice_of_random_models(tmp_path, capsys):
     ("kind", "seed", "route"),
     [
         (recipes.factors, 0, "gibbs"),
-        (recipes.robust_hierarchy, 1, "gibbs"),
+        (recipes.robust_hierarchy, 1, "nearly_conjugate"),
         (recipes.correlated_effects, 0, "collapsed"),
         (counts, 0, "exact"),
         (two_effects, 0, "exact"),

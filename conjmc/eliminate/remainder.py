@@ -76,17 +76,16 @@ def all_shapes(graph: ModelGraph, known: Mapping[str, Shape]) -> dict[str, Shape
 def marginalise(
     graph: ModelGraph,
     known_shapes: Mapping[str, Shape],
-    given: frozenset[str] = frozenset(),
     most_alone: int = limits.MAX_QUADRATURE,
 ) -> Marginalised:
     """Move variables to the remainder until the rest can be integrated out.
 
-    `given` stays whatever its size, as the caller updates it. `most_alone` limits a remainder
-    beside which nothing is integrated out. Raises `Refused` if the part is better left to PyMC.
+    `most_alone` limits a remainder beside which nothing is integrated out. Raises `Refused` if the
+    part is better left to PyMC.
     """
     _require_no_obstacle(graph)
     shapes, reasons = all_shapes(graph, known_shapes), list(causes.of_structure(graph))
-    remainder = set(given).union(*(reason.variables for reason in reasons))
+    remainder = set[str]().union(*(reason.variables for reason in reasons))
     # What stays under such a link shows in the graph, without a pass over the rows.
     links = list(causes.of_links(graph, LIKELIHOODS))
     linked = _gaussian_in(graph, links)
@@ -94,7 +93,7 @@ def marginalise(
     while True:
         remainder = _with_parents(graph, remainder)
         try:
-            cases = list(_cases(graph, remainder, shapes, given, most_alone))
+            cases = list(_cases(graph, remainder, shapes, most_alone))
         except _Blocked as blocked:
             reasons += blocked.refusals.values()
             remainder |= _to_demote(graph, blocked.refusals, remainder, shapes)
@@ -122,7 +121,7 @@ def unmarginalised(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> Marg
     with contextlib.suppress(_Blocked, _TooMany):
         _require_no_obstacle(graph)
         shapes = all_shapes(graph, known_shapes)
-        cases = list(_cases(graph, names, shapes, frozenset(), None))
+        cases = list(_cases(graph, names, shapes, None))
         return Marginalised(graph, frozenset(), frozenset(names), cases)
     return None
 
@@ -201,14 +200,12 @@ def _cases(
     graph: ModelGraph,
     remainder: set[str],
     shapes: Mapping[str, Shape],
-    given: frozenset[str],
     most_alone: int | None,
 ) -> Iterator[Case]:
     staying = [variable for variable in graph.free if variable.name in remainder]
     continuous = [variable for variable in staying if not variable.discrete]
     integrated = {variable.name for variable in graph.free} - remainder
-    aside = sum(math.prod(shapes[name]) for name in given)
-    size = sum(math.prod(shapes[variable.name]) for variable in continuous) - aside
+    size = sum(math.prod(shapes[variable.name]) for variable in continuous)
     if size > 2 * limits.MAX_COLLAPSED:  # even if constraints take half, so build nothing
         raise _TooMany(size)
     for variable in continuous:
@@ -216,10 +213,10 @@ def _cases(
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
     most = _limit(graph, remainder, most_alone)[0]
     if size > most and not any(v.support_ndim or v.transform for v in continuous):
-        raise _TooMany(size + aside)
+        raise _TooMany(size)
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
-    if coordinates.dimension - aside > most:
+    if coordinates.dimension > most:
         raise _TooMany(coordinates.dimension)
 
     budget = limits.INDEPENDENCE_GAIN * (

@@ -8,7 +8,6 @@ ROUTES = (
     "conjmc.routes.nearly_conjugate.many_rows:ManyRowsPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
     "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
-    "conjmc.routes.student_t.part:StudentTPart",
     "conjmc.routes.collapsed.part:CollapsedPart",
     "conjmc.routes.collapsed.small:SmallPart",
     "conjmc.routes.pymc.part:PyMCPart",

@@ -109,7 +109,7 @@ class Component:
 
     def marginalised(self) -> Marginalised:
         """The component with all that is conjugate integrated out. Refuses if too much remains."""
-        arguments = self.graph, self.context.shapes, frozenset[str](), self.quadrature_limit
+        arguments = self.graph, self.context.shapes, self.quadrature_limit
         return self._once("marginalised", lambda: marginalise(*arguments))
 
     def modes(self, marginalised: Marginalised, screen: Screen | None = None) -> list[SearchResult]:

@@ -21,14 +21,11 @@ from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.sweep import Sweep
 from conjmc.routes.nearly_conjugate.kernel import Correction
-from conjmc.routes.student_t import sampler as scale_mixture
-from conjmc.routes.student_t.sweep import StudentTSweep
 from tests import ROOT, route_models
 from tests.route_models import QUIET
 
 STEPS = {
     route_models.collapsed: (independence, "_visited"),
-    route_models.student_t: (StudentTSweep, "step"),
     route_models.factors: (Sweep, "step"),
     route_models.categorical: (HamiltonianSweep, "step"),
 }
@@ -50,10 +47,9 @@ def interrupt(monkeypatch, owner, name, after):
 def short_chunks(monkeypatch):
     monkeypatch.setattr(collapsed, "_POINT_WORK", 1e6)
     monkeypatch.setattr(limits, "CHUNK_SWEEPS", 10)
-    for sampler in (gibbs, scale_mixture):  # a search takes any number of sweeps
-        monkeypatch.setattr(
-            sampler, "search", lambda own, chains: [own.starts(c, True)[-1] for c in range(chains)]
-        )
+    monkeypatch.setattr(  # a search takes any number of sweeps
+        gibbs, "search", lambda own, chains: [own.starts(c, True)[-1] for c in range(chains)]
+    )
 
 
 @pytest.mark.parametrize("build", STEPS)

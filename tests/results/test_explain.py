@@ -189,14 +189,3 @@ def test_a_solved_component_does_not_share_the_blame():
     explanation = explained(lambda: [logistic(), pm.Poisson("k", pm.Gamma("r", 2, 2), observed=3)])
     assert explanation.treatments["r"] == "Gamma posterior, in closed form."
     assert explanation.treatments["b"].startswith(f"sampled by PyMC. {LEFT_TO_PYMC['logistic'][1]}")
-
-
-def test_student_t_noise_gives_its_own_limit():
-    group, y = np.arange(240) % 40, np.random.default_rng(0).normal(size=240)
-    with pm.Model():
-        effect = pm.Normal("effect", 0, pm.HalfNormal("tau"), shape=40)
-        sigma = pm.HalfNormal("sigma", shape=6)[np.arange(240) % 6]
-        pm.StudentT("y", nu=4, mu=effect[group], sigma=sigma, observed=y)
-        explanation = conjmc.explain()
-    assert explanation.route == "mcmc"
-    assert "6 unknowns of `sigma` have no closed form, and the limit is 4" in repr(explanation)

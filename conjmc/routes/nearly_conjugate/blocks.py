@@ -6,7 +6,7 @@ A point is a column of z, whose elements are unknowns times given values, and th
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import scipy
@@ -119,7 +119,23 @@ class Derivatives:
         curvatures = {pair: x for pair, x in curvatures.items() if x.number != 0}
         self.sloped, self.curved = list(slopes), list(curvatures)
         self.terms, self.slopes = Function(site.terms), Function(list(slopes.values()))
+        self.both: Callable[[Sequence[Array]], list[Array]]
         self.both = Function([*slopes.values(), *curvatures.values()])
+
+    def minorised(self, residual: int) -> "Derivatives":
+        """With the curvature of reweighted least squares, which stays positive at an outlier."""
+
+        def both(arguments: Sequence[Array]) -> list[Array]:
+            values, at = self.both(arguments), arguments[residual]
+            secant = -values[self.sloped.index(residual)] / at
+            for place, pair in enumerate(self.curved, len(self.sloped)):
+                if residual in pair:
+                    values[place] = np.where(at, secant, values[place]) * (pair[0] == pair[1])
+            return values
+
+        other = copy.copy(self)
+        other.both = both
+        return other
 
 
 class Block:
@@ -155,6 +171,12 @@ class Block:
         """With each row's weight, at each point, times its factor."""
         other = copy.copy(self)
         other._weights = [x * factors for x in self._weights]
+        return other
+
+    def minorised(self) -> "Block":
+        other = copy.copy(self)
+        if self.residual is not None:
+            other._derivatives = self._derivatives.minorised(self.residual)
         return other
 
     def logp(self, z: Array) -> Array:

@@ -7,8 +7,8 @@ import numpy as np
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 
-_ITERATIONS = 100
-_TOLERANCE = 0.02  # in log density
+_ITERATIONS, _APPROACHES = 100, 40
+_TOLERANCE, _ROUGH_TOLERANCE = 0.02, 0.2  # in log density
 _SHRINKS = 0.5 ** np.array([1, 2, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64])
 _DOUBLINGS = 10
 
@@ -25,6 +25,19 @@ class Optimum:
 
 
 def maximise(joint: Joint, x: Array, hyper: Hyper, iterations: int = _ITERATIONS) -> Optimum:
+    """Under heavy tails its steps are erratic far from a mode, so `approach` comes first."""
+    if any(block.residual is not None for block in joint.blocks):
+        x = approach(joint, x, hyper, min(iterations, _APPROACHES))
+    return _newton(joint, x, hyper, iterations, _TOLERANCE)
+
+
+def approach(joint: Joint, x: Array, hyper: Hyper, iterations: int) -> Array:
+    """Steps towards a mode, which under heavy tails are those of reweighted least squares."""
+    minorised = joint.with_blocks([block.minorised() for block in joint.blocks])
+    return _newton(minorised, x, hyper, iterations, _ROUGH_TOLERANCE).x
+
+
+def _newton(joint: Joint, x: Array, hyper: Hyper, iterations: int, tolerance: float) -> Optimum:
     """A start that can no longer rise, as at a kink, has converged."""
     logp = joint.logp(x, hyper)
     active = np.isfinite(logp)
@@ -33,12 +46,12 @@ def maximise(joint: Joint, x: Array, hyper: Hyper, iterations: int = _ITERATIONS
         gaussian = joint.gaussians(quadratic)(hyper)
         white = gaussian.whiten(joint.gradient(x, hyper))
         promised = np.sum(white**2, axis=0) / 2
-        active &= promised > _TOLERANCE
+        active &= promised > tolerance
         if not active.any():
             break
         step = np.where(active, gaussian.colour(white), 0)
         length, reached = _line_search(joint, x, hyper, step, logp, np.where(active, promised, 0))
-        active &= reached > logp + _TOLERANCE / 20
+        active &= reached > logp + tolerance / 20
         x, logp = np.where(length > 0, x + length * step, x), reached
     return Optimum(x, logp, quadratic, gaussian.log_volume, ~active & np.isfinite(logp))
 

@@ -16,7 +16,7 @@ from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, laplace
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.jumps import Jump, Peaks, scan
 from conjmc.routes.nearly_conjugate.lines import Lines, unlinked
-from conjmc.routes.nearly_conjugate.newton import Optimum, maximise
+from conjmc.routes.nearly_conjugate.newton import Optimum, approach, maximise
 from conjmc.routes.nearly_conjugate.starts import from_subsets, other_scales, repeated
 
 type Point = tuple[Array, Hyper]  # one column of the field, and its hyperparameters
@@ -27,6 +27,7 @@ _APART = 3.0  # standard deviations
 _HYBRIDS = 256
 _SCATTERED = 16  # points of each search, for each hyperparameter up to four
 _STRIDES = 1 / 4, 1 / 8, 1 / 24, 1 / 96  # of the way from other scales to those of the guide
+_PATH = np.sin(np.linspace(0, np.pi / 2, 11)) ** 2  # shares of the way between two ends
 _VALLEY = 0.5  # in log density
 _LEAST = np.log(limits.MAX_MISSED_MASS) - 2  # of a rival's log mass, which is rough
 
@@ -186,7 +187,7 @@ class _Search:
         offsets = other_scales(self._guide, self._rng)
         hyper, shares = joint.hyper(centre + offsets), np.ones(len(offsets))
         x = self._expected(hyper)
-        x = self._improved(maximise(joint, x, hyper, 8).x, hyper)
+        x = self._improved(approach(joint, x, hyper, 8), hyper)
         for stride in _STRIDES:
             ends, best = maximise(joint, x, hyper, 8), np.full(len(shares), -np.inf)
             gaussians = joint.gaussians(ends.quadratic)
@@ -246,8 +247,11 @@ class _Search:
         def is_apart(index: int) -> bool:
             if has_moved[index] or gaps[:, index].max() < 0.5:
                 return bool(has_moved[index])
-            path = np.linspace(expected[:, index], ends.x[:, index], 7, axis=1)
-            return _dips(joint.logp(path, hyper.take(np.full(7, index))))
+            path = expected[:, [index]] + np.outer((ends.x - expected)[:, index], _PATH)
+            logps = joint.logp(path, hyper.take(np.full(len(_PATH), index)))
+            # Between such unequal ends, or so far apart, a valley may be too narrow to be seen.
+            is_far = gaps[:, index].max() > 3 * _APART and ends.converged[index]
+            return _dips(logps) or is_far or masses[index] > masses[0] + _APART
 
         kept = [0]
         for index in np.argsort(-masses, kind="stable"):

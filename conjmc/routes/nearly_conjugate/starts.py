@@ -12,7 +12,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.blocks import Design
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
-from conjmc.routes.nearly_conjugate.newton import maximise
+from conjmc.routes.nearly_conjugate.newton import approach
 
 _TRUSTING_STEPS, _CONCENTRATIONS = 3, 6
 _KEPT = 0.55  # of the rows, in a step of least trimmed squares
@@ -34,7 +34,7 @@ def from_subsets(
     starts[:, ::2] = given[0] + rng.uniform(-1, 1, starts[:, ::2].shape)
     starts = _within_support(joint, np.hstack([starts, *given[1:]]), x, centre)
     trusting = _trusting_at_random(joint, starts.shape[1], count, rng)
-    starts = maximise(trusting, starts, repeated(centre, starts), _TRUSTING_STEPS).x
+    starts = approach(trusting, starts, repeated(centre, starts), _TRUSTING_STEPS)
     starts = _within_support(joint, starts, x, centre)
     if any(block.residual is not None for block in joint.blocks):
         fits = _without_outliers(joint, x, starts[:, : count // 4], centre)
@@ -102,7 +102,7 @@ def _without_outliers(joint: Joint, x: Array, others: Array, hyper: Hyper) -> Ar
             design = block.designs[block.residual]
             scores = np.abs(design(z)) if step else first(design, z)
             blocks.append(block.reweighted(1.0 * (scores <= np.quantile(scores, _KEPT, axis=0))))
-        starts = maximise(joint.with_blocks(blocks), starts, hyper, 1 if step else 6).x
+        starts = approach(joint.with_blocks(blocks), starts, hyper, 2 if step else 8)
         z = joint.z(starts, hyper)
     return starts
 
@@ -128,4 +128,4 @@ def _with_priors(joint: Joint, x: Array, hyper: Hyper, rng: np.random.Generator)
         holds = (entries <= _PRIOR_ENTRIES)[:, None] & (rng.random((block.rows, 2)) < [1, 0.5])
         blocks.append(block.reweighted(np.where(holds, _PRIOR_WEIGHT, 1.0)))
     starts = x.repeat(2, axis=1)
-    return maximise(joint.with_blocks(blocks), starts, repeated(hyper, starts), 8).x
+    return approach(joint.with_blocks(blocks), starts, repeated(hyper, starts), 8)

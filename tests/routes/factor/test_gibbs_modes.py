@@ -7,7 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg, special, stats
+from scipy import linalg, stats
 
 import conjmc
 from conjmc.graph.read.pymc_model import read_model
@@ -17,8 +17,6 @@ from conjmc.plan import Planner
 from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.start import Starts
 from conjmc.routes.factor.monitor import Monitor
-from conjmc.routes.student_t import sampler as scale_mixture
-from conjmc.routes.student_t import search as student_t_search
 
 QUICK = {"progressbar": False, "random_seed": 0, "route": "gibbs"}
 
@@ -214,87 +212,3 @@ def test_the_search_keeps_rivals_and_hands_no_chain_anothers_mode(masses, chance
         owners, islands = zip(*search(Islands(masses, chances, seed), 4), strict=True)
         assert owners == (0, 1, 2, 3)
         assert set(islands) == expected
-
-
-def contaminated():
-    """Five values of a predictor are off by 50. Returns the slope that the other rows give."""
-    rng, group = np.random.default_rng(1), np.arange(100) % 10
-    x = rng.normal(size=(100, 2))
-    y = 1 + x @ [2, 2.0] + rng.normal(size=10)[group] + rng.normal(0, 0.5, 100)
-    x[:5, 0] += 50
-    effect = pm.Normal("effect", 0, pm.HalfNormal("spread", 3), shape=10)
-    mean = pm.Normal("a", 0, 10) + effect[group] + x @ pm.Normal("b", 0, 10, shape=2)
-    pm.StudentT("y", nu=2, mu=mean, sigma=pm.HalfNormal("sigma", 5), observed=y)
-    return np.linalg.lstsq(np.hstack([x, np.eye(10)[group]])[5:], y[5:])[0][0]
-
-
-def test_every_chain_ignores_rows_of_high_leverage():
-    with pm.Model():
-        slope = contaminated()
-        assert_allclose(chain_means("b")[:, 0], slope, atol=0.1)
-
-
-def test_a_student_t_model_is_searched_from_start_values(monkeypatch):
-    """Its only other start trusts all rows alike."""
-    monkeypatch.setattr(student_t_search, "_SUBSETS", 0)
-    monkeypatch.setattr(student_t_search, "_WIDENINGS", ())
-    with pm.Model():
-        slope = contaminated()
-        initvals = [{"b": [2.0, 2.0], "sigma": 0.5, "spread": 1.0}, {}]
-        assert_allclose(chain_means("b", chains=2, initvals=initvals)[:, 0], [slope, 0], atol=0.15)
-
-
-def clustered(shift):
-    """The rows of group 0 lie in two clusters, about 2 and -2."""
-    rng, group = np.random.default_rng(0), np.arange(60) % 5
-    y = rng.normal(0, 0.2, 60) + rng.normal(size=5)[group]
-    y[group == 0] = np.append(2 + (noise := rng.normal(0, 0.2, 6)), -2 - noise) + shift
-    return group, y
-
-
-@pytest.mark.parametrize("centred", [True, False])
-def test_a_groups_two_clusters_get_their_shares(centred):
-    (group, y), spreads = clustered(0.4), np.linspace(0.02, 8, 400)
-    with pm.Model():
-        spread = pm.HalfNormal("spread", 2)
-        effect = pm.Normal("a", 0, spread if centred else 1, shape=5) * (1 if centred else spread)
-        pm.Deterministic("upper", 1.0 * (effect[0] > 0.4))
-        pm.StudentT("y", nu=2, mu=effect[group], sigma=0.2, observed=y)
-        shares = chain_means("upper", 2000)
-
-    grid = np.linspace(-6, 6, 1201)
-    fits = [stats.t.logpdf(y[group == g, None], 2, grid, 0.2).sum(0) for g in range(5)]
-    joint = np.array(fits)[:, None] + stats.norm.logpdf(grid, 0, spreads[:, None])
-    rest = special.logsumexp(joint[1:], axis=2).sum(0) + stats.halfnorm.logpdf(spreads, 0, 2)
-    expected = special.softmax(joint[0] + rest[:, None])[:, grid > 0.4].sum()
-    assert 0.2 < expected < 0.4
-    assert_allclose(shares, expected, atol=0.12)
-    assert_allclose(shares.mean(), expected, atol=0.06)
-
-
-def test_two_clusters_warn_where_the_effect_cannot_jump(caplog):
-    """The intercept's spread hides the two modes in the effect itself."""
-    group, y = clustered(0)
-    with pm.Model():
-        effect = pm.MvNormal("a", np.zeros(5), 1e4 * np.eye(5) + 1, shape=5)
-        mean = pm.Normal("intercept", 0, pm.LogNormal("spread", 5, 0.1)) + effect
-        pm.Deterministic("fitted", mean[0])
-        pm.StudentT("y", nu=2, mu=mean[group], sigma=0.1, observed=y)
-        assert np.ptp(chain_means("fitted", 1000)) > 3
-    assert "R-hat" in caplog.text
-
-
-NO_JUMP = {
-    "two elements in a row": lambda a, group: a[group] + a[(group + 1) % 5],
-    "a child": lambda a, group: [pm.Normal("other", a, 1, observed=np.ones(5)), a[group]][1],
-}
-
-
-@pytest.mark.parametrize("name", NO_JUMP)
-def test_an_effect_with_other_terms_does_not_jump(name):
-    group, y = clustered(0)
-    with pm.Model() as model:
-        a, b = pm.Normal("a", shape=5), pm.Normal("b", 0, pm.HalfNormal("spread"), shape=3)
-        pm.StudentT("y", nu=2, mu=NO_JUMP[name](a, group) + b[np.arange(60) % 3], observed=y)
-    part = Planner(read_model(model)).draft.parts[-1].mixture
-    assert [jump.name for jump in scale_mixture.prepare(part).jumps] == ["b"]

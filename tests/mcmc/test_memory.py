@@ -92,7 +92,7 @@ def test_what_is_left_out_is_not_held(build, monkeypatch):
         pm.Normal("child", source)
         pm.Deterministic("total", (source[..., None] * np.ones(4)).sum())
         conjmc.explain()
-        draws = 600 if build in (route_models.student_t, route_models.categorical) else 1200
+        draws = 600 if build is route_models.categorical else 1200
         tracemalloc.start()
         tree = conjmc.sample(draws, tune=20, var_names=["total"], random_seed=0, **QUIET)
         peak = tracemalloc.get_traced_memory()[1]

@@ -184,7 +184,7 @@ def test_two_clusters_are_handed_over_where_the_effect_cannot_jump(name):
 @pytest.mark.parametrize("rows", [4, 8, 14])
 def test_an_outlying_group_or_a_wide_spread(rows, centred):
     rng, group = np.random.default_rng(4), np.arange(45 * rows) % 45
-    y = np.append(30, rng.normal(0, 0.5, 44))[group]
+    y = np.append(23, rng.normal(0, 0.5, 44))[group]
     y += rng.normal(0, 0.5, len(group))
     with pm.Model() as model:
         spread = pm.HalfNormal("spread", 10)

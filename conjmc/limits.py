@@ -17,6 +17,11 @@ MAX_COMPOSITE_UNKNOWNS = 12
 # Of a softmax over a field: each is a linear predictor, and each pair has a term in the precision.
 MAX_CATEGORIES = 30
 
+# Of a mixture: each has a case that is read alone, and a pass over the rows in each sweep.
+MAX_COMPONENTS = 100
+# Not conjugate given a mixture's labels. Each takes an evaluation for each gradient.
+MAX_MIXTURE_REMAINDER = 120
+
 # Whether integrating out is quicker than NUTS
 
 # Of one density of a regression with a link, so about 2,000 rows: beyond it a grid takes seconds.
@@ -62,6 +67,7 @@ MAX_FILL = 100_000_000  # entries that a sparse factorisation adds in one step
 MAX_PAIRS = 40_000_000  # of entries that a factorisation multiplies, or that two blocks share
 MAX_PRODUCTS = 100_000_000  # of coefficients that depend on the remainder
 MAX_AFFINE_ENTRIES = 250_000_000
+MAX_MIXTURE_STATISTICS = 50_000_000  # of all the rows, such as y and its square
 MAX_MATRIX_TERMS = 50_000_000  # in a product of matrices of variables
 MAX_POLYNOMIAL_TERMS, MAX_POLYNOMIAL_ENTRIES = 1000, 300_000_000  # in one element, and in all
 # Of a `MatrixNormal` whose cells all depend on each other.

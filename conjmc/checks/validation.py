@@ -87,7 +87,8 @@ def validate(
     candidate, reference = posterior_group(idata), posterior_group(mcmc_idata)
     del mcmc_idata["posterior"].attrs["conjmc_route"]  # the reference is PyMC's alone
     if var_names is None:
-        plan = Planner(read_model(model)).draft
+        # Quadrature would take a small mixture first, and knows nothing of relabelling.
+        plan = Planner(read_model(model), "mixture").draft
         implied = [_invariants(plan, draws, reference) for draws in (candidate, reference)]
         candidate, reference = candidate.assign(implied[0]), reference.assign(implied[1])
         unidentified = set[str]().union(*(part.unidentified() for part in plan.parts))

@@ -47,12 +47,13 @@ class Elimination:
     """
 
     reader: ClassVar[type[FormReader]] = FormReader
+    slots: ClassVar[type[Slots]] = Slots
 
     def __init__(
         self, graph: ModelGraph, integrated: Set[str], remainder: Mapping[str, Array] | None = None
     ) -> None:
         self._graph, self._integrated, self._remainder = graph, integrated, remainder or {}
-        self._slots = Slots(Columns())
+        self._slots = self.slots(Columns())
         self._unknowns, self.tape = Unknowns(graph.variables, self._slots), self._slots.columns.tape
         leaves = {**graph.data, **Givens(graph, self._remainder, self._slots.columns).leaves}
         self._read = self.reader(leaves, graph.observations, lambda: self._slots.generic_points)

@@ -28,6 +28,26 @@ _MAX_COMPRESSED = 64
 
 def absorb(parsed: ParsedVariable, value: Value, slots: Slots, unknowns: Unknowns) -> None:
     """`value` is the data, or the variable's own form."""
+    mean, target, noise, shape = residuals(parsed, value, slots)
+    if not mean.names:
+        slots.add_residuals(noise.whiten(target))
+        return
+    pick = np.broadcast_to(mean.pick, shape).reshape(noise.slot.shape)
+    rows, within = pool(mean.matrix, pick, target, noise)
+    if not (np.isfinite(rows.matrix.data).all() and np.isfinite(rows.target).all()):
+        raise ValueError("invalid `mu`: it is not finite")
+    for scatter in within:
+        slots.add_residuals(scatter)
+    if names := unknowns.among(mean.names):
+        unknowns.add(names, rows)
+    elif noise.wishart:
+        raise parsed.refuse("cov", "while its mean depends on other variables")
+    else:
+        _add_given_rows(rows, slots)
+
+
+def residuals(parsed: ParsedVariable, value: Value, slots: Slots) -> tuple[Affine, Array, Noise, Shape]:
+    """Add the normaliser, and return a mean, the target of its unknowns, the noise and the shape."""
     variable, mean = parsed.variable, parsed.mean()
     for name, parameter in parsed.parameters.items():
         if isinstance(parameter, Opaque):  # even its shape may be unknown
@@ -57,21 +77,7 @@ def absorb(parsed: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
     offset = compact(mean.offset)
     target = value - offset if offset.any() else value
     target = np.broadcast_to(target, shape).reshape(noise.slot.shape)
-    if not mean.names:
-        slots.add_residuals(noise.whiten(target))
-        return
-    pick = np.broadcast_to(mean.pick, shape).reshape(noise.slot.shape)
-    rows, within = pool(mean.matrix, pick, target, noise)
-    if not (np.isfinite(rows.matrix.data).all() and np.isfinite(rows.target).all()):
-        raise ValueError("invalid `mu`: it is not finite")
-    for residuals in within:
-        slots.add_residuals(residuals)
-    if names := unknowns.among(mean.names):
-        unknowns.add(names, rows)
-    elif noise.wishart:
-        raise parsed.refuse("cov", "while its mean depends on other variables")
-    else:
-        _add_given_rows(rows, slots)
+    return mean, target, noise, shape
 
 
 def precision_of(variable: Variable) -> Symbol | None:

@@ -15,6 +15,24 @@ from conjmc.numerics.arrays import Array, Shape, by_rows
 
 def absorb(parsed: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots) -> None:
     """Add the messages of the observations `y`."""
+    shape, link, others = _linked(parsed, likelihood, y, slots)
+    fields = (link.factor, link.slot, link.complement, link.key)
+    # A vector's other parameters have no axis for its entries, so it is taken whole.
+    least = len(slots.accepts) if not parsed.variable.support_ndim else math.prod(shape)
+    for chunk_shape, values, *parts in by_rows(shape, y, *fields, *others.values(), least=least):
+        known = dict(zip(others, parts[len(fields) :], strict=True))
+        _absorb_rows(likelihood, chunk_shape, values, Link(*parts[: len(fields)]), known, slots)
+
+
+def absorb_whole(parsed: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots) -> None:
+    """The same in one piece, for slots that keep the rows apart."""
+    shape, link, others = _linked(parsed, likelihood, y, slots)
+    _absorb_rows(likelihood, shape, y, link, others, slots)
+
+
+def _linked(
+    parsed: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slots
+) -> tuple[Shape, Link, dict[str, Array]]:
     link, others = parsed.link(likelihood, slots)
     shape = np.broadcast_shapes(y.shape, parsed.batch_shape() + (1,) * parsed.variable.support_ndim)
     if likelihood.by_category:
@@ -25,12 +43,7 @@ def absorb(parsed: ParsedVariable, likelihood: Likelihood, y: Array, slots: Slot
         )
         weight, slot, complement = (np.take_along_axis(x, chosen, -1)[..., 0] for x in tables)
         link = Link(weight, slot, complement, link.key)
-    fields = (link.factor, link.slot, link.complement, link.key)
-    # A vector's other parameters have no axis for its entries, so it is taken whole.
-    least = len(slots.accepts) if not parsed.variable.support_ndim else math.prod(shape)
-    for chunk_shape, values, *parts in by_rows(shape, y, *fields, *others.values(), least=least):
-        known = dict(zip(others, parts[len(fields) :], strict=True))
-        _absorb_rows(likelihood, chunk_shape, values, Link(*parts[: len(fields)]), known, slots)
+    return shape, link, others
 
 
 def _absorb_rows(

@@ -91,12 +91,12 @@ def marginalise(
     linked = _gaussian_in(graph, links)
     reasons, remainder = [*reasons, *links], remainder | linked | _dispersions(graph, linked)
     while True:
-        remainder = _with_parents(graph, remainder)
+        remainder = with_parents(graph, remainder)
         try:
             cases = list(_cases(graph, remainder, shapes, most_alone))
         except _Blocked as blocked:
             reasons += blocked.refusals.values()
-            remainder |= _to_demote(graph, blocked.refusals, remainder, shapes)
+            remainder |= to_demote(graph, blocked.refusals, remainder, shapes)
             continue
         except _TooMany as excess:
             refusal = _too_many(graph, shapes, remainder, excess.count, most_alone, reasons)
@@ -184,7 +184,7 @@ def _too_many(
 
     # Planning stops at the first excess, which may be before it has met the link.
     links, continuous = list(causes.of_links(graph)), {v.name for v in graph.free if not v.discrete}
-    staying = _with_parents(graph, _gaussian_in(graph, links).union(remainder))
+    staying = with_parents(graph, _gaussian_in(graph, links).union(remainder))
     main = max([*links, *reasons], key=lambda x: size(x.variables & staying))
     count += size(staying - remainder)
     most, where = _limit(graph, staying, most_alone if count <= limits.MAX_COLLAPSED else None)
@@ -289,7 +289,7 @@ def _require(holds: bool, names: Set[str], what: str) -> None:
         raise Refused(names, f"{causes.having(names)} {what}", kind=Kind.UNSUPPORTED)
 
 
-def _with_parents(graph: ModelGraph, names: set[str]) -> set[str]:
+def with_parents(graph: ModelGraph, names: set[str]) -> set[str]:
     """A discrete variable is as good as observed, so its parents may still be integrated out."""
     names = set(names)
     for variable in reversed(graph.free):
@@ -298,7 +298,7 @@ def _with_parents(graph: ModelGraph, names: set[str]) -> set[str]:
     return names
 
 
-def _to_demote(
+def to_demote(
     graph: ModelGraph,
     refusals: Mapping[str, Refusal],
     remainder: set[str],

@@ -43,6 +43,8 @@ class Variable:
         The free variables that its density depends on.
     initval
         The model's start value or strategy, as the user gave it.
+    built
+        Where `Density` keeps a graph that is slow to build. A changed copy starts without it.
     """
 
     name: str
@@ -57,6 +59,7 @@ class Variable:
     transform: Any = None
     parents: frozenset[str] = frozenset()
     initval: Any = dataclasses.field(default=None, compare=False)
+    built: list[Any] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     @property
     def observed(self) -> bool:

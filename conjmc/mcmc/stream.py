@@ -88,6 +88,10 @@ class Stream:
         self._monitored: list[Array] = []
         self.divergences = 0
 
+    def map(self, function: Callable[[Chunk], Chunk]) -> "Stream":
+        """The same, with a function applied to each chunk. None may have been taken."""
+        return Stream(map(function, self._chunks), self._review, self.tuning_steps)
+
     def peek(self) -> Chunk:
         """The draws that can be taken. The sampler runs on if there are none."""
         if self._waiting is None:

@@ -97,15 +97,19 @@ class Memo:
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """Variables, with their data and Potentials, that are independent of the rest a posteriori."""
+    """Variables, with their data and Potentials, that are independent of the rest a posteriori.
+
+    A route may make one of its own, with a `rewritten` graph, to pass to another route.
+    """
 
     context: Context
     names: frozenset[str]
+    rewritten: ModelGraph | None = None
     _once: Memo = field(default_factory=Memo)
 
     @functools.cached_property
     def graph(self) -> ModelGraph:
-        return self.context.split.restricted(self.names)
+        return self.rewritten or self.context.split.restricted(self.names)
 
     def marginalised(self) -> Marginalised:
         """The component with all that is conjugate integrated out. Refuses if too much remains."""

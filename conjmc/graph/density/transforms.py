@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Variable, equal_computations
+from pymc.distributions import transforms
+from pytensor.graph.basic import Variable as SymbolicVariable
+from pytensor.graph.basic import equal_computations
 
 from conjmc.graph.compat import default_transform
 from conjmc.graph.evaluate.interpreter import evaluator
+from conjmc.graph.model import Variable
 from conjmc.graph.walk import Symbol
 
 # The transforms of `pymc.dims`: the ordinary one that each stands for, and its settings.
@@ -38,8 +41,22 @@ def keeps_support(transform: Any, symbol: Symbol) -> bool:
     return given.keys() == usual.keys() and all(_same(given[key], usual[key]) for key in given)
 
 
+def is_increasing(variable: Variable) -> bool:
+    """Whether all that its transform takes from its support is that its elements increase."""
+    if variable.transform is None or variable.support_ndim:
+        return False
+    *before, last = getattr(variable.transform, "transform_list", [variable.transform])
+    if type(last) is not transforms.Ordered or not last.ascending:
+        return False
+    default = default_transform(variable.symbol.owner.op, variable.symbol)
+    if last.positive:
+        return not before and is_positive(variable.symbol)
+    is_default = [type(x) for x in before] == [type(default)] and default.name in ("log", "logodds")
+    return not before or is_default
+
+
 def _same(setting: Any, default: Any) -> bool:
-    if isinstance(setting, Variable) and isinstance(default, Variable):
+    if isinstance(setting, SymbolicVariable) and isinstance(default, SymbolicVariable):
         return setting is default or bool(equal_computations([setting], [default]))
     return bool(setting == default)
 

@@ -65,12 +65,16 @@ class Density:
         self._variable, node = variable, variable.node
         like = variable.symbol if variable.value is None else variable.value
         if variable.distribution is None:
+            if variable.built:
+                self.inputs, self._graph = variable.built[0]
+                return
             value = like.type()
             logp, aliases = logp_of(graph, variable, value)
             leaves = graph.symbols | graph.data.keys() | aliases.keys()
             used = [symbol for symbol in ancestors([logp], leaves) if symbol in leaves]
             self.inputs = [aliases.get(symbol, symbol) for symbol in used]
             self._graph = _graph(value, used, logp)
+            variable.built.append((self.inputs, self._graph))
             return
         self.inputs = list(variable.parameters.values())
         types = [(s.dtype[0] == "f", s.type.broadcastable) for s in (like, *self.inputs)]
@@ -129,6 +133,11 @@ class Density:
                 ruled_out = ruled_out | (condition.astype(bool) == (impossible == 1))
             logp = operands[3 - impossible]
         return ruled_out
+
+    def terms(self, value: Array, evaluate: Walker) -> Array:
+        """The log density of each element, or vector."""
+        with np.errstate(all="ignore"):
+            return np.asarray(self._graph.recording.replay([value, *evaluate(self.inputs)])[0])
 
     def total(self, value: Array, evaluate: Walker) -> tuple[float, float]:
         """The log density, and the sum of its terms' sizes."""

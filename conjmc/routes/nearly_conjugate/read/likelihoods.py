@@ -61,7 +61,7 @@ def log_density(read: Read, node: Node, value: Value) -> Expression:
     if likelihood.whole:
         return likelihood.whole(read, node, value)
     arguments, log_scale = _standardised(likelihood, value, _parameters(read, node))
-    logp, conditions = _of_pymc(logprob, node, arguments, only_conditions=bool(likelihood.logp))
+    logp, conditions = pymc_formula(logprob, node, arguments, only_conditions=bool(likelihood.logp))
     return (likelihood.logp(*arguments) if likelihood.logp else logp) + conditions - log_scale
 
 
@@ -72,7 +72,7 @@ def _log_cdf(read: Read, node: Node, value: Array) -> Expression:
     arguments, _ = _standardised(likelihood, value, _parameters(read, node))
     if likelihood.logcdf:
         return likelihood.logcdf(*arguments)
-    return _of_pymc(logcdf, node, arguments)[0]
+    return pymc_formula(logcdf, node, arguments)[0]
 
 
 def _parameters(read: Read, node: Node) -> list[Value]:
@@ -112,7 +112,7 @@ def _standardised(
 _FORMULAS: dict[tuple[Any, type], tuple[list[Symbol], Symbol]] = {}
 
 
-def _of_pymc(
+def pymc_formula(
     method: Any, node: Node, arguments: Sequence[Expression], only_conditions: bool = False
 ) -> tuple[Expression, Expression]:
     """PyMC's `logprob` or `logcdf`, and what is 0 where its conditions hold and else -inf."""
@@ -230,7 +230,7 @@ def _censored(read: Read, node: Node, y: Array) -> Expression:
     arguments, _ = _standardised(
         dataclasses.replace(likelihood, scale=None), y, _parameters(read, base)
     )
-    return result + _of_pymc(logprob, base, arguments, only_conditions=True)[1]
+    return result + pymc_formula(logprob, base, arguments, only_conditions=True)[1]
 
 
 def _hurdle(read: Read, node: Node, y: Array) -> Expression:

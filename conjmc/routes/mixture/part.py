@@ -1,0 +1,101 @@
+"""The `mixture` route."""
+
+import functools
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from conjmc import limits
+from conjmc.mcmc.importance import Estimate
+from conjmc.routes.mixture.summed import SummedPart
+from conjmc.eliminate.remainder import all_shapes
+from conjmc.errors import Kind, Refused, quoted
+from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.mcmc.stream import Request, Stream
+from conjmc.numerics.arrays import Array, Shape
+from conjmc.routes.component import Component
+from conjmc.routes.mixture import identified, sampler
+from conjmc.routes.mixture.model import Mixture, prepare, read_sweep
+from conjmc.routes.mixture.read.labels import Labels, has_labels, read_labels, without_order
+from conjmc.routes.mixture.sweep import Sweep
+from conjmc.routes.protocol import Part
+
+
+@dataclass(frozen=True)
+class MixturePart(Part):
+    route = "mixture"
+    summary = "the hidden labels and the components are drawn in turn, each given the others"
+
+    component: Component
+    shapes: Mapping[str, Shape]
+    labels: Labels
+    ordered: Sequence[str]
+    sweep: Sweep
+
+    @classmethod
+    def match(cls, component: Component) -> Self | None:
+        if not has_labels(component.graph):
+            return None
+        graph, ordered = without_order(component.graph)
+        if flat := [variable.name for variable in graph.free if variable.kind in IMPROPER_PRIORS]:
+            reason = f"The prior of {quoted(flat)} is flat, so an empty component's posterior may be too"
+            raise Refused(flat, reason, kind=Kind.IMPROPER)
+        shapes = all_shapes(graph, component.context.shapes)
+        labels = read_labels(graph, shapes)
+        if not labels.rest.free:
+            return None
+        sweep = read_sweep(labels, shapes)
+        parameters, is_demanded = sweep.parameters, component.context.demanded == cls.route
+        # With covariates under a link, each evaluation of the remainder takes all the rows.
+        is_by_row = parameters.reading.tape.count > labels.count / 2 + 10 * parameters.layout.size
+        is_small = parameters.layout.size <= limits.MAX_COLLAPSED
+        if component.context.demanded == "collapsed" or (is_by_row and is_small and not is_demanded):
+            return None
+        return cls(component, shapes, labels, ordered, sweep)
+
+    @functools.cached_property
+    def mixture(self) -> Mixture:
+        with np.errstate(all="ignore"):
+            return prepare(self.component.graph, self.labels, self.sweep, self.ordered, self.shapes)
+
+    def check(self) -> None:
+        _ = self.mixture
+
+    def describe(self, name: str) -> str:
+        reading = self.sweep.parameters.reading
+        if name in self.labels.explicit:
+            how = "hidden labels, which are independent given the rest."
+        elif name in reading.families or name in reading.gaussians:
+            how = "conjugate given the labels and the rest."
+        else:
+            how = "Metropolis steps, given the sums of each component's rows."
+        return how + identified.SHUFFLED * (name in self.unidentified())
+
+    def stream(self, request: Request, rng: np.random.Generator) -> Stream:
+        return sampler.start(self.mixture, request, rng)
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        if (summed := SummedPart.match(self.component)) is None:
+            return super().log_evidence(rng)
+        summed.check()
+        return summed.log_evidence(rng)
+
+    @property
+    def conjugate(self) -> Set[str]:
+        return self.names
+
+    @property
+    def on_demand(self) -> Set[str]:
+        return self.labels.explicit.keys()
+
+    def unidentified(self) -> Set[str]:
+        return self._identified.changed(self.component.context.whole)
+
+    def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
+        return self._identified.invariants(draws)
+
+    @functools.cached_property
+    def _identified(self) -> identified.Identified:
+        return identified.Identified(self.labels, self.mixture.layout, self.mixture.symmetries, self.mixture.likely)

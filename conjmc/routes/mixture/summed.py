@@ -1,0 +1,166 @@
+"""A small model whose labels are summed out, for the collapsed sampler, and then drawn back.
+
+It takes components of any likelihood, and covariates under any link.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+
+from conjmc.eliminate.remainder import all_shapes
+from conjmc.errors import Refused
+from conjmc.graph.density.logp import own_logp
+from conjmc.graph.evaluate.program import Program
+from conjmc.graph.model import ModelGraph, Potential, Variable
+from conjmc.graph.walk import Symbol
+from conjmc.mcmc.importance import Estimate
+from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
+from conjmc.numerics.arrays import Array, compact
+from conjmc.routes.collapsed.small import SmallPart
+from conjmc.routes.component import Component
+from conjmc.routes.mixture import identified, symmetry
+from conjmc.routes.mixture.checking import check_density
+from conjmc.routes.mixture.labelling import draw_labels
+from conjmc.routes.mixture.parameters import Layout
+from conjmc.routes.mixture.read.labels import Labels, has_labels, read_labels
+from conjmc.routes.mixture.read.owners import NO_ONE
+from conjmc.routes.protocol import Part
+
+_SUMMED = "the sum over the labels"
+
+
+@dataclass(frozen=True)
+class SummedPart(Part):
+    """`logits` is (component, label)."""
+
+    route = "collapsed"
+    summary = "the hidden labels are summed out, and a sampler proposes the rest all at once"
+
+    component: Component
+    labels: Labels
+    logits: Symbol
+    small: SmallPart
+
+    @classmethod
+    def match(cls, component: Component) -> Self | None:
+        graph, context = component.graph, component.context
+        if not has_labels(graph):
+            return None
+        try:
+            labels = read_labels(graph, all_shapes(graph, context.shapes))
+            logits, fixed = _logits(labels)
+        except (Refused, NotImplementedError):  # the route before has said why
+            return None
+        parents = frozenset[str]().union(*(case.variable.parents for case in labels.cases))
+        total = Potential(pt.logsumexp(logits, axis=0).sum() + fixed, parents)
+        rest = dataclasses.replace(labels.rest, potentials={**labels.rest.potentials, _SUMMED: total})
+        names = frozenset([*rest.variables, *rest.potentials])
+        small = SmallPart.match(Component(context, names, rewritten=rest)) if rest.free else None
+        return cls(component, labels, logits, small) if small else None
+
+    def check(self) -> None:
+        self.small.check()
+        state = self.small.marginalised.cases[0].marginal.at(self._near_mode)
+        logits, _ = self._run(self._values)
+        rest = state.log_density - state.log_jacobian - np.logaddexp.reduce(logits).sum(0)
+        check_density(self.component.graph, self.labels, state.values, rest, logits)
+
+    def describe(self, name: str) -> str:
+        how = "hidden labels, summed out and drawn back." if name in self.labels.explicit else "MCMC."
+        return how + identified.SHUFFLED * (name in self.unidentified())
+
+    def stream(self, request: Request, rng: np.random.Generator) -> Stream:
+        with_labels = not request.needed.isdisjoint(self.labels.explicit)
+        marginal = self.small.marginalised.cases[0].marginal
+
+        @np.errstate(all="ignore")
+        def finish(chunk: Chunk) -> Chunk:
+            values = self._layout.joined({k: end_to_end(x) for k, x in chunk.draws.items()})
+            for action in self._identified.symmetries:
+                values = action.shuffled(values, rng)
+            drawn = self._layout.split(values)
+            if with_labels:
+                spans = marginal.chunks(values.shape[1], self.labels.count * self.labels.components)
+                labels = np.hstack([draw_labels(self._run(values[:, x])[0], rng) for x in spans])
+                drawn |= {k: labels.T[:, x].astype(np.int64) for k, x in self.labels.explicit.items()}
+            return dataclasses.replace(chunk, draws=by_chain(drawn, request.chains))
+
+        return self.small.stream(request, rng).map(finish)
+
+    def log_evidence(self, rng: np.random.Generator) -> Estimate:
+        return self.small.log_evidence(rng)
+
+    @property
+    def on_demand(self) -> Set[str]:
+        return self.labels.explicit.keys()
+
+    def unidentified(self) -> Set[str]:
+        return self._identified.changed(self.component.context.whole)
+
+    def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
+        return self._identified.invariants(draws)
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.labels.rest, all_shapes(self.labels.rest, self.component.context.shapes))
+
+    @functools.cached_property
+    def _near_mode(self) -> Array:
+        mode = self.small.found.modes[0]
+        scores = np.random.default_rng(0).standard_normal((8, len(mode.centre))) / 2
+        points = np.vstack([mode.centre + scores @ mode.root.T, mode.centre])
+        return np.asarray(points[np.isfinite(self.small.marginalised.cases[0].marginal.log_density(points))][:2])
+
+    @functools.cached_property
+    def _values(self) -> Array:
+        return self._layout.joined(self.small.marginalised.cases[0].marginal.at(self._near_mode).values)
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        """The logits and the prior, from the variables' values."""
+        graph = self.labels.rest
+        terms = [potential.symbol.sum() for potential in graph.potentials.values()]
+        terms += [_logp(graph, variable).sum() for variable in graph.variables.values()]
+        trial = {graph.variables[k].symbol: x for k, x in self._layout.split(self._values).items()}
+        return Program(trial, [self.logits, pt.add(0.0, *terms)], graph.data, graph.observations)
+
+    def _run(self, values: Array) -> tuple[Array, Array]:
+        """The logits, with the chains last, and the log prior."""
+        logits, log_prior = self._program(list(self._layout.split(values).values()), values.shape[1])
+        return np.ascontiguousarray(np.moveaxis(logits, 0, -1)), log_prior
+
+    @functools.cached_property
+    def _identified(self) -> identified.Identified:
+        """A trade must leave each component's logits to the other, as weights and all move."""
+        labels, layout, values, sets = self.labels, self._layout, self._values, []
+        with np.errstate(all="ignore"):
+            if not any(variable.obstacle for variable in labels.rest.free):
+                actions = symmetry.find_actions(labels, layout, lambda x: self._run(x)[0], values)
+                sets = [x for y in actions for x in symmetry.alike(y, lambda x: self._run(x)[1], values)]
+        return identified.Identified(labels, layout, sets, values)
+
+
+def _logp(graph: ModelGraph, variable: Variable) -> Symbol:
+    term, aliases = own_logp(graph, variable)
+    for _ in range(2):  # an alias may stand for an expression in others
+        term = graph_replace(term, aliases, strict=False)
+    return term
+
+
+def _logits(labels: Labels) -> tuple[Symbol, Symbol]:
+    rows = [pt.zeros(labels.count + 1) for _ in range(labels.components)]
+    for case in labels.cases:
+        term, owners = _logp(labels.rest, case.variable), compact(case.owners)
+        repeated = [axis for axis, n in enumerate(owners.shape) if n < case.owners.shape[axis]]
+        term = term.sum(repeated, keepdims=True).ravel() if repeated else term.ravel()
+        first, owners = int(owners.flat[0]), owners.ravel()
+        is_run = first != NO_ONE and np.array_equal(owners, first + np.arange(len(owners)))
+        rows[case.value] = rows[case.value][slice(first, first + len(owners)) if is_run else owners].inc(term)
+    fixed = rows[0][NO_ONE]
+    return pt.stack([row[:NO_ONE] for row in rows]), fixed

@@ -1,0 +1,169 @@
+"""One Gibbs sweep: the parameters given the labels, a relabelling, and then new labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
+from conjmc.mcmc.kernels.hmc import StepSize
+from conjmc.numerics.arrays import Array
+from conjmc.routes.mixture import remainder as not_conjugate
+from conjmc.routes.mixture.labelling import Labelling
+from conjmc.routes.mixture.parameters import Parameters, Remainder
+from conjmc.routes.mixture.symmetry import Action
+from conjmc.routes.mixture.updates import Updates
+
+
+@dataclass(frozen=True)
+class State(ChainState):
+    """Unlike other states, it has the chains on the last axis, but for `roots`.
+
+    `weights` are those of the features under the labels. `roots` whiten the remainder.
+    """
+
+    values: Array
+    remainder: Remainder
+    weights: Array
+    roots: Array
+    log_likelihood: Array
+    entropy: Array
+    step_size: StepSize
+
+    def take(self, chains: Array | slice) -> "State":
+        at = np.arange(len(self.roots))[chains]
+        values, weights, log_likelihood, entropy = (
+            x.take(at, axis=-1) for x in (self.values, self.weights, self.log_likelihood, self.entropy)
+        )
+        remainder, roots = self.remainder.take(at), self.roots[at]
+        return State(values, remainder, weights, roots, log_likelihood, entropy, self.step_size)
+
+    def joined(self, others: Sequence["State"]) -> "State":
+        states = [self, *others]
+
+        def join(field: str, holders: Sequence[object] = states) -> Array:
+            return np.concatenate([getattr(x, field) for x in holders], -(field != "roots"))
+
+        remainder = Remainder(*(join(x, [s.remainder for s in states]) for x in vars(self.remainder)))
+        others_ = map(join, ("weights", "roots", "log_likelihood", "entropy"))
+        return State(join("values"), remainder, *others_, self.step_size)  # type: ignore[call-arg,arg-type]
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """Lets components pass each other along an `ordered` variable, which is `role` of the action."""
+
+    action: Action
+    role: int
+    reach: float
+
+
+@dataclass(frozen=True)
+class Sweep(Kernel[State]):
+    """`trades` and `crossings` give each labelling its weight, where the prior tells them apart.
+
+    If `measured`, a state has the entropy of the parameters given its labels, roughly.
+    """
+
+    parameters: Parameters
+    labelling: Labelling
+    updates: Updates
+    trades: Sequence[Action] = ()
+    crossings: Sequence[Crossing] = ()
+    measured: bool = False
+
+    def step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+        return self._sweep(state, rng, False)
+
+    def tuning_step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+        return self._sweep(state, rng, True)
+
+    def given_labels(
+        self, state: State, rng: np.random.Generator, tune: bool = False, climb: bool = False
+    ) -> State:
+        """With `climb`, the remainder takes a Newton step instead, which also measures it."""
+        parameters, values, remainder = self.parameters, state.values.copy(), state.remainder
+        roots, step_size, weights = state.roots, state.step_size, state.weights
+        entropy = self.updates.gaussians(values, remainder.givens, weights, rng)
+        entropy = entropy + self.updates.slots(values, remainder.givens, weights, rng, self.measured)
+        if len(remainder.points):
+            log_density, points = not_conjugate.conditional(parameters, values, weights), remainder.points.T
+            if climb:
+                points, roots = not_conjugate.newton_step(log_density, points, roots)
+            else:
+                points, step_size = not_conjugate.move(log_density, points, roots, step_size, tune, rng)
+            moved, variables, log_jacobian = parameters.remainder_at(points)
+            proposed = values.copy()
+            parameters.layout.put(proposed, variables)
+            valid = self.updates.in_order(proposed) | ~self.updates.in_order(values)
+            values, remainder = np.where(valid, proposed, values), moved.where(valid, remainder)
+            if self.measured:
+                entropy += log_jacobian + np.linalg.slogdet(roots).logabsdet
+        return State(values, remainder, weights, roots, state.log_likelihood, entropy, step_size)
+
+    def with_new_labels(self, state: State, rng: np.random.Generator) -> State:
+        sums, log_likelihood = self.labelling.draw_sums(self.coefficients(state), rng)
+        weights = self.labelling.feature_weights(sums)
+        return replace(state, weights=weights, log_likelihood=log_likelihood)
+
+    def coefficients(self, state: State) -> Array:
+        features = self.parameters.features(state.values, state.remainder.givens)
+        return self.labelling.coefficients(features)
+
+    def log_prior(self, values: Array, remainder: Remainder) -> Array:
+        logp = self.parameters.log_density(values, remainder, self.parameters.fixed)
+        return np.where(self.updates.in_order(values), logp, -np.inf)
+
+    def _sweep(self, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Info]:
+        state = self.given_labels(state, rng, tune)
+        # The labels are summed out from here on, so only one move may use their weights.
+        if self.crossings:
+            state = self._cross(state, self.crossings[rng.integers(len(self.crossings))], rng)
+        for action in self.trades:
+            state = self._trade(state, action, rng)
+        return self.with_new_labels(state, rng), {}
+
+    def _cross(self, state: State, crossing: Crossing, rng: np.random.Generator) -> State:
+        """A random walk of one component's element, after which all are sorted again."""
+        parameters, action, count = self.parameters, crossing.action, len(state.roots)
+        places = action.places[rng.integers(len(action.places), size=count), crossing.role]
+        moved = state.values.copy()
+        steps = rng.standard_normal(count) * crossing.reach * 0.02 ** rng.random(count)
+        moved[places, np.arange(count)] += steps
+        proposed = action.sorted_by(moved, crossing.role)
+        remainder, unsorted = (self._remainder_of(x, state) for x in (proposed, moved))
+        gain = self.log_prior(proposed, remainder) - self.log_prior(state.values, state.remainder)
+        change = parameters.features(moved, unsorted.givens)
+        change -= parameters.features(state.values, state.remainder.givens)
+        gain += np.sum((state.weights - parameters.fixed) * change, axis=0)
+        return _accepted(state, proposed, remainder, gain, rng)
+
+    def _trade(self, state: State, action: Action, rng: np.random.Generator) -> State:
+        """Swaps two components, or shuffles them all, which changes the prior alone."""
+        count, size = len(state.roots), len(action.places)
+        logp = self.log_prior(state.values, state.remainder)
+        for _ in range(min(size // 2, _MOST_TRADES)):
+            shuffle, chains = rng.random((size, count)).argsort(0), np.arange(count)
+            order = np.repeat(np.arange(size)[:, None], count, axis=1)
+            near = np.where(rng.random(count) < 0.5, shuffle[1], (shuffle[0] + 1) % size)
+            order[shuffle[0], chains], order[near, chains] = near, shuffle[0]
+            proposed = action.applied(state.values, np.where(rng.random(count) < 0.2, shuffle, order))
+            remainder = self._remainder_of(proposed, state)
+            new = self.log_prior(proposed, remainder)
+            before, state = state, _accepted(state, proposed, remainder, new - logp, rng)
+            logp = np.where(np.any(state.values != before.values, axis=0), new, logp)
+        return state
+
+    def _remainder_of(self, values: Array, state: State) -> Remainder:
+        return self.parameters.remainder_of(values) if len(state.remainder.points) else state.remainder
+
+
+_MOST_TRADES = 3  # in one sweep
+
+
+def _accepted(
+    state: State, values: Array, remainder: Remainder, gain: Array, rng: np.random.Generator
+) -> State:
+    moves = (gain > -rng.standard_exponential(len(gain))) & (gain < np.inf)
+    values = np.where(moves, values, state.values)
+    return replace(state, values=values, remainder=remainder.where(moves, state.remainder))

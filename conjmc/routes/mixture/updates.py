@@ -1,0 +1,124 @@
+"""Draws the conjugate parameters given the labels, which come as the `weights` of the features."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import scipy
+
+from conjmc.families.base import TINY, Message
+from conjmc.gaussian.pattern import Pattern
+from conjmc.gaussian.whitening import Whitener
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array
+from conjmc.routes.mixture.parameters import Parameters, log_density_of
+from conjmc.routes.mixture.read.features import Feature
+from conjmc.routes.mixture.read.reading import Power
+
+_LEAST_SHAPE = 1.0  # of a Gamma proposal, below which the prior matters more than the rows
+
+
+class Updates:
+    """A draw of the `ordered` variables that is out of order is rejected.
+
+    Each update works in place, and returns the entropy of what it drew from, if asked.
+    """
+
+    def __init__(self, parameters: Parameters, ordered: Sequence[str] = ()) -> None:
+        self._parameters, self.ordered = parameters, ordered
+        decays, count = parameters.of_kind[Feature.DECAY], len(parameters.reading.recorder.accepts)
+        kinds = Feature.LOG, Feature.LOG_COMPLEMENT, Feature.DECAY
+        self._to_slots = [
+            (span := parameters.of_kind[k], sparse.summing(parameters.slot[span], count)) for k in kinds
+        ]
+        self._decays, size = decays, len(parameters.centres)
+        first, second = parameters.first, parameters.second
+        if size:
+            cells = np.ones(len(first)), (first, second)
+            links = scipy.sparse.csr_array(cells, shape=(size + 1, size + 1))
+            self._whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1]))
+            entries = pattern.entries(first, second)
+            self._to_entries = sparse.summing(entries, pattern.stored, 1.0 + (first == second))
+
+    def unordered(self) -> "Updates":
+        other = copy.copy(self)
+        other.ordered = ()
+        return other
+
+    def gaussians(self, values: Array, givens: Array, weights: Array, rng: np.random.Generator) -> Array:
+        parameters, decays = self._parameters, self._decays
+        if not len(parameters.centres):
+            return np.zeros(values.shape[1])
+        precisions = parameters.slots(values).take(parameters.slot[decays], axis=0)
+        precisions *= weights[decays] * parameters.scales(givens)
+        gaussian = self._whitener.factor(self._to_entries @ precisions)
+        before, noise = values.copy(), rng.standard_normal(gaussian.centre.shape)
+        values[parameters.unknown_places] = gaussian.colour(gaussian.centre + noise) + parameters.centres
+        values[:, np.isinf(gaussian.condition)] = np.nan
+        if names := [name for name in self.ordered if name in parameters.reading.gaussians]:
+            np.copyto(values, before, where=~self.in_order(values, names))
+        return np.asarray(gaussian.log_volume + len(noise) / 2)
+
+    def slots(
+        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator, measured: bool
+    ) -> Array:
+        """No term has two slots, so given the rest they are all independent."""
+        parameters, count = self._parameters, values.shape[1]
+        reading, layout, entropy = parameters.reading, parameters.layout, np.zeros(count)
+        terms = [weights[span] for span, _ in self._to_slots]
+        terms[-1] = terms[-1] * parameters.products(values) * parameters.scales(givens)
+        sums = [(to_slots @ x).T for x, (_, to_slots) in zip(terms, self._to_slots, strict=True)]
+        for name in reading.exponents:
+            span, shape = reading.recorder.span(name), (count, *layout.shapes[name])
+            log, complement, decay = (x[:, span].reshape(shape) for x in sums)
+            before = layout.of(values, name)
+            if name in reading.powers:
+                drawn = _metropolis(reading.powers[name], before, log, decay, rng)
+                if measured:
+                    entropy += np.log(drawn / np.sqrt(log + 0.3)).reshape(count, -1).sum(1)
+            else:
+                if reading.recorder.width[span].any():  # only one triangle was summed
+                    decay = (decay + decay.mT) / 2
+                family = parameters.prior_of(name, givens).update(Message(log, complement, decay))
+                drawn = family.draw(rng, 1)[0]
+                if not reading.recorder.width[span].any():
+                    drawn = np.maximum(drawn, TINY)
+                if measured:
+                    entropy -= log_density_of(family, drawn)
+            if name in self.ordered:
+                drawn = np.where(np.all(np.diff(drawn) > 0, axis=-1, keepdims=True), drawn, before)
+            layout.put(values, {name: drawn})
+        return entropy
+
+    def in_order(self, values: Array, names: Sequence[str] | None = None) -> Array:
+        holds = np.ones(values.shape[1], dtype=bool)
+        for name in self.ordered if names is None else names:
+            rises = np.diff(self._parameters.layout.of(values, name)) > 0
+            holds &= rises.reshape(len(holds), -1).all(1)
+        return holds
+
+
+def _metropolis(
+    power: Power, values: Array, log: Array, decay: Array, rng: np.random.Generator
+) -> Array:
+    """Two steps for each element, in the log of its slot.
+
+    The first proposes from the posterior under a flat prior, where the rows are enough for that.
+    The second is a random walk, which also serves a component that is empty.
+    """
+
+    def log_density(t: Array) -> Array:
+        return np.asarray(log * t - decay * np.exp(t) + power.log_prior([t])[0])
+
+    now = power.exponent * np.log(values)
+    logp, shape = log_density(now), np.maximum(log + 1 / power.exponent, _LEAST_SHAPE)
+    proposed = np.log(rng.standard_gamma(shape) / decay)
+    proposed_logp = log_density(proposed)
+    gain = proposed_logp - logp - shape * (proposed - now) + decay * (np.exp(proposed) - np.exp(now))
+    slack = rng.standard_exponential((2, *now.shape))
+    # From a start that has no density, any step is taken.
+    moves = (gain + slack[0] > 0) | (np.isneginf(logp) & np.isfinite(proposed_logp))
+    now, logp = np.where(moves, proposed, now), np.where(moves, proposed_logp, logp)
+    proposed = now + rng.standard_normal(now.shape) * (2.4 / np.sqrt(log + 0.3))
+    moves = log_density(proposed) - logp + slack[1] > 0
+    return np.asarray(np.exp(np.where(moves, proposed, now) / power.exponent))

@@ -46,7 +46,9 @@ def absorb(parsed: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
         _add_given_rows(rows, slots)
 
 
-def residuals(parsed: ParsedVariable, value: Value, slots: Slots) -> tuple[Affine, Array, Noise, Shape]:
+def residuals(
+    parsed: ParsedVariable, value: Value, slots: Slots
+) -> tuple[Affine, Array, Noise, Shape]:
     """Add the normaliser, and return a mean, the target of its unknowns, the noise and the shape."""
     variable, mean = parsed.variable, parsed.mean()
     for name, parameter in parsed.parameters.items():

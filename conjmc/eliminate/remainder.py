@@ -21,6 +21,7 @@ from conjmc.graph.density.coordinates import (
     may_have_atoms,
     shape_of_variable,
 )
+from conjmc.graph.density.transforms import is_increasing
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.supports import finite_support
@@ -212,8 +213,13 @@ def _cases(
         _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
     most = _limit(graph, remainder, most_alone)[0]
-    if size > most and not any(v.support_ndim or v.transform for v in continuous):
-        raise _TooMany(size)
+    if all(
+        v.kind == "Dirichlet" or is_increasing(v) or not (v.support_ndim or v.transform)
+        for v in continuous
+    ):
+        free = size - sum(math.prod(shapes[v.name][:-1]) for v in continuous if v.support_ndim)
+        if free > most:
+            raise _TooMany(free)
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
     discrete = [variable for variable in staying if variable.discrete]
     if coordinates.dimension > most:

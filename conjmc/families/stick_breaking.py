@@ -36,7 +36,9 @@ class StickBreaking:
 
     def update(self, message: Message) -> "StickBreaking":
         counts = message.log
-        return StickBreaking(self.shares.update(Message(counts[..., :-1], _tails(counts)[..., 1:], counts)))
+        return StickBreaking(
+            self.shares.update(Message(counts[..., :-1], _tails(counts)[..., 1:], counts))
+        )
 
     def log_normalizer(self) -> Array:
         return np.asarray(self.shares.log_normalizer().sum(-1))

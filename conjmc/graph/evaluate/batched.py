@@ -13,6 +13,8 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg import Cholesky, MatrixInverse
 from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.sort import ArgSortOp, SortOp
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from conjmc.graph.evaluate import interpreter, rearrange
 from conjmc.graph.evaluate.generators import Generator, generator_of
@@ -116,6 +118,16 @@ def batched_function(
             return [joined.take(place, axis=1) for place in places]
 
         return gather
+    if isinstance(op, SortOp | ArgSortOp) and getattr(op, "axis", None) is not None:
+        order_by, axis = np.sort if isinstance(op, SortOp) else np.argsort, op.axis % len(shapes[0])
+        return lambda x: [order_by(x, axis + 1, op.kind)]
+    is_index = isinstance(op, Subtensor | AdvancedSubtensor) and list(op.idx_list) == [0]
+    if is_index and np.asarray(inputs[1]).dtype.kind in "iu":  # such as `mu[label]`
+        return lambda x, index: [
+            x[np.arange(len(x)).reshape(-1, *[1] * len(shapes[1])), index]
+            if batched[0]
+            else x[index]
+        ]
     if rearrange.adds_at(node) and not any(batched[2:]):
         targets = rearrange.update_targets(node, shapes[0], inputs[2:])
         sources = flatten(flat_indices(shapes[1]), targets.shape)

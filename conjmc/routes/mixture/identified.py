@@ -43,7 +43,9 @@ class Identified:
     @np.errstate(all="ignore")
     def _changing(self, graph: ModelGraph, names: list[str]) -> set[str]:
         count, changed = self.likely.shape[1], set[str]()
-        labels = np.random.default_rng(0).integers(self.labels.components, size=(count, self.labels.count))
+        labels = np.random.default_rng(0).integers(
+            self.labels.components, size=(count, self.labels.count)
+        )
 
         def computed(values: Array, order: Array) -> dict[str, Array]:
             explicit = {name: order[labels[:, x]] for name, x in self.labels.explicit.items()}

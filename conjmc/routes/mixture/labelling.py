@@ -78,7 +78,10 @@ class Labelling:
 
     def draw_labels(self, coefficients: Array, rng: np.random.Generator) -> Array:
         """(chain, label)."""
-        count, step = coefficients.shape[2], limits.CHUNK_STACK // (len(self.row_of) * self.components)
+        count, step = (
+            coefficients.shape[2],
+            limits.CHUNK_STACK // (len(self.row_of) * self.components),
+        )
         labels = np.empty((count, len(self.row_of)), dtype=np.int64)
         for span in spans(count, max(step, 1)):
             some = np.ascontiguousarray(coefficients[..., span])

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conjmc.eliminate import guard
 from conjmc.errors import numerical_refusal, quoted
 from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.convergence import Quantity
@@ -13,7 +12,7 @@ from conjmc.mcmc.naming import Names
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.mixture import symmetry
 from conjmc.routes.mixture.checking import check_density
-from conjmc.routes.mixture.labelling import Labelling, draw_labels
+from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.mixture.parameters import Layout, Parameters, is_possible
 from conjmc.routes.mixture.read.labels import Labels
 from conjmc.routes.mixture.read.reading import read_conjugate
@@ -102,11 +101,17 @@ class Mixture:
         name, span = next(x for x in self.layout.spans.items() if index <= x[1].stop)
         element = names.at(name, self.layout.shapes[name], index - 1 - span.start)
         is_moved = name in symmetry.moved_names(self.layout, self.alike)
-        return Quantity(f"{element.name}, with the components sorted by it,") if is_moved else element
+        return (
+            Quantity(f"{element.name}, with the components sorted by it,") if is_moved else element
+        )
 
 
 def prepare(
-    graph: ModelGraph, labels: Labels, sweep: Sweep, ordered: Sequence[str], shapes: Mapping[str, Shape]
+    graph: ModelGraph,
+    labels: Labels,
+    sweep: Sweep,
+    ordered: Sequence[str],
+    shapes: Mapping[str, Shape],
 ) -> Mixture:
     """`graph` is the whole component. Raises `Refused` if the density is not PyMC's."""
     rng = np.random.default_rng(0)
@@ -170,7 +175,9 @@ def _centres(sweep: Sweep, rng: np.random.Generator) -> dict[str, Array]:
     """The Normal variables if every component had all the rows."""
     labelling, parameters = sweep.labelling, sweep.parameters
     state = _trial(sweep, rng)
-    weights = labelling.feature_weights(labelling.sums(np.ones((labelling.components, labelling.rows, 2))))
+    weights = labelling.feature_weights(
+        labelling.sums(np.ones((labelling.components, labelling.rows, 2)))
+    )
     values = np.where(np.isfinite(state.values), state.values, 1)
     sweep.updates.gaussians(values, state.remainder.givens, weights, rng)
     return {name: parameters.layout.of(values, name)[0] for name in parameters.reading.gaussians}

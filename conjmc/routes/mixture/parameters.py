@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.families.stick_breaking import Conditional
 from conjmc.forms.tape import ONE
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph
-from conjmc import limits
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, spans
 from conjmc.routes.mixture.read.features import Feature, Table
@@ -98,9 +98,13 @@ class Parameters:
         decays = self.of_kind[Feature.DECAY]
         self.first, self.second = (np.append(len(own), unknown)[x[decays]] for x in pair)
         self._keys = [key[decays], *(np.append(0, columns.key)[x[decays]] for x in pair)]
-        self._log_keys = [key[self.of_kind[k]] for k in (Feature.LOG_GIVEN, Feature.LOG_GIVEN_COMPLEMENT)]
+        self._log_keys = [
+            key[self.of_kind[k]] for k in (Feature.LOG_GIVEN, Feature.LOG_GIVEN_COMPLEMENT)
+        ]
         self._fixed_priors = {
-            name: prior(None) for name, prior in reading.families.items() if name not in reading.varying
+            name: prior(None)
+            for name, prior in reading.families.items()
+            if name not in reading.varying
         }
 
     def remainder_at(self, points: Array) -> tuple[Remainder, dict[str, Array], Array]:
@@ -171,7 +175,9 @@ class Parameters:
             slot = self.slot[of_kind[Feature.LOG]] - span.start
             rows = np.flatnonzero((slot >= 0) & (slot < span.stop - span.start))
             logs[rows] = log_dets[slot[rows] // matrices.shape[-1] ** 2]
-        if (start := of_kind[Feature.LOG_GIVEN].start) < (stop := of_kind[Feature.IMPOSSIBLE].start):
+        if (start := of_kind[Feature.LOG_GIVEN].start) < (
+            stop := of_kind[Feature.IMPOSSIBLE].start
+        ):
             features[start:stop] = self.given_logs(givens)
         features[stop:] = IMPOSSIBLE
         return features
@@ -185,7 +191,9 @@ class Parameters:
         """The prior, plus the features times their `weights`. With `fixed`, it is the prior."""
         total = remainder.logp + np.sum(weights * self.features(values, remainder.givens), axis=0)
         for name in self.reading.families:
-            total += log_density_of(self.prior_of(name, remainder.givens), self.layout.of(values, name))
+            total += log_density_of(
+                self.prior_of(name, remainder.givens), self.layout.of(values, name)
+            )
         for name, power in self.reading.powers.items():
             logs = np.log(self.layout.of(values, name))
             terms = power.log_prior([power.exponent * logs])[0] - logs + np.log(abs(power.exponent))
@@ -200,7 +208,10 @@ class Parameters:
 
     def _program(self, outputs: list[object]) -> Program:
         coordinates, graph = self.marginal.coordinates, self.marginal.graph
-        trial = {graph.variables[k].symbol: x for k, x in coordinates.values(coordinates.any_point).items()}
+        trial = {
+            graph.variables[k].symbol: x
+            for k, x in coordinates.values(coordinates.any_point).items()
+        }
         return Program(trial, outputs, graph.data, graph.observations)
 
     @functools.cached_property

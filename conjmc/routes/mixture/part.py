@@ -8,17 +8,17 @@ from typing import Self
 import numpy as np
 
 from conjmc import limits
-from conjmc.mcmc.importance import Estimate
-from conjmc.routes.mixture.summed import SummedPart
 from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import Kind, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, sampler
 from conjmc.routes.mixture.model import Mixture, prepare, read_sweep
 from conjmc.routes.mixture.read.labels import Labels, has_labels, read_labels, without_order
+from conjmc.routes.mixture.summed import SummedPart
 from conjmc.routes.mixture.sweep import Sweep
 from conjmc.routes.protocol import Part
 
@@ -40,7 +40,9 @@ class MixturePart(Part):
             return None
         graph, ordered = without_order(component.graph)
         if flat := [variable.name for variable in graph.free if variable.kind in IMPROPER_PRIORS]:
-            reason = f"The prior of {quoted(flat)} is flat, so an empty component's posterior may be too"
+            reason = (
+                f"The prior of {quoted(flat)} is flat, so an empty component's posterior may be too"
+            )
             raise Refused(flat, reason, kind=Kind.IMPROPER)
         shapes = all_shapes(graph, component.context.shapes)
         labels = read_labels(graph, shapes)
@@ -51,7 +53,9 @@ class MixturePart(Part):
         # With covariates under a link, each evaluation of the remainder takes all the rows.
         is_by_row = parameters.reading.tape.count > labels.count / 2 + 10 * parameters.layout.size
         is_small = parameters.layout.size <= limits.MAX_COLLAPSED
-        if component.context.demanded == "collapsed" or (is_by_row and is_small and not is_demanded):
+        if component.context.demanded == "collapsed" or (
+            is_by_row and is_small and not is_demanded
+        ):
             return None
         return cls(component, shapes, labels, ordered, sweep)
 
@@ -98,4 +102,6 @@ class MixturePart(Part):
 
     @functools.cached_property
     def _identified(self) -> identified.Identified:
-        return identified.Identified(self.labels, self.mixture.layout, self.mixture.symmetries, self.mixture.likely)
+        return identified.Identified(
+            self.labels, self.mixture.layout, self.mixture.symmetries, self.mixture.likely
+        )

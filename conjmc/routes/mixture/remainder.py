@@ -26,7 +26,7 @@ def conditional(parameters: Parameters, values: Array, weights: Array) -> LogDen
     decays = spans[Feature.DECAY]
     logs = weights[spans[Feature.LOG_GIVEN].start : spans[Feature.IMPOSSIBLE].start]
     terms = parameters.slots(values).take(parameters.slot[decays], axis=0)
-    keyed, scales = parameters.keyed_scales((-weights[decays] * terms * parameters.products(values)))
+    keyed, scales = parameters.keyed_scales(-weights[decays] * terms * parameters.products(values))
 
     def log_density(points: Array) -> Array:
         trials, chains = points.shape[:2]
@@ -37,7 +37,10 @@ def conditional(parameters: Parameters, values: Array, weights: Array) -> LogDen
             x = np.broadcast_to(x, (trials, *x.shape)).reshape(-1, *x.shape[1:])
             total += log_density_of(parameters.prior_of(name, remainder.givens), x)
         total = total.reshape(trials, chains)
-        for each, factors in ((keyed, scales(remainder.givens)), (logs, parameters.given_logs(remainder.givens))):
+        for each, factors in (
+            (keyed, scales(remainder.givens)),
+            (logs, parameters.given_logs(remainder.givens)),
+        ):
             total += np.einsum("fs,fts->ts", each, factors.reshape(-1, trials, chains))
         return np.asarray(total)
 
@@ -52,7 +55,9 @@ def newton_step(log_density: LogDensity, points: Array, roots: Array) -> tuple[A
     eye, (first, second) = np.eye(dimension), np.triu_indices(dimension, 1)
     steps = np.concatenate([np.zeros((1, dimension)), eye, -eye, eye[first] + eye[second]])
     logps = log_density(points + np.einsum("sij,tj->tsi", roots, _CURVATURE_STEP * steps))
-    ahead, behind, pairs = np.split(np.nan_to_num((logps[1:] - logps[0]).T, neginf=-1), [dimension, 2 * dimension], 1)
+    ahead, behind, pairs = np.split(
+        np.nan_to_num((logps[1:] - logps[0]).T, neginf=-1), [dimension, 2 * dimension], 1
+    )
     curvature = -(ahead + behind)[:, :, None] * eye
     curvature[:, second, first] = ahead[:, first] + ahead[:, second] - pairs
     sizes, axes = np.linalg.eigh(curvature.clip(-1e100, 1e100) / _CURVATURE_STEP**2)
@@ -76,7 +81,9 @@ def move(
     dimension = points.shape[1]
     # A few chains take far shorter steps, in case their component has changed since `roots`.
     roots = roots * np.minimum(1, 0.03 + 5 * rng.random((len(points), 1, 1)))
-    offsets = np.concatenate([np.zeros((1, *points.shape)), _GRADIENT_STEP * roots.transpose(2, 0, 1)])
+    offsets = np.concatenate(
+        [np.zeros((1, *points.shape)), _GRADIENT_STEP * roots.transpose(2, 0, 1)]
+    )
 
     def at(position: Position) -> Array:
         return np.asarray(points + np.matvec(roots, position[""]))

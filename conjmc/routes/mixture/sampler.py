@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _BRANCH_WORK, _THREAD_WORK = 500_000, 40_000  # of a sweep of all the branches, 
 _WINDOW, _TIMES = 16, 4  # a window's least sweeps, and how many autocorrelation times it must span
 _SWEEP_OVERHEAD, _WARM_UP_WORK, _RUN_WORK = 500_000, 2e9, 6e9
 _MONITORED = 10
+_RARE = 0.002  # of the relabellings are accepted, below which they are seldom tried
 _OUTLYING = 7.0  # standard errors, of one branch's mean
 _COLLAPSED = (
     "A component of {} shrinks onto a few rows, as on equal values, where the posterior may be "
@@ -36,8 +37,8 @@ _log = logging.getLogger("conjmc")
 class _Warm:
     """States in branches, with the slowest quantities' autocorrelation time in sweeps."""
 
+    sweep: Sweep
     groups: list[State]
-    branches: int
     time: float
     sweeps: int
     slowest: Array
@@ -65,10 +66,19 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
         return np.vstack([log_likelihood, stable, watch(coefficients)]).T
 
     work = sweep.labelling.work + mixture.remainder_work
-    branches = int(np.clip(_BRANCH_WORK // (work * request.chains), _FEWEST_BRANCHES, _MOST_BRANCHES))
+    branches = int(
+        np.clip(_BRANCH_WORK // (work * request.chains), _FEWEST_BRANCHES, _MOST_BRANCHES)
+    )
     branches = max(min(branches, request.draws // _BRANCH_DRAWS), 1)
-    warm = _warm_up(sweep, state, branches, work, lambda x: series_of(x.values, x.log_likelihood, sweep.coefficients(x)), rng)
-    groups, branches = warm.groups, warm.branches
+    warm = _warm_up(
+        sweep,
+        state,
+        branches,
+        work,
+        lambda x: series_of(x.values, x.log_likelihood, sweep.coefficients(x)),
+        rng,
+    )
+    sweep, groups = warm.sweep, warm.groups
     if not warm.is_resolved:  # short runs would hide how slowly it mixes
         state = groups[0].joined(groups[1:]).take(slice(None, None, branches))
         groups, branches = _grouped(state, work), 1
@@ -87,7 +97,9 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
     @np.errstate(all="ignore")
     def finish(chunk: Chunk) -> Chunk:
         values, log_likelihood = (end_to_end(x).T for x in chunk.draws.values())
-        if not np.isfinite(log_likelihood).all() or any(is_lost(sweep, x).any() for x in chains.groups):
+        if not np.isfinite(log_likelihood).all() or any(
+            is_lost(sweep, x).any() for x in chains.groups
+        ):
             raise numerical_refusal(mixture.names, _COLLAPSED)
         drawn, log_prior, coefficients = mixture.relabelled(np.ascontiguousarray(values), rng)
         variables = layout.split(drawn)
@@ -130,7 +142,8 @@ def _warm_up(
     groups = _grouped(state.take(np.repeat(np.arange(chains), branches)), work)
     cost, window, sweeps = _SWEEP_OVERHEAD + work * chains * branches, _WINDOW, _WINDOW // 2
     runs = Chains(sweep, groups, rng)
-    runs.advance(sweeps, tune=True)
+    if runs.warm_up(sweeps)[0].stats["relabelled"].mean() < _RARE:
+        sweep = replace(sweep, relabelling=0.2)
     while True:
         runs = Chains(sweep, runs.groups, rng, window, thin=window // _WINDOW)
         [chunk] = runs.warm_up(_WINDOW, lambda x: {"": series_of(x)})
@@ -142,7 +155,7 @@ def _warm_up(
         if is_resolved or 2 * sweeps * cost > _WARM_UP_WORK + 128 * cost:
             disputed = trials.most_disputed(series.reshape(chains, -1, len(times)), _MONITORED // 2)
             slowest = np.unique([0, *np.argsort(-times)[: _MONITORED // 2], *disputed])
-            return _Warm(runs.groups, branches, time, sweeps, slowest, is_resolved)
+            return _Warm(sweep, runs.groups, time, sweeps, slowest, is_resolved)
         window *= 2
 
 

@@ -19,7 +19,9 @@ class Watch:
 
     def __init__(self, sweep: Sweep, rng: np.random.Generator, rows: Array | None = None) -> None:
         labelling, self._sweep = sweep.labelling, sweep
-        self.rows = np.sort(rng.permutation(labelling.rows)[:_WATCHED_ROWS]) if rows is None else rows
+        self.rows = (
+            np.sort(rng.permutation(labelling.rows)[:_WATCHED_ROWS]) if rows is None else rows
+        )
         self._design = labelling.design(self.rows)
 
     def __call__(self, coefficients: Array) -> Array:
@@ -42,7 +44,7 @@ class MixtureExplorer:
     def __init__(
         self, sweep: Sweep, given: Sequence[Mapping[str, Array]], rng: np.random.Generator
     ) -> None:
-        self._sweep, self._given, self._rng = sweep, given, rng
+        self._sweep, self._given, self._rng = replace(sweep, relabelling=0.4), given, rng
         self._starts, self._watch = Starts(sweep, rng), Watch(sweep, rng)
         self._made: list[list[State]] = []
 

@@ -26,14 +26,18 @@ class Starts:
         self._scale = len(labelling.row_of) / len(rows)
         fullest = np.argsort(-np.bincount(self._statistics.indices, minlength=labelling.width))
         table = self._statistics[:, fullest[:_MOST_STATISTICS]].toarray()
-        self._table = np.nan_to_num((table - table.mean(0)) / (table.std(0) + 1e-12 * np.abs(table).max(0)))
+        self._table = np.nan_to_num(
+            (table - table.mean(0)) / (table.std(0) + 1e-12 * np.abs(table).max(0))
+        )
         self._possible = _possible(sweep, labelling, rows)
 
     def sums(self, count: int) -> Array:
         """Each component's sums of the statistics, for so many starts of all kinds."""
         rng, components = self._rng, self._sweep.labelling.components
         labels = np.stack([self._clustering(kind % 4) for kind in range(count)], axis=1)
-        scores = (labels == np.arange(components)[:, None, None]) + rng.random((components, 1, count)) / 2
+        scores = (labels == np.arange(components)[:, None, None]) + rng.random(
+            (components, 1, count)
+        ) / 2
         labels = np.where(self._possible[..., None], scores, -1).argmax(0)
         members = (1.0 * (labels == k) for k in range(components))
         return np.stack([self._statistics.T @ x for x in members]) * self._scale
@@ -44,14 +48,18 @@ class Starts:
         parameters = sweep.parameters
         state = self._from_prior(sweep.labelling.feature_weights(sums))
         for _ in range(_CLIMBS if len(state.remainder.points) else _FITS):
-            state = replace(sweep, updates=sweep.updates.unordered()).given_labels(state, rng, climb=True)
+            state = replace(sweep, updates=sweep.updates.unordered()).given_labels(
+                state, rng, climb=True
+            )
         values = state.values
         for crossing in sweep.crossings:
             values = crossing.action.sorted_by(values, crossing.role)
         for name in sweep.updates.ordered:
             parameters.layout.put(values, {name: np.sort(parameters.layout.of(values, name))})
         for column, start in enumerate(given, count - len(given)):
-            some = {k: np.asarray(x)[None] for k, x in start.items() if k in parameters.layout.spans}
+            some = {
+                k: np.asarray(x)[None] for k, x in start.items() if k in parameters.layout.spans
+            }
             parameters.layout.put(values[:, column : column + 1], some)
         state = replace(state, values=values, remainder=parameters.remainder_of(values))
         return sweep.with_new_labels(state, rng)
@@ -66,11 +74,17 @@ class Starts:
         values[parameters.unknown_places] = parameters.centres
         for name in parameters.reading.families:  # precise, so that the first means fit the rows
             prior = parameters.prior_of(name, remainder.givens)
-            drawn = prior.draw(rng, 1)[0] if name in parameters.reading.varying else prior.draw(rng, count)
+            drawn = (
+                prior.draw(rng, 1)[0]
+                if name in parameters.reading.varying
+                else prior.draw(rng, count)
+            )
             is_number = not parameters.marginal.graph.variables[name].support_ndim
             layout.put(values, {name: np.full(drawn.shape, 0.5) if is_number else drawn})
         roots = np.tile(np.eye(coordinates.dimension), (count, 1, 1))
-        return State(values, remainder, weights, roots, np.zeros(count), np.zeros(count), StepSize(1.5))
+        return State(
+            values, remainder, weights, roots, np.zeros(count), np.zeros(count), StepSize(1.5)
+        )
 
     def _clustering(self, kind: int) -> Array:
         """By k-means++ on all the statistics or on a few; with fewer clusters; or at random."""
@@ -83,7 +97,9 @@ class Starts:
         centres, nearest = [], np.ones(len(table))
         for _ in range(count):
             odds = nearest + 1e-9 * (nearest.mean() + 1e-100)
-            centres.append(table[np.searchsorted(odds.cumsum(), rng.random() * odds.sum()) % len(table)])
+            centres.append(
+                table[np.searchsorted(odds.cumsum(), rng.random() * odds.sum()) % len(table)]
+            )
             gaps = np.sum((table - centres[-1]) ** 2, axis=1)
             nearest = np.minimum(nearest, gaps) if centres[1:] else gaps
         means = np.array(centres)

@@ -59,7 +59,9 @@ class SummedPart(Part):
             return None
         parents = frozenset[str]().union(*(case.variable.parents for case in labels.cases))
         total = Potential(pt.logsumexp(logits, axis=0).sum() + fixed, parents)
-        rest = dataclasses.replace(labels.rest, potentials={**labels.rest.potentials, _SUMMED: total})
+        rest = dataclasses.replace(
+            labels.rest, potentials={**labels.rest.potentials, _SUMMED: total}
+        )
         names = frozenset([*rest.variables, *rest.potentials])
         small = SmallPart.match(Component(context, names, rewritten=rest)) if rest.free else None
         return cls(component, labels, logits, small) if small else None
@@ -72,7 +74,9 @@ class SummedPart(Part):
         check_density(self.component.graph, self.labels, state.values, rest, logits)
 
     def describe(self, name: str) -> str:
-        how = "hidden labels, summed out and drawn back." if name in self.labels.explicit else "MCMC."
+        how = (
+            "hidden labels, summed out and drawn back." if name in self.labels.explicit else "MCMC."
+        )
         return how + identified.SHUFFLED * (name in self.unidentified())
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
@@ -88,7 +92,9 @@ class SummedPart(Part):
             if with_labels:
                 spans = marginal.chunks(values.shape[1], self.labels.count * self.labels.components)
                 labels = np.hstack([draw_labels(self._run(values[:, x])[0], rng) for x in spans])
-                drawn |= {k: labels.T[:, x].astype(np.int64) for k, x in self.labels.explicit.items()}
+                drawn |= {
+                    k: labels.T[:, x].astype(np.int64) for k, x in self.labels.explicit.items()
+                }
             return dataclasses.replace(chunk, draws=by_chain(drawn, request.chains))
 
         return self.small.stream(request, rng).map(finish)
@@ -115,11 +121,15 @@ class SummedPart(Part):
         mode = self.small.found.modes[0]
         scores = np.random.default_rng(0).standard_normal((8, len(mode.centre))) / 2
         points = np.vstack([mode.centre + scores @ mode.root.T, mode.centre])
-        return np.asarray(points[np.isfinite(self.small.marginalised.cases[0].marginal.log_density(points))][:2])
+        return np.asarray(
+            points[np.isfinite(self.small.marginalised.cases[0].marginal.log_density(points))][:2]
+        )
 
     @functools.cached_property
     def _values(self) -> Array:
-        return self._layout.joined(self.small.marginalised.cases[0].marginal.at(self._near_mode).values)
+        return self._layout.joined(
+            self.small.marginalised.cases[0].marginal.at(self._near_mode).values
+        )
 
     @functools.cached_property
     def _program(self) -> Program:
@@ -132,7 +142,9 @@ class SummedPart(Part):
 
     def _run(self, values: Array) -> tuple[Array, Array]:
         """The logits, with the chains last, and the log prior."""
-        logits, log_prior = self._program(list(self._layout.split(values).values()), values.shape[1])
+        logits, log_prior = self._program(
+            list(self._layout.split(values).values()), values.shape[1]
+        )
         return np.ascontiguousarray(np.moveaxis(logits, 0, -1)), log_prior
 
     @functools.cached_property
@@ -142,7 +154,9 @@ class SummedPart(Part):
         with np.errstate(all="ignore"):
             if not any(variable.obstacle for variable in labels.rest.free):
                 actions = symmetry.find_actions(labels, layout, lambda x: self._run(x)[0], values)
-                sets = [x for y in actions for x in symmetry.alike(y, lambda x: self._run(x)[1], values)]
+                sets = [
+                    x for y in actions for x in symmetry.alike(y, lambda x: self._run(x)[1], values)
+                ]
         return identified.Identified(labels, layout, sets, values)
 
 
@@ -161,6 +175,8 @@ def _logits(labels: Labels) -> tuple[Symbol, Symbol]:
         term = term.sum(repeated, keepdims=True).ravel() if repeated else term.ravel()
         first, owners = int(owners.flat[0]), owners.ravel()
         is_run = first != NO_ONE and np.array_equal(owners, first + np.arange(len(owners)))
-        rows[case.value] = rows[case.value][slice(first, first + len(owners)) if is_run else owners].inc(term)
+        rows[case.value] = rows[case.value][
+            slice(first, first + len(owners)) if is_run else owners
+        ].inc(term)
     fixed = rows[0][NO_ONE]
     return pt.stack([row[:NO_ONE] for row in rows]), fixed

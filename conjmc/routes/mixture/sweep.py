@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.mixture.parameters import Parameters, Remainder
 from conjmc.routes.mixture.symmetry import Action
 from conjmc.routes.mixture.updates import Updates
+
+_MOST_TRADES = 3  # in one sweep
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,28 @@ class State(ChainState):
     def take(self, chains: Array | slice) -> "State":
         at = np.arange(len(self.roots))[chains]
         values, weights, log_likelihood, entropy = (
-            x.take(at, axis=-1) for x in (self.values, self.weights, self.log_likelihood, self.entropy)
+            x.take(at, axis=-1)
+            for x in (self.values, self.weights, self.log_likelihood, self.entropy)
         )
         remainder, roots = self.remainder.take(at), self.roots[at]
         return State(values, remainder, weights, roots, log_likelihood, entropy, self.step_size)
 
     def joined(self, others: Sequence["State"]) -> "State":
+        def join(holders: Sequence[object], field: str) -> Array:
+            return np.concatenate(
+                [getattr(x, field) for x in holders], 0 if field == "roots" else -1
+            )
+
         states = [self, *others]
-
-        def join(field: str, holders: Sequence[object] = states) -> Array:
-            return np.concatenate([getattr(x, field) for x in holders], -(field != "roots"))
-
-        remainder = Remainder(*(join(x, [s.remainder for s in states]) for x in vars(self.remainder)))
-        others_ = map(join, ("weights", "roots", "log_likelihood", "entropy"))
-        return State(join("values"), remainder, *others_, self.step_size)  # type: ignore[call-arg,arg-type]
+        remainders = [state.remainder for state in states]
+        fields: dict[str, Any] = {
+            k: join(states, k) for k, x in vars(self).items() if isinstance(x, np.ndarray)
+        }
+        return replace(
+            self,
+            remainder=Remainder(*(join(remainders, k) for k in vars(self.remainder))),
+            **fields,
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class Crossing:
 class Sweep(Kernel[State]):
     """`trades` and `crossings` give each labelling its weight, where the prior tells them apart.
 
-    If `measured`, a state has the entropy of the parameters given its labels, roughly.
+    They are tried in a share `relabelling` of the sweeps. If `measured`, a state has the entropy of the parameters given its labels, roughly.
     """
 
     parameters: Parameters
@@ -70,6 +81,7 @@ class Sweep(Kernel[State]):
     updates: Updates
     trades: Sequence[Action] = ()
     crossings: Sequence[Crossing] = ()
+    relabelling: float = 1.0
     measured: bool = False
 
     def step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
@@ -85,13 +97,20 @@ class Sweep(Kernel[State]):
         parameters, values, remainder = self.parameters, state.values.copy(), state.remainder
         roots, step_size, weights = state.roots, state.step_size, state.weights
         entropy = self.updates.gaussians(values, remainder.givens, weights, rng)
-        entropy = entropy + self.updates.slots(values, remainder.givens, weights, rng, self.measured)
+        entropy = entropy + self.updates.slots(
+            values, remainder.givens, weights, rng, self.measured
+        )
         if len(remainder.points):
-            log_density, points = not_conjugate.conditional(parameters, values, weights), remainder.points.T
+            log_density, points = (
+                not_conjugate.conditional(parameters, values, weights),
+                remainder.points.T,
+            )
             if climb:
                 points, roots = not_conjugate.newton_step(log_density, points, roots)
             else:
-                points, step_size = not_conjugate.move(log_density, points, roots, step_size, tune, rng)
+                points, step_size = not_conjugate.move(
+                    log_density, points, roots, step_size, tune, rng
+                )
             moved, variables, log_jacobian = parameters.remainder_at(points)
             proposed = values.copy()
             parameters.layout.put(proposed, variables)
@@ -116,12 +135,16 @@ class Sweep(Kernel[State]):
 
     def _sweep(self, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Info]:
         state = self.given_labels(state, rng, tune)
-        # The labels are summed out from here on, so only one move may use their weights.
-        if self.crossings:
-            state = self._cross(state, self.crossings[rng.integers(len(self.crossings))], rng)
-        for action in self.trades:
-            state = self._trade(state, action, rng)
-        return self.with_new_labels(state, rng), {}
+        relabelled = np.zeros(len(state.roots), dtype=bool)
+        if (self.crossings or self.trades) and rng.random() < self.relabelling:
+            # The labels are summed out from here on, so only one move may use their weights.
+            before = state.values
+            if self.crossings:
+                state = self._cross(state, self.crossings[rng.integers(len(self.crossings))], rng)
+            for action in self.trades:
+                state = self._trade(state, action, rng)
+            relabelled = np.sum(state.values != before, axis=0) > 1
+        return self.with_new_labels(state, rng), {"relabelled": relabelled} if tune else {}
 
     def _cross(self, state: State, crossing: Crossing, rng: np.random.Generator) -> State:
         """A random walk of one component's element, after which all are sorted again."""
@@ -147,7 +170,9 @@ class Sweep(Kernel[State]):
             order = np.repeat(np.arange(size)[:, None], count, axis=1)
             near = np.where(rng.random(count) < 0.5, shuffle[1], (shuffle[0] + 1) % size)
             order[shuffle[0], chains], order[near, chains] = near, shuffle[0]
-            proposed = action.applied(state.values, np.where(rng.random(count) < 0.2, shuffle, order))
+            proposed = action.applied(
+                state.values, np.where(rng.random(count) < 0.2, shuffle, order)
+            )
             remainder = self._remainder_of(proposed, state)
             new = self.log_prior(proposed, remainder)
             before, state = state, _accepted(state, proposed, remainder, new - logp, rng)
@@ -155,10 +180,9 @@ class Sweep(Kernel[State]):
         return state
 
     def _remainder_of(self, values: Array, state: State) -> Remainder:
-        return self.parameters.remainder_of(values) if len(state.remainder.points) else state.remainder
-
-
-_MOST_TRADES = 3  # in one sweep
+        return (
+            self.parameters.remainder_of(values) if len(state.remainder.points) else state.remainder
+        )
 
 
 def _accepted(

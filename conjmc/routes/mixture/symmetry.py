@@ -5,13 +5,12 @@ likelihood. Arrays have a last axis of chains.
 """
 
 import itertools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from conjmc import limits
-from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.mixture.parameters import Layout
 from conjmc.routes.mixture.read.labels import Labels
@@ -81,7 +80,9 @@ def find_actions(
         size = int(np.prod(shape[len(shape) - variable.support_ndim :]))
         blocks = changed[span].reshape(-1, max(size, 1), len(before))
         whole = blocks.any(1, keepdims=True)
-        changed[span] = np.where(whole.sum(2, keepdims=True) == 1, whole, blocks).reshape(-1, len(before))
+        changed[span] = np.where(whole.sum(2, keepdims=True) == 1, whole, blocks).reshape(
+            -1, len(before)
+        )
     is_own = changed.sum(1) == 1
     own = [np.flatnonzero(is_own & mask) for mask in changed.T]
     shared = np.concatenate([np.empty(0, dtype=int), *map(layout.places, sorted(labels.weights))])
@@ -91,7 +92,10 @@ def find_actions(
     def action(components: Sequence[int]) -> Action | None:
         """Listed components may have been declared in any order."""
         for by_kind, flips in itertools.product((False, True), (shared[:0], shared)):
-            rows = [own[k][np.argsort(kinds[own[k]], kind="stable")] if by_kind else own[k] for k in components]
+            rows = [
+                own[k][np.argsort(kinds[own[k]], kind="stable")] if by_kind else own[k]
+                for k in components
+            ]
             found = Action(components, np.stack(rows), flips, 1.0 * is_share[: len(flips)])
             order = np.arange(len(before))
             order[[components[0], components[-1]]] = components[-1], components[0]
@@ -103,7 +107,9 @@ def find_actions(
     found: list[Action] = []
     for component, places in enumerate(own):
         for index, other in enumerate(found):
-            if len(places) == other.places.shape[1] and (joined := action([*other.components, component])):
+            if len(places) == other.places.shape[1] and (
+                joined := action([*other.components, component])
+            ):
                 if np.array_equal(joined.places[:-1], other.places) or len(other.places) == 1:
                     found[index] = joined
                     break

@@ -29,7 +29,8 @@ class Updates:
         decays, count = parameters.of_kind[Feature.DECAY], len(parameters.reading.recorder.accepts)
         kinds = Feature.LOG, Feature.LOG_COMPLEMENT, Feature.DECAY
         self._to_slots = [
-            (span := parameters.of_kind[k], sparse.summing(parameters.slot[span], count)) for k in kinds
+            (span := parameters.of_kind[k], sparse.summing(parameters.slot[span], count))
+            for k in kinds
         ]
         self._decays, size = decays, len(parameters.centres)
         first, second = parameters.first, parameters.second
@@ -45,7 +46,9 @@ class Updates:
         other.ordered = ()
         return other
 
-    def gaussians(self, values: Array, givens: Array, weights: Array, rng: np.random.Generator) -> Array:
+    def gaussians(
+        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator
+    ) -> Array:
         parameters, decays = self._parameters, self._decays
         if not len(parameters.centres):
             return np.zeros(values.shape[1])
@@ -53,7 +56,9 @@ class Updates:
         precisions *= weights[decays] * parameters.scales(givens)
         gaussian = self._whitener.factor(self._to_entries @ precisions)
         before, noise = values.copy(), rng.standard_normal(gaussian.centre.shape)
-        values[parameters.unknown_places] = gaussian.colour(gaussian.centre + noise) + parameters.centres
+        values[parameters.unknown_places] = (
+            gaussian.colour(gaussian.centre + noise) + parameters.centres
+        )
         values[:, np.isinf(gaussian.condition)] = np.nan
         if names := [name for name in self.ordered if name in parameters.reading.gaussians]:
             np.copyto(values, before, where=~self.in_order(values, names))
@@ -114,7 +119,9 @@ def _metropolis(
     logp, shape = log_density(now), np.maximum(log + 1 / power.exponent, _LEAST_SHAPE)
     proposed = np.log(rng.standard_gamma(shape) / decay)
     proposed_logp = log_density(proposed)
-    gain = proposed_logp - logp - shape * (proposed - now) + decay * (np.exp(proposed) - np.exp(now))
+    gain = (
+        proposed_logp - logp - shape * (proposed - now) + decay * (np.exp(proposed) - np.exp(now))
+    )
     slack = rng.standard_exponential((2, *now.shape))
     # From a start that has no density, any step is taken.
     moves = (gain + slack[0] > 0) | (np.isneginf(logp) & np.isfinite(proposed_logp))

@@ -142,7 +142,9 @@ def sticks():
 
 def hierarchical():
     mu = pm.Normal("mu", pm.Normal("centre", 0, 3), pm.HalfNormal("spread", 3), shape=2)
-    pm.NormalMixture("y", weights(), mu, tau=pm.Gamma("tau", 2, pm.Gamma("rate", 1, 1), shape=2), observed=REAL)
+    pm.NormalMixture(
+        "y", weights(), mu, tau=pm.Gamma("tau", 2, pm.Gamma("rate", 1, 1), shape=2), observed=REAL
+    )
 
 
 def batch(dist, y):
@@ -158,7 +160,11 @@ GIBBS = {
         "y", weights(), pm.Normal("mu", 1e8, 10, shape=2), scales(), observed=REAL + 1e8
     ),
     "uniform priors": lambda: pm.NormalMixture(
-        "y", weights(), pm.Uniform("mu", -9, 9, shape=2), pm.Uniform("s", 0, 5, shape=2), observed=REAL
+        "y",
+        weights(),
+        pm.Uniform("mu", -9, 9, shape=2),
+        pm.Uniform("s", 0, 5, shape=2),
+        observed=REAL,
     ),
     "listed": listed,
     "indexed": indexed,
@@ -180,7 +186,9 @@ GIBBS = {
     "hierarchical": hierarchical,
     "poisson": batch(lambda: pm.Poisson.dist(pm.HalfNormal("rate", 10, shape=2)), COUNTS),
     "log-normal": batch(lambda: pm.LogNormal.dist(means(), scales()), np.exp(REAL)),
-    "exponential": batch(lambda: pm.Exponential.dist(pm.Gamma("rate", 1, 1, shape=2)), np.exp(REAL)),
+    "exponential": batch(
+        lambda: pm.Exponential.dist(pm.Gamma("rate", 1, 1, shape=2)), np.exp(REAL)
+    ),
     "binomial": batch(lambda: pm.Binomial.dist(6, pm.Beta("p", 1, 1, shape=2)), ANSWERS.sum(1)),
     "multinomial": batch(
         lambda: pm.Multinomial.dist(4, pm.Dirichlet("p", np.ones(3), shape=(2, 3))),
@@ -191,7 +199,10 @@ SUMMED = {
     "covariates": covariates,
     "student-t": batch(lambda: pm.StudentT.dist(5, mu=means(), sigma=scales()), REAL),
     "negative binomial": lambda: pm.NegativeBinomial(
-        "y", mu=pt.exp(pm.Normal("a", 1, 1, shape=2))[labels()], alpha=pm.Gamma("k", 5, 0.3), observed=COUNTS
+        "y",
+        mu=pt.exp(pm.Normal("a", 1, 1, shape=2))[labels()],
+        alpha=pm.Gamma("k", 5, 0.3),
+        observed=COUNTS,
     ),
 }
 

@@ -171,7 +171,10 @@ class Recorder(Slots):
         size, *others = (np.bincount(which, weights * x[owners], count) for x in self._probes)
         number = np.full(count, -1)
         for index in np.flatnonzero(size):
-            mark = f"{others[0][index] / size[index]:.11e}", f"{others[1][index] / size[index]:.11e}"
+            mark = (
+                f"{others[0][index] / size[index]:.11e}",
+                f"{others[1][index] / size[index]:.11e}",
+            )
             if mark not in self._known:
                 number[index] = len(self._known)
                 self._known[mark] = number[index], size[index]

@@ -125,13 +125,20 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
 
 def _is_mixture(variable: Variable) -> bool:
     op = variable.op
-    return variable.observed and bool(variable.parents) and is_builtin(op) and display_name(op) == "Mixture"
+    return (
+        variable.observed
+        and bool(variable.parents)
+        and is_builtin(op)
+        and display_name(op) == "Mixture"
+    )
 
 
 def _clone(node: Node, inputs: list[Symbol]) -> list[Symbol]:
     """Labels are held as int64, whatever their own dtype."""
     pairs = zip(inputs, node.inputs, strict=True)
-    return cloned(node, [x if x is old or x.dtype == old.dtype else x.astype(old.dtype) for x, old in pairs])
+    return cloned(
+        node, [x if x is old or x.dtype == old.dtype else x.astype(old.dtype) for x, old in pairs]
+    )
 
 
 def _owners(graph: ModelGraph, walk: Walker, variable: Variable) -> Array:
@@ -144,7 +151,9 @@ def _owners(graph: ModelGraph, walk: Walker, variable: Variable) -> Array:
             core_ndims = (0,) * len(op.dist_params(variable.node))
         else:
             raise Unsupported("its distribution")
-        return np.broadcast_to(parameter_owners(walk, op.dist_params(variable.node), core_ndims), batch)
+        return np.broadcast_to(
+            parameter_owners(walk, op.dist_params(variable.node), core_ndims), batch
+        )
     except (Unsupported, NotImplementedError, *FAILURES) as error:
         labels = variable.parents & {v.name for v in graph.free if v.discrete}
         raise Refused(
@@ -208,5 +217,7 @@ def _observing(graph: ModelGraph, variable: Variable, node: Node, value: Symbol)
 def without_order(graph: ModelGraph) -> tuple[ModelGraph, list[str]]:
     """The model without its `ordered` transforms, and the variables that had one."""
     ordered = [variable.name for variable in graph.free if is_increasing(variable)]
-    plain = {n: dataclasses.replace(graph.variables[n], obstacle="", transform=None) for n in ordered}
+    plain = {
+        n: dataclasses.replace(graph.variables[n], obstacle="", transform=None) for n in ordered
+    }
     return dataclasses.replace(graph, variables={**graph.variables, **plain}), ordered

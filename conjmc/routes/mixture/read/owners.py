@@ -110,7 +110,9 @@ def _of_index(node: Node, values: list[Any], owners: Mapping[int, Array]) -> Arr
     """An element has the owners of its source and of each of its indices."""
     shape, found = np.shape(values[0]), []
     index = list(subtensor.unflatten_index_variables(values[1:], node.op.idx_list))
-    if any(np.asarray(values[i]).dtype == bool for i in range(1, len(values))) and owners.keys() - {0}:
+    if any(np.asarray(values[i]).dtype == bool for i in range(1, len(values))) and owners.keys() - {
+        0
+    }:
         raise Unsupported("a mask")
     for i, owned in owners.items():
         if not i:

@@ -106,7 +106,9 @@ class Reading(Elimination):
         is_deviation = name in self._deviations
         if variable.kind in ("Normal", "MvNormal"):
             form = self._unknowns.declare(name, shape, 0)
-            self.gaussians[name] = form = dataclasses.replace(form, offset=self._centres.get(name, form.offset))
+            self.gaussians[name] = form = dataclasses.replace(
+                form, offset=self._centres.get(name, form.offset)
+            )
             self._absorb_gaussian(parsed, self._define(variable, form))
         elif variable.label == _STICKS:
             self._declare_sticks(variable, shape)
@@ -129,7 +131,9 @@ class Reading(Elimination):
         def prior(givens: Array | None) -> StickBreaking:
             if givens is None:
                 return StickBreaking.of(alpha, shape)
-            each = alpha.values(givens).reshape(-1, *[1] * (len(shape) - 1 - len(alpha.shape)), *alpha.shape)
+            each = alpha.values(givens).reshape(
+                -1, *[1] * (len(shape) - 1 - len(alpha.shape)), *alpha.shape
+            )
             return StickBreaking.of(each, (len(each), *shape))
 
         self.families[variable.name], self.exponents[variable.name] = prior, 1.0
@@ -143,7 +147,9 @@ class Reading(Elimination):
         parameters = map(of, self._read(variable.op.dist_params(variable.node)))
         log_value = leaf(0) * (1 / exponent)
         try:
-            logp, conditions = pymc_formula(logprob, variable.node, [call("exp", log_value), *parameters])
+            logp, conditions = pymc_formula(
+                logprob, variable.node, [call("exp", log_value), *parameters]
+            )
         except (Unsupported, NotImplementedError, TypeError):
             raise refusal from None
         log_jacobian = log_value - np.log(abs(exponent))
@@ -224,7 +230,9 @@ def read_conjugate(
     shapes = {variable.name: shapes[variable.name] for variable in graph.free}
     remainder = set[str]().union(*(potential.parents for potential in graph.potentials.values()))
     remainder |= {v.name for v in graph.free if v.obstacle or not _may_be_conjugate(v)}
-    whole = dataclasses.replace(graph, variables={**graph.variables, **{x.variable.name: x.variable for x in labels.cases}})
+    whole = dataclasses.replace(
+        graph, variables={**graph.variables, **{x.variable.name: x.variable for x in labels.cases}}
+    )
     while True:
         remainder = with_parents(graph, remainder)
         staying = [variable for variable in graph.free if variable.name in remainder]
@@ -252,14 +260,19 @@ def _may_be_conjugate(variable: Variable) -> bool:
     if variable.kind in ("Normal", "MvNormal", *PRIORS) or variable.label == _STICKS:
         return bool(variable.distribution or is_builtin(variable.op))
     is_plain = not (variable.parents or variable.support_ndim) and is_builtin(variable.op)
-    return is_plain and variable.label not in ("Truncated", "Mixture") and is_positive(variable.symbol)
+    return (
+        is_plain and variable.label not in ("Truncated", "Mixture") and is_positive(variable.symbol)
+    )
 
 
 def _is_conjugate(parsed: ParsedVariable) -> bool:
     if parsed.variable.kind != "Uniform":
         return parsed.variable.kind in PRIORS
     bounds = parsed.constants
-    return len(bounds) == 2 and PRIORS["Uniform"].build((), **{k: x.max() for k, x in bounds.items()}) is not None
+    return (
+        len(bounds) == 2
+        and PRIORS["Uniform"].build((), **{k: x.max() for k, x in bounds.items()}) is not None
+    )
 
 
 def _deviations(labels: Labels) -> Set[str]:

@@ -202,9 +202,14 @@ def _multinomial(read: Read, node: Node, y: Array) -> Expression:
     return call("switch", y > 0, call("log", formula_of(p)) * y, 0) - call("gammaln", y + 1) + whole
 
 
+def is_zero_inflated(mixture: Node) -> bool:
+    components = mixture.inputs[2:]
+    return len(components) == 2 and display_name(components[0].owner.op) == "DiracDelta"
+
+
 def _zero_inflated(read: Read, node: Node, y: Array) -> Expression:
     _, weights, *components = node.inputs
-    if len(components) != 2 or display_name(components[0].owner.op) != "DiracDelta":
+    if not is_zero_inflated(node):
         raise Unsupported("a mixture")
     atom, other = (component.owner for component in components)
     [place], (w, conditions) = read(atom.op.dist_params(atom)), _probabilities(read, weights)

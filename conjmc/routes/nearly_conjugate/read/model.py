@@ -15,7 +15,7 @@ from conjmc.graph.read.multimodality import phases
 from conjmc.numerics.arrays import Shape
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.read.field import Field
-from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
+from conjmc.routes.nearly_conjugate.read.likelihoods import is_zero_inflated, likelihood_of
 from conjmc.routes.nearly_conjugate.read.roles import Roles, is_linear_gaussian, transform_of
 
 _HEAVY_TAILED = ("StudentT", "Cauchy")
@@ -28,6 +28,7 @@ def is_candidate(graph: ModelGraph) -> bool:
         not any(potential.parents for potential in graph.potentials.values())
         and not any(v.discrete or v.node is None for v in graph.free)
         and all(is_linear_gaussian(v) or likelihood_of(v.op) for v in observed)
+        and not any(v.label == "Mixture" and not is_zero_inflated(v.node) for v in observed)
         and bool(observed)
     )
 

@@ -50,8 +50,8 @@ def sample(
     model
         By default, the model on the context stack. It is not changed.
     route
-        Demand this route: `exact`, `quadrature`, `nearly_conjugate`, `collapsed`, `gibbs` or
-        `mcmc`.
+        Demand this route: `exact`, `quadrature`, `nearly_conjugate`, `mixture`, `collapsed`,
+        `gibbs` or `mcmc`.
     **kwargs
         Any other keyword of `pm.sample`. Sampler settings are used if it runs, and `initvals` are
         places to search for modes from. `step`, `trace`, `callback`, `return_inferencedata=False`

@@ -49,7 +49,7 @@ def absorb(parsed: ParsedVariable, value: Value, slots: Slots, unknowns: Unknown
 def residuals(
     parsed: ParsedVariable, value: Value, slots: Slots
 ) -> tuple[Affine, Array, Noise, Shape]:
-    """Add the normaliser, and return a mean, the target of its unknowns, the noise and the shape."""
+    """Add the normaliser. Returns a mean, the target of its unknowns, the noise and the shape."""
     variable, mean = parsed.variable, parsed.mean()
     for name, parameter in parsed.parameters.items():
         if isinstance(parameter, Opaque):  # even its shape may be unknown

@@ -6,11 +6,11 @@ ROUTES = (
     "conjmc.routes.factor.part:FactorPart",
     "conjmc.routes.exact.part:ExactPart",
     "conjmc.routes.mixture.part:MixturePart",
+    "conjmc.routes.mixture.summed:SummedPart",
     "conjmc.routes.nearly_conjugate.many_rows:ManyRowsPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
     "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
     "conjmc.routes.collapsed.part:CollapsedPart",
-    "conjmc.routes.mixture.summed:SummedPart",
     "conjmc.routes.collapsed.small:SmallPart",
     "conjmc.routes.pymc.part:PyMCPart",
 )

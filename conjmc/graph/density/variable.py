@@ -63,6 +63,7 @@ class Density:
     def __init__(self, variable: Variable, graph: ModelGraph) -> None:
         assert variable.node is not None
         self._variable, node = variable, variable.node
+        self._graph: _Graph
         like = variable.symbol if variable.value is None else variable.value
         if variable.distribution is None:
             if variable.built:

@@ -16,7 +16,7 @@ from conjmc.routes.mixture.read.labels import Labels
 def check_density(
     graph: ModelGraph, labels: Labels, values: Mapping[str, Array], rest: Array, logits: Array
 ) -> None:
-    """At a batch of `values`, where `rest` has all the terms but the (component, label) `logits`."""
+    """At a batch of `values`. `rest` has all the terms but the (component, label) `logits`."""
     # Any possible label will do, and unlikely ones test more of the terms.
     drawn = draw_labels(np.where(is_possible(logits), 0, -np.inf), np.random.default_rng(0))
     count = sum(x.size for x in labels.explicit.values())

@@ -180,7 +180,7 @@ class Parameters:
         ):
             features[start:stop] = self.given_logs(givens)
         features[stop:] = IMPOSSIBLE
-        return features
+        return np.asarray(features)
 
     def prior_of(self, name: str, givens: Array) -> Conditional:
         prior = self._fixed_priors.get(name) or self.reading.families[name](givens)

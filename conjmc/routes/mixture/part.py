@@ -16,8 +16,9 @@ from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, sampler
+from conjmc.routes.mixture.choice import suits
 from conjmc.routes.mixture.model import Mixture, prepare, read_sweep
-from conjmc.routes.mixture.read.labels import Labels, has_labels, read_labels, without_order
+from conjmc.routes.mixture.read.labels import Labels, read_labels, without_order
 from conjmc.routes.mixture.summed import SummedPart
 from conjmc.routes.mixture.sweep import Sweep
 from conjmc.routes.protocol import Part
@@ -36,7 +37,7 @@ class MixturePart(Part):
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
-        if not has_labels(component.graph):
+        if not suits(component, cls.route):
             return None
         graph, ordered = without_order(component.graph)
         if flat := [variable.name for variable in graph.free if variable.kind in IMPROPER_PRIORS]:
@@ -53,9 +54,7 @@ class MixturePart(Part):
         # With covariates under a link, each evaluation of the remainder takes all the rows.
         is_by_row = parameters.reading.tape.count > labels.count / 2 + 10 * parameters.layout.size
         is_small = parameters.layout.size <= limits.MAX_COLLAPSED
-        if component.context.demanded == "collapsed" or (
-            is_by_row and is_small and not is_demanded
-        ):
+        if is_by_row and is_small and not is_demanded:
             return None
         return cls(component, shapes, labels, ordered, sweep)
 
@@ -81,7 +80,7 @@ class MixturePart(Part):
         return sampler.start(self.mixture, request, rng)
 
     def log_evidence(self, rng: np.random.Generator) -> Estimate:
-        if (summed := SummedPart.match(self.component)) is None:
+        if (summed := SummedPart.of(self.component)) is None:
             return super().log_evidence(rng)
         summed.check()
         return summed.log_evidence(rng)

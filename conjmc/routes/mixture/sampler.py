@@ -117,7 +117,7 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
                 "or left. The draws may not give it its true weight.",
                 quoted(layout.shapes),
             )
-        return series, [mixture.quantity(index, request.names) for index in chosen]
+        return series, [mixture.quantity(index, request.names) for index in chosen.tolist()]
 
     chunks = chains.chunks(request.draws, record, request.step)
     return Stream(map(finish, chunks), review, math.ceil(warm.sweeps / thin))

@@ -29,7 +29,7 @@ class Watch:
 
 
 def rounding(sweep: Sweep, state: State) -> Array:
-    """In the log likelihood of the average row. It is large if a component has shrunk to a point."""
+    """In the average row's log likelihood. It is large if a component has shrunk to a point."""
     terms = state.weights * sweep.parameters.features(state.values, state.remainder.givens)
     return np.asarray(np.abs(terms).sum(0) * np.finfo(float).eps / len(sweep.labelling.row_of))
 
@@ -74,4 +74,4 @@ class MixtureExplorer:
             quantities.append(self._watch(sweep.coefficients(state)))
         log_masses = np.where(is_lost(sweep, state), np.nan, masses).T
         ends = [state.take(np.array([i])) for i in range(len(states))]
-        return ends, log_masses, np.moveaxis(quantities, 2, 0)
+        return ends, log_masses, np.moveaxis(np.array(quantities), 2, 0)

@@ -40,7 +40,7 @@ class Starts:
         ) / 2
         labels = np.where(self._possible[..., None], scores, -1).argmax(0)
         members = (1.0 * (labels == k) for k in range(components))
-        return np.stack([self._statistics.T @ x for x in members]) * self._scale
+        return np.stack([self._statistics.T @ x * self._scale for x in members])
 
     def fitted(self, sums: Array, given: Sequence[Mapping[str, Array]] = ()) -> State:
         """Parameters for each column of sums. The last few then take what is `given`."""

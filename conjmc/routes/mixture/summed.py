@@ -26,9 +26,10 @@ from conjmc.routes.collapsed.small import SmallPart
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, symmetry
 from conjmc.routes.mixture.checking import check_density
+from conjmc.routes.mixture.choice import suits
 from conjmc.routes.mixture.labelling import draw_labels
 from conjmc.routes.mixture.parameters import Layout
-from conjmc.routes.mixture.read.labels import Labels, has_labels, read_labels
+from conjmc.routes.mixture.read.labels import Labels, read_labels
 from conjmc.routes.mixture.read.owners import NO_ONE
 from conjmc.routes.protocol import Part
 
@@ -49,9 +50,11 @@ class SummedPart(Part):
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
+        return cls.of(component) if suits(component, cls.route) else None
+
+    @classmethod
+    def of(cls, component: Component) -> Self | None:
         graph, context = component.graph, component.context
-        if not has_labels(graph):
-            return None
         try:
             labels = read_labels(graph, all_shapes(graph, context.shapes))
             logits, fixed = _logits(labels)

@@ -62,7 +62,7 @@ class State(ChainState):
 
 @dataclass(frozen=True)
 class Crossing:
-    """Lets components pass each other along an `ordered` variable, which is `role` of the action."""
+    """Lets components pass each other along an `ordered` variable, the action's `role`."""
 
     action: Action
     role: int
@@ -73,7 +73,8 @@ class Crossing:
 class Sweep(Kernel[State]):
     """`trades` and `crossings` give each labelling its weight, where the prior tells them apart.
 
-    They are tried in a share `relabelling` of the sweeps. If `measured`, a state has the entropy of the parameters given its labels, roughly.
+    They are tried in a share `relabelling` of the sweeps. If `measured`, a state has the
+    entropy of the parameters given its labels, roughly.
     """
 
     parameters: Parameters
@@ -140,7 +141,9 @@ class Sweep(Kernel[State]):
             # The labels are summed out from here on, so only one move may use their weights.
             before = state.values
             if self.crossings:
-                state = self._cross(state, self.crossings[rng.integers(len(self.crossings))], rng)
+                state = self._cross(
+                    state, self.crossings[int(rng.integers(len(self.crossings)))], rng
+                )
             for action in self.trades:
                 state = self._trade(state, action, rng)
             relabelled = np.sum(state.values != before, axis=0) > 1

@@ -107,12 +107,13 @@ def find_actions(
     found: list[Action] = []
     for component, places in enumerate(own):
         for index, other in enumerate(found):
-            if len(places) == other.places.shape[1] and (
-                joined := action([*other.components, component])
+            is_like = len(places) == other.places.shape[1]
+            joined = action([*other.components, component]) if is_like else None
+            if joined and (
+                len(other.places) == 1 or np.array_equal(joined.places[:-1], other.places)
             ):
-                if np.array_equal(joined.places[:-1], other.places) or len(other.places) == 1:
-                    found[index] = joined
-                    break
+                found[index] = joined
+                break
         else:
             found.append(Action([component], places[None], shared[:0], np.empty(0)))
     return [x for x in found if len(x.components) > 1]

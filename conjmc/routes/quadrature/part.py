@@ -17,7 +17,7 @@ from conjmc.routes.protocol import Part
 from conjmc.routes.quadrature import rejection
 from conjmc.routes.quadrature.integration import Quadrature, integrate
 
-_SAMPLERS = ("collapsed", "mixture", "nearly_conjugate")  # that a user may ask for in its place
+_SAMPLERS = ("collapsed", "nearly_conjugate")  # that a user may ask for in its place
 
 
 @dataclass(frozen=True)

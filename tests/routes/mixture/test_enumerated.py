@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import conjmc
-from tests.oracles import midpoints
+from tests.oracles import grid_posterior, midpoints
 
 ORDERED = pm.distributions.transforms.ordered
 APART = np.array([-2.9, -2.2, -2.0, -1.4, -2.5, 1.2, 2.0, 2.4, 3.1, 1.7, 2.2, 0.1])
@@ -151,7 +151,7 @@ def test_normal_wishart_components():
     assert_labels(sampled(model), members, fits.sum(1) + dirichlet(members, 1))
 
 
-def test_occupancy_and_its_evidence():
+def test_occupancy():
     seen = np.array([0, 0, 0, 0, 0, 0, 0, 1, 1, 2, 1, 3])
     with pm.Model() as model:
         z = pm.Bernoulli("z", pm.Beta("share", 1, 1), shape=12)
@@ -161,5 +161,17 @@ def test_occupancy_and_its_evidence():
     logps = special.betaln(1 + count, 13 - count) + special.betaln(9, np.maximum(4 * count - 7, 1))
     logps[members[:, 0] @ seen > 0] = -np.inf
     assert_labels(sampled(model), members, logps)
-    expected = special.logsumexp(logps) + np.log(special.comb(4, seen)).sum()
+
+
+def test_the_evidence_of_more_labels_than_can_be_enumerated():
+    seen = np.repeat([0, 1, 2, 3], [35, 10, 10, 5])
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("share", 1, 1), shape=60)
+        pm.Binomial("seen", 4, z * pm.Beta("p", 1, 1), observed=seen)
+
+    def log_density(share, p):
+        present = share[..., None] * stats.binom.pmf(seen, 4, p[..., None])
+        return np.log(present + (1 - share[..., None]) * (seen == 0)).sum(-1)
+
+    expected, _ = grid_posterior(log_density, midpoints(0, 1, 100), midpoints(0, 1, 100))
     assert conjmc.log_evidence(model) == pytest.approx(expected, abs=0.05)

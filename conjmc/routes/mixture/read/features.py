@@ -170,7 +170,7 @@ class Recorder(Slots):
         # Statistics that are multiples of each other have the same ratios of random projections.
         size, *others = (np.bincount(which, weights * x[owners], count) for x in self._probes)
         number = np.full(count, -1)
-        for index in np.flatnonzero(size):
+        for index in np.flatnonzero(size).tolist():
             mark = (
                 f"{others[0][index] / size[index]:.11e}",
                 f"{others[1][index] / size[index]:.11e}",

@@ -163,8 +163,8 @@ class Reading(Elimination):
 
     def _absorb_gaussian(self, parsed: ParsedVariable, value: Value) -> None:
         assert isinstance(self._slots, Recorder)
-        mean, *rest = gaussian_terms.residuals(parsed, self._read.resolve(value, True), self._slots)
-        self._slots.add_squares(mean, *rest)
+        value = self._read.resolve(value, True)
+        self._slots.add_squares(*gaussian_terms.residuals(parsed, value, self._slots))
 
     def _visit_case(self, case: Case) -> None:
         variable, recorder = case.variable, self.recorder

@@ -14,11 +14,16 @@ from conjmc import Posterior
 from conjmc.eliminate import closed_form, guard
 from conjmc.families.gamma import Gamma
 from conjmc.graph.read import rules
+from conjmc.routes.nearly_conjugate import evidence, sampler
 from tests import random_models
 from tests.random_models import __main__ as command
 from tests.random_models import expressions as ex
 from tests.random_models import integration, oracle, recipes
 from tests.random_models.judge import judge
+from tests.random_models.judge_links import judge_links, pooled
+from tests.random_models.links import oracle as link_oracle
+from tests.random_models.links import outcomes, predictors
+from tests.random_models.links.recipes import generate as generate_links
 from tests.random_models.planting import changing
 
 
@@ -167,3 +172,56 @@ def test_only_the_judges_import_conjmc():
     files = Path(random_models.__file__).parent.rglob("*.py")
     importing = [f.name for f in files if re.search(r"(from|import) conjmc", f.read_text())]
     assert sorted(importing) == ["judge.py", "judge_hard.py", "judge_links.py"]
+
+
+def test_a_slice_of_models_with_a_link(capsys):
+    status = command.main(["6", "--first", "1", "--links"])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    models, right = map(int, re.search(r"\| nearly_conjugate \| (\d+) \| (\d+)", report).groups())
+    assert right == models >= 4, report
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x + 0.25 * x.std(),
+        lambda x: x + 0.2 * (x - x.mean()),
+        lambda x: np.minimum(x, np.quantile(x, 0.95)),
+    ],
+    ids=["shifted", "widened", "cut off"],
+)
+def test_a_planted_error_in_draws_with_a_link_is_found(monkeypatch, change):
+    changing(monkeypatch, sampler, "variables", lambda x: x | {"a": change(x["a"])})
+    verdict = judge_links(1, outcome=outcomes.poisson)
+    assert " of a " in verdict.findings["wrong"][0]
+
+
+def test_a_planted_error_in_an_evidence_with_a_link_is_found(monkeypatch):
+    recipe = {"outcome": outcomes.poisson, "regimes": ["rare events"]}
+    assert judge_links(0, **recipe).findings == {}
+    changing(monkeypatch, evidence, "_log_weights", lambda x: x + 0.2)
+    assert "log evidence" in judge_links(0, **recipe).findings["wrong"][0]
+
+
+def test_pooling_finds_an_error_that_no_one_model_shows(monkeypatch):
+    def narrowed(x):
+        return x - 0.03 * (x - x.mean((0, 1)))
+
+    changing(monkeypatch, sampler, "variables", lambda x: {k: narrowed(x[k]) for k in x})
+    verdicts = [judge_links(seed, outcome=outcomes.poisson) for seed in range(1, 9)]
+    assert not any(verdict.findings for verdict in verdicts)
+    _, errors, standard_errors = pooled(verdicts)["coefficient"]
+    assert errors[1] < -4 * standard_errors[1]
+
+
+def test_the_oracle_integrates_groups_as_gauss_hermite_does():
+    d = generate_links(3, outcomes.bernoulli, predictors.many_groups)
+    nodes, weights = special.roots_hermitenorm(60)
+    z, index = d.truth[:, None], d.groups.index
+    terms = d.log_likelihood(d.eta.at(z) + d.groups.scale.at(z) * nodes, z)
+    masses = [np.exp(terms[index == k].sum(0)) @ weights / weights.sum() for k in set(index)]
+    expected = np.log(masses).sum() + stats.norm.logpdf(z).sum() + sum(f(z) for f in d.factors)
+    target, rng = link_oracle._Target(d, is_centred=False), np.random.default_rng(0)
+    heights, _ = target.evaluate(np.tile(d.truth, (500, 1)), rng)
+    assert special.logsumexp(heights, b=1 / 500) == pytest.approx(expected, abs=0.01)

@@ -31,13 +31,13 @@ def largest_z(draws, reference):
     return np.max(np.abs(first.mean(1) - second.mean(1)) / (errors + 1e-4))
 
 
-def interval_z(draws, reference):
+def interval_z(draws, reference, levels=_LEVELS):
     """For each element, the largest z of the share of draws between two percentiles or beyond one.
 
     Unlike a moment, a share shows a light mode that is lost, wherever it lies.
     """
-    edges, found = percentiles(reference), []
-    low, high = np.triu_indices(len(_LEVELS) + 2, 1)
+    edges, found = percentiles(reference, levels), []
+    low, high = np.triu_indices(len(levels) + 2, 1)
     for *samples, own in zip(draws, reference, edges, strict=True):
         ends = np.concatenate([[-np.inf], own, [np.inf]])[:, None, None]
         below = ((_batched(x) <= ends).sum(2) for x in samples)
@@ -58,9 +58,9 @@ def tail_z(draws, reference):
     return _share_z(*counts, _SLOWEST * len(draws)).max()
 
 
-def percentiles(reference):
+def percentiles(reference, levels=_LEVELS):
     """(elements, levels). Values that only rounding tells apart fall on the same side of each."""
-    edges = np.quantile(reference, _LEVELS, axis=1).T
+    edges = np.quantile(reference, levels, axis=1).T
     return edges + 1e-10 * np.abs(edges).max(1, keepdims=True) + 1e-300
 
 

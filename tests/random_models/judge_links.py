@@ -9,14 +9,15 @@ from scipy import special
 
 import conjmc
 from tests.random_models import cache
-from tests.random_models.features import LARGEST_Z, largest_z, tail_z
+from tests.random_models.features import LARGEST_Z, interval_z, largest_z, tail_z
 from tests.random_models.judge import Verdict, flat_draws, logged, verdict_of
 from tests.random_models.links import oracle
 from tests.random_models.links.recipes import generate
 
 _EVIDENCE_TOLERANCE = 0.05  # what conjmc promises, beside the oracle's own error
-_EVIDENCE_EVERY = 5  # seeds, as it costs more than the draws
+_EVIDENCE_EVERY = 10  # seeds, as it costs more than the draws
 _TAIL = 0.01
+_LEVELS = np.array([0.01, 0.03, 0.1, 0.5, 0.9, 0.97, 0.99])
 ERRORS = ("mean", "sd", "lower tail", "upper tail")
 
 
@@ -72,6 +73,7 @@ def _check_draws(d, draws, reference, verdict):
     most = f"most in the {ERRORS[worst[0]]} of {reference.names[worst[1]]} ({errors[worst]:+.3f})"
     for what, z in {
         "the moments": largest_z(found, expected),
+        "a share": interval_z(found, expected, _LEVELS).max(),
         "the tails": tail_z(found, expected),
     }.items():
         if not z < LARGEST_Z:

@@ -8,6 +8,7 @@ import pytest
 from scipy import special, stats
 
 import conjmc
+from conjmc.routes import ROUTES
 from tests.oracles import grid_posterior, midpoints
 
 ROUTE = "nearly_conjugate"
@@ -86,10 +87,81 @@ def test_cutpoints_stay_in_order_about_a_category_that_no_one_chose():
         fit = 5 * special.log_expit(low) + 7 * special.log_expit(-high)
         return np.where(low < high, fit - ((low + 1) ** 2 + (high - 1) ** 2) / 4.5, -np.inf)
 
-    # The route may hand this wall over. Whichever takes it must be right.
     cut = conjmc.sample(2500, model=model, random_seed=1, progressbar=False).posterior["cut"].values
     axes = {"low": midpoints(-4, 3, 700), "high": midpoints(-3.005, 3.995, 700)}
     assert_matches_grid({"low": cut[..., 0], "high": cut[..., 1]}, log_density, **axes)
+
+
+def test_a_regression_with_a_category_that_no_one_chose():
+    x, y = np.tile([-1.0, 1.0], 8), np.array([0, 2] * 6 + [2, 0] * 2)
+    with pm.Model() as model:
+        cut = pm.Normal("cut", [-1, 1], 1.5, transform=pm.distributions.transforms.ordered)
+        pm.OrderedLogistic("y", pm.Normal("b") * x, cut, observed=y, compute_p=False)
+
+    def log_density(b, low, high):
+        fit = 6 * (special.log_expit(low + b) + special.log_expit(b - high))
+        fit += 2 * (special.log_expit(low - b) + special.log_expit(-b - high))
+        prior = -(b**2) / 2 - ((low + 1) ** 2 + (high - 1) ** 2) / 4.5
+        return np.where(low < high, fit + prior, -np.inf)
+
+    nodes = midpoints(-2, 4, 60)
+    _, shares = grid_posterior(log_density, nodes, midpoints(-4, 3, 100), midpoints(-3, 4, 101))
+    assert_follows(sampled(model)["b"], nodes, shares.sum((1, 2)))
+
+
+def test_a_dispersion_that_is_spread_up_to_its_uniform_priors_end():
+    y = np.random.default_rng(2).negative_binomial(5, 0.6, 16)
+    with pm.Model() as model:
+        alpha = pm.Uniform("alpha", 0.5, 50)
+        pm.NegativeBinomial("y", mu=pt.exp(pm.Normal("a", 0, 3)), alpha=alpha, observed=y)
+
+    def log_density(a, alpha):
+        p = (alpha / (alpha + np.exp(a)))[..., None]
+        return stats.nbinom.logpmf(y, alpha[..., None], p).sum(-1) - a**2 / 18
+
+    axes = {"a": midpoints(-0.5, 3, 150), "alpha": midpoints(0.5, 50, 500)}
+    assert_matches_grid(sampled(model), log_density, **axes)
+
+
+def test_a_cauchy_priors_tail_along_the_ridge_of_a_year():
+    x, y = np.repeat([1990, 2010], 4), np.array([1, 0, 2, 1, 1, 3, 0, 1])
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.Cauchy("a", 0, 1) + pm.Normal("b") * x), observed=y)
+
+    def log_density(a, level):
+        b = (level - a) / 2000
+        rates = np.exp(level[..., None] + b[..., None] * (x - 2000))
+        return stats.poisson.logpmf(y, rates).sum(-1) - np.log1p(a**2) - b**2 / 2
+
+    nodes = midpoints(-300, 300, 4000)
+    _, shares = grid_posterior(log_density, nodes, midpoints(-2.5, 2, 40))
+    assert_follows(sampled(model)["a"], nodes, shares.sum(1))
+
+
+def flat_scale_of_two_groups(y):
+    u = pm.Normal("u", 0, pm.HalfFlat("s"), shape=2)[np.arange(len(y)) % 2]
+    pm.Poisson("y", pt.exp(pm.Flat("a") + u), observed=y)
+
+
+def flat_log_scale(y):
+    u = pm.Normal("u", 0, pt.exp(pm.Flat("s")), shape=4)[np.arange(len(y)) % 4]
+    pm.Poisson("y", pt.exp(pm.Normal("a") + u), observed=y * (1 + (np.arange(len(y)) % 4 == 0)))
+
+
+def dispersion_beyond_rounding(y):
+    alpha = pt.exp(pm.Normal("k", 0, 10))
+    pm.NegativeBinomial("y", mu=pt.exp(pm.Normal("a")), alpha=alpha, observed=y)
+
+
+@pytest.mark.parametrize(
+    "build", [flat_scale_of_two_groups, flat_log_scale, dispersion_beyond_rounding]
+)
+def test_mass_with_no_end_in_sight_is_handed_over(build, monkeypatch):
+    monkeypatch.setattr("conjmc.plan.ROUTES", [x for x in ROUTES if "nearly" in x or "pymc" in x])
+    with pm.Model() as model:
+        build(np.random.default_rng(0).binomial(8, 0.4, 40))
+    with pytest.raises(conjmc.NotConjugateError, match="may be improper"):
+        sampled(model)
 
 
 def hierarchy(rows, spread, centred, groups=40):
@@ -166,3 +238,14 @@ def test_many_rows_in_several_blocks_and_threads():
     scores = (draws - mean) / np.sqrt(np.sum(shares * (nodes - mean) ** 2, axis=0))
     assert np.abs(scores.mean((0, 1))).max() < 0.2
     assert scores.var() == pytest.approx(1, abs=0.03)
+
+
+def test_a_logistic_hierarchy_with_two_rows_a_group_is_calibrated():
+    group = np.arange(40) // 2
+    with pm.Model():
+        u = pm.Normal("u", 0, pm.HalfNormal("sigma", 1.5), shape=20)
+        pm.Bernoulli("y", logit_p=pm.Normal("a") + u[group], observed=group % 2)
+        report = conjmc.calibrate(
+            simulations=20, draws=250, route=ROUTE, random_seed=0, progressbar=False
+        )
+    assert report.verdict == "calibrated"

@@ -138,6 +138,21 @@ def test_a_cauchy_priors_tail_along_the_ridge_of_a_year():
     assert_follows(sampled(model)["a"], nodes, shares.sum(1))
 
 
+def test_student_t_noise_about_a_known_mean_with_a_predictor_of_its_scale():
+    x, y = np.linspace(-1, 1, 20), np.random.default_rng(0).standard_t(4, 20)
+    with pm.Model() as model:
+        b = pm.Normal("b", 0, pm.HalfNormal("s"))
+        pm.StudentT("y", 4, mu=0, sigma=pt.exp(b * x), observed=y)
+
+    def log_density(b, s):
+        fit = stats.t.logpdf(y, 4, scale=np.exp(b[..., None] * x)).sum(-1)
+        return fit + stats.norm.logpdf(b, 0, s) - s**2 / 2
+
+    nodes = midpoints(0, 5, 100)
+    _, shares = grid_posterior(log_density, midpoints(-3, 3, 400), nodes)
+    assert_follows(sampled(model)["s"], nodes, shares.sum(0))
+
+
 def flat_scale_of_two_groups(y):
     u = pm.Normal("u", 0, pm.HalfFlat("s"), shape=2)[np.arange(len(y)) % 2]
     pm.Poisson("y", pt.exp(pm.Flat("a") + u), observed=y)

@@ -51,7 +51,8 @@ class Site:
         """The predictor with heavy tails, if any: its square is under a logarithm."""
         logs = (x for x in nodes(self.terms) if x.op == "log")
         bases = [x.args[0] for x in nodes(logs) if x.op == "power" and x.value == 2]
-        return next((y.value for x in bases for y in (x, *x.args) if y.op == "leaf"), None)
+        places = (y.value for x in bases for y in (x, *x.args) if y.op == "leaf")
+        return next((place for place in places if place < len(self.predictors)), None)
 
     @property
     def is_robust(self) -> bool:

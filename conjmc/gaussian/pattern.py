@@ -6,6 +6,7 @@ a quadratic, so the last pivot is its minimum. Before it comes the border, if th
 that are linked to most others, as predictors are to the effects of groups.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,10 +15,22 @@ import numpy as np
 from conjmc import limits
 from conjmc.gaussian import cholesky
 from conjmc.numerics import dense, sparse
-from conjmc.numerics.arrays import Array, Sparse, distinct, runs
+from conjmc.numerics.arrays import Array, Sparse, distinct, runs, spans
 
 _SPARSE_SHARE = 0.08  # a column with more links than this is quicker left to LAPACK
 _LEAST_BORDER, _LEAST_BORDERED = 4, 200  # below these widths and sizes, dense products do not pay
+# For a sampler's maps, the core is inverted and then used often, and matrices come by the dozen.
+# The products of only so many pairs are then made at once, to stay in the cache.
+_SPARSE_SHARE_FOR_MAPS, _PAIRS_FOR_MAPS = 0.15, 2**13
+
+
+@dataclass(frozen=True)
+class _Update:
+    """Some of a level's `pairs`, and the matrix that sums their products for each of `entries`."""
+
+    pairs: slice
+    entries: Array
+    by_entry: Sparse
 
 
 @dataclass(frozen=True)
@@ -36,8 +49,7 @@ class _Level:
     left: Array
     right: Array
     target: Array
-    updated: Array
-    by_updated: Sparse
+    updates: list[_Update]
     border: Array | slice
 
     def bordering(self, entries: Array) -> Array:
@@ -50,11 +62,12 @@ class Pattern:
     """The symbolic factorisation of matrices whose unknowns have these `links`.
 
     The unknowns have `place`s in elimination order. Entries are stored as the diagonal of the
-    levels, their upper triangle, and then the dense core, of which one triangle is used. A column
-    stays in the core if it is linked to more than a `sparse_share` of what is left.
+    levels, their upper triangle, and then the dense core, of which one triangle is used.
+    `is_for_maps` tunes it for a `Whitener`.
     """
 
-    def __init__(self, links: Sparse, sparse_share: float = _SPARSE_SHARE) -> None:
+    def __init__(self, links: Sparse, is_for_maps: bool = False) -> None:
+        sparse_share = _SPARSE_SHARE_FOR_MAPS if is_for_maps else _SPARSE_SHARE
         self.size = size = links.shape[0]
         links = (abs(links) + sparse.diagonal(np.ones(size))).astype(bool).astype(float)
         remaining, steps, border = np.arange(size), [], _border(links)
@@ -95,7 +108,7 @@ class Pattern:
         self.diagonal = self._entries_at(np.arange(size + 1), np.arange(size + 1))
         self.levels: list[_Level] = []
         for level in codes:
-            self.levels.append(self._level(level))
+            self.levels.append(self._level(level, _PAIRS_FOR_MAPS if is_for_maps else sys.maxsize))
         products = width**3 / 120 + len(degrees) * self.border**2 / 20
         self.work = int(4 * pairs + 3 * self.stored + products)
         self.peak = max([self.stored, *(len(level.left) for level in self.levels)])
@@ -113,7 +126,7 @@ class Pattern:
         entries[off] = start + np.searchsorted(self._codes, low[off] * (self.size + 1) + high[off])
         return entries
 
-    def _level(self, codes: Array) -> _Level:
+    def _level(self, codes: Array, most_pairs: int) -> _Level:
         column, neighbour = np.divmod(codes, self.size + 1)
         start = self.levels[-1].entries.stop if self.levels else self.core.start
         owner, position = column - column[0], np.arange(len(codes))
@@ -121,7 +134,11 @@ class Pattern:
         ends = np.searchsorted(owner, owner, side="right")
         left, right = runs(position, (ends - position) * listed)
         target = self._entries_at(neighbour[left], neighbour[right])
-        [updated], which = distinct(target)
+        order = np.argsort(target, kind="stable") if len(target) > most_pairs else slice(None)
+        left, right, target, updates = left[order], right[order], target[order], []
+        for pairs in spans(len(target), most_pairs):
+            [updated], which = distinct(target[pairs])
+            updates.append(_Update(pairs, updated, sparse.summing(which, len(updated))))
         return _Level(
             slice(column[0], column[-1] + 1),
             slice(start, start + len(codes)),
@@ -131,8 +148,7 @@ class Pattern:
             left,
             right,
             target,
-            updated,
-            sparse.summing(which, len(updated)),
+            updates,
             np.flatnonzero(~listed) if listed.any() else slice(None),
         )
 
@@ -158,9 +174,10 @@ def eliminate_levels(
             values[level.columns] = pivots(values[level.columns])
         coupling = values[level.entries]
         multipliers = coupling / values[level.columns].take(level.owner, axis=0)
-        products = multipliers.take(level.left, axis=0)
-        products *= coupling.take(level.right, axis=0)
-        values[level.updated] -= level.by_updated @ products
+        for part in level.updates:
+            products = multipliers.take(level.left[part.pairs], axis=0)
+            products *= coupling.take(level.right[part.pairs], axis=0)
+            values[part.entries] -= part.by_entry @ products
         if border:
             update = level.bordering(multipliers).mT @ level.bordering(coupling)
             core[:, -border:, -border:] -= update

@@ -17,7 +17,6 @@ from conjmc.numerics.arrays import Array, Sparse, distinct
 _LEAST_PIVOT = 1e-100
 _LEAST_LOOPED = 12  # the width from which LAPACK's triangular inverse repays a call for each
 _LEAST_HALVED = 48  # and that from which products of halves are quicker, and free the interpreter
-SPARSE_SHARE = 0.15  # for a `Pattern`: a core that is inverted and then used often is costly
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,8 @@ class Whitening:
                 pulls = x.take(level.neighbour, axis=0)
                 pulls *= self.multipliers[level.listed]
                 own -= level.by_owner @ pulls
-            if (block := self._bordering(level)).size:
-                own -= np.einsum("cbs,bs->cs", block, x[whitener.border])
+            if whitener.pattern.border:
+                own -= np.einsum("cbs,bs->cs", self._bordering(level), x[whitener.border])
         return x.take(whitener.pattern.place[:-1], axis=0)
 
     def uncolour(self, x: Array) -> Array:
@@ -149,8 +148,8 @@ class Whitening:
                 pushes = own.take(level.owner, axis=0)
                 pushes *= self.multipliers[level.listed]
                 white[level.touched] -= level.by_touched @ pushes
-            if (block := self._bordering(level)).size:
-                white[whitener.border] -= np.einsum("cbs,cs->bs", block, own)
+            if whitener.pattern.border:
+                white[whitener.border] -= np.einsum("cbs,cs->bs", self._bordering(level), own)
         white[:start] *= self.scales
         white[start:] = _times(self.inverse, white[start:])
         return white

@@ -16,7 +16,7 @@ from conjmc.forms.calculus import Function
 from conjmc.forms.expression import leaf
 from conjmc.forms.tape import ONE
 from conjmc.gaussian.pattern import Pattern
-from conjmc.gaussian.whitening import SPARSE_SHARE, Whitener, Whitening
+from conjmc.gaussian.whitening import Whitener, Whitening
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, distinct
 from conjmc.routes.nearly_conjugate.blocks import Block, Gram, blocks_of
@@ -104,7 +104,7 @@ class Joint:
         )
         shape = self.size + 1, self.size + 1
         links = scipy.sparse.csr_array((np.ones(linked.shape[1]), tuple(linked)), shape=shape)
-        self.whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1], SPARSE_SHARE))
+        self.whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1], is_for_maps=True))
         self._products, product = distinct(keys[pairs].min(0), keys[pairs].max(0))
         (self._entry, self._product), term = distinct(pattern.entries(first, second), product)
         self._to_terms = sparse.summing(term, len(self._entry), np.where(first == second, 1, 0.5))

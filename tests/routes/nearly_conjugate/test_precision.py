@@ -53,3 +53,16 @@ def test_a_dense_precision_beside_one_that_is_not_positive_definite(size, seed):
     assert_allclose(maps[0] @ maps[0].T @ good, np.eye(size), atol=1e-8)
     assert_allclose(gaussian.log_volume, np.linalg.slogdet(maps * np.sqrt(2 * np.pi))[1])
     assert np.isinf(gaussian.condition).tolist() == [False, True]
+
+
+def test_a_sparse_precision_whose_levels_are_updated_in_pieces():
+    rng = np.random.default_rng(0)
+    rows, cells = np.arange(4000), np.r_[rng.integers(300, size=4000), rng.integers(300, 400, 4000)]
+    design = scipy.sparse.csr_array((rng.normal(size=8000), (np.tile(rows, 2), cells)))
+    matrix = (design.T @ design + scipy.sparse.eye_array(400)).tocoo()
+    pattern = Pattern(matrix.tocsr(), is_for_maps=True)
+    assert len(pattern.levels[0].updates) > 1
+    values = np.zeros((pattern.stored, 1))
+    values[pattern.entries(*matrix.coords), 0] = matrix.data
+    gaussian, x = Whitener(pattern).factor(values), rng.normal(size=(400, 1))
+    assert_allclose(gaussian.colour(gaussian.whiten(matrix @ x)), x, atol=1e-9)

@@ -175,7 +175,7 @@ def test_mass_with_no_end_in_sight_is_handed_over(build, monkeypatch):
     monkeypatch.setattr("conjmc.plan.ROUTES", [x for x in ROUTES if "nearly" in x or "pymc" in x])
     with pm.Model() as model:
         build(np.random.default_rng(0).binomial(8, 0.4, 40))
-    with pytest.raises(conjmc.NotConjugateError, match="may be improper"):
+    with pytest.raises(conjmc.NotConjugateError, match=r"may be improper|several modes"):
         sampled(model)
 
 

@@ -18,7 +18,7 @@ from pytensor.graph.traversal import applys_between
 
 from conjmc.graph.compat import default_transform
 from conjmc.graph.density.forward import can_draw
-from conjmc.graph.density.logp import runnable, total_logp
+from conjmc.graph.density.logp import pooled_logp, runnable
 from conjmc.graph.density.row_scales import RowScales
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
@@ -105,7 +105,7 @@ class Coordinates:
             potentials = [p.symbol.sum() for p in self._graph.potentials.values()]
             terms, aliases = runnable(self._graph, potentials)
             for variable in (v for v in variables if v.node is not None):
-                term, needed = total_logp(self._graph, variable)
+                term, needed = pooled_logp(self._graph, variable)
                 terms.append(term)
                 aliases |= needed
             self._terms[names] = terms, aliases

@@ -1,16 +1,23 @@
 """PyMC's log densities as graphs that can be run without compiling."""
 
+import dataclasses
 from collections.abc import Set
 
+import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
 
 from conjmc.graph.evaluate.stable import rewritten
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol
 
 type Aliases = dict[Symbol, Symbol]
+
+_WORTH_POOLING = 0.8  # of the observations may be left
 
 
 def logp_of(graph: ModelGraph, variable: Variable, value: Symbol) -> tuple[Symbol, Aliases]:
@@ -28,6 +35,27 @@ def total_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
     """The sum of `own_logp`."""
     term, aliases = own_logp(graph, variable)
     return term.sum(), aliases
+
+
+def pooled_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
+    """`total_logp`, with one term for tied observations if they all have the same parameters."""
+    if (
+        variable.value is not None
+        and variable.distribution
+        and not (variable.obstacle or variable.support_ndim)
+        and isinstance(variable.op, RandomVariable)
+        and all(all(x.type.broadcastable) for x in variable.parameters.values())
+        and graph.symbols.isdisjoint(ancestors([variable.value]))
+    ):
+        values, counts = np.unique(graph.observed_value(variable), return_counts=True)
+        if len(values) < _WORTH_POOLING * counts.sum():
+            shape = len(values), *(1,) * (variable.symbol.ndim - 1)
+            node = variable.op.make_node(None, shape, *variable.parameters.values())
+            value = node.default_output().type()
+            term, aliases = logp_of(graph, dataclasses.replace(variable, node=node), value)
+            aliases[value] = pt.constant(values.reshape(shape), dtype=value.dtype)
+            return (term * counts.reshape(shape)).sum(), aliases
+    return total_logp(graph, variable)
 
 
 def own_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:

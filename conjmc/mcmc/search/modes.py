@@ -19,6 +19,7 @@ _NECK = 15.0  # a rise in log density
 _LEVEL = 0.05  # a change in log density over half a standard deviation
 _LARGEST = np.finfo(float).max
 _ABYSS = 1e12  # times the best log density: a path that stalls down there is lost in rounding
+_FLAT, _LONGEST_ON_SLOPE = 0.02, 64.0  # a curvature, and a step, in standard deviations
 _STRIDES = 4.0 ** np.arange(-3, 4)
 
 
@@ -184,8 +185,10 @@ def _step(log_density: LogDensity, modes: list[Mode], late: bool) -> tuple[list[
 
     gradient, curvature = _finite_differences(at, logps, centres.shape[1])
     sizes, axes = np.linalg.eigh(curvature)
-    sizes = np.maximum(np.abs(sizes), 0.02)
-    newton = np.matvec(axes, np.vecmat(gradient, axes) / sizes)
+    # On a straight slope a step has no length of its own, and even the shortest stride overshoots.
+    longest = np.where(np.abs(sizes) < _FLAT, _LONGEST_ON_SLOPE, np.inf)
+    sizes = np.maximum(np.abs(sizes), _FLAT)
+    newton = np.matvec(axes, (np.vecmat(gradient, axes) / sizes).clip(-longest, longest))
 
     trials = np.fmax(np.minimum(at(_STRIDES[:, None] * newton[:, None]), _LARGEST), -np.inf)
     # Stop at the first peak along the line: a higher one further on may be another mode.

@@ -1,6 +1,7 @@
 """Runs chunks of array work side by side. NumPy releases the interpreter's lock."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import os
@@ -12,6 +13,7 @@ import threadpoolctl
 from threadpoolctl import LibController
 
 _lock = threading.Lock()
+_is_limited = contextvars.ContextVar("is_limited", default=False)
 _callers = 0
 _shared: dict[LibController, int] = {}  # the numbers of threads that the last caller restores
 
@@ -19,6 +21,8 @@ _shared: dict[LibController, int] = {}  # the numbers of threads that the last c
 def in_chunks[Chunk, Result](
     function: Callable[[Chunk], Result], chunks: Sequence[Chunk]
 ) -> list[Result]:
+    if len(chunks) == 1 and _is_limited.get():  # asking BLAS again costs as much as a small chunk
+        return [function(chunks[0])]
     with one_blas_thread():
         if len(chunks) < 2:
             return [function(chunk) for chunk in chunks]
@@ -38,6 +42,7 @@ def one_blas_thread() -> Iterator[None]:
     """
     global _callers
     libraries, private = _blas().lib_controllers, dict[LibController, int]()
+    token = _is_limited.set(True)
     try:
         with _lock:
             _callers += 1
@@ -47,6 +52,7 @@ def one_blas_thread() -> Iterator[None]:
                     (_shared if _is_shared(library) else private)[library] = threads
         yield
     finally:
+        _is_limited.reset(token)
         with _lock:
             _callers -= 1
             if not _callers:

@@ -260,3 +260,17 @@ def test_what_cannot_be_integrated_is_sampled_with_the_reason(build, reason):
         plan = conjmc.explain()
     assert plan.route == ("collapsed" if reason in ("does not converge", "4 unknowns") else "mcmc")
     assert reason in plan.treatments["x"]
+
+
+@pytest.mark.parametrize("shape", [(60,), (20, 3)])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_tied_observations_all_count(shape, is_shared):
+    y = np.random.default_rng(0).poisson(3, shape)
+    offset = 0 if is_shared else np.arange(shape[-1]) / 50
+    with pm.Model() as model:
+        pm.NegativeBinomial("y", mu=pm.LogNormal("mu") + offset, alpha=5, observed=y)
+    mu = np.linspace(0.01, 8, 2000)
+    p = 5 / (5 + mu.reshape(-1, *(1,) * len(shape)) + offset)
+    fit = stats.nbinom.logpmf(y, 5, p).reshape(len(mu), -1).sum(1)
+    expected = np.log(np.trapezoid(np.exp(fit) * stats.lognorm.pdf(mu, 1), mu))
+    assert conjmc.log_evidence(model) == pytest.approx(expected, abs=1e-4)

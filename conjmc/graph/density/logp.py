@@ -50,7 +50,8 @@ def pooled_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]
         values, counts = np.unique(graph.observed_value(variable), return_counts=True)
         if len(values) < _WORTH_POOLING * counts.sum():
             shape = len(values), *(1,) * (variable.symbol.ndim - 1)
-            node = variable.op.make_node(None, shape, *variable.parameters.values())
+            rng = variable.op.rng_param(variable.node)
+            node = variable.op.make_node(rng, shape, *variable.parameters.values())
             value = node.default_output().type()
             term, aliases = logp_of(graph, dataclasses.replace(variable, node=node), value)
             aliases[value] = pt.constant(values.reshape(shape), dtype=value.dtype)

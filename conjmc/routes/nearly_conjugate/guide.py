@@ -76,6 +76,9 @@ def laplace(joint: Joint, x: Array, hyper: Hyper) -> tuple[Guide, Array]:
         if not (found.converged.all() and np.isfinite(found.log_volume).all()):
             raise PoorGuide("Newton's method finds no mode of {}")
         guide = Guide(joint, found.quadratic, mode).with_quadratic(found.quadratic)
+        if joint.has_heavy_tails and not _is_definite(guide):  # outliers have negative curvature
+            guide = Guide(joint, found.quadratic, mode)
+            guide = guide.with_quadratic(joint.minorised().expand(found.x, hyper))
         if not joint.dimension:
             return guide, found.x
         moved, mode, hyper = guide.mode.distance(mode.centre), guide.mode, guide.centre
@@ -86,6 +89,13 @@ def laplace(joint: Joint, x: Array, hyper: Hyper) -> tuple[Guide, Array]:
         elif moved < 1:
             break
     return guide, x
+
+
+def _is_definite(guide: Guide) -> bool:
+    """At its mode, and a little way to either side."""
+    steps = guide.mode.root.T / np.linalg.norm(guide.mode.root, axis=0)[:, None] / 10
+    points = guide.mode.centre + np.vstack([np.zeros(len(steps)), steps, -steps])
+    return not np.isnan(guide.log_marginal(points)).any()
 
 
 def averaged(guide: Guide, rng: np.random.Generator) -> Guide:

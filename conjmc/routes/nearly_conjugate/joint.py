@@ -132,6 +132,14 @@ class Joint:
         other.blocks = list(blocks)
         return other
 
+    @property
+    def has_heavy_tails(self) -> bool:
+        return any(block.residual is not None for block in self.blocks)
+
+    def minorised(self) -> "Joint":
+        """The same density, whose `expand` gives heavy tails the curvature of least squares."""
+        return self.with_blocks([block.minorised() for block in self.blocks])
+
     def logp(self, x: Array, hyper: Hyper) -> Array:
         z = self._z(x, hyper.givens[self._key])
         total = hyper.logp + self._linear[:, 0] @ z

@@ -26,15 +26,14 @@ class Optimum:
 
 def maximise(joint: Joint, x: Array, hyper: Hyper, iterations: int = _ITERATIONS) -> Optimum:
     """Under heavy tails its steps are erratic far from a mode, so `approach` comes first."""
-    if any(block.residual is not None for block in joint.blocks):
+    if joint.has_heavy_tails:
         x = approach(joint, x, hyper, min(iterations, _APPROACHES))
     return _newton(joint, x, hyper, iterations, _TOLERANCE)
 
 
 def approach(joint: Joint, x: Array, hyper: Hyper, iterations: int) -> Array:
     """Steps towards a mode, which under heavy tails are those of reweighted least squares."""
-    minorised = joint.with_blocks([block.minorised() for block in joint.blocks])
-    return _newton(minorised, x, hyper, iterations, _ROUGH_TOLERANCE).x
+    return _newton(joint.minorised(), x, hyper, iterations, _ROUGH_TOLERANCE).x
 
 
 def _newton(joint: Joint, x: Array, hyper: Hyper, iterations: int, tolerance: float) -> Optimum:

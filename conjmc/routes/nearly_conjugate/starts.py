@@ -36,7 +36,7 @@ def from_subsets(
     trusting = _trusting_at_random(joint, starts.shape[1], count, rng)
     starts = approach(trusting, starts, repeated(centre, starts), _TRUSTING_STEPS)
     starts = _within_support(joint, starts, x, centre)
-    if any(block.residual is not None for block in joint.blocks):
+    if joint.has_heavy_tails:
         fits = _without_outliers(joint, x, starts[:, : count // 4], centre)
         fits = np.hstack([fits, _with_priors(joint, x, centre, rng)])
         starts = np.hstack([starts, _within_support(joint, fits, x, centre)])

@@ -212,3 +212,22 @@ def test_one_of_many_priors_at_odds_with_the_data_is_handed_over():
         pm.Normal("y", x @ b, 1, observed=y)
     found = sorted((mode["b"][0] - fit) / error for mode in rivals(model))
     assert_allclose(found, [0.44, 5], atol=0.3)
+
+
+def test_few_rows_a_group_where_outliers_leave_no_curvature():
+    rng = np.random.default_rng(100)
+    group = rng.integers(100, size=400)
+    y = rng.normal(size=100)[group] + rng.standard_t(2, 400) / 2
+    with pm.Model():
+        effect = pm.Normal("a", 0, pm.HalfNormal("spread", 2), shape=100)
+        pm.StudentT("y", nu=2, mu=effect[group], sigma=pm.HalfNormal("sigma", 2), observed=y)
+        posterior = sampled()
+    effects, spreads = np.linspace(-7, 7, 281), np.linspace(0.6, 1.6, 30)
+    sigmas, logps = np.linspace(0.3, 0.8, 30), []
+    for sigma in sigmas:
+        fits = np.exp(np.eye(100)[group].T @ stats.t.logpdf(y[:, None], 2, effects, sigma))
+        marginals = fits @ stats.norm.pdf(effects[:, None], 0, spreads)
+        logps.append(np.log(marginals).sum(0) - (sigma**2 + spreads**2) / 8)
+    shares = special.softmax(logps)
+    assert posterior["sigma"].mean() == pytest.approx(shares.sum(1) @ sigmas, abs=0.008)
+    assert posterior["spread"].mean() == pytest.approx(shares.sum(0) @ spreads, abs=0.02)

@@ -57,6 +57,14 @@ def logistic(groups=8):
     return model
 
 
+def mixture(rows=40):
+    y = np.random.default_rng(0).normal(6.0 * (np.arange(rows) % 2))
+    with pm.Model() as model:
+        z = pm.Categorical("z", pm.Dirichlet("w", np.ones(2)), shape=rows)
+        pm.Normal("y", pm.Normal("mu", 3, 5, shape=2)[z], pm.HalfNormal("scale"), observed=y)
+    return model
+
+
 def table(rows=60):
     rng = np.random.default_rng(0)
     return rng.normal(size=(rows, 2)) @ rng.normal(size=(2, 5)) + rng.normal(size=(rows, 5)) / 2
@@ -86,10 +94,11 @@ OWN = {
     logistic: "nearly_conjugate",
     collapsed: "collapsed",
     student_t: "nearly_conjugate",
+    mixture: "mixture",
     factors: "gibbs",
     categorical: "gibbs",
 }
-CHAINS = [logistic, collapsed, student_t, factors, categorical]
+CHAINS = [logistic, collapsed, student_t, mixture, factors, categorical]
 
 
 def small(model):

@@ -259,7 +259,7 @@ def ordered_responses(rng, model):
     pm.OrderedLogistic("y", eta, cutpoints, compute_p=False, observed=response)
 
 
-@takes("collapsed")
+@takes("mixture")
 def gaussian_mixture(rng, model):
     x = rng.normal(rng.choice([-5, 0, 5], 200), 1)
     model.add_coord("cluster", range(3))

@@ -20,6 +20,7 @@ from conjmc.routes.collapsed import sampler as collapsed
 from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
 from conjmc.routes.factor.kernels.sweep import Sweep
+from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.nearly_conjugate.kernel import Correction
 from tests import ROOT, route_models
 from tests.route_models import QUIET
@@ -67,6 +68,16 @@ def test_the_draws_so_far_are_those_of_the_whole_run(build, monkeypatch, short_c
         xr.testing.assert_equal(
             cut[group].to_dataset(), whole[group].to_dataset().isel(draw=slice(kept))
         )
+
+
+def test_an_interrupt_in_a_mixture(monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 2**16)
+    options = {"draws": 150, "model": route_models.mixture(), "random_seed": 0, **QUIET}
+    whole = conjmc.sample(**options)["posterior"].to_dataset()
+    interrupt(monkeypatch, Labelling, "draw_labels", after=1)
+    cut = conjmc.sample(**options)["posterior"].to_dataset()
+    assert 0 < cut.sizes["draw"] < 150
+    xr.testing.assert_equal(cut, whole.isel(draw=slice(cut.sizes["draw"])))
 
 
 def test_an_interrupt_in_the_correction_of_a_gaussian_model(monkeypatch, caplog):

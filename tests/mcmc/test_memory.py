@@ -89,8 +89,9 @@ def test_what_is_left_out_is_not_held(build, monkeypatch):
     monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 2**20)
     with build(500) as model:
         source = model["effect" if "effect" in model.named_vars else "z"]
+        small = model[route_models.small(model)].sum()  # a sum of labels alone has ties
         pm.Normal("child", source)
-        pm.Deterministic("total", (source[..., None] * np.ones(4)).sum())
+        pm.Deterministic("total", (source[..., None] * np.ones(4)).sum() * small)
         conjmc.explain()
         draws = 600 if build is route_models.categorical else 1200
         tracemalloc.start()

@@ -12,7 +12,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 
 _FAR = 6.0  # standard deviations, where a Gaussian's log density has fallen by 18
-_LEAST_FALL = 10.0
+_LEAST_FALL, _PARABOLIC = 10.0, 2.0
 _FARTHER = _FAR * 1.6 ** np.arange(24)
 _FOLLOWED = 4  # tails, to their ends
 _LEAST_DECAY = 0.1
@@ -32,6 +32,12 @@ def long_tailed(guide: Guide, most: int) -> Array:
         return np.asarray(top - joint.logp(centre + moves, hyper))
 
     found = np.concatenate([falls(_FAR * lines), falls(-_FAR * lines)])
+    if found.min() < _LEAST_FALL:
+        # Beside many groups, the centre is off a shared unknown's peak, but the curve is the same.
+        up, down = falls(lines), falls(-lines)
+        bend, tilt = (up + down) * _FAR**2 / 2, (up - down) * _FAR / 2
+        gaps = np.abs(found.reshape(2, -1) - bend - np.stack([tilt, -tilt])).max(0)
+        found[np.tile((gaps < _PARABOLIC) & (bend > _FAR**2 / 2 - 2 * _PARABOLIC), 2)] = np.inf
     long = np.argsort(found)[: np.sum(found < _LEAST_FALL)]
     for line in np.hstack([lines, -lines]).T[long[:_FOLLOWED]]:
         log_masses = np.log(_FARTHER) - falls(line[:, None] * _FARTHER)

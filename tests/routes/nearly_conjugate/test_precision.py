@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose
 from conjmc.gaussian.pattern import Pattern
 from conjmc.gaussian.whitening import Whitener
 from conjmc.routes.nearly_conjugate.dense_gram import DenseGram
+from conjmc.routes.nearly_conjugate.guide import averaged, laplace
 from conjmc.routes.nearly_conjugate.newton import maximise
+from conjmc.routes.nearly_conjugate.tails import long_tailed
 from tests.routes.nearly_conjugate.test_reading import joint_of
 
 
@@ -66,3 +68,16 @@ def test_a_sparse_precision_whose_levels_are_updated_in_pieces():
     values[pattern.entries(*matrix.coords), 0] = matrix.data
     gaussian, x = Whitener(pattern).factor(values), rng.normal(size=(400, 1))
     assert_allclose(gaussian.colour(gaussian.whiten(matrix @ x)), x, atol=1e-9)
+
+
+def test_a_coefficient_beside_many_groups_is_not_taken_for_a_long_tail():
+    """The Gaussian's centre is then far from the coefficient's peak, given the groups' effects."""
+    rng, group = np.random.default_rng(0), np.arange(16_000) // 8
+    x = rng.normal(size=len(group))
+    y = rng.logistic(2 * x + rng.normal(size=2000)[group]) > 0
+    with pm.Model() as model:
+        logit = pm.Normal("slope", 0, 5) * x + pm.Normal("effect", shape=2000)[group]
+        pm.Bernoulli("y", logit_p=logit, observed=y)
+    joint = joint_of(model)
+    guide, _ = laplace(joint, joint.start({}), joint.hyper(np.empty((1, 0))))
+    assert not len(long_tailed(averaged(guide, rng), 1))

@@ -16,6 +16,7 @@ from tests.random_models.links.recipes import generate
 
 _EVIDENCE_TOLERANCE = 0.05  # what conjmc promises, beside the oracle's own error
 _EVIDENCE_EVERY = 10  # seeds, as it costs more than the draws
+_FINE_NODES = 120
 _TAIL = 0.01
 _LEVELS = np.array([0.01, 0.03, 0.1, 0.5, 0.9, 0.97, 0.99])
 ERRORS = ("mean", "sd", "lower tail", "upper tail")
@@ -32,6 +33,11 @@ def judge_links(seed, folder=None, **recipe):
         verdict.route, verdict.warned = tree["posterior"].attrs["conjmc_route"], len(messages) > 1
         reference = cache.kept(oracle.Reference, oracle.solve, d, seed, folder, "links")
         _check_draws(d, flat_draws(tree), reference, verdict)
+        if d.groups and "wrong" in verdict.findings:  # few nodes can miss a noise scale near zero
+            del verdict.findings["wrong"]
+            with np.errstate(all="ignore"):
+                reference = oracle.solve(d, np.random.default_rng(seed), _FINE_NODES)
+            _check_draws(d, flat_draws(tree), reference, verdict)
         if seed % _EVIDENCE_EVERY == 0:
             _check_evidence(d, reference, verdict)
 

@@ -28,6 +28,8 @@ from conjmc.routes.nearly_conjugate.read import model, near_miss
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
 
+_CLIFF = 1e6  # in log density
+
 
 @dataclass(frozen=True)
 class NearlyConjugatePart(Part):
@@ -129,7 +131,10 @@ class NearlyConjugatePart(Part):
         scores = rng.standard_normal((4, joint.dimension)) * [[0.5], [0.5], [0.1], [0]]
         hyper = joint.hyper(guide.mode.centre + scores @ guide.mode.root.T)
         state = State.at(guide, hyper, rng.standard_normal((joint.size, 4)) * [0.7, 0.7, 0.1, 0])
-        for index in np.flatnonzero(np.isfinite(state.logp))[: guard.points_for(graph)]:
+        # Far over a cliff, PyMC's own formulas overflow.
+        floor = np.max(state.logp, where=np.isfinite(state.logp), initial=-np.inf) - _CLIFF
+        usable = (state.logp > floor) & (state.logp < np.inf)
+        for index in np.flatnonzero(usable)[: guard.points_for(graph)]:
             point, log_jacobian = self._point(
                 state.x[:, [index]], hyper.take(slice(index, index + 1))
             )

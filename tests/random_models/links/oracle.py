@@ -23,18 +23,18 @@ class Reference:
     error: float
 
 
-def solve(d, rng, effective=_EFFECTIVE):
+def solve(d, rng, nodes=_NODES):
     """A field is centred first, unless the data may bound its effects on one side only."""
     if not d.effects:
-        return _solve(_Target(d, is_centred=False), rng, effective)
+        return _solve(_Target(d, False, nodes), rng)
     is_vague = d.tags[0] in ("bernoulli", "ordinal", "softmax") or "separation" in d.regimes
     try:
-        return _solve(_Target(d, not is_vague), rng, effective)
+        return _solve(_Target(d, not is_vague, nodes), rng)
     except Unsure:
-        return _solve(_Target(d, is_vague), rng, effective)
+        return _solve(_Target(d, is_vague, nodes), rng)
 
 
-def _solve(target, rng, effective):
+def _solve(target, rng):
     d, size = target.d, len(target.start)
     starts = np.vstack([target.start, target.start / 2, rng.normal(0, 0.5, (2, size))])
     modes = find_modes(target.height, starts, widths(target.height, target.start))
@@ -47,10 +47,9 @@ def _solve(target, rng, effective):
         return heights
 
     points, weights, log_evidence, error = importance.sample(
-        height, mixture, rng, effective, effective // 4
+        height, mixture, rng, _EFFECTIVE, _EFFECTIVE // 4
     )
-    count = _DRAWS * effective // _EFFECTIVE
-    chosen = np.searchsorted(weights.cumsum(), (np.arange(count) + rng.random()) / count)
+    chosen = np.searchsorted(weights.cumsum(), (np.arange(_DRAWS) + rng.random()) / _DRAWS)
     z, _ = target.scores(points[chosen])
     values = {name: at(z) for name, at in d.reported.items()}
     if d.groups:
@@ -62,7 +61,8 @@ def _solve(target, rng, effective):
 class _Target:
     """Its points are scores. If it `is_centred`, a field's are standardised given the others."""
 
-    def __init__(self, d, is_centred):
+    def __init__(self, d, is_centred, nodes=_NODES):
+        self._nodes = nodes
         self.d, truth, self._roots = d, d.truth[:, None], None
         self.start = d.truth.copy()
         if d.groups:
@@ -110,7 +110,7 @@ class _Target:
 
     def evaluate(self, points, rng):
         """The log density, and a draw of some groups' effects."""
-        step = _CHUNK // self.d.rows // (_NODES if self.d.groups else 1)
+        step = _CHUNK // self.d.rows // (self._nodes if self.d.groups else 1)
         found = [self._evaluate(points[i : i + step], rng) for i in range(0, len(points), step)]
         heights, effects = (np.concatenate(x, axis=-1) for x in zip(*found, strict=True))
         return np.where(heights < np.inf, heights, -np.inf), effects
@@ -146,8 +146,8 @@ class _Target:
         centre = (self._pull - self._precision * (self._means @ eta)) * width**2
         low = np.arcsinh(np.minimum(-5.5 * sigma - centre, -6 * width) / width)
         high = np.arcsinh(np.maximum(5.5 * sigma - centre, 6 * width) / width)
-        spacing, offset = (high - low) / _NODES, rng.random(centre.shape) if rng else 0.5
-        grown = np.exp(low + spacing * (np.arange(_NODES)[:, None, None] + offset))
+        spacing, offset = (high - low) / self._nodes, rng.random(centre.shape) if rng else 0.5
+        grown = np.exp(low + spacing * (np.arange(self._nodes)[:, None, None] + offset))
         u = centre + width / 2 * (grown - (shrunk := 1 / grown))
         terms = d.log_likelihood(eta + u.take(d.groups.index, axis=1), z)
         logps = self._sums @ np.fmax(terms, -1e100) - (u / sigma) ** 2 / 2
@@ -155,6 +155,6 @@ class _Target:
         masses = np.exp(np.maximum(logps - top, -100)) * (grown + shrunk)
         totals, some = masses.sum(0), slice(_REPORTED_GROUPS)
         level = totals[some] * (rng.random(totals[some].shape) if rng else 0.5)
-        node = np.minimum(np.sum(masses[:, some].cumsum(0) < level, axis=0), _NODES - 1)
+        node = np.minimum(np.sum(masses[:, some].cumsum(0) < level, axis=0), self._nodes - 1)
         log_masses = top + np.log(totals * spacing * width / sigma / np.sqrt(8 * np.pi))
         return log_masses.sum(0), np.take_along_axis(u[:, some], node[None], 0)[0]

@@ -23,6 +23,7 @@ def long_tailed(guide: Guide, most: int) -> Array:
     """Among the `most` that are eliminated last, which are those that the most rows share."""
     joint, gaussian = guide.joint, guide.given(guide.centre)
     unknowns = joint.whitener.order[-most:]
+    unknowns = np.concatenate([unknowns, unknowns + joint.size])
     lines = gaussian.colour(axes(gaussian, unknowns))
     centre = gaussian.colour(gaussian.centre)
     [top] = joint.logp(centre, guide.centre)
@@ -60,8 +61,13 @@ def require_bounded_scales(guide: Guide) -> None:
 
 
 def axes(gaussian: Whitening, unknowns: Array) -> Array:
-    """Unit moves of the noise, each of which moves one unknown and the others to suit it."""
-    units = np.zeros((len(gaussian.centre), len(unknowns)))
-    units[unknowns, np.arange(len(unknowns))] = 1
-    moves = gaussian.whiten(units)
+    """Unit moves of the noise, each of which moves one unknown and the others to suit it.
+
+    A place plus the field's size moves that unknown alone, as the tail of a level with no events
+    runs: far out, the others no longer follow.
+    """
+    is_alone, places = np.divmod(unknowns, size := len(gaussian.centre))
+    units = np.zeros((size, len(unknowns)))
+    units[places, np.arange(len(unknowns))] = 1
+    moves = np.where(is_alone, gaussian.uncolour(units), gaussian.whiten(units))
     return np.asarray(moves / np.sqrt(np.einsum("ns,ns->s", moves, moves)))

@@ -153,6 +153,21 @@ def test_student_t_noise_about_a_known_mean_with_a_predictor_of_its_scale():
     assert_follows(sampled(model)["s"], nodes, shares.sum(0))
 
 
+def test_a_level_with_no_counts_keeps_all_of_a_cauchy_priors_tail():
+    x, y = np.repeat([0, 1], 6), np.array([3, 1, 4, 2, 0, 5, 0, 0, 0, 0, 0, 0])
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.Normal("a", 0, 5) + pm.Cauchy("b", 0, 1) * x), observed=y)
+
+    def log_density(a, angle):  # the arctangent of b, whose prior is flat
+        rates = np.exp(a[..., None] + np.tan(angle)[..., None] * x)
+        return stats.poisson.logpmf(y, rates).sum(-1) - a**2 / 50
+
+    axes = {"a": midpoints(-1, 2.5, 60), "angle": midpoints(-np.pi / 2, 0.5, 2000)}
+    posterior = sampled(model)
+    draws = {"a": posterior["a"], "angle": np.arctan(posterior["b"])}
+    assert_matches_grid(draws, log_density, **axes)
+
+
 def flat_scale_of_two_groups(y):
     u = pm.Normal("u", 0, pm.HalfFlat("s"), shape=2)[np.arange(len(y)) % 2]
     pm.Poisson("y", pt.exp(pm.Flat("a") + u), observed=y)

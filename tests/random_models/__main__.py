@@ -19,7 +19,16 @@ from tests.random_models.judge_hard import judge_hard, outcome
 from tests.random_models.judge_links import ERRORS, judge_links, pooled
 from tests.random_models.links.outcomes import OUTCOMES
 
-_ROUTES = ("exact", "quadrature", "nearly_conjugate", "collapsed", "mixture", "gibbs", "mcmc", "error")
+_ROUTES = (
+    "exact",
+    "quadrature",
+    "nearly_conjugate",
+    "collapsed",
+    "mixture",
+    "gibbs",
+    "mcmc",
+    "error",
+)
 _FINDINGS = {
     "wrong": "Wrong",
     "guard": "Guard mismatch",

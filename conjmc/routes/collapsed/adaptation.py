@@ -14,6 +14,7 @@ from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal, Tilted, kish_ess
+from conjmc.routes.collapsed.shelves import with_shelves
 from conjmc.routes.collapsed.tail_coverage import cover_tails
 
 _ROUNDS = 12
@@ -45,22 +46,23 @@ def adapt(
     dimension, log_density, count = marginal.dimension, marginal.log_density, _round_size(marginal)
     if len(result.modes) > 1:
         blend = _blend_of_basins(log_density, result, count, rng)
-        points = blend.draw_points(rng, count)
-        logps = log_density(points)
+        blend = with_shelves(blend, log_density, result.modes[0], rng)
     else:
         expensive = count * marginal.work > _ROUND_WORK / 2 and count < 1000
         can_tilt = expensive and 5 * dimension * (dimension + 7) < 2 * count
         fit = _fitted(log_density, result.modes, count, rng, can_tilt)
         if fit.efficiency < limits.MIN_PROPOSAL_EFFICIENCY:
             raise PoorFit
-        proposal = fit.proposal if isinstance(fit.proposal, Tilted) else Blend.of(fit.proposal)
-        nearly_gaussian = not fit.rounds and fit.efficiency > _GOOD_EFFICIENCY
-        can_skip_tails = nearly_gaussian and (expensive or not result.irregular)
-        if isinstance(proposal, Tilted) or can_skip_tails:
+        tilted = fit.proposal if isinstance(fit.proposal, Tilted) else None
+        plain = Blend.of(fit.proposal.base if isinstance(fit.proposal, Tilted) else fit.proposal)
+        if (blend := with_shelves(plain, log_density, result.modes[0], rng)) is plain:
+            nearly_gaussian = not fit.rounds and fit.efficiency > _GOOD_EFFICIENCY
+            if not (tilted or (nearly_gaussian and (expensive or not result.irregular))):
+                return cover_tails(log_density, plain, fit.points, fit.logps, chains, rng)
             starts = rng.choice(fit.points, chains, p=scipy.special.softmax(fit.log_ratios))
-            return Adapted(proposal, fit.efficiency, math.ceil(1.5 / fit.efficiency), starts)
-        blend, points, logps = proposal, fit.points, fit.logps
-    return cover_tails(log_density, blend, points, logps, chains, rng)
+            return Adapted(tilted or plain, fit.efficiency, math.ceil(1.5 / fit.efficiency), starts)
+    points = blend.draw_points(rng, count)
+    return cover_tails(log_density, blend, points, log_density(points), chains, rng)
 
 
 def is_promising(marginal: Marginal, modes: Sequence[Mode], rng: np.random.Generator) -> bool:

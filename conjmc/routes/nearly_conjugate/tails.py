@@ -12,7 +12,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 
 _FAR = 6.0  # standard deviations, where a Gaussian's log density has fallen by 18
-_LEAST_FALL, _PARABOLIC = 10.0, 2.0
+_LEAST_FALL, _SHELF_FALL, _PARABOLIC = 10.0, 15.0, 2.0
 _FARTHER = _FAR * 1.6 ** np.arange(24)
 _FOLLOWED = 4  # tails, to their ends
 _LEAST_DECAY = 0.1
@@ -40,10 +40,14 @@ def long_tailed(guide: Guide, most: int) -> Array:
         gaps = np.abs(found.reshape(2, -1) - bend - np.stack([tilt, -tilt])).max(0)
         found[np.tile((gaps < _PARABOLIC) & (bend > _FAR**2 / 2 - 2 * _PARABOLIC), 2)] = np.inf
     long = np.argsort(found)[: np.sum(found < _LEAST_FALL)]
-    for line in np.hstack([lines, -lines]).T[long[:_FOLLOWED]]:
-        log_masses = np.log(_FARTHER) - falls(line[:, None] * _FARTHER)
-        if np.any(log_masses[log_masses < np.inf][-1:] > np.log(limits.MAX_MISSED_MASS)):
+    for index in np.argsort(found)[: min(np.sum(found < _SHELF_FALL), _FOLLOWED)]:
+        line = np.hstack([lines, -lines])[:, [index]]
+        log_masses = np.log(_FARTHER) - falls(line * _FARTHER)
+        is_heavy = log_masses[log_masses < np.inf] > np.log(limits.MAX_MISSED_MASS)
+        if is_heavy[-1:].any():
             raise PoorGuide(_UNBOUNDED)
+        if is_heavy.any() and index not in long:
+            raise PoorGuide("The posterior of {} has mass on a low shelf, far from its mode")
     return np.unique(unknowns[long % len(unknowns)])
 
 

@@ -12,6 +12,7 @@ from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Blend, Proposal, kish_ess
+from conjmc.routes.collapsed.shelves import with_shelves
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.jumps import Jump
@@ -101,14 +102,13 @@ def require_free(stats: Chunk, time: float) -> None:
 class _Run:
     def __init__(self, kernel: Correction, groups: list[State], rng: np.random.Generator) -> None:
         self.kernel, self.steps, self._rng = kernel, 0, rng
-        self.groups = [kernel.init(state, rng) for state in groups]
+        self.groups, self._first = [kernel.init(state, rng) for state in groups], kernel.proposal
 
     def advance(self, steps: int) -> Chunk:
         """A long window is recorded at no more points than the first."""
         chains = Chains(self.kernel, self.groups, self._rng, steps, thin=max(steps // _WINDOW, 1))
         [chunk] = chains.chunks(steps // chains.thin, record)
         self.groups, self.steps = chains.groups, self.steps + steps
-        self._thin = chains.thin
         return Chunk(chunk.draws, {**chunk.stats, "thin": np.array(chains.thin)})
 
     def has_enough_steps(self, chunk: Chunk, slack: float = 0) -> bool:
@@ -132,10 +132,10 @@ class _Run:
 
     def refit(self, chunk: Chunk, skipped: int = 0) -> None:
         points = chunk.draws[POINTS][:, skipped:].reshape(-1, self.kernel.guide.joint.dimension)
-        assert self.kernel.proposal is not None
+        assert self._first is not None
         fitted = Proposal.fitted(points, np.full(len(points), 1 / len(points)), self._rng, 0.25)
-        earlier = Blend.of(self.kernel.proposal.members[-1])
-        self.kernel = replace(self.kernel, proposal=Blend.of(fitted).joined(earlier, _KEPT_SHARE))
+        share = _KEPT_SHARE * min(len(self._first.members), 3)  # any others are on shelves
+        self.kernel = replace(self.kernel, proposal=Blend.of(fitted).joined(self._first, share))
         self.groups = [self.kernel.init(state, self._rng) for state in self.groups]
 
 
@@ -151,6 +151,7 @@ def _starts(guide: Guide, count: int, rng: np.random.Generator) -> tuple[Blend |
                 raise PoorGuide("The Gaussian model nearest to that of {} has no density")
             log_weights *= 0.7
         proposal = Blend.of(Proposal.fitted(pool, weights, rng, 0.25)).widened(1.15)
+        proposal = with_shelves(proposal, guide.log_marginal, guide.mode, rng)
         points = rng.choice(pool, count, p=weights)
     groups = []
     for some in np.split(points, 1 if is_cheap(joint) else 2):

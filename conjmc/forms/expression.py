@@ -294,7 +294,7 @@ def _log1mexp(x: Expression) -> Expression | None:
         return -call("softplus", logit)
     if x.op == "log_ndtr":
         return call("log_ndtr", -x.args[0])
-    return x.args[0] if x.op == "log1mexp" else None
+    return x.args[0] if x.op == "log1mexp" and is_nonnegative(-x.args[0]) else None
 
 
 def _logsumexp(*args: Expression) -> Expression | None:

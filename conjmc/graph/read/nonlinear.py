@@ -19,6 +19,7 @@ from conjmc.forms.expression import (
     addends,
     call,
     combination,
+    nodes,
     normal_cdf,
     of,
     power,
@@ -132,6 +133,10 @@ def _nonlinear(node: Node, inputs: list[Value]) -> Value:
     operands = list(map(formula_of, inputs))
     # On rows where a predictor is constant, a user's test of equality may well hold.
     if type(node.op.scalar_op) is ps.EQ and sign(operands[0] - operands[1]) is None:
+        raise Unsupported
+    # A sign is known only where there is a value, which a logarithm may lack.
+    is_comparison = isinstance(node.op.scalar_op, ps.LogicalComparison)
+    if is_comparison and any(x.op == "log" for x in nodes(operands)):
         raise Unsupported
     interpreter.check_broadcast(node.inputs, [np.broadcast_to(0, shape) for shape in shapes])
     result = form_of(elementwise(node, operands), np.broadcast_shapes(*shapes))

@@ -12,19 +12,17 @@ from conjmc import limits
 from conjmc.eliminate import causes, guard
 from conjmc.eliminate.remainder import all_shapes, unmarginalised
 from conjmc.errors import Kind, Refusal, Refused, numerical_refusal, quoted
+from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
-from conjmc.routes.component import Component
+from conjmc.routes.component import Component, Point
 from conjmc.routes.nearly_conjugate import evidence, rivals, sampler, tails
-from conjmc.routes.nearly_conjugate.guide import (
-    Guide,
-    PoorGuide,
-    averaged,
-)
+from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
 from conjmc.routes.nearly_conjugate.read import model, near_miss
+from conjmc.routes.nearly_conjugate.read.likelihoods import probabilities_of
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
 
@@ -140,6 +138,7 @@ class NearlyConjugatePart(Part):
             )
             subject = f"The density of {quoted(point)}"
             guard.check_joint(graph, point, state.logp[index] - log_jacobian, subject)
+            _require_sums_of_one(graph, point)
             checked += 1
         if not checked:
             raise PoorGuide("Draws of {} from the nearest Gaussian model have no density")
@@ -157,6 +156,15 @@ class NearlyConjugatePart(Part):
                 yield
         except PoorGuide as poor:
             raise numerical_refusal(self._free, str(poor)) from None
+
+
+def _require_sums_of_one(graph: ModelGraph, point: Point) -> None:
+    """The densities that the guard compares leave PyMC's conditions out."""
+    for variable in graph.observed:
+        p = probabilities_of(variable.node) if variable.node else None
+        if p is not None and not np.allclose(graph.evaluator(point)([p])[0].sum(-1), 1):
+            reason = f"The probabilities of `{variable.name}` do not sum to 1"
+            raise Refused(variable.parents, reason, kind=Kind.GUARD)
 
 
 def _first_valid(

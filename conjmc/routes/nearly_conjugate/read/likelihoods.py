@@ -159,16 +159,28 @@ def _normal_log_cdf(y: Expression, mu: Expression, sigma: Expression) -> Express
     return call("log_ndtr", (y - mu) / sigma)
 
 
-def _probabilities(read: Read, symbol: Symbol) -> tuple[Value, Expression]:
-    """Vectors that sum to 1, as the guard checks, and the condition that none is negative."""
-    [p] = _known(read([symbol]))
-    required = []
-    for term in nonlinear.slices(p, shape_of(p), -1):
-        if sign(term) is None:
-            logs = (x for x, _ in addends(call("log", term))[0])
-            required += [_DOMAINS[x.op](*x.args) for x in logs if x.op in _DOMAINS]
-    conditions = combination((call("require", call("is_nonnegative", x)), 1.0) for x in required)
+def probabilities_of(node: Node) -> Symbol | None:
+    """The parameter whose vectors must sum to 1, if any. No formula shows that: the guard does."""
+    if (name := display_name(node.op)) == "Mixture":
+        return node.inputs[1]
+    return node.op.dist_params(node)[-1] if name in ("Categorical", "Multinomial") else None
+
+
+def _probabilities(read: Read, node: Node) -> tuple[Value, Expression]:
+    """Those of `probabilities_of`, and the condition that none is negative."""
+    [p] = _known(read([probabilities_of(node)]))
+    terms = (x for x in nonlinear.slices(p, shape_of(p), -1) if sign(x) is None)
+    conditions = combination((_domain(call("log", x)), 1.0) for x in terms)
     return p, nonlinear.rearranged(conditions, (*shape_of(p)[:-1], 1), lambda x: x[..., 0])
+
+
+def _domain(log: Expression) -> Expression:
+    """What is 0 where a logarithm has a value, and else -inf."""
+    if log.op == "switch":
+        return call("switch", log.args[0], *map(_domain, log.args[1:]))
+    if log.op in _DOMAINS:
+        return call("require", call("is_nonnegative", _DOMAINS[log.op](*log.args)))
+    return combination((_domain(x), 1.0) for x in log.args if log.op == "sum")
 
 
 # What must not be negative for a function to have a value.
@@ -186,14 +198,14 @@ def _picked(p: Value, label: Array) -> Expression:
 
 
 def _categorical(read: Read, node: Node, y: Array) -> Expression:
-    p, conditions = _probabilities(read, *node.op.dist_params(node))
+    p, conditions = _probabilities(read, node)
     return call("log", _picked(p, y)) + conditions
 
 
 def _multinomial(read: Read, node: Node, y: Array) -> Expression:
     """The terms of each vector are spread over its elements."""
-    n, symbol = node.op.dist_params(node)
-    p, conditions = _probabilities(read, symbol)
+    n, _ = node.op.dist_params(node)
+    p, conditions = _probabilities(read, node)
     if not isinstance(read([n])[0], np.ndarray):
         raise Unsupported("an unknown `n`")
     batch = np.broadcast_shapes(y.shape[:-1], shape_of(p)[:-1])
@@ -208,15 +220,15 @@ def is_zero_inflated(mixture: Node) -> bool:
 
 
 def _zero_inflated(read: Read, node: Node, y: Array) -> Expression:
-    _, weights, *components = node.inputs
     if not is_zero_inflated(node):
         raise Unsupported("a mixture")
-    atom, other = (component.owner for component in components)
-    [place], (w, conditions) = read(atom.op.dist_params(atom)), _probabilities(read, weights)
+    atom, other = (component.owner for component in node.inputs[2:])
+    [place], (w, conditions) = read(atom.op.dist_params(atom)), _probabilities(read, node)
     if not isinstance(place, np.ndarray) or other.op.ndim_supp:
         raise Unsupported("a mixture")
     inflated, rest = (call("log", _picked(w, np.array(k))) for k in range(2))
     rest += log_density(read, other, y)
+    conditions += _conditions(read, other, y)
     return call("switch", y == place, call("logsumexp", inflated, rest), rest) + conditions
 
 
@@ -230,12 +242,17 @@ def _censored(read: Read, node: Node, y: Array) -> Expression:
         result = call("switch", y == upper, call("log1mexp", _log_cdf(read, base, last)), result)
     if (y == lower).any():
         result = call("switch", y == lower, _log_cdf(read, base, y), result)
-    # As in PyMC, the parameters must be valid on the censored rows too.
-    likelihood = LIKELIHOODS[display_name(base.op)]
-    arguments, _ = _standardised(
-        dataclasses.replace(likelihood, scale=None), y, _parameters(read, base)
-    )
-    return result + pymc_formula(logprob, base, arguments, only_conditions=True)[1]
+    return result + _conditions(read, base, y)
+
+
+def _conditions(read: Read, part: Node, y: Array) -> Expression:
+    """As in PyMC, a part's parameters must be valid on rows that do not use its density too."""
+    likelihood = LIKELIHOODS[display_name(part.op)]
+    if likelihood.whole:
+        raise Unsupported(f"a nested {display_name(part.op)}")
+    likelihood = dataclasses.replace(likelihood, scale=None)
+    arguments, _ = _standardised(likelihood, y, _parameters(read, part))
+    return pymc_formula(logprob, part, arguments, only_conditions=True)[1]
 
 
 def _hurdle(read: Read, node: Node, y: Array) -> Expression:

@@ -113,6 +113,10 @@ class Sites:
                 piece = nonlinear.rearranged(formula, (rows,), operator.itemgetter(chosen))
                 self._add_rows(piece, len(chosen))
             return
+        if any(map(_has_nan, nonlinear.leaves(formula))):
+            raise ValueError(
+                "its linear predictor is not finite: look for NaN among the predictors"
+            )
         weights = defaultdict[Expression, Array](lambda: np.zeros(()))
         self._expand(formula, np.ones(()), rows, weights)
         for term in list(weights):  # softplus(-x) is softplus(x) - x
@@ -153,6 +157,11 @@ class Sites:
             self.linear += totals @ sparse.widen(form.matrix, width)
         else:
             weights[formula] = weights[formula] + weight
+
+
+def _has_nan(form: Affine) -> bool:
+    by_row = np.isnan(form.matrix @ np.ones(form.matrix.shape[1]))
+    return bool(by_row[form.pick].any() or np.isnan(form.offset).any())
 
 
 def _affine_parts(terms: Sequence[Expression]) -> list[Expression]:

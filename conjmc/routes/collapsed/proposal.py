@@ -61,6 +61,7 @@ class Proposal:
         straight = mean + _KNOTS * np.sqrt(weights @ (points - mean) ** 2)
         trust = effective / (effective + 100)
         knots = trust * knots + (1 - trust) * straight
+        knots += np.arange(len(knots))[:, None] * 4 * np.spacing(np.abs(knots).max(0))  # never tied
         scores = _interpolate(points.T, knots, _KNOTS)[0]
 
         supported = detail * effective / (8 * dimension * (dimension + 3))

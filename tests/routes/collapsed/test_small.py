@@ -9,6 +9,7 @@ from scipy import special, stats
 import conjmc
 from conjmc.errors import Kind
 from conjmc.mcmc.search import multistart
+from conjmc.routes.collapsed.proposal import Proposal
 from tests.oracles import assert_mean, flat_draws, midpoints
 
 QUIET = {"progressbar": False, "quiet": True}
@@ -87,3 +88,11 @@ def test_a_poor_fit_in_many_dimensions_shows_before_the_hard_search(monkeypatch)
         pm.Logistic("y", pt.sqrt((points**2).sum(0)), 0.01, observed=np.full(12, 2.0))
         with pytest.raises(conjmc.NotConjugateError, match="does not mix on `points`"):
             conjmc.sample(route="collapsed", random_seed=0, **QUIET)
+
+
+def test_a_proposal_fits_points_that_differ_only_by_rounding():
+    rng = np.random.default_rng(0)
+    points = np.column_stack([37 + np.spacing(37.0) * rng.integers(2, size=4000), rng.random(4000)])
+    drawn, logps = Proposal.fitted(points, np.full(4000, 1 / 4000), rng).draw(rng, 100)
+    assert np.isfinite(logps).all()
+    assert np.abs(drawn[:, 0] - 37).max() < 1e-9

@@ -26,7 +26,10 @@ class Estimate(NamedTuple):
 
 
 def log_mean_weight(
-    log_weights: Callable[[int], Array], names: Collection[str], work: float = 0
+    log_weights: Callable[[int], Array],
+    names: Collection[str],
+    work: float = 0,
+    other_error: float = 0,
 ) -> Estimate:
     """The log of the mean importance weight, from a sample that grows until its error is small.
 
@@ -39,6 +42,8 @@ def log_mean_weight(
         The variables, for a refusal.
     work
         The array elements that one weight takes, which limits the sample.
+    other_error
+        An independent error in the log evidence, which the result includes.
 
     Raises
     ------
@@ -58,9 +63,10 @@ def log_mean_weight(
             raise numerical_refusal(
                 names, "Rounding hides the density of {} where it may have mass"
             )
-        estimate = _estimate(np.where(known, sample, -np.inf))
+        value, error = _estimate(np.where(known, sample, -np.inf))
+        estimate = Estimate(value, math.hypot(error, other_error))
         holds = estimate.error <= limits.MAX_EVIDENCE_ERROR
-        if estimate.error <= _AIM or (holds and min(most, _AIM_WORK / work) < 2 * wanted):
+        if holds and (error <= _AIM or min(most, _AIM_WORK / work) < 2 * wanted):
             return estimate
         # The error of uneven weights is itself rough, so only a large sample is given up on.
         needed = wanted * (estimate.error / limits.MAX_EVIDENCE_ERROR) ** 2

@@ -1,21 +1,70 @@
-"""The log evidence, by annealed importance sampling from the Gaussian model to the true one."""
+"""The log evidence, by annealed importance sampling from the Gaussian model to the true one.
+
+Annealing seldom reaches a long tail or a second mode. So it weighs only the *bulk*, which the
+Gaussian covers, and the chains say what share of the mass that is.
+"""
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
+from dataclasses import replace
 
 import numpy as np
 
+from conjmc import limits
+from conjmc.errors import numerical_refusal
+from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.importance import Estimate, log_mean_weight
+from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
+from conjmc.routes.nearly_conjugate.tails import axes
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, is_cheap
 
 _STAGES_PER_VARIANCE = 6  # of the excess, which leaves the log weights a variance of about 0.3
 _SPARE_STAGES = 24
+_BULK = 2.0  # standard deviations along one axis, and more along each of many
+_SHARE_STEPS, _SHARE_ROUNDS = 100, 12  # a round's autocorrelation times, and the most rounds
 
 
 def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Estimate:
+    share = _log_share_of_bulk(tuned, rng)
+    if not share.error < limits.MAX_EVIDENCE_ERROR:
+        raise numerical_refusal(names, "Too much of the mass of {} is in long tails or other modes")
+    log_weights, work = _annealing(tuned, rng)
+    bulk = log_mean_weight(log_weights, names, work, share.error)
+    return Estimate(bulk.value - share.value, bulk.error)
+
+
+def _in_bulk(kernel: Correction, state: State) -> Array:
+    """Whether each chain is near the Gaussian, on the axes of the kernel's leaps and jumps."""
+    places, count = kernel.guide.joint.whitener.pattern.place, len(state.logp)
+    scores = [state.u[places[jump.lines.unknowns]] for jump in kernel.jumps]
+    for unknown in kernel.long_tailed:
+        scores.append(np.sum(axes(state.gaussian, np.full(count, unknown)) * state.u, axis=0))
+    squares = np.vstack([np.zeros(count), *scores]) ** 2
+    return np.asarray(~np.any(squares > _BULK**2 + 2 * np.log(len(squares)), axis=0))
+
+
+def _log_share_of_bulk(tuned: Tuned, rng: np.random.Generator) -> Estimate:
+    kernel, thin = tuned.kernel, math.ceil(tuned.time)
+    if not (kernel.jumps or kernel.long_tailed):
+        return Estimate(0.0)
+    groups = [kernel.init(state, rng) for state in tuned.groups]
+    chains = Chains(kernel, groups, rng, _SHARE_STEPS * thin, thin=thin)
+    rounds = list[Array]()
+    for _ in range(_SHARE_ROUNDS):
+        chunks = chains.chunks(_SHARE_STEPS, lambda state: {"bulk": _in_bulk(kernel, state)})
+        rounds.append(Chunk.joined(list(chunks), axis=1).draws["bulk"].mean(1))
+        shares = np.mean(rounds, axis=0)
+        error = shares.std() / shares.mean() / math.sqrt(len(shares))
+        if not limits.MAX_EVIDENCE_ERROR / 2 < error < 4 * limits.MAX_EVIDENCE_ERROR:
+            break
+    return Estimate(np.log(shares.mean()), error)
+
+
+def _annealing(tuned: Tuned, rng: np.random.Generator) -> tuple[Callable[[int], Array], float]:
+    """A source of log weights for the bulk, and the work of each."""
     kernel, joint = tuned.kernel, tuned.kernel.guide.joint
     count = 256 if is_cheap(joint) else 32
     spread = 0.0
@@ -24,7 +73,7 @@ def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Est
         spread = max(spread, float(np.median(np.minimum(np.abs(errors), 1e3))))
     # A variance beyond the field's size is from draws that overshoot a cliff, and have no weight.
     stages = min(math.ceil(_STAGES_PER_VARIANCE * spread**2), _SPARE_STAGES + joint.size)
-    kernel = Correction(kernel.guide, max(kernel.steps, 1), kernel.proposal)
+    kernel = replace(kernel, steps=max(kernel.steps, 1))
 
     def batch(task: tuple[slice, np.random.Generator]) -> Array:
         with np.errstate(all="ignore"):
@@ -37,7 +86,7 @@ def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Est
         )
 
     work = (joint.work + joint.whitener.work) * (1 + (stages - 1) * (2 * kernel.steps + 1))
-    return log_mean_weight(log_weights, names, work + joint.factor_work * bool(joint.dimension))
+    return log_weights, work + joint.factor_work * bool(joint.dimension)
 
 
 def _log_weights(kernel: Correction, stages: int, count: int, rng: np.random.Generator) -> Array:
@@ -53,5 +102,6 @@ def _log_weights(kernel: Correction, stages: int, count: int, rng: np.random.Gen
         if power:
             state, _ = kernel.turn(state, rng, power)
         total = total + rise * state.excess
+    total = np.where(_in_bulk(kernel, state), total, -np.inf)
     # A formula is NaN where its parameters are invalid, as cutpoints out of order are.
     return np.where(np.isnan(total) & np.isfinite(state.x).all(0), -np.inf, total)

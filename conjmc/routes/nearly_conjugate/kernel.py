@@ -16,12 +16,12 @@ from conjmc.routes.collapsed.proposal import Blend
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper
 from conjmc.routes.nearly_conjugate.jumps import Jump
-from conjmc.routes.nearly_conjugate.tails import axes
+from conjmc.routes.nearly_conjugate.tails import LEAP, Leap, axes
 
 _TURN = 0.5 * np.pi, 0.7 * np.pi  # past a quarter, to make up for the rejections
 _SHORT_SHARE = 0.08  # of the turns are far shorter, which frees a chain where the density is steep
 _DIVERGENT = 50  # an error in the energy
-_LEAP, _MOST_LEAPS = 2.0, 3  # the scale of a Cauchy proposal, and how many a step has
+_MOST_LEAPS = 3  # in a step
 _POOLED_ELEMENTS, _MOST_POOLED = 2**17, 16
 
 
@@ -55,14 +55,13 @@ class State(ChainState):
 
 @dataclass(frozen=True)
 class Correction(Kernel[State]):
-    """Any `jumps`, a turn of u in so many `steps`, and `tries` proposals of the hyperparameters."""
+    """Any `jumps`, a turn of u in so many `steps`, and a proposal of the hyperparameters."""
 
     guide: Guide
     steps: int
     proposal: Blend | None
-    tries: int = 1
     long_tailed: tuple[int, ...] = ()
-    jumps: Sequence[Jump] = ()
+    jumps: Sequence[Jump | Leap] = ()
 
     def init(self, state: State, rng: np.random.Generator) -> State:
         if self.proposal is None:
@@ -82,7 +81,7 @@ class Correction(Kernel[State]):
         info["divergent_share"] = 1.0 * (error > _DIVERGENT)
         for _ in range(min(len(self.long_tailed), _MOST_LEAPS)):
             state = self._leap(state, rng)
-        for _ in range(self.tries if self.proposal else 0):
+        if self.proposal:
             state, gain = self._propose(state, rng)
             info["scale_acceptance_rate"] = np.exp(np.fmax(np.minimum(gain, 0), -np.inf))
             info["undefined_share"] = 1.0 * np.isnan(gain)
@@ -129,10 +128,10 @@ class Correction(Kernel[State]):
         """An independent proposal for one of the `long_tailed` unknowns, which the rest follow."""
         gaussian, count = state.gaussian, len(state.logp)
         axis = axes(gaussian, rng.choice(self.long_tailed, count))
-        old, new = np.einsum("ns,ns->s", axis, state.u), _LEAP * rng.standard_cauchy(count)
+        old, new = np.einsum("ns,ns->s", axis, state.u), LEAP * rng.standard_cauchy(count)
         u = state.u + axis * (new - old)
         logp = self.guide.joint.logp(x := gaussian.colour(gaussian.centre + u), state.hyper)
-        gain = logp - state.logp + np.log((_LEAP**2 + new**2) / (_LEAP**2 + old**2))
+        gain = logp - state.logp + np.log((LEAP**2 + new**2) / (LEAP**2 + old**2))
         taken = (gain > -rng.standard_exponential(count)) & (gain < np.inf)
         pairs = (u, state.u), (x, state.x), (logp, state.logp)
         u, x, logp = (np.where(taken, *pair) for pair in pairs)
@@ -153,7 +152,7 @@ class Correction(Kernel[State]):
             state.u,
             np.where(rejected, state.x, new.x),
             np.where(rejected, state.logp, new.logp),
-            np.stack([state.idle[0], (state.idle[1] + 1 / self.tries) * rejected]),
+            np.stack([state.idle[0], (state.idle[1] + 1) * rejected]),
             np.where(rejected, state.log_proposal, log_proposal),
             state.proposals,
         ), gain

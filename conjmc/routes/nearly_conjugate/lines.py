@@ -94,14 +94,19 @@ class Profiles:
         return np.asarray(np.concatenate(list(parts))[self._order])
 
 
-def unlinked(joint: Joint, rng: np.random.Generator) -> Iterator[Lines]:
-    """Sets of two or more unknowns of robust sites, by Luby's rule, with the rarest first."""
-    if not joint.sites:
+def unlinked(joint: Joint, rng: np.random.Generator, among: Array | None = None) -> Iterator[Lines]:
+    """Sets of unknowns of robust sites, by Luby's rule, with the rarest first.
+
+    They have two or more, unless they are to be `among` some unknowns.
+    """
+    if not joint.sites or (among is not None and not len(among)):
         return
     by_site = [_site_uses(joint, site) for site in joint.sites]
     left = np.zeros(joint.size, dtype=bool)
     for site, uses in zip(joint.sites, by_site, strict=True):
         left[uses.indices] |= site.is_robust
+    if among is not None:
+        left &= np.isin(np.arange(joint.size), among)
     uses = scipy.sparse.vstack(by_site, format="csr")
     uses = uses[np.diff(uses.indptr) > 0]
     rank = np.bincount(uses.indices, minlength=joint.size) + rng.random(joint.size)
@@ -112,7 +117,7 @@ def unlinked(joint: Joint, rng: np.random.Generator) -> Iterator[Lines]:
             least = np.minimum.reduceat(ranks, uses.indptr[:-1]).repeat(np.diff(uses.indptr))
             chosen |= free & (np.bincount(uses.indices, ranks > least, joint.size) == 0)
             free &= uses.T @ (uses @ (1.0 * chosen)) == 0
-        if chosen.sum() < 2:
+        if chosen.sum() < 1 + (among is None):
             return
         left &= ~chosen
         yield Lines(joint, np.flatnonzero(chosen))

@@ -3,6 +3,9 @@
 A turn seldom enters such a tail and is slow to leave it, so short chains would cut it off.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 
 from conjmc import limits
@@ -10,10 +13,14 @@ from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.gaussian.whitening import Whitening
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
+from conjmc.routes.nearly_conjugate.joint import Hyper
+from conjmc.routes.nearly_conjugate.lines import Lines, unlinked
 
+LEAP = 2.0  # the scale of a Cauchy proposal, in standard deviations
 _FAR = 6.0  # standard deviations, where a Gaussian's log density has fallen by 18
 _LEAST_FALL, _SHELF_FALL, _PARABOLIC = 10.0, 15.0, 2.0
 _FARTHER = _FAR * 1.6 ** np.arange(24)
+_REMOTE, _LEAST_REMOTE = _FAR * np.array([2, 6, 18]), np.log(0.005)  # and the mass near each
 _FOLLOWED = 4  # tails, to their ends
 _LEAST_DECAY = 0.1
 _UNBOUNDED = "The posterior of {} may be improper: it has mass as far as it can be computed"
@@ -49,6 +56,40 @@ def long_tailed(guide: Guide, most: int) -> Array:
         if is_heavy.any() and index not in long:
             raise PoorGuide("The posterior of {} has mass on a low shelf, far from its mode")
     return np.unique(unknowns[long % len(unknowns)])
+
+
+@dataclass(frozen=True)
+class Leap:
+    """Independent Cauchy proposals along each of many lines. It is called as a `Jump` is."""
+
+    lines: Lines
+    centres: Array
+    scales: Array
+
+    def __call__(self, x: Array, hyper: Hyper, rng: np.random.Generator) -> tuple[Array, Array]:
+        profiles, unknowns = self.lines.through(x, hyper), self.lines.unknowns
+        old = (x[unknowns] - self.centres) / self.scales
+        new = rng.standard_cauchy(old.shape)
+        steps = (new - old) * self.scales
+        gains = profiles.logp(steps) - profiles.logp(0 * steps)
+        taken = gains + np.log((1 + new**2) / (1 + old**2)) > -rng.standard_exponential(old.shape)
+        change = np.zeros(x.shape)
+        change[unknowns] = np.where(taken, steps, 0)
+        return change, np.sum(gains, axis=0, where=taken)
+
+
+def leaps(guide: Guide, most: int, rng: np.random.Generator) -> Iterator[Leap]:
+    """For the unknowns that `long_tailed` leaves, if a heavy tail gives them mass far out."""
+    joint, gaussian = guide.joint, guide.given(guide.centre)
+    for lines in unlinked(joint, rng, among=joint.whitener.order[:-most]):
+        centre = gaussian.colour(gaussian.centre)
+        sds = joint.precisions(guide.quadratic, guide.centre)[lines.unknowns] ** -0.5
+        profiles = lines.through(centre, guide.centre)
+        logps = np.hstack([profiles.logp(sds * x) for x in (0, *_REMOTE, *-_REMOTE)])
+        log_masses = logps[:, 1:] - logps[:, :1] + np.log(np.tile(_REMOTE, 2))
+        if (is_long := log_masses.max(1) > _LEAST_REMOTE).any():
+            unknowns = lines.unknowns[is_long]
+            yield Leap(Lines(joint, unknowns), centre[unknowns], LEAP * sds[is_long])
 
 
 def require_bounded_scales(guide: Guide) -> None:

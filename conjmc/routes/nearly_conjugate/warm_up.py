@@ -17,7 +17,7 @@ from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.jumps import Jump
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
-from conjmc.routes.nearly_conjugate.tails import long_tailed
+from conjmc.routes.nearly_conjugate.tails import leaps, long_tailed
 
 POINTS, FIELD = " points", " field"  # beside the variables' names
 _CHEAP_WORK = 12_000  # of a gradient, below which a step is mostly overhead
@@ -60,8 +60,10 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
     """Raises `PoorGuide` if the chains would mix too slowly."""
     joint, cheap = guide.joint, is_cheap(guide.joint)
     proposal, starts = _starts(guide, _MANY if cheap else _FEW, rng)
-    tails = tuple(long_tailed(guide, _MANY if cheap else _FEW // 2))
-    run = _Run(Correction(guide, 2 * cheap, proposal, long_tailed=tails, jumps=jumps), starts, rng)
+    most = _MANY if cheap else _FEW // 2
+    tails = tuple(long_tailed(guide, most))
+    kernel = Correction(guide, 2 * cheap, proposal, tails, [*jumps, *leaps(guide, most, rng)])
+    run = _Run(kernel, starts, rng)
     while not run.has_enough_steps(run.advance(1 if joint.work > 100 * _CHEAP_WORK else 2)):
         pass
     if joint.dimension:

@@ -8,6 +8,7 @@ from conjmc.api import explain, load, log_evidence, posterior, sample
 from conjmc.checks import CalibrationReport, ValidationReport, calibrate, validate
 from conjmc.comparison import compare
 from conjmc.errors import NotConjugateError
+from conjmc.relabelling import relabel
 from conjmc.results.posterior import Posterior, merge
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "log_evidence",
     "merge",
     "posterior",
+    "relabel",
     "sample",
     "validate",
 ]

@@ -68,6 +68,7 @@ MAX_PAIRS = 40_000_000  # of entries that a factorisation multiplies, or that tw
 MAX_PRODUCTS = 100_000_000  # of coefficients that depend on the remainder
 MAX_AFFINE_ENTRIES = 250_000_000
 MAX_MIXTURE_STATISTICS = 50_000_000  # of all the rows, such as y and its square
+MAX_MIXTURE_MARGINS = 400_000  # entries of the precisions of each pattern of gaps and component
 MAX_MATRIX_TERMS = 50_000_000  # in a product of matrices of variables
 MAX_POLYNOMIAL_TERMS, MAX_POLYNOMIAL_ENTRIES = 1000, 300_000_000  # in one element, and in all
 # Of a `MatrixNormal` whose cells all depend on each other.

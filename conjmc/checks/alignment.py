@@ -13,6 +13,7 @@ import xarray as xr
 
 from conjmc.checks.ranks import Draws
 from conjmc.checks.two_sample import MIN_DRAWS_PER_CHAIN
+from conjmc.results.tree import posterior_group
 
 SAMPLE_DIMS = ("chain", "draw")
 
@@ -94,14 +95,6 @@ def names_to_compare(
     if not names:
         raise ValueError("There is nothing to compare: no variable is selected.")
     return names
-
-
-def posterior_group(idata: xr.DataTree) -> xr.Dataset:
-    if not isinstance(idata, xr.DataTree):
-        raise TypeError(f"`idata` must be a DataTree, not {type(idata).__name__}.")
-    if "posterior" not in idata.children:
-        raise ValueError("`idata` has no posterior group.")
-    return idata.children["posterior"].to_dataset()
 
 
 def align(name: str, candidate: xr.DataArray, reference: xr.DataArray) -> AlignedVariable:

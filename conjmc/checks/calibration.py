@@ -12,7 +12,7 @@ import xarray as xr
 from pymc.model.core import MODEL_MANAGER
 
 from conjmc.api import sample
-from conjmc.checks.alignment import Layout, names_to_compare, posterior_group
+from conjmc.checks.alignment import Layout, names_to_compare
 from conjmc.checks.calibration_report import CalibrationReport, make_report
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.ranks import rounding_error
@@ -22,7 +22,7 @@ from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.mcmc.progress import progress
 from conjmc.numerics.arrays import Array
 from conjmc.options import check_counts, generator
-from conjmc.results.tree import Labels
+from conjmc.results.tree import Labels, posterior_group
 
 SAMPLER_SETTINGS = {"draws": 1000, "chains": 1, "progressbar": False}
 LEAST_SIMULATIONS = 10

@@ -1,5 +1,6 @@
 """`validate`: run both samplers and compare their draws."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
@@ -9,13 +10,17 @@ import pymc as pm
 import xarray as xr
 
 from conjmc.api import posterior, sample
-from conjmc.checks.alignment import Layout, align, names_to_compare, posterior_group
+from conjmc.checks.alignment import Layout, align, names_to_compare
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.report import ValidationReport, judge, tabulate
 from conjmc.checks.two_sample import compare_samples
-from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.errors import Refused
+from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.options import check_counts, generator
-from conjmc.plan import Plan, Planner
+from conjmc.plan import Plan
+from conjmc.relabelling import mixture_plan
+from conjmc.results.tree import posterior_group
+from conjmc.routes.protocol import Part
 from conjmc.routes.pymc.fallback import sample_with_pymc
 
 SAMPLE_SIZE = {"draws": 2500, "chains": 4}
@@ -87,11 +92,11 @@ def validate(
     candidate, reference = posterior_group(idata), posterior_group(mcmc_idata)
     del mcmc_idata["posterior"].attrs["conjmc_route"]  # the reference is PyMC's alone
     if var_names is None:
-        # Quadrature would take a small mixture first, and knows nothing of relabelling.
-        plan = Planner(read_model(model), "mixture").draft
-        implied = [_invariants(plan, draws, reference) for draws in (candidate, reference)]
+        plan = mixture_plan(model)
+        parts = _symmetric(plan)
+        implied = [_invariants(plan, parts, draws, reference) for draws in (candidate, reference)]
         candidate, reference = candidate.assign(implied[0]), reference.assign(implied[1])
-        unidentified = set[str]().union(*(part.unidentified() for part in plan.parts))
+        unidentified = set[str]().union(*(part.unidentified() for part in parts))
         names = [*(name for name in names if name not in unidentified), *implied[0]]
     aligned = (align(name, candidate[name], reference[name]) for name in names)
     variables = [variable for variable in aligned if variable.labels]
@@ -117,7 +122,18 @@ def validate(
     )
 
 
-def _invariants(plan: Plan, draws: xr.Dataset, reference: xr.Dataset) -> dict[str, xr.DataArray]:
+def _symmetric(plan: Plan) -> list[Part]:
+    """A part that is refused on its numbers tells of no symmetry."""
+    parts = []
+    for part in plan.parts:
+        with contextlib.suppress(Refused):
+            parts += [part] if part.unidentified() else []
+    return parts
+
+
+def _invariants(
+    plan: Plan, parts: Sequence[Part], draws: xr.Dataset, reference: xr.Dataset
+) -> dict[str, xr.DataArray]:
     """The invariants of each part, numbered if several parts have any."""
     arrays = {}
     for variable in (v for v in plan.graph.free if v.name in draws and v.name in reference):
@@ -125,7 +141,7 @@ def _invariants(plan: Plan, draws: xr.Dataset, reference: xr.Dataset) -> dict[st
         values = layout.arrange(draws[variable.name])
         values = values.reshape(*layout.shape, values.shape[1] * values.shape[2])
         arrays[variable.name] = values.transpose(-1, *np.argsort(variable.axes))
-    by_part, labelled = [each for part in plan.parts if (each := part.invariants(arrays))], {}
+    by_part, labelled = [each for part in parts if (each := part.invariants(arrays))], {}
     lead = draws.sizes["chain"], draws.sizes["draw"]
     for number, invariants in enumerate(by_part, 1):
         suffix = f"_{number}" * (len(by_part) > 1)

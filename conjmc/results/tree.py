@@ -109,6 +109,14 @@ def named_arrays(
     return {name: arrays[name] for name in names}
 
 
+def posterior_group(idata: xr.DataTree) -> xr.Dataset:
+    if not isinstance(idata, xr.DataTree):
+        raise TypeError(f"`idata` must be a DataTree, not {type(idata).__name__}.")
+    if "posterior" not in idata.children:
+        raise ValueError("`idata` has no posterior group.")
+    return idata.children["posterior"].to_dataset()
+
+
 def user_draws(graph: ModelGraph, run: Run) -> dict[str, Array]:
     """With the axes that the user gave them."""
     axes = {v.name: (0, 1, *(axis + 2 for axis in v.axes)) for v in graph.free}

@@ -1,6 +1,6 @@
 """What relabelling changes in a result, and what `validate` compares in its place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,17 +14,28 @@ from conjmc.routes.mixture.parameters import Layout
 from conjmc.routes.mixture.read.labels import Labels
 from conjmc.routes.mixture.symmetry import Action
 
-SHUFFLED = " The prior treats the components alike, so each draw has them in a random order."
+SHUFFLED = " Each draw has the components in a random order: see `conjmc.relabel`."
 
 
 @dataclass(frozen=True)
 class Identified:
-    """`likely` has a few values of the parameters, at which Deterministics are tried."""
+    """A mixture's symmetries.
+
+    Attributes
+    ----------
+    likely
+        A few values of the parameters, at which Deterministics are tried.
+    logits, work
+        From values to the (component, label, draw) logits of some labels or of all, and the size
+        of what that holds for each draw.
+    """
 
     labels: Labels
     layout: Layout
     symmetries: Sequence[Action]
     likely: Array
+    logits: Callable[[Array, Array | None], Array]
+    work: int
 
     def changed(self, graph: ModelGraph) -> set[str]:
         """The variables that a symmetry moves, and all that depends on them."""

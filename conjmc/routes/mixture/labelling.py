@@ -9,6 +9,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.forms.affine import Affine
+from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, spans
 from conjmc.routes.mixture.read.features import Table
 from conjmc.routes.nearly_conjugate.blocks import Design
@@ -38,9 +39,19 @@ class Labelling:
     def coefficients(self, features: Array) -> Array:
         return np.asarray(self._weights @ features).reshape(self.components, self.width, -1)
 
+    def uses(self) -> Sparse:
+        """(component, feature): positive where the one has the other."""
+        owners = np.repeat(np.arange(self.components), self.width)
+        return sparse.summing(owners, self.components) @ abs(self._weights.sign())
+
     def logits(self, coefficients: Array, design: Design) -> Array:
-        """(component, row, chain)."""
-        return np.stack([design(each) for each in coefficients])
+        """(component, row, chain), with the rows contiguous, as they are more than the chains."""
+        components, width, chains = coefficients.shape
+        stacked = coefficients.mT.reshape(-1, width)
+        logits = stacked[:, design.full] @ design.dense.T
+        if len(design.rest):
+            logits += (design.thin @ stacked.T[design.rest]).T
+        return np.asarray(logits.reshape(components, chains, -1).mT)
 
     def feature_weights(self, sums: Array) -> Array:
         """From each component's sums of the statistics."""
@@ -53,19 +64,21 @@ class Labelling:
 
     def draw_sums(self, coefficients: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """Each component's sums under new labels, and the log likelihood with them summed out."""
-        sums, total = np.zeros(coefficients.shape), np.zeros(coefficients.shape[2])
+        components, width, chains = coefficients.shape
+        sums, total = np.zeros((width, components * chains)), np.zeros(chains)
+        coefficients = np.ascontiguousarray(coefficients.mT).mT
         for span, design in zip(self._spans, self._designs, strict=True):
             odds, logps = _odds(self.logits(coefficients, design))
             if self.copies is None:
                 total += logps.sum(0)
-                members = _one_hot(odds, rng)
+                for each, mask in zip(odds, list(_one_hot(odds, rng)), strict=True):
+                    each[...] = mask
             else:
                 total += self.copies[span] @ logps
                 shares = np.nan_to_num(np.moveaxis(odds / odds.sum(0), 0, -1))
-                members = iter(np.moveaxis(rng.multinomial(self.copies[span, None], shares), -1, 0))
-            for mask, each in zip(members, sums, strict=True):
-                design.add_transposed(mask.astype(float), each)
-        return sums, total
+                odds[...] = np.moveaxis(rng.multinomial(self.copies[span, None], shares), -1, 0)
+            design.add_transposed(odds.mT.reshape(components * chains, -1).T, sums)
+        return sums.reshape(width, components, chains).swapaxes(0, 1), total
 
     def log_densities(self, coefficients: Array, design: Design) -> Array:
         """Of each row of a design, with its label summed out."""
@@ -105,7 +118,7 @@ def _odds(logits: Array) -> tuple[Array, Array]:
 
 def _beyond(odds: Array, rng: np.random.Generator) -> Iterator[Array]:
     """For each component but the last, whether a new label is past it."""
-    left = rng.random(odds.shape[1:])
+    left = rng.random(odds.shape[:0:-1]).T
     left *= odds.sum(0)
     for each in odds[:-1]:
         left -= each

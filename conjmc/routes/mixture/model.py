@@ -69,8 +69,10 @@ class Mixture:
 
     @property
     def remainder_work(self) -> int:
+        """Of all in a sweep but the labels."""
         marginal = self.sweep.parameters.marginal
-        return 3 * marginal.dimension * (marginal.work + len(self.sweep.parameters.kind))
+        features = len(self.sweep.parameters.kind)
+        return 3 * marginal.dimension * (marginal.work + features) + 10 * features
 
     def reaching(self, values: Array) -> Sweep:
         """The sweep, with crossings whose steps are as long as these values are apart."""
@@ -93,6 +95,15 @@ class Mixture:
                 raise numerical_refusal(self.names, "The priors of {} differ only in places")
         features = parameters.features(drawn, remainder.givens)
         return drawn, log_prior, self.sweep.labelling.coefficients(features)
+
+    def logits(self, values: Array, labels: Array | None) -> Array:
+        parameters, labelling = self.sweep.parameters, self.sweep.labelling
+        coefficients = labelling.coefficients(
+            parameters.features(values, parameters.givens_of(values))
+        )
+        if labels is None:
+            return labelling.all_logits(coefficients)
+        return labelling.logits(coefficients, labelling.design(labelling.row_of[labels]))
 
     def quantity(self, index: int, names: Names) -> Quantity:
         """By its place among the log likelihood, the parameters, and some rows' densities."""
@@ -136,7 +147,8 @@ def prepare(
     def log_prior(x: Array) -> Array:
         return sweep.log_prior(x, parameters.remainder_of(x))
 
-    actions = symmetry.find_actions(labels, layout, signature, values, probes)
+    terms = (lambda x: parameters.features(x, parameters.givens_of(x))), sweep.labelling.uses()
+    actions = symmetry.find_actions(labels, layout, signature, values, probes, terms)
     alike, roles, trades, crossings = list[Action](), list[int | None](), [], []
     constrained = list(ordered)
     for action in actions:

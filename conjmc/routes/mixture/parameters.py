@@ -18,6 +18,7 @@ from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, spans
+from conjmc.routes.mixture.gaps import Gaps
 from conjmc.routes.mixture.read.features import Feature, Table
 from conjmc.routes.mixture.read.reading import Reading
 
@@ -101,6 +102,11 @@ class Parameters:
         self._log_keys = [
             key[self.of_kind[k]] for k in (Feature.LOG_GIVEN, Feature.LOG_GIVEN_COMPLEMENT)
         ]
+        margins = [x for x in reading.margins if len(x.starts)]
+        widths = sorted({x.seen.shape[1] for x in margins})
+        self.gaps = [Gaps([x for x in margins if x.seen.shape[1] == width]) for width in widths]
+        logged = self.slot[self.of_kind[Feature.LOG]]  # sorted, and with each margin once
+        self._margin_logs = [np.searchsorted(logged, x.starts) for x in self.gaps]
         self._fixed_priors = {
             name: prior(None)
             for name, prior in reading.families.items()
@@ -126,6 +132,13 @@ class Parameters:
         return self.reading.tape.run(sources, values.shape[1])
 
     def slots(self, values: Array) -> Array:
+        u = self.own_slots(values)
+        for gaps in self.gaps:
+            gaps.fill(u)
+        return u
+
+    def own_slots(self, values: Array) -> Array:
+        """Without the margins."""
         u = values.take(self._slot_places, axis=0)
         u[0] = 1
         for name, exponent in self.reading.exponents.items():
@@ -162,13 +175,16 @@ class Parameters:
         return np.asarray(np.maximum(np.log(np.concatenate([plain, 1 - complement])), _LEAST_LOG))
 
     def features(self, values: Array, givens: Array) -> Array:
-        u, of_kind = self.slots(values), self.of_kind
+        u, of_kind = self.own_slots(values), self.of_kind
+        margins = [gaps.fill(u) for gaps in self.gaps]
         features = u.take(self.slot, axis=0)
         features[of_kind[Feature.DECAY]] *= -self.products(values) * self.scales(givens)
         logs = features[of_kind[Feature.LOG].start : of_kind[Feature.LOG_COMPLEMENT].stop]
         if (complements := features[of_kind[Feature.LOG_COMPLEMENT]]).size:
             np.subtract(1, complements, out=complements)
         np.maximum(np.log(logs), _LEAST_LOG, out=logs)
+        for rows, log_dets in zip(self._margin_logs, margins, strict=True):
+            logs[rows] = log_dets
         for name in self._matrices:
             matrices, span = self.layout.of(values, name), self.reading.recorder.span(name)
             log_dets = np.linalg.slogdet(matrices).logabsdet.reshape(len(matrices), -1).T

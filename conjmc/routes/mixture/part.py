@@ -94,13 +94,14 @@ class MixturePart(Part):
         return self.labels.explicit.keys()
 
     def unidentified(self) -> Set[str]:
-        return self._identified.changed(self.component.context.whole)
+        return self.labellings.changed(self.component.context.whole)
 
     def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
-        return self._identified.invariants(draws)
+        return self.labellings.invariants(draws)
 
     @functools.cached_property
-    def _identified(self) -> identified.Identified:
+    def labellings(self) -> identified.Identified:
+        own, work = self.mixture, len(self.sweep.parameters.kind)
         return identified.Identified(
-            self.labels, self.mixture.layout, self.mixture.symmetries, self.mixture.likely
+            self.labels, own.layout, own.symmetries, own.likely, own.logits, work
         )

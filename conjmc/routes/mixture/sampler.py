@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.errors import numerical_refusal, quoted
 from conjmc.mcmc import trials
 from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.mixture import symmetry
 from conjmc.routes.mixture.model import Mixture
 from conjmc.routes.mixture.search import MixtureExplorer, Watch, is_lost
@@ -101,14 +102,20 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
             is_lost(sweep, x).any() for x in chains.groups
         ):
             raise numerical_refusal(mixture.names, _COLLAPSED)
+        step = max(limits.CHUNK_STACK // len(sweep.parameters.kind), 1)
+        pieces = [piece(values[:, x], log_likelihood[x]) for x in spans(values.shape[1], step)]
+        whole = Chunk.joined(pieces, axis=0)
+        stats = by_chain(whole.stats, request.chains)
+        return Chunk(by_chain(whole.draws, request.chains), {"lp": stats["lp"]}, stats[""])
+
+    def piece(values: Array, log_likelihood: Array) -> Chunk:
         drawn, log_prior, coefficients = mixture.relabelled(np.ascontiguousarray(values), rng)
         variables = layout.split(drawn)
         if with_labels:
             labels = sweep.labelling.draw_labels(coefficients, rng)
             variables |= {name: labels[:, x] for name, x in mixture.labels.explicit.items()}
         series = series_of(values, log_likelihood, coefficients)[:, chosen]
-        stats = by_chain({"lp": log_likelihood + log_prior, "": series}, request.chains)
-        return Chunk(by_chain(variables, request.chains), {"lp": stats["lp"]}, stats[""])
+        return Chunk(variables, {"lp": log_likelihood + log_prior, "": series})
 
     def review(series: Array) -> tuple[Array, list[Quantity]]:
         if branches > 1 and _has_outlier(series, request.draws // branches):

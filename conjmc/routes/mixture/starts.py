@@ -7,6 +7,7 @@ import numpy as np
 
 from conjmc.mcmc.kernels.hmc import StepSize
 from conjmc.numerics.arrays import Array
+from conjmc.routes.mixture.gaps import roughly_filled
 from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.mixture.parameters import IMPOSSIBLE, is_possible
 from conjmc.routes.mixture.read.features import Feature
@@ -21,11 +22,13 @@ class Starts:
 
     def __init__(self, sweep: Sweep, rng: np.random.Generator) -> None:
         self._sweep, self._rng, labelling = sweep, rng, sweep.labelling
-        rows = labelling.row_of[rng.permutation(len(labelling.row_of))[:_SAMPLED_ROWS]]
+        rows = labelling.row_of[chosen := rng.permutation(len(labelling.row_of))[:_SAMPLED_ROWS]]
         self._statistics = labelling.statistics[rows]
         self._scale = len(labelling.row_of) / len(rows)
         fullest = np.argsort(-np.bincount(self._statistics.indices, minlength=labelling.width))
         table = self._statistics[:, fullest[:_MOST_STATISTICS]].toarray()
+        if (cells := sweep.parameters.reading.cells) is not None:  # statistics would show the gaps
+            table = roughly_filled(cells[chosen])
         self._table = np.nan_to_num(
             (table - table.mean(0)) / (table.std(0) + 1e-12 * np.abs(table).max(0))
         )

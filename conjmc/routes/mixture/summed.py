@@ -89,7 +89,7 @@ class SummedPart(Part):
         @np.errstate(all="ignore")
         def finish(chunk: Chunk) -> Chunk:
             values = self._layout.joined({k: end_to_end(x) for k, x in chunk.draws.items()})
-            for action in self._identified.symmetries:
+            for action in self.labellings.symmetries:
                 values = action.shuffled(values, rng)
             drawn = self._layout.split(values)
             if with_labels:
@@ -110,10 +110,10 @@ class SummedPart(Part):
         return self.labels.explicit.keys()
 
     def unidentified(self) -> Set[str]:
-        return self._identified.changed(self.component.context.whole)
+        return self.labellings.changed(self.component.context.whole)
 
     def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
-        return self._identified.invariants(draws)
+        return self.labellings.invariants(draws)
 
     @functools.cached_property
     def _layout(self) -> Layout:
@@ -151,16 +151,20 @@ class SummedPart(Part):
         return np.ascontiguousarray(np.moveaxis(logits, 0, -1)), log_prior
 
     @functools.cached_property
-    def _identified(self) -> identified.Identified:
+    @np.errstate(all="ignore")
+    def labellings(self) -> identified.Identified:
         """A trade must leave each component's logits to the other, as weights and all move."""
         labels, layout, values, sets = self.labels, self._layout, self._values, []
-        with np.errstate(all="ignore"):
-            if not any(variable.obstacle for variable in labels.rest.free):
-                actions = symmetry.find_actions(labels, layout, lambda x: self._run(x)[0], values)
-                sets = [
-                    x for y in actions for x in symmetry.alike(y, lambda x: self._run(x)[1], values)
-                ]
-        return identified.Identified(labels, layout, sets, values)
+        if not any(variable.obstacle for variable in labels.rest.free):
+            actions = symmetry.find_actions(labels, layout, lambda x: self._run(x)[0], values)
+            sets = [
+                x for y in actions for x in symmetry.alike(y, lambda x: self._run(x)[1], values)
+            ]
+
+        def logits(x: Array, rows: Array | None) -> Array:
+            return self._run(x)[0][:, slice(None) if rows is None else rows]
+
+        return identified.Identified(labels, layout, sets, values, logits, self._program.peak)
 
 
 def _logp(graph: ModelGraph, variable: Variable) -> Symbol:

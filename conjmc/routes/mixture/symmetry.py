@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc import limits
-from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics import sparse
+from conjmc.numerics.arrays import Array, Sparse, spans
 from conjmc.routes.mixture.parameters import Layout
 from conjmc.routes.mixture.read.labels import Labels
 
@@ -64,14 +65,21 @@ class Action:
 
 
 def find_actions(
-    labels: Labels, layout: Layout, signature: Signature, values: Array, probes: Array | None = None
+    labels: Labels,
+    layout: Layout,
+    signature: Signature,
+    values: Array,
+    probes: Array | None = None,
+    terms: tuple[Callable[[Array], Array], Sparse] | None = None,
 ) -> list[Action]:
     """The sets of components whose trades leave the likelihood at these `values` as it is.
 
-    With `probes`, signatures are compared by their products with those.
+    With `probes`, signatures are compared by their products with those. `terms` gives what they
+    are summed from, and which of those each component has: a sum may round a small change away.
     """
     before = signature(values)
-    changed = _changes(layout, signature, values[:, :1], before[..., :1])
+    whose = sparse.summing(np.repeat(np.arange(len(before)), before.shape[1]), len(before))
+    changed = _changes(layout, *terms or (signature, whose), values[:, :1])
     kinds = np.empty(layout.size, dtype=object)
     for variable in labels.rest.free:
         span, shape = layout.spans[variable.name], layout.shapes[variable.name]
@@ -134,15 +142,17 @@ def _same(first: Array, second: Array) -> bool:
     return bool(np.all(np.isclose(first, second, rtol=1e-8, atol=1e-8)))
 
 
-def _changes(layout: Layout, signature: Signature, values: Array, before: Array) -> Array:
+def _changes(
+    layout: Layout, terms: Callable[[Array], Array], whose: Sparse, values: Array
+) -> Array:
     """(element, component): whether a small change in the one changes the other."""
-    changed = np.empty((layout.size, len(before)), dtype=bool)
-    for span in spans(layout.size, max(limits.CHUNK_STACK // max(before.size, layout.size), 1)):
+    changed = np.empty((layout.size, whose.shape[0]), dtype=bool)
+    for span in spans(layout.size, max(limits.CHUNK_STACK // max(whose.shape[1], layout.size), 1)):
         moved = np.repeat(values, span.stop - span.start + 1, axis=1)
         moved[np.arange(span.start, span.stop), np.arange(1, moved.shape[1])] *= 1 - _NUDGE
-        after = signature(moved)
+        after = terms(moved).reshape(whose.shape[1], -1)
         is_same = np.isclose(after[..., 1:], after[..., :1], rtol=1e-13, atol=0)
-        changed[span] = ~is_same.all(1).T
+        changed[span] = (whose @ (1.0 - is_same)).T > 0
     return changed
 
 

@@ -73,6 +73,8 @@ class Updates:
         terms = [weights[span] for span, _ in self._to_slots]
         terms[-1] = terms[-1] * parameters.products(values) * parameters.scales(givens)
         sums = [(to_slots @ x).T for x, (_, to_slots) in zip(terms, self._to_slots, strict=True)]
+        for gaps in parameters.gaps:
+            gaps.complete(parameters.own_slots(values), sums[0].T, sums[-1].T, rng)
         for name in reading.exponents:
             span, shape = reading.recorder.span(name), (count, *layout.shapes[name])
             log, complement, decay = (x[:, span].reshape(shape) for x in sums)

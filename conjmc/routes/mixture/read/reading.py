@@ -41,6 +41,7 @@ from conjmc.graph.model import Variable
 from conjmc.graph.read.givens import Deferred
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
+from conjmc.routes.mixture.read import gaps
 from conjmc.routes.mixture.read.features import Feature, Recorder
 from conjmc.routes.mixture.read.labels import Case, Labels
 from conjmc.routes.nearly_conjugate.read.likelihoods import pymc_formula
@@ -69,6 +70,8 @@ class Reading(Elimination):
         The prior of each conjugate variable, from the given values or None.
     powers, gaussians
         The other variables with slots, and the form of those with unknowns.
+    margins, cells
+        Of the vectors with gaps: their precisions, and a row of their values for each label.
     """
 
     slots = Recorder
@@ -84,6 +87,8 @@ class Reading(Elimination):
         self.families: dict[str, Callable[[Array | None], Conditional | None]] = {}
         self.varying, self.exponents = set[str](), dict[str, float]()
         self.powers, self.gaussians = dict[str, Power](), dict[str, Affine]()
+        self.margins, self._label_count = list[gaps.Margins](), labels.count
+        self.cells: Array | None = None
         names = {variable.name for variable in labels.rest.free}
         super().__init__(labels.rest, names - remainder.keys(), remainder)
         assert isinstance(self._slots, Recorder)
@@ -175,6 +180,8 @@ class Reading(Elimination):
             terms = Density(variable, self._graph).terms(y, evaluate)
             recorder.add_constant(terms, case.owners.shape)
             return
+        if self._absorb_with_gaps(case, y):
+            return
         parsed = ParsedVariable.of(self._graph, variable, self._read)
         likelihood = LIKELIHOODS.get(variable.kind or "")
         if not (likelihood or variable.kind in _NORMALS):
@@ -196,6 +203,20 @@ class Reading(Elimination):
                 messages.absorb_whole(parsed, likelihood, y, recorder)
         except Unsupported as error:
             raise self._refuse(variable, f"has {error}") from None
+
+    def _absorb_with_gaps(self, case: Case, y: Array) -> bool:
+        if (masked := gaps.read_mask(self._graph, case.variable)) is None:
+            return False
+        whole = ParsedVariable.of(self._graph, masked.whole, self._read)
+        try:
+            if (margins := gaps.absorb(masked, whole, y, self.recorder)) is None:
+                return False
+        except Unsupported as error:
+            raise self._refuse(case.variable, f"has {error}") from None
+        self.margins.append(margins)
+        self.cells = np.full((self._label_count + 1, y.shape[-1]), np.nan)  # the last is no one's
+        self.cells[case.owners] = np.where(masked.seen, y, np.nan)
+        return True
 
     def _is_given(self, parsed: ParsedVariable) -> bool:
         return isinstance(parsed.parameters["p"], Deferred)

@@ -12,6 +12,7 @@ from conjmc.models.builders.counts import (
     dirichlet_multinomial,
 )
 from conjmc.models.builders.latent import cca, pls, ppca, supervised_pca
+from conjmc.models.builders.mixtures import gaussian_mixture, latent_classes
 from conjmc.models.builders.multivariate import mvnormal_mean, mvnormal_precision, normal_wishart
 from conjmc.models.builders.regression import curve_fit, linear_regression
 from conjmc.models.builders.univariate import normal_gamma, normal_mean, normal_precision, student_t
@@ -33,6 +34,8 @@ __all__ = [
     "curve_fit",
     "dirichlet_categorical",
     "dirichlet_multinomial",
+    "gaussian_mixture",
+    "latent_classes",
     "linear_regression",
     "mvnormal_mean",
     "mvnormal_precision",

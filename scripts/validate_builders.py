@@ -76,12 +76,22 @@ def latent_cases(rng: np.random.Generator) -> Iterator[Case]:
     yield case("categorical_pca", "40 x 5, 3 levels, gaps", y=answers, n_components=2)
 
 
+def mixture_cases(rng: np.random.Generator) -> Iterator[Case]:
+    label = np.arange(40) % 3 == 0
+    rows = rng.normal(8.0 * label[:, None], size=(40, 2))
+    yield case("gaussian_mixture", "40 values", y=rows[:, 0], n_components=2)
+    yield case("gaussian_mixture", "40 x 2, gaps", y=with_gaps(rng, rows), n_components=2)
+    answers = with_gaps(rng, rng.binomial([1, 1, 1, 2], 0.1 + 0.8 * label[:24, None]))
+    yield case("latent_classes", "24 x 4, gaps", y=answers, n_components=2)
+
+
 def with_gaps(rng: np.random.Generator, table: Any) -> Any:
     return np.where(rng.random(table.shape) < 0.1, np.nan, table)
 
 
 def all_cases() -> list[Case]:
-    return [*textbook_cases(np.random.default_rng(0)), *latent_cases(np.random.default_rng(0))]
+    groups = textbook_cases, latent_cases, mixture_cases
+    return [own for cases in groups for own in cases(np.random.default_rng(0))]
 
 
 def builder_names() -> list[str]:

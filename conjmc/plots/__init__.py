@@ -3,6 +3,7 @@
 from conjmc.plots.arms import plot_arms
 from conjmc.plots.joint import plot_joint
 from conjmc.plots.loadings import plot_loadings
+from conjmc.plots.mixture import plot_mixture
 from conjmc.plots.predictive import plot_predictive
 from conjmc.plots.prior_posterior import plot_prior_posterior
 from conjmc.plots.scores import plot_scores
@@ -15,6 +16,7 @@ __all__ = [
     "plot_explained_variance",
     "plot_joint",
     "plot_loadings",
+    "plot_mixture",
     "plot_predictive",
     "plot_prior_posterior",
     "plot_scores",

@@ -1,14 +1,23 @@
 """The builder for categorical PCA."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 import pymc as pm
+from pytensor.tensor import TensorVariable
 
 from conjmc.data.codes import GAP
 from conjmc.models.builders.layout import new_model, observe
 from conjmc.models.inputs.arrays import Values, as_count, as_positive
-from conjmc.models.inputs.levels import Column, as_frame, encode_table, level_runs, read_columns
+from conjmc.models.inputs.levels import (
+    Codes,
+    Column,
+    as_frame,
+    encode_table,
+    level_runs,
+    read_columns,
+)
 
 LOADING_SCALE = 1.5
 OFFSET_SCALE = 3.0
@@ -42,9 +51,7 @@ def categorical_pca(
         rotation, and a shift within each column: do not average their raw draws.
     """
     frame = as_frame("y", y)
-    columns = read_columns(frame)
-    if constant := [column.name for column in columns if len(column.levels) < 2]:
-        raise ValueError(f"`y` has only one level in column(s) {constant}: drop them.")
+    columns = varying_columns(frame)
     n_contrasts = sum(len(column.levels) - 1 for column in columns)
     if as_count("n_components", n_components, least=1) > n_contrasts:
         raise ValueError(
@@ -61,14 +68,29 @@ def categorical_pca(
         w = pm.Normal("w", 0, loading_sd, dims=("level", "component"))
         mu = pm.Normal("mu", 0, offset_sd, dims="level")
         z = pm.Normal("z", 0, 1, dims=("obs", "component"))
-        for name, run, cells in zip(_names(columns), level_runs(columns), codes.T, strict=True):
-            rows, scores, dim = np.flatnonzero(cells != GAP), z, "obs"
-            if len(rows) < len(cells):
-                dim = f"{name}_cell"
-                scores = z[pm.Data(f"{name}_row", rows, dims=dim)]
-            data = pm.Data(f"{name}_data", cells[rows], dims=dim)
+        observed = observed_columns(columns, codes, z)
+        for run, (data, scores) in zip(level_runs(columns), observed, strict=True):
             observe(pm.Categorical, data, logit_p=scores @ w[run].T + mu[run])
     return model
+
+
+def varying_columns(frame: pd.DataFrame) -> list[Column]:
+    columns = read_columns(frame)
+    if constant := [column.name for column in columns if len(column.levels) < 2]:
+        raise ValueError(f"`y` has only one level in column(s) {constant}: drop them.")
+    return columns
+
+
+def observed_columns(
+    columns: Sequence[Column], codes: Codes, z: TensorVariable
+) -> Iterator[tuple[TensorVariable, TensorVariable]]:
+    """Hold each column's cells in `y_<column>_data`, and yield that with their rows of `z`."""
+    for name, cells in zip(_names(columns), codes.T, strict=True):
+        rows, own, dim = np.flatnonzero(cells != GAP), z, "obs"
+        if len(rows) < len(cells):
+            dim = f"{name}_cell"
+            own = z[pm.Data(f"{name}_row", rows, dims=dim)]
+        yield pm.Data(f"{name}_data", cells[rows], dims=dim), own
 
 
 def _names(columns: Sequence[Column]) -> list[str]:

@@ -51,12 +51,12 @@ def as_frame(name: str, values: Any) -> pd.DataFrame:
     """Return any table of labels as a DataFrame."""
     if is_lazy(values):
         raise ValueError(
-            f"`{name}` is held by Dask, but categorical PCA needs all its rows in memory. "
+            f"`{name}` is held by Dask, but a table of labels must have all its rows in memory. "
             "Call its `compute()`, on a sample of the rows if they are too many."
         )
     if is_sparse(values):
         raise TypeError(
-            f"`{name}` is sparse, but categorical PCA needs a dense table: call its `toarray()`."
+            f"`{name}` is sparse, but a table of labels must be dense: call its `toarray()`."
         )
     held = unwrap(values, name)
     if isinstance(held, pd.DataFrame):

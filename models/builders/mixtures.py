@@ -1,0 +1,182 @@
+"""Builders for Gaussian mixtures and latent classes."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+
+from conjmc.data.codes import GAP
+from conjmc.data.containers import unwrap
+from conjmc.data.floats import as_floats
+from conjmc.models.builders import defaults
+from conjmc.models.builders.categorical import observed_columns, varying_columns
+from conjmc.models.builders.clusters import within_covariance
+from conjmc.models.builders.layout import new_model, observe, y_container
+from conjmc.models.inputs.arrays import (
+    Values,
+    as_count,
+    as_positive,
+    as_scalar,
+    given,
+    require,
+    require_positive,
+)
+from conjmc.models.inputs.labels import as_positive_definite, as_vector, labelled_table
+from conjmc.models.inputs.levels import as_frame, encode_table
+from conjmc.numerics.arrays import Array
+
+# The rows' worth of scatter that a typical cluster gains from its distance to `mu0`.
+_DISTANCE_WORTH = 0.1
+
+
+def gaussian_mixture(
+    y: Values,
+    n_components: int,
+    *,
+    alpha: Values = 1.0,
+    mu0: Values | None = None,
+    beta: float | None = None,
+    nu: float | None = None,
+    scale: Values | None = None,
+) -> pm.Model:
+    """Build ``y ~ sum(w[k] * N(mu[k], inv(precision[k])))``, with ``w ~ Dirichlet(alpha)``.
+
+    Each component has ``precision ~ Wishart(scale, nu)`` and ``mu ~ N(mu0, inv(beta *
+    precision))``. For one column that Wishart is ``Gamma(nu / 2, 1 / (2 * scale))``.
+
+    Parameters
+    ----------
+    y : array_like, shape (N,) or (N, D)
+        Observations. Missing cells are left out exactly, and rows with no other cell are dropped.
+    n_components : int
+        Two or more.
+    alpha : float or array_like of shape (n_components,)
+        Prior counts of the weights. Well below 1, surplus components are left empty.
+    mu0 : array_like of shape (D,), optional
+        Prior mean; by default the column means of `y`.
+    beta : float, optional
+        The number of rows that `mu0` is worth. By default it is 0.01, or so much less that the
+        means may lie as far from `mu0` as the rows do.
+    nu : float, optional
+        Prior degrees of freedom, above D - 1; by default D + 1.
+    scale : array_like of shape (D, D), optional
+        By default ``inv(C)``, where C has each column's least variance in a rough clustering of
+        `y`, and the pooled correlations. Given `nu`, it is ``inv(C) / nu``.
+
+    Returns
+    -------
+    pymc.Model
+        Its draws have the components in a random order: pass them to `conjmc.relabel`. Gaps hold
+        0 in ``y_data``, and are masked by ``y_seen``.
+    """
+    components = _components(n_components)
+    table, features = _as_table(y, mu0=mu0, scale=scale)
+    table, size = table[~np.isnan(table).all(axis=1)], len(features)
+    centre = defaults.centre(table, "mu0") if mu0 is None else as_vector("mu0", mu0, features)
+    degrees = as_scalar("nu", size + 1 if nu is None else nu)
+    require("nu", degrees, degrees > size - 1, f"above {size - 1} for {size} column(s)")
+    if scale is None:
+        inverse = np.linalg.inv(within_covariance(table, n_components, "scale"))
+        scale = (inverse + inverse.T) / 2 / (1 if nu is None else degrees)
+    matrix = as_positive_definite("scale", scale, features)
+    worth = as_positive("beta", _worth(table - centre, matrix) if beta is None else beta)
+
+    coords = {"feature": features, "other_feature": features} if size > 1 else {}
+    with new_model(len(table), component=components, **coords) as model:
+        w = _weights(alpha, components)
+        if size == 1:
+            precision = pm.Gamma("precision", degrees / 2, 0.5 / matrix[0, 0], dims="component")
+            mu = pm.Normal("mu", centre[0], tau=worth * precision, dims="component")
+            parts = pm.Normal.dist(mu, tau=precision)
+            observe(pm.Mixture, y_container(table[:, 0]), w=w, comp_dists=parts)
+            return model
+        precision = pm.Wishart(
+            "precision",
+            nu=pt.constant(degrees),  # PyMC truncates a plain number, but not a float tensor
+            V=matrix,
+            dims=("component", "feature", "other_feature"),
+        )
+        mu = pm.MvNormal("mu", centre, tau=worth * precision, dims=("component", "feature"))
+        if (gaps := np.isnan(table)).any():
+            seen = pm.Data("y_seen", 1.0 * ~gaps, dims=("obs", "feature"))
+            parts = [_without_gaps(mu[k], precision[k], seen, size) for k in components]
+        else:
+            parts = pm.MvNormal.dist(mu, tau=precision)
+        observe(pm.Mixture, y_container(np.where(gaps, 0, table), "feature"), w=w, comp_dists=parts)
+    return model
+
+
+def latent_classes(
+    y: Values, n_components: int, *, alpha: Values = 1.0, level_alpha: float = 1.0
+) -> pm.Model:
+    """Build latent classes: ``z ~ Categorical(w)``, column r ``~ Categorical(p_r[z])``.
+
+    Parameters
+    ----------
+    y : DataFrame or array_like, shape (N, D)
+        Strings, categoricals, booleans or integer codes, with two or more levels in each column.
+        Missing cells are left out of the likelihood, and rows with no other cell out of the model.
+    n_components : int
+        The number of classes: two or more.
+    alpha : float or array_like of shape (n_components,)
+        Prior counts of the classes' shares, ``w ~ Dirichlet(alpha)``.
+    level_alpha : float
+        The prior count of each level in each class.
+
+    Returns
+    -------
+    pymc.Model
+        Each column is an observed variable, ``y_<column>``, with probabilities ``p_<column>`` over
+        the dims ``component`` and ``level_<column>``. The draws have the classes in a random
+        order: pass them to `conjmc.relabel`. On many rows, leave ``z`` out of `var_names`.
+    """
+    components, frame = _components(n_components), as_frame("y", y)
+    columns, count = varying_columns(frame), as_positive("level_alpha", level_alpha)
+    codes = encode_table(columns, frame)
+    codes = codes[(codes != GAP).any(axis=1)]
+    with new_model(len(codes), component=components) as model:
+        z = pm.Categorical("z", _weights(alpha, components), dims="obs")
+        for column, (data, labels) in zip(
+            columns, observed_columns(columns, codes, z), strict=True
+        ):
+            name, levels = str(data.name)[2:].removesuffix("_data"), column.levels
+            # Labels of several types, such as 1 and "a", cannot be stored as one coord.
+            is_mixed = levels.inferred_type.startswith("mixed")
+            model.add_coord(f"level_{name}", list(map(repr, levels) if is_mixed else levels))
+            dims = "component", f"level_{name}"
+            p = pm.Dirichlet(f"p_{name}", np.full((n_components, len(levels)), count), dims=dims)
+            observe(pm.Categorical, data, p=p[labels])
+    return model
+
+
+def _components(count: int) -> pd.RangeIndex:
+    return pd.RangeIndex(as_count("n_components", count, least=2))
+
+
+def _weights(alpha: Values, components: pd.Index) -> pt.TensorVariable:
+    counts = require_positive("alpha", as_vector("alpha", alpha, components))
+    return pm.Dirichlet("w", counts, dims="component")
+
+
+def _as_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, pd.Index]:
+    held = unwrap(given(y), "y")
+    if (cells := as_floats("y", held)).ndim == 1:
+        return cells[:, None], pd.RangeIndex(1)
+    return labelled_table(held, **hyperparameters)
+
+
+def _worth(deviations: Array, scale: Array) -> float:
+    """Gaps count as lying at the centre, and correlations as absent, since those would clash."""
+    squares = np.sum(np.nan_to_num(deviations) ** 2 / np.diag(np.linalg.inv(scale)))
+    return float(
+        min(defaults.WEAK_WORTH, _DISTANCE_WORTH * len(deviations) / squares if squares else 1)
+    )
+
+
+def _without_gaps(
+    mu: pt.TensorVariable, precision: pt.TensorVariable, seen: pt.TensorVariable, size: int
+) -> pt.TensorVariable:
+    """A gap is independent of the other cells, with a density of 1 at the 0 that it holds."""
+    both = seen[:, :, None] * seen[:, None, :]
+    cov = pt.switch(both, pt.linalg.inv(precision), np.eye(size) / (2 * np.pi))
+    return pm.MvNormal.dist(mu * seen, cov)

@@ -21,6 +21,7 @@ nav:
       - Getting started: index.md
       - Will my model be fast?: speed.md
       - Models with a link: links.md
+      - Mixtures and latent classes: mixtures.md
       - An experiment: experiment.md
       - Latent models: latent-models.md
       - Checking against MCMC: checking.md

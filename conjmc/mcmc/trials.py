@@ -7,7 +7,7 @@ once found, shows in R-hat, and so does a mode that only some chains can find.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -54,8 +54,41 @@ class _Trial[State]:
     variance: Array
 
 
+@dataclass(frozen=True)
+class Found[State]:
+    """A state for each chain, and for each a few `rivals` that are far apart and may hold mass.
+
+    `runs` are all the short trials.
+    """
+
+    ends: list[State]
+    rivals: list[list[State]]
+    runs: Sequence[_Trial[State]]
+
+    @property
+    def log_mass(self) -> float:
+        return _best(self.runs).log_mass
+
+    def distances(self, quantities: Array) -> Array:
+        """From the best run, for each row of the first so many quantities."""
+        told_by = slice(quantities.shape[1])
+        variance = np.median([x.variance[told_by] for x in self.runs], axis=0)
+        return _largest_gaps(quantities - _best(self.runs).mean[told_by], variance)
+
+    def next_log_mass(self, told_by: slice) -> float:
+        """That of the best run that was in another mode, as these quantities tell."""
+        runs = [replace(x, mean=x.mean[told_by], variance=x.variance[told_by]) for x in self.runs]
+        elsewhere = itertools.compress(runs, _apart(_best(runs), runs))
+        return max((x.log_mass for x in elsewhere), default=-np.inf)
+
+
 def search[State](explorer: Explorer[State], chains: int) -> list[State]:
-    """A state for each chain. The search is longer the more its runs disagree."""
+    """A state for each chain."""
+    return explore(explorer, chains).ends
+
+
+def explore[State](explorer: Explorer[State], chains: int) -> Found[State]:
+    """The search is longer the more its runs disagree."""
     trials = list[_Trial[State]]()
     for done in range(1, _MAX_ROUNDS + 1):
         starts = [(c, x) for c in range(chains) for x in explorer.starts(c, done == 1)]
@@ -67,6 +100,7 @@ def search[State](explorer: Explorer[State], chains: int) -> list[State]:
         is_common = len(contenders) >= _COMMON * len(trials)
         if len({x.chain for x in contenders}) == chains and (is_common or done >= _ROUNDS):
             break
+    runs = trials
     # Longer runs tell a rival from a run that was slow, or that only seemed one within the errors.
     for length in _FINAL_LENGTHS:
         if _apart(_best(contenders), contenders).any():
@@ -80,7 +114,8 @@ def search[State](explorer: Explorer[State], chains: int) -> list[State]:
     for chain in (*range(chains), 0):
         others = [x for x in taken.values() if x.chain != chain]
         taken[chain] = _farthest(by_chain[chain], others)
-    return [x.state for x in taken.values()]
+    rivals = [[x.state for x in _finalists(own)] for own in by_chain]
+    return Found([x.state for x in taken.values()], rivals, runs)
 
 
 def most_disputed(values: Array, count: int, least: float = -np.inf) -> Array:
@@ -135,7 +170,10 @@ def _contenders[State](trials: Sequence[_Trial[State]], bias: float) -> list[_Tr
 def _distances[State](one: _Trial[State], trials: Sequence[_Trial[State]]) -> Array:
     """In the quantity that differs most, and in typical standard deviations."""
     variance = np.maximum(np.median([x.variance for x in trials], axis=0), one.variance)
-    gaps = np.array([x.mean for x in trials]) - one.mean
+    return _largest_gaps(np.array([x.mean for x in trials]) - one.mean, variance)
+
+
+def _largest_gaps(gaps: Array, variance: Array) -> Array:
     with np.errstate(all="ignore"):
         return np.sqrt(np.max(gaps**2 / variance, axis=1, where=variance > 0, initial=0))
 

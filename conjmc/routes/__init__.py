@@ -9,6 +9,7 @@ ROUTES = (
     "conjmc.routes.mixture.summed:SummedPart",
     "conjmc.routes.nearly_conjugate.many_rows:ManyRowsPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
+    "conjmc.routes.mixture.part:LateMixturePart",
     "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
     "conjmc.routes.collapsed.part:CollapsedPart",
     "conjmc.routes.collapsed.small:SmallPart",

@@ -13,11 +13,13 @@ from pathlib import Path
 import numpy as np
 import pytensor
 
+from tests.random_models import judge_mixtures as mixtures
 from tests.random_models.hard import HARD_SHARES
 from tests.random_models.judge import Verdict, judge
 from tests.random_models.judge_hard import judge_hard, outcome
 from tests.random_models.judge_links import ERRORS, judge_links, pooled
 from tests.random_models.links.outcomes import OUTCOMES
+from tests.random_models.mixtures.recipes import LAYOUTS, PRIORS, SIZES
 
 _ROUTES = (
     "exact",
@@ -83,6 +85,24 @@ def link_tables(verdicts):
     return "\n\n".join(tables)
 
 
+def mixture_tables(verdicts):
+    titles = {"warned": "Warned", **_OUTCOMES, "guard": "Guard mismatch"}
+    columns = {
+        titles[kind]: lambda v, kind=kind: mixtures.outcome(v) == kind
+        for kind in ("right", "warned", "declined", "wrong", "guard", "crash", "unsure")
+    }
+    columns["Warned, and off"] = lambda verdict: "flagged" in verdict.findings
+    tables = [
+        _table(verdicts, title, rows, lambda v, i=i: v.tags[i] if v.tags else None, columns)
+        for i, (title, rows) in enumerate(
+            [("Size", SIZES), ("Clusters", LAYOUTS), ("Priors", PRIORS)], 1
+        )
+    ]
+    seconds = [verdict.sampling_seconds for verdict in verdicts]
+    tables.append(_table(verdicts, "Route", _ROUTES, lambda v: v.route, columns))
+    return "\n\n".join([*tables, f"Median {np.median(seconds):.2f} s, most {max(seconds):.1f} s"])
+
+
 def _table(verdicts, title, rows, row_of, columns):
     lines = [[title, "Models", *columns], ["---", *["--:"] * (len(columns) + 1)]]
     for row in (*rows, "all"):
@@ -104,13 +124,21 @@ def main(arguments=None):
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--hard", action="store_true", help="models with several modes or overflow")
     kinds.add_argument("--links", action="store_true", help="models with a link, and curves")
-    parser.add_argument("--cache", type=Path, help="with either, keep the oracle's answers here")
+    kinds.add_argument("--mixtures", action="store_true", help="mixtures and latent classes")
+    parser.add_argument(
+        "--cache", type=Path, help="for hard models and links, keep the oracle's answers here"
+    )
     options = parser.parse_args(arguments)
-    special = judge_hard if options.hard else judge_links if options.links else None
+    modes = {
+        "hard": (judge_hard, hard_tables),
+        "links": (judge_links, link_tables),
+        "mixtures": (mixtures.judge_mixtures, mixture_tables),
+    }
+    special, tables = next((x for k, x in modes.items() if getattr(options, k)), (None, None))
     new = functools.partial(special, folder=options.cache) if special else judge
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     logged = (Verdict(**json.loads(line)) for line in lines)
-    done = {v.seed: v for v in logged if (v.hard, v.links) == (options.hard, options.links)}
+    done = {v.seed: v for v in logged if all(getattr(v, k) == getattr(options, k) for k in modes)}
     verdicts = []
     for seed in range(options.first, options.first + options.count):
         verdicts.append(verdict := done.get(seed) or new(seed))
@@ -122,7 +150,7 @@ def main(arguments=None):
                 seed, *verdict.tags[:1], verdict.route, f"{kind}:", "; ".join(details), flush=True
             )
     if special:
-        print(f"\n{(hard_tables if options.hard else link_tables)(verdicts)}")
+        print(f"\n{tables(verdicts)}")
     else:
         methods = Counter(v.method for v in verdicts if v.method and not v.findings)
         print(f"\n{table(verdicts)}\n\nAgreements by the oracle's method: {dict(methods)}")

@@ -37,6 +37,7 @@ class Verdict:
     seed: int
     hard: bool = False
     links: bool = False
+    mixtures: bool = False
     tags: list = field(default_factory=list)
     route: str = "error"
     method: str = ""

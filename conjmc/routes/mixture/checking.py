@@ -12,6 +12,9 @@ from conjmc.routes.mixture.labelling import draw_labels
 from conjmc.routes.mixture.parameters import is_possible
 from conjmc.routes.mixture.read.labels import Labels
 
+# PyMC allows such values as long as no row has that label, which no sum over the labels can follow.
+INVALID = "Some values of {} make a component's parameters invalid"
+
 
 def check_density(
     graph: ModelGraph, labels: Labels, values: Mapping[str, Array], rest: Array, logits: Array

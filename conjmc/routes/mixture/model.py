@@ -1,6 +1,6 @@
 """A mixture that is ready to sample: its sweep, held to PyMC's density, and its symmetries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.naming import Names
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.mixture import symmetry
-from conjmc.routes.mixture.checking import check_density
+from conjmc.routes.mixture.checking import INVALID, check_density
 from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.mixture.parameters import Layout, Parameters, is_possible
 from conjmc.routes.mixture.read.labels import Labels
@@ -23,6 +23,8 @@ from conjmc.routes.mixture.symmetry import Action
 from conjmc.routes.mixture.updates import Updates
 
 _MOST_ROUNDING = 1e-11  # in a row's log density, past which the means are measured from the data
+_MOST_CHANGE = 1e-3  # in a row's log density, by rounding alone
+_REACHES = np.geomspace(0.1, 100, 40)[:, None]
 
 
 def read_sweep(
@@ -68,11 +70,11 @@ class Mixture:
         return [x for x, role in zip(self.alike, self.ordered_roles, strict=True) if role is None]
 
     @property
-    def remainder_work(self) -> int:
-        """Of all in a sweep but the labels."""
-        marginal = self.sweep.parameters.marginal
-        features = len(self.sweep.parameters.kind)
-        return 3 * marginal.dimension * (marginal.work + features) + 10 * features
+    def work(self) -> int:
+        """Of one chain's sweep."""
+        marginal, features = self.sweep.parameters.marginal, len(self.sweep.parameters.kind)
+        remainder = 3 * marginal.dimension * (marginal.work + features)
+        return int(self.sweep.labelling.work + remainder + 10 * features)
 
     def reaching(self, values: Array) -> Sweep:
         """The sweep, with crossings whose steps are as long as these values are apart."""
@@ -91,7 +93,8 @@ class Mixture:
         log_prior = self.sweep.log_prior(drawn, remainder)
         if self.alike:  # priors that agree where they were tried may differ elsewhere
             before = self.sweep.log_prior(values, parameters.remainder_of(values))
-            if np.any(np.isfinite(before) & ~np.isclose(log_prior, before, 1e-6, 1e-6)):
+            counts = np.all([np.isfinite(before), *(x.keeps_digits(values) for x in self.alike)], 0)
+            if np.any(counts & ~np.isclose(log_prior, before, 1e-6, 1e-6)):
                 raise numerical_refusal(self.names, "The priors of {} differ only in places")
         features = parameters.features(drawn, remainder.givens)
         return drawn, log_prior, self.sweep.labelling.coefficients(features)
@@ -104,6 +107,28 @@ class Mixture:
         if labels is None:
             return labelling.all_logits(coefficients)
         return labelling.logits(coefficients, labelling.design(labelling.row_of[labels]))
+
+    def invariants(self, values: Array) -> Array:
+        return symmetry.invariants(self.layout, self.alike, values)
+
+    def check_actions(
+        self, values: Array, densities: Callable[[Array], Array], rng: np.random.Generator
+    ) -> None:
+        """Relabelling must keep some rows' `densities` at all the draws, as it did at a few points.
+
+        Only the remainder's functions can agree in some places and not in others.
+        """
+        sweep, parameters = self.sweep, self.sweep.parameters
+        actions = [*self.alike, *sweep.trades, *(x.action for x in sweep.crossings)]
+        for action in actions if parameters.marginal.dimension else ():
+            before, after = (
+                densities(
+                    sweep.labelling.coefficients(parameters.features(x, parameters.givens_of(x)))
+                )
+                for x in (values, action.shuffled(values, rng))
+            )
+            if np.any((np.abs(after - before) > _MOST_CHANGE) & action.keeps_digits(values)):
+                raise numerical_refusal(self.names, "The components of {} differ only in places")
 
     def quantity(self, index: int, names: Names) -> Quantity:
         """By its place among the log likelihood, the parameters, and some rows' densities."""
@@ -137,6 +162,12 @@ def prepare(
         raise numerical_refusal(shapes, "No start was found at which {} has any density")
     values, parameters = state.values[:, usable], sweep.parameters
     layout = parameters.layout
+    for name in parameters.reading.families:
+        if graph.variables[name].kind == "Beta":  # a draw that rounds to 0 or 1 has no density
+            margin = rng.uniform(1e-4, 1e-3, (shares := values[layout.spans[name]]).shape)
+            shares.clip(margin, 1 - margin, out=shares)
+    if labels.explicit and _may_be_invalid(parameters, state.remainder.points[:, usable[0]], rng):
+        raise numerical_refusal(layout.shapes, INVALID)
 
     def signature(x: Array) -> Array:
         return sweep.labelling.coefficients(parameters.features(x, parameters.givens_of(x)))
@@ -175,6 +206,15 @@ def prepare(
     updates = Updates(parameters, constrained) if constrained else sweep.updates
     sweep = replace(sweep, updates=updates, trades=trades, crossings=crossings)
     return Mixture(labels, sweep, alike, roles, values)
+
+
+def _may_be_invalid(parameters: Parameters, point: Array, rng: np.random.Generator) -> bool:
+    """Whether a rate, a scale or a probability is negative somewhere about this point."""
+    keys = parameters.reading.recorder.given.positive()
+    if not (len(point) and len(keys)):
+        return False
+    steps = _REACHES * rng.standard_normal((len(_REACHES), len(point))) * (1 + np.abs(point))
+    return bool(np.any(parameters.remainder_at(point + steps)[0].givens[keys] < -1e-9))
 
 
 def _trial(sweep: Sweep, rng: np.random.Generator) -> State:

@@ -12,6 +12,8 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
+from conjmc.families.base import TINY
+from conjmc.families.beta import Beta
 from conjmc.families.stick_breaking import Conditional
 from conjmc.forms.tape import ONE
 from conjmc.graph.evaluate.program import Program
@@ -245,5 +247,7 @@ def is_possible(logps: Array) -> Array:
 
 def log_density_of(family: Conditional, values: Array) -> Array:
     """For each of a first axis of values."""
+    if isinstance(family, Beta):  # a draw may round to 1
+        values = np.where(values == 1, np.nextafter(1, 0), np.where(values == 0, TINY, values))
     terms = family.log_kernel(values) - family.log_normalizer()
     return np.asarray(terms.reshape(len(values), -1).sum(1))

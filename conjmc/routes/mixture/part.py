@@ -16,7 +16,7 @@ from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, sampler
-from conjmc.routes.mixture.choice import suits
+from conjmc.routes.mixture.choice import suits, was_left_to_quadrature
 from conjmc.routes.mixture.model import Mixture, prepare, read_sweep
 from conjmc.routes.mixture.read.labels import Labels, read_labels, without_order
 from conjmc.routes.mixture.summed import SummedPart
@@ -37,8 +37,10 @@ class MixturePart(Part):
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
-        if not suits(component, cls.route):
-            return None
+        return cls.of(component) if suits(component, cls.route) else None
+
+    @classmethod
+    def of(cls, component: Component) -> Self | None:
         graph, ordered = without_order(component.graph)
         if flat := [variable.name for variable in graph.free if variable.kind in IMPROPER_PRIORS]:
             reason = (
@@ -105,3 +107,11 @@ class MixturePart(Part):
         return identified.Identified(
             self.labels, own.layout, own.symmetries, own.likely, own.logits, work
         )
+
+
+class LateMixturePart(MixturePart):
+    """A mixture of so few unknowns that quadrature came first, and then failed."""
+
+    @classmethod
+    def match(cls, component: Component) -> Self | None:
+        return cls.of(component) if was_left_to_quadrature(component) else None

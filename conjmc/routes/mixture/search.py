@@ -1,16 +1,22 @@
 """A mixture's starts and trial runs, for the search in `trials`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import scipy
 
+from conjmc.mcmc.trials import Found
 from conjmc.numerics.arrays import Array
-from conjmc.routes.mixture.starts import Starts
+from conjmc.routes.mixture.starts import KINDS, RARE_KINDS, Starts
 from conjmc.routes.mixture.sweep import State, Sweep
 
 _STARTS = 4  # of each chain in a round: one of each kind
 _WATCHED_ROWS = 200
+_SCOUT_SWEEPS, _PROBE_SWEEPS = 12, 6
+_FEW_LABELS, _FEW_MEMBERS = 30, 6  # which make for many small modes; and of a small component
+_RIVAL, _SMALL_RIVAL = 10.0, 7.0  # this much less log mass
+_APART = 8.0  # standard deviations, of a single draw
 _MOST_ROUNDING = 1e-4  # in the log likelihood of a row
 
 
@@ -42,8 +48,14 @@ class MixtureExplorer:
     bias = 1.0  # modes differ in how many relabellings they have
 
     def __init__(
-        self, sweep: Sweep, given: Sequence[Mapping[str, Array]], rng: np.random.Generator
+        self,
+        sweep: Sweep,
+        invariants: Callable[[Array], Array],
+        given: Sequence[Mapping[str, Array]],
+        rng: np.random.Generator,
     ) -> None:
+        """The `invariants` tell labellings apart that no known symmetry makes equal."""
+        self._invariants = invariants
         self._sweep, self._given, self._rng = replace(sweep, relabelling=0.4), given, rng
         self._starts, self._watch = Starts(sweep, rng), Watch(sweep, rng)
         self._made: list[list[State]] = []
@@ -59,7 +71,39 @@ class MixtureExplorer:
                 [state.take(np.array([i])) for i in (*own, *([next(extra)] if first and x else []))]
                 for own, x in zip(each, self._given, strict=True)
             ]
-        return self._made[chain]
+        return [replace(x, chain=np.array([chain])) for x in self._made[chain]]
+
+    def has_modes(self, found: Found[State]) -> bool:
+        """Whether there may be mass in a second mode that is more than a relabelling.
+
+        Rarer starts are tried briefly. A trial may also have left a mode with a small component.
+        """
+        sweep, least = replace(self._sweep, measured=True), found.log_mass - _RIVAL
+        if len(sweep.labelling.row_of) <= _FEW_LABELS:
+            return True
+        if found.next_log_mass(slice(len(self._watch.rows))) > least:
+            return True
+        state, _ = sweep.step(self._fresh(len(RARE_KINDS), RARE_KINDS), self._rng)
+        state = self._elsewhere(state, found, least - 2 * _RIVAL, 0)
+        if not len(state.roots):
+            return False
+        logits = sweep.labelling.all_logits(sweep.coefficients(state))
+        is_small = scipy.special.softmax(logits, axis=0).sum(1).min(0) < _FEW_MEMBERS
+        if np.any(is_small & (self._log_mass(state) > found.log_mass - _SMALL_RIVAL)):
+            return True
+        state = state.take(~is_small)
+        for _ in range(_PROBE_SWEEPS):
+            if not len((state := self._elsewhere(state, found, -np.inf, _APART)).roots):
+                return False
+            state, _ = sweep.step(state, self._rng)
+        return bool(len(self._elsewhere(state, found, least, _APART).roots))
+
+    def scouts(self, count: int) -> State:
+        """So many new starts for each chain, and the same a few sweeps on."""
+        state = first = self._fresh(count, (*RARE_KINDS, *KINDS))
+        for _ in range(_SCOUT_SWEEPS):
+            state, _ = self._sweep.tuning_step(state, self._rng)
+        return first.joined([state])
 
     def run(self, states: Sequence[State], gaps: Sequence[int]) -> tuple[list[State], Array, Array]:
         sweep, rng, state = self._sweep, self._rng, states[0].joined(states[1:])
@@ -69,9 +113,24 @@ class MixtureExplorer:
                 if not record and left % 6 == 3 and len(state.remainder.points):
                     state = sweep.with_new_labels(sweep.given_labels(state, rng, climb=True), rng)
                 state, _ = (sweep if left else measuring).tuning_step(state, rng)
-            log_prior = sweep.log_prior(state.values, state.remainder)
-            masses.append(state.log_likelihood + log_prior + state.entropy)
-            quantities.append(self._watch(sweep.coefficients(state)))
+            masses.append(self._log_mass(state))
+            stable = np.arcsinh(self._invariants(state.values))
+            quantities.append(np.vstack([self._watch(sweep.coefficients(state)), stable]))
         log_masses = np.where(is_lost(sweep, state), np.nan, masses).T
         ends = [state.take(np.array([i])) for i in range(len(states))]
         return ends, log_masses, np.moveaxis(np.array(quantities), 2, 0)
+
+    def _elsewhere(self, state: State, found: Found[State], log_mass: float, gap: float) -> State:
+        """The columns with more than this log mass that are so far from the best run."""
+        if not len(state.roots):
+            return state
+        distances = found.distances(self._watch(self._sweep.coefficients(state)).T)
+        return state.take((self._log_mass(state) > log_mass) & (distances >= gap))
+
+    def _fresh(self, count: int, kinds: Sequence[int]) -> State:
+        chain = np.repeat(np.arange(len(self._given)), count)
+        return replace(self._starts.fitted(self._starts.sums(len(chain), kinds)), chain=chain)
+
+    def _log_mass(self, state: State) -> Array:
+        log_prior = self._sweep.log_prior(state.values, state.remainder)
+        return np.asarray(state.log_likelihood + log_prior + state.entropy)

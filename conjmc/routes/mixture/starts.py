@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from conjmc.families.base import TINY
 from conjmc.mcmc.kernels.hmc import StepSize
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture.gaps import roughly_filled
@@ -13,8 +14,10 @@ from conjmc.routes.mixture.parameters import IMPOSSIBLE, is_possible
 from conjmc.routes.mixture.read.features import Feature
 from conjmc.routes.mixture.sweep import State, Sweep
 
-_SAMPLED_ROWS, _MOST_STATISTICS = 2000, 200
-_LLOYD_STEPS, _FITS, _CLIMBS = 4, 3, 8
+KINDS, RARE_KINDS = (0, 1, 2, 3), (4, 5, 5, 6, 7, 7)  # of clustering
+_SAMPLED_ROWS, _EXTREME_ROWS, _MOST_STATISTICS = 2000, 8, 200
+_LLOYD_STEPS, _FITS, _CLIMBS = 4, 2, 8
+_LOGS = np.linspace(-100, 100, 101)  # among which a power's prior has its mode
 
 
 class Starts:
@@ -22,9 +25,16 @@ class Starts:
 
     def __init__(self, sweep: Sweep, rng: np.random.Generator) -> None:
         self._sweep, self._rng, labelling = sweep, rng, sweep.labelling
-        rows = labelling.row_of[chosen := rng.permutation(len(labelling.row_of))[:_SAMPLED_ROWS]]
+        count = len(labelling.row_of)
+        chosen = rng.permutation(count)[:_SAMPLED_ROWS]
+        self._scale = np.full((len(chosen), 1), count / len(chosen))
+        if len(chosen) < count:  # outliers may have a component of their own
+            sizes = abs(labelling.statistics)
+            extremity = (sizes @ (1 / (sizes.sum(0) + TINY)))[labelling.row_of]
+            chosen = np.append(chosen, np.argsort(extremity)[-_EXTREME_ROWS:])
+            self._scale = np.vstack([self._scale, np.ones((_EXTREME_ROWS, 1))])
+        rows = labelling.row_of[chosen]
         self._statistics = labelling.statistics[rows]
-        self._scale = len(labelling.row_of) / len(rows)
         fullest = np.argsort(-np.bincount(self._statistics.indices, minlength=labelling.width))
         table = self._statistics[:, fullest[:_MOST_STATISTICS]].toarray()
         if (cells := sweep.parameters.reading.cells) is not None:  # statistics would show the gaps
@@ -34,26 +44,31 @@ class Starts:
         )
         self._possible = _possible(sweep, labelling, rows)
 
-    def sums(self, count: int) -> Array:
-        """Each component's sums of the statistics, for so many starts of all kinds."""
+    def sums(self, count: int, kinds: Sequence[int] = KINDS) -> Array:
+        """Each component's sums of the statistics, for so many starts of these kinds in turn."""
         rng, components = self._rng, self._sweep.labelling.components
-        labels = np.stack([self._clustering(kind % 4) for kind in range(count)], axis=1)
+        labels = np.stack([self._clustering(kinds[i % len(kinds)]) for i in range(count)], axis=1)
         scores = (labels == np.arange(components)[:, None, None]) + rng.random(
             (components, 1, count)
         ) / 2
         labels = np.where(self._possible[..., None], scores, -1).argmax(0)
         members = (1.0 * (labels == k) for k in range(components))
-        return np.stack([self._statistics.T @ x * self._scale for x in members])
+        return np.stack([self._statistics.T @ (x * self._scale) for x in members])
 
     def fitted(self, sums: Array, given: Sequence[Mapping[str, Array]] = ()) -> State:
         """Parameters for each column of sums. The last few then take what is `given`."""
         sweep, rng, count = self._sweep, self._rng, sums.shape[2]
         parameters = sweep.parameters
         state = self._from_prior(sweep.labelling.feature_weights(sums))
+        unordered = replace(sweep, updates=sweep.updates.unordered())
+        if len(parameters.centres):  # a draw would be far off where the data's unit is small
+            arguments = state.values, state.remainder.givens, state.weights
+            gaussian = sweep.updates.gaussian(*arguments)
+            means = gaussian.colour(gaussian.centre) + parameters.centres
+            state.values[parameters.unknown_places] = means
+            unordered.updates.slots(*arguments, rng, False)
         for _ in range(_CLIMBS if len(state.remainder.points) else _FITS):
-            state = replace(sweep, updates=sweep.updates.unordered()).given_labels(
-                state, rng, climb=True
-            )
+            state = unordered.given_labels(state, rng, climb=True)
         values = state.values
         for crossing in sweep.crossings:
             values = crossing.action.sorted_by(values, crossing.role)
@@ -84,32 +99,56 @@ class Starts:
             )
             is_number = not parameters.marginal.graph.variables[name].support_ndim
             layout.put(values, {name: np.full(drawn.shape, 0.5) if is_number else drawn})
+        for name, power in parameters.reading.powers.items():  # a walk from 1 could be long
+            logs = _LOGS.reshape(-1, *[1] * len(shape := layout.shapes[name]))
+            modes = _LOGS[np.fmax(power.log_prior([logs])[0], -np.inf).argmax(0)]
+            layout.put(
+                values, {name: np.broadcast_to(np.exp(modes / power.exponent), (count, *shape))}
+            )
         roots = np.tile(np.eye(coordinates.dimension), (count, 1, 1))
-        return State(
-            values, remainder, weights, roots, np.zeros(count), np.zeros(count), StepSize(1.5)
-        )
+        zeros, chain = np.zeros(count), np.zeros(count, dtype=int)
+        return State(values, remainder, weights, roots, zeros, zeros, chain, StepSize(1.5))
 
     def _clustering(self, kind: int) -> Array:
-        """By k-means++ on all the statistics or on a few; with fewer clusters; or at random."""
+        """By k-means++ on all the statistics or on a few; with fewer clusters; or at random.
+
+        The rare kinds leave a component empty; give it a few rows that are close together; take
+        any rows as centres; or cut the rows along some direction.
+        """
         rng, table, components = self._rng, self._table, self._sweep.labelling.components
         if kind == 3:
             return rng.choice(components, len(table), p=rng.dirichlet(np.ones(components)))
-        if kind:
+        if kind == 7:
+            places = table @ rng.standard_normal(table.shape[1]) ** 3
+            cuts = np.sort(rng.choice(places, components - 1))
+            return np.asarray(rng.permutation(components)[np.searchsorted(cuts, places)])
+        if kind in (1, 2):
             table = table * rng.exponential(size=table.shape[1]) ** 2
-        count = components if kind < 2 else int(rng.integers((components + 1) // 2, components + 1))
+        count = (
+            components if kind != 2 else int(rng.integers((components + 1) // 2, components + 1))
+        )
+        if kind in (4, 5):
+            count = max(components - int(rng.geometric(0.7)), 1)
         centres, nearest = [], np.ones(len(table))
         for _ in range(count):
-            odds = nearest + 1e-9 * (nearest.mean() + 1e-100)
+            odds = nearest * (kind != 6) + 1e-9 * (nearest.mean() + 1e-100)
             centres.append(
                 table[np.searchsorted(odds.cumsum(), rng.random() * odds.sum()) % len(table)]
             )
             gaps = np.sum((table - centres[-1]) ** 2, axis=1)
             nearest = np.minimum(nearest, gaps) if centres[1:] else gaps
         means = np.array(centres)
-        for _ in range(1 + _LLOYD_STEPS * (kind < 2)):
+        for _ in range(1 + _LLOYD_STEPS * (kind not in (2, 6))):
             labels = np.argmax(2 * table @ means.T - np.sum(means**2, axis=1), axis=1)
             members = labels == np.arange(count)[:, None]
             means = members @ table / np.maximum(members.sum(1, keepdims=True), 1)
+        for spare in range(count, components) if kind == 5 else ():
+            misfits = np.sum((table - means[labels % count]) ** 2, axis=1) * (labels < count)
+            seed = np.argmax(misfits * rng.exponential(size=len(table)) ** 2)
+            gaps = np.sum((table - table[seed]) ** 2, axis=1)
+            labels[np.argsort(gaps)[: rng.geometric(0.45)]] = spare
+            if rng.random() < 0.4:
+                break
         return np.asarray(rng.permutation(components)[labels])
 
 

@@ -11,10 +11,11 @@ from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
+import scipy
 from pytensor.graph.replace import graph_replace
 
 from conjmc.eliminate.remainder import all_shapes
-from conjmc.errors import Refused
+from conjmc.errors import Refused, numerical_refusal
 from conjmc.graph.density.logp import own_logp
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph, Potential, Variable
@@ -25,7 +26,7 @@ from conjmc.numerics.arrays import Array, compact
 from conjmc.routes.collapsed.small import SmallPart
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, symmetry
-from conjmc.routes.mixture.checking import check_density
+from conjmc.routes.mixture.checking import INVALID, check_density
 from conjmc.routes.mixture.choice import suits
 from conjmc.routes.mixture.labelling import draw_labels
 from conjmc.routes.mixture.parameters import Layout
@@ -34,6 +35,7 @@ from conjmc.routes.mixture.read.owners import NO_ONE
 from conjmc.routes.protocol import Part
 
 _SUMMED = "the sum over the labels"
+_REACHES = np.linspace(0, 4, 24)[:, None]  # in standard deviations
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class SummedPart(Part):
         logits, _ = self._run(self._values)
         rest = state.log_density - state.log_jacobian - np.logaddexp.reduce(logits).sum(0)
         check_density(self.component.graph, self.labels, state.values, rest, logits)
+        if self.labels.explicit and self._is_invalid_nearby():
+            raise numerical_refusal(self._layout.shapes, INVALID)
 
     def describe(self, name: str) -> str:
         how = (
@@ -89,8 +93,9 @@ class SummedPart(Part):
         @np.errstate(all="ignore")
         def finish(chunk: Chunk) -> Chunk:
             values = self._layout.joined({k: end_to_end(x) for k, x in chunk.draws.items()})
-            for action in self.labellings.symmetries:
-                values = action.shuffled(values, rng)
+            if self.labellings.symmetries:
+                spans = marginal.chunks(values.shape[1], self.labels.count * self.labels.components)
+                values = np.hstack([self._shuffled(values[:, x], rng) for x in spans])
             drawn = self._layout.split(values)
             if with_labels:
                 spans = marginal.chunks(values.shape[1], self.labels.count * self.labels.components)
@@ -114,6 +119,29 @@ class SummedPart(Part):
 
     def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
         return self.labellings.invariants(draws)
+
+    def _is_invalid_nearby(self) -> bool:
+        """Whether a component loses all its rows at once, within reach of the mode."""
+        mode, marginal = self.small.found.modes[0], self.small.marginalised.cases[0].marginal
+        scores = _REACHES * np.random.default_rng(0).standard_normal(
+            (len(_REACHES), len(mode.centre))
+        )
+        logits, log_prior = self._run(
+            self._layout.joined(marginal.at(mode.centre + scores @ mode.root.T).values)
+        )
+        has_rows = np.isfinite(logits).any(1)
+        return bool(np.any(has_rows[:, :1] & ~has_rows & np.isfinite(log_prior)))
+
+    def _shuffled(self, values: Array, rng: np.random.Generator) -> Array:
+        """A Metropolis step, as a symmetry that held where it was tried may fail elsewhere."""
+        proposed = values
+        for action in self.labellings.symmetries:
+            proposed = action.shuffled(proposed, rng)
+        before, after = (
+            log_prior + scipy.special.logsumexp(logits, axis=0).sum(0)
+            for logits, log_prior in map(self._run, (values, proposed))
+        )
+        return np.where(after - before > -rng.standard_exponential(len(after)), proposed, values)
 
     @functools.cached_property
     def _layout(self) -> Layout:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from conjmc.families.base import TINY
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.mcmc.kernels.hmc import StepSize
 from conjmc.numerics.arrays import Array
@@ -16,6 +17,7 @@ from conjmc.routes.mixture.symmetry import Action
 from conjmc.routes.mixture.updates import Updates
 
 _MOST_TRADES = 3  # in one sweep
+_STRIDES = np.linspace(0, 1, 17)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class State(ChainState):
     """Unlike other states, it has the chains on the last axis, but for `roots`.
 
     `weights` are those of the features under the labels. `roots` whiten the remainder.
+    `chain` says whose search each column comes from.
     """
 
     values: Array
@@ -31,16 +34,15 @@ class State(ChainState):
     roots: Array
     log_likelihood: Array
     entropy: Array
+    chain: Array
     step_size: StepSize
 
     def take(self, chains: Array | slice) -> "State":
         at = np.arange(len(self.roots))[chains]
-        values, weights, log_likelihood, entropy = (
-            x.take(at, axis=-1)
-            for x in (self.values, self.weights, self.log_likelihood, self.entropy)
-        )
-        remainder, roots = self.remainder.take(at), self.roots[at]
-        return State(values, remainder, weights, roots, log_likelihood, entropy, self.step_size)
+        arrays = self.values, self.weights, self.log_likelihood, self.entropy, self.chain
+        values, weights, log_likelihood, entropy, chain = (x.take(at, axis=-1) for x in arrays)
+        remainder, roots, step_size = self.remainder.take(at), self.roots[at], self.step_size
+        return State(values, remainder, weights, roots, log_likelihood, entropy, chain, step_size)
 
     def joined(self, others: Sequence["State"]) -> "State":
         def join(holders: Sequence[object], field: str) -> Array:
@@ -98,6 +100,8 @@ class Sweep(Kernel[State]):
         parameters, values, remainder = self.parameters, state.values.copy(), state.remainder
         roots, step_size, weights = state.roots, state.step_size, state.weights
         entropy = self.updates.gaussians(values, remainder.givens, weights, rng)
+        if climb and parameters.reading.powers and not self.updates.ordered:
+            self._climb_powers(values, remainder.givens, weights, rng)
         entropy = entropy + self.updates.slots(
             values, remainder.givens, weights, rng, self.measured
         )
@@ -119,7 +123,8 @@ class Sweep(Kernel[State]):
             values, remainder = np.where(valid, proposed, values), moved.where(valid, remainder)
             if self.measured:
                 entropy += log_jacobian + np.linalg.slogdet(roots).logabsdet
-        return State(values, remainder, weights, roots, state.log_likelihood, entropy, step_size)
+        log_likelihood, chain = state.log_likelihood, state.chain
+        return State(values, remainder, weights, roots, log_likelihood, entropy, chain, step_size)
 
     def with_new_labels(self, state: State, rng: np.random.Generator) -> State:
         sums, log_likelihood = self.labelling.draw_sums(self.coefficients(state), rng)
@@ -149,6 +154,20 @@ class Sweep(Kernel[State]):
             relabelled = np.sum(state.values != before, axis=0) > 1
         return self.with_new_labels(state, rng), {"relabelled": relabelled} if tune else {}
 
+    def _climb_powers(
+        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator
+    ) -> None:
+        """To the best of some points on the way to the likelihood's mode, which may be far off."""
+        layout, powers = self.parameters.layout, self.parameters.reading.powers
+        for name, message in list(self.updates.messages(values, givens, weights, rng)):
+            if power := powers.get(name):
+                now = power.exponent * np.log(layout.of(values, name))
+                gap = np.nan_to_num(np.log((message.log + 0.3) / message.decay) - now, posinf=0)
+                t = now + _STRIDES.reshape(-1, *[1] * now.ndim) * gap
+                logps = message.log * t - message.decay * np.exp(t) + power.log_prior([t])[0]
+                best = np.take_along_axis(t, np.fmax(logps, -np.inf).argmax(0)[None], 0)[0]
+                layout.put(values, {name: np.exp(best / power.exponent)})
+
     def _cross(self, state: State, crossing: Crossing, rng: np.random.Generator) -> State:
         """A random walk of one component's element, after which all are sorted again."""
         parameters, action, count = self.parameters, crossing.action, len(state.roots)
@@ -157,7 +176,7 @@ class Sweep(Kernel[State]):
         steps = rng.standard_normal(count) * crossing.reach * 0.02 ** rng.random(count)
         moved[places, np.arange(count)] += steps
         proposed = action.sorted_by(moved, crossing.role)
-        remainder, unsorted = (self._remainder_of(x, state) for x in (proposed, moved))
+        remainder, unsorted = (self.remainder_of(x, state) for x in (proposed, moved))
         gain = self.log_prior(proposed, remainder) - self.log_prior(state.values, state.remainder)
         change = parameters.features(moved, unsorted.givens)
         change -= parameters.features(state.values, state.remainder.givens)
@@ -176,21 +195,27 @@ class Sweep(Kernel[State]):
             proposed = action.applied(
                 state.values, np.where(rng.random(count) < 0.2, shuffle, order)
             )
-            remainder = self._remainder_of(proposed, state)
+            remainder = self.remainder_of(proposed, state)
             new = self.log_prior(proposed, remainder)
             before, state = state, _accepted(state, proposed, remainder, new - logp, rng)
             logp = np.where(np.any(state.values != before.values, axis=0), new, logp)
         return state
 
-    def _remainder_of(self, values: Array, state: State) -> Remainder:
+    def remainder_of(self, values: Array, state: State) -> Remainder:
         return (
             self.parameters.remainder_of(values) if len(state.remainder.points) else state.remainder
         )
+
+
+def _at_edge(values: Array) -> Array:
+    return np.asarray((np.abs(values) <= TINY) | (values >= 1 / TINY) | (values == 1))
 
 
 def _accepted(
     state: State, values: Array, remainder: Remainder, gain: Array, rng: np.random.Generator
 ) -> State:
     moves = (gain > -rng.standard_exponential(len(gain))) & (gain < np.inf)
+    # A value that was rounded to the edge of its support stands for a mass, and has no density.
+    moves &= ~np.any((values != state.values) & (_at_edge(values) | _at_edge(state.values)), axis=0)
     values = np.where(moves, values, state.values)
     return replace(state, values=values, remainder=remainder.where(moves, state.remainder))

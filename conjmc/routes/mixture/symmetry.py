@@ -51,6 +51,11 @@ class Action:
     def shuffled(self, values: Array, rng: np.random.Generator) -> Array:
         return self.applied(values, rng.random((len(self.places), values.shape[1])).argsort(0))
 
+    def keeps_digits(self, values: Array) -> Array:
+        """Whether a weight is far enough from 0 and 1 to be flipped."""
+        shares = values[self.flipped[self.flip == 1]]
+        return np.asarray(np.all(np.minimum(shares, 1 - shares) > 1e-8, axis=0))
+
     def among(self, rows: Sequence[int]) -> "Action":
         components = [self.components[row] for row in rows]
         return Action(components, self.places[list(rows)], self.flipped, self.flip)
@@ -95,6 +100,8 @@ def find_actions(
     own = [np.flatnonzero(is_own & mask) for mask in changed.T]
     shared = np.concatenate([np.empty(0, dtype=int), *map(layout.places, sorted(labels.weights))])
     shared = shared[~is_own[shared]] if len(before) == 2 else shared[:0]
+    if len(shared) == 2 and np.all(kinds[shared] == "Dirichlet"):  # as in `Bernoulli(w[1])`
+        own, shared = [np.append(*x) for x in zip(own, shared, strict=True)], shared[:0]
     is_share = np.isin(kinds[shared], ["Beta", "Uniform", "Kumaraswamy"])
 
     def action(components: Sequence[int]) -> Action | None:

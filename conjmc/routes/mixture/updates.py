@@ -1,14 +1,14 @@
 """Draws the conjugate parameters given the labels, which come as the `weights` of the features."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy
 
 from conjmc.families.base import TINY, Message
 from conjmc.gaussian.pattern import Pattern
-from conjmc.gaussian.whitening import Whitener
+from conjmc.gaussian.whitening import Whitener, Whitening
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture.parameters import Parameters, log_density_of
@@ -46,15 +46,19 @@ class Updates:
         other.ordered = ()
         return other
 
+    def gaussian(self, values: Array, givens: Array, weights: Array) -> Whitening:
+        parameters, decays = self._parameters, self._decays
+        precisions = parameters.slots(values).take(parameters.slot[decays], axis=0)
+        precisions *= weights[decays] * parameters.scales(givens)
+        return self._whitener.factor(self._to_entries @ precisions)
+
     def gaussians(
         self, values: Array, givens: Array, weights: Array, rng: np.random.Generator
     ) -> Array:
-        parameters, decays = self._parameters, self._decays
+        parameters = self._parameters
         if not len(parameters.centres):
             return np.zeros(values.shape[1])
-        precisions = parameters.slots(values).take(parameters.slot[decays], axis=0)
-        precisions *= weights[decays] * parameters.scales(givens)
-        gaussian = self._whitener.factor(self._to_entries @ precisions)
+        gaussian = self.gaussian(values, givens, weights)
         before, noise = values.copy(), rng.standard_normal(gaussian.centre.shape)
         values[parameters.unknown_places] = (
             gaussian.colour(gaussian.centre + noise) + parameters.centres
@@ -64,12 +68,12 @@ class Updates:
             np.copyto(values, before, where=~self.in_order(values, names))
         return np.asarray(gaussian.log_volume + len(noise) / 2)
 
-    def slots(
-        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator, measured: bool
-    ) -> Array:
+    def messages(
+        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator
+    ) -> Iterator[tuple[str, Message]]:
         """No term has two slots, so given the rest they are all independent."""
         parameters, count = self._parameters, values.shape[1]
-        reading, layout, entropy = parameters.reading, parameters.layout, np.zeros(count)
+        reading, layout = parameters.reading, parameters.layout
         terms = [weights[span] for span, _ in self._to_slots]
         terms[-1] = terms[-1] * parameters.products(values) * parameters.scales(givens)
         sums = [(to_slots @ x).T for x, (_, to_slots) in zip(terms, self._to_slots, strict=True)]
@@ -78,17 +82,25 @@ class Updates:
         for name in reading.exponents:
             span, shape = reading.recorder.span(name), (count, *layout.shapes[name])
             log, complement, decay = (x[:, span].reshape(shape) for x in sums)
-            before = layout.of(values, name)
+            if reading.recorder.width[span].any():  # only one triangle was summed
+                decay = (decay + decay.mT) / 2
+            yield name, Message(log, complement, decay)
+
+    def slots(
+        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator, measured: bool
+    ) -> Array:
+        parameters, count = self._parameters, values.shape[1]
+        reading, layout, entropy = parameters.reading, parameters.layout, np.zeros(count)
+        for name, message in self.messages(values, givens, weights, rng):
+            before, log, decay = layout.of(values, name), message.log, message.decay
             if name in reading.powers:
                 drawn = _metropolis(reading.powers[name], before, log, decay, rng)
                 if measured:
                     entropy += np.log(drawn / np.sqrt(log + 0.3)).reshape(count, -1).sum(1)
             else:
-                if reading.recorder.width[span].any():  # only one triangle was summed
-                    decay = (decay + decay.mT) / 2
-                family = parameters.prior_of(name, givens).update(Message(log, complement, decay))
+                family = parameters.prior_of(name, givens).update(message)
                 drawn = family.draw(rng, 1)[0]
-                if not reading.recorder.width[span].any():
+                if not reading.recorder.width[reading.recorder.span(name)].any():
                     drawn = np.maximum(drawn, TINY)
                 if measured:
                     entropy -= log_density_of(family, drawn)

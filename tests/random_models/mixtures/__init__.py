@@ -1,0 +1,1 @@
+"""Random mixtures and latent classes, with an oracle that sums over every labelling."""

@@ -24,7 +24,7 @@ from conjmc.routes.nearly_conjugate.warm_up import Tuned, is_cheap
 _STAGES_PER_VARIANCE = 6  # of the excess, which leaves the log weights a variance of about 0.3
 _SPARE_STAGES = 24
 _BULK = 2.0  # standard deviations along one axis, and more along each of many
-_SHARE_STEPS, _SHARE_ROUNDS = 100, 12  # a round's autocorrelation times, and the most rounds
+_ROUND, _MOST_PASSES = 100, 20_000  # a chain's draws between two looks, and its most densities
 
 
 def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Estimate:
@@ -51,10 +51,11 @@ def _log_share_of_bulk(tuned: Tuned, rng: np.random.Generator) -> Estimate:
     if not (kernel.jumps or kernel.long_tailed):
         return Estimate(0.0)
     groups = [kernel.init(state, rng) for state in tuned.groups]
-    chains = Chains(kernel, groups, rng, _SHARE_STEPS * thin, thin=thin)
+    chains = Chains(kernel, groups, rng, _ROUND * thin, thin=thin)
+    draws = _MOST_PASSES // (thin * (kernel.steps + 2))
     rounds = list[Array]()
-    for _ in range(_SHARE_ROUNDS):
-        chunks = chains.chunks(_SHARE_STEPS, lambda state: {"bulk": _in_bulk(kernel, state)})
+    for _ in range(max(draws // _ROUND, 1)):
+        chunks = chains.chunks(min(draws, _ROUND), lambda state: {"bulk": _in_bulk(kernel, state)})
         rounds.append(Chunk.joined(list(chunks), axis=1).draws["bulk"].mean(1))
         shares = np.mean(rounds, axis=0)
         error = shares.std() / shares.mean() / math.sqrt(len(shares))

@@ -26,6 +26,7 @@ from conjmc.graph.walk import Node, Symbol, Visit, Walker
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 
+_MOST_SCREENED = 16
 _LEAST_PIVOT = 1e-7
 
 # A `scan` keeps one compiled step with its storage, which threads would overwrite for each other.
@@ -143,6 +144,25 @@ def cholesky(matrix: Array) -> Array:
     if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * sd):
         raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
     return root
+
+
+@np.errstate(all="ignore")
+def cholesky_or_nan(matrices: Array) -> Array:
+    """Of a stack. Bisection is slow to find many bad ones, so small matrices are screened first."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return cholesky(matrices)
+    if matrices.shape[-1] > _MOST_SCREENED:
+        return dense.or_nan(cholesky, matrices)
+    rest, is_good, roots = matrices, np.ones(len(matrices), bool), np.full(matrices.shape, np.nan)
+    for j in range(matrices.shape[-1]):
+        is_fit = (rest[..., 0, 0] > _LEAST_PIVOT**2 * np.abs(matrices[..., j, j])) & np.isfinite(
+            rest[..., 0]
+        ).all(-1)
+        is_good &= is_fit.reshape(len(matrices), -1).all(1)
+        rest = rest[..., 1:, 1:] - rest[..., 1:, :1] / rest[..., :1, :1] * rest[..., :1, 1:]
+    if is_good.any():
+        roots[is_good] = dense.or_nan(cholesky, matrices[is_good])
+    return roots
 
 
 def fixed_factor(matrix: Array) -> Array:

@@ -96,7 +96,9 @@ def gaussian_mixture(
             V=matrix,
             dims=("component", "feature", "other_feature"),
         )
-        mu = pm.MvNormal("mu", centre, tau=worth * precision, dims=("component", "feature"))
+        # Given `tau`, or a bare inverse, a model's logp in PyMC is wrong for a batch of vectors.
+        cov = pt.linalg.inv(precision) / worth
+        mu = pm.MvNormal("mu", centre, cov, dims=("component", "feature"))
         if (gaps := np.isnan(table)).any():
             seen = pm.Data("y_seen", 1.0 * ~gaps, dims=("obs", "feature"))
             parts = [_without_gaps(mu[k], precision[k], seen, size) for k in components]

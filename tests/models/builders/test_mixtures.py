@@ -4,16 +4,18 @@ import itertools
 
 import numpy as np
 import pandas as pd
+import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.graph.replace import graph_replace
 from scipy import special, stats
 
 import conjmc
 from conjmc import limits, models
 from tests import containers
-from tests.models.builders.test_builders import log_joint
+from tests.models.builders.test_builders import interpret, log_joint
 from tests.route_models import QUIET
 
 RNG = np.random.default_rng(0)
@@ -53,6 +55,14 @@ def test_the_density_of_a_table(y):
     expected += sum(np.log(W @ seen_density(row, MU, covs)) for row in y)
     model = models.gaussian_mixture(y, 2, alpha=2, **PRIOR)
     assert_allclose(log_joint(model, w=W, mu=MU, precision=PRECISION), expected)
+    # PyMC's samplers get another graph, which has been rewritten.
+    values = map(pt.constant, (W, PRECISION, MU))
+    transforms = (model.rvs_to_transforms[rv] for rv in model.free_RVs)
+    point = [t.forward(x) if t else x for t, x in zip(transforms, values, strict=True)]
+    logp = graph_replace(
+        model.logp(jacobian=False), dict(zip(model.value_vars, point, strict=True))
+    )
+    assert_allclose(interpret(logp), expected)
 
 
 def test_the_density_of_a_column():

@@ -11,6 +11,7 @@ MAX_QUADRATURE = 3
 MAX_COLLAPSED = 40
 # A plain regression with Student-t noise gets the most thorough search for modes up to here.
 MAX_STUDENT_T_REGRESSION = 30
+MAX_STUDENT_T_INPUTS = 10_000  # numbers in its data, beyond which that search is too slow
 # In a composite such as an autoregression. With more, integrating it out does not pay.
 MAX_COMPOSITE_UNKNOWNS = 12
 

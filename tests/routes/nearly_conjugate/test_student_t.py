@@ -231,3 +231,16 @@ def test_few_rows_a_group_where_outliers_leave_no_curvature():
     shares = special.softmax(logps)
     assert posterior["sigma"].mean() == pytest.approx(shares.sum(1) @ sigmas, abs=0.008)
     assert posterior["spread"].mean() == pytest.approx(shares.sum(0) @ spreads, abs=0.02)
+
+
+def test_a_narrow_regression_of_many_rows_ignores_outliers_of_high_leverage():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 8))
+    y = x.sum(1) + rng.normal(0, 0.1, 3000)
+    x[:300, 0], y[:300] = rng.normal(10, 0.5, 300), x[:300, 1:].sum(1) - 10
+    with pm.Model() as model:
+        mean = x @ pm.Normal("b", 0, 5, shape=8)
+        pm.StudentT("y", nu=2, mu=mean, sigma=pm.HalfNormal("sigma"), observed=y)
+    posterior = conjmc.sample(200, model=model, random_seed=1, progressbar=False).posterior
+    assert posterior.attrs["conjmc_route"] == "nearly_conjugate"
+    np.testing.assert_allclose(posterior["b"].mean(("chain", "draw")), 1, atol=0.02)

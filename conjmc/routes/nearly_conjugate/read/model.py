@@ -51,6 +51,7 @@ def field_of(graph: ModelGraph, shapes: Mapping[str, Shape]) -> frozenset[str] |
     field = frozenset(variable.name for variable in graph.free) - roles.hyperparameters
     is_robust = any(v.observed and v.kind in _HEAVY_TAILED for v in graph.variables.values())
     is_small = not roles.hyperparameters and roles.size(field) <= limits.MAX_STUDENT_T_REGRESSION
+    is_small = is_small and graph.input_size <= limits.MAX_STUDENT_T_INPUTS
     if roles.bilinear or (is_robust and is_small) or free_ancestors(graph, phases(graph)):
         return None
     return field if any(_is_signed(graph.variables[name]) for name in field) else None

@@ -26,7 +26,7 @@ def test_a_slice_of_mixtures(capsys):
 
 
 # Modes that only a jump, or only a rare start, reaches; weights that round; data at 1e9.
-@pytest.mark.parametrize("seed", [25, 26, 28, 35, 91, 115, 153, 332])
+@pytest.mark.parametrize("seed", [25, 26, 28, 35, 91, 115, 153, 332, 1018])
 def test_what_random_mixtures_found(seed):
     assert outcome(verdict := judge_mixtures(seed)) == "right", verdict
 

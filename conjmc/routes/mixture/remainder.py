@@ -16,6 +16,7 @@ type LogDensity = Callable[[Array], Array]  # from (trial, chain, coordinate) to
 
 _GRADIENT_STEP, _CURVATURE_STEP = 1e-4, 0.05  # in standard deviations
 _LONGEST_STEP = 2.0  # a little over a quarter turn
+_LONGEST_STRIDE = 30.0  # in standard deviations
 _STRIDES = np.array([0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4])[:, None, None]
 _LEAST_CURVATURE = 0.1  # as a share of the last estimate
 
@@ -77,7 +78,35 @@ def move(
     tune: bool,
     rng: np.random.Generator,
 ) -> tuple[Array, StepSize]:
-    """One trajectory of Hamiltonian Monte Carlo, in each chain's own whitened coordinates."""
+    """A trajectory and a stride. Their order is random, so that the whole is reversible."""
+    if stride_first := rng.random() < 0.5:
+        points = _stride(log_density, points, roots, rng)
+    points, step_size = _trajectory(log_density, points, roots, step_size, tune, rng)
+    return points if stride_first else _stride(log_density, points, roots, rng), step_size
+
+
+def _stride(
+    log_density: LogDensity, points: Array, roots: Array, rng: np.random.Generator
+) -> Array:
+    """A long random step along one axis, for tails such as that of a weight's logit near 0."""
+    chains, axes = np.arange(len(points)), rng.integers(points.shape[1], size=len(points))
+    lengths = np.linalg.norm(roots[chains, axes], axis=1) * _LONGEST_STRIDE ** rng.random(len(axes))
+    moved = points.copy()
+    moved[chains, axes] += 2 * lengths * rng.standard_normal(len(axes))
+    before, after = log_density(np.stack([points, moved]))
+    moves = (after - before > -rng.standard_exponential(len(axes))) & (after < np.inf)
+    return np.where(moves[:, None], moved, points)
+
+
+def _trajectory(
+    log_density: LogDensity,
+    points: Array,
+    roots: Array,
+    step_size: StepSize,
+    tune: bool,
+    rng: np.random.Generator,
+) -> tuple[Array, StepSize]:
+    """Of Hamiltonian Monte Carlo, in each chain's own whitened coordinates."""
     dimension = points.shape[1]
     # A few chains take far shorter steps, in case their component has changed since `roots`.
     roots = roots * np.minimum(1, 0.03 + 5 * rng.random((len(points), 1, 1)))

@@ -100,8 +100,6 @@ def find_actions(
     own = [np.flatnonzero(is_own & mask) for mask in changed.T]
     shared = np.concatenate([np.empty(0, dtype=int), *map(layout.places, sorted(labels.weights))])
     shared = shared[~is_own[shared]] if len(before) == 2 else shared[:0]
-    if len(shared) == 2 and np.all(kinds[shared] == "Dirichlet"):  # as in `Bernoulli(w[1])`
-        own, shared = [np.append(*x) for x in zip(own, shared, strict=True)], shared[:0]
     is_share = np.isin(kinds[shared], ["Beta", "Uniform", "Kumaraswamy"])
 
     def action(components: Sequence[int]) -> Action | None:

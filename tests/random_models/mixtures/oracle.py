@@ -14,7 +14,7 @@ from tests.random_models.mixtures.columns import Normal
 from tests.random_models.mixtures.priors import TINY
 
 DRAWS = 8000
-_MOST_ENUMERATED, _MOST_TRIES, _WATCHED = 12, 40, 10
+_MOST_ENUMERATED, _MOST_TRIES, _WATCHED = 12, 100, 10
 _COARSE, _NEGLIGIBLE = 8, 16.0  # every so many cells are tried, and kept within so much log mass
 
 

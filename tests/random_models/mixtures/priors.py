@@ -57,7 +57,9 @@ class Positive:
 
     def draw(self, k, cells, is_empty, rng):
         """With no rows, the prior may reach far beyond the cells."""
-        inside = self.centre * np.exp(rng.uniform(EDGES[cells], EDGES[cells + 1]))
+        top = np.log(self._frozen(k).support()[1] / self.centre)
+        edges = np.minimum(EDGES, top)
+        inside = self.centre * np.exp(rng.uniform(edges[cells], edges[cells + 1]))
         return np.where(is_empty, self.parameter(self._frozen(k).rvs(len(cells), rng)), inside)
 
     def _frozen(self, k):

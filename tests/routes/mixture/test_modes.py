@@ -115,3 +115,15 @@ def test_a_symmetry_that_fails_only_in_a_tail_is_not_imposed():
     shares = special.softmax(np.log(first[:, None] + second).sum(2) + prior + prior[:, None])
     expected = [shares.sum(1) @ grid, shares.sum(0) @ grid]
     assert_mean(sampled(model, "collapsed")["mu"], expected)
+
+
+@pytest.mark.parametrize("share", [lambda w: w[0], lambda w: 1 - w[1]], ids=["pair", "opaque"])
+def test_the_long_tail_of_an_empty_components_weight(share):
+    y = np.array([0, 1, 0, 2, 1, 0, 0, 1, 5, 6])
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", share(pm.Dirichlet("w", np.array([0.2, 0.5]))), shape=10)
+        pm.Poisson("y", pm.Gamma("rate", 0.1, 0.02, shape=2)[z], observed=y)
+    members, a = labellings(10, 2), np.array([0.5, 0.2])
+    shares = special.softmax(poisson_fits(members, y, 0.1, 0.02)[0] + dirichlet(members, a))
+    tails = stats.beta.cdf(1e-4, *(members.sum(2) + a).T[::-1])
+    assert_mean(sampled(model)["w"][..., 0] < 1e-4, shares @ tails)

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Constant
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random import basic
+from pytensor.tensor.subtensor import Subtensor
 
 from conjmc import limits
 from conjmc.errors import FAILURES, Kind, Refused, quoted
@@ -112,6 +115,11 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
             assert variable.node is not None
             node = _clone(variable.node, clone(variable.node.inputs))[0].owner
             data = fixed.get(variable.name, variable.value)
+            if variable.name in explicit and (pair := _of_pair(graph, variable, shapes)):
+                node, data = (
+                    pair[0],
+                    pt.constant(np.full(explicit[variable.name].shape, int(value == pair[1]))),
+                )
             case = _observing(graph, variable, node, data)
             cases.append(Case(case, value, owners[variable.name], variable.name in explicit))
     for variable in mixtures:
@@ -121,6 +129,24 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
         count += numbers.size
     left = {*graph.variables, *graph.potentials} - {case.variable.name for case in cases}
     return Labels(count, components, cases, explicit, graph.restricted(left))
+
+
+def _of_pair(
+    graph: ModelGraph, label: Variable, shapes: Mapping[str, Shape]
+) -> tuple[Node, int] | None:
+    """`Bernoulli(w[i])` on a Dirichlet pair, as the Categorical that is conjugate to it; and i."""
+    if label.kind != "Bernoulli" or len(label.parents) != 1:
+        return None
+    [parent], node = (graph.variables[x] for x in label.parents), label.parameters["p"].owner
+    while node and type(node.op) is DimShuffle:
+        node = node.inputs[0].owner
+    is_element = node and type(node.op) is Subtensor and not node.outputs[0].ndim
+    if not (is_element and parent.kind == "Dirichlet" and shapes[parent.name] == (2,)):
+        return None
+    if node.inputs[0] is not parent.symbol or not isinstance(node.inputs[1], Constant):
+        return None
+    categorical = basic.categorical.make_node(label.op.rng_param(label.node), None, parent.symbol)
+    return categorical, int(node.inputs[1].data) % 2
 
 
 def _is_mixture(variable: Variable) -> bool:

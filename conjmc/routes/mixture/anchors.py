@@ -8,6 +8,7 @@ from conjmc.families.base import TINY, Message
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture.parameters import Remainder, log_density_of
 from conjmc.routes.mixture.read.reading import Power
+from conjmc.routes.mixture.search import is_shrinking
 from conjmc.routes.mixture.sweep import State, Sweep
 
 _EDGES = 1.5 * np.sinh(np.linspace(-2.8, 2.8, 25))  # of a power's cells, in standard deviations
@@ -47,7 +48,7 @@ class Anchors:
         # Too low an evidence would draw every way back, and too high a mass every anchor.
         ranked = np.sort(logps.reshape(2, _TRIES, count), axis=1)
         log_evidence, log_mass = ranked[0, -1], ranked[1, -2]
-        is_usable = np.isfinite(log_mass + log_evidence)
+        is_usable = np.isfinite(log_mass + log_evidence) & ~is_shrinking(sweep, state)
         log_mass = np.where(is_usable, log_mass, -np.inf)
         return cls(np.nan_to_num(sums), state, np.where(is_usable, log_evidence, np.inf), log_mass)
 

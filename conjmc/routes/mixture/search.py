@@ -17,7 +17,7 @@ _SCOUT_SWEEPS, _PROBE_SWEEPS = 12, 6
 _FEW_LABELS, _FEW_MEMBERS = 30, 6  # which make for many small modes; and of a small component
 _RIVAL, _SMALL_RIVAL = 10.0, 7.0  # this much less log mass
 _APART = 8.0  # standard deviations, of a single draw
-_MOST_ROUNDING = 1e-4  # in the log likelihood of a row
+_MOST_ROUNDING, _SHRINKING = 1e-4, 1e-10  # in the log likelihood of a row
 
 
 class Watch:
@@ -42,6 +42,12 @@ def rounding(sweep: Sweep, state: State) -> Array:
 
 def is_lost(sweep: Sweep, state: State) -> Array:
     return ~((rounding(sweep, state) < _MOST_ROUNDING) & np.isfinite(state.log_likelihood))
+
+
+def is_shrinking(sweep: Sweep, state: State) -> Array:
+    """Which columns, unlike most, have a component on its way to a point, as on rounded data."""
+    errors = np.nan_to_num(rounding(sweep, state), nan=np.inf)
+    return np.asarray(errors > max(_SHRINKING, 1e3 * np.median(errors)))
 
 
 class MixtureExplorer:
@@ -84,6 +90,7 @@ class MixtureExplorer:
         if found.next_log_mass(slice(len(self._watch.rows))) > least:
             return True
         state, _ = sweep.step(self._fresh(len(RARE_KINDS), RARE_KINDS), self._rng)
+        state = state.take(~is_shrinking(sweep, state))
         state = self._elsewhere(state, found, least - 2 * _RIVAL, 0)
         if not len(state.roots):
             return False

@@ -127,3 +127,14 @@ def test_the_long_tail_of_an_empty_components_weight(share):
     shares = special.softmax(poisson_fits(members, y, 0.1, 0.02)[0] + dirichlet(members, a))
     tails = stats.beta.cdf(1e-4, *(members.sum(2) + a).T[::-1])
     assert_mean(sampled(model)["w"][..., 0] < 1e-4, shares @ tails)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounded_data_is_not_searched_for_a_component_on_equal_values(seed, warnings):
+    with pm.Model():
+        sigma = pm.HalfNormal("sigma", 10, shape=2)
+        mu = pm.Normal("mu", 0, 30, shape=2)
+        pm.NormalMixture("y", weights(), mu, sigma, observed=np.round(5 * REAL))
+        tree = conjmc.sample(route="mixture", random_seed=seed, progressbar=False)
+    assert tree.posterior["sigma"].min() > 1
+    assert not warnings.records

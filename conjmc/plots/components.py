@@ -88,6 +88,7 @@ class Outcome:
     def affordable_draws(self) -> int:
         return int(np.clip(_WORK // self.y.size, _FEWEST_DRAWS, _MOST_DRAWS))
 
+    @np.errstate(all="ignore")  # a component may rule some values out
     def densities(self, grid: Array) -> Array:
         """(component, draw, point), times the components' weights."""
         most, logps = self.affordable_draws(), []

@@ -124,7 +124,7 @@ def _clusters(
     palette, y = to_rgba_array(colours(len(outcome.cases))), outcome.y
     some = np.random.default_rng(0).permutation(len(y))[:_MOST_DOTS]
     blends, crowd = (outcome.membership[some] @ palette).clip(0, 1), np.sqrt(len(some))
-    names = [label_text(x if isinstance(x, str) else f"{outcome.name}[{x}]") for x in labels]
+    names = list(map(label_text, _column_names(outcome, labels)))
     style = {"s": np.clip(300 / crowd, 4, 25), "alpha": np.clip(14 / crowd, 0.3, 0.8)}
     for panel, pair in zip(panels, pairs, strict=True):
         panel.scatter(y[some, pair[0]], y[some, pair[1]], c=blends, linewidth=0, **style)
@@ -161,7 +161,7 @@ def _classes(outcomes: Sequence[Outcome], labels: Labels, ci_prob: float) -> Fig
     for outcome in outcomes:
         p = np.stack([_by_level(outcome, k) for k in range(count)], axis=1)
         own = (
-            _column_labels(outcome, labels)
+            _column_names(outcome, _column_labels(outcome, labels))
             if outcome.y.ndim > 1
             else [outcome.name[2 * is_prefixed :]]
         )
@@ -214,6 +214,10 @@ def _column_labels(outcome: Outcome, labels: Labels) -> pd.Index:
     dims, width = labels.dims.get(outcome.name, ()), outcome.y[0].size
     coord = labels.coords.get(dims[1], ()) if len(dims) == 2 else ()
     return pd.Index(coord) if len(coord) == width else pd.RangeIndex(width)
+
+
+def _column_names(outcome: Outcome, labels: pd.Index) -> list[str]:
+    return [x if isinstance(x, str) else f"{outcome.name}[{x}]" for x in labels]
 
 
 def _names(outcome: Outcome) -> list[str]:

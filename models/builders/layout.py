@@ -17,7 +17,8 @@ def new_model(n_rows: int, **coords: pd.Index) -> pm.Model:
     """Return a model of its own, even inside another's context, with a resizable `obs` dim."""
     model = pm.Model(coords={dim: list(labels) for dim, labels in coords.items()}, model=None)
     # With row labels, pm.set_data would demand new ones at every change of length.
-    model.add_coord("obs", length=n_rows)
+    if "obs" not in coords:
+        model.add_coord("obs", length=n_rows)
     return model
 
 

@@ -1,5 +1,7 @@
 """Builders for Gaussian mixtures and latent classes."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -8,6 +10,7 @@ import pytensor.tensor as pt
 from conjmc.data.codes import GAP
 from conjmc.data.containers import unwrap
 from conjmc.data.floats import as_floats
+from conjmc.data.labels import text_of
 from conjmc.models.builders import defaults
 from conjmc.models.builders.categorical import observed_columns, varying_columns
 from conjmc.models.builders.clusters import within_covariance
@@ -47,7 +50,8 @@ def gaussian_mixture(
     Parameters
     ----------
     y : array_like, shape (N,) or (N, D)
-        Observations. Missing cells are left out exactly, and rows with no other cell are dropped.
+        Observations. Missing cells are left out exactly. Rows with no other cell are dropped, and
+        then ``obs`` labels the rest by their positions in `y`.
     n_components : int
         Two or more.
     alpha : float or array_like of shape (n_components,)
@@ -71,7 +75,8 @@ def gaussian_mixture(
     """
     components = _components(n_components)
     table, features = _as_table(y, mu0=mu0, scale=scale)
-    table, size = table[~np.isnan(table).all(axis=1)], len(features)
+    is_kept = ~np.isnan(table).all(axis=1)
+    table, size = table[is_kept], len(features)
     centre = defaults.centre(table, "mu0") if mu0 is None else as_vector("mu0", mu0, features)
     degrees = as_scalar("nu", size + 1 if nu is None else nu)
     require("nu", degrees, degrees > size - 1, f"above {size - 1} for {size} column(s)")
@@ -82,7 +87,7 @@ def gaussian_mixture(
     worth = as_positive("beta", _worth(table - centre, matrix) if beta is None else beta)
 
     coords = {"feature": features, "other_feature": features} if size > 1 else {}
-    with new_model(len(table), component=components, **coords) as model:
+    with _new_model(is_kept, component=components, **coords) as model:
         w = _weights(alpha, components)
         if size == 1:
             precision = pm.Gamma("precision", degrees / 2, 0.5 / matrix[0, 0], dims="component")
@@ -117,7 +122,8 @@ def latent_classes(
     ----------
     y : DataFrame or array_like, shape (N, D)
         Strings, categoricals, booleans or integer codes, with two or more levels in each column.
-        Missing cells are left out of the likelihood, and rows with no other cell out of the model.
+        Missing cells are left out exactly. Rows with no other cell are dropped, and then ``obs``
+        labels the rest by their positions in `y`.
     n_components : int
         The number of classes: two or more.
     alpha : float or array_like of shape (n_components,)
@@ -135,20 +141,32 @@ def latent_classes(
     components, frame = _components(n_components), as_frame("y", y)
     columns, count = varying_columns(frame), as_positive("level_alpha", level_alpha)
     codes = encode_table(columns, frame)
-    codes = codes[(codes != GAP).any(axis=1)]
-    with new_model(len(codes), component=components) as model:
+    is_kept = (codes != GAP).any(axis=1)
+    with _new_model(is_kept, component=components) as model:
         z = pm.Categorical("z", _weights(alpha, components), dims="obs")
         for column, (data, labels) in zip(
-            columns, observed_columns(columns, codes, z), strict=True
+            columns, observed_columns(columns, codes[is_kept], z), strict=True
         ):
             name, levels = str(data.name)[2:].removesuffix("_data"), column.levels
-            # Labels of several types, such as 1 and "a", cannot be stored as one coord.
-            is_mixed = levels.inferred_type.startswith("mixed")
-            model.add_coord(f"level_{name}", list(map(repr, levels) if is_mixed else levels))
+            model.add_coord(f"level_{name}", _storable(levels))
             dims = "component", f"level_{name}"
             p = pm.Dirichlet(f"p_{name}", np.full((n_components, len(levels)), count), dims=dims)
             observe(pm.Categorical, data, p=p[labels])
     return model
+
+
+def _new_model(is_kept: Array, **coords: pd.Index) -> pm.Model:
+    """Counted anew, the rows after a dropped one would each get their neighbour's membership."""
+    if is_kept.all():
+        return new_model(len(is_kept), **coords)
+    return new_model(int(is_kept.sum()), obs=pd.Index(np.flatnonzero(is_kept)), **coords)
+
+
+def _storable(levels: pd.Index) -> list[Hashable]:
+    """A file holds no coord of intervals, say, or of several types, such as 1 and "a"."""
+    if levels.inferred_type in {"string", "integer", "floating", "boolean"}:
+        return list(levels)
+    return list(map(repr if levels.inferred_type.startswith("mixed") else text_of, levels))
 
 
 def _components(count: int) -> pd.RangeIndex:

@@ -174,6 +174,18 @@ def test_the_plot_of_classes():
         assert f"{means['w'].item():.0%}" in panel.get_title()
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_plots_of_occupancy():
+    seen = (RNG.random((len(TRUE), 3)) < 0.6) * (TRUE[:, None] > 0)
+    for observe, word in [
+        (lambda p: pm.Bernoulli("y", p[:, None], observed=seen), "y[2]: 1"),
+        (lambda p: pm.Binomial("y", 3, p, observed=seen.sum(1)), "probability"),
+    ]:
+        with pm.Model() as model:
+            observe(pm.Bernoulli("z", pm.Uniform("share"), shape=len(seen)) * pm.Uniform("p"))
+        assert word in words(plots.plot_mixture(sample(model), model))
+
+
 def test_regressions_have_no_one_shape():
     model = spellings.built("regressions")
     with pytest.raises(ValueError, match="differ from row to row"):

@@ -197,8 +197,10 @@ class SummedPart(Part):
 
 def _logp(graph: ModelGraph, variable: Variable) -> Symbol:
     term, aliases = own_logp(graph, variable)
+    # Unless it is named, a parent that shares an input with the term, such as a dim, is copied.
+    kept = {symbol: symbol for symbol in graph.symbols}
     for _ in range(2):  # an alias may stand for an expression in others
-        term = graph_replace(term, aliases, strict=False)
+        term = graph_replace(term, kept | aliases, strict=False)
     return term
 
 

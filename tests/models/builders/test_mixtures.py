@@ -151,6 +151,45 @@ def test_latent_classes_against_enumeration():
     assert_allclose(drawn, special.softmax(logps) @ labellings, atol=0.035)
 
 
+def test_the_evidence_of_a_column_against_enumeration():
+    y, logps = np.array([-2.1, -1.2, 0.4, 1.9, 2.6, 3.3]), []
+    for z in map(np.array, itertools.product([0, 1], repeat=len(y))):
+        logps.append(special.betaln(1 + np.sum(z == 0), 1 + z.sum()))
+        for x in (y[z == k] for k in (0, 1) if np.any(z == k)):
+            logps[-1] += stats.multivariate_t.logpdf(x, 0 * x, (np.eye(len(x)) + 2) / 3, df=6)
+    model = models.gaussian_mixture(y, 2, mu0=0, beta=0.5, nu=6, scale=0.5)
+    evidence = conjmc.log_evidence(model, random_seed=0)
+    assert evidence == pytest.approx(special.logsumexp(logps), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("build", "y"),
+    [
+        (models.gaussian_mixture, pd.Series(TABLE[:, 0])),
+        (models.gaussian_mixture, pd.DataFrame(TABLE)),
+        (models.latent_classes, pd.DataFrame(np.tile(TRUE, (6, 1)).T)),
+    ],
+)
+def test_membership_finds_its_rows_after_an_empty_one(build, y):
+    model = build(y.drop([0, 2]).reindex(y.index), 2)
+    tree = conjmc.relabel(conjmc.sample(20, model=model, random_seed=0, **QUIET), model)
+    [membership] = tree["membership"].data_vars.values()
+    assert_array_equal(membership["obs"], y.index.drop([0, 2]))
+    assert_array_equal(membership.argmax("component"), 1 - TRUE[membership["obs"]])
+
+
+def test_levels_of_any_type_can_be_saved(tmp_path):
+    days = pd.Series(pd.to_datetime(["2020-01-01", "2021-01-01"] * 3))
+    y = {
+        "bin": pd.cut(np.arange(6), [-1, 2, 5]),
+        "day": days.dt.date,
+        "year": days.dt.to_period("Y"),
+    }
+    model = models.latent_classes(pd.DataFrame(y), 2)
+    conjmc.sample(4, model=model, random_seed=0, **QUIET).to_netcdf(tmp_path / "draws.nc")
+    assert [model.coords[f"level_{name}"][0] for name in y] == ["(-1, 2]", "2020-01-01", "2020"]
+
+
 def data_of(model):
     return {x.name: x.get_value() for x in model.data_vars}
 

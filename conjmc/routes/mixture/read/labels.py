@@ -100,8 +100,8 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
     if len(supports) > 1 or not 2 <= (components := min(supports)) <= limits.MAX_COMPONENTS:
         raise Refused(
             names,
-            f"{quoted(names)} have {' and '.join(map(str, sorted(supports)))} components, where "
-            f"one number from 2 to {limits.MAX_COMPONENTS} is needed",
+            f"There are {' and '.join(map(str, sorted(supports)))} components in {quoted(names)}, "
+            f"where one number from 2 to {limits.MAX_COMPONENTS} is needed",
             kind=Kind.UNSUPPORTED,
         )
     owners = {variable.name: _owners(graph, walk, variable) for variable in children} | explicit

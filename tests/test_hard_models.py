@@ -241,5 +241,5 @@ def test_a_model_left_to_pymc_is_counted_apart():
 def test_the_oracles_answers_are_kept(monkeypatch, tmp_path):
     draft = generate(0, three_modes)
     first = cache.reference(draft, 0, tmp_path)
-    monkeypatch.delattr(cache.oracle, "solve_globally")
+    monkeypatch.setattr(cache.oracle, "solve_globally", None)
     assert_array_equal(cache.reference(draft, 0, tmp_path).draws, first.draws)

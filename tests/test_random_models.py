@@ -171,7 +171,7 @@ def test_the_oracle_gives_a_textbook_answer():
 def test_only_the_judges_import_conjmc():
     files = Path(random_models.__file__).parent.rglob("*.py")
     importing = [f.name for f in files if re.search(r"(from|import) conjmc", f.read_text())]
-    assert sorted(importing) == ["judge.py", "judge_hard.py", "judge_links.py"]
+    assert sorted(importing) == ["judge.py", "judge_hard.py", "judge_links.py", "judge_mixtures.py"]
 
 
 def test_a_slice_of_models_with_a_link(capsys):

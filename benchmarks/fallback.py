@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 
 import conjmc
-from benchmarks.measure import QUIET, Result, median_seconds, target
+from benchmarks.measure import SETTINGS, Result, median_seconds, target
 
 ROWS = 1_000
 PREDICTORS, GROUPS = 10, 50
@@ -39,7 +39,7 @@ CASES = {"Saturating effects": saturating_effects, "Centred lasso on noise": las
 def run(repeats: int) -> Iterator[Result]:
     for name, build in CASES.items():
         model = build(np.random.default_rng(0))
-        settings = {"model": model, "chains": 4, "random_seed": 0, **QUIET}
+        settings = {"model": model, **SETTINGS}
         # No `route=`, which could skip the analysis whose cost is being measured.
         ours, theirs = partial(conjmc.sample, **settings), partial(pm.sample, **settings)
         if (route := ours().posterior.attrs["conjmc_route"]) != "mcmc":

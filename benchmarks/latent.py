@@ -10,7 +10,14 @@ import xarray as xr
 from sklearn import decomposition
 
 import conjmc
-from benchmarks.measure import QUIET, Result, median_seconds, peak_bytes, smallest_ess, target
+from benchmarks.measure import (
+    SETTINGS,
+    Result,
+    median_seconds,
+    peak_bytes,
+    smallest_ess,
+    target,
+)
 from conjmc import models
 
 LONG_SHAPE = (1_000_000, 100)
@@ -63,7 +70,7 @@ def invariants(idata: xr.DataTree) -> xr.DataTree:
 def gappy_table() -> Iterator[Result]:
     model = models.ppca(with_gaps(simulate(GAPPY_SHAPE, 5)), 5)
     names = ["w", "mu", "sigma"]
-    settings = {"model": model, "chains": 4, "var_names": names, "random_seed": 0, **QUIET}
+    settings = {"model": model, "var_names": names, **SETTINGS}
     nutpie = partial(pm.sample, nuts_sampler="nutpie", compute_convergence_checks=False, **settings)
     nutpie(draws=2, tune=2)  # fills the compile cache
     start = perf_counter()

@@ -10,7 +10,7 @@ import scipy
 import threadpoolctl
 
 import conjmc
-from benchmarks.measure import QUIET, Result, peak_bytes, smallest_ess, target
+from benchmarks.measure import QUIET, SETTINGS, Result, peak_bytes, smallest_ess, target
 
 GAIN, MEMORY_LIMIT, MOST_GROWTH = 20, 2e9, 1.2
 
@@ -82,8 +82,8 @@ def with_nutpie(model: pm.Model, factor: int) -> tuple[float, float]:
 
     That favours nutpie, whose paths lengthen with the number of groups.
     """
-    settings = {"model": model, "chains": 4, "random_seed": 0, "compute_convergence_checks": False}
-    nutpie = partial(pm.sample, nuts_sampler="nutpie", **settings, **QUIET)
+    settings = {"model": model, "compute_convergence_checks": False, **SETTINGS}
+    nutpie = partial(pm.sample, nuts_sampler="nutpie", **settings)
     for _ in range(2):  # the first fills the compile cache
         start = perf_counter()
         nutpie(draws=4, tune=1, nuts={"maxdepth": 1})

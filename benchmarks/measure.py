@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import os
 import tracemalloc
 from collections.abc import Callable
 from statistics import median
@@ -10,6 +11,8 @@ import arviz as az
 import xarray as xr
 
 QUIET = {"progressbar": False, "quiet": True}
+# By default `pm.sample` uses only half the cores, where conjmc uses all.
+SETTINGS = {"chains": 4, "cores": os.cpu_count(), "random_seed": 0, **QUIET}
 
 
 class Result(NamedTuple):

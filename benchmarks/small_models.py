@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 
 import conjmc
-from benchmarks.measure import QUIET, Result, median_seconds, smallest_ess, target
+from benchmarks.measure import SETTINGS, Result, median_seconds, smallest_ess, target
 
 
 def beta_binomial(rng: np.random.Generator) -> None:
@@ -58,7 +58,7 @@ def run(repeats: int) -> Iterator[Result]:
     for name, (case, goal) in CASES.items():
         with pm.Model() as model:
             case(np.random.default_rng(0))
-        settings = {"model": model, "chains": 4, "random_seed": 0, **QUIET}
+        settings = {"model": model, **SETTINGS}
         ours = partial(conjmc.sample, **settings)
         nutpie = partial(
             pm.sample, nuts_sampler="nutpie", compute_convergence_checks=False, **settings

@@ -19,7 +19,15 @@ import xarray as xr
 
 import conjmc
 from benchmarks import cases, jags
-from benchmarks.measure import QUIET, Result, median_seconds, peak_bytes, smallest_ess, target
+from benchmarks.measure import (
+    QUIET,
+    SETTINGS,
+    Result,
+    median_seconds,
+    peak_bytes,
+    smallest_ess,
+    target,
+)
 
 type Call = Callable[[], Any]
 
@@ -54,7 +62,7 @@ def _ess(idata: xr.DataTree, names: Sequence[str]) -> float:
 
 def _sampling(route: str, build: cases.Builder, nutpie: bool, size: int, repeats: int) -> Timing:
     case = build(size)
-    settings = {"model": case.model, "chains": 4, "random_seed": 0, **QUIET}
+    settings = {"model": case.model, **SETTINGS}
     timing, idata = _time(partial(conjmc.sample, **settings), repeats)
     if (taken := idata["posterior"].attrs["conjmc_route"]) != route:
         raise RuntimeError(f"the model took the {taken} route, not {route}")

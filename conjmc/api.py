@@ -2,34 +2,36 @@
 
 import contextlib
 import logging
-import math
 import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import xarray as xr
+from pymc.sampling import mcmc
 
-from conjmc.errors import NotConjugateError, OtherModelError, Refused, quoted
+from conjmc.errors import NotConjugateError, OtherModelError, Refused
 from conjmc.graph.density.sizes import Sizes
-from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.initvals import starts_by_chain
 from conjmc.graph.read.pymc_model import model_in_context, read_model
 from conjmc.mcmc.memory import fitted_to_memory
-from conjmc.options import check_counts, check_target_accept, generator, needing_pymc
+from conjmc.options import check_counts, check_settings, generator, needing_pymc
 from conjmc.plan import Plan, Planner, routes
 from conjmc.results.evidence import evidence_of
 from conjmc.results.explanation import Explanation, explain_plan
 from conjmc.results.posterior import Posterior, solve
 from conjmc.results.shared_model import SharedModel
 from conjmc.results.tree import Labels, stored_names, to_tree
-from conjmc.routes.pymc.fallback import add_log_likelihood, sample_with_pymc, started_apart
+from conjmc.routes.pymc.fallback import sample_with_pymc, started_apart
+from conjmc.routes.pymc.handover import stands_for
 from conjmc.run import run
 from conjmc.updating import outlook, storage
+from conjmc.workflow.log_density import Additions
 
 _log = logging.getLogger("conjmc")
 
 
+@stands_for(mcmc.sample)
 def sample(
     draws: int = 1000,
     *,
@@ -74,7 +76,7 @@ def sample(
     chains = 4 if chains is None else chains
     check_counts(1, chains=chains)
     check_counts(0, draws=draws, tune=0 if kwargs.get("tune") is None else kwargs["tune"])
-    check_target_accept(kwargs)
+    check_settings({"progressbar": progressbar, **kwargs})
     model, rng = model_in_context(model), generator(random_seed)
     if route is not None and route not in (known := sorted({part.route for part in routes()})):
         raise ValueError(f"`route` must be one of {', '.join(known)}, not {route!r}")
@@ -84,6 +86,8 @@ def sample(
     if not plan.graph.free:
         raise ValueError("the model has no free variables to sample")
     names = stored_names(plan.graph, var_names)
+    additions = Additions(plan.graph, kwargs.get("idata_kwargs") or {})
+    additions.check_stored(names)
     shared = {"draws": draws, "chains": chains, "progressbar": progressbar}
 
     if route == "mcmc" or options:
@@ -97,16 +101,19 @@ def sample(
         elif plan.route != "mcmc":
             check_counts(1, draws=draws)
             try:
-                return _sample(plan, model, names, rng, shared | kwargs)
+                return _sample(plan, model, names, rng, shared | kwargs, additions)
             except Refused as refused:
                 reason = str(refused)
         kwargs = started_apart(kwargs, plan.context.rivals, chains)
     if route not in (None, "mcmc"):
         raise NotConjugateError(f"the {route} route cannot be had. {reason}")
     sizes = Sizes.inferred(plan.graph, shapes).of
-    added = _log_likelihoods(plan.graph, kwargs)
+    added = additions.sizes(sizes)
     free = (variable.name for variable in plan.graph.free)
     settings = fitted_to_memory(shared | kwargs, {**sizes, **added}, [*names, *added], free)
+    if additions.groups:  # PyMC would compile them, and under nutpie leave out the log prior
+        layout = settings["idata_kwargs"].items()
+        settings["idata_kwargs"] = {key: x for key, x in layout if key not in additions.groups}
     _report("mcmc", reason, kwargs)
     result: xr.DataTree = sample_with_pymc(
         model=model,
@@ -114,6 +121,8 @@ def sample(
         var_names=None if var_names is None else names,
         **settings,
     )
+    if isinstance(result, xr.DataTree):
+        additions.add_log_densities(result, model)
     return result
 
 
@@ -184,37 +193,23 @@ def log_evidence(model: Any = None, *, random_seed: Any = 0) -> float:
 
 
 def _sample(
-    plan: Plan, model: Any, names: list[str], rng: Any, options: dict[str, Any]
+    plan: Plan,
+    model: Any,
+    names: list[str],
+    rng: Any,
+    options: dict[str, Any],
+    additions: Additions,
 ) -> xr.DataTree:
-    added = _log_likelihoods(plan.graph, options)
-    if added and (absent := {variable.name for variable in plan.graph.free} - set(names)):
-        raise ValueError(f"`log_likelihood` needs {quoted(absent)}, which `var_names` leaves out")
+    added = additions.sizes(plan.sizes.of)
     drawn = run(plan, names, options["draws"], options["chains"], rng, model, options, added)
     layout = options.get("idata_kwargs") or {}
     labels = Labels.of(model, layout.get("coords"), layout.get("dims"))
     tree = to_tree(plan.graph, labels, drawn)
+    additions.add_transformed(tree, model, labels)
     summary = f"{plan.summary[0].upper()}{plan.summary[1:]}."
     _report(plan.route, " ".join([summary, *map(str, plan.causes)]), options)
-    if added:
-        add_log_likelihood(tree, list(added), model)
+    additions.add_log_densities(tree, model)
     return tree
-
-
-def _log_likelihoods(graph: ModelGraph, options: dict[str, Any]) -> dict[str, int]:
-    """The observed variables whose log likelihood is asked for, with its bytes a draw."""
-    if not (wanted := (options.get("idata_kwargs") or {}).get("log_likelihood")):
-        return {}
-    wanted = [wanted] if isinstance(wanted, str) else wanted
-    observed = {v.name: v for v in graph.observed}
-    if unknown := () if wanted is True else set(wanted) - observed.keys():
-        raise ValueError(
-            f"`log_likelihood` names {quoted(unknown)}, which the model does not observe"
-        )
-    sizes = {}
-    for name in observed if wanted is True else wanted:
-        shape = graph.observed_value(observed[name]).shape
-        sizes[name] = 8 * math.prod(shape[: len(shape) - observed[name].support_ndim])
-    return sizes
 
 
 def _report(route: str, reason: str, options: dict[str, Any]) -> None:

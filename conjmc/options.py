@@ -1,17 +1,24 @@
 """Checks the keywords of `pm.sample`, and sorts them by what can honour them."""
 
+import contextlib
 import functools
+import importlib.util
 import inspect
 import numbers
+import typing
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pymc as pm
+from pymc.progress_bar import ProgressBarOptions
+from pymc.pytensorf import resolve_backend_compile_kwargs
 from pymc.sampling.mcmc import sample
 from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pymc.util import get_random_generator
+
+from conjmc.errors import quoted
 
 # These ask for something that only a run of `pm.sample` has, unless left at these values.
 _ONLY_PYMC = {
@@ -21,7 +28,17 @@ _ONLY_PYMC = {
     "return_inferencedata": True,
     "discard_tuned_samples": True,
 }
-_RESULT_OPTIONS = ("log_likelihood", "coords", "dims")
+_RESULT_OPTIONS = ("log_likelihood", "log_prior", "include_transformed", "coords", "dims")
+_DICTS = {"idata_kwargs", "nuts", "nuts_sampler_kwargs", "compile_kwargs"}
+_COUNTS = ("cores", "blas_cores", "max_treedepth")
+_CHOICES = {
+    "nuts_sampler": ("pymc", "nutpie", "numpyro", "blackjax"),
+    "init": (
+        *("auto", "adapt_diag", "jitter+adapt_diag", "jitter+adapt_diag_grad", "advi+adapt_diag"),
+        *("advi", "advi_map", "map", "jitter+map", "adapt_full", "jitter+adapt_full"),
+    ),
+    "progressbar": typing.get_args(ProgressBarOptions),
+}
 
 
 @functools.cache
@@ -38,8 +55,6 @@ def needing_pymc(options: Mapping[str, Any]) -> list[str]:
         raise TypeError(f"sample() got an unexpected keyword argument {unknown[0]!r}")
     needing = [key for key, value in _ONLY_PYMC.items() if options.get(key, value) is not value]
     result = options.get("idata_kwargs") or {}
-    if not isinstance(result, Mapping):
-        raise TypeError(f"`idata_kwargs` must be a dict, not {result!r}")
     if any(value for key, value in result.items() if key not in _RESULT_OPTIONS):
         needing.append("idata_kwargs")
     return needing
@@ -55,11 +70,52 @@ def check_counts(least: int, **counts: Any) -> None:
             )
 
 
-def check_target_accept(options: Mapping[str, Any]) -> None:
-    for settings in (options, options.get("nuts") or {}):
+def check_settings(options: Mapping[str, Any]) -> None:
+    """Reject what `pm.sample` would, though it may not run."""
+    given = {key: value for key, value in options.items() if value is not None}
+    for key in given.keys() & _DICTS:
+        if not isinstance(given[key], Mapping):
+            raise TypeError(f"`{key}` must be a dict, not {given[key]!r}")
+    for key, choices in _CHOICES.items():
+        value = given.get(key)
+        if key == "progressbar" and not isinstance(value, str):
+            continue
+        if value is not None and (str(value).lower() if key == "init" else value) not in choices:
+            raise ValueError(f"`{key}` must be one of {', '.join(choices)}, not {value!r}")
+    if "backend" in given:
+        try:
+            resolve_backend_compile_kwargs(given["backend"], given.get("compile_kwargs"))
+        except Exception as error:  # PyTensor raises no narrower one
+            raise ValueError(f"`backend` cannot be {given['backend']!r}: {error}") from None
+    known = inspect.signature(pm.to_inference_data).parameters
+    if unknown := given.get("idata_kwargs", {}).keys() - known.keys():
+        raise ValueError(f"`idata_kwargs` has {quoted(unknown)}, which PyMC does not take")
+    nuts = {**given.get("nuts_sampler_kwargs", {}), **given.get("nuts", {})}
+    for key in nuts.keys() - _keywords():
+        if not _is_external(given.get("nuts_sampler"), key, nuts[key]):
+            raise ValueError(f"`nuts` has `{key}`, which the sampler does not take")
+    for settings in (given, nuts):
+        counts = {key: settings[key] for key in _COUNTS if settings.get(key) not in (None, "auto")}
+        check_counts(1, **counts)
         rate = settings.get("target_accept")
         if rate is not None and not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):
             raise ValueError(f"`target_accept` must be above 0 and at most 1, not {rate!r}")
+
+
+def _is_external(sampler: str | None, key: str, value: Any) -> bool:
+    """Whether a sampler other than PyMC's own may take the setting. Those in JAX are not asked."""
+    if sampler not in (None, "nutpie") or not importlib.util.find_spec("nutpie"):
+        return sampler not in (None, "pymc")
+    import nutpie
+
+    if key in {"gradient_backend", *inspect.signature(nutpie.sample).parameters}:
+        return True
+    kinds = nutpie._lib.PyNutsSettings
+    for kind in (kinds.Diag, kinds.LowRank, kinds.Flow):
+        with contextlib.suppress(AttributeError, ValueError):
+            kind(0).update({key: value})
+            return True
+    return False
 
 
 def generator(random_seed: Any) -> np.random.Generator:

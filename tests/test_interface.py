@@ -53,7 +53,7 @@ def test_layout_is_that_of_pm_sample():
         theirs = pm.sample(
             20, tune=20, chains=2, cores=1, progressbar=False, compute_convergence_checks=False
         )
-    assert set(ours.children) == set(theirs.children) - {"sample_stats"}
+    assert set(ours.children) == set(theirs.children)
     xr.testing.assert_equal(ours["observed_data"].dataset, theirs["observed_data"].dataset)
     xr.testing.assert_equal(ours["constant_data"].dataset, theirs["constant_data"].dataset)
     ours, theirs = (xr.zeros_like(tree["posterior"].to_dataset()) for tree in (ours, theirs))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,13 +42,11 @@ class Labels:
     def dataset(self, arrays: Mapping[str, Array], sample_dims: Sequence[str] = ()) -> xr.Dataset:
         from arviz_base import make_attrs, rcParams
 
-        attrs = {"inference_library": "conjmc", "inference_library_version": version()}
+        attrs = library_attrs()
         dims, lengths, fits = {}, dict[str, int](), True
         for name, values in arrays.items():
-            named = [*self.dims.get(name, ()), *[None] * values.ndim]
-            axes = range(max(values.ndim - len(sample_dims), len(self.dims.get(name, ()))))
-            dims[name] = [named[axis] or f"{name}_dim_{axis}" for axis in axes]
-            fits &= len(sample_dims) + len(axes) == values.ndim
+            dims[name] = dim_names(name, self.dims.get(name, ()), values.ndim - len(sample_dims))
+            fits &= len(sample_dims) + len(dims[name]) == values.ndim
             for dim, length in zip([*sample_dims, *dims[name]], values.shape, strict=False):
                 coord = self.coords.get(dim, range(length))
                 fits &= lengths.setdefault(dim, length) == length == len(coord)
@@ -70,6 +69,16 @@ class Labels:
         variables = {name: ([*sample_dims, *dims[name]], x) for name, x in arrays.items()}
         coords = {dim: (dim, labels) for dim, labels in coords.items()}
         return xr.Dataset(variables, coords, make_attrs(attrs, sample_dims=sample_dims))
+
+
+def dim_names(name: str, given: Sequence[str | None], ndim: int) -> list[str]:
+    """As in PyMC, the axes that have no dim are numbered among themselves."""
+    unnamed = (f"{name}_dim_{number}" for number in itertools.count())
+    return [dim or next(unnamed) for dim in (*given, *[None] * (ndim - len(given)))]
+
+
+def library_attrs() -> dict[str, str]:
+    return {"inference_library": "conjmc", "inference_library_version": version()}
 
 
 @functools.cache
@@ -126,8 +135,10 @@ def user_draws(graph: ModelGraph, run: Run) -> dict[str, Array]:
 def to_tree(graph: ModelGraph, labels: Labels, run: Run) -> xr.DataTree:
     groups = {"posterior": labels.dataset(user_draws(graph, run), ["chain", "draw"])}
     groups["posterior"].attrs.update(run.attrs)
-    if run.stats:
-        groups["sample_stats"] = Labels({}, {}).dataset(run.stats, ["chain", "draw"])
+    # Scripts count divergences whatever the sampler, and one without trajectories has none.
+    shape = tuple(groups["posterior"].sizes.get(dim, 0) for dim in ("chain", "draw"))
+    stats = {"diverging": np.zeros(shape, bool), **run.stats}
+    groups["sample_stats"] = Labels({}, {}).dataset(stats, ["chain", "draw"])
     groups["observed_data"] = labels.dataset(graph.observed_data())
     groups["constant_data"] = labels.dataset(graph.constant_data())
     tree = xr.DataTree()

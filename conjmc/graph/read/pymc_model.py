@@ -41,7 +41,7 @@ def read_model(model: Any, copy_constants: bool = False) -> ModelGraph:
     """The model as records. Constants share the user's memory, unless `copy_constants`."""
     named = [*model.basic_RVs, *model.deterministics, *model.potentials, *model.data_vars]
     values = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    plain = _without_dims([*named, *values])
+    plain = without_dims([*named, *values])
     random = {rv.name: _untransposed(plain[rv])[0] for rv in model.basic_RVs}
     old = unfold(random, model.named_vars)
     if priors := {random[name]: variable.symbol for name, variable in old.priors.items()}:
@@ -108,7 +108,7 @@ def _union(node: Node, inputs: list[frozenset[str]]) -> list[frozenset[str]]:
     return [frozenset[str]().union(*inputs)] * len(node.outputs)
 
 
-def _without_dims(symbols: Sequence[Symbol]) -> dict[Symbol, Symbol]:
+def without_dims(symbols: Sequence[Symbol]) -> dict[Symbol, Symbol]:
     """Map each symbol to its equal in a graph of plain tensors, cloned if it uses `pymc.dims`."""
     if not any(isinstance(s.type, XTensorType) for s in ancestors(symbols)):
         return {symbol: symbol for symbol in symbols}

@@ -9,7 +9,7 @@ import pandas as pd
 
 from conjmc.data.labels import listed
 from conjmc.numerics.arrays import Array, Shape, flat_indices
-from conjmc.results.tree import Labels
+from conjmc.results.tree import Labels, dim_names
 
 
 class Layout:
@@ -26,7 +26,7 @@ class Layout:
             )
         self._labels, self._name = labels, name
         given = [*labels.dims.get(name, ()), *[None] * len(shape)][: len(shape)]
-        dims = [x or f"{name}_dim_{axis}" for axis, x in enumerate(given)]
+        dims = dim_names(name, given, len(given))
         self.axis = _axis(name, dims, dim)
         self._has_dim = given[self.axis] is not None
         names = dims if len(shape) > 1 else given

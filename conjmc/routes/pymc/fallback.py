@@ -1,6 +1,5 @@
 """Runs `pm.sample`, on the untouched model or on the parts of it that have no structure."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,16 +14,17 @@ from conjmc.mcmc import interrupts
 from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
-
-# PyTensor's compiler changes the process's configuration, so threads take turns.
-_turn = threading.RLock()
+from conjmc.routes.pymc.handover import call_pymc
 
 
 def sample_with_pymc(**options: Any) -> Any:
-    with _turn:
-        result = pm.sample(**options)
+    result = call_pymc("sample", **options)
     if isinstance(result, xr.DataTree) and "posterior" in result:
         result["posterior"].attrs["conjmc_route"] = "mcmc"
+        stats = result.children.get("sample_stats")
+        if stats is not None and "diverging" not in stats:  # no variable had NUTS
+            shape = stats.sizes["chain"], stats.sizes["draw"]
+            stats["diverging"] = xr.DataArray(np.zeros(shape, bool), dims=("chain", "draw"))
     return result
 
 
@@ -35,7 +35,9 @@ def started_apart(
 
     Jitter would throw them out of narrow ones. The user's own choice of a start or a sampler holds.
     """
-    chosen = any(options.get(key) for key in ("initvals", "init", "nuts_sampler"))
+    # Libraries spell out these defaults, under which the starts apply.
+    usual = {"initvals": None, "init": "auto", "nuts_sampler": "pymc"}
+    chosen = any(options.get(key) and options[key] != value for key, value in usual.items())
     if chosen or not rivals:
         return dict(options)
     starts = [
@@ -43,11 +45,6 @@ def started_apart(
         for chain in range(chains)
     ]
     return {**options, "initvals": starts, "init": "adapt_diag"}
-
-
-def add_log_likelihood(tree: xr.DataTree, names: Sequence[str], model: Any) -> None:
-    with _turn:
-        pm.compute_log_likelihood(tree, var_names=names, model=model, progressbar=False)
 
 
 def sample_some(

@@ -100,8 +100,8 @@ def test_agrees_with_quadrature(expensive, monkeypatch):
         sampled = conjmc.sample(6000, route="collapsed", **QUIET)
         integrated = conjmc.sample(6000, route="quadrature", **QUIET)
     assert_same_posterior(sampled, integrated, ["mu", "tau", "sigma", "effect"])
-    assert set(sampled["sample_stats"]) == {"lp", "acceptance_rate"}
-    assert "sample_stats" not in integrated
+    assert set(sampled["sample_stats"]) == {"diverging", "lp", "acceptance_rate"}
+    assert set(integrated["sample_stats"]) == {"diverging"}
 
 
 def test_proposal_density_is_that_of_its_draws():

@@ -1,0 +1,75 @@
+"""Puts conjmc's functions in the place of PyMC's, for code that calls those itself."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pymc as pm
+
+from conjmc.api import sample
+from conjmc.routes.pymc.handover import is_in_pymc
+from conjmc.workflow.log_density import compute_log_likelihood, compute_log_prior
+from conjmc.workflow.predictive import sample_posterior_predictive, sample_prior_predictive
+
+type _Function = Callable[..., Any]
+
+_STAND_INS: tuple[_Function, ...] = (
+    sample,
+    sample_posterior_predictive,
+    sample_prior_predictive,
+    compute_log_likelihood,
+    compute_log_prior,
+)
+
+
+class _Thread(threading.local):
+    blocks = 0
+
+
+_thread, _lock = _Thread(), threading.Lock()
+_blocks = 0  # that are open in any thread
+_replaced: dict[str, _Function] = {}
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    """Make PyMC's sampling functions conjmc's, for a library such as Bambi that calls them.
+
+    Inside the block, `pm.sample`, `pm.sample_posterior_predictive`, `pm.sample_prior_predictive`,
+    `pm.compute_log_likelihood` and `pm.compute_log_prior` are conjmc's. It nests, ends on an
+    exception, and leaves other threads' calls alone. It does not reach a name that was bound
+    earlier by `from pymc import sample`.
+
+    Examples
+    --------
+    >>> with patched(), pm.Model():
+    ...     y = pm.Binomial("y", 20, pm.Beta("p", 2, 5), observed=7)
+    ...     idata = pm.sample(quiet=True)
+    >>> idata["posterior"].attrs["conjmc_route"]
+    'exact'
+    """
+    global _blocks
+    with _lock:
+        for ours in () if _blocks else _STAND_INS:
+            _replaced[ours.__name__] = theirs = getattr(pm, ours.__name__)
+            setattr(pm, ours.__name__, _by_thread(ours, theirs))
+        _blocks += 1
+    _thread.blocks += 1
+    try:
+        yield
+    finally:
+        _thread.blocks -= 1
+        with _lock:
+            _blocks -= 1
+            while _replaced and not _blocks:
+                setattr(pm, *_replaced.popitem())
+
+
+def _by_thread(ours: _Function, theirs: _Function) -> _Function:
+    @functools.wraps(theirs)  # libraries read the signature to sort their keywords
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (ours if _thread.blocks and not is_in_pymc() else theirs)(*args, **kwargs)
+
+    return call

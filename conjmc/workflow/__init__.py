@@ -1,0 +1,1 @@
+"""What comes before and after a fit: predictive draws and log densities, with nothing compiled."""

@@ -23,6 +23,10 @@ MAX_COMPONENTS = 100
 # Not conjugate given a mixture's labels. Each takes an evaluation for each gradient.
 MAX_MIXTURE_REMAINDER = 120
 
+# Of a factor model. Each coefficient that columns share is one more column of the design, and the
+# parameters of the scales' priors take turns to move.
+MAX_SHARED_COEFFICIENTS, MAX_SCALE_PARENTS = 30, 40
+
 # Whether integrating out is quicker than NUTS
 
 # Of one density of a regression with a link, so about 2,000 rows: beyond it a grid takes seconds.

@@ -6,11 +6,12 @@ import numpy as np
 from pymc.distributions import transforms
 from pytensor.graph.basic import Variable as SymbolicVariable
 from pytensor.graph.basic import equal_computations
+from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.graph.compat import default_transform
 from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.model import Variable
-from conjmc.graph.walk import Symbol
+from conjmc.graph.walk import Symbol, nodes_between
 
 # The transforms of `pymc.dims`: the ordinary one that each stands for, and its settings.
 _IN_DIMS = {
@@ -78,10 +79,12 @@ def _matches_in_dims(transform: Any, default: Any, symbol: Symbol) -> bool:
 
 
 def is_positive(symbol: Symbol) -> bool:
-    """Whether the default transform shows that a variable with fixed parameters is above zero."""
+    """Whether the default transform shows that a variable is above zero, given any parents."""
     default = default_transform(symbol.owner.op, symbol)
     name = getattr(default, "name", None)
     if name != "interval":
         return name in ("log", "logodds")
     lower, _ = default.args_fn(*symbol.owner.inputs)
-    return lower is not None and bool(np.all(evaluator({})([lower])[0] >= 0))
+    if lower is None or any(isinstance(x.op, RNGConsumerOp) for x in nodes_between(set(), [lower])):
+        return False
+    return bool(np.all(evaluator({})([lower])[0] >= 0))

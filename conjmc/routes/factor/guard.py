@@ -1,11 +1,15 @@
 """Checks the Gibbs sampler's conditionals against PyMC's own log density."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from conjmc.eliminate.guard import agrees, log_joint, mismatch
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
+from conjmc.routes.factor.kernels.shifts import Shifts
+from conjmc.routes.factor.kernels.triangle import Triangle
 from conjmc.routes.factor.read.component import FactorComponent
 
 
@@ -17,7 +21,7 @@ def check_conditionals(part: FactorComponent, loadings: Array, tau: Array) -> No
     loading_noise = rng.standard_normal((2, *loadings.shape)) * model.free
     first, scores = (given.scores(loadings, tau, noise) for noise in score_noise)
     design = given.with_fixed(scores)
-    second, third = (given.loadings(design, tau, noise) for noise in loading_noise)
+    second, third = (given.loadings(design, tau, noise, loadings) for noise in loading_noise)
     squares = given.squares(design, third)
     later = part.prior.update(tau, model.n_terms, squares, rng)
     before, after = (
@@ -38,11 +42,26 @@ def check_conditionals(part: FactorComponent, loadings: Array, tau: Array) -> No
         "loadings": logps[3] - logps[2] - _noise_change(loading_noise),
         "precisions": logps[4] - logps[3] - (after - before),
     }
+    # Each of these moves says what it adds to the log density.
+    for block, move in _joint_moves(part).items():
+        point = design.copy(), third.copy(), tau.copy()
+        gain = move(*point, given.moments(design), rng)
+        logp, _ = _by_pymc(part, point[1], point[2], point[0][..., : model.latent])
+        gaps[block] = logp - logps[3] - gain[0]
     # Data at a large offset leaves each residual with fewer digits.
     by_column = np.einsum("nd,nd->d", model.table.values, model.table.values)
     digits = np.finfo(float).eps * np.sqrt(by_column @ model.noise.at(tau)[0])
     for block, gap in gaps.items():
         _require(part, f"conditional of the {block}", gap, max(sizes), 256 * digits)
+
+
+def _joint_moves(part: FactorComponent) -> dict[str, Callable[..., Array]]:
+    model, moves = part.model, dict[str, Callable[..., Array]]()
+    if model.shared.any():
+        moves["shared coefficients"] = lambda *arguments: Shifts(model)(*arguments)[1]
+    if model.diagonal:
+        moves["positive loadings"] = Triangle(model, part.prior)
+    return moves
 
 
 def check_density(

@@ -64,7 +64,8 @@ class NormalSampler(FactorSampler[GibbsState]):
         if not part.score_names.isdisjoint(given):
             scores = part.scores(given, rng.standard_normal(part.places.scores.shape))
             design = self._uncompressed.with_fixed(scores[None])
-            [loadings[0]] = self._uncompressed.loadings(design, tau[0][None], 0 * loadings[0][None])
+            last = loadings[0][None]
+            [loadings[0]] = self._uncompressed.loadings(design, tau[0][None], 0 * last, last)
         if given:
             loadings[0], tau[0] = self._overridden(given, loadings[0], tau[0], rng)
         return self.sweep.start(

@@ -61,6 +61,8 @@ class FactorPart(Part):
             return f"scores of a factor model with {count} component{'s' * (count != 1)}. {how}."
         if name in factors.reading.priors:
             return f"loadings or offsets of a factor model. {how}."
+        if name in factors.owners(factors.prior.coupled):
+            return "a positive loading, or a parameter of a factor model's scales. Slice steps."
         how = "Conjugate" if factors.prior.log_density is None else "Metropolis steps"
         return f"a scale of a factor model. {how}, given sums of squares."
 

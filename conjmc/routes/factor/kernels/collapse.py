@@ -80,7 +80,6 @@ class _Term:
     """
 
     unknowns: Array
-    prior: PrecisionPrior
     component: int | None = None
     column: int | None = None
     is_moved: bool = False
@@ -93,7 +92,6 @@ class _Panel:
     columns: Array
     components: Array
     unknowns: Array
-    prior: PrecisionPrior
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ class Collapse:
             [model.noise.index, model.score_prior.index, *map(np.unique, index.T)]
         )
         is_sole = np.bincount(uses, minlength=model.unknowns) == 1
-        is_sole[0] = False
+        is_sole[0] = is_sole[prior.coupled] = False
         found = set(known.unknowns)
         terms, moments = given.score_terms(loadings, tau), given.moments(given.with_fixed(scores))
 
@@ -138,14 +136,14 @@ class Collapse:
         for k in range(latent):
             scales = np.unique(index[model.free[:, k], k])
             if pays(unknowns := model.score_prior.index[[k]], of_scores[:, k], _WEAK_SCALE):
-                chosen.append(_Term(unknowns, prior.only(unknowns), component=k))
+                chosen.append(_Term(unknowns, component=k))
             # The longer side is the one to integrate out.
             elif (
                 model.scalable[k]
                 and sizes.sum() > model.free[:, k].sum()
                 and pays(scales, of_scores[:, k], _WEAK_SCALE)
             ):
-                chosen.append(_Term(scales, prior.only(scales), component=k, is_moved=True))
+                chosen.append(_Term(scales, component=k, is_moved=True))
                 done.update(scales.tolist() if len(scales) == 1 else ())
 
         noise_tau = model.noise.at(tau)
@@ -153,7 +151,7 @@ class Collapse:
         of_noise = noise_tau * fitted / np.maximum(sizes @ counts, 1)
         for column in np.flatnonzero(is_sole[model.noise.index] & (counts.max(0) == 1)).tolist():
             if pays(unknowns := model.noise.index[[column]], of_noise[:, column], _WEAK_NOISE):
-                chosen.append(_Term(unknowns, prior.only(unknowns), column=column))
+                chosen.append(_Term(unknowns, column=column))
 
         precision = model.loading_prior.at(tau)
         data = noise_tau[..., None] * np.einsum("cgkk->cgk", moments.grams)[:, moments.which]
@@ -161,6 +159,8 @@ class Collapse:
         for k in range(index.shape[1]):
             scales = np.unique(index[:, k])
             for unknown in scales[is_sole[scales]] if len(scales) <= _MAX_PANELS else ():
+                if not model.free[:, k].any():  # a shared coefficient
+                    break
                 columns = np.flatnonzero(index[:, k] == unknown)
                 leverage = np.mean(1 / (1 + data[:, columns, k] / precision[:, columns, k]), axis=1)
                 # A few loadings leave their scale wide open, and it may come near zero later.
@@ -170,7 +170,7 @@ class Collapse:
         found_panels = []
         for where, ks in panels.items():
             scales = index[where[0], ks]
-            found_panels.append(_Panel(np.array(where), np.array(ks), scales, prior.only(scales)))
+            found_panels.append(_Panel(np.array(where), np.array(ks), scales))
         return Weak(frozenset(found), chosen, found_panels)
 
     def without_scores(
@@ -212,13 +212,13 @@ class Collapse:
             shared = link @ directions.mT
             leverage = np.where(seen[i] > 0, np.minimum(shared[..., i], 1), 1)
             miss, rest = misses[:, i] * seen[i, rows], 1 - leverage
-            logs = np.log(tau[:, term.unknowns])
+            logs, prior = np.log(tau[:, term.unknowns]), self._prior.only(term.unknowns, tau)
             ratio = draw_ratio(
                 leverage,
                 rest,
                 table.by_pattern(miss**2),
                 sizes * seen[i],
-                lambda x, logs=logs, term=term: term.prior.log_prior(logs - x[..., None]).sum(-1),  # type: ignore[misc]
+                lambda x, logs=logs, prior=prior: prior.log_prior(logs - x[..., None]).sum(-1),  # type: ignore[misc]
                 rng,
             )[:, None]
             tau[:, term.unknowns] /= ratio
@@ -266,7 +266,7 @@ class Collapse:
             rest.mT.copy(),
             (prior * mean**2).mT.copy(),
             np.ones(len(columns)),
-            lambda x: panel.prior.log_prior(logs - x),
+            lambda x: self._prior.only(panel.unknowns, tau).log_prior(logs - x),
             rng,
         )
         tau[:, panel.unknowns] /= ratio

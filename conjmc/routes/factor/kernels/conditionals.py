@@ -109,6 +109,7 @@ class Conditionals:
         first, self._seen = first_seen(seen := table.counts.T)
         self._seen_weights = None if table.weights is None else seen[first][:, table.pattern]
         self._centre = model.centre[None] if model.centre.any() else None
+        self._held = held if (held := model.varying & ~model.free).any() else None
         kinds, noise = model.kinds, model.noise
         traits = self._seen, kinds.which, kinds.weights, noise.factor, noise.index
         self._first, which = first_seen(np.column_stack(traits))
@@ -175,12 +176,16 @@ class Conditionals:
         grams = (design.mT @ design)[:, None] if seen is None else _weighted_grams(seen, design)
         return Moments(self._table.weighted.T @ design, grams, self._seen)
 
-    def loadings(self, design: Array, tau: Array, noise: Array) -> Array:
-        return self.loadings_from(self.moments(design), tau, noise)
+    def loadings(self, design: Array, tau: Array, noise: Array, last: Array | float = 0) -> Array:
+        return self.loadings_from(self.moments(design), tau, noise, last)
 
-    def loadings_from(self, moments: Moments, tau: Array, noise: Array) -> Array:
+    def loadings_from(
+        self, moments: Moments, tau: Array, noise: Array, last: Array | float = 0
+    ) -> Array:
+        """Those that vary but are not free stay as they are in `last`."""
         model, first, noise_tau = self._model, self._first, self._model.noise.at(tau)
-        shift = moments.cross - (0 if self._centre is None else moments.fitted(self._centre))
+        centre = self._centre if self._held is None else np.where(self._held, last, model.centre)
+        shift = moments.cross - (0 if centre is None else moments.fitted(centre))
         shift *= noise_tau[..., None]
         if self._pencils is not None:
             kinds, drawn = model.kinds, np.zeros(shift.shape)
@@ -195,7 +200,7 @@ class Conditionals:
                         shift[cells],
                         noise[cells],
                     )
-            return np.asarray(model.centre + drawn)
+            return drawn if centre is None else np.asarray(centre + drawn)
         # A loading that is not free gets a unit precision and no pull, and so stays at its centre.
         factor, index = model.loading_prior.factor[first], model.loading_prior.index[first]
         prior = np.where(model.free[first], factor * tau[:, index], 1)
@@ -205,7 +210,7 @@ class Conditionals:
             precision *= self._coupled
         precision[..., steps, steps] += prior
         drawn = self._columns.solve(precision, shift * model.free, noise * model.free)
-        return np.asarray(model.centre + drawn)
+        return drawn if centre is None else np.asarray(centre + drawn)
 
     def pinned_log_likelihood(self, design: Array, loadings: Array, tau: Array) -> Array:
         """Of the columns that have a fixed loading, up to what depends on tau alone."""

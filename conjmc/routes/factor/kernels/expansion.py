@@ -180,8 +180,8 @@ class Expansion:
         if ties.ridges.any():
             step = np.where(ties.ridges, rng.normal(0, _RIDGE_STEP, step.shape), step)
             gain = np.where(ties.ridges, 0, gain)
-        logs = np.log(tau[:, ties.unknowns])
-        before, after = ties.prior.log_prior(np.stack([logs, logs + step @ ties.signs]))
+        logs, prior = np.log(tau[:, ties.unknowns]), ties.prior.only(ties.unknowns, tau)
+        before, after = prior.log_prior(np.stack([logs, logs + step @ ties.signs]))
         # Clipped, since one infinity would spoil every sum.
         gain += np.fmax(after - before, -1e300) @ np.abs(ties.signs).T
         step = np.where(gain > -rng.standard_exponential(step.shape), step, 0)
@@ -241,6 +241,7 @@ class _Ties:
         of_scores, of_loadings = model.score_prior.index, kinds.prior.index[:, :latent]
         elsewhere = [
             np.zeros(1, dtype=int),
+            prior.coupled,
             model.noise.index,
             kinds.prior.index[:, latent:].ravel(),
             np.intersect1d(of_scores, of_loadings),
@@ -259,7 +260,7 @@ class _Ties:
         is_held = loose[0] | np.any(loose[1] & kinds.free[:, :latent], axis=0)
         signs = sets * np.where(np.isin(unknowns, of_scores), -1.0, 1.0)
         ridges = is_held @ components == 0
-        return cls(components, unknowns, signs, prior.only(unknowns), *loose, ridges)
+        return cls(components, unknowns, signs, prior, *loose, ridges)
 
 
 def alike_sets(model: FactorModel, block: Array) -> list[Array]:

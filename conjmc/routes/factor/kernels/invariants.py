@@ -33,12 +33,18 @@ class Selection:
             _spaced(np.setdiff1d(index, 0), 16 * most)
             for index in (model.score_prior.index, prior[:, :latent], prior[:, latent:])
         ]
+        normal = [model.noise.index, model.score_prior.index, prior.ravel()]
+        rest = np.setdiff1d(np.arange(1, model.unknowns), np.concatenate(normal))
+        sets += list(_spaced(rest, most)[:, None])
+        picks = (np.nonzero(x) for x in (model.free & unrotated(model), model.normal & ~model.free))
         return cls(
             model,
             columns,
             (columns + width // 2) % width,
             model.noise.index[columns[distinct]],
-            tuple(_spaced(x, most) for x in np.nonzero(model.free & unrotated(model))),
+            tuple(
+                np.append(*(_spaced(x, most) for x in pair)) for pair in zip(*picks, strict=True)
+            ),
             [(scales, _spaced(np.arange(len(scales)), most)) for scales in sets],
         )
 

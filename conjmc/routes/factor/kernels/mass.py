@@ -30,7 +30,7 @@ def log_mass(
     curvature = of_loadings + information[..., None] * sizes[:, None]
     shrinkage = np.log(np.where(of_loadings > 0, of_loadings, 1) / curvature)
     twice = np.sum(
-        shrinkage - of_loadings * (loadings - model.centre) ** 2, axis=(1, 2), where=model.free
+        shrinkage - of_loadings * (loadings - model.centre) ** 2, axis=(1, 2), where=model.normal
     )
     twice += np.sum(model.table.rows * np.log(of_scores) - of_scores * np.sum(scores**2, 1), axis=1)
     return np.asarray(log_likelihood + twice / 2 + prior.log_prior(np.log(tau[:, 1:])).sum(1))

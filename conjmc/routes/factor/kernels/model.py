@@ -1,7 +1,7 @@
 """The model that the Gibbs sampler works on."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -112,6 +112,10 @@ def first_seen(items: Array, axis: int | None = 0) -> tuple[Array, Array]:
     return np.sort(first), np.argsort(np.argsort(first))[which]
 
 
+def first_in_column(mask: Array) -> Array:
+    return np.asarray(mask & (mask.cumsum(0) == 1))
+
+
 def grouped(components: Array, traits: Array) -> list[Array]:
     """These components, in sets that have the same column of `traits`."""
     _, which = np.unique(traits[:, components], axis=1, return_inverse=True)
@@ -127,12 +131,30 @@ def few_members(which: Array) -> list[Array | slice] | None:
 
 
 @dataclass(frozen=True)
+class Diagonal:
+    """Loadings whose sign is fixed: `factor * tau[unknowns] ** power`, one at most in a component
+    or a column."""
+
+    columns: Array
+    components: Array
+    unknowns: Array
+    factor: Array
+    power: Array
+
+    def at(self, tau: Array) -> Array:
+        return np.asarray(self.factor * tau[..., self.unknowns] ** self.power)
+
+
+@dataclass(frozen=True)
 class FactorModel:
     """Cell (n, d) is normal about `scores[n] @ loadings[d]`, with precision `noise[d]`.
 
     The first K scores of a row are independent normals of mean 0 and precision `score_prior`;
     the others are known. Loadings (D, K + F) that are `free` are independent normals about
-    `centre`, of precision `loading_prior`; the others equal `centre`.
+    `centre`, of precision `loading_prior`; the others equal `centre`, with two exceptions.
+
+    The loadings on a known score may be one coefficient times their column of `shared` (D, K + F).
+    The first that is not zero has the prior. Those on the `diagonal` follow tau.
     """
 
     table: Table
@@ -142,6 +164,8 @@ class FactorModel:
     score_prior: Precisions
     noise: Precisions
     unknowns: int
+    shared: Array = field(default_factory=lambda: np.zeros((1, 1)))
+    diagonal: Diagonal | None = None
 
     @property
     def latent(self) -> int:
@@ -186,13 +210,26 @@ class FactorModel:
     @functools.cached_property
     def used(self) -> Array:
         """Which loadings (D, K + F) are not fixed at zero."""
-        return np.asarray(self.free | (self.centre != 0))
+        return np.asarray(self.varying | (self.centre != 0))
+
+    @functools.cached_property
+    def varying(self) -> Array:
+        """Which loadings are not fixed."""
+        varying = self.free | (self.shared != 0)
+        if self.diagonal:
+            varying[self.diagonal.columns, self.diagonal.components] = True
+        return np.asarray(varying)
+
+    @functools.cached_property
+    def normal(self) -> Array:
+        """Which loadings have a normal prior of their own."""
+        return np.asarray(self.free | first_in_column(self.shared != 0))
 
     @functools.cached_property
     def n_terms(self) -> Array:
         """How many normal terms each precision has."""
         cells, rows = self.table.sizes @ self.table.counts, np.full(self.latent, self.table.rows)
-        [counts] = self.by_unknown(cells[None], rows[None], self.free[None], scaled=False)
+        [counts] = self.by_unknown(cells[None], rows[None], self.normal[None], scaled=False)
         return np.asarray(counts)
 
     def squares(self, scores: Array, loadings: Array, cells: Array | None = None) -> Array:

@@ -1,7 +1,7 @@
 """The update of the unknown precisions, which sees the data only through sums of squares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -36,19 +36,26 @@ class PrecisionPrior:
     """Independent priors on tau[1:]: Gamma(`shape`, `rate`), or else `log_density`, of log tau.
 
     `log_density` maps (..., unknowns - 1) to the same shape, and is None if all are Gammas.
+    The places in tau that are `held` also have a part in the fit, and `update` leaves them alone.
     """
 
     shape: Array
     rate: Array
     log_density: Callable[[Array], Array] | None
+    held: Array = field(default_factory=lambda: np.empty(0, dtype=int))
+
+    @property
+    def coupled(self) -> Array:
+        """The places in tau that more depends on than their own prior and their normal terms."""
+        return self.held
 
     def log_prior(self, logs: Array) -> Array:
         if self.log_density is None:
             return np.asarray(self.shape * logs - self.rate * np.exp(logs))
         return self.log_density(logs)
 
-    def only(self, unknowns: Array) -> "PrecisionPrior":
-        """The prior of these places in tau."""
+    def only(self, unknowns: Array, tau: Array) -> "PrecisionPrior":
+        """The prior of these places in tau, none of them `coupled`, given the others."""
         kept, whole = unknowns - 1, self.log_density
         log_density: Callable[[Array], Array] | None = None
         if isinstance(whole, NormalScales):
@@ -56,7 +63,8 @@ class PrecisionPrior:
         elif whole is not None:
 
             def log_density(logs: Array) -> Array:
-                padded = np.zeros((*logs.shape[:-1], len(self.shape)))
+                padded = np.empty((*logs.shape[:-1], len(self.shape)))
+                padded[...] = np.log(tau[:, 1:])
                 padded[..., kept] = logs
                 return whole(padded)[..., kept]
 
@@ -67,7 +75,20 @@ class PrecisionPrior:
             self.log_prior(logs) + (n_terms[1:] * logs - squares[:, 1:] * np.exp(logs)) / 2
         )
 
+    def likeliest(self, guess: Array, n_terms: Array, squares: Array) -> Array:
+        """The best of a range of logs about a `guess`, since a prior may rule that out."""
+        about, anywhere = np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None]
+        logs = np.concatenate([guess + about, anywhere + 0 * guess])
+        logps = np.nan_to_num(self.log_conditional(logs, n_terms, squares), nan=-np.inf)
+        return np.asarray(logs[logps.argmax(0), np.arange(len(guess))])
+
     def update(self, tau: Array, n_terms: Array, squares: Array, rng: np.random.Generator) -> Array:
+        updated = self._draw(tau, n_terms, squares, rng)
+        if len(self.held):
+            updated[:, self.held] = tau[:, self.held]
+        return updated
+
+    def _draw(self, tau: Array, n_terms: Array, squares: Array, rng: np.random.Generator) -> Array:
         shape, rate = self.shape + n_terms[1:] / 2, self.rate + squares[:, 1:] / 2
         updated = tau.copy()
         if self.log_density is None:

@@ -18,7 +18,10 @@ class Reflection:
     def __init__(self, model: FactorModel, log_likelihood: LogLikelihood) -> None:
         """`log_likelihood` may leave out the columns that have no fixed loading."""
         self._model, self._log_likelihood = model, log_likelihood
-        self._anchored = np.flatnonzero(~model.scalable)
+        # A component with no free loading has one mode, and a positive diagonal has its own jump.
+        free, varying = (x[:, : model.latent] for x in (model.free, model.varying))
+        self._anchored = np.flatnonzero(~model.scalable & free.any(0) & (free == varying).all(0))
+        self.changes_fit = bool(model.pinned[:, self._anchored].any())
         self._sets = [
             components
             for components in grouped(np.flatnonzero(~model.pinned.any(0)), model.used)

@@ -9,6 +9,7 @@ from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 _REWEIGHTINGS, _POWER_STEPS, _SPARE_VECTORS = 3, 2, 8
 _MAX_PIVOTS = 256
 _PLAUSIBLE = 4  # prior standard deviations
+_DIAGONAL_TERMS = 20  # that a first guess of a positive loading counts as
 
 
 class Starts:
@@ -24,11 +25,13 @@ class Starts:
         self._model, self._prior, latent = model, prior, model.latent
         seen = np.ones((1, 1)) if table.weights is None else table.weights > 0
         self._cells = cells = np.maximum(model.table.sizes @ (model.table.counts > 0), 1)
-        known = _least_squares(table, seen)
-        known = np.where(model.free[:, latent:], known, model.centre[:, latent:])
+        known = _least_squares(model, table, seen)
+        known = np.where(model.varying[:, latent:], known, model.centre[:, latent:])
+        self._n_terms = model.n_terms.copy()
+        self._n_terms[prior.held] += _DIAGONAL_TERMS
         with np.errstate(divide="ignore"):
             reach = _PLAUSIBLE / np.sqrt(model.loading_prior.factor[:, latent:])
-        reach[model.loading_prior.index[:, latent:] > 0] = np.inf
+        reach[(~model.free | (model.loading_prior.index > 0))[:, latent:]] = np.inf
         plausible = known.clip(model.centre[:, latent:] - reach, model.centre[:, latent:] + reach)
         self._known = plausible if within_prior else known
         # Where a prior is at odds with an offset, a component may take the offset's place.
@@ -48,7 +51,8 @@ class Starts:
         slopes = _components(model, self._root, self._variance, rng)
         slopes = sd * _fit_zeros(slopes / sd, model.used[:, : model.latent])
         loadings, squares = self._completed(slopes, rng)
-        return loadings, _likeliest(self._prior, model.n_terms, squares)
+        tau = _likeliest(self._prior, self._n_terms, squares)
+        return self._in_step(loadings, tau), tau
 
     def pivoted(
         self, count: int, valid: Array, rng: np.random.Generator
@@ -60,11 +64,22 @@ class Starts:
         """
         sources = [self._other if self._other and index % 2 else self for index in range(count)]
         loadings, squares = zip(*(x._completed(x._pivots(rng), rng) for x in sources), strict=True)
-        logs = _guess(self._model.n_terms, np.vstack(squares))
+        logs = np.where(
+            self._n_terms[1:] > 0, _guess(self._n_terms, np.vstack(squares)), np.log(valid[1:])
+        )
         with np.errstate(all="ignore"):
-            is_valid = np.isfinite(self._prior.log_prior(logs)) & (self._model.n_terms[1:] > 0)
-        guesses = np.where(is_valid, np.exp(logs), valid[1:])
-        return list(loadings), [np.append(1, x) for x in guesses]
+            is_valid = np.isfinite(self._prior.log_prior(logs))
+            guesses = np.where(is_valid, np.exp(logs), valid[1:])
+            # Where priors depend on each other, a mix of valid precisions need not be valid.
+            guesses[~np.isfinite(self._prior.log_prior(np.log(guesses))).all(1)] = valid[1:]
+        tau = [np.append(1, x) for x in guesses]
+        return list(map(self._in_step, loadings, tau)), tau
+
+    def _in_step(self, loadings: Array, tau: Array) -> Array:
+        """With the diagonal that these precisions give."""
+        if diagonal := self._model.diagonal:
+            loadings[diagonal.columns, diagonal.components] = diagonal.at(tau)
+        return loadings
 
     def _pivots(self, rng: np.random.Generator) -> Array:
         """A partial Cholesky factor, with noise on the pivots.
@@ -99,22 +114,33 @@ class Starts:
         left = np.maximum(variance - explained, 1e-6 * variance)
         slopes = slopes + 1e-3 * np.sqrt(variance)[:, None] * rng.standard_normal(slopes.shape)
         slopes, lengths = _face_centres(model, slopes * np.sqrt(model.score_prior.factor))
-        loadings = np.where(model.free, np.hstack([slopes, self._known]), model.centre)
-        return loadings, model.by_unknown(
+        loadings = np.where(model.varying, np.hstack([slopes, self._known]), model.centre)
+        squares = model.by_unknown(
             (left * (model.table.sizes @ model.table.counts))[None],
             rows * lengths**2 / model.score_prior.factor[None],
             (loadings - model.centre)[None] ** 2,
         )
+        if diagonal := model.diagonal:
+            sizes = np.abs(slopes[diagonal.columns, diagonal.components] / diagonal.factor)
+            squares[0, diagonal.unknowns] += _DIAGONAL_TERMS * sizes ** (-1 / diagonal.power)
+        return loadings, squares
 
 
-def _least_squares(table: Table, seen: Array) -> Array:
-    """Each column's coefficients (D, F) on the known scores."""
+def _least_squares(model: FactorModel, table: Table, seen: Array) -> Array:
+    """Each column's coefficients (D, F) on the known scores, after those that columns share."""
     width, known = table.values.shape[1], table.fixed.shape[1]
     if not known:
         return np.zeros((width, 0))
     products = (table.fixed[:, :, None] * table.fixed[:, None, :]).reshape(len(table.fixed), -1)
     grams = (np.broadcast_to(seen, table.values.shape).T @ products).reshape(width, known, known)
-    return np.asarray(np.matvec(np.linalg.pinv(grams), table.values.T @ table.fixed))
+    cross = table.values.T @ table.fixed
+    if not model.shared.any():
+        return np.asarray(np.matvec(np.linalg.pinv(grams), cross))
+    weights, free = model.shared[:, -known:], model.free[:, -known:]
+    pooled = np.einsum("df,dfg,dg->fg", weights, grams, weights)
+    shared = weights * (np.linalg.pinv(pooled) @ np.sum(weights * cross, axis=0))
+    inverses = np.linalg.pinv(grams * free[:, None] * free[..., None])
+    return np.asarray(shared + free * np.matvec(inverses, cross - np.matvec(grams, shared)))
 
 
 def _pooled(model: FactorModel, values: Array) -> Array:
@@ -192,15 +218,10 @@ def _guess(n_terms: Array, squares: Array) -> Array:
 
 
 def _likeliest(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
-    """The best of a range of precisions about the data's own, since a prior may rule that out."""
     if len(n_terms) == 1:
         return np.ones(1)
     [guess] = _guess(n_terms, squares)
-    logs = np.concatenate(
-        [guess + np.linspace(-20, 20, 81)[:, None], np.linspace(-40, 40, 161)[:, None] + 0 * guess]
-    )
-    logps = np.nan_to_num(prior.log_conditional(logs, n_terms, squares), nan=-np.inf)
-    return np.append(1.0, np.exp(logs[logps.argmax(0), np.arange(len(guess))]))
+    return np.append(1.0, np.exp(prior.likeliest(guess, n_terms, squares)))
 
 
 def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:

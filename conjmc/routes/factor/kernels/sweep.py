@@ -16,6 +16,8 @@ from conjmc.routes.factor.kernels.mass import log_mass
 from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
+from conjmc.routes.factor.kernels.shifts import Shifts
+from conjmc.routes.factor.kernels.triangle import Triangle
 
 # The sweeps for each draw, from each autocorrelation time on. With a longer one, sound chains of
 # 500 draws often fail R-hat. The counts are odd, as two overrelaxed draws cancel.
@@ -73,6 +75,8 @@ class Sweep(FactorSweep[GibbsState]):
         self._expand = Expansion(model, model.table.rows, prior)
         self._collapse = Collapse(model, self.rows.table, prior)
         self._reflect = Reflection(model, self._given.pinned_log_likelihood)
+        self._shift = Shifts(model) if model.shared.any() else None
+        self._triangle = Triangle(model, prior) if model.diagonal else None
         self._is_held = np.ones((len(self.rows.table.values), 1))  # from sweep to sweep
         self._is_held[self.rows.empty] = 0
         table, (columns, width) = self.rows.table, model.free.shape
@@ -107,17 +111,21 @@ class Sweep(FactorSweep[GibbsState]):
 
         moments = given.moments(design := given.with_fixed(scores))
         noise = rng.normal(0, _fresh(overrelaxation), last.shape)
-        loadings = given.loadings_from(moments, tau, noise)
+        loadings = given.loadings_from(moments, tau, noise, last)
         loadings += overrelaxation * (loadings - last)
         for panel in state.weak.panels:
             self._collapse.without_loadings(panel, moments, loadings, tau, rng)
 
-        cells = (
-            given.residual_squares(design, loadings, moments) if model.noise.index.any() else None
-        )
+        if self._triangle:
+            self._triangle(design, loadings, tau, moments, rng)
+            moments = given.moments(design)
+        fit = design, loadings
+        if self._shift:
+            fit = design.copy(), self._shift(design, loadings, tau, moments, rng)[0]
+        cells = given.residual_squares(*fit, moments) if model.noise.index.any() else None
         tau = self._expand(design, loadings, tau, rng)
         self._reflect(design, loadings, tau, rng)
-        if cells is not None and model.pinned.any():  # only then can a mirror change the fit
+        if cells is not None and self._reflect.changes_fit:
             cells = given.residual_squares(design, loadings, given.moments(design))
         scores = design[..., : model.latent]
         if model.unknowns > 1:

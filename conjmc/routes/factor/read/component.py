@@ -6,25 +6,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pymc as pm
-from pymc.distributions.continuous import TruncatedNormalRV
 
 from conjmc.errors import Kind, Refused
-from conjmc.families.gamma import Gamma
-from conjmc.families.priors import PRIORS
 from conjmc.forms.base import Unsupported
-from conjmc.graph.density.logp import runnable
-from conjmc.graph.evaluate.program import Program
+from conjmc.forms.monomial import Monomial
 from conjmc.graph.model import ModelGraph
 from conjmc.likelihoods.softmax import Softmax
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import FactorModel
-from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
+from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.read.filling import Places, build
 from conjmc.routes.factor.read.layout import Layout, find_layout
 from conjmc.routes.factor.read.near_miss import is_nearly_a_factor_model
 from conjmc.routes.factor.read.questions import gather_items
 from conjmc.routes.factor.read.reading import Reading, read
+from conjmc.routes.factor.read.scales import Scales
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,7 @@ class FactorComponent:
     reading: Reading
     model: FactorModel
     places: Places
+    scales: Scales
     prior: PrecisionPrior
     softmax: Softmax | None  # the likelihood, if the data is categorical
 
@@ -47,8 +44,10 @@ class FactorComponent:
         """The free variables at some draws; without `scores`, all but those that hold any."""
         reading, places, count = self.reading, self.places, len(tau)
         scales = tau ** (1 / places.exponents)
-        draws = _scale_values(reading, scales[:, 1:])
-        free = self.model.free
+        draws = self.scales.variables(scales[:, 1:])
+        free, (_, slot, power) = self.model.normal, places.score_multiplier
+        if scores is not None and slot.any():
+            scores = scores / scales[:, None, slot] ** power
         factor, slot, power = (x[free] for x in places.multiplier)
         if slot.any():
             factor = factor * scales[:, slot] ** power
@@ -65,7 +64,23 @@ class FactorComponent:
                 mean, sd = reading.prior_of(start + unused)
                 values[:, unused] = rng.normal(mean, sd.factor * scales[:, sd.slot] ** sd.power)
             draws[name] = values.reshape(count, *shape)
-        return draws
+        means = {name: self._mean(name, draws) for name in reading.means if name in draws}
+        return draws | {name: draws[name] + mean for name, mean in means.items()}
+
+    def _mean(self, name: str, differences: Mapping[str, Array]) -> Array:
+        """A variable's unknown prior mean, given the others' differences from their own."""
+
+        def value(factor: Monomial) -> Array:
+            offset, coefficient, slot, _ = factor.fields()
+            slot = slot.reshape((1,) * (len(factor.shape) - slot.ndim) + slot.shape)
+            elements = np.zeros((count, *slot.shape))
+            for owner in factor.names:
+                mask, positions = self.reading.find(owner, slot)
+                elements[:, mask] = differences[owner].reshape(count, -1)[:, positions]
+            return np.asarray(offset + coefficient * elements)
+
+        count, products = len(differences[name]), self.reading.means[name].products
+        return np.asarray(sum(math.prod(map(value, product)) for product in products))
 
     def log_correction(self, tau: Array, scores: Array) -> float:
         """The sampler's log density less PyMC's, at one state, up to a constant.
@@ -75,9 +90,12 @@ class FactorComponent:
         """
         reading, places = self.reading, self.places
         logs = np.log(tau) / places.exponents
-        by_scale = _by_scale(reading, logs[None, 1:])
-        correction = sum(x.sum() for name, x in by_scale.items() if name not in reading.logged)
-        correction -= np.sum(places.multiplier.power * logs[places.multiplier.slot])
+        correction = self.scales.log_jacobian(np.exp(logs[1:]))
+        multipliers = places.multiplier, places.score_multiplier
+        for (_, slot, power), mask in zip(
+            multipliers, (self.model.normal, places.scores > 0), strict=True
+        ):
+            correction -= np.sum(power * logs[slot] * mask)
         for name, sources in self._sources.items():
             _, sd = reading.prior_of(reading.spans[name][0] + np.flatnonzero(sources < 0))
             correction += np.sum(sd.power * logs[sd.slot])
@@ -90,7 +108,7 @@ class FactorComponent:
     def _sources(self) -> dict[str, Array]:
         """For each normal element, its place among the scores or the free loadings, or -1."""
         place = np.full(self.reading.size, -1, dtype=np.int32)
-        for slots in (self.places.scores.ravel(), self.places.loadings[self.model.free]):
+        for slots in (self.places.scores.ravel(), self.places.loadings[self.model.normal]):
             place[slots] = np.arange(len(slots), dtype=np.int32)
         spans = ((name, *self.reading.spans[name]) for name in self.reading.priors)
         return {name: place[start : start + math.prod(shape)] for name, start, shape in spans}
@@ -111,11 +129,12 @@ class FactorComponent:
         """The loadings and precisions, from draws of the variables."""
         reading, places = self.reading, self.places
         count = len(next(iter(draws.values())))
-        values = [
-            np.exp(draws[v.name]) if v.name in reading.logged else draws[v.name]
-            for v in reading.scales
-        ]
-        scales = np.hstack([np.ones((count, 1)), *(x.reshape(count, -1) for x in values)])
+        scales, draws = (
+            np.hstack([np.ones((count, 1)), self.scales.slots(draws, count)]),
+            dict(draws),
+        )
+        for name in (name for name in reading.means if name not in self.score_names):
+            draws[name] = draws[name] - self._mean(name, draws)
         elements = np.ones((count, *places.loadings.shape))
         for name in self.owners(places.loadings):
             mask, positions = reading.find(name, places.loadings)
@@ -128,13 +147,10 @@ def read_factor_model(graph: ModelGraph) -> FactorComponent:
     """Raises `Refused` if the component is not a factor model that the Gibbs sampler can take."""
     try:
         reading = read(graph)
-        layout = functools.cache(functools.partial(find_layout, reading))
-        # The longer side is tried first as the scores, since a sweep does not grow with that one.
-        longer = int(layout(0).counts[1] > layout(0).counts[0])
         try:
-            return _part(graph, reading, layout(longer), longer)
+            return _either_way(graph, reading, sharing=False)
         except Unsupported:
-            return _part(graph, reading, layout(1 - longer), 1 - longer)
+            return _either_way(graph, reading, sharing=True)
     except (Unsupported, NotImplementedError) as error:
         names = [variable.name for variable in graph.free]
         if not is_nearly_a_factor_model(graph):
@@ -144,95 +160,40 @@ def read_factor_model(graph: ModelGraph) -> FactorComponent:
         raise Refused(names, reason, kind=Kind.UNSUPPORTED) from None
 
 
+def _either_way(graph: ModelGraph, reading: Reading, sharing: bool) -> FactorComponent:
+    layout = functools.cache(lambda side: find_layout(reading, side, sharing))
+    # The longer side is tried first as the scores, since a sweep does not grow with that one.
+    longer = int(layout(0).counts[1] > layout(0).counts[0])
+    try:
+        return _part(graph, reading, layout(longer), longer)
+    except Unsupported as error:
+        try:
+            return _part(graph, reading, layout(1 - longer), 1 - longer)
+        except Unsupported:
+            raise error from None
+
+
 def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> FactorComponent:
     model, places = build(reading, layout, side)
     if flat := [name for name, (_, sd) in reading.priors.items() if np.isinf(sd.factor).any()]:
         _check_flat_priors(reading, model, flat)
     softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
-    prior = _precision_prior(graph, reading, places.exponents[1:])
-    return FactorComponent(graph, reading, model, places, prior, softmax)
+    if softmax and (model.shared.any() or model.diagonal):
+        raise Unsupported("shared coefficients or positive loadings, unless the data is Normal")
+    scales, held = Scales(graph, reading), model.diagonal.unknowns if model.diagonal else ()
+    prior = scales.prior(places.exponents[1:], np.array(held, dtype=int))
+    part = FactorComponent(graph, reading, model, places, scales, prior, softmax)
+    for name, mean in reading.means.items():
+        if not mean.names <= reading.priors.keys() - part.score_names:
+            raise Unsupported(f"a prior mean of `{name}` that depends on scores or scales")
+    return part
 
 
 def _check_flat_priors(reading: Reading, model: FactorModel, names: list[str]) -> None:
     """A Flat prior is safe on the one offset of a normal column that has data."""
-    flat = model.free & (model.loading_prior.factor == 0)
+    flat = model.normal & (model.loading_prior.factor == 0)
     declared = sum(math.prod(reading.spans[name][1]) for name in names)
     are_offsets = not flat[:, : model.latent].any() and flat.sum(1).max() <= 1
+    are_offsets &= declared == 1 or not np.any(flat & ~model.free)
     if reading.questions or not are_offsets or flat.sum() != declared:
         raise Unsupported("a Flat prior on anything but an offset")
-
-
-def _by_scale(reading: Reading, values: Array) -> dict[str, Array]:
-    """Split rows that have one value for each scale's slot."""
-    spans = ((variable.name, *reading.spans[variable.name]) for variable in reading.scales)
-    return {
-        name: values[:, start - 1 : start - 1 + math.prod(shape)].reshape(len(values), *shape)
-        for name, start, shape in spans
-    }
-
-
-def _scale_values(reading: Reading, scales: Array) -> dict[str, Array]:
-    by_name = _by_scale(reading, scales)
-    return {name: np.log(x) if name in reading.logged else x for name, x in by_name.items()}
-
-
-def _precision_prior(graph: ModelGraph, reading: Reading, exponents: Array) -> PrecisionPrior:
-    gammas = [_as_gamma(graph, reading, variable.name, exponents) for variable in reading.scales]
-    if all(gamma is not None for gamma in gammas):
-        shape, rate = (
-            np.concatenate([np.empty(0), *(getattr(g, x).ravel() for g in gammas)])
-            for x in ("alpha", "beta")
-        )
-        return PrecisionPrior(shape, rate, None)
-
-    unshaped = np.zeros(len(exponents))
-    normals = [_as_normal(graph, reading, variable.name) for variable in reading.scales]
-    if len(found := [x for x in normals if x is not None]) == len(normals):
-        return PrecisionPrior(unshaped, unshaped, NormalScales(1 / exponents, *np.hstack(found)))
-
-    scales, values = reading.scales, [variable.symbol.type() for variable in reading.scales]
-    logps = [pm.logp(v.symbol, x, warn_rvs=False) for v, x in zip(scales, values, strict=True)]
-    terms, aliases = runnable(graph, logps)
-    trial = _scale_values(reading, np.ones((1, len(exponents))))
-    inputs = dict(zip(values, trial.values(), strict=True))
-    program = Program(inputs, terms, graph.data, {**graph.observations, **aliases})
-    stretched = np.concatenate(
-        [np.full(x.size, name not in reading.logged) for name, x in trial.items()]
-    )
-
-    def log_density(logs: Array) -> Array:
-        shape, logs = logs.shape, logs.reshape(-1, len(exponents)) / exponents
-        terms = program(list(_scale_values(reading, np.exp(logs)).values()), len(logs))
-        logp = np.hstack([x.reshape(len(logs), -1) for x in terms]) + stretched * logs
-        return np.asarray(logp.reshape(shape))
-
-    return PrecisionPrior(unshaped, unshaped, log_density)
-
-
-def _as_normal(graph: ModelGraph, reading: Reading, name: str) -> Array | None:
-    """The mean, sd and bounds (4, elements) of a positive scale's prior, if it is such a one."""
-    variable, shape = graph.variables[name], reading.spans[name][1]
-    assert variable.node is not None
-    op = variable.node.op
-    is_normal = variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
-    if name in reading.logged or not is_normal:
-        return None
-    mean, sd, *bounds = graph.evaluator()(list(op.dist_params(variable.node)))
-    fields = mean, sd, *(bounds or (mean, np.inf))
-    found = np.array([np.broadcast_to(x, shape).ravel() for x in fields], dtype=float)
-    # PyMC's own density is the one to judge invalid parameters.
-    is_valid = np.isfinite(found[:2]).all() and np.all((found[1] > 0) & (found[2] < found[3]))
-    return found if is_valid else None
-
-
-def _as_gamma(graph: ModelGraph, reading: Reading, name: str, exponents: Array) -> Gamma | None:
-    """The prior of a scale's precision, if that is a Gamma."""
-    variable = graph.variables[name]
-    if variable.kind not in ("Gamma", "Exponential", "InverseGamma"):
-        return None
-    values = graph.evaluator()(list(variable.parameters.values()))
-    parameters = dict(zip(variable.parameters, values, strict=True))
-    prior = PRIORS[variable.kind].build(reading.spans[name][1], **parameters)
-    assert isinstance(prior, Gamma)
-    powers = _by_scale(reading, exponents[None])[name]
-    return prior if np.all(powers == (-1 if prior.inverse else 1)) else None

@@ -1,7 +1,7 @@
 """Fills the sampler's arrays from a layout, checking that every cell agrees with them."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,15 @@ import numpy as np
 from conjmc import limits
 from conjmc.forms.base import Unsupported
 from conjmc.numerics.arrays import Array, compact, flatten
-from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table, first_seen
+from conjmc.routes.factor.kernels.model import (
+    FactorModel,
+    Precisions,
+    Table,
+    first_in_column,
+    first_seen,
+)
 from conjmc.routes.factor.read.layout import Layout, Product
+from conjmc.routes.factor.read.loadings import find_diagonal, find_shared, split_scales
 from conjmc.routes.factor.read.reading import Reading, Sd
 
 
@@ -18,12 +25,14 @@ from conjmc.routes.factor.read.reading import Reading, Sd
 class Places:
     """Where the sampler's unknowns are among the model's slots; slot 0 where they are not there.
 
-    A loading is `multiplier` times its element, and tau[i] is `x[i] ** exponents[i]`.
+    A loading is `multiplier` times its element, a score is `score_multiplier` times its own, and
+    tau[i] is `x[i] ** exponents[i]`.
     """
 
     scores: Array
     loadings: Array
     multiplier: Sd
+    score_multiplier: Sd
     exponents: Array
 
 
@@ -44,7 +53,7 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     number, latent = np.argsort(np.argsort(~is_latent, kind="stable")), int(is_latent.sum())
 
     scores, fixed = _Entries(count, latent, np.int32), _Entries(count, len(number) - latent, float)
-    loadings = [_Entries(width, len(number), dtype) for dtype in (np.int32, float, np.int32, float)]
+    loadings = [_Entries(width, len(number), dtype) for dtype in (np.int32, float) * 3]
     present: list[Any] = [0] * len(reading.views)
     for term, k in zip(layout.terms, number[components], strict=True):
         row, column, score = rows[term.view], columns[term.view], term.sides[side]
@@ -59,7 +68,8 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
             fixed.set(row, k - latent, known, live)
         else:
             raise Unsupported("scores that are weighted or fixed in some rows")
-    slots, multiplier = loadings[0].values, Sd(*(entries.values for entries in loadings[1:]))
+    slots, *entered = (entries.values for entries in loadings)
+    multiplier, score_multiplier = split_scales(slots, entered, latent)
     in_use = np.count_nonzero(multiplier.factor, axis=1)
     if any(np.any(n != in_use[column]) for n, column in zip(present, columns, strict=True)):
         raise Unsupported("a column whose cells have different terms")
@@ -68,14 +78,19 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     for view, column in zip(reading.views, columns, strict=True):
         for entries, values in zip(noise, view.noise, strict=True):
             entries.set(column, 0, values, True)
-    centre, loading_prior = _loading_prior(reading, slots, multiplier)
+    is_shared = find_shared(slots, multiplier, latent)
+    free = (slots > 0) & ~is_shared
+    normal = free | first_in_column(is_shared)
+    centre, loading_prior = _loading_prior(reading, slots, multiplier, normal)
     noise_sd = Sd(*(entries.values[:, 0] for entries in noise))
-    sds = loading_prior, _score_prior(reading, scores.values), noise_sd
+    sds = loading_prior, _score_prior(reading, scores.values, score_multiplier), noise_sd
     exponents = _exponents(reading.first_normal, sds)
     of_loadings, of_scores, of_noise = (Precisions(sd.factor**-2.0, sd.slot) for sd in sds)
     table = _table(reading, layout, side, fixed.values)
-    model = FactorModel(table, slots > 0, centre, of_loadings, of_scores, of_noise, len(exponents))
-    return model, Places(scores.values, slots, multiplier, exponents)
+    model = FactorModel(table, free, centre, of_loadings, of_scores, of_noise, len(exponents))
+    diagonal = find_diagonal(model, slots, multiplier, exponents)
+    model = replace(model, shared=is_shared * multiplier.factor, diagonal=diagonal)
+    return model, Places(scores.values, slots, multiplier, score_multiplier, exponents)
 
 
 def _with_offsets_joined(layout: Layout, side: int) -> Array:
@@ -110,25 +125,24 @@ class _Entries:
             raise Unsupported("a loading, score or noise that changes within a column or row")
 
 
-def _split(
-    term: Product, side: int, column: Array
-) -> tuple[tuple[Array, Array, Array, Array], Array]:
-    """The loading's slot and multiplier, and the constant that goes with the row instead."""
+def _split(term: Product, side: int, column: Array) -> tuple[tuple[Array, ...], Array]:
+    """The loading's slot and factor, with the slot and power of each of two scales; and the
+    constant that goes with the row instead."""
     score, loading, zero = term.sides[side], term.sides[1 - side], np.zeros((), dtype=int)
-    factor, known, scale, power = np.ones(()), np.ones(()), zero, zero
+    factor, known, scales = np.ones(()), np.ones(()), list[Array]()
     for operand in filter(None, (score, loading)):
         factor = factor * operand.coefficient
     for other in term.others:
         constant, slot, exponent = other.as_product()
         if slot.any():
-            if scale.any():
-                raise Unsupported("a product of two scales")
-            scale, power = slot, exponent
+            if len(scales) > 2:
+                raise Unsupported("a product of three scales")
+            scales += [slot, exponent]
         if score is None and not slot.any() and not _is_by_column(constant, column):
             known = known * constant
         else:
             factor = factor * constant
-    return (zero if loading is None else loading.slot, factor, scale, power), known
+    return (zero if loading is None else loading.slot, factor, *(scales + [zero] * 4)[:4]), known
 
 
 def _is_by_column(values: Array, column: Array) -> bool:
@@ -141,21 +155,21 @@ def _is_by_column(values: Array, column: Array) -> bool:
     return True
 
 
-def _loading_prior(reading: Reading, slots: Array, multiplier: Sd) -> tuple[Array, Sd]:
+def _loading_prior(
+    reading: Reading, slots: Array, multiplier: Sd, normal: Array
+) -> tuple[Array, Sd]:
     """Of the loadings as they enter the mean, with any multiplier taken into the prior."""
-    free, scaled = slots > 0, multiplier.slot > 0
+    scaled = (multiplier.slot > 0) & normal
     mean, sd = reading.prior_of(slots)
-    if len(np.unique(slots[free])) < free.sum():
-        raise Unsupported("a loading that several columns share")
-    if np.any(scaled & (~free | (mean != 0) | (sd.slot > 0) | np.isinf(sd.factor))):
+    if np.any(scaled & ((mean != 0) | (sd.slot > 0) | np.isinf(sd.factor))):
         raise Unsupported("a scale on loadings that have their own scale or mean")
-    factor = np.where(free, np.abs(multiplier.factor) * sd.factor, np.inf)
-    slot = np.where(scaled, multiplier.slot, sd.slot)
+    factor = np.where(normal, np.abs(multiplier.factor) * sd.factor, np.inf)
+    slot = np.where(scaled, multiplier.slot, sd.slot * normal)
     power = np.where(scaled, multiplier.power, sd.power)
-    return multiplier.factor * np.where(free, mean, 1), Sd(factor, slot, power)
+    return multiplier.factor * np.where(slots > 0, mean, 1), Sd(factor, slot, power)
 
 
-def _score_prior(reading: Reading, slots: Array) -> Sd:
+def _score_prior(reading: Reading, slots: Array, multiplier: Sd) -> Sd:
     if not slots.any(0).all():
         raise Unsupported("a component that is multiplied by zero")
     if np.bincount(slots.ravel(order="K"))[1:].max() > 1:
@@ -166,7 +180,10 @@ def _score_prior(reading: Reading, slots: Array) -> Sd:
         if mean.any() or any(np.any(x != x[0]) for x in sd) or np.isinf(sd.factor[0]):
             raise Unsupported("scores whose prior differs between rows, or is not about zero")
         fields.append([x[0] for x in sd])
-    return Sd(*map(np.array, zip(*fields, strict=True)))
+    sd = Sd(*map(np.array, zip(*fields, strict=True)))
+    if np.any((scaled := multiplier.slot > 0) & (sd.slot > 0)):
+        raise Unsupported("a scale on scores that have their own")
+    return Sd(sd.factor, sd.slot + multiplier.slot, np.where(scaled, multiplier.power, sd.power))
 
 
 def _exponents(count: int, sds: tuple[Sd, ...]) -> Array:

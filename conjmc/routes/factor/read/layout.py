@@ -4,6 +4,7 @@ Elements that meet in a cell on the side of the scores belong to one row, and li
 and columns. Index arrays keep their broadcast form, so a full table is never listed cell by cell.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from conjmc import limits
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import Monomial
-from conjmc.numerics.arrays import Array, compact
+from conjmc.numerics.arrays import Array, compact, flatten
 from conjmc.numerics.linking import connected
 from conjmc.routes.factor.read.reading import Reading
 
@@ -51,8 +53,11 @@ class Layout:
     components: Array
 
 
-def find_layout(reading: Reading, scores: int) -> Layout:
-    """A term that fits either way round, as in a view of one cell, is turned to suit `scores`."""
+def find_layout(reading: Reading, scores: int, sharing: bool = False) -> Layout:
+    """A term that fits either way round, as in a view of one cell, is turned to suit `scores`.
+
+    With `sharing`, a variable that follows neither rows nor columns is a loading of many columns.
+    """
     terms, constants = list[Product](), [list[Product]() for _ in reading.views]
     for index, view in enumerate(reading.views):
         for product in view.mean.products:
@@ -63,10 +68,55 @@ def find_layout(reading: Reading, scores: int) -> Layout:
             first, second, *_ = *sides, None, None
             term = Product(index, (first, second), others)
             (terms if sides else constants[index]).append(term)
-    terms = _oriented(reading, sorted(terms, key=lambda term: term.sides[1] is None), scores)
-    found = [_places(reading, [(term.view, term.sides[side]) for term in terms]) for side in (0, 1)]
-    counts, places = zip(*found, strict=True)
+    terms.sort(key=lambda term: term.sides[1] is None)
+    names = _shared_names(reading, terms, scores) if sharing else set()
+    shared = [term for term in terms if _names(term) & names]
+    terms = _oriented(reading, [term for term in terms if not _names(term) & names], scores)
+    counts, places = zip(*(_places(reading, terms, side) for side in (0, 1)), strict=True)
+    terms += [one for term in shared for one in _by_element(term, scores)]
     return Layout(terms, constants, counts, places, _components(terms, reading.size))
+
+
+def _names(term: Product) -> set[str]:
+    return {name for side in term.sides if side for name in side.names}
+
+
+def _shared_names(reading: Reading, terms: Sequence[Product], scores: int) -> set[str]:
+    """The variables outside the products that have an element in several rows and columns."""
+    inside = {name for term in terms if all(term.sides) for name in _names(term)}
+    core = _oriented(reading, [term for term in terms if _names(term) & inside], scores)
+    places, names = [_places(reading, core, side)[1] for side in (0, 1)], set()
+    for name in reading.priors.keys() - inside:
+        slots = [(t.view, x.slot) for t in terms if (x := t.sides[0]) and name in x.names]
+        if slots and all(_spans_several(slots, by_view) for by_view in places):
+            names.add(name)
+    count = sum(math.prod(reading.spans[name][1]) for name in names)
+    if count > (most := limits.MAX_SHARED_COEFFICIENTS):
+        raise Unsupported(f"{count:,} coefficients that columns share: the limit is {most}")
+    return names
+
+
+def _spans_several(slots: Sequence[tuple[int, Array]], places: Sequence[Array]) -> bool:
+    """Whether an element is in cells that have different `places`."""
+    pairs = []
+    for view, slot in slots:
+        if _are_crossed(slot, places[view]):
+            return True
+        shape = np.broadcast_shapes(slot.shape, places[view].shape)
+        pairs.append([flatten(x, shape) for x in (slot, places[view])])
+    slot, place = np.hstack(pairs)
+    return not _follows(place + 1, slot)
+
+
+def _by_element(term: Product, scores: int) -> Iterable[Product]:
+    """A lone factor as loadings, with a term for each element. Its constants may follow rows."""
+    side = term.sides[0]
+    assert side is not None
+    for slot in np.setdiff1d(side.slot, 0):
+        loading = Side(np.asarray(slot), np.ones(()), side.names)
+        weights = Monomial.constant(side.coefficient * (side.slot == slot))
+        sides = (loading, None) if scores else (None, loading)
+        yield Product(term.view, sides, [*term.others, weights])
 
 
 def _side(factor: Monomial) -> Side:
@@ -143,14 +193,18 @@ def _are_crossed(first: Array, second: Array) -> bool:
     return np.broadcast(first, second).size > max(first.size, second.size)
 
 
-def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple[int, list[Array]]:
+def _places(reading: Reading, terms: Sequence[Product], side: int) -> tuple[int, list[Array]]:
     """Number the sets of elements that meet in a cell, in the order of their first slots."""
-    slots = [(view, side.slot) for view, side in sides if side]
+    slots = [(term.view, x.slot) for term in terms if (x := term.sides[side])]
     anchors = [np.zeros((), dtype=np.int32)] * len(reading.views)
     for view, slot in slots:
         if _are_crossed(anchors[view], slot):
             raise Unsupported("factors that do not follow rows and columns")
         anchors[view] = np.where(anchors[view] > 0, anchors[view], slot)
+    for term in (term for term in terms if term.sides[side] is None):
+        if not anchors[term.view].all():  # a column whose one loading is on a positive diagonal
+            slots.append((term.view, slot := np.where(anchors[term.view], 0, _scale_slots(term))))
+            anchors[term.view] = anchors[term.view] + slot
     if not all(anchor.all() for anchor in anchors):
         raise Unsupported("cells with no scores or no loadings")
 
@@ -168,6 +222,13 @@ def _places(reading: Reading, sides: Iterable[tuple[int, Side | None]]) -> tuple
     )
     count, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
     return count, [labels[np.searchsorted(used, compact(anchor))] for anchor in anchors]
+
+
+def _scale_slots(term: Product) -> Array:
+    """The slot of a scale in each cell where the term is not zero."""
+    fields = [other.as_product() for other in term.others]
+    slots = functools.reduce(np.maximum, (slot for _, slot, _ in fields), np.zeros((), np.int32))
+    return functools.reduce(np.multiply, (factor != 0 for factor, _, _ in fields), slots)
 
 
 def _components(terms: Sequence[Product], size: int) -> Array:

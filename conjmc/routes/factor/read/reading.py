@@ -6,22 +6,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from pytensor.scalar import Exp
 
 from conjmc.eliminate import inputs
 from conjmc.eliminate.elimination import naming
 from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.forms import algebra
 from conjmc.forms.algebra import Value, shape_of
-from conjmc.forms.base import Form, Unsupported
+from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.linked import Linked
 from conjmc.forms.monomial import Monomial
 from conjmc.forms.polynomial import Polynomial
 from conjmc.graph.density.coordinates import shape_of_variable
 from conjmc.graph.density.transforms import is_positive
 from conjmc.graph.dependence import free_ancestors
+from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.rules import FormReader
+from conjmc.graph.walk import nodes_between
 from conjmc.numerics.arrays import Array, Shape, compact
+from conjmc.routes.factor.read.recentring import Recentred, find_recentred
 
 _NORMALS = ("Normal", "MvNormal", "Flat")
 _COUNTS = ("Bernoulli", "Binomial", "Categorical", "Multinomial")
@@ -57,13 +61,17 @@ class Reading:
     """A component's priors and data, in terms of numbered elements.
 
     Every element of a free variable has a number, its slot. The scales come first, from 1 on.
-    The slot of a scale that may be negative, such as a log sd, holds its exponential.
+    The slot of a scale that may be negative, such as a log sd, holds its exponential. The slots
+    of one that is `recentred` hold an expression in it, and those of a normal variable with one of
+    the unknown `means` hold its difference from that.
     """
 
     spans: Mapping[str, tuple[int, Shape]]
     scales: list[Variable]
     logged: frozenset[str]
     priors: Mapping[str, tuple[Array, Sd]]
+    recentred: Mapping[str, Recentred]
+    means: Mapping[str, Polynomial]
     views: list[View]
     questions: list[Question]
 
@@ -100,10 +108,7 @@ def read(graph: ModelGraph) -> Reading:
         raise Unsupported(f"`{variable.name}`, which {variable.obstacle or 'has gaps in vectors'}")
     sds = [x for v in variables for name, x in v.parameters.items() if name not in ("mu", "p")]
     in_sds = free_ancestors(graph, sds)
-    scales = [v for v in graph.free if v.kind not in _NORMALS or v.name in in_sds]
-    for variable in (v for v in scales if v.parents or v.discrete or v.support_ndim):
-        unknown = " with unknown parameters" if variable.parents else ""
-        raise Unsupported(f"the {variable.label} prior of `{variable.name}`{unknown}")
+    scales = _scales(graph, in_sds)
 
     logged = frozenset(v.name for v in scales if not is_positive(v.symbol))
     shapes: dict[str, Shape] = {}
@@ -122,8 +127,12 @@ def read(graph: ModelGraph) -> Reading:
     bound = 1 + sum(math.prod(shapes[v.name]) for v in scales)
     generic = np.random.default_rng(0).uniform(0.1, 0.9, (2, bound))
     reader = FormReader(graph.known(leaves), graph.observations, lambda: generic)
+    if recentred := find_recentred(graph, {v.name: leaves[v.name] for v in scales}, logged, reader):
+        hidden = {name: Opaque(frozenset([name]), "", shapes[name]) for name in recentred}
+        known = graph.known(leaves | hidden) | {x.symbol: leaves[n] for n, x in recentred.items()}
+        reader = FormReader(known, graph.observations, lambda: generic)
 
-    priors, views, questions = {}, list[View](), []
+    priors, means, views, questions = {}, {}, list[View](), []
     for variable in variables:
         with naming(variable):
             parsed = ParsedVariable.of(graph, variable, reader)
@@ -137,11 +146,28 @@ def read(graph: ModelGraph) -> Reading:
             elif variable not in scales:
                 mean = parsed.parameters.get("mu", np.zeros(()))
                 if isinstance(mean, Form):
-                    raise Unsupported(f"a prior mean of `{variable.name}` that is not fixed")
+                    means[variable.name] = _as_mean(parsed, mean, shapes[variable.name])
+                    reader.define(variable.symbol, algebra.add(leaves[variable.name], mean))
+                    mean = np.zeros(())
                 priors[variable.name] = compact(mean), _sd(parsed)
     if questions and sum(len(question.views) for question in questions) < len(views):
         raise Unsupported("both normal and categorical data")
-    return Reading(spans, scales, logged, priors, views, questions)
+    return Reading(spans, scales, logged, priors, recentred, means, views, questions)
+
+
+def _scales(graph: ModelGraph, in_sds: set[str]) -> list[Variable]:
+    """All but the normal variables that the means are linear in."""
+    means = [v.parameters["mu"] for v in graph.observed if v.kind in _NORMALS]
+    nodes = nodes_between(graph.symbols, means)
+    exponents = [node.inputs[0] for node in nodes if isinstance(core_op(node.op), Exp)]
+    names = in_sds | free_ancestors(graph, exponents)
+    for variable in reversed(graph.free):
+        if variable.kind not in _NORMALS or variable.name in names:
+            names |= {variable.name, *variable.parents}
+    scales = [v for v in graph.free if v.name in names]
+    for variable in (v for v in scales if v.discrete or v.support_ndim):
+        raise Unsupported(f"the {variable.label} prior of `{variable.name}`")
+    return scales
 
 
 def _view(parsed: ParsedVariable) -> View:

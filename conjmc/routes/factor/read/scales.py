@@ -1,0 +1,163 @@
+"""The scales of a factor model: their prior, and the map between their slots and variables."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.continuous import TruncatedNormalRV
+
+from conjmc import limits
+from conjmc.families.gamma import Gamma
+from conjmc.families.priors import PRIORS
+from conjmc.forms.base import Unsupported
+from conjmc.graph.density.logp import runnable
+from conjmc.graph.evaluate.program import Program
+from conjmc.graph.model import ModelGraph
+from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.hierarchy import HierarchicalPrior
+from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
+from conjmc.routes.factor.read.reading import Reading
+from conjmc.routes.factor.read.recentring import Recentred
+
+
+class Scales:
+    """Rows of `slots` have a positive value for each slot of a scale, without slot 0."""
+
+    def __init__(self, graph: ModelGraph, reading: Reading) -> None:
+        self._graph, self._reading = graph, reading
+        self._inputs = {v.name: v.symbol.type() for v in reading.scales}
+        self._maps = {
+            v.name: reading.recentred.get(v.name) or Recentred(v.symbol) for v in reading.scales
+        }
+        self._values = {name: x.inverse(self._inputs[name]) for name, x in self._maps.items()}
+        sizes = [math.prod(reading.spans[name][1]) for name in self._inputs]
+        self._owners = np.repeat(list(self._inputs), sizes)
+        self._is_positive = ~np.isin(self._owners, list(reading.logged))
+
+    def variables(self, slots: Array) -> dict[str, Array]:
+        values = self._expressions(slots)
+        if self._reading.recentred:
+            values |= zip(values, self._inverse(list(values.values()), len(slots)), strict=False)
+        return values
+
+    def slots(self, draws: Mapping[str, Array], count: int) -> Array:
+        """The inverse of `variables`."""
+        values = [draws[name] for name in self._inputs]
+        if self._reading.recentred:
+            values = self._forward(values, count)
+        flat = np.hstack([np.empty((count, 0)), *(x.reshape(count, -1) for x in values)])
+        return np.asarray(np.exp(flat, out=flat, where=~self._is_positive))
+
+    def log_jacobian(self, slots: Array) -> float:
+        """Of the map from the logs of one row of `slots` to the variables."""
+        total = np.log(slots[self._is_positive]).sum()
+        if self._reading.recentred:
+            outputs = self._inverse(list(self._expressions(slots[None]).values()), 1)
+            total += sum(x.sum() for x in outputs[len(self._inputs) :])
+        return float(total)
+
+    def prior(self, exponents: Array, held: Array) -> PrecisionPrior:
+        """Of tau, which is the slots to these powers."""
+        unshaped, scales = np.zeros(len(exponents)), self._reading.scales
+        names = set[str]().union(*(v.parents | self._maps[v.name].parents for v in scales))
+        if len(parents := 1 + np.flatnonzero(np.isin(self._owners, list(names)))):
+            if len(parents) > limits.MAX_SCALE_PARENTS:
+                raise Unsupported(
+                    f"scales whose priors have {len(parents):,} unknowns: "
+                    f"the limit is {limits.MAX_SCALE_PARENTS}"
+                )
+            if any(v.kind in ("Flat", "HalfFlat") for v in scales):
+                raise Unsupported("a Flat prior in a hierarchy of scales")
+            log_density = functools.partial(self._log_density, self._terms(), exponents)
+            return HierarchicalPrior(unshaped, unshaped, log_density, held, parents=parents)
+
+        gammas = [self._as_gamma(name, exponents) for name in self._inputs]
+        if all(gamma is not None for gamma in gammas):
+            shape, rate = (
+                np.concatenate([np.empty(0), *(getattr(g, x).ravel() for g in gammas)])
+                for x in ("alpha", "beta")
+            )
+            return PrecisionPrior(shape, rate, None, held)
+        normals = [self._as_normal(name) for name in self._inputs]
+        if len(found := [x for x in normals if x is not None]) == len(normals):
+            truncated = NormalScales(1 / exponents, *np.hstack(found))
+            return PrecisionPrior(unshaped, unshaped, truncated, held)
+        log_density = functools.partial(self._log_density, self._terms(), exponents)
+        return PrecisionPrior(unshaped, unshaped, log_density, held)
+
+    def _expressions(self, slots: Array) -> dict[str, Array]:
+        """For each variable, its own value or that of the expression that stands for it."""
+        found = {}
+        for name in self._inputs:
+            start, shape = self._reading.spans[name]
+            values = slots[:, start - 1 : start - 1 + math.prod(shape)].reshape(len(slots), *shape)
+            found[name] = np.log(values) if name in self._reading.logged else values
+        return found
+
+    def _log_density(self, terms: Program, exponents: Array, logs: Array) -> Array:
+        shape, logs = logs.shape, logs.reshape(-1, len(exponents)) / exponents
+        found = terms(list(self._expressions(np.exp(logs)).values()), len(logs))
+        logp = np.hstack([x.reshape(len(logs), -1) for x in found]) + self._is_positive * logs
+        return np.asarray(logp.reshape(shape))
+
+    def _terms(self) -> Program:
+        """The log density of each expression."""
+        terms = []
+        for variable in self._reading.scales:
+            term = pm.logp(variable.symbol, self._values[variable.name], warn_rvs=False)
+            is_recentred = variable.name in self._reading.recentred
+            terms.append(term + self._log_shrinkage(variable.name) if is_recentred else term)
+        return self._program(terms)
+
+    def _log_shrinkage(self, name: str) -> Symbol:
+        return pt.second(self._inputs[name], -pt.log(pt.abs(self._maps[name].stretch)))
+
+    @functools.cached_property
+    def _inverse(self) -> Program:
+        """From the expressions to the variables, and then the log Jacobian of each element."""
+        return self._program([*self._values.values(), *map(self._log_shrinkage, self._inputs)])
+
+    @functools.cached_property
+    def _forward(self) -> Program:
+        return self._program([x.symbol for x in self._maps.values()], self._inputs)
+
+    def _program(
+        self, outputs: Sequence[Symbol], variables: Mapping[str, Symbol] | None = None
+    ) -> Program:
+        graph, trial = self._graph, self._expressions(np.ones((1, len(self._owners))))
+        outputs, aliases = runnable(graph, list(outputs))
+        given = {graph.variables[name].symbol: x for name, x in (variables or self._values).items()}
+        inputs = {self._inputs[name]: x for name, x in trial.items()}
+        with np.errstate(all="ignore"):
+            return Program(inputs, outputs, graph.data, {**graph.observations, **aliases, **given})
+
+    def _as_normal(self, name: str) -> Array | None:
+        """The mean, sd and bounds (4, elements) of a positive scale's prior, if it is normal."""
+        variable, shape = self._graph.variables[name], self._reading.spans[name][1]
+        assert variable.node is not None
+        op = variable.node.op
+        is_normal = variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
+        if name in self._reading.logged or not is_normal:
+            return None
+        mean, sd, *bounds = self._graph.evaluator()(list(op.dist_params(variable.node)))
+        fields = mean, sd, *(bounds or (mean, np.inf))
+        found = np.array([np.broadcast_to(x, shape).ravel() for x in fields], dtype=float)
+        # PyMC's own density is the one to judge invalid parameters.
+        is_valid = np.isfinite(found[:2]).all() and np.all((found[1] > 0) & (found[2] < found[3]))
+        return found if is_valid else None
+
+    def _as_gamma(self, name: str, exponents: Array) -> Gamma | None:
+        """The prior of a scale's precision, if that is a Gamma."""
+        variable = self._graph.variables[name]
+        if variable.kind not in ("Gamma", "Exponential", "InverseGamma"):
+            return None
+        values = self._graph.evaluator()(list(variable.parameters.values()))
+        parameters = dict(zip(variable.parameters, values, strict=True))
+        prior = PRIORS[variable.kind].build(self._reading.spans[name][1], **parameters)
+        assert isinstance(prior, Gamma)
+        powers = exponents[self._owners == name]
+        return prior if np.all(powers == (-1 if prior.inverse else 1)) else None

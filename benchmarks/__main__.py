@@ -16,6 +16,7 @@ from benchmarks import (
     small_models,
     updating,
     wide,
+    workflow,
 )
 from benchmarks.measure import Result
 
@@ -24,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "import": import_time.run,
     "scale": scale.run,
     "fallback": fallback.run,
+    "workflow": workflow.run,
     "small": small_models.run,
     "hierarchies": hierarchies.run,
     "links": links.run,

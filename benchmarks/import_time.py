@@ -21,10 +21,14 @@ print(between - start, perf_counter() - between)
 """
 
 
-def run(repeats: int) -> Iterator[Result]:
-    # pip compiles what it installs, PyMC included; a checkout may have no bytecode.
+def compile_conjmc() -> None:
+    """pip compiles what it installs, PyMC included; a checkout may have no bytecode."""
     for folder in (*conjmc.__path__, *conjmc.models.__path__):
         compileall.compile_dir(folder, quiet=1)
+
+
+def run(repeats: int) -> Iterator[Result]:
+    compile_conjmc()
     outputs = [subprocess.check_output([sys.executable, "-c", PROGRAM]) for _ in range(repeats)]
     pymc, added = np.median([list(map(float, output.split())) for output in outputs], axis=0)
     yield Result(

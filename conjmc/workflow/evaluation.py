@@ -10,7 +10,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.random.basic import CategoricalRV, MultinomialRV
+from pytensor.tensor.random.basic import CategoricalRV, MultinomialRV, WeibullRV
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from conjmc import limits
@@ -31,6 +31,8 @@ from conjmc.mcmc.memory import check_memory
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks, one_blas_thread
 
+# Not CAR, of which conjmc's draws differ from PyMC's. PyTensor's Weibull is inside PyMC's.
+_DRAWN = {*IN_NUMPY, WeibullRV}
 _FEWEST = 8  # draws in a chunk, if memory allows: a matrix product then reads its data once for all
 
 
@@ -102,12 +104,13 @@ class _Trial:
         op = core_op(node.op)
         if isinstance(node.op, OpFromGraph):  # its own ops come next
             return
-        if isinstance(op, RNGConsumerOp) and type(node.op) not in IN_NUMPY:
+        if isinstance(op, RNGConsumerOp) and type(node.op) not in _DRAWN:
             raise unsupported(f"conjmc does not draw from {display_name(op)}")
-        is_users = not type(op).__module__.startswith(("pytensor.", "pymc."))
-        is_loop = isinstance(op, HasInnerGraph) and not isinstance(op, OpFromGraph)
-        if is_users or is_loop or isinstance(op, FromFunctionOp):
-            raise unsupported(f"conjmc does not run `{op_name(op)}` for many draws at once")
+        if isinstance(op, HasInnerGraph) and not isinstance(op, OpFromGraph):
+            raise unsupported("the graph has a loop, which must be compiled")
+        is_library = type(op).__module__.startswith(("pytensor.", "pymc."))
+        if not is_library or isinstance(op, FromFunctionOp):  # its code may draw at each call
+            raise unsupported(f"`{op_name(op)}` is not an op of PyMC or PyTensor")
         # NumPy stretches any axis of length 1, such as one new row under a shape that is fixed.
         values = [x.values[0] if isinstance(x, Batch) else x for x in inputs]
         if isinstance(node.op, Elemwise):

@@ -25,7 +25,7 @@ _log = logging.getLogger("conjmc")
 
 
 def hand_over(name: str, refused: Refused, /, *args: Any, **kwargs: Any) -> Any:
-    _log.info("PyMC's %s runs, as %s", name, refused)
+    _log.info("Left to pm.%s: %s", name, refused)
     return call_pymc(name, *args, **kwargs)
 
 
@@ -33,7 +33,7 @@ def require_defaults(options: Mapping[str, Any]) -> None:
     """These are for the compiler, or new to conjmc."""
     for key, value in options.items():
         if key not in ("backend", "compile_kwargs") or value:
-            raise unsupported(f"only it can honour `{key}`")
+            raise unsupported(f"only PyMC can honour `{key}`")
 
 
 class Trace:

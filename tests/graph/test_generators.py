@@ -118,7 +118,7 @@ SIMULATED = {
     "Truncated, by inversion": lambda a: pm.Truncated.dist(pm.Laplace.dist(1, a), 0, 4),
     "Truncated, by rejection": lambda a: pm.Truncated.dist(pm.Poisson.dist(a), 1, 4, 40),
     # conjmc has generators of its own for these.
-    **{name: DRAWN[name] for name in ("Categorical", "HalfNormal", "Multinomial")},
+    **{name: DRAWN[name] for name in ("Bernoulli", "Categorical", "HalfNormal", "Multinomial")},
 }
 SETTINGS = np.array([[1.3, 2.6], [2.9, 1.7]])
 

@@ -1,6 +1,7 @@
 """Predictive draws beside PyMC's own, which run in Python here."""
 
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pymc as pm
@@ -15,6 +16,7 @@ from scipy import stats
 
 import conjmc
 from conjmc import limits
+from tests.graph.test_generators import DRAWN, SETTINGS
 from tests.oracles import LEAST_P
 
 FAINT = 1e-10  # noise that leaves a draw equal to its mean, so that the libraries can be compared
@@ -254,7 +256,7 @@ LIKELIHOODS = {
     "NegativeBinomial": lambda m: pm.NegativeBinomial.dist(mu=pt.exp(m), alpha=2),
     "OrderedLogistic": lambda m: pm.OrderedLogistic.dist(m, pt.constant([-1.0, 1.0])),
     "ZeroInflatedPoisson": lambda m: pm.ZeroInflatedPoisson.dist(0.7, pt.exp(m)),
-    "HurdlePoisson": lambda m: pm.HurdlePoisson.dist(0.7, pt.exp(m)),
+    "HurdleLogNormal": lambda m: pm.HurdleLogNormal.dist(0.7, m, 1),
     "Truncated": lambda m: pm.Truncated.dist(pm.Exponential.dist(pt.exp(m)), upper=2),
     "Censored": lambda m: pm.Censored.dist(pm.Normal.dist(m), lower=0, upper=None),
     "NormalMixture": lambda m: pm.NormalMixture.dist([0.3, 0.7], pt.stack([m, -m], -1), 0.3),
@@ -278,6 +280,18 @@ def test_draws_follow_pymcs(name, monkeypatch):
     assert stats.ks_2samp(ours, theirs, axis=1).pvalue.min() > LEAST_P
     assert stats.spearmanr(*ours[0].T).pvalue > LEAST_P
     assert stats.spearmanr(ours[0, :500, 0], ours[0, 500:1000, 0]).pvalue > LEAST_P  # two chunks
+
+
+def test_every_known_generator_is_used_but_that_of_car():
+    left = set()
+    trace = xr.Dataset({"a": (("chain", "draw", "a_dim_0"), SETTINGS[None])})
+    for name in DRAWN.keys() - {"PolyaGamma"}:  # which needs a further package
+        with pm.Model() as model:
+            model.register_rv(DRAWN[name](pm.Flat("a", shape=2)), "x", default_transform=None)
+        with patch("pymc.sample_posterior_predictive") as theirs:
+            conjmc.sample_posterior_predictive(trace, model, var_names="x")
+        left |= {name} if theirs.called else set()
+    assert left == {"CAR"}
 
 
 def test_the_prior_predictive_is_joint():

@@ -110,9 +110,23 @@ def _car(
     return np.asarray(mu + noise @ vectors.T * scale)
 
 
+def _bernoulli(rng: np.random.Generator, p: Array, size: Shape) -> Array:
+    """PyMC's goes through SciPy's binomial, which takes five times as long."""
+    if not np.all((p >= 0) & (p <= 1)):
+        raise ValueError("p < 0, p > 1 or p is NaN")
+    return np.asarray(rng.random(size) < np.broadcast_to(p, size))
+
+
 def _categorical(rng: np.random.Generator, p: Array, size: Shape) -> Array:
     """PyMC accepts shares that sum to nearly 1, and would draw what is left as a further class."""
-    return np.asarray(basic.categorical.rng_fn(rng, p / p.sum(-1, keepdims=True), size))
+    *edges, total = np.moveaxis(np.cumsum(p, -1, dtype=float), -1, 0)
+    points = rng.random(size) * np.broadcast_to(total, size)
+    if p.size == p.shape[-1]:
+        return np.asarray(np.searchsorted(np.ravel(edges), points, side="right"))
+    classes = np.zeros(size, np.int64)
+    for edge in edges:  # PyTensor would loop over the draws instead
+        classes += points >= edge
+    return classes
 
 
 def _multinomial(rng: np.random.Generator, n: Array, p: Array, size: Shape) -> Array:
@@ -148,6 +162,7 @@ def _hurdle(positive: Generator, rng: np.random.Generator, psi: Array, *rest: An
 
 # conjmc draws these itself; and those of `POSITIVE` when truncated at 1, as in a hurdle.
 OWN: dict[type, Generator] = {
+    basic.BernoulliRV: _bernoulli,
     basic.CategoricalRV: _categorical,
     basic.HalfNormalRV: _half_normal,
     basic.MultinomialRV: _multinomial,

@@ -20,6 +20,7 @@ nav:
   - Guides:
       - Getting started: index.md
       - Will my model be fast?: speed.md
+      - Libraries and the whole workflow: workflow.md
       - Models with a link: links.md
       - Mixtures and latent classes: mixtures.md
       - An experiment: experiment.md

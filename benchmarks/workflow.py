@@ -95,7 +95,9 @@ def run(repeats: int) -> Iterator[Result]:
             for total, each in zip(totals, steps, strict=True)
         )
         ratio = totals[1] / totals[0]
-        yield Result(case, ours, f"PyMC {theirs}", f"{ratio:.0f}x", target(f"{GOAL}x", ratio >= GOAL))
+        yield Result(
+            case, ours, f"PyMC {theirs}", f"{ratio:.0f}x", target(f"{GOAL}x", ratio >= GOAL)
+        )
 
 
 if __name__ == "__main__":

@@ -95,7 +95,9 @@ def check_settings(options: Mapping[str, Any]) -> None:
         if not _is_external(given.get("nuts_sampler"), key, nuts[key]):
             raise ValueError(f"`nuts` has `{key}`, which the sampler does not take")
     for settings in (given, nuts):
-        counts = {key: settings[key] for key in _COUNTS if settings.get(key) not in (None, "auto")}
+        counts = {key: settings[key] for key in _COUNTS if settings.get(key) is not None}
+        if counts.get("blas_cores") == "auto":
+            del counts["blas_cores"]
         check_counts(1, **counts)
         rate = settings.get("target_accept")
         if rate is not None and not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):

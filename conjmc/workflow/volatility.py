@@ -17,6 +17,7 @@ from pytensor.tensor.random.type import RandomType
 
 from conjmc.errors import quoted
 from conjmc.graph.walk import Symbol
+from conjmc.results.tree import Labels
 from conjmc.workflow.evaluation import unsupported
 
 type Names = Sequence[str] | None
@@ -84,11 +85,11 @@ def _changed(
     has_data = idata is not None and "constant_data" in idata.children
     data: Any = idata["constant_data"] if idata is not None and has_data else xr.Dataset()
     before = {x: data[x.name].data for x in model.data_vars if x.name in data.data_vars}
-    coords = {**data.coords, **posterior.coords}
+    coords, labels = {**data.coords, **posterior.coords}, Labels.of(model).coords
     for dim, length in model.dim_lengths.items():
         if dim in coords and isinstance(length, SharedVariable):
-            old, new = coords[dim].data, model.coords.get(dim)
-            if new is None or (len(new) == len(old) and np.all(np.asarray(new) == old)):
+            old, new = coords[dim].data, labels.get(dim)
+            if new is None or (len(new) == len(old) and np.all(new == old)):
                 before[length] = len(old)
 
     def has_changed(leaf: Symbol) -> bool:

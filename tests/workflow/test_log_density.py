@@ -11,6 +11,7 @@ import xarray as xr
 from scipy import special, stats
 
 import conjmc
+from conjmc import limits
 from conjmc.routes.pymc.fallback import started_apart
 
 X = np.linspace(-1, 1, 6)
@@ -85,6 +86,16 @@ def test_log_densities_are_pymcs(build, name):
         )
     xr.testing.assert_allclose(ours, theirs, rtol=1e-6)
     assert ours.attrs["inference_library"] == ("pymc" if build is gaps_in_vectors else "conjmc")
+
+
+def test_many_draws_of_classes(monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK_POINTS", 2**13)
+    logits, seen = np.random.default_rng(0).normal(size=(2, 1000, 6, 3)), [0, 1, 2, 2, 1, 0]
+    with pm.Model():
+        pm.Categorical("y", logit_p=pm.Normal("a", shape=(6, 3)), observed=seen)
+        tree = conjmc.compute_log_likelihood(az.from_dict({"posterior": {"a": logits}}))
+    expected = special.log_softmax(logits, -1)[..., range(6), seen]
+    np.testing.assert_allclose(tree["log_likelihood"]["y"], expected)
 
 
 def test_far_tails_and_impossible_data():

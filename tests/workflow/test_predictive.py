@@ -303,6 +303,14 @@ def test_the_prior_predictive_is_joint():
     assert stats.kstest((drawn["y"].T - drawn["a"]).ravel(), stats.norm.cdf).pvalue > LEAST_P
 
 
+def test_labels_that_are_tuples():
+    with pm.Model(coords={"cell": [("a", 1), ("b", 2)]}):
+        pm.Normal("y", pm.Normal("a", dims="cell"), FAINT, observed=[1.0, 2], dims="cell")
+        trace = conjmc.sample(3)
+        drawn = conjmc.sample_posterior_predictive(trace)["posterior_predictive"]["y"]
+    xr.testing.assert_allclose(drawn, trace["posterior"]["a"])
+
+
 def test_seeds():
     with pm.Model():
         pm.Normal("y", pm.Normal("a"), observed=0.0)

@@ -27,6 +27,7 @@ from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 
 _MOST_SCREENED = 16
+_MANY = 2**12
 _LEAST_PIVOT = 1e-7
 
 # A `scan` keeps one compiled step with its storage, which threads would overwrite for each other.
@@ -240,7 +241,12 @@ def _reduce(node: Node, values: Array) -> Array:
     # The terms are combined in `acc_dtype`, and only the result is cast.
     working = np.dtype(node.op.acc_dtype or dtype)
     values = np.asarray(values, dtype=float if working.kind == "f" else working)
-    reduced = function.reduce(values, axis=tuple(axis - ndim for axis in reduced_axes(node)))
+    axes = tuple(axis - ndim for axis in reduced_axes(node))
+    # NumPy is slow along a short last axis, such as that of classes, and adds in this order too.
+    if axes == (-1,) and values.size > _MANY and 1 < values.shape[-1] < 8:
+        reduced = functools.reduce(function, np.moveaxis(values, -1, 0))
+    else:
+        reduced = function.reduce(values, axis=axes)
     return np.asarray(reduced, dtype=float if dtype.kind == "f" else dtype)
 
 

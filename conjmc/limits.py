@@ -78,8 +78,9 @@ MAX_MATRIX_TERMS = 50_000_000  # in a product of matrices of variables
 MAX_POLYNOMIAL_TERMS, MAX_POLYNOMIAL_ENTRIES = 1000, 300_000_000  # in one element, and in all
 # Of a `MatrixNormal` whose cells all depend on each other.
 MAX_FREE_MATRIX_CELLS, MAX_OBSERVED_MATRIX_CELLS = 200, 2000
-# A factor model's table is held dense, so it must be small or not mostly gaps.
+# Unless it is all Normal, a factor model's table is dense, so must be small or not mostly gaps.
 MAX_CELLS_PER_OBSERVATION, MAX_SPARSE_TABLE_CELLS = 50, 10_000
+DENSE_CELLS_PER_OBSERVATION = 8  # with more, sparse products are the quicker
 
 # Chunks, in array elements. A change to one that cuts up draws changes seeded results.
 

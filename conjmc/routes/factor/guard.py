@@ -17,7 +17,7 @@ def check_conditionals(part: FactorComponent, loadings: Array, tau: Array) -> No
     """Redraw each block in turn; PyMC's density must change as the block's conditional does."""
     model, rng = part.model, np.random.default_rng(0)
     given, loadings, tau = Conditionals(model, model.table), loadings[None], tau[None]
-    score_noise = rng.standard_normal((2, 1, len(model.table.values), model.latent))
+    score_noise = rng.standard_normal((2, 1, len(model.table.pattern), model.latent))
     loading_noise = rng.standard_normal((2, *loadings.shape)) * model.free
     first, scores = (given.scores(loadings, tau, noise) for noise in score_noise)
     design = given.with_fixed(scores)
@@ -49,8 +49,7 @@ def check_conditionals(part: FactorComponent, loadings: Array, tau: Array) -> No
         logp, _ = _by_pymc(part, point[1], point[2], point[0][..., : model.latent])
         gaps[block] = logp - logps[3] - gain[0]
     # Data at a large offset leaves each residual with fewer digits.
-    by_column = np.einsum("nd,nd->d", model.table.values, model.table.values)
-    digits = np.finfo(float).eps * np.sqrt(by_column @ model.noise.at(tau)[0])
+    digits = np.finfo(float).eps * np.sqrt(model.table.squares @ model.noise.at(tau)[0])
     for block, gap in gaps.items():
         _require(part, f"conditional of the {block}", gap, max(sizes), 256 * digits)
 

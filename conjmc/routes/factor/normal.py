@@ -20,18 +20,20 @@ from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.sampler import FactorSampler
 
-_LIGHT_WORK, _BRANCH_WORK = 10_000, 50_000
+_LIGHT_WORK, _BRANCH_WORK, _HEAVY_WORK = 10_000, 50_000, 1_000_000
+_THINNED_DRAWS = 500  # for which the sweep's thinning is enough
 _LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
 _CHEAP_DEMAND = 1.5  # how much sooner a small model is thinned, since branches make that cheap
 _MEASURED_TIMES = 30  # the length of a run that measures an autocorrelation time
 
 
 class NormalSampler(FactorSampler[GibbsState]):
-    has_scores = False
     sweep: Sweep
 
     def __init__(self, part: FactorComponent) -> None:
         self.part, self.sweep = part, Sweep(part.model, part.prior)
+        # Branches need long chunks, for which there may not be memory with the scores in them.
+        self.has_scores = not len(self.sweep.rows.empty) and self.sweep.work > _BRANCH_WORK
         with self._unless_singular():
             self._guesses = Starts(part.model, self.sweep.rows.table, part.prior)
 
@@ -42,13 +44,13 @@ class NormalSampler(FactorSampler[GibbsState]):
     def as_if(self, rows: int) -> "NormalSampler":
         """For this many rows with the mean and covariance of the model's. It draws no scores."""
         part, table = self.part, self.part.model.table
-        if rows == len(table.values):
+        if rows == len(table.pattern):
             return self
         if table.weights is not None or np.any(table.fixed != 1) or not len(self.sweep.rows.empty):
             raise ValueError(
                 "Only a complete table that can be compressed can stand for more rows."
             )
-        table = replace(table, copies=rows / len(table.values))
+        table = replace(table, copies=rows / len(table.pattern))
         return NormalSampler(replace(part, model=replace(part.model, table=table)))
 
     @cached_property
@@ -86,17 +88,23 @@ class NormalSampler(FactorSampler[GibbsState]):
                 self._retune(chains, 1)
                 return
         max_branches = _BRANCH_WORK // self.sweep.work
-        self._retune(chains, time * (_CHEAP_DEMAND if max_branches > 1 else 1))
+        demand = _CHEAP_DEMAND if max_branches > 1 else 1
+        if self.sweep.work > _HEAVY_WORK:  # the more draws there are, the more alike they may be
+            demand = min(_THINNED_DRAWS / request.draws, 1)
+        self._retune(chains, time * demand)
         chains.branch(request.draws, tune, time, max_branches)
 
     def _scores(
         self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
     ) -> Array:
-        """They are drawn afresh, as the chain has only those of the compressed rows."""
+        """They are drawn afresh, unless the chain has those of the model's own rows."""
+        if self.has_scores:
+            latent = self.part.model.latent
+            return np.asarray(states["scores"] @ rotations[:, :latent, :latent])
         model, given = self.part.model, self._uncompressed
         loadings, tau = states["loadings"], states["tau"]
-        scores = np.empty((len(tau), len(model.table.values), model.latent))
-        size = scores[0].size + loadings[0].size + len(model.table.counts) * model.latent**2
+        scores = np.empty((len(tau), len(model.table.pattern), model.latent))
+        size = scores[0].size + loadings[0].size + len(model.table.sizes) * model.latent**2
         chunks = list(spans(len(tau), max(limits.CHUNK_MATRIX // size, 1)))
 
         def fill(task: tuple[slice, np.random.Generator]) -> None:

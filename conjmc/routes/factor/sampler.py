@@ -4,7 +4,6 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
 
 import numpy as np
 
@@ -28,7 +27,7 @@ _THREAD_WORK = 1_000_000  # above it each chain gets a thread; below, they share
 class FactorSampler[State: FactorState](ABC):
     """What the samplers for normal and for categorical data have in common."""
 
-    has_scores: ClassVar[bool]  # whether a state has those of the model's own rows
+    has_scores: bool  # whether a state has those of the model's own rows
     part: FactorComponent
     sweep: FactorSweep[State]
 

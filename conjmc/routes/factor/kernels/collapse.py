@@ -149,7 +149,7 @@ class Collapse:
         noise_tau = model.noise.at(tau)
         fitted = given.fitted_variances(loadings, covariance)
         of_noise = noise_tau * fitted / np.maximum(sizes @ counts, 1)
-        for column in np.flatnonzero(is_sole[model.noise.index] & (counts.max(0) == 1)).tolist():
+        for column in np.flatnonzero(is_sole[model.noise.index] & ((counts > 1).sum(0) == 0)).tolist():
             if pays(unknowns := model.noise.index[[column]], of_noise[:, column], _WEAK_NOISE):
                 chosen.append(_Term(unknowns, column=column))
 
@@ -187,19 +187,19 @@ class Collapse:
         (scores, loadings, tau), table, latent = point, self._table, self._model.latent
         terms = [weak.terms[i] for i in rng.permutation(len(weak.terms))[:_MAX_STEPS]]
         directions = np.zeros((len(tau), len(terms), latent))
-        targets = np.zeros((len(tau), len(terms), len(table.values)))
-        seen, noise_tau = np.ones((len(terms), len(table.counts))), self._model.noise.at(tau)
+        targets = np.zeros((len(tau), len(terms), len(table.pattern)))
+        seen, noise_tau = np.ones((len(terms), len(table.sizes))), self._model.noise.at(tau)
         for i, term in enumerate(terms):
             if (d := term.column) is None:
                 directions[:, i, term.component] = np.sqrt(given.prior[:, term.component])
             else:
-                root, seen[i] = np.sqrt(noise_tau[:, d, None]), table.counts[:, d]
+                root, (values, seen[i]) = np.sqrt(noise_tau[:, d, None]), table.column(d)
                 directions[:, i] = root * loadings[:, d, :latent]
                 known = loadings[:, d, latent:] @ table.fixed.T
-                targets[:, i] = root * (table.values[:, d] - known)
+                targets[:, i] = root * (values - known)
         # The scores' covariances (chains, patterns, terms, K) with each term, and its mean misses.
         links = np.linalg.solve(given.whole, directions.mT[:, None]).mT
-        is_complete, sizes = len(table.counts) == 1, self._model.table.sizes
+        is_complete, sizes = len(table.sizes) == 1, self._model.table.sizes
         rows = slice(None) if is_complete else table.pattern
         if is_complete:
             misses = links[:, 0] @ given.shift.mT - targets

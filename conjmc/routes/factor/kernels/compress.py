@@ -7,6 +7,7 @@ import numpy as np
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.qr import blockwise_r_factor
 from conjmc.routes.factor.kernels.model import Table
+from conjmc.routes.factor.kernels.sparse import SparseTable
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Compressed:
 
     def noise(self, rng: np.random.Generator, chains: int) -> Array:
         latent = self.empty.shape[1]
-        noise = rng.standard_normal((chains, len(self.table.values), latent))
+        noise = rng.standard_normal((chains, len(self.table.pattern), latent))
         if len(self.empty):
             steps = np.arange(latent)
             triangles = noise[:, self.empty] * (steps[:, None] < steps)
@@ -34,6 +35,8 @@ class Compressed:
 
 
 def compress(table: Table, latent: int) -> Compressed:
+    if isinstance(table, SparseTable):
+        return Compressed(table, np.empty((0, latent), dtype=int), np.empty((0, latent)))
     known, width = table.fixed.shape[1], table.values.shape[1]
     ranks = np.count_nonzero(table.counts, axis=1) + known
     large = np.flatnonzero(table.sizes > ranks + latent)

@@ -2,12 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members, first_seen
+from conjmc.routes.factor.kernels.sparse import SparseTable
 
 _MANY_MATRICES = 200
 _MIN_RESIDUAL = 1e-5  # as a share of the squares that it is the difference of
@@ -106,8 +108,16 @@ class Conditionals:
     def __init__(self, model: FactorModel, table: Table) -> None:
         self._model, self._table, self._rows = model, table, Groups.of(table.pattern)
         # In the order of the columns, so that those that all differ need no look-up.
-        first, self._seen = first_seen(seen := table.counts.T)
-        self._seen_weights = None if table.weights is None else seen[first][:, table.pattern]
+        if isinstance(table, SparseTable):
+            self._seen, self._seen_weights = np.arange(len(model.free)), table.counts.T.tocsr()
+        else:
+            first, self._seen = first_seen(seen := table.counts.T)
+            self._seen_weights = None if table.weights is None else seen[first][:, table.pattern]
+        self._by_column = table.weighted.T
+        # Known scores that are equal, as those of a shared offset and the others are, count once.
+        latent = np.arange(model.latent)
+        first, which = first_seen(table.fixed.T) if table.weights is not None else (latent[:0],) * 2
+        self._distinct, self._alias = (np.append(latent, model.latent + x) for x in (first, which))
         self._centre = model.centre[None] if model.centre.any() else None
         self._held = held if (held := model.varying & ~model.free).any() else None
         kinds, noise = model.kinds, model.noise
@@ -144,10 +154,10 @@ class Conditionals:
         """For each column, the summed variances of its fitted cells, if the scores of each pattern
         have this `covariance`."""
         slopes = loadings[..., : self._model.latent]
-        weights = self._model.table.sizes * self._table.counts.T**2
-        if len(self._table.counts) == 1:
+        weights = self._table.counts.T**2 * self._model.table.sizes
+        if len(self._table.sizes) == 1:
             return np.asarray(np.vecdot(slopes, slopes @ covariance[:, 0]) * weights[:, 0])
-        summed = weights @ covariance.reshape(*covariance.shape[:2], -1)
+        summed = _times(weights, covariance.reshape(*covariance.shape[:2], -1))
         return np.asarray(np.vecdot(slopes, np.matvec(summed.reshape(*slopes.shape, -1), slopes)))
 
     def score_terms(self, loadings: Array, tau: Array) -> ScoreTerms:
@@ -159,10 +169,11 @@ class Conditionals:
             precision = (slopes.mT @ scaled)[:, None]
             shift = table.values @ scaled - table.fixed @ (known.mT @ scaled)
         else:
-            grams = _weighted_grams(table.counts, loadings * np.sqrt(noise_tau))
+            merged = loadings @ np.eye(len(self._distinct))[self._alias]
+            grams = _weighted_grams(table.counts, merged * np.sqrt(noise_tau))
             precision, pulls = grams[..., :latent, :latent], grams[..., latent:, :latent]
-            shift = table.weighted @ scaled
-            shift -= np.einsum("nf,cnfk->cnk", table.fixed, pulls[:, table.pattern])
+            shift, fixed = _times(table.weighted, scaled), table.fixed[:, self._distinct[latent:] - latent]
+            shift -= np.einsum("nf,cnfk->cnk", fixed, _taken(pulls, table.pattern))
         return ScoreTerms(precision, model.score_prior.at(tau), shift)
 
     def with_fixed(self, scores: Array) -> Array:
@@ -172,9 +183,11 @@ class Conditionals:
 
     def moments(self, design: Array) -> Moments:
         """`design` is the scores with the fixed ones."""
-        seen = self._seen_weights
-        grams = (design.mT @ design)[:, None] if seen is None else _weighted_grams(seen, design)
-        return Moments(self._table.weighted.T @ design, grams, self._seen)
+        if (seen := self._seen_weights) is None:
+            return Moments(self._by_column @ design, (design.mT @ design)[:, None], self._seen)
+        distinct = design[..., self._distinct]
+        cross = _times(self._by_column, distinct)[..., self._alias]
+        return Moments(cross, _weighted_grams(seen, distinct, self._alias), self._seen)
 
     def loadings(self, design: Array, tau: Array, noise: Array, last: Array | float = 0) -> Array:
         return self.loadings_from(self.moments(design), tau, noise, last)
@@ -214,11 +227,10 @@ class Conditionals:
 
     def pinned_log_likelihood(self, design: Array, loadings: Array, tau: Array) -> Array:
         """Of the columns that have a fixed loading, up to what depends on tau alone."""
-        table, pinned = self._table, self._model.pinned.any(1)
-        squares = (design @ loadings[:, pinned].mT - table.values[:, pinned]) ** 2
-        if table.weights is not None:
-            squares *= table.weights[:, pinned]
-        return np.asarray(-np.vecdot(squares.sum(1), self._model.noise.at(tau)[:, pinned]) / 2)
+        model, latent = self._model, self._model.latent
+        pinned = np.flatnonzero(np.any(model.pinned & model.free[:, :latent].any(0), axis=1))
+        squares = self._table.misfit(design, loadings, pinned)
+        return np.asarray(-np.vecdot(squares, model.noise.at(tau)[:, pinned]) / 2)
 
     def squares(self, design: Array, loadings: Array) -> Array:
         """For each precision in tau, the sum of squares that it multiplies."""
@@ -233,13 +245,7 @@ class Conditionals:
         sizes = table.squares + products(lengths, moments.which, loadings**2)[..., 0]
         if len(close := np.flatnonzero(np.any(cells < _MIN_RESIDUAL * sizes, axis=0))):
             columns = slice(None) if 2 * len(close) > len(table.squares) else close
-            cells[:, columns], chosen = 0, loadings[:, columns].mT
-            for rows in spans(len(table.values), max(limits.CHUNK_ROWS // chosen.shape[-1], 1)):
-                residual = design[:, rows] @ chosen - table.values[rows, columns]
-                weighted = (
-                    residual if table.weights is None else residual * table.weights[rows, columns]
-                )
-                cells[:, columns] += np.einsum("cnd,cnd->cd", residual, weighted)
+            cells[:, columns] = table.misfit(design, loadings, columns)
         return np.asarray(cells + table.scatter)
 
 
@@ -277,18 +283,26 @@ def _solve_pencil(
     return np.asarray((shift @ basis * sd + noise) * sd @ basis.mT)
 
 
-def _weighted_grams(weights: Array, vectors: Array) -> Array:
+def _times(matrix: Any, stack: Array) -> Array:
+    """`matrix @ stack`, for a matrix that may be sparse."""
+    return matrix @ stack if isinstance(matrix, np.ndarray) else np.stack([matrix @ x for x in stack])
+
+
+def _weighted_grams(weights: Any, vectors: Array, entries: Array | None = None) -> Array:
     """For each row of `weights` (G, n), a weighted sum of outer products of (chains, n, M)s.
 
-    In memory the axes of the matrices come first, as `_solve_many` wants them.
+    They may be of some `entries` of the vectors. In memory the axes of the matrices come first,
+    as `_solve_many` wants them.
     """
     chains, count, size = vectors.shape
     rows, place = vectors.transpose(2, 0, 1).copy(), _triangle(size)
     pairs = np.empty((place.max() + 1, chains, count))
     for i, first in enumerate(place.diagonal()):
         np.multiply(rows[i], rows[i:], out=pairs[first : first + size - i])
-    sums = pairs.reshape(-1, count) @ weights.T
-    return np.asarray(sums.reshape(-1, chains, len(weights))[place].transpose(2, 3, 0, 1))
+    flat = pairs.reshape(-1, count)
+    sums = flat @ weights.T if isinstance(weights, np.ndarray) else (weights @ flat.T).T.copy()
+    place = place if entries is None else place[np.ix_(entries, entries)]
+    return np.asarray(sums.reshape(len(pairs), chains, -1)[place].transpose(2, 3, 0, 1))
 
 
 @functools.cache

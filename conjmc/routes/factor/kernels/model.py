@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conjmc.numerics.arrays import Array
+from conjmc import limits
+from conjmc.numerics.arrays import Array, spans
 
 # Each normal draw goes past its mean by this share of the last one's distance from it
 # (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
@@ -43,12 +44,12 @@ class Table:
 
     @property
     def rows(self) -> float:
-        return len(self.values) * self.copies
+        return len(self.pattern) * self.copies
 
     @functools.cached_property
     def sizes(self) -> Array:
         """How many rows have each pattern."""
-        return np.asarray(np.bincount(self.pattern, minlength=len(self.counts)) * self.copies)
+        return np.asarray(np.bincount(self.pattern, minlength=self.counts.shape[0]) * self.copies)
 
     @functools.cached_property
     def weights(self) -> Array | None:
@@ -66,9 +67,31 @@ class Table:
 
     def by_pattern(self, values: Array) -> Array:
         """Sum (chains, n) over the rows that have each pattern."""
-        if len(self.counts) == 1:
+        if len(self.sizes) == 1:
             return np.asarray(values.sum(1, keepdims=True))
-        return np.array([np.bincount(self.pattern, x, len(self.counts)) for x in values])
+        return np.array([np.bincount(self.pattern, x, len(self.sizes)) for x in values])
+
+    def column(self, column: int) -> tuple[Array, Array]:
+        """Its values by row, and its counts by pattern."""
+        return self.values[:, column], self.counts[:, column]
+
+    def column_sds(self) -> Array:
+        """Rough ones, from some of the rows."""
+        rows = slice(None, None, max(len(self.pattern) // 200, 1))
+        values, seen = self.values[rows], self.counts[self.pattern[rows]] > 0
+        cells = np.maximum(seen.sum(0), 1)
+        squares = np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen)
+        return np.asarray(np.sqrt(squares / cells))
+
+    def misfit(self, design: Array, loadings: Array, columns: Array | slice) -> Array:
+        """The squared residuals of these columns, summed cell by cell and without the `scatter`."""
+        chosen = loadings[:, columns].mT
+        cells = np.zeros((len(chosen), chosen.shape[-1]))
+        for rows in spans(len(self.pattern), max(limits.CHUNK_ROWS // chosen.shape[-1], 1)):
+            residual = design[:, rows] @ chosen - self.values[rows, columns]
+            weighted = residual if self.weights is None else residual * self.weights[rows, columns]
+            cells += np.einsum("cnd,cnd->cd", residual, weighted)
+        return cells
 
 
 @dataclass(frozen=True)
@@ -194,11 +217,7 @@ class FactorModel:
     @functools.cached_property
     def mixture(self) -> Array:
         """Weights with no pattern, for a sum of the columns in which units do not matter."""
-        table = self.table
-        rows = slice(None, None, max(len(table.values) // 200, 1))
-        values, seen = table.values[rows], table.counts[table.pattern[rows]] > 0
-        cells = np.maximum(seen.sum(0), 1)
-        sd = np.sqrt(np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen) / cells)
+        sd = self.table.column_sds()
         weights = np.sin(np.arange(1, len(sd) + 1) ** 2)
         return np.asarray(weights / np.where(sd > 0, sd, np.inf))
 

@@ -5,6 +5,7 @@ import numpy as np
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import FactorModel, Table, grouped
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+from conjmc.routes.factor.kernels.sparse import SparseTable, sketch
 
 _REWEIGHTINGS, _POWER_STEPS, _SPARE_VECTORS = 3, 2, 8
 _MAX_PIVOTS = 256
@@ -38,9 +39,17 @@ class Starts:
         is_odd = np.any(plausible != self._known)
         self._other = Starts(model, table, prior, within_prior=True) if is_odd else None
 
-        residual = (table.values - table.fixed @ self._known.T) * seen
-        variance = np.sum(residual**2, axis=0) / cells
+        if isinstance(table, SparseTable):
+            residual = table.without(self._known)
+        else:
+            residual = (table.values - table.fixed @ self._known.T) * seen
+        variance = (residual**2).sum(0) / cells
         self._variance = np.where(variance > 0, variance, variance.max() or 1)
+        if isinstance(table, SparseTable):
+            # A column with few cells says little of its loadings, which therefore start small.
+            weights = np.sqrt(table.rows) / np.maximum(cells, cells.mean())
+            self._root = sketch((residual * weights).tocsr(), latent)
+            return
         residual *= np.sqrt(model.table.rows) / cells
         is_tall = len(residual) > residual.shape[1]
         self._root = np.linalg.qr(residual, mode="r") if is_tall else residual
@@ -132,7 +141,8 @@ def _least_squares(model: FactorModel, table: Table, seen: Array) -> Array:
     if not known:
         return np.zeros((width, 0))
     products = (table.fixed[:, :, None] * table.fixed[:, None, :]).reshape(len(table.fixed), -1)
-    grams = (np.broadcast_to(seen, table.values.shape).T @ products).reshape(width, known, known)
+    seen = np.broadcast_to(seen, table.values.shape) if table.weights is None else seen
+    grams = (seen.T @ products).reshape(width, known, known)
     cross = table.values.T @ table.fixed
     if not model.shared.any():
         return np.asarray(np.matvec(np.linalg.pinv(grams), cross))

@@ -17,6 +17,7 @@ from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
 from conjmc.routes.factor.kernels.shifts import Shifts
+from conjmc.routes.factor.kernels.sparse import SparseTable
 from conjmc.routes.factor.kernels.triangle import Triangle
 
 # The sweeps for each draw, from each autocorrelation time on. With a longer one, sound chains of
@@ -25,6 +26,7 @@ _THINNING = {0: 1, 3: 3, 8: 5, 14: 7}
 # Squares mix more slowly the larger the overrelaxation, which thinning makes up for.
 _THINNED_OVERRELAXATION = 0.8
 _PRODUCTS_PER_ELEMENT = 100  # of a matrix product, in the time of one element of another operation
+_SPARSE_PRODUCTS = 6
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,11 @@ class Sweep(FactorSweep[GibbsState]):
         self._reflect = Reflection(model, self._given.pinned_log_likelihood)
         self._shift = Shifts(model) if model.shared.any() else None
         self._triangle = Triangle(model, prior) if model.diagonal else None
-        self._is_held = np.ones((len(self.rows.table.values), 1))  # from sweep to sweep
+        self._is_held = np.ones((len(self.rows.table.pattern), 1))  # from sweep to sweep
         self._is_held[self.rows.empty] = 0
         table, (columns, width) = self.rows.table, model.free.shape
-        matrices = len(table.counts) + columns + table.counts.size / _PRODUCTS_PER_ELEMENT
+        speed = _SPARSE_PRODUCTS if isinstance(table, SparseTable) else _PRODUCTS_PER_ELEMENT
+        matrices = len(table.sizes) + columns + table.counts.size / speed
         self.work = int(table.values.size + width**2 * matrices)
 
     def start(self, loadings: Array, tau: Array, rng: np.random.Generator) -> GibbsState:

@@ -17,6 +17,7 @@ from conjmc.routes.factor.kernels.model import (
     first_seen,
 )
 from conjmc.routes.factor.read.layout import Layout, Product
+from conjmc.routes.factor.kernels.sparse import SparseTable
 from conjmc.routes.factor.read.loadings import find_diagonal, find_shared, split_scales
 from conjmc.routes.factor.read.reading import Reading, Sd
 
@@ -44,7 +45,7 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     if min(count, width) < 2:
         raise Unsupported("a table with one row or column")
     most = max(limits.MAX_CELLS_PER_OBSERVATION * cells, limits.MAX_SPARSE_TABLE_CELLS)
-    if count * width > most:
+    if reading.questions and count * width > most:
         raise Unsupported(
             f"a table of {count * width:,} cells: the limit is {most:,} for {cells:,} observations"
         )
@@ -210,6 +211,9 @@ def _table(reading: Reading, layout: Layout, side: int, fixed: Array) -> Table:
     views = zip(rows, columns, parts, strict=True)
     cell = np.concatenate([flatten(r.astype(np.int64) * width + c, x.shape) for r, c, x in views])
     flat = np.concatenate([x.ravel() for x in parts])
+    most = max(limits.DENSE_CELLS_PER_OBSERVATION * len(cell), limits.MAX_SPARSE_TABLE_CELLS)
+    if count * width > most and not reading.questions:
+        return SparseTable.of(cell, flat, fixed, width)
     counts: Array = np.bincount(cell, minlength=count * width)
     means = np.bincount(cell, flat, count * width) / np.maximum(counts, 1)
     scatter = np.bincount(cell % width, (flat - means[cell]) ** 2, width)

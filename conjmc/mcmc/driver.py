@@ -21,7 +21,7 @@ from conjmc.mcmc.stream import Chunk, lengths
 from conjmc.numerics.parallel import in_chunks
 
 MIN_TUNE = 200  # a shorter warm-up cannot measure an autocorrelation time
-_MAX_BRANCHES = 8
+_MAX_BRANCHES = 16
 _BRANCH_LENGTH, _BRANCH_GAP = 20, 2  # in autocorrelation times
 
 

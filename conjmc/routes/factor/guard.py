@@ -19,7 +19,8 @@ def check_conditionals(part: FactorComponent, loadings: Array, tau: Array) -> No
     given, loadings, tau = Conditionals(model, model.table), loadings[None], tau[None]
     score_noise = rng.standard_normal((2, 1, len(model.table.pattern), model.latent))
     loading_noise = rng.standard_normal((2, *loadings.shape)) * model.free
-    first, scores = (given.scores(loadings, tau, noise) for noise in score_noise)
+    first = given.scores(loadings, tau, score_noise[0])  # as for the result, then as in a sweep
+    scores = given.scores_from(given.score_terms(loadings, tau), score_noise[1])
     design = given.with_fixed(scores)
     second, third = (given.loadings(design, tau, noise, loadings) for noise in loading_noise)
     squares = given.squares(design, third)

@@ -18,7 +18,8 @@ from conjmc.routes.factor.kernels.start import Starts
 from conjmc.routes.factor.kernels.sweep import GibbsState, Sweep
 from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.factor.read.component import FactorComponent
-from conjmc.routes.factor.sampler import FactorSampler
+from conjmc.routes.factor.sampler import FactorSampler, ScoreSource
+from conjmc.routes.factor.redraw import ScoreDraws
 
 _LIGHT_WORK, _BRANCH_WORK, _HEAVY_WORK = 10_000, 50_000, 1_000_000
 _THINNED_DRAWS = 500  # for which the sweep's thinning is enough
@@ -94,23 +95,7 @@ class NormalSampler(FactorSampler[GibbsState]):
         self._retune(chains, time * demand)
         chains.branch(request.draws, tune, time, max_branches)
 
-    def _scores(
-        self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
-    ) -> Array:
-        """They are drawn afresh, unless the chain has those of the model's own rows."""
+    def _score_source(self, request: Request, rng: np.random.Generator) -> ScoreSource:
         if self.has_scores:
-            latent = self.part.model.latent
-            return np.asarray(states["scores"] @ rotations[:, :latent, :latent])
-        model, given = self.part.model, self._uncompressed
-        loadings, tau = states["loadings"], states["tau"]
-        scores = np.empty((len(tau), len(model.table.pattern), model.latent))
-        size = scores[0].size + loadings[0].size + len(model.table.sizes) * model.latent**2
-        chunks = list(spans(len(tau), max(limits.CHUNK_MATRIX // size, 1)))
-
-        def fill(task: tuple[slice, np.random.Generator]) -> None:
-            span, rng = task
-            noise = rng.standard_normal(scores[span].shape)
-            scores[span] = given.scores(loadings[span], tau[span], noise)
-
-        in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
-        return scores
+            return super()._score_source(request, rng)
+        return ScoreDraws(self.part.model, self._uncompressed, request.chains * request.draws, rng)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from conjmc.routes.factor.search import FactorExplorer
 
 _MIN_MONITORED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
 _THREAD_WORK = 1_000_000  # above it each chain gets a thread; below, they share each NumPy call
+
+# The scores of recorded states, whose loadings have been turned by these rotations.
+type ScoreSource = Callable[[Mapping[str, Array], Array, np.random.Generator], Array]
 
 
 class FactorSampler[State: FactorState](ABC):
@@ -47,14 +50,15 @@ class FactorSampler[State: FactorState](ABC):
     ) -> None:
         """Choose the thinning and the branches, by the `series` of the warm-up."""
 
-    @abstractmethod
-    def _scores(
-        self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
-    ) -> Array:
-        """For recorded states whose loadings have been rotated by `rotations`."""
+    def _score_source(self, request: Request, rng: np.random.Generator) -> ScoreSource:
+        """The chain's own scores, unless it lacks them."""
+        latent = self.part.model.latent
+        return lambda states, rotations, _: states["scores"] @ rotations[:, :latent, :latent]
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         part, sweep, tune, monitor = self.part, self.sweep, request.tune, Monitor(self.part)
+        [score_rng], with_scores = rng.spawn(1), not request.needed.isdisjoint(part.score_names)
+        source = self._score_source(request, score_rng) if with_scores else None
         # The search counts as the beginning of the warm-up.
         early, late = max(tune // 2 - 2 * SWEEPS, 0), max(tune - tune // 2, _MIN_MONITORED)
         with (
@@ -72,7 +76,7 @@ class FactorSampler[State: FactorState](ABC):
             self._retune(chains, 1)
             chains.warm_up(early)
             self._finish_warm_up(chains, monitor, self._monitored(chains, monitor, late), request)
-        chunks = self._chunks(chains, monitor, request, rng)
+        chunks = self._chunks(chains, monitor, source, request, rng)
         return Stream(chunks, lambda series: (series, monitor.quantities(request.names)), tune)
 
     def _retune(self, chains: Chains[State], time: float) -> None:
@@ -90,11 +94,10 @@ class FactorSampler[State: FactorState](ABC):
         return np.moveaxis(np.concatenate(series, axis=1), -1, 0)
 
     def _chunks(
-        self, chains: Chains[State], monitor: Monitor, request: Request, rng: np.random.Generator
+        self, chains: Chains[State], monitor: Monitor, source: ScoreSource | None, request: Request, rng: np.random.Generator
     ) -> Iterator[Chunk]:
         part, model = self.part, self.part.model
-        with_scores = not request.needed.isdisjoint(part.score_names)
-        if with_scores and self.has_scores:
+        if source and self.has_scores:
             chunks = chains.chunks(request.draws, _with_scores, request.step)
         else:
             chunks = chains.chunks(request.draws, _parameters)
@@ -109,7 +112,7 @@ class FactorSampler[State: FactorState](ABC):
                     states = {name: end_to_end(x) for name, x in chunk.draws.items()}
                     rotations = random_rotations(sets, model.free.shape[1], len(states["tau"]), rng)
                     states["loadings"] = states["loadings"] @ rotations
-                    scores = self._scores(states, rotations, rng) if with_scores else None
+                    scores = source(states, rotations, rng) if source else None
                     drawn = part.variables(states["loadings"], states["tau"], scores, rng)
                     stats = {"sweeps": np.full(series.shape[:2], chains.thin), **chunk.stats}
                     yield Chunk(by_chain(drawn, request.chains), stats, series)

@@ -129,8 +129,25 @@ class Conditionals:
         if self._columns.members is None:
             self._pencils = few_members(first_seen(np.column_stack([self._seen, kinds.which]))[1])
 
-    def scores(self, loadings: Array, tau: Array, noise: Array) -> Array:
-        return self.scores_from(self.score_terms(loadings, tau), noise)
+    def scores(
+        self, loadings: Array, tau: Array, noise: Array, out: Array | None = None
+    ) -> Array:
+        """With no gaps they are a linear map of the rows and the noise, and so need two passes."""
+        model, table, out = self._model, self._table, np.empty(noise.shape) if out is None else out
+        if table.weights is not None:
+            out[...] = self.scores_from(self.score_terms(loadings, tau), noise)
+            return out
+        scaled = loadings[..., : model.latent] * model.noise.at(tau)[..., None]
+        precision, pulls = np.split(loadings.mT @ scaled, [model.latent], axis=1)
+        precision = precision + model.score_prior.at(tau)[..., None] * np.eye(model.latent)
+        inverse = np.linalg.inv(np.linalg.cholesky(precision))
+        gain = np.concatenate([scaled, -pulls], axis=1) @ inverse.mT @ inverse
+        for rows in spans(len(table.pattern), max(limits.CHUNK_ROWS // gain.shape[1], 1)):
+            cells = np.hstack([table.values[rows], table.fixed[rows]])
+            for some in spans(len(tau), max(limits.CHUNK_ELEMENTWISE // noise[0, rows].size, 1)):
+                block = np.matmul(cells, gain[some], out=out[some, rows])
+                block += noise[some, rows] @ inverse[some]
+        return out
 
     def scores_from(self, terms: ScoreTerms, noise: Array) -> Array:
         return self._rows.solve(terms.whole, terms.shift, noise)

@@ -74,6 +74,8 @@ class Expansion:
         self._counts = kinds.free[:, :latent] * np.bincount(kinds.which)[:, None]
         self._movable = ~model.pinned.any(0)
         self._ties = _Ties.of(model, prior) if prior else None
+        # Then one call all but forgets where on the orbit a state was.
+        self.is_thorough = not (self._unlike or self._ties) and bool(model.scalable.all())
 
     def __call__(
         self, design: Array, loadings: Array, tau: Array, rng: np.random.Generator

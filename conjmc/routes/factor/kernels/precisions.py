@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy
 
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import OVERRELAXATION
 
 _MIN_SHAPE = 5  # of a Gamma that is overrelaxed
+_FEW_GAMMAS = 3  # with more, inverting their distribution functions takes much of a sweep
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,11 @@ class PrecisionPrior:
         shape, rate = self.shape + n_terms[1:] / 2, self.rate + squares[:, 1:] / 2
         updated = tau.copy()
         if self.log_density is None:
-            updated[:, 1:] = np.maximum(rng.standard_gamma(shape, rate.shape) / rate, 1e-300)
+            if len(shape) <= _FEW_GAMMAS and np.all(shape > _MIN_SHAPE):
+                drawn = _overrelaxed_gamma(tau[:, 1:] * rate, shape, rng)
+            else:
+                drawn = rng.standard_gamma(shape, rate.shape)
+            updated[:, 1:] = np.maximum(drawn / rate, 1e-300)
             return updated
         # A random-walk step, for where the prior matters, then a proposal from the likelihood
         # alone. That is made from both outcomes, so one call has all the densities.
@@ -109,6 +115,15 @@ class PrecisionPrior:
         ends = np.where(logp[2:] + corrections + slack[1] > logp[:2], proposals, starts)
         updated[:, 1:] = np.exp(np.where(logp[1] + slack[0] > logp[0], ends[1], ends[0]))
         return updated
+
+
+def _overrelaxed_gamma(last: Array, shape: Array, rng: np.random.Generator) -> Array:
+    """A step for standard Gammas, by way of normal scores. One far in a tail is drawn afresh."""
+    special = scipy.special
+    before, fresh = special.ndtri(special.gammainc(shape, last)), rng.standard_normal(last.shape)
+    after = np.sqrt(1 - OVERRELAXATION**2) * fresh - OVERRELAXATION * before
+    after = np.where(np.abs(before) < 8, after, fresh).clip(-8, 8)
+    return np.asarray(special.gammaincinv(shape, special.ndtr(after)))
 
 
 def _propose(

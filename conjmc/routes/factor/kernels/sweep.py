@@ -63,10 +63,14 @@ class FactorSweep[State](Kernel[State]):
 
 @dataclass(frozen=True)
 class GibbsState(FactorState):
-    """The state for normal data. No precision is `weak`, with collapsed moves, until `retuned`."""
+    """The state for normal data. No precision is `weak`, with collapsed moves, until `retuned`.
+
+    A draw takes `thin` sweeps, of which `done` are over.
+    """
 
     weak: Weak = dataclasses.field(default_factory=Weak)
-    overrelaxation: float = OVERRELAXATION
+    thin: int = 1
+    done: int = 0
 
 
 class Sweep(FactorSweep[GibbsState]):
@@ -99,12 +103,12 @@ class Sweep(FactorSweep[GibbsState]):
 
     def retuned(self, state: GibbsState, thin: int = 1) -> GibbsState:
         weak = self._collapse.weak(state.weak, self._given, state.scores, state.loadings, state.tau)
-        overrelaxation = OVERRELAXATION if thin == 1 else _THINNED_OVERRELAXATION
-        return dataclasses.replace(state, weak=weak, overrelaxation=overrelaxation)
+        return dataclasses.replace(state, weak=weak, thin=thin, done=0)
 
     def step(self, state: GibbsState, rng: np.random.Generator) -> tuple[GibbsState, Info]:
         model, given, last, tau = self._model, self._given, state.loadings, state.tau.copy()
-        terms, overrelaxation = given.score_terms(last, tau), state.overrelaxation
+        terms, done = given.score_terms(last, tau), (state.done + 1) % state.thin
+        overrelaxation = OVERRELAXATION if state.thin == 1 else _THINNED_OVERRELAXATION
         by_row = overrelaxation * self._is_held
         scores = given.scores_from(terms, self.rows.noise(rng, len(tau)) * _fresh(by_row))
         scores += by_row * (scores - state.scores)
@@ -126,7 +130,8 @@ class Sweep(FactorSweep[GibbsState]):
         if self._shift:
             fit = design.copy(), self._shift(design, loadings, tau, moments, rng)[0]
         cells = given.residual_squares(*fit, moments) if model.noise.index.any() else None
-        tau = self._expand(design, loadings, tau, rng)
+        if not (done and self._expand.is_thorough):
+            tau = self._expand(design, loadings, tau, rng)
         self._reflect(design, loadings, tau, rng)
         if cells is not None and self._reflect.changes_fit:
             cells = given.residual_squares(design, loadings, given.moments(design))
@@ -134,7 +139,7 @@ class Sweep(FactorSweep[GibbsState]):
         if model.unknowns > 1:
             squares = model.squares(scores, loadings, cells)
             tau = self._prior.update(tau, model.n_terms, squares, rng)
-        return GibbsState(loadings, tau, scores, state.weak, overrelaxation), {}
+        return GibbsState(loadings, tau, scores, state.weak, state.thin, done), {}
 
 
 def _fresh(overrelaxation: Array | float) -> Array:

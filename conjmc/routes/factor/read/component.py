@@ -56,6 +56,9 @@ class FactorComponent:
             drawn = scores if name in self.score_names else elements
             if drawn is None:
                 continue
+            if name in self._score_blocks:
+                draws[name] = drawn[..., self._score_blocks[name]]
+                continue
             drawn, (start, shape) = drawn.reshape(count, -1), reading.spans[name]
             size = drawn.shape[1]
             is_whole = len(sources) == size and np.array_equal(sources, np.arange(size))
@@ -112,6 +115,18 @@ class FactorComponent:
             place[slots] = np.arange(len(slots), dtype=np.int32)
         spans = ((name, *self.reading.spans[name]) for name in self.reading.priors)
         return {name: place[start : start + math.prod(shape)] for name, start, shape in spans}
+
+    @functools.cached_property
+    def _score_blocks(self) -> dict[str, slice]:
+        """The components of each variable that is some adjacent ones, and so needs no copy."""
+        blocks, slots = {}, self.places.scores
+        for name in self.score_names:
+            start, shape = self.reading.spans[name]
+            if len(shape) == 2:
+                block = slice(first := int(np.argmax(slots[0] == start)), first + shape[1])
+                if np.array_equal(slots[:, block], start + np.arange(math.prod(shape)).reshape(shape)):
+                    blocks[name] = block
+        return blocks
 
     @functools.cached_property
     def score_names(self) -> set[str]:

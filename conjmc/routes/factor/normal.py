@@ -6,20 +6,18 @@ from functools import cached_property
 
 import numpy as np
 
-from conjmc import limits
 from conjmc.mcmc.convergence import autocorrelation_time
 from conjmc.mcmc.driver import MIN_TUNE, Chains
 from conjmc.mcmc.stream import Request
-from conjmc.numerics.arrays import Array, spans
-from conjmc.numerics.parallel import in_chunks
+from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.guard import check_conditionals
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.start import Starts
 from conjmc.routes.factor.kernels.sweep import GibbsState, Sweep
 from conjmc.routes.factor.monitor import Monitor
 from conjmc.routes.factor.read.component import FactorComponent
-from conjmc.routes.factor.sampler import FactorSampler, ScoreSource
 from conjmc.routes.factor.redraw import ScoreDraws
+from conjmc.routes.factor.sampler import FactorSampler, ScoreSource
 
 _LIGHT_WORK, _BRANCH_WORK, _HEAVY_WORK = 10_000, 50_000, 1_000_000
 _THINNED_DRAWS = 500  # for which the sweep's thinning is enough

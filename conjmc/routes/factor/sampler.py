@@ -94,7 +94,12 @@ class FactorSampler[State: FactorState](ABC):
         return np.moveaxis(np.concatenate(series, axis=1), -1, 0)
 
     def _chunks(
-        self, chains: Chains[State], monitor: Monitor, source: ScoreSource | None, request: Request, rng: np.random.Generator
+        self,
+        chains: Chains[State],
+        monitor: Monitor,
+        source: ScoreSource | None,
+        request: Request,
+        rng: np.random.Generator,
     ) -> Iterator[Chunk]:
         part, model = self.part, self.part.model
         if source and self.has_scores:

@@ -149,7 +149,9 @@ class Collapse:
         noise_tau = model.noise.at(tau)
         fitted = given.fitted_variances(loadings, covariance)
         of_noise = noise_tau * fitted / np.maximum(sizes @ counts, 1)
-        for column in np.flatnonzero(is_sole[model.noise.index] & ((counts > 1).sum(0) == 0)).tolist():
+        for column in np.flatnonzero(
+            is_sole[model.noise.index] & ((counts > 1).sum(0) == 0)
+        ).tolist():
             if pays(unknowns := model.noise.index[[column]], of_noise[:, column], _WEAK_NOISE):
                 chosen.append(_Term(unknowns, column=column))
 

@@ -129,9 +129,7 @@ class Conditionals:
         if self._columns.members is None:
             self._pencils = few_members(first_seen(np.column_stack([self._seen, kinds.which]))[1])
 
-    def scores(
-        self, loadings: Array, tau: Array, noise: Array, out: Array | None = None
-    ) -> Array:
+    def scores(self, loadings: Array, tau: Array, noise: Array, out: Array | None = None) -> Array:
         """With no gaps they are a linear map of the rows and the noise, and so need two passes."""
         model, table, out = self._model, self._table, np.empty(noise.shape) if out is None else out
         if table.weights is not None:
@@ -189,7 +187,10 @@ class Conditionals:
             merged = loadings @ np.eye(len(self._distinct))[self._alias]
             grams = _weighted_grams(table.counts, merged * np.sqrt(noise_tau))
             precision, pulls = grams[..., :latent, :latent], grams[..., latent:, :latent]
-            shift, fixed = _times(table.weighted, scaled), table.fixed[:, self._distinct[latent:] - latent]
+            shift, fixed = (
+                _times(table.weighted, scaled),
+                table.fixed[:, self._distinct[latent:] - latent],
+            )
             shift -= np.einsum("nf,cnfk->cnk", fixed, _taken(pulls, table.pattern))
         return ScoreTerms(precision, model.score_prior.at(tau), shift)
 
@@ -302,7 +303,9 @@ def _solve_pencil(
 
 def _times(matrix: Any, stack: Array) -> Array:
     """`matrix @ stack`, for a matrix that may be sparse."""
-    return matrix @ stack if isinstance(matrix, np.ndarray) else np.stack([matrix @ x for x in stack])
+    return (
+        matrix @ stack if isinstance(matrix, np.ndarray) else np.stack([matrix @ x for x in stack])
+    )
 
 
 def _weighted_grams(weights: Any, vectors: Array, entries: Array | None = None) -> Array:

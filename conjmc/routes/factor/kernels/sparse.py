@@ -28,7 +28,9 @@ class SparseTable(Table):
         means, (rows, columns) = np.bincount(which, observations) / counts, np.divmod(cells, width)
         scatter = np.bincount(columns[which], (observations - means[which]) ** 2, width)
         starts, shape = np.searchsorted(rows, np.arange(len(fixed) + 1)), (len(fixed), width)
-        arrays = [scipy.sparse.csr_array((x, columns, starts), shape) for x in (means, counts * 1.0)]
+        arrays = [
+            scipy.sparse.csr_array((x, columns, starts), shape) for x in (means, counts * 1.0)
+        ]
         return cls(arrays[0], fixed, np.arange(len(fixed)), arrays[1], scatter)
 
     @functools.cached_property
@@ -54,7 +56,10 @@ class SparseTable(Table):
     def misfit(self, design: Array, loadings: Array, columns: Array | slice) -> Array:
         is_chosen = np.zeros(self.values.shape[1], dtype=bool)
         is_chosen[columns] = True
-        entries, cells = np.flatnonzero(is_chosen[self.values.indices]), np.zeros(loadings.shape[:2])
+        entries, cells = (
+            np.flatnonzero(is_chosen[self.values.indices]),
+            np.zeros(loadings.shape[:2]),
+        )
         for span in spans(len(entries), max(limits.CHUNK_ROWS // design.shape[-1], 1)):
             places = self.values.indices[some := entries[span]]
             fitted = np.vecdot(design[:, self._rows[some]], loadings[:, places])

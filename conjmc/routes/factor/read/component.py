@@ -124,7 +124,9 @@ class FactorComponent:
             start, shape = self.reading.spans[name]
             if len(shape) == 2:
                 block = slice(first := int(np.argmax(slots[0] == start)), first + shape[1])
-                if np.array_equal(slots[:, block], start + np.arange(math.prod(shape)).reshape(shape)):
+                if np.array_equal(
+                    slots[:, block], start + np.arange(math.prod(shape)).reshape(shape)
+                ):
                     blocks[name] = block
         return blocks
 

@@ -16,8 +16,8 @@ from conjmc.routes.factor.kernels.model import (
     first_in_column,
     first_seen,
 )
-from conjmc.routes.factor.read.layout import Layout, Product
 from conjmc.routes.factor.kernels.sparse import SparseTable
+from conjmc.routes.factor.read.layout import Layout, Product
 from conjmc.routes.factor.read.loadings import find_diagonal, find_shared, split_scales
 from conjmc.routes.factor.read.reading import Reading, Sd
 

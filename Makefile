@@ -1,8 +1,10 @@
 BIN := $(CURDIR)/.venv/bin
+LOWEST_BIN := $(CURDIR)/.venv-lowest/bin
+QUICK := tests/test_marketing.py
 # mypy, import-linter and the API reference see models/ as conjmc.models only when it lies inside the package.
 AS_SHIPPED := build/as-shipped
 
-.PHONY: demo test lint types layers pytest format notebooks lab docs validate benchmark venv as-shipped
+.PHONY: demo test test-lowest test-lowest-quick lint types layers pytest format notebooks lab docs validate benchmark venv as-shipped
 
 demo: venv
 	"$(BIN)/python" examples/demo.py
@@ -21,6 +23,14 @@ layers: venv as-shipped
 
 pytest: venv
 	"$(BIN)/pytest" --numprocesses 2
+
+# The tests on the lowest versions that pyproject.toml declares. TESTS narrows them.
+test-lowest: venv
+	bash scripts/make-lowest-venv.sh "$(BIN)"
+	PATH="$(LOWEST_BIN):$$PATH" pytest --numprocesses 2 $(TESTS)
+
+test-lowest-quick:
+	$(MAKE) test-lowest TESTS="$(QUICK)"
 
 format: venv
 	"$(BIN)/ruff" check --fix-only .

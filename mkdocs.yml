@@ -37,6 +37,7 @@ nav:
       - Builders: models.md
       - Estimators: estimators.md
       - validate and calibrate: validation.md
+      - Versions: versions.md
       - API: api.md
   - Internals:
       - Architecture: architecture.md

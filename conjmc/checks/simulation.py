@@ -17,6 +17,7 @@ from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from conjmc.errors import quoted
 from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.graph.compat import FAULTY, class_name
 from conjmc.graph.density.logp import total_logp
 from conjmc.graph.distributions import display_name, is_builtin
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
@@ -125,8 +126,9 @@ def _check_generative(graph: ModelGraph) -> None:
 
 def _untrusted(nodes: Iterable[Node]) -> Iterator[Any]:
     """PyMC's distributions that no test holds to their density. A user's own is theirs to check."""
-    for op in (node.op for node in nodes if type(node.op) not in IN_NUMPY | COMPILED):
-        if isinstance(op, HasInnerGraph):
+    trusted = {cls for cls in IN_NUMPY | COMPILED if class_name(cls) not in FAULTY}
+    for op in (node.op for node in nodes if type(node.op) not in trusted):
+        if isinstance(op, HasInnerGraph) and display_name(op) not in FAULTY:
             yield from _untrusted(op.fgraph.toposort())
         elif is_builtin(op) and type(op).__module__.startswith("pymc"):
             yield op

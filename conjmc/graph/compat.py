@@ -1,7 +1,25 @@
-"""Every private name of PyMC and PyTensor that conjmc uses, so that an upgrade breaks one file."""
+"""Every private name of PyMC and PyTensor that conjmc uses, and how their versions differ.
 
+So an upgrade breaks one file.
+"""
+
+import pymc as pm
+import pytensor
 from pymc.distributions import distribution, mixture, multivariate, shape_utils, transforms
 from pymc.logprob import abstract
+
+
+def _is_before(version: str, *release: int) -> bool:
+    return tuple(map(int, version.split(".")[:2])) < release
+
+
+CAST_PROPS = "" if _is_before(pytensor.__version__, 3, 4) else "o_type"
+
+# In PyMC 6.3, the LKJ densities have a wrong constant and their generator draws from another
+# distribution, and two distribution functions are not those of their densities.
+_HAS_FAULTS = _is_before(pm.__version__, 6, 4)
+FAULTY = {"LKJCholeskyCov", "LKJCorr"} if _HAS_FAULTS else set()
+FAULTY_CDFS = {"DiscreteUniform", "Wald"} if _HAS_FAULTS else set()
 
 HurdleMixtureRV = mixture._HurdleRV
 LKJCholeskyCovRV = multivariate._LKJCholeskyCovRV

@@ -205,7 +205,7 @@ def _parts(template: Template) -> tuple[list[tuple[Variable, Symbol]], Symbol]:
     A hurdle has its halves. One that depends on no variable is part of the rest.
     """
     graph, variable = template.graph, template.variable
-    everywhere, fixed = pt.constant(True), pt.constant(0.0)
+    everywhere, fixed = pt.constant(np.True_), pt.constant(0.0)
     if not hurdles.is_hurdle(variable):
         return [(variable, everywhere)], fixed
     gate, positive = hurdles.halves(graph, variable)

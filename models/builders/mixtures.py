@@ -97,7 +97,7 @@ def gaussian_mixture(
             return model
         precision = pm.Wishart(
             "precision",
-            nu=pt.constant(degrees),  # PyMC truncates a plain number, but not a float tensor
+            nu=pt.constant(np.float64(degrees)),  # PyMC truncates a plain number
             V=matrix,
             dims=("component", "feature", "other_feature"),
         )

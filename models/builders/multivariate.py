@@ -157,7 +157,7 @@ def _wishart_precision(
             scale = inverse / degrees
     return pm.Wishart(
         "precision",
-        nu=pt.constant(degrees),  # PyMC truncates a plain number, but not a float tensor
+        nu=pt.constant(np.float64(degrees)),  # PyMC truncates a plain number
         V=as_positive_definite("scale", scale, features),
         dims=("feature", "other_feature"),
     )

@@ -7,6 +7,7 @@ import pandas as pd
 import pymc as pm
 import pymc.dims as pmd
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from hypothesis import given
@@ -16,6 +17,7 @@ from pymc.distributions import transforms
 from scipy import integrate, stats
 
 import conjmc
+from conjmc.graph.evaluate.interpreter import op_name
 from tests import ROOT
 from tests.oracles import assert_mean, flat_draws, log_joint
 
@@ -282,7 +284,7 @@ NEAR_MISSES = {
     "curved mean": (lambda: reals((x := normal()) + 1e-9 * x**2), "pow"),
     "kink": (lambda: reals(pt.maximum(normal(), -50)), "maximum"),
     "switch on itself": (lambda: reals(pt.switch((x := normal()) > -50, x, 0)), "gt"),
-    "rounded": (lambda: reals(normal().astype("int64")), "cast"),
+    "rounded": (lambda: reals(normal().astype("int64")), op_name(ps.convert_to_int64)),
     "count of a mask": (lambda: reals((x := normal(shape=2))[0] * x[x > -50].shape[0]), "gt"),
     "sorted": (lambda: reals(pt.sort(normal(shape=4))), "sort"),
     "running product": (lambda: reals(pt.cumprod(normal(shape=4))), "cum"),
@@ -412,6 +414,14 @@ def test_nested_models():
     assert_allclose(conjmc.posterior(outer)["outer::x"].mean(), 5 / 9)
 
 
+def test_a_censored_prior_with_named_dims_keeps_its_atoms():
+    with pm.Model():
+        pmd.Censored("z", pmd.Normal.dist(pmd.Normal("x"), 2), lower=-1, upper=3)
+        explanation = conjmc.explain()
+    assert explanation.route == "mcmc"
+    assert "mass at single values" in str(explanation)
+
+
 def test_named_dims():
     y = np.arange(12.0).reshape(3, 4) % 5
     with pm.Model(coords={"row": range(3), "column": list("abcd")}) as named:
@@ -422,12 +432,12 @@ def test_named_dims():
         pmd.Normal("y", mu, tau**-0.5, observed=data, dims=("column", "row"))
         effect = pmd.ZeroSumNormal("effect", core_dims="row", dims=("row", "column"))
         pmd.Normal("z", effect, observed=data)
-        pmd.Binomial("k", 4, pmd.Uniform("p", dims="column"), observed=data)
+        pmd.Poisson("k", pmd.Exponential("p", 2, dims="column"), observed=data)
     with pm.Model() as plain:
         tau = gamma(shape=3)
         pm.Normal("y", pm.Normal("mu", tau=tau, shape=(4, 3)), tau=tau, observed=y.T)
         pm.Normal("z", pm.ZeroSumNormal("effect", shape=(4, 3)), observed=y.T)
-        pm.Binomial("k", 4, pm.Uniform("p", shape=4), observed=y)
+        pm.Poisson("k", pm.Exponential("p", 2, shape=4), observed=y)
     before = pytensor.dprint(named.basic_RVs, file="str")
     post, expected = conjmc.posterior(named), conjmc.posterior(plain)
     assert pytensor.dprint(named.basic_RVs, file="str") == before

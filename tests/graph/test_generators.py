@@ -13,6 +13,7 @@ from scipy import sparse, stats
 
 import conjmc
 from conjmc.checks.simulation import DRAW_MODE
+from conjmc.graph.compat import FAULTY
 from conjmc.graph.density.forward import can_draw, draw_forward
 from conjmc.graph.evaluate import generators
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
@@ -224,6 +225,8 @@ def simulate(build):
 
 @pytest.mark.parametrize("name", SIMULATED)
 def test_simulated_draws_follow_the_density(name):
+    if name in FAULTY:
+        pytest.skip("calibration refuses it in this PyMC")
     assert_follows(SIMULATED[name], *simulate(SIMULATED[name]))
 
 
@@ -318,4 +321,13 @@ def test_calibration_refuses_pymcs_generator_of_car():
     with pm.Model() as model:
         pm.Normal("y", pm.CAR("phi", np.zeros(3), PATH, 0.5, 2.0), observed=np.zeros(3))
     with pytest.raises(ValueError, match=r"`phi` cannot be drawn.*density of CAR"):
+        conjmc.calibrate(model)
+
+
+@pytest.mark.skipif(not FAULTY, reason="this PyMC's generator is right")
+def test_calibration_refuses_an_older_pymcs_generator_of_lkj():
+    with pm.Model() as model:
+        chol, *_ = pm.LKJCholeskyCov("cov", n=3, eta=2, sd_dist=pm.Exponential.dist(1))
+        pm.MvNormal("y", np.zeros(3), chol=chol, observed=np.ones(3))
+    with pytest.raises(ValueError, match=r"`cov` cannot be drawn.*density of LKJCholeskyCov"):
         conjmc.calibrate(model)

@@ -16,6 +16,7 @@ from pytensor.tensor import linalg
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random import basic
+from pytensor.tensor.signal import convolve1d
 
 import conjmc
 from conjmc.errors import Kind
@@ -49,6 +50,8 @@ class Backwards(CumOp):
 
 
 class CappedExp(ps.Exp):
+    output_types_preference = staticmethod(ps.upgrade_to_float)  # PyTensor 3.3 needs it
+
     def impl(self, x):
         return min(np.exp(x), 50.0)
 
@@ -273,6 +276,9 @@ EXPRESSIONS = {
     "upper factor": lambda x: linalg.cholesky(x @ x.T, lower=False) + linalg.inv(x),
     "many vectors": lambda x: pt.matmul(SQUARE[None, None], x[:, :, None]),
     "einsum": lambda x: pt.einsum("ij,jk->ki", x, SQUARE),
+    "full convolution": lambda x: convolve1d(x[0, :2], x) + convolve1d(INDEX[1:], x[1]),
+    "valid convolution": lambda x: convolve1d(x[:, 1:], x, "valid") + x[0, 1:],
+    "centred convolution": lambda x: convolve1d(x.ravel(), SQUARE, "same"),
     "moves": lambda x: pt.roll(pt.repeat(x, INDEX + 1, 0)[:, None, INDEX], 1, 0),
     "padding": lambda x: pt.pad(pt.tril(x), 1, mode="reflect"),
     "mixed join": lambda x: pt.concatenate([x, INDEX[None]], -2),

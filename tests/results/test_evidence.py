@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import conjmc
+from conjmc.graph import compat
 from conjmc.graph.density.logp import total_logp
 from conjmc.graph.density.normalised import NORMALISED, why_unnormalised
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
@@ -183,10 +184,9 @@ def test_each_listed_distribution_has_an_example():
     assert {example(each).variables["x"].label for each in EXAMPLES} >= NORMALISED
 
 
-@pytest.mark.parametrize("distribution", EXAMPLES, ids=lambda each: each.__name__)
-def test_each_listed_distribution_integrates_to_one(distribution):
-    graph, (nodes, weights) = example(distribution), EXAMPLES[distribution][1]
-    assert not why_unnormalised(graph)
+def assert_normalised(graph, nodes, weights, is_faulty):
+    """The density integrates to 1 and has an evidence, or in a PyMC that gets it wrong, neither."""
+    assert bool(why_unnormalised(graph)) == is_faulty
     variable = graph.variables["x"]
     term, aliases = total_logp(graph, variable)
     with np.errstate(all="ignore"):
@@ -194,7 +194,22 @@ def test_each_listed_distribution_integrates_to_one(distribution):
             {**graph.data, variable.symbol: Batch(nodes)}, len(nodes), None, aliases
         )
         density = np.exp(per_draw(evaluate([term])[0], len(nodes)))
-    assert density @ weights == pytest.approx(1, abs=1e-3)
+    assert (density @ weights != pytest.approx(1, abs=1e-3)) == is_faulty
+
+
+@pytest.mark.parametrize("distribution", EXAMPLES, ids=lambda each: each.__name__)
+def test_each_listed_distribution_integrates_to_one(distribution):
+    is_faulty = distribution.__name__ in compat.FAULTY
+    assert_normalised(example(distribution), *EXAMPLES[distribution][1], is_faulty)
+
+
+@pytest.mark.parametrize(
+    ("distribution", "rule"), [(pm.Wald, between(2, 4)), (pm.DiscreteUniform, WHOLE)]
+)
+def test_a_truncation_rests_on_the_distribution_function(distribution, rule):
+    with pm.Model() as model:
+        pm.Truncated("x", distribution.dist(1, 5), lower=2, upper=4)
+    assert_normalised(read_model(model), *rule, distribution.__name__ in compat.FAULTY_CDFS)
 
 
 def scale():

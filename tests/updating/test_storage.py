@@ -163,8 +163,9 @@ def stored_model(data):
     return model
 
 
-def test_format_1_opens():
-    post = conjmc.load(FORMAT_1, stored_model(rows(STORED, slice(0))))
+@pytest.mark.parametrize("path", [FORMAT_1, FILES / "posterior_pymc_6_3.nc"], ids=lambda x: x.stem)
+def test_a_file_of_an_older_format_or_another_pymc_opens(path):
+    post = conjmc.load(path, stored_model(rows(STORED, slice(0))))
     design = np.column_stack([np.eye(2)[STORED["g"]], STORED["x"]])
     line = np.linalg.solve(design.T @ design + np.eye(3), design.T @ STORED["line"])
     assert_allclose([*post["a"].mean(), post["b"].mean()], line)

@@ -15,6 +15,7 @@ from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.pytensorf import resolve_shapes
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import applys_between
+from pytensor.tensor.random.op import RandomVariable
 
 from conjmc.graph.compat import default_transform
 from conjmc.graph.density.forward import can_draw
@@ -161,6 +162,8 @@ def can_remain(variable: Variable) -> bool:
 
 def may_have_atoms(graph: ModelGraph, variable: Variable) -> bool:
     """Whether single values may hold mass, which an integral of the density would miss."""
+    if not isinstance(variable.symbol.owner.op, RandomVariable | SymbolicRandomVariable):
+        return True  # an expression in another distribution, as `pymc.dims.Censored` is
     nodes = applys_between(graph.symbols - {variable.symbol}, [variable.symbol])
     symbolic = (node.op for node in nodes if isinstance(node.op, SymbolicRandomVariable))
     return any(

@@ -6,6 +6,7 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.random.op import RNGConsumerOp
 
+from conjmc.graph import compat
 from conjmc.graph.density.coordinates import WITH_ATOMS
 from conjmc.graph.density.transforms import is_positive
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
@@ -58,10 +59,16 @@ def _fault(node: Node) -> str:
         return f"is improper, as {name} has no normalising constant"
     if name not in NORMALISED:
         return f"is not known to be normalised, as PyMC's {name} density may lack a constant"
+    if name in ("Censored", "Truncated"):
+        base = display_name(op.base_rv_op if name == "Truncated" else node.inputs[0].owner.op)
+        if base in compat.FAULTY_CDFS:
+            return f"is not normalised, as the {base} distribution function is wrong in this PyMC"
     if name == "Truncated":
         return _fault(op.base_rv_op.make_node(*node.inputs[:-2]))
     if name == "LKJCholeskyCov" and not _is_positive(node.inputs[-1]):
         return "is not normalised unless its `sd_dist` is of positive values only"
+    if name in compat.FAULTY:
+        return f"is not normalised, as the {name} density has a wrong constant in this PyMC"
     if name == "Mixture" and any(map(_has_atoms, node.inputs[2:])):
         return "is not normalised, as it adds the probability of single values to a density"
     return ""

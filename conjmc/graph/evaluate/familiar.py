@@ -25,9 +25,11 @@ from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.special import Softmax
 from pytensor.xtensor.basic import Rename, TensorFromXTensor, XTensorFromTensor
 
+from conjmc.graph.compat import CAST_PROPS
 from conjmc.graph.distributions import distribution_of, is_builtin, is_new
 from conjmc.graph.evaluate.interpreter import core_op, op_name
 from conjmc.graph.walk import Node
@@ -52,6 +54,7 @@ _KNOWN: dict[type, tuple[str, int | None]] = {
     CensoredRV: ("", 3),
     CheckAndRaise: ("msg exc_type", None),
     CheckParameterValue: ("msg exc_type can_be_replaced_by_ninf", None),
+    Convolve1d: ("", 3),
     DeepCopyOp: ("", 1),
     DimShuffle: ("input_ndim new_order", 1),
     Elemwise: ("scalar_op inplace_pattern", None),
@@ -69,7 +72,7 @@ _KNOWN: dict[type, tuple[str, int | None]] = {
     MatrixNormalRV: (_RANDOM, 5),
     MvNormalRV: (f"{_RANDOM} method", 4),
     PartialObservedRV: ("", 2),
-    ps.Cast: ("o_type", 1),
+    ps.Cast: (CAST_PROPS, 1),
     ps.Clip: ("", 3),
     ps.Identity: ("", 1),
     ps.Log1mexp: ("", 1),

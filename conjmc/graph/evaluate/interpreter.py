@@ -12,7 +12,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph, SymbolicOp
 from pytensor.conditional.op import IfElse
-from pytensor.graph.basic import Constant
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
@@ -20,6 +20,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.linalg import Cholesky, MatrixInverse, Solve, SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.signal.conv import Convolve1d
 
 from conjmc.graph.evaluate.stable import StableWalker
 from conjmc.graph.walk import Node, Symbol, Visit, Walker
@@ -124,6 +125,9 @@ def broadcasting_function(node: Node, nonempty: bool = False) -> Callable[..., A
         return None if needs_op else functools.partial(_reduce, node)
     if type(core) is Dot:
         return _matmul
+    if type(core) is Convolve1d and node.outputs[0].dtype[0] == "f":
+        full = pt.get_underlying_scalar_constant_value(node.inputs[2], raise_not_constant=False)
+        return None if isinstance(full, Variable) else lambda x, y, _: _convolve(x, y, bool(full))
     if type(core) is MatrixInverse:
         return np.linalg.inv
     if type(core) is Cholesky:
@@ -256,6 +260,17 @@ def _matmul(left: Array, right: Array) -> Array:
         rows = right[..., 0] @ left.reshape(left.shape[-2:]).T
         return np.asarray(rows.reshape((1,) * (left.ndim - right.ndim) + rows.shape)[..., None])
     return np.asarray(left @ right)
+
+
+def _convolve(x: Array, y: Array, full: bool) -> Array:
+    """Along the last axes, in a step for each element of the shorter: an adstock's lags."""
+    kernel, series = sorted((x, y), key=lambda values: values.shape[-1])
+    last = kernel.shape[-1] - 1
+    if full:
+        series = np.pad(series, [(0, 0)] * (series.ndim - 1) + [(last, last)])
+    end = series.shape[-1]
+    terms = (kernel[..., [lag]] * series[..., last - lag : end - lag] for lag in range(last + 1))
+    return np.asarray(functools.reduce(np.add, terms))
 
 
 def _solve(op: Any, matrix: Array, values: Array) -> Array:

@@ -9,6 +9,7 @@ import conjmc
 from conjmc.mcmc.search.multistart import SearchResult
 from tests import route_models
 from tests.oracles import grid_posterior, midpoints, normal_logpdf
+from tests.versions import needs_lkj
 
 RNG = np.random.default_rng(0)
 Y = RNG.normal(1, [0.5, 1, 2, 3, 1], size=(6, 5))
@@ -65,6 +66,7 @@ def test_every_mode_counts(seed):
     assert_evidence(model, sum(map(alone, y, [0.2, 3, 3, 0])), seed)
 
 
+@needs_lkj
 @pytest.mark.parametrize("size", [3, 4])
 def test_the_constants_of_a_covariance_prior(size):
     """The prior's mean of the likelihood."""

@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 import conjmc
 from conjmc import models
 from tests.oracles import LEAST_P, assert_mean, flat_draws, grid_posterior, midpoints
+from tests.versions import needs_lkj
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 9))
@@ -97,9 +98,12 @@ def test_two_scalars_match_a_fine_grid(build):
         lambda: pm.Dirichlet("x", [2.0, 3.0, 4.0]),
         lambda: pm.ZeroSumNormal("x", 2, shape=(2, 3), n_zerosum_axes=2),
         lambda: pm.Wishart("x", 4, np.eye(2)),
-        lambda: pm.LKJCorr("x", n=3, eta=3),
-        lambda: pm.LKJCholeskyCov(
-            "x", n=2, eta=2, sd_dist=pm.Exponential.dist(1, shape=2), compute_corr=False
+        pytest.param(lambda: pm.LKJCorr("x", n=3, eta=3), marks=needs_lkj),
+        pytest.param(
+            lambda: pm.LKJCholeskyCov(
+                "x", n=2, eta=2, sd_dist=pm.Exponential.dist(1, shape=2), compute_corr=False
+            ),
+            marks=needs_lkj,
         ),
         lambda: pm.Truncated("x", pm.Gamma.dist(2, 1), lower=0.5, upper=3),
         lambda: pm.VonMises("x", 3, 2),

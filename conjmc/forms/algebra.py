@@ -164,8 +164,6 @@ def softmax(value: Value, axes: Sequence[int], generic_points: Array) -> Value:
 
 
 def sigmoid(value: Value) -> Value:
-    if isinstance(value, Polynomial):
-        return Linked([value])
     above, below = _fraction(exp(value))
     return monomial.divide(above, monomial.add(above, below))
 

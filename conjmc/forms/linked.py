@@ -1,4 +1,4 @@
-"""Probabilities that are the sigmoid or softmax of polynomials."""
+"""Probabilities that are the softmax of polynomials."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ from conjmc.numerics.arrays import Array, Shape
 
 @dataclass(frozen=True, eq=False)
 class Linked(Form):
-    """Entry `level` of the softmax of `logits`, elementwise; with no `level`, a sigmoid."""
+    """Entry `level` of the softmax of `logits`, elementwise."""
 
     logits: Sequence[Polynomial]
-    level: Array | None = None
+    level: Array
 
     @classmethod
     def softmax(cls, form: Polynomial, axis: int) -> "Linked":
@@ -35,14 +35,13 @@ class Linked(Form):
         return self.logits[0].shape
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Linked":
-        level = None if self.level is None else move(self.level)
-        return Linked([logit.rearranged(move) for logit in self.logits], level)
+        return Linked([logit.rearranged(move) for logit in self.logits], move(self.level))
 
     def by_level(self) -> list[Polynomial]:
         """The logits of each vector along the last axis, if it is one whole softmax in order."""
         factors = (f for logit in self.logits for product in logit.products for f in product)
         fields = (np.atleast_1d(x) for factor in factors for x in factor.fields())
-        in_order = self.level is not None and np.array_equal(
+        in_order = np.array_equal(
             np.unique(self.level.reshape(-1, self.shape[-1]), axis=0), [range(len(self.logits))]
         )
         if not in_order or any(np.any(x != x[..., :1]) for x in fields):

@@ -1,12 +1,16 @@
 """The likelihood of counts of levels, whose logits are scores times loadings."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from conjmc import limits
-from conjmc.numerics.arrays import Array, spans
+from conjmc.likelihoods.base import Family, Real, Terms
+from conjmc.numerics.arrays import Array
+
+_MAX_LOGIT = 60  # beyond it, a sum of odds may overflow in single precision
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,17 @@ class Items:
     totals: Array
 
 
-class Softmax:
-    """The log likelihood and its derivatives.
+class Softmax(Family):
+    """The predictors are the logits less that of the reference.
 
-    Loadings are (chains, columns, M), and the design, scores over known ones, is (chains, M, n).
-    The items are ordered by their number of levels, the most first, and the contrasts by level. So
+    The items are ordered by their number of levels, the most first, and the predictors by level. So
     those of any one level are a slab that lines up with the first items, whatever their sizes.
-    Gradients only steer proposals, so they are in single precision. The likelihood is not.
     """
 
     def __init__(self, items: Sequence[Items], width: int) -> None:
         items = sorted(items, key=lambda group: -len(group.columns))
         references = np.concatenate([group.columns[0] for group in items])
-        self.shifts = references >= 0
-        self.rows, self.count = items[0].totals.shape[1], len(references)
+        self.count = len(references)
         self._slabs, columns, counts = list[slice](), list[Array](), list[Array]()
         for level in range(len(items[0].counts)):
             groups = [group for group in items if level < len(group.counts)]
@@ -44,67 +45,60 @@ class Softmax:
             counts.extend(group.counts[level] for group in groups)
             start = self._slabs[-1].stop if level else 0
             self._slabs.append(slice(start, start + len(columns[-1])))
-        self._owners = np.concatenate([np.arange(len(slab)) for slab in columns])
-        item_of, eye = np.zeros(width + 1, dtype=int), np.eye(width + 1, width, dtype=np.float32)
-        item_of[references], item_of[np.concatenate(columns)] = range(self.count), self._owners
-        self.item_of = item_of[:-1]
-        self._contrasts = eye[np.concatenate(columns)] - eye[references[self._owners]]
+        self.owners = np.concatenate([np.arange(len(slab)) for slab in columns])
+        eye = np.eye(width + 1, width, dtype=np.float32)
+        self.contrasts = eye[np.concatenate(columns)] - eye[references[self.owners]]
         self._counts = np.concatenate(counts, dtype=float)
         self._totals = np.concatenate([group.totals for group in items], dtype=float)
-        self.trials = self._totals.sum(axis=1)[self.item_of]  # of each column's item
-        self._single = self._counts.astype(np.float32), self._totals.astype(np.float32)
 
-    def log_likelihood(self, loadings: Array, design: Array) -> Array:
-        """For each chain, up to a constant."""
-        slopes, total = self._contrasts @ loadings, np.zeros(len(design))
-        for rows in self._chunks(2 * len(design)):
-            logits = slopes @ design[..., rows]
-            total += logits.reshape(len(design), -1) @ self._counts[:, rows].ravel()
-            log_sums = np.log(self._sum(np.exp(logits, out=logits), start=1))
-            total -= log_sums.reshape(len(design), -1) @ self._totals[:, rows].ravel()
-        return total
+    def block(self, rows: slice, dtype: Real) -> Self:
+        block = copy.copy(self)
+        block._counts = self._counts[:, rows].astype(dtype, order="C")
+        block._totals = self._totals[:, rows].astype(dtype, order="C")
+        return block
 
-    def gradients(self, loadings: Array, design: Array) -> tuple[Array, Array]:
-        """With respect to the loadings and to the design."""
-        slopes = self._contrasts @ loadings.astype(np.float32, copy=False)
-        design, (counts, totals) = design.astype(np.float32, copy=False), self._single
-        by_slopes, by_design = np.zeros_like(slopes), np.empty_like(design)
-        for rows in self._chunks(len(design)):
-            odds = slopes @ design[..., rows]
-            scale = self._sum(np.exp(odds, out=odds), start=1)
-            np.divide(totals[:, rows], scale, out=scale)
-            for slab in self._slabs:
-                odds[:, slab] *= scale[:, : slab.stop - slab.start]
-            residuals = np.subtract(counts[:, rows], odds, out=odds)
-            np.matmul(slopes.mT, residuals, out=by_design[..., rows])
-            by_slopes += residuals @ design[..., rows].mT
-        return self._contrasts.T @ by_slopes, by_design
+    def terms(
+        self, predictors: Array, auxiliary: Array, with_logp: bool, with_auxiliary: bool
+    ) -> Terms:
+        logp = self._reduce(predictors * self._counts) if with_logp else None
+        odds, sums, top = self._odds(predictors)
+        if logp is not None:
+            logs = np.log(sums) if top is None else np.log(sums) + top
+            logp -= np.multiply(logs, self._totals, out=logs)
+        np.divide(self._totals, sums, out=sums)
+        for slab in self._slabs:
+            odds[:, slab] *= sums[:, : slab.stop - slab.start]
+        return Terms(logp, np.subtract(self._counts, odds, out=odds))
 
-    def curvatures(self, loadings: Array, design: Array, latent: int) -> tuple[Array, Array]:
-        """In each row's scores (chains, n, K, K), and in each column's logit, summed over rows."""
-        slopes = self._contrasts @ loadings
-        steps = slopes[..., :latent]
+    def curvatures(self, predictors: Array, auxiliary: Array, steps: Array) -> tuple[Array, Array]:
+        odds, sums, _ = self._odds(predictors)
+        shares, latent = odds / sums[:, self.owners], steps.shape[-1]
+        expected = shares * self._totals[self.owners]
         products = (steps[..., None] * steps[..., None, :]).reshape(*steps.shape[:2], -1)
-        by_row = np.empty((len(design), self.rows, latent, latent))
-        by_slope = np.zeros(slopes.shape[:2])
-        for rows in self._chunks(2 * len(design)):
-            odds, totals = np.exp(slopes @ design[..., rows]), self._totals[:, rows]
-            shares = odds / self._sum(odds, start=1)[:, self._owners]
-            expected = shares * totals[self._owners]
-            means = np.stack(
-                [self._sum(shares * steps[..., k, None]).mT for k in range(latent)], axis=2
-            )
-            by_row[:, rows] = (expected.mT @ products).reshape(by_row[:, rows].shape)
-            by_row[:, rows] -= (means * totals.T[:, None]) @ means.mT
-            by_slope += np.vecdot(expected, 1 - shares)
-        return by_row, by_slope @ np.abs(self._contrasts)
+        by_row = (expected.mT @ products).reshape(len(steps), -1, latent, latent)
+        means = [self._reduce(shares * steps[..., k, None]) for k in range(latent)]
+        for k, mean in enumerate(means):
+            weighted = mean * self._totals
+            for j in range(k + 1):
+                by_row[..., k, j] -= np.einsum("cin,cin->cn", weighted, means[j])
+                by_row[..., j, k] = by_row[..., k, j]
+        return by_row, np.vecdot(expected, 1 - shares)
 
-    def _chunks(self, chains: int) -> Iterator[slice]:
-        return spans(self.rows, max(limits.CHUNK_ROWS // (chains * len(self._counts)), 64))
-
-    def _sum(self, values: Array, start: float = 0) -> Array:
-        """Over each item's contrasts."""
-        total = values[:, : self.count] + start
+    def _odds(self, logits: Array) -> tuple[Array, Array, Array | None]:
+        """Of each level, and summed over each item's; over exp of the third, if there is one."""
+        top = None
+        if not logits.max() < _MAX_LOGIT:
+            top = self._reduce(np.maximum(logits, 0), np.maximum)
+            logits -= top[:, self.owners]
+        odds = np.exp(logits, out=logits)
+        sums = odds[:, : self.count] + (1 if top is None else np.exp(-top))
         for slab in self._slabs[1:]:
-            total[:, : slab.stop - slab.start] += values[:, slab]
-        return np.asarray(total)
+            sums[:, : slab.stop - slab.start] += odds[:, slab]
+        return odds, sums, top
+
+    def _reduce(self, values: Array, combine: Callable[..., Array] = np.add) -> Array:
+        """Over each item's predictors, in place."""
+        for slab in self._slabs[1:]:
+            total = values[:, : slab.stop - slab.start]
+            combine(total, values[:, slab], out=total)
+        return values[:, : self.count]

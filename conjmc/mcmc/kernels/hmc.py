@@ -12,7 +12,7 @@ from conjmc.numerics.arrays import Array
 type Position = dict[str, Array]
 
 TARGET_ACCEPT = 0.8
-_MAX_ENERGY_ERROR = 1000  # beyond it a trajectory has diverged, as in Stan and PyMC
+MAX_ENERGY_ERROR = 1000  # beyond it a trajectory has diverged, as in Stan and PyMC
 # Of dual averaging. With Stan's gamma of 0.05 the step size still swings widely after a short
 # warm-up, and its average is then a quarter smaller than it need be.
 _GAMMA, _T0, _KAPPA = 0.25, 10, 0.75
@@ -99,7 +99,7 @@ class HMC(Kernel[HMCState]):
         for name, x in end.items():
             x[rejected] = start[name][rejected]
         return HMCState(end, np.where(rejected, state.logp, logp), state.step_size), {
-            "diverging": error > _MAX_ENERGY_ERROR,
+            "diverging": error > MAX_ENERGY_ERROR,
             "acceptance_rate": np.exp(-np.maximum(error, 0)),
             "step_size": np.full(len(error), step_size),
         }

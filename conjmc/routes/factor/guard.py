@@ -64,21 +64,27 @@ def _joint_moves(part: FactorComponent) -> dict[str, Callable[..., Array]]:
     return moves
 
 
-def check_density(
-    part: FactorComponent, sweep: HamiltonianSweep, loadings: Array, tau: Array
-) -> None:
-    """The density that the Hamiltonian step accepts by must change as PyMC's does."""
-    model, rng, gaps, tau = part.model, np.random.default_rng(0), [], tau[None]
+def check_density(part: FactorComponent, sweep: HamiltonianSweep, tau: Array) -> None:
+    """The density that the Hamiltonian steps accept by must change as PyMC's does."""
+    model, rng, gaps, tau = part.model, np.random.default_rng(0), [], tau[None].copy()
+    auxiliary, cells = sweep.items.auxiliary, model.table.sizes @ model.table.counts
+    counts = model.n_terms - np.bincount(model.noise.index, cells, model.unknowns)  # of the priors
     for _ in range(2):
-        moved = loadings[None] + model.free * rng.normal(0, 0.3, loadings.shape)
-        scores = rng.normal(0, 0.5, (1, *part.places.scores.shape))
-        squares = model.squares(scores, moved)
-        terms = (model.loading_prior, moved - model.centre), (model.score_prior, scores)
+        design = sweep.design(rng.normal(0, 0.5, (1, *part.places.scores.shape)))
+        sizes = 0.3 / np.maximum(np.abs(design[0]).max(1), 1) / np.sqrt(len(design[0]))
+        loadings = model.centre[None] + model.free * rng.normal(0, sizes, model.free.shape)
+        sweep.normal.fit(design, loadings, tau)
+        scores = design[:, : model.latent].mT
+        squares = model.squares(scores, loadings)
+        terms = (model.loading_prior, loadings - model.centre), (model.score_prior, scores)
         fixed = sum(np.sum(prior.at(tau) * x**2, where=prior.index == 0) for prior, x in terms)
-        unknown = part.prior.log_conditional(np.log(tau[:, 1:]), model.n_terms, squares).sum()
-        logp, size = _by_pymc(part, moved, tau, scores)
-        gaps.append(logp - (sweep.log_likelihood(moved, scores)[0] + (unknown - fixed / 2)))
+        unknown = part.prior.log_conditional(np.log(tau[:, 1:]), counts, squares).sum()
+        logp, size = _by_pymc(part, loadings, tau, scores)
+        gaps.append(logp - (sweep.log_likelihood(design, loadings, tau)[0] + unknown - fixed / 2))
+        squares = model.squares(scores, loadings, sweep.normal.squares(design, loadings))
         tau = part.prior.update(tau, model.n_terms, squares, rng)
+        free = auxiliary.unconstrained(tau) + rng.normal(0, 0.03, len(auxiliary))
+        tau[:, auxiliary.places] = np.exp(auxiliary.constrained(free)[:, 1:])
     _require(part, "density", gaps[1] - gaps[0], size)
 
 

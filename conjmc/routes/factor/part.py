@@ -12,7 +12,7 @@ from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
 from conjmc.routes.factor import orientation
-from conjmc.routes.factor.categorical import CategoricalSampler
+from conjmc.routes.factor.mixed import MixedSampler
 from conjmc.routes.factor.normal import NormalSampler
 from conjmc.routes.factor.read.component import FactorComponent, read_factor_model
 from conjmc.routes.protocol import Part
@@ -35,10 +35,10 @@ class FactorPart(Part):
         return cls(component, factors)
 
     @functools.cached_property
-    def sampler(self) -> NormalSampler | CategoricalSampler:
+    def sampler(self) -> NormalSampler | MixedSampler:
         """One that has passed the guard."""
-        factors, softmax = self.factors, self.factors.softmax
-        sampler = CategoricalSampler(factors, softmax) if softmax else NormalSampler(factors)
+        factors, items = self.factors, self.factors.items
+        sampler = MixedSampler(factors, items) if items else NormalSampler(factors)
         sampler.check()
         return sampler
 
@@ -54,13 +54,15 @@ class FactorPart(Part):
 
     def describe(self, name: str) -> str:
         factors = self.factors
-        is_normal = factors.softmax is None
+        is_normal = factors.items is None
         how = "Normal given the rest" if is_normal else "Hamiltonian and expansion steps"
         if name in factors.score_names:
             count = factors.model.latent
             return f"scores of a factor model with {count} component{'s' * (count != 1)}. {how}."
         if name in factors.reading.priors:
             return f"loadings or offsets of a factor model. {how}."
+        if factors.items and name in factors.owners(factors.items.auxiliary.places):
+            return "cutpoints or a dispersion in a factor model. Hamiltonian steps."
         if name in factors.owners(factors.prior.coupled):
             return "a positive loading, or a parameter of a factor model's scales. Slice steps."
         how = "Conjugate" if factors.prior.log_density is None else "Metropolis steps"

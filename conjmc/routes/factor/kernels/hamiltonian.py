@@ -1,194 +1,190 @@
-"""One sweep for a categorical factor model, whose conditionals have no closed form.
+"""One sweep for a table with columns that are not Normal.
 
-Scores and loadings are too correlated to be updated in turn, so HMC moves them together. The
-expansion moves then cover the directions that the likelihood cannot see.
+Given the parameters the rows are independent, and given the scores so are the items. Each takes a
+Hamiltonian step of its own. Normal columns keep their conjugate updates.
 """
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conjmc.likelihoods.softmax import Softmax
+from conjmc.likelihoods.base import Real
+from conjmc.likelihoods.table import TableLikelihood
 from conjmc.mcmc.kernels.base import Info
-from conjmc.mcmc.kernels.hmc import HMC, HMCState, Position, StepSize
+from conjmc.mcmc.kernels.blockwise import Momenta, adapted, fresh_momenta
+from conjmc.mcmc.kernels.hmc import MAX_ENERGY_ERROR
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.expansion import Expansion
+from conjmc.routes.factor.kernels.items import Conditional, ItemColumns, ItemStep
+from conjmc.routes.factor.kernels.levels import Levels
 from conjmc.routes.factor.kernels.mass import log_mass
+from conjmc.routes.factor.kernels.metric import Metric
 from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.normal_columns import NormalColumns
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
+from conjmc.routes.factor.kernels.scores import step_scores
+from conjmc.routes.factor.kernels.start import likeliest_precisions
 from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
 
-_PATH_LENGTH = 5.0  # a typical score swings to and fro in 2 pi
-_MIN_STEPS, _MAX_STEPS = 3, 16
-_SWEEPS_PER_EFFECTIVE_DRAW, _MAX_THIN = 1.7, 5
-_TABLE_PASSES = 20  # in a typical sweep
+TARGET_ACCEPT = 0.88  # a rejection also costs the momentum
+_SWEEPS_PER_EFFECTIVE_DRAW, _MAX_THIN = 2.0, 12
+_TABLE_PASSES = 6  # in a sweep
 _BIAS_PER_ROW = 0.02  # of a log mass, from taking the scores as Gaussian
-# The scores give way to the loadings, so these range further than their own curvature says.
-_LOADING_MASS = 0.1
+_LEARNING_GAP = 6  # sweeps between updates of the metric
+_MAX_ROUNDING = 3e-3  # in a row's or an item's log likelihood, for single precision to be used
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """HMC's step size and number of steps, and the likelihood's curvatures that set its masses.
+    """It has been adapted for `age` sweeps. The likelihood is computed in `dtype`."""
 
-    `rows` (1,) is the same for every row, since one that lies on a plateau can still run into the
-    walls that the others feel. It and `columns` (columns, M) are the same for every component, so
-    that they suit any rotation. They have been adapted `age` times.
-    """
-
-    step_size: StepSize
-    steps: int
-    rows: Array
-    columns: Array
+    metric: Metric
+    dtype: Real
+    target_accept: float
     age: int = 0
 
 
 @dataclass(frozen=True)
 class HamiltonianState(FactorState):
-    log_likelihood: Array
+    rows: Momenta
+    items: Momenta
     tuning: Tuning
 
 
 class HamiltonianSweep(FactorSweep[HamiltonianState]):
-    def __init__(self, model: FactorModel, prior: PrecisionPrior, likelihood: Softmax) -> None:
-        self._model, self._prior, self._likelihood = model, prior, likelihood
-        self._expand = Expansion(model, likelihood.rows)
-        self._reflect = Reflection(
-            model, lambda design, loadings, _: likelihood.log_likelihood(loadings, design.mT)
-        )
-        self._by_item = np.eye(likelihood.count)[likelihood.item_of].T
-        # Adding the same to every level's logit changes nothing, if all of them can take it.
-        self._shiftable = (self._by_item @ ~model.free == 0) & likelihood.shifts[:, None]
-        self.work = _TABLE_PASSES * model.table.values.size
+    def __init__(self, model: FactorModel, prior: PrecisionPrior, items: ItemColumns) -> None:
+        self._model, self._prior, self.items = model, prior, items
+        self._step, self.normal = ItemStep(model, prior, items), NormalColumns(model, items.columns)
+        self.levels = Levels(model, prior, items, self._step.learner.shiftable)
+        self._expand = Expansion(model, model.table.rows, prior)
+        self._reflect = Reflection(model, lambda design, *rest: self.log_likelihood(design.mT, *rest))
+        exact = items.likelihood
+        self._likelihood = functools.cache(lambda x: TableLikelihood(exact.families, exact.rows, x))
+        self.work = _TABLE_PASSES * exact.size + model.table.values.size
         self.bias = _BIAS_PER_ROW * model.table.rows
 
+    def fitted(self, scores: Array, loadings: Array, tau: Array) -> tuple[Array, Array]:
+        """Loadings and precisions near their mode given the scores, from these."""
+        model, design, loadings, tau = self._model, self.design(scores), loadings.copy(), tau.copy()
+        with np.errstate(all="ignore"):
+            self._step.fit(self._likelihood(np.float32), (design, loadings, tau))
+            for _ in range(2 if model.n_terms[1:].any() else 1):
+                self.normal.fit(design, loadings, tau)
+                squares = model.squares(scores, loadings, self.normal.squares(design, loadings))
+                for row, sums in zip(tau, squares, strict=True):
+                    best = likeliest_precisions(self._prior, model.n_terms, sums[None])
+                    np.copyto(row, best, where=model.n_terms > 0)
+        return loadings, tau
+
     def start(
-        self, loadings: Array, tau: Array, scores: Array, target_accept: float
+        self, point: tuple[Array, Array, Array], target_accept: float, rng: np.random.Generator
     ) -> HamiltonianState:
-        """Trajectories are short until the state is `retuned`, which suits the search."""
-        columns = np.full(self._model.free.shape, self._likelihood.rows / 4)
-        tuning = Tuning(StepSize(0.3, target_accept), _MIN_STEPS, np.ones(1), columns)
-        log_likelihood = self.log_likelihood(loadings, scores)
-        return HamiltonianState(loadings, tau, scores, log_likelihood, tuning)
+        """At a `point` of loadings, precisions and scores."""
+        loadings, tau, scores = point
+        design = self.design(scores)
+        dtype = self._precision(design, loadings, tau)
+        metric = self._step.learnt(None, 1, self._likelihood(dtype), (design, loadings, tau))
+        rows = fresh_momenta(scores.mT.shape, scores.shape[1], rng)
+        items = fresh_momenta((len(tau), len(self._step.group_of)), self._step.groups, rng)
+        return HamiltonianState(*point, rows, items, Tuning(metric, dtype, target_accept))
 
     def log_mass(self, state: HamiltonianState) -> Array:
         """The scores' volume is that of a Gaussian with the curvature where they are."""
-        model, point = self._model, (state.loadings, state.tau, state.scores)
-        by_row, by_column = self._likelihood.curvatures(
-            state.loadings, self._design(state.scores.mT), model.latent
-        )
-        by_row += model.score_prior.at(state.tau)[:, None, None] * np.eye(model.latent)
-        log_volume = -np.linalg.slogdet(by_row).logabsdet.sum(1) / 2
-        return log_mass(model, self._prior, point, state.log_likelihood + log_volume, by_column)
+        model, columns, loadings, tau = self._model, self.items.columns, state.loadings, state.tau
+        design, likelihood = self.design(state.scores), self._likelihood(state.tuning.dtype)
+        point = loadings[:, columns], design.astype(likelihood.dtype), self.items.auxiliary.of(tau)
+        information = model.noise.at(tau) * (model.table.sizes @ model.table.counts)
+        by_row, information[:, columns] = likelihood.curvatures(*point, model.latent)
+        by_row += self.normal.score_terms(loadings, tau).whole[:, self.normal.pattern]
+        roots = np.einsum("cnkk->cnk", dense.or_nan(np.linalg.cholesky, by_row))
+        fit = self.log_likelihood(design, loadings, tau, likelihood) - np.log(roots).sum((1, 2))
+        return log_mass(model, self._prior, (loadings, tau, state.scores), fit, information)
 
-    def log_likelihood(self, loadings: Array, scores: Array) -> Array:
-        return self._likelihood.log_likelihood(loadings, self._design(scores.mT))
+    def log_likelihood(
+        self, design: Array, loadings: Array, tau: Array, likelihood: TableLikelihood | None = None
+    ) -> Array:
+        """Of the whole table, for each chain, up to a constant."""
+        likelihood, items = likelihood or self.items.likelihood, self.items
+        point = loadings[:, items.columns], design.astype(likelihood.dtype), items.auxiliary.of(tau)
+        of_items = likelihood.by_item(*point, True)[0].sum(1)
+        return np.asarray(of_items + self.normal.log_likelihood(design, loadings, tau))
 
     def thin(self, time: float) -> int:
-        """What mixes slowly is the size of a steep column's loadings. It changes only as fast as
-        the scores get new momenta, so more trajectories help where a longer one would not."""
         return int(np.clip(round(time / _SWEEPS_PER_EFFECTIVE_DRAW), 1, _MAX_THIN))
 
     def retuned(self, state: HamiltonianState, thin: int = 1) -> HamiltonianState:
-        """With trajectories of full length. Dual averaging restarts, as after Stan's windows."""
-        old = state.tuning.step_size
-        steps = int(np.clip(round(_PATH_LENGTH / old.average), _MIN_STEPS, _MAX_STEPS))
-        step_size = StepSize(old.average, old.target_accept)
-        return replace(state, tuning=replace(state.tuning, step_size=step_size, steps=steps))
+        """What the search learnt, on its way to the mode, is soon forgotten."""
+        dtype = self._precision(self.design(state.scores), state.loadings, state.tau)
+        age = min(state.tuning.age, _LEARNING_GAP)
+        return replace(state, tuning=replace(state.tuning, dtype=dtype, age=age))
 
     def step(
         self, state: HamiltonianState, rng: np.random.Generator, tune: bool = False
     ) -> tuple[HamiltonianState, Info]:
-        model, tau = self._model, state.tau
-        loadings, design, log_likelihood, tuning, info = self._hmc_step(state, rng, tune)
-        self._expand(design.mT, loadings, tau, rng)
-        self._shift(loadings, tau, rng)
+        model, tuning, likelihood = self._model, state.tuning, self._likelihood(state.tuning.dtype)
+        point = design, loadings, tau = (
+            self.design(state.scores),
+            state.loadings.copy(),
+            state.tau.copy(),
+        )
+        own = loadings[:, self.items.columns]
+        rows, row_errors = step_scores(
+            likelihood,
+            (design, own, self.items.auxiliary.of(tau)),
+            (self.normal.score_terms(loadings, tau), self.normal.pattern),
+            self.levels.row_curvature(own, tuning.metric.by_column),
+            state.rows,
+            rng,
+        )
+        conditional = Conditional(self._step, likelihood, tuning.metric, point)
+        items, errors = self._step(conditional, state.items, rng)
+        cells = self.normal.draw(design, loadings, tau, rng)
+        if tune:
+            gain = (1 + tuning.age / 10) ** -0.7
+            rows = adapted(rows, row_errors, tuning.target_accept, gain / 2)
+            items = adapted(items, errors, tuning.target_accept, gain)
+            tuning = replace(tuning, age=tuning.age + 1)
+            if not tuning.age % _LEARNING_GAP:
+                weight = 2 / (2 + tuning.age / _LEARNING_GAP)
+                metric = self._step.learnt(tuning.metric, weight, likelihood, point)
+                tuning = replace(tuning, metric=metric)
+
+        tau = self._expand(design.mT, loadings, tau, rng)
+        self.levels.shift(design, loadings, tau, rng)
         self._reflect(design.mT, loadings, tau, rng)
-        if model.pinned.any():
-            log_likelihood = self._likelihood.log_likelihood(loadings, design)
+        if self._reflect.changes_fit:
+            cells = self.normal.squares(design, loadings)
         scores = design[:, : model.latent].mT
-        if model.unknowns > 1:
-            tau = self._prior.update(tau, model.n_terms, model.squares(scores, loadings), rng)
-        return HamiltonianState(loadings, tau, scores, log_likelihood, tuning), info
+        if model.unknowns > 1 + len(self.items.auxiliary):
+            squares = model.squares(scores, loadings, cells)
+            tau = self._prior.update(tau, model.n_terms, squares, rng)
+        return HamiltonianState(loadings, tau, scores, rows, items, tuning), {
+            "diverging": np.any(errors > MAX_ENERGY_ERROR, axis=1),
+            "acceptance_rate": np.exp(-np.maximum(errors, 0)).mean(1),
+            "step_size": items["step_size"].min(1),
+        }
 
     def tuning_step(
         self, state: HamiltonianState, rng: np.random.Generator
     ) -> tuple[HamiltonianState, Info]:
         return self.step(state, rng, tune=True)
 
-    def _design(self, scores: Array) -> Array:
-        """The scores (chains, K, n) over the known ones."""
-        (chains, latent, rows), model = scores.shape, self._model
-        design = np.empty((chains, model.free.shape[1], rows), scores.dtype)
-        design[:, :latent], design[:, latent:] = scores, model.table.fixed.T
+    def design(self, scores: Array) -> Array:
+        """The scores over the known ones, as (chains, M, n)."""
+        (chains, rows, latent), model = scores.shape, self._model
+        design = np.empty((chains, model.free.shape[1], rows))
+        design[:, :latent], design[:, latent:] = scores.mT, model.table.fixed.T
         return design
 
-    def _hmc_step(
-        self, state: HamiltonianState, rng: np.random.Generator, tune: bool
-    ) -> tuple[Array, Array, Array, Tuning, Info]:
-        """HMC given the precisions, on the scores and on the loadings less their prior means."""
-        model, tuning, likelihood = self._model, state.tuning, self._likelihood
-        priors = model.loading_prior.at(state.tau), model.score_prior.at(state.tau)[..., None]
-        centre, of_loadings, of_scores = (x.astype(np.float32) for x in (model.centre, *priors))
-        buffer = self._design(state.scores.mT.astype(np.float32))
-        last: Position = {}  # the last gradient of the trajectory
-
-        def log_prior(x: Position) -> Array:
-            squares = priors[0] * x["loadings"] ** 2, priors[1] * x["scores"] ** 2
-            return np.asarray(-(squares[0].sum((1, 2)) + squares[1].sum((1, 2))) / 2)
-
-        def logp(x: Position) -> Array:
-            return log_prior(x) + self.log_likelihood(model.centre + x["loadings"], x["scores"].mT)
-
-        def gradient(x: Position) -> Position:
-            buffer[:, : model.latent] = x["scores"]
-            by = likelihood.gradients(centre + x["loadings"], buffer)
-            last["loadings"] = by[0] - of_loadings * x["loadings"]
-            last["scores"] = by[1][:, : model.latent] - of_scores * x["scores"]
-            return last
-
-        masses = _LOADING_MASS * tuning.columns + priors[0] + ~model.free, tuning.rows + priors[1]
-        scales = {"loadings": model.free / np.sqrt(masses[0]), "scores": 1 / np.sqrt(masses[1])}
-        hmc = HMC(logp, gradient, scales, tuning.steps, np.float32)
-        position = {"loadings": state.loadings - model.centre, "scores": state.scores.mT.copy()}
-        start = HMCState(position, state.log_likelihood + log_prior(position), tuning.step_size)
-        end, info = (hmc.tuning_step if tune else hmc.step)(start, rng)
-        loadings = model.centre + end.position["loadings"]
-        design = self._design(end.position["scores"])
-        if tune:
-            tuning, moved = replace(tuning, step_size=end.step_size), end.logp != start.logp
-            if moved.any():
-                forces = last["loadings"][moved], last["scores"][moved]
-                tuning = self._with_curvatures(tuning, forces, priors, design)
-        return loadings, design, end.logp - log_prior(end.position), tuning, info
-
-    def _with_curvatures(
-        self,
-        tuning: Tuning,
-        forces: tuple[Array, Array],
-        priors: tuple[Array, Array],
-        design: Array,
-    ) -> Tuning:
-        """The mean square of a gradient is the curvature along it, once the chain has converged.
-
-        Before that it is far larger, so it is held to the most that a softmax can have.
-        """
-        latent = self._model.latent
-        weight = 0.01 * len(forces[0]) ** 0.75 + (1 + tuning.age / 10) ** -0.6 / 30
-        columns = np.mean(forces[0] ** 2, axis=0) - priors[0].mean(0)
-        columns[:, :latent] = columns[:, :latent].mean(1, keepdims=True)
-        squares = np.mean(design**2, axis=(0, 2))
-        squares[:latent] = squares[:latent].mean()
-        most = np.outer(self._likelihood.trials / 4, squares)
-        columns = np.clip(tuning.columns + weight * (columns - tuning.columns), 0, most)
-        rows = tuning.rows + weight * (np.mean(forces[1] ** 2) - priors[1].mean() - tuning.rows)
-        return replace(tuning, rows=np.maximum(rows, 0), columns=columns, age=tuning.age + 1)
-
-    def _shift(self, loadings: Array, tau: Array, rng: np.random.Generator) -> None:
-        if self._shiftable.any():
-            prior = self._model.loading_prior.at(tau)
-            precision = np.where(self._shiftable, self._by_item @ prior, np.inf)
-            pull = self._by_item @ (prior * (self._model.centre - loadings))
-            amounts = pull / precision + rng.standard_normal(pull.shape) / np.sqrt(precision)
-            loadings += amounts[:, self._likelihood.item_of]
+    def _precision(self, design: Array, loadings: Array, tau: Array) -> Real:
+        """Single, which is three times as quick, if it is accurate at this point."""
+        own, logs, found = loadings[:4, self.items.columns], self.items.auxiliary.of(tau[:4]), []
+        for likelihood in (self.items.likelihood, self._likelihood(np.float32)):
+            rows = design[:4].astype(likelihood.dtype)
+            with np.errstate(all="ignore"):
+                by_row = likelihood.by_row(likelihood.slopes(own), rows, logs, 0, True)[0]
+                found.append(np.hstack([by_row, likelihood.by_item(own, rows, logs, True)[0]]))
+        return np.float32 if np.allclose(*found, rtol=0, atol=_MAX_ROUNDING) else np.float64

@@ -60,7 +60,7 @@ class Starts:
         slopes = _components(model, self._root, self._variance, rng)
         slopes = sd * _fit_zeros(slopes / sd, model.used[:, : model.latent])
         loadings, squares = self._completed(slopes, rng)
-        tau = _likeliest(self._prior, self._n_terms, squares)
+        tau = likeliest_precisions(self._prior, self._n_terms, squares)
         return self._in_step(loadings, tau), tau
 
     def pivoted(
@@ -227,7 +227,7 @@ def _guess(n_terms: Array, squares: Array) -> Array:
     return np.asarray(np.log((n_terms[1:] + 1e-9) / (squares[:, 1:] + 1e-9 * (n_terms[1:] == 0))))
 
 
-def _likeliest(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
+def likeliest_precisions(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
     if len(n_terms) == 1:
         return np.ones(1)
     [guess] = _guess(n_terms, squares)
@@ -235,25 +235,4 @@ def _likeliest(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
 
 
 def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:
-    return _likeliest(prior, 0 * model.n_terms, np.zeros((1, model.unknowns)))
-
-
-def small_start(
-    model: FactorModel, tau: Array, pivoted: bool, rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """Loadings near their centres and scores, from which a Hamiltonian path finds its own way.
-
-    If `pivoted`, each component leans on a random column, so that any group of them gets its turn.
-    """
-    loadings = model.centre + model.free * rng.normal(0, 0.3, model.free.shape)
-    table, sd = model.table, model.score_prior.at(tau[None])[0] ** -0.5
-    scores = rng.standard_normal((len(table.values), model.latent))
-    for k in range(model.latent if pivoted else 0):
-        pivot = np.argmax(rng.random(len(loadings)) * model.used[:, k])
-        seen = table.counts[table.pattern, pivot] > 0
-        if seen.any() and (column := table.values[seen, pivot]).std():
-            sign = np.sign(model.centre[pivot, k]) or 1
-            lean = 0.8 * sign * (column - column.mean()) / column.std()
-            scores[seen, k] = lean + 0.6 * scores[seen, k]
-            loadings[pivot, k] += model.free[pivot, k] * 2 * sign / sd[k]
-    return loadings, scores * sd
+    return likeliest_precisions(prior, 0 * model.n_terms, np.zeros((1, model.unknowns)))

@@ -11,14 +11,15 @@ from conjmc.errors import Kind, Refused
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import Monomial
 from conjmc.graph.model import ModelGraph
-from conjmc.likelihoods.softmax import Softmax
+from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.hierarchy import HierarchicalPrior
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.read.filling import Places, build
 from conjmc.routes.factor.read.layout import Layout, find_layout
 from conjmc.routes.factor.read.near_miss import is_nearly_a_factor_model
-from conjmc.routes.factor.read.questions import gather_items
+from conjmc.routes.factor.read.items import gather_items
 from conjmc.routes.factor.read.reading import Reading, read
 from conjmc.routes.factor.read.scales import Scales
 
@@ -31,7 +32,7 @@ class FactorComponent:
     places: Places
     scales: Scales
     prior: PrecisionPrior
-    softmax: Softmax | None  # the likelihood, if the data is categorical
+    items: ItemColumns | None  # if any column is not Normal
 
     def owners(self, slots: Array) -> set[str]:
         names, starts = list(self.reading.spans), [x for x, _ in self.reading.spans.values()]
@@ -192,25 +193,33 @@ def _either_way(graph: ModelGraph, reading: Reading, sharing: bool) -> FactorCom
 
 def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> FactorComponent:
     model, places = build(reading, layout, side)
+    items = gather_items(reading, layout, side, model.table)
     if flat := [name for name, (_, sd) in reading.priors.items() if np.isinf(sd.factor).any()]:
-        _check_flat_priors(reading, model, flat)
-    softmax = gather_items(reading, layout, side, model.table) if reading.questions else None
-    if softmax and (model.shared.any() or model.diagonal):
-        raise Unsupported("shared coefficients or positive loadings, unless the data is Normal")
-    scales, held = Scales(graph, reading), model.diagonal.unknowns if model.diagonal else ()
-    prior = scales.prior(places.exponents[1:], np.array(held, dtype=int))
-    part = FactorComponent(graph, reading, model, places, scales, prior, softmax)
+        _check_flat_priors(reading, model, items, flat)
+    scales, held = Scales(graph, reading), model.diagonal.unknowns if model.diagonal else []
+    prior = scales.prior(places.exponents[1:], np.array(items.auxiliary.places if items else held, dtype=int))
+    if items:
+        _check_items(model, prior, items)
+    part = FactorComponent(graph, reading, model, places, scales, prior, items)
     for name, mean in reading.means.items():
         if not mean.names <= reading.priors.keys() - part.score_names:
             raise Unsupported(f"a prior mean of `{name}` that depends on scores or scales")
     return part
 
 
-def _check_flat_priors(reading: Reading, model: FactorModel, names: list[str]) -> None:
+def _check_items(model: FactorModel, prior: PrecisionPrior, items: ItemColumns) -> None:
+    if model.shared.any() or model.diagonal:
+        raise Unsupported("shared coefficients or positive loadings, unless the data is Normal")
+    parents = prior.parents if isinstance(prior, HierarchicalPrior) else []
+    if model.n_terms[items.auxiliary.places].any() or np.isin(parents, items.auxiliary.places).any():
+        raise Unsupported("a cutpoint or dispersion that something else depends on")
+
+
+def _check_flat_priors(reading: Reading, model: FactorModel, items: ItemColumns | None, names: list[str]) -> None:
     """A Flat prior is safe on the one offset of a normal column that has data."""
     flat = model.normal & (model.loading_prior.factor == 0)
     declared = sum(math.prod(reading.spans[name][1]) for name in names)
     are_offsets = not flat[:, : model.latent].any() and flat.sum(1).max() <= 1
     are_offsets &= declared == 1 or not np.any(flat & ~model.free)
-    if reading.questions or not are_offsets or flat.sum() != declared:
+    if (items and flat[items.columns].any()) or not are_offsets or flat.sum() != declared:
         raise Unsupported("a Flat prior on anything but an offset")

@@ -197,10 +197,11 @@ def _exponents(count: int, sds: tuple[Sd, ...]) -> Array:
 def _table(reading: Reading, layout: Layout, side: int, fixed: Array) -> Table:
     rows, columns = layout.places[side], layout.places[1 - side]
     count, width, parts = len(fixed), layout.counts[1 - side], []
-    for view, constants in zip(reading.views, layout.constants, strict=True):
+    levels = {view for question in reading.questions for view in question.views}
+    for index, (view, constants) in enumerate(zip(reading.views, layout.constants, strict=True)):
         values = view.values
         for term in constants:
-            if reading.questions or any(other.names for other in term.others):
+            if index in levels or any(other.names for other in term.others):
                 raise Unsupported("a scale in the mean, or a constant in the logits")
             offsets = (compact(other.offset) for other in term.others)
             values = values - functools.reduce(np.multiply, offsets)

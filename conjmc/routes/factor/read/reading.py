@@ -18,17 +18,20 @@ from conjmc.forms.linked import Linked
 from conjmc.forms.monomial import Monomial
 from conjmc.forms.polynomial import Polynomial
 from conjmc.graph.density.coordinates import shape_of_variable
-from conjmc.graph.density.transforms import is_positive
+from conjmc.graph.density.transforms import is_increasing, is_positive
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.rules import FormReader
+from conjmc.graph.read.ordinal import find_ordinal
+from conjmc.routes.factor.read.curves import COUNTS, Curve, CurveReader, Cutpoints, plain_logit, read_curve
+from conjmc.numerics.arrays import Array, Shape, compact
+from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.walk import nodes_between
 from conjmc.numerics.arrays import Array, Shape, compact
 from conjmc.routes.factor.read.recentring import Recentred, find_recentred
 
 _NORMALS = ("Normal", "MvNormal", "Flat")
-_COUNTS = ("Bernoulli", "Binomial", "Categorical", "Multinomial")
+_LEVELS = ("Categorical", "Multinomial")
 
 
 class Sd(NamedTuple):
@@ -39,9 +42,12 @@ class Sd(NamedTuple):
     power: Array
 
 
+_NO_NOISE = Sd(np.ones(()), np.zeros((), dtype=int), np.zeros(()))
+
+
 @dataclass(frozen=True)
 class View:
-    """One observed variable; or one level of it, with its counts and its logits."""
+    """One observed variable with its mean or predictor; or one level of it, with its logits."""
 
     values: Array
     mean: Polynomial
@@ -63,7 +69,8 @@ class Reading:
     Every element of a free variable has a number, its slot. The scales come first, from 1 on.
     The slot of a scale that may be negative, such as a log sd, holds its exponential. The slots
     of one that is `recentred` hold an expression in it, and those of a normal variable with one of
-    the unknown `means` hold its difference from that.
+    the unknown `means` hold its difference from that. A view is Normal, unless it is in one of the
+    `questions` or has one of the `curves`.
     """
 
     spans: Mapping[str, tuple[int, Shape]]
@@ -74,6 +81,8 @@ class Reading:
     means: Mapping[str, Polynomial]
     views: list[View]
     questions: list[Question]
+    curves: Mapping[int, Curve]
+    cutpoints: list[Cutpoints]
 
     @property
     def first_normal(self) -> int:
@@ -104,10 +113,14 @@ def read(graph: ModelGraph) -> Reading:
     variables = graph.variables.values()
     for name in graph.potentials:
         raise Unsupported(f"the Potential `{name}`")
-    for variable in (v for v in variables if v.obstacle or v.node is None):
-        raise Unsupported(f"`{variable.name}`, which {variable.obstacle or 'has gaps in vectors'}")
+    ordinals = {v.name: x for v in variables if v.observed and (x := find_ordinal(graph, v))}
+    of_ratings = [symbol for x in ordinals.values() for symbol in (x.cutpoints, x.sigma)]
+    in_ratings = free_ancestors(graph, of_ratings)
+    for v in (v for v in variables if v.obstacle or v.node is None):
+        if not (v.name in in_ratings and is_increasing(v)):
+            raise Unsupported(f"`{v.name}`, which {v.obstacle or 'has gaps in vectors'}")
     sds = [x for v in variables for name, x in v.parameters.items() if name not in ("mu", "p")]
-    in_sds = free_ancestors(graph, sds)
+    in_sds = free_ancestors(graph, sds) | in_ratings
     scales = _scales(graph, in_sds)
 
     logged = frozenset(v.name for v in scales if not is_positive(v.symbol))
@@ -126,21 +139,26 @@ def read(graph: ModelGraph) -> Reading:
         spans[name], start = (start, shape), start + slots.size
     bound = 1 + sum(math.prod(shapes[v.name]) for v in scales)
     generic = np.random.default_rng(0).uniform(0.1, 0.9, (2, bound))
-    reader = FormReader(graph.known(leaves), graph.observations, lambda: generic)
+    reader = CurveReader(graph.known(leaves), graph.observations, lambda: generic)
     if recentred := find_recentred(graph, {v.name: leaves[v.name] for v in scales}, logged, reader):
         hidden = {name: Opaque(frozenset([name]), "", shapes[name]) for name in recentred}
         known = graph.known(leaves | hidden) | {x.symbol: leaves[n] for n, x in recentred.items()}
-        reader = FormReader(known, graph.observations, lambda: generic)
+        reader = CurveReader(known, graph.observations, lambda: generic)
 
     priors, means, views, questions = {}, {}, list[View](), []
+    curves, cutpoints = dict[int, Curve](), list[Cutpoints]()
     for variable in variables:
         with naming(variable):
+            if (ordinal := ordinals.get(variable.name)) and (own := reader.define_ordinal(ordinal)):
+                cutpoints.append(own)
             parsed = ParsedVariable.of(graph, variable, reader)
             inputs.check_parameters(parsed)
-            if variable.observed and variable.kind in _COUNTS:
-                levels, reference = _levels(parsed)
-                questions.append(Question(range(len(views), len(views) + len(levels)), reference))
-                views += levels
+            if variable.observed and (levels := _levels(parsed)):
+                questions.append(Question(range(len(views), len(views) + len(levels[0])), levels[1]))
+                views += levels[0]
+            elif variable.observed and (variable.kind in COUNTS or ordinal):
+                mean, curves[len(views)] = read_curve(parsed, y := _data(parsed))
+                views.append(View(y.astype(float), _as_mean(parsed, mean, y.shape), _NO_NOISE))
             elif variable.observed:
                 views.append(_view(parsed))
             elif variable not in scales:
@@ -150,9 +168,7 @@ def read(graph: ModelGraph) -> Reading:
                     reader.define(variable.symbol, algebra.add(leaves[variable.name], mean))
                     mean = np.zeros(())
                 priors[variable.name] = compact(mean), _sd(parsed)
-    if questions and sum(len(question.views) for question in questions) < len(views):
-        raise Unsupported("both normal and categorical data")
-    return Reading(spans, scales, logged, priors, recentred, means, views, questions)
+    return Reading(spans, scales, logged, priors, recentred, means, views, questions, curves, cutpoints)
 
 
 def _scales(graph: ModelGraph, in_sds: set[str]) -> list[Variable]:
@@ -171,30 +187,34 @@ def _scales(graph: ModelGraph, in_sds: set[str]) -> list[Variable]:
 
 
 def _view(parsed: ParsedVariable) -> View:
+    if parsed.variable.kind in _LEVELS:
+        raise Unsupported(f"the link of `{parsed.variable.name}`")
     if parsed.variable.kind not in ("Normal", "MvNormal"):
         raise Unsupported(f"the {parsed.variable.label} likelihood of `{parsed.variable.name}`")
     values = _data(parsed)
     return View(values, _as_mean(parsed, parsed.parameters["mu"], values.shape), _sd(parsed))
 
 
-def _levels(parsed: ParsedVariable) -> tuple[list[View], Array | None]:
-    kind, values, p = parsed.variable.kind, _data(parsed), parsed.parameters["p"]
-    if not isinstance(p, Linked) or isinstance(parsed.parameters.get("n"), Form):
-        raise Unsupported(f"the link of `{parsed.variable.name}`")
-    unit = Sd(np.ones(()), np.zeros((), dtype=int), np.zeros(()))
-    if kind in ("Bernoulli", "Binomial"):
-        if p.level is not None:
-            raise Unsupported(f"the link of `{parsed.variable.name}`")
+def _levels(parsed: ParsedVariable) -> tuple[list[View], Array | None] | None:
+    """Those of a variable under a sigmoid or a softmax, and the counts of one with no logit."""
+    kind, p = parsed.variable.kind, parsed.parameters.get("p")
+    if isinstance(parsed.parameters.get("n"), Form):
+        return None
+    if kind in ("Bernoulli", "Binomial") and (mean := plain_logit(p)):
+        values = _data(parsed)
         failures = np.broadcast_to(parsed.constants.get("n", 1) - values, values.shape)
-        mean = _as_mean(parsed, p.logits[0], values.shape)
-        return [View(values.astype(float), mean, unit)], failures
+        view = View(values.astype(float), _as_mean(parsed, mean, values.shape), _NO_NOISE)
+        return [view], failures
+    if kind not in _LEVELS or not isinstance(p, Linked):
+        return None
+    values = _data(parsed)
     views, reference = [], None
     for level, logit in enumerate(p.by_level()):
         counts = (values == level if kind == "Categorical" else values[..., level]).astype(float)
         if reference is None and not logit.live_products():
             reference = counts
         else:
-            views.append(View(counts, _as_mean(parsed, logit, counts.shape), unit))
+            views.append(View(counts, _as_mean(parsed, logit, counts.shape), _NO_NOISE))
     return views, reference
 
 
@@ -213,8 +233,8 @@ def _as_mean(parsed: ParsedVariable, value: Value, shape: Shape) -> Polynomial:
         raise Unsupported(f"the shape of `{parsed.variable.name}`")
     for part in (part for product in mean.products for part in product):
         if not all(np.isfinite(compact(x)).all() for x in (part.offset, part.coefficient)):
-            if parsed.variable.kind in _COUNTS:
-                raise Unsupported("logits that are not finite")
+            if parsed.variable.kind not in _NORMALS:
+                raise Unsupported("a predictor that is not finite")
             raise ValueError("invalid `mu`: it is not finite")
     return Polynomial(mean.live_products() or mean.products[:1]).broadcast(shape)
 

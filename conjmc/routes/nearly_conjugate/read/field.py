@@ -22,7 +22,7 @@ from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.nearly_conjugate.read import roles
 from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
-from conjmc.routes.nearly_conjugate.read.ordered_probit import plain_probits
+from conjmc.graph.read.ordinal import plain_probits
 from conjmc.routes.nearly_conjugate.read.sites import Sites
 
 type Transform = str | tuple[float, float] | None  # its name, or the ends of an interval

@@ -1,0 +1,78 @@
+"""The parameters of a likelihood other than its predictor: cutpoints and dispersions."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from conjmc.numerics.arrays import Array, Sparse, runs
+from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+
+_STEP = 1e-4  # of the differences that give the prior's slope and curvature
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    """They are the logs of tau at the `places`. One that `follows` is above the one before it.
+
+    A set of cutpoints that only one column has can take up a shift of its predictor: `located` has
+    that column, and -1 for any other. The unconstrained coordinates have the logs of the gaps.
+    """
+
+    places: Array
+    follows: Array
+    located: Array
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def of(self, tau: Array) -> Array:
+        """As a likelihood takes them, after a zero."""
+        return np.log(tau[:, np.append(0, self.places)])
+
+    def unconstrained(self, tau: Array) -> Array:
+        logs = self.of(tau)
+        return np.log(np.diff(logs), out=logs[:, 1:], where=self.follows)
+
+    def constrained(self, free: Array) -> Array:
+        logs = np.zeros((len(free), 1 + len(self)))
+        if len(self):
+            logs[:, 1:] = (self._sums @ np.where(self.follows, np.exp(free), free).T).T
+        return logs
+
+    def pulled(self, gradient: Array, free: Array) -> Array:
+        """A `gradient` (chains, parameters, ...) as one in the unconstrained coordinates."""
+        moved = np.moveaxis(gradient, 1, 0)
+        sums = (self._sums_transposed @ moved.reshape(len(self), -1)).reshape(moved.shape)
+        stretch = np.where(self.follows, np.exp(free), 1)
+        return np.asarray(np.moveaxis(sums, 0, 1) * stretch[(..., *[None] * (gradient.ndim - 2))])
+
+    def prior_terms(self, prior: PrecisionPrior, logs: Array) -> tuple[Array, Array, Array]:
+        """The log density of each, and its slope and curvature, under their own `prior`."""
+        below, at, above = prior.log_prior(np.stack([logs - _STEP, logs, logs + _STEP]))
+        return at, (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
+
+    def spread(self, tau: Array) -> Array:
+        """One start's tau, with each set of cutpoints in order about its mean."""
+        tau, logs = tau.copy(), np.log(tau[self.places])
+        for members in np.split(np.arange(len(self)), np.flatnonzero(~self.follows)[1:]):
+            if np.any(np.diff(logs[members]) <= 0):
+                evenly = scipy.special.logit(np.arange(1, len(members) + 1) / (len(members) + 1))
+                tau[self.places[members]] = np.exp(logs[members].mean() + evenly)
+        return tau
+
+    @functools.cached_property
+    def sets(self) -> Array:
+        """Which set of cutpoints each is in. Any other parameter is a set of its own."""
+        return np.cumsum(~self.follows) - 1
+
+    @functools.cached_property
+    def _sums(self) -> Sparse:
+        first = np.flatnonzero(~self.follows)[self.sets]
+        cells = runs(first, np.arange(len(self)) - first + 1)
+        return scipy.sparse.csr_array((np.ones(len(cells[0])), cells))
+
+    @functools.cached_property
+    def _sums_transposed(self) -> Sparse:
+        return self._sums.T.tocsr()

@@ -1,0 +1,86 @@
+"""The Normal columns of a table that has others too."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.conditionals import Conditionals, ScoreTerms
+from conjmc.routes.factor.kernels.model import (
+    OVERRELAXATION,
+    FactorModel,
+    Precisions,
+    Table,
+    first_seen,
+)
+
+
+class NormalColumns:
+    """All but the `others`; there may be none. Loadings are the whole table's, and are updated in
+    place. The design is (chains, M, n). `pattern` has each row's pattern of gaps in these columns."""
+
+    def __init__(self, model: FactorModel, others: Array) -> None:
+        self.columns = np.setdiff1d(np.arange(len(model.free)), others)
+        self._model, self.pattern = model, np.zeros(len(model.table.values), dtype=int)
+        self._given = None
+        if len(self.columns):
+            own = _restricted(model, self.columns)
+            self._given, self.pattern = Conditionals(own, own.table), own.table.pattern
+            self._counts = own.table.sizes @ own.table.counts
+
+    def score_terms(self, loadings: Array, tau: Array) -> ScoreTerms:
+        """With the scores' prior."""
+        if self._given:
+            return self._given.score_terms(loadings[:, self.columns], tau)
+        prior = self._model.score_prior.at(tau)
+        return ScoreTerms(np.zeros((len(tau), 1, *prior.shape[1:] * 2)), prior, 0 * prior[:, None])
+
+    def draw(self, design: Array, loadings: Array, tau: Array, rng: np.random.Generator) -> Array:
+        """Draw their loadings, and return `squares`."""
+        cells = np.zeros(loadings.shape[:2])
+        if given := self._given:
+            last, moments = loadings[:, self.columns], given.moments(design.mT)
+            size = np.sqrt((1 - OVERRELAXATION) / (1 + OVERRELAXATION))
+            own = given.loadings_from(moments, tau, rng.normal(0, size, last.shape), last)
+            loadings[:, self.columns] = own = own + OVERRELAXATION * (own - last)
+            cells[:, self.columns] = given.residual_squares(design.mT, own, moments)
+        return cells
+
+    def fit(self, design: Array, loadings: Array, tau: Array) -> None:
+        """Set their loadings to the conditional mean."""
+        if self._given:
+            last = loadings[:, self.columns]
+            loadings[:, self.columns] = self._given.loadings(design.mT, tau, 0 * last, last)
+
+    def squares(self, design: Array, loadings: Array) -> Array:
+        """Each column's sum of squared residuals, or 0 if it is not Normal."""
+        cells = np.zeros(loadings.shape[:2])
+        if given := self._given:
+            own, moments = loadings[:, self.columns], given.moments(design.mT)
+            cells[:, self.columns] = given.residual_squares(design.mT, own, moments)
+        return cells
+
+    def log_likelihood(self, design: Array, loadings: Array, tau: Array) -> Array:
+        if not self._given:
+            return np.zeros(len(tau))
+        noise, cells = self._model.noise.at(tau), self.squares(design, loadings)
+        of_noise = np.log(noise[:, self.columns]) @ self._counts
+        return np.asarray(of_noise - np.vecdot(noise, cells)) / 2
+
+
+def _restricted(model: FactorModel, columns: Array) -> FactorModel:
+    def cut(precisions: Precisions) -> Precisions:
+        return Precisions(precisions.factor[columns], precisions.index[columns])
+
+    table = model.table
+    first, which = first_seen(counts := table.counts[:, columns])
+    values, scatter = table.values[:, columns], table.scatter[columns]
+    return replace(
+        model,
+        table=Table(values, table.fixed, which[table.pattern], counts[first], scatter),
+        free=model.free[columns],
+        centre=model.centre[columns],
+        loading_prior=cut(model.loading_prior),
+        noise=cut(model.noise),
+        shared=np.broadcast_to(model.shared, model.free.shape)[columns],
+    )

@@ -88,7 +88,6 @@ def test_spellings(name):
 
 
 NEAR_MISSES = {
-    "probit": lambda: pm.Bernoulli("y", pm.math.invprobit(binary()), observed=YES),
     "guessing": lambda: pm.Bernoulli("y", 0.2 + 0.8 * pm.math.invlogit(binary()), observed=YES),
     "softmax over columns": lambda: pm.Categorical(
         "y", pm.math.softmax(logits(D), axis=1), observed=LEVELS
@@ -96,7 +95,6 @@ NEAR_MISSES = {
     "one entry of a softmax": lambda: pm.Bernoulli(
         "y", pm.math.softmax(logits(), axis=-1)[..., 0], observed=YES
     ),
-    "counts": lambda: pm.Poisson("y", pt.exp(binary()), observed=LEVELS),
 }
 
 

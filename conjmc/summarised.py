@@ -38,7 +38,7 @@ def sample_summarised(
     """
     graph = read_model(model)
     plan = Planner(graph, "gibbs").checked()
-    if not isinstance(part := plan.parts[0], FactorPart) or part.factors.softmax is not None:
+    if not isinstance(part := plan.parts[0], FactorPart) or part.factors.items is not None:
         reason = plan.refusals[0] if plan.refusals else "It is not a Gaussian factor model."
         raise NotConjugateError(f"the gibbs route cannot be had. {reason}")
     try:

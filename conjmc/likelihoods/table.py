@@ -38,9 +38,13 @@ class TableLikelihood:
         owners = np.concatenate([family.owners + items.start for family, items in pairs])
         self._contrasts = np.concatenate([x.contrasts for x in families], dtype=dtype)
         self.count, self.size = int(self._items[-1].stop), rows * len(owners)
-        self.item_of = np.where(self._contrasts.any(0), owners[(self._contrasts != 0).argmax(0)], -1)
+        self.item_of = np.where(
+            self._contrasts.any(0), owners[(self._contrasts != 0).argmax(0)], -1
+        )
         self.shifts = np.bincount(owners, np.abs(self._contrasts.sum(1))) == 0
-        self.links = [(x.start + i, slot) for family, x in pairs for i, slot in family.links()]
+        self.links: list[tuple[int, int]] = [
+            (int(x.start + i), slot) for family, x in pairs for i, slot in family.links()
+        ]
         most = limits.CHUNK_ELEMENTWISE // max(len(x.owners) for x in families)
         blocks = -(-rows // int(np.clip(most, _MIN_ROWS, _MAX_ROWS)))
         self._blocks = [
@@ -55,7 +59,7 @@ class TableLikelihood:
     def by_row(
         self, slopes: Array, design: Array, auxiliary: Array, latent: int, with_logp: bool
     ) -> tuple[Array, Array]:
-        """Each row's log likelihood, or 0 if it is not asked for, and its gradient in the scores."""
+        """Each row's log likelihood, or 0 if not asked for, and its gradient in the scores."""
         logp = np.zeros((len(design), self.rows), self.dtype)
         gradient = np.zeros((len(design), latent, self.rows), self.dtype)
         for rows, family, _, own in self._each():

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from conjmc.mcmc.convergence import autocorrelation_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Request
 from conjmc.numerics.arrays import Array
@@ -84,13 +83,10 @@ class MixedSampler(FactorSampler[HamiltonianState]):
     def _finish_warm_up(
         self, chains: Chains[HamiltonianState], monitor: Monitor, series: Array, request: Request
     ) -> None:
-        time = autocorrelation_time(series)
-        # Sweeps are expensive, and the more draws there are, the more alike they may be.
-        self._retune(chains, time / max(request.draws / _THINNED_DRAWS, 1))
-        chains.branch(request.draws, request.tune, time, _BRANCH_WORK // request.chains // self.sweep.work)
-
-    def _scores(
-        self, states: Mapping[str, Array], rotations: Array, rng: np.random.Generator
-    ) -> Array:
-        latent = self.part.model.latent
-        return np.asarray(states["scores"] @ rotations[:, :latent, :latent])
+        time, tune = self._measured_time(chains, monitor, series, request, request.draws)
+        if time < np.inf:
+            # Sweeps are expensive, and the more draws there are, the more alike they may be.
+            self._retune(chains, time / max(request.draws / _THINNED_DRAWS, 1))
+            chains.branch(
+                request.draws, tune, time, _BRANCH_WORK // request.chains // self.sweep.work
+            )

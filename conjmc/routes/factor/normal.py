@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conjmc.mcmc.convergence import autocorrelation_time
-from conjmc.mcmc.driver import MIN_TUNE, Chains
+from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Request
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.guard import check_conditionals
@@ -23,7 +22,6 @@ _LIGHT_WORK, _BRANCH_WORK, _HEAVY_WORK = 10_000, 50_000, 1_000_000
 _THINNED_DRAWS = 500  # for which the sweep's thinning is enough
 _LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
 _CHEAP_DEMAND = 1.5  # how much sooner a small model is thinned, since branches make that cheap
-_MEASURED_TIMES = 30  # the length of a run that measures an autocorrelation time
 
 
 class NormalSampler(FactorSampler[GibbsState]):
@@ -76,16 +74,9 @@ class NormalSampler(FactorSampler[GibbsState]):
     def _finish_warm_up(
         self, chains: Chains[GibbsState], monitor: Monitor, series: Array, request: Request
     ) -> None:
-        time, tune = autocorrelation_time(series), request.tune
-        # A long time is only bounded by a short run. Measuring it costs little beside the draws.
-        longer = min(round(_MEASURED_TIMES * time), request.draws)
-        if tune >= MIN_TUNE and longer > 2 * series.shape[-1]:
-            self._retune(chains, 1)
-            time = autocorrelation_time(self._monitored(chains, monitor, longer))
-            tune += longer
-            if time > longer / 2:  # the chains are in different modes, which no thinning mends
-                self._retune(chains, 1)
-                return
+        time, tune = self._measured_time(chains, monitor, series, request, request.draws)
+        if time == np.inf:
+            return
         max_branches = _BRANCH_WORK // self.sweep.work
         demand = _CHEAP_DEMAND if max_branches > 1 else 1
         if self.sweep.work > _HEAVY_WORK:  # the more draws there are, the more alike they may be

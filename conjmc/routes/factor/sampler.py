@@ -9,7 +9,8 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.errors import Kind, Refused
-from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.convergence import autocorrelation_time
+from conjmc.mcmc.driver import MIN_TUNE, Chains
 from conjmc.mcmc.progress import progress
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.mcmc.trials import SWEEPS, search
@@ -21,6 +22,7 @@ from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.search import FactorExplorer
 
 _MIN_MONITORED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
+_MEASURED_TIMES = 30  # the length of a run that measures an autocorrelation time
 _THREAD_WORK = 1_000_000  # above it each chain gets a thread; below, they share each NumPy call
 
 # The scores of recorded states, whose loadings have been turned by these rotations.
@@ -28,7 +30,7 @@ type ScoreSource = Callable[[Mapping[str, Array], Array, np.random.Generator], A
 
 
 class FactorSampler[State: FactorState](ABC):
-    """What the samplers for normal and for categorical data have in common."""
+    """What the samplers for normal and for mixed data have in common."""
 
     has_scores: bool  # whether a state has those of the model's own rows
     part: FactorComponent
@@ -82,6 +84,22 @@ class FactorSampler[State: FactorState](ABC):
     def _retune(self, chains: Chains[State], time: float) -> None:
         chains.thin = self.sweep.thin(time)
         chains.groups = [self.sweep.retuned(state, chains.thin) for state in chains.groups]
+
+    def _measured_time(
+        self, chains: Chains[State], monitor: Monitor, series: Array, request: Request, most: int
+    ) -> tuple[float, int]:
+        """The autocorrelation time, and the length of the warm-up, which may go on for up to `most`
+        sweeps. The time is infinite if the chains are in different modes, which no thinning mends.
+        """
+        time, tune = autocorrelation_time(series), request.tune
+        # A long time is only bounded by a short run. Measuring it costs little beside the draws.
+        longer = min(round(_MEASURED_TIMES * time), most)
+        if tune < MIN_TUNE or longer <= 2 * series.shape[-1]:
+            return time, tune
+        self._retune(chains, 1)
+        time = autocorrelation_time(self._monitored(chains, monitor, longer))
+        self._retune(chains, 1)
+        return time if time <= longer / 2 else np.inf, tune + longer
 
     def _monitored(self, chains: Chains[State], monitor: Monitor, sweeps: int) -> Array:
         """Warm up, and return the series. What the chains differ in is monitored from then on."""

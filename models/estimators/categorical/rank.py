@@ -13,6 +13,7 @@ import scipy
 
 from conjmc.data.codes import GAP
 from conjmc.likelihoods.softmax import Items, Softmax
+from conjmc.likelihoods.table import TableLikelihood
 from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws, mean_log_likelihood
 from conjmc.models.inputs.levels import Codes
 from conjmc.numerics.arrays import Array
@@ -71,7 +72,8 @@ class _Evidence:
             chosen, levels = np.equal(sizes, size), np.arange(size)[:, None]
             counts = (codes.T[chosen] == levels[..., None]) * 1.0
             items.append(Items(starts[chosen] + levels, counts[1:], counts.sum(axis=0)))
-        self._likelihood, self._codes = Softmax(items, sum(sizes)), codes
+        self._likelihood = TableLikelihood([Softmax(items, sum(sizes))], len(codes), np.float32)
+        self._codes = codes
         self._runs = [slice(start, start + n) for start, n in zip(starts, sizes, strict=True)]
 
     def start(self) -> _Approximation:
@@ -94,7 +96,9 @@ class _Evidence:
         moments = [np.zeros((2, *block.shape)) for block in blocks]
         for step in range(1, _STEPS + 1):
             deviations, point = self._mirrored_pair(fit)
-            by_loadings, by_design = self._likelihood.gradients(*point)
+            table, design, none = self._likelihood, point[1].astype(np.float32), np.zeros((2, 1))
+            by_loadings = table.by_item(point[0], design, none, False)[1]
+            by_design = table.by_row(table.slopes(point[0]), design, none, len(design[0]), False)[1]
             forces = self._basis.T @ by_loadings, by_design[:, 1:]
             rate = _RATE * min(2 * (1 - step / _STEPS), 1) * np.sqrt(1 - 0.95**step)
             for block, prior, deviation, (up, down), (first, second) in zip(

@@ -4,12 +4,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from numpy.testing import assert_allclose
-from scipy import special
 
 import conjmc
 from conjmc.errors import Kind
-from conjmc.likelihoods.softmax import Items, Softmax
+from conjmc.likelihoods.softmax import Softmax
 from tests.oracles import flat_draws
 from tests.routes.factor.stein import MAX_ERROR, stein_error
 
@@ -73,7 +71,7 @@ SPELLINGS = {
     "one for each column": by_column,
     "learnt scale": lambda: pm.Bernoulli(
         "y",
-        logit_p=normal("z", N, K) @ pm.Normal("w", 0, pm.HalfNormal("s", 2), shape=(K, D)),
+        logit_p=normal("z", N, K) @ pm.Normal("w", 0, pm.HalfNormal("s", 0.5), shape=(K, D)),
         observed=YES,
     ),
 }
@@ -108,50 +106,12 @@ def test_near_misses(name):
 
 
 def test_the_guard_catches_a_faulty_likelihood(monkeypatch):
-    right = Softmax.log_likelihood
-    monkeypatch.setattr(Softmax, "log_likelihood", lambda *arguments: 1.001 * right(*arguments))
+    right = Softmax.terms
+    monkeypatch.setattr(Softmax, "terms", lambda self, x, *rest: right(self, 1.001 * x, *rest))
     with pm.Model():
         SPELLINGS["one for all"]()
         with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):
             conjmc.sample(route="gibbs")
-
-
-def test_gradients_match_differences_of_scipys_likelihood():
-    counts = np.eye(L)[LEVELS].T
-    likelihood = Softmax([Items(np.arange(D * L).reshape(L, D), counts[1:], counts.sum(0))], D * L)
-    point, step = ([RNG.normal(size=(1, D * L, K)), RNG.normal(size=(1, K, N))] for _ in range(2))
-
-    def along(t):
-        loadings, design = (x + t * dx for x, dx in zip(point, step, strict=True))
-        return np.sum(counts * special.log_softmax((loadings @ design).reshape(L, D, N), axis=0))
-
-    slope = sum(np.sum(g * dx) for g, dx in zip(likelihood.gradients(*point), step, strict=True))
-    assert_allclose(likelihood.log_likelihood(*point), along(0))
-    assert_allclose(slope, (along(1e-5) - along(-1e-5)) / 2e-5, rtol=1e-4)
-
-
-def test_items_of_unequal_sizes_have_their_own_softmaxes():
-    rng, sizes = np.random.default_rng(1), [2, 4, 3, 4]
-    columns = np.split(rng.permutation(sum(sizes)), np.cumsum(sizes)[:-1])
-    counts = rng.poisson(0.5, (sum(sizes), N)) * 1.0
-    groups = [np.transpose([c for c in columns if len(c) == size]) for size in (2, 3, 4)]
-    items = [Items(group, counts[group[1:]], counts[group].sum(0)) for group in groups]
-    likelihood = Softmax(items, sum(sizes))
-    loadings, design = rng.normal(size=(1, sum(sizes), K)), rng.normal(size=(1, K, N))
-    step = rng.normal(size=design.shape)
-
-    def by_row(t):
-        logits = (loadings @ (design + t * step))[0]
-        return sum((counts[c] * special.log_softmax(logits[c], axis=0)).sum(0) for c in columns)
-
-    below, at, above = map(by_row, (-1e-3, 0, 1e-3))
-    assert_allclose(likelihood.log_likelihood(loadings, design), at.sum())
-    slopes = np.sum(likelihood.gradients(loadings, design)[1] * step, axis=(0, 1))
-    assert_allclose(slopes, (above - below) / 2e-3, atol=1e-3)
-    curvatures = likelihood.curvatures(loadings, design, K)[0]
-    bends = np.einsum("cjn,cnjk,ckn->n", step, curvatures, step)
-    assert_allclose(bends, (2 * at - above - below) / 1e-6, atol=1e-3)
-    assert sorted(len(set(likelihood.item_of[c])) for c in columns) == [1] * len(sizes)
 
 
 def test_the_draws_agree_with_mcmc():

@@ -6,13 +6,10 @@ A correct sweep keeps them so, and the joint distribution of parameters and data
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import stats
 
-from conjmc.likelihoods.softmax import Items, Softmax
-from conjmc.mcmc.kernels.hmc import StepSize
 from conjmc.routes.factor.kernels import expansion
 from conjmc.routes.factor.kernels.conditionals import Groups
-from conjmc.routes.factor.kernels.hamiltonian import HamiltonianState, HamiltonianSweep, Tuning
 from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.sweep import Sweep
@@ -102,54 +99,6 @@ def test_a_wrong_jacobian_would_show(monkeypatch):
         lambda self, model, n, prior: build(self, model, n + 2, prior),
     )
     assert worst_score("compressed", 500) > 5
-
-
-def test_the_hamiltonian_sweep_keeps_the_joint_distribution():
-    """One question has three levels, and another has two, of which the first has no logit."""
-    rng, changes, rows = np.random.default_rng(0), [], 8
-    free, centre = FULL, np.zeros(FULL.shape) + np.array([0, 0, 0.5])
-    priors = (
-        Precisions(np.full(free.shape, 0.7), free * np.array([1, 2, 0])),
-        Precisions(np.ones(2), np.array([0, 3])),
-    )
-    prior = PrecisionPrior(np.full(3, 4.0), np.full(3, 3.0), None)
-    for _ in range(700):
-        tau = np.append(1, rng.gamma(4, 1 / 3, 3))
-        loadings = centre + rng.normal(size=free.shape) / np.sqrt(priors[0].at(tau[None])[0])
-        scores = rng.normal(size=(rows, 2)) / np.sqrt(priors[1].at(tau[None]))
-        logits = scores @ loadings[:, :2].T + loadings[:, 2]
-        trials = rng.integers(3, size=(2, rows))  # 0 is a gap
-        first = rng.multinomial(trials[0], special.softmax(logits[:, :3], axis=1))
-        second = rng.binomial(trials[1], special.expit(logits[:, 3]))
-        items = [
-            Items(np.array([[0], [1], [2]]), first.T[1:, None] * 1.0, trials[:1] * 1.0),
-            Items(np.array([[-1], [3]]), second[None, None] * 1.0, trials[1:] * 1.0),
-        ]
-        table = Table(
-            np.column_stack([first, second]) + 0.1,
-            np.ones((rows, 1)),
-            np.zeros(rows, int),
-            COMPLETE,
-            np.zeros(WIDTH),
-        )
-        model = FactorModel(
-            table, free, centre, *priors, Precisions(np.ones(WIDTH), np.zeros(WIDTH, int)), 4
-        )
-        sweep = HamiltonianSweep(model, prior, Softmax(items, WIDTH))
-        start = [np.stack([x] * 6) for x in (loadings, tau, scores)]
-        tuning = Tuning(StepSize(0.5), 3, np.ones(rows), np.full(free.shape, 4.0))
-        state = HamiltonianState(*start, sweep.log_likelihood(start[0], start[2]), tuning)
-        for _ in range(5):
-            state, _ = sweep.step(state, rng)
-        after = [
-            [*features(model, *chain[:2]), chain[2]]
-            for chain in zip(state.loadings, state.tau, state.log_likelihood, strict=True)
-        ]
-        changes.append(
-            np.mean(after, axis=0)
-            - [*features(model, loadings, tau), sweep.log_likelihood(start[0], start[2])[0]]
-        )
-    assert np.abs(stats.ttest_1samp(changes, 0).statistic).max() < 4
 
 
 @pytest.mark.parametrize(("groups", "vectors"), [(1, 5), (3, 9), (12, 30), (12, 300), (300, 300)])

@@ -16,7 +16,7 @@ from conjmc.routes.factor.kernels import collapse
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.expansion import Expansion
 from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
-from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
+from conjmc.routes.factor.kernels.precisions import PlainPriors, PrecisionPrior
 from conjmc.routes.factor.kernels.sweep import Sweep
 
 
@@ -37,7 +37,7 @@ def build(values, counts, loadings, scores, noise, centre=0.0):
         1 + max(loadings.max(), *scores, *noise),
     )
     zeros = np.zeros(model.unknowns - 1)
-    half_normals = NormalScales(zeros - 0.5, zeros, zeros + 1, zeros, zeros + np.inf)
+    half_normals = PlainPriors(*(zeros + x for x in (-0.5, 0, 1, 0, np.inf, 0, 1, 0)))
     return model, PrecisionPrior(zeros, zeros, half_normals)
 
 
@@ -194,7 +194,7 @@ def test_truncated_normal_scales_have_scipys_density():
         mean = pm.Normal("z", shape=(5, 1)) @ pm.Normal("w", 0, pm.HalfNormal("r", 3), shape=(1, 3))
         pm.Normal("x", mean, noise, observed=np.eye(5, 3))
     prior = Planner(read_model(model)).draft.parts[0].factors.prior
-    assert isinstance(prior.log_density, NormalScales)
+    assert isinstance(prior.log_density, PlainPriors)
     scales, centre = np.array([1, 0.05, 0.3, 2.5, 4])[:, None], np.array([0.5, 0, 1])
     of_noise = stats.truncnorm.logpdf(scales, (0.1 - centre) / 2, (3 - centre) / 2, centre, 2)
     expected = np.hstack([of_noise, stats.halfnorm.logpdf(scales, 0, 3)]) + np.log(scales)

@@ -70,7 +70,7 @@ SPELLINGS = {
     "one dispersion": lambda: pm.NegativeBinomial(
         "y", mu=EXPOSURE * pt.exp(predictor()), alpha=pt.exp(pm.Normal("a", 1)), observed=COUNTS
     ),
-    "probit": lambda: pm.Bernoulli("y", pm.math.invprobit(predictor()), observed=YES),
+    "probit": lambda: pm.Bernoulli("y", pm.math.invprobit(predictor() / 2), observed=YES),
     "ratings": lambda: pm.OrderedLogistic("y", product(), cutpoints(D), observed=RATINGS),
     "ratings in long form, and a level that is not used": lambda: pm.OrderedLogistic(
         "y",
@@ -78,7 +78,7 @@ SPELLINGS = {
         cutpoints(D)[COLUMN],
         observed=np.where(RATINGS == 1, 0, RATINGS)[SEEN],
     ),
-    "one rating scale": lambda: pm.OrderedProbit("y", predictor(), cutpoints(), observed=RATINGS),
+    "one rating scale": lambda: pm.OrderedProbit("y", predictor(), cutpoints(), 2, observed=RATINGS),
     "fixed cutpoints": lambda: pm.OrderedLogistic("y", predictor(), [-1, 0, 2], observed=RATINGS),
 }
 

@@ -65,7 +65,7 @@ class Auxiliary:
     @functools.cached_property
     def sets(self) -> Array:
         """Which set of cutpoints each is in. Any other parameter is a set of its own."""
-        return np.cumsum(~self.follows) - 1
+        return np.asarray(np.cumsum(~self.follows) - 1)
 
     @functools.cached_property
     def _sums(self) -> Sparse:

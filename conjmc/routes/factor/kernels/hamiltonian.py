@@ -4,12 +4,10 @@ Given the parameters the rows are independent, and given the scores so are the i
 Hamiltonian step of its own. Normal columns keep their conjugate updates.
 """
 
-import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conjmc.likelihoods.base import Real
 from conjmc.likelihoods.table import TableLikelihood
 from conjmc.mcmc.kernels.base import Info
 from conjmc.mcmc.kernels.blockwise import Momenta, adapted, fresh_momenta
@@ -31,7 +29,7 @@ from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
 
 TARGET_ACCEPT = 0.88  # a rejection also costs the momentum
 _SWEEPS_PER_EFFECTIVE_DRAW, _MAX_THIN = 2.0, 12
-_TABLE_PASSES = 6  # in a sweep
+_TABLE_PASSES = 8  # in a sweep
 _BIAS_PER_ROW = 0.02  # of a log mass, from taking the scores as Gaussian
 _LEARNING_GAP = 6  # sweeps between updates of the metric
 _MAX_ROUNDING = 3e-3  # in a row's or an item's log likelihood, for single precision to be used
@@ -39,10 +37,10 @@ _MAX_ROUNDING = 3e-3  # in a row's or an item's log likelihood, for single preci
 
 @dataclass(frozen=True)
 class Tuning:
-    """It has been adapted for `age` sweeps. The likelihood is computed in `dtype`."""
+    """It has been adapted for `age` sweeps. The `likelihood` is in single or double precision."""
 
     metric: Metric
-    dtype: Real
+    likelihood: TableLikelihood
     target_accept: float
     age: int = 0
 
@@ -60,9 +58,11 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         self._step, self.normal = ItemStep(model, prior, items), NormalColumns(model, items.columns)
         self.levels = Levels(model, prior, items, self._step.learner.shiftable)
         self._expand = Expansion(model, model.table.rows, prior)
-        self._reflect = Reflection(model, lambda design, *rest: self.log_likelihood(design.mT, *rest))
+        self._reflect = Reflection(
+            model, lambda design, *rest: self.log_likelihood(design.mT, *rest)
+        )
         exact = items.likelihood
-        self._likelihood = functools.cache(lambda x: TableLikelihood(exact.families, exact.rows, x))
+        self._single = TableLikelihood(exact.families, exact.rows, np.float32)
         self.work = _TABLE_PASSES * exact.size + model.table.values.size
         self.bias = _BIAS_PER_ROW * model.table.rows
 
@@ -70,7 +70,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         """Loadings and precisions near their mode given the scores, from these."""
         model, design, loadings, tau = self._model, self.design(scores), loadings.copy(), tau.copy()
         with np.errstate(all="ignore"):
-            self._step.fit(self._likelihood(np.float32), (design, loadings, tau))
+            self._step.fit(self._single, (design, loadings, tau))
             for _ in range(2 if model.n_terms[1:].any() else 1):
                 self.normal.fit(design, loadings, tau)
                 squares = model.squares(scores, loadings, self.normal.squares(design, loadings))
@@ -85,16 +85,16 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         """At a `point` of loadings, precisions and scores."""
         loadings, tau, scores = point
         design = self.design(scores)
-        dtype = self._precision(design, loadings, tau)
-        metric = self._step.learnt(None, 1, self._likelihood(dtype), (design, loadings, tau))
+        likelihood = self._accurate(design, loadings, tau)
+        metric = self._step.learnt(None, 1, likelihood, (design, loadings, tau))
         rows = fresh_momenta(scores.mT.shape, scores.shape[1], rng)
         items = fresh_momenta((len(tau), len(self._step.group_of)), self._step.groups, rng)
-        return HamiltonianState(*point, rows, items, Tuning(metric, dtype, target_accept))
+        return HamiltonianState(*point, rows, items, Tuning(metric, likelihood, target_accept))
 
     def log_mass(self, state: HamiltonianState) -> Array:
         """The scores' volume is that of a Gaussian with the curvature where they are."""
         model, columns, loadings, tau = self._model, self.items.columns, state.loadings, state.tau
-        design, likelihood = self.design(state.scores), self._likelihood(state.tuning.dtype)
+        design, likelihood = self.design(state.scores), state.tuning.likelihood
         point = loadings[:, columns], design.astype(likelihood.dtype), self.items.auxiliary.of(tau)
         information = model.noise.at(tau) * (model.table.sizes @ model.table.counts)
         by_row, information[:, columns] = likelihood.curvatures(*point, model.latent)
@@ -117,14 +117,14 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
 
     def retuned(self, state: HamiltonianState, thin: int = 1) -> HamiltonianState:
         """What the search learnt, on its way to the mode, is soon forgotten."""
-        dtype = self._precision(self.design(state.scores), state.loadings, state.tau)
+        likelihood = self._accurate(self.design(state.scores), state.loadings, state.tau)
         age = min(state.tuning.age, _LEARNING_GAP)
-        return replace(state, tuning=replace(state.tuning, dtype=dtype, age=age))
+        return replace(state, tuning=replace(state.tuning, likelihood=likelihood, age=age))
 
     def step(
         self, state: HamiltonianState, rng: np.random.Generator, tune: bool = False
     ) -> tuple[HamiltonianState, Info]:
-        model, tuning, likelihood = self._model, state.tuning, self._likelihood(state.tuning.dtype)
+        model, tuning, likelihood = self._model, state.tuning, state.tuning.likelihood
         point = design, loadings, tau = (
             self.design(state.scores),
             state.loadings.copy(),
@@ -179,12 +179,13 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         design[:, :latent], design[:, latent:] = scores.mT, model.table.fixed.T
         return design
 
-    def _precision(self, design: Array, loadings: Array, tau: Array) -> Real:
-        """Single, which is three times as quick, if it is accurate at this point."""
+    def _accurate(self, design: Array, loadings: Array, tau: Array) -> TableLikelihood:
+        """In single precision, which is three times as quick, if that is accurate here."""
         own, logs, found = loadings[:4, self.items.columns], self.items.auxiliary.of(tau[:4]), []
-        for likelihood in (self.items.likelihood, self._likelihood(np.float32)):
+        for likelihood in (self.items.likelihood, self._single):
             rows = design[:4].astype(likelihood.dtype)
             with np.errstate(all="ignore"):
                 by_row = likelihood.by_row(likelihood.slopes(own), rows, logs, 0, True)[0]
                 found.append(np.hstack([by_row, likelihood.by_item(own, rows, logs, True)[0]]))
-        return np.float32 if np.allclose(*found, rtol=0, atol=_MAX_ROUNDING) else np.float64
+        is_accurate = np.abs(found[0] - found[1]).max() < _MAX_ROUNDING
+        return self._single if is_accurate else self.items.likelihood

@@ -14,7 +14,7 @@ from conjmc.routes.factor.kernels.metric import Metric, MetricLearner
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
-_LEAPFROG_STEPS = 2
+_LEAPFROG_STEPS = 3
 _FITTING_STEPS = 10
 _CLOSE = 5.0  # a gain in log density at which a start is near enough to its mode
 
@@ -41,7 +41,9 @@ class ItemStep:
         graph = scipy.sparse.coo_array((np.ones(len(ties)), ends), shape=(size, size))
         self.groups, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
         of_items, of_others = labels[:count], labels[count + auxiliary.sets]
-        self.group_of = np.append(of_items[likelihood.item_of].repeat(model.free.shape[1]), of_others)
+        self.group_of = np.append(
+            of_items[likelihood.item_of].repeat(model.free.shape[1]), of_others
+        )
         self.sums = summing(self.group_of, self.groups)
         self.item_sums = summing(of_items, self.groups)
         only = np.full(self.groups, -1)
@@ -116,7 +118,10 @@ class Conditional:
         self._step, self._likelihood, self._metric, self._point = step, likelihood, metric, point
         self._design, self._auxiliary = design.astype(likelihood.dtype), step.items.auxiliary
         self._start = loadings[:, columns], self._auxiliary.unconstrained(tau)
-        self._centre, self._precision = model.centre[columns], model.loading_prior.at(tau)[:, columns]
+        self._centre, self._precision = (
+            model.centre[columns],
+            model.loading_prior.at(tau)[:, columns],
+        )
         self._frame = step.learner.frame(design, metric.reference)
         # A prior that the metric does not have shortens the steps where it outweighs the data.
         variance = metric.variance * np.vecdot(self._frame, self._frame)[:, None]

@@ -1,7 +1,7 @@
 """The mass matrices of the items' parameters and of the scores, as the warm-up learns them.
 
 An item's curvature is far from the same in all directions, and the components turn as a chain runs.
-So it is kept for a reference orientation, and turned to suit the scores, which its step holds fixed.
+So it is kept for a reference orientation, and turned to suit the scores, which are fixed meanwhile.
 """
 
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ class MetricLearner:
         self.steady_prior = prior.factor[columns] * is_steady
 
     def frame(self, design: Array, reference: Array) -> Array:
-        """Matrices A for which `A.T @ design` is near the reference: a loading is A times its own."""
+        """Matrices A for which `A.T @ design` is near the reference. A maps its loadings too."""
         latent, scores = self._model.latent, design[:, : self._model.latent]
         frame = np.tile(np.eye(design.shape[1]), (len(design), 1, 1))
         units = np.sqrt(scores.shape[2] / np.vecdot(scores, scores))

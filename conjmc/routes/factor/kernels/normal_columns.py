@@ -17,7 +17,7 @@ from conjmc.routes.factor.kernels.model import (
 
 class NormalColumns:
     """All but the `others`; there may be none. Loadings are the whole table's, and are updated in
-    place. The design is (chains, M, n). `pattern` has each row's pattern of gaps in these columns."""
+    place. The design is (chains, M, n). `pattern` has each row's gaps in these columns."""
 
     def __init__(self, model: FactorModel, others: Array) -> None:
         self.columns = np.setdiff1d(np.arange(len(model.free)), others)

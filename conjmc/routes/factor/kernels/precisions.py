@@ -14,10 +14,12 @@ _FEW_GAMMAS = 3  # with more, inverting their distribution functions takes much 
 
 
 @dataclass(frozen=True)
-class NormalScales:
-    """The log density of log precisions with truncated normal priors on `tau ** powers`.
+class PlainPriors:
+    """The log density of log precisions under the usual priors, for which PyMC's general form
+    would take much of a sweep.
 
-    These are the usual priors of scales. PyMC's general form of them would take much of a sweep.
+    The variable `tau ** powers` has a Gamma's terms, of `shape` and `rate`, and those of a
+    truncated normal, which is on its log if it `is_logged`.
     """
 
     powers: Array
@@ -25,12 +27,16 @@ class NormalScales:
     sd: Array
     lower: Array
     upper: Array
+    is_logged: Array
+    shape: Array
+    rate: Array
 
     def __call__(self, logs: Array) -> Array:
         logs = logs * self.powers
-        scales = np.exp(logs)
-        logp = logs - ((scales - self.mean) / self.sd) ** 2 / 2
-        return np.where((scales >= self.lower) & (scales <= self.upper), logp, -np.inf)
+        scales = np.exp(np.minimum(logs, 700))
+        values = np.where(self.is_logged, logs, scales)
+        logp = self.shape * logs - self.rate * scales - ((values - self.mean) / self.sd) ** 2 / 2
+        return np.where((values >= self.lower) & (values <= self.upper), logp, -np.inf)
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,8 @@ class PrecisionPrior:
         """The prior of these places in tau, none of them `coupled`, given the others."""
         kept, whole = unknowns - 1, self.log_density
         log_density: Callable[[Array], Array] | None = None
-        if isinstance(whole, NormalScales):
-            log_density = NormalScales(*(x[kept] for x in vars(whole).values()))
+        if isinstance(whole, PlainPriors):
+            log_density = PlainPriors(*(x[kept] for x in vars(whole).values()))
         elif whole is not None:
 
             def log_density(logs: Array) -> Array:

@@ -8,7 +8,7 @@ from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import ScoreTerms
 
-_LEAPFROG_STEPS = 2
+_LEAPFROG_STEPS = 3
 
 
 def step_scores(
@@ -31,7 +31,9 @@ def step_scores(
     factor = dense.or_nan(np.linalg.cholesky, terms.whole + curvature[:, None])
     root = dense.solve_triangular(factor, np.eye(latent))
     scores, precision = design[:, :latent], root @ terms.whole @ root.mT
-    pull = _times(_by_row(root, pattern), terms.shift.mT - _times(_by_row(terms.whole, pattern), scores))
+    pull = _times(
+        _by_row(root, pattern), terms.shift.mT - _times(_by_row(terms.whole, pattern), scores)
+    )
     pull, start = pull.astype(dtype), design.astype(dtype)
     root, back, precision = (_by_row(x.astype(dtype), pattern) for x in (root, root.mT, precision))
     moved = start.copy()

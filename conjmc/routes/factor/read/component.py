@@ -11,15 +11,15 @@ from conjmc.errors import Kind, Refused
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import Monomial
 from conjmc.graph.model import ModelGraph
-from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.hierarchy import HierarchicalPrior
+from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.read.filling import Places, build
+from conjmc.routes.factor.read.items import gather_items
 from conjmc.routes.factor.read.layout import Layout, find_layout
 from conjmc.routes.factor.read.near_miss import is_nearly_a_factor_model
-from conjmc.routes.factor.read.items import gather_items
 from conjmc.routes.factor.read.reading import Reading, read
 from conjmc.routes.factor.read.scales import Scales
 
@@ -196,8 +196,10 @@ def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> Fac
     items = gather_items(reading, layout, side, model.table)
     if flat := [name for name, (_, sd) in reading.priors.items() if np.isinf(sd.factor).any()]:
         _check_flat_priors(reading, model, items, flat)
-    scales, held = Scales(graph, reading), model.diagonal.unknowns if model.diagonal else []
-    prior = scales.prior(places.exponents[1:], np.array(items.auxiliary.places if items else held, dtype=int))
+    scales, held = Scales(graph, reading), model.diagonal.unknowns if model.diagonal else ()
+    prior = scales.prior(
+        places.exponents[1:], np.array(items.auxiliary.places if items else held, dtype=int)
+    )
     if items:
         _check_items(model, prior, items)
     part = FactorComponent(graph, reading, model, places, scales, prior, items)
@@ -210,12 +212,17 @@ def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> Fac
 def _check_items(model: FactorModel, prior: PrecisionPrior, items: ItemColumns) -> None:
     if model.shared.any() or model.diagonal:
         raise Unsupported("shared coefficients or positive loadings, unless the data is Normal")
-    parents = prior.parents if isinstance(prior, HierarchicalPrior) else []
-    if model.n_terms[items.auxiliary.places].any() or np.isin(parents, items.auxiliary.places).any():
+    parents = prior.parents if isinstance(prior, HierarchicalPrior) else ()
+    if (
+        model.n_terms[items.auxiliary.places].any()
+        or np.isin(parents, items.auxiliary.places).any()
+    ):
         raise Unsupported("a cutpoint or dispersion that something else depends on")
 
 
-def _check_flat_priors(reading: Reading, model: FactorModel, items: ItemColumns | None, names: list[str]) -> None:
+def _check_flat_priors(
+    reading: Reading, model: FactorModel, items: ItemColumns | None, names: list[str]
+) -> None:
     """A Flat prior is safe on the one offset of a normal column that has data."""
     flat = model.normal & (model.loading_prior.factor == 0)
     declared = sum(math.prod(reading.spans[name][1]) for name in names)

@@ -70,7 +70,9 @@ class CurveReader(FormReader):
                 raise
         shapes = list(map(shape_of, inputs))
         interpreter.check_broadcast(node.inputs, [np.broadcast_to(0, shape) for shape in shapes])
-        return [Curved(elementwise(node, list(map(curve_of, inputs))), np.broadcast_shapes(*shapes))]
+        return [
+            Curved(elementwise(node, list(map(curve_of, inputs))), np.broadcast_shapes(*shapes))
+        ]
 
     def define_ordinal(self, ordinal: Ordinal) -> Cutpoints | None:
         """Each level's probability, in a form whose logarithm keeps its digits."""
@@ -78,14 +80,18 @@ class CurveReader(FormReader):
         if not isinstance(eta, Polynomial):
             return None
         count = shape_of(cutpoints)[-1]
-        eta, sigma = (algebra.rearranged(x, lambda a: np.asarray(a)[..., None]) for x in (eta, sigma))
+        eta, sigma = (
+            algebra.rearranged(x, lambda a: np.asarray(a)[..., None]) for x in (eta, sigma)
+        )
         cdf, edges = normal_cdf if ordinal.is_probit else sigmoid, list[Expression]()
         for places in (np.arange(-1, count), np.arange(count + 1)):
             inside = places.clip(0, count - 1)
             edge = algebra.rearranged(cutpoints, operator.itemgetter((..., inside)))
             edge = curve_of(edge) + _ENDLESS * (places - inside)
             edges.append(cdf((edge - leaf(eta)) / curve_of(sigma)))
-        shape = np.broadcast_shapes(eta.shape, shape_of(sigma), (*shape_of(cutpoints)[:-1], count + 1))
+        shape = np.broadcast_shapes(
+            eta.shape, shape_of(sigma), (*shape_of(cutpoints)[:-1], count + 1)
+        )
         self.define(ordinal.p, Curved(call("exp", call("log", edges[1] - edges[0])), shape))
         return _cutpoints(cutpoints) if isinstance(cutpoints, Form) else None
 
@@ -119,7 +125,7 @@ def read_curve(parsed: ParsedVariable, y: Array) -> tuple[Polynomial, Curve]:
             raise Unsupported(f"the unknown `n` of `{variable.name}`")
         forms = [Curved(curve_of(x), shape_of(x)) for x in parsed.parameters.values()]
         logp = log_density(lambda _: list(forms), variable.node, y.astype(float))
-    found = [x for x in nonlinear.leaves(logp) if isinstance(x, Polynomial)]
+    found = [x.value for x in _ends(logp) if isinstance(x.value, Polynomial)]
     if len(found) != 1:
         raise Unsupported(f"several predictors in `{variable.name}`")
     mean, constant = _without_constant(found[0])
@@ -136,7 +142,9 @@ def _cutpoints(form: Form) -> Cutpoints:
         is_alike = not any(np.ptp(x) for x in (offset, coefficient, power))
         if is_alike and coefficient.min() > 0 < power.min() and slot.shape[-1] == form.shape[-1]:
             are_additive = isinstance(form, Ratio) and not offset.any() and power.max() == 1
-            return Cutpoints(np.unique(slot.reshape(-1, slot.shape[-1]), axis=0), bool(are_additive))
+            return Cutpoints(
+                np.unique(slot.reshape(-1, slot.shape[-1]), axis=0), bool(are_additive)
+            )
     raise Unsupported("cutpoints that are not the elements of a variable")
 
 
@@ -170,7 +178,9 @@ def _numbered(logp: Expression) -> Curve:
         if isinstance(end.value, Polynomial):
             numbers[end] = 0
             continue
-        arrays, value = (constants, end.value) if end.is_constant else (slots, compact(end.value.slot))
+        arrays, value = (
+            (constants, end.value) if end.is_constant else (slots, compact(end.value.slot))
+        )
         place = next((i for i, x in enumerate(arrays) if np.array_equal(x, value)), len(arrays))
         arrays += [value] * (place == len(arrays))
         numbers[end] = 1 + place + len(slots) * end.is_constant

@@ -45,7 +45,7 @@ def build(reading: Reading, layout: Layout, side: int) -> tuple[FactorModel, Pla
     if min(count, width) < 2:
         raise Unsupported("a table with one row or column")
     most = max(limits.MAX_CELLS_PER_OBSERVATION * cells, limits.MAX_SPARSE_TABLE_CELLS)
-    if reading.questions and count * width > most:
+    if not reading.is_normal and count * width > most:
         raise Unsupported(
             f"a table of {count * width:,} cells: the limit is {most:,} for {cells:,} observations"
         )
@@ -213,7 +213,7 @@ def _table(reading: Reading, layout: Layout, side: int, fixed: Array) -> Table:
     cell = np.concatenate([flatten(r.astype(np.int64) * width + c, x.shape) for r, c, x in views])
     flat = np.concatenate([x.ravel() for x in parts])
     most = max(limits.DENSE_CELLS_PER_OBSERVATION * len(cell), limits.MAX_SPARSE_TABLE_CELLS)
-    if count * width > most and not reading.questions:
+    if count * width > most and reading.is_normal:
         return SparseTable.of(cell, flat, fixed, width)
     counts: Array = np.bincount(cell, minlength=count * width)
     means = np.bincount(cell, flat, count * width) / np.maximum(counts, 1)

@@ -23,11 +23,16 @@ from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.ordinal import find_ordinal
-from conjmc.routes.factor.read.curves import COUNTS, Curve, CurveReader, Cutpoints, plain_logit, read_curve
-from conjmc.numerics.arrays import Array, Shape, compact
-from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.walk import nodes_between
 from conjmc.numerics.arrays import Array, Shape, compact
+from conjmc.routes.factor.read.curves import (
+    COUNTS,
+    Curve,
+    CurveReader,
+    Cutpoints,
+    plain_logit,
+    read_curve,
+)
 from conjmc.routes.factor.read.recentring import Recentred, find_recentred
 
 _NORMALS = ("Normal", "MvNormal", "Flat")
@@ -83,6 +88,11 @@ class Reading:
     questions: list[Question]
     curves: Mapping[int, Curve]
     cutpoints: list[Cutpoints]
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether all the data is."""
+        return not (self.questions or self.curves)
 
     @property
     def first_normal(self) -> int:
@@ -154,11 +164,13 @@ def read(graph: ModelGraph) -> Reading:
             parsed = ParsedVariable.of(graph, variable, reader)
             inputs.check_parameters(parsed)
             if variable.observed and (levels := _levels(parsed)):
-                questions.append(Question(range(len(views), len(views) + len(levels[0])), levels[1]))
+                questions.append(
+                    Question(range(len(views), len(views) + len(levels[0])), levels[1])
+                )
                 views += levels[0]
             elif variable.observed and (variable.kind in COUNTS or ordinal):
-                mean, curves[len(views)] = read_curve(parsed, y := _data(parsed))
-                views.append(View(y.astype(float), _as_mean(parsed, mean, y.shape), _NO_NOISE))
+                eta, curves[len(views)] = read_curve(parsed, y := _data(parsed))
+                views.append(View(y.astype(float), _as_mean(parsed, eta, y.shape), _NO_NOISE))
             elif variable.observed:
                 views.append(_view(parsed))
             elif variable not in scales:
@@ -168,7 +180,9 @@ def read(graph: ModelGraph) -> Reading:
                     reader.define(variable.symbol, algebra.add(leaves[variable.name], mean))
                     mean = np.zeros(())
                 priors[variable.name] = compact(mean), _sd(parsed)
-    return Reading(spans, scales, logged, priors, recentred, means, views, questions, curves, cutpoints)
+    return Reading(
+        spans, scales, logged, priors, recentred, means, views, questions, curves, cutpoints
+    )
 
 
 def _scales(graph: ModelGraph, in_sds: set[str]) -> list[Variable]:

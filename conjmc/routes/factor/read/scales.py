@@ -19,7 +19,7 @@ from conjmc.graph.model import ModelGraph
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.hierarchy import HierarchicalPrior
-from conjmc.routes.factor.kernels.precisions import NormalScales, PrecisionPrior
+from conjmc.routes.factor.kernels.precisions import PlainPriors, PrecisionPrior
 from conjmc.routes.factor.read.reading import Reading
 from conjmc.routes.factor.read.recentring import Recentred
 
@@ -75,17 +75,12 @@ class Scales:
             log_density = functools.partial(self._log_density, self._terms(), exponents)
             return HierarchicalPrior(unshaped, unshaped, log_density, held, parents=parents)
 
-        gammas = [self._as_gamma(name, exponents) for name in self._inputs]
-        if all(gamma is not None for gamma in gammas):
-            shape, rate = (
-                np.concatenate([np.empty(0), *(getattr(g, x).ravel() for g in gammas)])
-                for x in ("alpha", "beta")
-            )
-            return PrecisionPrior(shape, rate, None, held)
-        normals = [self._as_normal(name) for name in self._inputs]
-        if len(found := [x for x in normals if x is not None]) == len(normals):
-            truncated = NormalScales(1 / exponents, *np.hstack(found))
-            return PrecisionPrior(unshaped, unshaped, truncated, held)
+        plain = [self._as_plain(name, exponents) for name in self._inputs]
+        if len(found := [x for x in plain if x is not None]) == len(plain):
+            priors = PlainPriors(*np.hstack([np.empty((8, 0)), *found]))
+            if np.all((priors.powers == 1) & (priors.rate > 0)):
+                return PrecisionPrior(priors.shape, priors.rate, None, held)
+            return PrecisionPrior(unshaped, unshaped, priors, held)
         log_density = functools.partial(self._log_density, self._terms(), exponents)
         return PrecisionPrior(unshaped, unshaped, log_density, held)
 
@@ -135,29 +130,29 @@ class Scales:
         with np.errstate(all="ignore"):
             return Program(inputs, outputs, graph.data, {**graph.observations, **aliases, **given})
 
-    def _as_normal(self, name: str) -> Array | None:
-        """The mean, sd and bounds (4, elements) of a positive scale's prior, if it is normal."""
+    def _as_plain(self, name: str, exponents: Array) -> Array | None:
+        """The fields (8, elements) of `PlainPriors`, if the prior is such a one."""
         variable, shape = self._graph.variables[name], self._reading.spans[name][1]
         assert variable.node is not None
-        op = variable.node.op
-        is_normal = variable.kind == "HalfNormal" or type(op) is TruncatedNormalRV
-        if name in self._reading.logged or not is_normal:
+        op, evaluate = variable.node.op, self._graph.evaluator()
+        powers, anywhere = 1 / exponents[self._owners == name].reshape(shape), (-np.inf, np.inf)
+        if variable.kind in ("Gamma", "Exponential", "InverseGamma"):
+            values = evaluate(list(variable.parameters.values()))
+            parameters = dict(zip(variable.parameters, values, strict=True))
+            gamma = PRIORS[variable.kind].build(shape, **parameters)
+            assert isinstance(gamma, Gamma)
+            powers *= -1 if gamma.inverse else 1
+            fields = [powers, 0, np.inf, *anywhere, True, gamma.alpha, gamma.beta]
+        elif (
+            variable.kind in ("HalfNormal", "LogNormal", "Normal") or type(op) is TruncatedNormalRV
+        ):
+            mean, sd, *bounds = evaluate(list(op.dist_params(variable.node)))
+            lower, upper = bounds or anywhere
+            # PyMC's own density is the one to judge invalid parameters.
+            if not np.all(np.isfinite(mean + sd) & (sd > 0) & (lower < upper)):
+                return None
+            is_logged = name in self._reading.logged or variable.kind == "LogNormal"
+            fields = [powers, mean, sd, lower, upper, is_logged, not is_logged, 0]
+        else:
             return None
-        mean, sd, *bounds = self._graph.evaluator()(list(op.dist_params(variable.node)))
-        fields = mean, sd, *(bounds or (mean, np.inf))
-        found = np.array([np.broadcast_to(x, shape).ravel() for x in fields], dtype=float)
-        # PyMC's own density is the one to judge invalid parameters.
-        is_valid = np.isfinite(found[:2]).all() and np.all((found[1] > 0) & (found[2] < found[3]))
-        return found if is_valid else None
-
-    def _as_gamma(self, name: str, exponents: Array) -> Gamma | None:
-        """The prior of a scale's precision, if that is a Gamma."""
-        variable = self._graph.variables[name]
-        if variable.kind not in ("Gamma", "Exponential", "InverseGamma"):
-            return None
-        values = self._graph.evaluator()(list(variable.parameters.values()))
-        parameters = dict(zip(variable.parameters, values, strict=True))
-        prior = PRIORS[variable.kind].build(self._reading.spans[name][1], **parameters)
-        assert isinstance(prior, Gamma)
-        powers = exponents[self._owners == name]
-        return prior if np.all(powers == (-1 if prior.inverse else 1)) else None
+        return np.array([np.broadcast_to(x, shape).ravel() for x in fields], dtype=float)

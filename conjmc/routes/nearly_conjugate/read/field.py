@@ -18,11 +18,11 @@ from conjmc.forms.expression import Expression, call, sigmoid
 from conjmc.forms.nonlinear import Nonlinear, formula_of
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.nonlinear import NonlinearReader
+from conjmc.graph.read.ordinal import plain_probits
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.nearly_conjugate.read import roles
 from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
-from conjmc.graph.read.ordinal import plain_probits
 from conjmc.routes.nearly_conjugate.read.sites import Sites
 
 type Transform = str | tuple[float, float] | None  # its name, or the ends of an interval

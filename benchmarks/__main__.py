@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import (
     categorical,
+    classifiers,
     defaults,
     fallback,
     hierarchies,
@@ -35,6 +36,7 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "ratings": ratings.run,
     "defaults": defaults.run,
     "categorical": categorical.run,
+    "classifiers": classifiers.run,
     "updates": updating.run_chain,
     "cluster": updating.run_cluster,
     "routes": wide.run_routes,

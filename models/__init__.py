@@ -19,11 +19,13 @@ from conjmc.models.builders.univariate import normal_gamma, normal_mean, normal_
 
 if TYPE_CHECKING:
     from conjmc.models.estimators.categorical.estimator import CategoricalPCA
+    from conjmc.models.estimators.discriminant.estimator import PLSDA
     from conjmc.models.estimators.linear import CCA, PLS, PPCA, SupervisedPCA
 
 __all__ = [
     "CCA",
     "PLS",
+    "PLSDA",
     "PPCA",
     "CategoricalPCA",
     "SupervisedPCA",
@@ -54,7 +56,8 @@ pickles.register_earlier_modules()
 
 def __getattr__(name: str) -> object:
     if name in __all__:  # an estimator: scikit-learn is slow to import, so it waits until now
-        module = "categorical.estimator" if name == "CategoricalPCA" else "linear"
+        homes = {"CategoricalPCA": "categorical.estimator", "PLSDA": "discriminant.estimator"}
+        module = homes.get(name, "linear")
         return getattr(importlib.import_module(f"conjmc.models.estimators.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

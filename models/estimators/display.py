@@ -26,6 +26,8 @@ def _overview(estimator: Any) -> str:
         columns += f" with {len(estimator.loadings_)} levels"
     if hasattr(estimator, "y_components_"):
         columns += f" and {_some(estimator.y_components_.shape[1], 'target')}"
+    if hasattr(estimator, "classes_"):
+        columns += f" and {len(estimator.classes_)} classes"
     if getattr(estimator, "noise_", "") == "full":
         return f"Fitted to {columns}, with a full noise covariance."
     sizes = estimator.idata_["posterior"].sizes

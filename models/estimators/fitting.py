@@ -38,7 +38,7 @@ def fit_full(
     assert posterior is not None
     depth = posterior.rank or min(sum(widths[1:]), MOST_RANK)
     size = sum(widths) * (chosen.structure.n_total + depth + 2)
-    settings = _settings(sampler, size)
+    settings = settings_of(sampler, size)
     views = data.varying(data.views)
     names = [f"{view.name}[{column!r}]" for view in views for column in view.columns.tolist()]
     found = summarise(posterior, posterior.batches(settings, rng, names), chosen.structure, rng)
@@ -51,7 +51,7 @@ def fit_full(
     origin, unit = stacking.mean[stacking.varying], stacking.unit[stacking.varying]
     total_size = data.n_rows if data.is_lazy else None
     full = FullModel(posterior, views, total_size, origin, unit, settings, int(rng.integers(2**63)))
-    return _in_data_units(found, stacking), full
+    return in_data_units(found, stacking), full
 
 
 def fit_factors(
@@ -74,7 +74,7 @@ def fit_factors(
         return factor_model(read_views(*tables), structure, relevance=relevance, **options)
 
     depth = min(structure.n_total, sum(stacking.widths[1:]))
-    settings = _settings(sampler, len(stacking.mean) * (structure.n_total + depth + 2))
+    settings = settings_of(sampler, len(stacking.mean) * (structure.n_total + depth + 2))
     counts: dict[str, Any] = sampler | {"draws": settings.draws, "chains": settings.chains}
     if data.stats is None:
         model = model_of(data.views)
@@ -108,7 +108,7 @@ def direct_effects(data: TrainingData, chosen: Specification, slopes: Array) -> 
     return sizes.T
 
 
-def _settings(sampler: dict[str, Any], size: int) -> Settings:
+def settings_of(sampler: dict[str, Any], size: int) -> Settings:
     """Fill in the defaults, and thin the draws, each of which takes `size` numbers."""
     draws, chains = sampler["draws"] or DRAWS, sampler["chains"] or 4
     most_kept = max(_KEPT_NUMBERS // size, _LEAST_KEPT)
@@ -116,7 +116,7 @@ def _settings(sampler: dict[str, Any], size: int) -> Settings:
     return Settings(draws, chains, sampler["tune"], stride)
 
 
-def _in_data_units(found: Components, stacking: Stacking) -> Components:
+def in_data_units(found: Components, stacking: Stacking) -> Components:
     """Undo the standardising, and put the constant columns back in their places."""
     varying, unit, origin = stacking.varying, stacking.unit, stacking.mean
 

@@ -332,11 +332,16 @@ class LatentEstimator(ViewReader):
         noise_sd *= unit
         if self._full is None:
             self._stacking.write(self.idata_, self._structure.modelled, loadings)
-        else:  # only intervals need these again, and single precision halves a pickle
-            self._draws = replace(columns, loadings=(loadings / unit[:, None]).astype(np.float32))
+        else:
+            self._keep(columns)
+
+    def _keep(self, columns: FactorDraws) -> None:
+        """Store draws that `idata_` lacks. Only intervals need them, and float32 will do."""
+        loadings = columns.loadings / self._stacking.unit[:, None]
+        self._draws = replace(columns, loadings=loadings.astype(np.float32))
 
     def _all_draws(self) -> FactorDraws:
-        if self._full is None:
+        if "_draws" not in vars(self):
             return self._stacking.read(self.idata_, self._structure.modelled)
         return replace(self._draws, loadings=self._draws.loadings * self._stacking.unit[:, None])
 

@@ -21,9 +21,7 @@ from conjmc.models.estimators.latent import LatentEstimator, normal_interval
 from conjmc.models.estimators.selection.choice import RequestedSizes
 from conjmc.models.estimators.specification import NoiseKind, Specification
 from conjmc.models.estimators.training_data import TrainingData
-from conjmc.models.estimators.view_reader import Count
-from conjmc.models.inputs.arrays import as_complete
-from conjmc.models.inputs.labels import in_row_order
+from conjmc.models.estimators.view_reader import Count, row_weights
 from conjmc.numerics.arrays import Array
 
 
@@ -129,10 +127,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, LatentEstimator):  # type: ig
         predicted, seen = self.predict(X).reshape(actual.shape), ~np.isnan(actual)
         if not seen.any():
             raise ValueError("`y` has no observed value to score.")
-        weights = np.ones(len(actual))
-        if sample_weight is not None:
-            weights = np.atleast_1d(as_complete("sample_weight", sample_weight))
-            weights = in_row_order("sample_weight", sample_weight, weights, "X", X, len(actual))
+        weights = row_weights(sample_weight, X, len(actual))
         scores = [
             r2_score(actual[rows, j], predicted[rows, j], sample_weight=weights[rows])
             for j, rows in enumerate(seen.T)

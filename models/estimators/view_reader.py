@@ -9,10 +9,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from conjmc.cluster import is_lazy
 from conjmc.data.containers import axis_labels, unwrap
+from conjmc.data.floats import NotNumericError
 from conjmc.data.labels import listed
 from conjmc.data.output import like
 from conjmc.models.estimators import lazy
 from conjmc.models.estimators.transformer import ModelTransformer
+from conjmc.models.inputs.arrays import as_complete
+from conjmc.models.inputs.classes import holds_classes
 from conjmc.models.inputs.labels import column_order, in_row_order
 from conjmc.models.inputs.views import View, as_view, read_table
 from conjmc.numerics.arrays import Array
@@ -54,7 +57,13 @@ class ViewReader(ModelTransformer):
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        floats = read_table("y", y := unwrap(y, "y"))
+        y = unwrap(y, "y")
+        if reset and holds_classes(y):
+            raise NotNumericError(
+                f"`y` is Categorical or text, but {type(self).__name__} predicts real numbers. "
+                "For classes, use `PLSDA`. If they are amounts, convert `y` to floats."
+            )
+        floats = read_table("y", y)
         if reset:
             self._y_shape = floats.shape[1:]
         floats = in_row_order("y", y, floats, "X", X, len(views[0].table))
@@ -94,3 +103,11 @@ class ViewReader(ModelTransformer):
         if not parts[1].size:
             return like(X, parts[0])
         return like(X, parts[0]), like(y, in_row_order("X", X, parts[1], "y", y, len(table)))
+
+
+def row_weights(sample_weight: Any, X: Any, n_rows: int) -> Array:
+    """Return a weight for each row of `X`."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    weights = np.atleast_1d(as_complete("sample_weight", sample_weight))
+    return in_row_order("sample_weight", sample_weight, weights, "X", X, n_rows)

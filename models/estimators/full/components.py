@@ -15,7 +15,7 @@ from conjmc.models.builders.blocks import Structure
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import Slopes
-from conjmc.models.estimators.full.covariance import Projection, Scatter
+from conjmc.models.estimators.full.covariance import InverseWishart, Projection, Scatter
 from conjmc.models.estimators.full.sampler import DrawBatch, FullPosterior, intercepts
 from conjmc.numerics.arrays import Array
 
@@ -36,7 +36,7 @@ class Components:
 
 
 @dataclass(frozen=True)
-class _PrincipalAxes:
+class PrincipalAxes:
     """Principal `weights`, and the correlation of each score with the component behind it."""
 
     weights: Array
@@ -45,7 +45,7 @@ class _PrincipalAxes:
     @classmethod
     def of(
         cls, axes: Array, variances: Array, flat: float, taken: Array, count: int
-    ) -> "_PrincipalAxes":
+    ) -> "PrincipalAxes":
         """Decompose a covariance that is `flat` off its `axes`, less the scores on `taken`."""
         root = np.diag(np.sqrt(variances))
         scores = np.linalg.qr(root @ axes.T @ taken).Q
@@ -100,22 +100,22 @@ def with_free_axes(columns: FactorDraws, unit: Array) -> Array:
 
 def _principal_axes(
     posterior: FullPosterior, structure: Structure, n_canonical: int
-) -> list[_PrincipalAxes]:
+) -> list[PrincipalAxes]:
     """Return each view's principal axes, from the mean scatter and the most probable ridge."""
     rows, prior, ridge = posterior.rows, posterior.prior, posterior.ridge
     x, labelled = rows.scatters(posterior.completions)
-    x, taken = _pooled([x], x.count), [np.empty((rows.width, 0))]
+    x, taken = pooled_scatter([x], x.count), [np.empty((rows.width, 0))]
     if ridge:
         slopes, whitener = (x[0] for x in ridge.whitened_fit(labelled))
         turn = np.linalg.svd(np.sqrt(labelled.values[0, :, None]) * slopes)[2][:n_canonical].T
         taken = [labelled.axes[0] @ slopes @ turn, whitener @ turn]
     count = structure.n_shared + structure.n_private[0] - n_canonical
-    axes = [_PrincipalAxes.of(x.axes[0], prior.scale + x.values[0], prior.scale, taken[0], count)]
+    axes = [PrincipalAxes.of(x.axes[0], prior.scale + x.values[0], prior.scale, taken[0], count)]
     if ridge:
         total = labelled.rest[0] + labelled.cross[0].T @ labelled.cross[0] + ridge.prior_matrix
         variances, vectors = np.linalg.eigh(total)
         variances = np.maximum(variances, 1e-16 * variances[-1])
-        axes.append(_PrincipalAxes.of(vectors, variances, 0, taken[1], structure.n_private[1]))
+        axes.append(PrincipalAxes.of(vectors, variances, 0, taken[1], structure.n_private[1]))
     return axes
 
 
@@ -124,7 +124,7 @@ def _of_batch(
     batch: DrawBatch,
     structure: Structure,
     n_canonical: int,
-    axes: Sequence[_PrincipalAxes],
+    axes: Sequence[PrincipalAxes],
     pool: "_RunningMeans",
     rng: np.random.Generator,
 ) -> dict[str, Array]:
@@ -133,9 +133,7 @@ def _of_batch(
     weights = principal if drawn is None else np.dstack([drawn.left, principal])
     projection = Projection.drawn(x, posterior.prior, weights, rng)
     signal, others = np.split(projection.coordinates, [weights.shape[2] - principal.shape[2]], 2)
-    noise = rng.standard_normal((count, width, 1))
-    noise /= np.sqrt(x.count * rng.chisquare(posterior.prior.dof + x.dof, (count, 1, 1)))
-    offset = x.mean[:, :width] + posterior.prior.power(x, noise, 0.5)[..., 0]
+    offset = drawn_means(x, posterior.prior, count, rng)
     loadings = np.zeros((count, posterior.completions.shape[2], structure.n_total))
     variance = np.sum(projection.loadings**2, axis=2) + projection.rest
     found, variates, correlations = {}, others[..., :0], np.empty((count, 0))
@@ -149,7 +147,7 @@ def _of_batch(
         noise_root, level = drawn.noise_root(), intercepts(batch, rng)
         root = np.dstack([drawn.right.mT @ signal.mT, noise_root])
         canonical = drawn.pull @ np.linalg.solve(factor.mT, turn.mT)
-        in_view = _loadings(
+        in_view = loadings_on(
             root, root.mT @ canonical, root.mT @ axes[1].weights, correlations, axes[1]
         )
         private = structure.private(1).start + np.arange(in_view.shape[2] - n_canonical)
@@ -163,14 +161,14 @@ def _of_batch(
             "residual": np.sum(noise_root**2, axis=2),
             "correlations": correlations,
         } | ({"right": drawn.right} if posterior.rank else {})
-    in_view = _loadings(projection.loadings, variates, others, correlations, axes[0])
+    in_view = loadings_on(projection.loadings, variates, others, correlations, axes[0])
     loadings[:, :width, : in_view.shape[2]] = in_view
     noise = np.maximum(variance - np.sum(loadings**2, axis=2), 1e-15 * variance)
     return found | {"loadings": loadings, "offset": offset, "noise": noise}
 
 
-def _loadings(
-    root: Array, canonical: Array, others: Array, correlations: Array, axes: _PrincipalAxes
+def loadings_on(
+    root: Array, canonical: Array, others: Array, correlations: Array, axes: PrincipalAxes
 ) -> Array:
     """Return the loadings of ``root @ e`` on scores with these coordinates in white noise `e`."""
     scores, triangle = np.linalg.qr(np.dstack([canonical, others]))
@@ -179,7 +177,7 @@ def _loadings(
     return np.asarray(root @ scores * (signs * reliability)[:, None])
 
 
-def _pooled(scatters: Sequence[Scatter], count: int) -> Scatter:
+def pooled_scatter(scatters: Sequence[Scatter], count: int) -> Scatter:
     """The mean of some tables' scatter of `x`, as one table."""
     width = scatters[0].width
     if len(scatters) == len(scatters[0].values) == 1:
@@ -189,6 +187,20 @@ def _pooled(scatters: Sequence[Scatter], count: int) -> Scatter:
     root = np.concatenate([*roots, np.sqrt(count) * (means - means.mean(axis=0))])
     root = np.linalg.qr(root / np.sqrt(len(means)), mode="r")
     return Scatter.of(count, means.mean(axis=0)[None], root[None], width)
+
+
+def predictive_of(x: Scatter, prior: InverseWishart) -> Gaussian:
+    """Return the distribution that has the mean and covariance of a new row of one table."""
+    dof, variances = prior.dof + x.dof, 1 + x.values[0] / prior.scale
+    unit = np.sqrt(prior.scale / (dof - 2) * (1 + 1 / x.count))
+    return Gaussian(x.mean[0, : x.width], np.full(x.width, unit), x.axes[0], variances, dof)
+
+
+def drawn_means(x: Scatter, prior: InverseWishart, count: int, rng: np.random.Generator) -> Array:
+    """Draw the mean of `x`, as (draw, column)."""
+    noise = rng.standard_normal((count, x.width, 1))
+    noise /= np.sqrt(x.count * rng.chisquare(prior.dof + x.dof, (count, 1, 1)))
+    return np.asarray(x.mean[:, : x.width] + prior.power(x, noise, 0.5)[..., 0])
 
 
 class _RunningMeans:
@@ -217,14 +229,12 @@ class _RunningMeans:
 
     def predictive(self, posterior: FullPosterior, draws: Slopes | None) -> Gaussian:
         """Return the distribution that has the mean and covariance of a new row."""
-        x, prior = _pooled(self._tables, self._tables[0].count), posterior.prior
-        dof, mean = prior.dof + x.dof, x.mean[0, : x.width]
-        unit = np.sqrt(prior.scale / (dof - 2) * (1 + 1 / x.count))
-        variances = 1 + x.values[0] / prior.scale
-        of_x = Gaussian(mean, np.full(x.width, unit), x.axes[0], variances, dof)
+        x, prior = pooled_scatter(self._tables, self._tables[0].count), posterior.prior
+        of_x = predictive_of(x, prior)
         if draws is None:
             return of_x
 
+        mean, unit, variances, dof = of_x.mean, of_x.unit[0], of_x.variances, of_x.dof
         slopes = np.asarray(self._slopes / self._count)
         level = self._intercept / self._count + mean @ slopes
         slope_error, draws = 0.0, draws.thinned(_ERROR_DRAWS)

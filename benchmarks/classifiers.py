@@ -6,7 +6,7 @@ many columns and rare classes. Those set aside were named before any was fitted.
 
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
-from time import perf_counter
+from time import process_time
 
 import numpy as np
 import pandas as pd
@@ -119,10 +119,10 @@ def cost() -> Iterator[Result]:
         scores = rng.normal(size=(n_rows, 6))
         x = rng.normal(scores @ rng.normal(size=(6, width)))
         y = rng.gumbel(2 * scores[:, :n_classes]).argmax(axis=1)
-        start = perf_counter()
+        start = process_time()
         models.PLSDA(random_state=0).fit(x, y)
         case = f"`PLSDA.fit`, {n_rows:,} x {width:,}, {n_classes} classes"
-        yield Result(case, f"{perf_counter() - start:.1f} s", "", "", "")
+        yield Result(case, f"{process_time() - start:.1f} s of processor time", "", "", "")
 
 
 def run(repeats: int) -> Iterator[Result]:

@@ -1,7 +1,7 @@
 """Draws the slopes of a softmax regression, and tests its probabilities on rows left out.
 
 The `nearly_conjugate` route samples the same model, but factorises the slopes of all classes
-together, which takes minutes for ten classes. Here a gradient is two products with the table.
+together, which is far slower for many classes. Here a gradient is two products with the table.
 """
 
 import math

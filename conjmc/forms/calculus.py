@@ -55,9 +55,11 @@ _STEPS = ("is_nonnegative", "is_positive", "require")
 
 
 def derivative(root: Expression, leaf: Expression) -> Expression:
+    """With respect to a leaf, or to any other part as if it were one."""
+
     @functools.cache
     def visit(node: Expression) -> Expression:
-        if not node.args or node.op in _STEPS:
+        if not node.args or node.op in _STEPS or node == leaf:
             return of(float(node == leaf))
         if node.op == "switch":
             return call("switch", node.args[0], *map(visit, node.args[1:]))
@@ -102,7 +104,7 @@ class Function:
 
 def _numpy(node: Expression) -> Callable[..., Any]:
     if node.op == "sum":
-        return functools.partial(_combine, *node.value)
+        return functools.partial(_combine, list(map(float, node.value[0])), float(node.value[1]))
     if node.op == "product":
         return lambda *factors: functools.reduce(np.multiply, factors)
     if node.op == "power":

@@ -228,6 +228,8 @@ def sign(x: Expression) -> Array | float | None:
                 return np.asarray(np.sign(sum(signs, np.sign(number))))
     if (difference := _difference(x)) is not None:  # of two positive values
         return sign(difference[0] - difference[1])
+    if (factored := _factored(x)) is not None:
+        return sign(factored)
     return -1.0 if logit_of(x) is not None else 1.0 if logit_of(-x) is not None else None
 
 
@@ -262,6 +264,16 @@ def _difference(x: Expression) -> tuple[Expression, Expression] | None:
     return None if is_added == is_also_added else (a, b) if is_added else (b, a)
 
 
+def _factored(x: Expression) -> Expression | None:
+    """The sum f + c f g as f (1 + c g), where f is a sum: the chance of neither of two events."""
+    for term, coefficient in addends(x)[0]:
+        if term.op != "product" or (rest := x - term * coefficient).op != "sum":
+            continue
+        if term.args.count(rest) == 1:
+            return rest * (product(y for y in term.args if y != rest) * coefficient + 1)
+    return None
+
+
 def _log(x: Expression) -> Expression | None:
     if x.op == "exp":
         return x.args[0]
@@ -273,11 +285,18 @@ def _log(x: Expression) -> Expression | None:
         return None
     if (difference := _difference(x)) is not None:
         return _log_difference(*difference)
+    if (factored := _factored(x)) is not None:
+        return _log(factored)
     terms, number = addends(x)
     is_single = len(terms) == 1 and not number
-    if number >= 0 and all(c > 0 and (is_single or term.op == "exp") for term, c in terms):
+    if number >= 0 and all(c > 0 and (is_single or _is_positive(term)) for term, c in terms):
         return call("logsumexp", *(size for size, _ in _logs_of_terms(x)))
     return None
+
+
+def _is_positive(x: Expression) -> bool:
+    is_plain = x.op == "exp" or (x.op == "product" and not x.args[0].is_constant)
+    return is_plain and (known := sign(x)) is not None and bool(np.all(known > 0))
 
 
 def _log_difference(a: Expression, b: Expression) -> Expression:

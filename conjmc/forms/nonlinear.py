@@ -42,6 +42,10 @@ class Nonlinear(Form):
         return Nonlinear(rearranged(self.formula, self.shape, move), shape)
 
 
+class Bilinear(Nonlinear):
+    """One in which a predictor has positive multipliers, as in item response models."""
+
+
 def leaves(formula: Expression) -> list[Affine]:
     return [node.value for node in nodes([formula]) if node.op == "leaf"]
 
@@ -113,6 +117,43 @@ def affine_parts(formula: Expression, replace: Callable[[Expression], Expression
         ).is_constant:
             terms, number = [(linear, 1.0), *(x for x in terms if not is_affine(x[0]))], 0.0
         return expression.combination([(visit(x), c) for x, c in terms], number)
+
+    return visit(formula)
+
+
+def factors(node: Expression) -> tuple[Expression, Expression] | None:
+    """The multiplier and the affine part of a product that has just one of each."""
+    if node.op != "product" or is_affine(node):
+        return None
+    linear = [x for x in node.args if is_affine(x)]
+    if sum(not x.is_constant for x in linear) != 1:
+        return None
+    return expression.product(x for x in node.args if x not in linear), expression.product(linear)
+
+
+def collected(formula: Expression) -> Expression:
+    """With equal leaves made one, and a multiplier that terms share taken out: a (x - y)."""
+    seen: dict[object, Expression] = {}
+
+    def first_alike(node: Expression) -> Expression:
+        if node.number is not None:
+            return node
+        form = node.value
+        arrays = [form] if node.is_constant else [form.pick, form.offset]
+        key = [(np.shape(x), compact(x).shape, compact(x).tobytes()) for x in arrays]
+        return seen.setdefault((node.is_constant or id(form.matrix), *key), node)
+
+    @functools.cache
+    def visit(node: Expression) -> Expression:
+        if not node.args:
+            return first_alike(node)
+        terms, number = addends(expression.rebuilt(node, list(map(visit, node.args))))
+        groups: dict[Expression | None, list[expression.Weighted]] = {}
+        for term, coefficient in terms:
+            multiplier, rest = factors(term) or (None, term)
+            groups.setdefault(multiplier, []).append((rest, coefficient))
+        sums = ((key, expression.combination(group)) for key, group in groups.items())
+        return expression.combination([(key * x if key else x, 1.0) for key, x in sums], number)
 
     return visit(formula)
 

@@ -63,14 +63,17 @@ class Pattern:
 
     The unknowns have `place`s in elimination order. Entries are stored as the diagonal of the
     levels, their upper triangle, and then the dense core, of which one triangle is used.
-    `is_for_maps` tunes it for a `Whitener`.
+    `is_for_maps` tunes it for a `Whitener`. A `border` need be given only if it is known.
     """
 
-    def __init__(self, links: Sparse, is_for_maps: bool = False) -> None:
+    def __init__(
+        self, links: Sparse, is_for_maps: bool = False, border: Array | None = None
+    ) -> None:
         sparse_share = _SPARSE_SHARE_FOR_MAPS if is_for_maps else _SPARSE_SHARE
         self.size = size = links.shape[0]
         links = (abs(links) + sparse.diagonal(np.ones(size))).astype(bool).astype(float)
-        remaining, steps, border = np.arange(size), [], _border(links)
+        remaining, steps = np.arange(size), []
+        border = _border(links) if border is None else border
         self.border = len(border) + 1 if len(border) else 0  # with "one"
         if self.border:
             remaining = np.delete(remaining, border)
@@ -179,7 +182,8 @@ def eliminate_levels(
             products *= coupling.take(level.right[part.pairs], axis=0)
             values[part.entries] -= part.by_entry @ products
         if border:
-            update = level.bordering(multipliers).mT @ level.bordering(coupling)
+            bordering = level.bordering(coupling)
+            update = bordering.mT @ (bordering / values[level.columns].T[..., None])
             core[:, -border:, -border:] -= update
         coupling[...] = multipliers
     return core

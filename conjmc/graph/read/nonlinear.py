@@ -1,19 +1,22 @@
 """Reads elementwise functions of affine forms, which the other rules leave opaque."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.math import Prod, Sum
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Dot, Prod, Sum
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
 
 from conjmc import limits
 from conjmc.forms import nonlinear
+from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value, shape_of
-from conjmc.forms.base import Opaque, Unsupported
+from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.expression import (
     Expression,
     addends,
@@ -33,6 +36,7 @@ from conjmc.graph.read.rules import FormReader
 from conjmc.graph.walk import Node
 
 _ROOT_TWO = math.sqrt(2)
+_TOO_LONG = f"a nonlinear sum of over {limits.MAX_CATEGORIES} terms"
 
 
 def _equals(left: Expression, right: Expression) -> Expression:
@@ -128,6 +132,11 @@ def _nonlinear(node: Node, inputs: list[Value]) -> Value:
         return nonlinear.gather(inputs[sources], shapes[sources], places)
     if type(node.op) in (Sum, Prod) and isinstance(inputs[0], Nonlinear):
         return _over_axis(node, inputs[0])
+    if type(node.op) is CumOp and isinstance(inputs[0], Nonlinear):
+        return _cumulative(node.op, inputs[0])
+    is_product = type(interpreter.core_op(node.op)) is Dot
+    if is_product and {type(x) for x in inputs} == {Affine, Nonlinear}:
+        return _matrix_product(*inputs)
     if type(node.op) is not Elemwise or len(node.outputs) > 1:
         raise Unsupported
     operands = list(map(formula_of, inputs))
@@ -144,13 +153,36 @@ def _nonlinear(node: Node, inputs: list[Value]) -> Value:
     return result.astype(node.outputs[0].dtype) if is_flag else result
 
 
+def _terms(x: Value, axis: int) -> list[Expression]:
+    if not 0 < (shape := shape_of(x))[axis] <= limits.MAX_CATEGORIES:
+        raise Unsupported(_TOO_LONG)
+    return nonlinear.slices(x, shape, axis)
+
+
+def _cumulative(op: CumOp, x: Nonlinear) -> Value:
+    if op.mode != "add" or op.axis is None:
+        raise Unsupported
+    places = np.indices(x.shape, sparse=True)[op.axis]
+    first, *others = itertools.accumulate(_terms(x, op.axis))
+    for place, total in enumerate(others, 1):
+        first = call("switch", places == place, total, first)
+    return Nonlinear(first, x.shape)
+
+
+def _matrix_product(left: Form, right: Form) -> Value:
+    """Over a short inner axis, such as the traits of an item response model."""
+    pairs = zip(_terms(left, -1), _terms(right, -2), strict=True)
+    shape = np.broadcast_shapes((*left.shape[:-1], 1), (*right.shape[:-2], 1, right.shape[-1]))
+    return Nonlinear(combination((x * y, 1.0) for x, y in pairs), shape)
+
+
 def _over_axis(node: Node, x: Value) -> Value:
     """A sum, a product or a softmax along one short axis."""
     shape, axes = shape_of(x), interpreter.reduced_axes(node)
-    if len(axes) != 1 or not 0 < shape[axes[0]] <= limits.MAX_CATEGORIES:
-        raise Unsupported(f"a nonlinear sum of over {limits.MAX_CATEGORIES} terms")
+    if len(axes) != 1:
+        raise Unsupported(_TOO_LONG)
     [axis] = axes
-    terms = nonlinear.slices(x, shape, axis)
+    terms = _terms(x, axis)
     if type(node.op) is Prod:
         total = product(terms)
     elif type(node.op) is Sum:

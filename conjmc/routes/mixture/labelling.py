@@ -12,7 +12,7 @@ from conjmc.forms.affine import Affine
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, spans
 from conjmc.routes.mixture.read.features import Table
-from conjmc.routes.nearly_conjugate.blocks import Design
+from conjmc.routes.nearly_conjugate.design import Design
 
 _ROWS = 1024
 _LEAST_COPIES = 12  # of the average row, from which a multinomial is quicker than a draw for each

@@ -9,102 +9,16 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import scipy
 
-from conjmc.forms.affine import Affine, take_rows
 from conjmc.forms.calculus import Function, derivative
 from conjmc.forms.expression import combination, leaf
-from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, distinct, flatten, runs, spans
+from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.nearly_conjugate.dense_gram import DenseGram, DenseMap, is_worth_a_product
+from conjmc.routes.nearly_conjugate.design import DENSE_SHARE, Design, Gram
+from conjmc.routes.nearly_conjugate.product_rows import ProductFormulas, ProductRows
 from conjmc.routes.nearly_conjugate.read.sites import Site
 
 _ROWS = 4096
-_DENSE_SHARE = 1 / 10  # of the rows, from which a column is quicker left to BLAS
-
-
-class Design:
-    """A linear predictor on some rows: `dense @ z[full] + thin @ z[rest]`."""
-
-    def __init__(self, form: Affine, place: Array, one: int) -> None:
-        """`place` has the element of z for each of the form's columns, and `one` that for 1."""
-        matrix, offset = take_rows(form.matrix, form.pick.ravel()), flatten(form.offset, form.shape)
-        self.rows = rows = matrix.shape[0]
-        row, column, data = sparse.entry_rows(matrix), place[matrix.indices], matrix.data
-        if offset.any() or not matrix.nnz:
-            row, data = np.append(row, np.arange(rows)), np.append(data, offset)
-            column = np.append(column, np.full(rows, one))
-        [used], which = distinct(column)
-        is_full = np.bincount(which) > _DENSE_SHARE * rows
-        self.full, self.rest, width = used[is_full], used[~is_full], int(is_full.sum())
-        local, mask = (
-            np.where(is_full, is_full.cumsum(), (~is_full).cumsum())[which] - 1,
-            is_full[which],
-        )
-        cells = (row * width + local)[mask]
-        self.dense = np.bincount(cells, data[mask], rows * width).reshape(rows, width)
-        self.work = self.dense.size // 12 + int(np.sum(~mask)) + rows
-        if len(self.rest):
-            entries = data[~mask], (row[~mask], local[~mask])
-            self.thin = scipy.sparse.csr_array(entries, shape=(rows, len(self.rest)))
-            self.thin_transposed = self.thin.T.tocsr()
-
-    def entries(self) -> tuple[Array, Array, Array]:
-        """The row, the element of z and the value of each."""
-        parts = [scipy.sparse.coo_array(self.dense), *([self.thin] if len(self.rest) else [])]
-        whole = scipy.sparse.hstack(parts, format="coo")
-        return whole.row, np.append(self.full, self.rest)[whole.col], whole.data
-
-    def __call__(self, z: Array) -> Array:
-        if not len(self.rest):
-            return np.asarray(self.dense @ z.take(self.full, axis=0))
-        values: Array = self.thin @ z.take(self.rest, axis=0)
-        if len(self.full):
-            values += self.dense @ z.take(self.full, axis=0)
-        return values
-
-    def add_transposed(self, values: Array, total: Array) -> None:
-        values = self._fitted(values)
-        if len(self.full):
-            total[self.full] += self.dense.T @ values
-        if len(self.rest):
-            total[self.rest] += self.thin_transposed @ values
-
-    def _fitted(self, values: Array) -> Array:
-        """A scalar predictor is on all the rows."""
-        return values if len(values) == self.rows else values.sum(0, keepdims=True)
-
-
-class Gram:
-    """The entries of `left.T @ diag(h) @ right`, which join the elements `pairs` of z."""
-
-    def __init__(self, left: Design, right: Design) -> None:
-        self._left, self._right = left, right
-        grids = (left.full, right.full), (left.rest, right.full), (right.rest, left.full)
-        pairs = [np.stack([np.repeat(a, len(b)), np.tile(b, len(a))]) for a, b in grids]
-        self._both = None
-        if len(left.rest) and len(right.rest):
-            row = sparse.entry_rows(left.thin)
-            i, j = runs(right.thin.indptr[row], np.diff(right.thin.indptr)[row])
-            (a, b), which = distinct(left.thin.indices[i], right.thin.indices[j])
-            entries = left.thin.data[i] * right.thin.data[j], (which, row[i])
-            self._both = scipy.sparse.csr_array(entries, shape=(len(a), left.rows))
-            pairs.append(np.stack([left.rest[a], right.rest[b]]))
-        self.pairs = np.concatenate(pairs, axis=1)
-
-    def __call__(self, h: Array) -> Iterator[Array]:
-        left, right, count = self._left, self._right, h.shape[1]
-        weighted = (right.dense[:, :, None] * h[:, None]).reshape(len(h), -1)
-        yield (left.dense.T @ left._fitted(weighted)).reshape(-1, count)
-        if len(left.rest):
-            yield (cross := (left.thin_transposed @ weighted).reshape(-1, count))
-        if len(right.rest):
-            if right is not left:
-                weighted = (left.dense[:, :, None] * h[:, None]).reshape(len(h), -1)
-                cross = (right.thin_transposed @ weighted).reshape(-1, count)
-            yield cross
-        if self._both is not None:
-            yield self._both @ h
 
 
 class Derivatives:
@@ -118,15 +32,30 @@ class Derivatives:
         curvatures = {(i, j): -derivative(slopes[i], leaf(j)) for i, j in pairs}
         curvatures = {pair: x for pair, x in curvatures.items() if x.number != 0}
         self.sloped, self.curved = list(slopes), list(curvatures)
+        self.of_products = ProductFormulas(site) if site.products else None
         self.terms, self.slopes = Function(site.terms), Function(list(slopes.values()))
         self.both: Callable[[Sequence[Array]], list[Array]]
-        self.both = Function([*slopes.values(), *curvatures.values()])
+        self.both = self._gauss_newton = Function([*slopes.values(), *curvatures.values()])
+        for part in site.products:
+            terms = enumerate(site.terms, start)
+            pull = combination((derivative(x, part) * leaf(i), 1.0) for i, x in terms)
+            for i, j in curvatures:
+                curvatures[i, j] += pull * derivative(derivative(part, leaf(i)), leaf(j))
+        if site.products:
+            self._gauss_newton = Function([*slopes.values(), *curvatures.values()])
 
-    def minorised(self, residual: int) -> "Derivatives":
-        """With the curvature of reweighted least squares, which stays positive at an outlier."""
+    def minorised(self, residual: int | None) -> "Derivatives":
+        """With a curvature that stays positive.
+
+        It is Gauss and Newton's through a product, and that of reweighted least squares in a
+        `residual`.
+        """
 
         def both(arguments: Sequence[Array]) -> list[Array]:
-            values, at = self.both(arguments), arguments[residual]
+            values = self._gauss_newton(arguments)
+            if residual is None:
+                return values
+            at = arguments[residual]
             secant = -values[self.sloped.index(residual)] / at
             for place, pair in enumerate(self.curved, len(self.sloped)):
                 if residual in pair:
@@ -147,6 +76,8 @@ class Block:
         self.rows, self.is_concave, self._derivatives = site.rows, site.is_concave, derivatives
         self.designs = [Design(form, place, one) for form in site.predictors]
         self.residual = site.residual
+        formulas = derivatives.of_products
+        self._products = formulas and ProductRows(site, formulas, place, one)
         self.is_by_row = any(form.shape for form in site.predictors)
         self._constants = [x[:, None] for x in site.constants]
         self._weights = [np.array(x[:, None]) for x in site.weights]
@@ -170,22 +101,30 @@ class Block:
     def reweighted(self, factors: Array) -> "Block":
         """With each row's weight, at each point, times its factor."""
         other = copy.copy(self)
-        other._weights = [x * factors for x in self._weights]
+        other._weights, other._products = [x * factors for x in self._weights], None
+        return other
+
+    def take(self, points: Array) -> "Block":
+        other = copy.copy(self)
+        other._weights = [x.take(points, axis=1) if x.shape[1] > 1 else x for x in self._weights]
         return other
 
     def minorised(self) -> "Block":
         other = copy.copy(self)
-        if self.residual is not None:
-            other._derivatives = self._derivatives.minorised(self.residual)
+        other._derivatives = self._derivatives.minorised(self.residual)
         return other
 
     def logp(self, z: Array) -> Array:
+        if self._products:
+            return self._products.logp(z)
         pairs = zip(self._weights, self._derivatives.terms(self._arguments(z)), strict=True)
         sums = (w[:, 0] @ x if w.shape[1] == 1 else np.sum(w * x, axis=0) for w, x in pairs)
         return functools.reduce(np.add, sums)
 
     def add_gradient(self, z: Array, total: Array) -> None:
-        if sloped := self._derivatives.sloped:
+        if self._products:
+            self._products.add_gradient(z, total)
+        elif sloped := self._derivatives.sloped:
             for i, slope in zip(sloped, self._derivatives.slopes(self._arguments(z)), strict=True):
                 self.designs[i].add_transposed(slope, total)
 
@@ -230,7 +169,7 @@ def _rarest_columns(site: Site) -> Array:
     form = max(site.predictors, key=lambda x: (len(x.shape), x.matrix.nnz))
     matrix, (rows, width) = form.matrix, form.matrix.shape
     counts = np.bincount(matrix.indices, minlength=width)
-    if not form.shape or np.all((counts == 0) | (counts > _DENSE_SHARE * rows)):
+    if not form.shape or np.all((counts == 0) | (counts > DENSE_SHARE * rows)):
         return np.zeros(site.rows, dtype=np.int8)
     rarity = np.append(counts.argsort(kind="stable").argsort()[matrix.indices], 0)
     return np.asarray(np.minimum.reduceat(rarity, matrix.indptr[:-1])[form.pick])

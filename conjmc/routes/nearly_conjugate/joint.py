@@ -4,7 +4,7 @@ Arrays have a last axis of points.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +19,11 @@ from conjmc.gaussian.pattern import Pattern
 from conjmc.gaussian.whitening import Whitener, Whitening
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, distinct
-from conjmc.routes.nearly_conjugate.blocks import Block, Gram, blocks_of
+from conjmc.routes.nearly_conjugate.blocks import Block, blocks_of
 from conjmc.routes.nearly_conjugate.dense_gram import DenseGram
-from conjmc.routes.nearly_conjugate.read.field import Field, constrained
+from conjmc.routes.nearly_conjugate.design import Gram
+from conjmc.routes.nearly_conjugate.read.field import Field
+from conjmc.routes.nearly_conjugate.read.priors import constrained
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,6 @@ class Joint:
             (self.blocks if np.any(unknowns[used] < size) else self._given_blocks).append(block)
         self.is_concave = all(block.is_concave for block in self.blocks)
         self.work = sum(block.work for block in self.blocks) + 3 * self._width
-        self._analyse(unknowns, np.concatenate([np.zeros(size + 1, dtype=int), self._key]))
 
         self._group = Group(field.unconstrained, own, field.log_jacobian)
         self._transforms = {
@@ -91,7 +92,14 @@ class Joint:
             for name, transform in field.transforms.items()
             if transform
         }
-        self._ordered = field.ordered
+        self.units, self.is_bilinear = field.units, bool(field.multipliers)
+        self._ordered, self._damping = field.ordered, list[tuple[Array, float]]()
+        self.multipliers, self.scores = map(self._unknowns_of, (field.multipliers, field.scores))
+        self._analyse(unknowns, np.concatenate([np.zeros(size + 1, dtype=int), self._key]))
+
+    def _unknowns_of(self, names: Set[str]) -> Array:
+        forms = (self._group.local(self._group.forms[name].matrix) for name in names)
+        return np.unique(np.concatenate([np.empty(0, dtype=int), *(x.indices for x in forms)]))
 
     def _analyse(self, unknowns: Array, keys: Array) -> None:
         with_one = np.stack([np.arange(self._width), np.full(self._width, self.size)])
@@ -104,7 +112,8 @@ class Joint:
         )
         shape = self.size + 1, self.size + 1
         links = scipy.sparse.csr_array((np.ones(linked.shape[1]), tuple(linked)), shape=shape)
-        self.whitener = Whitener(pattern := Pattern((links + links.T)[:-1, :-1], is_for_maps=True))
+        links = (links + links.T)[:-1, :-1]
+        self.whitener = Whitener(pattern := Pattern(links, True, self._border(links)))
         self._products, product = distinct(keys[pairs].min(0), keys[pairs].max(0))
         (self._entry, self._product), term = distinct(pattern.entries(first, second), product)
         self._to_terms = sparse.summing(term, len(self._entry), np.where(first == second, 1, 0.5))
@@ -117,6 +126,12 @@ class Joint:
             shares = np.where(np.equal(*gram.pairs), 1, 0.5)
             to_entries = sparse.summing(pattern.entries(*gram.pairs), pattern.stored, shares)
             self._dense.append((gram, slice(stop, stop := stop + gram.rows), to_entries))
+
+    def _border(self, links: Sparse) -> Array | None:
+        """The unknowns of the items, if they are fewer than the scores and each meets many."""
+        counts, is_score = np.diff(links.indptr), np.isin(np.arange(self.size), self.scores)
+        border = np.flatnonzero(counts > np.where(is_score, 0.9 * self.size, len(self.scores) / 8))
+        return border if 0 < len(border) < len(self.scores) else None
 
     def hyper(self, points: Array) -> Hyper:
         """At points that have a first axis of their own, as everywhere else."""
@@ -132,12 +147,22 @@ class Joint:
         other.blocks = list(blocks)
         return other
 
+    def take(self, points: Array) -> "Joint":
+        """For some of the points, where each has weights of its own for the rows."""
+        return self.with_blocks([block.take(points) for block in self.blocks])
+
+    def damped(self, unknowns: Array, precision: float) -> "Joint":
+        """The same density, whose Gaussians give these unknowns more precision."""
+        other, pattern = copy.copy(self), self.whitener.pattern
+        other._damping = [*self._damping, (pattern.diagonal[pattern.place[unknowns]], precision)]
+        return other
+
     @property
     def has_heavy_tails(self) -> bool:
         return any(block.residual is not None for block in self.blocks)
 
     def minorised(self) -> "Joint":
-        """The same density, whose `expand` gives heavy tails the curvature of least squares."""
+        """The same density, whose `expand` gives heavy tails and products a positive curvature."""
         return self.with_blocks([block.minorised() for block in self.blocks])
 
     def logp(self, x: Array, hyper: Hyper) -> Array:
@@ -197,6 +222,8 @@ class Joint:
                 factors = self._z(np.ones((self.size, values.shape[1])), hyper.givens[self._key])
                 for gram, rows, to_entries in self._dense:
                     values += to_entries @ gram(quadratic[rows], factors)
+            for diagonal, precision in self._damping:
+                values[diagonal] += precision
             return values
 
         return given

@@ -55,13 +55,18 @@ class State(ChainState):
 
 @dataclass(frozen=True)
 class Correction(Kernel[State]):
-    """Any `jumps`, a turn of u in so many `steps`, and a proposal of the hyperparameters."""
+    """Any `jumps`, a turn of u in so many `steps`, and a proposal of the hyperparameters.
+
+    An element of u whose spread is wider than the Gaussian's may turn at greater `speeds`, which
+    is to give it a smaller mass.
+    """
 
     guide: Guide
     steps: int
     proposal: Blend | None
     long_tailed: tuple[int, ...] = ()
     jumps: Sequence[Jump | Leap] = ()
+    speeds: Array | None = None
 
     def init(self, state: State, rng: np.random.Generator) -> State:
         if self.proposal is None:
@@ -101,9 +106,12 @@ class Correction(Kernel[State]):
         # A point of the phase plane is a complex number, which a turn multiplies.
         momentum = rng.standard_normal(state.u.shape)
         phase, half = state.u + 1j * momentum, np.exp(-0.5j * angle / max(self.steps, 1))
+        if self.speeds is not None:
+            half, faster = np.tile(half, (joint.size, 1)), self.speeds > 1
+            half[faster] = np.exp(-0.5j * np.outer(self.speeds[faster], angle / self.steps))
         before = _squares(phase)
         # The chord, not the arc: a constant force is then followed exactly, as after a jump.
-        kick = -2 * power * half.imag
+        kick, whole = -2 * power * half.imag, half * half
         phase *= half
         for step in range(self.steps):
             x = gaussian.colour(gaussian.centre + phase.real)
@@ -112,7 +120,7 @@ class Correction(Kernel[State]):
             force *= kick
             phase.imag += force
             if step < self.steps - 1:
-                phase *= half * half
+                phase *= whole
         phase *= half
         u = np.ascontiguousarray(phase.real)
         x = gaussian.colour(gaussian.centre + u)

@@ -11,7 +11,7 @@ from conjmc.forms.affine import Affine, take_rows
 from conjmc.forms.calculus import Function
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
-from conjmc.routes.nearly_conjugate.blocks import Design
+from conjmc.routes.nearly_conjugate.design import Design
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.read.sites import Site
 

@@ -37,22 +37,29 @@ def approach(joint: Joint, x: Array, hyper: Hyper, iterations: int) -> Array:
 
 
 def _newton(joint: Joint, x: Array, hyper: Hyper, iterations: int, tolerance: float) -> Optimum:
-    """A start that can no longer rise, as at a kink, has converged."""
-    logp = joint.logp(x, hyper)
-    active = np.isfinite(logp)
-    for _ in range(iterations):
-        quadratic = joint.expand(x, hyper)
+    """A start that can no longer rise, as at a kink, has converged, and leaves the batch."""
+    x, logp = x.copy(), joint.logp(x, hyper)
+    active, left = np.isfinite(logp), np.arange(len(logp))
+    for iteration in range(iterations):
+        at = x.take(left, axis=1)
+        quadratic = joint.expand(at, hyper)
         gaussian = joint.gaussians(quadratic)(hyper)
-        white = gaussian.whiten(joint.gradient(x, hyper))
+        if not iteration:
+            quadratics, log_volume = np.empty(quadratic.shape), np.empty(len(logp))
+        quadratics[:, left], log_volume[left] = quadratic, gaussian.log_volume
+        white = gaussian.whiten(joint.gradient(at, hyper))
         promised = np.sum(white**2, axis=0) / 2
-        active &= promised > tolerance
-        if not active.any():
+        active[left] &= promised > tolerance
+        if not len(kept := np.flatnonzero(active[left])):
             break
-        step = np.where(active, gaussian.colour(white), 0)
-        length, reached = _line_search(joint, x, hyper, step, logp, np.where(active, promised, 0))
-        active &= reached > logp + tolerance / 20
-        x, logp = np.where(length > 0, x + length * step, x), reached
-    return Optimum(x, logp, quadratic, gaussian.log_volume, ~active & np.isfinite(logp))
+        step = gaussian.colour(white).take(kept, axis=1)
+        if len(kept) < len(left):
+            joint, hyper = joint.take(kept), hyper.take(kept) if hyper.logp.size > 1 else hyper
+            left, at = left[kept], at.take(kept, axis=1)
+        length, reached = _line_search(joint, at, hyper, step, logp[left], promised[kept])
+        active[left] = reached > logp[left] + tolerance / 20
+        x[:, left], logp[left] = np.where(length > 0, at + length * step, at), reached
+    return Optimum(x, logp, quadratics, log_volume, ~active & np.isfinite(logp))
 
 
 def _line_search(

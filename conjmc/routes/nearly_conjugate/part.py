@@ -17,7 +17,7 @@ from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component, Point
-from conjmc.routes.nearly_conjugate import evidence, rivals, sampler, tails
+from conjmc.routes.nearly_conjugate import bilinear, evidence, rivals, sampler, tails
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
@@ -57,17 +57,17 @@ class NearlyConjugatePart(Part):
         if not model.is_candidate(graph):
             return None
         shapes = all_shapes(graph, context.shapes)
-        if (field := model.field_of(graph, shapes)) is None:
+        if (roles := model.field_of(graph, shapes)) is None:
             return None
         if context.demanded != cls.route:
             with contextlib.suppress(Refused):
                 component.marginalised()
-                if context.demanded == "collapsed" or not model.has_link(graph, field):
+                if context.demanded == "collapsed" or not model.has_link(graph, roles.field):
                     return None
         if context.demanded == "collapsed" and unmarginalised(graph, shapes):
             return None
-        joint = model.read(graph, shapes, field)
-        return cls(component, field, joint) if joint else None
+        joint = model.read(graph, shapes, roles)
+        return cls(component, roles.field, joint) if joint else None
 
     def check(self) -> None:
         _ = self._guide if self.component.context.rng is None else self._tuned
@@ -100,7 +100,8 @@ class NearlyConjugatePart(Part):
     def _guide(self) -> Guide:
         rng = self.component.context.search_rng
         with self._handing_over():
-            guide = averaged(self._found.guide, rng)
+            guide = self._found.guide
+            guide = guide if self.joint.is_bilinear else averaged(guide, rng)
             if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
                 raise np.linalg.LinAlgError("a ridge with no end")
             self._check_density(guide, rng)
@@ -114,7 +115,8 @@ class NearlyConjugatePart(Part):
         joint, context = self.joint, self.component.context
         starts = [joint.start({}), *(joint.start(dict(x)) for x in context.starts if x)]
         x, hyper = _first_valid(joint, starts, context.search_rng)
-        found = rivals.search(joint, x, hyper, starts, context.search_rng)
+        search = bilinear.search if joint.is_bilinear else rivals.search
+        found = search(joint, x, hyper, starts, context.search_rng)
         if found.modes[1:]:  # for the next route, should this one give up
             axes = {v.name: v.axes for v in self.component.graph.free}
             points = (self._point(*mode)[0] for mode in found.modes)

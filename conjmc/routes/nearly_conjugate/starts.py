@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from conjmc.numerics.arrays import Array
-from conjmc.routes.nearly_conjugate.blocks import Design
+from conjmc.routes.nearly_conjugate.design import Design
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.newton import approach

@@ -19,6 +19,7 @@ from conjmc.routes.nearly_conjugate.lines import Lines, unlinked
 LEAP = 2.0  # the scale of a Cauchy proposal, in standard deviations
 _FAR = 6.0  # standard deviations, where a Gaussian's log density has fallen by 18
 _LEAST_FALL, _SHELF_FALL, _PARABOLIC = 10.0, 15.0, 2.0
+_BENT_FALL = 4.0
 _FARTHER = _FAR * 1.6 ** np.arange(24)
 _REMOTE, _LEAST_REMOTE = _FAR * np.array([2, 6, 18]), np.log(0.005)  # and the mass near each
 _FOLLOWED = 4  # tails, to their ends
@@ -40,11 +41,13 @@ def long_tailed(guide: Guide, most: int) -> Array:
         return np.asarray(top - joint.logp(centre + moves, hyper))
 
     found = np.concatenate([falls(_FAR * lines), falls(-_FAR * lines)])
+    level = found
     if found.min() < _LEAST_FALL:
         # Beside many groups, the centre is off a shared unknown's peak, but the curve is the same.
         up, down = falls(lines), falls(-lines)
         bend, tilt = (up + down) * _FAR**2 / 2, (up - down) * _FAR / 2
-        gaps = np.abs(found.reshape(2, -1) - bend - np.stack([tilt, -tilt])).max(0)
+        level = found - np.concatenate([tilt, -tilt])
+        gaps = np.abs(level.reshape(2, -1) - bend).max(0)
         found[np.tile((gaps < _PARABOLIC) & (bend > _FAR**2 / 2 - 2 * _PARABOLIC), 2)] = np.inf
     long = np.argsort(found)[: np.sum(found < _LEAST_FALL)]
     for index in np.argsort(found)[: min(np.sum(found < _SHELF_FALL), _FOLLOWED)]:
@@ -55,6 +58,8 @@ def long_tailed(guide: Guide, most: int) -> Array:
             raise PoorGuide(_UNBOUNDED)
         if is_heavy.any() and index not in long:
             raise PoorGuide("The posterior of {} has mass on a low shelf, far from its mode")
+    # With multipliers most items have such a tail, which is bent, and which long paths reach.
+    long = long[np.fmax(found, level)[long] < _BENT_FALL] if joint.is_bilinear else long
     return np.unique(unknowns[long % len(unknowns)])
 
 

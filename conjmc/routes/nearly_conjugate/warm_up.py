@@ -13,19 +13,23 @@ from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.proposal import Blend, Proposal, kish_ess
 from conjmc.routes.collapsed.shelves import with_shelves
+from conjmc.routes.nearly_conjugate.bilinear import refitted
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.jumps import Jump
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
 from conjmc.routes.nearly_conjugate.tails import leaps, long_tailed
 
-POINTS, FIELD = " points", " field"  # beside the variables' names
+POINTS, FIELD, _NOISE = " points", " field", " noise"  # beside the variables' names
 _CHEAP_WORK = 12_000  # of a gradient, below which a step is mostly overhead
 _MANY, _FEW = 64, 32  # short chains, of a cheap model and of any other
 _ACCEPTANCE, _HIGH_ACCEPTANCE, _DIVERGENT_SHARE = 0.75, 0.9, 0.03
 _WINDOW, _TIMES = 16, 4  # a window's least steps, and how many autocorrelation times it must span
 _KEPT_SHARE = 0.1  # of the proposals stay as they were before a refit
 _MONITORED = 8
+# With multipliers: a path's first steps, and the work up to which many short chains pay.
+_BILINEAR_STEPS, _SMALL_BILINEAR_WORK = 4, 80_000
+_SPEED, _MOST_SPREAD, _STEPS_PER_SPEED = 1.2, 4.0, 3.3
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ def record(state: State) -> dict[str, Array]:
     return {POINTS: state.hyper.points.T, FIELD: state.x.T}
 
 
+def _with_noise(state: State) -> dict[str, Array]:
+    return {**record(state), _NOISE: state.u.T}
+
+
 def variables(joint: Joint, chunk: Chunk) -> dict[str, Array]:
     """The model's variables, from recorded states."""
     x, points = chunk.draws[FIELD], chunk.draws[POINTS]
@@ -59,14 +67,20 @@ def variables(joint: Joint, chunk: Chunk) -> dict[str, Array]:
 def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tuned:
     """Raises `PoorGuide` if the chains would mix too slowly."""
     joint, cheap = guide.joint, is_cheap(guide.joint)
-    proposal, starts = _starts(guide, _MANY if cheap else _FEW, rng)
+    is_small = cheap or (joint.is_bilinear and joint.work < _SMALL_BILINEAR_WORK)
+    proposal, starts = _starts(guide, _MANY if is_small else _FEW, rng)
     most = _MANY if cheap else _FEW // 2
-    tails = tuple(long_tailed(guide, most))
-    kernel = Correction(guide, 2 * cheap, proposal, tails, [*jumps, *leaps(guide, most, rng)])
+    tails, steps = (
+        tuple(long_tailed(guide, most)),
+        _BILINEAR_STEPS if joint.is_bilinear else 2 * cheap,
+    )
+    kernel = Correction(guide, steps, proposal, tails, [*jumps, *leaps(guide, most, rng)])
     run = _Run(kernel, starts, rng)
     while not run.has_enough_steps(run.advance(1 if joint.work > 100 * _CHEAP_WORK else 2)):
         pass
-    if joint.dimension:
+    if joint.is_bilinear:
+        run.refit_guide(run.advance(_WINDOW // 4))
+    elif joint.dimension:
         run.refit(run.advance(_WINDOW // 2), _WINDOW // 4)
     window = _WINDOW if run.kernel.steps or joint.dimension else _WINDOW // 2
     while True:
@@ -77,6 +91,8 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
         time = max(_largest(x, len(chunk.stats["lp"])) for x in times.values())
         if joint.dimension:
             run.refit(chunk)
+        if joint.is_bilinear:
+            run.set_speeds(chunk.draws[_NOISE].reshape(-1, joint.size).T)
         if _TIMES * time <= window:
             break
         if window >= _TIMES * limits.MAX_CORRECTION_TIME:
@@ -84,6 +100,8 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
                 "The Gaussian model nearest to that of {} is a poor guide: a new draw takes "
                 f"{time:.0f} steps or more, and the limit is {limits.MAX_CORRECTION_TIME}"
             )
+        if joint.is_bilinear:
+            run.refit_guide(chunk)
         window *= 2
     slowest = sorted(
         (-x.max(), name, int(x.argmax())) for name, x in times.items() if name != "lp "
@@ -109,7 +127,8 @@ class _Run:
     def advance(self, steps: int) -> Chunk:
         """A long window is recorded at no more points than the first."""
         chains = Chains(self.kernel, self.groups, self._rng, steps, thin=max(steps // _WINDOW, 1))
-        [chunk] = chains.chunks(steps // chains.thin, record)
+        is_bilinear = self.kernel.guide.joint.is_bilinear
+        [chunk] = chains.chunks(steps // chains.thin, _with_noise if is_bilinear else record)
         self.groups, self.steps = chains.groups, self.steps + steps
         return Chunk(chunk.draws, {**chunk.stats, "thin": np.array(chains.thin)})
 
@@ -139,6 +158,28 @@ class _Run:
         share = _KEPT_SHARE * min(len(self._first.members), 3)  # any others are on shelves
         self.kernel = replace(self.kernel, proposal=Blend.of(fitted).joined(self._first, share))
         self.groups = [self.kernel.init(state, self._rng) for state in self.groups]
+
+    def refit_guide(self, chunk: Chunk) -> None:
+        """The chains stay where they are, and their noise is found anew."""
+        x, points = (np.vstack([*chunk.draws[k][:, [0, -1]]]) for k in (FIELD, POINTS))
+        guide = refitted(self.kernel.guide, np.ascontiguousarray(x.T), points)
+        self.kernel, groups = replace(self.kernel, guide=guide), []
+        for state in self.groups:
+            gaussian = guide.given(hyper := guide.joint.hyper(state.hyper.points.T))
+            groups.append(State.at(guide, hyper, gaussian.uncolour(state.x) - gaussian.centre))
+        self.groups = groups
+        if self.kernel.speeds is None:
+            self.set_speeds(np.hstack([state.u for state in groups]))
+        if guide.joint.dimension:
+            self.refit(chunk)
+
+    def set_speeds(self, u: Array) -> None:
+        """An item's parameters lie along a bent ridge, which is longer than the Gaussian."""
+        joint = self.kernel.guide.joint
+        speeds = _SPEED * u.std(1).clip(1, _MOST_SPREAD)
+        speeds[joint.whitener.pattern.place[joint.scores]] = 1
+        steps = max(self.kernel.steps, round(_STEPS_PER_SPEED * speeds.max()))
+        self.kernel = replace(self.kernel, speeds=speeds, steps=steps)
 
 
 def _starts(guide: Guide, count: int, rng: np.random.Generator) -> tuple[Blend | None, list[State]]:

@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from tests.random_models.links import outcomes
+from tests.random_models.links import items, outcomes
 from tests.random_models.links.predictors import FIELDS, many_groups, regression
 from tests.random_models.links.sketch import Sketch, Twin
 
@@ -24,7 +24,7 @@ _REGIMES = {
     "no overdispersion": 0.25,
     "missing outcomes": 0.1,
 }
-_ORDINARY_SHARE, _CURVE_SHARE = 0.3, 0.07
+_ORDINARY_SHARE, _CURVE_SHARE, _ITEMS_SHARE = 0.3, 0.07, 0.25
 
 
 def generate(seed, outcome=None, field=None, regimes=None):
@@ -33,6 +33,8 @@ def generate(seed, outcome=None, field=None, regimes=None):
     is_curve = not outcome and rng.random() < _CURVE_SHARE
     if not outcome:
         outcome, field = _choice(rng, outcomes.OUTCOMES), _choice(rng, FIELDS)
+        if outcome in items.OUTCOMES and rng.spawn(1)[0].random() < _ITEMS_SHARE:
+            field = items.items
         regimes = [name for name, chance in _REGIMES.items() if rng.random() < chance]
         regimes = [] if rng.random() < _ORDINARY_SHARE else regimes
     d.regimes = set(regimes or ())
@@ -49,6 +51,9 @@ def _choice(rng, shares):
 
 def _linked(d, outcome, field):
     d.tags += [outcome.__name__, field.__name__ if field else "regression"]
+    if field is items.items:
+        field(d, outcome)
+        return
     d.rows = d.pick(16, 30, 60) if field else d.pick(12, 25, 60, 120)
     if field is many_groups:
         d.per_group = d.pick(1, 2, 2, 3, 3, 6)

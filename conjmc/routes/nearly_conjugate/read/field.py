@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from conjmc.errors import Kind, Refused
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value
 from conjmc.forms.base import Unsupported
-from conjmc.forms.expression import Expression, call, sigmoid
-from conjmc.forms.nonlinear import Nonlinear, formula_of
+from conjmc.forms.expression import Expression, call
+from conjmc.forms.nonlinear import Bilinear, Nonlinear, formula_of
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.nonlinear import NonlinearReader
 from conjmc.graph.read.ordinal import plain_probits
@@ -23,13 +23,13 @@ from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.nearly_conjugate.read import roles
 from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
+from conjmc.routes.nearly_conjugate.read.multipliers import Unit, in_units
+from conjmc.routes.nearly_conjugate.read.priors import Transform, constrained, log_prior
 from conjmc.routes.nearly_conjugate.read.sites import Sites
-
-type Transform = str | tuple[float, float] | None  # its name, or the ends of an interval
 
 
 class Field(Elimination):
-    """The variables in `field` get unknowns. The rest is as for a remainder of the others.
+    """The variables of the field get unknowns. The rest is as for a remainder of the others.
 
     Attributes
     ----------
@@ -43,16 +43,19 @@ class Field(Elimination):
 
     reader = NonlinearReader
 
-    def __init__(self, graph: ModelGraph, field: Set[str], reference: Mapping[str, Array]) -> None:
-        self.sites, self.ordered = Sites(), list[str]()
+    def __init__(
+        self, graph: ModelGraph, parts: roles.Roles, reference: Mapping[str, Array]
+    ) -> None:
+        self.multipliers, self.scores, self.units = parts.multipliers, parts.scores, list[Unit]()
+        self.sites, self.ordered = Sites(self.multipliers), list[str]()
         self.unconstrained, self.transforms = dict[str, Affine](), dict[str, Transform]()
         aliases = {**graph.observations, **plain_probits(graph)}
-        super().__init__(dataclasses.replace(graph, observations=aliases), field, reference)
+        super().__init__(dataclasses.replace(graph, observations=aliases), parts.field, reference)
         self.columns = self._slots.columns
         if self.refusals:
             raise Refused.of(next(iter(self.refusals.values())))
-        for name, parts in self._unknowns.islands.items():
-            reason = f"The map of `{name}` (ICAR) has {parts:,} unconnected parts, so its posterior"
+        for name, count in self._unknowns.islands.items():
+            reason = f"The map of `{name}` (ICAR) has {count:,} unconnected parts, so its posterior"
             raise Refused([name], f"{reason} may be improper", kind=Kind.IMPROPER)
         rows, self.log_jacobian = self._unknowns.white_rows()
         self.sites.add_squares(rows)
@@ -87,17 +90,13 @@ class Field(Elimination):
         else:
             self.shapes[name] = shape = self._shape(parsed) or variable.symbol.type.shape
             form = self._unknowns.declare(name, shape, 0)
-            transform: Transform = roles.transform_of(variable)
-            if roles.is_interval(variable):
-                lower, upper = self._parameters([*variable.parameters.values()])
-                transform = lower.item(), upper.item()
+            transform = roles.interval_of(self._graph, variable) or roles.transform_of(variable)
             self.transforms[name] = transform
-            value, log_jacobian = constrained(formula_of(form), transform)
+            value, _ = constrained(formula_of(form), transform)
             self._define(variable, Nonlinear(value, shape) if transform else form)
-            if isinstance(transform, tuple):
-                self.sites.add(log_jacobian - np.log(transform[1] - transform[0]), shape)
-            else:
-                self._add(variable, self._forms[name], shape, log_jacobian)
+            self._add(
+                variable, shape, lambda: log_prior(self._parameters, variable, form, transform)
+            )
         self.unconstrained[name] = form
         if is_ordered and form.shape:
             self.ordered.append(name)
@@ -116,11 +115,11 @@ class Field(Elimination):
         inputs.check_data(parsed, y, partial=False)
         if y.size:
             self._check_size(parsed, y)
-            self._add(variable, y, y.shape)
+            self._add(variable, y.shape, lambda: log_density(self._parameters, variable.node, y))
 
-    def _add(self, variable: Variable, value: Value, shape: Shape, more: Value = 0.0) -> None:
+    def _add(self, variable: Variable, shape: Shape, density: Callable[[], Expression]) -> None:
         try:
-            self.sites.add(log_density(self._parameters, variable.node, value) + more, shape)
+            self.sites.add(density(), shape)
         except Unsupported as error:
             names, target = variable.parents or {variable.name}, f"`{variable.name}`"
             reason = f"{causes.reaching(names)} {target} ({variable.label}) through {error}"
@@ -128,13 +127,19 @@ class Field(Elimination):
 
     def _parameters(self, symbols: Sequence[Symbol]) -> list[Value]:
         values = map(self._read.resolve, self._read(symbols))
-        return [x if hasattr(x, "names") else np.asarray(x) for x in values]
+        return [self._multiplied(x) if hasattr(x, "names") else np.asarray(x) for x in values]
 
+    def _multiplied(self, value: Value) -> Value:
+        if isinstance(value, Nonlinear) and value.names & self.multipliers:
+            return Bilinear(in_units(value.formula, self._unit), value.shape)
+        return value
 
-def constrained(free: Expression, transform: Transform) -> tuple[Expression, Expression]:
-    """A variable's value, and the log Jacobian, from its unconstrained coordinate."""
-    if isinstance(transform, tuple) or transform == "logodds":
-        lower, upper = transform if isinstance(transform, tuple) else (0.0, 1.0)
-        share = sigmoid(free) * (upper - lower)
-        return share + lower, call("log", share * sigmoid(-free))
-    return (call("exp", free), free) if transform else (free, free * 0.0)
+    def _unit(self, predictor: Affine) -> Unit | None:
+        """That of the predictor's largest variable of scores."""
+        forms = [self.unconstrained[name] for name in sorted(predictor.names & self.scores)]
+        if not (forms and self._remainder):
+            return None
+        scores, priors = max(forms, key=lambda x: x.size).matrix, self._unknowns.white_rows()[0]
+        unit = Unit.of(self._slots.columns, scores.indices, predictor, priors)
+        self.units += [unit] if unit else []
+        return unit

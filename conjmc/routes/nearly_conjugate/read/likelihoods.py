@@ -80,6 +80,8 @@ def _parameters(read: Read, node: Node) -> list[Value]:
     parameters = _known(read(node.op.dist_params(node)))
     curves = [x.formula for x in parameters if isinstance(x, Nonlinear)]
     linear = sum(not isinstance(x, np.ndarray | Scaled | Nonlinear) for x in parameters)
+    if any(isinstance(x, nonlinear.Bilinear) for x in parameters):  # it has a search of its own
+        return parameters
     if nonlinear.count_predictors(curves) > len(curves) + linear * (len(curves) > 1):
         raise Unsupported("more than one linear predictor")
     return parameters

@@ -45,19 +45,20 @@ def has_link(graph: ModelGraph, field: Set[str]) -> bool:
     return False
 
 
-def field_of(graph: ModelGraph, shapes: Mapping[str, Shape]) -> frozenset[str] | None:
+def field_of(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Roles | None:
     """None if the model is left to routes that search harder for its modes."""
     roles = Roles(graph, shapes)
-    field = frozenset(variable.name for variable in graph.free) - roles.hyperparameters
+    field = roles.field
     is_robust = any(v.observed and v.kind in _HEAVY_TAILED for v in graph.variables.values())
     is_small = not roles.hyperparameters and roles.size(field) <= limits.MAX_STUDENT_T_REGRESSION
     is_small = is_small and graph.input_size <= limits.MAX_STUDENT_T_INPUTS
     if roles.bilinear or (is_robust and is_small) or free_ancestors(graph, phases(graph)):
         return None
-    return field if any(_is_signed(graph.variables[name]) for name in field) else None
+    return roles if any(_is_signed(graph.variables[name]) for name in field) else None
 
 
-def read(graph: ModelGraph, shapes: Mapping[str, Shape], field: Set[str]) -> Joint | None:
+def read(graph: ModelGraph, shapes: Mapping[str, Shape], roles: Roles) -> Joint | None:
+    field = roles.field
     hyper = [variable for variable in graph.free if variable.name not in field]
     names = [variable.name for variable in hyper]
     if not all(can_remain(v) and not may_have_atoms(graph, v) for v in hyper):
@@ -72,7 +73,7 @@ def read(graph: ModelGraph, shapes: Mapping[str, Shape], field: Set[str]) -> Joi
             f"linear predictor, and the limit is {limits.MAX_COLLAPSED}",
             kind=Kind.TOO_MANY_UNKNOWNS,
         )
-    read_field = Field(graph, field, coordinates.values(coordinates.any_point))
+    read_field = Field(graph, roles, coordinates.values(coordinates.any_point))
     if read_field.has_curve:
         raise Refused(names, f"A curve in some of {quoted(names)} gives each row its own value")
     try:

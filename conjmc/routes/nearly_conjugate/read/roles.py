@@ -2,7 +2,7 @@
 
 The field's prior is Gaussian, or a product over its elements, given the hyperparameters, and it
 enters each predictor linearly. A parameter of a likelihood, such as a dispersion, joins the field
-on its unconstrained scale.
+on its unconstrained scale. So do the positive multipliers of `multipliers.py`.
 """
 
 import math
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytensor.scalar as ps
 from pymc.distributions import transforms
+from pymc.distributions.continuous import TruncatedNormalRV
 from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -24,6 +25,7 @@ from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
 
 from conjmc.eliminate import causes
 from conjmc.graph.compat import default_transform
+from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate import rearrange
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
@@ -31,6 +33,7 @@ from conjmc.graph.read.composites import densities_of, is_gaussian_composite
 from conjmc.graph.walk import Node, Walker
 from conjmc.numerics.arrays import Shape
 from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
+from conjmc.routes.nearly_conjugate.read.multipliers import FEWEST, crossed
 
 type Names = frozenset[str]
 
@@ -68,10 +71,16 @@ def is_ordered(variable: Variable) -> bool:
     return is_plain and not variable.support_ndim and transform_of(variable) is None
 
 
-def is_interval(variable: Variable) -> bool:
-    """Whether it is Uniform between two fixed numbers."""
-    bounds = variable.parameters.values() if variable.kind == "Uniform" else ()
-    return bool(bounds) and not variable.parents and all(all(x.broadcastable) for x in bounds)
+def interval_of(graph: ModelGraph, variable: Variable) -> tuple[float, float] | None:
+    """The ends of a Uniform or a TruncatedNormal, if they are fixed, and the lower is finite."""
+    if variable.kind != "Uniform" and type(variable.op) is not TruncatedNormalRV:
+        return None
+    bounds = variable.op.dist_params(variable.node)[-2:]
+    if free_ancestors(graph, bounds) or not all(all(x.broadcastable) for x in bounds):
+        return None
+    lower, upper = (float(np.asarray(x).item()) for x in graph.evaluator()(bounds))
+    is_proper = math.isfinite(upper) or variable.kind != "Uniform"
+    return (lower, upper) if -math.inf < lower < upper and is_proper else None
 
 
 def _has_empty_category(graph: ModelGraph, cutpoints: Variable, shape: Shape) -> bool:
@@ -93,11 +102,28 @@ def is_linear_gaussian(variable: Variable) -> bool:
 
 
 class Roles:
-    """`hyperparameters`, and the `bilinear` ones among them, which multiply a predictor."""
+    """
+    Attributes
+    ----------
+    hyperparameters, bilinear
+        The second are those among the first that multiply a predictor, and have either sign.
+    field, multipliers, scores
+        The other variables, and those among them that are crossed in products.
+    """
 
     def __init__(self, graph: ModelGraph, shapes: Mapping[str, Shape]) -> None:
         self._graph, self._shapes = graph, shapes
-        self.hyperparameters, self.bilinear = set[str](), set[str]()
+        self.multipliers, self.scores = set[str](), set[str]()
+        count = -1
+        # A multiplier may have been taken for a scale before it was met with its scores.
+        while count < len(self.multipliers):
+            count = len(self.multipliers)
+            self._find_hyperparameters()
+        self.field = frozenset(variable.name for variable in graph.free) - self.hyperparameters
+        self.multipliers &= self.field
+
+    def _find_hyperparameters(self) -> None:
+        graph, self.hyperparameters, self.bilinear = self._graph, set[str](), set[str]()
         leaves = {variable.name: self._leaf(variable) for variable in graph.free}
         terms = {
             v.name: densities_of(graph, v) or [v]
@@ -114,7 +140,7 @@ class Roles:
             known |= {v.symbol: leaves[v.name] for v in graph.free if self._in_field(v)}
             self._walk = Walker(known, self._apply, lambda _: _Uses())
             for variable in filter(self._in_field, graph.variables.values()):
-                self._is_observed = variable.observed
+                self._child = variable
                 self._visit(variable, terms.get(variable.name))
 
     def _in_field(self, variable: Variable) -> bool:
@@ -127,7 +153,7 @@ class Roles:
         if variable.node is not None and (not variable.obstacle or is_spaced):
             if causes.is_gaussian(variable):
                 return _Uses(linear=name)
-            if is_interval(variable):
+            if interval_of(self._graph, variable):
                 return _Uses(bounded=name)
             if (likelihood := likelihood_of(variable.op)) and not likelihood.whole:
                 if (transform := transform_of(variable)) is None:
@@ -146,6 +172,7 @@ class Roles:
             likelihood = likelihood_of(term.op)
             mean = 0 if "mu" in term.parameters and gaussian_terms else None
             mean = likelihood.location if likelihood and not gaussian_terms else mean
+            mean = 0 if term.kind == "LogNormal" else mean
             for index, uses in enumerate(self._walk(symbols)):
                 self.hyperparameters |= uses.curved if index == mean else uses.names
             if term.value is not None:
@@ -161,6 +188,8 @@ class Roles:
         if live and isinstance(op, OpFromGraph) and not isinstance(op, _LINKS):
             known = dict(zip(op.inner_inputs, inputs, strict=True))
             return Walker(known, self._apply, lambda _: _Uses())(op.inner_outputs)
+        if type(op) in (ps.Mul, Dot) and live[1:] and self._has_multipliers(node, inputs):
+            return [_Uses(linked=frozenset[str]().union(*(x.names for x in live)))]
         return [self._of_op(node, live) if live else _Uses()] * len(node.outputs)
 
     def _of_op(self, node: Node, live: list[_Uses]) -> _Uses:
@@ -170,10 +199,12 @@ class Roles:
         if rearrange.moved_inputs(node) or isinstance(op, (*_SUMS, *_CONTRACTIONS, ps.Second)):
             if whole.linear or isinstance(op, _CONTRACTIONS):
                 self.hyperparameters |= whole.bounded
+            if whole.linked & self.multipliers:  # as in a * theta - b, which is no longer linear
+                return _Uses(linked=whole.linked | whole.linear, bounded=whole.bounded)
             return whole
         if isinstance(op, _PRODUCTS):
             if whole.linear or not isinstance(node.op, Elemwise):
-                self._keep_one_factor(live)
+                return self._keep_one_factor(live)
             return whole
         if isinstance(op, ps.Log):  # so that log(alpha) - eta leaves alpha in the field
             return _Uses(linked=whole.names)
@@ -182,13 +213,33 @@ class Roles:
         self.hyperparameters |= whole.names
         return _Uses()
 
-    def _keep_one_factor(self, factors: list[_Uses]) -> None:
+    def _has_multipliers(self, node: Node, factors: list[_Uses]) -> bool:
+        """Whether one factor is a linear predictor of discrete data, crossed with the others."""
+        symbols = node.inputs
+        if type(core_op(node.op)) is Dot:
+            symbols = [symbols[0][..., None], symbols[1][..., None, :, :]]
+        child, pairs = self._child, list(zip(symbols, factors, strict=True))
+        linear = [(symbol, uses) for symbol, uses in pairs if uses.linear]
+        is_plain = child.observed and child.discrete and child.label != "Mixture"
+        if not is_plain or len(linear) != 1 or linear[0][1].curved:
+            return False
+        [(predictor, uses)] = linear
+        others = {symbol: x.names for symbol, x in pairs if x.names and not x.linear}
+        names = {name for x in others.values() for name in x if self.size({name}) >= FEWEST}
+        if names and not (names <= self.multipliers and uses.linear <= self.scores):
+            scores = set(crossed(self._graph, self._shapes, [*others], predictor, uses.linear))
+            self.scores |= scores
+            self.multipliers |= names if scores else set()
+        return bool(names) and names <= self.multipliers
+
+    def _keep_one_factor(self, factors: list[_Uses]) -> _Uses:
         """The one with the most unknowns."""
         *others, kept = sorted(factors, key=lambda uses: self.size(uses.linear))
         self.hyperparameters |= kept.curved
         for uses in others:
             self.hyperparameters |= uses.names
-            self.bilinear |= uses.linear if self._is_observed else set()
+            self.bilinear |= uses.linear if self._child.observed else set()
+        return _Uses(linear=kept.linear)
 
     def size(self, names: Set[str]) -> int:
         return sum(math.prod(self._shapes[name]) for name in names)

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,13 +30,14 @@ class Site:
     """The sum over rows and `terms` of `weights` times the term.
 
     The terms' leaves are places in `predictors` and then `constants`. A predictor is a vector of
-    the rows, or a scalar.
+    the rows, or a scalar. `products` are the terms' parts in which one has a positive multiplier.
     """
 
     terms: tuple[Expression, ...]
     predictors: Sequence[Affine]
     constants: Sequence[Array]
     weights: Sequence[Array]
+    products: tuple[Expression, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -57,23 +58,29 @@ class Site:
     @property
     def is_robust(self) -> bool:
         """Whether a row can be explained away, as an outlier or by another part of a mixture."""
+
+        def is_curved(x: Expression) -> bool:
+            if x.op == "sum":
+                return any(map(is_curved, x.args))
+            return bool(x.args) and x not in self.products
+
+        products = set(nodes(self.products))
         sums = (x for x in nodes(self.terms) if x.op in ("softplus", "logsumexp"))
-        inner = nodes(arg for x in sums for arg in x.args)
-        return self.residual is not None or any(x.args and x.op != "sum" for x in inner)
+        inner = (arg for x in sums if x not in products for arg in x.args)
+        return self.residual is not None or any(map(is_curved, inner))
 
     def take(self, rows: Array | slice) -> "Site":
         pick = operator.itemgetter(rows)
         predictors = [x.rearranged(pick) if x.shape else x for x in self.predictors]
-        return Site(
-            self.terms, predictors, [*map(pick, self.constants)], [*map(pick, self.weights)]
-        )
+        constants, weights = [*map(pick, self.constants)], [*map(pick, self.weights)]
+        return Site(self.terms, predictors, constants, weights, self.products)
 
 
 class Sites:
     """A log density: `constant`, plus `linear` in the forms' columns, plus the sum of `all()`."""
 
-    def __init__(self) -> None:
-        self.constant, self.linear = 0.0, np.zeros(0)
+    def __init__(self, multipliers: Set[str] = frozenset()) -> None:
+        self.constant, self.linear, self._multipliers = 0.0, np.zeros(0), multipliers
         self._sites: list[Site] = []
 
     def add(self, formula: Expression, shape: Shape) -> None:
@@ -117,6 +124,8 @@ class Sites:
             raise ValueError(
                 "its linear predictor is not finite: look for NaN among the predictors"
             )
+        if self._multipliers:
+            formula = nonlinear.collected(formula)
         weights = defaultdict[Expression, Array](lambda: np.zeros(()))
         self._expand(formula, np.ones(()), rows, weights)
         for term in list(weights):  # softplus(-x) is softplus(x) - x
@@ -131,6 +140,7 @@ class Sites:
             groups[term if is_alone else by_row].append(term)
         for terms in groups.values():
             site = _site(terms, [flatten(weights[term], (rows,)) for term in terms])
+            site = dataclasses.replace(site, products=_products(site, self._multipliers))
             if not (used := np.any(site.weights, axis=0)).all():
                 site = site.take(np.flatnonzero(used))
             self._sites += [_pooled(site)] if site.rows else []
@@ -183,6 +193,17 @@ def _site(terms: Sequence[Expression], weights: Sequence[Array]) -> Site:
         [nonlinear.as_affine(part) for part in parts if not part.is_constant],
         [part.value for part in parts if part.is_constant],
         weights,
+    )
+
+
+def _products(site: Site, multipliers: Set[str]) -> tuple[Expression, ...]:
+    own = {leaf(i): bool(x.names & multipliers) for i, x in enumerate(site.predictors)}
+    return tuple(
+        x
+        for x in nodes(site.terms)
+        if x.op == "product"
+        and any(arg in own for arg in x.args)
+        and any(map(own.get, nodes(arg for arg in x.args if arg.args)))
     )
 
 

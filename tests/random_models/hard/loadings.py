@@ -13,7 +13,8 @@ from tests.random_models.hard.symmetries import signed
 class _Scores:
     """The scores' distribution given the rest, with the methods that the oracle asks of SciPy's.
 
-    The arguments are (rows, columns), (columns, rank) and scalar, before their batch axes.
+    `y` is (batch, rows, columns). The others are (columns, rank) and scalar, before their batch
+    axes.
     """
 
     def __init__(self, y, w, sigma):
@@ -58,12 +59,16 @@ def _observe(d, w, truth, unit):
     z = d.variable("Normal", (rows, rank), sigma=1.0)
     scores = d.node(z)
     del d.reported[scores.name]
-    scores.is_linear, scores.guess = False, lambda v: _Scores(y, w.array(v), sigma.array(v))
+    mean = ex.matmul(z, w.T)
+    offset = d.choose(no_offset=lambda: ex.lift(0.0), shared_offset=lambda: normal(d, unit, (), 0.0))
+    scores.is_linear = False
+    scores.guess = lambda v: _Scores(y - offset.array(v).reshape(-1, 1, 1), w.array(v), sigma.array(v))
+    mean = mean + offset if offset.names else mean
     d.named(ex.matmul(w, w[0]))
     if d.chance(0.3):
-        d.observe("Normal", y.T.shape, data=y.T, mu=ex.matmul(z, w.T).T, sigma=sigma)
+        d.observe("Normal", y.T.shape, data=y.T, mu=mean.T, sigma=sigma)
     else:
-        d.observe("Normal", y.shape, data=y, mu=ex.matmul(z, w.T), sigma=sigma)
+        d.observe("Normal", y.shape, data=y, mu=mean, sigma=sigma)
 
 
 def _placed(shape, *parts):
@@ -123,7 +128,8 @@ def triangular_loadings(d, _):
     columns, unit = d.pick(4, 4, 5), d.unit()
     truth, below = _truth(d, columns, 2, unit), np.tril_indices(columns, -1, 2)
     family = d.choose(positive_diagonal=lambda: "HalfNormal", signed_diagonal=lambda: "Normal")
-    diagonal = d.set_truth(d.variable(family, (2,), sigma=3 * unit), np.diagonal(truth))
+    sd = d.choose(fixed_scale=lambda: 3 * unit, hierarchical=lambda: scale(d, 2 * unit))
+    diagonal = d.set_truth(d.variable(family, (2,), sigma=sd), np.diagonal(truth))
     rest = normal(d, 2 * unit, below[0].shape, truth[below])
     for signs in itertools.product([1, -1], repeat=2):
         own = np.diagonal(truth) * (signs if family == "Normal" else 1)

@@ -76,13 +76,13 @@ def test_a_weak_diagonal_gives_each_mirror_image_its_weight():
     assert_mean(np.c_[w > 0, d, w**2].reshape(100, -1, 3).mean(1), expected, errors=4)
 
 
-def test_the_first_columns_do_not_hold_back_the_rotation():
-    """Given the scores, these loadings are tens of times more certain than they are overall."""
+def test_a_first_column_of_noise_leaves_the_components_free_to_turn():
+    """Given the scores, the loadings are tens of times more certain than they are overall."""
     rng = np.random.default_rng(0)
-    truth = np.vstack([0.4 * np.eye(K), 5 * rng.normal(size=(D - K, K))])
-    x = rng.normal(size=(300, K)) @ truth.T + 0.3 * rng.normal(size=(300, D))
+    truth = np.vstack([np.zeros(3), rng.normal(size=(D - 1, 3))])
+    x = rng.normal(size=(300, 3)) @ truth.T + 0.3 * rng.normal(size=(300, D))
     with pm.Model():
-        table(triangular(pm.HalfNormal("d", shape=K)) * np.abs(truth).max(1)[:, None], x=x)
+        table(triangular(pm.HalfNormal("d", shape=3), 3), x=x)
         w = conjmc.sample(200, tune=20, var_names=["w"], **QUICK)["posterior"]["w"].to_numpy()
     w = w - w.mean((0, 1))
     assert np.all(np.sum(w[:, 1:] * w[:, :-1], axis=(0, 1)) < 0.6 * np.sum(w**2, axis=(0, 1)))
@@ -130,6 +130,14 @@ def test_the_guard_catches_a_faulty_move(owner, method, name, monkeypatch):
         FORMS[name]()
         with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):
             conjmc.sample(**QUICK)
+
+
+def test_a_real_parent_is_not_cut_off_where_its_exponential_overflows():
+    with pm.Model():
+        sigma = pm.TruncatedNormal("sigma", normal("m", (), 800, 10), 1000, lower=0, shape=D)
+        table(sigma=sigma)
+        with pytest.raises(conjmc.NotConjugateError, match="beyond ±600"):
+            conjmc.sample(400, chains=1, initvals={"m": 590}, **QUICK)
 
 
 NEAR_MISSES = {

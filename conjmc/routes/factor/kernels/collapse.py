@@ -17,9 +17,11 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals, Moments, ScoreTerms, products
 from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel, Table
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+from conjmc.routes.factor.kernels.sparse import SparseTable
 
 _NODES, _REACH = 12, 4.0  # of the grid, and its half width in standard errors
 _WEAK_SCALE, _WEAK_NOISE = 0.3, 0.5  # the leverages above which a move pays
+_WEAK_SPARSE_SCALE = 0.7  # there a move costs as much as the rest of a sweep
 _MAX_STEPS, _MAX_PANELS = 6, 8  # in a sweep
 
 
@@ -121,6 +123,7 @@ class Collapse:
         is_sole = np.bincount(uses, minlength=model.unknowns) == 1
         is_sole[0] = is_sole[prior.coupled] = False
         found = set(known.unknowns)
+        weak_scale = _WEAK_SPARSE_SCALE if isinstance(self._table, SparseTable) else _WEAK_SCALE
         terms, moments = given.score_terms(loadings, tau), given.moments(given.with_fixed(scores))
 
         def pays(unknowns: Array, leverage: Array, least: float) -> bool:
@@ -135,13 +138,13 @@ class Collapse:
         chosen, done = list[_Term](), set[int]()
         for k in range(latent):
             scales = np.unique(index[model.free[:, k], k])
-            if pays(unknowns := model.score_prior.index[[k]], of_scores[:, k], _WEAK_SCALE):
+            if pays(unknowns := model.score_prior.index[[k]], of_scores[:, k], weak_scale):
                 chosen.append(_Term(unknowns, component=k))
             # The longer side is the one to integrate out.
             elif (
                 model.scalable[k]
                 and sizes.sum() > model.free[:, k].sum()
-                and pays(scales, of_scores[:, k], _WEAK_SCALE)
+                and pays(scales, of_scores[:, k], weak_scale)
             ):
                 chosen.append(_Term(scales, component=k, is_moved=True))
                 done.update(scales.tolist() if len(scales) == 1 else ())
@@ -166,7 +169,7 @@ class Collapse:
                 columns = np.flatnonzero(index[:, k] == unknown)
                 leverage = np.mean(1 / (1 + data[:, columns, k] / precision[:, columns, k]), axis=1)
                 # A few loadings leave their scale wide open, and it may come near zero later.
-                least = _WEAK_SCALE if len(columns) > 4 else 0
+                least = weak_scale if len(columns) > 4 else 0
                 if unknown not in done and pays(unknown[None], leverage, least):
                     panels.setdefault(tuple(columns.tolist()), []).append(k)
         found_panels = []

@@ -7,7 +7,6 @@ through zero, the component is reflected instead, so the two images get their tr
 """
 
 import functools
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +44,22 @@ class _Point:
         self.grams = forward.mT[:, None] @ self.grams @ forward[:, None]
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """A rotation of an `entry`'s component, towards a direction among those of the `wider` entries.
+
+    The loadings of the `turned` columns go with the scores, and only the `held` ones fit otherwise.
+    The direction is at right angles to the loadings of each wider entry's column but the `loose`
+    one. So a column that says little of the orientation is not held back by those that say much.
+    """
+
+    entry: int
+    turned: Array
+    held: Array
+    wider: Array
+    loose: int
+
+
 class Triangle:
     def __init__(self, model: FactorModel, prior: PrecisionPrior) -> None:
         assert model.diagonal is not None
@@ -56,14 +71,16 @@ class Triangle:
         self._is_joint = np.isin(prior.held, parents).any()
         self._sets = list(entries[:, None]) if self._is_joint else [entries]
         self._is_movable = np.all(model.varying == model.used, axis=0)
-        # A turn keeps the fit of the columns that load on both components, or on neither.
-        self._pairs, is_centred = [], self._is_movable & ~np.any(model.centre * model.free, axis=0)
-        for pair in map(np.array, itertools.combinations(entries, 2)):
-            turned = model.varying[:, components[pair]].all(1)
-            held = np.flatnonzero(model.used[:, components[pair]].any(1) & ~turned)
-            if is_centred[components[pair]].all() and len(held) <= 2 * model.latent:
-                self._pairs.append((pair, turned, held))
-        self._columns = functools.reduce(np.union1d, (x[2] for x in self._pairs), np.sort(columns))
+        self._turns, is_centred = list[_Turn](), self._is_movable & ~np.any(model.centre * model.free, axis=0)
+        for entry in entries[is_centred[components]]:
+            turned = model.varying[:, components[entry]]
+            wider = entries[(model.free[turned].all(0) & is_centred)[components]]
+            held = np.flatnonzero(model.used[:, components[wider]].any(1) & ~turned)
+            for i, other in enumerate(wider if len(held) <= 2 * model.latent else ()):
+                self._turns.append(_Turn(entry, turned, held, wider[[i]], 0))
+                if model.varying[columns[wider], components[other]].sum() > 1:
+                    self._turns.append(_Turn(entry, turned, held, wider, i))
+        self._columns = functools.reduce(np.union1d, (x.held for x in self._turns), np.sort(columns))
 
     def __call__(
         self, design: Array, loadings: Array, tau: Array, moments: Moments, rng: np.random.Generator
@@ -79,9 +96,8 @@ class Triangle:
             self._rescale(point, entries, rng)
         if self._is_joint:
             self._rescale(point, np.concatenate(self._sets), rng, as_one=True)
-        for index in rng.permutation(len(self._pairs))[:_MAX_TURNS]:
-            pair, turned, held = self._pairs[index]
-            self._turn(point, pair, turned, held, rng)
+        for index in rng.permutation(len(self._turns))[:_MAX_TURNS]:
+            self._turn(point, self._turns[index], rng)
         design[...] = design @ point.forward
         return point.gain
 
@@ -145,57 +161,54 @@ class Triangle:
         self._stretch(point, entries, steps, np.exp(steps))
         point.gain += gain.sum(1) - steps @ volume
 
-    def _turn(
-        self, point: _Point, pair: Array, turned: Array, held: Array, rng: np.random.Generator
-    ) -> None:
-        """Rotate two scores, with the loadings of the columns that are `turned`.
+    def _turn(self, point: _Point, turn: _Turn, rng: np.random.Generator) -> None:
+        """A vector's part in the plane is a complex number, so that a rotation multiplies it."""
+        model, diagonal, tau, entry = self._model, self._diagonal, point.tau, np.array([turn.entry])
+        k, wider, loadings = diagonal.components[turn.entry], diagonal.components[turn.wider], point.loadings
+        towards, axis = np.zeros((len(tau), len(self._identity))), self._identity[k]
+        corner = loadings[:, diagonal.columns[turn.wider, None], wider]
+        towards[:, wider] = np.linalg.inv(corner)[..., turn.loose] if len(wider) > 1 else 1
+        towards /= np.sqrt(np.vecdot(towards, towards))[:, None]
+        plane = towards + 1j * axis
+        outer = plane[..., None] * plane[:, None].conj()
+        across = self._identity - outer.real
+        numbers, rest = np.matvec(loadings, plane), loadings @ across
 
-        A pair of loadings is a complex number, so that a rotation multiplies it.
-        """
-        model, diagonal, tau = self._model, self._diagonal, point.tau
-        ks, columns, rows = diagonal.components[pair], diagonal.columns[pair], self._rows(held)
-        slopes, plane = point.loadings[..., ks], np.array([1, 1j])
-        numbers, kept, now = slopes @ plane, slopes[:, held], slopes[:, columns, [0, 1]]
-        factor, index = (x[:, ks] for x in vars(model.loading_prior).values())
-        is_own = index == diagonal.unknowns[pair]
-        # The loadings' and scores' squares are each a + Re(b exp(2i angle)).
-        prior, signs = factor * tau[:, index], np.array([1, -1]) / 2
-        squares = np.where(turned[:, None], np.abs(numbers[..., None]) ** 2 / 2, slopes**2)
-        a, b = (prior * x / 2 for x in (squares, (turned * numbers**2)[..., None] * signs))
-        counts, own_a = is_own.sum(0) / 2, np.sum(a * is_own, axis=1)
-        own_b, gram = np.sum(b * is_own, axis=1), point.gram[:, ks[:, None], ks]
-        twice = np.sum(b * ~is_own, axis=(1, 2))
-        twice += (gram @ plane @ plane) * (model.score_prior.at(tau)[:, ks] @ signs) / 2
-        # The held columns fit as if their loadings had turned the other way.
-        grams = point.grams[:, rows][:, :, ks]
-        pulls = point.cross[:, rows][..., ks] - np.matvec(grams, point.loadings[:, held])
-        pulls += np.matvec(grams[..., ks], kept)
-        once = np.vecdot(numbers[:, held], pulls @ plane)
-        twice += np.vecdot(numbers[:, held] ** 2, grams[..., ks] @ plane @ plane) / 4
-        entries = np.where(turned[columns], numbers[:, columns] * plane.conj(), 0) / now
-
-        def ratios(turn: Array) -> Array:
-            """Of each diagonal loading to its present value."""
-            return np.where(turned[columns], (entries * turn[..., None]).real, 1)
+        # The log density is Re(once e - twice e²), for e = exp(i angle), and the entry's own terms.
+        prior = model.loading_prior.at(tau) * turn.turned[:, None]
+        is_own = model.loading_prior.index[:, k] == diagonal.unknowns[turn.entry]
+        own, squares = prior[..., k] * is_own, numbers**2 / 4
+        once = -np.vecdot(np.matvec(prior * rest, towards), numbers)
+        twice = np.vecdot(np.matvec(prior, towards**2) - prior[..., k] + own, squares)
+        own_terms = np.vecdot(own, np.abs(squares)), np.vecdot(own, squares)
+        score_tau, links = np.zeros(towards.shape), np.matvec(point.gram, plane)
+        score_tau[:, : model.latent] = model.score_prior.at(tau)
+        once -= np.vecdot(np.matvec(across, score_tau * towards), links)
+        twice += np.sum(links * plane, axis=1) * np.vecdot(score_tau, towards**2 - axis) / 4
+        rows, held = self._rows(turn.held), numbers[:, turn.held]
+        grams = point.grams[:, rows]
+        pulls = point.cross[:, rows] - np.matvec(grams, rest[:, turn.held])
+        once += np.vecdot(held, np.matvec(pulls, plane))
+        twice += np.vecdot(held**2, np.matvec(np.matvec(grams, plane[:, None]), plane)) / 4
+        number, power = numbers[:, diagonal.columns[turn.entry]], diagonal.power[turn.entry]
 
         def log_density(angles: Array) -> Array:
-            turn = np.exp(1j * angles)
-            steps, double = np.log(np.abs(ratios(turn))), turn**2
-            own = (own_a + (own_b * double[..., None]).real) * np.exp(steps / diagonal.power[pair])
-            # The prior is of the logs, and a rotation keeps the volume of the loadings themselves.
-            logp = np.sum((counts / diagonal.power[pair] - 1) * steps - own, axis=-1)
-            logp += self._log_prior(tau, pair, steps).sum(-1)
-            return np.asarray(logp + (once * turn - twice * double).real)
+            e = np.exp(1j * angles)
+            steps = np.log(np.abs((number * e).imag / number.imag))
+            # The prior is of the entry's log, and a rotation keeps the volume of the loadings.
+            logp = self._log_prior(tau, entry, steps[..., None])[..., 0] - steps
+            logp += is_own.sum() / 2 / power * steps
+            logp -= (own_terms[0] - (own_terms[1] * e**2).real) * np.exp(steps / power)
+            return np.asarray(logp + (once * e - twice * e**2).real)
 
         angles, gain = slice_step(log_density, _WIDTH, (len(tau),), rng)
-        turn = np.exp(1j * angles)
-        cosine, sine, forward = turn.real, turn.imag, np.tile(self._identity, (len(tau), 1, 1))
-        forward[:, ks[[0, 0, 1, 1]], ks[[0, 1, 0, 1]]] = np.stack([cosine, sine, -sine, cosine], 1)
-        point.loadings[:, turned] = point.loadings[:, turned] @ forward
+        e = np.exp(1j * angles)
+        forward = across + (outer * e[:, None, None]).real
+        loadings[:, turn.turned] = loadings[:, turn.turned] @ forward
         point.move(forward)
-        steps = np.log(np.abs(found := ratios(turn)))
-        self._stretch(point, pair, steps, np.sign(found))
-        point.gain += gain + steps.sum(1)
+        ratio = ((number * e).imag / number.imag)[:, None]
+        self._stretch(point, entry, steps := np.log(np.abs(ratio)), np.sign(ratio))
+        point.gain += gain + steps[:, 0]
 
     def _rows(self, columns: Array) -> Array:
         return np.searchsorted(self._columns, columns)

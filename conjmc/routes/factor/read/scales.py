@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pymc.distributions.continuous import TruncatedNormalRV
 
 from conjmc import limits
+from conjmc.errors import Kind, Refused
 from conjmc.families.gamma import Gamma
 from conjmc.families.priors import PRIORS
 from conjmc.forms.base import Unsupported
@@ -22,6 +23,8 @@ from conjmc.routes.factor.kernels.hierarchy import HierarchicalPrior
 from conjmc.routes.factor.kernels.precisions import PlainPriors, PrecisionPrior
 from conjmc.routes.factor.read.reading import Reading
 from conjmc.routes.factor.read.recentring import Recentred
+
+_MAX_LOG = 600
 
 
 class Scales:
@@ -39,6 +42,11 @@ class Scales:
         self._is_positive = ~np.isin(self._owners, list(reading.logged))
 
     def variables(self, slots: Array) -> dict[str, Array]:
+        # A slot holds the exponential of a real variable, so a chain cannot pass about 700.
+        far = np.any(np.abs(np.log(slots[:, ~self._is_positive])) > _MAX_LOG, axis=0)
+        if names := set(self._owners[~self._is_positive][far].tolist()):
+            reason = f"A parameter of a factor model's scales is beyond ±{_MAX_LOG}"
+            raise Refused(names, reason, kind=Kind.NUMERICAL)
         values = self._expressions(slots)
         if self._reading.recentred:
             values |= zip(values, self._inverse(list(values.values()), len(slots)), strict=False)

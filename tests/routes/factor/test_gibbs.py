@@ -203,7 +203,7 @@ def test_columns_with_gaps_match_integration(y_rows):
         scores = z(8)
         table((scores * pm.Normal("w", 0.5, 1, shape=1))[1:], 0.7, x[1:])
         table((scores * w(1, "v") + pm.Normal("nu", 1, 1))[y_rows], 0.7, y, "y")
-        tree = conjmc.sample(1500, route="gibbs", **QUICK)
+        tree = conjmc.sample(1600, route="gibbs", **QUICK)
 
     def log_density(a, b, offset):
         logp = stats.norm.logpdf(a, 0.5) + stats.norm.logpdf(b) + stats.norm.logpdf(offset, 1)
@@ -222,7 +222,7 @@ def test_columns_with_gaps_match_integration(y_rows):
     _, shares = grid_posterior(log_density, *axes)
     expected = np.tensordot(shares, moments(*np.meshgrid(*axes, indexing="ij")), 3)
     draws = moments(*(flat_draws(tree, name).ravel() for name in ("w", "v", "nu")))
-    assert_mean(draws.reshape(60, -1, 6).mean(1), expected, errors=4)  # batches of a chain
+    assert_mean(draws.reshape(64, -1, 6).mean(1), expected, errors=4)  # batches of a chain
 
 
 NEAR_MISSES = {

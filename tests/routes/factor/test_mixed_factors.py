@@ -78,7 +78,9 @@ SPELLINGS = {
         cutpoints(D)[COLUMN],
         observed=np.where(RATINGS == 1, 0, RATINGS)[SEEN],
     ),
-    "one rating scale": lambda: pm.OrderedProbit("y", predictor(), cutpoints(), 2, observed=RATINGS),
+    "one rating scale": lambda: pm.OrderedProbit(
+        "y", predictor(), cutpoints(), 2, observed=RATINGS
+    ),
     "fixed cutpoints": lambda: pm.OrderedLogistic("y", predictor(), [-1, 0, 2], observed=RATINGS),
 }
 

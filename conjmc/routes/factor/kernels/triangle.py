@@ -71,7 +71,10 @@ class Triangle:
         self._is_joint = np.isin(prior.held, parents).any()
         self._sets = list(entries[:, None]) if self._is_joint else [entries]
         self._is_movable = np.all(model.varying == model.used, axis=0)
-        self._turns, is_centred = list[_Turn](), self._is_movable & ~np.any(model.centre * model.free, axis=0)
+        self._turns, is_centred = (
+            list[_Turn](),
+            self._is_movable & ~np.any(model.centre * model.free, axis=0),
+        )
         for entry in entries[is_centred[components]]:
             turned = model.varying[:, components[entry]]
             wider = entries[(model.free[turned].all(0) & is_centred)[components]]
@@ -80,7 +83,9 @@ class Triangle:
                 self._turns.append(_Turn(entry, turned, held, wider[[i]], 0))
                 if model.varying[columns[wider], components[other]].sum() > 1:
                     self._turns.append(_Turn(entry, turned, held, wider, i))
-        self._columns = functools.reduce(np.union1d, (x.held for x in self._turns), np.sort(columns))
+        self._columns = functools.reduce(
+            np.union1d, (x.held for x in self._turns), np.sort(columns)
+        )
 
     def __call__(
         self, design: Array, loadings: Array, tau: Array, moments: Moments, rng: np.random.Generator
@@ -164,7 +169,11 @@ class Triangle:
     def _turn(self, point: _Point, turn: _Turn, rng: np.random.Generator) -> None:
         """A vector's part in the plane is a complex number, so that a rotation multiplies it."""
         model, diagonal, tau, entry = self._model, self._diagonal, point.tau, np.array([turn.entry])
-        k, wider, loadings = diagonal.components[turn.entry], diagonal.components[turn.wider], point.loadings
+        k, wider, loadings = (
+            diagonal.components[turn.entry],
+            diagonal.components[turn.wider],
+            point.loadings,
+        )
         towards, axis = np.zeros((len(tau), len(self._identity))), self._identity[k]
         corner = loadings[:, diagonal.columns[turn.wider, None], wider]
         towards[:, wider] = np.linalg.inv(corner)[..., turn.loose] if len(wider) > 1 else 1

@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from conjmc.models import pickles
-from conjmc.models.builders.categorical import categorical_pca
 from conjmc.models.builders.counts import (
     beta_bernoulli,
     beta_binomial,
@@ -12,15 +11,17 @@ from conjmc.models.builders.counts import (
     dirichlet_multinomial,
 )
 from conjmc.models.builders.latent import cca, pls, ppca, supervised_pca
+from conjmc.models.builders.mixed import categorical_pca, mixed_pca
 from conjmc.models.builders.mixtures import gaussian_mixture, latent_classes
 from conjmc.models.builders.multivariate import mvnormal_mean, mvnormal_precision, normal_wishart
 from conjmc.models.builders.regression import curve_fit, linear_regression
 from conjmc.models.builders.univariate import normal_gamma, normal_mean, normal_precision, student_t
 
 if TYPE_CHECKING:
-    from conjmc.models.estimators.categorical.estimator import CategoricalPCA
     from conjmc.models.estimators.discriminant.estimator import PLSDA
     from conjmc.models.estimators.linear import CCA, PLS, PPCA, SupervisedPCA
+    from conjmc.models.estimators.mixed.categorical import CategoricalPCA
+    from conjmc.models.estimators.mixed.estimator import MixedPCA
 
 __all__ = [
     "CCA",
@@ -28,6 +29,7 @@ __all__ = [
     "PLSDA",
     "PPCA",
     "CategoricalPCA",
+    "MixedPCA",
     "SupervisedPCA",
     "beta_bernoulli",
     "beta_binomial",
@@ -39,6 +41,7 @@ __all__ = [
     "gaussian_mixture",
     "latent_classes",
     "linear_regression",
+    "mixed_pca",
     "mvnormal_mean",
     "mvnormal_precision",
     "normal_gamma",
@@ -51,13 +54,18 @@ __all__ = [
     "supervised_pca",
 ]
 
+_MODULES = {
+    "CategoricalPCA": "mixed.categorical",
+    "MixedPCA": "mixed.estimator",
+    "PLSDA": "discriminant.estimator",
+}
+
 pickles.register_earlier_modules()
 
 
 def __getattr__(name: str) -> object:
     if name in __all__:  # an estimator: scikit-learn is slow to import, so it waits until now
-        homes = {"CategoricalPCA": "categorical.estimator", "PLSDA": "discriminant.estimator"}
-        module = homes.get(name, "linear")
+        module = _MODULES.get(name, "linear")
         return getattr(importlib.import_module(f"conjmc.models.estimators.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

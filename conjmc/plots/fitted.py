@@ -7,12 +7,15 @@ import numpy as np
 import scipy
 
 
-def is_categorical(estimator: Any) -> bool:
-    """Whether it is a `CategoricalPCA`. Raises unless it is a fitted estimator of conjmc's."""
+def is_mixed(estimator: Any) -> bool:
+    """Whether it is a `MixedPCA`, as a `CategoricalPCA` is.
+
+    Raises unless it is a fitted estimator of conjmc's.
+    """
     # scikit-learn is slow to import, and the other plots do without it.
     from sklearn.utils.validation import check_is_fitted
 
-    from conjmc.models.estimators.categorical.estimator import CategoricalPCA
+    from conjmc.models.estimators.mixed.estimator import MixedPCA
     from conjmc.models.estimators.transformer import ModelTransformer
 
     if not isinstance(estimator, ModelTransformer):
@@ -21,7 +24,14 @@ def is_categorical(estimator: Any) -> bool:
             "of a Pipeline, pass the step"
         )
     check_is_fitted(estimator)
-    return isinstance(estimator, CategoricalPCA)
+    return isinstance(estimator, MixedPCA)
+
+
+def is_in_logits(estimator: Any) -> bool:
+    """Whether it is a `CategoricalPCA`, whose loadings and variances all have that one unit."""
+    from conjmc.models.estimators.mixed.categorical import CategoricalPCA
+
+    return is_mixed(estimator) and isinstance(estimator, CategoricalPCA)
 
 
 def chosen_components(estimator: Any, components: int | Sequence[int]) -> list[int]:
@@ -37,4 +47,4 @@ def normal_reach(ci_prob: float) -> float:
 
 
 def level_name(column: Any, level: Any) -> str:
-    return f"{column}: {level}"
+    return str(column) if isinstance(level, str) and not level else f"{column}: {level}"

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from conjmc.models.builders.blocks import VIEWS
 from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import check_panels, ink, new_figure, percent, probability
-from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
+from conjmc.plots.fitted import chosen_components, is_in_logits, is_mixed, level_name
 from conjmc.plots.internals import columns_by_view
 from conjmc.plots.text import clipped, name_ticks, plain
 
@@ -86,21 +86,23 @@ def plot_loadings(
     standardize : bool, optional
         Divide each loading by its column's standard deviation, which makes it about
         their correlation; or keep the data's units. By default, as the estimator was fitted.
-        `CategoricalPCA`'s loadings are always in logits.
+        `MixedPCA`'s are standardised by default, by its `scale_`, and `CategoricalPCA`'s are
+        always in logits.
     ci_prob : float, optional
         The mass of the intervals; by default ArviZ's `stats.ci_prob`.
     """
-    ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
+    ci_prob, mixed = probability(ci_prob), is_mixed(estimator)
     first = range(min(estimator.n_components_, _MOST_COMPONENTS))
     chosen = chosen_components(estimator, first if components is None else components)
-    if categorical:
-        views, unit = [_levels(estimator, ci_prob)], "loading, in logits"
-    else:
-        standardize = estimator.standardize if standardize is None else standardize
-        views = _gaussian_views(estimator, standardize, ci_prob)
-        unit = "standardised loading" if standardize else "loading, in the data's units"
+    if in_logits := is_in_logits(estimator):
+        standardize = False
+    elif standardize is None:
+        standardize = mixed or estimator.standardize
+    views = (_mixed_views if mixed else _gaussian_views)(estimator, standardize, ci_prob)
+    own_unit = "logits" if in_logits else "each column's unit" if mixed else "the data's units"
+    unit = "standardised loading" if standardize else f"loading, in {own_unit}"
     check_panels(len(views) * len(chosen))
-    wide = not categorical and any(len(v.columns) > _MOST_LISTED or v.is_curve for v in views)
+    wide = not mixed and any(len(v.columns) > _MOST_LISTED or v.is_curve for v in views)
     figure = _across(views, chosen) if wide else _down(views, chosen, bool(standardize))
     figure.align_ylabels()
     caption = f"{unit}: mean and {percent(ci_prob)} interval"
@@ -109,10 +111,18 @@ def plot_loadings(
     return figure
 
 
-def _levels(estimator: Any, ci_prob: float) -> _View:
-    mean, reach = estimator.loadings_, normal_reach(ci_prob) * estimator.loadings_std_
-    names = [level_name(*pair) for pair in mean.index]
-    return _View("", names, np.array([mean - reach, mean, mean + reach]))
+def _mixed_views(estimator: Any, standardize: bool, ci_prob: float) -> list[_View]:
+    """The loadings of each view, with a row for each label."""
+    (lower, upper), index = estimator.interval("loadings_", ci_prob), estimator.loadings_.index
+    bounds = np.array([lower, estimator.loadings_, upper])
+    if standardize:
+        bounds /= estimator.scale_.to_numpy()[:, None]
+    views = []
+    for view, columns in estimator.views_.items():
+        rows = index.get_level_values(0).isin(columns)
+        title = plain(clipped(view)) if len(estimator.views_) > 1 else ""
+        views.append(_View(title, [level_name(*pair) for pair in index[rows]], bounds[:, rows]))
+    return views
 
 
 def _gaussian_views(estimator: Any, standardize: bool, ci_prob: float) -> list[_View]:

@@ -17,7 +17,7 @@ from conjmc.models.inputs.labels import in_row_order
 from conjmc.numerics.arrays import Array
 from conjmc.plots.annotate import label_points
 from conjmc.plots.figure import ink, new_figure, percent, probability
-from conjmc.plots.fitted import chosen_components, is_categorical, level_name, normal_reach
+from conjmc.plots.fitted import chosen_components, is_mixed, level_name, normal_reach
 from conjmc.plots.text import clipped, legend, name_ticks, plain
 
 _FEWEST_CROSSES, _MOST_CROSSES = 5, 30
@@ -48,18 +48,18 @@ def plot_scores(
     color_by : array_like of shape (N,), or the name of a column of `X`, optional
         Labels get a legend, and numbers with over 12 values a colour bar.
     levels : bool or sequence of column names
-        Which of a `CategoricalPCA`'s levels to mark, at their `level_coordinates_`.
+        Which levels of a `MixedPCA` or `CategoricalPCA` to mark, at their `level_coordinates_`.
     ci_prob : float, optional
         The mass of the intervals, which are a Normal's with each score's mean and standard
         deviation; by default ArviZ's `stats.ci_prob`. Up to 30 evenly spaced rows get them, or
         fewer if they would hide the map.
     """
-    ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
+    ci_prob, mixed = probability(ci_prob), is_mixed(estimator)
     first = range(min(estimator.n_components_, 2))
     chosen = chosen_components(estimator, first if components is None else components)
     if len(chosen) > 2:
         raise ValueError(f"`components` must be one component or two, not {components!r}")
-    marks = _level_marks(estimator, levels, chosen) if categorical else pd.DataFrame()
+    marks = _level_marks(estimator, levels, chosen) if mixed else pd.DataFrame()
     mean, std = (np.asarray(x)[:, chosen] for x in estimator.transform(X, return_std=True))
     labels = _row_labels(color_by, X, len(mean))
     names, reach = [f"component {k}" for k in chosen], normal_reach(ci_prob) * std
@@ -123,7 +123,7 @@ def _level_marks(estimator: Any, levels: Any, chosen: list[int]) -> pd.DataFrame
     else:
         columns = [levels] if isinstance(levels, str) else list(levels)
     if unknown := [column for column in columns if column not in estimator.categories_]:
-        raise ValueError(f"`levels` has {quoted(map(str, unknown))}, which `fit` had no column of")
+        raise ValueError(f"`levels` has {quoted(map(str, unknown))}, which `fit` had no levels of")
     table = table[table.index.get_level_values(0).isin(columns)]
     return table.iloc[np.argsort(-np.linalg.norm(table, axis=1), kind="stable")].copy()
 

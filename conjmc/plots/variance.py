@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from conjmc.plots.figure import ink, new_figure, percent, probability
-from conjmc.plots.fitted import is_categorical
-from conjmc.plots.text import legend
+from conjmc.plots.fitted import is_in_logits
+from conjmc.plots.text import clipped, legend, plain
 
 _MOST_LABELLED_BARS = 16
 _MOST_TICKS = 20
@@ -27,10 +27,10 @@ def plot_explained_variance(estimator: Any, *, ci_prob: float | None = None) -> 
     estimator
         A fitted estimator from `conjmc.models`.
     ci_prob : float, optional
-        The mass of `PPCA`'s intervals; by default ArviZ's `stats.ci_prob`.
+        The mass of the intervals, which a single view has; by default ArviZ's `stats.ci_prob`.
     """
-    ci_prob, categorical = probability(ci_prob), is_categorical(estimator)
-    if categorical:
+    ci_prob, in_logits = probability(ci_prob), is_in_logits(estimator)
+    if in_logits:
         table = pd.DataFrame({"x": estimator.explained_variance_}, estimator.loadings_.columns)
     else:
         table = estimator.explained_variance_by_view_
@@ -42,22 +42,22 @@ def plot_explained_variance(estimator: Any, *, ci_prob: float | None = None) -> 
     for i, (view, shares) in enumerate(table.items()):
         x = places + width * (i - (table.shape[1] - 1) / 2)
         bars = panel.bar(x, shares, width, color=f"C{i}")
-        if not categorical:
-            name = f"view {view}: " if table.shape[1] > 1 else ""
+        if not in_logits:
+            name = f"view {plain(clipped(view))}: " if table.shape[1] > 1 else ""
             entries.append((bars, f"{name}{shares.sum():.0%} in total"))
-        if not categorical and table.shape[1] == 1:
+        if not in_logits and table.shape[1] == 1:
             lower, tops[i] = estimator.interval("explained_variance_ratio_", ci_prob)
             entries.append((panel.vlines(x, lower, tops[i], ink()), f"{percent(ci_prob)} interval"))
         if table.size <= _MOST_LABELLED_BARS:
             for place, share, top in zip(x, shares, tops[i], strict=True):
-                text = f"{share:.3g}" if categorical else f"{share:.0%}" if share else ""
+                text = f"{share:.3g}" if in_logits else f"{share:.0%}" if share else ""
                 spot: dict[str, Any] = {"xytext": (0, 2), "textcoords": "offset points"}
                 panel.annotate(text, (place, top), ha="center", fontsize="small", **spot)
 
     _name_components(panel, table.index.tolist())
     panel.margins(y=0.1)
-    panel.set_ylabel("variance of the logits" if categorical else "share of variance")
-    if not categorical:
+    panel.set_ylabel("variance of the logits" if in_logits else "share of variance")
+    if not in_logits:
         panel.yaxis.set_major_formatter(lambda share, _: percent(share))
         legend(figure, entries)
     return figure

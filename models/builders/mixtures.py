@@ -7,14 +7,13 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
-from conjmc.data.codes import GAP
 from conjmc.data.containers import unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import text_of
 from conjmc.models.builders import defaults
-from conjmc.models.builders.categorical import observed_columns, varying_columns
 from conjmc.models.builders.clusters import within_covariance
 from conjmc.models.builders.layout import new_model, observe, y_container
+from conjmc.models.builders.mixed import observed_columns, varying_columns
 from conjmc.models.inputs.arrays import (
     Values,
     as_count,
@@ -24,8 +23,9 @@ from conjmc.models.inputs.arrays import (
     require,
     require_positive,
 )
+from conjmc.models.inputs.columns import read_cells
 from conjmc.models.inputs.labels import as_positive_definite, as_vector, labelled_table
-from conjmc.models.inputs.levels import as_frame, encode_table
+from conjmc.models.inputs.levels import as_frame
 from conjmc.numerics.arrays import Array
 
 # The rows' worth of scatter that a typical cluster gains from its distance to `mu0`.
@@ -139,9 +139,9 @@ def latent_classes(
         order: pass them to `conjmc.relabel`. On many rows, leave ``z`` out of `var_names`.
     """
     components, frame = _components(n_components), as_frame("y", y)
-    columns, count = varying_columns(frame), as_positive("level_alpha", level_alpha)
-    codes = encode_table(columns, frame)
-    is_kept = (codes != GAP).any(axis=1)
+    columns, count = varying_columns(frame, "categorical"), as_positive("level_alpha", level_alpha)
+    codes = read_cells(columns, frame)
+    is_kept = ~np.isnan(codes).all(axis=1)
     with _new_model(is_kept, component=components) as model:
         z = pm.Categorical("z", _weights(alpha, components), dims="obs")
         for column, (data, labels) in zip(

@@ -1,5 +1,6 @@
 """What a fitted estimator found, for a notebook."""
 
+from collections import Counter
 from typing import Any
 
 from conjmc.results import markup
@@ -22,8 +23,11 @@ def as_html(estimator: Any) -> str:
 
 def _overview(estimator: Any) -> str:
     columns = _some(estimator.n_features_in_, "column")
-    if hasattr(estimator, "categories_"):
-        columns += f" with {len(estimator.loadings_)} levels"
+    if kinds := Counter(getattr(estimator, "kinds_", {}).values()):
+        if set(kinds) == {"categorical"}:
+            columns += f" with {len(estimator.loadings_)} levels"
+        else:
+            columns += f" ({', '.join(f'{count} {kind}' for kind, count in kinds.items())})"
     if hasattr(estimator, "y_components_"):
         columns += f" and {_some(estimator.y_components_.shape[1], 'target')}"
     if hasattr(estimator, "classes_"):
@@ -35,7 +39,7 @@ def _overview(estimator: Any) -> str:
 
 
 def _components(estimator: Any) -> tuple[list[str], list[list[str]]]:
-    if hasattr(estimator, "categories_"):
+    if hasattr(estimator, "explained_variance_"):  # in logits
         pairs = zip(estimator.loadings_.columns, estimator.explained_variance_, strict=True)
         return ["", "variance of the logits"], [[name, f"{value:.3g}"] for name, value in pairs]
     shares = estimator.explained_variance_by_view_

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 import pandas as pd
 import pymc as pm
-import scipy
 import xarray as xr
 from sklearn.utils.validation import check_is_fitted
 
@@ -22,6 +21,7 @@ from conjmc.models.estimators.algebra.gaussian import Gaussian
 from conjmc.models.estimators.algebra.prediction import LinearPrediction
 from conjmc.models.estimators.full.components import Components
 from conjmc.models.estimators.full.pymc_model import FullModel
+from conjmc.models.estimators.intervals import credible_interval, normal_interval
 from conjmc.models.estimators.sampling import add_data
 from conjmc.models.estimators.selection.choice import RequestedSizes
 from conjmc.models.estimators.specification import NoiseKind, Specification, specify
@@ -204,12 +204,7 @@ class LatentEstimator(ViewReader):
             Each is shaped like the attribute.
         """
         check_is_fitted(self)
-        quantities, tail = self._quantities(self._all_draws()), _tail(probability)
-        attribute = str(name).removesuffix("_") + "_"
-        if attribute not in quantities:
-            raise ValueError(f"`name` must be one of {sorted(quantities)}, not {name!r}.")
-        lower, upper = np.quantile(quantities[attribute](), [tail, 1 - tail], axis=0)
-        return lower, upper
+        return credible_interval(self._quantities(self._all_draws()), name, probability)
 
     def _check_parameters(self) -> None:
         if self.rotation not in (None, "varimax"):
@@ -367,18 +362,6 @@ class LatentEstimator(ViewReader):
         state = super().__getstate__()
         remade = _WRITTEN_OUT if state.get("_full") else ()
         return {name: value for name, value in state.items() if name not in remade}
-
-
-def normal_interval(mean: Array, std: Array, probability: float) -> tuple[Array, Array]:
-    """Return the central interval of the Normal that has these moments."""
-    half_width = -scipy.special.ndtri(_tail(probability)) * std
-    return mean - half_width, mean + half_width
-
-
-def _tail(probability: float) -> float:
-    if not (isinstance(probability, float | np.floating) and 0 < probability < 1):
-        raise ValueError(f"`probability` must be between 0 and 1, not {probability!r}.")
-    return (1 - probability) / 2
 
 
 def _count(name: str, value: Count, least: int) -> int | None:

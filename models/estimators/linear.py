@@ -17,7 +17,8 @@ from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.estimators.algebra.prediction import LinearPrediction
 from conjmc.models.estimators.fitting import direct_effects
 from conjmc.models.estimators.full.components import with_free_axes
-from conjmc.models.estimators.latent import LatentEstimator, normal_interval
+from conjmc.models.estimators.intervals import normal_interval
+from conjmc.models.estimators.latent import LatentEstimator
 from conjmc.models.estimators.selection.choice import RequestedSizes
 from conjmc.models.estimators.specification import NoiseKind, Specification
 from conjmc.models.estimators.training_data import TrainingData

@@ -28,7 +28,7 @@ class ModelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         ----------
         X : array_like, shape (N, D)
             None, NaN and ``pd.NA`` mark a missing cell. Dask data must be complete, and is reduced
-            where it lies; `CategoricalPCA` does not take it.
+            where it lies; `MixedPCA` and `CategoricalPCA` do not take it.
         y : array_like, shape (N,) or (N, T)
             The second view, which may have missing cells too. An estimator of one view ignores it.
         """

@@ -1,8 +1,9 @@
-"""Read a table of labels as codes, and write labels back into its gaps."""
+"""Read a table, and its labels as codes, and write values back into its gaps."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import contextlib
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from conjmc.cluster import is_lazy
 from conjmc.data.codes import GAP, declared_levels, factorize, levels_of
 from conjmc.data.containers import axes_of, is_sparse, unwrap
+from conjmc.data.floats import as_floats
 from conjmc.data.labels import Coord
 from conjmc.data.output import rewrap
+from conjmc.numerics.arrays import Array
 
 type Codes = NDArray[np.intp]
 
@@ -21,13 +24,21 @@ _FEW_LEVELS = 10
 # More distinct whole numbers than this are likelier to be ages or amounts than codes.
 _MOST_INTEGER_CODES = 50
 
+# What `pandas.api.types.infer_dtype` calls them.
+NUMBERS = {"integer", "integer-na", "floating", "mixed-integer-float", "decimal"}
+
 
 @dataclass(frozen=True)
 class Column:
-    """A categorical column. A cell's code is the position of its label among the `levels`."""
+    """A column of labels or ratings. A cell's code is its label's position among the `levels`."""
 
     name: Hashable
     levels: pd.Index
+    kind: Literal["categorical", "ordinal"] = "categorical"
+
+    @property
+    def varies(self) -> bool:
+        return len(self.levels) > 1
 
     def encode(self, cells: pd.Series, ignore_unknown: bool = False) -> Codes:
         """Return the codes of the cells, with `GAP` for the missing ones."""
@@ -48,15 +59,15 @@ class Column:
 
 
 def as_frame(name: str, values: Any) -> pd.DataFrame:
-    """Return any table of labels as a DataFrame."""
+    """Return any table as a DataFrame."""
     if is_lazy(values):
         raise ValueError(
-            f"`{name}` is held by Dask, but a table of labels must have all its rows in memory. "
+            f"`{name}` is held by Dask, but this model must have all its rows in memory. "
             "Call its `compute()`, on a sample of the rows if they are too many."
         )
     if is_sparse(values):
         raise TypeError(
-            f"`{name}` is sparse, but a table of labels must be dense: call its `toarray()`."
+            f"`{name}` is sparse, but this model needs a dense table: call its `toarray()`."
         )
     held = unwrap(values, name)
     if isinstance(held, pd.DataFrame):
@@ -83,25 +94,6 @@ def as_frame(name: str, values: Any) -> pd.DataFrame:
     return frame
 
 
-def read_columns(frame: pd.DataFrame) -> list[Column]:
-    """Find each column's levels: those that a Categorical declares, or else its sorted labels."""
-    return [Column(name, _levels(name, cells)) for name, cells in frame.items()]
-
-
-def encode_table(
-    columns: Sequence[Column], frame: pd.DataFrame, ignore_unknown: bool = False
-) -> Codes:
-    """Return the codes of a frame whose columns are `columns`, in that order."""
-    pairs = zip(columns, frame.items(), strict=True)
-    return np.column_stack([column.encode(cells, ignore_unknown) for column, (_, cells) in pairs])
-
-
-def level_runs(columns: Sequence[Column]) -> list[slice]:
-    """Return where each column's levels lie among those of all the columns."""
-    sizes = [len(column.levels) for column in columns]
-    return [slice(end - n, end) for end, n in zip(np.cumsum(sizes).tolist(), sizes, strict=True)]
-
-
 def level_index(categories: Mapping[Hashable, pd.Index]) -> pd.MultiIndex:
     """Return the pairs of column and level."""
     labels = [label for labels in categories.values() for label in labels]
@@ -116,45 +108,32 @@ def level_index(categories: Mapping[Hashable, pd.Index]) -> pd.MultiIndex:
     return pd.MultiIndex(tiers, [owners, [positions[x] for x in labels]], names=["column", "level"])
 
 
-def level_counts(column: Column, codes: Codes) -> Codes:
-    """Return how many of a column's cells have each level."""
-    return np.bincount(codes[codes != GAP], minlength=len(column.levels))
-
-
-def canonical_order(columns: Sequence[Column], codes: Codes) -> list[tuple[int, Codes]]:
-    """Order the columns, and each one's levels, by content: labels and positions play no part.
-
-    Returns
-    -------
-    list of (int, ndarray)
-        The position of each column in turn, and those of its levels, the commonest first.
-    """
-    keys, level_orders = [], []
-    for column, cells in zip(columns, codes.T, strict=True):
-        counts, rows = level_counts(column, cells), np.flatnonzero(cells != GAP)
-        first_row = np.full(len(counts), len(cells))
-        np.minimum.at(first_row, cells[rows], rows)
-        order = np.lexsort((column.levels.map(str).to_numpy(str), first_row, -counts))
-        ranks = np.append(np.argsort(order), GAP)[cells]
-        # Labels only settle ties between levels, or columns, that the data cannot tell apart.
-        keys.append((counts[order].tolist(), ranks.tobytes(), str(column.name)))
-        level_orders.append(order)
-    return [(j, level_orders[j]) for j in sorted(range(len(keys)), key=keys.__getitem__)]
-
-
-def fill_gaps(original: Any, guesses: Mapping[int, pd.Categorical]) -> Any:
-    """Return `original`, in its own container, with its gaps filled from the column's guesses."""
+def fill_gaps(original: Any, guesses: Mapping[int, pd.Categorical | Array]) -> Any:
+    """Return `original`, in its own container, with the guesses in the gaps of their columns."""
     frame = as_frame("X", original).copy()
     for position, (_, cells) in enumerate(list(frame.items())):
         if len(gaps := np.flatnonzero(cells.isna())):
-            frame.isetitem(position, _filled(cells, gaps, guesses[position][gaps].tolist()))
+            if isinstance(guess := guesses[position], pd.Categorical):
+                frame.isetitem(position, _with_labels(cells, gaps, guess.tolist()))
+            else:
+                frame.isetitem(position, _with_numbers(cells, gaps, guess))
     if isinstance(held := unwrap(original), pd.DataFrame):
         return rewrap(original, frame)
-    is_list = isinstance(held, list | tuple)
-    return rewrap(original, frame.to_numpy() if is_list else _narrowed(frame.to_numpy(), original))
+    table = frame.to_numpy(object)
+    return rewrap(original, table if isinstance(held, list | tuple) else _narrowed(table, original))
 
 
-def _filled(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
+def _with_numbers(cells: pd.Series, gaps: Codes, guesses: Array) -> Any:
+    numbers = as_floats("X", cells)
+    numbers[gaps] = guesses
+    filled = pd.Series(numbers, cells.index)
+    if cells.dtype.kind in "iu" and not np.any(guesses % 1):
+        with contextlib.suppress(TypeError, ValueError):  # a guess may be too large
+            return filled.astype(cells.dtype)
+    return filled.astype(cells.dtype) if cells.dtype.kind == "f" else filled
+
+
+def _with_labels(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
     if isinstance(cells.dtype, pd.CategoricalDtype):
         declared = set(cells.cat.categories)
         cells = cells.cat.add_categories([x for x in dict.fromkeys(labels) if x not in declared])
@@ -168,18 +147,19 @@ def _filled(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
 
 
 def _narrowed(cells: NDArray[Any], original: Any) -> NDArray[Any]:
-    """Return objects in the dtype of `original`, unless that would change one of them."""
-    try:
-        cast = cells.astype(np.asarray(original).dtype)
-    except (TypeError, ValueError, OverflowError):
-        return cells
-    return cast if (cast == cells).all() else cells
+    """Return objects in the dtype of `original`, unless that would change a label or a fraction."""
+    dtype = np.asarray(original).dtype
+    are_numbers = pd.api.types.infer_dtype(cells.ravel()) in NUMBERS
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        cast = cells.astype(dtype)
+        if (are_numbers and dtype.kind == "f") or (cast == cells).all():
+            return cast
+    return cells.astype(float) if are_numbers else cells
 
 
-def _levels(name: Hashable, cells: pd.Series) -> pd.Index:
+def read_levels(name: Hashable, cells: pd.Series) -> pd.Index:
+    """Return the levels that a Categorical declares, or else a column's sorted labels."""
     labels, n_cells = factorize(f"Column {name!r}", cells)[1], cells.count()
-    if not n_cells:
-        raise ValueError(f"Column {name!r} is all missing: drop it.")
     if any(isinstance(label, complex) for label in labels):
         raise ValueError(f"Complex data not supported: column {name!r} holds complex numbers.")
     found = f"Column {name!r} has {len(labels)} distinct values in {n_cells} cells"

@@ -322,8 +322,10 @@ def test_loadings_of_both_views(table, cca):
 
 def test_loadings_of_levels(categorical):
     figure = plots.plot_loadings(categorical, ci_prob=0.8)
-    oracle = stats.norm.interval(0.8, categorical.loadings_, categorical.loadings_std_)
-    assert_allclose(ends(figure.axes[1].collections[0], 0), np.array(oracle)[..., 1])
+    labels = [f"{column}={level}" for column, level in categorical.loadings_.index]
+    draws = categorical.idata_.posterior["w"].sel(level=labels, component=1)
+    oracle = draws.quantile([0.1, 0.9], ["chain", "draw"])
+    assert_allclose(ends(figure.axes[1].collections[0], 0), oracle, atol=1e-5)
     assert "_under: True" in words(figure)
 
 

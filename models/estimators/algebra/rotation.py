@@ -5,6 +5,8 @@ The functions that return nothing work in place, on standardised loadings of sha
 same distribution of the data as before.
 """
 
+import itertools
+
 import numpy as np
 
 from conjmc import limits
@@ -12,6 +14,9 @@ from conjmc.numerics.arrays import Array, spans
 
 _PROCRUSTES_ROUNDS = 3
 _VARIMAX_ROUNDS = 500
+_JACOBI_SWEEPS = 50
+# Zero is first, and so wins a tie. A step is far below the error of any axis.
+_ANGLES = np.arange(1024) * (np.pi / 2 / 1024)
 
 
 def rotate(loadings: Array, rotation: Array) -> None:
@@ -40,6 +45,30 @@ def align(loadings: Array) -> None:
         rotate(loadings, nearest_rotation(loadings.mT @ reference))
         reference = loadings.mean(axis=0)
     rotate(loadings, np.linalg.eigh(_mean_gram(loadings))[1][:, ::-1])
+
+
+def common_axes(loadings: Array, views: Array) -> None:
+    """Turn aligned draws to the principal axes that the columns' `views` have in common.
+
+    They minimise the logarithms of each view's variances, summed over its columns (Flury, JASA 79,
+    1984). So a component that some views lack stays apart from the others, as under a relevance
+    prior. Pairs of axes are turned in turn, and all are then put in order of variance.
+    """
+    labels, sizes = np.unique(views, return_counts=True)
+    if len(labels) < 2:
+        return
+    grams = np.array([_mean_gram(loadings[:, views == label]) for label in labels])
+    grams += 1e-9 * np.trace(grams.sum(axis=0)) * (rotation := np.eye(loadings.shape[2]))
+    turns = np.array([[np.cos(_ANGLES), -np.sin(_ANGLES)], [np.sin(_ANGLES), np.cos(_ANGLES)]])
+    for _ in range(_JACOBI_SWEEPS):
+        before = rotation.copy()
+        for pair in map(list, itertools.combinations(range(len(rotation)), 2)):
+            plane = rotation[:, pair]
+            variances = np.einsum("ika,vij,jka->vka", turns, plane.T @ grams @ plane, turns)
+            rotation[:, pair] = plane @ turns[..., np.argmin(sizes @ np.log(variances).sum(axis=1))]
+        if np.array_equal(rotation, before):
+            break
+    rotate(loadings, rotation[:, np.argsort(-np.diag(rotation.T @ grams.sum(axis=0) @ rotation))])
 
 
 def varimax(loadings: Array) -> None:

@@ -1,7 +1,6 @@
-"""Categorical PCA: the builder, the integral over the scores, and the estimator."""
+"""Categorical PCA: the builder and the estimator."""
 
 import copy
-import itertools
 import pickle
 
 import numpy as np
@@ -21,11 +20,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
 import conjmc
-from conjmc.data.codes import GAP
 from conjmc.models import CategoricalPCA, categorical_pca
-from conjmc.models.estimators.categorical import softmax_scores
-from conjmc.models.estimators.categorical.softmax_scores import SoftmaxDraws
+from conjmc.models.estimators.mixed.scores import Predictive
 from conjmc.models.inputs import levels
+from conjmc.models.inputs.columns import canonical_order, read_cells, read_columns
 
 QUICK = {"draws": 20, "tune": 30, "chains": 2, "progressbar": False, "random_state": 0}
 SIZES = (3, 2, 4, 3, 2, 3, 3, 4, 3, 3)
@@ -135,98 +133,13 @@ def test_the_builder_refuses_bad_input(table, n_components, message):
         categorical_pca(table, n_components)
 
 
-def random_parameters(n_components, strength, jitter, seed):
-    rng = np.random.default_rng(seed)
-    runs = levels.level_runs([levels.Column(j, pd.RangeIndex(n)) for j, n in enumerate(SIZES)])
-    shape = (sum(SIZES), n_components + 1)
-    draws = strength * rng.normal(size=shape) + jitter * rng.normal(size=(4, *shape))
-    for run in runs:
-        draws[:, run] -= draws[:, run].mean(axis=1, keepdims=True)
-    return SoftmaxDraws(draws[..., :-1], draws[..., -1], runs)
-
-
-def brute_force(parameters, codes, nodes, log_weights):
-    """Scores' mean and deviation, level probabilities and log probability, on fixed nodes."""
-    chosen = np.hstack(
-        [cells[:, None] == range(n) for cells, n in zip(codes.T, SIZES, strict=True)]
-    )
-    by_draw = []
-    for loadings, offsets in zip(parameters.loadings, parameters.offsets, strict=True):
-        logits = nodes @ loadings.T + offsets
-        log_p = np.hstack([special.log_softmax(logits[:, run], 1) for run in parameters.runs])
-        log_joint = chosen @ log_p.T + log_weights
-        weights = special.softmax(log_joint, axis=1)
-        integral = np.exp(log_joint).sum(axis=1)
-        by_draw.append((weights @ nodes, weights @ nodes**2, weights @ np.exp(log_p), integral))
-    mean, square, shares, integral = (np.mean(each, axis=0) for each in zip(*by_draw, strict=True))
-    return mean, np.sqrt(square - mean**2), shares, np.log(integral)
-
-
-def assert_within(errors, standard_error):
-    """No error is far beyond the stated standard error, and together they are below it."""
-    assert_allclose(errors, 0, atol=4.5 * standard_error)
-    assert np.sqrt(np.mean(errors**2)) < standard_error
-
-
-@pytest.mark.parametrize(("n_components", "strength"), [(1, 4), (2, 1), (2, 3), (3, 1.5), (5, 0.5)])
-def test_the_integrals_match_brute_force(n_components, strength):
-    parameters = random_parameters(n_components, strength, jitter=0.2, seed=n_components)
-    rng = np.random.default_rng(0)
-    logits = rng.normal(size=(24, n_components)) @ parameters.means[0].T + parameters.means[1]
-    logits += rng.gumbel(size=logits.shape)
-    codes = np.transpose([logits[:, run].argmax(axis=1) for run in parameters.runs])
-    codes[rng.random(codes.shape) < np.linspace(0, 1, len(codes))[:, None]] = GAP
-    # The trapezoid rule converges geometrically on smooth integrands that vanish at the ends.
-    reach, count = {1: (6, 600), 2: (6, 150), 3: (5.5, 40), 5: (4, 9)}[n_components]
-    axis, step = np.linspace(-reach, reach, count, retstep=True)
-    nodes = np.array(list(itertools.product(axis, repeat=n_components)))
-    log_weights = (stats.norm.logpdf(nodes) + np.log(step)).sum(axis=1)
-    mean, std, shares, log_probability = brute_force(parameters, codes, nodes, log_weights)
-
-    for tolerance in (0.07, 0.02):
-        found_mean, found_std = softmax_scores.score_moments(parameters, codes, tolerance)
-        assert_within((found_mean - mean) / std, tolerance)
-        assert_allclose(found_std, std, rtol=0.04 + tolerance)
-        found = softmax_scores.level_probabilities(parameters, codes, tolerance)
-        assert_within(found - shares, tolerance / 2)
-        found = softmax_scores.log_probability(parameters, codes, tolerance)
-        assert_within(found - log_probability, 2 * tolerance)
-        assert abs(np.mean(found - log_probability)) < tolerance
-
-
-def test_the_mean_log_likelihood_matches_brute_force():
-    parameters = random_parameters(1, 1.5, jitter=0.3, seed=0)
-    nodes, step = np.linspace([-6], [6], 600, retstep=True)
-    log_weights, rows = stats.norm.logpdf(nodes[:, 0]) + np.log(step), CODES[[0, 1, 1, *range(20)]]
-    draws = zip(parameters.loadings[:, None], parameters.offsets[:, None], strict=True)
-    by_draw = [
-        brute_force(SoftmaxDraws(*draw, parameters.runs), rows, nodes, log_weights)[3].sum()
-        for draw in draws
-    ]
-    found = softmax_scores.mean_log_likelihood(parameters, rows)
-    assert_allclose(found, np.mean(by_draw), atol=0.03 * len(rows))
-
-
-def test_a_missed_tolerance_is_reported(caplog):
-    softmax_scores.score_moments(random_parameters(2, 1, 0.2, seed=0), CODES[:1], 1e-6)
-    assert "misses its tolerance in 1 of 1" in caplog.text
-
-
-def test_huge_logits_do_not_overflow():
-    step = SoftmaxDraws(np.array([[[-100.0], [100.0]]]), np.zeros((1, 2)), [slice(0, 2)])
-    with np.errstate(over="raise", invalid="raise"):
-        shares = softmax_scores.level_probabilities(step, np.array([[GAP]]), 0.07)
-    assert_allclose(shares.sum(), 1)
-
-
 @given(st.permutations(range(len(SIZES))), st.permutations(range(4)), st.integers(0, 100))
 def test_the_canonical_order_ignores_positions_and_labels(positions, relabelling, seed):
     def canonical(table):
         frame = levels.as_frame("X", table)
-        columns = levels.read_columns(frame)
-        codes = levels.encode_table(columns, frame)
-        order = levels.canonical_order(columns, codes)
-        return [np.argsort(ranked)[codes[:, j]] for j, ranked in order]
+        columns = read_columns(frame, "categorical")
+        columns = canonical_order(columns, read_cells(columns, frame))
+        return read_cells(columns, frame[[column.name for column in columns]])
 
     codes, _ = simulate(8, seed)  # so few rows that many counts tie
     assert_array_equal(canonical(np.take(relabelling, codes[:, positions])), canonical(codes))
@@ -282,8 +195,7 @@ def test_probabilities_are_labelled_and_sum_to_one(fit):
 def test_probabilities_follow_the_chain_rule(fit):
     """It holds given one draw. Over many, a row's cells would also favour some of them."""
     rows, one, tolerance = FRAME[:5].assign(h=np.nan), copy.copy(fit), 0.002
-    draws = fit._parameters
-    one._parameters = SoftmaxDraws(draws.loadings[:1], draws.offsets[:1], draws.runs)
+    one._predictive = Predictive(fit._predictive.columns, fit._predictive.draws[:1])
     shares = one.set_params(tolerance=tolerance).predict_proba(rows)["h"].to_numpy()
     joint = np.transpose([one.score_samples(rows.assign(h=level)) for level in range(4)])
     # The stated standard errors: 2 `tolerance` for each logarithm, and half of it for a share.

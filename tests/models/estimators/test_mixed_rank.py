@@ -1,13 +1,15 @@
-"""The number of components that `CategoricalPCA` chooses."""
+"""The number of components that `MixedPCA` and `CategoricalPCA` choose."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conjmc.data.codes import GAP
-from conjmc.models.builders.categorical import LOADING_SCALE, OFFSET_SCALE
-from conjmc.models.estimators.categorical.rank import choose_rank
+from conjmc.models.builders.mixed_priors import Priors
+from conjmc.models.estimators.mixed.rank import choose_rank
+from conjmc.models.inputs.levels import Column
+from tests.models.estimators.mixed_tables import columns_of, random_draws, simulate_cells
 
 
 def planted(n_rows, sizes, rank, loading_sd, offset_sd, gaps=0, seed=0):
@@ -15,11 +17,11 @@ def planted(n_rows, sizes, rank, loading_sd, offset_sd, gaps=0, seed=0):
     z = rng.normal(size=(n_rows, rank))
     logits = (z @ rng.normal(0, loading_sd, (rank, n)) + rng.normal(0, offset_sd, n) for n in sizes)
     codes = np.transpose([np.argmax(x + rng.gumbel(size=x.shape), axis=1) for x in logits])
-    return np.where(rng.random(codes.shape) < gaps, GAP, codes)
+    return np.where(rng.random(codes.shape) < gaps, np.nan, codes)
 
 
 def rank_of(codes, sizes):
-    return choose_rank(codes, sizes, LOADING_SCALE, OFFSET_SCALE)
+    return choose_rank([Column(j, pd.RangeIndex(n)) for j, n in enumerate(sizes)], codes, Priors())
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,20 @@ def test_the_curve_of_one_steep_component_is_not_a_second(sizes):
 
 def test_independent_columns_get_one_component():
     assert rank_of(planted(500, [3] * 12, 1, 0, 1), [3] * 12) == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "rank"),
+    [
+        (columns_of(ratings=[5, 3, 7] * 4), 2),
+        (columns_of(n_counts=10), 1),
+        (columns_of([2, 4] * 2, [5] * 5, 6, 3), 3),
+    ],
+    ids=["ratings", "counts", "mixed"],
+)
+def test_a_planted_rank_is_found_in_any_kind_of_column(columns, rank):
+    cells, _ = simulate_cells(columns, random_draws(columns, rank, 1.5)[0], 400, gaps=0.1)
+    assert choose_rank(columns, cells, Priors()) == rank
 
 
 @settings(max_examples=10)

@@ -1,1 +1,0 @@
-"""Categorical PCA as an estimator."""

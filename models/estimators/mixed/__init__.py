@@ -1,0 +1,1 @@
+"""PCA of a mixed table, and of a categorical one, as estimators."""

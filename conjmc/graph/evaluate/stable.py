@@ -24,6 +24,7 @@ from conjmc.graph.walk import Node, Symbol, Visit, Walker
 # Those of PyMC's default mode that can change a result. The others fuse ops or call BLAS.
 _REWRITES = ("ShapeOpt", "canonicalize", "stabilize", "specialize", "slogdet_specialization")
 _WITHOUT_NUMPY_FUNCTION = ("local_pow_to_nested_squaring",)
+_NEEDING_A_COMPILER = ("local_usmm",)  # it tries to link to BLAS before it looks for a match
 
 _lock = threading.Lock()
 
@@ -74,7 +75,7 @@ def rewritten(outputs: Sequence[Symbol]) -> list[Symbol]:
     with _lock, np.errstate(all="ignore"):
         # First, as an index would be moved inside a quotient that has no other use in a region.
         dfs_rewriter(local_softmax_stabilize).rewrite(graph)
-        rewrite_graph(graph, _REWRITES, exclude=_WITHOUT_NUMPY_FUNCTION)
+        rewrite_graph(graph, _REWRITES, exclude=_WITHOUT_NUMPY_FUNCTION + _NEEDING_A_COMPILER)
     return list(graph.outputs)
 
 

@@ -60,14 +60,15 @@ def _observe(d, w, truth, unit):
     scores = d.node(z)
     del d.reported[scores.name]
     mean = ex.matmul(z, w.T)
-    offset = d.choose(
-        no_offset=lambda: ex.lift(0.0), shared_offset=lambda: normal(d, unit, (), 0.0)
-    )
+    offset = ex.lift(0.0)
+    if "hierarchical" not in d.tags:  # with both, the oracle has too many unknowns
+        offset = d.choose(no_offset=lambda: offset, shared_offset=lambda: normal(d, unit, (), 0.0))
     scores.is_linear = False
     scores.guess = lambda v: _Scores(
         y - offset.array(v).reshape(-1, 1, 1), w.array(v), sigma.array(v)
     )
-    mean = mean + offset if offset.names else mean
+    if offset.names:
+        mean, d.node(offset).is_linear = mean + offset, False
     d.named(ex.matmul(w, w[0]))
     if d.chance(0.3):
         d.observe("Normal", y.T.shape, data=y.T, mu=mean.T, sigma=sigma)

@@ -238,3 +238,13 @@ def test_residual_squares_keep_their_digits(noise, offset, gaps):
     given = Conditionals(model, model.table)
     [found] = given.residual_squares(design[None], loadings[None], given.moments(design[None]))
     assert_allclose(found, np.sum(errors**2, axis=0), rtol=1e-7)
+
+
+@pytest.mark.parametrize("start", [None, 1e-9, 1e9])
+def test_an_overrelaxed_gamma_keeps_its_conditional_and_leaves_a_far_tail_at_once(start):
+    rng, exact = np.random.default_rng(0), stats.gamma(23, scale=1 / 42)
+    prior = PrecisionPrior(np.array([3.0]), np.array([2.0]), None)
+    u = np.c_[np.ones(5000), exact.rvs(5000, rng) if start is None else np.full(5000, start)]
+    moved = prior.update(u, np.array([0, 40]), np.full(u.shape, 80.0), rng)
+    assert stats.kstest(moved[:, 1], exact.cdf).pvalue > 1e-4
+    assert start or stats.spearmanr(u[:, 1], moved[:, 1]).statistic < -0.5

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc.mcmc.kernels.slice import slice_step
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.linking import connected
 from conjmc.routes.factor.kernels.model import FactorModel, grouped
@@ -19,7 +20,7 @@ from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _NEWTON_STEPS = 5
 _MAX_ROUNDS = 12  # of rotations, in a sweep
-_RIDGE_STEP = 2.0  # of a random walk in log precisions that only their own priors hold
+_RIDGE_WIDTH = 12.0  # of a slice, in log precisions that only their own priors hold
 
 
 @dataclass
@@ -179,14 +180,18 @@ class Expansion:
         step, gain = _propose_scale(
             a + ties.ridges, b, c @ ties.components / 2 + ties.ridges, None, rng
         )
-        if ties.ridges.any():
-            step = np.where(ties.ridges, rng.normal(0, _RIDGE_STEP, step.shape), step)
-            gain = np.where(ties.ridges, 0, gain)
         logs, prior = np.log(tau[:, ties.unknowns]), ties.prior.only(ties.unknowns, tau)
-        before, after = prior.log_prior(np.stack([logs, logs + step @ ties.signs]))
-        # Clipped, since one infinity would spoil every sum.
-        gain += np.fmax(after - before, -1e300) @ np.abs(ties.signs).T
-        step = np.where(gain > -rng.standard_exponential(step.shape), step, 0)
+
+        def log_prior(steps: Array) -> Array:
+            # Clipped, since one infinity would spoil every sum.
+            terms = np.fmax(prior.log_prior(logs + steps @ ties.signs), -1e300)
+            return np.asarray(terms @ np.abs(ties.signs).T)
+
+        before, after = log_prior(np.stack([0 * step, step]))
+        step = np.where(gain + after - before > -rng.standard_exponential(step.shape), step, 0)
+        if ties.ridges.any():
+            along, _ = slice_step(log_prior, _RIDGE_WIDTH, step.shape, rng)
+            step = np.where(ties.ridges, along, step)
         tau = tau.copy()
         tau[:, ties.unknowns] *= np.exp(step @ ties.signs)
         return t + step @ ties.components.T, tau

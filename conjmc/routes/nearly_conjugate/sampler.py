@@ -28,7 +28,9 @@ _SHOWN = ("lp", "acceptance_rate")
 
 def start(tuned: Tuned, names: Set[str], request: Request, rng: np.random.Generator) -> Stream:
     kernel, joint = tuned.kernel, tuned.kernel.guide.joint
-    thin = max(round(tuned.time / (1.5 if is_cheap(joint) else 2.2)), 1)
+    # Long paths overshoot, so neighbouring draws offset each other, and thinning gains less.
+    time_left = 3.0 if joint.is_bilinear else 1.5 if is_cheap(joint) else 2.2
+    thin = max(round(tuned.time / time_left), 1)
     warm = sum(len(state.logp) for state in tuned.groups)
     branches = max(min(warm // request.chains, request.draws // _BRANCH_DRAWS), 1)
     groups, counts = [], np.array_split(np.arange(branches * request.chains), len(tuned.groups))

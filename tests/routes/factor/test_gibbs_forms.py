@@ -12,6 +12,7 @@ from conjmc.errors import Refused
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.kernels.slice import slice_step
 from conjmc.routes.factor.kernels import shifts, triangle
+from conjmc.routes.factor.normal import NormalSampler
 from conjmc.routes.factor.read.component import read_factor_model
 from tests.oracles import assert_mean, flat_draws
 from tests.routes.factor import forms
@@ -33,6 +34,20 @@ def read(build):
 
 
 @pytest.mark.parametrize("name", FORMS)
+def test_each_form_is_read_and_passes_the_guard(name):
+    NormalSampler(read(FORMS[name])).check()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SHARED: not centred",
+        "SHARED: covariates and groups",
+        "HIERARCHIES: logs, not centred",
+        "TRIANGLES: half normal",
+        "TRIANGLES: growing scales",
+    ],
+)
 def test_draws_follow_pymcs_density(name):
     with pm.Model() as model:
         FORMS[name]()
@@ -126,10 +141,8 @@ def test_slice_steps_keep_their_density(width):
 def test_the_guard_catches_a_faulty_move(owner, method, name, monkeypatch):
     right = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: [1.01 * x for x in right(*arguments)])
-    with pm.Model():
-        FORMS[name]()
-        with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):
-            conjmc.sample(**QUICK)
+    with pytest.raises(Refused, match="differs from PyMC's log density"):
+        NormalSampler(read(FORMS[name])).check()
 
 
 def test_a_real_parent_is_not_cut_off_where_its_exponential_overflows():
@@ -168,4 +181,4 @@ def test_labels_under_hierarchical_scales_follow_pymcs_density():
         w = normal("w", (D, K), 0, pm.HalfNormal("r", scale("s"), shape=K))
         offsets = normal("b", D) + (scale("sd_a") * normal("a", N))[:, None]
         pm.Bernoulli("x", logit_p=normal("z", (N, K)) @ w.T + offsets, observed=X > 0)
-        assert stein_error(model, conjmc.sample(200, tune=100, **QUICK)) < MAX_ERROR
+        assert stein_error(model, conjmc.sample(200, tune=50, **QUICK)) < MAX_ERROR

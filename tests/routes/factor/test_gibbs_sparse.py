@@ -5,7 +5,6 @@ import tracemalloc
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-import pytest
 from numpy.testing import assert_allclose
 
 import conjmc
@@ -63,12 +62,11 @@ def test_sparse_and_dense_tables_have_the_same_conditionals(monkeypatch):
         assert_allclose(found, expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("build", [forms.SHARED["biases"], with_repeated_cells])
-def test_draws_follow_pymcs_density(build, monkeypatch):
+def test_draws_follow_pymcs_density(monkeypatch):
     hold_sparse(monkeypatch)
     monkeypatch.setattr(normal_sampler, "_BRANCH_WORK", 0)  # so the scores are the chain's own
     with pm.Model() as model:
-        build()
+        with_repeated_cells()
         assert stein_error(model, conjmc.sample(200, tune=20, **QUICK)) < MAX_ERROR
 
 

@@ -2,12 +2,12 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
+from conjmc.routes.factor.kernels.grams import times_each, weighted_grams
 from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members, first_seen
 from conjmc.routes.factor.kernels.sparse import SparseTable
 
@@ -172,7 +172,7 @@ class Conditionals:
         weights = self._table.counts.T**2 * self._model.table.sizes
         if len(self._table.sizes) == 1:
             return np.asarray(np.vecdot(slopes, slopes @ covariance[:, 0]) * weights[:, 0])
-        summed = _times(weights, covariance.reshape(*covariance.shape[:2], -1))
+        summed = times_each(weights, covariance.reshape(*covariance.shape[:2], -1))
         return np.asarray(np.vecdot(slopes, np.matvec(summed.reshape(*slopes.shape, -1), slopes)))
 
     def score_terms(self, loadings: Array, tau: Array) -> ScoreTerms:
@@ -185,10 +185,10 @@ class Conditionals:
             shift = table.values @ scaled - table.fixed @ (known.mT @ scaled)
         else:
             merged = loadings @ np.eye(len(self._distinct))[self._alias]
-            grams = _weighted_grams(table.counts, merged * np.sqrt(noise_tau))
+            grams = weighted_grams(table.counts, merged * np.sqrt(noise_tau))
             precision, pulls = grams[..., :latent, :latent], grams[..., latent:, :latent]
             shift, fixed = (
-                _times(table.weighted, scaled),
+                times_each(table.weighted, scaled),
                 table.fixed[:, self._distinct[latent:] - latent],
             )
             shift -= np.einsum("nf,cnfk->cnk", fixed, _taken(pulls, table.pattern))
@@ -204,8 +204,8 @@ class Conditionals:
         if (seen := self._seen_weights) is None:
             return Moments(self._by_column @ design, (design.mT @ design)[:, None], self._seen)
         distinct = design[..., self._distinct]
-        cross = _times(self._by_column, distinct)[..., self._alias]
-        return Moments(cross, _weighted_grams(seen, distinct, self._alias), self._seen)
+        cross = times_each(self._by_column, distinct)[..., self._alias]
+        return Moments(cross, weighted_grams(seen, distinct, self._alias), self._seen)
 
     def loadings(self, design: Array, tau: Array, noise: Array, last: Array | float = 0) -> Array:
         return self.loadings_from(self.moments(design), tau, noise, last)
@@ -299,35 +299,3 @@ def _solve_pencil(
     of_prior = diagonal[:, None] @ basis**2
     sd = 1 / np.sqrt(noise_tau[..., None] * of_data + weights[:, None] * of_prior)
     return np.asarray((shift @ basis * sd + noise) * sd @ basis.mT)
-
-
-def _times(matrix: Any, stack: Array) -> Array:
-    """`matrix @ stack`, for a matrix that may be sparse."""
-    return (
-        matrix @ stack if isinstance(matrix, np.ndarray) else np.stack([matrix @ x for x in stack])
-    )
-
-
-def _weighted_grams(weights: Any, vectors: Array, entries: Array | None = None) -> Array:
-    """For each row of `weights` (G, n), a weighted sum of outer products of (chains, n, M)s.
-
-    They may be of some `entries` of the vectors. In memory the axes of the matrices come first,
-    as `_solve_many` wants them.
-    """
-    chains, count, size = vectors.shape
-    rows, place = vectors.transpose(2, 0, 1).copy(), _triangle(size)
-    pairs = np.empty((place.max() + 1, chains, count))
-    for i, first in enumerate(place.diagonal()):
-        np.multiply(rows[i], rows[i:], out=pairs[first : first + size - i])
-    flat = pairs.reshape(-1, count)
-    sums = flat @ weights.T if isinstance(weights, np.ndarray) else (weights @ flat.T).T.copy()
-    place = place if entries is None else place[np.ix_(entries, entries)]
-    return np.asarray(sums.reshape(len(pairs), chains, -1)[place].transpose(2, 3, 0, 1))
-
-
-@functools.cache
-def _triangle(size: int) -> Array:
-    """The place of each entry of a symmetric matrix among those of its upper triangle."""
-    (rows, columns), place = np.triu_indices(size), np.empty((size, size), dtype=int)
-    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    return place

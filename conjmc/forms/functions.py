@@ -15,9 +15,7 @@ _HUGE = 1e11
 
 
 def softplus(x: Array) -> Array:
-    if x.dtype == np.float32 and x.max(initial=0) < _OVERFLOWS / 9:  # `log1p` is not vectorised
-        return np.asarray(np.log(np.exp(x) + 1))
-    if x.max(initial=0) < _OVERFLOWS / (9 if x.dtype == np.float32 else 1):
+    if x.max(initial=0) < _OVERFLOWS:
         return np.asarray(np.log1p(result := np.exp(x), out=result))
     return np.asarray(np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))))
 

@@ -1,6 +1,6 @@
 """What a family of likelihoods on the cells of a table must provide."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -8,7 +8,9 @@ import numpy as np
 
 from conjmc.numerics.arrays import Array
 
-type Real = type[np.float32 | np.float64]
+# Adds a family's terms, as the kernels in `compiled` do. It takes the slopes, the design, `by_row`,
+# the log likelihood and its gradient, and the auxiliary parameters and the gradient in those.
+type Pass = Callable[[Array, Array, bool, Array, Array, Array, Array], None]
 
 
 @dataclass(frozen=True)
@@ -33,21 +35,24 @@ class Family(Protocol):
     owners: Array
     count: int
 
-    def block(self, rows: slice, dtype: Real) -> Self:
-        """For these rows alone, in this precision."""
+    def block(self, rows: slice) -> Self:
+        """For these rows alone."""
+
+    def compiled(self) -> Pass | None:
+        """The `terms` of all the rows in single precision, if there is a kernel for them."""
 
     def terms(
         self, predictors: Array, auxiliary: Array, with_logp: bool, with_auxiliary: bool
     ) -> Terms:
-        """Without those that have no predictor, which `rest` has."""
+        """Without those that have no predictor, which `add_rest` has."""
 
     def curvatures(self, predictors: Array, auxiliary: Array, steps: Array) -> tuple[Array, Array]:
         """In each row's scores (chains, rows, K, K), if the predictors have the slopes `steps`
         (chains, predictors, K) in those; and in each predictor, summed over the rows."""
 
-    def rest(self, auxiliary: Array) -> tuple[Array, Array] | None:
-        """The terms in `auxiliary` alone, for each item, and their gradient."""
-        return None
+    def add_rest(self, auxiliary: Array, logp: Array, by_auxiliary: Array) -> None:
+        """Add each item's terms in `auxiliary` alone, unless `logp` is empty, and their gradient."""
+        return
 
     def auxiliary_by_row(self, predictors: Array, auxiliary: Array) -> Array | None:
         """The whole gradient of each row, as (chains, parameters, rows)."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from conjmc.forms.calculus import Function, derivative
 from conjmc.forms.expression import Expression, addends, combination, leaf, nodes
-from conjmc.likelihoods.base import Family, Real, Terms
+from conjmc.likelihoods.base import Family, Pass, Terms
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.numerics.sparse import summing
 
@@ -34,7 +34,7 @@ class Elementwise(Family):
         width: int,
     ) -> None:
         self.count, self.owners = len(columns), np.arange(len(columns))
-        self.contrasts = np.eye(width, dtype=np.float32)[columns]
+        self.contrasts = np.eye(width)[columns]
         self._slots, self._constants, self._rows = slots, constants, seen.shape[1]
         self._seen = None if seen.all() else seen
         self._sums: list[Sparse] = []
@@ -43,11 +43,12 @@ class Elementwise(Family):
         live = combination(x for x in terms if PREDICTOR in nodes([x[0]]))
         slope = derivative(live, PREDICTOR)
         others = [derivative(live, x) for x in leaves]
-        self._functions = {
-            (with_logp, with_others): Function([slope, *[live] * with_logp, *others * with_others])
+        self._outputs = {
+            (with_logp, with_others): [slope, *[live] * with_logp, *others * with_others]
             for with_logp in (False, True)
             for with_others in (False, True)
         }
+        self._functions = {key: Function(outputs) for key, outputs in self._outputs.items()}
         self._curvature = Function([-derivative(slope, PREDICTOR)])
         self._by_auxiliary = Function([derivative(logp, x) for x in leaves])
         rest = combination(
@@ -55,16 +56,39 @@ class Elementwise(Family):
         )
         self._rest = None if rest.is_constant else _Rest(rest, slots, constants, seen)
 
-    def block(self, rows: slice, dtype: Real) -> Self:
+    def block(self, rows: slice) -> Self:
         def cut(table: Array) -> Array:
-            return table if table.shape[1] == 1 else table[:, rows]
+            return table if table.shape[1] == 1 else table[:, rows].copy()
 
         block = copy.copy(self)
-        block._slots, block._sums = [cut(x).copy() for x in self._slots], []
-        block._constants = [cut(x).astype(dtype, order="C") for x in self._constants]
-        block._rows = rows.stop - rows.start
-        block._seen = None if self._seen is None else self._seen[:, rows].astype(dtype, order="C")
+        block._slots, block._constants = [*map(cut, self._slots)], [*map(cut, self._constants)]
+        block._rows, block._sums = len(range(self._rows)[rows]), []
+        block._seen = None if self._seen is None else self._seen[:, rows] * 1.0
         return block
+
+    def compiled(self) -> Pass | None:
+        from conjmc.likelihoods.compiled import formula_pass  # Numba is slow to import
+        from conjmc.likelihoods.encoding import encoded
+
+        def stacked(tables: Sequence[Array], dtype: type) -> Array:
+            whole = np.empty((len(tables), self.count, self._rows), dtype)
+            for out, table in zip(whole, tables, strict=True):
+                out[...] = table
+            return whole
+
+        count = 1 + len(self._slots) + len(self._constants)
+        programs = {key: encoded(outputs, count) for key, outputs in self._outputs.items()}
+        if not all(programs.values()):
+            return None
+        data = (
+            stacked(self._slots, np.uint32),
+            np.array([x.shape[1] == 1 for x in self._slots], dtype=bool),
+            stacked(self._constants, np.float32),
+            stacked([np.ones(()) if self._seen is None else self._seen], np.float32)[0],
+        )
+        return lambda slopes, design, by_row, logp, *rest: formula_pass(
+            slopes, design, by_row, logp, *rest, *data, *programs[logp.size > 0, not by_row]
+        )
 
     def terms(
         self, predictors: Array, auxiliary: Array, with_logp: bool, with_auxiliary: bool
@@ -77,7 +101,7 @@ class Elementwise(Family):
             return Terms(logp, slopes)
         if not self._sums:
             self._sums = [
-                summing(x.ravel(), auxiliary.shape[1]).astype(slopes.dtype) for x in self._slots
+                summing(x.ravel(), auxiliary.shape[1]) for x in self._slots
             ]
         total = np.zeros(auxiliary.shape)
         for values, slots, add in zip(others, self._slots, self._sums, strict=True):
@@ -91,8 +115,9 @@ class Elementwise(Family):
         products = (steps[..., None] * steps[..., None, :]).reshape(*steps.shape[:2], -1)
         return (bends.mT @ products).reshape(len(steps), -1, latent, latent), bends.sum(-1)
 
-    def rest(self, auxiliary: Array) -> tuple[Array, Array] | None:
-        return self._rest(auxiliary, self.count) if self._rest else None
+    def add_rest(self, auxiliary: Array, logp: Array, by_auxiliary: Array) -> None:
+        if self._rest:
+            self._rest(auxiliary, logp, by_auxiliary)
 
     def auxiliary_by_row(self, predictors: Array, auxiliary: Array) -> Array | None:
         if not self._slots:
@@ -112,8 +137,7 @@ class Elementwise(Family):
     def _run(self, function: Function, predictors: Array, auxiliary: Array) -> list[Array]:
         if self._seen is not None:
             predictors *= self._seen  # so that a gap cannot overflow
-        auxiliary = auxiliary.astype(predictors.dtype, copy=False)
-        taken = (auxiliary.take(x, axis=1, mode="wrap") for x in self._slots)  # the quickest mode
+        taken = (auxiliary.take(x, axis=1) for x in self._slots)
         results = function([predictors, *taken, *self._constants])
         if self._seen is not None:
             results = [x * self._seen for x in results]
@@ -138,18 +162,19 @@ class _Rest:
         _, first, self._weights = np.unique(kinds, return_index=True, return_counts=True)
         self._items, self._slots = items[first], [x[first] for x in cells[:count]]
         self._constants = [x[first] for x in cells[count:]]
-        self._function = Function([logp, *(derivative(logp, leaf(1 + i)) for i in range(count))])
+        self._logp = Function([logp])
+        slopes = {i: x for i in range(count) if (x := derivative(logp, leaf(1 + i))).number != 0}
+        self._slopes = Function(list(slopes.values()))
+        self._sloped = [self._slots[i] for i in slopes]
 
-    def __call__(self, auxiliary: Array, count: int) -> tuple[Array, Array]:
-        taken = [auxiliary[:, x] for x in self._slots]
-        logp, *slopes = self._function([auxiliary, *taken, *self._constants])
-        pairs = zip(slopes, self._slots, strict=True)
-        gradients = (self._sum(x, slots, *auxiliary.shape) for x, slots in pairs)
-        return self._sum(logp, self._items, len(auxiliary), count), functools.reduce(
-            np.add, gradients
-        )
+    def __call__(self, auxiliary: Array, logp: Array, gradient: Array) -> None:
+        arguments = [auxiliary, *(auxiliary.take(x, axis=1) for x in self._slots), *self._constants]
+        if logp.size:
+            self._add(logp, self._items, *self._logp(arguments))
+        for slots, slopes in zip(self._sloped, self._slopes(arguments), strict=True):
+            self._add(gradient, slots, slopes)
 
-    def _sum(self, values: Array, groups: Array, chains: int, count: int) -> Array:
-        places = groups + count * np.arange(chains)[:, None]
-        weighted = np.broadcast_to(values * self._weights, places.shape)
-        return np.bincount(places.ravel(), weighted.ravel(), chains * count).reshape(chains, count)
+    def _add(self, total: Array, places: Array, values: Array) -> None:
+        cells = places + np.arange(0, total.size, total.shape[1])[:, None]
+        weighted = np.multiply(values, self._weights, out=np.empty(cells.shape))
+        total += np.bincount(cells.ravel(), weighted.ravel(), total.size).reshape(total.shape)

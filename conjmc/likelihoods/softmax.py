@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from conjmc.likelihoods.base import Family, Real, Terms
+from conjmc.likelihoods.base import Family, Pass, Terms
 from conjmc.numerics.arrays import Array
 
-_MAX_LOGIT = 60  # beyond it, a sum of odds may overflow in single precision
+_MAX_LOGIT = 600  # beyond it, a sum of odds may overflow
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,24 @@ class Softmax(Family):
             start = self._slabs[-1].stop if level else 0
             self._slabs.append(slice(start, start + len(columns[-1])))
         self.owners = np.concatenate([np.arange(len(slab)) for slab in columns])
-        eye = np.eye(width + 1, width, dtype=np.float32)
+        eye = np.eye(width + 1, width)
         self.contrasts = eye[np.concatenate(columns)] - eye[references[self.owners]]
         self._counts = np.concatenate(counts, dtype=float)
         self._totals = np.concatenate([group.totals for group in items], dtype=float)
 
-    def block(self, rows: slice, dtype: Real) -> Self:
+    def block(self, rows: slice) -> Self:
         block = copy.copy(self)
-        block._counts = self._counts[:, rows].astype(dtype, order="C")
-        block._totals = self._totals[:, rows].astype(dtype, order="C")
+        block._counts, block._totals = self._counts[:, rows].copy(), self._totals[:, rows].copy()
         return block
+
+    def compiled(self) -> Pass:
+        from conjmc.likelihoods.compiled import softmax_pass  # Numba is slow to import
+
+        places = np.full((self.count, len(self._slabs)), -1)
+        for level, slab in enumerate(self._slabs):
+            places[: slab.stop - slab.start, level] = range(slab.start, slab.stop)
+        counts, totals = (x.astype(np.float32, order="C") for x in (self._counts, self._totals))
+        return lambda *arguments: softmax_pass(*arguments[:5], places, counts, totals)
 
     def terms(
         self, predictors: Array, auxiliary: Array, with_logp: bool, with_auxiliary: bool

@@ -13,6 +13,8 @@ from conjmc.numerics.arrays import Array, Sparse, spans
 _DENSE_ADVANTAGE = 30
 _LEAST_SPLIT, _LEAST_FULL = 50_000, 8  # entries and full columns, below which a split does not pay
 
+_SMALL = 20_000  # entries
+
 
 def from_rows(weights: ArrayLike, columns: ArrayLike, width: int) -> Sparse:
     """The matrix whose row i holds `weights[i]` at `columns[i]`; they broadcast to (rows, k)."""
@@ -112,3 +114,8 @@ def with_columns(matrix: Sparse, columns: Array, width: int) -> Sparse:
 def entry_rows(matrix: Sparse) -> Array:
     """The row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
+def quickest(matrix: Sparse) -> Sparse:
+    """For many products with finite vectors: dense if small, as SciPy's overhead then dominates."""
+    return matrix.toarray() if matrix.shape[0] * matrix.shape[1] <= _SMALL else matrix.tocsr()

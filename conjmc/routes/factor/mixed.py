@@ -47,7 +47,7 @@ class MixedSampler(FactorSampler[HamiltonianState]):
         loadings, tau = np.tile(part.model.centre, (count, 1, 1)), np.tile(self._tau, (count, 1))
         if given:  # scores at random would wear the user's loadings down before they fitted them
             scores[-1] = part.scores(given, scores[-1] * part.score_names.isdisjoint(given) * 1e-3)
-        loadings, tau = self.sweep.fitted(scores, loadings, tau)
+        loadings, tau = self.sweep.fitted(scores, loadings, tau, rng)
         if given:
             loadings[-1], tau[-1] = self._overridden(given, loadings[-1], tau[-1], rng)
         target_accept = request.options.get("target_accept") or TARGET_ACCEPT

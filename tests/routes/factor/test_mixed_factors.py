@@ -132,7 +132,7 @@ def test_near_misses(name):
 
 
 def test_the_guard_catches_a_term_that_is_left_out(monkeypatch):
-    monkeypatch.setattr(Elementwise, "rest", lambda *_: None)
+    monkeypatch.setattr(Elementwise, "add_rest", lambda *_: None)
     with pm.Model():
         SPELLINGS["ratings"]()
         with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):

@@ -7,9 +7,11 @@ import numpy as np
 import scipy
 
 from conjmc.numerics.arrays import Array, Sparse, runs
+from conjmc.numerics.sparse import quickest
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _STEP = 1e-4  # of the differences that give the prior's slope and curvature
+_STEPS = np.array([-_STEP, 0, _STEP])[:, None, None]
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,17 @@ class Auxiliary:
     def constrained(self, free: Array) -> Array:
         logs = np.zeros((len(free), 1 + len(self)))
         if len(self):
-            logs[:, 1:] = (self._sums @ np.where(self.follows, np.exp(free), free).T).T
+            logs[:, 1:] = (self._sums @ np.where(self.follows, _gaps(free), free).T).T
         return logs
 
     def pulled(self, gradient: Array, free: Array) -> Array:
-        """A `gradient` (chains, parameters, ...) as one in the unconstrained coordinates."""
-        moved = np.moveaxis(gradient, 1, 0)
-        sums = (self._sums_transposed @ moved.reshape(len(self), -1)).reshape(moved.shape)
-        stretch = np.where(self.follows, np.exp(free), 1)
-        return np.asarray(np.moveaxis(sums, 0, 1) * stretch[(..., *[None] * (gradient.ndim - 2))])
+        """Rows of a `gradient` as those in the unconstrained coordinates."""
+        stretch = np.where(self.follows, _gaps(free), 1).T
+        return np.asarray(self._sums_transposed @ gradient.T * stretch).T
 
     def prior_terms(self, prior: PrecisionPrior, logs: Array) -> tuple[Array, Array, Array]:
         """The log density of each, and its slope and curvature, under their own `prior`."""
-        below, at, above = prior.log_prior(np.stack([logs - _STEP, logs, logs + _STEP]))
+        below, at, above = prior.log_prior(logs + _STEPS)
         return at, (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
 
     def spread(self, tau: Array) -> Array:
@@ -71,8 +71,13 @@ class Auxiliary:
     def _sums(self) -> Sparse:
         first = np.flatnonzero(~self.follows)[self.sets]
         cells = runs(first, np.arange(len(self)) - first + 1)
-        return scipy.sparse.csr_array((np.ones(len(cells[0])), cells))
+        return quickest(scipy.sparse.csr_array((np.ones(len(cells[0])), cells)))
 
     @functools.cached_property
     def _sums_transposed(self) -> Sparse:
-        return self._sums.T.tocsr()
+        return self._sums.T
+
+
+def _gaps(free: Array) -> Array:
+    """Finite, so that they spoil no other set of cutpoints. None this large has any mass."""
+    return np.asarray(np.exp(np.minimum(free, 30)))

@@ -31,8 +31,10 @@ TARGET_ACCEPT = 0.88  # a rejection also costs the momentum
 _SWEEPS_PER_EFFECTIVE_DRAW, _MAX_THIN = 2.0, 12
 _TABLE_PASSES = 8  # in a sweep
 _BIAS_PER_ROW = 0.02  # of a log mass, from taking the scores as Gaussian
-_LEARNING_GAP = 6  # sweeps between updates of the metric
-_MAX_ROUNDING = 3e-3  # in a row's or an item's log likelihood, for single precision to be used
+_LEARNING_AGES = [3 * k + k * k // 3 for k in range(1, 25)]  # at which the metric is updated
+_RESTART_AGE = 5
+_VOLUME_ROWS = 500  # from which the scores' volume is estimated
+_MAX_ROUNDING = 0.02  # in a row's or an item's log likelihood, for single precision to be used
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,15 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             model, lambda design, *rest: self.log_likelihood(design.mT, *rest)
         )
         exact = items.likelihood
-        self._single = TableLikelihood(exact.families, exact.rows, np.float32)
+        self._single = TableLikelihood(exact.families, exact.rows, is_rounded=True)
         self.work = _TABLE_PASSES * exact.size + model.table.values.size
         self.bias = _BIAS_PER_ROW * model.table.rows
 
-    def fitted(self, scores: Array, loadings: Array, tau: Array) -> tuple[Array, Array]:
+    def fitted(self, scores: Array, loadings: Array, tau: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """Loadings and precisions near their mode given the scores, from these."""
         model, design, loadings, tau = self._model, self.design(scores), loadings.copy(), tau.copy()
         with np.errstate(all="ignore"):
-            self._step.fit(self._single, (design, loadings, tau))
+            self._step.fit(self._single, (design, loadings, tau), rng)
             for _ in range(2 if model.n_terms[1:].any() else 1):
                 self.normal.fit(design, loadings, tau)
                 squares = model.squares(scores, loadings, self.normal.squares(design, loadings))
@@ -86,7 +88,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         loadings, tau, scores = point
         design = self.design(scores)
         likelihood = self._accurate(design, loadings, tau)
-        metric = self._step.learnt(None, 1, likelihood, (design, loadings, tau))
+        metric = self._step.learnt(None, 1, likelihood, (design, loadings, tau), rng)
         rows = fresh_momenta(scores.mT.shape, scores.shape[1], rng)
         items = fresh_momenta((len(tau), len(self._step.group_of)), self._step.groups, rng)
         return HamiltonianState(*point, rows, items, Tuning(metric, likelihood, target_accept))
@@ -95,12 +97,16 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         """The scores' volume is that of a Gaussian with the curvature where they are."""
         model, columns, loadings, tau = self._model, self.items.columns, state.loadings, state.tau
         design, likelihood = self.design(state.scores), state.tuning.likelihood
-        point = loadings[:, columns], design.astype(likelihood.dtype), self.items.auxiliary.of(tau)
+        rows = slice(None, None, max(likelihood.rows // _VOLUME_ROWS, 1))
+        point = loadings[:, columns], design, self.items.auxiliary.of(tau)
+        by_row, by_column = likelihood.curvatures(*point, model.latent, rows)
+        share = by_row.shape[1] / likelihood.rows
         information = model.noise.at(tau) * (model.table.sizes @ model.table.counts)
-        by_row, information[:, columns] = likelihood.curvatures(*point, model.latent)
-        by_row += self.normal.score_terms(loadings, tau).whole[:, self.normal.pattern]
+        information[:, columns] = by_column / share
+        by_row += self.normal.score_terms(loadings, tau).whole[:, self.normal.pattern[rows]]
         roots = np.einsum("cnkk->cnk", dense.or_nan(np.linalg.cholesky, by_row))
-        fit = self.log_likelihood(design, loadings, tau, likelihood) - np.log(roots).sum((1, 2))
+        log_volume = -np.log(roots).sum((1, 2)) / share
+        fit = self.log_likelihood(design, loadings, tau, likelihood) + log_volume
         return log_mass(model, self._prior, (loadings, tau, state.scores), fit, information)
 
     def log_likelihood(
@@ -108,7 +114,8 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
     ) -> Array:
         """Of the whole table, for each chain, up to a constant."""
         likelihood, items = likelihood or self.items.likelihood, self.items
-        point = loadings[:, items.columns], design.astype(likelihood.dtype), items.auxiliary.of(tau)
+        rows = design.astype(likelihood.dtype, order="C")
+        point = loadings[:, items.columns], rows, items.auxiliary.of(tau)
         of_items = likelihood.by_item(*point, True)[0].sum(1)
         return np.asarray(of_items + self.normal.log_likelihood(design, loadings, tau))
 
@@ -118,7 +125,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
     def retuned(self, state: HamiltonianState, thin: int = 1) -> HamiltonianState:
         """What the search learnt, on its way to the mode, is soon forgotten."""
         likelihood = self._accurate(self.design(state.scores), state.loadings, state.tau)
-        age = min(state.tuning.age, _LEARNING_GAP)
+        age = min(state.tuning.age, _RESTART_AGE)
         return replace(state, tuning=replace(state.tuning, likelihood=likelihood, age=age))
 
     def step(
@@ -147,9 +154,9 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             rows = adapted(rows, row_errors, tuning.target_accept, gain / 2)
             items = adapted(items, errors, tuning.target_accept, gain)
             tuning = replace(tuning, age=tuning.age + 1)
-            if not tuning.age % _LEARNING_GAP:
-                weight = 2 / (2 + tuning.age / _LEARNING_GAP)
-                metric = self._step.learnt(tuning.metric, weight, likelihood, point)
+            if tuning.age in _LEARNING_AGES:
+                weight = 2 / (3 + _LEARNING_AGES.index(tuning.age))
+                metric = self._step.learnt(tuning.metric, weight, likelihood, point, rng)
                 tuning = replace(tuning, metric=metric)
 
         tau = self._expand(design.mT, loadings, tau, rng)
@@ -180,12 +187,15 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         return design
 
     def _accurate(self, design: Array, loadings: Array, tau: Array) -> TableLikelihood:
-        """In single precision, which is three times as quick, if that is accurate here."""
-        own, logs, found = loadings[:4, self.items.columns], self.items.auxiliary.of(tau[:4]), []
+        """The rounded likelihood, which is many times as quick, if it changes as the exact one does
+        between this point and one nearby."""
+        sizes, found = np.array([1, 1.003])[:, None, None], []
+        own, logs = loadings[:1, self.items.columns] * sizes, self.items.auxiliary.of(tau[:1])
         for likelihood in (self.items.likelihood, self._single):
-            rows = design[:4].astype(likelihood.dtype)
+            point = design[[0, 0]].astype(likelihood.dtype, order="C"), logs * sizes[:, 0]
             with np.errstate(all="ignore"):
-                by_row = likelihood.by_row(likelihood.slopes(own), rows, logs, 0, True)[0]
-                found.append(np.hstack([by_row, likelihood.by_item(own, rows, logs, True)[0]]))
+                by_row = likelihood.by_row(likelihood.slopes(own), *point, 0, True)[0]
+                both = np.hstack([by_row, likelihood.by_item(own, *point, True)[0]])
+                found.append(both[1] - both[0])
         is_accurate = np.abs(found[0] - found[1]).max() < _MAX_ROUNDING
         return self._single if is_accurate else self.items.likelihood

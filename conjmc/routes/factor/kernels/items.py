@@ -1,5 +1,6 @@
 """The parameters of the columns that are not Normal, given the scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,8 +45,7 @@ class ItemStep:
         self.group_of = np.append(
             of_items[likelihood.item_of].repeat(model.free.shape[1]), of_others
         )
-        self.sums = summing(self.group_of, self.groups)
-        self.item_sums = summing(of_items, self.groups)
+        self.total, self.total_of_items = _summer(self.group_of), _summer(of_items)
         only = np.full(self.groups, -1)
         only[of_items] = np.where(np.bincount(of_items)[of_items] == 1, np.arange(count), -1)
         self.learner = MetricLearner(model, items.columns, likelihood, auxiliary, only[of_others])
@@ -59,9 +59,6 @@ class ItemStep:
         conditional.apply(move)
         return momenta, error
 
-    def total(self, values: Array) -> Array:
-        return np.asarray((self.sums @ values.T).T)
-
     def spread(self, values: Array) -> Array:
         return values.take(self.group_of, axis=1)
 
@@ -71,6 +68,7 @@ class ItemStep:
         weight: float,
         likelihood: TableLikelihood,
         point: tuple[Array, Array, Array],
+        rng: np.random.Generator,
     ) -> Metric:
         """The metric, updated at a `point` of design, loadings and tau."""
         (design, loadings, tau), auxiliary = point, self.items.auxiliary
@@ -80,15 +78,15 @@ class ItemStep:
             curvatures = auxiliary.prior_terms(prior, auxiliary.of(tau)[:, 1:])[2].min(0)
             curvatures = np.where(auxiliary.follows, 0, np.clip(np.nan_to_num(curvatures), 0, 1e12))
         own = loadings[:, self.items.columns], design, auxiliary.unconstrained(tau)
-        return self.learner.updated(last, weight, likelihood, own, curvatures)
+        return self.learner.updated(last, weight, likelihood, own, curvatures, rng)
 
-    def fit(self, likelihood: TableLikelihood, point: tuple[Array, Array, Array]) -> Metric:
+    def fit(self, likelihood: TableLikelihood, point: tuple[Array, Array, Array], rng: np.random.Generator) -> None:
         """Climb towards the mode given the scores, for a start.
 
         Far from it the information overstates the curvature, so steps of set lengths are tried too.
         """
         for _ in range(_FITTING_STEPS):
-            metric = self.learnt(None, 1, likelihood, point)
+            metric = self.learnt(None, 1, likelihood, point, rng)
             conditional = Conditional(self, likelihood, metric, point)
             start, newton = conditional.density(None, True)
             change = (metric.root_transposed @ newton.T).T
@@ -100,7 +98,6 @@ class ItemStep:
             conditional.apply(np.where(self.spread(chosen > 0), self.spread(chosen) * newton, 0))
             if np.all(best - start < _CLOSE + likelihood.rows / 100):
                 break
-        return self.learnt(None, 1, likelihood, point)
 
 
 class Conditional:
@@ -116,7 +113,7 @@ class Conditional:
     ) -> None:
         (design, loadings, tau), model, columns = point, step.model, step.items.columns
         self._step, self._likelihood, self._metric, self._point = step, likelihood, metric, point
-        self._design, self._auxiliary = design.astype(likelihood.dtype), step.items.auxiliary
+        self._design, self._auxiliary = design.astype(likelihood.dtype, order="C"), step.items.auxiliary
         self._start = loadings[:, columns], self._auxiliary.unconstrained(tau)
         self._centre, self._precision = (
             model.centre[columns],
@@ -144,7 +141,7 @@ class Conditional:
             gradient = np.hstack([gradient, bounded(others)])
             terms = np.hstack([terms, prior + free * auxiliary.follows])
         if with_logp:
-            logp = (step.item_sums @ logp.T).T + step.total(terms)
+            logp = step.total_of_items(logp) + step.total(terms)
         return logp, (self._metric.root @ gradient.T).T
 
     def apply(self, move: Array) -> None:
@@ -156,3 +153,10 @@ class Conditional:
         (loadings, free), change = self._start, (self._metric.root_transposed @ move.T).T
         turned = change[:, : loadings[0].size].reshape(loadings.shape) @ self._frame.mT
         return loadings + bounded(turned * self._shrinkage), free + change[:, loadings[0].size :]
+
+
+def _summer(groups: Array) -> Callable[[Array], Array]:
+    """Sums the columns of each group. Unlike a product, it keeps an infinity in its own."""
+    order = np.argsort(groups, kind="stable")
+    starts = np.unique(groups[order], return_index=True)[1]
+    return lambda values: np.add.reduceat(values.take(order, axis=1), starts, axis=1)

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from conjmc.likelihoods.table import TableLikelihood
+from conjmc.likelihoods.table import TableLikelihood, bounded
 from conjmc.numerics.arrays import Array, Sparse
+from conjmc.numerics.sparse import quickest
 from conjmc.routes.factor.kernels.auxiliary import Auxiliary
 from conjmc.routes.factor.kernels.model import FactorModel
 
 _MAX_BLOCK = 200  # parameters of an item, beyond which each level has a matrix of its own
-_MAX_CHAINS = 4  # that an update looks at
+_ROWS, _ROWS_PER_PARAMETER = 1000, 10  # that an update looks at, in all chains together
 _OUTLYING = 10  # times the least information of any chain: this one is far from converged
 
 
@@ -83,7 +84,7 @@ class MetricLearner:
         frame = np.tile(np.eye(design.shape[1]), (len(design), 1, 1))
         units = np.sqrt(scores.shape[2] / np.vecdot(scores, scores))
         frame[:, np.arange(latent), np.arange(latent)] = units
-        overlap = np.nan_to_num(units[..., None] * (scores @ reference.T))
+        overlap = bounded(units[..., None] * (scores @ reference.T))
         for block in self._model.blocks:
             left, _, right = np.linalg.svd(overlap[:, block[:, None], block])
             frame[:, block[:, None], block] = units[:, block, None] * (left @ right)
@@ -96,39 +97,41 @@ class MetricLearner:
         likelihood: TableLikelihood,
         point: tuple[Array, Array, Array],
         curvatures: Array,
+        rng: np.random.Generator,
     ) -> Metric:
         """With this `weight` on a `point` of the items' loadings, the design, and the unconstrained
         auxiliary parameters, whose priors have these `curvatures`."""
-        loadings, design, free = (x[:_MAX_CHAINS] for x in point)
+        most = max([_ROWS, *(_ROWS_PER_PARAMETER * x.shape[1] for x in self._blocks)])
+        stride, chains = max(likelihood.rows // most, 1), max(most // likelihood.rows, 1)
+        chosen, rows = rng.permutation(len(point[0]))[:chains], slice(rng.integers(stride), None, stride)
+        loadings, design, free = (x[chosen] for x in point)
         latent, logs = self._model.latent, self._auxiliary.constrained(free)
         frame = self.frame(design, design[0, :latent] if last is None else last.reference)
-        aligned = np.nan_to_num(frame.mT @ design).astype(likelihood.dtype)
-        sums = [np.zeros((len(design), *x.shape, x.shape[1])) for x in self._blocks]
-        squares = np.zeros(loadings.shape[:2])
-        for rows, by_column, by_others in likelihood.residuals(loadings, design, logs):
-            slopes = by_column[:, :, None] * aligned[:, None, :, rows]
-            slopes = slopes.reshape(len(design), -1, slopes.shape[-1])
-            if len(self._auxiliary):
-                others = self._auxiliary.pulled(by_others[:, 1:], free)
-                slopes = np.concatenate([slopes, others], axis=1, dtype=slopes.dtype)
-            for total, block in zip(sums, self._blocks, strict=True):
-                total += (own := slopes[:, block]) @ own.mT
-            squares += np.vecdot(by_column, by_column)
+        aligned = np.nan_to_num(frame.mT @ design)
+        by_column, by_others = likelihood.residuals(loadings, design, logs, rows)
+        slopes = by_column[:, :, None].astype(np.float32) * aligned[:, None, :, rows].astype(np.float32)
+        slopes = slopes.reshape(len(design), -1, slopes.shape[-1])
+        if len(self._auxiliary):
+            pairs = zip(by_others[:, 1:].mT, free[:, None], strict=True)
+            others = np.stack([self._auxiliary.pulled(*pair).T for pair in pairs])
+            slopes = np.concatenate([slopes, others], axis=1, dtype=slopes.dtype)
+        sums = [stride * ((own := slopes[:, x]) @ own.mT).astype(float) for x in self._blocks]
+        squares = stride * np.vecdot(by_column, by_column)
         found = [
             aligned[:, :latent].mean(0),
             _typical(squares[..., None, None])[:, 0, 0],
             *map(_typical, sums),
         ]
         if last is not None:
-            pairs = zip([last.reference, last.by_column, *last.information], found, strict=True)
-            found = [old + weight * (new - old) for old, new in pairs]
+            both = zip([last.reference, last.by_column, *last.information], found, strict=True)
+            found = [old + weight * (new - old) for old, new in both]
         reference, by_column, *information = found
         moments = np.mean(aligned @ aligned.mT, axis=0, dtype=float) / aligned.shape[2]
         root = self._root(information, moments, curvatures)
         variance = (root * root).sum(0)[: loadings[0].size].reshape(loadings.shape[1:])
         for block in self._model.blocks:
             variance[:, block] = variance[:, block].mean(1, keepdims=True)
-        return Metric(reference, information, by_column, root, root.T.tocsr(), variance)
+        return Metric(reference, information, by_column, quickest(root), quickest(root.T), variance)
 
     def _root(self, information: list[Array], moments: Array, curvatures: Array) -> Sparse:
         """Each parameter gets one more row's worth, as a rare level's gradients are mostly 0."""

@@ -9,6 +9,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import ScoreTerms
 
 _LEAPFROG_STEPS = 3
+_MANY_MATRICES = 100
 
 
 def step_scores(
@@ -29,12 +30,13 @@ def step_scores(
     (design, loadings, auxiliary), (terms, pattern), dtype = point, gaussian, likelihood.dtype
     latent, slopes = curvature.shape[1], likelihood.slopes(loadings)
     factor = dense.or_nan(np.linalg.cholesky, terms.whole + curvature[:, None])
-    root = dense.solve_triangular(factor, np.eye(latent))
+    is_few = factor[..., 0, 0].size < _MANY_MATRICES
+    root = np.linalg.inv(factor) if is_few else dense.solve_triangular(factor, np.eye(latent))
     scores, precision = design[:, :latent], root @ terms.whole @ root.mT
     pull = _times(
         _by_row(root, pattern), terms.shift.mT - _times(_by_row(terms.whole, pattern), scores)
     )
-    pull, start = pull.astype(dtype), design.astype(dtype)
+    pull, start = pull.astype(dtype), design.astype(dtype, order="C")
     root, back, precision = (_by_row(x.astype(dtype), pattern) for x in (root, root.mT, precision))
     moved = start.copy()
 

@@ -76,6 +76,13 @@ def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> 
     return sum((np.bincount(i.ravel(), w.ravel(), length) for _, i, w in chunks), np.zeros(length))
 
 
+def group_sums(groups: Array) -> Callable[[Array], Array]:
+    """Sums the columns of each group. Unlike a product, it keeps an infinity in its own."""
+    order = np.argsort(groups, kind="stable")
+    starts = np.unique(groups[order], return_index=True)[1]
+    return lambda values: np.add.reduceat(values.take(order, axis=1), starts, axis=1)
+
+
 def distinct(*indices: Array) -> tuple[list[Array], Array]:
     """The distinct combinations of some non-negative indices, and which one each element has."""
     parts = np.broadcast_arrays(*map(compact, indices))

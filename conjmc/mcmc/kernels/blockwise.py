@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc.mcmc.kernels.base import Info
+from conjmc.mcmc.kernels.hmc import MAX_ENERGY_ERROR
 from conjmc.numerics.arrays import Array, Shape
 
 type Momenta = dict[str, Array]  # each block's `momentum`, `step_size` and slice `level`
@@ -18,14 +20,14 @@ type Momenta = dict[str, Array]  # each block's `momentum`, `step_size` and slic
 _PERSISTENCE = 0.9
 _LEVEL_DRIFT = 0.05
 _MAX_SHORTENING = 0.8  # of a step, at random: some short ones let a block leave a narrow place
-_FIRST_STEP_SIZE, _MAX_STEP_SIZE = 0.7, 100.0
+_MAX_STEP_SIZE = 100.0
 
 
-def fresh_momenta(shape: Shape, blocks: int, rng: np.random.Generator) -> Momenta:
+def fresh_momenta(shape: Shape, blocks: int, rng: np.random.Generator, step_size: float = 0.7) -> Momenta:
     return {
         "momentum": rng.standard_normal(shape, np.float32),
         "level": rng.uniform(-1, 1, (shape[0], blocks)),
-        "step_size": np.full((shape[0], blocks), _FIRST_STEP_SIZE),
+        "step_size": np.full((shape[0], blocks), step_size),
     }
 
 
@@ -47,8 +49,11 @@ class BlockwiseHMC:
     spread: Callable[[Array], Array]
     steps: int
 
-    def step(self, state: Momenta, rng: np.random.Generator) -> tuple[Array, Momenta, Array]:
-        """The displacement, which is 0 in blocks that stay; the new state; each energy error."""
+    def step(self, state: Momenta, rng: np.random.Generator) -> tuple[Array, Momenta, Info]:
+        """The displacement, which is 0 in blocks that stay; the new state; each block's statistics.
+
+        The longest steps are meant to be too long in places, so only a short one is `diverging`.
+        """
         logp, gradient = self.density(None, True)
         dtype, blocks = gradient.dtype, logp.shape
         before = _PERSISTENCE * state["momentum"].astype(dtype, copy=False)
@@ -74,12 +79,15 @@ class BlockwiseHMC:
             "momentum": np.where(taken, momentum, -before),
             "level": level / np.where(is_taken, ratio, 1),
         }
-        return np.where(taken, move, 0), state | new, error
+        return np.where(taken, move, 0), state | new, {
+            "acceptance_rate": np.minimum(ratio, 1),
+            "diverging": (error > MAX_ENERGY_ERROR) & (shortening > _MAX_SHORTENING / 2) & (end != -np.inf),
+        }
 
 
-def adapted(state: Momenta, error: Array, target_accept: float, gain: float) -> Momenta:
+def adapted(state: Momenta, info: Info, target_accept: float, gain: float) -> Momenta:
     """With each block's step size moved towards that acceptance rate (Robbins and Monro)."""
-    miss = np.exp(-np.maximum(error, 0)) - target_accept
+    miss = info["acceptance_rate"] - target_accept
     return state | {
         "step_size": np.minimum(state["step_size"] * np.exp(gain * miss), _MAX_STEP_SIZE)
     }

@@ -23,7 +23,7 @@ from conjmc.routes.factor.sampler import FactorSampler
 _POWER_STEPS = 8, 1, 0  # of each start that a chain makes in a round
 _MAX_DEVIATION = 3  # of a cell, in its column's standard deviations
 _THINNED_DRAWS = 500  # for which the sweep's thinning is enough
-_BRANCH_WORK = 1_400_000  # of all the states that share each NumPy call
+_BRANCH_WORK = 3_000_000  # of all the states that share each NumPy call
 
 
 class MixedSampler(FactorSampler[HamiltonianState]):
@@ -85,8 +85,8 @@ class MixedSampler(FactorSampler[HamiltonianState]):
     ) -> None:
         time, tune = self._measured_time(chains, monitor, series, request, request.draws)
         if time < np.inf:
-            # Sweeps are expensive, and the more draws there are, the more alike they may be.
-            self._retune(chains, time / max(request.draws / _THINNED_DRAWS, 1))
-            chains.branch(
-                request.draws, tune, time, _BRANCH_WORK // request.chains // self.sweep.work
-            )
+            max_branches = _BRANCH_WORK // request.chains // self.sweep.work
+            # Where sweeps are expensive, the more draws there are, the more alike they may be.
+            demand = 1 if max_branches > 1 else min(_THINNED_DRAWS / request.draws, 1)
+            self._retune(chains, time * demand)
+            chains.branch(request.draws, tune, time, max_branches)

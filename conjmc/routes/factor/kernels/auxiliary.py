@@ -10,8 +10,6 @@ from conjmc.numerics.arrays import Array, Sparse, runs
 from conjmc.numerics.sparse import quickest
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
-_STEP = 1e-4  # of the differences that give the prior's slope and curvature
-_STEPS = np.array([-_STEP, 0, _STEP])[:, None, None]
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,6 @@ class Auxiliary:
         """Rows of a `gradient` as those in the unconstrained coordinates."""
         stretch = np.where(self.follows, _gaps(free), 1).T
         return np.asarray(self._sums_transposed @ gradient.T * stretch).T
-
-    def prior_terms(self, prior: PrecisionPrior, logs: Array) -> tuple[Array, Array, Array]:
-        """The log density of each, and its slope and curvature, under their own `prior`."""
-        below, at, above = prior.log_prior(logs + _STEPS)
-        return at, (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
 
     def spread(self, tau: Array) -> Array:
         """One start's tau, with each set of cutpoints in order about its mean."""

@@ -20,6 +20,7 @@ from conjmc.routes.factor.kernels.levels import Levels
 from conjmc.routes.factor.kernels.mass import log_mass
 from conjmc.routes.factor.kernels.metric import Metric
 from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.noncentred import NoncentredMoves
 from conjmc.routes.factor.kernels.normal_columns import NormalColumns
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
@@ -28,23 +29,31 @@ from conjmc.routes.factor.kernels.start import likeliest_precisions
 from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
 
 TARGET_ACCEPT = 0.88  # a rejection also costs the momentum
-_SWEEPS_PER_EFFECTIVE_DRAW, _MAX_THIN = 2.0, 12
+_SWEEPS_PER_EFFECTIVE_DRAW, _MAX_THIN = 2.0, 7
 _TABLE_PASSES = 8  # in a sweep
 _BIAS_PER_ROW = 0.02  # of a log mass, from taking the scores as Gaussian
 _LEARNING_AGES = [3 * k + k * k // 3 for k in range(1, 25)]  # at which the metric is updated
 _RESTART_AGE = 5
+_FEW_STEPS, _MANY_STEPS = 2, 3
+_LIGHT_TABLE = 50_000  # predictors, with which a step costs little beside the rest of a sweep
 _VOLUME_ROWS = 500  # from which the scores' volume is estimated
 _MAX_ROUNDING = 0.02  # in a row's or an item's log likelihood, for single precision to be used
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """It has been adapted for `age` sweeps. The `likelihood` is in single or double precision."""
+    """It has been adapted for `age` sweeps. The `likelihood` is in single or double precision.
+
+    A trajectory has `steps` steps. What is weak gets the moves of `NoncentredMoves` too.
+    """
 
     metric: Metric
     likelihood: TableLikelihood
     target_accept: float
     age: int = 0
+    steps: int = _FEW_STEPS
+    weak_columns: tuple[int, ...] = ()
+    has_weak_scale: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         self._model, self._prior, self.items = model, prior, items
         self._step, self.normal = ItemStep(model, prior, items), NormalColumns(model, items.columns)
         self.levels = Levels(model, prior, items, self._step.learner.shiftable)
+        self._noncentred = NoncentredMoves(model, prior, items, self.normal)
         self._expand = Expansion(model, model.table.rows, prior)
         self._reflect = Reflection(
             model, lambda design, *rest: self.log_likelihood(design.mT, *rest)
@@ -124,9 +134,19 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
 
     def retuned(self, state: HamiltonianState, thin: int = 1) -> HamiltonianState:
         """What the search learnt, on its way to the mode, is soon forgotten."""
-        likelihood = self._accurate(self.design(state.scores), state.loadings, state.tau)
-        age = min(state.tuning.age, _RESTART_AGE)
-        return replace(state, tuning=replace(state.tuning, likelihood=likelihood, age=age))
+        point, tuning = (self.design(state.scores), state.loadings, state.tau), state.tuning
+        information, is_light = tuning.metric.by_column, tuning.likelihood.size < _LIGHT_TABLE
+        curvature = self.levels.row_curvature(state.loadings[:, self.items.columns], information)
+        weak = {*tuning.weak_columns, *self._noncentred.weak_columns(point, curvature).tolist()}
+        tuning = replace(
+            tuning,
+            likelihood=self._accurate(*point),
+            age=min(tuning.age, _RESTART_AGE),
+            steps=_MANY_STEPS if is_light or thin > 1 else _FEW_STEPS,
+            weak_columns=tuple(sorted(weak)),
+            has_weak_scale=tuning.has_weak_scale or self._noncentred.has_weak_scale(point, information),
+        )
+        return replace(state, tuning=tuning)
 
     def step(
         self, state: HamiltonianState, rng: np.random.Generator, tune: bool = False
@@ -138,21 +158,28 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             state.tau.copy(),
         )
         own = loadings[:, self.items.columns]
-        rows, row_errors = step_scores(
+        curvature = self.levels.row_curvature(own, tuning.metric.by_column)
+        rows, of_rows = step_scores(
             likelihood,
             (design, own, self.items.auxiliary.of(tau)),
             (self.normal.score_terms(loadings, tau), self.normal.pattern),
-            self.levels.row_curvature(own, tuning.metric.by_column),
+            curvature,
             state.rows,
+            tuning.steps,
             rng,
         )
+        if tuning.weak_columns:
+            column = tuning.weak_columns[rng.integers(len(tuning.weak_columns))]
+            self._noncentred.move_noise(column, likelihood, point, curvature, rng)
+        if tuning.has_weak_scale:
+            self._noncentred.move_scales(likelihood, point, tuning.metric.by_column, rng)
         conditional = Conditional(self._step, likelihood, tuning.metric, point)
-        items, errors = self._step(conditional, state.items, rng)
+        items, info = self._step(conditional, state.items, tuning.steps, rng)
         cells = self.normal.draw(design, loadings, tau, rng)
         if tune:
             gain = (1 + tuning.age / 10) ** -0.7
-            rows = adapted(rows, row_errors, tuning.target_accept, gain / 2)
-            items = adapted(items, errors, tuning.target_accept, gain)
+            rows = adapted(rows, of_rows, tuning.target_accept, gain / 2)
+            items = adapted(items, info, tuning.target_accept, gain)
             tuning = replace(tuning, age=tuning.age + 1)
             if tuning.age in _LEARNING_AGES:
                 weight = 2 / (3 + _LEARNING_AGES.index(tuning.age))
@@ -169,8 +196,8 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             squares = model.squares(scores, loadings, cells)
             tau = self._prior.update(tau, model.n_terms, squares, rng)
         return HamiltonianState(loadings, tau, scores, rows, items, tuning), {
-            "diverging": np.any(errors > MAX_ENERGY_ERROR, axis=1),
-            "acceptance_rate": np.exp(-np.maximum(errors, 0)).mean(1),
+            "diverging": info["diverging"].any(1),
+            "acceptance_rate": info["acceptance_rate"].mean(1),
             "step_size": items["step_size"].min(1),
         }
 

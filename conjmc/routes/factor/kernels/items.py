@@ -7,15 +7,15 @@ import numpy as np
 import scipy
 
 from conjmc.likelihoods.table import TableLikelihood, bounded
+from conjmc.mcmc.kernels.base import Info
 from conjmc.mcmc.kernels.blockwise import BlockwiseHMC, Momenta
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, group_sums
 from conjmc.numerics.sparse import summing
 from conjmc.routes.factor.kernels.auxiliary import Auxiliary
 from conjmc.routes.factor.kernels.metric import Metric, MetricLearner
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
-_LEAPFROG_STEPS = 3
 _FITTING_STEPS = 10
 _CLOSE = 5.0  # a gain in log density at which a start is near enough to its mode
 
@@ -45,19 +45,19 @@ class ItemStep:
         self.group_of = np.append(
             of_items[likelihood.item_of].repeat(model.free.shape[1]), of_others
         )
-        self.total, self.total_of_items = _summer(self.group_of), _summer(of_items)
+        self.total, self.total_of_items = group_sums(self.group_of), group_sums(of_items)
         only = np.full(self.groups, -1)
         only[of_items] = np.where(np.bincount(of_items)[of_items] == 1, np.arange(count), -1)
         self.learner = MetricLearner(model, items.columns, likelihood, auxiliary, only[of_others])
 
     def __call__(
-        self, conditional: "Conditional", momenta: Momenta, rng: np.random.Generator
-    ) -> tuple[Momenta, Array]:
-        """Returns the new momenta, and each group's error in the energy."""
-        hmc = BlockwiseHMC(conditional.density, self.total, self.spread, _LEAPFROG_STEPS)
-        move, momenta, error = hmc.step(momenta, rng)
+        self, conditional: "Conditional", momenta: Momenta, steps: int, rng: np.random.Generator
+    ) -> tuple[Momenta, Info]:
+        """Returns the new momenta, and each group's statistics."""
+        hmc = BlockwiseHMC(conditional.density, self.total, self.spread, steps)
+        move, momenta, info = hmc.step(momenta, rng)
         conditional.apply(move)
-        return momenta, error
+        return momenta, info
 
     def spread(self, values: Array) -> Array:
         return values.take(self.group_of, axis=1)
@@ -75,7 +75,7 @@ class ItemStep:
         curvatures = np.zeros(0)
         if len(auxiliary):
             prior = self.prior.only(auxiliary.places, tau)
-            curvatures = auxiliary.prior_terms(prior, auxiliary.of(tau)[:, 1:])[2].min(0)
+            curvatures = prior.expanded(auxiliary.of(tau)[:, 1:])[2].min(0)
             curvatures = np.where(auxiliary.follows, 0, np.clip(np.nan_to_num(curvatures), 0, 1e12))
         own = loadings[:, self.items.columns], design, auxiliary.unconstrained(tau)
         return self.learner.updated(last, weight, likelihood, own, curvatures, rng)
@@ -136,7 +136,7 @@ class Conditional:
         gradient = (((slopes - pull) * self._shrinkage) @ self._frame).reshape(len(logs), -1)
         terms = (pull * centred).reshape(len(logs), -1) / -2
         if len(auxiliary):
-            prior, slopes, _ = auxiliary.prior_terms(self._prior, logs[:, 1:])
+            prior, slopes, _ = self._prior.expanded(logs[:, 1:])
             others = auxiliary.pulled(others[:, 1:] + bounded(slopes), free) + auxiliary.follows
             gradient = np.hstack([gradient, bounded(others)])
             terms = np.hstack([terms, prior + free * auxiliary.follows])
@@ -153,10 +153,3 @@ class Conditional:
         (loadings, free), change = self._start, (self._metric.root_transposed @ move.T).T
         turned = change[:, : loadings[0].size].reshape(loadings.shape) @ self._frame.mT
         return loadings + bounded(turned * self._shrinkage), free + change[:, loadings[0].size :]
-
-
-def _summer(groups: Array) -> Callable[[Array], Array]:
-    """Sums the columns of each group. Unlike a product, it keeps an infinity in its own."""
-    order = np.argsort(groups, kind="stable")
-    starts = np.unique(groups[order], return_index=True)[1]
-    return lambda values: np.add.reduceat(values.take(order, axis=1), starts, axis=1)

@@ -1,5 +1,6 @@
 """The Normal columns of a table that has others too."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -59,6 +60,21 @@ class NormalColumns:
             own, moments = loadings[:, self.columns], given.moments(design.mT)
             cells[:, self.columns] = given.residual_squares(design.mT, own, moments)
         return cells
+
+    def given_design(self, design: Array, tau: Array) -> Callable[[Array], tuple[Array, Array]]:
+        """From loadings to each column's log likelihood, up to a constant, and its gradient."""
+        given, columns = self._given, self.columns
+        moments, noise = given and given.moments(design.mT), self._model.noise.at(tau)[:, columns]
+
+        def density(loadings: Array) -> tuple[Array, Array]:
+            logp, gradient = np.zeros(loadings.shape[:2]), np.zeros(loadings.shape)
+            if given and moments:
+                own = loadings[:, columns]
+                logp[:, columns] = noise * given.residual_squares(design.mT, own, moments) / -2
+                gradient[:, columns] = noise[..., None] * (moments.cross - moments.fitted(own))
+            return logp, gradient
+
+        return density
 
     def log_likelihood(self, design: Array, loadings: Array, tau: Array) -> Array:
         if not self._given:

@@ -10,6 +10,8 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import OVERRELAXATION
 
 _MIN_SHAPE = 5  # of a Gamma that is overrelaxed
+_STEP = 1e-4
+_STEPS = np.array([-_STEP, 0, _STEP])[:, None, None]
 _FEW_GAMMAS = 3  # with more, inverting their distribution functions takes much of a sweep
 
 
@@ -61,6 +63,11 @@ class PrecisionPrior:
         if self.log_density is None:
             return np.asarray(self.shape * logs - self.rate * np.exp(logs))
         return self.log_density(logs)
+
+    def expanded(self, logs: Array) -> tuple[Array, Array, Array]:
+        """`log_prior` of (chains, unknowns - 1), and its slope and curvature, by differences."""
+        below, at, above = self.log_prior(logs + _STEPS)
+        return at, (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
 
     def only(self, unknowns: Array, tau: Array) -> "PrecisionPrior":
         """The prior of these places in tau, none of them `coupled`, given the others."""

@@ -3,12 +3,12 @@
 import numpy as np
 
 from conjmc.likelihoods.table import TableLikelihood
+from conjmc.mcmc.kernels.base import Info
 from conjmc.mcmc.kernels.blockwise import BlockwiseHMC, Momenta
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import ScoreTerms
 
-_LEAPFROG_STEPS = 3
 _MANY_MATRICES = 100
 
 
@@ -18,14 +18,15 @@ def step_scores(
     gaussian: tuple[ScoreTerms, Array],
     curvature: Array,
     momenta: Momenta,
+    steps: int,
     rng: np.random.Generator,
-) -> tuple[Momenta, Array]:
+) -> tuple[Momenta, Info]:
     """Update the scores of a `point` in place, each row by itself.
 
     The point is the design (chains, M, n), and the items' loadings and auxiliary parameters.
     `gaussian` has the terms of the prior and of any Normal columns, and each row's pattern of gaps
     in those. With the items' typical `curvature` (chains, K, K), they make the mass matrix.
-    Returns the new momenta, and each row's error in the energy.
+    Returns the new momenta, and each row's statistics.
     """
     (design, loadings, auxiliary), (terms, pattern), dtype = point, gaussian, likelihood.dtype
     latent, slopes = curvature.shape[1], likelihood.slopes(loadings)
@@ -51,10 +52,10 @@ def step_scores(
                 logp += _total(move * (pull - bend / 2))
         return logp, gradient
 
-    hmc = BlockwiseHMC(density, _total, lambda values: values[:, None], _LEAPFROG_STEPS)
-    move, momenta, error = hmc.step(momenta, rng)
+    hmc = BlockwiseHMC(density, _total, lambda values: values[:, None], steps)
+    move, momenta, info = hmc.step(momenta, rng)
     scores += _times(back, move)
-    return momenta, error
+    return momenta, info
 
 
 def _total(values: Array) -> Array:

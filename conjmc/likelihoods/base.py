@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-import numpy as np
-
 from conjmc.numerics.arrays import Array
 
 # Adds a family's terms, as the kernels in `compiled` do. It takes the slopes, the design, `by_row`,
@@ -51,7 +49,7 @@ class Family(Protocol):
         (chains, predictors, K) in those; and in each predictor, summed over the rows."""
 
     def add_rest(self, auxiliary: Array, logp: Array, by_auxiliary: Array) -> None:
-        """Add each item's terms in `auxiliary` alone, unless `logp` is empty, and their gradient."""
+        """Add the gradient of the terms in `auxiliary` alone, and those to any `logp`, by item."""
         return
 
     def auxiliary_by_row(self, predictors: Array, auxiliary: Array) -> Array | None:

@@ -8,7 +8,8 @@ if not, they are (chains, items) and (chains, predictors, M). An empty `logp` is
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -25,10 +26,12 @@ _LOG_2, _LOG2_E = _F(math.log(2)), _F(1 / math.log(2))
 _P1, _P2, _P3, _P4, _P5, _P6 = (_F(math.log(2) ** k / math.factorial(k)) for k in range(1, 7))
 _ROOT_HALF_BITS = int(np.array(math.sqrt(0.5), _F).view(np.int32))
 
-# Sums may be reordered, but NaN and infinity keep their meaning.
-_kernel: Any = numba.njit(
-    cache=True, nogil=True, error_model="numpy", fastmath={"arcp", "contract", "nsz", "reassoc"}
-)
+
+def _kernel[Function: Callable[..., Any]](function: Function) -> Function:
+    """Sums may be reordered, but NaN and infinity keep their meaning."""
+    fastmath = {"arcp", "contract", "nsz", "reassoc"}
+    compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=fastmath)(function)
+    return cast(Function, compiled)
 
 
 @_kernel
@@ -79,7 +82,9 @@ def _predict(out: Array, slopes: Array, strip: Array, size: int) -> None:
     for m in range(4, len(slopes), 4):
         a, b, c, d = _four(slopes, m, len(slopes))
         for i in range(size):
-            out[i] += a * strip[m, i] + b * strip[m + 1, i] + c * strip[m + 2, i] + d * strip[m + 3, i]
+            out[i] += (
+                a * strip[m, i] + b * strip[m + 1, i] + c * strip[m + 2, i] + d * strip[m + 3, i]
+            )
 
 
 @_kernel
@@ -135,7 +140,11 @@ def softmax_pass(
     """`places` (items, levels) has each item's predictors, and then -1."""
     rows, with_logp = design.shape[2], logp.size > 0
     strip = np.zeros((design.shape[1] + 3, _STRIP), _F)
-    odds, sums, terms = np.empty((places.shape[1], _STRIP), _F), np.empty(_STRIP, _F), np.empty(_STRIP, _F)
+    odds, sums, terms = (
+        np.empty((places.shape[1], _STRIP), _F),
+        np.empty(_STRIP, _F),
+        np.empty(_STRIP, _F),
+    )
     for chain in range(len(design)):
         for start in range(0, rows, _STRIP):
             size = min(_STRIP, rows - start)

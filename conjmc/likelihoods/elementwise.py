@@ -1,7 +1,6 @@
 """Any likelihood that is a formula in one predictor, such as that of a count or a rating."""
 
 import copy
-import functools
 from collections.abc import Sequence
 from typing import Self
 
@@ -71,7 +70,7 @@ class Elementwise(Family):
         from conjmc.likelihoods.encoding import encoded
 
         def stacked(tables: Sequence[Array], dtype: type) -> Array:
-            whole = np.empty((len(tables), self.count, self._rows), dtype)
+            whole: Array = np.empty((len(tables), self.count, self._rows), dtype)
             for out, table in zip(whole, tables, strict=True):
                 out[...] = table
             return whole
@@ -100,9 +99,7 @@ class Elementwise(Family):
         if not others:
             return Terms(logp, slopes)
         if not self._sums:
-            self._sums = [
-                summing(x.ravel(), auxiliary.shape[1]) for x in self._slots
-            ]
+            self._sums = [summing(x.ravel(), auxiliary.shape[1]) for x in self._slots]
         total = np.zeros(auxiliary.shape)
         for values, slots, add in zip(others, self._slots, self._sums, strict=True):
             values = values.sum(-1) if slots.shape[1] == 1 else values.reshape(len(values), -1)

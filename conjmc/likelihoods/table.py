@@ -69,7 +69,9 @@ class TableLikelihood:
         """The same for each item, with the gradients in the loadings and in `auxiliary`."""
         logps, gradients, by_auxiliary = [], [], np.zeros(auxiliary.shape)
         auxiliary = auxiliary.astype(self.dtype, order="C")
-        for family, add, own in zip(self.families, self._passes, self.slopes(loadings), strict=True):
+        for family, add, own in zip(
+            self.families, self._passes, self.slopes(loadings), strict=True
+        ):
             logps.append(np.zeros((len(design), family.count * with_logp)))
             gradients.append(np.zeros(own.shape, self.dtype))
             add(own, design, False, logps[-1], gradients[-1], auxiliary, by_auxiliary)
@@ -120,7 +122,9 @@ class TableLikelihood:
         ) -> None:
             slopes, auxiliary = slopes.astype(float), auxiliary.astype(float)
             for rows, block in blocks:
-                terms = block.terms(slopes @ design[..., rows], auxiliary, logp.size > 0, not by_row)
+                terms = block.terms(
+                    slopes @ design[..., rows], auxiliary, logp.size > 0, not by_row
+                )
                 if by_row:
                     gradient[..., rows] += slopes[..., : gradient.shape[1]].mT @ terms.slopes
                 else:

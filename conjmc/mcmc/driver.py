@@ -92,6 +92,13 @@ class Chains[State: ChainState]:
             self.advance(gap * self.thin)
             self._branches, self._min_length = count, gap * _BRANCH_LENGTH // _BRANCH_GAP
 
+    def halve(self) -> None:
+        """Give each half of a lone group a thread, for steps that mostly release the lock."""
+        [group], [rng] = self.groups, self._rngs
+        count = len(next(x for x in vars(group).values() if isinstance(x, np.ndarray)))
+        self.groups = [group.take(x) for x in (slice(count // 2), slice(count // 2, None))]
+        self._rngs = rng.spawn(2)
+
     def _run(self, draws: int, record: Record[State], tune: bool) -> Chunk:
         count, length = self._branches, math.ceil(draws / self._branches)
         chunk = Chunk.joined(self._scan(length, self.thin, record, tune), axis=0)

@@ -23,7 +23,9 @@ _MAX_SHORTENING = 0.8  # of a step, at random: some short ones let a block leave
 _MAX_STEP_SIZE = 100.0
 
 
-def fresh_momenta(shape: Shape, blocks: int, rng: np.random.Generator, step_size: float = 0.7) -> Momenta:
+def fresh_momenta(
+    shape: Shape, blocks: int, rng: np.random.Generator, step_size: float = 0.7
+) -> Momenta:
     return {
         "momentum": rng.standard_normal(shape, np.float32),
         "level": rng.uniform(-1, 1, (shape[0], blocks)),
@@ -79,10 +81,16 @@ class BlockwiseHMC:
             "momentum": np.where(taken, momentum, -before),
             "level": level / np.where(is_taken, ratio, 1),
         }
-        return np.where(taken, move, 0), state | new, {
-            "acceptance_rate": np.minimum(ratio, 1),
-            "diverging": (error > MAX_ENERGY_ERROR) & (shortening > _MAX_SHORTENING / 2) & (end != -np.inf),
-        }
+        return (
+            np.where(taken, move, 0),
+            state | new,
+            {
+                "acceptance_rate": np.minimum(ratio, 1),
+                "diverging": (error > MAX_ENERGY_ERROR)
+                & (shortening > _MAX_SHORTENING / 2)
+                & (end != -np.inf),
+            },
+        )
 
 
 def adapted(state: Momenta, info: Info, target_accept: float, gain: float) -> Momenta:

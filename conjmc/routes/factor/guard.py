@@ -73,6 +73,7 @@ def check_density(part: FactorComponent, sweep: HamiltonianSweep, tau: Array) ->
         design = sweep.design(rng.normal(0, 0.5, (1, *part.places.scores.shape)))
         sizes = 0.3 / np.maximum(np.abs(design[0]).max(1), 1) / np.sqrt(len(design[0]))
         loadings = model.centre[None] + model.free * rng.normal(0, sizes, model.free.shape)
+        loadings += model.shared * rng.normal(0, sizes) / np.abs(model.shared).max(0, initial=1)
         sweep.normal.fit(design, loadings, tau)
         scores = design[:, : model.latent].mT
         squares = model.squares(scores, loadings)

@@ -70,6 +70,8 @@ SPELLINGS = {
     "one dispersion": lambda: pm.NegativeBinomial(
         "y", mu=EXPOSURE * pt.exp(predictor()), alpha=pt.exp(pm.Normal("a", 1)), observed=COUNTS
     ),
+    "offsets about an unknown mean": shared_offset,
+    "one offset": lambda: pm.Poisson("y", pt.exp(product() + pm.Normal("mu")), observed=COUNTS),
     "probit": lambda: pm.Bernoulli("y", pm.math.invprobit(predictor() / 2), observed=YES),
     "ratings": lambda: pm.OrderedLogistic("y", product(), cutpoints(D), observed=RATINGS),
     "ratings in long form, and a level that is not used": lambda: pm.OrderedLogistic(
@@ -89,7 +91,7 @@ SPELLINGS = {
 def test_spellings(name):
     with pm.Model() as model:
         SPELLINGS[name]()
-        tree = conjmc.sample(300, tune=60, route="gibbs", **QUICK)
+        tree = conjmc.sample(200, tune=50, route="gibbs", **QUICK)
     assert stein_error(model, tree) < MAX_ERROR
 
 

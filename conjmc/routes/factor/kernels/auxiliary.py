@@ -8,8 +8,6 @@ import scipy
 
 from conjmc.numerics.arrays import Array, Sparse, runs
 from conjmc.numerics.sparse import quickest
-from conjmc.routes.factor.kernels.precisions import PrecisionPrior
-
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import numpy as np
 from conjmc.likelihoods.table import TableLikelihood
 from conjmc.mcmc.kernels.base import Info
 from conjmc.mcmc.kernels.blockwise import Momenta, adapted, fresh_momenta
-from conjmc.mcmc.kernels.hmc import MAX_ENERGY_ERROR
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.expansion import Expansion
@@ -25,6 +24,7 @@ from conjmc.routes.factor.kernels.normal_columns import NormalColumns
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
 from conjmc.routes.factor.kernels.scores import step_scores
+from conjmc.routes.factor.kernels.shared import SharedStep
 from conjmc.routes.factor.kernels.start import likeliest_precisions
 from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
 
@@ -66,9 +66,10 @@ class HamiltonianState(FactorState):
 class HamiltonianSweep(FactorSweep[HamiltonianState]):
     def __init__(self, model: FactorModel, prior: PrecisionPrior, items: ItemColumns) -> None:
         self._model, self._prior, self.items = model, prior, items
-        self._step, self.normal = ItemStep(model, prior, items), NormalColumns(model, items.columns)
+        self._step, self.normal = ItemStep(model, prior, items), NormalColumns(model, items)
         self.levels = Levels(model, prior, items, self._step.learner.shiftable)
         self._noncentred = NoncentredMoves(model, prior, items, self.normal)
+        self._shared = SharedStep(model, self.normal) if model.shared.any() else None
         self._expand = Expansion(model, model.table.rows, prior)
         self._reflect = Reflection(
             model, lambda design, *rest: self.log_likelihood(design.mT, *rest)
@@ -78,7 +79,9 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         self.work = _TABLE_PASSES * exact.size + model.table.values.size
         self.bias = _BIAS_PER_ROW * model.table.rows
 
-    def fitted(self, scores: Array, loadings: Array, tau: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    def fitted(
+        self, scores: Array, loadings: Array, tau: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
         """Loadings and precisions near their mode given the scores, from these."""
         model, design, loadings, tau = self._model, self.design(scores), loadings.copy(), tau.copy()
         with np.errstate(all="ignore"):
@@ -144,7 +147,8 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             age=min(tuning.age, _RESTART_AGE),
             steps=_MANY_STEPS if is_light or thin > 1 else _FEW_STEPS,
             weak_columns=tuple(sorted(weak)),
-            has_weak_scale=tuning.has_weak_scale or self._noncentred.has_weak_scale(point, information),
+            has_weak_scale=tuning.has_weak_scale
+            or self._noncentred.has_weak_scale(point, information),
         )
         return replace(state, tuning=tuning)
 
@@ -173,6 +177,8 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             self._noncentred.move_noise(column, likelihood, point, curvature, rng)
         if tuning.has_weak_scale:
             self._noncentred.move_scales(likelihood, point, tuning.metric.by_column, rng)
+        if self._shared:
+            self._shared(likelihood, point, tuning.metric.by_column, rng)
         conditional = Conditional(self._step, likelihood, tuning.metric, point)
         items, info = self._step(conditional, state.items, tuning.steps, rng)
         cells = self.normal.draw(design, loadings, tau, rng)

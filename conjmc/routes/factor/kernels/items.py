@@ -1,6 +1,5 @@
 """The parameters of the columns that are not Normal, given the scores."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,6 @@ from conjmc.likelihoods.table import TableLikelihood, bounded
 from conjmc.mcmc.kernels.base import Info
 from conjmc.mcmc.kernels.blockwise import BlockwiseHMC, Momenta
 from conjmc.numerics.arrays import Array, group_sums
-from conjmc.numerics.sparse import summing
 from conjmc.routes.factor.kernels.auxiliary import Auxiliary
 from conjmc.routes.factor.kernels.metric import Metric, MetricLearner
 from conjmc.routes.factor.kernels.model import FactorModel
@@ -80,7 +78,12 @@ class ItemStep:
         own = loadings[:, self.items.columns], design, auxiliary.unconstrained(tau)
         return self.learner.updated(last, weight, likelihood, own, curvatures, rng)
 
-    def fit(self, likelihood: TableLikelihood, point: tuple[Array, Array, Array], rng: np.random.Generator) -> None:
+    def fit(
+        self,
+        likelihood: TableLikelihood,
+        point: tuple[Array, Array, Array],
+        rng: np.random.Generator,
+    ) -> None:
         """Climb towards the mode given the scores, for a start.
 
         Far from it the information overstates the curvature, so steps of set lengths are tried too.
@@ -113,7 +116,10 @@ class Conditional:
     ) -> None:
         (design, loadings, tau), model, columns = point, step.model, step.items.columns
         self._step, self._likelihood, self._metric, self._point = step, likelihood, metric, point
-        self._design, self._auxiliary = design.astype(likelihood.dtype, order="C"), step.items.auxiliary
+        self._design, self._auxiliary = (
+            design.astype(likelihood.dtype, order="C"),
+            step.items.auxiliary,
+        )
         self._start = loadings[:, columns], self._auxiliary.unconstrained(tau)
         self._centre, self._precision = (
             model.centre[columns],

@@ -103,13 +103,18 @@ class MetricLearner:
         auxiliary parameters, whose priors have these `curvatures`."""
         most = max([_ROWS, *(_ROWS_PER_PARAMETER * x.shape[1] for x in self._blocks)])
         stride, chains = max(likelihood.rows // most, 1), max(most // likelihood.rows, 1)
-        chosen, rows = rng.permutation(len(point[0]))[:chains], slice(rng.integers(stride), None, stride)
+        chosen, rows = (
+            rng.permutation(len(point[0]))[:chains],
+            slice(rng.integers(stride), None, stride),
+        )
         loadings, design, free = (x[chosen] for x in point)
         latent, logs = self._model.latent, self._auxiliary.constrained(free)
         frame = self.frame(design, design[0, :latent] if last is None else last.reference)
         aligned = np.nan_to_num(frame.mT @ design)
         by_column, by_others = likelihood.residuals(loadings, design, logs, rows)
-        slopes = by_column[:, :, None].astype(np.float32) * aligned[:, None, :, rows].astype(np.float32)
+        slopes = by_column[:, :, None].astype(np.float32) * aligned[:, None, :, rows].astype(
+            np.float32
+        )
         slopes = slopes.reshape(len(design), -1, slopes.shape[-1])
         if len(self._auxiliary):
             pairs = zip(by_others[:, 1:].mT, free[:, None], strict=True)

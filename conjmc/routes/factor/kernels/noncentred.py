@@ -6,6 +6,7 @@ The state is linear in the scale, which may pass through zero and come out as it
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy
@@ -36,23 +37,32 @@ class NoncentredMoves:
         self._model, self._prior, self._items, self._normal = model, prior, items, normal
         self._typical, table = prior_precisions(model, prior), model.table
         of_noise, of_loadings = model.noise.index, model.loading_prior.index
-        others = np.concatenate([[0], prior.coupled, model.score_prior.index, of_loadings[~model.free]])
+        others = np.concatenate(
+            [[0], prior.coupled, model.score_prior.index, of_loadings[~model.free]]
+        )
         is_sole = np.bincount(of_noise)[of_noise] == 1
         is_sole &= ~np.isin(of_noise, np.append(others, of_loadings)) & (table.counts.max(0) == 1)
         self._columns = np.flatnonzero(is_sole)
 
         self._scales = np.setdiff1d(of_loadings, np.append(others, of_noise))
-        self._cells = np.nonzero(np.isin(of_loadings, self._scales))
-        self._scale_of = np.searchsorted(self._scales, of_loadings[self._cells])
+        columns, components = np.nonzero(np.isin(of_loadings, self._scales))
+        self._cells: Any = np.s_[:, columns, components]
+        self._scale_of = np.searchsorted(self._scales, of_loadings[columns, components])
         # Scales that meet in an item or a Normal column are accepted together.
-        unit, count = np.arange(len(of_noise)) + items.likelihood.count, len(self._scales)
+        unit, count = np.empty(len(of_noise), dtype=int), len(self._scales)
+        unit[normal.columns] = items.likelihood.count + np.arange(len(normal.columns))
         unit[items.columns] = items.likelihood.item_of
-        ends = self._scale_of, count + unit[self._cells[0]]
-        size = count + items.likelihood.count + len(unit)
+        ends = self._scale_of, count + unit[columns]
+        size = count + items.likelihood.count + len(normal.columns)
         graph = scipy.sparse.coo_array((np.ones(len(ends[0])), ends), shape=(size, size))
         labels = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
-        self._groups, self._units = labels[:count], np.flatnonzero(np.isin(labels[count:], labels[:count]))
-        self._by_scale, self._by_unit = map(group_sums, (self._scale_of, labels[count + self._units]))
+        self._groups, self._units = (
+            labels[:count],
+            np.flatnonzero(np.isin(labels[count:], labels[:count])),
+        )
+        self._by_scale, self._by_unit = map(
+            group_sums, (self._scale_of, labels[count + self._units])
+        )
 
     def weak_columns(self, point: Point, curvature: Array) -> Array:
         """The Normal columns whose noise is small, in some chain."""
@@ -67,7 +77,7 @@ class NoncentredMoves:
         """Whether, in some chain, the prior of some loadings counts beside their data."""
         if not len(self._scales):
             return False
-        prior = self._model.loading_prior.at(point[2])[:, *self._cells]
+        prior = self._model.loading_prior.at(point[2])[self._cells]
         shares = self._by_scale(prior / (prior + self._data_precisions(point, information)))
         return bool(np.any(shares > _WEAK_SCALE * np.bincount(self._scale_of)))
 
@@ -86,7 +96,9 @@ class NoncentredMoves:
         without[:, unknown] = 0
         terms, slopes = self._normal.score_terms(loadings, without), loadings[:, column, :latent]
         sizes = np.bincount(pattern)[:, None, None] / len(pattern)
-        direction = np.linalg.solve(np.sum(terms.whole * sizes, axis=1) + curvature, slopes[..., None])
+        direction = np.linalg.solve(
+            np.sum(terms.whole * sizes, axis=1) + curvature, slopes[..., None]
+        )
         direction = direction[..., 0] / np.vecdot(direction[..., 0], slopes)[:, None]
         residuals = np.vecmat(loadings[:, column], design) - table.values[:, column]
         residuals *= table.counts[table.pattern, column] * np.sqrt(tau[:, unknown])
@@ -94,9 +106,14 @@ class NoncentredMoves:
         pulls = np.matvec(terms.shift, direction) - np.vecdot(bends, design[:, :latent].mT)
         pull = np.vecdot(residuals, pulls)[:, None]
         bend = np.vecdot(residuals**2, np.matvec(bends, direction))[:, None]
-        of_items = np.vecdot(residuals, residuals) * np.vecdot(direction, np.matvec(curvature, direction))
+        of_items = np.vecdot(residuals, residuals) * np.vecdot(
+            direction, np.matvec(curvature, direction)
+        )
         path = direction[..., None] * residuals[:, None]
-        own, logs = likelihood.slopes(loadings[:, self._items.columns]), self._items.auxiliary.of(tau)
+        own, logs = (
+            likelihood.slopes(loadings[:, self._items.columns]),
+            self._items.auxiliary.of(tau),
+        )
         moved = design.astype(likelihood.dtype, order="C")
 
         def density(change: Array) -> tuple[Array, Array]:
@@ -110,34 +127,32 @@ class NoncentredMoves:
         design[:, :latent] += change[..., None] * path
 
     def move_scales(
-        self, likelihood: TableLikelihood, point: Point, information: Array, rng: np.random.Generator
+        self,
+        likelihood: TableLikelihood,
+        point: Point,
+        information: Array,
+        rng: np.random.Generator,
     ) -> None:
         """Those of the loadings, which follow."""
-        (design, loadings, tau), cells, items = point, self._cells, self._items
-        path = (loadings - self._model.centre)[:, *cells] * np.sqrt(tau[:, self._scales[self._scale_of]])
-        rows, logs = design.astype(likelihood.dtype, order="C"), items.auxiliary.of(tau)
-        of_normal, moved = self._normal.given_design(design, tau), loadings.copy()
+        (design, loadings, tau), cells = point, self._cells
+        path = (loadings - self._model.centre)[cells] * np.sqrt(
+            tau[:, self._scales[self._scale_of]]
+        )
+        fit, moved = self._normal.with_items(likelihood, design, tau), loadings.copy()
 
         def density(change: Array) -> tuple[Array, Array]:
-            moved[:, *cells] = loadings[:, *cells] + change[:, self._scale_of] * path
-            by_column, gradient = of_normal(moved)
-            by_item, gradient[:, items.columns], _ = likelihood.by_item(
-                moved[:, items.columns], rows, logs, True
-            )
-            logp = self._by_unit(np.hstack([by_item, by_column])[:, self._units])
-            return logp, self._by_scale(gradient[:, *cells] * path)
+            moved[cells] = loadings[cells] + change[:, self._scale_of] * path
+            logp, gradient = fit(moved)
+            return self._by_unit(logp[:, self._units]), self._by_scale(gradient[cells] * path)
 
         curvature = self._by_scale(path**2 * self._data_precisions(point, information))
         change = self._step(self._scales, self._groups, tau, density, curvature, rng)
-        loadings[:, *cells] += change[:, self._scale_of] * path
+        loadings[cells] += change[:, self._scale_of] * path
 
     def _data_precisions(self, point: Point, information: Array) -> Array:
         """Of the loadings that have scales."""
-        (design, _, tau), model, (columns, components) = point, self._model, self._cells
-        by_column = model.noise.at(tau) * (model.table.sizes @ model.table.counts)
-        by_column[:, self._items.columns] = information
-        squares = np.vecdot(design, design) / design.shape[2]
-        return np.asarray(by_column[:, columns] * squares[:, components])
+        precisions = self._normal.precisions(point[0], point[2], information)
+        return np.asarray(precisions[self._cells])
 
     def _step(
         self,
@@ -162,7 +177,7 @@ class NoncentredMoves:
 
         which = np.unique(groups, return_inverse=True)[1]
         hmc = BlockwiseHMC(whole, total, lambda values: values[:, which], 1)
-        momenta = fresh_momenta(scales.shape, which.max() + 1, rng, _STEP_SIZE)
+        momenta = fresh_momenta(scales.shape, int(which.max()) + 1, rng, _STEP_SIZE)
         change = units * hmc.step(momenta, rng)[0]
         tau[:, unknowns] = (scales + change) ** -2
         return np.asarray(change)

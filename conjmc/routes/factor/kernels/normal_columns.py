@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from conjmc.likelihoods.table import TableLikelihood
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals, ScoreTerms
+from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.routes.factor.kernels.model import (
     OVERRELAXATION,
     FactorModel,
@@ -17,13 +19,13 @@ from conjmc.routes.factor.kernels.model import (
 
 
 class NormalColumns:
-    """All but the `others`; there may be none. Loadings are the whole table's, and are updated in
+    """All but the `items`; there may be none. Loadings are the whole table's, and are updated in
     place. The design is (chains, M, n). `pattern` has each row's gaps in these columns."""
 
-    def __init__(self, model: FactorModel, others: Array) -> None:
-        self.columns = np.setdiff1d(np.arange(len(model.free)), others)
+    def __init__(self, model: FactorModel, items: ItemColumns) -> None:
+        self._items, self.columns = items, np.setdiff1d(np.arange(len(model.free)), items.columns)
         self._model, self.pattern = model, np.zeros(len(model.table.values), dtype=int)
-        self._given = None
+        self._given, self._counts = None, np.zeros(0)
         if len(self.columns):
             own = _restricted(model, self.columns)
             self._given, self.pattern = Conditionals(own, own.table), own.table.pattern
@@ -61,16 +63,31 @@ class NormalColumns:
             cells[:, self.columns] = given.residual_squares(design.mT, own, moments)
         return cells
 
-    def given_design(self, design: Array, tau: Array) -> Callable[[Array], tuple[Array, Array]]:
-        """From loadings to each column's log likelihood, up to a constant, and its gradient."""
-        given, columns = self._given, self.columns
+    def precisions(self, design: Array, tau: Array, information: Array) -> Array:
+        """The data's, roughly, for every loading, from the `information` of the other columns."""
+        model, by_column = self._model, np.empty((len(tau), len(self._model.free)))
+        by_column[:, self._items.columns] = information
+        by_column[:, self.columns] = model.noise.at(tau)[:, self.columns] * self._counts
+        return np.asarray(
+            by_column[..., None] * np.vecdot(design, design)[:, None] / design.shape[2]
+        )
+
+    def with_items(
+        self, likelihood: TableLikelihood, design: Array, tau: Array
+    ) -> Callable[[Array], tuple[Array, Array]]:
+        """From loadings to the log likelihood of each item and then of each column that is Normal,
+        up to a constant, and to the gradient of the whole."""
+        given, columns, others = self._given, self.columns, self._items.columns
         moments, noise = given and given.moments(design.mT), self._model.noise.at(tau)[:, columns]
+        rows, logs = design.astype(likelihood.dtype, order="C"), self._items.auxiliary.of(tau)
 
         def density(loadings: Array) -> tuple[Array, Array]:
-            logp, gradient = np.zeros(loadings.shape[:2]), np.zeros(loadings.shape)
+            gradient, own = np.empty(loadings.shape), loadings[:, columns]
+            logp, gradient[:, others], _ = likelihood.by_item(loadings[:, others], rows, logs, True)
             if given and moments:
-                own = loadings[:, columns]
-                logp[:, columns] = noise * given.residual_squares(design.mT, own, moments) / -2
+                logp = np.hstack(
+                    [logp, noise * given.residual_squares(design.mT, own, moments) / -2]
+                )
                 gradient[:, columns] = noise[..., None] * (moments.cross - moments.fitted(own))
             return logp, gradient
 

@@ -210,8 +210,8 @@ def _part(graph: ModelGraph, reading: Reading, layout: Layout, side: int) -> Fac
 
 
 def _check_items(model: FactorModel, prior: PrecisionPrior, items: ItemColumns) -> None:
-    if model.shared.any() or model.diagonal:
-        raise Unsupported("shared coefficients or positive loadings, unless the data is Normal")
+    if model.diagonal:
+        raise Unsupported("positive loadings, unless the data is Normal")
     parents = prior.parents if isinstance(prior, HierarchicalPrior) else ()
     if (
         model.n_terms[items.auxiliary.places].any()

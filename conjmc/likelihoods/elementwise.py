@@ -85,9 +85,12 @@ class Elementwise(Family):
             stacked(self._constants, np.float32),
             stacked([np.ones(()) if self._seen is None else self._seen], np.float32)[0],
         )
-        return lambda slopes, design, by_row, logp, *rest: formula_pass(
-            slopes, design, by_row, logp, *rest, *data, *programs[logp.size > 0, not by_row]
-        )
+
+        def add(slopes: Array, design: Array, by_row: bool, logp: Array, *rest: Array) -> None:
+            arrays = [*rest, *data, *programs[logp.size > 0, not by_row]]
+            formula_pass(slopes, design, by_row, logp, *arrays)
+
+        return add
 
     def terms(
         self, predictors: Array, auxiliary: Array, with_logp: bool, with_auxiliary: bool

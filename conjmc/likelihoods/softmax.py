@@ -63,7 +63,9 @@ class Softmax(Family):
         for level, slab in enumerate(self._slabs):
             places[: slab.stop - slab.start, level] = range(slab.start, slab.stop)
         counts, totals = (x.astype(np.float32, order="C") for x in (self._counts, self._totals))
-        return lambda *arguments: softmax_pass(*arguments[:5], places, counts, totals)
+        return lambda slopes, design, by_row, logp, gradient, *_: softmax_pass(
+            slopes, design, by_row, logp, gradient, places, counts, totals
+        )
 
     def terms(
         self, predictors: Array, auxiliary: Array, with_logp: bool, with_auxiliary: bool

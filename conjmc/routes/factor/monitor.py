@@ -87,7 +87,9 @@ class _Words:
     def ranked(self, unknowns: Array, rank: int) -> Quantity:
         """One of some prior scales, which are sorted since components can swap them."""
         if len(unknowns) == 1:
-            scale = self._element(unknowns[0])
+            scale, items = self._element(unknowns[0]), self._part.items
+            if items and unknowns[0] in items.auxiliary.places:
+                return scale
             return Quantity(f"the prior scale {scale.name}", False, scale.element)
         names, count = quoted(self._part.owners(unknowns)), len(unknowns)
         return Quantity(f"the prior scale ranked {rank + 1} of {count} by width in {names}", False)

@@ -47,6 +47,7 @@ def table(rows, rng):
     return families, by_cell
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize("is_rounded", [False, True])
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(

@@ -1,6 +1,10 @@
 BIN := $(CURDIR)/.venv/bin
 LOWEST_BIN := $(CURDIR)/.venv-lowest/bin
-QUICK := tests/test_marketing.py
+QUICK := tests/test_marketing.py::test_a_media_mix_predicts_the_weeks_ahead \
+	tests/test_marketing.py::test_agrees_with_plain_pymc[spend] \
+	tests/data/test_containers.py::test_impute_keeps_the_types_of_columns \
+	tests/eliminate/test_hurdles.py::test_a_table_of_days_by_arms_with_dims_and_gaps \
+	tests/plots/test_plot_arms.py tests/results/test_evidence.py tests/updating/test_storage.py
 # mypy, import-linter and the API reference see models/ as conjmc.models only when it lies inside the package.
 AS_SHIPPED := build/as-shipped
 

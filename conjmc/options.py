@@ -19,6 +19,7 @@ from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pymc.util import get_random_generator
 
 from conjmc.errors import quoted
+from conjmc.graph.compat import nutpie_settings
 
 # These ask for something that only a run of `pm.sample` has, unless left at these values.
 _ONLY_PYMC = {
@@ -112,7 +113,7 @@ def _is_external(sampler: str | None, key: str, value: Any) -> bool:
 
     if key in {"gradient_backend", *inspect.signature(nutpie.sample).parameters}:
         return True
-    kinds = nutpie._lib.PyNutsSettings
+    kinds = nutpie_settings()
     for kind in (kinds.Diag, kinds.LowRank, kinds.Flow):
         with contextlib.suppress(AttributeError, ValueError):
             kind(0).update({key: value})

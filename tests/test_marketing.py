@@ -105,7 +105,8 @@ def test_agrees_with_plain_pymc(workflow):
     # The default prior of `purchases` reaches values at which its density is all rounding error.
     assert ours["posterior"].attrs["conjmc_route"] != "mcmc" or workflow is purchases
     assert set(ours.children) >= {x for x in theirs.children if not x.startswith("warmup")}
-    assert set(ours["posterior"].data_vars) == set(theirs["posterior"].data_vars)
+    for group in {"posterior", "constant_data", "observed_data"} & set(theirs.children):
+        assert set(ours[group].data_vars) == set(theirs[group].data_vars)
     for name, draws in theirs["posterior"].data_vars.items():
         assert_agree(ours["posterior"][name], draws)
     assert_agree(predicted, expected)

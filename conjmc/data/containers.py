@@ -73,6 +73,7 @@ def from_narwhals(data: Any) -> pd.Series | pd.DataFrame:
 
 def _pandas_array(column: Any) -> Any:
     import narwhals.stable.v2 as nw
+    import pyarrow as pa
 
     dtype = column.dtype
     if dtype.is_float() or ((dtype.is_integer() or dtype.is_boolean()) and not column.null_count()):
@@ -84,7 +85,10 @@ def _pandas_array(column: Any) -> Any:
     if dtype == nw.Categorical and column.implementation.is_polars():
         column = column.cast(nw.String)  # only an Enum declares its categories
     # By way of NumPy, which narwhals' own `to_pandas` takes, a dictionary loses its gaps.
-    return column.to_arrow().to_pandas().array
+    cells = column.to_arrow()
+    if pa.types.is_dictionary(kind := cells.type):  # older pyarrow refuses polars' unsigned codes
+        cells = cells.cast(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    return cells.to_pandas().array
 
 
 def unlabelled_rows(count: int) -> pd.RangeIndex:

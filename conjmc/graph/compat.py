@@ -3,6 +3,8 @@
 So an upgrade breaks one file.
 """
 
+from typing import Any
+
 import pymc as pm
 import pytensor
 from pymc.distributions import distribution, mixture, multivariate, shape_utils, transforms
@@ -14,6 +16,10 @@ def _is_before(version: str, *release: int) -> bool:
 
 
 CAST_PROPS = "" if _is_before(pytensor.__version__, 3, 4) else "o_type"
+
+# Before 6.5, `constant_data` holds the data that observations are computed from, and
+# pymc-marketing reads the scale of its target there.
+STORES_OBSERVED_INPUTS = _is_before(pm.__version__, 6, 5)
 
 # In PyMC 6.3, the LKJ densities have a wrong constant and their generator draws from another
 # distribution, and two distribution functions are not those of their densities.
@@ -47,3 +53,10 @@ def class_name(op_class: type) -> str:
 def set_print_name(op_class: type, name: str) -> None:
     """Name a distribution in a model's text and LaTeX representations."""
     op_class._print_name = (name, f"\\operatorname{{{name}}}")  # type: ignore[attr-defined]
+
+
+def nutpie_settings() -> Any:
+    """The class that makes nutpie's settings, for each kind of adaptation."""
+    import nutpie
+
+    return nutpie._lib.PyNutsSettings

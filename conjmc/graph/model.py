@@ -12,6 +12,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.errors import quoted
+from conjmc.graph.compat import STORES_OBSERVED_INPUTS
 from conjmc.graph.distributions import Distribution, distribution_of
 from conjmc.graph.evaluate.interpreter import casts_to_integer, evaluator
 from conjmc.graph.evaluate.rearrange import IDENTITIES
@@ -202,7 +203,8 @@ class ModelGraph:
 
     def constant_data(self) -> dict[str, Array]:
         """The `pm.Data` that is not observed."""
-        observed = set(graph_inputs(self.observations.values()))
+        values = self.observations.values()
+        observed = set(values if STORES_OBSERVED_INPUTS else graph_inputs(values))
         named = {name: symbol for name, symbol in self.named_data.items() if symbol not in observed}
         return dict(zip(named, map(np.array, self.evaluator()(list(named.values()))), strict=True))
 

@@ -84,6 +84,8 @@ def test_log_densities_are_pymcs(build, name):
             getattr(x, name)(tree, extend_inferencedata=False, progressbar=False)
             for x in (conjmc, pm)
         )
+    if build is not gaps_in_vectors:
+        theirs = theirs.assign_coords(draw=[1, 3, 5, 7])  # PyMC 6.3 numbers them afresh
     xr.testing.assert_allclose(ours, theirs, rtol=1e-6)
     assert ours.attrs["inference_library"] == ("pymc" if build is gaps_in_vectors else "conjmc")
 

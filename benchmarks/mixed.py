@@ -79,27 +79,26 @@ def accuracy(filled: pd.DataFrame, truth: pd.DataFrame, hidden: pd.DataFrame) ->
 
 
 def run(repeats: int) -> Iterator[Result]:
-    # Every other table served to design the priors and the rule for the rank.
+    # Every other table served to design the priors and the imputation of numbers.
     for name, table in itertools.islice(first_tables(mixed_columns, 300), 1, 2 * N_TABLES, 2):
         yield from against_iterative_imputer(name, table)
-    for name, table in itertools.islice(first_tables(rating_columns, 300), 1, 2 * N_TABLES, 2):
+    for name, table in itertools.islice(first_tables(rating_columns, 300), N_TABLES):
         yield against_the_mean(name, table)
     yield from long_table(repeats)
 
 
-def imputation(
-    name: str, table: pd.DataFrame, kinds: str | None = None
-) -> tuple[str, pd.DataFrame]:
-    """Return a description of the fit, and the filled table."""
+def fitted(name: str, table: pd.DataFrame, kinds: str | None = None) -> tuple[str, models.MixedPCA]:
+    """Return a description of the fit, and the fit."""
     with logged_warnings() as records:
         fit = models.MixedPCA(kinds=kinds, progressbar=False, random_state=0).fit(table)
-    size = f"{len(table):,} x {table.shape[1]}, {fit.n_components_} components"
-    return f"`MixedPCA().impute`, {name}, {size}{', warns' * bool(records)}", fit.impute(table)
+    size = f"{len(table):,} x {table.shape[1]}, rank {fit.n_components_}"
+    return f"`MixedPCA().impute`, {name}, {size}{', warns' * bool(records)}", fit
 
 
 def against_iterative_imputer(name: str, table: pd.DataFrame) -> Iterator[Result]:
     gappy, hidden = hide(table)
-    (case, ours), theirs = imputation(name, gappy), one_hot_imputation(gappy)
+    case, fit = fitted(name, gappy)
+    ours, theirs = fit.impute(gappy), one_hot_imputation(gappy)
     for what, measure, sign in (("RMSE of numbers", rmse, -1), ("accuracy of labels", accuracy, 1)):
         own, peer = measure(ours, table, hidden), measure(theirs, table, hidden)
         yield Result(
@@ -113,13 +112,16 @@ def against_iterative_imputer(name: str, table: pd.DataFrame) -> Iterator[Result
 
 def against_the_mean(name: str, table: pd.DataFrame) -> Result:
     gappy, hidden = hide(table)
-    case, filled = imputation(name, gappy, "ordinal")
-    own, peer = rmse(filled, table, hidden), rmse(gappy.fillna(gappy.mean()), table, hidden)
+    case, fit = fitted(name, gappy, "ordinal")
+    shares = fit.predict_proba(gappy)
+    means = pd.DataFrame({x: shares[x] @ fit.categories_[x].to_numpy() for x in table})
+    guesses = fit.impute(gappy), means, gappy.fillna(gappy.mean())
+    own, unrounded, peer = (rmse(filled, table, hidden) for filled in guesses)
     return Result(
         f"{case}, RMSE of ratings",
         f"{own:.3f}",
         f"column mean {peer:.3f}",
-        f"{own - peer:+.3f}",
+        f"{own - peer:+.3f}; not rounded to a level {unrounded - peer:+.3f}",
         target("better", own < peer),
     )
 

@@ -1,8 +1,9 @@
 """What the other cells of a row say of a number, beyond what the components carry.
 
 A few Normal scores cannot hold every dependence of a real table, such as a shift for each species.
-So what they leave of each number is regressed on the rest of its row. The evidence sets the
-penalty, which removes the regression where the components are enough.
+So each number is regressed on the rest of its row, twice: shrunk towards the model's guess, which is
+best where the model holds, and towards zero, which is best where it is far out. The evidence cannot
+choose between them, as the model has seen these rows. Their mean is nearly as good as the better.
 """
 
 from collections.abc import Mapping
@@ -30,20 +31,22 @@ def fit_effects(predictive: Predictive, cells: Array) -> dict[int, Array]:
     for j in (j for j, column in enumerate(predictive.columns) if column.kind == "normal"):
         rows = cells[rng.permutation(np.flatnonzero(~np.isnan(cells[:, j])))[:_MOST_ROWS]]
         values, rows[:, j] = rows[:, j].copy(), np.nan
-        design = _design(predictive, rows)
-        effects[j] = _ridge(design, values - design[:, _place(predictive, j)])
+        design, place = _design(predictive, rows), _place(predictive, j)
+        about_guess = _ridge(design, values - design[:, place])
+        about_guess[place] += 1
+        design[:, place] = 0
+        effects[j] = (about_guess + _ridge(design, values)) / 2
     return effects
 
 
 def apply_effects(
     predictive: Predictive, effects: Mapping[int, Array], cells: Array, means: Array
 ) -> None:
-    """Correct, in place, the `means` (row, outcome) of the numbers that rows lack."""
+    """Replace, in place, the `means` (row, outcome) of the numbers that rows lack."""
     if len(rows := np.flatnonzero(np.isnan(cells[:, list(effects)]).any(axis=1))):
         design = _design(predictive, cells[rows])
         for j, coefficients in effects.items():
-            place = _place(predictive, j)
-            means[rows, place] = design[:, place] + design @ coefficients
+            means[rows, _place(predictive, j)] = design @ coefficients
 
 
 def _place(predictive: Predictive, column: int) -> int:

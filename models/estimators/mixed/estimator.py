@@ -204,8 +204,8 @@ class MixedPCA(ModelTransformer):
         """Return `X`, in its own container, with its gaps filled.
 
         A label is the likeliest one, and a rating or count the one nearest to its predictive mean.
-        A number is the model's guess, plus a ridge regression of what that leaves on the rest of
-        the row. Dtypes are kept, but for integers that gain fractions.
+        A number comes from a ridge regression on the rest of the row, shrunk halfway towards the
+        model's guess. Dtypes are kept, but for integers that gain fractions.
 
         Parameters
         ----------

@@ -1,9 +1,9 @@
 """What the other cells of a row say of a number, beyond what the components carry.
 
 A few Normal scores cannot hold every dependence of a real table, such as a shift for each species.
-So each number is regressed on the rest of its row, twice: shrunk towards the model's guess, which is
-best where the model holds, and towards zero, which is best where it is far out. The evidence cannot
-choose between them, as the model has seen these rows. Their mean is nearly as good as the better.
+So each number is regressed on the rest of its row, twice: shrunk towards the model's guess, which
+is best where the model holds, and towards zero, which is best where it is far out. The evidence
+cannot choose, as the model has seen these rows. Their mean is nearly as good as the better one.
 """
 
 from collections.abc import Mapping

@@ -56,6 +56,15 @@ def _log(x: Any) -> Any:
 
 
 @_kernel
+def _log1p(x: Any) -> Any:
+    """Between 0 and 1. A small result keeps its digits, as a large dispersion may multiply it."""
+    s = x / (_F(2) + x)
+    t = s * s
+    tail = _F(2 / 7) + t * (_F(2 / 9) + t * (_F(2 / 11) + t * _F(2 / 13)))
+    return s * (_F(2) + t * (_F(2 / 3) + t * (_F(2 / 5) + t * tail)))
+
+
+@_kernel
 def _load(strip: Array, design: Array, start: int, size: int) -> None:
     """The strip has spare rows of zeros, so that four scores can be taken at a time."""
     for m in range(len(design)):
@@ -211,7 +220,7 @@ def _run(values: Array, steps: Array, numbers: Array, size: int) -> None:
                 out[i] = _exp(x[i])
         elif operation == SOFTPLUS:
             for i in range(size):
-                out[i] = max(x[i], _ZERO) + _log(_ONE + _exp(-abs(x[i])))
+                out[i] = max(x[i], _ZERO) + _log1p(_exp(-abs(x[i])))
         else:
             for i in range(size):
                 out[i] = _ONE / (_ONE + _exp(-x[i]))

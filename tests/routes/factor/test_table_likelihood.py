@@ -96,3 +96,15 @@ def test_curvatures():
     found = TableLikelihood(families, 30).curvatures(loadings, design, logs, 2, slice(None))[0]
     bends = np.einsum("cjn,cnjk,ckn->n", step, found, step)
     assert_allclose(bends, (2 * at - above - below) / 1e-6, atol=1e-3)
+
+
+def test_a_large_dispersion_keeps_its_digits_when_compiled():
+    rng = np.random.default_rng(0)
+    y, design = rng.poisson(3, (1, 500)) * 1.0, np.ones((2, 1, 500), np.float32)
+    family = Elementwise(
+        NEGATIVE_BINOMIAL, [np.ones((1, 1), int)], [y], y >= 0, np.zeros(1, int), 1
+    )
+    logs, eta = np.array([[0, 14.0]] * 2), np.array([1, 1.25])
+    logp = TableLikelihood([family], 500, True).by_item(eta[:, None, None], design, logs, True)[0]
+    poisson = stats.poisson.logpmf(y, np.exp(eta)[:, None]).sum(1)
+    assert_allclose(np.diff(logp[:, 0]), np.diff(poisson), atol=0.01)

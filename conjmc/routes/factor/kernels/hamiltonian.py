@@ -34,8 +34,7 @@ _TABLE_PASSES = 8  # in a sweep
 _BIAS_PER_ROW = 0.02  # of a log mass, from taking the scores as Gaussian
 _LEARNING_AGES = [3 * k + k * k // 3 for k in range(1, 25)]  # at which the metric is updated
 _RESTART_AGE = 5
-_FEW_STEPS, _MANY_STEPS = 2, 3
-_LIGHT_TABLE = 50_000  # predictors, with which a step costs little beside the rest of a sweep
+_SEARCH_STEPS, _STEPS = 2, 3  # of a trajectory
 _VOLUME_ROWS = 500  # from which the scores' volume is estimated
 _MAX_ROUNDING = 0.02  # in a row's or an item's log likelihood, for single precision to be used
 
@@ -51,7 +50,7 @@ class Tuning:
     likelihood: TableLikelihood
     target_accept: float
     age: int = 0
-    steps: int = _FEW_STEPS
+    steps: int = _SEARCH_STEPS
     weak_columns: tuple[int, ...] = ()
     has_weak_scale: bool = False
 
@@ -138,14 +137,14 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
     def retuned(self, state: HamiltonianState, thin: int = 1) -> HamiltonianState:
         """What the search learnt, on its way to the mode, is soon forgotten."""
         point, tuning = (self.design(state.scores), state.loadings, state.tau), state.tuning
-        information, is_light = tuning.metric.by_column, tuning.likelihood.size < _LIGHT_TABLE
+        information = tuning.metric.by_column
         curvature = self.levels.row_curvature(state.loadings[:, self.items.columns], information)
         weak = {*tuning.weak_columns, *self._noncentred.weak_columns(point, curvature).tolist()}
         tuning = replace(
             tuning,
             likelihood=self._accurate(*point),
             age=min(tuning.age, _RESTART_AGE),
-            steps=_MANY_STEPS if is_light or thin > 1 else _FEW_STEPS,
+            steps=_STEPS,
             weak_columns=tuple(sorted(weak)),
             has_weak_scale=tuning.has_weak_scale
             or self._noncentred.has_weak_scale(point, information),

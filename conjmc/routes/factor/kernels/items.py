@@ -87,6 +87,7 @@ class ItemStep:
         """Climb towards the mode given the scores, for a start.
 
         Far from it the information overstates the curvature, so steps of set lengths are tried too.
+        No auxiliary parameter moves by over 1, since a dispersion has a plateau beyond its mode.
         """
         for _ in range(_FITTING_STEPS):
             metric = self.learnt(None, 1, likelihood, point, rng)
@@ -94,8 +95,11 @@ class ItemStep:
             start, newton = conditional.density(None, True)
             change = (metric.root_transposed @ newton.T).T
             length = np.sqrt(self.total(change**2) / np.bincount(self.group_of)) + 1e-12
+            change[:, : change.shape[1] - len(self.items.auxiliary)] = 0
+            most = (self.total(change**2) + 1e-12) ** -0.5
+            whole = np.minimum(most, 1)
             best, chosen = np.fmax(start, -np.inf), np.zeros(start.shape)
-            for factor in (np.full(start.shape, 0.25), np.ones(start.shape), 1 / length):
+            for factor in (whole / 4, whole, np.minimum(most, 1 / length)):
                 logp = conditional.density(self.spread(factor) * newton, True)[0]
                 best, chosen = np.fmax(best, logp), np.where(logp > best, factor, chosen)
             conditional.apply(np.where(self.spread(chosen > 0), self.spread(chosen) * newton, 0))

@@ -17,7 +17,6 @@ from conjmc.numerics.arrays import Array, Shape
 
 type Momenta = dict[str, Array]  # each block's `momentum`, `step_size` and slice `level`
 
-_PERSISTENCE = 0.9
 _LEVEL_DRIFT = 0.05
 _MAX_SHORTENING = 0.8  # of a step, at random: some short ones let a block leave a narrow place
 _MAX_STEP_SIZE = 100.0
@@ -44,12 +43,15 @@ class BlockwiseHMC:
         asks for it, and the gradient.
     total, spread
         Sum the coordinates of each block, and give each coordinate its block's value.
+    persistence
+        The share of its last momentum that a block keeps.
     """
 
     density: Callable[[Array | None, bool], tuple[Array, Array]]
     total: Callable[[Array], Array]
     spread: Callable[[Array], Array]
     steps: int
+    persistence: float = 0
 
     def step(self, state: Momenta, rng: np.random.Generator) -> tuple[Array, Momenta, Info]:
         """The displacement, which is 0 in blocks that stay; the new state; each block's statistics.
@@ -58,8 +60,8 @@ class BlockwiseHMC:
         """
         logp, gradient = self.density(None, True)
         dtype, blocks = gradient.dtype, logp.shape
-        before = _PERSISTENCE * state["momentum"].astype(dtype, copy=False)
-        before += (1 - _PERSISTENCE**2) ** 0.5 * rng.standard_normal(before.shape, dtype)
+        before = self.persistence * state["momentum"].astype(dtype, copy=False)
+        before += (1 - self.persistence**2) ** 0.5 * rng.standard_normal(before.shape, dtype)
         shortening = rng.random(blocks, dtype)
         shortening *= _MAX_SHORTENING * shortening * shortening
         size = self.spread(state["step_size"].astype(dtype) * (1 - shortening))

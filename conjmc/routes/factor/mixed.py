@@ -23,6 +23,7 @@ from conjmc.routes.factor.sampler import FactorSampler
 _POWER_STEPS = 8, 1, 0  # of each start that a chain makes in a round
 _MAX_DEVIATION = 3  # of a cell, in its column's standard deviations
 _THINNED_DRAWS = 500  # for which the sweep's thinning is enough
+_QUICK_TIME = 3  # in sweeps
 _SHARED_WORK = 500_000  # from which two threads gain more than they wait for each other
 _BRANCH_WORK = 3_000_000  # of all the states that share each NumPy call
 
@@ -90,6 +91,8 @@ class MixedSampler(FactorSampler[HamiltonianState]):
             # Where sweeps are expensive, the more draws there are, the more alike they may be.
             demand = 1 if max_branches > 1 else min(_THINNED_DRAWS / request.draws, 1)
             self._retune(chains, time * demand)
+            if time < _QUICK_TIME:
+                chains.groups = [self.sweep.refreshing(state) for state in chains.groups]
             chains.branch(request.draws, tune, time, max_branches)
             [group, *others] = chains.groups
             if not others and (len(group.tau) - 1) * self.sweep.work > _SHARED_WORK:

@@ -96,7 +96,7 @@ def worst_score(repeats):
         last, tuning = tuning, state.tuning
         if last is None or last.metric.root.shape != tuning.metric.root.shape:
             continue
-        weak = {"weak_columns": (0, 1), "has_weak_scale": True}
+        weak = {"weak_columns": (0, 1), "has_weak_scale": True, "paths": ((2, 3), 0.9)}
         state = replace(state, tuning=replace(tuning, metric=last.metric, **weak))
         with np.errstate(all="ignore"):
             for _ in range(SWEEPS):

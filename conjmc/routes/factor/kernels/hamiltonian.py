@@ -34,7 +34,13 @@ _TABLE_PASSES = 8  # in a sweep
 _BIAS_PER_ROW = 0.02  # of a log mass, from taking the scores as Gaussian
 _LEARNING_AGES = [3 * k + k * k // 3 for k in range(1, 25)]  # at which the metric is updated
 _RESTART_AGE = 5
-_SEARCH_STEPS, _STEPS = 2, 3  # of a trajectory
+# The numbers of steps that a trajectory may have, and the persistence of its momentum. A start must
+# shed energy. Later, persistence speeds what is slow; but where nothing is, it only keeps the
+# energies, and so the variances, from changing.
+type Paths = tuple[tuple[int, ...], float]
+_SEARCH: Paths = (2,), 0.0
+_PERSISTENT: Paths = (3,), 0.9
+_FRESH: Paths = (2, 3), 0.5
 _VOLUME_ROWS = 500  # from which the scores' volume is estimated
 _MAX_ROUNDING = 0.02  # in a row's or an item's log likelihood, for single precision to be used
 
@@ -43,14 +49,14 @@ _MAX_ROUNDING = 0.02  # in a row's or an item's log likelihood, for single preci
 class Tuning:
     """It has been adapted for `age` sweeps. The `likelihood` is in single or double precision.
 
-    A trajectory has `steps` steps. What is weak gets the moves of `NoncentredMoves` too.
+    What is weak gets the moves of `NoncentredMoves` too.
     """
 
     metric: Metric
     likelihood: TableLikelihood
     target_accept: float
     age: int = 0
-    steps: int = _SEARCH_STEPS
+    paths: Paths = _SEARCH
     weak_columns: tuple[int, ...] = ()
     has_weak_scale: bool = False
 
@@ -144,12 +150,16 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             tuning,
             likelihood=self._accurate(*point),
             age=min(tuning.age, _RESTART_AGE),
-            steps=_STEPS,
+            paths=_PERSISTENT,
             weak_columns=tuple(sorted(weak)),
             has_weak_scale=tuning.has_weak_scale
             or self._noncentred.has_weak_scale(point, information),
         )
         return replace(state, tuning=tuning)
+
+    def refreshing(self, state: HamiltonianState) -> HamiltonianState:
+        """For a posterior in which nothing mixes slowly."""
+        return replace(state, tuning=replace(state.tuning, paths=_FRESH))
 
     def step(
         self, state: HamiltonianState, rng: np.random.Generator, tune: bool = False
@@ -162,13 +172,14 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         )
         own = loadings[:, self.items.columns]
         curvature = self.levels.row_curvature(own, tuning.metric.by_column)
+        path = tuning.paths[0][rng.integers(len(tuning.paths[0]))], tuning.paths[1]
         rows, of_rows = step_scores(
             likelihood,
             (design, own, self.items.auxiliary.of(tau)),
             (self.normal.score_terms(loadings, tau), self.normal.pattern),
             curvature,
             state.rows,
-            tuning.steps,
+            path,
             rng,
         )
         if tuning.weak_columns:
@@ -179,7 +190,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
         if self._shared:
             self._shared(likelihood, point, tuning.metric.by_column, rng)
         conditional = Conditional(self._step, likelihood, tuning.metric, point)
-        items, info = self._step(conditional, state.items, tuning.steps, rng)
+        items, info = self._step(conditional, state.items, path, rng)
         cells = self.normal.draw(design, loadings, tau, rng)
         if tune:
             gain = (1 + tuning.age / 10) ** -0.7

@@ -49,10 +49,14 @@ class ItemStep:
         self.learner = MetricLearner(model, items.columns, likelihood, auxiliary, only[of_others])
 
     def __call__(
-        self, conditional: "Conditional", momenta: Momenta, steps: int, rng: np.random.Generator
+        self,
+        conditional: "Conditional",
+        momenta: Momenta,
+        path: tuple[int, float],
+        rng: np.random.Generator,
     ) -> tuple[Momenta, Info]:
-        """Returns the new momenta, and each group's statistics."""
-        hmc = BlockwiseHMC(conditional.density, self.total, self.spread, steps)
+        """`path` has the number of steps and the persistence. Returns momenta and statistics."""
+        hmc = BlockwiseHMC(conditional.density, self.total, self.spread, *path)
         move, momenta, info = hmc.step(momenta, rng)
         conditional.apply(move)
         return momenta, info

@@ -18,7 +18,7 @@ def step_scores(
     gaussian: tuple[ScoreTerms, Array],
     curvature: Array,
     momenta: Momenta,
-    steps: int,
+    path: tuple[int, float],
     rng: np.random.Generator,
 ) -> tuple[Momenta, Info]:
     """Update the scores of a `point` in place, each row by itself.
@@ -26,7 +26,7 @@ def step_scores(
     The point is the design (chains, M, n), and the items' loadings and auxiliary parameters.
     `gaussian` has the terms of the prior and of any Normal columns, and each row's pattern of gaps
     in those. With the items' typical `curvature` (chains, K, K), they make the mass matrix.
-    Returns the new momenta, and each row's statistics.
+    `path` has the number of steps and the persistence. Returns the new momenta, and statistics.
     """
     (design, loadings, auxiliary), (terms, pattern), dtype = point, gaussian, likelihood.dtype
     latent, slopes = curvature.shape[1], likelihood.slopes(loadings)
@@ -52,7 +52,7 @@ def step_scores(
                 logp += _total(move * (pull - bend / 2))
         return logp, gradient
 
-    hmc = BlockwiseHMC(density, _total, lambda values: values[:, None], steps)
+    hmc = BlockwiseHMC(density, _total, lambda values: values[:, None], *path)
     move, momenta, info = hmc.step(momenta, rng)
     scores += _times(back, move)
     return momenta, info

@@ -38,7 +38,7 @@ _LEAST_ROWS = 3
 
 
 class PLSDA(ClassifierMixin, LatentEstimator):  # type: ignore[misc]
-    """Bayesian PLS discriminant analysis: `PLS` with full noise, where `y` is a class.
+    """Bayesian discriminant analysis: a softmax regression, with components as in `PLS`.
 
     `X` is Normal with a full covariance, and the class is a softmax regression on `X`, under a
     ridge prior whose scale has the most evidence. The first components are the principal axes of
@@ -49,7 +49,9 @@ class PLSDA(ClassifierMixin, LatentEstimator):  # type: ignore[misc]
     ----------
     n_components, n_private : int or "auto"
         The numbers of scores, and of further components of `X`. They say what is reported, and do
-        not change the predictions. "auto" gives all that bear on the class, and at least two.
+        not change the predictions, which use every direction that bears on the class, even if
+        `transform` gives fewer. So there is nothing to tune. "auto" gives all those, and at least
+        two.
     standardize : bool
         Measure each column in its own standard deviations. Results are in the data's units anyway.
     calibrate : bool
@@ -69,6 +71,7 @@ class PLSDA(ClassifierMixin, LatentEstimator):  # type: ignore[misc]
         Posterior means of the logits' slopes and offsets; of the second class's log odds, for two.
     sharpening_ : float
         The power to which the probabilities are raised before they are normalised; at least 1.
+        For a row with gaps, that is done for each value that they may hold.
     components_, loadings_, mean_, noise_variance_, explained_variance_ratio_
         As in `PPCA`. The last class's logit rises along the components that bear on the class.
     explained_variance_by_view_ : DataFrame
@@ -117,9 +120,7 @@ class PLSDA(ClassifierMixin, LatentEstimator):  # type: ignore[misc]
         if inputs := self._lazy_inputs(X):
             return lazy.by_blocks(self._light().predict_proba, inputs)
         table, given = self._table(X, None), self._predictives[0]
-        chances = self._regression.probabilities(table, given, self.predictive_draws)
-        chances **= self.sharpening_
-        return chances / chances.sum(axis=1, keepdims=True)
+        return self._regression.probabilities(table, given, self.predictive_draws, self.sharpening_)
 
     def predict(self, X: Any) -> Any:
         """Return each row's most probable class."""

@@ -14,6 +14,7 @@ from conjmc.models.estimators.algebra.prediction import evenly_spaced
 from conjmc.numerics.arrays import Array, spans
 
 _LEAST_VARIANCE = 1e-12  # of the first axis's: any less is rounding error
+_FILLINGS, _DRAWS_PER_FILLING = 250, 20
 
 
 @dataclass(frozen=True)
@@ -74,24 +75,38 @@ class Regression:
         draws += mean - draws.mean(axis=0)  # or a few draws would blur the scores
         return self.on_columns((turn * np.where(turn[-1] < 0, -1, 1)).T @ draws).mT
 
-    def probabilities(self, table: Array, given: Gaussian, n_draws: int) -> Array:
-        """Return the mean over the draws, and over what the gaps may hold under `given`."""
+    def probabilities(self, table: Array, given: Gaussian, n_draws: int, power: float) -> Array:
+        """Return the mean over the draws, to a `power`; and then over what the gaps may hold.
+
+        The power makes up for caution about the slopes, and must leave doubt about a gap alone.
+        """
         draws = self.slopes[evenly_spaced(len(self.slopes), n_draws)]
         count, n_classes, _ = draws.shape
         slopes, intercepts = np.vstack(list(draws[..., :-1])), draws[..., -1:]
         chances, missing = np.empty((len(table), n_classes)), np.isnan(table)
-        # The same for every row, so that no prediction depends on the others.
-        strata = scipy.stats.qmc.LatinHypercube(n_classes, rng=0).random(count)
+        # Each filling of the gaps has some of the draws. They are the same for every row, so that
+        # no prediction depends on the others.
+        fillings, each = (count, 1) if power == 1 else (_FILLINGS, _DRAWS_PER_FILLING)
+        picks = np.resize(np.random.default_rng(0).permutation(count), (fillings, each))
+        strata = scipy.stats.qmc.LatinHypercube(n_classes, rng=0).random(fillings)
         noise, weights = scipy.special.ndtri(strata), self.on_columns(draws.mean(axis=0))
-        for rows in spans(len(table), max(limits.CHUNK_DENSE // len(slopes), 1)):
+        size = n_classes * max(count, picks.size)
+        for rows in spans(len(table), max(limits.CHUNK_DENSE // size, 1)):
             gappy = np.flatnonzero(missing[rows].any(axis=1))
             scores = self.axes.scores(given.filled(table[rows]) if len(gappy) else table[rows])
             logits = (slopes @ scores.T).reshape(count, n_classes, -1) + intercepts
+            chances[rows] = _sharpened_mean(logits, power).T
             if len(gappy):
                 roots = _gap_roots(given, missing[rows][gappy], weights)
-                logits[..., gappy] += np.tensordot(noise, roots, (1, 2)).mT
-            chances[rows] = scipy.special.softmax(logits, axis=1).mean(axis=0).T
+                filled = logits[..., gappy][picks.T] + np.tensordot(noise, roots, (1, 2)).mT
+                chances[rows][gappy] = _sharpened_mean(filled, power).mean(axis=0).T
         return chances
+
+
+def _sharpened_mean(logits: Array, power: float) -> Array:
+    """Return probabilities, from logits that are (draw, ..., class, row)."""
+    odds = scipy.special.softmax(logits, axis=-2).mean(axis=0) ** power
+    return np.asarray(odds / odds.sum(axis=-2, keepdims=True))
 
 
 def _gap_roots(given: Gaussian, missing: Array, weights: Array) -> Array:

@@ -148,6 +148,16 @@ def test_a_row_with_gaps_gets_the_mean_over_what_they_may_hold(fit):
     assert_allclose(fit.predict_proba(pd.concat([GAPPY, row]))[-1:], fit.predict_proba(row))
 
 
+def test_sharpening_leaves_the_doubt_about_a_gap():
+    rng, codes = np.random.default_rng(0), np.arange(90) % 3 == 0
+    x = rng.normal(np.outer(codes, [8, 0, 0]))
+    fit = PLSDA(draws=100, random_state=0).fit(x, codes)
+    assert fit.sharpening_ > 1.5
+    whole = rng.multivariate_normal(fit.mean_, fit.get_covariance(), 10_000)
+    [found] = fit.predict_proba(np.full((1, 3), np.nan))
+    assert_allclose(found, fit.predict_proba(whole).mean(axis=0), atol=0.03)
+
+
 def test_the_scores_hold_the_logits_and_the_strong_direction_is_private(fit):
     assert (fit.n_components_, fit.n_identified_, fit.n_private_) == (2, 2, 1)
     scores, logits = fit.transform(NEW), NEW.to_numpy() @ fit.coef_.T

@@ -5,8 +5,10 @@ suit. So each fit is variational. It takes Newton's steps on the mean density ov
 Gaussian, and a mode is weighed by the bound on its mass that this gives.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -31,6 +33,7 @@ _TOLERANCE = 0.2  # of a move's squared length, in standard deviations
 _RATE, _LEAST_RATE = 0.7, 0.1  # of a step. A fit that swings at the least is as near as it gets.
 _SHRINKS = 0.5 ** np.arange(8)
 _WEAKEST, _RANDOM = 4, 3  # multipliers, each of which leads a start
+_LEAST_START = 1.5  # the size of a start's largest scores, in errors
 _MUTED, _RISE = 8.0, 0.3  # by how much the logs of the others fall, and by how much any may rise
 _ALIKE, _NEAR = 0.97, 2.0  # a correlation of two fits' scores, and their distance in errors
 # Precisions. Towards zero a multiplier's log may have no curvature, and steps would have no end.
@@ -65,8 +68,15 @@ def search(
     start = fitter.at(approach(_holding(joint, joint.multipliers), plain, hyper, 2), hyper)
     for _ in range(_RESTARTS):
         guide, own = fitter.with_scales(start)
-        starts = _unlike(joint, _other_scores(joint, own, plain, rng), own, plain)
-        others = list(fitter.others(np.hstack([starts, *given[1:]]), own))
+        bases, others = [own], list[_Fit]()
+        if (
+            joint.dimension and joint.traits[1:]
+        ):  # whose correlations would turn a mirrored one back
+            bases.append(fitter.settled(fitter.at(start.x, hyper)))
+        for base in bases:
+            starts = _unlike(joint, _other_scores(joint, base, plain, rng), base, plain)
+            found = fitter.others(np.hstack([starts, *given[1:]]), base)
+            others += [fitter.with_own_scales(fit, own) for fit in found]
         start = max([own, *others], key=lambda fit: fit.bound)
         if start.bound < own.bound + _MARGIN / 3:
             break
@@ -110,24 +120,28 @@ def _holding(joint: Joint, unknowns: Array) -> Joint:
 
 
 def _other_scores(joint: Joint, own: _Fit, plain: Array, rng: np.random.Generator) -> Array:
-    """Starts whose scores are mirrored, or follow the rows of one multiplier.
+    """Starts in which each trait's scores are mirrored, or follow the rows of one multiplier.
 
     Modes differ in which rows the scores explain, and the rest have small multipliers.
     """
-    x, scores, multipliers = own.x, joint.scores, joint.multipliers
-    ranked = multipliers[np.argsort((x - plain)[multipliers, 0])]
-    leaders = np.append(ranked[:_WEAKEST], rng.permutation(ranked[_WEAKEST:])[:_RANDOM])
-    starts = plain.repeat(len(leaders) + 1, axis=1)
+    shifts, leaders = own.x - plain, []
+    for trait in joint.traits:
+        ranked = trait.multipliers[np.argsort(shifts[trait.multipliers, 0])]
+        leaders.append(np.append(ranked[:_WEAKEST], rng.permutation(ranked[_WEAKEST:])[:_RANDOM]))
+    starts = plain.repeat((count := max(map(len, leaders))) + 1, axis=1)
     muted, hyper = starts.copy(), repeated(own.hyper, starts)
-    muted[multipliers] -= _MUTED
+    muted[joint.multipliers] -= _MUTED
     silent = joint.gradient(muted[:, :1], own.hyper)
-    muted[leaders, np.arange(len(leaders))] += _MUTED
-    sds = joint.precisions(own.quadratic, own.hyper)[scores] ** -0.5
-    pulls = (joint.gradient(muted, hyper) - silent)[scores] * sds
-    found = (x - plain)[scores] / sds
-    pulls *= np.quantile(np.abs(found), 0.9) / (np.abs(pulls).max(0) + 1e-300)
-    pulls[:, -1:] = -found
-    starts[scores] += pulls * sds
+    muted[np.stack([np.resize(x, count) for x in leaders]), np.arange(count)] += _MUTED
+    sds = joint.precisions(own.quadratic, own.hyper) ** -0.5
+    pulls = (joint.gradient(muted, hyper) - silent) * sds
+    for at in (trait.scores for trait in joint.traits):
+        # A fit may have stopped between two modes, where the scores are near zero.
+        size = max(np.quantile(np.abs(shifts[at] / sds[at]), 0.9), _LEAST_START)
+        starts[at, :-1] += (pulls[at] / (np.abs(pulls[at]).max(0) + 1e-300) * size * sds[at])[
+            :, :-1
+        ]
+        starts[at, -1:] -= shifts[at]
     return starts
 
 
@@ -142,17 +156,30 @@ def _unlike(joint: Joint, starts: Array, own: _Fit, plain: Array) -> Array:
         starts = approach(_holding(joint, joint.scores), starts, hyper, 2)
         starts[at] = np.minimum(starts, np.maximum(most, own.x) if turn else most)[at]
         starts = approach(_holding(joint, at), starts, hyper, 1)
-        if not (starts := starts[:, ~_are_alike(joint, starts, own)]).size:
-            break
-    return starts
+        if not (starts := starts[:, ~_are_alike(joint, starts, own).all(0)]).size:
+            return starts
+    return np.hstack([starts, *_singly(joint, starts, own)])
+
+
+def _singly(joint: Joint, starts: Array, own: _Fit) -> Iterator[Array]:
+    """Where several traits have moved, each by itself, as another's loss would hide its gain."""
+    for start, is_alike in zip(starts.T, _are_alike(joint, starts, own).T, strict=True):
+        moved = [np.append(x.scores, x.multipliers) for x in compress(joint.traits, ~is_alike)]
+        for kept in moved if moved[1:] else ():
+            x, back = start[:, None].copy(), np.setdiff1d(np.concatenate(moved), kept)
+            x[back] = own.x[back]
+            yield x
 
 
 def _are_alike(joint: Joint, x: Array, fit: _Fit) -> Array:
-    """Whether the scores agree but for a shift and a scale, or to within their errors."""
-    roots = np.sqrt(joint.precisions(fit.quadratic, fit.hyper))
-    scores = (np.hstack([fit.x, x]) * roots)[joint.scores]
-    is_near = np.sum((scores[:, 1:] - scores[:, :1]) ** 2, axis=0) < _NEAR**2
-    return np.asarray(is_near | (np.corrcoef(scores.T)[0, 1:] > _ALIKE))
+    """Whether each trait's scores agree but for a shift and a scale, or to within their errors."""
+    both, found = np.hstack([fit.x, x]) * np.sqrt(joint.precisions(fit.quadratic, fit.hyper)), []
+    for scores in (both[trait.scores] for trait in joint.traits):
+        is_near = np.sum((scores[:, 1:] - scores[:, :1]) ** 2, axis=0) < _NEAR**2
+        centred = scores - scores.mean(0)
+        lengths = np.linalg.norm(centred, axis=0)
+        found.append(is_near | (centred[:, 0] @ centred > _ALIKE * lengths[0] * lengths)[1:])
+    return np.stack(found)
 
 
 def _is_left(guide: Guide, other: _Fit, own: _Fit, rng: np.random.Generator) -> bool:
@@ -160,10 +187,10 @@ def _is_left(guide: Guide, other: _Fit, own: _Fit, rng: np.random.Generator) -> 
 
     The moves are reversible, so chains then also go there as often as its mass asks.
     """
-    joint, gaussian = guide.joint, guide.given(own.hyper)
-    spread = joint.gaussians(other.quadratic)(own.hyper)
+    joint, gaussian = guide.joint, guide.given(other.hyper)
+    spread = joint.gaussians(other.quadratic)(other.hyper)
     x = other.x + spread.colour(rng.standard_normal((joint.size, _CHAINS)))
-    x = np.where(np.isfinite(joint.logp(x, hyper := repeated(own.hyper, x))), x, other.x)
+    x = np.where(np.isfinite(joint.logp(x, hyper := repeated(other.hyper, x))), x, other.x)
     state, kernel = (
         State.at(guide, hyper, gaussian.uncolour(x) - gaussian.centre),
         Correction(guide, 12, None),
@@ -210,15 +237,30 @@ class _Fitter:
         """The fits from these starts that end away from `own`, and from each other."""
         known = [own]
         for x in starts.T:
-            fit = self.at(x[:, None], own.hyper)
-            for _ in range(_STEPS):
-                fit = self._step(fit)
-                is_new = not any(_are_alike(self._joint, fit.x, y) for y in known)
-                if fit.has_converged or not is_new:
-                    break
-            if is_new and np.isfinite(fit.bound):
+            fit = self.settled(self.at(x[:, None], own.hyper), known)
+            if np.isfinite(fit.bound) and self._is_new(fit, known):
                 known.append(fit)
                 yield fit
+
+    def settled(self, fit: _Fit, known: Sequence[_Fit] = ()) -> _Fit:
+        """At its hyperparameters. It stops once it is like one of the `known`."""
+        for _ in range(_STEPS):
+            fit = self._step(fit)
+            if fit.has_converged or not self._is_new(fit, known):
+                break
+        return fit
+
+    def with_own_scales(self, fit: _Fit, own: _Fit) -> _Fit:
+        """Another mode may need other hyperparameters to show its mass."""
+        with contextlib.suppress(PoorGuide):
+            if self._joint.dimension:
+                _, free = self.with_scales(replace(fit, rate=_RATE))
+                if free.bound > fit.bound and self._is_new(free, [own]):
+                    return free
+        return fit
+
+    def _is_new(self, fit: _Fit, known: Sequence[_Fit]) -> bool:
+        return not any(_are_alike(self._joint, fit.x, y).all() for y in known)
 
     def _step(self, fit: _Fit) -> _Fit:
         joint, hyper = self._joint, repeated(fit.hyper, self._white)

@@ -24,6 +24,7 @@ from conjmc.routes.nearly_conjugate.dense_gram import DenseGram
 from conjmc.routes.nearly_conjugate.design import Gram
 from conjmc.routes.nearly_conjugate.read.field import Field
 from conjmc.routes.nearly_conjugate.read.priors import constrained
+from conjmc.routes.nearly_conjugate.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Joint:
         self.units, self.is_bilinear = field.units, bool(field.multipliers)
         self._ordered, self._damping = field.ordered, list[tuple[Array, float]]()
         self.multipliers, self.scores = map(self._unknowns_of, (field.multipliers, field.scores))
+        self.traits = Trait(self.scores, self.multipliers).split(sites, place, unknowns)
         self._analyse(unknowns, np.concatenate([np.zeros(size + 1, dtype=int), self._key]))
 
     def _unknowns_of(self, names: Set[str]) -> Array:
@@ -238,6 +240,13 @@ class Joint:
             values[name], terms = transform([values[name]])
             log_jacobian += terms.reshape(len(terms), -1).sum(1)
         return values, log_jacobian
+
+    def is_out_of_order(self, x: Array) -> Array:
+        """Whether cutpoints cross. There is no mass there, though `logp` may be NaN."""
+        values, found = self._group.variables(x), np.zeros(x.shape[1], dtype=bool)
+        for name in self._ordered:
+            found |= (np.diff(values[name]) <= 0).reshape(len(found), -1).any(1)
+        return found
 
     def start(self, given: dict[str, Array]) -> Array:
         """Zeros where no value is `given`, but for elements that must increase."""

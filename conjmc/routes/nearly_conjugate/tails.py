@@ -53,6 +53,7 @@ def long_tailed(guide: Guide, most: int) -> Array:
     for index in np.argsort(found)[: min(np.sum(found < _SHELF_FALL), _FOLLOWED)]:
         line = np.hstack([lines, -lines])[:, [index]]
         log_masses = np.log(_FARTHER) - falls(line * _FARTHER)
+        log_masses[joint.is_out_of_order(centre + line * _FARTHER)] = -np.inf
         is_heavy = log_masses[log_masses < np.inf] > np.log(limits.MAX_MISSED_MASS)
         if is_heavy[-1:].any():
             raise PoorGuide(_UNBOUNDED)

@@ -12,6 +12,7 @@ from conjmc.graph.read.pymc_model import read_model
 from conjmc.routes.nearly_conjugate.read.roles import Roles
 from tests.random_models.judge_links import judge_links
 from tests.random_models.links import items, outcomes
+from tests.routes.factor.stein import MAX_ERROR, stein_error
 from tests.routes.nearly_conjugate.test_reading import ROUTE, joint_of
 
 PEOPLE, ITEMS = 40, 5
@@ -61,7 +62,8 @@ def _guessing():
 
 def _graded():
     a, theta = slopes(), ability(sigma=pm.HalfNormal("s"))
-    pm.OrderedLogistic("y", a * theta[:, None], a[:, None] * cutpoints(), observed=RATINGS)
+    cuts = a[:, None] * cutpoints()
+    pm.OrderedLogistic("y", a * theta[:, None], cuts, observed=RATINGS, compute_p=False)
 
 
 def _partial_credit():
@@ -170,3 +172,35 @@ def test_traits_that_can_swap_are_several_modes():
         pm.Bernoulli("y", logit_p=eta - levels(10), observed=y)
     with pytest.raises(conjmc.NotConjugateError, match="several modes"):
         conjmc.sample(model=model, route=ROUTE, random_seed=0, progressbar=False)
+
+
+@pytest.mark.parametrize("is_keyed_both_ways", [False, True])
+@pytest.mark.parametrize("kind", ["many", "correlated", "not centred"])
+def test_one_trait_among_several_can_be_mirrored(kind, is_keyed_both_ways):
+    """The first trait's second mode has as much mass, and its correlations have the other sign."""
+    rng, count = np.random.default_rng(0), 5 if kind == "many" else 2
+    true = rng.normal(size=(150, count)) + rng.normal(size=(150, 1)) * (kind != "many")
+    trait = np.arange(count).repeat(8)
+    y = rng.logistic(1.7 * true[:, trait]) > 0
+    y[:, 4:8] = ~y[:, :4] if is_keyed_both_ways else y[:, 4:8]
+    with pm.Model() as model:
+        chol = np.eye(count)
+        if kind != "many":
+            chol = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.LogNormal.dist(0, 0.1))[0]
+        if kind == "correlated":
+            theta = pm.MvNormal("theta", 0, chol=chol, shape=true.shape)
+        else:
+            theta = pm.Normal("z", shape=true.shape) @ chol.T
+        eta = slopes(len(trait)) * theta[:, trait] - levels(len(trait))
+        pm.Bernoulli("y", logit_p=eta, observed=y)
+    assert [len(x.multipliers) for x in joint_of(model).traits] == [8] * count
+    explanation = conjmc.explain(model)
+    assert (explanation.route == ROUTE) != is_keyed_both_ways
+    assert ("several modes" in str(explanation)) == is_keyed_both_ways
+
+
+@pytest.mark.parametrize("name", ["guessing", "graded", "partial credit", "two traits"])
+def test_the_draws_meet_steins_identities(name):
+    model = built(SPELLINGS[name])
+    tree = conjmc.sample(model=model, route=ROUTE, random_seed=1, progressbar=False)
+    assert stein_error(model, tree) < MAX_ERROR

@@ -14,7 +14,7 @@ from benchmarks.categorical import first_tables, logged_warnings
 from benchmarks.measure import Result, median_seconds, peak_bytes, target
 from conjmc import models
 
-N_TABLES, HIDDEN = 3, 0.15
+N_TABLES, HIDDEN = 5, 0.15
 LONG_ROWS, LONG_RANK = 10_000, 3
 
 

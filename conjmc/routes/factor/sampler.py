@@ -150,14 +150,15 @@ class FactorSampler[State: FactorState](ABC):
 
     @contextlib.contextmanager
     def _unless_singular(self) -> Iterator[None]:
+        names = [variable.name for variable in self.part.graph.free]
         try:
             yield
         except np.linalg.LinAlgError:
-            raise Refused(
-                [variable.name for variable in self.part.graph.free],
-                "The factor model fits its data with next to no noise, and is singular",
-                kind=Kind.NUMERICAL,
-            ) from None
+            reason = "The factor model fits its data with next to no noise, and is singular"
+            raise Refused(names, reason, kind=Kind.NUMERICAL) from None
+        except OverflowError as error:
+            reason = f"The sampler for factor models cannot hold {error}"
+            raise Refused(names, reason, kind=Kind.NUMERICAL) from None
 
 
 def _parameters(state: FactorState) -> dict[str, Array]:

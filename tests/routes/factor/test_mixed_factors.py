@@ -139,3 +139,12 @@ def test_the_guard_catches_a_term_that_is_left_out(monkeypatch):
         SPELLINGS["ratings"]()
         with pytest.raises(conjmc.NotConjugateError, match="differs from PyMC's log density"):
             conjmc.sample(route="gibbs")
+
+
+def test_a_cutpoint_that_only_a_vague_prior_bounds_is_not_cut_short():
+    with pm.Model():
+        ordered, start = pm.distributions.transforms.ordered, np.arange(4.0)
+        vague = pm.Normal("cutpoints", 0, 1000, shape=4, transform=ordered, initval=start)
+        pm.OrderedLogistic("y", product(), vague, observed=RATINGS)
+        with pytest.raises(conjmc.NotConjugateError, match="cannot hold a cutpoint"):
+            conjmc.sample(route="gibbs", **QUICK)

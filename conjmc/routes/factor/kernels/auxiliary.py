@@ -9,6 +9,8 @@ import scipy
 from conjmc.numerics.arrays import Array, Sparse, runs
 from conjmc.numerics.sparse import quickest
 
+_MAX_LOG = 300
+
 
 @dataclass(frozen=True)
 class Auxiliary:
@@ -28,6 +30,11 @@ class Auxiliary:
     def of(self, tau: Array) -> Array:
         """As a likelihood takes them, after a zero."""
         return np.log(tau[:, np.append(0, self.places)])
+
+    def require_in_range(self, tau: Array) -> None:
+        """A chain that gets this far may have mass beyond, where tau would overflow."""
+        if len(self) and np.any(np.abs(self.of(tau)) > _MAX_LOG):
+            raise OverflowError(f"a cutpoint, or the log of a dispersion, beyond ±{_MAX_LOG}")
 
     def unconstrained(self, tau: Array) -> Array:
         logs = self.of(tau)

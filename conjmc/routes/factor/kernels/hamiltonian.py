@@ -191,6 +191,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             self._shared(likelihood, point, tuning.metric.by_column, rng)
         conditional = Conditional(self._step, likelihood, tuning.metric, point)
         items, info = self._step(conditional, state.items, path, rng)
+        self.items.auxiliary.require_in_range(tau)
         cells = self.normal.draw(design, loadings, tau, rng)
         if tune:
             gain = (1 + tuning.age / 10) ** -0.7

@@ -20,7 +20,8 @@ class Elementwise(Family):
 
     That formula's leaves are the predictor, then the auxiliary parameters that `slots` name, then
     the `constants`. Those are (items, n), or (items, 1) if the same in all rows, and hold valid
-    values in the cells that are not `seen` too.
+    values in the cells that are not `seen` too. An auxiliary parameter past the `limits` counts as
+    at them.
     """
 
     def __init__(
@@ -31,11 +32,12 @@ class Elementwise(Family):
         seen: Array,
         columns: Array,
         width: int,
+        limits: tuple[float, float] = (-np.inf, np.inf),
     ) -> None:
         self.count, self.owners = len(columns), np.arange(len(columns))
         self.contrasts = np.eye(width)[columns]
         self._slots, self._constants, self._rows = slots, constants, seen.shape[1]
-        self._seen = None if seen.all() else seen
+        self._seen, self._limits = None if seen.all() else seen, limits
         self._sums: list[Sparse] = []
         leaves = [leaf(1 + index) for index in range(len(slots))]
         terms = addends(logp)[0]
@@ -87,7 +89,8 @@ class Elementwise(Family):
         )
 
         def add(slopes: Array, design: Array, by_row: bool, logp: Array, *rest: Array) -> None:
-            arrays = [*rest, *data, *programs[logp.size > 0, not by_row]]
+            (gradient, auxiliary, sums), program = rest, programs[logp.size > 0, not by_row]
+            arrays = [gradient, auxiliary.clip(*self._limits), sums, *data, *program]
             formula_pass(slopes, design, by_row, logp, *arrays)
 
         return add
@@ -117,7 +120,7 @@ class Elementwise(Family):
 
     def add_rest(self, auxiliary: Array, logp: Array, by_auxiliary: Array) -> None:
         if self._rest:
-            self._rest(auxiliary, logp, by_auxiliary)
+            self._rest(auxiliary.clip(*self._limits), logp, by_auxiliary)
 
     def auxiliary_by_row(self, predictors: Array, auxiliary: Array) -> Array | None:
         if not self._slots:
@@ -137,7 +140,7 @@ class Elementwise(Family):
     def _run(self, function: Function, predictors: Array, auxiliary: Array) -> list[Array]:
         if self._seen is not None:
             predictors *= self._seen  # so that a gap cannot overflow
-        taken = (auxiliary.take(x, axis=1) for x in self._slots)
+        taken = (auxiliary.clip(*self._limits).take(x, axis=1) for x in self._slots)
         results = function([predictors, *taken, *self._constants])
         if self._seen is not None:
             results = [x * self._seen for x in results]

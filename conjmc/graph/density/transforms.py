@@ -42,6 +42,12 @@ def keeps_support(transform: Any, symbol: Symbol) -> bool:
     return given.keys() == usual.keys() and all(_same(given[key], usual[key]) for key in given)
 
 
+def is_bounded(symbol: Symbol) -> bool:
+    """Whether a continuous variable may have a bound other than that it is positive."""
+    default = default_transform(symbol.owner.op, symbol)
+    return default is not None and default.name != "log"
+
+
 def is_increasing(variable: Variable) -> bool:
     """Whether all that its transform takes from its support is that its elements increase."""
     if variable.transform is None or variable.support_ndim:

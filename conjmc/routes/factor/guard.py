@@ -85,8 +85,17 @@ def check_density(part: FactorComponent, sweep: HamiltonianSweep, tau: Array) ->
         squares = model.squares(scores, loadings, sweep.normal.squares(design, loadings))
         tau = part.prior.update(tau, model.n_terms, squares, rng)
         free = auxiliary.unconstrained(tau) + rng.normal(0, 0.03, len(auxiliary))
-        tau[:, auxiliary.places] = np.exp(auxiliary.constrained(free)[:, 1:])
+        tau = _within_bounds(part, tau, auxiliary.places, auxiliary.constrained(free)[:, 1:])
     _require(part, "density", gaps[1] - gaps[0], size)
+
+
+def _within_bounds(part: FactorComponent, tau: Array, places: Array, logs: Array) -> Array:
+    """With these `logs` at those of the `places` whose priors allow them."""
+    moved = tau.copy()
+    moved[:, places] = np.exp(logs)
+    is_allowed = part.prior.log_prior(np.log(moved[:, 1:])) > -np.inf
+    moved[:, 1:] = np.where(is_allowed, moved[:, 1:], tau[:, 1:])
+    return moved
 
 
 def _by_pymc(

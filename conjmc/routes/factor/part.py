@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.graph.dependence import has_normal_product
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
@@ -31,7 +32,10 @@ class FactorPart(Part):
         if not has_normal_product(component.graph):
             return None
         factors = read_factor_model(component.graph)
-        component.context.shapes |= {name: x for name, (_, x) in factors.reading.spans.items()}
+        context = component.context
+        if not (context.is_for_draws or context.demanded) and _suits_quadrature(factors):
+            return None
+        context.shapes |= {name: x for name, (_, x) in factors.reading.spans.items()}
         return cls(component, factors)
 
     @functools.cached_property
@@ -84,3 +88,10 @@ class FactorPart(Part):
 
     def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
         return orientation.implied_moments(self.factors, draws)
+
+
+def _suits_quadrature(factors: FactorComponent) -> bool:
+    """Whether few unknowns have no closed form. Only then is there a `Posterior` or an evidence."""
+    model = factors.model
+    unknowns = model.unknowns - 1 + model.free[:, : model.latent].sum()
+    return factors.items is None and bool(unknowns <= limits.MAX_QUADRATURE)

@@ -65,9 +65,15 @@ class PrecisionPrior:
         return self.log_density(logs)
 
     def expanded(self, logs: Array) -> tuple[Array, Array, Array]:
-        """`log_prior` of (chains, unknowns - 1), and its slope and curvature, by differences."""
+        """`log_prior` of (chains, unknowns - 1), and its slope and curvature, by differences.
+
+        Those are 0 on and past a bound, where infinite ones would hold a chain or fling it.
+        """
         below, at, above = self.log_prior(logs + _STEPS)
-        return at, (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
+        with np.errstate(invalid="ignore"):
+            found = (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
+        slope, curvature = np.where(np.isfinite(below + above), found, 0)
+        return at, slope, curvature
 
     def only(self, unknowns: Array, tau: Array) -> "PrecisionPrior":
         """The prior of these places in tau, none of them `coupled`, given the others."""

@@ -1,6 +1,7 @@
 """Reads counts, ratings and other data whose log density is a formula in one predictor."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.forms import algebra, nonlinear
 from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
+from conjmc.forms.calculus import derivative
 from conjmc.forms.curved import Curved, curve_of
 from conjmc.forms.expression import (
     Expression,
@@ -38,6 +40,10 @@ from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
 # Under a plain link these are log-concave in the predictor, so a row's scores have one mode.
 COUNTS = ("Bernoulli", "Binomial", "Geometric", "NegativeBinomial", "Poisson")
 _ENDLESS = 1e30  # beyond the last cutpoint; an infinity would leave NaN in the derivatives
+# Past a dispersion of this times the total count, the log likelihood gains under 1 / 400.
+_POISSON_PER_COUNT = 200
+_POISSON_FROM = 1e7, 1e10  # the range of that; PyMC has a Poisson's density from the second on
+_UNLIMITED = -math.inf, math.inf
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Curve:
     logp: Expression
     slots: Sequence[Array]
     constants: Sequence[Array]
+    limits: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -125,14 +132,39 @@ def read_curve(parsed: ParsedVariable, y: Array) -> tuple[Polynomial, Curve]:
             raise Unsupported(f"the unknown `n` of `{variable.name}`")
         forms = [Curved(curve_of(x), shape_of(x)) for x in parsed.parameters.values()]
         logp = log_density(lambda _: list(forms), variable.node, y.astype(float))
-    found = [x.value for x in _ends(logp) if isinstance(x.value, Polynomial)]
+        if any(x.op == "require" and _predictors(x) for x in nodes([logp])):
+            raise Unsupported(f"a probability that may pass 1 in `{variable.name}`")
+    found = _predictors(logp)
     if len(found) != 1:
         raise Unsupported(f"several predictors in `{variable.name}`")
     mean, constant = _without_constant(found[0])
     logp = mapped(logp, lambda x: leaf(mean) + constant if x.value is found[0] else x)
     if any(np.broadcast_shapes(y.shape, shape_of(x.value)) != y.shape for x in _ends(logp)):
         raise Unsupported(f"the shape of `{variable.name}`")
-    return mean, _numbered(logp)
+    is_dispersed = variable.kind == "NegativeBinomial"
+    limits = _poisson_limits(parsed.parameters["n"], linked, y) if is_dispersed else _UNLIMITED
+    return mean, _numbered(logp, limits)
+
+
+def _poisson_limits(n: Value, p: Curved, y: Array) -> tuple[float, float]:
+    """Where the log of a dispersion's slot stops mattering, if the mean does not depend on it.
+
+    Further out, the terms that cancel would have no digits left. Whole numbers are not rounded.
+    """
+    if not isinstance(n, Monomial) or (odds := logit_of(call("log", p.formula))) is None:
+        return _UNLIMITED
+    log_mean = _numbered(call("log", curve_of(n)) - odds, _UNLIMITED)
+    slopes = (derivative(log_mean.logp, leaf(1 + index)) for index in range(len(log_mean.slots)))
+    if any(x.number != 0 for x in slopes) or not np.all(n.live):
+        return _UNLIMITED
+    _, coefficient, _, power = n.fields()
+    large = np.clip(_POISSON_PER_COUNT * np.sum(y + 1.0), *_POISSON_FROM)
+    far = math.ceil(np.max(np.log(large / coefficient) / np.abs(power), initial=0))
+    return -far if np.all(power < 0) else -math.inf, far if np.all(power > 0) else math.inf
+
+
+def _predictors(formula: Expression) -> list[Polynomial]:
+    return [x.value for x in _ends(formula) if isinstance(x.value, Polynomial)]
 
 
 def _cutpoints(form: Form) -> Cutpoints:
@@ -171,7 +203,7 @@ def _ends(formula: Expression) -> list[Expression]:
     return [x for x in nodes([formula]) if not x.args and x.number is None]
 
 
-def _numbered(logp: Expression) -> Curve:
+def _numbered(logp: Expression, limits: tuple[float, float]) -> Curve:
     """With leaves for its arrays too, so that views of the same kind have equal formulas."""
     slots, constants, numbers = list[Array](), list[Array](), dict[Expression, int]()
     for end in sorted(_ends(logp), key=lambda x: x.is_constant):
@@ -191,4 +223,4 @@ def _numbered(logp: Expression) -> Curve:
             return leaf(numbers[node])
         return Expression(node.op, list(map(visit, node.args)), node.value)
 
-    return Curve(visit(logp), slots, constants)
+    return Curve(visit(logp), slots, constants, limits)

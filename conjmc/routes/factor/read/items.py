@@ -7,6 +7,7 @@ import numpy as np
 
 from conjmc.forms.base import Unsupported
 from conjmc.forms.expression import Expression
+from conjmc.graph.density.transforms import is_bounded
 from conjmc.likelihoods.base import Family
 from conjmc.likelihoods.elementwise import Elementwise
 from conjmc.likelihoods.softmax import Items, Softmax
@@ -114,7 +115,8 @@ def _elementwise(
     curves = [reading.curves[view] for view in views]
     slots = [number[tabled(x)] for x in zip(*(curve.slots for curve in curves), strict=True)]
     constants = [tabled(x) for x in zip(*(curve.constants for curve in curves), strict=True)]
-    return Elementwise(curves[0].logp, slots, constants, seen, columns, shape[0])
+    limits = min(x.limits[0] for x in curves), max(x.limits[1] for x in curves)
+    return Elementwise(curves[0].logp, slots, constants, seen, columns, shape[0], limits)
 
 
 def _ordered_slots(reading: Reading) -> tuple[Array, Array]:
@@ -133,6 +135,9 @@ def _ordered_slots(reading: Reading) -> tuple[Array, Array]:
         vectors = (start + np.arange(np.prod(shape))).reshape(-1, *shape[-1:]).tolist()
         if variable.name in reading.recentred or not shape or {*map(tuple, vectors)} - {*sets}:
             raise Unsupported(f"`{variable.name}`, which {variable.obstacle}")
+    for variable in (v for v in reading.scales if is_bounded(v.symbol)):
+        if reading.find(variable.name, np.array(in_sets, dtype=int))[0].any():  # they barely mix
+            raise Unsupported(f"the bounds on the cutpoints `{variable.name}`")
     sets += [(slot,) for slot in np.setdiff1d(used, [0, *in_sets]).tolist()]
     places = np.array([slot for members in sets for slot in members], dtype=int)
     return places, np.array([i > 0 for members in sets for i in range(len(members))], dtype=bool)

@@ -7,11 +7,12 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 
-from conjmc.data.codes import GAP, declared_levels
+from conjmc.data.codes import GAP, declared_levels, factorize
+from conjmc.data.containers import unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import listed
 from conjmc.models.inputs.arrays import require_counts
-from conjmc.models.inputs.levels import NUMBERS, Column, read_levels
+from conjmc.models.inputs.levels import FEW_LEVELS, NUMBERS, Column, read_levels
 from conjmc.models.inputs.views import View
 from conjmc.numerics.arrays import Array
 
@@ -25,6 +26,7 @@ OTHER_VIEW = "other"
 _TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
 # A smaller spread, relative to the mean, is rounding error.
 _LEAST_SPREAD = 1e-14
+_MOST_PLACEHOLDERS = 3  # ways to write a gap in one column
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ type AnyColumn = Column | Quantity
 def read_columns(frame: pd.DataFrame, kinds: Kinds) -> list[AnyColumn]:
     """Describe each column, as the kind that `kinds` gives it or else as its values suggest."""
     given = _given_kinds(kinds, frame.columns)
-    return [_read(name, x, given.get(name) or _kind_of(name, x)) for name, x in frame.items()]
+    columns = ((name, _with_levels(cells)) for name, cells in frame.items())
+    return [_read(name, x, given.get(name) or _kind_of(name, x)) for name, x in columns]
 
 
 def read_cells(
@@ -161,7 +164,29 @@ def _kind_of(name: Hashable, cells: pd.Series) -> Kind:
             f"Column {name!r} holds dates or times: drop it, or turn it into a number, such as "
             "days since the first. If they are a few labels, give it the kind 'categorical'."
         )
-    return "normal" if found in NUMBERS else "categorical"
+    if found in NUMBERS:
+        return "normal"
+    _refuse_numbers_with_text(name, cells)
+    return "categorical"
+
+
+def _refuse_numbers_with_text(name: Hashable, cells: pd.Series) -> None:
+    """One "?" for a gap makes text of a column of ages, whose values would be unrelated labels."""
+    labels = pd.Series(factorize(f"Column {name!r}", cells)[1], dtype=object)
+    words = labels[pd.to_numeric(labels.map(str), errors="coerce").isna()].tolist()
+    if 0 < len(words) <= _MOST_PLACEHOLDERS and len(labels) - len(words) > FEW_LEVELS:
+        raise ValueError(
+            f"Column {name!r} holds numbers, but also {words}. If those are gaps, convert it with "
+            "`pd.to_numeric(column, errors='coerce')`. If all are labels, give it the kind "
+            "'categorical'."
+        )
+
+
+def _with_levels(cells: pd.Series) -> pd.Series:
+    """Return an Arrow dictionary that pandas holds as a Categorical, with its levels and order."""
+    if cells.dtype.type is pd.CategoricalDtype.type and isinstance(cells.dtype, pd.ArrowDtype):
+        return pd.Series(unwrap(cells.array.__arrow_array__()))
+    return cells
 
 
 def _content(cells: pd.Series) -> str:

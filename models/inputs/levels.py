@@ -20,7 +20,7 @@ from conjmc.numerics.arrays import Array
 type Codes = NDArray[np.intp]
 
 # So few distinct values can be levels, whatever they are and however short the table is.
-_FEW_LEVELS = 10
+FEW_LEVELS = 10
 # More distinct whole numbers than this are likelier to be ages or amounts than codes.
 _MOST_INTEGER_CODES = 50
 
@@ -163,13 +163,13 @@ def read_levels(name: Hashable, cells: pd.Series) -> pd.Index:
     if any(isinstance(label, complex) for label in labels):
         raise ValueError(f"Complex data not supported: column {name!r} holds complex numbers.")
     found = f"Column {name!r} has {len(labels)} distinct values in {n_cells} cells"
-    if len(labels) > max(_FEW_LEVELS, n_cells / 2):
+    if len(labels) > max(FEW_LEVELS, n_cells / 2):
         raise ValueError(f"{found}, like an identifier or a continuous quantity: drop or bin it.")
     declared: pd.Index | None = declared_levels(cells)
     if declared is not None:
         return declared
     levels: pd.Index = levels_of(f"Column {name!r}", labels)
-    most = {"f": _FEW_LEVELS, "i": _MOST_INTEGER_CODES, "u": _MOST_INTEGER_CODES}
+    most = {"f": FEW_LEVELS, "i": _MOST_INTEGER_CODES, "u": _MOST_INTEGER_CODES}
     if len(levels) > most.get(levels.dtype.kind, len(levels)):
         raise ValueError(
             f"{found}, like a continuous quantity: drop or bin it. If they are levels, make it "

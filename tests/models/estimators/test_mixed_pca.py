@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -166,6 +167,25 @@ def test_a_polars_table_is_fitted_like_a_pandas_one():
     first, second = (MixedPCA(1, KINDS, **QUICK).fit(x) for x in (table, held))
     pd.testing.assert_frame_equal(first.loadings_, second.loadings_)
     assert second.impute(held).schema == held.schema
+
+
+def test_ratings_keep_their_order_in_pandas_arrow_dtypes():
+    table = TRAIN[:60]
+    held = pa.Table.from_pandas(table).to_pandas(types_mapper=pd.ArrowDtype)
+    first, second = (MixedPCA(1, KINDS, **QUICK).fit(x) for x in (table, held))
+    assert second.kinds_["ordinal0"] == "ordinal"
+    assert second.categories_["ordinal0"].tolist() == WORDS.tolist()
+    pd.testing.assert_frame_equal(first.loadings_, second.loadings_)
+    assert second.impute(held).dtypes.equals(held.dtypes)
+
+
+@pytest.mark.parametrize("dtype", [str, object])
+def test_numbers_with_a_word_for_a_gap_are_not_taken_for_labels(dtype):
+    ages = pd.Series(20 + np.arange(60) % 15).astype(dtype).mask(lambda x: x.index < 3, "?")
+    table = COMPLETE[NUMBERS][:60].assign(age=ages)
+    with pytest.raises(ValueError, match=r"'age' holds numbers, but also \['\?'\]"):
+        MixedPCA(1, **QUICK).fit(table)
+    assert len(MixedPCA(1, {"age": "categorical"}, **QUICK).fit(table).categories_["age"]) == 16
 
 
 def test_integers_become_floats_only_for_fractions():

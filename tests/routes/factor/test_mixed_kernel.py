@@ -124,4 +124,4 @@ def test_a_scale_that_moved_without_its_jacobian_would_show(monkeypatch):
         return right(self, unknowns, groups, tau, tilted, *rest)
 
     monkeypatch.setattr(NoncentredMoves, "_step", wrong)
-    assert worst_score(40) > 4.3
+    assert worst_score(90) > 4.3

@@ -11,6 +11,7 @@ from conjmc.errors import Kind
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.likelihoods.table import TableLikelihood
 from conjmc.routes.factor.read.component import read_factor_model
+from tests.routes.factor.stein import MAX_ERROR, stein_error
 from tests.routes.factor.test_mixed_factors import (
     COUNTS,
     QUICK,
@@ -99,3 +100,16 @@ def test_a_small_table_keeps_its_evidence():
     squares = np.linalg.solve(cov, y.ravel()) @ y.ravel()
     logp = stats.norm.logpdf(w).sum(1) - (squares + np.linalg.slogdet(2 * np.pi * cov)[1]) / 2
     assert found == pytest.approx(special.logsumexp(logp) + 2 * np.log(0.125), abs=1e-3)
+
+
+@pytest.mark.parametrize("offsets", [(), (D,)])
+def test_a_shared_slope_on_a_year(offsets):
+    year = np.random.default_rng(0).integers(2018, 2021, (len(COUNTS), 1))
+    with pm.Model() as model:
+        trend = pm.Normal("offset", 0, 1000, shape=offsets) + pm.Normal("slope") * year
+        pm.Poisson("y", pt.exp(product() + trend), observed=COUNTS)
+        tree = conjmc.sample(200, tune=50, route="gibbs", **QUICK)
+    assert stein_error(model, tree) < MAX_ERROR
+    # By the Poisson's information, the counts alone leave the slope this wide.
+    least = 1 / np.sqrt(COUNTS.sum() * year.var())
+    assert tree.posterior["slope"].std("draw").min() > 0.8 * least

@@ -151,8 +151,8 @@ class NoncentredMoves:
 
     def _data_precisions(self, point: Point, information: Array) -> Array:
         """Of the loadings that have scales."""
-        precisions = self._normal.precisions(point[0], point[2], information)
-        return np.asarray(precisions[self._cells])
+        by_column, squares = self._normal.information(point[2], information), point[0] ** 2
+        return np.asarray((by_column[..., None] * squares.mean(-1)[:, None])[self._cells])
 
     def _step(
         self,

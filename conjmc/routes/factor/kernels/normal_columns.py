@@ -63,14 +63,12 @@ class NormalColumns:
             cells[:, self.columns] = given.residual_squares(design.mT, own, moments)
         return cells
 
-    def precisions(self, design: Array, tau: Array, information: Array) -> Array:
-        """The data's, roughly, for every loading, from the `information` of the other columns."""
+    def information(self, tau: Array, of_items: Array) -> Array:
+        """The data's, roughly, in every column's predictor, from that in the other columns."""
         model, by_column = self._model, np.empty((len(tau), len(self._model.free)))
-        by_column[:, self._items.columns] = information
+        by_column[:, self._items.columns] = of_items
         by_column[:, self.columns] = model.noise.at(tau)[:, self.columns] * self._counts
-        return np.asarray(
-            by_column[..., None] * np.vecdot(design, design)[:, None] / design.shape[2]
-        )
+        return by_column
 
     def with_items(
         self, likelihood: TableLikelihood, design: Array, tau: Array

@@ -10,6 +10,7 @@ from conjmc.routes.factor.kernels.normal_columns import NormalColumns
 from conjmc.routes.factor.kernels.shifts import Shifts
 
 _STEPS = 2
+_RIDGE = 1e-12  # for covariates that repeat each other, under vague priors
 
 
 class SharedStep:
@@ -27,19 +28,32 @@ class SharedStep:
     ) -> None:
         """Updates a `point` of design (chains, M, n), loadings and tau in place."""
         (design, loadings, tau), model = point, self._model
-        fit, shared = self._normal.with_items(likelihood, design, tau), model.shared
-        prior = model.loading_prior.at(tau) * (shared != 0)
-        curvature = np.sum(
-            (prior + self._normal.precisions(design, tau, information)) * shared**2, 1
-        )
-        directions = shared / np.sqrt(np.where(curvature > 0, curvature, 1))[:, None]
+        fit, prior = self._normal.with_items(likelihood, design, tau), model.loading_prior.at(tau)
+        directions = self._directions(design, self._normal.information(tau, information), prior)
 
         def density(move: Array | None, _: bool) -> tuple[Array, Array]:
-            moved = loadings if move is None else loadings + directions * move[:, None]
+            moved = loadings if move is None else loadings + np.matvec(directions, move[:, None])
             (logp, gradient), pull = fit(moved), prior * (moved - model.centre)
             logp = logp.sum(1) - np.sum(pull * (moved - model.centre), axis=(1, 2)) / 2
-            return logp[:, None], bounded(np.sum((gradient - pull) * directions, axis=1))
+            return logp[:, None], bounded(np.vecmat(gradient - pull, directions).sum(1))
 
         hmc = BlockwiseHMC(density, lambda x: x.sum(1, keepdims=True), lambda x: x, _STEPS)
-        loadings += directions * hmc.step(fresh_momenta(curvature.shape, 1, rng), rng)[0][:, None]
+        momenta = fresh_momenta((len(tau), directions.shape[-1]), 1, rng)
+        loadings += np.matvec(directions, hmc.step(momenta, rng)[0][:, None])
         self._shifts.translate(design.mT, loadings, tau, rng)
+
+    def _directions(self, design: Array, information: Array, prior: Array) -> Array:
+        """Changes (chains, D, M, coefficients) of the loadings, of about unit variance.
+
+        Each column's own loadings make up for what they can. Else its offset would pin the slope on
+        a covariate that is far from zero, such as a year.
+        """
+        (shared, free), identity = (self._model.shared, self._model.free), np.eye(design.shape[1])
+        gram = design @ design.mT / design.shape[2]
+        bends = information[..., None, None] * gram[:, None] + prior[..., None] * identity
+        bends *= 1 + _RIDGE * identity
+        alone = shared[..., None] * identity[:, shared.any(0)]
+        own = np.where(free[..., None] & free[:, None], bends, identity)
+        joint = alone - np.linalg.solve(own, free[..., None] * (bends @ alone))
+        root = np.linalg.cholesky(np.sum(joint.mT @ bends @ joint, axis=1))
+        return np.asarray(joint @ np.linalg.inv(root).mT[:, None])

@@ -86,7 +86,10 @@ def check_density(part: FactorComponent, sweep: HamiltonianSweep, tau: Array) ->
         tau = part.prior.update(tau, model.n_terms, squares, rng)
         free = auxiliary.unconstrained(tau) + rng.normal(0, 0.03, len(auxiliary))
         tau = _within_bounds(part, tau, auxiliary.places, auxiliary.constrained(free)[:, 1:])
-    _require(part, "density", gaps[1] - gaps[0], size)
+    # The density of a large count is a small difference of terms as large as y log y.
+    y = np.abs(model.table.values[:, sweep.items.columns])
+    digits = np.finfo(float).eps * np.sum(y * np.log1p(y))
+    _require(part, "density", gaps[1] - gaps[0], size, 16 * digits)
 
 
 def _within_bounds(part: FactorComponent, tau: Array, places: Array, logs: Array) -> Array:

@@ -148,3 +148,10 @@ def test_a_cutpoint_that_only_a_vague_prior_bounds_is_not_cut_short():
         pm.OrderedLogistic("y", product(), vague, observed=RATINGS)
         with pytest.raises(conjmc.NotConjugateError, match="cannot hold a cutpoint"):
             conjmc.sample(route="gibbs", **QUICK)
+
+
+def test_the_guard_allows_for_the_rounding_of_large_counts():
+    with pm.Model():
+        rate, counts = pt.exp(predictor() + 18), pm.Data("counts", 3e7 * (COUNTS + 1))
+        pm.NegativeBinomial("y", mu=rate, alpha=pm.Gamma("alpha", 4, 1), observed=counts)
+        assert conjmc.explain().route == "gibbs"

@@ -25,8 +25,9 @@ types: venv as-shipped
 layers: venv as-shipped
 	cd $(AS_SHIPPED) && "$(BIN)/lint-imports" --no-cache --no-logo "$(CURDIR)/pyproject.toml"
 
+# With a worker on each core, more threads of BLAS only stall.
 pytest: venv
-	"$(BIN)/pytest" --numprocesses 2
+	OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2
 
 # The tests on the lowest versions that pyproject.toml declares. TESTS narrows them.
 test-lowest: venv

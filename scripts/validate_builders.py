@@ -74,6 +74,14 @@ def latent_cases(rng: np.random.Generator) -> Iterator[Case]:
 
     answers = pd.DataFrame(with_gaps(rng, np.digitize(x[:, :5], [-0.7, 0.7])), dtype="Int64")
     yield case("categorical_pca", "40 x 5, 3 levels, gaps", y=answers, n_components=2)
+    ratings = pd.Categorical(np.digitize(x[:, 1], [-0.7, 0.7]), ordered=True)
+    counts = np.digitize(x[:, 3], [-1, 0, 0.5, 1, 1.5])
+    table = pd.DataFrame(
+        {"number": x[:, 0], "rating": ratings, "label": x[:, 2] > 0, "count": counts}
+    )
+    yield case(
+        "mixed_pca", "40 x 4, one of each kind", y=table, n_components=1, kinds={"count": "count"}
+    )
 
 
 def mixture_cases(rng: np.random.Generator) -> Iterator[Case]:

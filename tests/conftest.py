@@ -1,3 +1,4 @@
+import gc
 import logging
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("pymc").setLevel(logging.ERROR)
+gc.set_threshold(50_000, 20)  # a worker soon holds millions of graph nodes, which each sweep walks
 
 
 @pytest.fixture(scope="module")

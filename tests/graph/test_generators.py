@@ -305,7 +305,7 @@ def test_a_near_miss_is_not_drawn_forward(build):
 @pytest.mark.parametrize("error", [-9e-6, 9e-6])
 def test_shares_that_nearly_sum_to_one_give_no_further_class(error):
     class Highest(np.random.Generator):
-        def uniform(self, size):
+        def random(self, size):
             return np.full(size, 1 - 1e-9)
 
     with pm.Model() as model:

@@ -110,7 +110,8 @@ def test_hmc_diverges_on_a_target_that_is_too_stiff(step_size, diverges):
 @pytest.mark.parametrize("stiff", [False, True])
 def test_divergences_are_reported_and_warned_of(stiff, monkeypatch, caplog):
     if stiff:
-        monkeypatch.setattr(StepSize, "average", 30.0)
+        long_steps = lambda state, *_: state | {"step_size": 0 * state["step_size"] + 30}  # noqa: E731
+        monkeypatch.setattr("conjmc.routes.factor.kernels.hamiltonian.adapted", long_steps)
     tree = conjmc.sample(100, model=route_models.categorical(), random_seed=0, progressbar=False)
     found = tree["sample_stats"]
     assert set(found) == {"sweeps", "diverging", "acceptance_rate", "step_size"}

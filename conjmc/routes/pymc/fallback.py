@@ -23,7 +23,7 @@ def sample_with_pymc(**options: Any) -> Any:
         result["posterior"].attrs["conjmc_route"] = "mcmc"
         stats = result.children.get("sample_stats")
         if stats is not None and "diverging" not in stats:  # no variable had NUTS
-            shape = stats.sizes["chain"], stats.sizes["draw"]
+            shape = tuple(result["posterior"].sizes[dim] for dim in ("chain", "draw"))
             stats["diverging"] = xr.DataArray(np.zeros(shape, bool), dims=("chain", "draw"))
     return result
 

@@ -180,5 +180,6 @@ def test_labels_under_hierarchical_scales_follow_pymcs_density():
     with pm.Model() as model:
         w = normal("w", (D, K), 0, pm.HalfNormal("r", scale("s"), shape=K))
         offsets = normal("b", D) + (scale("sd_a") * normal("a", N))[:, None]
-        pm.Bernoulli("x", logit_p=normal("z", (N, K)) @ w.T + offsets, observed=X > 0)
+        logits = (normal("z", (N, K)) @ w.T + offsets) / 4  # PyMC's gradient is NaN beyond 37
+        pm.Bernoulli("x", logit_p=logits, observed=X > 0)
         assert stein_error(model, conjmc.sample(200, tune=50, **QUICK)) < MAX_ERROR

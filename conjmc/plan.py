@@ -4,7 +4,7 @@ import functools
 import math
 import pkgutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from conjmc.graph.density.sizes import Sizes
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.initvals import start_values
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.collector import collector_paused
 from conjmc.numerics.parallel import one_blas_thread
 from conjmc.routes import ROUTES
 from conjmc.routes.collapsed.part import CollapsedPart
@@ -30,10 +31,12 @@ from conjmc.routes.quadrature.integration import Quadrature
 from conjmc.routes.quadrature.part import QuadraturePart
 
 _TRIAL_DRAWS, _TRIAL_ELEMENTS = 1000, 1_000_000
+_route = functools.cache(collector_paused()(pkgutil.resolve_name))
 
 
-def routes() -> list[type[Part]]:
-    return [pkgutil.resolve_name(name) for name in ROUTES]
+def routes() -> Iterator[type[Part]]:
+    """Each is imported when it is reached."""
+    return map(_route, ROUTES)
 
 
 @dataclass(frozen=True)
@@ -222,6 +225,8 @@ class Planner:
                     if is_near and route.route == self._context.demanded:
                         denial = refused.refusal if part else denial or refused.refusal
             unsolved = [x for x in unsolved if not x.names <= taken]
+            if route.is_joint and not unsolved:  # the closed form is a part even if it is empty
+                break
         causes = [refusal for refusals in failures.values() for refusal in refusals]
         for names, refusals in mismatches.items():
             sampler = next((x for x in parts if x.is_sampler and x.names & names), None)

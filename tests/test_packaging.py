@@ -11,7 +11,7 @@ from build import ProjectBuilder
 from tests import ROOT
 
 SHIPPED_AS = {"conjmc": "conjmc", "models": "conjmc/models"}
-SLOW_IMPORTS = ("arviz", "matplotlib", "scipy.stats", "scipy.linalg", "scipy.special")
+SLOW_IMPORTS = ("arviz", "matplotlib", "scipy.stats", "conjmc.routes.factor.")
 
 USE_THE_WHEEL = """
 import sys
@@ -33,6 +33,19 @@ import sys
 import pymc
 before = set(sys.modules)
 import conjmc
+print(*set(sys.modules) - before)
+"""
+
+LIST_FIRST_CALLS_MODULES = """
+import sys
+import pymc as pm
+import conjmc
+
+with pm.Model() as model:
+    pm.Binomial("y", 5, pm.Beta("p", 1, 1), observed=[2, 3])
+    pm.Normal("x", pm.Normal("mu"), observed=[0.5])
+before = set(sys.modules)
+conjmc.sample(model=model, quiet=True)
 print(*set(sys.modules) - before)
 """
 
@@ -69,3 +82,9 @@ def test_import_adds_no_slow_module_to_pymc():
     added = subprocess.check_output([sys.executable, "-c", LIST_ADDED_MODULES], text=True).split()
     assert "conjmc.api" in added
     assert [name for name in added if name.startswith(SLOW_IMPORTS)] == []
+
+
+def test_a_first_exact_sample_imports_next_to_nothing():
+    added = subprocess.check_output([sys.executable, "-c", LIST_FIRST_CALLS_MODULES], text=True)
+    watched = [name for name in added.split() if name.startswith(("arviz", "scipy", "conjmc"))]
+    assert set(watched) == {"conjmc.routes.factor", "conjmc.routes.factor.part"}

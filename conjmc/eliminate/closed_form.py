@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.groups import FixedGroup, VaryingGroup
 from conjmc.eliminate.slots import Slots
 from conjmc.errors import quoted
@@ -14,7 +15,7 @@ from conjmc.families.wishart import Wishart
 from conjmc.forms.base import Form
 from conjmc.gaussian.block import Block
 from conjmc.gaussian.varying import Conditionals
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, spans
 from conjmc.numerics.parallel import in_chunks
 
 _SHARES, _SHARED_FROM = 4, 200_000  # this many random numbers are worth sharing among threads
@@ -112,9 +113,20 @@ class ClosedForm:
             return np.asarray(family.draw(rng, 1)[0])
         if count < _SHARES or count * family.proper().size < _SHARED_FROM:
             return family.draw(rng, count)
-        counts = map(len, np.array_split(np.arange(count), _SHARES))
-        tasks = list(zip(rng.spawn(_SHARES), counts, strict=True))
-        return np.concatenate(in_chunks(lambda task: family.draw(*task), tasks))
+        [first] = family.draw(rng, 1)
+        draws, step = (
+            np.empty((count, *first.shape)),
+            max(limits.CHUNK_ELEMENTWISE // first.size, 1),
+        )
+        draws[0] = first
+
+        def fill(task: tuple[np.random.Generator, Array]) -> None:
+            for span in spans(len(task[1]), step):  # fresh memory is slow, so touch it just once
+                task[1][span] = family.draw(task[0], span.stop - span.start)
+
+        shares = np.array_split(draws[1:], _SHARES)
+        in_chunks(fill, list(zip(rng.spawn(_SHARES), shares, strict=True)))
+        return draws
 
     def _completed(self, draws: Mapping[str, Array], count: int) -> dict[str, Array]:
         """Add the Gaussian variables with no unknown: empty ones, and zero sums of one term."""

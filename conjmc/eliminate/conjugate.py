@@ -13,12 +13,13 @@ from conjmc.eliminate.groups import FixedGroup, VaryingGroup
 from conjmc.eliminate.slots import Slots
 from conjmc.errors import ImproperError, Kind, Refused
 from conjmc.families.base import Family, Message
+from conjmc.families.beta import Beta, RisingFactorials
 from conjmc.families.priors import IMPROPER_PRIORS, PRIORS
 from conjmc.families.wishart import Wishart
 from conjmc.forms.algebra import Value
 from conjmc.forms.base import Form
 from conjmc.forms.scaled import Scaled
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, compact
 
 _EPSILON = np.finfo(float).eps
 _SPECIAL_FUNCTION_WORK = 30
@@ -65,12 +66,15 @@ class Conjugate:
         decays = slots.given.decays(*counts) if self.tape.sources else None
         self._constant_decay = None if decays is None else decays[[0]]
         self._constant, self._fixed, self._decays = slots.constant, {}, {}
+        self._factorials: dict[str, RisingFactorials] = {}
         for name, prior in priors.items():
             decay = None if decays is None else decays[slots.span(name)]
             if prior.varies or (decay is not None and decay.nnz):
                 self._decays[name] = decay
+                if prior.kind == "Beta" and (found := RisingFactorials.of(slots.message(name))):
+                    self._factorials[name] = found
                 continue
-            self._fixed[name], change, _ = _updated(prior, None, slots.message(name))
+            self._fixed[name], change, _ = _updated(prior, prior.at(None), slots.message(name))
             if not self._fixed[name].proper().all():
                 raise ImproperError(
                     f"the posterior of `{name}` is improper: there is too little data"
@@ -98,6 +102,7 @@ class Conjugate:
             self.tape.count,
             self.tape.rows,
             *(math.prod(self.priors[name].shape) for name in self._decays),
+            *(factorials.length for factorials in self._factorials.values()),
         ]
         return max([*sizes, *(group.block.peak for group in self.varying)])
 
@@ -118,8 +123,11 @@ class Conjugate:
             self._fixed, self.groups, [], self.forms, self.slots, (), givens, evidence, np.zeros(())
         )
 
-    def at(self, sources: Sequence[Array], count: int) -> ClosedForm:
-        """The posteriors at `count` values of the remainder, given those of `tape.sources`."""
+    def at(self, sources: Sequence[Array], count: int, is_for_draws: bool = False) -> ClosedForm:
+        """The posteriors at `count` values of the remainder, given those of `tape.sources`.
+
+        If they are only for draws, the evidence is left NaN.
+        """
         givens = self.tape.run(sources, count)
         log_evidence = self._constant + self._log_weights @ np.log(givens[self._log_keys])
         if self._constant_decay is not None:
@@ -131,7 +139,16 @@ class Conjugate:
             if decays is not None and decays.nnz:
                 decay = message.decay + (decays @ givens).T.reshape(count, *prior.shape)
                 message = dataclasses.replace(message, decay=decay)
-            families[name], change, size = _updated(prior, givens, message)
+            before = prior.at(givens)
+            assert before is not None
+            if is_for_draws:
+                families[name] = before.update(message)
+                continue
+            if name in self._factorials and (shared := _shared_parameters(before)):
+                families[name] = before.update(message)
+                change, size = self._factorials[name].log_evidence(*shared)
+            else:
+                families[name], change, size = _updated(prior, before, message)
             log_evidence += change.reshape(count, -1).sum(1)
             rounding += _EPSILON * size.reshape(count, -1).sum(1)
         varying = []
@@ -140,7 +157,7 @@ class Conjugate:
             log_evidence += factors.log_integral
             rounding += factors.rounding
             varying.append((group, factors))
-        log_evidence = np.where(valid, log_evidence, -np.inf)
+        log_evidence = np.where(valid, np.nan if is_for_draws else log_evidence, -np.inf)
         return ClosedForm(
             families,
             self.groups,
@@ -154,9 +171,17 @@ class Conjugate:
         )
 
 
-def _updated(prior: Prior, givens: Array | None, message: Message) -> tuple[Family, Array, Array]:
+def _shared_parameters(family: Family) -> list[Array] | None:
+    """Of Betas along a first axis, if all the elements have the same."""
+    assert isinstance(family, Beta)
+    count, parameters = len(family.alpha), [compact(family.alpha), compact(family.beta)]
+    if any(x.size != len(x) for x in parameters):
+        return None
+    return [np.broadcast_to(x.ravel(), count) for x in parameters]
+
+
+def _updated(prior: Prior, before: Family | None, message: Message) -> tuple[Family, Array, Array]:
     """The posterior, each distribution's log evidence, and the size of what cancels."""
-    before = prior.at(givens)
     assert before is not None
     after = before.update(message)
     log_evidence = after.log_normalizer()

@@ -66,7 +66,9 @@ class Marginal:
         if self.dimension and not self._is_valid(point, elimination):
             points = coordinates.scatter(np.random.default_rng(0), 32)[:, None]
             point = next((p for p in points if self._is_valid(p, elimination)), point)
-        self.conjugate = elimination.finish(self._sources(point))
+        outputs = self._run(point).outputs
+        self._shapes = {name: x.shape[1:] for name, x in zip(self._names, outputs, strict=False)}
+        self.conjugate = elimination.finish(outputs[self._givens])
 
     @property
     def work(self) -> int:
@@ -102,19 +104,33 @@ class Marginal:
 
     def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:
         """The remainder at the points with a draw of the rest given each, and the log densities."""
-        sizes = {name: form.shape for name, form in self.conjugate.forms.items()}
-        values = zip(self._names, self._run(points[:1]).outputs, strict=False)
-        sizes |= {name: x.shape[1:] for name, x in values}
+        return self._draw(points, rng, is_for_draws=False)
+
+    def completed(self, points: Array, rng: np.random.Generator) -> dict[str, Array]:
+        """The same draws without the densities, which may cost more than they do."""
+        return self._draw(points, rng, is_for_draws=True)[0]
+
+    def _draw(
+        self, points: Array, rng: np.random.Generator, is_for_draws: bool
+    ) -> tuple[dict[str, Array], Array]:
+        sizes = {name: form.shape for name, form in self.conjugate.forms.items()} | self._shapes
         draws = {name: np.empty((len(points), *shape)) for name, shape in sizes.items()}
         chunks = self.chunks(len(points), sum(map(math.prod, sizes.values())))
 
         def fill(task: tuple[slice, np.random.Generator]) -> Array:
-            state = self.at(points[task[0]])
+            some = points[task[0]]
             with np.errstate(all="ignore"):
-                drawn = state.closed_form.draw(task[1], len(state.log_density))
-            for name, values in (state.values | drawn).items():
-                draws[name][task[0]] = values
-            return state.log_density
+                if is_for_draws:
+                    outputs = self._run(some).outputs
+                    closed_form = self.conjugate.at(outputs[self._givens], len(some), True)
+                    values, logps = dict(zip(self._names, outputs, strict=False)), np.empty(0)
+                else:
+                    state = self.at(some)
+                    closed_form, values, logps = state.closed_form, state.values, state.log_density
+                drawn = closed_form.draw(task[1], len(some))
+            for name, x in (values | drawn).items():
+                draws[name][task[0]] = x
+            return logps
 
         logps = in_chunks(fill, list(zip(chunks, rng.spawn(len(chunks)), strict=True)))
         return draws, np.concatenate(logps)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy
+import scipy.special
 
 from conjmc.families.base import TINY, Family, Frozen, Message
 from conjmc.numerics.arrays import Array, compact

@@ -201,7 +201,7 @@ class Factors:
         self._pattern, self._values, size = pattern, values, pattern.size
         values[-1] += 1  # keeps the last pivot positive when the fit is perfect
         core = eliminate_levels(pattern, values)
-        self._core = dense.or_nan(np.linalg.cholesky, core)
+        self._core = dense.cholesky_or_nan(core)
         roots = np.diagonal(self._core, axis1=1, axis2=2).T
         pivots = np.concatenate([values[: pattern.core.start], roots[:-1] ** 2])
         self.log_volume = (size * np.log(2 * np.pi) - np.log(pivots).sum(0)) / 2

@@ -1,12 +1,14 @@
-"""Every private name of PyMC and PyTensor that conjmc uses, and how their versions differ.
+"""Every private name of PyMC, PyTensor and xarray that conjmc uses, and how versions differ.
 
 So an upgrade breaks one file.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import pymc as pm
 import pytensor
+import xarray as xr
 from pymc.distributions import distribution, mixture, multivariate, shape_utils, transforms
 from pymc.logprob import abstract
 
@@ -53,6 +55,25 @@ def class_name(op_class: type) -> str:
 def set_print_name(op_class: type, name: str) -> None:
     """Name a distribution in a model's text and LaTeX representations."""
     op_class._print_name = (name, f"\\operatorname{{{name}}}")  # type: ignore[attr-defined]
+
+
+def aligned_dataset(
+    variables: Mapping[str, Any], indexes: Mapping[str, xr.Index], attrs: dict[str, Any]
+) -> xr.Dataset:
+    """A Dataset of variables that fit the index of each dim, without xarray's slow alignment."""
+    coords = {dim: index.create_variables()[dim] for dim, index in indexes.items()}
+    return xr.Dataset._construct_direct(
+        {**variables, **coords}, set(coords), attrs=attrs, indexes=dict(indexes)
+    )
+
+
+def with_groups(groups: Mapping[str, xr.Dataset]) -> xr.DataTree:
+    """A tree with an empty root, with which xarray would be slow to align each group."""
+    tree = xr.DataTree()
+    for name, group in groups.items():
+        tree._children[name] = child = xr.DataTree(group, name=name)
+        child._parent = tree
+    return tree
 
 
 def nutpie_settings() -> Any:

@@ -102,5 +102,5 @@ def is_builtin(op: Any) -> bool:
 
 def is_new(cls: type) -> bool:
     """Whether it is a distribution that PyMC has added since `_REVIEWED` was written."""
-    is_library = issubclass(cls, RNGConsumerOp) and cls.__module__.startswith(_MODULES)
+    is_library = cls.__module__.startswith(_MODULES) and issubclass(cls, RNGConsumerOp)
     return is_library and class_name(cls) not in _REVIEWED

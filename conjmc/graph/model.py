@@ -92,8 +92,8 @@ class Variable:
         """The distribution's name, if it is one that conjmc can read."""
         return self.distribution.name if self.distribution else None
 
-    @property
-    def parameters(self) -> dict[str, Symbol]:
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, Symbol]:
         if self.node is None or self.distribution is None:
             return {}
         symbols = self.node.op.dist_params(self.node)

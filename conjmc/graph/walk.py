@@ -1,6 +1,5 @@
 """One traversal of PyTensor graphs, shared by every interpreter in this package."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -41,9 +40,9 @@ class Walker:
         values = self.values
         outputs = [self._resolve(symbol) for symbol in outputs]
         order = self._schedule(outputs)
-        uses = Counter(symbol for inputs in (outputs, *order.values()) for symbol in inputs)
-        large = set()
-        for node, inputs in order.items():
+        large: set[Symbol] = set()
+        last_use: dict[Symbol, int] = {}  # worked out only once there is a large value
+        for step, (node, inputs) in enumerate(order.items()):
             results = self._apply(node, [values[symbol] for symbol in inputs])
             for symbol, result in zip(node.outputs, results, strict=True):
                 if symbol not in values:
@@ -52,8 +51,11 @@ class Walker:
                         continue
                     if getattr(result, "entries", getattr(result, "size", 0)) > _LARGE:
                         large.add(symbol)
-            uses.subtract(inputs)
-            for symbol in [s for s in large if not uses[s]]:
+            if not large:
+                continue
+            if not last_use:
+                last_use = {s: i for i, used in enumerate([*order.values(), outputs]) for s in used}
+            for symbol in [s for s in large if last_use.get(s, step) <= step]:
                 large.remove(symbol)
                 del values[symbol]
         results = [values[symbol] for symbol in outputs]
@@ -82,5 +84,5 @@ class Walker:
             else:
                 inputs = [self._resolve(s) for s in node.inputs]
                 pending.append((symbol, inputs))
-                pending.extend((s, None) for s in inputs[::-1])
+                pending += [(s, None) for s in inputs[::-1]]
         return order

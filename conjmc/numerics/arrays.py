@@ -17,6 +17,8 @@ type Sparse = Any  # a scipy.sparse.csr_array; SciPy ships no types
 def compact(array: ArrayLike) -> Array:
     """Undo broadcasting: axes that only repeat one value get length 1."""
     array = np.asarray(array)
+    if 0 not in array.strides:
+        return array
     return array[(*(slice(0, 1) if step == 0 else slice(None) for step in array.strides), ...)]
 
 
@@ -39,8 +41,14 @@ def moved(array: ArrayLike, shape: Shape, move: Callable[[Array], Array]) -> Arr
 def total(array: ArrayLike, shape: Shape) -> float:
     """Sum an array as if it had been broadcast to `shape`."""
     array = compact(array)
-    size = np.prod(shape, dtype=float)
+    size = math.prod(map(int, shape))
     return float(array.sum() * (size / array.size)) if size else 0.0
+
+
+def logsumexp(values: Array) -> float:
+    """Of all the elements. SciPy's takes a hundred times as long to start."""
+    top = float(values.max(initial=-np.inf))
+    return top + math.log(np.exp(values - top).sum()) if math.isfinite(top) else top
 
 
 def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, ...]]:

@@ -7,6 +7,8 @@ import scipy
 
 from conjmc.numerics.arrays import Array
 
+_MOST_UNROLLED, _LEAST_STACKED = 6, 64
+
 
 def or_nan(function: Callable[[Array], Array], matrices: Array) -> Array:
     """Apply a factorisation or an inverse along the first axis; NaN where it fails."""
@@ -16,6 +18,23 @@ def or_nan(function: Callable[[Array], Array], matrices: Array) -> Array:
         if len(matrices) == 1:
             return np.full(matrices.shape, np.nan)
         return np.concatenate([or_nan(function, half) for half in np.array_split(matrices, 2)])
+
+
+def cholesky_or_nan(matrices: Array) -> Array:
+    """The lower factors of a stack, from its lower triangles; NaN where there is none.
+
+    A long stack of small matrices is factored entry by entry, in a few calls for all of them.
+    """
+    count, width, _ = matrices.shape
+    if width > _MOST_UNROLLED or count < _LEAST_STACKED:
+        return or_nan(np.linalg.cholesky, matrices)
+    entries, roots = np.moveaxis(matrices, 0, 2), np.zeros((width, width, count))
+    with np.errstate(all="ignore"):
+        for j in range(width):
+            column = entries[j:, j] - np.einsum("iks,ks->is", roots[j:, :j], roots[j, :j])
+            roots[j:, j] = column / np.sqrt(column[0])
+    roots[..., np.isnan(roots[-1, -1])] = np.nan  # any pivot that is not positive spoils the last
+    return np.moveaxis(roots, 2, 0)
 
 
 def solve_triangular(matrix: Array, columns: Array, lower: bool = True) -> Array:

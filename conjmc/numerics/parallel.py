@@ -3,14 +3,18 @@
 import contextlib
 import contextvars
 import functools
-import importlib
+import importlib.machinery
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import scipy.linalg  # noqa: F401  Its BLAS is not NumPy's, and is found only if loaded.
 import threadpoolctl
 from threadpoolctl import LibController
+
+# Without the plain ".so" that any library has.
+_EXTENSIONS = tuple(x for x in importlib.machinery.EXTENSION_SUFFIXES if x != ".so")
 
 _lock = threading.Lock()
 _is_limited = contextvars.ContextVar("is_limited", default=False)
@@ -86,7 +90,14 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Controller(threadpoolctl.ThreadpoolController):  # type: ignore[misc]
+    """Passes over Python's extension modules: none is a BLAS, and to resolve them all is slow."""
+
+    def _make_controller_from_path(self, filepath: str) -> None:
+        if not filepath.endswith(_EXTENSIONS):
+            super()._make_controller_from_path(filepath)
+
+
 @functools.cache
 def _blas() -> threadpoolctl.ThreadpoolController:
-    importlib.import_module("scipy.linalg")  # its BLAS is not NumPy's, and is found only if loaded
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+    return _Controller().select(user_api="blas")

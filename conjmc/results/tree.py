@@ -1,5 +1,6 @@
 """Lays draws out as `pm.sample` does."""
 
+import datetime
 import functools
 import importlib.metadata
 import itertools
@@ -14,12 +15,15 @@ from pymc.backends.arviz import (
     coords_and_dims_for_inferencedata,
     dict_to_dataset_drop_incompatible_coords,
 )
+from xarray.indexes import PandasIndex
 
 from conjmc.data.labels import flattened
 from conjmc.errors import quoted
+from conjmc.graph.compat import aligned_dataset, with_groups
 from conjmc.graph.density.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
+from conjmc.results.arviz_settings import setting
 from conjmc.run import Run
 
 
@@ -40,8 +44,6 @@ class Labels:
         return cls(own_coords | dict(coords or {}), own_dims | dict(dims or {}), tuples)
 
     def dataset(self, arrays: Mapping[str, Array], sample_dims: Sequence[str] = ()) -> xr.Dataset:
-        from arviz_base import make_attrs, rcParams
-
         attrs = library_attrs()
         dims, lengths, fits = {}, dict[str, int](), True
         for name, values in arrays.items():
@@ -61,14 +63,25 @@ class Labels:
             )
             return padded
         # ArviZ would copy every coord for each variable, and then align them all.
-        first = rcParams["data.index_origin"]
-        coords = {
-            dim: self.coords[dim] if dim in self.coords else pd.RangeIndex(first, first + length)
-            for dim, length in lengths.items()
+        variables = {n: xr.Variable([*sample_dims, *dims[n]], x) for n, x in arrays.items()}
+        if both := variables.keys() & lengths.keys():
+            raise ValueError(f"{quoted(both)} cannot be the name of both a variable and a dim")
+        indexes = {dim: self._index(dim, length) for dim, length in lengths.items()}
+        created = {
+            "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
+            "creation_library": "conjmc",
+            "creation_library_version": version(),
+            "creation_library_language": "Python",
+            "sample_dims": list(sample_dims),
         }
-        variables = {name: ([*sample_dims, *dims[name]], x) for name, x in arrays.items()}
-        coords = {dim: (dim, labels) for dim, labels in coords.items()}
-        return xr.Dataset(variables, coords, make_attrs(attrs, sample_dims=sample_dims))
+        return aligned_dataset(variables, indexes, created | attrs)
+
+    def _index(self, dim: str, length: int) -> PandasIndex:
+        if dim in self.coords:
+            labels = xr.Variable([dim], self.coords[dim]).to_index_variable()
+            return PandasIndex.from_variables({dim: labels}, options={})
+        first = setting("data.index_origin")
+        return PandasIndex(pd.RangeIndex(first, first + length, name=dim), dim, np.dtype(np.int64))
 
 
 def dim_names(name: str, given: Sequence[str | None], ndim: int) -> list[str]:
@@ -141,7 +154,4 @@ def to_tree(graph: ModelGraph, labels: Labels, run: Run) -> xr.DataTree:
     groups["sample_stats"] = Labels({}, {}).dataset(stats, ["chain", "draw"])
     groups["observed_data"] = labels.dataset(graph.observed_data())
     groups["constant_data"] = labels.dataset(graph.constant_data())
-    tree = xr.DataTree()
-    # Not through the constructor, which would copy each group.
-    tree.children = {name: xr.DataTree(group) for name, group in groups.items()}
-    return tree
+    return with_groups(groups)

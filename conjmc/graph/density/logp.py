@@ -14,12 +14,14 @@ from pytensor.tensor.random.op import RandomVariable
 from conjmc.graph.evaluate.stable import rewritten
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.collector import collector_paused
 
 type Aliases = dict[Symbol, Symbol]
 
 _WORTH_POOLING = 0.8  # of the observations may be left
 
 
+@collector_paused()
 def logp_of(graph: ModelGraph, variable: Variable, value: Symbol) -> tuple[Symbol, Aliases]:
     """The elementwise log density at `value`, and the aliases that it needs."""
     distributed, aliases = variable.distributed, dict[Symbol, Symbol]()

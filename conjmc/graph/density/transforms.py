@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from pymc.distributions import transforms
+from pymc.distributions.multivariate import WishartRV
 from pytensor.graph.basic import Variable as SymbolicVariable
 from pytensor.graph.basic import equal_computations
 from pytensor.tensor.random.op import RNGConsumerOp
@@ -28,6 +29,8 @@ def keeps_support(transform: Any, symbol: Symbol) -> bool:
     """Whether `transform` is none at all, or the one that PyMC gives the distribution."""
     if transform is None:
         return True
+    if type(transform) is transforms.CholeskyCovTransform and type(symbol.owner.op) is WishartRV:
+        return True  # without building the default, which is slow
     default = default_transform(symbol.owner.op, symbol)
     if type(transform).__module__ == "pymc.dims.distributions.transforms":
         return _matches_in_dims(transform, default, symbol)

@@ -11,7 +11,7 @@ from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.traversal import ancestors, applys_between, walk
 from pytensor.scalar import Switch
 from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.type_other import NoneConst
 
@@ -19,13 +19,14 @@ from conjmc import limits
 from conjmc.graph.compat import logprob
 from conjmc.graph.density.logp import logp_of
 from conjmc.graph.density.parametrisation import require_usual_meaning
-from conjmc.graph.evaluate.batched import batch_evaluator, per_draw
+from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.evaluate.familiar import require_familiar
 from conjmc.graph.evaluate.interpreter import core_op, evaluator
 from conjmc.graph.evaluate.recording import Recording
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.walk import Symbol, Walker
 from conjmc.numerics.arrays import Array, by_rows
+from conjmc.numerics.collector import collector_paused
 from conjmc.numerics.parallel import in_chunks
 
 
@@ -34,6 +35,10 @@ class _Condition:
     holds: Symbol
     needs: frozenset[Symbol]
     text: str
+
+    @functools.cached_property
+    def recording(self) -> Recording:
+        return Recording(self.needs, [self.holds], {}, {})
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,12 @@ class _Graph:
     @functools.cached_property
     def recording(self) -> Recording:
         return Recording([self.value, *self.inputs], [self.logp], self.checks, {})
+
+    @functools.cached_property
+    def is_elementwise(self) -> bool:
+        """Whether its conditions only compare elements, so need no walker to run them."""
+        nodes = applys_between([self.value, *self.inputs], [x.holds for x in self.conditions])
+        return all(type(node.op) in (Elemwise, DimShuffle) for node in nodes)
 
 
 # Building a logp graph takes longer than solving a small model, so each is built once.
@@ -82,26 +93,23 @@ class Density:
         settings = (x for x in vars(node.op).items() if isinstance(x[1], int | float))
         key = (logprob.dispatch(type(node.op)), variable.support_ndim, *types, *settings)
         if key not in _GRAPHS:
-            value, *inputs = (
-                pt.TensorType("float64" if real else "int64", [1 if x else None for x in axes])()
-                for real, axes in types
-            )
-            logp = logprob(node.op, (value,), node.inputs[0], NoneConst, *inputs)
-            made, kind = _graph(value, inputs, logp), variable.distribution.name
-            replay = made.recording.replay
-            require_usual_meaning(kind, variable.support_ndim, [value, *inputs], replay)
-            _GRAPHS[key] = made
+            _GRAPHS[key] = _general_graph(variable, types)
         self._graph = _GRAPHS[key]
 
     def broken_condition(self, inputs: Sequence[Any], count: int = 1) -> str | None:
         """The first of PyMC's conditions that fails. Inputs are arrays, `Batch`es or None."""
         pairs = zip(self._graph.inputs, inputs, strict=True)
         known = {symbol: x for symbol, x in pairs if x is not None}
+        conditions = (x for x in self._graph.conditions if x.needs <= known.keys())
+        is_batch = any(isinstance(x, Batch) for x in known.values())
+        if self._graph.is_elementwise and not is_batch:
+            for condition in conditions:
+                [holds] = condition.recording.replay([known[x] for x in condition.needs])
+                if not np.all(holds):
+                    return condition.text
+            return None
         evaluate = batch_evaluator(known | dict(self._graph.checks), count)
-        for condition in self._graph.conditions:
-            if condition.needs <= known.keys() and not _holds(evaluate, condition, count):
-                return condition.text
-        return None
+        return next((x.text for x in conditions if not _holds(evaluate, x, count)), None)
 
     @property
     def conditions(self) -> list[tuple[Symbol, dict[Symbol, Symbol], str]]:
@@ -150,7 +158,9 @@ class Density:
 
         def of_chunk(chunk: Sequence[Any]) -> tuple[float, float]:
             with np.errstate(all="ignore", over="raise" if on_overflow == "raise" else "ignore"):
-                parameters = evaluator(dict(zip(sources, chunk[2:], strict=True)))(self.inputs)
+                parameters = chunk[2:]
+                if not is_short:
+                    parameters = evaluator(dict(zip(sources, parameters, strict=True)))(self.inputs)
                 [terms] = graph.recording.replay([chunk[1], *parameters])
             return terms.sum(), np.abs(terms).sum()
 
@@ -165,6 +175,22 @@ class Density:
         else:
             log_density, size = np.sum(in_chunks(of_chunk, chunks), axis=0)
         return float(log_density), float(size)
+
+
+@collector_paused()
+def _general_graph(variable: Variable, types: Sequence[tuple[bool, Sequence[bool]]]) -> _Graph:
+    """For any value and parameters of these `types`: whether each is real, and which axes are 1."""
+    assert variable.node is not None
+    assert variable.kind is not None
+    value, *inputs = (
+        pt.TensorType("float64" if real else "int64", [1 if x else None for x in axes])()
+        for real, axes in types
+    )
+    logp = logprob(variable.op, (value,), variable.node.inputs[0], NoneConst, *inputs)
+    made = _graph(value, inputs, logp)
+    replay = made.recording.replay
+    require_usual_meaning(variable.kind, variable.support_ndim, [value, *inputs], replay)
+    return made
 
 
 def _below_elementwise(symbols: Sequence[Symbol], evaluate: Walker) -> list[Symbol]:

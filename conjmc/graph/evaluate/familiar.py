@@ -136,7 +136,7 @@ def _known_as(cls: type) -> tuple[tuple[str, ...] | None, int | None] | None:
         return None
     for base in cls.__mro__:
         # A scalar op that names a NumPy function is run by that function.
-        by_numpy = issubclass(base, ps.ScalarOp) and vars(base).get("nfunc_spec")
+        by_numpy = vars(base).get("nfunc_spec") and issubclass(base, ps.ScalarOp)
         if base in _KNOWN or base is OpFromGraph or by_numpy:
             methods = (name for name in _METHODS if hasattr(base, name))
             if any(getattr(cls, name, None) != getattr(base, name) for name in methods):

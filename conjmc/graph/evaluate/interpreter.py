@@ -16,7 +16,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.linalg import Cholesky, MatrixInverse, Solve, SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RNGConsumerOp
@@ -51,6 +51,12 @@ def widened(value: Any) -> Any:
 def run(node: Node, inputs: list[Any]) -> Sequence[Any]:
     """Apply one op to arrays."""
     op = node.op
+    # Most ops are of these two classes, and `isinstance` is slow on PyTensor's.
+    if type(op) is DimShuffle:
+        return perform(node, inputs)
+    if type(op) is Elemwise and len(node.outputs) == 1:
+        check_broadcast(node.inputs, inputs)
+        return [_elementwise(node)(*inputs)]
     if isinstance(op, RNGConsumerOp):
         raise NotImplementedError(f"`{op_name(op)}` is random")
     if isinstance(op, Elemwise) and len(inputs) > 1:
@@ -182,10 +188,12 @@ def _lower_factor(matrix: Array) -> Array:
 
 def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
     """PyTensor stretches only the axes that were known to have length 1 when it built the graph."""
-    shapes = [np.shape(value) for value in values]
+    shapes = [x.shape if type(x) is np.ndarray else np.shape(x) for x in values]
     if len(set(shapes)) == 1:
         return
     for symbol, shape in zip(symbols, shapes, strict=True):
+        if 1 not in shape:
+            continue
         for axis, stretches in enumerate(symbol.type.broadcastable, -symbol.type.ndim):
             if not stretches and shape[axis] == 1 and any(other[axis] != 1 for other in shapes):
                 raise ValueError(f"shapes {shapes} do not match")
@@ -219,24 +227,32 @@ def real_ufunc(node: Node) -> np.ufunc | None:
 
 
 def _elementwise(node: Node) -> Callable[..., Array]:
-    scalar_op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
-    dtype = np.dtype(float) if dtype.kind == "f" else dtype
-    function = _SCALAR_FUNCTIONS.get(type(scalar_op))
-    if function is None and (spec := getattr(scalar_op, "nfunc_spec", None)):
-        pairwise = _numpy_function(spec[0])
-        variadic = spec[1] != len(node.inputs)
+    scalar_op, dtypes = node.op.scalar_op, [x.type.dtype for x in (*node.outputs, *node.inputs)]
+    spec = getattr(scalar_op, "nfunc_spec", None)
+    kind: type = type(scalar_op)
+    if spec or kind in _SCALAR_FUNCTIONS:
+        return _by_numpy(kind, spec and tuple(spec), *dtypes)
+    return _casting(np.frompyfunc(scalar_op.impl, len(node.inputs), 1), kind, *dtypes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_numpy(kind: type, spec: Any, output: str, *inputs: str) -> Callable[..., Array]:
+    if (function := _SCALAR_FUNCTIONS.get(kind)) is None:
+        pairwise, variadic = _numpy_function(spec[0]), spec[1] != len(inputs)
         function = (lambda *terms: functools.reduce(pairwise, terms)) if variadic else pairwise
-    apply = function or np.frompyfunc(scalar_op.impl, len(node.inputs), 1)
-    # Operands take the result's type first, else integers would wrap, or divide as integers.
-    uncast = int(isinstance(scalar_op, ps.Switch | ps.Second))
-    if dtype.kind == "b" or any(symbol.dtype.startswith("complex") for symbol in node.inputs):
-        uncast = len(node.inputs)
+    return _casting(function, kind, output, *inputs)
 
-    def run_elementwise(*inputs: Any) -> Array:
-        cast = [np.asarray(x, dtype=dtype) for x in inputs[uncast:]]
-        return np.asarray(apply(*inputs[:uncast], *cast), dtype=dtype)
 
-    return run_elementwise
+def _casting(apply: Any, kind: type, output: str, *inputs: str) -> Callable[..., Array]:
+    """Operands take the result's dtype first, else integers would wrap, or divide as integers."""
+    dtype = np.dtype(float if output[0] == "f" else output)
+    if dtype.kind == "b" or any(name.startswith("complex") for name in inputs):
+        return lambda *operands: np.asarray(apply(*operands), dtype)
+    if issubclass(kind, ps.Switch | ps.Second):
+        return lambda first, *rest: np.asarray(
+            apply(first, *[np.asarray(x, dtype) for x in rest]), dtype
+        )
+    return lambda *operands: np.asarray(apply(*[np.asarray(x, dtype) for x in operands]), dtype)
 
 
 def _reduce(node: Node, values: Array) -> Array:

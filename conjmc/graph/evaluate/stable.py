@@ -20,6 +20,7 @@ from pytensor.tensor.rewriting.special import local_softmax_stabilize
 
 from conjmc.graph.evaluate.regions import Region, RegionFinder, Step, is_real
 from conjmc.graph.walk import Node, Symbol, Visit, Walker
+from conjmc.numerics.collector import collector_paused
 
 # Those of PyMC's default mode that can change a result. The others fuse ops or call BLAS.
 _REWRITES = ("ShapeOpt", "canonicalize", "stabilize", "specialize", "slogdet_specialization")
@@ -80,6 +81,7 @@ def rewritten(outputs: Sequence[Symbol]) -> list[Symbol]:
 
 
 @functools.lru_cache(maxsize=1024)
+@collector_paused()
 def _rewritten_region(steps: tuple[Step, ...]) -> tuple[dict[Symbol, int], list[Node], Symbol]:
     """A region rewritten: each placeholder's input index, the nodes in order, and the output."""
     symbols: list[Symbol] = []

@@ -54,7 +54,7 @@ def at_rival_modes(
     """The free variables, in the model's axes, at the top of each basin of some weight."""
     count = max(int(np.sum(result.shares > limits.MAX_MISSED_MASS)), 1)
     tops = [basin[0].centre for basin in result.basins[:count]]
-    draws, _ = marginal.draw(np.stack(tops), rng)
+    draws = marginal.completed(np.stack(tops), rng)
     return [
         {v.name: draws[v.name][i].transpose(v.axes) for v in marginal.graph.free}
         for i in range(count)
@@ -68,6 +68,9 @@ def _only_point(marginal: Marginal) -> SearchResult:
 
 
 def _check(marginal: Marginal, mode: Mode, once: bool) -> None:
+    if not marginal.dimension and once:
+        guard.check_marginal(marginal, mode.centre[None])
+        return
     check_proper(marginal, mode)
     if marginal.dimension and condition(mode.root) > limits.MAX_CONDITION:
         raise np.linalg.LinAlgError("a ridge with no end")

@@ -66,7 +66,7 @@ def start(
         if not part.integrated:
             drawn = by_chain(marginal.coordinates.values(flat), request.chains)
         elif not is_expensive:
-            drawn = by_chain(marginal.draw(flat, rng)[0], request.chains)
+            drawn = by_chain(marginal.completed(flat, rng), request.chains)
         return Chunk(drawn, chunk.stats, points)
 
     def review(series: Array) -> tuple[Array, list[Quantity]]:

@@ -1,9 +1,14 @@
-"""The `gibbs` route of a factor model."""
+"""The `gibbs` route of a factor model.
+
+Every model is offered to it first, so the rest of the route is imported only when one may match.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -12,11 +17,12 @@ from conjmc.graph.dependence import has_normal_product
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component
-from conjmc.routes.factor import orientation
-from conjmc.routes.factor.mixed import MixedSampler
-from conjmc.routes.factor.normal import NormalSampler
-from conjmc.routes.factor.read.component import FactorComponent, read_factor_model
 from conjmc.routes.protocol import Part
+
+if TYPE_CHECKING:
+    from conjmc.routes.factor.mixed import MixedSampler
+    from conjmc.routes.factor.normal import NormalSampler
+    from conjmc.routes.factor.read.component import FactorComponent
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class FactorPart(Part):
     def match(cls, component: Component) -> Self | None:
         if not has_normal_product(component.graph):
             return None
+        from conjmc.routes.factor.read.component import read_factor_model
+
         factors = read_factor_model(component.graph)
         context = component.context
         if not (context.is_for_draws or context.demanded) and _suits_quadrature(factors):
@@ -41,6 +49,9 @@ class FactorPart(Part):
     @functools.cached_property
     def sampler(self) -> NormalSampler | MixedSampler:
         """One that has passed the guard."""
+        from conjmc.routes.factor.mixed import MixedSampler
+        from conjmc.routes.factor.normal import NormalSampler
+
         factors, items = self.factors, self.factors.items
         sampler = MixedSampler(factors, items) if items else NormalSampler(factors)
         sampler.check()
@@ -48,6 +59,8 @@ class FactorPart(Part):
 
     def as_if(self, rows: int) -> Self:
         """For this many rows with the mean and covariance of its own. It draws no scores."""
+        from conjmc.routes.factor.normal import NormalSampler
+
         larger = replace(self)
         assert isinstance(self.sampler, NormalSampler)
         vars(larger)["sampler"] = self.sampler.as_if(rows)
@@ -84,9 +97,13 @@ class FactorPart(Part):
         return self.factors.score_names
 
     def unidentified(self) -> Set[str]:
+        from conjmc.routes.factor import orientation
+
         return orientation.oriented_names(self.factors, self.component.context.whole)
 
     def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
+        from conjmc.routes.factor import orientation
+
         return orientation.implied_moments(self.factors, draws)
 
 

@@ -9,10 +9,9 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from conjmc.mcmc.search.modes import LogDensity, Mode
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, logsumexp
 
 _STRETCH = 4.0
 _REACH = 160.0  # in stretched units: 5e17 standard deviations
@@ -56,7 +55,7 @@ class Grid:
 
     @functools.cached_property
     def log_mass(self) -> float:
-        return float(scipy.special.logsumexp(self.log_weights))
+        return logsumexp(self.log_weights)
 
     @property
     def weights(self) -> Array:

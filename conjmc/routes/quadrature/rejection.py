@@ -98,7 +98,7 @@ def _completed(
     draws: dict[str, Array] = {}
     for region in np.unique(regions):
         case, mask = quadrature.region_grids[region][0].case, regions == region
-        drawn, _ = case.marginal.draw(points[mask], rng)
+        drawn = case.marginal.completed(points[mask], rng)
         drawn |= {name: np.repeat(x[None], mask.sum(), axis=0) for name, x in case.values.items()}
         if mask.all():
             return drawn

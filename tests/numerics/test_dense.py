@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+import scipy
+
+from conjmc.numerics import dense
+from conjmc.numerics.arrays import logsumexp
+
+
+@pytest.mark.parametrize("count", [5, 200])
+@pytest.mark.parametrize("width", [1, 2, 3, 6, 7])
+def test_a_stack_is_factored_as_lapack_would_with_nan_where_that_fails(count, width):
+    roots = np.random.default_rng(width).normal(size=(count, width, width + 2))
+    matrices = roots @ roots.mT
+    expected = np.linalg.cholesky(matrices)
+    matrices[1, 0, 0], matrices[2, -1, -1], matrices[3] = -1, -1, 0
+    expected[1:4] = np.nan
+    np.testing.assert_allclose(dense.cholesky_or_nan(np.tril(matrices)), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "values", [[1e3, 999, -np.inf], [-1e4], [-np.inf, -np.inf], [0, np.inf], [0, np.nan], []]
+)
+def test_logsumexp_is_scipys(values):
+    values = np.array(values, dtype=float)
+    np.testing.assert_allclose(logsumexp(values), scipy.special.logsumexp(values))

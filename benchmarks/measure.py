@@ -7,7 +7,6 @@ from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
-import arviz as az
 import xarray as xr
 
 QUIET = {"progressbar": False, "quiet": True}
@@ -54,6 +53,8 @@ def peak_bytes(call: Callable[[], object]) -> int:
 
 def smallest_ess(idata: xr.DataTree) -> float:
     """The bulk ESS of the worst element, counted as no more than the number of draws."""
+    import arviz as az  # only now, as a first call must not find it loaded
+
     draws = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
     sizes = az.ess(idata, method="bulk").data_vars.values()
     return min(draws, *(float(ess.min()) for ess in sizes))

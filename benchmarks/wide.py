@@ -1,5 +1,6 @@
 """Every public call at three sizes, cold and warm, beside its fastest peer."""
 
+import gc
 import logging
 import multiprocessing
 import tempfile
@@ -8,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from time import perf_counter
 from typing import Any
@@ -18,7 +18,8 @@ import pymc as pm
 import xarray as xr
 
 import conjmc
-from benchmarks import cases, jags
+from benchmarks import calls, cases, jags
+from benchmarks.calls import Call
 from benchmarks.measure import (
     QUIET,
     SETTINGS,
@@ -29,10 +30,18 @@ from benchmarks.measure import (
     target,
 )
 
-type Call = Callable[[], Any]
-
 LONG = 1.0  # seconds: such a call is repeated just once
 MOST_GROWTH = 12  # "about ten times"
+FIRST_CALL = 0.03  # seconds, on these:
+SMALL_CONJUGATE = (
+    ("Beta-Bernoulli, {} rows", cases.coin, 200),
+    ("Beta-Binomial, {} arms", cases.arms, 2),
+    ("Gamma-Poisson, {} rates", cases.rates, 10),
+    ("Dirichlet-Multinomial, {} categories", cases.poll, 3),
+    ("Normal-Gamma, {} rows", cases.normal_gamma, 66),
+    ("Normal-Wishart, {} rows", cases.normal_wishart, 100),
+    ("Regression, {} rows", cases.regression, 30),
+)
 
 
 @dataclass(frozen=True)
@@ -86,28 +95,15 @@ def _sampling(route: str, build: cases.Builder, nutpie: bool, size: int, repeats
     return timing
 
 
-def _reading(name: str, groups: int, repeats: int) -> Timing:
-    """Each timed call gets a posterior of its own, since one keeps what it has worked out."""
-    case = cases.multilevel(groups)
-    batch = {"y": case.data["y"], "X": case.data["X"], "g": case.data["g"] - 1}
-    if name in ("explain", "posterior", "log_evidence"):
-        return _time(partial(getattr(conjmc, name), case.model), repeats)[0]
-    post = conjmc.posterior(case.model)
-    fresh = [conjmc.posterior(case.model) for _ in range(repeats + 2)]
+def _calling(table: str, name: str, size: int, repeats: int) -> Timing:
+    """Each timed call is prepared anew, and none is repeated for longer than `LONG` in all."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "post.nc"
-        if name == "load":
-            post.save(path)
-        calls = {
-            "predictive": lambda: (
-                fresh.pop().predictive("y", {"X": np.ones((5, 1)), "g": range(5)}).interval(0.9)
-            ),
-            "summary": lambda: fresh.pop().summary(),
-            "update": lambda: post.update(batch),
-            "save": lambda: post.save(path),
-            "load": lambda: conjmc.load(path, case.model).log_evidence,
-        }
-        return _time(calls[name], repeats)[0]
+        prepare = partial(getattr(calls, table)[name], calls.Setting(size, folder))
+        seconds, start = list[float](), perf_counter()
+        while len(seconds) < 2 or (len(seconds) <= repeats and perf_counter() - start < LONG):
+            seconds.append(_warm(prepare(), 1))
+        peak = peak_bytes(prepare()) if seconds[-1] < LONG else 0  # tracing slows it severalfold
+    return Timing(seconds[0], float(np.median(seconds[1:])), peak)
 
 
 def _estimating(name: str, rows: int, repeats: int) -> dict[str, Timing]:
@@ -147,13 +143,14 @@ def _estimating(name: str, rows: int, repeats: int) -> dict[str, Timing]:
 def _quietly(measure: Callable[[int, int], Any], size: int, repeats: int) -> Any:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    gc.get_referents(*gc.get_objects())  # copies the parent's pages, which a user's process owns
     return measure(size, repeats)
 
 
 def _apart(measure: Callable[[int, int], Any], sizes: Sequence[int], repeats: int) -> list[Any]:
-    """Each size in a process of its own, which has done the imports and nothing else."""
+    """Each size in a process of its own, which has only imported PyMC and conjmc."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "conjmc.models.estimators.linear"])
+    context.set_forkserver_preload([__name__])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         return [pool.submit(_quietly, measure, size, repeats).result() for size in sizes]
 
@@ -166,12 +163,15 @@ def _row(case: str, sizes: Sequence[int], timings: Sequence[Timing], beat: str =
     """`beat` is the peer that must be slower."""
     warm, cold = (_figures([1e3 * getattr(t, key) for t in timings]) for key in ("warm", "cold"))
     ratios = {peer: [t.ratios[peer] for t in timings] for peer in timings[0].ratios}
+    memory = " / ".join(_figures([t.peak / 1e6]) if t.peak else "untraced" for t in timings)
     goals = []
     if len(timings) > 1:
         before, after = timings[-2:]
-        growth = after.warm / before.warm, after.peak / before.peak
-        grown = f"time {growth[0]:.1f}x, memory {growth[1]:.1f}x"
-        goals.append(target(grown, max(growth) <= MOST_GROWTH))
+        growth = {"time": after.warm / before.warm}
+        if before.peak and after.peak:
+            growth["memory"] = after.peak / before.peak
+        grown = ", ".join(f"{what} {factor:.1f}x" for what, factor in growth.items())
+        goals.append(target(grown, max(growth.values()) <= MOST_GROWTH))
     if beat:
         goals.append(
             target(f"beats {beat}", min(ratios[beat]) > 1)
@@ -180,7 +180,7 @@ def _row(case: str, sizes: Sequence[int], timings: Sequence[Timing], beat: str =
         )
     return Result(
         case.format(" / ".join(f"{size:,}" for size in sizes)),
-        f"{warm} ms; cold {cold}; {_figures([t.peak / 1e6 for t in timings])} MB",
+        f"{warm} ms; cold {cold}; {memory} MB",
         "; ".join(ratios),
         "; ".join(f"{_figures(own)}x" for own in ratios.values()),
         "; ".join(goals),
@@ -200,18 +200,18 @@ def run_routes(repeats: int) -> Iterator[Result]:
 
 
 def run_calls(repeats: int) -> Iterator[Result]:
-    sizes = 8, 100, 1000
-    for name in (
-        "explain",
-        "posterior",
-        "log_evidence",
-        "predictive",
-        "summary",
-        "update",
-        "save",
-        "load",
-    ):
-        yield _row(f"`{name}`, {{}} groups", sizes, _apart(partial(_reading, name), sizes, repeats))
+    if untimed := calls.untimed():
+        raise RuntimeError(f"no benchmark calls {', '.join(sorted(untimed))}")
+    for case, build, size in SMALL_CONJUGATE:
+        runs = _apart(partial(_alone, build), [size] * repeats, 1)
+        cold, warm = np.median([(run.cold, run.warm) for run in runs], axis=0)
+        row = _row(f"`sample`, {case}", [size], [Timing(cold, warm, runs[0].peak)])
+        yield row._replace(target=target(f"cold in {1e3 * FIRST_CALL:g} ms", cold <= FIRST_CALL))
+    for table, unit in (("ON_GROUPS", "groups"), ("ON_ARMS", "arms")):
+        for name in getattr(calls, table):
+            sizes = (2, 8, 80) if name in ("calibrate", "validate") else (8, 100, 1000)
+            timings = _apart(partial(_calling, table, name), sizes, repeats)
+            yield _row(f"`{name}`, {{}} {unit}", sizes, timings)
 
 
 def run_estimators(repeats: int) -> Iterator[Result]:
@@ -224,15 +224,7 @@ def run_estimators(repeats: int) -> Iterator[Result]:
 
 def run_jags(repeats: int) -> Iterator[Result]:
     ratios = []
-    for case, build, size in (
-        ("Beta-Bernoulli, {} rows", cases.coin, 200),
-        ("Beta-Binomial, {} arms", cases.arms, 2),
-        ("Gamma-Poisson, {} rates", cases.rates, 10),
-        ("Dirichlet-Multinomial, {} categories", cases.poll, 3),
-        ("Normal-Gamma, {} rows", cases.normal_gamma, 66),
-        ("Normal-Wishart, {} rows", cases.normal_wishart, 100),
-        ("Regression, {} rows", cases.regression, 30),
-    ):
+    for case, build, size in SMALL_CONJUGATE:
         timings = _apart(partial(_sampling, "exact", build, False), [size], 3 * repeats)
         ratios += timings[0].ratios.values()
         yield _row(case, [size], timings, "JAGS")

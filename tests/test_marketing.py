@@ -110,3 +110,13 @@ def test_agrees_with_plain_pymc(workflow):
     for name, draws in theirs["posterior"].data_vars.items():
         assert_agree(ours["posterior"][name], draws)
     assert_agree(predicted, expected)
+
+
+def test_a_pareto_model_of_purchases_agrees_with_plain_pymc():
+    table, ours, theirs = customers(100), clv.ParetoNBDModel(), clv.ParetoNBDModel()
+    with conjmc.patched():
+        ours.fit(data=table, method="mcmc", **SETTINGS)
+    theirs.fit(data=table, method="demz", tune=3000, draws=6000, **SETTINGS)
+    assert ours.idata["posterior"].attrs["conjmc_route"] == "collapsed"
+    for name, draws in theirs.idata["posterior"].data_vars.items():
+        assert_agree(ours.idata["posterior"][name], draws)

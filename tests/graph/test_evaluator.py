@@ -27,6 +27,13 @@ def test_the_last_axis_of_a_scalar_can_be_summed():
     assert_allclose(post.update({"x": [1.0, 1.0], "y": [4.0, 6.0]})["a"].mean(), 3)
 
 
+def test_a_hypergeometric_function_of_nan_does_not_crash():
+    a, x = pt.vectors("a", "x")
+    values, output = [np.array([1.0, 1e31]), np.array([0.5, np.nan])], pt.hyp2f1(a, 2.0, a, x)
+    [found] = evaluator(dict(zip((a, x), values, strict=True)))([output])
+    assert_allclose(found, [(1 - 0.5) ** -2, np.nan])
+
+
 def test_a_car_likelihood():
     line, y = np.eye(4, k=1) + np.eye(4, k=-1), np.array([0.5, 1.0, 0.8, -0.2])
     with pm.Model() as model:

@@ -21,6 +21,7 @@ from pytensor.tensor.linalg import Cholesky, MatrixInverse, Solve, SolveTriangul
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.signal.conv import Convolve1d
+from scipy import special
 
 from conjmc.graph.evaluate.stable import StableWalker
 from conjmc.graph.walk import Node, Symbol, Visit, Walker
@@ -199,11 +200,18 @@ def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
                 raise ValueError(f"shapes {shapes} do not match")
 
 
+def _hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
+    """At a NaN `x` and huge parameters, SciPy's recurses until the process crashes."""
+    gaps = np.isnan(x)
+    return np.where(gaps, np.nan, special.hyp2f1(a, b, c, np.where(gaps, 0, x)))
+
+
 _SCALAR_FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Cast: lambda x: x,
     ps.Identity: lambda x: x,
     ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
     ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    ps.Hyp2F1: _hyp2f1,
     ps.Softplus: lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }

@@ -4,12 +4,11 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
-import pymc as pm
-
 from conjmc.api import sample
-from conjmc.routes.pymc.handover import is_in_pymc
+from conjmc.routes.pymc.handover import is_in_pymc, modules_with
 from conjmc.workflow.log_density import compute_log_likelihood, compute_log_prior
 from conjmc.workflow.predictive import sample_posterior_predictive, sample_prior_predictive
 
@@ -30,7 +29,7 @@ class _Thread(threading.local):
 
 _thread, _lock = _Thread(), threading.Lock()
 _blocks = 0  # that are open in any thread
-_replaced: dict[str, _Function] = {}
+_replaced: list[tuple[ModuleType, str, _Function]] = []
 
 
 @contextlib.contextmanager
@@ -38,12 +37,13 @@ def patched() -> Iterator[None]:
     """Make PyMC's sampling functions conjmc's, for a library such as Bambi that calls them.
 
     Inside the block, `pm.sample`, `pm.sample_posterior_predictive`, `pm.sample_prior_predictive`,
-    `pm.compute_log_likelihood` and `pm.compute_log_prior` are conjmc's. It nests, ends on an
-    exception, and leaves other threads' calls alone. It does not reach a name that was bound
-    earlier by `from pymc import sample`.
+    `pm.compute_log_likelihood` and `pm.stats.compute_log_prior` are conjmc's, also under their
+    names in `pm.sampling` and `pm.stats`. It nests, ends on an exception, and leaves other threads'
+    calls alone. It does not reach a name that was bound earlier by `from pymc import sample`.
 
     Examples
     --------
+    >>> import pymc as pm
     >>> with patched(), pm.Model():
     ...     y = pm.Binomial("y", 20, pm.Beta("p", 2, 5), observed=7)
     ...     idata = pm.sample(quiet=True)
@@ -53,8 +53,9 @@ def patched() -> Iterator[None]:
     global _blocks
     with _lock:
         for ours in () if _blocks else _STAND_INS:
-            _replaced[ours.__name__] = theirs = getattr(pm, ours.__name__)
-            setattr(pm, ours.__name__, _by_thread(ours, theirs))
+            for module in modules_with(name := ours.__name__):
+                _replaced.append((module, name, theirs := getattr(module, name)))
+                setattr(module, name, _by_thread(ours, theirs))
         _blocks += 1
     _thread.blocks += 1
     try:
@@ -64,7 +65,7 @@ def patched() -> Iterator[None]:
         with _lock:
             _blocks -= 1
             while _replaced and not _blocks:
-                setattr(pm, *_replaced.popitem())
+                setattr(*_replaced.pop())
 
 
 def _by_thread(ours: _Function, theirs: _Function) -> _Function:

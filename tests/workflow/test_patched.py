@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import bambi
@@ -17,7 +18,6 @@ NAMES = [
     "sample_posterior_predictive",
     "sample_prior_predictive",
     "compute_log_likelihood",
-    "compute_log_prior",
 ]
 IN_PYTHON = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
 SHORT = {"tune": 20, "chains": 1, "progressbar": False, "compute_convergence_checks": False}
@@ -37,26 +37,32 @@ def prior_library():
     return library(pm.sample_prior_predictive(2, coin()), "prior")
 
 
+def functions():
+    modules = pm, pm.sampling, pm.stats
+    return [vars(x).get(name) for x in modules for name in (*NAMES, "compute_log_prior")]
+
+
 def test_every_call_is_conjmcs():
     with conjmc.patched(), coin():
         tree = pm.sample(10)
         tree.update(pm.sample_prior_predictive())
         pm.sample_posterior_predictive(tree, extend_inferencedata=True)
-        pm.compute_log_prior(pm.compute_log_likelihood(tree))
+        pm.stats.compute_log_prior(pm.compute_log_likelihood(tree))
+        assert library(pm.sampling.sample(2)) == "conjmc"
         assert "nuts_sampler" in inspect.signature(pm.sample).parameters
     for group in ("posterior", "prior", "posterior_predictive", "log_likelihood", "log_prior"):
         assert library(tree, group) == "conjmc"
 
 
 def test_it_nests_and_ends_on_an_exception():
-    before = [getattr(pm, name) for name in NAMES]
-    with conjmc.patched():
+    before = functions()
+    with warnings.catch_warnings(action="error", category=DeprecationWarning), conjmc.patched():
         with pytest.raises(ZeroDivisionError), conjmc.patched():
             _ = 1 / 0
         assert prior_library() == "conjmc"
     with pytest.raises(ZeroDivisionError), conjmc.patched():
         _ = 1 / 0
-    assert [getattr(pm, name) for name in NAMES] == before
+    assert functions() == before
 
 
 def test_each_thread_has_its_own_blocks(monkeypatch):
@@ -94,6 +100,8 @@ def test_what_is_handed_over_reaches_pymc():
         drawn = pm.sample_posterior_predictive(tree, progressbar=False, **IN_PYTHON)
         assert library(drawn, "posterior_predictive") == "pymc"
         assert library(pm.sample_prior_predictive(2, **IN_PYTHON), "prior") == "pymc"
+        pm.stats.compute_log_prior(tree, progressbar=False, **IN_PYTHON)
+        assert library(tree, "log_prior") == "pymc"
         report = conjmc.validate(draws=20, random_seed=0, **SHORT, **IN_PYTHON)
     assert (library(report.idata), library(report.mcmc_idata)) == ("conjmc", "pymc")
     assert prior_library() == "conjmc"

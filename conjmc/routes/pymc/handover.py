@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import pymc as pm
@@ -17,12 +18,17 @@ _thread = _Thread()
 _turn = threading.RLock()
 
 
+def modules_with(name: str) -> list[ModuleType]:
+    """Where callers look the function up. A deprecated name in `pm` is looked up in these too."""
+    return [module for module in (pm, pm.sampling, pm.stats) if name in vars(module)]
+
+
 def call_pymc(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `pm.<name>`, with any wrapper that a logger or a test has put around it."""
+    """Call PyMC's function, with any wrapper that a logger or a test has put around it."""
     before, _thread.is_in_pymc = _thread.is_in_pymc, True
     try:
         with _turn:
-            return getattr(pm, name)(*args, **kwargs)
+            return getattr(modules_with(name)[0], name)(*args, **kwargs)
     finally:
         _thread.is_in_pymc = before
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import multiprocessing
 import numbers
 import typing
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from pymc.sampling.mcmc import sample
 from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pymc.util import get_random_generator
+from pytensor.compile.mode import get_mode
 
 from conjmc.errors import quoted
 from conjmc.graph.compat import nutpie_settings
@@ -32,6 +34,7 @@ _ONLY_PYMC = {
 _RESULT_OPTIONS = ("log_likelihood", "log_prior", "include_transformed", "coords", "dims")
 _DICTS = {"idata_kwargs", "nuts", "nuts_sampler_kwargs", "compile_kwargs"}
 _COUNTS = ("cores", "blas_cores", "max_treedepth")
+_COMPILING = ("backend", "compile_kwargs")
 _CHOICES = {
     "nuts_sampler": ("pymc", "nutpie", "numpyro", "blackjax"),
     "init": (
@@ -39,6 +42,7 @@ _CHOICES = {
         *("advi", "advi_map", "map", "jitter+map", "adapt_full", "jitter+adapt_full"),
     ),
     "progressbar": typing.get_args(ProgressBarOptions),
+    "mp_ctx": tuple(multiprocessing.get_all_start_methods()),
 }
 
 
@@ -79,15 +83,18 @@ def check_settings(options: Mapping[str, Any]) -> None:
             raise TypeError(f"`{key}` must be a dict, not {given[key]!r}")
     for key, choices in _CHOICES.items():
         value = given.get(key)
-        if key == "progressbar" and not isinstance(value, str):
+        if key in ("progressbar", "mp_ctx") and not isinstance(value, str):
             continue
         if value is not None and (str(value).lower() if key == "init" else value) not in choices:
             raise ValueError(f"`{key}` must be one of {', '.join(choices)}, not {value!r}")
-    if "backend" in given:
+    if key := next((key for key in _COMPILING if key in given), ""):
         try:
-            resolve_backend_compile_kwargs(given["backend"], given.get("compile_kwargs"))
+            compiling = resolve_backend_compile_kwargs(*map(given.get, _COMPILING))
+            if "mode" in compiling:
+                get_mode(compiling["mode"])
         except Exception as error:  # PyTensor raises no narrower one
-            raise ValueError(f"`backend` cannot be {given['backend']!r}: {error}") from None
+            raise ValueError(f"`{key}` cannot be {given[key]!r}: {error}") from None
+    check_counts(0, **{key: given[key] for key in given.keys() & {"jitter_max_retries"}})
     known = inspect.signature(pm.to_inference_data).parameters
     if unknown := given.get("idata_kwargs", {}).keys() - known.keys():
         raise ValueError(f"`idata_kwargs` has {quoted(unknown)}, which PyMC does not take")

@@ -18,7 +18,7 @@ from conjmc.errors import Kind, Refused
 from conjmc.graph.distributions import display_name
 from conjmc.graph.evaluate.batched import Batch, per_draw, run_batch
 from conjmc.graph.evaluate.familiar import require_familiar
-from conjmc.graph.evaluate.generators import IN_NUMPY, generator_of
+from conjmc.graph.evaluate.generators import IN_NUMPY, OWN, generator_of
 from conjmc.graph.evaluate.interpreter import (
     check_broadcast,
     core_op,
@@ -31,8 +31,7 @@ from conjmc.mcmc.memory import check_memory
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks, one_blas_thread
 
-# Not CAR, of which conjmc's draws differ from PyMC's. PyTensor's Weibull is inside PyMC's.
-_DRAWN = {*IN_NUMPY, WeibullRV}
+_DRAWN = {*IN_NUMPY, *OWN, WeibullRV}  # PyTensor's Weibull is inside PyMC's
 _FEWEST = 8  # draws in a chunk, if memory allows: a matrix product then reads its data once for all
 
 

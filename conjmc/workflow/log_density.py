@@ -43,7 +43,7 @@ def compute_log_likelihood(idata: xr.DataTree, **kwargs: Any) -> Any:
 
 @stands_for(log_density.compute_log_prior)
 def compute_log_prior(idata: xr.DataTree, **kwargs: Any) -> Any:
-    """`pm.compute_log_prior`, in the same way. It adds the group `log_prior`, for `az.psense`."""
+    """`pm.stats.compute_log_prior`, in the same way. It adds `log_prior`, for `az.psense`."""
     return _compute("log_prior", idata, kwargs)
 
 
@@ -78,10 +78,12 @@ def _log_densities(
         for variable in (graph.variables[name] for name in names):
             # `graph` has these in another layout than PyMC's.
             is_split = isinstance(variable.symbol.owner.op, PartialObservedRV)
-            is_turned = variable.axes != tuple(sorted(variable.axes))
+            is_turned = variable.support_ndim and variable.axes != tuple(sorted(variable.axes))
             if is_split or is_turned or variable.name in graph.carried.names:
                 raise unsupported(f"conjmc has the density of `{variable.name}` in another form")
-            terms[variable.name], needed = own_logp(graph, variable)
+            term, needed = own_logp(graph, variable)
+            is_cellwise = term.ndim == len(variable.axes)
+            terms[variable.name] = term.transpose(variable.axes) if is_cellwise else term
             aliases |= needed
         given = {
             v.symbol: stored.values_of(model[v.name]).transpose(0, *(np.argsort(v.axes) + 1))

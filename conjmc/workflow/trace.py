@@ -67,7 +67,7 @@ class Trace:
         return cast
 
     def unstacked(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: x.reshape(*self._shape, *x.shape[1:]) for name, x in arrays.items()}
+        return {name: x.reshape(self._shape + x.shape[1:]) for name, x in arrays.items()}
 
 
 def evaluate_in_model(

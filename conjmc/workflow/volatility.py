@@ -17,10 +17,13 @@ from pytensor.tensor.random.type import RandomType
 
 from conjmc.errors import quoted
 from conjmc.graph.walk import Symbol
+from conjmc.numerics.arrays import Array
 from conjmc.results.tree import Labels
 from conjmc.workflow.evaluation import unsupported
 
 type Names = Sequence[str] | None
+
+_ROUNDINGS = 16
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,13 @@ def _changed(
         if leaf not in before:
             return is_shared and not isinstance(leaf.type, RandomType)
         now = leaf.get_value(borrow=True) if is_shared else leaf.data
-        return not leaf.type.values_eq_approx(leaf.type.filter(before[leaf]), now)
+        return not _are_equal(np.asarray(before[leaf]), np.asarray(now))
 
     return set(filter(has_changed, leaves))
+
+
+def _are_equal(old: Array, new: Array) -> bool:
+    """To within rounding. PyMC allows 1e-8 plus 1e-5 of a value: five hours of a Unix time."""
+    if old.shape != new.shape or new.dtype.kind != "f":
+        return np.array_equal(old, new)
+    return np.allclose(old, new, rtol=_ROUNDINGS * np.finfo(new.dtype).eps, atol=0, equal_nan=True)

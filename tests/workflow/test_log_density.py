@@ -61,12 +61,20 @@ def labelled():
     pmd.Normal("y", mean, observed=pmd.as_xtensor(np.stack([X, X]), dims=("pair", "row")))
 
 
+def turned():
+    mean = pmd.Normal(
+        "a", pmd.Normal("b", dims=("row", "one", "pair")), dims=("pair", "row", "one")
+    )
+    seen = pmd.as_xtensor(np.stack([X, -2 * X])[None], dims=("one", "pair", "row"))
+    pmd.Normal("y", mean, observed=seen, dims=("one", "pair", "row"))
+
+
 def gaps_in_vectors():
     pm.MvNormal("y", pm.Normal("a", shape=2), np.eye(2), observed=np.array([[1, np.nan], [0, 2]]))
 
 
 def model_of(build):
-    with pm.Model(coords={"row": list("abcdef"), "pair": [10, 20]}) as model:
+    with pm.Model(coords={"row": list("abcdef"), "pair": [10, 20], "one": [5]}) as model:
         build()
     return model
 
@@ -74,7 +82,7 @@ def model_of(build):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["compute_log_likelihood", "compute_log_prior"])
 @pytest.mark.parametrize(
-    "build", [regression, chained, vectors, composite, gaps, labelled, gaps_in_vectors]
+    "build", [regression, chained, vectors, composite, gaps, labelled, turned, gaps_in_vectors]
 )
 def test_log_densities_are_pymcs(build, name):
     with model_of(build):
@@ -82,12 +90,20 @@ def test_log_densities_are_pymcs(build, name):
         tree = xr.DataTree.from_dict({"posterior": draws.assign_coords(draw=[1, 3, 5, 7])})
         ours, theirs = (
             getattr(x, name)(tree, extend_inferencedata=False, progressbar=False)
-            for x in (conjmc, pm)
+            for x in (conjmc, pm.stats)
         )
     if build is not gaps_in_vectors:
         theirs = theirs.assign_coords(draw=[1, 3, 5, 7])  # PyMC 6.3 numbers them afresh
     xr.testing.assert_allclose(ours, theirs, rtol=1e-6)
     assert ours.attrs["inference_library"] == ("pymc" if build is gaps_in_vectors else "conjmc")
+
+
+def test_a_single_point_has_no_sample_dims():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a"), observed=3.0)
+        tree = xr.DataTree.from_dict({"posterior": xr.Dataset({"a": 1.0})})
+        conjmc.compute_log_likelihood(tree, sample_dims=[])
+    np.testing.assert_allclose(tree["log_likelihood"]["y"], stats.norm.logpdf(2))
 
 
 def test_many_draws_of_classes(monkeypatch):
@@ -177,6 +193,9 @@ def test_unnamed_dims_are_pymcs():
         {"blas_cores": "all"},
         {"backend": "numbr"},
         {"compile_kwargs": "NUMBA"},
+        {"compile_kwargs": {"mode": "NUMBR"}},
+        {"mp_ctx": "frok"},
+        {"jitter_max_retries": -1},
         {"nuts": 0.9},
         {"nuts": {"target_acept": 0.9}},
         {"nuts": {"maxdepth": 5}, "nuts_sampler": "pymc"},
@@ -198,6 +217,7 @@ def test_a_mistyped_setting_is_named(options, route):
         {"nuts": {"maxdepth": 12, "adaptation": "low_rank", "mass_matrix_gamma": 1e-4}},
         {"nuts": {"chain_method": "vectorized"}, "nuts_sampler": "numpyro"},
         {"backend": "c", "progressbar": "combined", "cores": None},
+        {"compile_kwargs": {"mode": "NUMBA"}, "mp_ctx": "spawn", "jitter_max_retries": 0},
     ],
     ids=str,
 )

@@ -91,7 +91,7 @@ def made_up(model, drop=()):
 CHANGES = {
     "nothing": lambda: None,
     "values": lambda: pm.set_data({"x": [5.0, 6, 7]}),
-    "a rounding": lambda: pm.set_data({"x": [1 + 1e-12, 2, 4]}),
+    "a rounding": lambda: pm.set_data({"x": [1 + 1e-15, 2, 4]}),
     "observations": lambda: pm.set_data({"seen": [9.0, 9, 9]}),
     "a prior": lambda: pm.set_data({"centre": 5.0}),
     "rows": lambda: pm.set_data({"x": [3.0], "index": [1], "seen": [0.0]}, coords={"row": [9]}),
@@ -149,6 +149,18 @@ def test_who_draws(change, absent, options, library):
         trace = made_up(model, absent)
         CHANGES[change]()
         assert compare(trace, **options) == library
+
+
+@pytest.mark.parametrize(("old", "new"), [(1.7e9, 1.7e9 + 3600), (1e-9, 5e-9)])
+def test_a_change_of_data_counts_in_any_units(old, new):
+    with pm.Model():
+        x = pm.Data("x", [old])
+        mean = pm.Deterministic("mean", pm.Normal("a") + (x - old) / (new - old))
+        pm.Normal("y", mean, FAINT, observed=[0.0])
+        trace = made_up(pm.modelcontext(None))
+        pm.set_data({"x": [new]})
+        drawn = conjmc.sample_posterior_predictive(trace, return_inferencedata=False)
+    np.testing.assert_allclose(drawn["y"][..., 0], trace["posterior"]["a"] + 1, atol=1e-6)
 
 
 def test_other_traces():
@@ -282,7 +294,7 @@ def test_draws_follow_pymcs(name, monkeypatch):
     assert stats.spearmanr(ours[0, :500, 0], ours[0, 500:1000, 0]).pvalue > LEAST_P  # two chunks
 
 
-def test_every_known_generator_is_used_but_that_of_car():
+def test_every_known_generator_is_used():
     left = set()
     trace = xr.Dataset({"a": (("chain", "draw", "a_dim_0"), SETTINGS[None])})
     for name in DRAWN.keys() - {"PolyaGamma"}:  # which needs a further package
@@ -291,7 +303,20 @@ def test_every_known_generator_is_used_but_that_of_car():
         with patch("pymc.sample_posterior_predictive") as theirs:
             conjmc.sample_posterior_predictive(trace, model, var_names="x")
         left |= {name} if theirs.called else set()
-    assert left == {"CAR"}
+    assert not left
+
+
+def test_a_car_is_drawn_from_its_density():
+    line = np.eye(3, k=1) + np.eye(3, k=-1)
+    with pm.Model():
+        pm.CAR("y", np.ones(3), line, 0.8, 4.0)
+        drawn = conjmc.sample_prior_predictive(2000, random_seed=0, return_inferencedata=False)
+    white = (drawn["y"] - 1) @ np.linalg.cholesky(4 * (np.diag(line.sum(0)) - 0.8 * line))
+    assert stats.kstest((white**2).sum(1), stats.chi2(3).cdf).pvalue > LEAST_P
+    with pm.Model() as lopsided:
+        pm.CAR("y", np.ones(3), line + np.eye(3, k=2), 0.8, 4.0)
+    with pytest.raises(ValueError, match="adjacency"):
+        conjmc.sample_prior_predictive(2, lopsided)
 
 
 def test_the_prior_predictive_is_joint():

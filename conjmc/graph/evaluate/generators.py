@@ -97,9 +97,11 @@ COMPILED = {
 
 
 def _car(
-    rng: np.random.Generator, mu: Array, w: Array, alpha: Array, tau: Array, _: Any, size: Shape
+    rng: np.random.Generator, mu: Array, w: Array, alpha: Array, tau: Array, ok: Array, size: Shape
 ) -> Array:
     """CAR draws, of precision tau (D - alpha W). One eigendecomposition serves them all."""
+    if not (np.all(ok) and np.all(np.abs(alpha) < 1)):
+        raise ValueError("W is not an adjacency matrix, or |alpha| >= 1")
     if w.size != w.shape[-1] ** 2:
         raise NotImplementedError("its adjacency matrix varies")
     w = w.reshape(w.shape[-2:])

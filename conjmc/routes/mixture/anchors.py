@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conjmc.families.base import TINY, Message
+from conjmc.families.base import TINY
 from conjmc.numerics.arrays import Array
+from conjmc.routes.mixture import powers
 from conjmc.routes.mixture.parameters import Remainder, log_density_of
-from conjmc.routes.mixture.read.reading import Power
 from conjmc.routes.mixture.search import is_shrinking
 from conjmc.routes.mixture.sweep import State, Sweep
 
-_EDGES = 1.5 * np.sinh(np.linspace(-2.8, 2.8, 25))  # of a power's cells, in standard deviations
 NEGLIGIBLE = 16.0  # this much less log mass
 _TRIES = 4  # importance samples of each anchor
 _WIDENING = 1.15  # of the remainder's normal approximation
@@ -108,7 +107,7 @@ def propose(
     for name, message in list(sweep.updates.messages(values, remainder.givens, weights, rng)):
         x = layout.of(given[0], name) if given else None
         if power := parameters.reading.powers.get(name):
-            x, terms = _on_cells(power, layout.of(anchor.values, name), message, rng, x)
+            x, terms = powers.propose(power, layout.of(anchor.values, name), message, rng, x)
         else:
             family = parameters.prior_of(name, remainder.givens).update(message)
             if x is None:
@@ -118,25 +117,3 @@ def propose(
         layout.put(values, {name: x})
         logq += terms.reshape(len(logq), -1).sum(1)
     return values, remainder, logq
-
-
-def _on_cells(
-    power: Power, near: Array, message: Message, rng: np.random.Generator, given: Array | None
-) -> tuple[Array, Array]:
-    """From the conditional of the log of each slot, taken as constant on cells."""
-    origin, unit = power.exponent * np.log(near), 1 / np.sqrt(message.log + 0.3)
-    edges = _EDGES.reshape(-1, *[1] * near.ndim)
-    t, widths = origin + unit * (edges[1:] + edges[:-1]) / 2, unit * np.diff(edges, axis=0)
-    logps = np.fmax(message.log * t - message.decay * np.exp(t) + power.log_prior([t])[0], -np.inf)
-    logps -= logps.max(0)
-    masses = np.cumsum(np.exp(logps) * widths, axis=0)
-    if given is None:
-        cell = np.sum(masses[:-1] < masses[-1] * rng.random(near.shape), axis=0)
-        place = rng.uniform(_EDGES[cell], _EDGES[cell + 1])
-        given = np.exp((origin + unit * place) / power.exponent)
-    else:
-        place = (power.exponent * np.log(given) - origin) / unit
-        cell = np.searchsorted(_EDGES[1:-1], place)
-    logq = np.take_along_axis(logps, cell[None], 0)[0] - np.log(masses[-1])
-    logq += np.log(abs(power.exponent) / given)
-    return given, np.where(np.abs(place) <= _EDGES[-1], logq, -np.inf)

@@ -17,7 +17,6 @@ from conjmc.routes.mixture.symmetry import Action
 from conjmc.routes.mixture.updates import Updates
 
 _MOST_TRADES = 3  # in one sweep
-_STRIDES = np.linspace(0, 1, 17)
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Sweep(Kernel[State]):
         roots, step_size, weights = state.roots, state.step_size, state.weights
         entropy = self.updates.gaussians(values, remainder.givens, weights, rng)
         if climb and parameters.reading.powers and not self.updates.ordered:
-            self._climb_powers(values, remainder.givens, weights, rng)
+            self.updates.climb_powers(values, remainder.givens, weights, rng)
         entropy = entropy + self.updates.slots(
             values, remainder.givens, weights, rng, self.measured
         )
@@ -153,20 +152,6 @@ class Sweep(Kernel[State]):
                 state = self._trade(state, action, rng)
             relabelled = np.sum(state.values != before, axis=0) > 1
         return self.with_new_labels(state, rng), {"relabelled": relabelled} if tune else {}
-
-    def _climb_powers(
-        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator
-    ) -> None:
-        """To the best of some points on the way to the likelihood's mode, which may be far off."""
-        layout, powers = self.parameters.layout, self.parameters.reading.powers
-        for name, message in list(self.updates.messages(values, givens, weights, rng)):
-            if power := powers.get(name):
-                now = power.exponent * np.log(layout.of(values, name))
-                gap = np.nan_to_num(np.log((message.log + 0.3) / message.decay) - now, posinf=0)
-                t = now + _STRIDES.reshape(-1, *[1] * now.ndim) * gap
-                logps = message.log * t - message.decay * np.exp(t) + power.log_prior([t])[0]
-                best = np.take_along_axis(t, np.fmax(logps, -np.inf).argmax(0)[None], 0)[0]
-                layout.put(values, {name: np.exp(best / power.exponent)})
 
     def _cross(self, state: State, crossing: Crossing, rng: np.random.Generator) -> State:
         """A random walk of one component's element, after which all are sorted again."""

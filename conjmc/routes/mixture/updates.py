@@ -11,11 +11,9 @@ from conjmc.gaussian.pattern import Pattern
 from conjmc.gaussian.whitening import Whitener, Whitening
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array
+from conjmc.routes.mixture import powers
 from conjmc.routes.mixture.parameters import Parameters, log_density_of
 from conjmc.routes.mixture.read.features import Feature
-from conjmc.routes.mixture.read.reading import Power
-
-_LEAST_SHAPE = 1.0  # of a Gamma proposal, below which the prior matters more than the rows
 
 
 class Updates:
@@ -92,11 +90,12 @@ class Updates:
         parameters, count = self._parameters, values.shape[1]
         reading, layout, entropy = parameters.reading, parameters.layout, np.zeros(count)
         for name, message in self.messages(values, givens, weights, rng):
-            before, log, decay = layout.of(values, name), message.log, message.decay
+            before, is_ordered = layout.of(values, name), name in self.ordered
             if name in reading.powers:
-                drawn = _metropolis(reading.powers[name], before, log, decay, rng)
+                drawn = powers.metropolis(reading.powers[name], before, message, is_ordered, rng)
                 if measured:
-                    entropy += np.log(drawn / np.sqrt(log + 0.3)).reshape(count, -1).sum(1)
+                    sds = drawn / np.sqrt(powers.information(message))
+                    entropy += np.log(sds).reshape(count, -1).sum(1)
             else:
                 family = parameters.prior_of(name, givens).update(message)
                 drawn = family.draw(rng, 1)[0]
@@ -104,10 +103,18 @@ class Updates:
                     drawn = np.maximum(drawn, TINY)
                 if measured:
                     entropy -= log_density_of(family, drawn)
-            if name in self.ordered:
-                drawn = np.where(np.all(np.diff(drawn) > 0, axis=-1, keepdims=True), drawn, before)
+                if is_ordered:
+                    drawn = np.where(np.all(np.diff(drawn) > 0, -1, keepdims=True), drawn, before)
             layout.put(values, {name: drawn})
         return entropy
+
+    def climb_powers(
+        self, values: Array, givens: Array, weights: Array, rng: np.random.Generator
+    ) -> None:
+        layout = self._parameters.layout
+        for name, message in list(self.messages(values, givens, weights, rng)):
+            if power := self._parameters.reading.powers.get(name):
+                layout.put(values, {name: powers.climbed(power, layout.of(values, name), message)})
 
     def in_order(self, values: Array, names: Sequence[str] | None = None) -> Array:
         holds = np.ones(values.shape[1], dtype=bool)
@@ -115,31 +122,3 @@ class Updates:
             rises = np.diff(self._parameters.layout.of(values, name)) > 0
             holds &= rises.reshape(len(holds), -1).all(1)
         return holds
-
-
-def _metropolis(
-    power: Power, values: Array, log: Array, decay: Array, rng: np.random.Generator
-) -> Array:
-    """Two steps for each element, in the log of its slot.
-
-    The first proposes from the posterior under a flat prior, where the rows are enough for that.
-    The second is a random walk, which also serves a component that is empty.
-    """
-
-    def log_density(t: Array) -> Array:
-        return np.asarray(log * t - decay * np.exp(t) + power.log_prior([t])[0])
-
-    now = power.exponent * np.log(values)
-    logp, shape = log_density(now), np.maximum(log + 1 / power.exponent, _LEAST_SHAPE)
-    proposed = np.log(rng.standard_gamma(shape) / decay)
-    proposed_logp = log_density(proposed)
-    gain = (
-        proposed_logp - logp - shape * (proposed - now) + decay * (np.exp(proposed) - np.exp(now))
-    )
-    slack = rng.standard_exponential((2, *now.shape))
-    # From a start that has no density, any step is taken.
-    moves = (gain + slack[0] > 0) | (np.isneginf(logp) & np.isfinite(proposed_logp))
-    now, logp = np.where(moves, proposed, now), np.where(moves, proposed_logp, logp)
-    proposed = now + rng.standard_normal(now.shape) * (2.4 / np.sqrt(log + 0.3))
-    moves = log_density(proposed) - logp + slack[1] > 0
-    return np.asarray(np.exp(np.where(moves, proposed, now) / power.exponent))

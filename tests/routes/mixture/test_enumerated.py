@@ -10,6 +10,9 @@ import pytest
 from scipy import special, stats
 
 import conjmc
+from conjmc.families.base import Message
+from conjmc.routes.mixture import powers
+from conjmc.routes.mixture.read.reading import Power
 from tests.oracles import grid_posterior, midpoints
 
 ORDERED = pm.distributions.transforms.ordered
@@ -83,6 +86,23 @@ def test_ordered_means(y, means, a):
     in_order = special.log_ndtr(np.diff(centres)[:, 0] / np.sqrt(variances.sum(1)))
     assert_labels(posterior, members, fits.sum(1) + dirichlet(members, np.array(a)) + in_order)
     assert np.all(np.diff(posterior["mu"].values) > 0)
+
+
+def test_the_steps_of_ordered_scales_keep_their_conditional():
+    """The first component has one row and the second six, so the order often binds."""
+    rng, count, t = np.random.default_rng(0), 200_000, np.linspace(-14, 14, 20_001)
+    power, halves = Power(-2.0, lambda logs: [-(logs[0] ** 2) / 72]), np.array([[0.5], [3]])
+    cdfs = np.exp(halves * (t - np.exp(t)) - t**2 / 72).cumsum(1)
+    for pair in (slice(None), slice(None, None, -1)):
+        logs = [np.interp(rng.random(count), x / x[-1], t) for x in cdfs[pair]]
+        before = np.exp(np.column_stack(logs) / -2)
+        after = before = before[before[:, 0] < before[:, 1]]
+        terms = np.broadcast_to(halves[pair, 0], before.shape)
+        for _ in range(5):
+            after = powers.metropolis(power, after, Message(terms, 0 * terms, terms), True, rng)
+        changes = np.log(after / before)
+        assert np.all(np.diff(after) > 0)
+        assert np.all(np.abs(changes.mean(0)) < 4 * stats.sem(changes))
 
 
 @pytest.mark.parametrize("a", [1.0, 0.1], ids=["surplus", "empty"])

@@ -18,6 +18,7 @@ import numpy as np
 
 from conjmc.mcmc.kernels.base import ChainState, Kernel, Record, scan
 from conjmc.mcmc.stream import Chunk, lengths
+from conjmc.numerics.arrays import Array
 from conjmc.numerics.parallel import in_chunks
 
 MIN_TUNE = 200  # a shorter warm-up cannot measure an autocorrelation time
@@ -91,6 +92,10 @@ class Chains[State: ChainState]:
             gap = math.ceil(_BRANCH_GAP * time)  # for the branches to part ways
             self.advance(gap * self.thin)
             self._branches, self._min_length = count, gap * _BRANCH_LENGTH // _BRANCH_GAP
+
+    def branch_numbers(self, draws: int) -> Array:
+        """The branch of each of a chain's draws in a chunk. The last branches may be cut short."""
+        return np.arange(draws) // math.ceil(draws / self._branches)
 
     def halve(self) -> None:
         """Give each half of a lone group a thread, for steps that mostly release the lock."""

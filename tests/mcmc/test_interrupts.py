@@ -70,8 +70,9 @@ def test_the_draws_so_far_are_those_of_the_whole_run(build, monkeypatch, short_c
         )
 
 
-def test_an_interrupt_in_a_mixture(monkeypatch):
-    monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", 2**16)
+@pytest.mark.parametrize("chunk_bytes", [2**16, 2**13])
+def test_an_interrupt_in_a_mixture(chunk_bytes, monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK_DRAW_BYTES", chunk_bytes)
     options = {"draws": 150, "model": route_models.mixture(), "random_seed": 0, **QUIET}
     whole = conjmc.sample(**options)["posterior"].to_dataset()
     interrupt(monkeypatch, Labelling, "draw_labels", after=1)

@@ -8,6 +8,7 @@ import numpy as np
 from conjmc import limits
 from conjmc.errors import numerical_refusal, quoted
 from conjmc.mcmc import trials
+from conjmc.mcmc.branches import has_outlier
 from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
@@ -21,7 +22,6 @@ _BRANCH_DRAWS, _MOST_BRANCHES, _FEWEST_BRANCHES = 31, 32, 4
 _BRANCH_WORK, _RUN_WORK = 500_000, 6e9  # of a sweep of all the branches, and of all the draws
 _DISPUTED = 0.05  # of the variance within chains is between them, if they are in different modes
 _COMPARED_ROWS = 20
-_OUTLYING = 7.0  # standard errors, of one branch's mean
 _COLLAPSED = (
     "A component of {} shrinks onto a few rows, as on equal values, where the posterior may be "
     "improper"
@@ -75,6 +75,7 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
     watch = Watch(sweep, rng, watch.rows[warm.slowest[is_row] - layout.size - 1])
     chosen = np.append(warm.slowest[~is_row], layout.size + 1 + np.arange(is_row.sum()))
     with_labels = not request.needed.isdisjoint(mixture.labels.explicit)
+    branch_of = list[Array]()
 
     def record(state: State) -> dict[str, Array]:
         return {"values": state.values.T, "log_likelihood": state.log_likelihood}
@@ -86,11 +87,12 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
             is_lost(sweep, x).any() for x in chains.groups
         ):
             raise numerical_refusal(mixture.names, _COLLAPSED)
+        branch_of.append(chains.branch_numbers(chunk.length))
         step = max(limits.CHUNK_STACK // len(sweep.parameters.kind), 1)
         pieces = [piece(values[:, x], log_likelihood[x]) for x in spans(values.shape[1], step)]
         whole = Chunk.joined(pieces, axis=0)
         stats = by_chain(whole.stats, request.chains)
-        return Chunk(by_chain(whole.draws, request.chains), {"lp": stats["lp"]}, stats[""])
+        return Chunk(by_chain(whole.draws, request.chains), {"lp": stats["lp"]}, stats["monitored"])
 
     def piece(values: Array, log_likelihood: Array) -> Chunk:
         mixture.check_actions(values := np.ascontiguousarray(values), few, rng)
@@ -100,13 +102,13 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
             labels = sweep.labelling.draw_labels(coefficients, rng)
             variables |= {name: labels[:, x] for name, x in mixture.labels.explicit.items()}
         series = series_of(values, log_likelihood, coefficients)[:, chosen]
-        return Chunk(variables, {"lp": log_likelihood + log_prior, "": series})
+        return Chunk(variables, {"lp": log_likelihood + log_prior, "monitored": series})
 
     def review(series: Array) -> tuple[Array, list[Quantity]]:
-        length, by_draw = request.draws // branches, np.moveaxis(series, 0, -1)
+        by_draw, numbers = np.moveaxis(series, 0, -1), np.concatenate(branch_of)[: series.shape[2]]
         is_short = series.shape[2] < 2 * _BRANCH_DRAWS
         are_apart = not is_short and len(trials.most_disputed(by_draw, 1, _DISPUTED))
-        if warm.is_stuck or are_apart or (branches > 1 and _has_outlier(series, length)):
+        if warm.is_stuck or are_apart or has_outlier(series, numbers):
             _log.warning(
                 "The chains seldom pass between the modes of %s, so the draws may not give each "
                 "its true weight, however many there are. Narrower priors, or another number of "
@@ -117,15 +119,3 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
 
     chunks = chains.chunks(request.draws, record, request.step)
     return Stream(map(finish, chunks), review, math.ceil(warm.steps / thin))
-
-
-def _has_outlier(series: Array, length: int) -> bool:
-    """Whether some stretch as long as a branch is nearly all far from the others."""
-    count = series.shape[2] // length
-    stretches = series[..., : count * length].reshape(len(series), -1, length)
-    low, centres, high = np.quantile(stretches, [0.1, 0.5, 0.9], axis=2)
-    middle = np.median(centres, axis=1, keepdims=True)
-    gaps = np.maximum(low - middle, middle - high)
-    lower, upper = np.quantile(stretches, [0.25, 0.75], axis=(1, 2))[..., None]
-    usual = 1.5 * np.median(np.abs(centres - middle), axis=1, keepdims=True)
-    return bool(np.any(gaps > np.maximum(2 * _OUTLYING * usual, 3 * (upper - lower)) + 1e-9))

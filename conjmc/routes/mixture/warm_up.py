@@ -1,6 +1,5 @@
 """Warms up a mixture's branches, adds jumps if it has several modes, and measures how it mixes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,6 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc.mcmc import trials
+from conjmc.mcmc.branches import WINDOW, WINDOW_TIMES, autocorrelation_times, largest_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.base import Kernel
 from conjmc.numerics.arrays import Array
@@ -19,7 +19,6 @@ from conjmc.routes.mixture.sweep import State
 
 SWEEP_OVERHEAD, WARM_UP_WORK = 500_000, 2e9
 _THREAD_WORK = 40_000  # of one branch's sweep
-_WINDOW, _TIMES = 16, 4  # a window's least sweeps, and how many autocorrelation times it must span
 _SLOW_WINDOW = 64  # from which jumps are tried in any case
 _MONITORED, _MOST_RANKED = 10, 100
 _RARE = 0.002  # of the relabellings are accepted, below which they are seldom tried
@@ -44,7 +43,7 @@ class Warm:
 
     @property
     def is_resolved(self) -> bool:
-        return _TIMES * self.time <= self.window
+        return WINDOW_TIMES * self.time <= self.window
 
     @property
     def is_stuck(self) -> bool:
@@ -78,7 +77,7 @@ def warm_up(
     state, chains, work = starts[0].joined(starts[1:]), len(found.ends), mixture.work
     sweep = mixture.reaching(state.values)
     runs = Chains(sweep, grouped(state, work), rng)
-    cost, window, steps = SWEEP_OVERHEAD + work * len(starts), _WINDOW, _WINDOW // 2
+    cost, window, steps = SWEEP_OVERHEAD + work * len(starts), WINDOW, WINDOW // 2
     if runs.warm_up(steps)[0].stats["relabelled"].mean() < _RARE:
         sweep = replace(sweep, relabelling=0.2)
     has_modes, anchors, may_jump = explorer.has_modes(found), None, True
@@ -94,38 +93,33 @@ def warm_up(
                 candidates = Anchors.near(sweep, state, rng).joined(anchors)
             kernel = jumps = Jumps(sweep, mixture.alike, candidates.visited(len(starts)), rng)
             runs = Chains(kernel, runs.groups, rng)
-            runs.advance(_WINDOW // 2 * (anchors is None), tune=True)
+            runs.advance(WINDOW // 2 * (anchors is None), tune=True)
             anchors = jumps.anchors
-        runs = Chains(kernel, runs.groups, rng, window, thin=window // _WINDOW)
-        [chunk] = runs.warm_up(_WINDOW, lambda x: {"": series_of(x)})
-        series, steps = chunk.draws[""], steps + window
+        runs = Chains(kernel, runs.groups, rng, window, thin=window // WINDOW)
+        [chunk] = runs.warm_up(WINDOW, lambda x: {"series": series_of(x)})
+        series, steps = chunk.draws["series"], steps + window
         sweeps = 1 if kernel is sweep else _JUMP_COST
         may_jump = may_jump and bool(np.mean(chunk.stats.get("jumped", 1)) > _FEWEST_JUMPS)
-        times = _times(series, chains) * runs.thin
-        if anchors:  # long tails hide how slowly the bulk moves
-            own = series[..., : min(1 + mixture.layout.size, _MOST_RANKED)]
-            ranks = scipy.stats.rankdata(own.reshape(-1, own.shape[2]), axis=0).reshape(own.shape)
-            times[: own.shape[2]] = np.fmax(
-                times[: own.shape[2]], _times(ranks, chains) * runs.thin
-            )
-        chance = 1 + math.sqrt(4 * math.log(len(times)) / max(chains * (branches - 1), 1) / 2)
+        times = _times(series, chains, with_ranks=1 + mixture.layout.size if anchors else 0)
+        # Twice the true degrees put less down to chance, which errs towards more thinning.
+        time = largest_time(times, 2 * max(chains * (branches - 1), 1)) * runs.thin
         disputed = trials.most_disputed(series.reshape(chains, -1, len(times)), _MONITORED // 2)
         slowest = np.unique([0, *np.argsort(-times)[: _MONITORED // 2], *disputed])
-        warm = Warm(
-            kernel, runs.groups, sweeps, float(times.max() / chance), steps, window, slowest
-        )
+        warm = Warm(kernel, runs.groups, sweeps, time, steps, window, slowest)
         if warm.is_resolved or 2 * steps * sweeps * cost > WARM_UP_WORK + 128 * cost:
             return warm
         window *= 2
 
 
-def _times(series: Array, chains: int) -> Array:
-    """Autocorrelation times, from how much the means of a chain's branches differ.
+def _times(series: Array, chains: int, with_ranks: int) -> Array:
+    """Autocorrelation times of (branch, draw, quantity), which holds chain after chain.
 
-    `series` is (branch, draw, quantity), chain after chain. A single branch is cut in two.
+    Long tails hide how slowly the bulk moves, so the first so many are also timed by their ranks.
     """
-    series = series.reshape(chains, -1, *series.shape[1:])
-    if series.shape[1] == 1:
-        series = series.reshape(len(series), 2, -1, series.shape[3])
-    between = series.mean(2).var(1, ddof=1).mean(0)
-    return np.asarray(np.nan_to_num(between / series.var((1, 2)).mean(0)) * series.shape[2])
+    by_chain = series.reshape(chains, -1, *series.shape[1:])
+    times = autocorrelation_times(by_chain)
+    if count := min(with_ranks, _MOST_RANKED):
+        first = by_chain[..., :count]
+        ranks = scipy.stats.rankdata(first.reshape(-1, count), axis=0).reshape(first.shape)
+        times[:count] = np.fmax(times[:count], autocorrelation_times(ranks))
+    return times

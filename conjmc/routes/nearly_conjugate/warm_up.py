@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 
 from conjmc import limits
+from conjmc.mcmc.branches import WINDOW, WINDOW_TIMES, autocorrelation_times, largest_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
@@ -24,7 +25,6 @@ POINTS, FIELD, _NOISE = " points", " field", " noise"  # beside the variables' n
 _CHEAP_WORK = 12_000  # of a gradient, below which a step is mostly overhead
 _MANY, _FEW = 64, 32  # short chains, of a cheap model and of any other
 _ACCEPTANCE, _HIGH_ACCEPTANCE, _DIVERGENT_SHARE = 0.75, 0.9, 0.03
-_WINDOW, _TIMES = 16, 4  # a window's least steps, and how many autocorrelation times it must span
 _KEPT_SHARE = 0.1  # of the proposals stay as they were before a refit
 _MONITORED = 8
 # With multipliers: a path's first steps, and the work up to which many short chains pay.
@@ -79,23 +79,24 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
     while not run.has_enough_steps(run.advance(1 if joint.work > 100 * _CHEAP_WORK else 2)):
         pass
     if joint.is_bilinear:
-        run.refit_guide(run.advance(_WINDOW // 4))
+        run.refit_guide(run.advance(WINDOW // 4))
     elif joint.dimension:
-        run.refit(run.advance(_WINDOW // 2), _WINDOW // 4)
-    window = _WINDOW if run.kernel.steps or joint.dimension else _WINDOW // 2
+        run.refit(run.advance(WINDOW // 2), WINDOW // 4)
+    window = WINDOW if run.kernel.steps or joint.dimension else WINDOW // 2
     while True:
         chunk = run.advance(window)
         if not run.has_enough_steps(chunk, slack=0.1):
             continue
         times = _times(joint, chunk)
-        time = max(_largest(x, len(chunk.stats["lp"])) for x in times.values())
+        chains = len(chunk.stats["lp"])
+        time = max(max(float(x.mean()), largest_time(x, chains)) for x in times.values())
         if joint.dimension:
             run.refit(chunk)
         if joint.is_bilinear:
             run.set_speeds(chunk.draws[_NOISE].reshape(-1, joint.size).T)
-        if _TIMES * time <= window:
+        if WINDOW_TIMES * time <= window:
             break
-        if window >= _TIMES * limits.MAX_CORRECTION_TIME:
+        if window >= WINDOW_TIMES * limits.MAX_CORRECTION_TIME:
             raise PoorGuide(
                 "The Gaussian model nearest to that of {} is a poor guide: a new draw takes "
                 f"{time:.0f} steps or more, and the limit is {limits.MAX_CORRECTION_TIME}"
@@ -126,7 +127,7 @@ class _Run:
 
     def advance(self, steps: int) -> Chunk:
         """A long window is recorded at no more points than the first."""
-        chains = Chains(self.kernel, self.groups, self._rng, steps, thin=max(steps // _WINDOW, 1))
+        chains = Chains(self.kernel, self.groups, self._rng, steps, thin=max(steps // WINDOW, 1))
         is_bilinear = self.kernel.guide.joint.is_bilinear
         [chunk] = chains.chunks(steps // chains.thin, _with_noise if is_bilinear else record)
         self.groups, self.steps = chains.groups, self.steps + steps
@@ -215,20 +216,12 @@ def _starts(guide: Guide, count: int, rng: np.random.Generator) -> tuple[Blend |
 
 
 def _times(joint: Joint, chunk: Chunk) -> dict[str, Array]:
-    """Each element's autocorrelation time, from how much the chains' means differ."""
+    """Each element's autocorrelation time, in steps."""
     series = {**variables(joint, chunk), "lp ": chunk.stats["lp"]}
     for axis in joint.marginal.coordinates.axes:  # unconstrained, so with no heavy tail
         series[axis.variable.name] = chunk.draws[POINTS][..., axis.span]
-    times = {}
-    for name, values in series.items():
-        values = values.reshape(*values.shape[:2], -1)
-        ratio = np.nan_to_num(values.mean(1).var(0, ddof=1) / values.var((0, 1)))
-        if ratio.size:
-            times[name] = ratio * values.shape[1] * chunk.stats["thin"]
-    return times
-
-
-def _largest(times: Array, chains: int) -> float:
-    """Less what the largest of so many owes to chance."""
-    chance = 1 + math.sqrt(2 / chains) * math.sqrt(2 * math.log(len(times)))
-    return float(max(times.mean(), times.max() / chance))
+    return {
+        name: autocorrelation_times(x.reshape(1, *x.shape[:2], -1)) * chunk.stats["thin"]
+        for name, x in series.items()
+        if x.size
+    }

@@ -107,6 +107,11 @@ class Columns:
         products = np.broadcast_to(self.tape.product(self.key[used], factors), used.shape)
         return np.asarray(self._add(self.unknown[used], products)[which])
 
+    def numbered(self) -> tuple[Array, Array]:
+        """The unknowns' own columns, and each column's place among them, with `ONE` after all."""
+        own = np.flatnonzero(self.unknown == np.arange(len(self)))
+        return own, np.where(self.unknown == ONE, len(own), np.searchsorted(own, self.unknown))
+
     def is_fixed(self, columns: Array) -> bool:
         """Whether the columns are all unknowns as they stand."""
         return bool(np.all(self.unknown[columns] == columns))

@@ -7,7 +7,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.likelihoods.base import Family, Pass
-from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.arrays import Array, consecutive, spans
 
 _MIN_ROWS = 128  # of a block
 _MAX_SLOPE = 1e15  # so that one item's overflow does not reach the others through a product
@@ -33,10 +33,8 @@ class TableLikelihood:
     def __init__(self, families: Sequence[Family], rows: int, is_rounded: bool = False) -> None:
         self.families, self.rows, self._is_rounded = families, rows, is_rounded
         self.dtype = np.dtype(np.float32 if is_rounded else float)
-        self._items, self._predictors = (
-            [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
-            for sizes in ([x.count for x in families], [len(x.owners) for x in families])
-        )
+        self._items = consecutive([x.count for x in families])
+        self._predictors = consecutive([len(x.owners) for x in families])
         pairs = list(zip(families, self._items, strict=True))
         owners = np.concatenate([family.owners + items.start for family, items in pairs])
         self._contrasts = np.concatenate([x.contrasts for x in families], dtype=float)

@@ -1,7 +1,8 @@
 """Array types, and helpers that keep broadcast arrays from being copied."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,17 @@ def runs(starts: Array, counts: Array) -> tuple[Array, Array]:
 
 def spans(total: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, total)) for start in range(0, total, step))
+
+
+def consecutive(sizes: Sequence[int]) -> list[slice]:
+    """Slices of these lengths, end to end."""
+    ends = itertools.accumulate(sizes, initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+
+def evenly_spaced(total: int, most: int) -> Array:
+    """The positions of at most `most` things among `total`."""
+    return np.linspace(0, total - 1, min(most, total)).astype(int)
 
 
 def is_permutation(labels: Collection[Hashable], others: Collection[Hashable]) -> bool:

@@ -71,6 +71,44 @@ def symmetric_inverse(matrices: Array) -> Array:
     return np.asarray(root.mT @ root)
 
 
+def inverse_cholesky(matrices: Array) -> Array:
+    """The lower triangles R for which `R.mT @ R` is each matrix's inverse."""
+    return np.linalg.inv(np.linalg.cholesky(matrices))
+
+
+def nearest_rotation(matrices: Array) -> Array:
+    """The orthogonal matrix that is closest to each square matrix."""
+    left, _, right = np.linalg.svd(matrices)
+    return np.asarray(left @ right)
+
+
+def normal_draws(precision: Array, shift: Array, noise: Array) -> Array:
+    """Of mean `inv(precision) @ shift` and that precision, from standard normal `noise`."""
+    shift = shift + np.matvec(np.linalg.cholesky(precision), noise)
+    return np.asarray(np.linalg.solve(precision, shift[..., None])[..., 0])
+
+
+def normal_draws_of_many(precision: Array, which: Array, shift: Array, noise: Array) -> Array:
+    """As `normal_draws`, where vector i of (chains, n, M) has the precision `which[i]`.
+
+    LAPACK's cost for each call outweighs a small matrix's, so this runs down all of them together.
+    """
+    root = precision.transpose(2, 3, 0, 1).copy()
+    solved = shift.transpose(2, 0, 1).copy()
+    for k in range(len(root)):
+        root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
+        root[k:, k] /= np.sqrt(root[k, k])
+    if not np.array_equal(which, np.arange(root.shape[-1])):
+        root = root.take(which, axis=-1)
+    for k in range(len(root)):
+        solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k, :k], solved[:k])) / root[k, k]
+    solved += noise.transpose(2, 0, 1)
+    for k in reversed(range(len(root))):
+        known = np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
+        solved[k] = (solved[k] - known) / root[k, k]
+    return np.ascontiguousarray(solved.transpose(1, 2, 0))
+
+
 def _solve_one(matrix: Array, columns: Array, lower: bool) -> Array:
     flip = not matrix.flags.f_contiguous  # so that LAPACK takes it without a copy
     solved, singular = scipy.linalg.lapack.dtrtrs(

@@ -24,6 +24,7 @@ from conjmc.models.estimators.specification import NoiseKind, Specification
 from conjmc.models.estimators.training_data import TrainingData
 from conjmc.models.estimators.view_reader import Count, row_weights
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.dense import nearest_rotation
 
 
 class PPCA(LatentEstimator):
@@ -338,7 +339,7 @@ class CCA(_WithPrivate):
         mean = loadings.mean(axis=0) * self._stacking.unit[:, None]
         between = np.add(*self._canonical_directions(mean))
         shared = loadings[..., : self._structure.n_shared]
-        rotation.rotate(shared, rotation.nearest_rotation(between.T))
+        rotation.rotate(shared, nearest_rotation(between.T))
 
     def _score_directions(self, loadings: Array) -> Sequence[Array]:
         return () if self.rotation else self._canonical_directions(loadings.mean(axis=0))

@@ -9,7 +9,7 @@ import xarray as xr
 from conjmc.models.builders.blocks import Structure
 from conjmc.models.estimators.algebra.factor_draws import FactorDraws
 from conjmc.models.inputs.views import pooled
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, consecutive
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class Stacking:
     @property
     def views(self) -> list[slice]:
         """Where each view's columns lie."""
-        ends = np.cumsum(self.widths).tolist()
-        return [slice(end - width, end) for end, width in zip(ends, self.widths, strict=True)]
+        return consecutive(self.widths)
 
     @property
     def varying(self) -> Array:

@@ -14,7 +14,7 @@ from conjmc.data.labels import listed
 from conjmc.models.inputs.arrays import require_counts
 from conjmc.models.inputs.levels import FEW_LEVELS, NUMBERS, Column, read_levels
 from conjmc.models.inputs.views import View
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, consecutive
 
 type Kind = Literal["categorical", "ordinal", "normal", "count"]
 type Kinds = Kind | Mapping[Any, Kind] | None
@@ -87,12 +87,7 @@ def read_views(views: Views, names: pd.Index) -> dict[Hashable, Hashable] | None
 
 def predictor_runs(columns: Sequence[AnyColumn]) -> list[slice]:
     """Return where each column's linear predictors lie: one for each label, or one in all."""
-    return runs_of([len(x.levels) if x.kind == "categorical" else 1 for x in columns])
-
-
-def runs_of(sizes: Sequence[int]) -> list[slice]:
-    """Return consecutive slices of these lengths."""
-    return [slice(end - n, end) for end, n in zip(np.cumsum(sizes).tolist(), sizes, strict=True)]
+    return consecutive([len(x.levels) if x.kind == "categorical" else 1 for x in columns])
 
 
 def by_predictor(columns: Sequence[AnyColumn], values: Any) -> Array:

@@ -15,11 +15,10 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.families.base import TINY
 from conjmc.families.beta import Beta
 from conjmc.families.stick_breaking import Conditional
-from conjmc.forms.tape import ONE
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape, Sparse, spans
+from conjmc.numerics.arrays import Array, Shape, Sparse, consecutive, spans
 from conjmc.routes.mixture.gaps import Gaps
 from conjmc.routes.mixture.read.features import Feature, Table
 from conjmc.routes.mixture.read.reading import Reading
@@ -33,10 +32,8 @@ class Layout:
 
     def __init__(self, graph: ModelGraph, shapes: Mapping[str, Shape]) -> None:
         self.shapes = {variable.name: shapes[variable.name] for variable in graph.free}
-        self.spans, self.size = dict[str, slice](), 0
-        for name, shape in self.shapes.items():
-            self.spans[name] = slice(self.size, self.size + math.prod(shape))
-            self.size = self.spans[name].stop
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self.spans, self.size = dict(zip(self.shapes, consecutive(sizes), strict=True)), sum(sizes)
 
     def places(self, name: str) -> Array:
         return np.arange(self.spans[name].start, self.spans[name].stop)
@@ -96,8 +93,7 @@ class Parameters:
         self.unknown_places = np.concatenate([np.empty(0, int), *map(layout.places, forms)])
         offsets = (np.broadcast_to(form.offset, form.shape).ravel() for form in forms.values())
         self.centres = np.concatenate([[], *offsets])[:, None]
-        own = np.flatnonzero(columns.unknown == np.arange(len(columns)))
-        unknown = np.where(columns.unknown == ONE, len(own), np.searchsorted(own, columns.unknown))
+        own, unknown = columns.numbered()
         decays = self.of_kind[Feature.DECAY]
         self.first, self.second = (np.append(len(own), unknown)[x[decays]] for x in pair)
         self._keys = [key[decays], *(np.append(0, columns.key)[x[decays]] for x in pair)]

@@ -14,7 +14,6 @@ from conjmc.eliminate.groups import Group
 from conjmc.eliminate.marginal import Marginal
 from conjmc.forms.calculus import Function
 from conjmc.forms.expression import leaf
-from conjmc.forms.tape import ONE
 from conjmc.gaussian.pattern import Pattern
 from conjmc.gaussian.whitening import Whitener, Whitening
 from conjmc.numerics import sparse
@@ -58,9 +57,8 @@ class Joint:
     def __init__(self, field: Field, marginal: Marginal) -> None:
         self.marginal, self.dimension = marginal, marginal.dimension
         columns, sites = field.columns, field.sites.all()
-        own = np.flatnonzero(columns.unknown == np.arange(len(columns)))
+        own, unknown = columns.numbered()
         self.size = size = len(own)
-        unknown = np.where(columns.unknown == ONE, size, np.searchsorted(own, columns.unknown))
         linear = np.pad(field.sites.linear, (0, len(columns) - len(field.sites.linear)))
         keyed = linear != 0
         for form in (form for site in sites for form in site.predictors):

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from conjmc.forms.expression import leaf, nodes
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.linking import component_labels
 from conjmc.routes.nearly_conjugate.design import Design
 from conjmc.routes.nearly_conjugate.read.sites import Site
 
@@ -40,9 +40,7 @@ class Trait:
             for ranks, (row, unknown) in zip(rarest, factors, strict=True):
                 np.minimum.at(ranks, row, rarity[unknown])
             pairs += [order[np.stack([rarest.min(0), ranks])[:, ranks < one]] for ranks in rarest]
-        first, second = np.hstack(pairs)
-        links = scipy.sparse.coo_array((np.ones(len(first)), (first, second)), shape=(one, one))
-        labels = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+        labels = component_labels(one, *np.hstack(pairs))
         of_scores, of_multipliers = labels[self.scores], labels[self.multipliers]
         if len(whole := np.intersect1d(of_scores, of_multipliers)) < 2:
             return [self]

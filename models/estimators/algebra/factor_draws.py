@@ -6,8 +6,9 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.models.estimators.algebra.prediction import Slopes, evenly_spaced
-from conjmc.numerics.arrays import Array
+from conjmc.models.estimators.algebra.prediction import Slopes
+from conjmc.numerics import dense
+from conjmc.numerics.arrays import Array, evenly_spaced
 
 _MOMENT_DRAWS = 2000
 _LEAST_AXES = 64  # with so few columns, the predictive covariance is kept whole
@@ -71,7 +72,7 @@ class FactorDraws:
         """
         whitened = self.whitened()
         precision = np.eye(whitened.shape[-1]) + whitened.mT @ whitened
-        return np.asarray(np.linalg.inv(np.linalg.cholesky(precision)), dtype=float)
+        return dense.inverse_cholesky(precision)
 
     def slopes(self, wanted: "FactorDraws") -> Slopes:
         """Return the draws of the regression of other columns on these."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.arrays import Array, evenly_spaced, spans
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,3 @@ class Slopes:
         # The slopes' error also acts on what the gaps hide: give them their share of its average.
         from_slopes = np.maximum(mean.variance - noise, 0)
         return np.asarray(np.sqrt(variances + missing.mean(axis=1, keepdims=True) * from_slopes))
-
-
-def evenly_spaced(total: int, most: int) -> Array:
-    """Return the positions of at most `most` draws among `total`."""
-    return np.linspace(0, total - 1, min(most, total)).astype(int)

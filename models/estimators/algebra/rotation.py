@@ -11,6 +11,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.dense import nearest_rotation
 
 _PROCRUSTES_ROUNDS = 3
 _VARIMAX_ROUNDS = 500
@@ -24,12 +25,6 @@ def rotate(loadings: Array, rotation: Array) -> None:
     rotations = np.broadcast_to(rotation, (len(loadings), *rotation.shape[-2:]))
     for draws in spans(len(loadings), max(limits.CHUNK_MATRIX // loadings[0].size, 1)):
         loadings[draws] = loadings[draws] @ rotations[draws]
-
-
-def nearest_rotation(matrices: Array) -> Array:
-    """Return the orthogonal matrix that is closest to each square matrix."""
-    left, _, right = np.linalg.svd(matrices)
-    return np.asarray(left @ right)
 
 
 def isolate_targets(shared: Array, targets: Array) -> None:

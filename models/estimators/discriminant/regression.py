@@ -10,8 +10,7 @@ import scipy
 from conjmc import limits
 from conjmc.models.builders.layout import new_model, observe, x_container, y_container
 from conjmc.models.estimators.algebra.gaussian import Gaussian
-from conjmc.models.estimators.algebra.prediction import evenly_spaced
-from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.arrays import Array, evenly_spaced, spans
 
 _LEAST_VARIANCE = 1e-12  # of the first axis's: any less is rounding error
 _FILLINGS, _DRAWS_PER_FILLING = 250, 20

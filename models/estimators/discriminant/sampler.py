@@ -14,10 +14,9 @@ import scipy
 from conjmc.mcmc.convergence import MAX_R_HAT, Quantity, rank_diagnostics, warn_unless_converged
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.hmc import HMC, HMCState, Position, StepSize
-from conjmc.models.estimators.algebra.prediction import evenly_spaced
 from conjmc.models.estimators.discriminant.softmax import Softmax, Whitener
 from conjmc.models.estimators.full.sampler import Settings
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, evenly_spaced
 
 _TUNE, _CURVATURE_DRAWS = 90, 40
 _PATH, _MOST_STEPS = 2.4, 32  # the length of a trajectory, in standard deviations

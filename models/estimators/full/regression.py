@@ -21,7 +21,7 @@ from conjmc.models.estimators.full.covariance import (
     most_evidence,
 )
 from conjmc.numerics.arrays import Array
-from conjmc.numerics.dense import solve_triangular
+from conjmc.numerics.dense import inverse_cholesky, solve_triangular
 
 # Of the log of the signal's variance over the noise's. The prior has 1e-5 of its mass outside.
 LOG_RANGE = (-24.0, 36.0)
@@ -199,7 +199,7 @@ class Ridge:
         scatter = replace(given, values=values * self.stretch**2, cross=cross)
         deviations = np.sqrt(scatter.values)[..., None]
         scores = deviations * left
-        inverse = np.linalg.inv(np.linalg.cholesky(scores.mT @ scores + np.eye(rank)))
+        inverse = inverse_cholesky(scores.mT @ scores + np.eye(rank))
         right = inverse.mT @ (inverse @ (scores.mT @ scatter.cross))
         residuals = np.hstack([scatter.cross - scores @ right, right])
         root = self._root(scatter.rest + residuals.mT @ residuals)

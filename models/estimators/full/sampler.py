@@ -18,13 +18,12 @@ from conjmc.mcmc.convergence import (
 )
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
-from conjmc.models.estimators.algebra.prediction import evenly_spaced
 from conjmc.models.estimators.full.covariance import InverseWishart, Scatter, bartlett
 from conjmc.models.estimators.full.directions import count_strong, with_noise_refitted
 from conjmc.models.estimators.full.gap_moves import FullDraws, GapMoves
 from conjmc.models.estimators.full.regression import Draw, Ridge
 from conjmc.models.estimators.full.rows import TrainingRows
-from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.arrays import Array, evenly_spaced, spans
 from conjmc.numerics.dense import solve_triangular
 
 _TUNE, _MIN_CHECKED_DRAWS = 100, 100

@@ -13,9 +13,8 @@ import scipy
 
 from conjmc.models.estimators.mixed.likelihood import outcome_counts
 from conjmc.models.estimators.mixed.scores import Predictive
-from conjmc.models.inputs.columns import runs_of
 from conjmc.models.inputs.levels import Column
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, consecutive
 
 # Each number costs a pass over the table, and in a wide one the components have enough to go by.
 _MOST_OUTCOMES = 200
@@ -56,7 +55,9 @@ def _place(predictive: Predictive, column: int) -> int:
 def _design(predictive: Predictive, cells: Array) -> Array:
     """The rows' outcomes, with the model's guess in each gap; and a column of ones."""
     design, columns = predictive.outcomes_at_modes(cells), predictive.columns
-    for column, values, run in zip(columns, cells.T, runs_of(outcome_counts(columns)), strict=True):
+    for column, values, run in zip(
+        columns, cells.T, consecutive(outcome_counts(columns)), strict=True
+    ):
         seen = ~np.isnan(values)
         known = values[seen, None]
         design[seen, run] = (

@@ -17,6 +17,7 @@ from conjmc.models.inputs.columns import (
     units,
 )
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.dense import nearest_rotation
 
 _LOGISTIC_VARIANCE = np.pi**2 / 3
 
@@ -131,7 +132,7 @@ class LatentResponses:
         commonness = np.concatenate([np.linspace(1, -1, size) for size in sizes])
         balance = (commonness * np.linspace(2, 1, len(commonness))) @ turned.mean(axis=0)
         turned *= np.where(balance < 0, -1, 1)
-        rotation.rotate(loadings, rotation.nearest_rotation(weighted.mT @ turned))
+        rotation.rotate(loadings, nearest_rotation(weighted.mT @ turned))
 
     def _by_column(self, values: Array) -> Array:
         return np.add.reduceat(values, self._starts, axis=1)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from conjmc.models.estimators.mixed.families import FAMILIES, Family
-from conjmc.models.inputs.columns import AnyColumn, runs_of
+from conjmc.models.inputs.columns import AnyColumn
 from conjmc.models.inputs.levels import Column
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, consecutive
 
 _NEWTON_ROUNDS = 60
 # In standard deviations. The mode only places the points of an integral, so it need not be exact.
@@ -49,7 +49,7 @@ class Likelihood:
 
     def __init__(self, families: dict[str, Family]) -> None:
         self.families = families
-        self._runs = runs_of([family.n_predictors for family in families.values()])
+        self._runs = consecutive([family.n_predictors for family in families.values()])
 
     @classmethod
     def of(cls, columns: Sequence[AnyColumn], cells: Array) -> "Likelihood":

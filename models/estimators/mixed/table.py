@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from conjmc.models.estimators.mixed.likelihood import outcome_counts
-from conjmc.models.inputs.columns import AnyColumn, predictor_runs, read_cells, runs_of, units
+from conjmc.models.inputs.columns import AnyColumn, predictor_runs, read_cells, units
 from conjmc.models.inputs.levels import Column, level_index
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, consecutive
 
 _NO_LEVEL = pd.Index([""])
 
@@ -31,7 +31,7 @@ class Table:
         self._shown, self._categories = [by_name[name] for name in names], categories
         self._places = {column.name: j for j, column in enumerate(self.modelled)}
         self._predictors = predictor_runs(self.modelled)
-        self._outcomes = runs_of(outcome_counts(self.modelled))
+        self._outcomes = consecutive(outcome_counts(self.modelled))
 
     def cells(self, frame: pd.DataFrame, ignore_unknown: bool = False) -> Array:
         """Return the modelled cells of a frame whose columns are in the user's order."""

@@ -15,6 +15,7 @@ from sklearn.utils import estimator_checks
 from conjmc import plots
 from conjmc.models import CategoricalPCA, MixedPCA
 from conjmc.models.estimators.algebra import rotation
+from conjmc.numerics.dense import nearest_rotation
 from tests import containers
 from tests.models.estimators.mixed_tables import (
     columns_of,
@@ -62,7 +63,7 @@ def test_scores_recover_the_truth_with_honest_uncertainty(fit):
     assert fit.n_components_ == 2
     assert fit.idata_.posterior.attrs["conjmc_route"] == "gibbs"
     mean, std = fit.transform(NEW, return_std=True)
-    errors = TRUE_SCORES[400:] @ rotation.nearest_rotation(TRUE_SCORES[400:].T @ mean) - mean
+    errors = TRUE_SCORES[400:] @ nearest_rotation(TRUE_SCORES[400:].T @ mean) - mean
     assert_allclose((errors / std).std(axis=0), 1, atol=0.2)
     assert std.mean() < 0.55
 
@@ -83,16 +84,14 @@ def test_intervals_cover_the_true_loadings(fit):
     rows = fit.loadings_.index.get_indexer(names)
     true = TRUTH.loadings[9:] * np.c_[[10 if name in NUMBERS else 1 for name, _ in names]]
     scale, mean = fit.scale_.to_numpy()[rows, None], fit.loadings_.to_numpy()[rows]
-    true = true @ rotation.nearest_rotation((true / scale).T @ (mean / scale))
+    true = true @ nearest_rotation((true / scale).T @ (mean / scale))
     lower, upper = np.array(fit.interval("loadings_", 0.95))[:, rows]
     assert np.mean((lower < true) & (true < upper)) > 0.75
     assert np.max((upper - lower) / scale) < 0.6
 
 
 def test_standardised_loadings_and_shares_are_those_of_correlations(fit):
-    turned = TRUE_SCORES[:400] @ rotation.nearest_rotation(
-        TRUE_SCORES[:400].T @ fit.transform(TRAIN)
-    )
+    turned = TRUE_SCORES[:400] @ nearest_rotation(TRUE_SCORES[:400].T @ fit.transform(TRAIN))
     correlations = np.corrcoef(COMPLETE[NUMBERS][:400].T, turned.T)[:4, 4:]
     assert_allclose(fit.loadings_.div(fit.scale_, axis=0).loc[NUMBERS], correlations, atol=0.12)
     ratio, (lower, upper) = fit.explained_variance_ratio_, fit.interval("explained_variance_ratio_")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc import limits
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.factor.kernels.grams import times_each, weighted_grams
 from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members, first_seen
@@ -69,8 +70,8 @@ class Groups:
         `precision` is (chains, groups, M, M), and the others are (chains, vectors, M).
         """
         if self.members is None and shift[..., 0].size > _MANY_MATRICES:
-            return _solve_many(precision, self.which, shift, noise)
-        inverse = np.linalg.inv(np.linalg.cholesky(precision))
+            return dense.normal_draws_of_many(precision, self.which, shift, noise)
+        inverse = dense.inverse_cholesky(precision)
         if self.members is None:
             inverse = inverse[:, self.which]
             return np.asarray(np.vecmat(np.matvec(inverse, shift) + noise, inverse))
@@ -79,24 +80,6 @@ class Groups:
             white = shift[:, members] @ inverse[:, group].mT + noise[:, members]
             solved[:, members] = white @ inverse[:, group]
         return solved
-
-
-def _solve_many(precision: Array, which: Array, shift: Array, noise: Array) -> Array:
-    """LAPACK's cost for each call outweighs a small matrix's, so run down all of them together."""
-    root = precision.transpose(2, 3, 0, 1).copy()
-    solved = shift.transpose(2, 0, 1).copy()
-    for k in range(len(root)):
-        root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
-        root[k:, k] /= np.sqrt(root[k, k])
-    if not np.array_equal(which, np.arange(root.shape[-1])):
-        root = root.take(which, axis=-1)
-    for k in range(len(root)):
-        solved[k] = (solved[k] - np.einsum("jcn,jcn->cn", root[k, :k], solved[:k])) / root[k, k]
-    solved += noise.transpose(2, 0, 1)
-    for k in reversed(range(len(root))):
-        known = np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
-        solved[k] = (solved[k] - known) / root[k, k]
-    return np.ascontiguousarray(solved.transpose(1, 2, 0))
 
 
 class Conditionals:
@@ -138,7 +121,7 @@ class Conditionals:
         scaled = loadings[..., : model.latent] * model.noise.at(tau)[..., None]
         precision, pulls = np.split(loadings.mT @ scaled, [model.latent], axis=1)
         precision = precision + model.score_prior.at(tau)[..., None] * np.eye(model.latent)
-        inverse = np.linalg.inv(np.linalg.cholesky(precision))
+        inverse = dense.inverse_cholesky(precision)
         gain = np.concatenate([scaled, -pulls], axis=1) @ inverse.mT @ inverse
         for rows in spans(len(table.pattern), max(limits.CHUNK_ROWS // gain.shape[1], 1)):
             cells = np.hstack([table.values[rows], table.fixed[rows]])
@@ -293,7 +276,7 @@ def _solve_pencil(
     ratios = noise_tau / weights
     middle = np.sqrt(ratios.min(1) * ratios.max(1))[:, None, None]
     precision = middle * gram + diagonal[..., None] * np.eye(gram.shape[-1])
-    inverse = np.linalg.inv(np.linalg.cholesky(precision))
+    inverse = dense.inverse_cholesky(precision)
     basis = inverse.mT @ np.linalg.eigh((inverse * diagonal[:, None]) @ inverse.mT)[1]
     of_data = np.maximum(np.sum(basis * (gram @ basis), axis=1), 0)[:, None]
     of_prior = diagonal[:, None] @ basis**2

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.mcmc.kernels.slice import slice_step
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.linking import connected
 from conjmc.routes.factor.kernels.model import FactorModel, grouped
@@ -118,8 +119,7 @@ class Expansion:
             precision = gram * score_tau[..., None]
             precision.reshape(len(gram), -1)[:, :: len(allowed) + 1] += diagonal
             precision = precision * coupled + padding
-            pull = pull + np.matvec(np.linalg.cholesky(precision), white)
-            amounts = np.linalg.solve(precision, (pull * allowed)[..., None])
+            amounts = (dense.normal_draws(precision, pull, white) * allowed)[..., None]
             backward -= column.mT * amounts.mT
             orbit.forward[..., k] += (orbit.forward @ amounts)[..., 0]
             gram[..., k] += (gram @ amounts)[..., 0]
@@ -259,9 +259,9 @@ class _Ties:
         if not len(unknowns):
             return None
         has = np.array([np.isin(unknowns, x) for x in np.vstack([of_scores, of_loadings]).T])
-        links = [set(map(str, np.flatnonzero(row))) for row in has if row.any()]
+        links = [set[int](np.flatnonzero(row).tolist()) for row in has if row.any()]
         numbers = np.arange(len(unknowns))
-        sets = np.array([np.isin(numbers, list(map(int, x))) for x in connected(links)])
+        sets = np.array([np.isin(numbers, list(x)) for x in connected(links)])
         components = (has @ sets.T) * 1.0
         loose = ~np.isin(of_scores, unknowns), ~np.isin(of_loadings, unknowns)
         is_held = loose[0] | np.any(loose[1] & kinds.free[:, :latent], axis=0)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, evenly_spaced
 from conjmc.routes.factor.kernels.model import FactorModel
 
 
@@ -27,7 +27,7 @@ class Selection:
     @classmethod
     def of(cls, model: FactorModel, most: int) -> "Selection":
         width, latent, prior = len(model.free), model.latent, model.loading_prior.index
-        columns = _spaced(np.arange(width), most)
+        columns = evenly_spaced(width, most)
         _, distinct = np.unique(model.noise.index[columns], return_index=True)
         sets = [
             _spaced(np.setdiff1d(index, 0), 16 * most)
@@ -45,7 +45,7 @@ class Selection:
             tuple(
                 np.append(*(_spaced(x, most) for x in pair)) for pair in zip(*picks, strict=True)
             ),
-            [(scales, _spaced(np.arange(len(scales)), most)) for scales in sets],
+            [(scales, evenly_spaced(len(scales), most)) for scales in sets],
         )
 
     def implied(self, loadings: Array, tau: Array) -> dict[str, Array]:
@@ -90,4 +90,4 @@ def unrotated(model: FactorModel) -> Array:
 
 
 def _spaced(values: Array, most: int) -> Array:
-    return np.asarray(values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)])
+    return np.asarray(values[evenly_spaced(len(values), most)])

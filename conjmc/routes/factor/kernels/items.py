@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from conjmc.likelihoods.table import TableLikelihood, bounded
 from conjmc.mcmc.kernels.base import Info
 from conjmc.mcmc.kernels.blockwise import BlockwiseHMC, Momenta
 from conjmc.numerics.arrays import Array, group_sums
+from conjmc.numerics.linking import component_labels
 from conjmc.routes.factor.kernels.auxiliary import Auxiliary
 from conjmc.routes.factor.kernels.metric import Metric, MetricLearner
 from conjmc.routes.factor.kernels.model import FactorModel
@@ -36,9 +36,8 @@ class ItemStep:
         likelihood, auxiliary, count = items.likelihood, items.auxiliary, items.likelihood.count
         ties = [(item, count + auxiliary.sets[slot - 1]) for item, slot in likelihood.links]
         size = count + auxiliary.sets.max(initial=-1) + 1
-        ends = np.array(ties, dtype=int).reshape(-1, 2).T
-        graph = scipy.sparse.coo_array((np.ones(len(ties)), ends), shape=(size, size))
-        self.groups, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
+        labels = component_labels(size, *np.array(ties, dtype=int).reshape(-1, 2).T)
+        self.groups = int(labels.max()) + 1
         of_items, of_others = labels[:count], labels[count + auxiliary.sets]
         self.group_of = np.append(
             of_items[likelihood.item_of].repeat(model.free.shape[1]), of_others

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.routes.factor.kernels.model import FactorModel
@@ -65,8 +66,7 @@ class Levels:
         precision += model.table.rows * of_scores[..., None] * np.eye(len(moved))
         pull = np.vecmat(np.vecdot(of_offsets, (loadings - model.centre)[..., latent:]), slopes)
         pull -= of_scores * design[:, moved].sum(-1)
-        pull += np.matvec(np.linalg.cholesky(precision), rng.standard_normal(pull.shape))
-        amounts = np.linalg.solve(precision, pull[..., None])
+        amounts = dense.normal_draws(precision, pull, rng.standard_normal(pull.shape))[..., None]
         changes, places = (slopes @ amounts)[..., 0], self._items.auxiliary.places[self._located]
         logs = np.log(tau[:, places])
         tried = np.stack([logs, logs + changes[:, self._rated]])

@@ -10,6 +10,7 @@ import numpy as np
 import scipy
 
 from conjmc.likelihoods.table import TableLikelihood, bounded
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.numerics.sparse import quickest
 from conjmc.routes.factor.kernels.auxiliary import Auxiliary
@@ -86,8 +87,8 @@ class MetricLearner:
         frame[:, np.arange(latent), np.arange(latent)] = units
         overlap = bounded(units[..., None] * (scores @ reference.T))
         for block in self._model.blocks:
-            left, _, right = np.linalg.svd(overlap[:, block[:, None], block])
-            frame[:, block[:, None], block] = units[:, block, None] * (left @ right)
+            turn = dense.nearest_rotation(overlap[:, block[:, None], block])
+            frame[:, block[:, None], block] = units[:, block, None] * turn
         return frame
 
     def updated(
@@ -150,7 +151,7 @@ class MetricLearner:
             whole += (column == column.mT) * (column >= 0) * moments[component, component.mT]
             np.einsum("bii->bi", whole)[...] += diagonal[block] + 1e-5 * sizes + 1e-12
             below, across = np.tril_indices(block.shape[1])
-            entries.append(np.linalg.inv(np.linalg.cholesky(whole))[:, below, across].ravel())
+            entries.append(dense.inverse_cholesky(whole)[:, below, across].ravel())
             rows.append(block[:, below].ravel())
             columns.append(block[:, across].ravel())
         cells = np.concatenate(rows), np.concatenate(columns)

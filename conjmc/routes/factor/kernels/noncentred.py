@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy
 
 from conjmc.likelihoods.table import TableLikelihood, bounded
 from conjmc.mcmc.kernels.blockwise import BlockwiseHMC, fresh_momenta
 from conjmc.numerics.arrays import Array, group_sums
+from conjmc.numerics.linking import component_labels
 from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.normal_columns import NormalColumns
@@ -52,10 +52,8 @@ class NoncentredMoves:
         unit, count = np.empty(len(of_noise), dtype=int), len(self._scales)
         unit[normal.columns] = items.likelihood.count + np.arange(len(normal.columns))
         unit[items.columns] = items.likelihood.item_of
-        ends = self._scale_of, count + unit[columns]
         size = count + items.likelihood.count + len(normal.columns)
-        graph = scipy.sparse.coo_array((np.ones(len(ends[0])), ends), shape=(size, size))
-        labels = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+        labels = component_labels(size, self._scale_of, count + unit[columns])
         self._groups, self._units = (
             labels[:count],
             np.flatnonzero(np.isin(labels[count:], labels[:count])),

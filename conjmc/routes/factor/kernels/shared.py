@@ -4,6 +4,7 @@ import numpy as np
 
 from conjmc.likelihoods.table import TableLikelihood, bounded
 from conjmc.mcmc.kernels.blockwise import BlockwiseHMC, fresh_momenta
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.normal_columns import NormalColumns
@@ -55,5 +56,5 @@ class SharedStep:
         alone = shared[..., None] * identity[:, shared.any(0)]
         own = np.where(free[..., None] & free[:, None], bends, identity)
         joint = alone - np.linalg.solve(own, free[..., None] * (bends @ alone))
-        root = np.linalg.cholesky(np.sum(joint.mT @ bends @ joint, axis=1))
-        return np.asarray(joint @ np.linalg.inv(root).mT[:, None])
+        root = dense.inverse_cholesky(np.sum(joint.mT @ bends @ joint, axis=1))
+        return np.asarray(joint @ root.mT[:, None])

@@ -8,6 +8,7 @@ with a shift of each of those. The fit is linear in them all, and so they are jo
 import numpy as np
 import scipy
 
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Moments
 from conjmc.routes.factor.kernels.model import FactorModel
@@ -49,7 +50,7 @@ class Shifts:
         for component in np.unique(components):
             own, grams = components == component, moments.grams[:, :, component][..., components]
             precision[:, own] += weighted[:, own] @ (grams[:, moments.which] * vectors.mT)
-        amounts = _draw(precision, pull, rng)
+        amounts = dense.normal_draws(precision, pull, rng.standard_normal(pull.shape))
         equivalent = loadings + (vectors * amounts[..., None]).mT @ self._places
         self._apply(amounts, design, loadings)
         return equivalent, np.vecdot(amounts, pull - np.matvec(precision, amounts) / 2)
@@ -68,7 +69,8 @@ class Shifts:
         null = scipy.linalg.null_space(gram * np.outer(units, units), _RANK_TOLERANCE**2)
         basis = np.eye(len(components))[:, steady] * units @ null
         precision, pull = self._prior_terms(design, loadings, tau)
-        amounts = _draw(basis.T @ precision @ basis, pull @ basis, rng)
+        noise = rng.standard_normal((len(tau), basis.shape[1]))
+        amounts = dense.normal_draws(basis.T @ precision @ basis, pull @ basis, noise)
         self._apply(amounts @ basis.T, design, loadings)
 
     def _all_vectors(self, loadings: Array) -> Array:
@@ -96,11 +98,6 @@ class Shifts:
         loadings += (self._vectors * amounts[:, :count, None]).mT @ self._places[:count]
         shifts = amounts[:, count:].reshape(len(design), -1, latent)
         design[..., :latent] += design[..., self._known] @ shifts
-
-
-def _draw(precision: Array, pull: Array, rng: np.random.Generator) -> Array:
-    pull = pull + np.matvec(np.linalg.cholesky(precision), rng.standard_normal(pull.shape))
-    return np.asarray(np.linalg.solve(precision, pull[..., None])[..., 0])
 
 
 def _independent(matrix: Array) -> Array:

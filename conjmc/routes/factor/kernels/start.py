@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.model import FactorModel, Table, grouped
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
@@ -214,8 +215,8 @@ def _face_centres(model: FactorModel, loadings: Array) -> tuple[Array, Array]:
     pull = centre * np.where(model.pinned, 1e3 * (prior.max() or 1), prior)
     for block in grouped(np.arange(model.latent), model.used):
         if not model.scalable[block].all():
-            left, _, right = np.linalg.svd(loadings[:, block].T @ pull[:, block])
-            turned[:, block] = loadings[:, block] @ left @ right
+            turn = dense.nearest_rotation(loadings[:, block].T @ pull[:, block])
+            turned[:, block] = loadings[:, block] @ turn
     for k in np.flatnonzero(model.pinned.any(0) & (model.score_prior.index > 0)):
         found, fixed = (np.linalg.norm(x[model.pinned[:, k], k]) for x in (turned, centre))
         lengths[k] = found / fixed

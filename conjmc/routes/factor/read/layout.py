@@ -10,13 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy
 
 from conjmc import limits
 from conjmc.forms.base import Unsupported
 from conjmc.forms.monomial import Monomial
 from conjmc.numerics.arrays import Array, compact, flatten
-from conjmc.numerics.linking import connected
+from conjmc.numerics.linking import component_labels, connected
 from conjmc.routes.factor.read.reading import Reading
 
 
@@ -217,10 +216,8 @@ def _places(reading: Reading, terms: Sequence[Product], side: int) -> tuple[int,
         edges.append(np.stack([first[slot[differs]], anchor[differs]]))
     used = np.unique(np.concatenate([anchor.ravel() for anchor in anchors]))
     ends = np.searchsorted(used, np.concatenate([*edges, np.stack([used, first[used]])], axis=1))
-    graph = scipy.sparse.coo_array(
-        (np.ones(ends.shape[1], dtype=bool), ends), shape=(len(used),) * 2
-    )
-    count, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    labels = component_labels(len(used), *ends)
+    count = int(labels.max()) + 1
     return count, [labels[np.searchsorted(used, compact(anchor))] for anchor in anchors]
 
 
@@ -240,8 +237,8 @@ def _components(terms: Sequence[Product], size: int) -> Array:
             owner[0] = -1
             met.update(np.flatnonzero(np.bincount(owner[side.slot].ravel() + 1)[1:]).tolist())
             owner[side.slot] = index
-        links.append(set(map(str, met)))
+        links.append(met)
     component = np.empty(len(terms), dtype=int)
     for index, members in enumerate(connected(links)):
-        component[list(map(int, members))] = index
+        component[list(members)] = index
     return component

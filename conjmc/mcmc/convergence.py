@@ -14,7 +14,7 @@ import scipy
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 
-MAX_R_HAT, _MIN_ESS_PER_CHAIN, _MIN_DRAWS = 1.01, 100, 100  # as in PyMC
+MAX_R_HAT, _MIN_ESS_PER_CHAIN, MIN_CHECKED_DRAWS = 1.01, 100, 100  # as in PyMC
 _MIN_TIMED_DRAWS, _TYPICAL_TIME = 40, 4.0
 
 _log = logging.getLogger("conjmc")
@@ -84,11 +84,11 @@ def warn_of_divergences(count: int) -> None:
 def warn_unless_converged(series: Array, quantities: Sequence[Quantity]) -> None:
     """Log one warning if the R-hat or bulk ESS of any series misses PyMC's limits."""
     _, chains, draws = series.shape
-    if draws < _MIN_DRAWS:
+    if draws < MIN_CHECKED_DRAWS:
         _log.warning(
             "Only %d draws per chain: too few to check convergence, which takes %d.",
             draws,
-            _MIN_DRAWS,
+            MIN_CHECKED_DRAWS,
         )
         return
     # A quantity that the model fixes is no sign of trouble, unless nothing else moves either.

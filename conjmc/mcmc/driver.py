@@ -88,7 +88,7 @@ class Chains[State: ChainState]:
         time = max(time / self.thin, 1)
         count = min(_MAX_BRANCHES, max_branches, int(draws / (_BRANCH_LENGTH * time)))
         if count > 1:
-            self.groups = [state.map(lambda x: x.repeat(count, axis=0)) for state in self.groups]
+            self.groups = [state.repeated(count) for state in self.groups]
             gap = math.ceil(_BRANCH_GAP * time)  # for the branches to part ways
             self.advance(gap * self.thin)
             self._branches, self._min_length = count, gap * _BRANCH_LENGTH // _BRANCH_GAP

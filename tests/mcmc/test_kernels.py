@@ -12,9 +12,10 @@ from scipy import special, stats
 
 import conjmc
 from conjmc.mcmc.driver import Chains
-from conjmc.mcmc.kernels.base import ChainState, Kernel
+from conjmc.mcmc.kernels.base import ChainsLast, ChainState, Kernel
 from conjmc.mcmc.kernels.hmc import HMC, HMCState, StepSize
 from conjmc.mcmc.kernels.independence import Independence
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.mcmc.stream import Chunk
 from tests import route_models
 
@@ -53,6 +54,30 @@ def test_a_chain_has_only_the_branches_of_its_own_start():
     assert_array_equal(drawn(chains, 99).draws["x"], expected)
 
 
+@dataclass(frozen=True)
+class Nested(ChainsLast):
+    columns: np.ndarray
+    inner: Count
+    tuning: float
+
+
+def test_each_array_of_a_state_is_cut_along_its_own_axis_of_chains():
+    table = np.arange(9).reshape(3, 3)
+    state, other = (Nested(x, Count(x.T), x.max()) for x in (table, -table))
+    mask = np.array([True, False, True])
+    for found, columns in [
+        (state.take(slice(1, None)), table[:, 1:]),
+        (state.take(mask), table[:, [0, 2]]),
+        (state.take(np.array([2, 0])), table[:, [2, 0]]),
+        (state.repeated(2), table[:, [0, 0, 1, 1, 2, 2]]),
+        (state.joined([other]), np.hstack([table, -table])),
+        (state.where(mask, other), table * [1, -1, 1]),
+    ]:
+        assert_array_equal(found.columns, columns)
+        assert_array_equal(found.inner.x, columns.T)
+        assert found.tuning == 8
+
+
 def log_gamma(x):
     """The density of the logs of independent Gammas."""
     return np.sum(SHAPES * x - np.exp(x), axis=1)
@@ -66,15 +91,9 @@ def assert_log_gamma(x):
 
 
 def hmc_chains(step_size, dtype=np.float64):
-    kernel = HMC(
-        lambda at: log_gamma(at["x"]),
-        lambda at: {"x": SHAPES - np.exp(at["x"])},
-        {"x": np.ones(3)},
-        steps=3,
-        dtype=dtype,
-    )
+    kernel = HMC(log_gamma, lambda x: SHAPES - np.exp(x), steps=3, dtype=dtype)
     start = np.zeros((16, 3))
-    state = HMCState({"x": start}, log_gamma(start), step_size)
+    state = HMCState(start, log_gamma(start), step_size)
     return Chains(kernel, [state], np.random.default_rng(0))
 
 
@@ -84,10 +103,17 @@ def hmc_chains(step_size, dtype=np.float64):
 def test_hmc_adapts_its_step_size_and_then_has_the_right_moments(initial, target, dtype):
     chains = hmc_chains(StepSize(initial, target), dtype)
     chains.warm_up(400)
-    chunk = drawn(chains, 600, lambda state: state.position)
+    chunk = drawn(chains, 600, lambda state: {"x": state.position})
     assert_log_gamma(chunk.draws["x"])
     assert np.ptp(chunk.stats["step_size"]) == 0
     assert target - 0.05 < chunk.stats["acceptance_rate"].mean() < (1 + target) / 2 + 0.02
+
+
+def test_a_proposal_is_accepted_by_its_ratio_unless_that_overflows():
+    log_ratios = np.tile([np.log(0.3), 0.1, -np.inf, np.inf, np.nan], (20_000, 1))
+    rates = accepts(log_ratios, np.random.default_rng(0)).mean(0)
+    assert rates[0] == pytest.approx(0.3, abs=0.015)
+    assert_array_equal(rates[1:], [1, 0, 0, 0])
 
 
 def test_dual_averaging_is_pymcs():
@@ -101,7 +127,7 @@ def test_dual_averaging_is_pymcs():
 
 @pytest.mark.parametrize(("step_size", "diverges"), [(0.1, False), (10, True)])
 def test_hmc_diverges_on_a_target_that_is_too_stiff(step_size, diverges):
-    chunk = drawn(hmc_chains(StepSize(step_size)), 20, lambda state: state.position)
+    chunk = drawn(hmc_chains(StepSize(step_size)), 20, lambda state: {"x": state.position})
     assert chunk.stats["diverging"].mean() == pytest.approx(float(diverges), abs=0.1)
     assert np.isfinite(chunk.draws["x"]).all()
     assert not chunk.stats["acceptance_rate"][chunk.stats["diverging"]].any()

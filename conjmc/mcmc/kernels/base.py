@@ -1,7 +1,5 @@
 """What the chain driver needs of a Markov kernel. As in BlackJAX, `State` is apart from `Info`."""
 
-import dataclasses
-import operator
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,27 +18,59 @@ type Record[State] = Callable[[State], Mapping[str, Array]]  # what is kept of a
 class ChainState:
     """The state of some chains that advance in the same NumPy calls.
 
-    A field that is an array, or a dict of them, has a first axis of chains. Any other field is
-    tuning, which the chains share.
+    A field that is an array has an axis of chains, and so have those in a dict or in an inner
+    state. Any other field is tuning, which the chains share.
     """
 
-    def map(self, function: Callable[..., Array], *others: Self) -> Self:
-        """Apply `function` to each array, and to its counterparts in `others`."""
-        state = dict(vars(self))
-        for name, value in state.items():
-            values = [value, *(getattr(other, name) for other in others)]
-            if isinstance(value, np.ndarray):
-                state[name] = function(*values)
-            elif isinstance(value, dict):
-                state[name] = {key: function(*(x[key] for x in values)) for key in value}
-        return dataclasses.replace(self, **state)
+    def chain_axis(self, field: str) -> int:
+        """The first, or else -1."""
+        return 0
 
     def take(self, chains: Array | slice) -> Self:
-        return self.map(operator.itemgetter(chains))
+        """By their positions, by a mask, or as views by a slice."""
+        if isinstance(chains, slice):
+            return self._map(lambda axis, x: x[..., chains] if axis else x[chains])
+        places = np.flatnonzero(chains) if chains.dtype == bool else chains
+        return self._map(lambda axis, x: x.take(places, axis))
+
+    def repeated(self, count: int) -> Self:
+        """With so many copies of each chain, side by side."""
+        return self._map(lambda axis, x: x.repeat(count, axis))
 
     def joined(self, others: Sequence[Self]) -> Self:
         """These chains and then the others, all with this tuning."""
-        return self.map(lambda *arrays: np.concatenate(arrays), *others)
+        return self._map(lambda axis, *arrays: np.concatenate(arrays, axis), *others)
+
+    def where(self, mask: Array, other: Self) -> Self:
+        """These chains where the mask holds, and the other's elsewhere."""
+
+        def chosen(axis: int, x: Array, y: Array) -> Array:
+            return np.where(mask if axis else mask.reshape(-1, *[1] * (x.ndim - 1)), x, y)
+
+        return self._map(chosen, other)
+
+    def _map(self, function: Callable[..., Array], *others: Self) -> Self:
+        """`function` gets each array's axis of chains, the array, and those of the `others`."""
+        state = dict(vars(self))
+        for name, value in state.items():
+            axis, rest = self.chain_axis(name), [getattr(other, name) for other in others]
+            if isinstance(value, np.ndarray):
+                state[name] = function(axis, value, *rest)
+            elif isinstance(value, dict):
+                state[name] = {
+                    k: function(axis, x, *(y[k] for y in rest)) for k, x in value.items()
+                }
+            elif isinstance(value, ChainState):
+                state[name] = value._map(function, *rest)
+        return type(self)(**state)
+
+
+@dataclass(frozen=True)
+class ChainsLast(ChainState):
+    """A state whose arrays have the chains on their last axis, as sparse products want them."""
+
+    def chain_axis(self, field: str) -> int:
+        return -1
 
 
 class Kernel[State](Protocol):

@@ -1,15 +1,13 @@
-"""Hamiltonian Monte Carlo with a fixed number of steps and a diagonal mass matrix."""
+"""Hamiltonian Monte Carlo with a fixed number of steps of a three-stage integrator."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.numerics.arrays import Array
-
-type Position = dict[str, Array]
 
 TARGET_ACCEPT = 0.8
 MAX_ENERGY_ERROR = 1000  # beyond it a trajectory has diverged, as in Stan and PyMC
@@ -58,7 +56,7 @@ class StepSize:
 
 @dataclass(frozen=True)
 class HMCState(ChainState):
-    position: Position
+    position: Array
     logp: Array
     step_size: StepSize
 
@@ -67,14 +65,13 @@ class HMCState(ChainState):
 class HMC(Kernel[HMCState]):
     """HMC on the density `logp`, with `steps` steps of the integrator in each trajectory.
 
-    `scales` are the inverse square roots of the masses, and one of 0 holds its element fixed.
+    The masses are 1, so the caller gives it coordinates of about unit variance.
     A trajectory is integrated in `dtype`. It sums displacements, so even in single precision it is
     reversible to about 6 digits of the distance moved. Energies are always in double precision.
     """
 
-    logp: Callable[[Position], Array]
-    gradient: Callable[[Position], Position]
-    scales: Mapping[str, Array]
+    logp: Callable[[Array], Array]
+    gradient: Callable[[Array], Array]
     steps: int
     dtype: type[np.float32 | np.float64] = np.float64
 
@@ -90,39 +87,29 @@ class HMC(Kernel[HMCState]):
         self, state: HMCState, step_size: float, rng: np.random.Generator
     ) -> tuple[HMCState, Info]:
         start = state.position
-        momenta = {name: rng.standard_normal(x.shape, self.dtype) for name, x in start.items()}
+        momenta = rng.standard_normal(start.shape, self.dtype)
         before = _kinetic_energy(momenta) - state.logp
         end = self._integrate(start, momenta, step_size * rng.uniform(*_JITTER))
         logp = self.logp(end)
         error = np.fmin(_kinetic_energy(momenta) - logp - before, np.inf)  # NaN counts as infinite
         rejected = error >= rng.standard_exponential(len(error))
-        for name, x in end.items():
-            x[rejected] = start[name][rejected]
+        end[rejected] = start[rejected]
         return HMCState(end, np.where(rejected, state.logp, logp), state.step_size), {
             "diverging": error > MAX_ENERGY_ERROR,
             "acceptance_rate": np.exp(-np.maximum(error, 0)),
             "step_size": np.full(len(error), step_size),
         }
 
-    def _integrate(self, start: Position, momenta: Position, step_size: float) -> Position:
+    def _integrate(self, start: Array, momenta: Array, step_size: float) -> Array:
         """Return the trajectory's end. `momenta` are updated in place."""
-        origin = {name: x.astype(self.dtype) for name, x in start.items()}
-        strides: dict[float, Position] = {
-            share: {k: (share * step_size * x).astype(self.dtype) for k, x in self.scales.items()}
-            for share in {_A, *_DRIFTS, *_KICKS}
-        }
-        moves = {name: np.zeros_like(p) for name, p in momenta.items()}
+        origin, move = start.astype(self.dtype), np.zeros_like(momenta)
         # The last drift of a step is merged with the first of the next.
         drifts = (_A, *(_DRIFTS * self.steps)[1:])
         for drift, kick in zip(drifts, _KICKS * self.steps, strict=True):
-            for name, p in momenta.items():
-                moves[name] += strides[drift][name] * p
-            gradient = self.gradient({name: x + moves[name] for name, x in origin.items()})
-            for name, p in momenta.items():
-                p += strides[kick][name] * gradient[name]
-        return {k: x + (moves[k] + strides[_A][k] * momenta[k]) for k, x in start.items()}
+            move += drift * step_size * momenta
+            momenta += kick * step_size * self.gradient(origin + move)
+        return start + (move + _A * step_size * momenta)
 
 
-def _kinetic_energy(momenta: Position) -> Array:
-    sums = [np.square(p, dtype=float).reshape(len(p), -1).sum(1) for p in momenta.values()]
-    return np.asarray(np.sum(sums, axis=0) / 2)
+def _kinetic_energy(momenta: Array) -> Array:
+    return np.asarray(np.square(momenta, dtype=float).reshape(len(momenta), -1).sum(1) / 2)

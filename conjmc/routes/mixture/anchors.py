@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conjmc.families.base import TINY
+from conjmc.mcmc.kernels.base import ChainsLast
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture import powers
 from conjmc.routes.mixture.parameters import Remainder, log_density_of
@@ -17,7 +18,7 @@ _WIDENING = 1.15  # of the remainder's normal approximation
 
 
 @dataclass(frozen=True)
-class Anchors:
+class Anchors(ChainsLast):
     """Labels, as (component, statistic, anchor) `sums`, and a `state` that fits them.
 
     `log_evidence` is that of the labels and the data, and `log_mass` that of the mode about them.
@@ -36,7 +37,7 @@ class Anchors:
         unordered = replace(sweep, updates=sweep.updates.unordered())
         for _ in range(3 if len(state.remainder.points) else 1):
             state = unordered.given_labels(state, rng, climb=True)
-        count = len(state.roots)
+        count = state.count
         tries = state.take(np.tile(np.arange(count), _TRIES))
         values, remainder, logq = propose(sweep, tries, rng)
         coefficients = sweep.coefficients(replace(tries, values=values, remainder=remainder))
@@ -51,23 +52,11 @@ class Anchors:
         log_mass = np.where(is_usable, log_mass, -np.inf)
         return cls(np.nan_to_num(sums), state, np.where(is_usable, log_evidence, np.inf), log_mass)
 
-    def take(self, at: Array) -> "Anchors":
-        sums, state = self.sums[..., at], self.state.take(at)
-        return Anchors(sums, state, self.log_evidence[at], self.log_mass[at])
-
     def visited(self, count: int) -> "Anchors":
         """The first so many are where chains are, and these need a way out however light."""
         is_raised = (np.arange(len(self.log_mass)) < count) & np.isfinite(self.log_mass)
         floor = np.where(is_raised, self.log_mass.max() - NEGLIGIBLE / 2, -np.inf)
         return replace(self, log_mass=np.maximum(self.log_mass, floor))
-
-    def joined(self, other: "Anchors") -> "Anchors":
-        return Anchors(
-            np.concatenate([self.sums, other.sums], axis=2),
-            self.state.joined([other.state]),
-            np.append(self.log_evidence, other.log_evidence),
-            np.append(self.log_mass, other.log_mass),
-        )
 
 
 def propose(

@@ -13,6 +13,7 @@ import numpy as np
 import scipy
 
 from conjmc.mcmc.kernels.base import Info, Kernel
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture.anchors import NEGLIGIBLE, Anchors, propose
 from conjmc.routes.mixture.labelling import draw_labels
@@ -101,7 +102,7 @@ class Jumps(Kernel[State]):
         gain += propose(sweep, anchors.take(first + back), rng, given)[2]
         gain -= shares[back, columns] - self._log_ties[first + back]
 
-        moves = (gain > -rng.standard_exponential(len(gain))) & (gain < np.inf)
+        moves = accepts(gain, rng)
         return replace(
             state,
             values=np.where(moves, values, state.values),

@@ -17,6 +17,7 @@ from conjmc.families.beta import Beta
 from conjmc.families.stick_breaking import Conditional
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph
+from conjmc.mcmc.kernels.base import ChainsLast
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, consecutive, spans
 from conjmc.routes.mixture.gaps import Gaps
@@ -56,19 +57,12 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Remainder:
+class Remainder(ChainsLast):
     """What is not conjugate: its unconstrained points, the given values, and its own log prior."""
 
     points: Array
     givens: Array
     logp: Array
-
-    def take(self, columns: Array) -> "Remainder":
-        return Remainder(*(x.take(columns, axis=-1) for x in vars(self).values()))
-
-    def where(self, mask: Array, other: "Remainder") -> "Remainder":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Remainder(*(np.where(mask, a, b) for a, b in pairs))
 
 
 class Parameters:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from conjmc.mcmc.kernels.hmc import HMC, HMCState, Position, StepSize
+from conjmc.mcmc.kernels.hmc import HMC, HMCState, StepSize
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture.parameters import Parameters, log_density_of
 from conjmc.routes.mixture.read.features import Feature
@@ -107,22 +107,21 @@ def _trajectory(
     rng: np.random.Generator,
 ) -> tuple[Array, StepSize]:
     """Of Hamiltonian Monte Carlo, in each chain's own whitened coordinates."""
-    dimension = points.shape[1]
     # A few chains take far shorter steps, in case their component has changed since `roots`.
     roots = roots * np.minimum(1, 0.03 + 5 * rng.random((len(points), 1, 1)))
     offsets = np.concatenate(
         [np.zeros((1, *points.shape)), _GRADIENT_STEP * roots.transpose(2, 0, 1)]
     )
 
-    def at(position: Position) -> Array:
-        return np.asarray(points + np.matvec(roots, position[""]))
+    def at(position: Array) -> Array:
+        return np.asarray(points + np.matvec(roots, position))
 
-    def gradient(position: Position) -> Position:
+    def gradient(position: Array) -> Array:
         logps = log_density(at(position) + offsets)
-        return {"": np.nan_to_num((logps[1:] - logps[0]).T / _GRADIENT_STEP)}
+        return np.asarray(np.nan_to_num((logps[1:] - logps[0]).T / _GRADIENT_STEP))
 
-    kernel = HMC(lambda x: log_density(at(x)[None])[0], gradient, {"": np.ones(dimension)}, 1)
-    state = HMCState({"": np.zeros(points.shape)}, log_density(points[None])[0], step_size)
+    kernel = HMC(lambda x: log_density(at(x)[None])[0], gradient, steps=1)
+    state = HMCState(np.zeros(points.shape), log_density(points[None])[0], step_size)
     is_long = step_size.current > _LONGEST_STEP
     state, info = kernel.tuning_step(state, rng) if tune else kernel.step(state, rng)
     is_kept = is_long and info["acceptance_rate"].mean() > step_size.target_accept

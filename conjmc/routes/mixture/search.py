@@ -92,7 +92,7 @@ class MixtureExplorer:
         state, _ = sweep.step(self._fresh(len(RARE_KINDS), RARE_KINDS), self._rng)
         state = state.take(~is_shrinking(sweep, state))
         state = self._elsewhere(state, found, least - 2 * _RIVAL, 0)
-        if not len(state.roots):
+        if not state.count:
             return False
         logits = sweep.labelling.all_logits(sweep.coefficients(state))
         is_small = scipy.special.softmax(logits, axis=0).sum(1).min(0) < _FEW_MEMBERS
@@ -100,10 +100,10 @@ class MixtureExplorer:
             return True
         state = state.take(~is_small)
         for _ in range(_PROBE_SWEEPS):
-            if not len((state := self._elsewhere(state, found, -np.inf, _APART)).roots):
+            if not (state := self._elsewhere(state, found, -np.inf, _APART)).count:
                 return False
             state, _ = sweep.step(state, self._rng)
-        return bool(len(self._elsewhere(state, found, least, _APART).roots))
+        return self._elsewhere(state, found, least, _APART).count > 0
 
     def scouts(self, count: int) -> State:
         """So many new starts for each chain, and the same a few sweeps on."""
@@ -129,7 +129,7 @@ class MixtureExplorer:
 
     def _elsewhere(self, state: State, found: Found[State], log_mass: float, gap: float) -> State:
         """The columns with more than this log mass that are so far from the best run."""
-        if not len(state.roots):
+        if not state.count:
             return state
         distances = found.distances(self._watch(self._sweep.coefficients(state)).T)
         return state.take((self._log_mass(state) > log_mass) & (distances >= gap))

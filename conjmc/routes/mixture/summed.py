@@ -21,6 +21,7 @@ from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.walk import Symbol
 from conjmc.mcmc.importance import Estimate
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array, compact
 from conjmc.routes.collapsed.small import SmallPart
@@ -141,7 +142,7 @@ class SummedPart(Part):
             log_prior + scipy.special.logsumexp(logits, axis=0).sum(0)
             for logits, log_prior in map(self._run, (values, proposed))
         )
-        return np.where(after - before > -rng.standard_exponential(len(after)), proposed, values)
+        return np.where(accepts(after - before, rng), proposed, values)
 
     @functools.cached_property
     def _layout(self) -> Layout:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from conjmc.families.base import TINY
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.mcmc.kernels.hmc import StepSize
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture import remainder as not_conjugate
 from conjmc.routes.mixture.labelling import Labelling
@@ -21,7 +21,7 @@ _MOST_TRADES = 3  # in one sweep
 
 @dataclass(frozen=True)
 class State(ChainState):
-    """Unlike other states, it has the chains on the last axis, but for `roots`.
+    """It has the chains on the last axis, but for `roots`.
 
     `weights` are those of the features under the labels. `roots` whiten the remainder.
     `chain` says whose search each column comes from.
@@ -36,29 +36,12 @@ class State(ChainState):
     chain: Array
     step_size: StepSize
 
-    def take(self, chains: Array | slice) -> "State":
-        at = np.arange(len(self.roots))[chains]
-        arrays = self.values, self.weights, self.log_likelihood, self.entropy, self.chain
-        values, weights, log_likelihood, entropy, chain = (x.take(at, axis=-1) for x in arrays)
-        remainder, roots, step_size = self.remainder.take(at), self.roots[at], self.step_size
-        return State(values, remainder, weights, roots, log_likelihood, entropy, chain, step_size)
+    def chain_axis(self, field: str) -> int:
+        return 0 if field == "roots" else -1
 
-    def joined(self, others: Sequence["State"]) -> "State":
-        def join(holders: Sequence[object], field: str) -> Array:
-            return np.concatenate(
-                [getattr(x, field) for x in holders], 0 if field == "roots" else -1
-            )
-
-        states = [self, *others]
-        remainders = [state.remainder for state in states]
-        fields: dict[str, Any] = {
-            k: join(states, k) for k, x in vars(self).items() if isinstance(x, np.ndarray)
-        }
-        return replace(
-            self,
-            remainder=Remainder(*(join(remainders, k) for k in vars(self.remainder))),
-            **fields,
-        )
+    @property
+    def count(self) -> int:
+        return len(self.chain)
 
 
 @dataclass(frozen=True)
@@ -140,7 +123,7 @@ class Sweep(Kernel[State]):
 
     def _sweep(self, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Info]:
         state = self.given_labels(state, rng, tune)
-        relabelled = np.zeros(len(state.roots), dtype=bool)
+        relabelled = np.zeros(state.count, dtype=bool)
         if (self.crossings or self.trades) and rng.random() < self.relabelling:
             # The labels are summed out from here on, so only one move may use their weights.
             before = state.values
@@ -155,7 +138,7 @@ class Sweep(Kernel[State]):
 
     def _cross(self, state: State, crossing: Crossing, rng: np.random.Generator) -> State:
         """A random walk of one component's element, after which all are sorted again."""
-        parameters, action, count = self.parameters, crossing.action, len(state.roots)
+        parameters, action, count = self.parameters, crossing.action, state.count
         places = action.places[rng.integers(len(action.places), size=count), crossing.role]
         moved = state.values.copy()
         steps = rng.standard_normal(count) * crossing.reach * 0.02 ** rng.random(count)
@@ -170,7 +153,7 @@ class Sweep(Kernel[State]):
 
     def _trade(self, state: State, action: Action, rng: np.random.Generator) -> State:
         """Swaps two components, or shuffles them all, which changes the prior alone."""
-        count, size = len(state.roots), len(action.places)
+        count, size = state.count, len(action.places)
         logp = self.log_prior(state.values, state.remainder)
         for _ in range(min(size // 2, _MOST_TRADES)):
             shuffle, chains = rng.random((size, count)).argsort(0), np.arange(count)
@@ -199,7 +182,7 @@ def _at_edge(values: Array) -> Array:
 def _accepted(
     state: State, values: Array, remainder: Remainder, gain: Array, rng: np.random.Generator
 ) -> State:
-    moves = (gain > -rng.standard_exponential(len(gain))) & (gain < np.inf)
+    moves = accepts(gain, rng)
     # A value that was rounded to the edge of its support stands for a mass, and has no density.
     moves &= ~np.any((values != state.values) & (_at_edge(values) | _at_edge(state.values)), axis=0)
     values = np.where(moves, values, state.values)

@@ -53,7 +53,7 @@ class Warm:
 
 def grouped(state: State, work: float) -> list[State]:
     """A group for each thread, if a sweep is long enough to share."""
-    pieces = np.array_split(np.arange(len(state.roots)), 2 if work > _THREAD_WORK else 1)
+    pieces = np.array_split(np.arange(state.count), 2 if work > _THREAD_WORK else 1)
     return [state.take(piece) for piece in pieces if len(piece)]
 
 
@@ -90,7 +90,7 @@ def warm_up(
                 others = [*(x.state for x in found.runs), explorer.scouts(count)]
                 candidates = Anchors.near(sweep, state.joined(others), rng)
             else:
-                candidates = Anchors.near(sweep, state, rng).joined(anchors)
+                candidates = Anchors.near(sweep, state, rng).joined([anchors])
             kernel = jumps = Jumps(sweep, mixture.alike, candidates.visited(len(starts)), rng)
             runs = Chains(kernel, runs.groups, rng)
             runs.advance(WINDOW // 2 * (anchors is None), tune=True)

@@ -16,6 +16,7 @@ from conjmc.forms.calculus import Function
 from conjmc.forms.expression import leaf
 from conjmc.gaussian.pattern import Pattern
 from conjmc.gaussian.whitening import Whitener, Whitening
+from conjmc.mcmc.kernels.base import ChainsLast
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, distinct
 from conjmc.routes.nearly_conjugate.blocks import Block, blocks_of
@@ -27,7 +28,7 @@ from conjmc.routes.nearly_conjugate.traits import Trait
 
 
 @dataclass(frozen=True)
-class Hyper:
+class Hyper(ChainsLast):
     """Values of the hyperparameters: unconstrained `points`, and all that follows from them.
 
     `logp` has the terms that the field is not in, of which `log_jacobian` is one.
@@ -37,13 +38,6 @@ class Hyper:
     givens: Array
     logp: Array
     log_jacobian: Array
-
-    def take(self, columns: Array | slice) -> "Hyper":
-        return Hyper(*(x[..., columns] for x in vars(self).values()))
-
-    def where(self, mask: Array, other: "Hyper") -> "Hyper":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Hyper(*(np.where(mask, a, b) for a, b in pairs))
 
 
 class Joint:

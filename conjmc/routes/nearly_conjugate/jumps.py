@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc import limits
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.nearly_conjugate.joint import Hyper
 from conjmc.routes.nearly_conjugate.lines import Lines, Profiles
@@ -108,7 +109,7 @@ class Jump:
                 self._is_anchored[peak], spans / self._spans[peak], 1
             )
             found = profiles.logp(tried := steps + np.where(side < 0.5, gaps, -gaps))
-            accepted = found - logps > -rng.standard_exponential(steps.shape)
+            accepted = accepts(found - logps, rng)
             steps, logps = np.where(accepted, tried, steps), np.where(accepted, found, logps)
         change = np.zeros(x.shape)
         change[self.lines.unknowns] = steps

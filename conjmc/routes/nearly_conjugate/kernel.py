@@ -11,6 +11,7 @@ import numpy as np
 
 from conjmc.gaussian.whitening import Whitening
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.collapsed.proposal import Blend
 from conjmc.routes.nearly_conjugate.guide import Guide
@@ -140,7 +141,7 @@ class Correction(Kernel[State]):
         u = state.u + axis * (new - old)
         logp = self.guide.joint.logp(x := gaussian.colour(gaussian.centre + u), state.hyper)
         gain = logp - state.logp + np.log((LEAP**2 + new**2) / (LEAP**2 + old**2))
-        taken = (gain > -rng.standard_exponential(count)) & (gain < np.inf)
+        taken = accepts(gain, rng)
         pairs = (u, state.u), (x, state.x), (logp, state.logp)
         u, x, logp = (np.where(taken, *pair) for pair in pairs)
         return replace(state, u=u, x=x, logp=logp)
@@ -152,7 +153,7 @@ class Correction(Kernel[State]):
         gain = new.logp + new.gaussian.log_volume - log_proposal
         gain -= state.logp + state.gaussian.log_volume - state.log_proposal
         gain[np.isneginf(hyper.logp)] = -np.inf
-        rejected = ~((gain > -rng.standard_exponential(len(gain))) & (gain < np.inf))
+        rejected = ~accepts(gain, rng)
         new.gaussian.overwrite(state.gaussian, rejected)
         return State(
             state.hyper.where(rejected, hyper),

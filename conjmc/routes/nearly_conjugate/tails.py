@@ -11,6 +11,7 @@ import numpy as np
 from conjmc import limits
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.gaussian.whitening import Whitening
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Hyper
@@ -78,7 +79,7 @@ class Leap:
         new = rng.standard_cauchy(old.shape)
         steps = (new - old) * self.scales
         gains = profiles.logp(steps) - profiles.logp(0 * steps)
-        taken = gains + np.log((1 + new**2) / (1 + old**2)) > -rng.standard_exponential(old.shape)
+        taken = accepts(gains + np.log((1 + new**2) / (1 + old**2)), rng)
         change = np.zeros(x.shape)
         change[unknowns] = np.where(taken, steps, 0)
         return change, np.sum(gains, axis=0, where=taken)

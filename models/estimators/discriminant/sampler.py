@@ -11,16 +11,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
-from conjmc.mcmc.convergence import MAX_R_HAT, Quantity, rank_diagnostics, warn_unless_converged
+from conjmc.mcmc.convergence import (
+    MAX_R_HAT,
+    MIN_CHECKED_DRAWS,
+    Quantity,
+    rank_diagnostics,
+    warn_unless_converged,
+)
 from conjmc.mcmc.driver import Chains
-from conjmc.mcmc.kernels.hmc import HMC, HMCState, Position, StepSize
+from conjmc.mcmc.kernels.hmc import HMC, HMCState, StepSize
 from conjmc.models.estimators.discriminant.softmax import Softmax, Whitener
 from conjmc.models.estimators.full.sampler import Settings
 from conjmc.numerics.arrays import Array, evenly_spaced
 
 _TUNE, _CURVATURE_DRAWS = 90, 40
 _PATH, _MOST_STEPS = 2.4, 32  # the length of a trajectory, in standard deviations
-_MONITORED, _MIN_CHECKED_DRAWS = 8, 100
+_MONITORED = 8
 _DOUBLINGS, _LEAST_WORTH = 3, 0.25  # of a draw, in independent ones
 _FOLDS, _FOLD_TUNE, _FOLD_DRAWS = 6, 20, 100
 # An exponent is as likely as not to be 1, and otherwise has a half-Normal logarithm.
@@ -44,18 +50,17 @@ class Sampler:
         posterior, whitener, start = self.posterior, self.whitener, self.start
         quick, origin = Whitener(whitener.roots.astype(np.float32)), start.astype(np.float32)
 
-        def slopes(position: Position) -> Array:
-            return np.asarray(start + whitener.slopes(position["noise"]))
+        def slopes(noise: Array) -> Array:
+            return np.asarray(start + whitener.slopes(noise))
 
-        def gradient(position: Position) -> Position:
-            at = origin + quick.slopes(position["noise"])
-            return {"noise": quick.pulled_back(posterior.single.gradient(at))}
+        def gradient(noise: Array) -> Array:
+            at = origin + quick.slopes(noise)
+            return quick.pulled_back(posterior.single.gradient(at))
 
         steps = min(math.ceil(_PATH / self.step_size), _MOST_STEPS)
-        scales = {"noise": np.ones(())}
-        kernel = HMC(lambda x: posterior.logp(slopes(x)), gradient, scales, steps, np.float32)
+        kernel = HMC(lambda x: posterior.logp(slopes(x)), gradient, steps, np.float32)
         step_size = StepSize(min(self.step_size, _PATH / steps))
-        state = HMCState({"noise": np.zeros(start.shape)}, posterior.logp(start), step_size)
+        state = HMCState(np.zeros(start.shape), posterior.logp(start), step_size)
         chains = Chains(kernel, [state], rng, draws * thin, thin=thin)
         [chunk] = chains.chunks(draws, lambda x: {"w": slopes(x.position), "lp": x.logp}, tune=tune)
         found, size = chunk.draws["w"], chains.groups[0].step_size.average
@@ -100,7 +105,7 @@ def draw(
     for doubling in range(_DOUBLINGS + 1):
         run = sampler.run(settings.draws, rng, thin=2**doubling)
         logits = np.einsum("sdqa,aq->qsd", run.slopes[:, :, watched], posterior.design[:, rows])
-        if settings.draws < _MIN_CHECKED_DRAWS:
+        if settings.draws < MIN_CHECKED_DRAWS:
             break
         r_hat, ess = rank_diagnostics(logits)
         if np.all(r_hat <= MAX_R_HAT) and np.all(ess > _LEAST_WORTH * logits[0].size):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.models.estimators.algebra import gaps
 from conjmc.models.estimators.full.covariance import InverseWishart, bartlett
 from conjmc.models.estimators.full.rows import TrainingRows
@@ -98,7 +99,7 @@ class GapMoves:
             residuals = (table[..., width:] - fitted)[:, self._rows.is_labelled[rows]]
             return np.asarray(np.sum((residuals @ drawn.y_root) ** 2, axis=(1, 2)) / 2)
 
-        accepted = misfit(proposed) - misfit(present) < rng.standard_exponential(chains)
+        accepted = accepts(misfit(present) - misfit(proposed), rng)
         filled[:, rows] = np.where(accepted[:, None, None], proposed, present)
 
     def _design(self, filled: Array) -> Array:

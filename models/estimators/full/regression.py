@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.models.estimators.algebra.row_stats import RowStats
 from conjmc.models.estimators.full.covariance import (
     FLOOR,
@@ -364,7 +365,7 @@ def _trade(
 
     growth = np.log(rng.chisquare(n_targets, (chains, rank)) / np.vecdot(right, pull.mT))
     gain = _log_prior(logs - growth, width) - _log_prior(logs, width)
-    growth *= gain > -rng.standard_exponential(gain.shape)
+    growth *= accepts(gain, rng)
     logs -= growth
     left /= np.exp(growth / 2)[:, None]
     right *= np.exp(growth / 2)[..., None]

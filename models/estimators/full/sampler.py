@@ -11,6 +11,7 @@ import numpy as np
 from conjmc import limits
 from conjmc.mcmc.convergence import (
     MAX_R_HAT,
+    MIN_CHECKED_DRAWS,
     Quantity,
     autocorrelation_time,
     rank_diagnostics,
@@ -26,7 +27,7 @@ from conjmc.models.estimators.full.rows import TrainingRows
 from conjmc.numerics.arrays import Array, evenly_spaced, spans
 from conjmc.numerics.dense import solve_triangular
 
-_TUNE, _MIN_CHECKED_DRAWS = 100, 100
+_TUNE = 100
 _MONITORED = 8  # of each kind of quantity
 # A chain is made twice as long, up to so many times, until its autocorrelation time is below this.
 _DOUBLINGS, _MAX_TIME = 4, 2.5
@@ -159,7 +160,7 @@ class FullPosterior:
             by_quantity = np.stack(series, axis=-1)
             if len(self.rows.gappy) and not self.draws_gaps:  # each chain has its own filling
                 by_quantity -= by_quantity.mean(axis=-1, keepdims=True)
-            if draws < _MIN_CHECKED_DRAWS or 2 * thin * draws * self._work > _MAX_WORK:
+            if draws < MIN_CHECKED_DRAWS or 2 * thin * draws * self._work > _MAX_WORK:
                 break
             # A series can mix well in its mean and slowly in its scale, which only R-hat shows.
             is_quick = autocorrelation_time(by_quantity) < _MAX_TIME

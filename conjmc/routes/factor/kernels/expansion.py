@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.mcmc.kernels.slice import slice_step
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
@@ -169,7 +170,7 @@ class Expansion:
         if orbit.pulls is not None:
             d = np.einsum("cgkk,cgk->ck", orbit.pulls[..., :latent, :latent], loading_prior)
         t, gain = _propose_scale(a, b.sum(1), (self._rows - self._counts.sum(0)) / 2, d, rng)
-        t = np.where((gain > -rng.standard_exponential(t.shape)) & self._movable, t, 0)
+        t = np.where(accepts(gain, rng) & self._movable, t, 0)
         if ties is None:
             return t, tau
 
@@ -188,7 +189,7 @@ class Expansion:
             return np.asarray(terms @ np.abs(ties.signs).T)
 
         before, after = log_prior(np.stack([0 * step, step]))
-        step = np.where(gain + after - before > -rng.standard_exponential(step.shape), step, 0)
+        step = np.where(accepts(gain + after - before, rng), step, 0)
         if ties.ridges.any():
             along, _ = slice_step(log_prior, _RIDGE_WIDTH, step.shape, rng)
             step = np.where(ties.ridges, along, step)

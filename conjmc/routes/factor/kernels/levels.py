@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.items import ItemColumns
@@ -71,7 +72,7 @@ class Levels:
         logs = np.log(tau[:, places])
         tried = np.stack([logs, logs + changes[:, self._rated]])
         before, after = self._prior.only(places, tau).log_prior(tried).sum(-1)
-        is_taken = (after - before > -rng.standard_exponential(len(tau)))[:, None]
+        is_taken = accepts(after - before, rng)[:, None]
         design[:, moved] += amounts * is_taken[..., None]
         loadings[..., latent:] -= (changes * is_taken)[..., None] * self._offsets
         tau[:, places] = np.where(is_taken, np.exp(tried[1]), tau[:, places])

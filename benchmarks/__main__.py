@@ -21,11 +21,13 @@ from benchmarks import (
     wide,
     workflow,
 )
+from benchmarks.gallery import comparison
 from benchmarks.measure import Result
 
 # Each takes the number of repeats, and yields rows of the table.
 BENCHMARKS: dict[str, Callable[[int], Iterator[Result]]] = {
     "import": import_time.run,
+    "gallery": comparison.run,
     "scale": scale.run,
     "fallback": fallback.run,
     "workflow": workflow.run,

@@ -19,7 +19,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from conjmc.graph.compat import default_transform
 from conjmc.graph.density.forward import can_draw
-from conjmc.graph.density.logp import pooled_logp, runnable
+from conjmc.graph.density.logp import runnable, trusted_logp
 from conjmc.graph.density.row_scales import RowScales
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
@@ -106,7 +106,7 @@ class Coordinates:
             potentials = [p.symbol.sum() for p in self._graph.potentials.values()]
             terms, aliases = runnable(self._graph, potentials)
             for variable in (v for v in variables if v.node is not None):
-                term, needed = pooled_logp(self._graph, variable)
+                term, needed = trusted_logp(self._graph, variable)
                 terms.append(term)
                 aliases |= needed
             self._terms[names] = terms, aliases

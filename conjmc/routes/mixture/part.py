@@ -8,9 +8,11 @@ from typing import Self
 import numpy as np
 
 from conjmc import limits
+from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import Kind, Refused, quoted
 from conjmc.families.priors import IMPROPER_PRIORS
+from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array, Shape
@@ -49,6 +51,9 @@ class MixturePart(Part):
             raise Refused(flat, reason, kind=Kind.IMPROPER)
         shapes = all_shapes(graph, component.context.shapes)
         labels = read_labels(graph, shapes)
+        if labels.penalties:
+            reason = f"A Potential depends on the labels {quoted(labels.explicit)}"
+            raise Refused(labels.explicit, reason, kind=Kind.UNSUPPORTED)
         if not labels.rest.free:
             return None
         sweep = read_sweep(labels, shapes)
@@ -56,8 +61,10 @@ class MixturePart(Part):
         # With covariates under a link, each evaluation of the remainder takes all the rows.
         is_by_row = parameters.reading.tape.count > labels.count / 2 + 10 * parameters.layout.size
         is_small = parameters.layout.size <= limits.MAX_COLLAPSED
-        if is_by_row and is_small and not is_demanded:
-            return None
+        if is_by_row and not is_demanded:
+            if is_small:
+                return None
+            _require_affordable(graph, parameters.marginal)
         return cls(component, shapes, labels, ordered, sweep)
 
     @functools.cached_property
@@ -115,3 +122,17 @@ class LateMixturePart(MixturePart):
     @classmethod
     def match(cls, component: Component) -> Self | None:
         return cls.of(component) if was_left_to_quadrature(component) else None
+
+
+def _require_affordable(graph: ModelGraph, marginal: Marginal) -> None:
+    """The remainder's gradients come from differences, so each takes a pass for each unknown."""
+    work = limits.MARGINAL_EVALUATIONS * marginal.dimension * marginal.work
+    times = work / (limits.NUTS_START_WORK + limits.NUTS_WORK_PER_INPUT * graph.input_size)
+    if times > limits.INDEPENDENCE_GAIN:
+        names = [axis.variable.name for axis in marginal.coordinates.axes]
+        raise Refused(
+            names,
+            f"Moving {quoted(names)} given the labels would take about {times:,.0f} times as long "
+            f"as NUTS, and the limit is {limits.INDEPENDENCE_GAIN} times",
+            kind=Kind.TOO_EXPENSIVE,
+        )

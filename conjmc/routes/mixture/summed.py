@@ -17,6 +17,7 @@ from pytensor.graph.replace import graph_replace
 from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import Refused, numerical_refusal
 from conjmc.graph.density.logp import own_logp
+from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.walk import Symbol
@@ -31,7 +32,7 @@ from conjmc.routes.mixture.checking import INVALID, check_density
 from conjmc.routes.mixture.choice import suits
 from conjmc.routes.mixture.labelling import draw_labels
 from conjmc.routes.mixture.parameters import Layout
-from conjmc.routes.mixture.read.labels import Labels, read_labels
+from conjmc.routes.mixture.read.labels import Labels, Penalty, read_labels
 from conjmc.routes.mixture.read.owners import NO_ONE
 from conjmc.routes.protocol import Part
 
@@ -41,7 +42,7 @@ _REACHES = np.linspace(0, 4, 24)[:, None]  # in standard deviations
 
 @dataclass(frozen=True)
 class SummedPart(Part):
-    """`logits` is (component, label)."""
+    """`logits` is (component, label). `fixed` is the density of the rows that have no label."""
 
     route = "collapsed"
     summary = "the hidden labels are summed out, and a sampler proposes the rest all at once"
@@ -49,6 +50,7 @@ class SummedPart(Part):
     component: Component
     labels: Labels
     logits: Symbol
+    fixed: Symbol
     small: SmallPart
 
     @classmethod
@@ -64,13 +66,14 @@ class SummedPart(Part):
         except (Refused, NotImplementedError):  # the route before has said why
             return None
         parents = frozenset[str]().union(*(case.variable.parents for case in labels.cases))
+        parents |= free_ancestors(graph, [x.symbol for x in labels.penalties])
         total = Potential(pt.logsumexp(logits, axis=0).sum() + fixed, parents)
         rest = dataclasses.replace(
             labels.rest, potentials={**labels.rest.potentials, _SUMMED: total}
         )
         names = frozenset([*rest.variables, *rest.potentials])
         small = SmallPart.match(Component(context, names, rewritten=rest)) if rest.free else None
-        return cls(component, labels, logits, small) if small else None
+        return cls(component, labels, logits, fixed, small) if small else None
 
     def check(self) -> None:
         self.small.check()
@@ -165,9 +168,9 @@ class SummedPart(Part):
 
     @functools.cached_property
     def _program(self) -> Program:
-        """The logits and the prior, from the variables' values."""
+        """The logits and all the other terms, from the variables' values."""
         graph = self.labels.rest
-        terms = [potential.symbol.sum() for potential in graph.potentials.values()]
+        terms = [self.fixed, *(potential.symbol.sum() for potential in graph.potentials.values())]
         terms += [_logp(graph, variable).sum() for variable in graph.variables.values()]
         trial = {graph.variables[k].symbol: x for k, x in self._layout.split(self._values).items()}
         return Program(trial, [self.logits, pt.add(0.0, *terms)], graph.data, graph.observations)
@@ -207,8 +210,9 @@ def _logp(graph: ModelGraph, variable: Variable) -> Symbol:
 
 def _logits(labels: Labels) -> tuple[Symbol, Symbol]:
     rows = [pt.zeros(labels.count + 1) for _ in range(labels.components)]
-    for case in labels.cases:
-        term, owners = _logp(labels.rest, case.variable), compact(case.owners)
+    cases = (Penalty(_logp(labels.rest, x.variable), x.value, x.owners) for x in labels.cases)
+    for case in (*cases, *labels.penalties):
+        term, owners = case.symbol, compact(case.owners)
         repeated = [axis for axis, n in enumerate(owners.shape) if n < case.owners.shape[axis]]
         term = term.sum(repeated, keepdims=True).ravel() if repeated else term.ravel()
         first, owners = int(owners.flat[0]), owners.ravel()

@@ -59,7 +59,7 @@ def _penalty():
         (_chain, "several labels at once"),
         (_total, "several labels at once"),
         (_hidden_child, "is not data"),
-        (_penalty, "is not data"),
+        (_penalty, "several labels at once"),
     ],
 )
 def test_a_near_miss_is_refused(build, reason):
@@ -67,6 +67,18 @@ def test_a_near_miss_is_refused(build, reason):
         build()
     with pytest.raises(conjmc.NotConjugateError, match=reason):
         conjmc.sample(model=model, route="mixture")
+
+
+def test_many_unknowns_that_each_need_all_the_rows_are_left_to_pymc():
+    rng = np.random.default_rng(0)
+    powers, y = pt.constant(rng.normal(size=(2, 400, 100))), rng.integers(100, size=400)
+    with pm.Model() as model:
+        own = powers[pm.Bernoulli("z", 0.5, shape=400), np.arange(400)]
+        odds = pm.Dirichlet("base", np.ones(100)) * pm.Uniform("v", 1, 9) ** own
+        pm.Categorical("y", odds / odds.sum(axis=1, keepdims=True), observed=y)
+    plan = Planner(read_model(model), is_for_draws=True).draft
+    assert plan.route == "mcmc"
+    assert "times as long as NUTS" in plan.reason
 
 
 def test_a_flat_mean_is_improper_as_its_component_may_be_empty():

@@ -5,13 +5,15 @@ as it is if every label has that value. So a label's prior is a case too, with t
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Sum
 from pytensor.tensor.random import basic
 from pytensor.tensor.subtensor import Subtensor
 
@@ -21,12 +23,14 @@ from conjmc.forms.base import Unsupported
 from conjmc.graph.density.transforms import is_increasing
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
+from conjmc.graph.evaluate.interpreter import core_op
+from conjmc.graph.evaluate.rearrange import IDENTITIES
 from conjmc.graph.model import ModelGraph, Variable, with_parameters
 from conjmc.graph.read.rebuild import cloned
 from conjmc.graph.read.supports import finite_support
 from conjmc.graph.walk import Node, Symbol, Walker
 from conjmc.numerics.arrays import Array, Shape, flat_indices
-from conjmc.routes.mixture.read.owners import Owned, owner_walker, parameter_owners
+from conjmc.routes.mixture.read.owners import NO_ONE, Owned, owner_walker, parameter_owners
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,15 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Penalty:
+    """A term of a Potential if its labels are `value`. `owners` is as for a `Case`."""
+
+    symbol: Symbol
+    value: int
+    owners: Array
+
+
+@dataclass(frozen=True)
 class Labels:
     """`count` labels, each with so many `components` as its values.
 
@@ -53,6 +66,8 @@ class Labels:
         The numbers of the labels of each variable that holds some.
     rest
         The model without the labels and what depends on them.
+    penalties
+        What the Potentials that depend on the labels add to the cases.
     """
 
     count: int
@@ -60,6 +75,7 @@ class Labels:
     cases: Sequence[Case]
     explicit: Mapping[str, Array]
     rest: ModelGraph
+    penalties: Sequence[Penalty] = ()
 
     @property
     def weights(self) -> set[str]:
@@ -84,9 +100,7 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
         explicit[variable.name] = count + flat_indices(shapes[variable.name])
         count += explicit[variable.name].size
     children = [v for v in graph.variables.values() if v.parents & explicit.keys()]
-    others = [v.name for v in children if not v.observed]
-    others += [name for name, x in graph.potentials.items() if x.parents & explicit.keys()]
-    if others:
+    if others := [v.name for v in children if not v.observed]:
         reason = f"{quoted(others)} depends on the labels {quoted(explicit)}, and is not data"
         raise Refused(explicit, reason, kind=Kind.UNSUPPORTED)
     mixtures = [v for v in graph.variables.values() if _is_mixture(v) and v not in children]
@@ -105,12 +119,15 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
             kind=Kind.UNSUPPORTED,
         )
     owners = {variable.name: _owners(graph, walk, variable) for variable in children} | explicit
-    cases = []
+    potentials = [name for name, x in graph.potentials.items() if x.parents & explicit.keys()]
+    terms = [term for name in potentials for term in _owned_terms(graph, walk, name)]
+    cases, penalties = [], []
     for value in range(components if explicit else 0):
         fixed = {name: pt.constant(np.full(x.shape, value)) for name, x in explicit.items()}
         known = {symbol: symbol for symbol in graph.symbols}
         known |= {graph.variables[name].symbol: x for name, x in fixed.items()}
         clone = Walker(known, _clone, lambda symbol: symbol)
+        penalties += [Penalty(clone([term])[0], value, whose) for term, whose in terms]
         for variable in (graph.variables[name] for name in owners):
             assert variable.node is not None
             node = _clone(variable.node, clone(variable.node.inputs))[0].owner
@@ -128,7 +145,29 @@ def read_labels(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Labels:
         cases += _of_mixture(graph, variable, numbers, components)
         count += numbers.size
     left = {*graph.variables, *graph.potentials} - {case.variable.name for case in cases}
-    return Labels(count, components, cases, explicit, graph.restricted(left))
+    rest = graph.restricted(left.difference(potentials))
+    return Labels(count, components, cases, explicit, rest, penalties)
+
+
+def _owned_terms(graph: ModelGraph, walk: Walker, name: str) -> Iterator[tuple[Symbol, Array]]:
+    """Arrays whose elements add up to a Potential, and the label that each depends on."""
+    pending = [graph.potentials[name].symbol]
+    while pending:
+        term = pending.pop()
+        op = term.owner and core_op(term.owner.op)
+        if isinstance(op, (Sum, *IDENTITIES)):
+            pending.append(term.owner.inputs[0])
+        elif isinstance(op, ps.Add) and not term.ndim:
+            pending += term.owner.inputs
+        else:
+            try:
+                [x] = walk([term])
+            except (Unsupported, NotImplementedError, *FAILURES) as error:
+                labels = graph.potentials[name].parents & {v.name for v in graph.free if v.discrete}
+                reason = f"Each term of `{name}` must depend on one label of {quoted(labels)}"
+                reason += f", and they reach it through {error}"
+                raise Refused(labels, reason, kind=Kind.UNSUPPORTED) from None
+            yield term, x.owners if isinstance(x, Owned) else np.full(np.shape(x), NO_ONE)
 
 
 def _of_pair(

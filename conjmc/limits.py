@@ -17,6 +17,8 @@ MAX_COMPOSITE_UNKNOWNS = 12
 
 # Of a softmax over a field: each is a linear predictor, and each pair has a term in the precision.
 MAX_CATEGORIES = 30
+# Of a product, as in a sequential ordinal model: each is a term, and reading takes their square.
+MAX_FACTORS = 50
 
 # Of a mixture: each has a case that is read alone, and a pass over the rows in each sweep.
 MAX_COMPONENTS = 100

@@ -55,13 +55,15 @@ class Affine(Form):
 
 
 def concatenate(forms: Sequence[Affine]) -> Affine:
-    """Ravel the forms and join them end to end."""
-    starts = np.cumsum([0, *(form.matrix.shape[0] for form in forms)])
+    """Ravel the forms and join them end to end. A matrix that several share is kept once."""
+    matrices = {id(form.matrix): form.matrix for form in forms}
+    lengths = [matrix.shape[0] for matrix in matrices.values()]
+    starts = dict(zip(matrices, np.cumsum([0, *lengths]), strict=False))
     return Affine(
         frozenset[str]().union(*(form.names for form in forms)),
         np.concatenate([flatten(form.offset, form.shape) for form in forms]),
-        sparse.stack([form.matrix for form in forms]),
-        np.concatenate([f.pick.ravel() + start for f, start in zip(forms, starts, strict=False)]),
+        sparse.stack(list(matrices.values())),
+        np.concatenate([form.pick.ravel() + starts[id(form.matrix)] for form in forms]),
     )
 
 

@@ -153,9 +153,10 @@ def _nonlinear(node: Node, inputs: list[Value]) -> Value:
     return result.astype(node.outputs[0].dtype) if is_flag else result
 
 
-def _terms(x: Value, axis: int) -> list[Expression]:
-    if not 0 < (shape := shape_of(x))[axis] <= limits.MAX_CATEGORIES:
-        raise Unsupported(_TOO_LONG)
+def _terms(x: Value, axis: int, is_product: bool = False) -> list[Expression]:
+    most = limits.MAX_FACTORS if is_product else limits.MAX_CATEGORIES
+    if not 0 < (shape := shape_of(x))[axis] <= most:
+        raise Unsupported(f"a product of over {most} factors" if is_product else _TOO_LONG)
     return nonlinear.slices(x, shape, axis)
 
 
@@ -182,7 +183,7 @@ def _over_axis(node: Node, x: Value) -> Value:
     if len(axes) != 1:
         raise Unsupported(_TOO_LONG)
     [axis] = axes
-    terms = _terms(x, axis)
+    terms = _terms(x, axis, type(node.op) is Prod)
     if type(node.op) is Prod:
         total = product(terms)
     elif type(node.op) is Sum:

@@ -22,7 +22,8 @@ from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
 from conjmc.routes.nearly_conjugate.read import model, near_miss
-from conjmc.routes.nearly_conjugate.read.likelihoods import probabilities_of
+from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of, probabilities_of
+from conjmc.routes.nearly_conjugate.truncation import require_far_from_bounds
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
 
@@ -101,6 +102,7 @@ class NearlyConjugatePart(Part):
         rng = self.component.context.search_rng
         with self._handing_over():
             guide = self._found.guide
+            require_far_from_bounds(self.component.graph, self._point(*self._found.modes[0])[0])
             guide = guide if self.joint.is_bilinear else averaged(guide, rng)
             if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
                 raise np.linalg.LinAlgError("a ridge with no end")
@@ -178,4 +180,21 @@ def _first_valid(
         for x in starts:
             if np.isfinite(joint.logp(x, hyper)).all():
                 return x, hyper
+        if not attempt:  # a scale with a Normal prior is not valid at zero
+            values = coordinates.values(hyper.points.T)
+            starts = [*starts, joint.start(_prior_locations(joint.marginal.graph, values))]
     raise PoorGuide("No start was found at which {} has any density")
+
+
+def _prior_locations(graph: ModelGraph, hyper: Point) -> dict[str, Array]:
+    """Of the field's variables whose priors have a location that follows from earlier ones."""
+    point, shapes = {name: x[0, ...] for name, x in hyper.items()}, all_shapes(graph, {})
+    for variable in graph.free:
+        likelihood = likelihood_of(variable.op)
+        if variable.name in point or not likelihood or likelihood.location is None:
+            continue
+        if not variable.parents - point.keys():
+            location = variable.op.dist_params(variable.node)[likelihood.location]
+            [value] = graph.evaluator(point)([location])
+            point[variable.name] = np.broadcast_to(value, shapes[variable.name])
+    return point

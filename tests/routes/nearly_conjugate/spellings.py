@@ -140,6 +140,15 @@ LIKELIHOODS = {
         pm.LogNormal.dist(eta(), positive()), POSITIVE, None, 2
     ),
     "tobit": lambda: censored(pm.Normal.dist(eta(), positive()), REAL, 0, None),
+    "truncated above": lambda: pm.TruncatedNormal(
+        "y", eta(), 1, upper=EXPOSURE, observed=EXPOSURE - POSITIVE
+    ),
+    "truncated twice": lambda: pm.TruncatedNormal(
+        "y", eta(), 0.5, lower=0, upper=1, observed=SHARES
+    ),
+    "truncated far off": lambda: pm.TruncatedNormal(
+        "y", eta(), positive(), lower=-9, observed=REAL
+    ),
     "softmax": lambda: pm.Categorical("y", logit_p=logits(), observed=RATINGS),
     "softmax by hand": softmax_by_hand,
     "stacked logits": stacked_logits,

@@ -62,6 +62,45 @@ def test_a_level_with_no_counts_has_the_priors_tail():
     assert_matches_grid(sampled(model), log_density, **axes)
 
 
+@pytest.mark.parametrize("upper", [np.inf, 2.5])
+def test_a_normal_whose_peak_is_cut_off(upper):
+    x, y = np.tile([-1, 1], 8), stats.truncnorm.rvs(0.3, 2.8, -0.3, 1, size=16, random_state=0)
+    with pm.Model() as model:
+        mu = pm.Normal("a", 0, 3) + pm.Normal("b", 0, 3) * x
+        pm.TruncatedNormal("y", mu, 1, lower=0, upper=upper, observed=y)
+
+    def log_density(a, b):
+        mu = a[..., None] + b[..., None] * x
+        fit = stats.norm.logpdf(y, mu) - np.log(stats.norm.cdf(mu) - stats.norm.cdf(mu - upper))
+        return fit.sum(-1) - (a**2 + b**2) / 18
+
+    assert_matches_grid(
+        sampled(model), log_density, a=midpoints(-5, 3, 200), b=midpoints(-4, 4, 200)
+    )
+
+
+def test_a_truncation_near_the_data_is_declined_if_the_scale_is_unknown():
+    """About 3% of this posterior is on a ridge that the chains would miss."""
+    y = stats.truncnorm.rvs(-1.5, np.inf, 1.5, 1, size=25, random_state=0)
+    with pm.Model() as model:
+        pm.TruncatedNormal("y", pm.Normal("mu", 0, 30), pm.HalfNormal("s", 30), lower=0, observed=y)
+    with pytest.raises(conjmc.NotConjugateError, match="bent ridge"):
+        sampled(model)
+
+
+def test_a_scale_with_a_normal_prior_is_not_started_at_zero():
+    y = np.random.default_rng(0).gumbel(1, 3, 15)
+    with pm.Model() as model:
+        pm.Gumbel("y", pm.Normal("mu", 0, 3), pm.Normal("scale", 3, 1.5), observed=y)
+
+    def log_density(mu, scale):
+        fit = stats.gumbel_r.logpdf(y, mu[..., None], scale[..., None]).sum(-1)
+        return fit - mu**2 / 18 + stats.norm.logpdf(scale, 3, 1.5)
+
+    axes = {"mu": midpoints(-7, 9, 200), "scale": midpoints(0.5, 11, 200)}
+    assert_matches_grid(sampled(model), log_density, **axes)
+
+
 def test_a_dispersion_near_the_poisson_limit():
     y = np.random.default_rng(1).poisson(4, 40)
     with pm.Model() as model:

@@ -77,6 +77,25 @@ def test_bambis_graphs(formula, family, link):
     assert conjmc.explain(model.backend.model).route == ROUTE
 
 
+def test_a_sequential_model_of_many_steps_is_a_logistic_regression_on_those_at_risk():
+    steps, x = 31, X[:15, 0]
+    y = np.minimum(np.random.default_rng(0).geometric(0.06, len(x)) - 1, steps)
+    at_risk, ends = (compare(np.arange(steps), y[:, None]) for compare in (np.less_equal, np.equal))
+    with pm.Model() as model:
+        logits = pm.Normal("a", -3, 1, shape=steps) + pm.Normal("b") * x[:, None]
+        hazard = pt.sigmoid(logits)
+        p = [hazard[:, k] * (1 - hazard[:, :k]).prod(axis=1) for k in range(1, steps)]
+        p = pt.stack([hazard[:, 0], *p, (1 - hazard).prod(axis=1)], axis=1)
+        pm.Categorical("y", p, observed=y)
+    with pm.Model() as long_form:
+        logits = pm.Normal("a", -3, 1, shape=steps) + pm.Normal("b") * x[:, None]
+        pm.Bernoulli("y", logit_p=logits[at_risk], observed=ends[at_risk])
+    points = np.random.default_rng(1).normal(-1, 0.3, (steps + 1, 3))
+    joints = joint_of(model), joint_of(long_form)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(*(y.logp(points, y.hyper(np.empty((3, 0)))) for y in joints))
+
+
 def _potential():
     pm.Bernoulli("y", logit_p=(predictor := eta()), observed=BINARY)
     pm.Potential("penalty", -pt.abs(predictor).sum())
@@ -95,6 +114,9 @@ NEAR_MISSES = {
         "y", pt.exp(eta() * pt.exp(-pm.HalfNormal("k") * X[:, 0])), observed=COUNTS
     ),
     "a potential": _potential,
+    "an unknown bound": lambda: pm.TruncatedNormal(
+        "y", eta(), 1, lower=-pm.HalfNormal("k"), observed=REAL**2
+    ),
     "a mixture": lambda: pm.Mixture(
         "y", [0.5, 0.5], [pm.Poisson.dist(pt.exp(eta(k))) for k in "12"], observed=COUNTS
     ),

@@ -247,6 +247,38 @@ def _censored(read: Read, node: Node, y: Array) -> Expression:
     return result + _conditions(read, base, y)
 
 
+def _truncated_normal(read: Read, node: Node, y: Array) -> Expression:
+    lower, upper = read(node.op.dist_params(node)[2:])
+    if not (isinstance(lower, np.ndarray) and isinstance(upper, np.ndarray)):
+        raise Unsupported("an unknown bound")
+    inside = of(np.where((lower <= y) & (y <= upper), 0, -np.inf))
+    return log_truncated_normal(read, node, y, lower, upper) + inside
+
+
+def log_truncated_normal(
+    read: Read, node: Node, value: Value, lower: Array | float, upper: Array | float
+) -> Expression:
+    """Of a `value` between the bounds."""
+    normal, is_open = as_normal(node), [np.isinf(x) for x in (lower, upper)]
+    if any(x.any() and not x.all() for x in is_open):
+        raise Unsupported("a bound that only some rows have")
+    parameters = _parameters(read, normal)
+    low, high = (
+        None if x.all() else _standardised(LIKELIHOODS["Normal"], np.asarray(end), parameters)[0][0]
+        for end, x in zip((lower, upper), is_open, strict=True)
+    )
+    if low and high:
+        log_mass = call("log_ndtr_between", low, high)
+    else:
+        log_mass = call("log_ndtr", -low if low else high or np.inf)
+    return log_density(read, normal, value) - log_mass
+
+
+def as_normal(node: Node) -> Node:
+    """With the same first two parameters."""
+    return pt.random.normal.make_node(node.inputs[0], None, *node.op.dist_params(node)[:2])
+
+
 def _conditions(read: Read, part: Node, y: Array) -> Expression:
     """As in PyMC, a part's parameters must be valid on rows that do not use its density too."""
     likelihood = LIKELIHOODS[display_name(part.op)]
@@ -299,6 +331,7 @@ LIKELIHOODS: dict[str, Likelihood] = {
     "Poisson": Likelihood(),
     "SkewNormal": Likelihood(location=0, scale=1),
     "StudentT": Likelihood(location=1, scale=2),
+    "TruncatedNormal": Likelihood(whole=_truncated_normal),
     "Wald": Likelihood(),
     "Weibull": Likelihood(),
 }

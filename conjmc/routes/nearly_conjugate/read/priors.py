@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import pytensor.tensor as pt
 
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value
@@ -12,8 +11,12 @@ from conjmc.forms.monomial import Monomial
 from conjmc.forms.nonlinear import Nonlinear, formula_of
 from conjmc.forms.scaled import Scaled
 from conjmc.graph.model import Variable
-from conjmc.graph.walk import Node
-from conjmc.routes.nearly_conjugate.read.likelihoods import Read, log_density
+from conjmc.routes.nearly_conjugate.read.likelihoods import (
+    Read,
+    as_normal,
+    log_density,
+    log_truncated_normal,
+)
 
 type Transform = str | tuple[float, float] | None  # its name, or the ends of an interval
 
@@ -33,7 +36,7 @@ def log_prior(read: Read, variable: Variable, free: Affine, transform: Transform
     """The density of the unconstrained coordinates `free`."""
     node, (value, log_jacobian) = variable.node, constrained(formula_of(free), transform)
     if variable.kind == "LogNormal":  # which so narrows with an unknown scale as a Normal does
-        return log_density(read, _normal(node), free)
+        return log_density(read, as_normal(node), free)
     if transform == "log":
         read = _in_logs(read)
     if not isinstance(transform, tuple):
@@ -44,12 +47,7 @@ def log_prior(read: Read, variable: Variable, free: Affine, transform: Transform
     lower, upper = transform
     if variable.kind == "Uniform":
         return log_jacobian - math.log(upper - lower)
-    log_normal = log_density(read, _normal(node), Nonlinear(value, free.shape))
-    mu, sigma = map(formula_of, read(variable.op.dist_params(node)[:2]))
-    if math.isinf(upper):
-        return log_normal + log_jacobian - call("log_ndtr", (mu - lower) / sigma)
-    log_mass = call("log_ndtr_between", (lower - mu) / sigma, (upper - mu) / sigma)
-    return log_normal + log_jacobian - log_mass
+    return log_truncated_normal(read, node, Nonlinear(value, free.shape), *transform) + log_jacobian
 
 
 def _in_logs(read: Read) -> Read:
@@ -68,8 +66,3 @@ def _in_logs(read: Read) -> Read:
         return Nonlinear(call("exp", log + np.log(factor)), value.shape)
 
     return lambda symbols: list(map(converted, read(symbols)))
-
-
-def _normal(node: Node) -> Node:
-    """With the same first two parameters."""
-    return pt.random.normal.make_node(node.inputs[0], None, *node.op.dist_params(node)[:2])

@@ -43,7 +43,7 @@ def lecture_ratings() -> pm.Model:
 # name: (the model, the ratio to reach)
 CASES = {
     "One-way effects": (one_way, 100),
-    "InstEval": (lecture_ratings, 5),
+    "InstEval": (lecture_ratings, 30),
 }
 
 

@@ -45,6 +45,16 @@ LOOP_WORK = 20_000  # of an op that is called from Python for each point
 CASE_WORK, CONTINUOUS_CASE_WORK = 1_500_000, 40_000_000
 CASE_WORK_PER_INPUT = 30  # each value reads the data anew
 
+# Whether drawing crossed factors in turn is quicker than integrating them all out
+
+# Effects that would be left all linked. With fewer, a run factors them in a few seconds.
+MIN_CROSSED_CORE = 300
+# Sweeps that cost as much as one such factorisation, and the most for an effective draw.
+MIN_CROSSED_GAIN, MAX_CROSSED_SWEEPS = 3, 25
+# Unknowns that are drawn with every factor: small variables up to the first, and then only those
+# that are no factor, as they have more than the third linked to each other.
+SMALL_BORDER, MAX_CROSSED_BORDER, MAX_EFFECTS_PER_LEVEL = 64, 300, 4
+
 # Accuracy
 
 # In the log evidence: far below the Monte Carlo error of any run that a user would make.
@@ -73,6 +83,7 @@ MAX_CUMSUM = 4000  # terms, each of which depends on all before it
 MAX_FILL = 100_000_000  # entries that a sparse factorisation adds in one step
 MAX_PAIRS = 40_000_000  # of entries that a factorisation multiplies, or that two blocks share
 MAX_PRODUCTS = 100_000_000  # of coefficients that depend on the remainder
+MAX_FACTOR_ENTRIES = 40_000_000  # in the dense tables of one crossed factor
 MAX_AFFINE_ENTRIES = 250_000_000
 MAX_MIXTURE_STATISTICS = 50_000_000  # of all the rows, such as y and its square
 MAX_MIXTURE_MARGINS = 400_000  # entries of the precisions of each pattern of gaps and component

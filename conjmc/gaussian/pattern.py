@@ -112,8 +112,8 @@ class Pattern:
         self.levels: list[_Level] = []
         for level in codes:
             self.levels.append(self._level(level, _PAIRS_FOR_MAPS if is_for_maps else sys.maxsize))
-        products = width**3 / 120 + len(degrees) * self.border**2 / 20
-        self.work = int(4 * pairs + 3 * self.stored + products)
+        products = dense_work(width) + len(degrees) * self.border**2 / 20
+        self.work = int(4 * pairs + 3 * self.dense.start + products)
         self.peak = max([self.stored, *(len(level.left) for level in self.levels)])
 
     def entries(self, first: Array, second: Array) -> Array:
@@ -154,6 +154,11 @@ class Pattern:
             updates,
             np.flatnonzero(~listed) if listed.any() else slice(None),
         )
+
+
+def dense_work(width: int) -> float:
+    """Of assembling and factoring a core of this width."""
+    return width**3 / 120 + 3 * width**2
 
 
 def _border(links: Sparse) -> Array:

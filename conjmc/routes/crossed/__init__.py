@@ -1,0 +1,1 @@
+"""Gaussian linear models with large crossed factors, which are drawn in turn."""

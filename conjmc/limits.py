@@ -99,6 +99,7 @@ DENSE_CELLS_PER_OBSERVATION = 8  # with more, sparse products are the quicker
 
 CHUNK_ELEMENTWISE = 2**16  # cheap passes, whose temporaries must stay in a core's cache
 CHUNK_ROWS = 2**17  # a density or a statistic of data, with a few temporaries a row
+CHUNK_MARGINAL = 2**17  # a remainder's density: with more, each chunk faults its pages in anew
 CHUNK_POINTS = 2**18  # a density at many points, where each call has a graph's overhead
 CHUNK_MATRIX = 2**19  # products and factorisations, which reuse what is in the shared cache
 CHUNK_STACK = 2**20  # stacks of small matrices or graphs, which one NumPy call loops over

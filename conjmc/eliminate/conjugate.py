@@ -64,7 +64,10 @@ class Conjugate:
         self._positive = slots.given.positive()
         counts = len(slots.accepts), self.tape.count
         decays = slots.given.decays(*counts) if self.tape.sources else None
-        self._constant_decay = None if decays is None else decays[[0]]
+        self._decay_keys, self._decay_weights = np.empty(0, dtype=int), np.empty(0)
+        if decays is not None:  # those of slot 0, the number 1
+            first = slice(decays.indptr[1])
+            self._decay_keys, self._decay_weights = decays.indices[first], decays.data[first]
         self._constant, self._fixed, self._decays = slots.constant, {}, {}
         self._factorials: dict[str, RisingFactorials] = {}
         for name, prior in priors.items():
@@ -130,9 +133,8 @@ class Conjugate:
         """
         givens = self.tape.run(sources, count)
         log_evidence = self._constant + self._log_weights @ np.log(givens[self._log_keys])
-        if self._constant_decay is not None:
-            log_evidence -= (self._constant_decay @ givens)[0]
-        valid, rounding = np.all(givens[self._positive] >= 0, axis=0), np.zeros(count)
+        log_evidence -= np.einsum("k,ks->s", self._decay_weights, givens[self._decay_keys])
+        valid, rounding = (givens[self._positive] >= 0).all(0), np.zeros(count)
         families = {name: family.repeated(count) for name, family in self._fixed.items()}
         for name, decays in self._decays.items():
             message, prior = self.slots.message(name), self.priors[name]

@@ -84,6 +84,8 @@ class Marginal:
         with np.errstate(all="ignore"):
             run = self._run(points)
             state = self._state(run, len(points))
+            if all(x is None for x in run.overflowed) and np.isfinite(state.log_density).all():
+                return state
             doubtful = _any(run.overflowed, len(points))
             if (zero := state.log_density == -np.inf).any():
                 doubtful = (
@@ -155,7 +157,7 @@ class Marginal:
         with np.errstate(all="ignore"):
             self.conjugate.recentre(self._sources(point[None]), keep)
 
-    def chunks(self, count: int, size: int, elements: int = limits.CHUNK_POINTS) -> list[slice]:
+    def chunks(self, count: int, size: int, elements: int = limits.CHUNK_MARGINAL) -> list[slice]:
         """Split `count` points so that no array outgrows `elements`, with `size` more a point."""
         step = max(elements // max(self._program.peak, self.conjugate.peak, size), 1)
         return list(spans(count, step))
@@ -179,9 +181,10 @@ class Marginal:
         closed_form = self.conjugate.at(run.outputs[self._givens], count)
         log_density = unabsorbed + closed_form.log_evidence + log_jacobian
         rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
-        lost = ~(rounding < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
-        impossible = (unabsorbed == -np.inf) | (closed_form.log_evidence == -np.inf)
-        log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
+        if not (rounding < limits.MAX_ROUNDING).all():  # as wherever a term is not finite
+            lost = ~(rounding < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
+            impossible = (unabsorbed == -np.inf) | (closed_form.log_evidence == -np.inf)
+            log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         values = dict(zip(self._names, run.outputs, strict=False))
         return Evaluation(values, closed_form, log_density, log_jacobian, rounding)
 

@@ -1,6 +1,7 @@
 """Numbers the elements of the variables that are not Gaussian, and sums their messages."""
 
 import copy
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ from conjmc.forms.matrices import entry_slots
 from conjmc.forms.monomial import Entry, Monomial
 from conjmc.forms.tape import Columns
 from conjmc.gaussian.rows import Residuals
-from conjmc.numerics.arrays import Array, Shape, compact, scatter_sum, total
+from conjmc.numerics.arrays import Array, Shape, broadcast, compact, scatter_sum, total
 
 
 class Slots:
@@ -107,10 +108,10 @@ class Slots:
 
     def owners(self, slot: Array) -> list[str]:
         """The variables that these slots belong to."""
-        starts = [start for start, _ in self._places.values()]
-        found = np.unique(np.searchsorted(starts, np.unique(compact(slot)), side="right") - 1)
-        names = list(self._places)
-        return [names[i] for i in found if i >= 0]
+        starts = np.array([start for start, _ in self._places.values()], dtype=int)
+        is_owner = np.zeros(len(starts) + 1, dtype=bool)  # slot 0 comes first, and has none
+        is_owner[starts.searchsorted(compact(slot), side="right")] = True
+        return list(itertools.compress(self._places, is_owner[1:].tolist()))
 
     def look_up(self, slot: Array, values: Mapping[str, Array], leading: Shape) -> Array:
         """Pick from `values`, which give each owner's elements after the `leading` axes."""
@@ -119,6 +120,6 @@ class Slots:
             start, shape = self._places[name]
             size = math.prod(shape)
             mine = (slot >= start) & (slot < start + size)
-            elements = np.broadcast_to(values[name], leading + shape).reshape(*leading, size)
+            elements = broadcast(values[name], leading + shape).reshape(*leading, size)
             result[..., mine] = elements[..., slot[mine] - start]
         return result

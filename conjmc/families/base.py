@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, broadcast
 
 type Frozen = Any  # a frozen SciPy distribution, or something used like one
 
@@ -47,7 +47,7 @@ class Family(ABC):
         """The same distributions `count` times, along a new first axis."""
         arrays = {k: np.asarray(x) for k, x in vars(self).items() if not isinstance(x, bool)}
         return type(self)(
-            **vars(self) | {k: np.broadcast_to(x, (count, *x.shape)) for k, x in arrays.items()}
+            **vars(self) | {k: broadcast(x, (count, *x.shape)) for k, x in arrays.items()}
         )
 
     @abstractmethod

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from conjmc.families.base import Family, Frozen, Message
-from conjmc.numerics.arrays import Array, compact
+from conjmc.numerics.arrays import Array, broadcast, compact
 
 _MOST_FACTORS = 8  # for each element: `betaln` takes as long as about twenty logarithms
 
@@ -27,7 +27,7 @@ class Beta(Family):
 
     def log_normalizer(self) -> Array:
         values = scipy.special.betaln(compact(self.alpha), compact(self.beta))
-        return np.broadcast_to(values, self.alpha.shape)
+        return broadcast(values, self.alpha.shape)
 
     def log_kernel(self, x: Array) -> Array:
         return np.asarray((self.alpha - 1) * np.log(x) + (self.beta - 1) * np.log1p(-x))

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 
 from conjmc.families.base import TINY, Family, Frozen, Message
-from conjmc.numerics.arrays import Array, compact
+from conjmc.numerics.arrays import Array, broadcast, compact
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Gamma(Family):
     def log_normalizer(self) -> Array:
         alpha, beta = compact(self.alpha), compact(self.beta)
         values = scipy.special.gammaln(alpha) - alpha * np.log(beta)
-        return np.broadcast_to(values, self.alpha.shape)
+        return broadcast(values, self.alpha.shape)
 
     def log_kernel(self, x: Array) -> Array:
         u = self.rate(x)

@@ -10,7 +10,7 @@ from conjmc.families.beta import Beta
 from conjmc.families.dirichlet import Dirichlet
 from conjmc.families.gamma import Gamma
 from conjmc.families.wishart import Wishart
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Array, Shape, broadcast
 from conjmc.numerics.dense import solve_triangular
 
 
@@ -24,7 +24,7 @@ class Prior:
 
 
 def _full(shape: Shape, *values: Array | float) -> list[Array]:
-    return [np.broadcast_to(np.array(value, dtype=float), shape) for value in values]
+    return [broadcast(np.array(value, dtype=float), shape) for value in values]
 
 
 def _beta(shape: Shape, alpha: Array | float, beta: Array | float) -> Beta:

@@ -6,6 +6,8 @@ a quadratic, so the last pivot is its minimum. Before it comes the border, if th
 that are linked to most others, as predictors are to the effects of groups.
 """
 
+import functools
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ _LEAST_BORDER, _LEAST_BORDERED = 4, 200  # below these widths and sizes, dense p
 # For a sampler's maps, the core is inverted and then used often, and matrices come by the dozen.
 # The products of only so many pairs are then made at once, to stay in the cache.
 _SPARSE_SHARE_FOR_MAPS, _PAIRS_FOR_MAPS = 0.15, 2**13
+_MOST_STRIPS, _LEAST_STRIPPED = 24, 16_000  # calls for a level, and the elements that repay them
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,28 @@ class _Update:
     pairs: slice
     entries: Array
     by_entry: Sparse
+
+
+@dataclass(frozen=True)
+class _Alike:
+    """A level's `columns` that have equally many `entries`, which are a row for each.
+
+    A strip is a pair of those positions, with the one entry or the distinct ones that it updates.
+    """
+
+    columns: Array
+    entries: Array
+    strips: list[tuple[int, int, Array]]
+
+    def eliminate(self, values: Array) -> None:
+        coupling = values[self.entries.T]
+        multipliers = coupling / values[self.columns]
+        for i, j, target in self.strips:
+            if len(target) == 1:
+                values[target[0]] -= np.einsum("cs,cs->s", multipliers[i], coupling[j])
+            else:
+                values[target] -= multipliers[i] * coupling[j]
+        values[self.entries.T] = multipliers
 
 
 @dataclass(frozen=True)
@@ -51,6 +76,26 @@ class _Level:
     target: Array
     updates: list[_Update]
     border: Array | slice
+
+    @functools.cached_property
+    def alike(self) -> list[_Alike]:
+        """The columns by their number of entries, if a few strips then make all the updates."""
+        counts, found = np.bincount(self.owner), []
+        degrees, starts = np.unique(counts), np.cumsum(counts) - counts
+        if np.sum(degrees * (degrees + 1) // 2) > _MOST_STRIPS:
+            return []
+        order = np.lexsort((self.right, self.left))
+        first_pair = np.searchsorted(self.left[order], np.arange(len(self.owner)))
+        for degree in degrees:
+            columns, strips = np.flatnonzero(counts == degree), []
+            entries = starts[columns, None] + np.arange(degree)
+            for i, j in itertools.combinations_with_replacement(range(degree), 2):
+                target = self.target[order[first_pair[entries[:, i]] + j - i]]
+                if 1 < (count := len(np.unique(target))) < len(target):
+                    return []
+                strips.append((i, j, target[:count]))
+            found.append(_Alike(self.columns.start + columns, self.entries.start + entries, strips))
+        return found
 
     def bordering(self, entries: Array) -> Array:
         """The entries in the border, as a matrix with a row per column for each of the batch."""
@@ -180,6 +225,11 @@ def eliminate_levels(
     for level in pattern.levels:
         if pivots:
             values[level.columns] = pivots(values[level.columns])
+        is_long = len(level.owner) * values.shape[1] >= _LEAST_STRIPPED
+        if is_long and not border and level.alike:  # no pair is gathered
+            for alike in level.alike:
+                alike.eliminate(values)
+            continue
         coupling = values[level.entries]
         multipliers = coupling / values[level.columns].take(level.owner, axis=0)
         for part in level.updates:

@@ -69,7 +69,7 @@ def aligned_dataset(
 
 def with_groups(groups: Mapping[str, xr.Dataset]) -> xr.DataTree:
     """A tree with an empty root, with which xarray would be slow to align each group."""
-    tree = xr.DataTree()
+    tree = xr.DataTree(aligned_dataset({}, {}, {}))
     for name, group in groups.items():
         tree._children[name] = child = xr.DataTree(group, name=name)
         child._parent = tree

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import applys_between
 
@@ -47,8 +48,8 @@ class Walker:
             for symbol, result in zip(node.outputs, results, strict=True):
                 if symbol not in values:
                     values[symbol] = result
-                    if isinstance(result, Variable):  # its `size` is a symbol too
-                        continue
+                    if type(result) is not np.ndarray and isinstance(result, Variable):
+                        continue  # its `size` is a symbol too
                     if getattr(result, "entries", getattr(result, "size", 0)) > _LARGE:
                         large.add(symbol)
             if not large:

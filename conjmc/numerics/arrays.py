@@ -20,12 +20,25 @@ def compact(array: ArrayLike) -> Array:
     array = np.asarray(array)
     if 0 not in array.strides:
         return array
-    return array[(*(slice(0, 1) if step == 0 else slice(None) for step in array.strides), ...)]
+    return array[(*[slice(None) if step else slice(1) for step in array.strides], ...)]
+
+
+def broadcast(array: ArrayLike, shape: Shape) -> Array:
+    """`np.broadcast_to`, several times quicker for a whole small array or a single value."""
+    array = np.asarray(array)
+    if array.shape == shape:
+        view = array.view()
+    elif array.size == 1 and array.ndim <= len(shape) and array.dtype.kind in "fiub":
+        view = np.ndarray(shape, array.dtype, array, 0, (0,) * len(shape))
+    else:
+        return np.broadcast_to(array, shape)
+    view.flags.writeable = False
+    return view
 
 
 def flatten(array: ArrayLike, shape: Shape) -> Array:
     """Broadcast to `shape` and ravel. A single value stays a view."""
-    return np.broadcast_to(array, shape).reshape(-1)
+    return broadcast(array, shape).reshape(-1)
 
 
 def flat_indices(shape: Shape) -> Array:
@@ -36,7 +49,7 @@ def flat_indices(shape: Shape) -> Array:
 def moved(array: ArrayLike, shape: Shape, move: Callable[[Array], Array]) -> Array:
     """Broadcast to `shape` and `move` the elements. A single value stays a scalar."""
     array = compact(array)
-    return array.reshape(()) if array.size == 1 else np.asarray(move(np.broadcast_to(array, shape)))
+    return array.reshape(()) if array.size == 1 else np.asarray(move(broadcast(array, shape)))
 
 
 def total(array: ArrayLike, shape: Shape) -> float:
@@ -70,7 +83,7 @@ def by_rows(shape: Shape, *arrays: Any, least: int = 0) -> Iterator[tuple[Any, .
 
 def scatter_sum(index: Array, weights: ArrayLike, shape: Shape, length: int) -> Array:
     """Add up `weights` by `index`, both broadcast to `shape`."""
-    index, weights = compact(np.broadcast_to(index, shape)), np.broadcast_to(weights, shape)
+    index, weights = compact(broadcast(index, shape)), broadcast(weights, shape)
     if weights.size == 0:
         return np.zeros(length)
     if compact(weights).size == 1:

@@ -3,7 +3,7 @@ import pytest
 import scipy
 
 from conjmc.numerics import dense
-from conjmc.numerics.arrays import logsumexp
+from conjmc.numerics.arrays import broadcast, logsumexp
 
 
 @pytest.mark.parametrize("count", [5, 200])
@@ -23,3 +23,18 @@ def test_a_stack_is_factored_as_lapack_would_with_nan_where_that_fails(count, wi
 def test_logsumexp_is_scipys(values):
     values = np.array(values, dtype=float)
     np.testing.assert_allclose(logsumexp(values), scipy.special.logsumexp(values))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 1), (2, 3)])
+@pytest.mark.parametrize(
+    "array", [2, np.float32(1.5), np.ones((1, 1), bool), np.arange(3.0), np.arange(9)[4::9]]
+)
+def test_broadcast_is_numpys(array, shape):
+    try:
+        expected = np.broadcast_to(array, shape)
+    except ValueError:
+        with pytest.raises(ValueError, match=r"broadcast|dimensions"):
+            broadcast(array, shape)
+    else:
+        np.testing.assert_array_equal(found := broadcast(array, shape), expected, strict=True)
+        assert not found.flags.writeable

@@ -21,6 +21,7 @@ from conjmc.graph.compat import default_transform
 from conjmc.graph.density.forward import can_draw
 from conjmc.graph.density.logp import runnable, trusted_logp
 from conjmc.graph.density.row_scales import RowScales
+from conjmc.graph.density.variable import Density
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.model import ModelGraph, Variable
@@ -106,7 +107,7 @@ class Coordinates:
             potentials = [p.symbol.sum() for p in self._graph.potentials.values()]
             terms, aliases = runnable(self._graph, potentials)
             for variable in (v for v in variables if v.node is not None):
-                term, needed = trusted_logp(self._graph, variable)
+                term, needed = _log_term(self._graph, variable)
                 terms.append(term)
                 aliases |= needed
             self._terms[names] = terms, aliases
@@ -149,6 +150,15 @@ class Coordinates:
             evaluate = batch_evaluator(known, count, None, self._graph.observations)
             [known[symbol]] = evaluate([axis.value])
         return points
+
+
+def _log_term(graph: ModelGraph, variable: Variable) -> tuple[Symbol, dict[Symbol, Symbol]]:
+    """A prior with fixed parameters has no overflow in them to undo, so a general graph serves."""
+    parameters = variable.parameters.values()
+    is_fixed = not (variable.parents or variable.support_ndim or graph.random_nodes(parameters))
+    if not variable.observed and (is_fixed or variable.distribution is None):
+        return Density(variable, graph).total_at(variable.symbol)
+    return trusted_logp(graph, variable)
 
 
 def can_remain(variable: Variable) -> bool:

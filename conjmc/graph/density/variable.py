@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import clone_get_equiv
 from pytensor.graph.traversal import ancestors, applys_between, walk
 from pytensor.scalar import Switch
 from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
@@ -17,7 +18,7 @@ from pytensor.tensor.type_other import NoneConst
 
 from conjmc import limits
 from conjmc.graph.compat import logprob
-from conjmc.graph.density.logp import logp_of
+from conjmc.graph.density.logp import Aliases, logp_of
 from conjmc.graph.density.parametrisation import require_usual_meaning
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.evaluate.familiar import require_familiar
@@ -52,6 +53,10 @@ class _Graph:
     @functools.cached_property
     def recording(self) -> Recording:
         return Recording([self.value, *self.inputs], [self.logp], self.checks, {})
+
+    @functools.cached_property
+    def total(self) -> Symbol:
+        return self.logp.sum()
 
     @functools.cached_property
     def is_elementwise(self) -> bool:
@@ -95,6 +100,16 @@ class Density:
         if key not in _GRAPHS:
             _GRAPHS[key] = _general_graph(variable, types)
         self._graph = _GRAPHS[key]
+
+    def total_at(self, value: Symbol) -> tuple[Symbol, Aliases]:
+        """The log density as a graph, with no need to build it again, and its aliases."""
+        graph = self._graph
+        leaves = [graph.value, *graph.inputs]
+        sources = zip(leaves, [value, *self.inputs], strict=True)
+        if self._variable.distribution is None:  # the graph is the variable's own
+            return graph.total, {leaf: source for leaf, source in sources if leaf is not source}
+        copies = clone_get_equiv(leaves, [graph.total], copy_orphans=False)
+        return copies[graph.total], {copies[leaf]: source for leaf, source in sources}
 
     def broken_condition(self, inputs: Sequence[Any], count: int = 1) -> str | None:
         """The first of PyMC's conditions that fails. Inputs are arrays, `Batch`es or None."""

@@ -1,9 +1,15 @@
-"""A fit, a posterior predictive and `az.loo`, as the first calls of a new process."""
+"""A fit, a posterior predictive and `az.loo`, as the first calls of a new process.
 
+The clock starts when both libraries and ArviZ are imported and the model is built. PyMC runs once
+with an empty compile cache, and then with the cache that this left. The target is for the latter.
+"""
+
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import arviz as az
@@ -12,9 +18,10 @@ import pymc as pm
 
 import conjmc
 from benchmarks.import_time import compile_conjmc
-from benchmarks.measure import QUIET, Result, target
+from benchmarks.measure import SETTINGS, Result, target
 
 GOAL = 20
+LIBRARIES = {"conjmc": conjmc, "pymc": pm}
 
 
 def regression(rng: np.random.Generator) -> pm.Model:
@@ -60,11 +67,11 @@ CASES = {
 
 
 def time_steps(case: str, name: str) -> list[float]:
-    """The seconds of the fit, the predictive, the log likelihood and `az.loo`, after imports."""
-    library, times = {"conjmc": conjmc, "pymc": pm}[name], []
+    """The seconds of the fit, the predictive, the log likelihood and `az.loo`; then the elpd."""
+    library, times = LIBRARIES[name], []
     with CASES[case](np.random.default_rng(0)):
         times.append(perf_counter())
-        idata = library.sample(chains=4, cores=2, random_seed=0, **QUIET)
+        idata = library.sample(**SETTINGS)
         times.append(perf_counter())
         library.sample_posterior_predictive(
             idata, extend_inferencedata=True, random_seed=0, progressbar=False
@@ -72,13 +79,19 @@ def time_steps(case: str, name: str) -> list[float]:
         times.append(perf_counter())
         library.compute_log_likelihood(idata, progressbar=False)
         times.append(perf_counter())
-        az.loo(idata)
-    return np.diff([*times, perf_counter()]).tolist()
+        elpd = az.loo(idata).elpd
+    return [*np.diff([*times, perf_counter()]).tolist(), float(elpd)]
 
 
-def in_new_process(case: str, name: str) -> list[float]:
-    command = [sys.executable, "-m", "benchmarks.workflow", case, name]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+def in_new_process(case: str, name: str, cache: str) -> list[float]:
+    flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={cache}"
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.workflow", case, name],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTENSOR_FLAGS": flags, "NUMBA_CACHE_DIR": cache},
+        capture_output=True,
+        text=True,
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     return list(map(float, done.stdout.splitlines()[-1].split()))
@@ -87,16 +100,24 @@ def in_new_process(case: str, name: str) -> list[float]:
 def run(repeats: int) -> Iterator[Result]:
     compile_conjmc()
     for case in CASES:
-        in_new_process(case, "pymc")  # fills the compile cache on disk
-        runs = [[in_new_process(case, x) for x in ("conjmc", "pymc")] for _ in range(repeats)]
-        steps, totals = np.median(runs, axis=0), np.median(np.sum(runs, axis=2), axis=0)
+        with TemporaryDirectory() as cache:
+            cold = sum(in_new_process(case, "pymc", cache)[:-1])
+            runs = np.array(
+                [[in_new_process(case, x, cache) for x in LIBRARIES] for _ in range(repeats)]
+            )
+        medians, totals = np.median(runs, axis=0), np.median(runs[..., :-1].sum(-1), axis=0)
         ours, theirs = (
-            f"{total:.2f} s ({' + '.join(f'{x:.2f}' for x in each)})"
-            for total, each in zip(totals, steps, strict=True)
+            f"{total:.2f} s ({' + '.join(f'{x:.2f}' for x in steps)}), elpd {elpd:.1f}"
+            for total, (*steps, elpd) in zip(totals, medians, strict=True)
         )
-        ratio = totals[1] / totals[0]
+        ratio, before_loo = totals[1] / totals[0], medians[:, :-2].sum(-1)
         yield Result(
-            case, ours, f"PyMC {theirs}", f"{ratio:.0f}x", target(f"{GOAL}x", ratio >= GOAL)
+            case,
+            ours,
+            f"PyMC, compile cache warm: {theirs}; empty: {cold:.1f} s",
+            f"{ratio:.0f}x warm ({before_loo[1] / before_loo[0]:.0f}x before `az.loo`); "
+            f"{cold / totals[0]:.0f}x empty",
+            target(f"{GOAL}x warm", ratio >= GOAL),
         )
 
 

@@ -28,7 +28,7 @@ from conjmc.graph.evaluate.interpreter import (
 )
 from conjmc.graph.walk import Node, Symbol
 from conjmc.mcmc.memory import check_memory
-from conjmc.numerics.arrays import Array, spans
+from conjmc.numerics.arrays import Array, Shape, spans
 from conjmc.numerics.parallel import in_chunks, one_blas_thread
 
 _DRAWN = {*IN_NUMPY, *OWN, WeibullRV}  # PyTensor's Weibull is inside PyMC's
@@ -56,10 +56,12 @@ def over_draws(
     count: int,
     seed: np.random.SeedSequence | None = None,
     aliases: Mapping[Symbol, Symbol] | None = None,
+    by_element: bool = False,
 ) -> dict[str, Array]:
     """The `outputs` for each of `count` draws of the `given` symbols, along the first axis.
 
-    With a `seed`, the random variables on the way are drawn. Raises `Refused` if it cannot be done.
+    With a `seed`, the random variables on the way are drawn. With `by_element`, the draws of an
+    element lie together in memory. Raises `Refused` if it cannot be done.
     """
 
     def evaluate(span: slice, seed: Any, trial: _Trial | None = None) -> list[Array]:
@@ -78,15 +80,18 @@ def over_draws(
                 raise unsupported(f"`{name}` is NaN in some draws")
             result[chunk[0]] = values
 
+    def empty(shape: Shape, dtype: str) -> Array:
+        if by_element:
+            return np.moveaxis(np.empty((*shape, count), dtype), -1, 0)
+        return np.empty((count, *shape), dtype)
+
     trial = _Trial()
     with one_blas_thread():
         first = dict(zip(outputs, evaluate(slice(0, 1), seed, trial), strict=True))
         check_memory({name: x.nbytes for name, x in first.items()}, count)
-        results = {
-            name: np.empty((count, *x.shape[1:]), outputs[name].dtype) for name, x in first.items()
-        }
+        results = {name: empty(x.shape[1:], outputs[name].dtype) for name, x in first.items()}
         fewest = min(_FEWEST, limits.CHUNK_FORWARD // trial.largest)
-        chunks = list(spans(count, max(limits.CHUNK_POINTS // trial.largest, fewest, 1)))
+        chunks = list(spans(count, max(limits.CHUNK_ROWS // trial.largest, fewest, 1)))
         seeds = seed.spawn(len(chunks)) if seed else [None] * len(chunks)
         in_chunks(fill, list(zip(chunks, seeds, strict=True)))
     return results

@@ -89,7 +89,8 @@ def _log_densities(
             v.symbol: stored.values_of(model[v.name]).transpose(0, *(np.argsort(v.axes) + 1))
             for v in graph.free
         }
-    values = over_draws(terms, given, stored.count, None, aliases)
+    # `az.loo` reads one observation at a time.
+    values = over_draws(terms, given, stored.count, None, aliases, by_element=True)
     # PyMC rewrites whole graphs, so may find a density where this one underflows.
     if infinite := [name for name, x in values.items() if not np.isfinite(x).all()]:
         raise unsupported(f"the log density of {quoted(infinite)} is not finite in some draws")

@@ -107,7 +107,7 @@ def test_a_single_point_has_no_sample_dims():
 
 
 def test_many_draws_of_classes(monkeypatch):
-    monkeypatch.setattr(limits, "CHUNK_POINTS", 2**13)
+    monkeypatch.setattr(limits, "CHUNK_ROWS", 2**13)
     logits, seen = np.random.default_rng(0).normal(size=(2, 1000, 6, 3)), [0, 1, 2, 2, 1, 0]
     with pm.Model():
         pm.Categorical("y", logit_p=pm.Normal("a", shape=(6, 3)), observed=seen)

@@ -277,7 +277,7 @@ LIKELIHOODS = {
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_draws_follow_pymcs(name, monkeypatch):
-    monkeypatch.setattr(limits, "CHUNK_POINTS", 1000)
+    monkeypatch.setattr(limits, "CHUNK_ROWS", 1000)
     offsets, count = np.array([0.0, 1.0]), 2000
     with pm.Model() as model:
         mean = pm.Flat("a") + offsets

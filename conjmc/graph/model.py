@@ -206,7 +206,12 @@ class ModelGraph:
         values = self.observations.values()
         observed = set(values if STORES_OBSERVED_INPUTS else graph_inputs(values))
         named = {name: symbol for name, symbol in self.named_data.items() if symbol not in observed}
-        return dict(zip(named, map(np.array, self.evaluator()(list(named.values()))), strict=True))
+        stored = zip(named.items(), self.evaluator()(list(named.values())), strict=True)
+        # The evaluator widens floats, and PyMC's predictive refuses data wider than the model's.
+        return {
+            name: np.array(x, np.float32 if symbol.dtype == "float32" else None)
+            for (name, symbol), x in stored
+        }
 
     def random_nodes(self, symbols: Iterable[Symbol]) -> list[Node]:
         """The random nodes behind `symbols` that are not variables of the model."""

@@ -163,6 +163,12 @@ def test_a_change_of_data_counts_in_any_units(old, new):
     np.testing.assert_allclose(drawn["y"][..., 0], trace["posterior"]["a"] + 1, atol=1e-6)
 
 
+def test_pymc_predicts_from_a_fit_in_single_precision():
+    with pytensor.config.change_flags(floatX="float32"), pm.Model():
+        pm.Normal("y", pm.Normal("a") * pm.Data("x", [0.1, 0.2]), FAINT, observed=[0.1, 0.2])
+        assert compare(conjmc.sample(2, chains=1)) == "conjmc"
+
+
 def test_other_traces():
     with layered() as model:
         trace, options = made_up(model), {"freeze_vars": ["top", "effect"]}

@@ -17,8 +17,8 @@ from conjmc.numerics.parallel import one_blas_thread
 from conjmc.plan import Plan, Planner
 from conjmc.results.tree import Labels, posterior_group
 from conjmc.routes.mixture.identified import Identified
+from conjmc.routes.mixture.labelled import LabelledPart
 from conjmc.routes.mixture.matching import Matched, match
-from conjmc.routes.mixture.part import MixturePart
 from conjmc.routes.mixture.summed import SummedPart
 
 
@@ -119,7 +119,7 @@ def matched(plan: Plan, labels: Labels, posterior: xr.Dataset) -> list[Matched]:
 
 def _mixtures(plan: Plan) -> list[Identified]:
     found, denial = [], plan.denial
-    for part in (x for x in plan.parts if isinstance(x, MixturePart | SummedPart)):
+    for part in (x for x in plan.parts if isinstance(x, LabelledPart)):
         try:
             found.append(part.labellings)
         except Refused as refused:

@@ -9,8 +9,8 @@ from conjmc.mcmc.kernels.base import ChainsLast
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture import powers
 from conjmc.routes.mixture.parameters import Remainder, log_density_of
-from conjmc.routes.mixture.search import is_shrinking
-from conjmc.routes.mixture.sweep import State, Sweep
+from conjmc.routes.mixture.shrinking import is_shrinking
+from conjmc.routes.mixture.sweep import MixtureState, MixtureSweep
 
 NEGLIGIBLE = 16.0  # this much less log mass
 _TRIES = 4  # importance samples of each anchor
@@ -26,12 +26,12 @@ class Anchors(ChainsLast):
     """
 
     sums: Array
-    state: State
+    state: MixtureState
     log_evidence: Array
     log_mass: Array
 
     @classmethod
-    def near(cls, sweep: Sweep, state: State, rng: np.random.Generator) -> "Anchors":
+    def near(cls, sweep: MixtureSweep, state: MixtureState, rng: np.random.Generator) -> "Anchors":
         sums, _ = sweep.labelling.draw_sums(sweep.coefficients(state), rng)
         state = replace(state, weights=sweep.labelling.feature_weights(sums))
         unordered = replace(sweep, updates=sweep.updates.unordered())
@@ -60,8 +60,8 @@ class Anchors(ChainsLast):
 
 
 def propose(
-    sweep: Sweep,
-    anchor: State,
+    sweep: MixtureSweep,
+    anchor: MixtureState,
     rng: np.random.Generator,
     given: tuple[Array, Remainder] | None = None,
 ) -> tuple[Array, Remainder, Array]:

@@ -14,8 +14,6 @@ from conjmc.routes.mixture.parameters import Layout
 from conjmc.routes.mixture.read.labels import Labels
 from conjmc.routes.mixture.symmetry import Action
 
-SHUFFLED = " Each draw has the components in a random order: see `conjmc.relabel`."
-
 
 @dataclass(frozen=True)
 class Identified:

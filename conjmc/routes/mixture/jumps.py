@@ -17,8 +17,8 @@ from conjmc.mcmc.kernels.metropolis import accepts
 from conjmc.numerics.arrays import Array
 from conjmc.routes.mixture.anchors import NEGLIGIBLE, Anchors, propose
 from conjmc.routes.mixture.labelling import draw_labels
-from conjmc.routes.mixture.sweep import State, Sweep
-from conjmc.routes.mixture.symmetry import Action
+from conjmc.routes.mixture.sweep import MixtureState, MixtureSweep
+from conjmc.routes.mixture.symmetry import Action, reordered
 
 _MOST_ANCHORS, _FEWEST_ANCHORS, _PAIRS = 48, 8, 1000  # of a chain; and pairs of their components
 _CROWDING = 10.0  # how much log mass a candidate loses for each anchor that already covers it
@@ -56,11 +56,15 @@ class Matcher:
         return np.fmax(total, -np.inf), partners
 
 
-class Jumps(Kernel[State]):
+class Jumps(Kernel[MixtureState]):
     """A jump and then a sweep. The anchors are chosen among the `candidates`."""
 
     def __init__(
-        self, sweep: Sweep, alike: Sequence[Action], candidates: Anchors, rng: np.random.Generator
+        self,
+        sweep: MixtureSweep,
+        alike: Sequence[Action],
+        candidates: Anchors,
+        rng: np.random.Generator,
     ) -> None:
         self._sweep, self._alike, chains = sweep, alike, candidates.state.chain
         self._count = min(max(_PAIRS // len(candidates.sums) ** 2, _FEWEST_ANCHORS), _MOST_ANCHORS)
@@ -71,15 +75,17 @@ class Jumps(Kernel[State]):
         self._log_ties = np.concatenate([x.log_ties for x in self._matchers])
         self._is_empty = np.concatenate([x.is_empty for x in self._matchers]).T
 
-    def step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+    def step(self, state: MixtureState, rng: np.random.Generator) -> tuple[MixtureState, Info]:
         return self._sweep.step(self.jump(state, rng)[0], rng)
 
-    def tuning_step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+    def tuning_step(
+        self, state: MixtureState, rng: np.random.Generator
+    ) -> tuple[MixtureState, Info]:
         state, jumped = self.jump(state, rng)
         state, info = self._sweep.tuning_step(state, rng)
         return state, {**info, "jumped": 1.0 * jumped}
 
-    def jump(self, state: State, rng: np.random.Generator) -> tuple[State, Array]:
+    def jump(self, state: MixtureState, rng: np.random.Generator) -> tuple[MixtureState, Array]:
         sweep, anchors, first = self._sweep, self.anchors.state, state.chain * self._count
         columns, ahead = np.arange(len(first)), rng.integers(self._count, size=len(first))
         values, remainder, logq = propose(sweep, anchors.take(first + ahead), rng)
@@ -96,7 +102,7 @@ class Jumps(Kernel[State]):
         is_paired = partners[ahead, :, len(first) + columns] == np.arange(len(sums))
         gain[~np.all(is_paired.T | self._is_empty[:, first + ahead], axis=0)] = -np.inf
 
-        old = self._paired(state.values, partners[back, :, columns].T)
+        old = reordered(self._alike, state.values, partners[back, :, columns].T)
         given = old, sweep.remainder_of(old, state)
         gain -= sweep.log_prior(*given) + state.log_likelihood
         gain += propose(sweep, anchors.take(first + back), rng, given)[2]
@@ -122,13 +128,6 @@ class Jumps(Kernel[State]):
                 odds[:, own], partners[..., own] = matcher(coefficients[..., own], rng)
         odds -= odds.max(0)
         return odds - np.log(np.exp(odds).sum(0)), partners
-
-    def _paired(self, values: Array, partners: Array) -> Array:
-        for action in self._alike:
-            rows = np.zeros(len(partners), dtype=int)
-            rows[list(action.components)] = np.arange(len(action.components))
-            values = action.applied(values, rows[partners[list(action.components)]])
-        return values
 
     def _covering(self, candidates: Anchors, rng: np.random.Generator) -> Array:
         """In turn, one for a mode that has none, and one for wherever the most mass is."""

@@ -11,7 +11,7 @@ from conjmc import limits
 from conjmc.forms.affine import Affine
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse, spans
-from conjmc.routes.mixture.read.features import Table
+from conjmc.routes.mixture.read.features import FeatureTable
 from conjmc.routes.nearly_conjugate.design import Design
 
 _ROWS = 1024
@@ -21,7 +21,7 @@ _LEAST_COPIES = 12  # of the average row, from which a multinomial is quicker th
 class Labelling:
     """Labels whose statistics are equal are pooled as one row, where there are many such."""
 
-    def __init__(self, table: Table, components: int) -> None:
+    def __init__(self, table: FeatureTable, components: int) -> None:
         self.components, self._weights = components, table.weights
         self._transposed, self._fixed = table.weights.T.tocsr(), table.fixed[:, None]
         self.statistics, self.row_of, self.copies = _pooled(table.statistics)

@@ -13,6 +13,7 @@ import scipy
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.mixture.identified import Identified
+from conjmc.routes.mixture.symmetry import reordered
 
 _ROWS, _FEWEST_ROWS_EACH, _REFERENCE_DRAWS, _MOST_PASSES = 400, 8, 200, 20
 _LEAST_SHARE = 1e-4  # so that one row cannot veto a match
@@ -47,14 +48,17 @@ def match(mixture: Identified, values: Array) -> Matched:
         reference = _reference(mixture, spaced(values, _REFERENCE_DRAWS), rows)
         order = np.vstack([_orders(mixture, x, reference) for x in _shares(mixture, values, rows)])
     affordable = int(_MEMBERSHIP_WORK // (mixture.labels.count * components))
-    some = spaced(_reordered(mixture, values, order), max(affordable, _FEWEST_DRAWS))
+    some = spaced(reordered(mixture.symmetries, values, order.T), max(affordable, _FEWEST_DRAWS))
     membership = np.asarray(sum(x.sum(0) for x in _shares(mixture, some, None))).T / some.shape[1]
     by_size = np.arange(components)
     for own in (np.array(action.components) for action in mixture.symmetries):
         by_size[own] = own[np.argsort(-membership.sum(0)[own], kind="stable")]
     order = order[:, by_size]
     return Matched(
-        mixture, _reordered(mixture, values, order), order.argsort(1), membership[:, by_size]
+        mixture,
+        reordered(mixture.symmetries, values, order.T),
+        order.argsort(1),
+        membership[:, by_size],
     )
 
 
@@ -101,11 +105,3 @@ def _orders(mixture: Identified, shares: Array, reference: Array) -> Array:
         each = gains[:, own[:, None], own]
         order[:, own] = own[np.array([scipy.optimize.linear_sum_assignment(-x)[1] for x in each])]
     return order
-
-
-def _reordered(mixture: Identified, values: Array, order: Array) -> Array:
-    for action in mixture.symmetries:
-        place = np.zeros(order.shape[1], dtype=int)
-        place[list(action.components)] = np.arange(len(action.components))
-        values = action.applied(values, place[order[:, list(action.components)]].T)
-    return values

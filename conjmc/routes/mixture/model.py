@@ -16,9 +16,9 @@ from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.mixture.parameters import Layout, Parameters, is_possible
 from conjmc.routes.mixture.read.labels import Labels
 from conjmc.routes.mixture.read.reading import read_conjugate
-from conjmc.routes.mixture.search import is_lost, rounding
+from conjmc.routes.mixture.shrinking import is_lost, rounding
 from conjmc.routes.mixture.starts import Starts
-from conjmc.routes.mixture.sweep import Crossing, State, Sweep
+from conjmc.routes.mixture.sweep import Crossing, MixtureState, MixtureSweep
 from conjmc.routes.mixture.symmetry import Action
 from conjmc.routes.mixture.updates import Updates
 
@@ -29,12 +29,12 @@ _REACHES = np.geomspace(0.1, 100, 40)[:, None]
 
 def read_sweep(
     labels: Labels, shapes: Mapping[str, Shape], centres: Mapping[str, Array] | None = None
-) -> Sweep:
+) -> MixtureSweep:
     """With no constraint of order and no relabelling."""
     reading, marginal = read_conjugate(labels, shapes, centres or {})
     table = reading.recorder.table(labels.components)
     parameters = Parameters(reading, marginal, table, Layout(labels.rest, shapes))
-    return Sweep(parameters, Labelling(table, labels.components), Updates(parameters))
+    return MixtureSweep(parameters, Labelling(table, labels.components), Updates(parameters))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Mixture:
     """
 
     labels: Labels
-    sweep: Sweep
+    sweep: MixtureSweep
     alike: Sequence[Action]
     ordered_roles: Sequence[int | None]
     likely: Array
@@ -76,7 +76,7 @@ class Mixture:
         remainder = 3 * marginal.dimension * (marginal.work + features)
         return int(self.sweep.labelling.work + remainder + 10 * features)
 
-    def reaching(self, values: Array) -> Sweep:
+    def reaching(self, values: Array) -> MixtureSweep:
         """The sweep, with crossings whose steps are as long as these values are apart."""
         crossings = [
             replace(x, reach=float(np.ptp(values[x.action.places[:, x.role]])))
@@ -92,7 +92,7 @@ class Mixture:
         remainder = parameters.remainder_of(drawn)
         log_prior = self.sweep.log_prior(drawn, remainder)
         if self.alike:  # priors that agree where they were tried may differ elsewhere
-            before = self.sweep.log_prior(values, parameters.remainder_of(values))
+            before = self.sweep.log_prior_of(values)
             counts = np.all([np.isfinite(before), *(x.keeps_digits(values) for x in self.alike)], 0)
             if np.any(counts & ~np.isclose(log_prior, before, 1e-6, 1e-6)):
                 raise numerical_refusal(self.names, "The priors of {} differ only in places")
@@ -100,10 +100,7 @@ class Mixture:
         return drawn, log_prior, self.sweep.labelling.coefficients(features)
 
     def logits(self, values: Array, labels: Array | None) -> Array:
-        parameters, labelling = self.sweep.parameters, self.sweep.labelling
-        coefficients = labelling.coefficients(
-            parameters.features(values, parameters.givens_of(values))
-        )
+        labelling, coefficients = self.sweep.labelling, self.sweep.coefficients_of(values)
         if labels is None:
             return labelling.all_logits(coefficients)
         return labelling.logits(coefficients, labelling.design(labelling.row_of[labels]))
@@ -121,12 +118,8 @@ class Mixture:
         sweep, parameters = self.sweep, self.sweep.parameters
         actions = [*self.alike, *sweep.trades, *(x.action for x in sweep.crossings)]
         for action in actions if parameters.marginal.dimension else ():
-            before, after = (
-                densities(
-                    sweep.labelling.coefficients(parameters.features(x, parameters.givens_of(x)))
-                )
-                for x in (values, action.shuffled(values, rng))
-            )
+            before = densities(sweep.coefficients_of(values))
+            after = densities(sweep.coefficients_of(action.shuffled(values, rng)))
             if np.any((np.abs(after - before) > _MOST_CHANGE) & action.keeps_digits(values)):
                 raise numerical_refusal(self.names, "The components of {} differ only in places")
 
@@ -145,7 +138,7 @@ class Mixture:
 def prepare(
     graph: ModelGraph,
     labels: Labels,
-    sweep: Sweep,
+    sweep: MixtureSweep,
     ordered: Sequence[str],
     shapes: Mapping[str, Shape],
 ) -> Mixture:
@@ -169,21 +162,14 @@ def prepare(
     if labels.explicit and _may_be_invalid(parameters, state.remainder.points[:, usable[0]], rng):
         raise numerical_refusal(layout.shapes, INVALID)
 
-    def signature(x: Array) -> Array:
-        return sweep.labelling.coefficients(parameters.features(x, parameters.givens_of(x)))
-
     # Components may hold the same function of the rows in different statistics.
     probes = rng.standard_normal((4, sweep.labelling.rows)) @ sweep.labelling.statistics
-
-    def log_prior(x: Array) -> Array:
-        return sweep.log_prior(x, parameters.remainder_of(x))
-
-    terms = (lambda x: parameters.features(x, parameters.givens_of(x))), sweep.labelling.uses()
-    actions = symmetry.find_actions(labels, layout, signature, values, probes, terms)
+    terms = parameters.features_of, sweep.labelling.uses()
+    actions = symmetry.find_actions(labels, layout, sweep.coefficients_of, values, probes, terms)
     alike, roles, trades, crossings = list[Action](), list[int | None](), [], []
     constrained = list(ordered)
     for action in actions:
-        sets = symmetry.alike(action, log_prior, values)
+        sets = symmetry.alike(action, sweep.log_prior_of, values)
         is_whole = bool(sets) and len(sets[0].components) == len(action.components)
         touched = [name for name in ordered if name in symmetry.moved_names(layout, [action])]
         if not touched:
@@ -201,8 +187,8 @@ def prepare(
     points = np.hstack([values[:, :1], values[:, -1:]])
     for action in actions:  # the second point also shows that the action keeps to the support
         points[:, 1:] = action.traded(points[:, 1:], 0, len(action.places) - 1)
-    logits = sweep.labelling.all_logits(signature(points))
-    check_density(graph, labels, layout.split(points), log_prior(points), logits)
+    logits = sweep.labelling.all_logits(sweep.coefficients_of(points))
+    check_density(graph, labels, layout.split(points), sweep.log_prior_of(points), logits)
     updates = Updates(parameters, constrained) if constrained else sweep.updates
     sweep = replace(sweep, updates=updates, trades=trades, crossings=crossings)
     return Mixture(labels, sweep, alike, roles, values)
@@ -217,13 +203,13 @@ def _may_be_invalid(parameters: Parameters, point: Array, rng: np.random.Generat
     return bool(np.any(parameters.remainder_at(point + steps)[0].givens[keys] < -1e-9))
 
 
-def _trial(sweep: Sweep, rng: np.random.Generator) -> State:
+def _trial(sweep: MixtureSweep, rng: np.random.Generator) -> MixtureState:
     """A few likely values, each of which differs in every component."""
     starts = Starts(sweep, rng)
     return starts.fitted(starts.sums(2))
 
 
-def _centres(sweep: Sweep, rng: np.random.Generator) -> dict[str, Array]:
+def _centres(sweep: MixtureSweep, rng: np.random.Generator) -> dict[str, Array]:
     """The Normal variables if every component had all the rows."""
     labelling, parameters = sweep.labelling, sweep.parameters
     state = _trial(sweep, rng)

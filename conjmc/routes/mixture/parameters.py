@@ -21,7 +21,7 @@ from conjmc.mcmc.kernels.base import ChainsLast
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, consecutive, spans
 from conjmc.routes.mixture.gaps import Gaps
-from conjmc.routes.mixture.read.features import Feature, Table
+from conjmc.routes.mixture.read.features import Feature, FeatureTable
 from conjmc.routes.mixture.read.reading import Reading
 
 IMPOSSIBLE = -1e200
@@ -66,13 +66,15 @@ class Remainder(ChainsLast):
 
 
 class Parameters:
-    """Computes the features of a `Table`, and the prior, from the variables' values.
+    """Computes the features of a `FeatureTable`, and the prior, from the variables' values.
 
     A feature of `Feature.DECAY` is `-u[slot] * scale * x[first] * x[second]`, where `scale` is a
     product of three given values, and x ends with the number 1.
     """
 
-    def __init__(self, reading: Reading, marginal: Marginal, table: Table, layout: Layout) -> None:
+    def __init__(
+        self, reading: Reading, marginal: Marginal, table: FeatureTable, layout: Layout
+    ) -> None:
         self.reading, self.marginal, self.layout = reading, marginal, layout
         slots, columns = reading.recorder, reading.recorder.columns
         self.fixed = table.fixed[:, None]
@@ -189,6 +191,9 @@ class Parameters:
             features[start:stop] = self.given_logs(givens)
         features[stop:] = IMPOSSIBLE
         return np.asarray(features)
+
+    def features_of(self, values: Array) -> Array:
+        return self.features(values, self.givens_of(values))
 
     def prior_of(self, name: str, givens: Array) -> Conditional:
         prior = self._fixed_priors.get(name) or self.reading.families[name](givens)

@@ -15,19 +15,19 @@ from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
-from conjmc.numerics.arrays import Array, Shape
+from conjmc.numerics.arrays import Shape
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, sampler
 from conjmc.routes.mixture.choice import suits, was_left_to_quadrature
+from conjmc.routes.mixture.labelled import LabelledPart
 from conjmc.routes.mixture.model import Mixture, prepare, read_sweep
 from conjmc.routes.mixture.read.labels import Labels, read_labels, without_order
 from conjmc.routes.mixture.summed import SummedPart
-from conjmc.routes.mixture.sweep import Sweep
-from conjmc.routes.protocol import Part
+from conjmc.routes.mixture.sweep import MixtureSweep
 
 
 @dataclass(frozen=True)
-class MixturePart(Part):
+class MixturePart(LabelledPart):
     route = "mixture"
     summary = "the hidden labels and the components are drawn in turn, each given the others"
 
@@ -35,7 +35,7 @@ class MixturePart(Part):
     shapes: Mapping[str, Shape]
     labels: Labels
     ordered: Sequence[str]
-    sweep: Sweep
+    sweep: MixtureSweep
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
@@ -75,15 +75,13 @@ class MixturePart(Part):
     def check(self) -> None:
         _ = self.mixture
 
-    def describe(self, name: str) -> str:
+    def _method_of(self, name: str) -> str:
         reading = self.sweep.parameters.reading
         if name in self.labels.explicit:
-            how = "hidden labels, which are independent given the rest."
-        elif name in reading.families or name in reading.gaussians:
-            how = "conjugate given the labels and the rest."
-        else:
-            how = "Metropolis steps, given the sums of each component's rows."
-        return how + identified.SHUFFLED * (name in self.unidentified())
+            return "hidden labels, which are independent given the rest."
+        if name in reading.families or name in reading.gaussians:
+            return "conjugate given the labels and the rest."
+        return "Metropolis steps, given the sums of each component's rows."
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         return sampler.start(self.mixture, request, rng)
@@ -97,16 +95,6 @@ class MixturePart(Part):
     @property
     def conjugate(self) -> Set[str]:
         return self.names
-
-    @property
-    def on_demand(self) -> Set[str]:
-        return self.labels.explicit.keys()
-
-    def unidentified(self) -> Set[str]:
-        return self.labellings.changed(self.component.context.whole)
-
-    def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
-        return self.labellings.invariants(draws)
 
     @functools.cached_property
     def labellings(self) -> identified.Identified:

@@ -14,8 +14,9 @@ from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.mixture.model import Mixture
-from conjmc.routes.mixture.search import MixtureExplorer, Watch, is_lost
-from conjmc.routes.mixture.sweep import State
+from conjmc.routes.mixture.search import MixtureExplorer, Watch
+from conjmc.routes.mixture.shrinking import is_lost
+from conjmc.routes.mixture.sweep import MixtureState
 from conjmc.routes.mixture.warm_up import SWEEP_OVERHEAD, WARM_UP_WORK, grouped, warm_up
 
 _BRANCH_DRAWS, _MOST_BRANCHES, _FEWEST_BRANCHES = 31, 32, 4
@@ -77,7 +78,7 @@ def _start(mixture: Mixture, request: Request, rng: np.random.Generator) -> Stre
     with_labels = not request.needed.isdisjoint(mixture.labels.explicit)
     branch_of = list[Array]()
 
-    def record(state: State) -> dict[str, Array]:
+    def record(state: MixtureState) -> dict[str, Array]:
         return {"values": state.values.T, "log_likelihood": state.log_likelihood}
 
     @np.errstate(all="ignore")

@@ -8,22 +8,24 @@ import scipy
 
 from conjmc.mcmc.trials import Found
 from conjmc.numerics.arrays import Array
-from conjmc.routes.mixture.starts import KINDS, RARE_KINDS, Starts
-from conjmc.routes.mixture.sweep import State, Sweep
+from conjmc.routes.mixture.clustering import RARE, USUAL, Clustering
+from conjmc.routes.mixture.shrinking import is_lost, is_shrinking
+from conjmc.routes.mixture.starts import Starts
+from conjmc.routes.mixture.sweep import MixtureState, MixtureSweep
 
-_STARTS = 4  # of each chain in a round: one of each kind
 _WATCHED_ROWS = 200
 _SCOUT_SWEEPS, _PROBE_SWEEPS = 12, 6
 _FEW_LABELS, _FEW_MEMBERS = 30, 6  # which make for many small modes; and of a small component
 _RIVAL, _SMALL_RIVAL = 10.0, 7.0  # this much less log mass
 _APART = 8.0  # standard deviations, of a single draw
-_MOST_ROUNDING, _SHRINKING = 1e-4, 1e-10  # in the log likelihood of a row
 
 
 class Watch:
     """The log densities of some rows, which tell modes apart and which no relabelling changes."""
 
-    def __init__(self, sweep: Sweep, rng: np.random.Generator, rows: Array | None = None) -> None:
+    def __init__(
+        self, sweep: MixtureSweep, rng: np.random.Generator, rows: Array | None = None
+    ) -> None:
         labelling, self._sweep = sweep.labelling, sweep
         self.rows = (
             np.sort(rng.permutation(labelling.rows)[:_WATCHED_ROWS]) if rows is None else rows
@@ -34,28 +36,12 @@ class Watch:
         return self._sweep.labelling.log_densities(coefficients, self._design)
 
 
-def rounding(sweep: Sweep, state: State) -> Array:
-    """In the average row's log likelihood. It is large if a component has shrunk to a point."""
-    terms = state.weights * sweep.parameters.features(state.values, state.remainder.givens)
-    return np.asarray(np.abs(terms).sum(0) * np.finfo(float).eps / len(sweep.labelling.row_of))
-
-
-def is_lost(sweep: Sweep, state: State) -> Array:
-    return ~((rounding(sweep, state) < _MOST_ROUNDING) & np.isfinite(state.log_likelihood))
-
-
-def is_shrinking(sweep: Sweep, state: State) -> Array:
-    """Which columns, unlike most, have a component on its way to a point, as on rounded data."""
-    errors = np.nan_to_num(rounding(sweep, state), nan=np.inf)
-    return np.asarray(errors > max(_SHRINKING, 1e3 * np.median(errors)))
-
-
 class MixtureExplorer:
     bias = 1.0  # modes differ in how many relabellings they have
 
     def __init__(
         self,
-        sweep: Sweep,
+        sweep: MixtureSweep,
         invariants: Callable[[Array], Array],
         given: Sequence[Mapping[str, Array]],
         rng: np.random.Generator,
@@ -64,13 +50,13 @@ class MixtureExplorer:
         self._invariants = invariants
         self._sweep, self._given, self._rng = replace(sweep, relabelling=0.4), given, rng
         self._starts, self._watch = Starts(sweep, rng), Watch(sweep, rng)
-        self._made: list[list[State]] = []
+        self._made: list[list[MixtureState]] = []
 
-    def starts(self, chain: int, first: bool) -> list[State]:
+    def starts(self, chain: int, first: bool) -> list[MixtureState]:
         """Those of all the chains are made at once."""
         if not chain:
             given = [x for x in self._given if first and x]
-            count = _STARTS * len(self._given)
+            count = len(USUAL) * len(self._given)
             state = self._starts.fitted(self._starts.sums(count + len(given)), given)
             each, extra = np.split(np.arange(count), len(self._given)), iter(range(count, 2**31))
             self._made = [
@@ -79,7 +65,7 @@ class MixtureExplorer:
             ]
         return [replace(x, chain=np.array([chain])) for x in self._made[chain]]
 
-    def has_modes(self, found: Found[State]) -> bool:
+    def has_modes(self, found: Found[MixtureState]) -> bool:
         """Whether there may be mass in a second mode that is more than a relabelling.
 
         Rarer starts are tried briefly. A trial may also have left a mode with a small component.
@@ -89,7 +75,7 @@ class MixtureExplorer:
             return True
         if found.next_log_mass(slice(len(self._watch.rows))) > least:
             return True
-        state, _ = sweep.step(self._fresh(len(RARE_KINDS), RARE_KINDS), self._rng)
+        state, _ = sweep.step(self._fresh(len(RARE), RARE), self._rng)
         state = state.take(~is_shrinking(sweep, state))
         state = self._elsewhere(state, found, least - 2 * _RIVAL, 0)
         if not state.count:
@@ -105,14 +91,16 @@ class MixtureExplorer:
             state, _ = sweep.step(state, self._rng)
         return self._elsewhere(state, found, least, _APART).count > 0
 
-    def scouts(self, count: int) -> State:
+    def scouts(self, count: int) -> MixtureState:
         """So many new starts for each chain, and the same a few sweeps on."""
-        state = first = self._fresh(count, (*RARE_KINDS, *KINDS))
+        state = first = self._fresh(count, (*RARE, *USUAL))
         for _ in range(_SCOUT_SWEEPS):
             state, _ = self._sweep.tuning_step(state, self._rng)
         return first.joined([state])
 
-    def run(self, states: Sequence[State], gaps: Sequence[int]) -> tuple[list[State], Array, Array]:
+    def run(
+        self, states: Sequence[MixtureState], gaps: Sequence[int]
+    ) -> tuple[list[MixtureState], Array, Array]:
         sweep, rng, state = self._sweep, self._rng, states[0].joined(states[1:])
         measuring, masses, quantities = replace(sweep, measured=True), [], []
         for record, gap in enumerate(gaps):
@@ -127,17 +115,19 @@ class MixtureExplorer:
         ends = [state.take(np.array([i])) for i in range(len(states))]
         return ends, log_masses, np.moveaxis(np.array(quantities), 2, 0)
 
-    def _elsewhere(self, state: State, found: Found[State], log_mass: float, gap: float) -> State:
+    def _elsewhere(
+        self, state: MixtureState, found: Found[MixtureState], log_mass: float, gap: float
+    ) -> MixtureState:
         """The columns with more than this log mass that are so far from the best run."""
         if not state.count:
             return state
         distances = found.distances(self._watch(self._sweep.coefficients(state)).T)
         return state.take((self._log_mass(state) > log_mass) & (distances >= gap))
 
-    def _fresh(self, count: int, kinds: Sequence[int]) -> State:
+    def _fresh(self, count: int, kinds: Sequence[Clustering]) -> MixtureState:
         chain = np.repeat(np.arange(len(self._given)), count)
         return replace(self._starts.fitted(self._starts.sums(len(chain), kinds)), chain=chain)
 
-    def _log_mass(self, state: State) -> Array:
+    def _log_mass(self, state: MixtureState) -> Array:
         log_prior = self._sweep.log_prior(state.values, state.remainder)
         return np.asarray(state.log_likelihood + log_prior + state.entropy)

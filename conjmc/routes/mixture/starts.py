@@ -1,4 +1,4 @@
-"""Starts for the chains: random clusterings of the rows, and parameters that fit them."""
+"""Starts for the chains: parameters that fit random clusterings of the rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,22 +8,22 @@ import numpy as np
 from conjmc.families.base import TINY
 from conjmc.mcmc.kernels.hmc import StepSize
 from conjmc.numerics.arrays import Array
+from conjmc.routes.mixture.clustering import USUAL, Clustering, cluster
 from conjmc.routes.mixture.gaps import roughly_filled
 from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.mixture.parameters import IMPOSSIBLE, is_possible
 from conjmc.routes.mixture.read.features import Feature
-from conjmc.routes.mixture.sweep import State, Sweep
+from conjmc.routes.mixture.sweep import MixtureState, MixtureSweep
 
-KINDS, RARE_KINDS = (0, 1, 2, 3), (4, 5, 5, 6, 7, 7)  # of clustering
 _SAMPLED_ROWS, _EXTREME_ROWS, _MOST_STATISTICS = 2000, 8, 200
-_LLOYD_STEPS, _FITS, _CLIMBS = 4, 2, 8
+_FITS, _CLIMBS = 2, 8
 _LOGS = np.linspace(-100, 100, 101)  # among which a power's prior has its mode
 
 
 class Starts:
     """The rows are clustered by their statistics, whatever the likelihood."""
 
-    def __init__(self, sweep: Sweep, rng: np.random.Generator) -> None:
+    def __init__(self, sweep: MixtureSweep, rng: np.random.Generator) -> None:
         self._sweep, self._rng, labelling = sweep, rng, sweep.labelling
         count = len(labelling.row_of)
         chosen = rng.permutation(count)[:_SAMPLED_ROWS]
@@ -44,10 +44,11 @@ class Starts:
         )
         self._possible = _possible(sweep, labelling, rows)
 
-    def sums(self, count: int, kinds: Sequence[int] = KINDS) -> Array:
+    def sums(self, count: int, kinds: Sequence[Clustering] = USUAL) -> Array:
         """Each component's sums of the statistics, for so many starts of these kinds in turn."""
         rng, components = self._rng, self._sweep.labelling.components
-        labels = np.stack([self._clustering(kinds[i % len(kinds)]) for i in range(count)], axis=1)
+        in_turn = (kinds[i % len(kinds)] for i in range(count))
+        labels = np.stack([cluster(self._table, components, x, rng) for x in in_turn], axis=1)
         scores = (labels == np.arange(components)[:, None, None]) + rng.random(
             (components, 1, count)
         ) / 2
@@ -55,7 +56,7 @@ class Starts:
         members = (1.0 * (labels == k) for k in range(components))
         return np.stack([self._statistics.T @ (x * self._scale) for x in members])
 
-    def fitted(self, sums: Array, given: Sequence[Mapping[str, Array]] = ()) -> State:
+    def fitted(self, sums: Array, given: Sequence[Mapping[str, Array]] = ()) -> MixtureState:
         """Parameters for each column of sums. The last few then take what is `given`."""
         sweep, rng, count = self._sweep, self._rng, sums.shape[2]
         parameters = sweep.parameters
@@ -82,7 +83,7 @@ class Starts:
         state = replace(state, values=values, remainder=parameters.remainder_of(values))
         return sweep.with_new_labels(state, rng)
 
-    def _from_prior(self, weights: Array) -> State:
+    def _from_prior(self, weights: Array) -> MixtureState:
         parameters, rng, count = self._sweep.parameters, self._rng, weights.shape[1]
         layout, coordinates = parameters.layout, parameters.marginal.coordinates
         points = coordinates.any_point + rng.uniform(-0.5, 0.5, (count, coordinates.dimension))
@@ -107,52 +108,10 @@ class Starts:
             )
         roots = np.tile(np.eye(coordinates.dimension), (count, 1, 1))
         zeros, chain = np.zeros(count), np.zeros(count, dtype=int)
-        return State(values, remainder, weights, roots, zeros, zeros, chain, StepSize(1.5))
-
-    def _clustering(self, kind: int) -> Array:
-        """By k-means++ on all the statistics or on a few; with fewer clusters; or at random.
-
-        The rare kinds leave a component empty; give it a few rows that are close together; take
-        any rows as centres; or cut the rows along some direction.
-        """
-        rng, table, components = self._rng, self._table, self._sweep.labelling.components
-        if kind == 3:
-            return rng.choice(components, len(table), p=rng.dirichlet(np.ones(components)))
-        if kind == 7:
-            places = table @ rng.standard_normal(table.shape[1]) ** 3
-            cuts = np.sort(rng.choice(places, components - 1))
-            return np.asarray(rng.permutation(components)[np.searchsorted(cuts, places)])
-        if kind in (1, 2):
-            table = table * rng.exponential(size=table.shape[1]) ** 2
-        count = (
-            components if kind != 2 else int(rng.integers((components + 1) // 2, components + 1))
-        )
-        if kind in (4, 5):
-            count = max(components - int(rng.geometric(0.7)), 1)
-        centres, nearest = [], np.ones(len(table))
-        for _ in range(count):
-            odds = nearest * (kind != 6) + 1e-9 * (nearest.mean() + 1e-100)
-            centres.append(
-                table[np.searchsorted(odds.cumsum(), rng.random() * odds.sum()) % len(table)]
-            )
-            gaps = np.sum((table - centres[-1]) ** 2, axis=1)
-            nearest = np.minimum(nearest, gaps) if centres[1:] else gaps
-        means = np.array(centres)
-        for _ in range(1 + _LLOYD_STEPS * (kind not in (2, 6))):
-            labels = np.argmax(2 * table @ means.T - np.sum(means**2, axis=1), axis=1)
-            members = labels == np.arange(count)[:, None]
-            means = members @ table / np.maximum(members.sum(1, keepdims=True), 1)
-        for spare in range(count, components) if kind == 5 else ():
-            misfits = np.sum((table - means[labels % count]) ** 2, axis=1) * (labels < count)
-            seed = np.argmax(misfits * rng.exponential(size=len(table)) ** 2)
-            gaps = np.sum((table - table[seed]) ** 2, axis=1)
-            labels[np.argsort(gaps)[: rng.geometric(0.45)]] = spare
-            if rng.random() < 0.4:
-                break
-        return np.asarray(rng.permutation(components)[labels])
+        return MixtureState(values, remainder, weights, roots, zeros, zeros, chain, StepSize(1.5))
 
 
-def _possible(sweep: Sweep, labelling: Labelling, rows: Array) -> Array:
+def _possible(sweep: MixtureSweep, labelling: Labelling, rows: Array) -> Array:
     """(component, row): whether the row has any density under it."""
     marks = np.zeros((len(sweep.parameters.kind), 1))
     marks[sweep.parameters.of_kind[Feature.IMPOSSIBLE]] = IMPOSSIBLE

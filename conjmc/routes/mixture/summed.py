@@ -5,7 +5,6 @@ It takes components of any likelihood, and covariates under any link.
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +13,7 @@ import pytensor.tensor as pt
 import scipy
 from pytensor.graph.replace import graph_replace
 
+from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import Refused, numerical_refusal
 from conjmc.graph.density.logp import own_logp
@@ -30,18 +30,18 @@ from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, symmetry
 from conjmc.routes.mixture.checking import INVALID, check_density
 from conjmc.routes.mixture.choice import suits
+from conjmc.routes.mixture.labelled import LabelledPart
 from conjmc.routes.mixture.labelling import draw_labels
 from conjmc.routes.mixture.parameters import Layout
 from conjmc.routes.mixture.read.labels import Labels, Penalty, read_labels
 from conjmc.routes.mixture.read.owners import NO_ONE
-from conjmc.routes.protocol import Part
 
 _SUMMED = "the sum over the labels"
 _REACHES = np.linspace(0, 4, 24)[:, None]  # in standard deviations
 
 
 @dataclass(frozen=True)
-class SummedPart(Part):
+class SummedPart(LabelledPart):
     """`logits` is (component, label). `fixed` is the density of the rows that have no label."""
 
     route = "collapsed"
@@ -77,32 +77,29 @@ class SummedPart(Part):
 
     def check(self) -> None:
         self.small.check()
-        state = self.small.marginalised.cases[0].marginal.at(self._near_mode)
+        state = self._marginal.at(self._near_mode)
         logits, _ = self._run(self._values)
         rest = state.log_density - state.log_jacobian - np.logaddexp.reduce(logits).sum(0)
         check_density(self.component.graph, self.labels, state.values, rest, logits)
         if self.labels.explicit and self._is_invalid_nearby():
             raise numerical_refusal(self._layout.shapes, INVALID)
 
-    def describe(self, name: str) -> str:
-        how = (
-            "hidden labels, summed out and drawn back." if name in self.labels.explicit else "MCMC."
-        )
-        return how + identified.SHUFFLED * (name in self.unidentified())
+    def _method_of(self, name: str) -> str:
+        is_label = name in self.labels.explicit
+        return "hidden labels, summed out and drawn back." if is_label else "MCMC."
 
     def stream(self, request: Request, rng: np.random.Generator) -> Stream:
         with_labels = not request.needed.isdisjoint(self.labels.explicit)
-        marginal = self.small.marginalised.cases[0].marginal
+        size = self.labels.count * self.labels.components
 
         @np.errstate(all="ignore")
         def finish(chunk: Chunk) -> Chunk:
             values = self._layout.joined({k: end_to_end(x) for k, x in chunk.draws.items()})
+            spans = list(self._marginal.chunks(values.shape[1], size))
             if self.labellings.symmetries:
-                spans = marginal.chunks(values.shape[1], self.labels.count * self.labels.components)
                 values = np.hstack([self._shuffled(values[:, x], rng) for x in spans])
             drawn = self._layout.split(values)
             if with_labels:
-                spans = marginal.chunks(values.shape[1], self.labels.count * self.labels.components)
                 labels = np.hstack([draw_labels(self._run(values[:, x])[0], rng) for x in spans])
                 drawn |= {
                     k: labels.T[:, x].astype(np.int64) for k, x in self.labels.explicit.items()
@@ -114,25 +111,14 @@ class SummedPart(Part):
     def log_evidence(self, rng: np.random.Generator) -> Estimate:
         return self.small.log_evidence(rng)
 
-    @property
-    def on_demand(self) -> Set[str]:
-        return self.labels.explicit.keys()
-
-    def unidentified(self) -> Set[str]:
-        return self.labellings.changed(self.component.context.whole)
-
-    def invariants(self, draws: Mapping[str, Array]) -> Mapping[str, Array]:
-        return self.labellings.invariants(draws)
-
     def _is_invalid_nearby(self) -> bool:
         """Whether a component loses all its rows at once, within reach of the mode."""
-        mode, marginal = self.small.found.modes[0], self.small.marginalised.cases[0].marginal
+        mode = self.small.found.modes[0]
         scores = _REACHES * np.random.default_rng(0).standard_normal(
             (len(_REACHES), len(mode.centre))
         )
-        logits, log_prior = self._run(
-            self._layout.joined(marginal.at(mode.centre + scores @ mode.root.T).values)
-        )
+        values = self._marginal.at(mode.centre + scores @ mode.root.T).values
+        logits, log_prior = self._run(self._layout.joined(values))
         has_rows = np.isfinite(logits).any(1)
         return bool(np.any(has_rows[:, :1] & ~has_rows & np.isfinite(log_prior)))
 
@@ -147,6 +133,10 @@ class SummedPart(Part):
         )
         return np.where(accepts(after - before, rng), proposed, values)
 
+    @property
+    def _marginal(self) -> Marginal:
+        return self.small.marginalised.cases[0].marginal
+
     @functools.cached_property
     def _layout(self) -> Layout:
         return Layout(self.labels.rest, all_shapes(self.labels.rest, self.component.context.shapes))
@@ -156,15 +146,11 @@ class SummedPart(Part):
         mode = self.small.found.modes[0]
         scores = np.random.default_rng(0).standard_normal((8, len(mode.centre))) / 2
         points = np.vstack([mode.centre + scores @ mode.root.T, mode.centre])
-        return np.asarray(
-            points[np.isfinite(self.small.marginalised.cases[0].marginal.log_density(points))][:2]
-        )
+        return np.asarray(points[np.isfinite(self._marginal.log_density(points))][:2])
 
     @functools.cached_property
     def _values(self) -> Array:
-        return self._layout.joined(
-            self.small.marginalised.cases[0].marginal.at(self._near_mode).values
-        )
+        return self._layout.joined(self._marginal.at(self._near_mode).values)
 
     @functools.cached_property
     def _program(self) -> Program:

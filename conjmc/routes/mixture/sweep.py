@@ -20,7 +20,7 @@ _MOST_TRADES = 3  # in one sweep
 
 
 @dataclass(frozen=True)
-class State(ChainState):
+class MixtureState(ChainState):
     """It has the chains on the last axis, but for `roots`.
 
     `weights` are those of the features under the labels. `roots` whiten the remainder.
@@ -54,7 +54,7 @@ class Crossing:
 
 
 @dataclass(frozen=True)
-class Sweep(Kernel[State]):
+class MixtureSweep(Kernel[MixtureState]):
     """`trades` and `crossings` give each labelling its weight, where the prior tells them apart.
 
     They are tried in a share `relabelling` of the sweeps. If `measured`, a state has the
@@ -69,15 +69,17 @@ class Sweep(Kernel[State]):
     relabelling: float = 1.0
     measured: bool = False
 
-    def step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+    def step(self, state: MixtureState, rng: np.random.Generator) -> tuple[MixtureState, Info]:
         return self._sweep(state, rng, False)
 
-    def tuning_step(self, state: State, rng: np.random.Generator) -> tuple[State, Info]:
+    def tuning_step(
+        self, state: MixtureState, rng: np.random.Generator
+    ) -> tuple[MixtureState, Info]:
         return self._sweep(state, rng, True)
 
     def given_labels(
-        self, state: State, rng: np.random.Generator, tune: bool = False, climb: bool = False
-    ) -> State:
+        self, state: MixtureState, rng: np.random.Generator, tune: bool = False, climb: bool = False
+    ) -> MixtureState:
         """With `climb`, the remainder takes a Newton step instead, which also measures it."""
         parameters, values, remainder = self.parameters, state.values.copy(), state.remainder
         roots, step_size, weights = state.roots, state.step_size, state.weights
@@ -106,22 +108,32 @@ class Sweep(Kernel[State]):
             if self.measured:
                 entropy += log_jacobian + np.linalg.slogdet(roots).logabsdet
         log_likelihood, chain = state.log_likelihood, state.chain
-        return State(values, remainder, weights, roots, log_likelihood, entropy, chain, step_size)
+        return MixtureState(
+            values, remainder, weights, roots, log_likelihood, entropy, chain, step_size
+        )
 
-    def with_new_labels(self, state: State, rng: np.random.Generator) -> State:
+    def with_new_labels(self, state: MixtureState, rng: np.random.Generator) -> MixtureState:
         sums, log_likelihood = self.labelling.draw_sums(self.coefficients(state), rng)
         weights = self.labelling.feature_weights(sums)
         return replace(state, weights=weights, log_likelihood=log_likelihood)
 
-    def coefficients(self, state: State) -> Array:
+    def coefficients(self, state: MixtureState) -> Array:
         features = self.parameters.features(state.values, state.remainder.givens)
         return self.labelling.coefficients(features)
+
+    def coefficients_of(self, values: Array) -> Array:
+        return self.labelling.coefficients(self.parameters.features_of(values))
+
+    def log_prior_of(self, values: Array) -> Array:
+        return self.log_prior(values, self.parameters.remainder_of(values))
 
     def log_prior(self, values: Array, remainder: Remainder) -> Array:
         logp = self.parameters.log_density(values, remainder, self.parameters.fixed)
         return np.where(self.updates.in_order(values), logp, -np.inf)
 
-    def _sweep(self, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Info]:
+    def _sweep(
+        self, state: MixtureState, rng: np.random.Generator, tune: bool
+    ) -> tuple[MixtureState, Info]:
         state = self.given_labels(state, rng, tune)
         relabelled = np.zeros(state.count, dtype=bool)
         if (self.crossings or self.trades) and rng.random() < self.relabelling:
@@ -136,7 +148,9 @@ class Sweep(Kernel[State]):
             relabelled = np.sum(state.values != before, axis=0) > 1
         return self.with_new_labels(state, rng), {"relabelled": relabelled} if tune else {}
 
-    def _cross(self, state: State, crossing: Crossing, rng: np.random.Generator) -> State:
+    def _cross(
+        self, state: MixtureState, crossing: Crossing, rng: np.random.Generator
+    ) -> MixtureState:
         """A random walk of one component's element, after which all are sorted again."""
         parameters, action, count = self.parameters, crossing.action, state.count
         places = action.places[rng.integers(len(action.places), size=count), crossing.role]
@@ -151,7 +165,7 @@ class Sweep(Kernel[State]):
         gain += np.sum((state.weights - parameters.fixed) * change, axis=0)
         return _accepted(state, proposed, remainder, gain, rng)
 
-    def _trade(self, state: State, action: Action, rng: np.random.Generator) -> State:
+    def _trade(self, state: MixtureState, action: Action, rng: np.random.Generator) -> MixtureState:
         """Swaps two components, or shuffles them all, which changes the prior alone."""
         count, size = state.count, len(action.places)
         logp = self.log_prior(state.values, state.remainder)
@@ -169,7 +183,7 @@ class Sweep(Kernel[State]):
             logp = np.where(np.any(state.values != before.values, axis=0), new, logp)
         return state
 
-    def remainder_of(self, values: Array, state: State) -> Remainder:
+    def remainder_of(self, values: Array, state: MixtureState) -> Remainder:
         return (
             self.parameters.remainder_of(values) if len(state.remainder.points) else state.remainder
         )
@@ -180,8 +194,8 @@ def _at_edge(values: Array) -> Array:
 
 
 def _accepted(
-    state: State, values: Array, remainder: Remainder, gain: Array, rng: np.random.Generator
-) -> State:
+    state: MixtureState, values: Array, remainder: Remainder, gain: Array, rng: np.random.Generator
+) -> MixtureState:
     moves = accepts(gain, rng)
     # A value that was rounded to the edge of its support stands for a mass, and has no density.
     moves &= ~np.any((values != state.values) & (_at_edge(values) | _at_edge(state.values)), axis=0)

@@ -161,6 +161,15 @@ def _changes(
     return changed
 
 
+def reordered(actions: Sequence[Action], values: Array, order: Array) -> Array:
+    """Each component takes the values of the one that `order` (component, chain) names."""
+    for action in actions:
+        components, row = list(action.components), np.zeros(len(order), dtype=int)
+        row[components] = np.arange(len(components))
+        values = action.applied(values, row[order[components]])
+    return values
+
+
 def invariants(layout: Layout, actions: Sequence[Action], values: Array) -> Array:
     """The values with each role sorted over the components, and any flipped one folded."""
     result = values.copy()

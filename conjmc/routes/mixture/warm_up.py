@@ -15,7 +15,7 @@ from conjmc.routes.mixture.anchors import Anchors
 from conjmc.routes.mixture.jumps import Jumps
 from conjmc.routes.mixture.model import Mixture
 from conjmc.routes.mixture.search import MixtureExplorer
-from conjmc.routes.mixture.sweep import State
+from conjmc.routes.mixture.sweep import MixtureState
 
 SWEEP_OVERHEAD, WARM_UP_WORK = 500_000, 2e9
 _THREAD_WORK = 40_000  # of one branch's sweep
@@ -33,8 +33,8 @@ class Warm:
     A step costs so many `sweeps`. The last window had `window` of the `steps`.
     """
 
-    kernel: Kernel[State]
-    groups: list[State]
+    kernel: Kernel[MixtureState]
+    groups: list[MixtureState]
     sweeps: int
     time: float
     steps: int
@@ -51,7 +51,7 @@ class Warm:
         return self.time > self.window / 2
 
 
-def grouped(state: State, work: float) -> list[State]:
+def grouped(state: MixtureState, work: float) -> list[MixtureState]:
     """A group for each thread, if a sweep is long enough to share."""
     pieces = np.array_split(np.arange(state.count), 2 if work > _THREAD_WORK else 1)
     return [state.take(piece) for piece in pieces if len(piece)]
@@ -60,9 +60,9 @@ def grouped(state: State, work: float) -> list[State]:
 def warm_up(
     mixture: Mixture,
     explorer: MixtureExplorer,
-    found: trials.Found[State],
+    found: trials.Found[MixtureState],
     branches: int,
-    series_of: Callable[[State], Array],
+    series_of: Callable[[MixtureState], Array],
     rng: np.random.Generator,
 ) -> Warm:
     """Windows double until the branches of a chain agree, as they do if one spans several times.
@@ -82,7 +82,7 @@ def warm_up(
         sweep = replace(sweep, relabelling=0.2)
     has_modes, anchors, may_jump = explorer.has_modes(found), None, True
     while True:
-        kernel: Kernel[State] = sweep
+        kernel: Kernel[MixtureState] = sweep
         if may_jump and (has_modes or window >= _SLOW_WINDOW):
             state = runs.groups[0].joined(runs.groups[1:])
             if anchors is None:

@@ -23,11 +23,12 @@ from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, Sparse, compact, distinct, flatten, runs
 from conjmc.routes.mixture.read.owners import NO_ONE
 
-ONE_COLUMN = 0  # of a feature, whose other columns are those of forms plus 1
-
 
 class Feature(enum.IntEnum):
-    """A function of u in a slot, of the given value g of a key, and of two columns a and b."""
+    """A function of u in a slot, of the given value g of a key, and of two columns a and b.
+
+    Column 0 is the number 1, and the others are those of forms plus 1.
+    """
 
     DECAY = 0  # -u g a b
     LOG = 1  # log u, or the log determinant of the matrix that starts at the slot
@@ -38,7 +39,7 @@ class Feature(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Table:
+class FeatureTable:
     """A label's log density under value k is `statistics[label] @ weights[k] @ features`.
 
     Attributes
@@ -132,7 +133,7 @@ class Recorder(Slots):
             arrays = (flatten(x, shape) for x in (weights, self._owners(shape), slot, key, 0, 0))
             self._record(kind, *arrays)
 
-    def table(self, components: int) -> Table:
+    def table(self, components: int) -> FeatureTable:
         row, column, data = (np.concatenate([[], *x]) for x in zip(*self._entries, strict=True))
         count = len(self._known)
         cells = row.astype(np.int32), column.astype(np.int32)
@@ -142,7 +143,7 @@ class Recorder(Slots):
         shape = components * count, features.shape[1]
         links = scale, (value * count + statistic, which[feature])
         fixed = np.bincount(which, np.concatenate(self._fixed))
-        return Table(features, statistics, scipy.sparse.csr_array(links, shape=shape), fixed)
+        return FeatureTable(features, statistics, scipy.sparse.csr_array(links, shape=shape), fixed)
 
     def _owners(self, shape: Shape) -> Array:
         """Any further axes of `shape` are those of a vector."""

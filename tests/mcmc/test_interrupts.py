@@ -19,7 +19,7 @@ from conjmc.mcmc.kernels import independence
 from conjmc.routes.collapsed import sampler as collapsed
 from conjmc.routes.factor import sampler as gibbs
 from conjmc.routes.factor.kernels.hamiltonian import HamiltonianSweep
-from conjmc.routes.factor.kernels.sweep import Sweep
+from conjmc.routes.factor.kernels.sweep import GibbsSweep
 from conjmc.routes.mixture.labelling import Labelling
 from conjmc.routes.nearly_conjugate.kernel import Correction
 from tests import ROOT, route_models
@@ -27,7 +27,7 @@ from tests.route_models import QUIET
 
 STEPS = {
     route_models.collapsed: (independence, "_visited"),
-    route_models.factors: (Sweep, "step"),
+    route_models.factors: (GibbsSweep, "step"),
     route_models.categorical: (HamiltonianSweep, "step"),
 }
 
@@ -134,7 +134,7 @@ def test_an_interrupt_before_any_draw_is_pymcs_error(build, monkeypatch):
 @pytest.mark.parametrize("after", [5, 75], ids=["warm-up", "draws"])
 def test_an_interrupted_fit_is_no_fit(after, monkeypatch, short_chunks):
     """Otherwise a search over estimators would carry on."""
-    interrupt(monkeypatch, Sweep, "step", after)
+    interrupt(monkeypatch, GibbsSweep, "step", after)
     with pytest.raises(KeyboardInterrupt):
         models.PPCA(2, tune=20).fit(route_models.table())
 

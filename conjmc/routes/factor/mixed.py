@@ -15,14 +15,12 @@ from conjmc.routes.factor.kernels.hamiltonian import (
     HamiltonianSweep,
 )
 from conjmc.routes.factor.kernels.items import ItemColumns
-from conjmc.routes.factor.kernels.start import prior_precisions
-from conjmc.routes.factor.monitor import Monitor
+from conjmc.routes.factor.kernels.precisions import prior_precisions
 from conjmc.routes.factor.read.component import FactorComponent
-from conjmc.routes.factor.sampler import FactorSampler
+from conjmc.routes.factor.sampler import FactorSampler, expensive_demand
 
 _POWER_STEPS = 8, 1, 0  # of each start that a chain makes in a round
 _MAX_DEVIATION = 3  # of a cell, in its column's standard deviations
-_THINNED_DRAWS = 500  # for which the sweep's thinning is enough
 _QUICK_TIME = 3  # in sweeps
 _SHARED_WORK = 500_000  # from which two threads gain more than they wait for each other
 _BRANCH_WORK = 3_000_000  # of all the states that share each NumPy call
@@ -83,17 +81,13 @@ class MixedSampler(FactorSampler[HamiltonianState]):
         return np.asarray(centred / np.where(sd > 0, sd, 1)).clip(-_MAX_DEVIATION, _MAX_DEVIATION)
 
     def _finish_warm_up(
-        self, chains: Chains[HamiltonianState], monitor: Monitor, series: Array, request: Request
+        self, chains: Chains[HamiltonianState], time: float, tune: int, draws: int
     ) -> None:
-        time, tune = self._measured_time(chains, monitor, series, request, request.draws)
-        if time < np.inf:
-            max_branches = _BRANCH_WORK // request.chains // self.sweep.work
-            # Where sweeps are expensive, the more draws there are, the more alike they may be.
-            demand = 1 if max_branches > 1 else min(_THINNED_DRAWS / request.draws, 1)
-            self._retune(chains, time * demand)
-            if time < _QUICK_TIME:
-                chains.groups = [self.sweep.refreshing(state) for state in chains.groups]
-            chains.branch(request.draws, tune, time, max_branches)
-            [group, *others] = chains.groups
-            if not others and (len(group.tau) - 1) * self.sweep.work > _SHARED_WORK:
-                chains.halve()
+        max_branches = _BRANCH_WORK // sum(len(x.tau) for x in chains.groups) // self.sweep.work
+        self._retune(chains, time * (1 if max_branches > 1 else expensive_demand(draws)))
+        if time < _QUICK_TIME:
+            chains.groups = [self.sweep.refreshing(state) for state in chains.groups]
+        chains.branch(draws, tune, time, max_branches)
+        [group, *others] = chains.groups
+        if not others and (len(group.tau) - 1) * self.sweep.work > _SHARED_WORK:
+            chains.halve()

@@ -12,23 +12,21 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.guard import check_conditionals
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.start import Starts
-from conjmc.routes.factor.kernels.sweep import GibbsState, Sweep
-from conjmc.routes.factor.monitor import Monitor
+from conjmc.routes.factor.kernels.sweep import GibbsState, GibbsSweep
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.redraw import ScoreDraws
-from conjmc.routes.factor.sampler import FactorSampler, ScoreSource
+from conjmc.routes.factor.sampler import FactorSampler, ScoreSource, expensive_demand
 
 _LIGHT_WORK, _BRANCH_WORK, _HEAVY_WORK = 10_000, 50_000, 1_000_000
-_THINNED_DRAWS = 500  # for which the sweep's thinning is enough
 _LIGHT_STARTS, _HEAVY_STARTS = 6, 3  # for each chain, in each round
 _CHEAP_DEMAND = 1.5  # how much sooner a small model is thinned, since branches make that cheap
 
 
 class NormalSampler(FactorSampler[GibbsState]):
-    sweep: Sweep
+    sweep: GibbsSweep
 
     def __init__(self, part: FactorComponent) -> None:
-        self.part, self.sweep = part, Sweep(part.model, part.prior)
+        self.part, self.sweep = part, GibbsSweep(part.model, part.prior)
         # Branches need long chunks, for which there may not be memory with the scores in them.
         self.has_scores = not len(self.sweep.rows.empty) and self.sweep.work > _BRANCH_WORK
         with self._unless_singular():
@@ -72,17 +70,14 @@ class NormalSampler(FactorSampler[GibbsState]):
         )
 
     def _finish_warm_up(
-        self, chains: Chains[GibbsState], monitor: Monitor, series: Array, request: Request
+        self, chains: Chains[GibbsState], time: float, tune: int, draws: int
     ) -> None:
-        time, tune = self._measured_time(chains, monitor, series, request, request.draws)
-        if time == np.inf:
-            return
         max_branches = _BRANCH_WORK // self.sweep.work
         demand = _CHEAP_DEMAND if max_branches > 1 else 1
-        if self.sweep.work > _HEAVY_WORK:  # the more draws there are, the more alike they may be
-            demand = min(_THINNED_DRAWS / request.draws, 1)
+        if self.sweep.work > _HEAVY_WORK:
+            demand = expensive_demand(draws)
         self._retune(chains, time * demand)
-        chains.branch(request.draws, tune, time, max_branches)
+        chains.branch(draws, tune, time, max_branches)
 
     def _score_source(self, request: Request, rng: np.random.Generator) -> ScoreSource:
         if self.has_scores:

@@ -1,4 +1,4 @@
-"""What can be compared between two samples of a factor model, whose orientation is arbitrary."""
+"""A factor model's arbitrary orientation: random ones, and what can be compared in any."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,6 @@ from conjmc.graph.density.forward import compute_deterministics
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.expansion import random_rotations
 from conjmc.routes.factor.kernels.invariants import Selection
 from conjmc.routes.factor.read.component import FactorComponent
 
@@ -60,3 +59,13 @@ def implied_moments(part: FactorComponent, draws: Mapping[str, Array]) -> dict[s
     loadings, tau = part.arrays({name: draws[name] for name in names})
     values = Selection.of(part.model, _COLUMNS).implied(loadings, tau)
     return {f"implied_{name}": values[name] for name in ("common_variance", "covariance")}
+
+
+def random_rotations(sets: list[Array], size: int, count: int, rng: np.random.Generator) -> Array:
+    """Matrices (count, size, size), each uniformly orthogonal within each set of components."""
+    rotations = np.tile(np.eye(size), (count, 1, 1))
+    for members in sets:
+        basis, triangle = np.linalg.qr(rng.standard_normal((count, len(members), len(members))))
+        signs = np.sign(np.diagonal(triangle, axis1=1, axis2=2))
+        rotations[:, members[:, None], members] = basis * signs[:, None]
+    return rotations

@@ -15,14 +15,16 @@ from conjmc.mcmc.progress import progress
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.mcmc.trials import SWEEPS, search
 from conjmc.numerics.arrays import Array, spans
-from conjmc.routes.factor.kernels.expansion import alike_sets, random_rotations
+from conjmc.routes.factor.kernels.expansion import alike_sets
 from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
 from conjmc.routes.factor.monitor import Monitor
+from conjmc.routes.factor.orientation import random_rotations
 from conjmc.routes.factor.read.component import FactorComponent
 from conjmc.routes.factor.search import FactorExplorer
 
 _MIN_MONITORED, _PROFILES = 10, 20  # sweeps of the warm-up, and those in which all columns are
 _MEASURED_TIMES = 30  # the length of a run that measures an autocorrelation time
+_THINNED_DRAWS = 500  # for which a sweep's thinning is enough
 _THREAD_WORK = 1_000_000  # above it each chain gets a thread; below, they share each NumPy call
 
 # The scores of recorded states, whose loadings have been turned by these rotations.
@@ -47,10 +49,8 @@ class FactorSampler[State: FactorState](ABC):
         """Some random starts for one chain, and one more from any values that are `given`."""
 
     @abstractmethod
-    def _finish_warm_up(
-        self, chains: Chains[State], monitor: Monitor, series: Array, request: Request
-    ) -> None:
-        """Choose the thinning and the branches, by the `series` of the warm-up."""
+    def _finish_warm_up(self, chains: Chains[State], time: float, tune: int, draws: int) -> None:
+        """Choose the thinning and the branches, given the autocorrelation time in `tune` sweeps."""
 
     def _score_source(self, request: Request, rng: np.random.Generator) -> ScoreSource:
         """The chain's own scores, unless it lacks them."""
@@ -77,7 +77,9 @@ class FactorSampler[State: FactorState](ABC):
             chains = Chains(sweep, groups, rng.spawn(1)[0], steps, advance)
             self._retune(chains, 1)
             chains.warm_up(early)
-            self._finish_warm_up(chains, monitor, self._monitored(chains, monitor, late), request)
+            time, measured_in = self._measured_time(chains, monitor, late, request)
+            if time < np.inf:
+                self._finish_warm_up(chains, time, measured_in, request.draws)
         chunks = self._chunks(chains, monitor, source, request, rng)
         return Stream(chunks, lambda series: (series, monitor.quantities(request.names)), tune)
 
@@ -86,15 +88,15 @@ class FactorSampler[State: FactorState](ABC):
         chains.groups = [self.sweep.retuned(state, chains.thin) for state in chains.groups]
 
     def _measured_time(
-        self, chains: Chains[State], monitor: Monitor, series: Array, request: Request, most: int
+        self, chains: Chains[State], monitor: Monitor, sweeps: int, request: Request
     ) -> tuple[float, int]:
-        """The autocorrelation time, and the length of the warm-up, which may go on for up to `most`
-        sweeps. The time is infinite if the chains are in different modes, which no thinning mends.
+        """Warm up for these `sweeps` or more. Returns the autocorrelation time and the warm-up's
+        length. The time is infinite if the chains are in different modes, which no thinning mends.
         """
-        time, tune = autocorrelation_time(series), request.tune
+        time, tune = autocorrelation_time(self._monitored(chains, monitor, sweeps)), request.tune
         # A long time is only bounded by a short run. Measuring it costs little beside the draws.
-        longer = min(round(_MEASURED_TIMES * time), most)
-        if tune < MIN_TUNE or longer <= 2 * series.shape[-1]:
+        longer = min(round(_MEASURED_TIMES * time), request.draws)
+        if tune < MIN_TUNE or longer <= 2 * sweeps:
             return time, tune
         self._retune(chains, 1)
         time = autocorrelation_time(self._monitored(chains, monitor, longer))
@@ -159,6 +161,14 @@ class FactorSampler[State: FactorState](ABC):
         except OverflowError as error:
             reason = f"The sampler for factor models cannot hold {error}"
             raise Refused(names, reason, kind=Kind.NUMERICAL) from None
+
+
+def expensive_demand(draws: int) -> float:
+    """The share of the autocorrelation time that expensive sweeps are thinned for.
+
+    The more draws there are, the more alike they may be.
+    """
+    return min(_THINNED_DRAWS / draws, 1)
 
 
 def _parameters(state: FactorState) -> dict[str, Array]:

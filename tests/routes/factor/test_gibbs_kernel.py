@@ -10,9 +10,10 @@ from scipy import stats
 
 from conjmc.routes.factor.kernels import expansion
 from conjmc.routes.factor.kernels.conditionals import Groups
-from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
-from conjmc.routes.factor.kernels.sweep import Sweep
+from conjmc.routes.factor.kernels.sweep import GibbsSweep
+from conjmc.routes.factor.kernels.table import Table
 
 WIDTH, UNKNOWNS = 4, 6
 GAMMA = PrecisionPrior(np.full(5, 4.0), np.full(5, 3.0), None)
@@ -77,7 +78,7 @@ def worst_score(case, repeats):
     rng, changes = np.random.default_rng(0), []
     for _ in range(repeats):
         model, loadings, tau = simulate(case, rng)
-        sweep = Sweep(model, CASES[case][0])
+        sweep = GibbsSweep(model, CASES[case][0])
         state = sweep.start(np.stack([loadings] * 6), np.stack([tau] * 6), rng)
         for _ in range(6):
             state, _ = sweep.step(state, rng)

@@ -15,9 +15,10 @@ from conjmc.plan import Planner
 from conjmc.routes.factor.kernels import collapse
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.expansion import Expansion
-from conjmc.routes.factor.kernels.model import FactorModel, Precisions, Table
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions
 from conjmc.routes.factor.kernels.precisions import PlainPriors, PrecisionPrior
-from conjmc.routes.factor.kernels.sweep import Sweep
+from conjmc.routes.factor.kernels.sweep import GibbsSweep
+from conjmc.routes.factor.kernels.table import Table
 
 
 def build(values, counts, loadings, scores, noise, centre=0.0):
@@ -123,7 +124,7 @@ def sweep_score(case, monkeypatch):
     rng, (rows, counts, *places) = np.random.default_rng(0), SWEEPS[case]
     model, prior = build(rng.normal(size=(rows, len(places[0]))), counts, *places)
     loadings, u, weights = posterior_draws(model, rng)
-    sweep = Sweep(model, prior)
+    sweep = GibbsSweep(model, prior)
     state = sweep.retuned(sweep.start(loadings, u, rng))
     assert state.weak.unknowns >= {1, 2, model.unknowns - 1}
 

@@ -54,7 +54,7 @@ def test_sparse_and_dense_tables_have_the_same_conditionals(monkeypatch):
             given.pinned_log_likelihood(design, loadings, tau),
             *given.integrated(loadings, tau),
             model.table.column(2)[0],
-            model.mixture,
+            model.probe_weights,
             model.n_terms,
         ]
 

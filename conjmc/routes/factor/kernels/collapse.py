@@ -15,9 +15,11 @@ import scipy
 
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals, Moments, ScoreTerms, products
-from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel, Table
+from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.overrelaxation import OVERRELAXATION
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.sparse import SparseTable
+from conjmc.routes.factor.kernels.table import Table
 
 _NODES, _REACH = 12, 4.0  # of the grid, and its half width in standard errors
 _WEAK_SCALE, _WEAK_NOISE = 0.3, 0.5  # the leverages above which a move pays

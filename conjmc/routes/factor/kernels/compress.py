@@ -6,8 +6,8 @@ import numpy as np
 
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.qr import blockwise_r_factor
-from conjmc.routes.factor.kernels.model import Table
 from conjmc.routes.factor.kernels.sparse import SparseTable
+from conjmc.routes.factor.kernels.table import Table
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from conjmc import limits
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.factor.kernels.grams import times_each, weighted_grams
-from conjmc.routes.factor.kernels.model import FactorModel, Table, few_members, first_seen
+from conjmc.routes.factor.kernels.grouping import few_members, first_seen
+from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.sparse import SparseTable
+from conjmc.routes.factor.kernels.table import Table
 
 _MANY_MATRICES = 200
 _MIN_RESIDUAL = 1e-5  # as a share of the squares that it is the difference of

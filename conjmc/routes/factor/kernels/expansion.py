@@ -17,7 +17,8 @@ from conjmc.mcmc.kernels.slice import slice_step
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.numerics.linking import connected
-from conjmc.routes.factor.kernels.model import FactorModel, grouped
+from conjmc.routes.factor.kernels.grouping import grouped
+from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 
 _NEWTON_STEPS = 5
@@ -276,13 +277,3 @@ def alike_sets(model: FactorModel, block: Array) -> list[Array]:
     scores, loadings = model.score_prior, model.loading_prior
     of_loadings = np.vstack([loadings.factor, loadings.index])[:, : model.latent]
     return grouped(block, np.vstack([scores.factor, scores.index, of_loadings]))
-
-
-def random_rotations(sets: list[Array], size: int, count: int, rng: np.random.Generator) -> Array:
-    """Matrices (count, size, size), each uniformly orthogonal within each set of components."""
-    rotations = np.tile(np.eye(size), (count, 1, 1))
-    for members in sets:
-        basis, triangle = np.linalg.qr(rng.standard_normal((count, len(members), len(members))))
-        signs = np.sign(np.diagonal(triangle, axis1=1, axis2=2))
-        rotations[:, members[:, None], members] = basis * signs[:, None]
-    return rotations

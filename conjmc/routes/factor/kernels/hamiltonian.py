@@ -21,11 +21,10 @@ from conjmc.routes.factor.kernels.metric import Metric
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.noncentred import NoncentredMoves
 from conjmc.routes.factor.kernels.normal_columns import NormalColumns
-from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+from conjmc.routes.factor.kernels.precisions import PrecisionPrior, likeliest_precisions
 from conjmc.routes.factor.kernels.reflection import Reflection
 from conjmc.routes.factor.kernels.scores import step_scores
 from conjmc.routes.factor.kernels.shared import SharedStep
-from conjmc.routes.factor.kernels.start import likeliest_precisions
 from conjmc.routes.factor.kernels.sweep import FactorState, FactorSweep
 
 TARGET_ACCEPT = 0.88  # a rejection also costs the momentum

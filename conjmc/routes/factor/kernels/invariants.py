@@ -76,7 +76,7 @@ def profiles(model: FactorModel, loadings: Array, tau: Array, columns: Array | s
     return np.concatenate(
         [
             chosen**2 @ model.in_block,
-            chosen @ (model.mixture @ scaled)[..., None],
+            chosen @ (model.probe_weights @ scaled)[..., None],
             np.log(tau[:, noise.index[columns], None]),
             loadings[:, columns][..., unrotated(model)],
         ],

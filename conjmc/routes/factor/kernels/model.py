@@ -5,13 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conjmc import limits
-from conjmc.numerics.arrays import Array, spans
-
-# Each normal draw goes past its mean by this share of the last one's distance from it
-# (Adler, Physical Review D 23, 1981). That speeds the slow components several times over.
-OVERRELAXATION = 0.6
-_FEW_GROUPS = 8  # few enough to loop over
+from conjmc.numerics.arrays import Array
+from conjmc.routes.factor.kernels.grouping import few_members, first_in_column, grouped
+from conjmc.routes.factor.kernels.table import Table
 
 
 @dataclass(frozen=True)
@@ -24,74 +20,6 @@ class Precisions:
     def at(self, tau: Array) -> Array:
         """For each row of tau."""
         return np.asarray(self.factor * tau[:, self.index])
-
-
-@dataclass(frozen=True)
-class Table:
-    """The data: `values` (n, D), zero in gaps, beside the known scores `fixed` (n, F).
-
-    Row i has `counts[pattern[i], d]` observations of column d, and `values` holds their mean.
-    `scatter` is each column's sum of squares about those means. Each row counts as `copies` rows
-    with scores of their own; a table with more than 1 can be swept only once it is compressed.
-    """
-
-    values: Array
-    fixed: Array
-    pattern: Array
-    counts: Array
-    scatter: Array
-    copies: float = 1
-
-    @property
-    def rows(self) -> float:
-        return len(self.pattern) * self.copies
-
-    @functools.cached_property
-    def sizes(self) -> Array:
-        """How many rows have each pattern."""
-        return np.asarray(np.bincount(self.pattern, minlength=self.counts.shape[0]) * self.copies)
-
-    @functools.cached_property
-    def weights(self) -> Array | None:
-        """The counts for each cell; None if all are 1."""
-        return None if np.all(self.counts == 1) else self.counts[self.pattern]
-
-    @functools.cached_property
-    def weighted(self) -> Array:
-        return self.values if np.all(self.counts <= 1) else self.values * self.weights
-
-    @functools.cached_property
-    def squares(self) -> Array:
-        """Each column's sum of squares, without the `scatter`."""
-        return np.asarray(np.einsum("nd,nd->d", self.values, self.weighted))
-
-    def by_pattern(self, values: Array) -> Array:
-        """Sum (chains, n) over the rows that have each pattern."""
-        if len(self.sizes) == 1:
-            return np.asarray(values.sum(1, keepdims=True))
-        return np.array([np.bincount(self.pattern, x, len(self.sizes)) for x in values])
-
-    def column(self, column: int) -> tuple[Array, Array]:
-        """Its values by row, and its counts by pattern."""
-        return self.values[:, column], self.counts[:, column]
-
-    def column_sds(self) -> Array:
-        """Rough ones, from some of the rows."""
-        rows = slice(None, None, max(len(self.pattern) // 200, 1))
-        values, seen = self.values[rows], self.counts[self.pattern[rows]] > 0
-        cells = np.maximum(seen.sum(0), 1)
-        squares = np.sum((values - values.sum(0) / cells) ** 2, axis=0, where=seen)
-        return np.asarray(np.sqrt(squares / cells))
-
-    def misfit(self, design: Array, loadings: Array, columns: Array | slice) -> Array:
-        """The squared residuals of these columns, summed cell by cell and without the `scatter`."""
-        chosen = loadings[:, columns].mT
-        cells = np.zeros((len(chosen), chosen.shape[-1]))
-        for rows in spans(len(self.pattern), max(limits.CHUNK_ROWS // chosen.shape[-1], 1)):
-            residual = design[:, rows] @ chosen - self.values[rows, columns]
-            weighted = residual if self.weights is None else residual * self.weights[rows, columns]
-            cells += np.einsum("cnd,cnd->cd", residual, weighted)
-        return cells
 
 
 @dataclass(frozen=True)
@@ -127,30 +55,6 @@ class Kinds:
         if self.members is None:
             return np.asarray(left[..., None] * right[..., None, :])
         return np.stack([left[:, x].mT @ right[:, x] for x in self.members], axis=1)
-
-
-def first_seen(items: Array, axis: int | None = 0) -> tuple[Array, Array]:
-    """Where each distinct item first appears, in order, and which of those each item is."""
-    _, first, which = np.unique(items, axis=axis, return_index=True, return_inverse=True)
-    return np.sort(first), np.argsort(np.argsort(first))[which]
-
-
-def first_in_column(mask: Array) -> Array:
-    return np.asarray(mask & (mask.cumsum(0) == 1))
-
-
-def grouped(components: Array, traits: Array) -> list[Array]:
-    """These components, in sets that have the same column of `traits`."""
-    _, which = np.unique(traits[:, components], axis=1, return_inverse=True)
-    return [components[which == index] for index in range(which.max(initial=-1) + 1)]
-
-
-def few_members(which: Array) -> list[Array | slice] | None:
-    """The places that have each number, if the numbers are few."""
-    if (count := which.max() + 1) > _FEW_GROUPS:
-        return None
-    found = [np.flatnonzero(which == group) for group in range(count)]
-    return [slice(x[0], x[-1] + 1) if len(x) and np.ptp(x) < len(x) else x for x in found]
 
 
 @dataclass(frozen=True)
@@ -215,7 +119,7 @@ class FactorModel:
         return np.reshape(members, (len(members), self.latent)).T * 1.0
 
     @functools.cached_property
-    def mixture(self) -> Array:
+    def probe_weights(self) -> Array:
         """Weights with no pattern, for a sum of the columns in which units do not matter."""
         sd = self.table.column_sds()
         weights = np.sin(np.arange(1, len(sd) + 1) ** 2)

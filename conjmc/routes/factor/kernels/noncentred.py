@@ -17,8 +17,7 @@ from conjmc.numerics.linking import component_labels
 from conjmc.routes.factor.kernels.items import ItemColumns
 from conjmc.routes.factor.kernels.model import FactorModel
 from conjmc.routes.factor.kernels.normal_columns import NormalColumns
-from conjmc.routes.factor.kernels.precisions import PrecisionPrior
-from conjmc.routes.factor.kernels.start import prior_precisions
+from conjmc.routes.factor.kernels.precisions import PrecisionPrior, prior_precisions
 
 type Point = tuple[Array, Array, Array]  # the design (chains, M, n), the loadings and tau
 

@@ -8,14 +8,11 @@ import numpy as np
 from conjmc.likelihoods.table import TableLikelihood
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.conditionals import Conditionals, ScoreTerms
+from conjmc.routes.factor.kernels.grouping import first_seen
 from conjmc.routes.factor.kernels.items import ItemColumns
-from conjmc.routes.factor.kernels.model import (
-    OVERRELAXATION,
-    FactorModel,
-    Precisions,
-    Table,
-    first_seen,
-)
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions
+from conjmc.routes.factor.kernels.overrelaxation import OVERRELAXATION, fresh_sd
+from conjmc.routes.factor.kernels.table import Table
 
 
 class NormalColumns:
@@ -43,8 +40,8 @@ class NormalColumns:
         cells = np.zeros(loadings.shape[:2])
         if given := self._given:
             last, moments = loadings[:, self.columns], given.moments(design.mT)
-            size = np.sqrt((1 - OVERRELAXATION) / (1 + OVERRELAXATION))
-            own = given.loadings_from(moments, tau, rng.normal(0, size, last.shape), last)
+            noise = rng.normal(0, fresh_sd(OVERRELAXATION), last.shape)
+            own = given.loadings_from(moments, tau, noise, last)
             loadings[:, self.columns] = own = own + OVERRELAXATION * (own - last)
             cells[:, self.columns] = given.residual_squares(design.mT, own, moments)
         return cells

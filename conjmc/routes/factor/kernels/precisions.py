@@ -7,7 +7,8 @@ import numpy as np
 import scipy
 
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.model import OVERRELAXATION
+from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.overrelaxation import OVERRELAXATION
 
 _MIN_SHAPE = 5  # of a Gamma that is overrelaxed
 _STEP = 1e-4
@@ -161,3 +162,19 @@ def _propose(
     proposals = log_mean + 3 * np.log(np.where(roots > 0, roots, 1))
     corrections = (after**2 - before**2) / 2 + (logs - proposals) / 3
     return proposals, np.where(roots > 0, corrections, -np.inf)
+
+
+def suggested_logs(n_terms: Array, squares: Array) -> Array:
+    """The log precisions that the sums of squares alone suggest."""
+    return np.asarray(np.log((n_terms[1:] + 1e-9) / (squares[:, 1:] + 1e-9 * (n_terms[1:] == 0))))
+
+
+def likeliest_precisions(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
+    if len(n_terms) == 1:
+        return np.ones(1)
+    [guess] = suggested_logs(n_terms, squares)
+    return np.append(1.0, np.exp(prior.likeliest(guess, n_terms, squares)))
+
+
+def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:
+    return likeliest_precisions(prior, 0 * model.n_terms, np.zeros((1, model.unknowns)))

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.model import FactorModel, grouped
+from conjmc.routes.factor.kernels.grouping import grouped
+from conjmc.routes.factor.kernels.model import FactorModel
 
 type LogLikelihood = Callable[[Array, Array, Array], Array]  # of the design, loadings and tau
 

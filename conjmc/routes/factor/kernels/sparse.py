@@ -9,7 +9,7 @@ import scipy
 
 from conjmc import limits
 from conjmc.numerics.arrays import Array, spans
-from conjmc.routes.factor.kernels.model import Table
+from conjmc.routes.factor.kernels.table import Table
 
 _SPARE_VECTORS, _POWER_STEPS, _SKETCH_ROWS = 10, 3, 64
 

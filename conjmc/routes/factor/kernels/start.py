@@ -4,9 +4,15 @@ import numpy as np
 
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
-from conjmc.routes.factor.kernels.model import FactorModel, Table, grouped
-from conjmc.routes.factor.kernels.precisions import PrecisionPrior
+from conjmc.routes.factor.kernels.grouping import grouped
+from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.precisions import (
+    PrecisionPrior,
+    likeliest_precisions,
+    suggested_logs,
+)
 from conjmc.routes.factor.kernels.sparse import SparseTable, sketch
+from conjmc.routes.factor.kernels.table import Table
 
 _REWEIGHTINGS, _POWER_STEPS, _SPARE_VECTORS = 3, 2, 8
 _MAX_PIVOTS = 256
@@ -75,7 +81,9 @@ class Starts:
         sources = [self._other if self._other and index % 2 else self for index in range(count)]
         loadings, squares = zip(*(x._completed(x._pivots(rng), rng) for x in sources), strict=True)
         logs = np.where(
-            self._n_terms[1:] > 0, _guess(self._n_terms, np.vstack(squares)), np.log(valid[1:])
+            self._n_terms[1:] > 0,
+            suggested_logs(self._n_terms, np.vstack(squares)),
+            np.log(valid[1:]),
         )
         with np.errstate(all="ignore"):
             is_valid = np.isfinite(self._prior.log_prior(logs))
@@ -221,19 +229,3 @@ def _face_centres(model: FactorModel, loadings: Array) -> tuple[Array, Array]:
         found, fixed = (np.linalg.norm(x[model.pinned[:, k], k]) for x in (turned, centre))
         lengths[k] = found / fixed
     return turned / lengths, lengths
-
-
-def _guess(n_terms: Array, squares: Array) -> Array:
-    """The log precisions that the sums of squares alone suggest."""
-    return np.asarray(np.log((n_terms[1:] + 1e-9) / (squares[:, 1:] + 1e-9 * (n_terms[1:] == 0))))
-
-
-def likeliest_precisions(prior: PrecisionPrior, n_terms: Array, squares: Array) -> Array:
-    if len(n_terms) == 1:
-        return np.ones(1)
-    [guess] = _guess(n_terms, squares)
-    return np.append(1.0, np.exp(prior.likeliest(guess, n_terms, squares)))
-
-
-def prior_precisions(model: FactorModel, prior: PrecisionPrior) -> Array:
-    return likeliest_precisions(prior, 0 * model.n_terms, np.zeros((1, model.unknowns)))

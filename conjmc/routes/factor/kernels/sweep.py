@@ -13,7 +13,8 @@ from conjmc.routes.factor.kernels.compress import compress
 from conjmc.routes.factor.kernels.conditionals import Conditionals
 from conjmc.routes.factor.kernels.expansion import Expansion
 from conjmc.routes.factor.kernels.mass import log_mass
-from conjmc.routes.factor.kernels.model import OVERRELAXATION, FactorModel
+from conjmc.routes.factor.kernels.model import FactorModel
+from conjmc.routes.factor.kernels.overrelaxation import OVERRELAXATION, fresh_sd
 from conjmc.routes.factor.kernels.precisions import PrecisionPrior
 from conjmc.routes.factor.kernels.reflection import Reflection
 from conjmc.routes.factor.kernels.shifts import Shifts
@@ -73,7 +74,7 @@ class GibbsState(FactorState):
     done: int = 0
 
 
-class Sweep(FactorSweep[GibbsState]):
+class GibbsSweep(FactorSweep[GibbsState]):
     def __init__(self, model: FactorModel, prior: PrecisionPrior) -> None:
         self._model, self._prior = model, prior
         self.rows = compress(model.table, model.latent)
@@ -110,14 +111,14 @@ class Sweep(FactorSweep[GibbsState]):
         terms, done = given.score_terms(last, tau), (state.done + 1) % state.thin
         overrelaxation = OVERRELAXATION if state.thin == 1 else _THINNED_OVERRELAXATION
         by_row = overrelaxation * self._is_held
-        scores = given.scores_from(terms, self.rows.noise(rng, len(tau)) * _fresh(by_row))
+        scores = given.scores_from(terms, self.rows.noise(rng, len(tau)) * fresh_sd(by_row))
         scores += by_row * (scores - state.scores)
         if state.weak.terms:
             last = last.copy()
             self._collapse.without_scores(state.weak, terms, (scores, last, tau), rng)
 
         moments = given.moments(design := given.with_fixed(scores))
-        noise = rng.normal(0, _fresh(overrelaxation), last.shape)
+        noise = rng.normal(0, fresh_sd(overrelaxation), last.shape)
         loadings = given.loadings_from(moments, tau, noise, last)
         loadings += overrelaxation * (loadings - last)
         for panel in state.weak.panels:
@@ -140,8 +141,3 @@ class Sweep(FactorSweep[GibbsState]):
             squares = model.squares(scores, loadings, cells)
             tau = self._prior.update(tau, model.n_terms, squares, rng)
         return GibbsState(loadings, tau, scores, state.weak, state.thin, done), {}
-
-
-def _fresh(overrelaxation: Array | float) -> Array:
-    """The size of noise with which an overrelaxed draw keeps its variance."""
-    return np.asarray(np.sqrt((1 - overrelaxation) / (1 + overrelaxation)))

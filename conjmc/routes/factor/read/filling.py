@@ -9,14 +9,10 @@ import numpy as np
 from conjmc import limits
 from conjmc.forms.base import Unsupported
 from conjmc.numerics.arrays import Array, compact, flatten
-from conjmc.routes.factor.kernels.model import (
-    FactorModel,
-    Precisions,
-    Table,
-    first_in_column,
-    first_seen,
-)
+from conjmc.routes.factor.kernels.grouping import first_in_column, first_seen
+from conjmc.routes.factor.kernels.model import FactorModel, Precisions
 from conjmc.routes.factor.kernels.sparse import SparseTable
+from conjmc.routes.factor.kernels.table import Table
 from conjmc.routes.factor.read.layout import Layout, Product
 from conjmc.routes.factor.read.loadings import find_diagonal, find_shared, split_scales
 from conjmc.routes.factor.read.reading import Reading, Sd

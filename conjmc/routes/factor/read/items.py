@@ -15,7 +15,7 @@ from conjmc.likelihoods.table import TableLikelihood
 from conjmc.numerics.arrays import Array, flatten
 from conjmc.routes.factor.kernels.auxiliary import Auxiliary
 from conjmc.routes.factor.kernels.items import ItemColumns
-from conjmc.routes.factor.kernels.model import Table
+from conjmc.routes.factor.kernels.table import Table
 from conjmc.routes.factor.read.layout import Layout
 from conjmc.routes.factor.read.reading import Reading
 

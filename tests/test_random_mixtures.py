@@ -37,7 +37,7 @@ def test_the_judge_sees_jumps_that_leave_out_their_proposal(monkeypatch):
 
 
 def test_the_judge_sees_labels_that_are_too_sure(monkeypatch):
-    changing(monkeypatch, jumps.Sweep, "coefficients", lambda x: 1.3 * x)
+    changing(monkeypatch, jumps.MixtureSweep, "coefficients", lambda x: 1.3 * x)
     assert outcome(judge_mixtures(11)) == "wrong"
 
 

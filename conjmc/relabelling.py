@@ -20,6 +20,7 @@ from conjmc.routes.mixture.identified import Identified
 from conjmc.routes.mixture.labelled import LabelledPart
 from conjmc.routes.mixture.matching import Matched, match
 from conjmc.routes.mixture.summed import SummedPart
+from conjmc.workflow.log_density import Additions, compute_log_prior
 
 
 @one_blas_thread()
@@ -40,9 +41,10 @@ def relabel(idata: xr.DataTree, model: Any = None) -> xr.DataTree:
     Returns
     -------
     DataTree
-        Parameters and labels are reordered, Deterministics are computed anew, and variables that
-        no data depends on are drawn anew if their parents moved. A new group, ``membership``, has
-        each row's probability of each component, under the name of its label or its ``Mixture``.
+        Parameters and labels are reordered. Deterministics, transformed values and ``log_prior``
+        are computed anew, and variables that no data depends on are drawn anew if their parents
+        moved. A new group, ``membership``, has each row's probability of each component, under the
+        name of its label or its ``Mixture``.
 
     Raises
     ------
@@ -90,6 +92,8 @@ def relabel(idata: xr.DataTree, model: Any = None) -> xr.DataTree:
         result["posterior"][name] = old.copy(
             data=x.reshape(old.shape).astype(old.dtype, copy=False)
         )
+    if moved:
+        _renew_additions(result, graph, model, labels)
     result["membership"] = xr.DataTree(_membership(graph, labels, found))
     return result
 
@@ -115,6 +119,23 @@ def matched(plan: Plan, labels: Labels, posterior: xr.Dataset) -> list[Matched]:
                 )
         found.append(match(mixture, mixture.layout.joined(draws)))
     return found
+
+
+def _renew_additions(tree: Any, graph: ModelGraph, model: Any, labels: Labels) -> None:
+    """Compute again what `idata_kwargs` added, where it has an element for each component."""
+    if "log_prior" in tree:
+        options = {"model": model, "var_names": list(tree["log_prior"]), "progressbar": False}
+        tree["log_prior"] = compute_log_prior(tree, extend_inferencedata=False, **options)
+    names = {value.name for value in model.value_vars} - graph.variables.keys()
+    stale = [("posterior", name) for name in names if name in tree["posterior"]]
+    if (group := "unconstrained_posterior") in tree:
+        stale += [(group, name) for name in tree[group]]
+    if stale:
+        fresh: Any = xr.DataTree.from_dict({"posterior": tree["posterior"].to_dataset()})
+        Additions(graph, {"include_transformed": True}).add_transformed(fresh, model, labels)
+        _require({name for _, name in stale}, fresh[group])
+        for where, name in stale:
+            tree[where][name] = tree[where][name].copy(data=fresh[group][name].values)
 
 
 def _mixtures(plan: Plan) -> list[Identified]:

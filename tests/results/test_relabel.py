@@ -63,6 +63,19 @@ def test_all_variables_share_the_labelling():
     assert_allclose(result["membership"]["z"], np.eye(3)[TRUE], atol=1e-6)
 
 
+def test_transformed_values_and_the_log_prior_follow_their_components():
+    model = spellings.built("normal")
+    idata = sample(model, idata_kwargs={"include_transformed": True, "log_prior": True})
+    before, result = idata.copy(deep=True), conjmc.relabel(idata, model)
+    xr.testing.assert_identical(idata, before)
+    draws = result["posterior"]
+    for group in ("posterior", "unconstrained_posterior"):
+        assert_allclose(result[group]["sigma_log__"], np.log(draws["sigma"]))
+        assert (result[group]["w_simplex__"] > 0).mean() > 0.95  # the larger comes first
+    assert_array_equal(result["unconstrained_posterior"]["mu"], draws["mu"])
+    assert_allclose(result["log_prior"]["mu"], stats.norm.logpdf(draws["mu"], 0, 5))
+
+
 @functools.cache
 def overlapping():
     model = models.gaussian_mixture(np.append(Y[:90], RNG.normal(1.5, 0.5, 45)), 3)

@@ -23,7 +23,7 @@ from conjmc.routes.crossed.starts import Unsuited
 from conjmc.routes.crossed.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
 
-_TIME_LEFT = 1.5  # the autocorrelation time, in draws, that thinning aims at
+_TIME_LEFT = 2.0  # the autocorrelation time, in draws, that thinning aims at
 _BATCH_WORK = 1e7  # of a sweep of all the chains, beyond which NumPy's overhead is no matter
 
 

@@ -4,15 +4,18 @@ import importlib
 import logging
 from types import ModuleType
 
-from conjmc.api import explain, load, log_evidence, posterior, sample
-from conjmc.checks import CalibrationReport, ValidationReport, calibrate, validate
-from conjmc.comparison import compare
-from conjmc.errors import NotConjugateError
-from conjmc.patching import patched
-from conjmc.relabelling import relabel
-from conjmc.results.posterior import Posterior, merge
-from conjmc.workflow.log_density import compute_log_likelihood, compute_log_prior
-from conjmc.workflow.predictive import sample_posterior_predictive, sample_prior_predictive
+from conjmc.numerics.collector import collector_paused
+
+with collector_paused():
+    from conjmc.api import explain, load, log_evidence, posterior, sample
+    from conjmc.checks import CalibrationReport, ValidationReport, calibrate, validate
+    from conjmc.comparison import compare
+    from conjmc.errors import NotConjugateError
+    from conjmc.patching import patched
+    from conjmc.relabelling import relabel
+    from conjmc.results.posterior import Posterior, merge
+    from conjmc.workflow.log_density import compute_log_likelihood, compute_log_prior
+    from conjmc.workflow.predictive import sample_posterior_predictive, sample_prior_predictive
 
 __all__ = [
     "CalibrationReport",

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of the building of graphs."""
+"""Keeps Python's cycle collector out of imports and the building of graphs."""
 
 import contextlib
 import gc

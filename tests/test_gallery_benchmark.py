@@ -13,6 +13,7 @@ def test_forty_models_build():
     models = [build(write)[0] for write in writers().values()]
     assert len(models) == 40
     assert all(model.free_RVs and (model.observed_RVs or model.potentials) for model in models)
+    assert not any("," in dim for model in models for dim in model.coords)  # nutpie would fail
 
 
 def test_a_shifted_mean_shows():

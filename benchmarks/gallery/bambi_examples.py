@@ -25,7 +25,9 @@ def upper_decile(rng: Generator) -> bambi.Model:
     age = 21 * rng.beta(0.7, 1, 7294)
     y = (16 + 0.015 * age**2) * rng.lognormal(0, 0.08 + 0.002 * age)
     rows = pd.DataFrame({"y": y, "age": age})
-    return bambi.Model("y ~ bs(age, df=12)", rows, family="asymmetriclaplace", priors={"kappa": 3})
+    model = bambi.Model("y ~ bs(age, df=12)", rows, family="asymmetriclaplace", priors={"kappa": 3})
+    model.set_alias({"bs(age, df=12)": "curve"})  # nutpie cannot take a comma in a dim's name
+    return model
 
 
 def pig_growth(rng: Generator) -> bambi.Model:
@@ -59,7 +61,9 @@ def horseshoe(rng: Generator) -> bambi.Model:
     rows = pd.DataFrame(x).add_prefix("x")
     term = f"c({', '.join(rows)})"
     rows["y"] = rng.normal(1 + x[:, :5] @ [5, -4, 6, -5, 5])
-    return bambi.Model(f"y ~ {term}", rows, priors={term: bambi.Prior("Horseshoe")})
+    model = bambi.Model(f"y ~ {term}", rows, priors={term: bambi.Prior("Horseshoe")})
+    model.set_alias({term: "slopes"})
+    return model
 
 
 def bike_hires(rng: Generator) -> bambi.Model:
@@ -67,9 +71,11 @@ def bike_hires(rng: Generator) -> bambi.Model:
     hour = np.arange(348) % 24
     mean, alpha = np.exp(4.6 - 1.4 * np.cos((hour - 3) * np.pi / 12)), 1.5 + hour / 8
     rows = pd.DataFrame({"y": rng.negative_binomial(alpha, alpha / (alpha + mean)), "hour": hour})
-    spline = "0 + bs(hour, 8, intercept=True)"
-    formula = bambi.Formula(f"y ~ {spline}", f"alpha ~ {spline}")
-    return bambi.Model(formula, rows, family="negativebinomial")
+    spline = "bs(hour, 8, intercept=True)"
+    formula = bambi.Formula(f"y ~ 0 + {spline}", f"alpha ~ 0 + {spline}")
+    model = bambi.Model(formula, rows, family="negativebinomial")
+    model.set_alias({"mu": {spline: "curve"}, "alpha": {spline: "spread"}})
+    return model
 
 
 def high_income(rng: Generator) -> bambi.Model:

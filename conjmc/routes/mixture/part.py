@@ -16,6 +16,7 @@ from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Shape
+from conjmc.routes.affordable import require_affordable
 from conjmc.routes.component import Component
 from conjmc.routes.mixture import identified, sampler
 from conjmc.routes.mixture.choice import suits, was_left_to_quadrature
@@ -115,12 +116,5 @@ class LateMixturePart(MixturePart):
 def _require_affordable(graph: ModelGraph, marginal: Marginal) -> None:
     """The remainder's gradients come from differences, so each takes a pass for each unknown."""
     work = limits.MARGINAL_EVALUATIONS * marginal.dimension * marginal.work
-    times = work / (limits.NUTS_START_WORK + limits.NUTS_WORK_PER_INPUT * graph.input_size)
-    if times > limits.INDEPENDENCE_GAIN:
-        names = [axis.variable.name for axis in marginal.coordinates.axes]
-        raise Refused(
-            names,
-            f"Moving {quoted(names)} given the labels would take about {times:,.0f} times as long "
-            f"as NUTS, and the limit is {limits.INDEPENDENCE_GAIN} times",
-            kind=Kind.TOO_EXPENSIVE,
-        )
+    names = [axis.variable.name for axis in marginal.coordinates.axes]
+    require_affordable(graph, work, names, "Moving {} given the labels")

@@ -20,7 +20,7 @@ from conjmc.mcmc.convergence import (
 )
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.hmc import HMC, HMCState, StepSize
-from conjmc.models.estimators.discriminant.softmax import Softmax, Whitener
+from conjmc.models.estimators.discriminant.softmax import SoftmaxPosterior, Whitener
 from conjmc.models.estimators.full.sampler import Settings
 from conjmc.numerics.arrays import Array, evenly_spaced
 
@@ -41,7 +41,7 @@ class Sampler:
     in energy, and the slopes are a Markov chain of their own.
     """
 
-    posterior: Softmax
+    posterior: SoftmaxPosterior
     whitener: Whitener
     start: Array
     step_size: float = 1.0
@@ -78,7 +78,7 @@ class Run:
 
 
 def draw(
-    posterior: Softmax,
+    posterior: SoftmaxPosterior,
     mode: Array,
     settings: Settings,
     names: Sequence[object],

@@ -21,7 +21,7 @@ _ROUNDS, _SETTLED, _MODE_STEPS = 40, 0.01, 25
 
 
 @dataclass(frozen=True)
-class Softmax:
+class SoftmaxPosterior:
     """The posterior of the slopes, which is log-concave.
 
     Attributes
@@ -93,11 +93,11 @@ class Softmax:
         return np.asarray(start + whitener.slopes(best.x.reshape(start.shape)))
 
     @functools.cached_property
-    def single(self) -> "Softmax":
+    def single(self) -> "SoftmaxPosterior":
         """The same in single precision, which is enough to steer a sampler."""
         arrays = self.design, self.classes, self.sd
         design, classes, sd = (x.astype(np.float32) for x in arrays)
-        return Softmax(design, classes, sd, self.weights)
+        return SoftmaxPosterior(design, classes, sd, self.weights)
 
     def _logits(self, slopes: Array) -> Array:
         logits = slopes.reshape(-1, len(self.design)) @ self.design
@@ -121,7 +121,9 @@ class Whitener:
         return np.asarray((gradient.swapaxes(0, 1) @ self.roots.mT).swapaxes(0, 1))
 
 
-def of_most_evidence(scores: Array, variances: Array, classes: Array) -> tuple[Softmax, Array]:
+def of_most_evidence(
+    scores: Array, variances: Array, classes: Array
+) -> tuple[SoftmaxPosterior, Array]:
     """Return the posterior under the best ridge prior, and about its mode.
 
     The `scores` have been divided by the roots of their `variances`. The prior's scale follows
@@ -138,7 +140,7 @@ def of_most_evidence(scores: Array, variances: Array, classes: Array) -> tuple[S
         return float(determined * log_scale + (squares * np.exp(-2 * log_scale) + surprise) / 2)
 
     log_scale, design = _LOG_SCALE, np.vstack([scores.T, np.ones(len(scores))])
-    posterior = Softmax(design, classes, prior_sd(log_scale))
+    posterior = SoftmaxPosterior(design, classes, prior_sd(log_scale))
     slopes = np.zeros((1, len(classes), len(design)))
     slopes = posterior.mode(slopes, posterior.whitener(slopes))
     for _ in range(_ROUNDS):

@@ -27,7 +27,7 @@ import conjmc
 from conjmc import plots
 from conjmc.models import CCA, PLS, PLSDA, SupervisedPCA
 from conjmc.models.estimators.discriminant.regression import Axes, pymc_model
-from conjmc.models.estimators.discriminant.softmax import Softmax
+from conjmc.models.estimators.discriminant.softmax import SoftmaxPosterior
 
 BRIEF = {"draws": 10, "tune": 6, "chains": 2, "calibrate": False, "random_state": 0}
 PYTHON = Mode(linker="py", optimizer=None)
@@ -73,7 +73,7 @@ def test_the_samplers_density_and_gradient_are_those_of_the_model(n_rows, width,
     sd = rng.uniform(0.5, 2, len(axes.variances) + 1)
     model = pymc_model(table, codes, axes, sd, pd.RangeIndex(width), np.arange(count))
     design = np.vstack([axes.scores(table).T, np.ones(n_rows)])
-    ours = Softmax(design, np.eye(count)[codes].T, sd)
+    ours = SoftmaxPosterior(design, np.eye(count)[codes].T, sd)
     slopes = rng.normal(size=(2, count, len(sd)))
     slopes -= slopes.mean(axis=1, keepdims=True)
 
@@ -87,7 +87,7 @@ def test_the_samplers_density_and_gradient_are_those_of_the_model(n_rows, width,
 
     kept = np.arange(n_rows) % 2 == 0
     masked = replace(ours, weights=np.tile(kept, (2, 1)))
-    fewer = Softmax(design[:, kept], ours.classes[:, kept], sd)
+    fewer = SoftmaxPosterior(design[:, kept], ours.classes[:, kept], sd)
     assert_allclose(masked.logp(slopes), fewer.logp(slopes))
     assert_allclose(masked.gradient(slopes), fewer.gradient(slopes))
 

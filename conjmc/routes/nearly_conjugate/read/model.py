@@ -13,6 +13,7 @@ from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.multimodality import phases
 from conjmc.numerics.arrays import Shape
+from conjmc.routes.affordable import require_affordable
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.read.field import Field
 from conjmc.routes.nearly_conjugate.read.likelihoods import is_zero_inflated, likelihood_of
@@ -92,11 +93,4 @@ def _is_signed(variable: Variable) -> bool:
 def _require_affordable(graph: ModelGraph, joint: Joint, field: Set[str]) -> None:
     work = joint.factor_work - limits.NUTS_WORK_PER_VALUE * joint.marginal.conjugate.tape.count
     work *= limits.MARGINAL_EVALUATIONS if joint.dimension else 1
-    times = work / (limits.NUTS_START_WORK + limits.NUTS_WORK_PER_INPUT * graph.input_size)
-    if times > limits.INDEPENDENCE_GAIN:
-        raise Refused(
-            field,
-            f"The Gaussian model nearest to that of {quoted(field)} would take about {times:,.0f} "
-            f"times as long as NUTS, and the limit is {limits.INDEPENDENCE_GAIN} times",
-            kind=Kind.TOO_EXPENSIVE,
-        )
+    require_affordable(graph, work, field, "The Gaussian model nearest to that of {}")

@@ -13,13 +13,17 @@ _NEIGHBOURS = 4
 DEPTH = 5.0  # of a valley that separates two basins, in log density
 
 
+def rims(logps: Array) -> Array:
+    """The level that water would stand at over each point of a line, along the first axis."""
+    return np.asarray(np.minimum(np.fmax.accumulate(logps), np.fmax.accumulate(logps[::-1])[::-1]))
+
+
 def depths(log_density: LogDensity, ends: Array, logps: Array) -> Array:
     """The depth of the valley on each segment. `ends` is (2, lines, d), and `logps` (2, lines)."""
     points = ends[0] + _ALONG[:, None, None] * (ends[1] - ends[0])
     inner = log_density(points.reshape(-1, ends.shape[-1])).reshape(points.shape[:2])
     path = np.vstack([logps[0], np.where(np.isnan(inner), -np.inf, inner), logps[1]])
-    before, after = np.maximum.accumulate(path), np.maximum.accumulate(path[::-1])[::-1]
-    return np.asarray((np.minimum(before, after) - path).max(0))
+    return np.asarray((rims(path) - path).max(0))
 
 
 def basins(log_density: LogDensity, modes: Sequence[Mode]) -> list[list[Mode]]:

@@ -90,7 +90,7 @@ class _Rows(Elimination):
         """None for an ICAR with unconnected parts, whose posterior may be improper."""
         columns, (white, log_jacobian) = self._slots.columns, self._unknowns.white_rows()
         self._slots.add_constant(log_jacobian)
-        unknowns = np.flatnonzero(columns.unknown == np.arange(len(columns)))
+        unknowns, _ = columns.numbered()
         forms = {name: form for name, form in self._forms.items() if isinstance(form, Affine)}
         found = Group(forms, unknowns, log_jacobian), keyed_rows(white, columns, unknowns)
         return None if self._unknowns.islands else found

@@ -8,6 +8,7 @@ from conjmc import limits
 from conjmc.gaussian.factor_block import Conditional, FactorBlock
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
+from conjmc.mcmc.search.valleys import rims
 from conjmc.numerics.arrays import Array, spans
 from conjmc.routes.crossed.kernel import Move, State
 from conjmc.routes.crossed.model import Crossed
@@ -100,8 +101,7 @@ def require_covered(model: Crossed, moves: Sequence[Move | None], state: State) 
 
 
 def _has_valley(logp: Array) -> bool:
-    rims = np.minimum(np.maximum.accumulate(logp), np.maximum.accumulate(logp[::-1])[::-1])
-    return bool(np.any(rims - logp > _VALLEY + 1e-6 * np.abs(logp)))
+    return bool(np.any(rims(logp) - logp > _VALLEY + 1e-6 * np.abs(logp)))
 
 
 def _shares(logp: Array) -> Array:

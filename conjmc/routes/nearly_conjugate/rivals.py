@@ -11,6 +11,7 @@ import numpy as np
 from conjmc import limits
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
+from conjmc.mcmc.search.valleys import rims
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, laplace
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
@@ -95,8 +96,7 @@ def _has_valley(guide: Guide, first: Mode, second: Mode) -> bool:
 
 def _dips(logps: Array) -> bool:
     """Whether a line of log densities has a point that is lower than some on both sides."""
-    rims = np.minimum(np.fmax.accumulate(logps), np.fmax.accumulate(logps[::-1])[::-1])
-    return not np.all(logps > rims - _VALLEY)
+    return not np.all(logps > rims(logps) - _VALLEY)
 
 
 def _at_highest_peaks(

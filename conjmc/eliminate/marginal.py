@@ -116,7 +116,8 @@ class Marginal:
         self, points: Array, rng: np.random.Generator, is_for_draws: bool
     ) -> tuple[dict[str, Array], Array]:
         sizes = {name: form.shape for name, form in self.conjugate.forms.items()} | self._shapes
-        draws = {name: np.empty((len(points), *shape)) for name, shape in sizes.items()}
+        whole = {v.name: v.symbol.dtype for v in self.graph.free if v.discrete}
+        draws = {name: np.empty((len(points), *x), whole.get(name)) for name, x in sizes.items()}
         chunks = self.chunks(len(points), sum(map(math.prod, sizes.values())))
 
         def fill(task: tuple[slice, np.random.Generator]) -> Array:

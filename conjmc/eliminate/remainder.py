@@ -111,12 +111,13 @@ def marginalise(
         raise Refused.of(next(decisive, refusal))
 
 
-def unmarginalised(graph: ModelGraph, known_shapes: Mapping[str, Shape]) -> Marginalised | None:
+def unmarginalised(graph: ModelGraph, known_shapes: Mapping[str, Shape], dequantise: bool = False) -> Marginalised | None:
     """The component with all its variables as the remainder. None unless few and continuous.
 
-    Raises `Refused` if their density cannot be written or run.
+    With `dequantise`, discrete variables of finite support get continuous coordinates. Raises
+    `Refused` if the density cannot be written or run.
     """
-    if any(variable.discrete for variable in graph.free):
+    if not dequantise and any(variable.discrete for variable in graph.free):
         return None
     names = {variable.name for variable in graph.free}
     with contextlib.suppress(_Blocked, _TooMany):
@@ -203,8 +204,10 @@ def _cases(
     shapes: Mapping[str, Shape],
     most_alone: int | None,
 ) -> Iterator[Case]:
+    """With no `most_alone`, nothing is integrated out or enumerated."""
     staying = [variable for variable in graph.free if variable.name in remainder]
-    continuous = [variable for variable in staying if not variable.discrete]
+    discrete = [] if most_alone is None else [variable for variable in staying if variable.discrete]
+    continuous = [variable for variable in staying if most_alone is None or not variable.discrete]
     integrated = {variable.name for variable in graph.free} - remainder
     size = sum(math.prod(shapes[variable.name]) for variable in continuous)
     if size > 2 * limits.MAX_COLLAPSED:  # even if constraints take half, so build nothing
@@ -212,7 +215,7 @@ def _cases(
     for variable in continuous:
         _require(can_remain(variable), {variable.name}, "a transform that conjmc cannot follow")
         _require(not may_have_atoms(graph, variable), {variable.name}, "mass at single values")
-    most = _limit(graph, remainder, most_alone)[0]
+    most = limits.MAX_COLLAPSED if most_alone is None else _limit(graph, remainder, most_alone)[0]
     if all(
         v.kind == "Dirichlet" or is_increasing(v) or not (v.support_ndim or v.transform)
         for v in continuous
@@ -221,7 +224,6 @@ def _cases(
         if free > most:
             raise _TooMany(free)
     coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
-    discrete = [variable for variable in staying if variable.discrete]
     if coordinates.dimension > most:
         raise _TooMany(coordinates.dimension)
 

@@ -8,11 +8,13 @@ ROUTES = (
     "conjmc.routes.crossed.part:CrossedPart",
     "conjmc.routes.mixture.part:MixturePart",
     "conjmc.routes.mixture.summed:SummedPart",
+    "conjmc.routes.collapsed.switchpoint:LongSwitchpointPart",
     "conjmc.routes.nearly_conjugate.many_rows:ManyRowsPart",
     "conjmc.routes.quadrature.part:QuadraturePart",
     "conjmc.routes.mixture.part:LateMixturePart",
     "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
     "conjmc.routes.collapsed.part:CollapsedPart",
     "conjmc.routes.collapsed.small:SmallPart",
+    "conjmc.routes.collapsed.switchpoint:SwitchpointPart",
     "conjmc.routes.pymc.part:PyMCPart",
 )

@@ -118,7 +118,7 @@ class Component:
 
     def modes(self, marginalised: Marginalised, screen: Screen | None = None) -> list[SearchResult]:
         """The modes of each of its cases, with the guard run at them. May refuse."""
-        key = "modes", marginalised.remainder
+        key = "modes", marginalised.remainder, marginalised.dimension
         return self._once(key, lambda: self._locate(marginalised, screen))
 
     @property

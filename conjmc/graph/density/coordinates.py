@@ -18,6 +18,7 @@ from pytensor.graph.traversal import applys_between
 from pytensor.tensor.random.op import RandomVariable
 
 from conjmc.graph.compat import default_transform
+from conjmc.graph.density.dequantised import Dequantised
 from conjmc.graph.density.forward import can_draw
 from conjmc.graph.density.logp import runnable, trusted_logp
 from conjmc.graph.density.row_scales import RowScales
@@ -25,6 +26,7 @@ from conjmc.graph.density.variable import Density
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.supports import finite_support
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 
@@ -77,11 +79,14 @@ class Coordinates:
             transform, symbol = _transform(variable), variable.symbol
             if variable.label == "LKJCholeskyCov" and variable.transform is None:
                 transform = RowScales(math.isqrt(2 * shapes[variable.name][-1]))
+            if variable.discrete and (support := finite_support(graph, variable)):
+                transform = Dequantised(support, symbol.dtype)
             forward = transform.forward(symbol, *symbol.owner.inputs) if transform else symbol
             known[symbol] = Batch(np.zeros((1, *shapes[variable.name])))
             [example] = batch_evaluator(known, 1, None, graph.observations)([forward])
             shape = per_draw(example, 1).shape[1:]
-            free = pt.tensor(dtype=symbol.dtype, shape=forward.type.shape)
+            dtype = "float64" if isinstance(transform, Dequantised) else symbol.dtype
+            free = pt.tensor(dtype=dtype, shape=forward.type.shape)
             value = transform.backward(free, *symbol.owner.inputs) if transform else free
             log_jacobian = transform.log_jac_det(free, *symbol.owner.inputs) if transform else 0.0
             span = slice(self.dimension, self.dimension + math.prod(shape))

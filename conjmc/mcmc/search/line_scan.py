@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 
 from conjmc.eliminate.marginal import Marginal
+from conjmc.graph.density.dequantised import Dequantised
 from conjmc.mcmc.search.modes import Mode, find_modes
 from conjmc.mcmc.search.periods import Periods
 from conjmc.numerics.arrays import Array
@@ -44,6 +45,11 @@ class LineScan:
     def __init__(self, marginal: Marginal, prior: Array, rng: np.random.Generator) -> None:
         self._log_density = functools.partial(marginal.log_density, rough=True)
         self._periods = Periods(marginal)
+        self._all_values = {
+            axis.span.start: axis.transform.centres
+            for axis in marginal.coordinates.axes
+            if isinstance(axis.transform, Dequantised)
+        }
         self._prior, self._rng, middle = prior, rng, np.median(prior, axis=0)
         # Strong data can put a peak far out in the prior's tail.
         beyond = middle + _WIDENING * (prior[: len(prior) // 8] - middle)
@@ -69,13 +75,18 @@ class LineScan:
             lines.append(_along_axis(mode, axis, positions, outwards))
             if marginal_sds[axis] > 1.5 * lines[-1].direction[axis]:
                 lines.append(_Line(mode, covariance[axis] / marginal_sds[axis], outwards))
-            if len(positions) > count + _PERIODIC_POINTS:
+            if self._periods.is_periodic[axis] and len(positions) > count + _PERIODIC_POINTS:
                 for fit in self._other_phases(mode, axis, positions):
                     starts += self._peaks([_along_axis(fit, axis, positions)], max(most // 3, 2))
         return [*starts, *self._peaks(lines, most)]
 
     def _positions(self, centre: Array, axis: int, count: int, most_points: int) -> Array:
-        """Positions that are even in the prior's mass, and in the change of any phase."""
+        """Positions that are even in the prior's mass, and in the change of any phase.
+
+        A discrete variable takes all its values, if they are not too many.
+        """
+        if 0 < len(values := self._all_values.get(axis, np.empty(0))) <= most_points:
+            return values
         knots = self._knots[:, axis]
         steps = np.full(len(knots) - 1, count / (len(knots) - 1))
         if self._periods.is_periodic[axis]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,17 +35,23 @@ def start(
     The chains share a proposal only if the searches agree. Otherwise each keeps to one search's
     modes, so that R-hat shows how they differ.
     """
-    marginal = part.cases[0].marginal
     searches = [found] if found.settled else found.by_search()[: request.chains]
     counts = map(len, np.array_split(np.arange(request.chains), len(searches)))
-    fits = [_adapted(part, *pair, rng) for pair in zip(searches, counts, strict=True)]
+    fits = [adapted(part, *pair, rng) for pair in zip(searches, counts, strict=True)]
     if not found.settled:
         _log.warning(
             "Independent searches found different modes of %s, so each chain keeps to its own. "
             "The draws do not give the modes their true weights.",
             quoted(part.remainder),
         )
+    return run(part, fits, request, rng)
 
+
+def run(
+    part: Marginalised, fits: Sequence[Adapted], request: Request, rng: np.random.Generator
+) -> Stream:
+    """A chain from each of the starts of these proposals."""
+    marginal = part.cases[0].marginal
     # Cheap steps are taken until the chain has likely moved. With an expensive one, the other
     # variables are drawn at once, so that nothing is factored twice.
     thin = max(fit.steps for fit in fits)
@@ -82,7 +89,7 @@ def log_evidence(part: Marginalised, found: SearchResult, rng: np.random.Generat
     """By importance sampling from the sampler's proposal, which covers every mode."""
     if not found.settled:
         raise numerical_refusal(part.remainder, "Independent searches found different modes of {}")
-    marginal, fitted = part.cases[0].marginal, _adapted(part, found, 1, rng).proposal
+    marginal, fitted = part.cases[0].marginal, adapted(part, found, 1, rng).proposal
     proposal = fitted.base if isinstance(fitted, Tilted) else fitted  # a tilt has no constant
 
     def log_weights(count: int) -> Array:
@@ -98,7 +105,7 @@ def screen(part: Marginalised, rng: np.random.Generator, found: SearchResult) ->
         raise numerical_refusal(part.remainder, _POOR_FIT)
 
 
-def _adapted(
+def adapted(
     part: Marginalised, found: SearchResult, chains: int, rng: np.random.Generator
 ) -> Adapted:
     try:

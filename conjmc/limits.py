@@ -9,6 +9,10 @@ Work is counted in array elements computed, at about a nanosecond each.
 MAX_QUADRATURE = 3
 # Beyond this an independent proposal is seldom accepted.
 MAX_COLLAPSED = 40
+# With more, a thorough search for modes takes seconds, so there must be signs that it will pay.
+MAX_UNSCREENED = 12
+# With priors that are not Normal. From here the nearest Gaussian model is quicker than proposals.
+MIN_GUIDED_COEFFICIENTS = 8
 # A plain regression with Student-t noise gets the most thorough search for modes up to here.
 MAX_STUDENT_T_REGRESSION = 30
 MAX_STUDENT_T_INPUTS = 10_000  # numbers in its data, beyond which that search is too slow

@@ -13,6 +13,7 @@ ROUTES = (
     "conjmc.routes.quadrature.part:QuadraturePart",
     "conjmc.routes.mixture.part:LateMixturePart",
     "conjmc.routes.nearly_conjugate.part:NearlyConjugatePart",
+    "conjmc.routes.nearly_conjugate.shrinkage:ShrinkagePart",
     "conjmc.routes.collapsed.part:CollapsedPart",
     "conjmc.routes.collapsed.small:SmallPart",
     "conjmc.routes.collapsed.switchpoint:SwitchpointPart",

@@ -79,6 +79,11 @@ def is_regular(graph: ModelGraph) -> bool:
     return all(_of_distribution(node, kinds(node.inputs)) != _Kind.IRREGULAR for node in nodes)
 
 
+def is_signed(graph: ModelGraph, variable: Variable) -> bool:
+    """False for a scale, a share, a covariance or its factor."""
+    return _kind_of(graph, variable) is _Kind.SIGNED
+
+
 def phases(graph: ModelGraph) -> list[Symbol]:
     """The angles, in radians, that the density may be periodic in, as x is in x - floor(x)."""
     distributions = [v.node for v in graph.variables.values() if v.node]

@@ -1,17 +1,21 @@
 """The `collapsed` route."""
 
+import functools
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
+from conjmc.graph.read.multimodality import is_regular
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.search.tails import check_within_reach
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.collapsed import sampler
+from conjmc.routes.collapsed.cost import require_affordable, require_no_factors
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
 
@@ -32,11 +36,30 @@ class CollapsedPart(Part):
         is_taken = marginalised.is_continuous and (
             not has_failed or marginalised.integrated or component.modes(marginalised)[0].several
         )
-        return cls(component, marginalised) if is_taken else None
+        if not is_taken:
+            return None
+        if (part := cls(component, marginalised)).is_screened:
+            require_no_factors(marginalised)
+            require_affordable(marginalised)
+        return part
+
+    @property
+    def is_screened(self) -> bool:
+        """Whether the search for modes is so long that it must first be shown to be worthwhile."""
+        context = self.component.context
+        return (
+            context.is_for_draws
+            and context.demanded != self.route
+            and self.marginalised.dimension > limits.MAX_UNSCREENED
+            and not is_regular(self.marginalised.graph)
+        )
 
     @property
     def found(self) -> SearchResult:
-        return self.component.modes(self.marginalised)[0]
+        """If it `is_screened`, the search stops early where no proposal will fit."""
+        part, rng = self.marginalised, self.component.context.search_rng
+        screen = functools.partial(sampler.screen, part, rng)
+        return self.component.modes(part, screen if self.is_screened else None)[0]
 
     def check(self) -> None:
         check_within_reach(self.marginalised.cases[0].marginal, self.found.modes[0])

@@ -9,6 +9,8 @@ from conjmc.errors import Refused
 from conjmc.routes.component import Component
 from conjmc.routes.nearly_conjugate.part import NearlyConjugatePart
 
+_KINKED = ("Laplace", "AsymmetricLaplace")
+
 
 @dataclass(frozen=True)
 class ManyRowsPart(NearlyConjugatePart):
@@ -21,6 +23,8 @@ class ManyRowsPart(NearlyConjugatePart):
                 found = component.marginalised()
                 is_plain = found.is_continuous and not found.integrated
                 is_slow = found.cases[0].marginal.work > limits.MAX_QUADRATURE_WORK_FOR_DRAWS
+                # Kinks take a grid in three dimensions to its limit of nodes.
+                is_slow |= found.dimension > 2 and any(v.label in _KINKED for v in component.graph.observed)
                 if is_plain and is_slow and component.suits_quadrature():
                     return super().match(component)
         return None

@@ -240,7 +240,7 @@ class _Searches:
 
     def result(self, irregular: bool) -> SearchResult:
         least = self._modes[0].log_mass + np.log(_LEAST_MASS) if self._modes else 0
-        kept = [mode.upright() for mode in self._modes if mode.log_mass > least]
+        kept = [mode.upright() for mode in self._modes if mode.log_mass >= least]
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
         basins.sort(key=log_mass_of, reverse=True)

@@ -104,7 +104,8 @@ def _outwards(marginal: Marginal, points: Array) -> Iterator[tuple[Array, Array,
     """Each way along a line: the places and values of the log densities that can be computed,
     and whether they go on to the end of the range."""
     values = marginal.coordinates.values(points).values()
-    sizes = np.abs(np.hstack([x.reshape(len(points), -1) for x in values]))
+    reals = [x.reshape(len(points), -1) for x in values if x.dtype.kind == "f"]
+    sizes = np.abs(np.hstack([np.ones((len(points), 1)), *reals]))
     in_range = (sizes < _LARGEST) & ((sizes > 1 / _LARGEST) | ~sizes.any(0))
     places = np.flatnonzero(in_range.all(1))
     logps = marginal.log_density(points[places])

@@ -1,6 +1,5 @@
 """The `collapsed` route."""
 
-import functools
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Self
@@ -56,10 +55,11 @@ class CollapsedPart(Part):
 
     @property
     def found(self) -> SearchResult:
-        """If it `is_screened`, the search stops early where no proposal will fit."""
-        part, rng = self.marginalised, self.component.context.search_rng
-        screen = functools.partial(sampler.screen, part, rng)
-        return self.component.modes(part, screen if self.is_screened else None)[0]
+        return self.component.modes(self.marginalised, self.screen if self.is_screened else None)[0]
+
+    def screen(self, found: SearchResult) -> None:
+        """Sees the first modes, and may refuse before the search gets expensive."""
+        sampler.screen(self.marginalised, self.component.context.search_rng, found)
 
     def check(self) -> None:
         check_within_reach(self.marginalised.cases[0].marginal, self.found.modes[0])

@@ -12,12 +12,15 @@ from conjmc.eliminate.remainder import marginalise, unmarginalised
 from conjmc.errors import Refused, numerical_refusal
 from conjmc.graph.read.supports import finite_support
 from conjmc.graph.read.switchpoints import switchpoint_of
+from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.collapsed import sampler
 from conjmc.routes.collapsed.part import CollapsedPart
 from conjmc.routes.collapsed.proposal import Adapted
 from conjmc.routes.component import Component
 
+_TWO_A_SIDE = 5  # unknowns, with the switchpoint
+_CLEAR = 15.0  # a fall in log density
 _STARTS = 256  # to choose from, once the number of chains is known
 
 
@@ -29,6 +32,10 @@ class SwitchpointPart(CollapsedPart):
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
+        return None if _comes_first(component) else cls.of(component)
+
+    @classmethod
+    def of(cls, component: Component) -> Self | None:
         graph = component.graph
         if (switch := switchpoint_of(graph)) and finite_support(graph, switch):
             whole = unmarginalised(graph, component.context.shapes, dequantise=True)
@@ -60,19 +67,46 @@ class LongSwitchpointPart(SwitchpointPart):
 
     @classmethod
     def match(cls, component: Component) -> Self | None:
-        context = component.context
-        is_wanted = context.demanded == cls.route or (
-            context.is_for_draws and context.demanded is None and _is_slow_to_enumerate(component)
-        )
-        return super().match(component) if is_wanted else None
+        return cls.of(component) if _comes_first(component) else None
+
+    @property
+    def is_screened(self) -> bool:
+        return self.component.context.demanded is None
+
+    def screen(self, found: SearchResult) -> None:
+        """Leave a switchpoint that may be at an end of the series to enumeration, if it can be.
+
+        A side with a row or two makes a funnel of its location and scale, which chains stick in.
+        """
+        marginal, mode = self.marginalised.cases[0].marginal, found.modes[0]
+        if marginal.dimension > limits.MAX_UNSCREENED:
+            super().screen(found)
+        [axis] = [x for x in marginal.coordinates.axes if x.variable.discrete]
+        points = np.tile(mode.centre, (3, 1))
+        points[:2, axis.span.start] = axis.transform.centres[[0, -1]]
+        state = marginal.at(points)
+        *at_ends, at_mode = state.log_density - state.log_jacobian
+        if marginal.dimension >= _TWO_A_SIDE and max(at_ends) > at_mode - _CLEAR and _can_enumerate(self.component):
+            raise numerical_refusal([axis.variable.name], "{} may lie at an end of its range")
 
 
-def _is_slow_to_enumerate(component: Component) -> bool:
-    graph = component.graph
+def _can_enumerate(component: Component) -> bool:
+    try:
+        component.marginalised()
+    except Refused:
+        return False
+    return True
+
+
+def _comes_first(component: Component) -> bool:
+    """Whether the sampler is asked for, or only draws are, which enumeration is slow to give."""
+    graph, context = component.graph, component.context
+    if context.demanded or not context.is_for_draws:
+        return context.demanded == SwitchpointPart.route
     if not (switch := switchpoint_of(graph)) or not (values := finite_support(graph, switch)):
         return False
     if limits.MAX_QUADRATURES_FOR_DRAWS < len(values) <= limits.MAX_CLOSED_FORMS_FOR_DRAWS:
         given = graph.observing({switch.name: np.array(values[len(values) // 2])})
         with contextlib.suppress(Refused, ValueError):  # the data may rule this value out
-            return marginalise(given, component.context.shapes).dimension > 0
+            return marginalise(given, context.shapes).dimension > 0
     return len(values) > limits.MAX_QUADRATURES_FOR_DRAWS

@@ -34,4 +34,5 @@ def switchpoint_of(graph: ModelGraph) -> Variable | None:
     if not times or not copies.isdisjoint(graph.density_inputs) or free_ancestors(graph, times):
         return None
     first, *rest = map(np.unique, graph.evaluator()(times))
-    return variable if all(np.array_equal(first, x) for x in rest) else None
+    is_one_series = len(first) > 2 and all(np.array_equal(first, x) for x in rest)
+    return variable if is_one_series else None

@@ -9,7 +9,6 @@ import conjmc
 
 clv = pytest.importorskip("pymc_marketing.clv")
 mmm = pytest.importorskip("pymc_marketing.mmm")
-prior = pytest.importorskip("pymc_extras.prior")
 
 SETTINGS = {"chains": 2, "cores": 1, "random_seed": 0, "progressbar": False}
 
@@ -60,14 +59,10 @@ def media_mix():
     return model.idata, ahead["y"]
 
 
-def purchases(**priors):
-    table, model = customers(300), clv.BetaGeoModel(model_config=priors)
+def purchases():
+    table, model = customers(300), clv.BetaGeoModel()
     model.fit(data=table, **SETTINGS)
     return model.idata, model.expected_purchases(table[:8], future_t=10)
-
-
-def purchases_under_light_tails():
-    return purchases(**{name: prior.Prior("HalfNormal", sigma=10) for name in "ab"})
 
 
 def spend():
@@ -95,15 +90,12 @@ def assert_agree(ours, theirs):
         assert (abs(first - second) <= 6 * np.hypot(*errors)).all(), ours.name
 
 
-@pytest.mark.parametrize(
-    "workflow", [media_mix, purchases, purchases_under_light_tails, spend], ids=lambda x: x.__name__
-)
+@pytest.mark.parametrize("workflow", [media_mix, purchases, spend], ids=lambda x: x.__name__)
 def test_agrees_with_plain_pymc(workflow):
     with conjmc.patched():
         ours, predicted = workflow()
     theirs, expected = workflow()
-    # The default prior of `purchases` reaches values at which its density is all rounding error.
-    assert ours["posterior"].attrs["conjmc_route"] != "mcmc" or workflow is purchases
+    assert ours["posterior"].attrs["conjmc_route"] != "mcmc"
     assert set(ours.children) >= {x for x in theirs.children if not x.startswith("warmup")}
     for group in {"posterior", "constant_data", "observed_data"} & set(theirs.children):
         assert set(ours[group].data_vars) == set(theirs[group].data_vars)

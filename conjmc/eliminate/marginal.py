@@ -163,6 +163,13 @@ class Marginal:
         step = max(elements // max(self._program.peak, self.conjugate.peak, size), 1)
         return list(spans(count, step))
 
+    @functools.cached_property
+    def _rows(self) -> int:
+        """About how many terms are left to PyMC's formula."""
+        variables = (self.graph.variables[name] for name in self._unabsorbed)
+        rows = sum(self.graph.observed_value(v).size for v in variables if v.observed)
+        return max(rows, self._program.peak)  # a Potential has no observations to count
+
     def _run(self, points: Array, saturate: bool = False) -> Outputs:
         inputs = list(self.coordinates.split(points).values())
         try:
@@ -182,8 +189,10 @@ class Marginal:
         closed_form = self.conjugate.at(run.outputs[self._givens], count)
         log_density = unabsorbed + closed_form.log_evidence + log_jacobian
         rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
-        if not (rounding < limits.MAX_ROUNDING).all():  # as wherever a term is not finite
-            lost = ~(rounding < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
+        # A huge concentration, as under a Pareto prior, would make false modes of the rounding.
+        error = rounding + run.cancellation * self._rows if run.cancellation.any() else rounding
+        if not (error < limits.MAX_ROUNDING).all():  # as wherever a term is not finite
+            lost = ~(error < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
             impossible = (unabsorbed == -np.inf) | (closed_form.log_evidence == -np.inf)
             log_density = np.where(impossible, -np.inf, np.where(lost, np.nan, log_density))
         values = dict(zip(self._names, run.outputs, strict=False))

@@ -111,7 +111,9 @@ def marginalise(
         raise Refused.of(next(decisive, refusal))
 
 
-def unmarginalised(graph: ModelGraph, known_shapes: Mapping[str, Shape], dequantise: bool = False) -> Marginalised | None:
+def unmarginalised(
+    graph: ModelGraph, known_shapes: Mapping[str, Shape], dequantise: bool = False
+) -> Marginalised | None:
     """The component with all its variables as the remainder. None unless few and continuous.
 
     With `dequantise`, discrete variables of finite support get continuous coordinates. Raises
@@ -223,7 +225,8 @@ def _cases(
         free = size - sum(math.prod(shapes[v.name][:-1]) for v in continuous if v.support_ndim)
         if free > most:
             raise _TooMany(free)
-    coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes)
+    supports = {v.name: finite_support(graph, v) for v in continuous if v.discrete}
+    coordinates = Coordinates(graph, [variable.name for variable in continuous], shapes, supports)
     if coordinates.dimension > most:
         raise _TooMany(coordinates.dimension)
 

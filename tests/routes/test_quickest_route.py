@@ -2,12 +2,15 @@
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
 
 import conjmc
 from conjmc.errors import Kind
+from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.search import multistart
+from conjmc.plan import Planner
 from tests.oracles import assert_mean, flat_draws, midpoints
 
 QUIET = {"progressbar": False, "quiet": True, "random_seed": 0}
@@ -15,18 +18,26 @@ QUIET = {"progressbar": False, "quiet": True, "random_seed": 0}
 
 @pytest.mark.parametrize("signal", [0, 2])
 def test_a_centred_lasso_agrees_with_integration(signal):
-    """With a coefficient for each row, they are independent given their scale."""
-    y = np.random.default_rng(0).normal(signal * (np.arange(12) < 3))
+    """With a coefficient for each pair of rows, they are independent given their scale."""
+    y = np.random.default_rng(0).normal(signal * (np.arange(12) < 3), size=(2, 12))
     with pm.Model():
         pm.Normal("y", pm.Laplace("w", 0, pm.HalfNormal("b"), shape=12), observed=y)
         tree = conjmc.sample(**QUIET)
     assert tree["posterior"].attrs["conjmc_route"] == "nearly_conjugate"
-    b = midpoints(0, 5, 500)
+    b = midpoints(0, 5, 250)
     w = b[:, None] * stats.laplace.ppf(midpoints(0, 1, 2000))
-    likelihoods = stats.norm.pdf(y[:, None, None] - w)
+    likelihoods = stats.norm.pdf(np.sqrt(2) * (y.mean(0)[:, None, None] - w))
     shares = special.softmax(stats.halfnorm.logpdf(b) + np.log(likelihoods.sum(-1)).sum(0))
     assert_mean(flat_draws(tree, "b"), shares @ b, errors=7)
     assert_mean(flat_draws(tree, "w"), (likelihoods * w).sum(-1) / likelihoods.sum(-1) @ shares, 7)
+
+
+def test_a_lasso_that_can_fit_exactly_is_not_guided():
+    x = np.random.default_rng(0).normal(size=(8, 10))
+    with pm.Model() as model:
+        w = pm.Laplace("w", 0, pm.HalfCauchy("b", 1), shape=10)
+        pm.Normal("y", x @ w, pm.HalfNormal("sigma"), observed=x[:, 0])
+    assert Planner(read_model(model), is_for_draws=True).draft.route == "collapsed"
 
 
 def test_a_quantile_regression_agrees_with_integration():
@@ -39,7 +50,9 @@ def test_a_quantile_regression_agrees_with_integration():
     assert tree["posterior"].attrs["conjmc_route"] == "nearly_conjugate"
     axes = midpoints(-1, 2.5, 60), midpoints(-1, 3, 60), midpoints(0.4, 4, 40)
     a, c, b = grid = np.meshgrid(*axes)
-    logp = sum(stats.laplace_asymmetric.logpdf(v, 2, a + c * u, 1 / b) for u, v in zip(x, y, strict=True))
+    logp = sum(
+        stats.laplace_asymmetric.logpdf(v, 2, a + c * u, 1 / b) for u, v in zip(x, y, strict=True)
+    )
     shares = special.softmax(logp - (a**2 + c**2 + b**2 / 9) / 2)
     for name, values in zip("acb", grid, strict=True):
         assert_mean(flat_draws(tree, name), np.sum(shares * values), errors=7)
@@ -56,19 +69,33 @@ def test_two_scalars_that_a_grid_does_not_resolve_get_a_sampler_of_ours():
     assert_mean(flat_draws(tree, "upper"), np.sum(shares * upper), errors=7)
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "factors", "words"),
-    [(30, 8, 2, "mirror images"), (4000, 39, 1, "times the work of NUTS")],
-)
-def test_factors_that_gibbs_declines_are_handed_over_with_no_search(
-    rows, columns, factors, words, monkeypatch
-):
+@pytest.mark.parametrize(("shape", "words"), [((3, 10), "mirror images"), (30, "the work of NUTS")])
+def test_factors_that_gibbs_declines_are_handed_over_with_no_search(shape, words, monkeypatch):
     monkeypatch.delattr(multistart._Searches, "start_from_prior")
-    y = np.random.default_rng(0).normal(size=(rows, columns))
+    y = np.random.default_rng(0).normal(size=(200, 10))
     with pm.Model():
-        mean = pm.Normal("z", shape=(rows, factors)) @ pm.Laplace("w", 0, 1, shape=(factors, columns))
+        mean = pm.Normal("z", shape=(200, 3)) @ pm.Laplace("w", 0, 1, shape=shape).reshape((3, 10))
         pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
         explanation = conjmc.explain()
     assert explanation.route == "mcmc"
     assert explanation.refusals[0].kind is Kind.TOO_EXPENSIVE
     assert words in explanation.refusals[0].reason
+
+
+def test_rounding_at_a_huge_concentration_makes_no_false_mode():
+    """Geometric counts with Beta chances, in log-gamma functions that cancel as `kappa` grows."""
+    rng = np.random.default_rng(0)
+    y = rng.geometric(rng.beta(4, 4, 200)) - 1
+    with pm.Model():
+        phi, kappa = pm.Uniform("phi"), pm.Pareto("kappa", 1, 1)
+        a, b = phi * kappa, (1 - phi) * kappa
+        ratio = pt.gammaln(a + 1) - pt.gammaln(a) + pt.gammaln(b + y) - pt.gammaln(b)
+        pm.Potential("y", ratio + pt.gammaln(kappa) - pt.gammaln(kappa + y + 1))
+        tree = conjmc.sample(**QUIET)
+    assert tree["posterior"].attrs["conjmc_route"] != "mcmc"
+    phi, inverse = np.meshgrid(midpoints(0, 1, 200), midpoints(0, 1, 400))  # a flat prior
+    logp = len(y) * np.log(phi)
+    for step in range(y.max() + 1):
+        logp += np.sum(y > step) * np.log(1 - phi + step * inverse)
+        logp -= np.sum(y >= step) * np.log1p(step * inverse)
+    assert_mean(1 / flat_draws(tree, "kappa"), np.sum(special.softmax(logp) * inverse), errors=7)

@@ -26,7 +26,6 @@ from conjmc.graph.density.variable import Density
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
 from conjmc.graph.evaluate.batched import Batch, batch_evaluator, per_draw
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.supports import finite_support
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 
@@ -68,8 +67,13 @@ class Coordinates:
     """The named variables, unconstrained and laid end to end in one vector."""
 
     def __init__(
-        self, graph: ModelGraph, names: Iterable[str], shapes: Mapping[str, Shape]
+        self,
+        graph: ModelGraph,
+        names: Iterable[str],
+        shapes: Mapping[str, Shape],
+        supports: Mapping[str, range | None] | None = None,
     ) -> None:
+        """`supports` has the values of each discrete variable among the `names`."""
         self.axes: list[Axis] = []
         self.dimension = 0
         self._graph = graph
@@ -79,7 +83,7 @@ class Coordinates:
             transform, symbol = _transform(variable), variable.symbol
             if variable.label == "LKJCholeskyCov" and variable.transform is None:
                 transform = RowScales(math.isqrt(2 * shapes[variable.name][-1]))
-            if variable.discrete and (support := finite_support(graph, variable)):
+            if supports and (support := supports.get(variable.name)):
                 transform = Dequantised(support, symbol.dtype)
             forward = transform.forward(symbol, *symbol.owner.inputs) if transform else symbol
             known[symbol] = Batch(np.zeros((1, *shapes[variable.name])))

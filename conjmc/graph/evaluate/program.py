@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
+from pytensor.scalar.math import GammaLn
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.extra_ops import Unique
 from pytensor.tensor.math import Sum
@@ -18,7 +19,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from conjmc.graph.evaluate import overflow, scans
 from conjmc.graph.evaluate.batched import Loop, batched_function
 from conjmc.graph.evaluate.familiar import require_familiar
-from conjmc.graph.evaluate.interpreter import real_ufunc, run, walk_inside
+from conjmc.graph.evaluate.interpreter import core_op, real_ufunc, run, walk_inside
 from conjmc.graph.evaluate.rearrange import UPDATES
 from conjmc.graph.evaluate.recording import Call, Recording, Register
 from conjmc.graph.evaluate.regions import is_real
@@ -36,11 +37,16 @@ _NEUTRAL: dict[np.ufunc, int] = {
 
 @dataclass(frozen=True)
 class Outputs:
-    """A run's outputs, and for each the draws at which anything behind it `overflowed`."""
+    """A run's outputs, and for each the draws at which anything behind it `overflowed`.
+
+    `cancellation` is each draw's rounding error in a difference of log-gamma functions, as a mean
+    over the elements.
+    """
 
     outputs: list[Array]
     overflowed: list[Array | None]
     underflowed: bool
+    cancellation: Array
 
 
 class Program(Recording):
@@ -63,6 +69,7 @@ class Program(Recording):
         super().__init__(inputs, outputs, known, aliases, inputs.values())
         self._inner = max(self._shapes.values(), key=math.prod, default=(1,))[-1]
         self._steps = list(self._scheduled())
+        self._log_gammas = {id(x) for x in self._calls if isinstance(core_op(x.node.op), GammaLn)}
 
     def __call__(self, inputs: Sequence[Array], count: int) -> list[Array]:
         return self.run(inputs, count).outputs
@@ -70,6 +77,7 @@ class Program(Recording):
     def run(self, inputs: Sequence[Array], count: int, saturate: bool = False) -> Outputs:
         """Run on `count` draws. With `saturate`, nothing overflows to inf or underflows to 0."""
         overflowed: dict[int, Array] = {}
+        cancellation = np.zeros(count)
 
         values = [*inputs, *self._constants[len(inputs) :]]
 
@@ -100,6 +108,8 @@ class Program(Recording):
                 flags.overflow |= is_silent
                 if flags.overflow or saturate or not overflowed.keys().isdisjoint(call.uses):
                     results = monitored(call, arguments, results)
+                if id(call) in self._log_gammas:
+                    cancellation = np.maximum(cancellation, _mean_rounding(results[0]))
                 values[cast(slice, call.sets)] = results
                 for index in call.spent:
                     values[index] = None
@@ -109,7 +119,9 @@ class Program(Recording):
             else np.broadcast_to(x, (count, *np.shape(x)))
             for i in self._outputs
         ]
-        return Outputs(outputs, list(map(overflowed.get, self._outputs)), flags.underflow)
+        return Outputs(
+            outputs, list(map(overflowed.get, self._outputs)), flags.underflow, cancellation
+        )
 
     def _scheduled(self) -> Iterator[tuple[Call, bool, int | None, bool]]:
         """Each call, if it is a ufunc, an operand that it may overwrite, and if it hides overflow.
@@ -196,6 +208,13 @@ class Program(Recording):
         """Add a call, and make it on the trial values."""
         trials = function(*(x.trial if isinstance(x, Register) else x for x in inputs))
         return self._add(node, function, inputs, list(map(self._register, trials)))
+
+
+def _mean_rounding(values: Array) -> Array:
+    """Of each draw's mean, if its elements round independently. An overflow is told apart."""
+    largest = values.max(tuple(range(1, values.ndim)), initial=0)
+    unit = np.finfo(float).eps / math.sqrt(max(math.prod(values.shape[1:]), 1))
+    return np.where(largest < np.inf, unit * largest, 0)
 
 
 def _changes_nothing(node: Node, inputs: list[Any]) -> bool:

@@ -14,6 +14,7 @@ import scipy
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
+from conjmc.errors import numerical_refusal
 from conjmc.mcmc.search import valleys
 from conjmc.mcmc.search.line_scan import LineScan
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
@@ -240,7 +241,10 @@ class _Searches:
 
     def result(self, irregular: bool) -> SearchResult:
         least = self._modes[0].log_mass + np.log(_LEAST_MASS) if self._modes else 0
-        kept = [mode.upright() for mode in self._modes if mode.log_mass >= least]
+        if self._modes and np.isfinite(least) and least == self._modes[0].log_mass > 0:
+            names = [axis.variable.name for axis in self._marginal.coordinates.axes]
+            raise numerical_refusal(names, "Rounding swamps the density of {} at some values")
+        kept = [mode.upright() for mode in self._modes if mode.log_mass > least]
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
         basins.sort(key=log_mass_of, reverse=True)

@@ -12,7 +12,7 @@ def require_affordable(part: Marginalised) -> None:
     marginal = part.cases[0].marginal
     evaluations = limits.SMALL_EVALUATIONS + limits.SMALL_EVALUATIONS_PER_PAIR * part.dimension**2
     work = evaluations * (marginal.work + limits.LOOP_WORK * marginal.loops)
-    of_nuts = limits.NUTS_EVALUATIONS * marginal.work
+    of_nuts: float = limits.NUTS_EVALUATIONS * marginal.work
     if part.integrated:  # then our density may be far cheaper than a pass over the data
         of_nuts = max(of_nuts, limits.NUTS_WORK_PER_INPUT * part.graph.input_size)
     times = work / (limits.NUTS_START_WORK + of_nuts)

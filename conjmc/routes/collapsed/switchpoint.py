@@ -86,7 +86,11 @@ class LongSwitchpointPart(SwitchpointPart):
         points[:2, axis.span.start] = axis.transform.centres[[0, -1]]
         state = marginal.at(points)
         *at_ends, at_mode = state.log_density - state.log_jacobian
-        if marginal.dimension >= _TWO_A_SIDE and max(at_ends) > at_mode - _CLEAR and _can_enumerate(self.component):
+        if (
+            marginal.dimension >= _TWO_A_SIDE
+            and max(at_ends) > at_mode - _CLEAR
+            and _can_enumerate(self.component)
+        ):
             raise numerical_refusal([axis.variable.name], "{} may lie at an end of its range")
 
 

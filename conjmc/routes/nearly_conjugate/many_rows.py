@@ -24,7 +24,9 @@ class ManyRowsPart(NearlyConjugatePart):
                 is_plain = found.is_continuous and not found.integrated
                 is_slow = found.cases[0].marginal.work > limits.MAX_QUADRATURE_WORK_FOR_DRAWS
                 # Kinks take a grid in three dimensions to its limit of nodes.
-                is_slow |= found.dimension > 2 and any(v.label in _KINKED for v in component.graph.observed)
+                is_slow |= found.dimension > 2 and any(
+                    v.label in _KINKED for v in component.graph.observed
+                )
                 if is_plain and is_slow and component.suits_quadrature():
                     return super().match(component)
         return None

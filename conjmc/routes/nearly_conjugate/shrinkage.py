@@ -36,6 +36,9 @@ class ShrinkagePart(NearlyConjugatePart):
                 return None
             if roles.size(roles.field & found.remainder) < limits.MIN_GUIDED_COEFFICIENTS:
                 return None
+            # An exact fit is the neck of a funnel, which would pass for a rival mode.
+            if sum(graph.observed_value(v).size for v in graph.observed) <= roles.size(roles.field):
+                return None
             joint = model.read(graph, shapes, roles)
             return cls(component, roles.field, joint) if joint else None
         return None

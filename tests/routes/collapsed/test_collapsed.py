@@ -201,6 +201,5 @@ def test_a_funnel_with_no_mode_is_refused_before_any_run():
     with pm.Model() as model:
         w = pm.Laplace("w", 0, pm.HalfCauchy("scale", 1), shape=10)
         pm.Normal("y", pm.Normal("intercept") + x @ w, 1, observed=np.zeros(100))
-    plan = conjmc.explain(model)
-    assert plan.route == "mcmc"
-    assert "is a funnel" in repr(plan)
+    with pytest.raises(conjmc.NotConjugateError, match="is a funnel"):
+        conjmc.sample(model=model, route="collapsed", random_seed=0)

@@ -21,7 +21,9 @@ def test_a_centred_lasso_agrees_with_integration(signal):
     """With a coefficient for each pair of rows, they are independent given their scale."""
     y = np.random.default_rng(0).normal(signal * (np.arange(12) < 3), size=(2, 12))
     with pm.Model():
-        pm.Normal("y", pm.Laplace("w", 0, pm.HalfNormal("b"), shape=12), observed=y)
+        w = pm.Laplace("w", 0, pm.HalfNormal("b"), shape=12)
+        # A contrast within the pairs can be integrated out, and does not bear on the rest.
+        pm.Normal("y", w + pm.Normal("contrast") * np.array([[1], [-1]]), observed=y)
         tree = conjmc.sample(**QUIET)
     assert tree["posterior"].attrs["conjmc_route"] == "nearly_conjugate"
     b = midpoints(0, 5, 250)
@@ -36,7 +38,7 @@ def test_a_lasso_that_can_fit_exactly_is_not_guided():
     x = np.random.default_rng(0).normal(size=(8, 10))
     with pm.Model() as model:
         w = pm.Laplace("w", 0, pm.HalfCauchy("b", 1), shape=10)
-        pm.Normal("y", x @ w, pm.HalfNormal("sigma"), observed=x[:, 0])
+        pm.Normal("y", pm.Normal("intercept") + x @ w, pm.HalfNormal("sigma"), observed=x[:, 0])
     assert Planner(read_model(model), is_for_draws=True).draft.route == "collapsed"
 
 

@@ -12,6 +12,8 @@ from conjmc.routes.component import Component
 from conjmc.routes.nearly_conjugate.part import NearlyConjugatePart
 from conjmc.routes.nearly_conjugate.read import model
 
+_PRIORS = ("Laplace", "Logistic", "Gumbel")
+
 
 @dataclass(frozen=True)
 class ShrinkagePart(NearlyConjugatePart):
@@ -27,14 +29,15 @@ class ShrinkagePart(NearlyConjugatePart):
             return None
         with contextlib.suppress(Refused):
             found = component.marginalised()
-            is_large = found.dimension >= limits.MIN_GUIDED_COEFFICIENTS
+            shrunk = {v.name for v in graph.free if v.label in _PRIORS} & found.remainder
+            is_large = shrunk and found.dimension >= limits.MIN_GUIDED_COEFFICIENTS
             if not (is_large and model.is_candidate(graph) and is_regular(graph)):
                 return None
             shapes = all_shapes(graph, context.shapes)
             roles = model.field_of(graph, shapes)
             if roles is None or model.has_link(graph, roles.field):
                 return None
-            if roles.size(roles.field & found.remainder) < limits.MIN_GUIDED_COEFFICIENTS:
+            if roles.size(roles.field & shrunk) < limits.MIN_GUIDED_COEFFICIENTS:
                 return None
             # An exact fit is the neck of a funnel, which would pass for a rival mode.
             if sum(graph.observed_value(v).size for v in graph.observed) <= roles.size(roles.field):

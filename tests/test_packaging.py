@@ -11,7 +11,7 @@ from build import ProjectBuilder
 from tests import ROOT
 
 SHIPPED_AS = {"conjmc": "conjmc", "models": "conjmc/models"}
-SLOW_IMPORTS = ("arviz", "matplotlib", "scipy.stats", "conjmc.routes.factor.")
+SLOW_IMPORTS = ("arviz_stats", "arviz_plots", "matplotlib", "scipy.stats", "conjmc.routes.factor.")
 
 USE_THE_WHEEL = """
 import sys

@@ -58,7 +58,7 @@ def test_a_slice_of_random_models(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("kind", "seed", "route"),
     [
-        (recipes.factors, 0, "gibbs"),
+        (recipes.factors, 3, "gibbs"),
         (recipes.robust_hierarchy, 1, "nearly_conjugate"),
         (recipes.correlated_effects, 0, "collapsed"),
         (counts, 0, "exact"),

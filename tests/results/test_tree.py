@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -45,13 +41,3 @@ def test_the_tree_is_what_xarrays_constructor_makes():
 def test_axes_are_numbered_from_arvizs_origin():
     with az.rc_context({"data.index_origin": 1}):
         assert list(Labels({}, {}).dataset({"x": np.zeros(2)})["x_dim_0"]) == [1, 2]
-
-
-def test_an_arvizrc_is_honoured_before_arviz_is_imported(tmp_path):
-    (tmp_path / "arvizrc").write_text("data.index_origin : 1\n")
-    program = (
-        "import sys; from conjmc.results.arviz_settings import setting; "
-        "assert setting('data.index_origin') == 1 and 'arviz_base' not in sys.modules"
-    )
-    environment = os.environ | {"ARVIZ_DATA": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

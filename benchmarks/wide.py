@@ -66,7 +66,9 @@ def _warm(call: Call, repeats: int) -> float:
 
 
 def _ess(idata: xr.DataTree, names: Sequence[str]) -> float:
-    return smallest_ess(xr.DataTree.from_dict({"posterior": idata["posterior"].ds[list(names)]}))
+    return smallest_ess(
+        xr.DataTree.from_dict({"posterior": idata["posterior"].dataset[list(names)]})
+    )
 
 
 def _sampling(route: str, build: cases.Builder, nutpie: bool, size: int, repeats: int) -> Timing:

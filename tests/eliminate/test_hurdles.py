@@ -297,7 +297,8 @@ def test_a_posterior_is_the_next_prior(spelling, monkeypatch):
         kind, psi, parameters = spelling(rows(slice(40, None)).get)
         monkeypatch.undo()
         getattr(pm, f"Hurdle{kind}")("y", psi, **parameters, observed=Y[40:])
-        second, expected = conjmc.posterior(), prepared(spelling)[2]
+        second = conjmc.posterior()
+    expected = prepared(spelling)[2]
     assert_allclose(first.log_evidence + second.log_evidence, expected.log_evidence, atol=1e-4)
     for name, mean in expected.mean().items():
         assert_allclose(second.mean()[name], mean, atol=1e-4)

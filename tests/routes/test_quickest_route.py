@@ -42,6 +42,17 @@ def test_a_lasso_that_can_fit_exactly_is_not_guided():
     assert Planner(read_model(model), is_for_draws=True).draft.route == "collapsed"
 
 
+def test_no_chain_is_started_at_an_exact_fit():
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(8, 10))
+    y = rng.normal(x[:, :2].sum(1), size=(2, 8))[1]
+    with pm.Model() as model:
+        w = pm.Laplace("w", 0, pm.HalfCauchy("b", 1), shape=10)
+        pm.Normal("y", x @ w, pm.HalfNormal("sigma"), observed=y)
+    plan = Planner(read_model(model), is_for_draws=True).checked(np.random.default_rng(2))
+    assert not [x for modes in plan.context.rivals for x in modes if x["sigma"] < 1e-14]
+
+
 def test_a_quantile_regression_agrees_with_integration():
     rng = np.random.default_rng(0)
     y = rng.normal(x := rng.normal(size=30))

@@ -28,6 +28,7 @@ from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part
 
 _CLIFF = 1e6  # in log density
+_ROUNDING = 1e-14  # of a value
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,10 @@ class NearlyConjugatePart(Part):
         found = search(joint, x, hyper, starts, context.search_rng)
         if found.modes[1:]:  # for the next route, should this one give up
             axes = {v.name: v.axes for v in self.component.graph.free}
-            points = (self._point(*mode)[0] for mode in found.modes)
-            context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
+            points = [self._point(*mode)[0] for mode in found.modes]
+            points = [x for x in points if not _fits_exactly(self.component.graph, x)]
+            if points[1:]:
+                context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
         if not found.is_joined:
             raise PoorGuide("The posterior of {} has several modes")
         return found
@@ -169,6 +172,16 @@ def _require_sums_of_one(graph: ModelGraph, point: Point) -> None:
         if p is not None and not np.allclose(graph.evaluator(point)([p])[0].sum(-1), 1):
             reason = f"The probabilities of `{variable.name}` do not sum to 1"
             raise Refused(variable.parents, reason, kind=Kind.GUARD)
+
+
+def _fits_exactly(graph: ModelGraph, point: Point) -> bool:
+    """Whether a Normal noise is lost in the data's rounding. No chain could leave such a start."""
+    evaluate = graph.evaluator(point)
+    return any(
+        np.any(evaluate([v.parameters["sigma"]])[0] < _ROUNDING * np.abs(graph.observed_value(v)))
+        for v in graph.observed
+        if v.kind == "Normal"
+    )
 
 
 def _first_valid(

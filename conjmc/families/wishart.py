@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from conjmc.families.base import TINY, Family, Frozen, Message
+from conjmc.families.base import Family, Frozen, Message
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.dense import bartlett_factors
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,8 @@ class Wishart(Family):
         return np.asarray(((self.nu - self.width - 1) * log_det - trace) / 2)
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        # Bartlett's decomposition.
-        shape, steps = (count, *self.scatter.shape), np.arange(self.width)
-        triangle = np.tril(rng.standard_normal(shape), -1)
-        squares = rng.chisquare(self.nu[..., None] - steps, shape[:-1])
-        triangle[..., steps, steps] = np.sqrt(np.maximum(squares, TINY))
-        root = self._scale_root() @ triangle
+        degrees, batch = self.nu[..., None] - np.arange(self.width), self.scatter.shape[:-2]
+        root = self._scale_root() @ bartlett_factors(degrees, (count, *batch), rng)
         return np.asarray(root @ root.mT)
 
     def tempered(self) -> "Wishart":

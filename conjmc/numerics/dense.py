@@ -1,11 +1,12 @@
 """Linear algebra on stacks of matrices, where one bad matrix must not spoil the others."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import scipy
 
-from conjmc.numerics.arrays import Array
+from conjmc.numerics.arrays import Array, Shape
 
 _MOST_UNROLLED, _LEAST_STACKED = 6, 64
 
@@ -107,6 +108,19 @@ def normal_draws_of_many(precision: Array, which: Array, shift: Array, noise: Ar
         known = np.einsum("jcn,jcn->cn", root[k + 1 :, k], solved[k + 1 :])
         solved[k] = (solved[k] - known) / root[k, k]
     return np.ascontiguousarray(solved.transpose(1, 2, 0))
+
+
+def bartlett_factors(degrees: Array, batch: Shape, rng: np.random.Generator) -> Array:
+    """Lower triangles L for which `L @ L.T` is a Wishart about the identity.
+
+    The last axis of `degrees` has its degrees of freedom less 0, 1, 2 and so on.
+    """
+    width = degrees.shape[-1]
+    steps, triangles = np.arange(width), np.zeros((*batch, width, width))
+    triangles[..., steps[:, None] > steps] = rng.standard_normal((*batch, math.comb(width, 2)))
+    squares = rng.chisquare(degrees, (*batch, width))  # these underflow with few degrees
+    triangles[..., steps, steps] = np.sqrt(np.maximum(squares, np.finfo(float).tiny))
+    return triangles
 
 
 def _solve_one(matrix: Array, columns: Array, lower: bool) -> Array:

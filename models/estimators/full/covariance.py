@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from conjmc.numerics.arrays import Array
-from conjmc.numerics.dense import solve_triangular
+from conjmc.numerics.dense import bartlett_factors, solve_triangular
 
 _LEAST_DOF = 2.0
 # Standardising makes the variances look known, so the evidence alone would be sure of them.
@@ -104,10 +104,7 @@ def most_evidence(
 
 def bartlett(dof: float, width: int, count: int, rng: np.random.Generator) -> Array:
     """Draw triangles L, where ``inv(L @ L.T)`` is an inverse Wishart about the identity."""
-    steps, triangles = np.arange(width), np.zeros((count, width, width))
-    triangles[:, steps[:, None] > steps] = rng.standard_normal((count, width * (width - 1) // 2))
-    triangles[:, steps, steps] = np.sqrt(rng.chisquare(dof + width - 1 - steps, (count, width)))
-    return triangles
+    return bartlett_factors(dof + width - 1 - np.arange(width), (count,), rng)
 
 
 def inverse_root(triangles: Array) -> Array:

@@ -91,7 +91,8 @@ def worst_score(repeats):
         sweep = HamiltonianSweep(part.model, part.prior, part.items)
         draws = {name: np.stack([value] * CHAINS) for name, value in x.items()}
         scores = np.stack([part.scores(x, np.zeros((N, K)))] * CHAINS)
-        state = sweep.start((*part.arrays(draws), scores), 0.8, rng)
+        with np.errstate(over="ignore"):  # as under the driver
+            state = sweep.start((*part.arrays(draws), scores), 0.8, rng)
         # A metric from the point itself would not be a fixed one, so it is the last data set's.
         last, tuning = tuning, state.tuning
         if last is None or last.metric.root.shape != tuning.metric.root.shape:

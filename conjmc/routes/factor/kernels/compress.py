@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.dense import bartlett_factors
 from conjmc.numerics.qr import blockwise_r_factor
 from conjmc.routes.factor.kernels.sparse import SparseTable
 from conjmc.routes.factor.kernels.table import Table
@@ -26,11 +27,7 @@ class Compressed:
         latent = self.empty.shape[1]
         noise = rng.standard_normal((chains, len(self.table.pattern), latent))
         if len(self.empty):
-            steps = np.arange(latent)
-            triangles = noise[:, self.empty] * (steps[:, None] < steps)
-            squares = rng.chisquare(self.degrees, triangles.shape[:-1])
-            triangles[..., steps, steps] = np.sqrt(squares)
-            noise[:, self.empty] = triangles
+            noise[:, self.empty] = bartlett_factors(self.degrees, (chains, len(self.empty)), rng).mT
         return noise
 
 

@@ -10,11 +10,11 @@ import scipy
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
+from conjmc.mcmc.proposal import Adapted, Blend, PoorFit, Proposal, Tilted, kish_ess
 from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
+from conjmc.mcmc.shelves import with_shelves
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal, Tilted, kish_ess
-from conjmc.routes.collapsed.shelves import with_shelves
 from conjmc.routes.collapsed.tail_coverage import cover_tails
 
 _ROUNDS = 12

@@ -13,11 +13,11 @@ from conjmc.mcmc.convergence import Quantity
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.importance import Estimate, log_mean_weight
 from conjmc.mcmc.kernels.independence import Independence, Weights
+from conjmc.mcmc.proposal import Adapted, PoorFit, Tilted
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Chunk, Request, Stream, by_chain, end_to_end
 from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed.adaptation import adapt, is_promising
-from conjmc.routes.collapsed.proposal import Adapted, PoorFit, Tilted
 
 _EXPENSIVE_WORK = 2e9
 _POINT_WORK = 500  # the overhead of a step

@@ -12,11 +12,11 @@ from conjmc.eliminate.remainder import marginalise, unmarginalised
 from conjmc.errors import Refused, numerical_refusal
 from conjmc.graph.read.supports import finite_support
 from conjmc.graph.read.switchpoints import switchpoint_of
+from conjmc.mcmc.proposal import Adapted
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.collapsed import sampler
 from conjmc.routes.collapsed.part import CollapsedPart
-from conjmc.routes.collapsed.proposal import Adapted
 from conjmc.routes.component import Component
 
 _TWO_A_SIDE = 5  # unknowns, with the switchpoint

@@ -11,10 +11,10 @@ import numpy as np
 import scipy
 
 from conjmc import limits
+from conjmc.mcmc.proposal import Adapted, Blend, PoorFit, Proposal
 from conjmc.mcmc.search.modes import LogDensity
 from conjmc.mcmc.search.tempering import computable, metropolis_moves, resampled
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.proposal import Adapted, Blend, PoorFit, Proposal
 
 _ROUNDS, _MOVES = 10, 8
 _SELDOM = 10.0  # an importance ratio: the posterior's density over the proposal's

@@ -12,8 +12,8 @@ import numpy as np
 
 from conjmc.gaussian.factor_block import FactorBlock
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
+from conjmc.mcmc.proposal import Proposal
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.proposal import Proposal
 from conjmc.routes.crossed.model import Crossed
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from conjmc.mcmc.convergence import autocorrelation_time
 from conjmc.mcmc.driver import MIN_TUNE, Chains
 from conjmc.mcmc.kernels.base import Record
+from conjmc.mcmc.proposal import Proposal
 from conjmc.mcmc.search.modes import Mode
 from conjmc.mcmc.search.multistart import SEARCHES
 from conjmc.mcmc.stream import Chunk, end_to_end
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.proposal import Proposal
 from conjmc.routes.crossed.kernel import Move, State, Sweep
 from conjmc.routes.crossed.model import Crossed
 from conjmc.routes.crossed.starts import Unsuited, find_start, require_covered, require_one_mode

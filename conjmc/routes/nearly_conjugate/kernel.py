@@ -12,8 +12,8 @@ import numpy as np
 from conjmc.gaussian.whitening import Whitening
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.mcmc.kernels.metropolis import accepts
+from conjmc.mcmc.proposal import Blend
 from conjmc.numerics.arrays import Array, spans
-from conjmc.routes.collapsed.proposal import Blend
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper
 from conjmc.routes.nearly_conjugate.jumps import Jump

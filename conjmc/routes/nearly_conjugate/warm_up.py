@@ -10,10 +10,10 @@ import scipy
 from conjmc import limits
 from conjmc.mcmc.branches import WINDOW, WINDOW_TIMES, autocorrelation_times, largest_time
 from conjmc.mcmc.driver import Chains
+from conjmc.mcmc.proposal import Blend, Proposal, kish_ess
+from conjmc.mcmc.shelves import with_shelves
 from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
-from conjmc.routes.collapsed.proposal import Blend, Proposal, kish_ess
-from conjmc.routes.collapsed.shelves import with_shelves
 from conjmc.routes.nearly_conjugate.bilinear import refitted
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint

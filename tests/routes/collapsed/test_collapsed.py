@@ -13,9 +13,9 @@ from scipy import special, stats
 
 import conjmc
 from conjmc import limits
+from conjmc.mcmc.proposal import Proposal
 from conjmc.routes.collapsed import adaptation
 from conjmc.routes.collapsed import sampler as collapsed
-from conjmc.routes.collapsed.proposal import Proposal
 from tests.oracles import LEAST_P, assert_mean, flat_draws
 
 RNG = np.random.default_rng(2)

@@ -8,8 +8,8 @@ from scipy import special, stats
 
 import conjmc
 from conjmc.errors import Kind
+from conjmc.mcmc.proposal import Proposal
 from conjmc.mcmc.search import multistart
-from conjmc.routes.collapsed.proposal import Proposal
 from tests.oracles import assert_mean, flat_draws, midpoints
 
 QUIET = {"progressbar": False, "quiet": True}

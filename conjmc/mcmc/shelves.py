@@ -7,8 +7,8 @@ infinity. That shelf may be a thousand times lower than the peak, and a thousand
 import numpy as np
 
 from conjmc import limits
+from conjmc.mcmc.proposal import Blend, Proposal
 from conjmc.mcmc.search.modes import LogDensity, Mode
-from conjmc.routes.collapsed.proposal import Blend, Proposal
 
 _EDGES = 6 * 1.7 ** np.arange(15)  # in standard deviations
 _SHARES = 0.05, 0.5  # of the proposals

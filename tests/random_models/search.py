@@ -31,6 +31,11 @@ def explore(target, rng):
             starts.append(points[peaks[np.argsort(-heights[peaks])[:_FROM_SCAN]]])
             scanned.append(points[heights > heights.max() - 15])
     modes = find_modes(height, np.concatenate(starts), widths(height, target.start))
+    # A climb from a poor scale can step off a narrow peak, so scan again at the best mode's scale.
+    for scan in draft.scans:
+        [grid] = _grids(target, scan, modes[[height(modes).argmax()]])
+        heights = height(points := grid.reshape(-1, len(centre)))
+        scanned.append(points[heights > heights.max() - 15])
     return wide, np.concatenate([modes, known, *scanned])
 
 

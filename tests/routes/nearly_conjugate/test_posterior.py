@@ -88,6 +88,27 @@ def test_a_truncation_near_the_data_is_declined_if_the_scale_is_unknown():
         sampled(model)
 
 
+def test_groups_far_from_a_truncation_do_not_hide_one_that_is_near():
+    """The second mean is below -3 with probability 0.17, where the chains would give 0.02."""
+    near = stats.truncnorm.rvs(-1.2, np.inf, 1.2, 1, size=60, random_state=1)
+    y = np.append(np.random.default_rng(0).normal(10, 1, 300), near)
+    group = np.repeat([0, 1], [300, 60])
+    with pm.Model() as model:
+        mu, sigma = pm.Normal("mu", 0, 30, shape=2), pm.HalfNormal("sigma", 10, shape=2)
+        pm.TruncatedNormal("y", mu[group], sigma[group], lower=0, observed=y)
+    with pytest.raises(conjmc.NotConjugateError, match="bent ridge"):
+        sampled(model)
+
+
+def test_rows_with_known_weights_share_their_scale_under_a_truncation():
+    rng = np.random.default_rng(0)
+    sizes = rng.uniform(0.5, 2, 100)
+    with pm.Model() as model:
+        mu, sigma = pm.Normal("mu", 0, 30), pm.HalfNormal("sigma", 10) * sizes
+        pm.TruncatedNormal("y", mu, sigma, lower=0, observed=rng.normal(30, sizes))
+    assert sampled(model).attrs["conjmc_route"] == "nearly_conjugate"
+
+
 def test_a_scale_with_a_normal_prior_is_not_started_at_zero():
     y = np.random.default_rng(0).gumbel(1, 3, 15)
     with pm.Model() as model:

@@ -197,7 +197,7 @@ def _logp(graph: ModelGraph, variable: Variable) -> Symbol:
 def _logits(labels: Labels) -> tuple[Symbol, Symbol]:
     rows = [pt.zeros(labels.count + 1) for _ in range(labels.components)]
     cases = (Penalty(_logp(labels.rest, x.variable), x.value, x.owners) for x in labels.cases)
-    for case in (*cases, *labels.penalties):
+    for case in (x for x in (*cases, *labels.penalties) if x.owners.size):
         term, owners = case.symbol, compact(case.owners)
         repeated = [axis for axis, n in enumerate(owners.shape) if n < case.owners.shape[axis]]
         term = term.sum(repeated, keepdims=True).ravel() if repeated else term.ravel()

@@ -24,9 +24,15 @@ def two_sums(z, mu, y):
     return ((1 - z) * logp(mu[0], y)).sum() + (z * logp(mu[1], y)).sum()
 
 
-@pytest.mark.parametrize(
-    "fit", [two_sums, lambda z, mu, y: logp(mu[z], y)], ids=["two sums", "indexed"]
-)
+def indexed(z, mu, y):
+    return logp(mu[z], y)
+
+
+def with_an_empty_term(z, mu, y):
+    return indexed(z, mu, y).sum() + (z[:0] * y[:0]).sum()
+
+
+@pytest.mark.parametrize("fit", [two_sums, indexed, with_an_empty_term])
 def test_a_likelihood_written_as_a_potential(fit):
     with pm.Model() as model:
         z = pm.Bernoulli("z", 0.3, shape=12)

@@ -12,8 +12,8 @@ def collector_paused() -> Iterator[None]:
     Each few hundred of them would start a collection that frees nothing, and bring on the full one
     that follows a large import. That takes several times as long as solving a small model.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # else another thread may end its pause in between
+        gc.disable()
     try:
         yield
     finally:

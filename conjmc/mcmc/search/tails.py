@@ -32,7 +32,7 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
         positions = np.union1d(_POSITIONS, at_mode + sd * np.array([-6, -2, 2, 6]))
         points = mode.centre - direction * at_mode + direction * positions[:, None]
         for known, logps, to_the_end in _outwards(marginal, points):
-            if not _fails_to_decay(logps, positions[known]):
+            if not fails_to_decay(logps, positions[known]):
                 continue
             if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], logps[-1]):
                 why = (
@@ -115,7 +115,7 @@ def _outwards(marginal: Marginal, points: Array) -> Iterator[tuple[Array, Array,
         yield places[known][::-1], logps[known][::-1], known[0]
 
 
-def _fails_to_decay(logps: Array, positions: Array) -> bool:
+def fails_to_decay(logps: Array, positions: Array) -> bool:
     """Whether the density has stopped falling, or is far out and falls no faster than 1 / x."""
     # The mode's logp is no guide: a density that never falls has it where floats end.
     if not logps[-1] > logps.max() - _SATURATED:

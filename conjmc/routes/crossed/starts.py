@@ -1,4 +1,4 @@
-"""Finds a start for each chain on its own, and scans for mass that the chains would miss."""
+"""Finds a start for each chain on its own, and searches for rival modes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,18 +8,14 @@ from conjmc import limits
 from conjmc.gaussian.factor_block import Conditional, FactorBlock
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
-from conjmc.mcmc.search.valleys import rims
 from conjmc.numerics.arrays import Array, spans
-from conjmc.routes.crossed.kernel import Move, State
+from conjmc.routes.crossed.kernel import State
 from conjmc.routes.crossed.model import Crossed
 
 _SCATTERED, _ROUNDS = 32, 3
-_OFFSETS = np.sinh(np.linspace(-11, 11, 111))  # in standard deviations
-_VALLEY = 1.0  # a depth in log density
 _APART = 5.0  # standard deviations
-_RARE = 50  # times less often than the posterior, for a proposal
 _MOST_ROUNDING = 0.01  # in the log density at a mode
-_SEVERAL = "The posterior of {} may have several modes"
+SEVERAL = "The posterior of {} may have several modes"
 _ROUNDING = "Rounding hides the density of {}"
 
 
@@ -39,14 +35,14 @@ def find_start(
     x = np.append(np.zeros(model.rows.size), 1)[None]
     given = {name: np.broadcast_to(v, (_SCATTERED, *v.shape)) for name, v in values.items()}
     points = model.marginal.coordinates.scatter(rng, _SCATTERED, given)
-    starts = choose_starts(points, _log_density(model, model.blocks[order[0]], x)(points), 1)
+    starts = choose_starts(points, log_density_of(model, model.blocks[order[0]], x)(points), 1)
     if not starts:
         raise Unsuited("No start was found at which the density of {} can be computed")
     point, modes = starts[0].centre, starts * len(order)
     for index in order:
         _redraw(model, model.blocks[index], x, point, rng)
     for index in order * _ROUNDS:
-        log_density = _log_density(model, model.blocks[index], x)
+        log_density = log_density_of(model, model.blocks[index], x)
         if not np.isfinite(logp := log_density(point[None])[0]):
             raise Unsuited(_ROUNDING)
         modes[index] = find_modes(log_density, [Mode(point, modes[index].root, logp)])[0]
@@ -64,7 +60,7 @@ def require_one_mode(
     They are in every block, so the cheapest serves. Rivals among the large ones part the chains.
     """
     block, mode = min(zip(model.blocks, modes, strict=True), key=lambda pair: pair[0].work)
-    log_density = _log_density(model, block, state.x)
+    log_density = log_density_of(model, block, state.x)
     [own] = find_modes(
         log_density, [Mode(state.points[0], mode.root, log_density(state.points)[0])]
     )
@@ -76,40 +72,11 @@ def require_one_mode(
     least = own.log_mass + np.log(limits.MAX_MISSED_MASS)
     others = find_modes(log_density, starts, known=[own])
     if any(x.log_mass > least and own.distance(x.centre) > _APART for x in others):
-        raise Unsuited(_SEVERAL)
+        raise Unsuited(SEVERAL)
 
 
-def require_covered(model: Crossed, moves: Sequence[Move | None], state: State) -> None:
-    """Along each coordinate from one chain's state: one peak, and no mass seldom proposed."""
-    for block, move in zip(model.blocks, moves, strict=True):
-        if not move:
-            continue
-        log_density = _log_density(model, block, state.x)
-        sds = np.diff(move.proposal.knots[[0, -1]], axis=0)[0] / 4
-        for coordinate, sd in zip(move.coordinates, sds, strict=True):
-            points = state.points.repeat(len(_OFFSETS), axis=0)
-            points[:, coordinate] += sd * _OFFSETS
-            logp = log_density(points)
-            known = np.isfinite(logp)
-            log_proposal = move.proposal.log_density(points[:, move.coordinates])
-            if _has_valley(logp[known]):
-                raise Unsuited(_SEVERAL)
-            mass, proposed = _shares(np.where(known, logp, -np.inf)), _shares(log_proposal)
-            beside_unknown = np.convolve(np.isnan(logp), np.ones(3), "same") > 0
-            if not mass @ (beside_unknown | (mass > _RARE * proposed)) < limits.MAX_MISSED_MASS:
-                raise Unsuited("The posterior of {} has mass that the sweeps would seldom reach")
-
-
-def _has_valley(logp: Array) -> bool:
-    return bool(np.any(rims(logp) - logp > _VALLEY + 1e-6 * np.abs(logp)))
-
-
-def _shares(logp: Array) -> Array:
-    mass = np.exp(logp - logp.max()) * np.gradient(_OFFSETS)
-    return np.asarray(mass / mass.sum())
-
-
-def _log_density(model: Crossed, block: FactorBlock, x: Array) -> LogDensity:
+def log_density_of(model: Crossed, block: FactorBlock, x: Array) -> LogDensity:
+    """That of the remainder, with the block integrated out and the rest held at one state x."""
     held, step = block.hold(x), max(limits.CHUNK_STACK // block.work, 1)
 
     def log_density(points: Array) -> Array:

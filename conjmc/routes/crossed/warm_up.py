@@ -14,9 +14,10 @@ from conjmc.mcmc.search.modes import Mode
 from conjmc.mcmc.search.multistart import SEARCHES
 from conjmc.mcmc.stream import Chunk, end_to_end
 from conjmc.numerics.arrays import Array
+from conjmc.routes.crossed.coverage import require_covered
 from conjmc.routes.crossed.kernel import Move, State, Sweep
 from conjmc.routes.crossed.model import Crossed
-from conjmc.routes.crossed.starts import Unsuited, find_start, require_covered, require_one_mode
+from conjmc.routes.crossed.starts import Unsuited, find_start, require_one_mode
 
 _POWER_STEPS = 25
 _FITTING_SWEEPS = 70
@@ -60,7 +61,6 @@ def warm_up(
     chains.advance(settling := math.ceil(3 / (1 - relaxed)))
     points = end_to_end(_joined(chains.chunks(_FITTING_SWEEPS, record)).draws["series"])
     moves = [move and _refitted(move, points, rng) for move in kernel.moves]
-    require_covered(model, moves, chains.groups[0].take(slice(1)))
     chains.kernel = replace(kernel, moves=moves)
     watched, time = _watch(model, chains, record)
     # Each step of a move costs a factorisation, so take no more than are needed.
@@ -68,6 +68,7 @@ def warm_up(
     steps = min(math.ceil(math.log(_STAYING) / math.log1p(-accepted)), _MOST_STEPS)
     points = np.concatenate([points, end_to_end(watched.draws["series"])])
     moves = [move and replace(_refitted(move, points, rng), steps=steps) for move in moves]
+    require_covered(model, moves, chains.groups[0].take(slice(1)))
     sweeps = settling + _FITTING_SWEEPS + watched.length
     return Tuned(replace(kernel, moves=moves), chains.groups[0], slowest, time, sweeps)
 

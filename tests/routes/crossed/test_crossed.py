@@ -126,6 +126,30 @@ def test_factors_that_are_rivals_for_an_offset_are_left_to_the_next_route(
     assert_handed_over(model, "several modes|sweeps for an effective draw|stuck")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_bent_ridge_of_scales_is_covered_or_left_to_the_next_route(lowered, monkeypatch, seed):
+    """With one row for each level of `a`, the data tells only the sum of two variances."""
+    monkeypatch.setattr(limits, "MAX_CROSSED_SWEEPS", 200)
+    monkeypatch.setattr("conjmc.routes.crossed.warm_up._TIMES_WATCHED", 0)
+    rng = np.random.default_rng(0)
+    b = rng.integers(20, size=1500)
+    with pm.Model() as model:
+        mean = pm.Normal("a", 0, pm.HalfNormal("sd"), shape=len(b))
+        mean += pm.Normal("b", 0, 0.1, shape=20)[b]
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rng.normal(size=len(b)))
+    idata = conjmc.sample(model=model, var_names=["sd", "sigma"], random_seed=seed, quiet=True)
+    # The priors are round, so the angle is uniform.
+    angle = np.arctan2(idata.posterior["sd"].values, idata.posterior["sigma"].values)
+    counts = np.histogram(angle, 10, (0, np.pi / 2))[0]
+    np.testing.assert_allclose(counts / angle.size, 0.1, atol=0.03)
+
+
+def test_a_scale_that_the_data_does_not_keep_from_zero_is_improper(lowered):
+    model = intercepts(simulate(sd_a=3), scale=lambda name: pm.math.exp(pm.Flat(name)))
+    with pytest.raises(ValueError, match="improper"):
+        sample(model, route=None)
+
+
 def test_data_whose_offset_costs_the_digits_is_left_to_the_next_route(lowered):
     data = simulate()
     model = intercepts(dataclasses.replace(data, x=data.x + 1e8, y=data.y + 5e7))

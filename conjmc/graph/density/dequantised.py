@@ -20,11 +20,11 @@ class Dequantised:
     support: range
     dtype: str
 
-    @property
-    def centres(self) -> Array:
-        """The coordinate of each value."""
+    def centres(self, values: Array) -> Array:
+        """The coordinate of each value, or of the nearer end for one outside the support."""
         count = len(self.support)
-        return np.asarray(scipy.special.logit((np.arange(count) + 0.5) / count))
+        places = np.clip(np.asarray(values, dtype=float) - self.support.start, 0, count - 1)
+        return np.asarray(scipy.special.logit((places + 0.5) / count))
 
     def forward(self, value: Symbol, *_: Symbol) -> Symbol:
         return pt.log((value - self.support.start + 0.5) / (self.support.stop - 0.5 - value))

@@ -9,6 +9,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.numerics.arrays import Array
 
 
 def switchpoint_of(graph: ModelGraph) -> Variable | None:
@@ -20,6 +21,11 @@ def switchpoint_of(graph: ModelGraph) -> Variable | None:
     discrete = [variable for variable in graph.free if variable.discrete]
     if len(discrete) != 1 or (variable := discrete[0]).symbol.ndim:
         return None
+    return variable if len(series_of(graph, variable)) > 2 else None
+
+
+def series_of(graph: ModelGraph, variable: Variable) -> Array:
+    """The sorted, distinct times that it is compared with. Empty if it is used in any other way."""
     copies, times = {variable.symbol}, []
     for node in toposort(graph.density_inputs, blockers=graph.symbols):
         others = [x for x in node.inputs if x not in copies]
@@ -30,9 +36,8 @@ def switchpoint_of(graph: ModelGraph) -> Variable | None:
         elif isinstance(core_op(node.op), ps.LT | ps.LE | ps.GT | ps.GE):
             times += others
         else:
-            return None
+            return np.empty(0)
     if not times or not copies.isdisjoint(graph.density_inputs) or free_ancestors(graph, times):
-        return None
+        return np.empty(0)
     first, *rest = map(np.unique, graph.evaluator()(times))
-    is_one_series = len(first) > 2 and all(np.array_equal(first, x) for x in rest)
-    return variable if is_one_series else None
+    return first if all(np.array_equal(first, x) for x in rest) else np.empty(0)

@@ -45,8 +45,8 @@ class LineScan:
     def __init__(self, marginal: Marginal, prior: Array, rng: np.random.Generator) -> None:
         self._log_density = functools.partial(marginal.log_density, rough=True)
         self._periods = Periods(marginal)
-        self._all_values = {
-            axis.span.start: axis.transform.centres
+        self._discrete = {
+            axis.span.start: axis.transform
             for axis in marginal.coordinates.axes
             if isinstance(axis.transform, Dequantised)
         }
@@ -85,8 +85,8 @@ class LineScan:
 
         A discrete variable takes all its values, if they are not too many.
         """
-        if 0 < len(values := self._all_values.get(axis, np.empty(0))) <= most_points:
-            return values
+        if (discrete := self._discrete.get(axis)) and len(discrete.support) <= most_points:
+            return discrete.centres(np.array(discrete.support))
         knots = self._knots[:, axis]
         steps = np.full(len(knots) - 1, count / (len(knots) - 1))
         if self._periods.is_periodic[axis]:

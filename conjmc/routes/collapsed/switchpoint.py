@@ -9,12 +9,13 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.remainder import marginalise, unmarginalised
-from conjmc.errors import Refused, numerical_refusal
+from conjmc.errors import Kind, Refused, numerical_refusal
 from conjmc.graph.read.supports import finite_support
-from conjmc.graph.read.switchpoints import switchpoint_of
+from conjmc.graph.read.switchpoints import series_of, switchpoint_of
 from conjmc.mcmc.proposal import Adapted
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.stream import Request, Stream
+from conjmc.numerics.arrays import Array
 from conjmc.routes.collapsed import sampler
 from conjmc.routes.collapsed.part import CollapsedPart
 from conjmc.routes.component import Component
@@ -37,7 +38,8 @@ class SwitchpointPart(CollapsedPart):
     @classmethod
     def of(cls, component: Component) -> Self | None:
         graph = component.graph
-        if (switch := switchpoint_of(graph)) and finite_support(graph, switch):
+        if (switch := switchpoint_of(graph)) and (values := finite_support(graph, switch)):
+            _require_even(switch.name, values, series_of(graph, switch))
             whole = unmarginalised(graph, component.context.shapes, dequantise=True)
             return cls(component, whole) if whole else None
         return None
@@ -83,7 +85,7 @@ class LongSwitchpointPart(SwitchpointPart):
             super().screen(found)
         [axis] = [x for x in marginal.coordinates.axes if x.variable.discrete]
         points = np.tile(mode.centre, (3, 1))
-        points[:2, axis.span.start] = axis.transform.centres[[0, -1]]
+        points[:2, axis.span.start] = axis.transform.centres(np.array([-np.inf, np.inf]))
         state = marginal.at(points)
         *at_ends, at_mode = state.log_density - state.log_jacobian
         if (
@@ -92,6 +94,22 @@ class LongSwitchpointPart(SwitchpointPart):
             and _can_enumerate(self.component)
         ):
             raise numerical_refusal([axis.variable.name], "{} may lie at an end of its range")
+
+
+def _require_even(name: str, values: range, times: Array) -> None:
+    """The density is level between two times, so no slope leads to a peak in a burst of rows."""
+    first, last = values.start - 1, values.stop - 1
+    cuts = np.floor(times[~np.isnan(times)].astype(float)).clip(first, last)
+    gaps = np.diff(np.union1d(cuts, [first, last]))
+    # A short gap at an end is only how the range was written.
+    if (ratio := gaps.max() / gaps[1:-1].min(initial=np.inf)) > limits.MAX_GAP_RATIO:
+        raise Refused(
+            [name],
+            f"The longest gap between the times that `{name}` is compared with is {ratio:,.0f} "
+            f"times the shortest, which may hide a narrow peak, and the limit is "
+            f"{limits.MAX_GAP_RATIO} times",
+            kind=Kind.UNSUPPORTED,
+        )
 
 
 def _can_enumerate(component: Component) -> bool:

@@ -98,3 +98,28 @@ def test_only_a_cut_in_one_series_is_a_switchpoint(mask, is_switchpoint):
         mean = pm.Normal("size") * mask(pm.DiscreteUniform("k", 0, 89))
         pm.Normal("y", mean, observed=np.zeros(90))
     assert (switchpoint_of(read_model(model)) is not None) == is_switchpoint
+
+
+def timed_model(times, last):
+    y = np.random.default_rng(0).poisson(np.where(np.arange(len(times)) < len(times) // 2, 10, 15))
+    with pm.Model() as model:
+        early = times < pm.DiscreteUniform("time", 0, last)
+        pm.Poisson("y", pt.switch(early, *pm.Gamma("rate", 1, 0.1, shape=2)), observed=y)
+    return model, y
+
+
+@pytest.mark.parametrize("others", [0, 20], ids=["a wide range", "sparse rows around it"])
+def test_a_change_within_a_burst_of_rows_is_not_left_to_a_search(others):
+    times = np.append(np.linspace(0, 3e6, others), 2_500_000 + np.arange(80) // 8)
+    with pytest.raises(conjmc.NotConjugateError, match="may hide a narrow peak"):
+        conjmc.sample(model=timed_model(np.sort(times), 3_000_000)[0], route="collapsed", **QUIET)
+
+
+def test_a_range_of_more_values_than_memory_holds():
+    step = 10**10
+    model, y = timed_model(step * np.arange(100), 100 * step - 1)
+    tree = conjmc.sample(model=model, route="collapsed", random_seed=0, **QUIET)
+    rows, early = np.arange(1, 101), np.cumsum(y)
+    sides = (early, rows), (y.sum() - early, 100 - rows)
+    logps = sum(special.gammaln(1 + total) - (1 + total) * np.log(0.1 + n) for total, n in sides)
+    assert_mean(flat_draws(tree, "time") / step, special.softmax(logps) @ (rows - 0.5), errors=7)

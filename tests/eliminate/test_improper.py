@@ -515,3 +515,17 @@ def test_a_tie_under_a_scale_that_follows_a_covariate_is_proper(unit):
 
     expected, _ = grid_posterior(log_density, midpoints(-4, 5, 300), midpoints(-60, 60, 1200))
     assert found == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", [1, 20, 21])
+def test_a_flat_prior_on_the_log_of_a_centred_spread_never_gives_a_posterior(seed):
+    """The likelihood stays positive as the spread goes to 0, where rounding hides that."""
+    rng = np.random.default_rng(seed)
+    group, other = rng.integers(30, size=300), rng.integers(30, size=300)
+    y = rng.normal(1 + rng.normal(0, 0.8, 30)[group] + rng.normal(0, 0.6, 30)[other])
+    with pm.Model():
+        spread = pt.exp(pm.Flat("log_spread"))
+        effect = pm.Normal("effect", pm.Normal("mu", 0, 3), spread, shape=30)
+        pm.Normal("y", effect[group], pm.HalfNormal("sigma"), observed=y)
+        with pytest.raises((ImproperError, conjmc.NotConjugateError), match="`log_spread`"):
+            conjmc.sample(10, route="quadrature", random_seed=seed)

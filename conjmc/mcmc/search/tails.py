@@ -32,7 +32,7 @@ def check_proper(marginal: Marginal, mode: Mode) -> None:
         positions = np.union1d(_POSITIONS, at_mode + sd * np.array([-6, -2, 2, 6]))
         points = mode.centre - direction * at_mode + direction * positions[:, None]
         for known, logps, to_the_end in _outwards(marginal, points):
-            if not fails_to_decay(logps, positions[known]):
+            if not (fails_to_decay(logps, positions[known]) or _is_cut_plateau(logps, to_the_end)):
                 continue
             if (flat_prior or to_the_end) and _is_wide(marginal, points[known[-1]], logps[-1]):
                 why = (
@@ -123,6 +123,12 @@ def fails_to_decay(logps: Array, positions: Array) -> bool:
     if abs(positions[-2]) > _FAR:
         logps = logps + np.log(np.abs(positions))
     return bool(logps[-1] > logps[-2] - 1e-3)
+
+
+def _is_cut_plateau(logps: Array, to_the_end: bool) -> bool:
+    """Just short of where rounding ends a line, it may give a level density a slight fall."""
+    level, fall = -np.diff(np.fmax(logps[-3:], logps.max() - _SATURATED))
+    return bool(not to_the_end and abs(level) < 1e-3 and 0 < fall < 1)
 
 
 def _is_wide(marginal: Marginal, point: Array, logp: float) -> bool:

@@ -14,6 +14,7 @@ from conjmc.errors import ImproperError, Refusal, Refused, numerical_refusal
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.multimodality import has_kinks
 from conjmc.mcmc.search.checked_modes import at_rival_modes, locate
 from conjmc.mcmc.search.multistart import Screen, SearchResult
 from conjmc.numerics.arrays import Array, Shape
@@ -137,10 +138,12 @@ class Component:
     def _locate(self, marginalised: Marginalised, screen: Screen | None) -> list[SearchResult]:
         context, rng = self.context, self.context.search_rng
         thorough = context.rng is not None or marginalised.dimension <= self.quadrature_limit
+        given = self._rivals()
+        if given and has_kinks(self.graph) and marginalised.dimension > self.quadrature_limit:
+            reason = "The posterior of {} has several modes, and kinks hide their weights"
+            raise numerical_refusal(marginalised.remainder, reason)
         try:
-            located = locate(
-                marginalised, [*context.starts, *self._rivals()], rng, thorough, screen
-            )
+            located = locate(marginalised, [*context.starts, *given], rng, thorough, screen)
             if len(marginalised.cases) == 1 and len(located[0].shares) > 1:
                 rivals = at_rival_modes(marginalised.cases[0].marginal, located[0], rng)
                 context.rivals += [rivals] if len(rivals) > 1 else []

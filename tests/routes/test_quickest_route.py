@@ -112,3 +112,29 @@ def test_rounding_at_a_huge_concentration_makes_no_false_mode():
         logp += np.sum(y > step) * np.log(1 - phi + step * inverse)
         logp -= np.sum(y >= step) * np.log1p(step * inverse)
     assert_mean(1 / flat_draws(tree, "kappa"), np.sum(special.softmax(logp) * inverse), errors=7)
+
+
+def conflicting_lasso(location):
+    """Either the coefficients' scale is far past its prior, or the noise takes up all the data."""
+    rng = np.random.default_rng(0)
+    y = rng.laplace(0, 30, 12) + rng.normal(size=(2, 12))
+    with pm.Model() as model:
+        w = pm.Laplace("w", 0, pm.LogNormal("b", location, 0.3), shape=12)
+        pm.Normal("y", w, pm.HalfNormal("sigma", 200), observed=y)
+    return model, y
+
+
+def test_a_lasso_finds_the_mode_in_which_all_is_noise():
+    """By integration the other mode has no mass, and in this one the coefficients are all but 0."""
+    model, y = conflicting_lasso(-1.0)
+    tree, sigma = conjmc.sample(model=model, **QUIET), midpoints(10, 200, 1000)
+    logps = stats.norm.logpdf(y.reshape(-1, 1), 0, sigma).sum(0) - sigma**2 / 80_000
+    assert_mean(flat_draws(tree, "sigma"), special.softmax(logps) @ sigma, errors=7)
+
+
+@pytest.mark.parametrize("location", [0.25, 0.4])
+def test_a_lasso_with_two_modes_of_weight_is_handed_over(location):
+    """By integration the mode in which all is noise has 80% of the mass, or 7%."""
+    explanation = conjmc.explain(conflicting_lasso(location)[0])
+    assert explanation.route == "mcmc"
+    assert "several modes" in repr(explanation)

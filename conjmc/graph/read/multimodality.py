@@ -79,6 +79,11 @@ def is_regular(graph: ModelGraph) -> bool:
     return all(_of_distribution(node, kinds(node.inputs)) != _Kind.IRREGULAR for node in nodes)
 
 
+def has_kinks(graph: ModelGraph) -> bool:
+    """Whether a prior has a sharp peak, at which a Gaussian misjudges a mode's mass."""
+    return any(variable.label in ("Laplace", "AsymmetricLaplace") for variable in graph.free)
+
+
 def is_signed(graph: ModelGraph, variable: Variable) -> bool:
     """False for a scale, a share, a covariance or its factor."""
     return _kind_of(graph, variable) is _Kind.SIGNED

@@ -88,6 +88,7 @@ class Joint:
         self.units, self.is_bilinear = field.units, bool(field.multipliers)
         self._ordered, self._damping = field.ordered, list[tuple[Array, float]]()
         self.multipliers, self.scores = map(self._unknowns_of, (field.multipliers, field.scores))
+        self.log_scales = self._unknowns_of({k for k, x in field.transforms.items() if x == "log"})
         self.traits = Trait(self.scores, self.multipliers).split(sites, place, unknowns)
         self._analyse(unknowns, np.concatenate([np.zeros(size + 1, dtype=int), self._key]))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conjmc import limits
+from conjmc.graph.read.multimodality import has_kinks
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
 from conjmc.mcmc.search.valleys import rims
@@ -18,9 +19,13 @@ from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.jumps import Jump, Peaks, scan
 from conjmc.routes.nearly_conjugate.lines import Lines, unlinked
 from conjmc.routes.nearly_conjugate.newton import Optimum, approach, maximise
-from conjmc.routes.nearly_conjugate.starts import from_subsets, other_scales, repeated
-
-type Point = tuple[Array, Hyper]  # one column of the field, and its hyperparameters
+from conjmc.routes.nearly_conjugate.starts import (
+    Point,
+    all_noise,
+    from_subsets,
+    other_scales,
+    repeated,
+)
 
 _FEWEST, _MOST, _WORK = 4, 16, 2e6  # starts, and the work of one pass over them all
 _RESTARTS, _SCANS, _ANCHORS = 4, 4, 6
@@ -145,6 +150,7 @@ class _Search:
         others = [(self._with_hybrids(ends), guide.centre), *earlier]
         if joint.sites and joint.dimension:
             others.append(self._from_other_scales())
+        others += all_noise(joint, self._x, given[0], self._rng)
         x = np.hstack([y for y, _ in others])
         points = [np.broadcast_to(h.points, (joint.dimension, y.shape[1])) for y, h in others]
         hyper = joint.hyper(np.hstack(points).T)
@@ -234,8 +240,9 @@ class _Search:
         gaps = self._gaps(ends, expected, hyper)
         far = np.sum(gaps > _APART, axis=0)
         # Laplace's method errs by more where more unknowns differ, and each may have two modes.
+        graph = joint.marginal.graph
         change = np.abs(ends.log_volume - guide.given(hyper).log_volume)
-        doubt = (np.log(2) * far + change / 4) * bool(joint.sites)
+        doubt = (np.log(2) * far + change / 4) * bool(joint.sites or has_kinks(graph))
         heavy = masses + doubt > masses.max() + _LEAST
         heavy |= ~ends.converged & (ends.logp > ends.logp[masses.argmax()] - 5)
         has_moved = np.zeros(len(far), dtype=bool)

@@ -12,12 +12,16 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.design import Design
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
-from conjmc.routes.nearly_conjugate.newton import approach
+from conjmc.routes.nearly_conjugate.newton import approach, maximise
+from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
+
+type Point = tuple[Array, Hyper]  # columns of the field, and their hyperparameters
 
 _TRUSTING_STEPS, _CONCENTRATIONS = 3, 6
 _KEPT = 0.55  # of the rows, in a step of least trimmed squares
 _PRIOR_WEIGHT, _PRIOR_ENTRIES = 1e4, 3
 _TOGETHER, _ALONE, _MOST_ALONE = (-3, -1.5, 1.5, 3, 6), (-3, 3), 4  # changes in log scales
+_WIDER = np.array([3.0, 5.0, 5.0, 8.0])  # changes in the logs of the field's own scales
 
 
 def repeated(hyper: Hyper, like: Array) -> Hyper:
@@ -41,6 +45,22 @@ def from_subsets(
         fits = np.hstack([fits, _with_priors(joint, x, centre, rng)])
         starts = np.hstack([starts, _within_support(joint, fits, x, centre)])
     return starts
+
+
+def all_noise(joint: Joint, x: Array, origin: Array, rng: np.random.Generator) -> list[Point]:
+    """Fits from the `origin`, at hyperparameters from the prior, with far wider noise than at `x`.
+
+    Where priors conflict with the data, they may hold while the noise takes up the whole misfit.
+    """
+    scales, kinds = joint.log_scales, (likelihood_of(v.op) for v in joint.marginal.graph.observed)
+    if not (joint.dimension and len(scales) and any(k and k.scale is not None for k in kinds)):
+        return []
+    starts = origin.repeat(len(_WIDER), axis=1)
+    starts[scales] = x[scales] + _WIDER
+    hyper = joint.hyper(joint.marginal.coordinates.scatter(rng, len(_WIDER)))
+    ends = maximise(joint, starts, hyper)
+    kept = np.flatnonzero(ends.converged & np.any(ends.x[scales] > x[scales] + 1, axis=0))
+    return [(ends.x[:, kept], hyper.take(kept))] if len(kept) else []
 
 
 def other_scales(guide: Guide, rng: np.random.Generator) -> Array:

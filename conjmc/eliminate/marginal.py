@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,6 +103,18 @@ class Marginal:
         chunks = self.chunks(len(points), 1)
         logps = in_chunks(lambda rows: self.at(points[rows], rough).log_density, chunks)
         return np.concatenate([np.empty(0), *logps])
+
+    def without_priors(self, names: Set[str], points: Array) -> Array:
+        """The log density if these variables of the remainder had flat priors."""
+        logps, first = np.empty(len(points)), self._terms.stop - len(self._unabsorbed)
+        with np.errstate(all="ignore"):
+            for rows in self.chunks(len(points), 1):
+                run = self._run(some := points[rows])
+                for place, name in enumerate(self._unabsorbed, first):
+                    if name in names:  # to subtract it would leave only rounding far out
+                        run.outputs[place] = np.zeros(len(some))
+                logps[rows] = self._state(run, len(some)).log_density
+        return logps
 
     def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:
         """The remainder at the points with a draw of the rest given each, and the log densities."""

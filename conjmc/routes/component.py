@@ -14,7 +14,7 @@ from conjmc.errors import ImproperError, Refusal, Refused, numerical_refusal
 from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
-from conjmc.graph.read.multimodality import has_kinks
+from conjmc.graph.read.multimodality import kinked
 from conjmc.mcmc.search.checked_modes import at_rival_modes, locate
 from conjmc.mcmc.search.multistart import Screen, SearchResult
 from conjmc.numerics.arrays import Array, Shape
@@ -139,7 +139,7 @@ class Component:
         context, rng = self.context, self.context.search_rng
         thorough = context.rng is not None or marginalised.dimension <= self.quadrature_limit
         given = self._rivals()
-        if given and has_kinks(self.graph) and marginalised.dimension > self.quadrature_limit:
+        if given and kinked(self.graph) and marginalised.dimension > self.quadrature_limit:
             reason = "The posterior of {} has several modes, and kinks hide their weights"
             raise numerical_refusal(marginalised.remainder, reason)
         try:

@@ -138,3 +138,13 @@ def test_a_lasso_with_two_modes_of_weight_is_handed_over(location):
     explanation = conjmc.explain(conflicting_lasso(location)[0])
     assert explanation.route == "mcmc"
     assert "several modes" in repr(explanation)
+
+
+def test_a_collapsed_lasso_finds_the_mode_in_which_the_data_overrules_the_priors():
+    rng = np.random.default_rng(0)
+    y = rng.laplace(0, 30, 4) + rng.normal(size=(4, 4))
+    with pm.Model():
+        w = pm.Laplace("w", 0, pm.LogNormal("b", -0.3, 0.3), shape=4)
+        pm.Normal("y", w, pm.InverseGamma("variance", 1, 1) ** 0.5, observed=y)
+        tree = conjmc.sample(route="collapsed", **QUIET)
+    assert np.mean(flat_draws(tree, "variance") < 25) > 0.98  # by integration, over 0.999

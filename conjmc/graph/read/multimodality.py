@@ -79,9 +79,9 @@ def is_regular(graph: ModelGraph) -> bool:
     return all(_of_distribution(node, kinds(node.inputs)) != _Kind.IRREGULAR for node in nodes)
 
 
-def has_kinks(graph: ModelGraph) -> bool:
-    """Whether a prior has a sharp peak, at which a Gaussian misjudges a mode's mass."""
-    return any(variable.label in ("Laplace", "AsymmetricLaplace") for variable in graph.free)
+def kinked(graph: ModelGraph) -> set[str]:
+    """The variables whose priors have a sharp peak, at which a Gaussian misjudges a mode's mass."""
+    return {v.name for v in graph.free if v.label in ("Laplace", "AsymmetricLaplace")}
 
 
 def is_signed(graph: ModelGraph, variable: Variable) -> bool:

@@ -15,6 +15,7 @@ from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import numerical_refusal
+from conjmc.graph.read.multimodality import kinked
 from conjmc.mcmc.search import valleys
 from conjmc.mcmc.search.line_scan import LineScan
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
@@ -111,6 +112,7 @@ def search(
     searches = _Searches(marginalised, marginal, rng)
     searches.start_from_prior(start_values, regular)
     searches.recentre()
+    searches.start_from_data()
     if not thorough and (result := searches.result(not regular)).basins:
         return result
     if screen and (result := searches.result(not regular)).basins:
@@ -184,6 +186,29 @@ class _Searches:
             marginal.recentre(best)
             bests = [self._best(index, 1) or self._modes for index in _INDICES]
             points = np.concatenate([points, [[modes[0].centre] for modes in bests]], axis=1)
+
+    def start_from_data(self) -> None:
+        """Optimise from the best fit with no kinked priors, whose peaks draw in all other paths."""
+        marginal = self._marginal
+        if not (self._modes and (names := kinked(marginal.graph))):
+            return
+        log_density = functools.partial(marginal.without_priors, names)
+        [points] = scattered(marginal, 1, 8 * self._dimension, self._rng)
+        fits = find_modes(log_density, choose_starts(points, log_density(points), 2))
+        if not (fits and np.isfinite(logp := self._log_density(fits[0].centre[None])[0])):
+            return
+        fit, is_held = fits[0], np.zeros(self._dimension, dtype=bool)
+        for axis in marginal.coordinates.axes:
+            is_held[axis.span] = axis.variable.name in names
+        sds = fit.conditional_sds
+
+        def held(points: Array) -> Array:
+            """The priors' scales adapt first, or they would pull the fit back to their peaks."""
+            pull = np.sum(((points - fit.centre) / sds)[:, is_held] ** 2, axis=1) / 2
+            return np.asarray(self._log_density(np.where(is_held, fit.centre, points)) - pull)
+
+        [end, *_] = find_modes(held, [Mode(fit.centre, np.diag(sds), logp)])
+        self._find_modes([dataclasses.replace(end, searches=frozenset(_INDICES))])
 
     def recentre(self) -> None:
         """Centre the Gaussian unknowns also at each mode with a large rounding error, and go on.

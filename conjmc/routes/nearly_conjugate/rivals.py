@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conjmc import limits
-from conjmc.graph.read.multimodality import has_kinks
+from conjmc.graph.read.multimodality import kinked
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
 from conjmc.mcmc.search.valleys import rims
@@ -242,7 +242,7 @@ class _Search:
         # Laplace's method errs by more where more unknowns differ, and each may have two modes.
         graph = joint.marginal.graph
         change = np.abs(ends.log_volume - guide.given(hyper).log_volume)
-        doubt = (np.log(2) * far + change / 4) * bool(joint.sites or has_kinks(graph))
+        doubt = (np.log(2) * far + change / 4) * bool(joint.sites or kinked(graph))
         heavy = masses + doubt > masses.max() + _LEAST
         heavy |= ~ends.converged & (ends.logp > ends.logp[masses.argmax()] - 5)
         has_moved = np.zeros(len(far), dtype=bool)

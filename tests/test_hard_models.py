@@ -15,7 +15,7 @@ import conjmc
 from tests.random_models import __main__ as command
 from tests.random_models import cache, features, importance
 from tests.random_models import expressions as ex
-from tests.random_models.hard import overflow
+from tests.random_models.hard import hierarchies, overflow
 from tests.random_models.integration import Unsure
 from tests.random_models.judge_hard import judge_hard, outcome
 from tests.random_models.planting import changing
@@ -243,3 +243,10 @@ def test_the_oracles_answers_are_kept(monkeypatch, tmp_path):
     first = cache.reference(draft, 0, tmp_path)
     monkeypatch.setattr(cache.oracle, "solve_globally", None)
     assert_array_equal(cache.reference(draft, 0, tmp_path).draws, first.draws)
+
+
+@pytest.mark.parametrize(("seed", "kind"), [(20114, None), (110, hierarchies.two_scales)])
+def test_the_mode_in_which_the_data_overrules_the_prior_of_a_spread(seed, kind):
+    """In the other mode the noise, with a scale for each of three sets of rows, takes it all up."""
+    verdict = judge_hard(seed, kind)
+    assert (verdict.tags[0], outcome(verdict)) == ("two_scales", "right"), verdict.findings

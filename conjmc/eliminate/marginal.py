@@ -104,7 +104,7 @@ class Marginal:
         logps = in_chunks(lambda rows: self.at(points[rows], rough).log_density, chunks)
         return np.concatenate([np.empty(0), *logps])
 
-    def without_priors(self, names: Set[str], points: Array) -> Array:
+    def without_priors(self, names: Set[str], points: Array, with_jacobians: bool = True) -> Array:
         """The log density if these variables of the remainder had flat priors."""
         logps, first = np.empty(len(points)), self._terms.stop - len(self._unabsorbed)
         with np.errstate(all="ignore"):
@@ -113,7 +113,8 @@ class Marginal:
                 for place, name in enumerate(self._unabsorbed, first):
                     if name in names:  # to subtract it would leave only rounding far out
                         run.outputs[place] = np.zeros(len(some))
-                logps[rows] = self._state(run, len(some)).log_density
+                state = self._state(run, len(some))
+                logps[rows] = state.log_density - (0 if with_jacobians else state.log_jacobian)
         return logps
 
     def draw(self, points: Array, rng: np.random.Generator) -> tuple[dict[str, Array], Array]:

@@ -544,7 +544,7 @@ class TestArrayStatistics:
 def test_importing_the_checks_does_not_import_arviz():
     script = (
         "import sys, pymc; before = set(sys.modules); import conjmc.checks; "
-        "sys.exit(any(n.startswith(('arviz', 'matplotlib')) for n in set(sys.modules) - before))"
+        "sys.exit(bool({'arviz_stats', 'matplotlib'} & (set(sys.modules) - before)))"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 

@@ -20,7 +20,7 @@ from pytensor.tensor.random.op import RandomVariable
 from conjmc.graph.compat import default_transform
 from conjmc.graph.density.dequantised import Dequantised
 from conjmc.graph.density.forward import can_draw
-from conjmc.graph.density.logp import runnable, trusted_logp
+from conjmc.graph.density.logp import pooled_logp, runnable
 from conjmc.graph.density.row_scales import RowScales
 from conjmc.graph.density.variable import Density
 from conjmc.graph.distributions import display_name, distribution_of, is_builtin
@@ -167,7 +167,7 @@ def _log_term(graph: ModelGraph, variable: Variable) -> tuple[Symbol, dict[Symbo
     is_fixed = not (variable.parents or variable.support_ndim or graph.random_nodes(parameters))
     if not variable.observed and (is_fixed or variable.distribution is None):
         return Density(variable, graph).total_at(variable.symbol)
-    return trusted_logp(graph, variable)
+    return pooled_logp(graph, variable)
 
 
 def can_remain(variable: Variable) -> bool:

@@ -6,11 +6,9 @@ from collections.abc import Set
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import DirichletMultinomialRV
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.basic import BetaBinomialRV
 from pytensor.tensor.random.op import RandomVariable
 
 from conjmc.graph.evaluate.stable import rewritten
@@ -21,7 +19,6 @@ from conjmc.numerics.collector import collector_paused
 type Aliases = dict[Symbol, Symbol]
 
 _WORTH_POOLING = 0.8  # of the observations may be left
-_HUGE = 1e11  # a concentration: the log gammas that cancel are then each good to about 1e-3
 
 
 @collector_paused()
@@ -42,16 +39,7 @@ def total_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
     return term.sum(), aliases
 
 
-def trusted_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
-    """`total_logp`, but NaN where PyMC's formula is mostly rounding, which has false modes."""
-    term, aliases = _pooled_logp(graph, variable)
-    if type(variable.op) in (BetaBinomialRV, DirichletMultinomialRV):
-        _, *concentrations = variable.op.dist_params(variable.node)
-        term = pt.switch(pt.any(pt.add(*concentrations) > _HUGE), np.nan, term)
-    return term, aliases
-
-
-def _pooled_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
+def pooled_logp(graph: ModelGraph, variable: Variable) -> tuple[Symbol, Aliases]:
     """`total_logp`, with one term for tied observations if they all have the same parameters."""
     if (
         variable.value is not None

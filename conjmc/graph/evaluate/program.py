@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
+from pytensor.scalar import Switch
 from pytensor.scalar.math import GammaLn
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.extra_ops import Unique
@@ -26,6 +27,7 @@ from conjmc.graph.evaluate.regions import is_real
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
 
+_NEGLIGIBLE_ROUNDING = 1e-10  # of a term, even in a hundred million rows
 _NEUTRAL: dict[np.ufunc, int] = {
     np.add: 0,
     np.subtract: 0,
@@ -77,7 +79,7 @@ class Program(Recording):
     def run(self, inputs: Sequence[Array], count: int, saturate: bool = False) -> Outputs:
         """Run on `count` draws. With `saturate`, nothing overflows to inf or underflows to 0."""
         overflowed: dict[int, Array] = {}
-        cancellation = np.zeros(count)
+        rounded: dict[int, Array] = {}
 
         values = [*inputs, *self._constants[len(inputs) :]]
 
@@ -108,8 +110,11 @@ class Program(Recording):
                 flags.overflow |= is_silent
                 if flags.overflow or saturate or not overflowed.keys().isdisjoint(call.uses):
                     results = monitored(call, arguments, results)
-                if id(call) in self._log_gammas:
-                    cancellation = np.maximum(cancellation, _mean_rounding(results[0]))
+                if id(call) in self._log_gammas or not rounded.keys().isdisjoint(call.uses):
+                    errors = _cancellation(call, arguments, results, rounded, count)
+                    if errors.max(initial=0) > _NEGLIGIBLE_ROUNDING:
+                        registers = range(len(values))[cast(slice, call.sets)]
+                        rounded.update(dict.fromkeys(registers, errors))
                 values[cast(slice, call.sets)] = results
                 for index in call.spent:
                     values[index] = None
@@ -119,6 +124,9 @@ class Program(Recording):
             else np.broadcast_to(x, (count, *np.shape(x)))
             for i in self._outputs
         ]
+        cancellation = np.max(
+            [np.zeros(count), *(rounded[i] for i in self._outputs if i in rounded)], 0
+        )
         return Outputs(
             outputs, list(map(overflowed.get, self._outputs)), flags.underflow, cancellation
         )
@@ -208,6 +216,23 @@ class Program(Recording):
         """Add a call, and make it on the trial values."""
         trials = function(*(x.trial if isinstance(x, Register) else x for x in inputs))
         return self._add(node, function, inputs, list(map(self._register, trials)))
+
+
+def _cancellation(
+    call: Call,
+    arguments: list[Any],
+    results: Sequence[Array],
+    rounded: Mapping[int, Array],
+    count: int,
+) -> Array:
+    """Each draw's, after a call. A switch drops it, as where a negative binomial is a Poisson."""
+    errors, op = [rounded.get(index, np.zeros(count)) for index in call.uses], core_op(call.node.op)
+    if isinstance(op, GammaLn):
+        errors.append(_mean_rounding(results[0]))
+    elif isinstance(op, Switch):
+        holds = np.broadcast_to(arguments[0] != 0, results[0].shape).reshape(count, -1)
+        errors = [errors[1] * holds.any(1), errors[2] * ~holds.all(1)]
+    return np.asarray(np.max(errors, axis=0))
 
 
 def _mean_rounding(values: Array) -> Array:

@@ -17,6 +17,7 @@ from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import numerical_refusal
 from conjmc.graph.read.multimodality import kinked
 from conjmc.mcmc.search import valleys
+from conjmc.mcmc.search.conflicts import overruling_starts, without_top_priors
 from conjmc.mcmc.search.line_scan import LineScan
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
 from conjmc.mcmc.search.tempering import tempered_starts
@@ -117,6 +118,7 @@ def search(
         return result
     if screen and (result := searches.result(not regular)).basins:
         screen(result)
+    searches.overrule_priors()
     small = marginal.dimension <= limits.MAX_QUADRATURE
     if regular and not small:
         searches.scan_lines(1)
@@ -209,6 +211,14 @@ class _Searches:
 
         [end, *_] = find_modes(held, [Mode(fit.centre, np.diag(sds), logp)])
         self._find_modes([dataclasses.replace(end, searches=frozenset(_INDICES))])
+
+    def overrule_priors(self) -> None:
+        """With one coordinate, no other can take up the data."""
+        if self._modes and self._dimension > 1:
+            log_likelihood = functools.partial(without_top_priors, self._marginal)
+            starts = overruling_starts(self._log_density, log_likelihood, self._modes[0])
+            if starts := [dataclasses.replace(x, searches=frozenset(_INDICES)) for x in starts]:
+                self._find_modes(starts)
 
     def recentre(self) -> None:
         """Centre the Gaussian unknowns also at each mode with a large rounding error, and go on.

@@ -67,10 +67,10 @@ def check_within_reach(marginal: Marginal, mode: Mode) -> None:
     for variables, direction in _directions(marginal, mode):
         offsets = _POSITIONS * _sd_along(mode, direction)
         for known, logps, _ in _outwards(marginal, mode.centre + direction * offsets[:, None]):
-            # A zero density beyond what cannot be computed does not tell what lies in between.
-            end = np.flatnonzero(np.isfinite(logps)).max(initial=1) + 1
-            if end < len(known) and abs(known[end] - known[end - 1]) > 1:
-                known, logps = known[:end], logps[:end]
+            # What lies beyond a stretch that cannot be computed does not tell what lies in it.
+            gaps = np.flatnonzero(np.abs(np.diff(known)) > 1) + 1
+            if len(gaps := gaps[gaps > max(int(logps.argmax()), 1)]):
+                known, logps = known[: gaps[0]], logps[: gaps[0]]
             if not np.isfinite(logps[-2:]).all():
                 continue
             slope = (logps[-2] - logps[-1]) / np.ptp(offsets[known[-2:]])

@@ -10,6 +10,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.graph.read.multimodality import kinked
+from conjmc.mcmc.search.conflicts import overruling_starts, without_top_priors
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
 from conjmc.mcmc.search.valleys import rims
@@ -34,6 +35,8 @@ _HYBRIDS = 256
 _SCATTERED = 16  # points of each search, for each hyperparameter up to four
 _STRIDES = 1 / 4, 1 / 8, 1 / 24, 1 / 96  # of the way from other scales to those of the guide
 _PATH = np.sin(np.linspace(0, np.pi / 2, 11)) ** 2  # shares of the way between two ends
+_BEYOND = np.linspace(0, 1.5, 16)  # shares of the way to a likelihood's peak
+_SWAMPING = 1e9  # a log prior, whose rounding hides the likelihood
 _VALLEY = 0.5  # in log density
 _LEAST = np.log(limits.MAX_MISSED_MASS) - 2  # of a rival's log mass, which is rough
 
@@ -92,6 +95,24 @@ def require_one_mode_of_scales(guide: Guide, x: Array, rng: np.random.Generator)
             masses = ends.logp + ends.log_volume + [y.log_mass - y.logp for y in (mode, other)]
             if masses[1] > masses[0] + _LEAST:
                 raise PoorGuide("The posterior of {} has several modes")
+    _require_no_overruled_prior(guide, x)
+
+
+def _require_no_overruled_prior(guide: Guide, x: Array) -> None:
+    """The field is fitted anew on the way to each peak of a likelihood, so the noise may shrink."""
+    joint, mode = guide.joint, guide.mode
+
+    def log_likelihood(points: Array) -> Array:
+        prior = joint.marginal.log_density(points) - without_top_priors(joint.marginal, points)
+        return np.where(np.abs(prior) < _SWAMPING, guide.log_marginal(points) - prior, np.nan)
+
+    for start in overruling_starts(guide.log_marginal, log_likelihood, mode):
+        hyper = joint.hyper(mode.centre + np.outer(_BEYOND, start.centre - mode.centre))
+        ends = maximise(joint, x.repeat(len(_BEYOND), axis=1), hyper)
+        masses = np.fmax(ends.logp + ends.log_volume, -np.inf)
+        rises = masses - np.minimum.accumulate(masses)
+        if np.any((rises > _VALLEY) & (masses > masses[0] + _LEAST)):
+            raise PoorGuide("The posterior of {} has several modes")
 
 
 def _has_valley(guide: Guide, first: Mode, second: Mode) -> bool:

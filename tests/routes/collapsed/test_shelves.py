@@ -43,3 +43,14 @@ def test_groups_that_may_not_differ():
     expected = share_beyond(fits, nodes, 5)
     assert expected > 0.03
     assert float((posterior["log_sd"] < -5).mean()) == pytest.approx(expected, abs=0.025)
+
+
+def test_a_shelf_that_rounding_hides_is_not_left_out():
+    """Beyond a concentration of 1e12 the density is noise, but most of the prior lies there."""
+    y = np.repeat(np.arange(1, 10), [2, 3, 6, 9, 10, 9, 6, 3, 2])
+    with pm.Model():
+        p = pm.math.invlogit(pm.Normal("a", 0, 1, shape=4).sum())
+        k = pt.exp(pm.Normal("log_k", 0, 100))
+        pm.BetaBinomial("y", n=10, alpha=p * k, beta=(1 - p) * k, observed=y)
+        with pytest.raises(conjmc.NotConjugateError, match="`log_k`"):
+            conjmc.sample(route="collapsed", random_seed=1, progressbar=False)

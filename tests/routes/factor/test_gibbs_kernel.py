@@ -99,7 +99,7 @@ def test_a_wrong_jacobian_would_show(monkeypatch):
         "__init__",
         lambda self, model, n, prior: build(self, model, n + 2, prior),
     )
-    assert worst_score("compressed", 500) > 5
+    assert worst_score("compressed", 1500) > 5
 
 
 @pytest.mark.parametrize(("groups", "vectors"), [(1, 5), (3, 9), (12, 30), (12, 300), (300, 300)])

@@ -16,10 +16,17 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import numerical_refusal
 from conjmc.graph.read.multimodality import kinked
-from conjmc.mcmc.search import valleys
+from conjmc.mcmc.search import kinks, valleys
 from conjmc.mcmc.search.conflicts import overruling_starts, without_top_priors
 from conjmc.mcmc.search.line_scan import LineScan
-from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes, largest_first, log_mass_of
+from conjmc.mcmc.search.modes import (
+    Funnel,
+    Mode,
+    choose_starts,
+    find_modes,
+    largest_first,
+    log_mass_of,
+)
 from conjmc.mcmc.search.tempering import tempered_starts
 from conjmc.numerics.arrays import Array
 
@@ -48,12 +55,15 @@ class SearchResult:
         Whether the graph, or a disagreement of the searches, called for a hard search.
     dropped
         The share of the mass in modes that were too many to keep.
+    doubt
+        How far the log of a share may be too low.
     """
 
     basins: Sequence[Sequence[Mode]]
     several: bool = False
     irregular: bool = False
     dropped: float = 0.0
+    doubt: float = 0.0
 
     @functools.cached_property
     def modes(self) -> list[Mode]:
@@ -111,9 +121,13 @@ def search(
     `screen` sees the first modes, and may raise before the search gets expensive.
     """
     searches = _Searches(marginalised, marginal, rng)
-    searches.start_from_prior(start_values, regular)
-    searches.recentre()
-    searches.start_from_data()
+    try:
+        searches.start_from_prior(start_values, regular)
+    except Funnel:
+        searches.start_beyond_funnel()
+    else:
+        searches.recentre()
+        searches.start_from_data()
     if not thorough and (result := searches.result(not regular)).basins:
         return result
     if screen and (result := searches.result(not regular)).basins:
@@ -191,17 +205,26 @@ class _Searches:
 
     def start_from_data(self) -> None:
         """Optimise from the best fit with no kinked priors, whose peaks draw in all other paths."""
+        if self._modes and (starts := self._data_starts()):
+            self._find_modes(starts)
+
+    def start_beyond_funnel(self) -> None:
+        """Raises `Funnel` unless the data has a mode of its own, with a valley before the neck."""
+        modes = find_modes(self._log_density, self._data_starts(), allow_funnel=False)
+        if not (modes and kinks.overrules(self._marginal, modes[0], self._rng)):
+            raise Funnel
+        self._modes = modes
+
+    def _data_starts(self) -> list[Mode]:
         marginal = self._marginal
-        if not (self._modes and (names := kinked(marginal.graph))):
-            return
+        if not (names := kinked(marginal.graph)):
+            return []
         log_density = functools.partial(marginal.without_priors, names)
         [points] = scattered(marginal, 1, 8 * self._dimension, self._rng)
         fits = find_modes(log_density, choose_starts(points, log_density(points), 2))
         if not (fits and np.isfinite(logp := self._log_density(fits[0].centre[None])[0])):
-            return
-        fit, is_held = fits[0], np.zeros(self._dimension, dtype=bool)
-        for axis in marginal.coordinates.axes:
-            is_held[axis.span] = axis.variable.name in names
+            return []
+        fit, is_held = fits[0], kinks.coordinates_of(marginal, names)
         sds = fit.conditional_sds
 
         def held(points: Array) -> Array:
@@ -210,7 +233,7 @@ class _Searches:
             return np.asarray(self._log_density(np.where(is_held, fit.centre, points)) - pull)
 
         [end, *_] = find_modes(held, [Mode(fit.centre, np.diag(sds), logp)])
-        self._find_modes([dataclasses.replace(end, searches=frozenset(_INDICES))])
+        return [dataclasses.replace(end, searches=frozenset(_INDICES))]
 
     def overrule_priors(self) -> None:
         """With one coordinate, no other can take up the data."""
@@ -279,11 +302,15 @@ class _Searches:
         if self._modes and np.isfinite(least) and least == self._modes[0].log_mass > 0:
             names = [axis.variable.name for axis in self._marginal.coordinates.axes]
             raise numerical_refusal(names, "Rounding swamps the density of {} at some values")
-        kept = [mode.upright() for mode in self._modes if mode.log_mass > least]
+        modes, doubt = self._modes, 0.0
+        if modes and self._dimension > limits.MAX_QUADRATURE:
+            held = kinks.at_priors(self._marginal, modes[0], self._rng)
+            modes, doubt = [*modes, *held], kinks.doubt(self._marginal)
+        kept = [mode.upright() for mode in modes if mode.log_mass > least - doubt]
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
         basins.sort(key=log_mass_of, reverse=True)
-        return SearchResult(basins, len(self._modes) > 1, irregular, dropped)
+        return SearchResult(basins, len(modes) > 1, irregular, dropped, doubt)
 
     @functools.cached_property
     def _prior(self) -> Array:

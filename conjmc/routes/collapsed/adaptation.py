@@ -44,9 +44,10 @@ def adapt(
     marginal: Marginal, result: SearchResult, chains: int, rng: np.random.Generator
 ) -> Adapted:
     dimension, log_density, count = marginal.dimension, marginal.log_density, _round_size(marginal)
+    top = result.modes[0]
     if len(result.modes) > 1:
         blend = _blend_of_basins(log_density, result, count, rng)
-        blend = with_shelves(blend, log_density, result.modes[0], rng)
+        blend = with_shelves(blend, log_density, top, rng)
     else:
         expensive = count * marginal.work > _ROUND_WORK / 2 and count < 1000
         can_tilt = expensive and 5 * dimension * (dimension + 7) < 2 * count
@@ -55,14 +56,16 @@ def adapt(
             raise PoorFit
         tilted = fit.proposal if isinstance(fit.proposal, Tilted) else None
         plain = Blend.of(fit.proposal.base if isinstance(fit.proposal, Tilted) else fit.proposal)
-        if (blend := with_shelves(plain, log_density, result.modes[0], rng)) is plain:
+        if (blend := with_shelves(plain, log_density, top, rng)) is plain:
             nearly_gaussian = not fit.rounds and fit.efficiency > _GOOD_EFFICIENCY
-            if not (tilted or (nearly_gaussian and (expensive or not result.irregular))):
-                return cover_tails(log_density, plain, fit.points, fit.logps, chains, rng)
+            is_plain = tilted or (nearly_gaussian and (expensive or not result.irregular))
+            # Past a truncation, even a nearly Gaussian mode may trail off into a long ridge.
+            if not is_plain or any("Truncated" in v.label for v in marginal.graph.observed):
+                return cover_tails(log_density, top, plain, fit.points, fit.logps, chains, rng)
             starts = rng.choice(fit.points, chains, p=scipy.special.softmax(fit.log_ratios))
             return Adapted(tilted or plain, fit.efficiency, math.ceil(1.5 / fit.efficiency), starts)
     points = blend.draw_points(rng, count)
-    return cover_tails(log_density, blend, points, log_density(points), chains, rng)
+    return cover_tails(log_density, top, blend, points, log_density(points), chains, rng)
 
 
 def is_promising(marginal: Marginal, modes: Sequence[Mode], rng: np.random.Generator) -> bool:
@@ -80,7 +83,8 @@ def _blend_of_basins(
     log_density: LogDensity, result: SearchResult, count: int, rng: np.random.Generator
 ) -> Blend:
     """Fit and weigh each basin alone, so that a poor first guess cannot starve it."""
-    fitted = min(int(np.sum(result.shares > _LEAST_FITTED_SHARE)), _MOST_FITTED)
+    least = _LEAST_FITTED_SHARE * np.exp(-result.doubt)
+    fitted = min(int(np.sum(result.shares > least)), _MOST_FITTED)
     everywhere = Proposal.at_modes([mode for basin in result.basins for mode in basin])
     owners = np.repeat(np.arange(len(result.basins)), list(map(len, result.basins)))
 

@@ -2,9 +2,11 @@
 
 A chain of independent proposals cannot show such mass, as along a curved ridge: it mixes well on
 all the rest. So Metropolis moves take particles to where the posterior most exceeds the proposal,
-and a new member of the mixture is fitted to them.
+and a new member of the mixture is fitted to them. Where they lie far out, another follows the
+ridge to its end.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -12,9 +14,10 @@ import scipy
 
 from conjmc import limits
 from conjmc.mcmc.proposal import Adapted, Blend, PoorFit, Proposal
-from conjmc.mcmc.search.modes import LogDensity
+from conjmc.mcmc.search.modes import LogDensity, Mode, log_mass_of, stacked
 from conjmc.mcmc.search.tempering import computable, metropolis_moves, resampled
 from conjmc.numerics.arrays import Array
+from conjmc.routes.collapsed.ridges import along_ridge
 
 _ROUNDS, _MOVES = 10, 8
 _SELDOM = 10.0  # an importance ratio: the posterior's density over the proposal's
@@ -25,10 +28,12 @@ _PULL = 2  # the power of that ratio by which the particles are drawn on
 _MOST_PULL = 300.0  # beyond this ratio, a tail with no mass would draw all the particles
 _SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new member may get
 _MOST_STEPS = 64
+_FAR, _TRACE = 5.0, 1e-5  # standard deviations, and the hidden mass beyond that hints at a ridge
 
 
 def cover_tails(
     log_density: LogDensity,
+    mode: Mode,
     proposal: Blend,
     points: Array,
     logps: Array,
@@ -40,23 +45,30 @@ def cover_tails(
     pool = _Pool(log_density, proposal, points, logps)
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
     hidden, covered = list[float](), list[bool]()
+    is_followed = np.full(2 * dimension, dimension == 1)  # up each coordinate, then down each
     for _ in range(_ROUNDS):
         tail = Blend.of(_fitted_to_excess(pool, proposal, count // 4, rng))
         pool.add(tail, count, rng)
         # A member overfits its own points, so the figures are of the proposal without it.
         weights, ratios = pool.weights, pool.ratios(proposal)
         hidden.append(weights[ratios > _SELDOM].sum())
+        hints = (weights * (ratios > _SELDOM)) @ _is_far(mode, pool.points) > _TRACE
         proposal = _improved(pool, proposal, tail)
         far = float(weights[ratios > _HARDLY_EVER].sum())
         covered.append(hidden[-1] < _LITTLE and far < _VERY_LITTLE)
-        # Once a tail has shown, one round that finds no more of it may be chance.
-        if all(covered[-2:]) or (len(hidden) > 3 and min(hidden) > 4 * limits.MAX_UNCOVERED_MASS):
+        if len(hidden) > 3 and min(hidden) > 4 * limits.MAX_UNCOVERED_MASS:
             break
         if hidden[-1] > limits.MAX_UNCOVERED_MASS:  # more than a tail is amiss
             emphasis = weights * np.sqrt(np.clip(ratios, 1, 100))
             whole = Blend.of(Proposal.fitted(pool.points, emphasis / emphasis.sum(), rng))
             pool.add(whole, count, rng)
             proposal = _improved(pool, proposal, whole)
+        if ridges := _ridges(pool, proposal, mode, hints, is_followed):
+            pool.add(ridges, count // 2, rng)
+            proposal = _improved(pool, proposal, ridges)
+        # Once a tail has shown, one round that finds no more of it may be chance.
+        if all(covered[-2:]):
+            break
     # The importance ratio is below this, but for a little of the mass.
     worst = np.quantile(ratios, 1 - _LITTLE, weights=weights, method="inverted_cdf")
     efficiency = 1 / max(float(weights @ ratios), 1.0)
@@ -71,6 +83,31 @@ def cover_tails(
         raise PoorFit
     starts = rng.choice(pool.points, chains, p=pool.weights)
     return Adapted(proposal, efficiency, min(steps, _MOST_STEPS), starts)
+
+
+def _is_far(mode: Mode, points: Array) -> Array:
+    """(point, direction), up each coordinate and then down each."""
+    scores = (points - mode.centre) / np.linalg.norm(mode.root, axis=1)
+    return np.hstack([scores, -scores]) > _FAR
+
+
+def _ridges(
+    pool: "_Pool", proposal: Blend, mode: Mode, hints: Array, is_followed: Array
+) -> Blend | None:
+    """A member on what the proposal lacks of the ridges in these directions, which it marks."""
+    links, dimension = list[Mode](), len(mode.centre)
+    for direction in np.flatnonzero(hints):
+        if is_followed[direction]:
+            continue
+        is_followed[direction] = True
+        down, coordinate = divmod(int(direction), dimension)
+        if chain := along_ridge(pool.log_density, mode, coordinate, -1 if down else 1):
+            centres, _, logps = stacked(chain)
+            is_followed |= _is_far(mode, centres).any(0)
+            is_lacking = logps - pool.log_evidence > proposal.log_density(centres)
+            links += itertools.compress(chain, is_lacking)
+    has_mass = log_mass_of(links) > pool.log_evidence + np.log(_TRACE)
+    return Blend.of(Proposal.at_modes(links)) if has_mass else None
 
 
 def _improved(pool: "_Pool", proposal: Blend, member: Blend) -> Blend:

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import conjmc
 from conjmc.mcmc.search.modes import Mode, find_modes
@@ -108,3 +108,26 @@ def test_an_optimiser_is_not_merged_into_a_lower_mode():
     lower = Mode(np.zeros(1), np.array([[5.0]]), 0.0)
     start = Mode(np.ones(1), np.array([[50.0]]), log_density(np.ones((1, 1)))[0])
     assert max(mode.logp for mode in find_modes(log_density, [start], known=[lower])) > 19
+
+
+@pytest.mark.parametrize("seed", [1, 5])
+def test_rows_of_negative_curvature_do_not_cut_off_the_tail_of_a_spread(seed):
+    """A zero may be inflated or have a low rate, so its log likelihood is not concave."""
+    y = np.append(np.zeros(15, dtype=int), [1, 1, 1, 2, 3])
+    with pm.Model():
+        spread = pm.InverseGamma("spread", 1, 0.5)
+        rate = pm.math.exp(pm.Normal("level", 0, 2.5) + spread * pm.Normal("z", shape=20))
+        pm.ZeroInflatedPoisson("y", psi=pm.Beta("psi", 2, 2), mu=rate, observed=y)
+        draws = conjmc.sample(3000, route="nearly_conjugate", random_seed=seed, progressbar=False)
+
+    level, psi, logs = midpoints(-9, 4, 40), midpoints(0, 1, 15), midpoints(-3.2, 3.2, 48)
+    z = midpoints(-5, 5, 200)
+    rates = np.exp(np.minimum(level[:, None, None] + np.exp(logs)[:, None] * z, 20))
+    logp = stats.norm.logpdf(level, 0, 2.5)[:, None] + stats.beta.logpdf(psi, 2, 2)[:, None, None]
+    logp = logp + stats.invgamma.logpdf(np.exp(logs), 1, scale=0.5) + logs
+    for count, rows in zip(*np.unique(y, return_counts=True), strict=True):
+        chance = stats.poisson.pmf(count, rates) @ special.softmax(-(z**2) / 2)
+        logp += rows * np.log(psi[:, None, None] * chance + (1 - psi[:, None, None]) * (count == 0))
+    expected = special.softmax(logp).sum((0, 1))[logs > 0.8].sum()
+    found = float((np.log(draws["posterior"]["spread"]) > 0.8).mean())
+    assert found == pytest.approx(expected, rel=0.35)

@@ -75,7 +75,7 @@ class Block:
         self._unknowns = unknowns
         self.rows, self.is_concave, self._derivatives = site.rows, site.is_concave, derivatives
         self.designs = [Design(form, place, one) for form in site.predictors]
-        self.residual = site.residual
+        self.residual, self._is_clipped = site.residual, False
         formulas = derivatives.of_products
         self._products = formulas and ProductRows(site, formulas, place, one)
         self.is_by_row = any(form.shape for form in site.predictors)
@@ -114,6 +114,11 @@ class Block:
         other._derivatives = self._derivatives.minorised(self.residual)
         return other
 
+    def clipped(self) -> "Block":
+        other = copy.copy(self)
+        other._is_clipped = not self.is_concave
+        return other
+
     def logp(self, z: Array) -> Array:
         if self._products:
             return self._products.logp(z)
@@ -141,6 +146,8 @@ class Block:
             values, predictors = ([x.mean(1)[:, None] for x in y] for y in (values, predictors))
         slopes = dict(zip(derivatives.sloped, values, strict=False))
         curvatures = values[len(slopes) :]
+        if self._is_clipped and curvatures:
+            curvatures = _semidefinite(derivatives.curved, curvatures)
         for (i, j), h, gram in zip(derivatives.curved, curvatures, self.grams, strict=True):
             for a, b in {(i, j), (j, i)}:
                 slopes[a] = slopes[a] + h * predictors[b]
@@ -153,6 +160,17 @@ class Block:
 
     def _arguments(self, z: Array) -> list[Array]:
         return [*(design(z) for design in self.designs), *self._constants, *self._weights]
+
+
+def _semidefinite(pairs: Sequence[tuple[int, int]], curvatures: Sequence[Array]) -> list[Array]:
+    """Each row's matrix of curvatures, with no negative eigenvalue."""
+    width = np.max(pairs) + 1
+    matrices = np.zeros((*curvatures[0].shape, width, width))
+    for (i, j), values in zip(pairs, curvatures, strict=True):
+        matrices[..., i, j] = matrices[..., j, i] = np.nan_to_num(values)
+    values, vectors = np.linalg.eigh(matrices)
+    matrices = vectors * np.maximum(values, 0)[..., None, :] @ vectors.mT
+    return [matrices[..., i, j] for i, j in pairs]
 
 
 def blocks_of(sites: Sequence[Site], place: Array, one: int, unknowns: Array) -> Iterator[Block]:

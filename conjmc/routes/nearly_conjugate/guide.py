@@ -6,7 +6,7 @@ from the model itself, which is a step of Gaussian variational inference.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from conjmc.routes.nearly_conjugate.newton import maximise
 
 _ALTERNATIONS, _ROUNDS = 30, 10
 _DRAWS = 32
+_OUTWARDS, _NEGLIGIBLE = np.array([1, 2, 3, 4, 6, 9, 14]), 8.0  # in sds, and in log density
 _GOOD_VARIANCE = 0.05  # of the log weights
 
 
@@ -96,6 +97,37 @@ def _is_definite(guide: Guide) -> bool:
     steps = guide.mode.root.T / np.linalg.norm(guide.mode.root, axis=0)[:, None] / 10
     points = guide.mode.centre + np.vstack([np.zeros(len(steps)), steps, -steps])
     return not np.isnan(guide.log_marginal(points)).any()
+
+
+def defined_throughout(guide: Guide, x: Array, rng: np.random.Generator) -> Guide:
+    """A guide that has a Gaussian wherever the hyperparameters have mass. `x` is the field's mode.
+
+    Rows of negative curvature outweigh a prior that is wide enough, and no chain passes that scale.
+    """
+    if not _has_wall(guide, x, 2 * _NEGLIGIBLE):  # Laplace's method underweighs such a tail
+        return guide
+    joint = guide.joint.clipped()
+    clipped = replace(guide, joint=joint).with_quadratic(joint.expand(x, guide.centre))
+    if _has_wall(guide := replace(averaged(clipped, rng), joint=guide.joint), x, _NEGLIGIBLE):
+        raise PoorGuide("The Gaussian model nearest to that of {} fails where it may have mass")
+    return guide
+
+
+def _has_wall(guide: Guide, x: Array, depth: float) -> bool:
+    joint, mode = guide.joint, guide.mode
+    if joint.is_concave or not joint.dimension:
+        return False
+    moves = mode.root @ mode.root.T / np.linalg.norm(mode.root, axis=1)[:, None]
+    points = mode.centre + np.vstack([moves, -moves])[:, None] * _OUTWARDS[:, None]
+    fails = np.isnan(guide.log_marginal(np.vstack(points))).reshape(len(points), -1)
+    if not len(lines := np.flatnonzero(fails.any(1))):
+        return False
+    # The last place before each failure stands for those between the two.
+    last = points[lines, np.maximum(fails[lines].argmax(1) - 1, 0)]
+    hyper = joint.hyper(np.vstack([mode.centre, last]))
+    ends = maximise(joint, x.repeat(len(last) + 1, axis=1), hyper)
+    masses = ends.logp + ends.log_volume
+    return not np.all(masses[1:] < masses[0] - depth)
 
 
 def averaged(guide: Guide, rng: np.random.Generator) -> Guide:

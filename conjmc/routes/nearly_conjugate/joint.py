@@ -160,6 +160,10 @@ class Joint:
         """The same density, whose `expand` gives heavy tails and products a positive curvature."""
         return self.with_blocks([block.minorised() for block in self.blocks])
 
+    def clipped(self) -> "Joint":
+        """The same density, whose `expand` gives no row a negative curvature."""
+        return self.with_blocks([block.clipped() for block in self.blocks])
+
     def logp(self, x: Array, hyper: Hyper) -> Array:
         z = self._z(x, hyper.givens[self._key])
         total = hyper.logp + self._linear[:, 0] @ z

@@ -18,7 +18,7 @@ from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component, Point
 from conjmc.routes.nearly_conjugate import bilinear, evidence, rivals, sampler, tails
-from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged
+from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged, defined_throughout
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
 from conjmc.routes.nearly_conjugate.read import model, near_miss
@@ -104,7 +104,8 @@ class NearlyConjugatePart(Part):
         with self._handing_over():
             guide = self._found.guide
             require_far_from_bounds(self.component.graph, self._point(*self._found.modes[0])[0])
-            guide = guide if self.joint.is_bilinear else averaged(guide, rng)
+            if not self.joint.is_bilinear:
+                guide = defined_throughout(averaged(guide, rng), self._found.modes[0][0], rng)
             if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
                 raise np.linalg.LinAlgError("a ridge with no end")
             self._check_density(guide, rng)

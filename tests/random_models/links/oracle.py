@@ -27,7 +27,9 @@ def solve(d, rng, nodes=_NODES):
     """A field is centred first, unless the data may bound its effects on one side only."""
     if not d.effects:
         return _solve(_Target(d, False, nodes), rng)
-    is_vague = d.tags[0] in ("bernoulli", "ordinal", "softmax") or "separation" in d.regimes
+    is_vague = d.tags[0] in ("bernoulli", "ordinal", "softmax") or bool(
+        {"separation", "all-zero level"} & set(d.regimes)
+    )
     try:
         return _solve(_Target(d, not is_vague, nodes), rng)
     except Unsure:

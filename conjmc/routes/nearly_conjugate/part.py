@@ -13,6 +13,7 @@ from conjmc.eliminate import causes, guard
 from conjmc.eliminate.remainder import all_shapes, unmarginalised
 from conjmc.errors import Kind, Refusal, Refused, numerical_refusal, quoted
 from conjmc.graph.model import ModelGraph
+from conjmc.graph.read.likelihoods import likelihood_of, probabilities_of
 from conjmc.mcmc.importance import Estimate
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
@@ -22,7 +23,6 @@ from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged, def
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
 from conjmc.routes.nearly_conjugate.read import model, near_miss
-from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of, probabilities_of
 from conjmc.routes.nearly_conjugate.truncation import require_far_from_bounds
 from conjmc.routes.nearly_conjugate.warm_up import Tuned, warm_up
 from conjmc.routes.protocol import Part

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from conjmc.graph.read.likelihoods import likelihood_of
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.design import Design
 from conjmc.routes.nearly_conjugate.guide import Guide
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.newton import approach, maximise
-from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
 
 type Point = tuple[Array, Hyper]  # columns of the field, and their hyperparameters
 

@@ -10,11 +10,11 @@ import pytest
 import conjmc
 from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import Refused
+from conjmc.graph.read.likelihoods import LIKELIHOODS
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.routes.component import Component, Context
 from conjmc.routes.nearly_conjugate.part import NearlyConjugatePart
 from conjmc.routes.nearly_conjugate.read import model as reading
-from conjmc.routes.nearly_conjugate.read.likelihoods import LIKELIHOODS
 from tests.routes.nearly_conjugate import spellings
 from tests.routes.nearly_conjugate.spellings import BINARY, COUNTS, GROUP, REAL, X, built, eta
 

@@ -30,12 +30,12 @@ from conjmc.forms.expression import (
 from conjmc.forms.monomial import Monomial, Ratio
 from conjmc.forms.polynomial import Polynomial
 from conjmc.graph.evaluate import interpreter
+from conjmc.graph.read.likelihoods import log_density
 from conjmc.graph.read.nonlinear import elementwise
 from conjmc.graph.read.ordinal import Ordinal
 from conjmc.graph.read.rules import FormReader
 from conjmc.graph.walk import Node
 from conjmc.numerics.arrays import Array, compact
-from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
 
 # Under a plain link these are log-concave in the predictor, so a row's scores have one mode.
 COUNTS = ("Bernoulli", "Binomial", "Geometric", "NegativeBinomial", "Poisson")

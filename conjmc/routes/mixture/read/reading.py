@@ -39,12 +39,12 @@ from conjmc.graph.distributions import is_builtin
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import Variable
 from conjmc.graph.read.givens import Deferred
+from conjmc.graph.read.likelihoods import pymc_formula
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.mixture.read import gaps
 from conjmc.routes.mixture.read.features import Feature, Recorder
 from conjmc.routes.mixture.read.labels import Case, Labels
-from conjmc.routes.nearly_conjugate.read.likelihoods import pymc_formula
 
 _NORMALS = ("Normal", "LogNormal", "MvNormal")
 _STICKS = "StickBreakingWeights"

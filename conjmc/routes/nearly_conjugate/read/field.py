@@ -17,12 +17,12 @@ from conjmc.forms.base import Unsupported
 from conjmc.forms.expression import Expression, call
 from conjmc.forms.nonlinear import Bilinear, Nonlinear, formula_of
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.likelihoods import log_density
 from conjmc.graph.read.nonlinear import NonlinearReader
 from conjmc.graph.read.ordinal import plain_probits
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.routes.nearly_conjugate.read import roles
-from conjmc.routes.nearly_conjugate.read.likelihoods import log_density
 from conjmc.routes.nearly_conjugate.read.multipliers import Unit, in_units
 from conjmc.routes.nearly_conjugate.read.priors import Transform, constrained, log_prior
 from conjmc.routes.nearly_conjugate.read.sites import Sites

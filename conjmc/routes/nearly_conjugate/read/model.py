@@ -11,12 +11,12 @@ from conjmc.gaussian.cholesky import TooLarge
 from conjmc.graph.density.coordinates import Coordinates, can_remain, may_have_atoms
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph, Variable
+from conjmc.graph.read.likelihoods import is_zero_inflated, likelihood_of
 from conjmc.graph.read.multimodality import phases
 from conjmc.numerics.arrays import Shape
 from conjmc.routes.affordable import require_affordable
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.read.field import Field
-from conjmc.routes.nearly_conjugate.read.likelihoods import is_zero_inflated, likelihood_of
 from conjmc.routes.nearly_conjugate.read.roles import Roles, is_linear_gaussian, transform_of
 
 _HEAVY_TAILED = ("StudentT", "Cauchy")

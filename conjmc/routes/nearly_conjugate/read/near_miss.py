@@ -7,9 +7,9 @@ from conjmc.eliminate.remainder import all_shapes
 from conjmc.errors import Kind, Refusal, Refused, quoted
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.model import ModelGraph
+from conjmc.graph.read.likelihoods import likelihood_of
 from conjmc.graph.read.multimodality import phases
 from conjmc.numerics.arrays import Shape
-from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
 from conjmc.routes.nearly_conjugate.read.roles import Roles, is_linear_gaussian
 
 

@@ -11,7 +11,7 @@ from conjmc.forms.monomial import Monomial
 from conjmc.forms.nonlinear import Nonlinear, formula_of
 from conjmc.forms.scaled import Scaled
 from conjmc.graph.model import Variable
-from conjmc.routes.nearly_conjugate.read.likelihoods import (
+from conjmc.graph.read.likelihoods import (
     Read,
     as_normal,
     log_density,

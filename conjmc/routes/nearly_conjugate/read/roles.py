@@ -30,9 +30,9 @@ from conjmc.graph.evaluate import rearrange
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.composites import densities_of, is_gaussian_composite
+from conjmc.graph.read.likelihoods import likelihood_of
 from conjmc.graph.walk import Node, Walker
 from conjmc.numerics.arrays import Shape
-from conjmc.routes.nearly_conjugate.read.likelihoods import likelihood_of
 from conjmc.routes.nearly_conjugate.read.multipliers import FEWEST, crossed
 
 type Names = frozenset[str]

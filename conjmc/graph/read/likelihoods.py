@@ -1,4 +1,4 @@
-"""The distributions that may observe a field, or be the prior of its unknowns: one entry each.
+"""The log densities of distributions as elementwise formulas: one entry each.
 
 An entry's density is PyMC's own formula, unless that would be slow or would lose digits.
 """

@@ -1,4 +1,9 @@
-"""Gives each component of a model to the first route that takes it."""
+"""Gives each component of a model to the first route that takes it.
+
+An exact model needs no later route, so those are imported where they are used.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
@@ -6,6 +11,7 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -21,14 +27,14 @@ from conjmc.numerics.arrays import Array
 from conjmc.numerics.collector import collector_paused
 from conjmc.numerics.parallel import one_blas_thread
 from conjmc.routes import ROUTES
-from conjmc.routes.collapsed.part import CollapsedPart
 from conjmc.routes.component import Component, Context, Memo, Point, singular
 from conjmc.routes.exact.part import ExactPart
 from conjmc.routes.protocol import Part
 from conjmc.routes.pymc.part import PyMCPart
-from conjmc.routes.quadrature import rejection
-from conjmc.routes.quadrature.integration import Quadrature
-from conjmc.routes.quadrature.part import QuadraturePart
+
+if TYPE_CHECKING:
+    from conjmc.routes.quadrature.integration import Quadrature
+    from conjmc.routes.quadrature.part import QuadraturePart
 
 _TRIAL_DRAWS, _TRIAL_ELEMENTS = 1000, 1_000_000
 _route = functools.cache(collector_paused()(pkgutil.resolve_name))
@@ -103,7 +109,7 @@ class Plan:
 
     @functools.cached_property
     def quadratures(self) -> list[Quadrature]:
-        return [part.quadrature for part in self.parts if isinstance(part, QuadraturePart)]
+        return [cast("QuadraturePart", x).quadrature for x in self.parts if x.route == "quadrature"]
 
     @property
     def fallback(self) -> PyMCPart | None:
@@ -131,6 +137,8 @@ class Plan:
         draws = self.closed_form.draw(rng, count)
         for quadrature in self.quadratures:
             if quadrature.marginalised.remainder:
+                from conjmc.routes.quadrature import rejection
+
                 draws |= rejection.draw(quadrature, rng, count)
         return self.completed(draws, rng, count)
 
@@ -154,6 +162,8 @@ class Plan:
         first = next((part for part in self.parts if part.is_sampler), self.parts[-1])
         if first is not self.fallback:
             return first
+        from conjmc.routes.collapsed.part import CollapsedPart
+
         fitted = {v.name for v in self.split.variables.values() if v.observed and v.parents}
         # The closed form is a part even if it is empty.
         is_partly_solved = len(self.parts) > 2 or not fitted <= first.names
@@ -265,6 +275,8 @@ def _deciding(refusals: Sequence[Refusal], sampler: Part) -> list[Refusal]:
     For PyMC it is the first near miss, or else the last refusal. A limit on the unknowns does not
     decide if a later route would have taken that many. What keeps a link from its route is added.
     """
+    from conjmc.routes.collapsed.part import CollapsedPart
+
     of_links = [x for x in refusals if x.kind is Kind.NOT_LINEAR]
     others = [x for x in refusals if x not in of_links]
     near = [x for x in others if x.kind is not Kind.NOT_CONJUGATE]

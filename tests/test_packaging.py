@@ -8,10 +8,23 @@ import zipfile
 import pytest
 from build import ProjectBuilder
 
+import conjmc
 from tests import ROOT
 
 SHIPPED_AS = {"conjmc": "conjmc", "models": "conjmc/models"}
-SLOW_IMPORTS = ("arviz_stats", "arviz_plots", "matplotlib", "scipy.stats", "conjmc.routes.factor.")
+SLOW_IMPORTS = (
+    "arviz",
+    "matplotlib",
+    "scipy.stats",
+    "conjmc.checks",
+    "conjmc.mcmc.search",
+    "conjmc.results.posterior",
+    "conjmc.routes.collapsed",
+    "conjmc.routes.factor.",
+    "conjmc.routes.mixture",
+    "conjmc.routes.quadrature",
+    "conjmc.updating",
+)
 
 USE_THE_WHEEL = """
 import sys
@@ -88,3 +101,8 @@ def test_a_first_exact_sample_imports_next_to_nothing():
     added = subprocess.check_output([sys.executable, "-c", LIST_FIRST_CALLS_MODULES], text=True)
     watched = [name for name in added.split() if name.startswith(("arviz", "scipy", "conjmc"))]
     assert set(watched) == {"conjmc.routes.factor", "conjmc.routes.factor.part"}
+
+
+def test_every_public_name_is_listed_and_can_be_had():
+    assert set(conjmc.__all__) <= set(dir(conjmc))
+    assert [getattr(conjmc, name).__name__ for name in conjmc.__all__] == conjmc.__all__

@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from conjmc.api import posterior, sample
+from conjmc.api import sample
 from conjmc.checks.alignment import Layout, align, names_to_compare
 from conjmc.checks.interruption import ended_by_interrupt
 from conjmc.checks.report import ValidationReport, judge, tabulate
@@ -18,6 +18,7 @@ from conjmc.errors import Refused
 from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.options import check_counts, generator
 from conjmc.plan import Plan
+from conjmc.queries import posterior
 from conjmc.relabelling import mixture_plan
 from conjmc.results.tree import posterior_group
 from conjmc.routes.protocol import Part

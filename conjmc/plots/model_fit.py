@@ -11,7 +11,7 @@ import xarray as xr
 from pymc.util import get_random_generator
 from pytensor.graph.traversal import ancestors
 
-from conjmc import api
+from conjmc import queries
 from conjmc.errors import NotConjugateError, quoted
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
@@ -132,7 +132,7 @@ def posterior_group(idata: xr.DataTree) -> xr.Dataset:
 
 def _solve(model: Any) -> Posterior:
     try:
-        return api.posterior(model)
+        return queries.posterior(model)
     except NotConjugateError as error:
         raise NotConjugateError(
             f"pass its draws, as `idata=conjmc.sample(model=model)`: {error}"

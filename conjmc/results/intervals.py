@@ -1,12 +1,14 @@
 """Credible intervals."""
 
 import numpy as np
-from arviz_base import rcParams
 
 
 def probability(ci_prob: float | None) -> float:
     """The mass of an interval, which defaults to ArviZ's `stats.ci_prob`."""
-    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
+    if ci_prob is None:
+        from arviz_base import rcParams  # slow to import
+
+        ci_prob = rcParams["stats.ci_prob"]
     if not (isinstance(ci_prob, float | np.floating) and 0 < ci_prob < 1):
         raise ValueError(f"`ci_prob` must be between 0 and 1, not {ci_prob!r}")
     return float(ci_prob)

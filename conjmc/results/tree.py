@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from arviz_base import rcParams
 from pymc.backends.arviz import (
     coords_and_dims_for_inferencedata,
     dict_to_dataset_drop_incompatible_coords,
@@ -24,6 +23,7 @@ from conjmc.graph.compat import aligned_dataset, with_groups
 from conjmc.graph.density.forward import compute_deterministics
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
+from conjmc.results.index_origin import index_origin
 from conjmc.run import Run
 
 
@@ -80,7 +80,7 @@ class Labels:
         if dim in self.coords:
             labels = xr.Variable([dim], self.coords[dim]).to_index_variable()
             return PandasIndex.from_variables({dim: labels}, options={})
-        first = rcParams["data.index_origin"]
+        first = index_origin()
         return PandasIndex(pd.RangeIndex(first, first + length, name=dim), dim, np.dtype(np.int64))
 
 

@@ -1,9 +1,11 @@
 """A model's components, which share no free variable, and the analyses that routes share."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,10 +17,11 @@ from conjmc.families.priors import IMPROPER_PRIORS
 from conjmc.graph.density import forward
 from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.multimodality import kinked
-from conjmc.mcmc.search.checked_modes import at_rival_modes, locate
-from conjmc.mcmc.search.multistart import Screen, SearchResult
 from conjmc.numerics.arrays import Array, Shape
 from conjmc.numerics.linking import connected
+
+if TYPE_CHECKING:
+    from conjmc.mcmc.search.multistart import Screen, SearchResult
 
 type Point = Mapping[str, Array]
 
@@ -136,6 +139,9 @@ class Component:
         return [{name: x.transpose(free[name]) for name, x in point.items()} for point in points]
 
     def _locate(self, marginalised: Marginalised, screen: Screen | None) -> list[SearchResult]:
+        # An exact model needs no search.
+        from conjmc.mcmc.search.checked_modes import at_rival_modes, locate
+
         context, rng = self.context, self.context.search_rng
         thorough = context.rng is not None or marginalised.dimension <= self.quadrature_limit
         given = self._rivals()

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from arviz_base import dict_to_dataset
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.stats import log_density
 from pytensor.graph.traversal import ancestors
@@ -67,6 +66,8 @@ def _compute(group: str, idata: xr.DataTree, options: Mapping[str, Any]) -> Any:
 def _log_densities(
     model: Any, idata: xr.DataTree, is_prior: bool, names: Any, sample_dims: Sequence[str]
 ) -> xr.Dataset:
+    from arviz_base import dict_to_dataset  # slow to import
+
     with refusing():
         graph, stored = read_model(model), Trace(idata["posterior"], sample_dims)
         available = [rv.name for rv in (model.free_RVs if is_prior else model.observed_RVs)]

@@ -1,11 +1,15 @@
+from types import SimpleNamespace
+
 import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from arviz_base.rcparams import rc_params
 
 import conjmc
+from conjmc.results.index_origin import index_origin
 from conjmc.results.tree import Labels
 
 LABELS = {
@@ -41,3 +45,18 @@ def test_the_tree_is_what_xarrays_constructor_makes():
 def test_axes_are_numbered_from_arvizs_origin():
     with az.rc_context({"data.index_origin": 1}):
         assert list(Labels({}, {}).dataset({"x": np.zeros(2)})["x_dim_0"]) == [1, 2]
+
+
+@pytest.mark.parametrize("folder", ["here", "data", "home/.config/arviz", "elsewhere"])
+def test_the_origin_is_arvizs_before_it_is_imported(folder, tmp_path, monkeypatch):
+    for name in {"here", folder}:
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / folder / "arvizrc").write_text("data.index_origin: 1")
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("ARVIZ_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    expected = rc_params()["data.index_origin"]
+    monkeypatch.setattr("conjmc.results.index_origin.sys", SimpleNamespace(modules={}))
+    with az.rc_context({"data.index_origin": expected}):  # as an import here would leave it
+        assert index_origin() == expected

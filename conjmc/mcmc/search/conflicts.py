@@ -5,13 +5,12 @@ would explain. The other mode then lies on no straight line, but the likelihood 
 """
 
 import dataclasses
-import functools
 
 import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
-from conjmc.mcmc.search.modes import LogDensity, Mode, find_modes
+from conjmc.mcmc.search.modes import LogDensity, Mode, held_modes
 from conjmc.numerics.arrays import Array
 
 _DISTANCES = np.geomspace(1, 200, 32)  # in conditional sds
@@ -47,16 +46,7 @@ def overruling_starts(
             peaks.append((rise, axis, best))
     starts = []
     for _, axis, best in sorted(peaks, reverse=True)[:_MOST_STARTS]:
-        point = points[axis, best]
-        held = functools.partial(_held, log_density, axis, point[axis], sds[axis])
-        if np.isfinite(logp := held(point[None])[0]):
-            fits = find_modes(held, [Mode(point, np.diag(sds), logp)], allow_funnel=True)
-            starts += [dataclasses.replace(fit, root=np.diag(fit.conditional_sds)) for fit in fits]
+        # The others adapt first, or the prior would pull the coordinate back to the known mode.
+        fits = held_modes(log_density, points[axis, best], sds, np.arange(size) == axis)
+        starts += [dataclasses.replace(fit, root=np.diag(fit.conditional_sds)) for fit in fits]
     return starts
-
-
-def _held(log_density: LogDensity, axis: int, value: float, sd: float, points: Array) -> Array:
-    """The others adapt first, or the prior would pull the coordinate back to the known mode."""
-    fixed = np.where(np.arange(points.shape[1]) == axis, value, points)
-    pull = ((points[:, axis] - value) / sd) ** 2 / 2
-    return np.asarray(log_density(fixed) - pull)

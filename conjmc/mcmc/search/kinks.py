@@ -4,6 +4,7 @@ Laplace's method puts its mass far too low: the peaks are kinks, and under a fre
 the neck of a funnel, which may have no mode at all.
 """
 
+import functools
 from collections.abc import Set
 
 import numpy as np
@@ -13,7 +14,7 @@ from conjmc.eliminate.marginal import Marginal
 from conjmc.graph.read.multimodality import kinked
 from conjmc.mcmc.proposal import Proposal
 from conjmc.mcmc.search import valleys
-from conjmc.mcmc.search.modes import Mode, find_modes
+from conjmc.mcmc.search.modes import Mode, held_modes
 from conjmc.numerics.arrays import Array
 
 _PRIOR_DRAWS, _PROPOSALS = 400, 100  # the latter for each coordinate
@@ -58,14 +59,10 @@ def _held(marginal: Marginal, top: Mode, names: Set[str], rng: np.random.Generat
     lower, middle, upper = np.quantile(prior, [0.12, 0.5, 0.88], axis=0)
     sds = np.where(is_held, (upper - lower) / 2, top.conditional_sds)
     centre = np.where(is_held, middle, top.centre)
-
-    def held(points: Array) -> Array:
-        pull = np.sum(((points - centre) / sds)[:, is_held] ** 2, axis=1) / 2
-        return np.asarray(marginal.log_density(np.where(is_held, centre, points), True) - pull)
-
-    if not (np.all(sds > 0) and np.isfinite(logp := held(centre[None])[0])):
+    log_density = functools.partial(marginal.log_density, rough=True)
+    if not (fits := held_modes(log_density, centre, sds, is_held)):
         return None
-    [fit, *_] = find_modes(held, [Mode(centre, np.diag(sds), logp)])
+    fit = fits[0]
     ends, logps = np.array([[fit.centre], [top.centre]]), np.array([[fit.logp], [top.logp]])
     if not valleys.depths(marginal.log_density, ends, logps)[0] > valleys.DEPTH:
         return None

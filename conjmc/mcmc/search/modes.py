@@ -148,6 +148,21 @@ def find_modes(
     return largest_first([*done, *active])
 
 
+def held_modes(log_density: LogDensity, start: Array, sds: Array, is_held: Array) -> list[Mode]:
+    """The modes of the other coordinates, with those that `is_held` marks fixed at `start`.
+
+    The fixed ones keep their `sds`. There is no mode if `start` has no density.
+    """
+
+    def held(points: Array) -> Array:
+        pull = np.sum(((points - start) / sds)[:, is_held] ** 2, axis=1) / 2
+        return np.asarray(log_density(np.where(is_held, start, points)) - pull)
+
+    if not (np.all(sds > 0) and np.isfinite(logp := held(start[None])[0])):
+        return []
+    return find_modes(held, [Mode(start, np.diag(sds), logp)])
+
+
 def largest_first(modes: Sequence[Mode]) -> list[Mode]:
     return sorted(modes, key=lambda mode: -mode.log_mass)
 

@@ -24,6 +24,7 @@ from conjmc.mcmc.search.modes import (
     Mode,
     choose_starts,
     find_modes,
+    held_modes,
     largest_first,
     log_mass_of,
 )
@@ -57,6 +58,8 @@ class SearchResult:
         The share of the mass in modes that were too many to keep.
     doubt
         How far the log of a share may be too low.
+    faint
+        Modes that no draw would come from, though a far one can sway a moment.
     """
 
     basins: Sequence[Sequence[Mode]]
@@ -64,6 +67,7 @@ class SearchResult:
     irregular: bool = False
     dropped: float = 0.0
     doubt: float = 0.0
+    faint: Sequence[Mode] = ()
 
     @functools.cached_property
     def modes(self) -> list[Mode]:
@@ -222,18 +226,12 @@ class _Searches:
         log_density = functools.partial(marginal.without_priors, names)
         [points] = scattered(marginal, 1, 8 * self._dimension, self._rng)
         fits = find_modes(log_density, choose_starts(points, log_density(points), 2))
-        if not (fits and np.isfinite(logp := self._log_density(fits[0].centre[None])[0])):
+        if not fits:
             return []
         fit, is_held = fits[0], kinks.coordinates_of(marginal, names)
-        sds = fit.conditional_sds
-
-        def held(points: Array) -> Array:
-            """The priors' scales adapt first, or they would pull the fit back to their peaks."""
-            pull = np.sum(((points - fit.centre) / sds)[:, is_held] ** 2, axis=1) / 2
-            return np.asarray(self._log_density(np.where(is_held, fit.centre, points)) - pull)
-
-        [end, *_] = find_modes(held, [Mode(fit.centre, np.diag(sds), logp)])
-        return [dataclasses.replace(end, searches=frozenset(_INDICES))]
+        # The priors' scales adapt first, or they would pull the fit back to their peaks.
+        ends = held_modes(self._log_density, fit.centre, fit.conditional_sds, is_held)
+        return [dataclasses.replace(end, searches=frozenset(_INDICES)) for end in ends[:1]]
 
     def overrule_priors(self) -> None:
         """With one coordinate, no other can take up the data."""
@@ -310,7 +308,8 @@ class _Searches:
         basins = valleys.basins(self._marginal.log_density, kept)
         dropped = np.exp(self._dropped - log_mass_of(kept)) if kept else 0.0
         basins.sort(key=log_mass_of, reverse=True)
-        return SearchResult(basins, len(modes) > 1, irregular, dropped, doubt)
+        faint = [x for x in modes if modes[0].logp - _HOPELESS < x.logp and x.log_mass <= least]
+        return SearchResult(basins, len(modes) > 1, irregular, dropped, doubt, faint)
 
     @functools.cached_property
     def _prior(self) -> Array:

@@ -44,7 +44,7 @@ def _values(region: Region, points: Array, name: str) -> Array:
 def _along_its_axis(rule: QuadratureRule, name: str, element: int) -> CdfTable | None:
     """The table of an element that rises with one coordinate alone, as most do."""
     curves = []
-    for (region, grid), share in zip(rule.quadrature.region_grids, rule.shares, strict=True):
+    for (region, grid), share in zip(rule.quadrature.region_grids, rule.shares, strict=False):
         if share < 1e-9:
             continue
         mode = grid.mode

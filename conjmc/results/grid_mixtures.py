@@ -14,6 +14,7 @@ from conjmc.families.base import Frozen
 from conjmc.families.hurdle import Hurdle
 from conjmc.families.mixture import Mixture, Nodes
 from conjmc.numerics.arrays import Array, Shape
+from conjmc.routes.quadrature.far_modes import with_far_modes
 from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points
 from conjmc.routes.quadrature.integration import Quadrature, Region
 
@@ -61,7 +62,7 @@ class QuadratureRule:
         """
         for which, ((region, grid), share) in enumerate(zip(self.grids, self.shares, strict=True)):
             depths = grid.log_weights.max() - grid.log_weights
-            shells = np.where((depths < _DEPTH) & (share > 1e-15), np.digitize(depths, _SHELLS), -1)
+            shells = np.where((depths < _DEPTH) & (share > 0), np.digitize(depths, _SHELLS), -1)
             for shell in range(len(_SHELLS) + 1):
                 members = np.flatnonzero(shells == shell)
                 for chunk in region.case.marginal.chunks(len(members), size, limits.CHUNK_DENSE):
@@ -74,9 +75,10 @@ class QuadratureRule:
 def deep_rule(quadrature: Quadrature) -> QuadratureRule:
     rule = QuadratureRule(quadrature, quadrature.region_grids)
     try:
-        return rule.refined(np.ones((len(rule.grids), quadrature.marginalised.dimension)))
+        rule = rule.refined(np.ones((len(rule.grids), quadrature.marginalised.dimension)))
     except OverBudget:
         return rule
+    return QuadratureRule(quadrature, with_far_modes(quadrature, rule.grids, _DEPTH))
 
 
 def mix(rule: QuadratureRule, size: int, component: _Component) -> Mixture:
@@ -91,7 +93,7 @@ def mix(rule: QuadratureRule, size: int, component: _Component) -> Mixture:
         for nodes, case, state, which, places in rule.states(size):
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))
-            if nodes.depths.min() < 3:
+            if nodes.depths.min() < 3 and which < len(rule.quadrature.region_grids):
                 density = frozen.positive if isinstance(frozen, Hurdle) else frozen
                 largest = _largest_jumps(rule.grids[which][1], places, density)
                 jumps[which] = np.maximum(jumps[which], largest)

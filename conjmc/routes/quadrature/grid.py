@@ -64,6 +64,12 @@ class Grid:
     def significant(self, depth: float) -> Array:
         return np.asarray(self.log_weights > self.log_weights.max() - depth)
 
+    def covers(self, points: Array, depth: float) -> Array:
+        """Whether each point is in the cell of a significant node."""
+        cells = np.rint(to_stretched(self.mode, points) / self.spacing - self.shift)
+        cells = cells.clip(self.cells.min(0) - 1, self.cells.max(0) + 1).astype(np.int64)
+        return np.isin(_encode(cells), _encode(self.cells[self.significant(depth)]))
+
     @functools.cached_property
     def beside(self) -> Array:
         """The nodes (axis, side, node) one cell behind and ahead; -1 off the grid."""

@@ -40,12 +40,16 @@ class Region:
 
 @dataclass(frozen=True)
 class Quadrature:
-    """The converged grid of each region, with the log evidence and its estimated `error`."""
+    """The converged grid of each region, with the log evidence and its estimated `error`.
+
+    `found` has each case's modes, with those too small for a grid.
+    """
 
     marginalised: Marginalised
     region_grids: Sequence[tuple[Region, Grid]]
     log_evidence: float
     error: float
+    found: Sequence[tuple[Case, SearchResult]]
 
 
 def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Quadrature:
@@ -81,7 +85,8 @@ def integrate(marginalised: Marginalised, results: Sequence[SearchResult]) -> Qu
     if not error <= limits.QUADRATURE_TOLERANCE:
         estimate = f": its error is about {error:.1g}" if np.isfinite(error) else ""
         raise numerical_refusal(remainder, "Quadrature over {} does not converge" + estimate)
-    return Quadrature(marginalised, region_grids, float(scipy.special.logsumexp(log_masses)), error)
+    log_evidence = float(scipy.special.logsumexp(log_masses))
+    return Quadrature(marginalised, region_grids, log_evidence, error, cases)
 
 
 def _share_without_grid(result: SearchResult) -> float:

@@ -1,0 +1,31 @@
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special, stats
+
+import conjmc
+
+
+@pytest.mark.parametrize("centre", [13.6, 14.2, 15.0, 15.6])
+def test_a_far_mode_with_next_to_no_mass_counts_in_the_moments(centre):
+    """Either the noise is large, or the mean is far out in its prior and the precision is huge."""
+    y = centre + 1e-6 * np.array([-1.2, 0.3, 1.1, -0.4, 0.2])
+    with pm.Model() as model:
+        tau = pm.Gamma("tau", 0.001, 1e-14)
+        pm.Normal("y", pm.Normal("mu", 0, 1), tau=tau, observed=y)
+    post = conjmc.posterior(model)
+
+    taus = np.exp(np.linspace(-25, 40, 20_001))
+    log_weights = (
+        stats.gamma.logpdf(taus, 0.001, scale=1e14)
+        + (1 + (len(y) - 1) / 2) * np.log(taus)
+        - taus * len(y) * y.var() / 2
+        + stats.norm.logpdf(y.mean(), 0, np.sqrt(1 + 1 / (len(y) * taus)))
+    )
+    weights = special.softmax(log_weights)
+    mean = weights @ taus
+    sd = np.sqrt(weights @ (taus - mean) ** 2)
+    assert weights[taus > 1e6].sum() < 1e-10
+    assert sd > 3 * np.sqrt(weights @ np.where(taus < 1e6, taus, 0) ** 2)
+    assert post["tau"].mean() == pytest.approx(mean, rel=1e-3)
+    assert post["tau"].std() == pytest.approx(sd, rel=1e-3)

@@ -57,5 +57,5 @@ def with_far_modes(
 def _log_sway(mode: Mode, top: Mode) -> float:
     """A generous guess at the mode's share of a variance. Any coordinate may be a logarithm."""
     reach = np.abs(mode.centre - top.centre) + 3 * np.linalg.norm(mode.root, axis=1)
-    log_distance = max(np.log1p(top.distance(mode.centre)), reach.max())
+    log_distance = np.maximum(np.log1p(top.distance(mode.centre)), reach.max())
     return float(mode.log_mass - top.log_mass + 2 * log_distance)

@@ -9,6 +9,7 @@ from scipy import special, stats
 import conjmc
 from conjmc.mcmc.search.modes import Mode, find_modes
 from tests.oracles import grid_posterior, midpoints
+from tests.random_models.links import recipes as links
 
 
 @pytest.mark.parametrize("variances", [[9.0], [9.0, 0.25, 4.0]], ids=["shared", "each"])
@@ -131,3 +132,10 @@ def test_rows_of_negative_curvature_do_not_cut_off_the_tail_of_a_spread(seed):
     expected = special.softmax(logp).sum((0, 1))[logs > 0.8].sum()
     found = float((np.log(draws["posterior"]["spread"]) > 0.8).mean())
     assert found == pytest.approx(expected, rel=0.35)
+
+
+def test_a_guide_whose_curvature_is_clipped_does_not_stray_from_all_mass():
+    """Counts that are all zero, under wide priors. Nothing stops the pull of their slopes."""
+    model = links.generate(20724).model
+    with pytest.raises(conjmc.NotConjugateError, match="fails where it may have mass"):
+        conjmc.sample(model=model, route="nearly_conjugate", random_seed=1, progressbar=False)

@@ -108,9 +108,19 @@ def defined_throughout(guide: Guide, x: Array, rng: np.random.Generator) -> Guid
         return guide
     joint = guide.joint.clipped()
     clipped = replace(guide, joint=joint).with_quadratic(joint.expand(x, guide.centre))
-    if _has_wall(guide := replace(averaged(clipped, rng), joint=guide.joint), x, _NEGLIGIBLE):
+    mended = replace(averaged(clipped, rng), joint=guide.joint)
+    # A row that keeps its slope and loses its curvature can pull the Gaussian far from all mass.
+    has_strayed = not _log_mass(mended) > _log_mass(guide) - joint.size - 2 * _NEGLIGIBLE
+    if has_strayed or _has_wall(mended, x, _NEGLIGIBLE):
         raise PoorGuide("The Gaussian model nearest to that of {} fails where it may have mass")
-    return guide
+    return mended
+
+
+def _log_mass(guide: Guide) -> float:
+    """The model's own density at the guide's centre, times the field's volume there."""
+    gaussian = guide.given(guide.centre)
+    x = gaussian.colour(gaussian.centre)
+    return float((guide.joint.logp(x, guide.centre) + gaussian.log_volume)[0])
 
 
 def _has_wall(guide: Guide, x: Array, depth: float) -> bool:

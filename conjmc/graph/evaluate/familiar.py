@@ -109,8 +109,13 @@ def require_familiar(nodes: Iterable[Node]) -> None:
         op, core = node.op, core_op(node.op)
         if not _is_familiar(op, node) or (core is not op and not _is_familiar(core, node)):
             raise NotImplementedError(f"`{op_name(op)}` is not the op that conjmc knows")
-        if isinstance(core, OpFromGraph):
+        if _inherits(core, OpFromGraph):
             require_familiar(core.fgraph.apply_nodes)
+
+
+def _inherits(op: Any, base: type) -> bool:
+    """Ops are abstract classes, so `isinstance` would ask each subclass about each new class."""
+    return base in type(op).__mro__
 
 
 def _is_familiar(op: Any, node: Node) -> bool:
@@ -121,9 +126,9 @@ def _is_familiar(op: Any, node: Node) -> bool:
     props, count = known
     if distribution := distribution_of(op):
         count = 2 + len(distribution.parameters)  # after the generator and the size
-        if isinstance(op, RandomVariable) and tuple(op.ndims_params) != distribution.core_ndims:
+        if _inherits(op, RandomVariable) and tuple(op.ndims_params) != distribution.core_ndims:
             return False
-    elif isinstance(op, RandomVariable) and not is_builtin(op):  # its own code does all the work
+    elif _inherits(op, RandomVariable) and not is_builtin(op):  # its own code does all the work
         return True
     declared = getattr(op, "__props__", None) or ()
     return count in (None, len(node.inputs)) and props in (None, declared)

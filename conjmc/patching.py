@@ -10,7 +10,7 @@ from typing import Any
 from conjmc.api import sample
 from conjmc.routes.pymc.handover import is_in_pymc, modules_with
 from conjmc.workflow.log_density import compute_log_likelihood, compute_log_prior
-from conjmc.workflow.predictive import sample_posterior_predictive, sample_prior_predictive
+from conjmc.workflow.predictive import draw, sample_posterior_predictive, sample_prior_predictive
 
 type _Function = Callable[..., Any]
 
@@ -18,6 +18,7 @@ _STAND_INS: tuple[_Function, ...] = (
     sample,
     sample_posterior_predictive,
     sample_prior_predictive,
+    draw,
     compute_log_likelihood,
     compute_log_prior,
 )
@@ -37,9 +38,9 @@ def patched() -> Iterator[None]:
     """Make PyMC's sampling functions conjmc's, for a library such as Bambi that calls them.
 
     Inside the block, `pm.sample`, `pm.sample_posterior_predictive`, `pm.sample_prior_predictive`,
-    `pm.compute_log_likelihood` and `pm.stats.compute_log_prior` are conjmc's, also under their
-    names in `pm.sampling` and `pm.stats`. It nests, ends on an exception, and leaves other threads'
-    calls alone. It does not reach a name that was bound earlier by `from pymc import sample`.
+    `pm.draw`, `pm.compute_log_likelihood` and `pm.stats.compute_log_prior` are conjmc's, also under
+    their names in `pm.sampling` and `pm.stats`. It nests, ends on an exception, and leaves other
+    threads' calls alone. It does not reach a name bound earlier by `from pymc import sample`.
 
     Examples
     --------

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,12 +73,15 @@ def over_draws(
         return [per_draw(x, size) for x in values]
 
     def fill(chunk: tuple[slice, Any]) -> None:
-        for (name, result), values in zip(results.items(), evaluate(*chunk), strict=True):
+        store(chunk[0], evaluate(*chunk))
+
+    def store(span: slice, arrays: Iterable[Array]) -> None:
+        for (name, result), values in zip(results.items(), arrays, strict=True):
             if values.shape[1:] != result.shape[1:]:
                 raise unsupported(f"the shape of `{name}` varies")
             if values.dtype.kind == "f" and np.isnan(values).any():
                 raise unsupported(f"`{name}` is NaN in some draws")
-            result[chunk[0]] = values
+            result[span] = values
 
     def empty(shape: Shape, dtype: str) -> Array:
         if by_element:
@@ -90,6 +93,9 @@ def over_draws(
         first = dict(zip(outputs, evaluate(slice(0, 1), seed, trial), strict=True))
         check_memory({name: x.nbytes for name, x in first.items()}, count)
         results = {name: empty(x.shape[1:], outputs[name].dtype) for name, x in first.items()}
+        if count == 1:  # one draw may be large, as Bambi's holds a whole predictive
+            store(slice(0, 1), first.values())
+            return results
         fewest = min(_FEWEST, limits.CHUNK_FORWARD // trial.largest)
         chunks = list(spans(count, max(limits.CHUNK_ROWS // trial.largest, fewest, 1)))
         seeds = seed.spawn(len(chunks)) if seed else [None] * len(chunks)

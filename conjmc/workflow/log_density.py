@@ -14,6 +14,7 @@ from conjmc.errors import Refused, quoted
 from conjmc.graph.density.logp import own_logp
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.pymc_model import model_in_context, read_model
+from conjmc.numerics.arrays import Array
 from conjmc.results.tree import Labels, library_attrs
 from conjmc.routes.pymc.handover import stands_for
 from conjmc.workflow.evaluation import over_draws, refusing, unsupported
@@ -92,7 +93,7 @@ def _log_densities(
     # `az.loo` reads one observation at a time.
     values = over_draws(terms, given, stored.count, None, aliases, by_element=True)
     # PyMC rewrites whole graphs, so may find a density where this one underflows.
-    if infinite := [name for name, x in values.items() if not np.isfinite(x).all()]:
+    if infinite := [name for name, x in values.items() if not _is_finite(x)]:
         raise unsupported(f"the log density of {quoted(infinite)} is not finite in some draws")
     labels = Labels.of(model, stored.coords)
     dataset: xr.Dataset = dict_to_dataset(
@@ -104,6 +105,12 @@ def _log_densities(
         skip_event_dims=True,
     )
     return dataset
+
+
+def _is_finite(values: Array) -> bool:
+    """With no temporary as long as `values`, as fresh memory is slow to touch."""
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(values.sum()))
 
 
 class Additions:

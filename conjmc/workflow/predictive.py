@@ -1,4 +1,4 @@
-"""Prior and posterior predictive draws."""
+"""Prior and posterior predictive draws, and those of any symbols."""
 
 import logging
 import warnings
@@ -10,12 +10,13 @@ import pymc as pm
 import xarray as xr
 from pymc.sampling import forward
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
 
 from conjmc.errors import Refused
 from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.options import check_counts, generator
 from conjmc.results.tree import Labels, library_attrs
-from conjmc.routes.pymc.handover import stands_for
+from conjmc.routes.pymc.handover import call_pymc, stands_for
 from conjmc.workflow.evaluation import refusing, unsupported
 from conjmc.workflow.trace import Trace, evaluate_in_model, hand_over, require_defaults
 from conjmc.workflow.volatility import Volatility
@@ -142,6 +143,24 @@ def sample_posterior_predictive(
     if extend_inferencedata:
         layout = {"idata_orig": idata, "inplace": True} | layout
     return _signed(pm.predictions_to_inference_data(drawn, **layout), {"predictions"})
+
+
+def draw(vars: Any, draws: int = 1, random_seed: Any = None, **kwargs: Any) -> Any:
+    """`pm.draw`, with nothing compiled. Bambi predicts a response with it."""
+    is_list = isinstance(vars, list | tuple)
+    outputs = {str(i): x for i, x in enumerate(vars if is_list else [vars])}
+    try:
+        with refusing():
+            require_defaults(kwargs)
+            check_counts(1, draws=draws)
+            if not (outputs and all(isinstance(x, TensorVariable) for x in outputs.values())):
+                raise unsupported("`vars` are not tensors")
+            seed = _seed(random_seed)
+        drawn = evaluate_in_model(outputs, {}, int(draws), seed)
+    except Refused:  # in silence, as it may be called in a loop
+        return call_pymc("draw", vars, draws, random_seed, **kwargs)
+    arrays = [x[0, ...] if draws == 1 else x for x in drawn.values()]
+    return arrays if is_list else arrays[0]
 
 
 def _listed(names: str | Iterable[str] | None) -> list[str] | None:

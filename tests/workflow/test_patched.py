@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from scipy import stats
 
 import conjmc
 
@@ -39,7 +40,7 @@ def prior_library():
 
 def functions():
     modules = pm, pm.sampling, pm.stats
-    return [vars(x).get(name) for x in modules for name in (*NAMES, "compute_log_prior")]
+    return [vars(x).get(name) for x in modules for name in (*NAMES, "compute_log_prior", "draw")]
 
 
 def test_every_call_is_conjmcs():
@@ -107,6 +108,44 @@ def test_what_is_handed_over_reaches_pymc():
     assert prior_library() == "conjmc"
 
 
+@pytest.fixture
+def _uncompiled(monkeypatch):
+    monkeypatch.setattr("pymc.sampling.forward.compile", lambda *_, **__: pytest.fail("compiled"))
+
+
+@pytest.mark.parametrize("draws", [1, 3])
+def test_draw_lays_its_result_out_as_pymc_does(draws):
+    rate = pm.Gamma.dist(2, 1)
+    for symbols in (rate, [rate], (rate, pm.Poisson.dist(rate, shape=(1, 2)), rate)):
+        with conjmc.patched():
+            ours = pm.draw(symbols, draws)
+        theirs = pm.draw(symbols, draws, mode="FAST_COMPILE")
+        assert type(ours) is type(theirs)
+        pairs = zip(ours, theirs, strict=True) if isinstance(ours, list) else [(ours, theirs)]
+        assert all((x.shape, x.dtype) == (y.shape, y.dtype) for x, y in pairs)
+
+
+@pytest.mark.usefixtures("_uncompiled")
+def test_draw_is_joint_and_seeded():
+    mean = pm.Normal.dist(1, 3)
+    symbols = [mean, pm.Normal.dist(mean, 2)]
+    with conjmc.patched():
+        first, again, other = (pm.draw(symbols, 2000, random_seed=x) for x in (0, 0, 1))
+        assert pm.draw(mean) != pm.draw(mean)
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert stats.kstest(first[0], stats.norm(1, 3).cdf).pvalue > 1e-4
+    assert stats.kstest(first[1] - first[0], stats.norm(0, 2).cdf).pvalue > 1e-4
+
+
+def test_draw_hands_over_what_is_for_the_compiler():
+    options = {"random_seed": 0, "mode": "FAST_COMPILE"}
+    with conjmc.patched():
+        ours = pm.draw(x := pm.Normal.dist(), 3, **options)
+    np.testing.assert_array_equal(ours, pm.draw(x, 3, **options))
+
+
+@pytest.mark.usefixtures("_uncompiled")
 def test_bambi_fits_predicts_and_interprets():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"x": rng.normal(5, 1, 120), "g": np.tile(list("abcdef"), 20)})
@@ -116,9 +155,14 @@ def test_bambi_fits_predicts_and_interprets():
         idata = model.fit(200, random_seed=0, idata_kwargs={"log_likelihood": True})
         prior = model.prior_predictive(50, random_seed=0)
         fitted = model.predict(idata, inplace=False)["posterior"]["mu"].mean(("chain", "draw"))
+        drawn = model.predict(idata, kind="response", inplace=False, random_seed=0)
         slopes = bambi.interpret.slopes(model, idata, {"x": 5.0}, {"g": ["a", "b"]})
     assert idata["posterior"].attrs["conjmc_route"] != "mcmc"
     assert library(prior, "prior") == library(idata, "log_likelihood") == "conjmc"
+    noise = (drawn["posterior_predictive"]["y"] - drawn["posterior"]["mu"]) / drawn["posterior"][
+        "sigma"
+    ]
+    assert stats.kstest(noise.values.ravel(), stats.norm.cdf).pvalue > 1e-4
     # With so little noise the fit is that of least squares, with an intercept for each group.
     design = np.column_stack([rows.x, pd.get_dummies(rows.g).astype(float)])
     weights = np.linalg.lstsq(design, rows.y)[0]

@@ -1,7 +1,8 @@
 """Errors, and the refusals that say why a route cannot take a model."""
 
+import contextlib
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 FAILURES = (ValueError, IndexError, AssertionError)  # of ops, on values that do not suit them
@@ -65,6 +66,15 @@ class Refused(Exception):
     @staticmethod
     def of(refusal: Refusal) -> "Refused":
         return Refused(refusal.variables, refusal.reason, refusal.remedy, refusal.kind)
+
+
+@contextlib.contextmanager
+def without_fallback() -> Iterator[None]:
+    """Where no other route can take over, a refusal reaches the user as a `NotConjugateError`."""
+    try:
+        yield
+    except Refused as refused:
+        raise NotConjugateError(str(refused)) from None
 
 
 def numerical_refusal(names: Collection[str], reason: str, remedy: str = "") -> Refused:

@@ -87,8 +87,8 @@ def relabel(idata: xr.DataTree, model: Any = None) -> xr.DataTree:
 
     result = idata.copy()
     for name, x in moved.items():
-        old, axes = posterior[name], graph.variables[name].axes if name in draws else None
-        x = x if axes is None else x.transpose(0, *(axis + 1 for axis in axes))
+        old = posterior[name]
+        x = graph.variables[name].to_user_axes(x) if name in draws else x
         result["posterior"][name] = old.copy(
             data=x.reshape(old.shape).astype(old.dtype, copy=False)
         )
@@ -161,17 +161,17 @@ def _require(names: set[str], available: Mapping[Any, Any]) -> None:
 
 def _draws(graph: ModelGraph, labels: Labels, posterior: xr.Dataset, name: str) -> Array:
     """With the chains end to end, and the graph's own axes."""
-    draws, axes = posterior[name], graph.variables[name].axes
+    draws, variable = posterior[name], graph.variables[name]
     named = zip(labels.dims.get(name, ()), draws.dims[2:], strict=False)
-    is_alike = draws.dims[:2] == ("chain", "draw") and draws.ndim == len(axes) + 2
-    for dim, own in named:
-        is_alike &= dim in (None, own)
-        if is_alike and dim in labels.coords and len(labels.coords[dim]) == draws.sizes[own]:
-            is_alike &= list(map(str, labels.coords[dim])) == list(map(str, draws[own].to_numpy()))
+    is_alike = draws.dims[:2] == ("chain", "draw") and draws.ndim == len(variable.axes) + 2
+    for dim, given in named:
+        is_alike &= dim in (None, given)
+        if is_alike and dim in labels.coords and len(labels.coords[dim]) == draws.sizes[given]:
+            is_alike &= list(map(str, labels.coords[dim])) == list(map(str, draws[given].values))
     if not is_alike:
         raise ValueError(f"`{name}` must have its dims and their labels as sampling left them.")
     flat = draws.to_numpy().reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
-    return flat.transpose(0, *(np.argsort(axes) + 1))
+    return variable.from_user_axes(flat)
 
 
 def _membership(graph: ModelGraph, labels: Labels, found: Sequence[Matched]) -> xr.Dataset:
@@ -179,9 +179,9 @@ def _membership(graph: ModelGraph, labels: Labels, found: Sequence[Matched]) -> 
     for number, each in enumerate(found):
         read = each.mixture.labels
         named = (x[-1] for name in sorted(read.weights) if (x := labels.dims.get(name)))
-        own = (x for x in named if len(labels.coords.get(x, ())) == read.components)
+        fitting = (x for x in named if len(labels.coords.get(x, ())) == read.components)
         plain = "component" if len(found) == 1 and "component" not in labels.coords else None
-        dim = next(own, plain or f"component_{number}")
+        dim = next(fitting, plain or f"component_{number}")
         for case in (x for x in read.cases if x.is_weight and not x.value):
             name, ndim = case.variable.name, case.owners.ndim
             axes = [axis for axis in graph.variables[name].axes if axis < ndim]

@@ -1,6 +1,5 @@
 """From labelled posteriors to arrays of (element, chain, draw) that list elements alike."""
 
-import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import xarray as xr
 
 from conjmc.checks.ranks import Draws
 from conjmc.checks.two_sample import MIN_DRAWS_PER_CHAIN
-from conjmc.results.tree import posterior_group
+from conjmc.results.tree import element_labels, posterior_group
 
 SAMPLE_DIMS = ("chain", "draw")
 
@@ -47,10 +46,7 @@ class Layout:
 
     @property
     def labels(self) -> list[str]:
-        return [
-            f"{self.name}[{', '.join(map(str, key))}]" if key else self.name
-            for key in itertools.product(*self.indexes)
-        ]
+        return element_labels(self.name, self.indexes)
 
     def arrange(self, draws: xr.DataArray) -> Draws:
         """Put the elements of `draws` in this order, by dim name and by label."""

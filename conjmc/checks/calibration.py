@@ -90,11 +90,7 @@ def calibrate(
     """
     model = model_in_context(model)
     check_counts(1, draws=(SAMPLER_SETTINGS | kwargs)["draws"])
-    if not isinstance(simulations, int | np.integer) or simulations < LEAST_SIMULATIONS:
-        raise ValueError(
-            f"`simulations` must be an integer of at least {LEAST_SIMULATIONS}, "
-            f"not {simulations!r}."
-        )
+    check_counts(LEAST_SIMULATIONS, simulations=simulations)
     rng = generator(random_seed)
     prior_seed, *seeds = rng.integers(2**30, size=1 + simulations).tolist()
     simulator = Simulator(model, prior_seed)

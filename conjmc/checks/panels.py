@@ -14,6 +14,7 @@ from conjmc.checks.report_base import Report
 from conjmc.checks.report_table import failed_checks, worst_first
 from conjmc.checks.two_sample import DEPENDENCE_CHECKS
 from conjmc.errors import quoted
+from conjmc.options import check_counts
 from conjmc.plots.text import clipped, plain, wrapped
 
 CHARACTERS_PER_INCH = 9
@@ -24,8 +25,7 @@ def choose_rows(
     report: Report, var_names: str | Iterable[str] | None, most: int
 ) -> tuple[Indices, str]:
     """The positions of the rows to draw, and what to say if some are left out."""
-    if not isinstance(most, int | np.integer) or most < 1:
-        raise ValueError(f"`max_elements` must be a positive integer, not {most!r}.")
+    check_counts(1, max_elements=most)
     table, rows = report.table, np.arange(len(report.table))
     if var_names is not None:
         wanted = [var_names] if isinstance(var_names, str) else list(var_names)

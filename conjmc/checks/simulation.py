@@ -95,7 +95,7 @@ class LogDensities:
         count, known = len(next(iter(points.values()))), {}
         for variable in self._free:
             values = points[variable.name].astype(np.int64 if variable.discrete else float)
-            known[variable.symbol] = Batch(values.transpose(0, *(np.argsort(variable.axes) + 1)))
+            known[variable.symbol] = Batch(variable.from_user_axes(values))
         with np.errstate(all="ignore"):
             logps = batch_evaluator(known, count, None, self._aliases)(list(self._terms.values()))
             terms = {name: per_draw(x, count) for name, x in zip(self._terms, logps, strict=True)}

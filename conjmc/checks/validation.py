@@ -141,7 +141,7 @@ def _invariants(
         layout = Layout.of(variable.name, reference[variable.name])
         values = layout.arrange(draws[variable.name])
         values = values.reshape(*layout.shape, values.shape[1] * values.shape[2])
-        arrays[variable.name] = values.transpose(-1, *np.argsort(variable.axes))
+        arrays[variable.name] = variable.from_user_axes(np.moveaxis(values, -1, 0))
     by_part, labelled = [each for part in parts if (each := part.invariants(arrays))], {}
     lead = draws.sizes["chain"], draws.sizes["draw"]
     for number, invariants in enumerate(by_part, 1):

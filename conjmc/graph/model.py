@@ -92,6 +92,12 @@ class Variable:
         """The distribution's name, if it is one that conjmc can read."""
         return self.distribution.name if self.distribution else None
 
+    @property
+    def trials(self) -> Symbol | None:
+        """The number of trials, if it counts successes among them."""
+        has_trials = self.kind in ("Binomial", "BetaBinomial", "Multinomial")
+        return self.parameters["n"] if has_trials else None
+
     @functools.cached_property
     def parameters(self) -> Mapping[str, Symbol]:
         if self.node is None or self.distribution is None:
@@ -102,6 +108,16 @@ class Variable:
     @property
     def support_ndim(self) -> int:
         return int(getattr(self.op, "ndim_supp", 0) or 0)
+
+    def to_user_axes(self, values: Array) -> Array:
+        """From the order of axes of `symbol`. Leading axes, as of draws, stay where they are."""
+        lead = values.ndim - len(self.axes)
+        return values.transpose((*range(lead), *(lead + axis for axis in self.axes)))
+
+    def from_user_axes(self, values: Array) -> Array:
+        """The inverse of `to_user_axes`."""
+        lead = values.ndim - len(self.axes)
+        return values.transpose((*range(lead), *(lead + np.argsort(self.axes))))
 
 
 @dataclass(frozen=True)

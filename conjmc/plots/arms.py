@@ -14,11 +14,13 @@ from matplotlib.lines import Line2D
 from conjmc.errors import quoted
 from conjmc.plots.comparison import central
 from conjmc.plots.densities import Extent, Series, common_view, draw_curve, frame, interval_text
-from conjmc.plots.figure import MOST_COLOURS, colours, even_grid, nested, percent, probability
+from conjmc.plots.figure import MOST_COLOURS, colours, even_grid, nested, percent
 from conjmc.plots.marginals import HUGE, Drawn, Marginals
-from conjmc.plots.model_fit import Fit, Sampled, Source, posterior_group
+from conjmc.plots.model_fit import Fit, Sampled, Source
 from conjmc.plots.selection import Selection, select
 from conjmc.plots.text import legend, plain, shortened, wrapped
+from conjmc.results.intervals import probability
+from conjmc.results.tree import posterior_group
 
 _MOST_OVERLAID, _MOST_FILLED, _MOST_ARMS = 8, 4, 100
 _MOST_NOTES, _NOTE_WIDTH = 3, 45

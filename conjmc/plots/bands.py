@@ -17,6 +17,7 @@ from conjmc.plots.densities import Extent, common_view
 from conjmc.plots.figure import ink, nested, new_figure, padded, percent, side_note
 from conjmc.plots.marginals import HUGE
 from conjmc.plots.text import date_ticks, label_text, legend, name_ticks, plain
+from conjmc.results.intervals import tail_levels
 
 FEWEST_IN_A_CURVE = 10
 ORDERED = "fiuM"  # the kinds of numbers and dates
@@ -56,7 +57,7 @@ def centre_of(frozen: Frozen) -> tuple[str, Array]:
 
 
 def _interval(frozen: Frozen, mass: float) -> Array:
-    ends = np.array([frozen.ppf((1 - mass) / 2), frozen.ppf((1 + mass) / 2)])
+    ends = np.array([frozen.ppf(level) for level in tail_levels(mass)])
     return np.asarray(np.clip(ends, -HUGE, HUGE)).reshape(2, -1)
 
 

@@ -14,6 +14,7 @@ from conjmc.plots.figure import fits, padded, panel_grid, percent, side_note
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.selection import Selection
 from conjmc.plots.text import legend, name_ticks, plain, wrapped
+from conjmc.results.intervals import tail_levels
 
 type Kind = Literal["auto", "panels", "intervals"]
 # A panel, with the variable that it shows, and the element unless it shows them all.
@@ -75,7 +76,8 @@ def compare(
 
 def central(marginals: Marginals, ci_prob: float) -> Array:
     """The lower bounds, the medians and the upper bounds."""
-    return marginals.quantiles([(1 - ci_prob) / 2, 0.5, (1 + ci_prob) / 2])
+    lower, upper = tail_levels(ci_prob)
+    return marginals.quantiles([lower, 0.5, upper])
 
 
 def limit_view(panel: Axes, intervals: Sequence[Array]) -> bool:

@@ -33,7 +33,7 @@ class Outcome:
         cases: dict[str, list[Case]] = {}
         for case in (x for x in fit.mixture.labels.cases if not x.is_weight):
             cases.setdefault(case.variable.name, []).append(case)
-        return {name: cls(fit, own) for name, own in cases.items()}
+        return {name: cls(fit, by_component) for name, by_component in cases.items()}
 
     @property
     def name(self) -> str:

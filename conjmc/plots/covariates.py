@@ -15,10 +15,8 @@ from conjmc.data.labels import Coord, listed
 from conjmc.graph.rows.axes import Tracer
 from conjmc.graph.rows.inputs import Levels, index_levels, parameters_of
 from conjmc.numerics.arrays import Array
-from conjmc.plots.internals import model_of, plan_of
+from conjmc.plots.internals import holds_rows, model_of, plan_of
 from conjmc.results.posterior import Posterior
-
-_OF_TRIALS = ("Binomial", "BetaBinomial", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Axis:
         return places if self.levels is None else np.asarray(self.levels)[places]
 
 
-class Rows:
+class ModelRows:
     """The model's rows of one variable.
 
     Attributes
@@ -78,7 +76,7 @@ class Rows:
         ):
             raise ValueError(f"`{name}` must have one number a row for its predictions to be drawn")
         self._name, self._point = name, plan_of(posterior).any_point
-        self.complete = "observed_data" in posterior.sample(1, chains=1, random_seed=0)
+        self.complete = holds_rows(posterior)
         self.outcomes = self._read_outcomes()
         self._count = None if self.outcomes is None else len(self.outcomes)
         has_rows = len(variable.axes) > variable.support_ndim
@@ -119,9 +117,9 @@ class Rows:
 
     def trials(self, new: Mapping[str, Array]) -> Array | None:
         """The number of trials of each predicted row, if the variable counts successes."""
-        if self.variable.kind not in _OF_TRIALS:
+        if (n := self.variable.trials) is None:
             return None
-        n, graph = self.variable.parameters["n"], self.graph.with_data(new)
+        graph = self.graph.with_data(new)
         if not graph.symbols.difference(graph.observations).isdisjoint(ancestors([n])):
             return None
         return np.ravel(graph.evaluator()([n])[0])
@@ -143,7 +141,7 @@ class Rows:
         symbols, data = parameters_of(variable), graph.named_data
         read = set(graph_inputs(symbols, blockers=graph.symbols))
         inputs = {name: x for name, x in graph.constant_data().items() if data[name] in read}
-        n = variable.parameters["n"] if variable.kind in _OF_TRIALS else None
+        n = variable.trials
         rest = set(graph_inputs([x for x in symbols if x is not n], blockers=graph.symbols))
         trials = {name for name in inputs if data[name] not in rest}
         picked = index_levels(graph, variable, self._point)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from conjmc.numerics.arrays import Array
 from conjmc.plots.figure import percent, round_ticks
 from conjmc.plots.marginals import HUGE, MOST_STEMS, Curve
+from conjmc.results.intervals import tail_levels
 
 _LEVELS = (0.001, 0.05, 0.25, 0.75, 0.95, 0.999)
 _POINTS = 120
@@ -134,7 +135,7 @@ def frame(
 def interval_text(marginal: Curve, ci_prob: float) -> str:
     """The interval in words, for a distribution that the view cuts off."""
     with np.errstate(all="ignore"):
-        lower, upper = marginal.quantiles([(1 - ci_prob) / 2, (1 + ci_prob) / 2])[:, 0]
+        lower, upper = marginal.quantiles(tail_levels(ci_prob))[:, 0]
     if not max(-lower, upper) < HUGE:
         return f"{percent(ci_prob)} interval ends beyond {HUGE:g}"
     ends = " to ".join(f"{float(f'{end:.3g}'):g}" for end in (lower, upper))

@@ -11,8 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
-from conjmc.results.intervals import probability as probability
-
 _PANEL_WIDTH, _PANEL_HEIGHT, _WIDE_HEIGHT = 3.2, 2.4, 3.6
 _MOST_COLUMNS = 4
 # Any more cannot be told apart in a legend.

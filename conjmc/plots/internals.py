@@ -19,6 +19,11 @@ def plan_of(posterior: Posterior) -> Plan:
     return posterior._plan
 
 
+def holds_rows(posterior: Posterior) -> bool:
+    """Whether its data is the model's own rows, not statistics that it has absorbed."""
+    return posterior._statistics is None
+
+
 def new_inputs(
     posterior: Posterior, name: str, data: Any, numbers: Reading | None
 ) -> dict[str, Array]:

@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
 from conjmc.plots.densities import interval_text
-from conjmc.plots.figure import nested, new_figure, probability, round_ticks
+from conjmc.plots.figure import nested, new_figure, round_ticks
 from conjmc.plots.joint_density import Pair, joint_surface
 from conjmc.plots.model_fit import NO_PRIOR, Fit
 from conjmc.plots.selection import Names, Selection
 from conjmc.plots.text import shortened
+from conjmc.results.intervals import probability
 
 # A view of both that is any wider than the posterior would leave too little of it to read.
 _WIDEST_SHARED = 5

@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 
 from conjmc.models.builders.blocks import VIEWS
 from conjmc.numerics.arrays import Array
-from conjmc.plots.figure import check_panels, ink, new_figure, percent, probability
+from conjmc.plots.figure import check_panels, ink, new_figure, percent
 from conjmc.plots.fitted import chosen_components, is_in_logits, is_mixed, level_name
 from conjmc.plots.internals import columns_by_view
 from conjmc.plots.text import clipped, name_ticks, plain
+from conjmc.results.intervals import probability
 
 _MOST_COMPONENTS = 6
 _MOST_LISTED, _FEWEST_ON_CURVE = 60, 20

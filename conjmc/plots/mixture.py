@@ -16,19 +16,11 @@ from conjmc.errors import quoted
 from conjmc.graph.read.pymc_model import model_in_context
 from conjmc.numerics.arrays import Array
 from conjmc.plots.components import Outcome
-from conjmc.plots.figure import (
-    check_panels,
-    colours,
-    even_grid,
-    ink,
-    new_figure,
-    padded,
-    percent,
-    probability,
-)
+from conjmc.plots.figure import check_panels, colours, even_grid, ink, new_figure, padded, percent
 from conjmc.plots.fitted import level_name
 from conjmc.plots.text import clipped, label_text, legend, name_ticks, plain
 from conjmc.relabelling import matched, mixture_plan
+from conjmc.results.intervals import probability, tail_levels
 from conjmc.results.tree import Labels, posterior_group
 
 _CATEGORICAL = {"Bernoulli", "Categorical"}
@@ -160,14 +152,14 @@ def _classes(outcomes: Sequence[Outcome], labels: Labels, ci_prob: float) -> Fig
     names, profiles, items = list[str](), list[Array](), list[int]()
     for outcome in outcomes:
         p = np.stack([_by_level(outcome, k) for k in range(count)], axis=1)
-        own = (
+        columns = (
             _column_names(outcome, _column_labels(outcome, labels))
             if outcome.y.ndim > 1
             else [outcome.name[2 * is_prefixed :]]
         )
         levels = _levels(outcome, labels, p.shape[-1])
         first = int(len(levels) == 2)  # the other says the same
-        for column, name in enumerate(own):
+        for column, name in enumerate(columns):
             names += [plain(clipped(level_name(name, level))) for level in levels[first:]]
             profiles.append(p[:, :, column, first:])
             items += [len(profiles)] * len(levels[first:])
@@ -225,4 +217,4 @@ def _names(outcome: Outcome) -> list[str]:
 
 
 def _interval(draws: Array, mass: float) -> Array:
-    return np.asarray(np.quantile(draws, [(1 - mass) / 2, (1 + mass) / 2], axis=0))
+    return np.asarray(np.quantile(draws, tail_levels(mass), axis=0))

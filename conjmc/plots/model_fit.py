@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.util import get_random_generator
 from pytensor.graph.traversal import ancestors
 
 from conjmc import queries
@@ -17,12 +16,13 @@ from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.model import ModelGraph
 from conjmc.graph.read.pymc_model import read_model
+from conjmc.options import generator
 from conjmc.plots.internals import model_of
 from conjmc.plots.marginals import Drawn, Exact, Marginals
 from conjmc.plots.selection import Selection, select
 from conjmc.results.posterior import Posterior, solve
 from conjmc.results.shared_model import SharedModel
-from conjmc.results.tree import Labels
+from conjmc.results.tree import Labels, posterior_group
 
 NO_PRIOR = "prior improper, or cannot be drawn"
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 8000, 400, 30_000_000
@@ -93,7 +93,7 @@ class Fit:
                 f"expected a PyMC model or a Posterior, not {type(given).__name__}; "
                 "draws go in `idata`, beside their model"
             )
-        self._idata, self._rng = idata, get_random_generator(random_seed)
+        self._idata, self._rng = idata, generator(random_seed)
         self.posterior: Source
         if idata is None:
             post = given if isinstance(given, Posterior) else _solve(given)
@@ -121,13 +121,6 @@ class Fit:
         if self._idata is None or not set(names) <= set(self._idata.children.get("prior", ())):
             return None
         return Sampled(self._idata["prior"].dataset)
-
-
-def posterior_group(idata: xr.DataTree) -> xr.Dataset:
-    if "posterior" not in getattr(idata, "children", ()):
-        raise ValueError("`idata` must be a DataTree with a `posterior` group")
-    draws: xr.Dataset = idata["posterior"].dataset
-    return draws
 
 
 def _solve(model: Any) -> Posterior:

@@ -11,7 +11,7 @@ from conjmc.data.containers import unwrap
 from conjmc.data.labels import is_positional, text_of
 from conjmc.errors import quoted
 from conjmc.numerics.arrays import Array, is_permutation
-from conjmc.plots.covariates import Axis, Rows, positions
+from conjmc.plots.covariates import Axis, ModelRows, positions
 
 
 class Placement:
@@ -20,7 +20,7 @@ class Placement:
     `choices` are the covariates that could lie along it, and `label` names the one that does.
     """
 
-    def __init__(self, rows: Rows, x: Any, new: Mapping[str, Array]) -> None:
+    def __init__(self, rows: ModelRows, x: Any, new: Mapping[str, Array]) -> None:
         self._rows, self._x, self.new = rows, x, new
         # A number of trials is a covariate only if it is asked for, by name or by a range of it.
         ranged = {name for name, values in new.items() if len(np.unique(values)) > 1}

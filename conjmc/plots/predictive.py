@@ -12,11 +12,11 @@ from conjmc.graph.rows.inputs import is_given_by_label
 from conjmc.numerics.arrays import Array
 from conjmc.plots.bands import centre_of, plot_bands
 from conjmc.plots.categories import as_counts, plot_categories, probabilities
-from conjmc.plots.covariates import Covariate, Rows
-from conjmc.plots.figure import probability
+from conjmc.plots.covariates import Covariate, ModelRows
 from conjmc.plots.internals import new_inputs
 from conjmc.plots.outcomes import MOST_GROUPS, alike_within, plot_outcomes
 from conjmc.plots.placement import Placement, check_length
+from conjmc.results.intervals import probability
 from conjmc.results.posterior import Posterior
 
 _GRID = 150
@@ -64,7 +64,7 @@ def plot_predictive(
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"expected `conjmc.posterior(model)`, not {type(posterior).__name__}")
-    ci_prob, rows = probability(ci_prob), Rows(posterior, name)
+    ci_prob, rows = probability(ci_prob), ModelRows(posterior, name)
     new = {} if data is None else new_inputs(posterior, name, data, numbers)
     placement, frozen = Placement(rows, x, new), None
     if not new and placement.label is not None and len(placement.choices) == 1:
@@ -108,7 +108,7 @@ def plot_predictive(
 
 
 def _on_a_grid(
-    posterior: Posterior, name: str, covariate: Covariate, rows: Rows
+    posterior: Posterior, name: str, covariate: Covariate, rows: ModelRows
 ) -> tuple[Frozen | None, dict[str, Array]]:
     """The predictive across the range of the only input, if it is a function of that alone."""
     values = rows.inputs[covariate.source]

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 
 from conjmc.plots.comparison import Kind, compare
 from conjmc.plots.densities import Series
-from conjmc.plots.figure import probability
 from conjmc.plots.marginals import Drawn
 from conjmc.plots.model_fit import NO_PRIOR, Fit
 from conjmc.plots.selection import Names
+from conjmc.results.intervals import probability
 
 
 def plot_prior_posterior(

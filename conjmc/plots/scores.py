@@ -16,9 +16,10 @@ from conjmc.errors import quoted
 from conjmc.models.inputs.labels import in_row_order
 from conjmc.numerics.arrays import Array
 from conjmc.plots.annotate import label_points
-from conjmc.plots.figure import ink, new_figure, percent, probability
+from conjmc.plots.figure import ink, new_figure, percent
 from conjmc.plots.fitted import chosen_components, is_mixed, level_name, normal_reach
 from conjmc.plots.text import clipped, legend, name_ticks, plain
+from conjmc.results.intervals import probability
 
 _FEWEST_CROSSES, _MOST_CROSSES = 5, 30
 _CROSS_INK = 3  # the length of all the intervals along an axis, in spans of the scores

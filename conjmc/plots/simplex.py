@@ -12,12 +12,13 @@ from matplotlib.patches import Polygon
 
 from conjmc.numerics.arrays import Array
 from conjmc.plots.contours import draw_regions, explain_regions, title_of
-from conjmc.plots.figure import ink, nested, new_figure, probability, round_ticks
+from conjmc.plots.figure import ink, nested, new_figure, round_ticks
 from conjmc.plots.joint_density import joint_surface
 from conjmc.plots.model_fit import NO_PRIOR, Fit
 from conjmc.plots.selection import Selection
 from conjmc.plots.surfaces import Surface
 from conjmc.plots.text import shortened, wrapped
+from conjmc.results.intervals import probability
 
 # Left, right and top. Shares lie at their average of these.
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, np.sqrt(0.75)]])

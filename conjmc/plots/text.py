@@ -89,10 +89,4 @@ def legend(
         place = {"loc": "outside upper center", "ncols": int(np.clip(across, 1, len(labels)))}
         rows = -(-len(labels) // place["ncols"])
         owner.set_figheight(owner.get_figheight() + _LINE_HEIGHT * (rows - 1))
-    made = owner.legend(
-        handles, [""] * len(labels), title=title, fontsize="medium", frameon=False, **place
-    )
-    # Older versions of matplotlib drop an entry whose label starts with an underscore.
-    for text, label in zip(made.get_texts(), labels, strict=True):
-        text.set_text(label)
-    return made
+    return owner.legend(handles, labels, title=title, fontsize="medium", frameon=False, **place)

@@ -9,16 +9,17 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from pymc.util import get_random_generator
 
 from conjmc.numerics.arrays import Array
+from conjmc.options import generator
 from conjmc.plots.comparison import Kind, central, compare, grid_for, limit_view
 from conjmc.plots.densities import Series
-from conjmc.plots.figure import ink, percent, probability, round_ticks
+from conjmc.plots.figure import ink, percent, round_ticks
 from conjmc.plots.marginals import Marginals
 from conjmc.plots.model_fit import Solved
 from conjmc.plots.selection import Names, Selection, select
 from conjmc.plots.text import clipped, date_ticks, legend, name_ticks, plain
+from conjmc.results.intervals import probability
 from conjmc.results.posterior import Posterior
 
 _MOST_OVERLAID = 6
@@ -53,7 +54,7 @@ def plot_updates(
     var_names, filter_vars, coords, kind, ci_prob, labeller, random_seed
         As in `plot_prior_posterior`.
     """
-    ci_prob, rng = probability(ci_prob), get_random_generator(random_seed)
+    ci_prob, rng = probability(ci_prob), generator(random_seed)
     if isinstance(posteriors, Posterior):
         posteriors = [posteriors]
     chain = dict(posteriors if isinstance(posteriors, Mapping) else enumerate(posteriors))

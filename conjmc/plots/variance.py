@@ -9,9 +9,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from conjmc.plots.figure import ink, new_figure, percent, probability
+from conjmc.plots.figure import ink, new_figure, percent
 from conjmc.plots.fitted import is_in_logits
 from conjmc.plots.text import clipped, legend, plain
+from conjmc.results.intervals import probability
 
 _MOST_LABELLED_BARS = 16
 _MOST_TICKS = 20

@@ -32,7 +32,7 @@ class Distributions:
         if variable.name not in self._marginals:
             self._marginals[variable.name] = self._marginal(variable)
         shape = self.plan.any_point[variable.name].shape
-        return reshaped(self._marginals[variable.name], lambda x: x.transpose(variable.axes), shape)
+        return reshaped(self._marginals[variable.name], variable.to_user_axes, shape)
 
     def predictive(self, variable: Variable, data: Mapping[str, Array]) -> tuple[Frozen, Shape]:
         """In the order of axes of the variable's symbol."""

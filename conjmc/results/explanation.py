@@ -93,11 +93,10 @@ def _names_as_html(names: Sequence[str]) -> str:
     )
 
 
-def explain_plan(plan: Plan, labels: Labels | None = None) -> Explanation:
-    graph, names = plan.graph, (labels.coords, labels.dims) if labels else ({}, {})
-    outlook = (
-        None if plan.needs_sampler else look_ahead(graph, lambda: UpdatableModel(graph, *names))
-    )
+def explain_plan(plan: Plan, labels: Labels) -> Explanation:
+    graph, outlook = plan.graph, None
+    if not plan.needs_sampler:
+        outlook = look_ahead(graph, lambda: UpdatableModel(graph, labels.coords, labels.dims))
     descriptions = {variable.name: _describe(plan, variable) for variable in graph.free}
     treatments = {
         name: " ".join([text, *(str(cause) for cause in plan.causes if name in cause.variables)])

@@ -14,7 +14,13 @@ def probability(ci_prob: float | None) -> float:
     return float(ci_prob)
 
 
+def tail_levels(mass: float) -> tuple[float, float]:
+    """The levels of an equal-tailed interval's ends."""
+    return (1 - mass) / 2, (1 + mass) / 2
+
+
 def interval_ends(ci_prob: float | None) -> dict[str, float]:
-    """The levels of an equal-tailed interval's ends, by ArviZ's names for their columns."""
+    """The `tail_levels`, by ArviZ's names for their columns."""
     mass = probability(ci_prob)
-    return {f"eti{100 * mass:g}_lb": (1 - mass) / 2, f"eti{100 * mass:g}_ub": (1 + mass) / 2}
+    lower, upper = tail_levels(mass)
+    return {f"eti{100 * mass:g}_lb": lower, f"eti{100 * mass:g}_ub": upper}

@@ -13,7 +13,7 @@ import xarray as xr
 
 from conjmc.data.alignment import SeenLabels
 from conjmc.data.codes import Reading
-from conjmc.errors import ImproperError, NotConjugateError, Refused, quoted
+from conjmc.errors import ImproperError, NotConjugateError, quoted, without_fallback
 from conjmc.families.base import Frozen
 from conjmc.families.fixed import reshaped
 from conjmc.graph.density.normalised import why_unnormalised
@@ -158,7 +158,7 @@ class Posterior:
             return LabelledVectors(frozen, name, shape[-1], coord)
         if variable.support_ndim or len(shape) != len(variable.axes) or len(shape) < 2:
             return frozen
-        return reshaped(frozen, lambda x: x.transpose(variable.axes), shape)
+        return reshaped(frozen, variable.to_user_axes, shape)
 
     def sample(
         self,
@@ -177,10 +177,8 @@ class Posterior:
         """
         check_counts(1, draws=draws, chains=chains)
         names, rng = stored_names(self._graph, var_names), generator(random_seed)
-        try:
+        with without_fallback():
             tree = to_tree(self._graph, self._labels, run(self._plan, names, draws, chains, rng))
-        except Refused as refused:
-            raise NotConjugateError(str(refused)) from None
         return tree.drop_nodes("observed_data") if self._statistics else tree
 
     def update(

@@ -1,13 +1,13 @@
 """The table of means, standard deviations and intervals."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import scipy
 
+from conjmc.errors import without_fallback
 from conjmc.families.base import Frozen
 from conjmc.graph.model import ModelGraph
 from conjmc.numerics.arrays import Array
@@ -15,7 +15,7 @@ from conjmc.results.decisions import infinite_moments
 from conjmc.results.decisions.element_sources import Dependence
 from conjmc.results.distributions import Distributions
 from conjmc.results.intervals import interval_ends
-from conjmc.results.tree import Labels, name_list, stored_names, user_draws
+from conjmc.results.tree import Labels, element_labels, name_list, stored_names, user_draws
 from conjmc.run import run
 
 _DRAWS, _FEWEST_DRAWS, _DRAWN_ELEMENTS = 4000, 400, 30_000_000
@@ -51,7 +51,8 @@ def summarize(
     if others:
         size = sum(plan.sizes.of[name] for name in others) // 8
         count = int(np.clip(_DRAWN_ELEMENTS // max(size, 1), _FEWEST_DRAWS, _DRAWS))
-        draws = user_draws(plan.graph, run(plan, others, count, 1, rng))
+        with without_fallback():
+            draws = user_draws(plan.graph, run(plan, others, count, 1, rng))
 
     dependence = functools.cache(lambda: Dependence(plan.split, plan.any_point))
     index, sources, rows = [], [], [np.empty((0, 4))]
@@ -66,8 +67,7 @@ def summarize(
                 columns = [*moments, *_quantiles(values, levels)]
         rows.append(np.stack([np.ravel(column) for column in columns], axis=1))
         array = labels.dataset({name: np.asarray(columns[0])})[name]
-        places = itertools.product(*(map(str, array[dim].values) for dim in array.dims))
-        index += [f"{name}[{', '.join(place)}]" if place else name for place in places]
+        index += element_labels(name, (array[dim].values for dim in array.dims))
         sources += ["exact" if name in marginals else "draws"] * array.size
     return pd.DataFrame(np.concatenate(rows), index, ["mean", "sd", *ends]).assign(source=sources)
 

@@ -90,6 +90,12 @@ def dim_names(name: str, given: Sequence[str | None], ndim: int) -> list[str]:
     return [dim or next(unnamed) for dim in (*given, *[None] * (ndim - len(given)))]
 
 
+def element_labels(name: str, indexes: Iterable[Iterable[Any]]) -> list[str]:
+    """As ArviZ writes them, in C order, from the labels along each axis."""
+    keys = itertools.product(*indexes)
+    return [f"{name}[{', '.join(map(str, key))}]" if key else name for key in keys]
+
+
 def library_attrs() -> dict[str, str]:
     return {"inference_library": "conjmc", "inference_library_version": version()}
 
@@ -127,7 +133,7 @@ def named_arrays(
     computed = [name for name in names if name in graph.deterministics]
     arrays = compute_deterministics(graph, computed, draws, count)
     for name in set(names).difference(computed):
-        arrays[name] = draws[name].transpose(0, *(axis + 1 for axis in graph.variables[name].axes))
+        arrays[name] = graph.variables[name].to_user_axes(draws[name])
     return {name: arrays[name] for name in names}
 
 
@@ -141,8 +147,10 @@ def posterior_group(idata: xr.DataTree) -> xr.Dataset:
 
 def user_draws(graph: ModelGraph, run: Run) -> dict[str, Array]:
     """With the axes that the user gave them."""
-    axes = {v.name: (0, 1, *(axis + 2 for axis in v.axes)) for v in graph.free}
-    return {name: x.transpose(axes[name]) if name in axes else x for name, x in run.draws.items()}
+    free = {variable.name: variable for variable in graph.free}
+    return {
+        name: free[name].to_user_axes(x) if name in free else x for name, x in run.draws.items()
+    }
 
 
 def to_tree(graph: ModelGraph, labels: Labels, run: Run) -> xr.DataTree:

@@ -20,7 +20,7 @@ from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Point
 from conjmc.updating import row_moves, signature
 from conjmc.updating.absorbed import AbsorbedData
-from conjmc.updating.relabelling import Places, PlacesByName, Relabelling, holds, refusal
+from conjmc.updating.label_map import LabelMap, Places, PlacesByName, holds, refusal
 from conjmc.updating.renumbering import Renumbering
 from conjmc.updating.row_moves import Pair, RowMove
 from conjmc.updating.statistics import Rows
@@ -33,10 +33,10 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
     old = absorbed.updatable
     if difference := signature.structural_difference(old, new):
         raise refusal(f"the two differ in {difference}")
-    relabelling = Relabelling(old, new)
-    places = {v.name: _places(relabelling, v) for v in old.structure}
+    label_map = LabelMap(old, new)
+    places = {v.name: _places(label_map, v) for v in old.structure}
     point = {v.name: _embedded(old, new, v, places[v.name]) for v in new.structure}
-    _check_priors(relabelling, point, places)
+    _check_priors(label_map, point, places)
 
     statistics, left_out = {}, []
     for name, summariser in new.summarisers.items():
@@ -44,7 +44,7 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
         if stats := absorbed.statistics.get(name):
             old.check_separable(name)
             new.check_separable(name)
-            pair = Pair(old.summarisers[name].template, summariser.template, relabelling, point)
+            pair = Pair(old.summarisers[name].template, summariser.template, label_map, point)
             move = row_moves.proved(pair, stats.kept)
             for key, _ in set(move.reordered_axes()).intersection(absorbed.columns):
                 raise refusal(
@@ -64,18 +64,18 @@ def extended(absorbed: AbsorbedData, new: UpdatableModel) -> tuple[AbsorbedData,
     return dataclasses.replace(absorbed, updatable=new, statistics=statistics), left_out
 
 
-def _places(relabelling: Relabelling, variable: Variable) -> list[Places]:
+def _places(label_map: LabelMap, variable: Variable) -> list[Places]:
     """For each axis of the variable's symbol."""
-    old, new = relabelling.old, relabelling.new
+    old, new = label_map.old, label_map.new
     name, found = variable.name, []
     before, after = old.point[name].shape, new.point[name].shape
     if len(before) != len(after) or variable.axes != new.graph.variables[name].axes:
         raise refusal(f"`{name}` has other axes")
     for axis, lengths in enumerate(zip(before, after, strict=True)):
-        places = relabelling.declared([(name, variable.axes.index(axis))], *lengths)
+        places = label_map.declared([(name, variable.axes.index(axis))], *lengths)
         if places is None and lengths[0] > lengths[1]:
             raise refusal(f"`{name}` shrinks from the shape {before} to {after}")
-        if places is None and lengths[0] < lengths[1] and (dims := relabelling.reordered(*lengths)):
+        if places is None and lengths[0] < lengths[1] and (dims := label_map.reordered(*lengths)):
             raise refusal(
                 f"`{name}` has no labels, so it is unclear whether it follows the new order of "
                 f"`{min(dims)}`. Keep the old labels first, in their order."
@@ -100,11 +100,11 @@ def _embedded(
     return values
 
 
-def _check_priors(relabelling: Relabelling, point: Point, places: PlacesByName) -> None:
+def _check_priors(label_map: LabelMap, point: Point, places: PlacesByName) -> None:
     """The statistics would suit any prior, but another is most often an array left unordered."""
-    old, new = relabelling.old, relabelling.new
+    old, new = label_map.old, label_map.new
     for name in (variable.name for variable in old.structure if variable.node):
-        if not _same_prior(relabelling, name, point, places[name]):
+        if not _same_prior(label_map, name, point, places[name]):
             raise refusal(
                 f"the prior of `{name}` is another for its old elements. An array in it must "
                 "follow the new order of the labels, and nothing in it may depend on their number."
@@ -119,7 +119,7 @@ def _check_priors(relabelling: Relabelling, point: Point, places: PlacesByName) 
                 np.asarray(x.graph.evaluator(at)([x.graph.potentials[name].symbol])[0])
                 for x, at in ((old, old.point), (new, point))
             ]
-        if not relabelling.matches(first, second):
+        if not label_map.matches(first, second):
             raise refusal(
                 f"the Potential `{name}` is another for the old elements, or sums over new ones"
             )
@@ -139,11 +139,9 @@ def _prior(graph: ModelGraph, name: str, point: Point) -> list[Array]:
     return values
 
 
-def _same_prior(
-    relabelling: Relabelling, name: str, point: Point, places: Sequence[Places]
-) -> bool:
-    old_graph, old_point = relabelling.old.graph, relabelling.old.point
-    before, after = _prior(old_graph, name, old_point), _prior(relabelling.new.graph, name, point)
+def _same_prior(label_map: LabelMap, name: str, point: Point, places: Sequence[Places]) -> bool:
+    old_graph, old_point = label_map.old.graph, label_map.old.point
+    before, after = _prior(old_graph, name, old_point), _prior(label_map.new.graph, name, point)
     if len(before) != len(after):
         return False
     variable = old_graph.variables[name]
@@ -155,7 +153,7 @@ def _same_prior(
         if is_length and set(np.ravel(new - old)) <= growth:  # as a ZeroSumNormal's or a walk's
             continue
         if core is None or (core and not ndim):
-            if not relabelling.matches(old, new):
+            if not label_map.matches(old, new):
                 return False
         elif not holds(old, new, [*places[: len(places) - ndim], *places[-1:] * core]):
             return False

@@ -12,7 +12,7 @@ from conjmc.graph.rows.axes import Tracer
 from conjmc.graph.rows.terms import Feature
 from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array
-from conjmc.updating.relabelling import Places, PlacesByName, refusal
+from conjmc.updating.label_map import Places, PlacesByName, refusal
 from conjmc.updating.row_moves import Pair
 from conjmc.updating.statistics import SufficientStats
 from conjmc.updating.summariser import Summariser
@@ -65,7 +65,7 @@ class Renumbering:
     def _leaf_codes(self, old: Feature, new: Feature) -> Array:
         """The new code of each old element, which is found by its value."""
         before, after = np.asarray(self._old([old.leaf])[0]), np.asarray(self._new([new.leaf])[0])
-        matches = self._pair.relabelling.matches(before, after, [self._core] * old.core)
+        matches = self._pair.label_map.matches(before, after, [self._core] * old.core)
         if len(matches) > 1 and free_ancestors(self._pair.new.graph, [new.leaf]):
             # Elements may be alike at this point and no other, as under a `clip`.
             matches = [places for places in matches if self._follows_variables(new.leaf, places)]

@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors
 from conjmc.graph.rows.inputs import Input, integer_uses
 from conjmc.numerics.arrays import Array
 from conjmc.updating import signature
-from conjmc.updating.relabelling import Places, Relabelling, holds, refusal
+from conjmc.updating.label_map import LabelMap, Places, holds, refusal
 from conjmc.updating.statistics import Rows
 from conjmc.updating.template import Template, filled, resized
 
@@ -32,7 +32,7 @@ class Pair:
 
     old: Template
     new: Template
-    relabelling: Relabelling
+    label_map: LabelMap
     new_point: Mapping[str, Array]
 
 
@@ -67,7 +67,7 @@ def proved(pair: Pair, kept: Sequence[Rows]) -> RowMove:
     """The move under which the two likelihoods are one, or a `ValueError` with the cause."""
     old, new = pair.old, pair.new
     _check_inputs(old, new)
-    options = [_moves(pair.relabelling, *both) for both in zip(old.inputs, new.inputs, strict=True)]
+    options = [_moves(pair.label_map, *both) for both in zip(old.inputs, new.inputs, strict=True)]
     _check_growth(pair)
     probes = [*_probes(old), *(tuple(map(filled, rows)) for rows in kept)]
     trials = [(rows, signature.likelihood(old, rows, old.point)) for rows in probes]
@@ -129,13 +129,13 @@ def _check_growth(pair: Pair) -> None:
                 )
 
 
-def _moves(relabelling: Relabelling, old: Input, new: Input) -> list[_Move]:
+def _moves(label_map: LabelMap, old: Input, new: Input) -> list[_Move]:
     def options(named: Sequence[tuple[str, int]], before: int, after: int) -> list[Places | None]:
-        if (declared := relabelling.declared(named, before, after)) is not None:
+        if (declared := label_map.declared(named, before, after)) is not None:
             return [declared]
         if after < before:
             raise refusal(f"an axis that `{new.name}` has or picks from is shorter")
-        return list(relabelling.candidates(before, after))
+        return list(label_map.candidates(before, after))
 
     axes = [
         [None] if axis == old.axis else options([(key, axis) for key in old.keys[::-1]], *lengths)
@@ -202,12 +202,12 @@ def _same_tables(pair: Pair) -> bool:
         indices = set(ancestors(integer_uses(template.graph, template.variable)[0]))
         symbols = [x for x in signature.fixed(template) if not (x.ndim and x in indices)]
         values.append(list(map(np.asarray, template.evaluate(symbols, template.probe, point))))
-    return len(values[0]) == len(values[1]) and all(map(pair.relabelling.matches, *values))
+    return len(values[0]) == len(values[1]) and all(map(pair.label_map.matches, *values))
 
 
 def _core_if_same(pair: Pair, moves: Sequence[_Move], trials: Sequence[_Trial]) -> Places | None:
     """The places in the core axis, if the moved rows have the old likelihood cell by cell."""
-    variable, relabelling, cores = pair.old.variable, pair.relabelling, list[Places]()
+    variable, label_map, cores = pair.old.variable, pair.label_map, list[Places]()
     for i, (rows, old) in enumerate(trials):
         moved = _moved(pair.new, moves, rows, gaps=False)
         new = signature.likelihood(pair.new, moved, pair.new_point)
@@ -215,9 +215,9 @@ def _core_if_same(pair: Pair, moves: Sequence[_Move], trials: Sequence[_Trial]) 
             return None
         vector = -1 if variable.kind == "Categorical" else 0 if variable.support_ndim else None
         lengths = [1 if vector is None else np.shape(x[vector])[-1:] for x in (old, new)]
-        cores = cores if i else relabelling.candidates(*(int(np.prod(x)) for x in lengths))
+        cores = cores if i else label_map.candidates(*(int(np.prod(x)) for x in lengths))
         batches = (np.shape(x[0])[: np.ndim(x[0]) - variable.support_ndim] for x in (old, new))
-        cells = list(itertools.product(*map(relabelling.candidates, *batches)))
+        cells = list(itertools.product(*map(label_map.candidates, *batches)))
         cores = [core for core in cores if any(_same_cells(pair, old, new, x, core) for x in cells)]
         if not cores:
             return None
@@ -238,5 +238,5 @@ def _same_cells(
         return all(holds(*both, [*cells, *[core] * ndim]) for both, ndim in ndims)
     *parameters, densities = pairs
     return (_failed(densities[0]) or holds(*densities, cells)) and all(
-        pair.relabelling.matches(*both) for both in parameters
+        pair.label_map.matches(*both) for both in parameters
     )

@@ -8,7 +8,7 @@ from pytensor.tensor import TensorVariable
 from conjmc.data.containers import axis_labels
 from conjmc.data.floats import as_floats
 from conjmc.models.builders import format_1
-from conjmc.models.builders.layout import new_model, observe, y_container
+from conjmc.models.builders.layout import dirichlet, new_model, observe, y_container
 from conjmc.models.inputs.arrays import (
     Values,
     as_column,
@@ -17,10 +17,9 @@ from conjmc.models.inputs.arrays import (
     observed_column,
     require,
     require_counts,
-    require_positive,
 )
 from conjmc.models.inputs.categories import encode
-from conjmc.models.inputs.labels import as_vector, labelled_table, paired_rows
+from conjmc.models.inputs.labels import labelled_table, paired_rows
 
 
 def beta_bernoulli(y: Values, *, a: float = 1.0, b: float = 1.0) -> pm.Model:
@@ -139,5 +138,4 @@ def _dirichlet_prior(alpha: Values, categories: pd.Index) -> TensorVariable:
             "pass an `alpha` with one entry per category, as a dict to name them, or as a vector "
             "for the codes 0 to K - 1."
         )
-    concentrations = require_positive("alpha", as_vector("alpha", alpha, categories))
-    return pm.Dirichlet("p", a=concentrations, dims="category")
+    return dirichlet("p", alpha, categories, "category")

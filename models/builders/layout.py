@@ -1,4 +1,4 @@
-"""The dims, data containers and variables that every builder's model shares."""
+"""The dims, data containers and variables that the builders' models share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from conjmc.models.builders import defaults
-from conjmc.models.inputs.arrays import as_positive
+from conjmc.models.inputs.arrays import Values, as_positive, as_scalar, require, require_positive
+from conjmc.models.inputs.labels import as_vector
 from conjmc.numerics.arrays import Array
 
 
@@ -63,3 +65,27 @@ def gamma_precision(
         shape = as_positive("a", defaults.UNIT_SHAPE if a is None else a)
         rate = shape * variance() if b is None else np.asarray(b)
     return pm.Gamma("precision", alpha=shape, beta=as_positive("b", rate))
+
+
+def prior_mean(mu0: Values | None, table: Array, features: pd.Index) -> Array:
+    """Return `mu0` for each column of the table, or else their means."""
+    return defaults.centre(table, "mu0") if mu0 is None else as_vector("mu0", mu0, features)
+
+
+def wishart_degrees(nu: float, size: int) -> Array:
+    """Return `nu`, if a Wishart on `size` columns can have it."""
+    degrees = as_scalar("nu", nu)
+    return require("nu", degrees, degrees > size - 1, f"above {size - 1} for {size} column(s)")
+
+
+def wishart_precision(degrees: Array, scale: Array, *batch_dims: str) -> TensorVariable:
+    """Add `precision` ~ Wishart(scale, degrees)."""
+    nu = pt.constant(np.float64(degrees))  # PyMC truncates a plain number
+    return pm.Wishart("precision", nu=nu, V=scale, dims=(*batch_dims, "feature", "other_feature"))
+
+
+def dirichlet(name: str, alpha: Values, labels: pd.Index, dim: str) -> TensorVariable:
+    """Add a Dirichlet over the `labels` of `dim`."""
+    return pm.Dirichlet(
+        name, require_positive("alpha", as_vector("alpha", alpha, labels)), dims=dim
+    )

@@ -17,10 +17,10 @@ from conjmc.models.inputs.columns import (
     Kinds,
     Views,
     by_predictor,
+    column_views,
     predictor_runs,
     read_cells,
     read_columns,
-    read_views,
     units,
 )
 from conjmc.models.inputs.levels import Column, as_frame
@@ -80,7 +80,7 @@ def mixed_pca(
         shift of a column's labels: do not average their raw draws.
     """
     frame = as_frame("y", y)
-    columns, view_of = varying_columns(frame, kinds), read_views(views, frame.columns)
+    columns, view_of = varying_columns(frame, kinds), column_views(views, frame.columns)
     priors = Priors(loading_scale, offset_scale, noise_floor)
     return mixed_model(columns, read_cells(columns, frame), n_components, view_of, priors)
 

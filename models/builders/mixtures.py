@@ -12,19 +12,24 @@ from conjmc.data.floats import as_floats
 from conjmc.data.labels import text_of
 from conjmc.models.builders import defaults
 from conjmc.models.builders.clusters import within_covariance
-from conjmc.models.builders.layout import new_model, observe, y_container
+from conjmc.models.builders.layout import (
+    dirichlet,
+    new_model,
+    observe,
+    prior_mean,
+    wishart_degrees,
+    wishart_precision,
+    y_container,
+)
 from conjmc.models.builders.mixed import observed_columns, varying_columns
 from conjmc.models.inputs.arrays import (
     Values,
     as_count,
     as_positive,
-    as_scalar,
     given,
-    require,
-    require_positive,
 )
 from conjmc.models.inputs.columns import read_cells
-from conjmc.models.inputs.labels import as_positive_definite, as_vector, labelled_table
+from conjmc.models.inputs.labels import as_positive_definite, labelled_table
 from conjmc.models.inputs.levels import as_frame
 from conjmc.numerics.arrays import Array
 
@@ -77,9 +82,8 @@ def gaussian_mixture(
     table, features = _as_table(y, mu0=mu0, scale=scale)
     is_kept = ~np.isnan(table).all(axis=1)
     table, size = table[is_kept], len(features)
-    centre = defaults.centre(table, "mu0") if mu0 is None else as_vector("mu0", mu0, features)
-    degrees = as_scalar("nu", size + 1 if nu is None else nu)
-    require("nu", degrees, degrees > size - 1, f"above {size - 1} for {size} column(s)")
+    centre = prior_mean(mu0, table, features)
+    degrees = wishart_degrees(size + 1 if nu is None else nu, size)
     if scale is None:
         inverse = np.linalg.inv(within_covariance(table, n_components, "scale"))
         scale = (inverse + inverse.T) / 2 / (1 if nu is None else degrees)
@@ -88,19 +92,14 @@ def gaussian_mixture(
 
     coords = {"feature": features, "other_feature": features} if size > 1 else {}
     with _new_model(is_kept, component=components, **coords) as model:
-        w = _weights(alpha, components)
+        w = dirichlet("w", alpha, components, "component")
         if size == 1:
             precision = pm.Gamma("precision", degrees / 2, 0.5 / matrix[0, 0], dims="component")
             mu = pm.Normal("mu", centre[0], tau=worth * precision, dims="component")
             parts = pm.Normal.dist(mu, tau=precision)
             observe(pm.Mixture, y_container(table[:, 0]), w=w, comp_dists=parts)
             return model
-        precision = pm.Wishart(
-            "precision",
-            nu=pt.constant(np.float64(degrees)),  # PyMC truncates a plain number
-            V=matrix,
-            dims=("component", "feature", "other_feature"),
-        )
+        precision = wishart_precision(degrees, matrix, "component")
         # Given `tau`, or a bare inverse, a model's logp in PyMC is wrong for a batch of vectors.
         cov = pt.linalg.inv(precision) / worth
         mu = pm.MvNormal("mu", centre, cov, dims=("component", "feature"))
@@ -143,7 +142,7 @@ def latent_classes(
     codes = read_cells(columns, frame)
     is_kept = ~np.isnan(codes).all(axis=1)
     with _new_model(is_kept, component=components) as model:
-        z = pm.Categorical("z", _weights(alpha, components), dims="obs")
+        z = pm.Categorical("z", dirichlet("w", alpha, components, "component"), dims="obs")
         for column, (data, labels) in zip(
             columns, observed_columns(columns, codes[is_kept], z), strict=True
         ):
@@ -171,11 +170,6 @@ def _storable(levels: pd.Index) -> list[Hashable]:
 
 def _components(count: int) -> pd.RangeIndex:
     return pd.RangeIndex(as_count("n_components", count, least=2))
-
-
-def _weights(alpha: Values, components: pd.Index) -> pt.TensorVariable:
-    counts = require_positive("alpha", as_vector("alpha", alpha, components))
-    return pm.Dirichlet("w", counts, dims="component")
 
 
 def _as_table(y: Values, **hyperparameters: Values | None) -> tuple[Array, pd.Index]:

@@ -6,8 +6,15 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from conjmc.models.builders import defaults, format_1
-from conjmc.models.builders.layout import new_model, observe, y_container
-from conjmc.models.inputs.arrays import Values, as_positive, as_scalar, complete_rows, require
+from conjmc.models.builders.layout import (
+    new_model,
+    observe,
+    prior_mean,
+    wishart_degrees,
+    wishart_precision,
+    y_container,
+)
+from conjmc.models.inputs.arrays import Values, as_positive, complete_rows
 from conjmc.models.inputs.labels import as_positive_definite, as_vector, labelled_table
 from conjmc.numerics.arrays import Array
 
@@ -38,13 +45,13 @@ def mvnormal_mean(
     """
     table, features = labelled_table(y, cov=cov, mu0=mu0, cov0=cov0)
     noise = as_positive_definite("cov", cov, features)
-    prior_mean, prior_cov = _prior_mean(mu0, table, features), noise / defaults.worth(mu0)
+    centre, prior_cov = prior_mean(mu0, table, features), noise / defaults.worth(mu0)
     if cov0 is not None:
         prior_cov = as_positive_definite("cov0", cov0, features)
     present = ~np.isnan(table)
     complete = present.all(axis=1)
     with new_model(int(complete.sum()), feature=features) as model:
-        mu = pm.MvNormal("mu", mu=prior_mean, cov=prior_cov, dims="feature")
+        mu = pm.MvNormal("mu", mu=centre, cov=prior_cov, dims="feature")
         observe(pm.MvNormal, y_container(table[complete], "feature"), mu=mu, cov=noise)
 
         # A row's observed cells follow the matching sub-vector and sub-matrix.
@@ -57,9 +64,7 @@ def mvnormal_mean(
             observe(pm.MvNormal, data, mu=mu[columns], cov=noise[np.ix_(columns, columns)])
     if cov0 is not None:
         return model
-    return format_1.remember(
-        model, format_1.mvnormal_mean, mvnormal_mean, mu0=prior_mean, cov=noise
-    )
+    return format_1.remember(model, format_1.mvnormal_mean, mvnormal_mean, mu0=centre, cov=noise)
 
 
 def mvnormal_precision(
@@ -88,7 +93,7 @@ def mvnormal_precision(
     rows = complete_rows(table, _NOT_CONJUGATE)
     mean = as_vector("mu", mu, features)
     with new_model(len(rows), feature=features, other_feature=features) as model:
-        precision = _wishart_precision(nu, scale, features, rows, mean)
+        precision = _precision(nu, scale, features, rows, mean)
         observe(pm.MvNormal, y_container(rows, "feature"), mu=mean, tau=precision)
     given = {"mu": mean, "nu": nu, "scale": scale}
     return format_1.remember(model, format_1.by_halves, mvnormal_precision, **given)
@@ -127,27 +132,22 @@ def normal_wishart(
     """
     table, features = labelled_table(y, mu0=mu0, scale=scale)
     rows = complete_rows(table, _NOT_CONJUGATE)
-    prior_mean = _prior_mean(mu0, rows, features)
+    centre = prior_mean(mu0, rows, features)
     with new_model(len(rows), feature=features, other_feature=features) as model:
-        precision = _wishart_precision(nu, scale, features, rows, None)
+        precision = _precision(nu, scale, features, rows, None)
         worth = as_positive("beta", defaults.worth(mu0) if beta is None else beta)
-        mu = pm.MvNormal("mu", mu=prior_mean, tau=worth * precision, dims="feature")
+        mu = pm.MvNormal("mu", mu=centre, tau=worth * precision, dims="feature")
         observe(pm.MvNormal, y_container(rows, "feature"), mu=mu, tau=precision)
     given = {"mu0": mu0, "beta": beta, "nu": nu, "scale": scale}
     return format_1.remember(model, format_1.by_halves, normal_wishart, **given)
 
 
-def _prior_mean(mu0: Values | None, table: Array, features: pd.Index) -> Array:
-    return defaults.centre(table, "mu0") if mu0 is None else as_vector("mu0", mu0, features)
-
-
-def _wishart_precision(
+def _precision(
     nu: float | None, scale: Values | None, features: pd.Index, rows: Array, mean: Array | None
 ) -> pt.TensorVariable:
     """Add `precision`; `mean` is that of the rows, if it is known."""
     size = len(features)
-    degrees = as_scalar("nu", size if nu is None else nu)
-    require("nu", degrees, degrees > size - 1, f"above {size - 1} for {size} column(s)")
+    degrees = wishart_degrees(size if nu is None else nu, size)
     if scale is None:
         centre = defaults.centre(rows, "scale") if mean is None else mean
         inverse = defaults.inverse_moments(rows - centre, "scale")
@@ -155,9 +155,4 @@ def _wishart_precision(
             scale = inverse / defaults.covering_wishart_rows(len(rows), size, int(mean is None))
         else:
             scale = inverse / degrees
-    return pm.Wishart(
-        "precision",
-        nu=pt.constant(np.float64(degrees)),  # PyMC truncates a plain number
-        V=as_positive_definite("scale", scale, features),
-        dims=("feature", "other_feature"),
-    )
+    return wishart_precision(degrees, as_positive_definite("scale", scale, features))

@@ -32,6 +32,11 @@ def as_column(name: str, floats: Array) -> Array:
     return floats.reshape(-1)
 
 
+def only_column(held: Any) -> Any:
+    """Return a table of one column as that column, which knows its categories."""
+    return held.iloc[:, 0] if isinstance(held, pd.DataFrame) and held.shape[1] == 1 else held
+
+
 def given(y: Values | None) -> Values:
     """Return `y`, unless it is None, which would pass for one missing observation."""
     if y is None:

@@ -8,14 +8,13 @@ import pandas as pd
 from conjmc.data import codes
 from conjmc.data.containers import axis_labels, unwrap
 from conjmc.data.labels import Coord, flattened, is_positional, listed
-from conjmc.models.inputs.arrays import Values, as_complete, given
+from conjmc.models.inputs.arrays import Values, as_complete, given, only_column
 from conjmc.numerics.arrays import Array, is_permutation
 
 
 def encode(y: Values, alpha: Values) -> tuple[Array, pd.Index]:
     """Return the position of each observed value among the categories, and the categories."""
-    if isinstance(held := unwrap(given(y), "y"), pd.DataFrame) and held.shape[1] == 1:
-        held = held.iloc[:, 0]  # the column knows its categories
+    held = only_column(unwrap(given(y), "y"))
     cells, labels = codes.factorize("`y`", held)
     if cells.shape[1:] not in {(), (1,)}:
         raise ValueError(f"`y` must be one-dimensional, but has shape {cells.shape}.")

@@ -9,6 +9,7 @@ import pandas as pd
 from conjmc.data.codes import GAP, declared_levels, factorize, levels_of
 from conjmc.data.containers import is_sparse, unwrap
 from conjmc.data.floats import is_numeric
+from conjmc.models.inputs.arrays import only_column
 from conjmc.models.inputs.labels import in_row_order
 from conjmc.numerics.arrays import Array
 
@@ -17,7 +18,7 @@ _FEW_CLASSES = 20  # so many may have a row each
 
 def holds_classes(y: Any) -> bool:
     """Whether an unwrapped target is one column, of a Categorical or of text."""
-    column = _only_column(y)
+    column = only_column(y)
     if is_numeric(column) or is_sparse(column):
         return False
     cells = np.asarray(column, dtype=object)
@@ -33,7 +34,7 @@ def read_labels(y: Any, X: Any, n_rows: int) -> tuple[Array, list[Any]]:
 
     if is_sparse(held := unwrap(y, "y")):
         raise ValueError("`y` is sparse, but must have one label for each row.")
-    codes, labels = factorize("`y`", _only_column(held))
+    codes, labels = factorize("`y`", only_column(held))
     if codes.shape[1:] == (1,):
         message = "A column-vector y was passed when a 1d array was expected."
         warnings.warn(message, DataConversionWarning, stacklevel=2)
@@ -45,7 +46,7 @@ def read_labels(y: Any, X: Any, n_rows: int) -> tuple[Array, list[Any]]:
 def read_classes(y: Any, X: Any, n_rows: int) -> tuple[Array, Array]:
     """Return each row's place among the classes, or `GAP`, and the classes that occur, sorted."""
     codes, labels = read_labels(y, X, n_rows)
-    is_declared = declared_levels(_only_column(unwrap(y, "y"))) is not None
+    is_declared = declared_levels(only_column(unwrap(y, "y"))) is not None
     if not is_declared:
         levels_of("`y`", labels)  # which refuses infinities, and one label spelt in two ways
         if amounts := [x for x in labels if isinstance(x, float | complex) and x != x.real // 1]:
@@ -67,7 +68,3 @@ def read_classes(y: Any, X: Any, n_rows: int) -> tuple[Array, Array]:
         order = sorted(range(len(labels)), key=lambda place: repr(labels[place]))
     classes = pd.Index([labels[place] for place in order], tupleize_cols=False).to_numpy()
     return np.append(np.argsort(order), GAP)[codes], classes
-
-
-def _only_column(held: Any) -> Any:
-    return held.iloc[:, 0] if isinstance(held, pd.DataFrame) and held.shape[1] == 1 else held

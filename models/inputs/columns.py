@@ -67,7 +67,7 @@ def read_cells(
     return cells
 
 
-def read_views(views: Views, names: pd.Index) -> dict[Hashable, Hashable] | None:
+def column_views(views: Views, names: pd.Index) -> dict[Hashable, Hashable] | None:
     """Return each column's view, in the order of the views. Those that none names come last."""
     if views is None:
         return None

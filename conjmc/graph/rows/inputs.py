@@ -249,8 +249,8 @@ def integer_uses(
     levels: dict[Symbol, tuple[Symbol, int]] = {}
     data = [variable.value] if variable.observed else []
     whole = list(data) if variable.discrete else []
-    if variable.kind in ("Binomial", "BetaBinomial", "Multinomial"):
-        whole.append(variable.parameters["n"])
+    if variable.trials is not None:
+        whole.append(variable.trials)
     if variable.kind == "Categorical":
         levels |= dict.fromkeys(data, (p := variable.parameters["p"], p.ndim - 1))
     for node in applys_between(graph.symbols, [*data, *parameters_of(variable)]):

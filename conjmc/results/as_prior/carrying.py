@@ -10,7 +10,7 @@ from pytensor.graph.basic import Constant, equal_computations
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from conjmc.eliminate.guard import agrees
-from conjmc.errors import FAILURES, NotConjugateError, Refused, quoted
+from conjmc.errors import FAILURES, NotConjugateError, quoted, without_fallback
 from conjmc.graph.evaluate.interpreter import leaf_value, run
 from conjmc.graph.model import ModelGraph, Potential, Variable
 from conjmc.graph.read.carried import CarriedPosterior
@@ -47,11 +47,9 @@ def carry(plan: Plan, absorbed: Callable[[], AbsorbedData]) -> CarriedPosterior 
             "quadrature route. Solve the model without the rows that are partly missing."
         )
     rng, draws = np.random.default_rng(0), dict[str, Array]()
-    try:
+    with without_fallback():
         for quadrature in quadratures:
             draws |= rejection.draw(quadrature, rng, _DRAWS)
-    except Refused as refused:
-        raise NotConjugateError(str(refused)) from None
     points = [{name: x[i, ...] for name, x in draws.items()} for i in range(_CHECKED)]
 
     with np.errstate(all="ignore"):

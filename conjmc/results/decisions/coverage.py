@@ -13,8 +13,6 @@ from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.results.decisions.element_sources import Dependence, Sources, by_batch
 
-_WITH_TRIALS = ("Binomial", "BetaBinomial", "Multinomial")
-
 
 def observed_elements(graph: ModelGraph, dependence: Dependence) -> dict[str, Array]:
     """For each free variable, the ravelled elements that some observation depends on, directly
@@ -68,9 +66,9 @@ def has_data(sources: Sources, observed: Mapping[str, Array], count: int) -> Arr
 def _informative(dependence: Dependence, variable: Variable) -> Array:
     """Which observations say anything, as no successes in no trials do not."""
     shape = np.shape(dependence.value(variable.value))
-    if variable.kind not in _WITH_TRIALS:
+    if variable.trials is None:
         return np.ones(shape, dtype=bool)
-    tried = np.asarray(dependence.value(variable.parameters["n"])) > 0
+    tried = np.asarray(dependence.value(variable.trials)) > 0
     return np.broadcast_arrays(tried[(..., *[None] * variable.support_ndim)], np.empty(shape))[0]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from conjmc import limits
-from conjmc.errors import NotConjugateError, Refused, quoted
+from conjmc.errors import NotConjugateError, quoted, without_fallback
 from conjmc.families.base import Frozen
 from conjmc.families.dirichlet import Dirichlet
 from conjmc.families.fixed import reshaped
@@ -25,7 +25,7 @@ from conjmc.results.conditionals import components
 from conjmc.results.decisions import coverage, huge_draws
 from conjmc.results.decisions.element_sources import Dependence
 from conjmc.results.decisions.infinite_moments import along_tails
-from conjmc.results.decisions.segments import Layout
+from conjmc.results.decisions.segments import SegmentedArms
 from conjmc.results.distributions import Distributions
 from conjmc.results.predictive import form_reader
 from conjmc.results.tree import Labels, named_arrays, stored_names
@@ -50,7 +50,7 @@ class Elements:
         self._variable = None if name in graph.deterministics else graph.variables[name]
         one = {key: x[None] for key, x in plan.any_point.items()}
         self._shape = named_arrays(graph, [name], one, 1)[name].shape[1:]
-        self.layout = Layout(labels, name, self._shape, dim)
+        self.layout = SegmentedArms(labels, name, self._shape, dim)
         self._places = self.layout.places
         self.segment_count, self.count = self._places.shape
         self._size = self._places.size + sum(x.size for x in one.values())
@@ -145,13 +145,11 @@ class Elements:
         rng, step = np.random.default_rng(0), max(limits.CHUNK_DECISION // self._size, 1)
         graph = self._plan.graph
         for count in lengths(self.draw_count, step):
-            try:
+            with without_fallback():
                 drawn = self._plan.draw(rng, count)
                 values = named_arrays(graph, [self.name], drawn, count)[self.name]
                 if self._variable is None:
                     values = huge_draws.in_order(graph, self.name, drawn, values)
-            except Refused as refused:
-                raise NotConjugateError(str(refused)) from None
             if np.isnan(values).any():
                 raise ValueError(f"`{self.name}` is NaN in part of the posterior")
             yield values.reshape(count, -1).take(self._places, axis=1).astype(float, copy=False)

@@ -156,7 +156,7 @@ def _ladders(marginal: Frozen, variable: Variable, tabulated: bool) -> Iterator[
         else:
             usable = np.isinf(end) | (abs(x - end) > np.maximum(0.5e-12 * abs(end), 1e-100))
         x = np.where(usable & (abs(x) < 1e100), x, np.nan)
-        yield x.transpose(0, *np.argsort(variable.axes) + 1)
+        yield variable.from_user_axes(x)
 
 
 def _colours(uses: Sparse | None, variable: Variable, plan: Plan) -> Array:

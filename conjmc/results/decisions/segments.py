@@ -12,7 +12,7 @@ from conjmc.numerics.arrays import Array, Shape, flat_indices
 from conjmc.results.tree import Labels, dim_names
 
 
-class Layout:
+class SegmentedArms:
     """An array's arms, which lie along `dim`, and segments, which combine its other labels.
 
     `places` (segments, arms) has each element's place in the ravelled array.

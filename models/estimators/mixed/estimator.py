@@ -24,9 +24,9 @@ from conjmc.models.inputs.columns import (
     Views,
     by_predictor,
     canonical_order,
+    column_views,
     read_cells,
     read_columns,
-    read_views,
     units,
 )
 from conjmc.models.inputs.labels import column_order
@@ -140,7 +140,7 @@ class MixedPCA(ModelTransformer):
         priors = Priors(self.loading_scale, self.offset_scale, self.noise_floor)
         frame = levels.as_frame("X", X)
         validate_data(self, frame, skip_check_array=True)
-        columns, view_of = read_columns(frame, self.kinds), read_views(self.views, frame.columns)
+        columns, view_of = read_columns(frame, self.kinds), column_views(self.views, frame.columns)
         if not any(column.varies for column in columns):
             raise ValueError(
                 f"Every column of `X` has only one level or value (n_samples = {len(frame)}): "

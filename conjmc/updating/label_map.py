@@ -19,7 +19,7 @@ def refusal(cause: str) -> ValueError:
     return ValueError(f"`extend` needs a model that only has more labels, but {cause}")
 
 
-class Relabelling:
+class LabelMap:
     """The `old` and `new` models, and the places of each dim's old labels."""
 
     def __init__(self, old: UpdatableModel, new: UpdatableModel) -> None:

@@ -60,6 +60,16 @@ def logistic(d, design, flips=FLIPS):
     pm.Bernoulli("y", logit_p=d(design) @ coefficients, observed=d.rows(flips))
 
 
+def two_means(d, effects, likelihood=pm.Poisson):
+    """An intercept beside the mean of the groups' `effects`, which is Flat too."""
+    eta = pm.Flat("a") + effects(pm.Flat("bad"), pm.HalfNormal("spread"))[d.rows(GROUP)]
+    likelihood("y", eta if likelihood is pm.Normal else pt.exp(eta), observed=d.rows(FLIPS + GROUP))
+
+
+def centred(mean, spread):
+    return pm.Normal("effects", mean, spread, shape=4)
+
+
 def tied(d, name, count):
     """As s falls the likelihood grows as s^(1 - count + 3 (40 - count))."""
     y = d(np.where(np.arange(40) < count, 2.7, X[:, 0]))
@@ -215,6 +225,18 @@ IMPROPER = {
     "a ridge": lambda d: pm.Bernoulli(
         "y", logit_p=pm.Flat("a") + pm.Flat("bad"), observed=d.rows(FLIPS)
     ),
+    "two means of Normal data": lambda d: two_means(d, centred, pm.Normal),
+    "two means of counts": lambda d: two_means(d, centred),
+    "two means, not centred": lambda d: two_means(d, lambda m, s: m + s * pm.Normal("z", shape=4)),
+    "two means, two levels apart": lambda d: two_means(
+        d, lambda m, s: pm.Laplace("effects", pm.Normal("upper", m, shape=2)[[0, 0, 1, 1]], s)
+    ),
+    "two means of vectors": lambda d: two_means(
+        d, lambda m, s: pm.MvNormal("effects", m * np.ones(4), s * (1 + np.eye(4)))
+    ),
+    "groups of all successes about a Flat mean": lambda d: pm.Bernoulli(
+        "y", logit_p=centred(pm.Flat("bad"), 1)[d.rows(GROUP)], observed=np.ones(40)
+    ),
     "every dummy and an intercept": lambda d: logistic(d, np.c_[np.eye(4)[GROUP], np.ones(40)]),
     "a repeated column": lambda d: logistic(d, np.c_[X, 0.1 * X[:, 0]]),
     "a repeated column in closed form": lambda d: pm.Normal(
@@ -300,6 +322,18 @@ PROPER = {
     ),
     "a ridge with a proper prior": lambda d: pm.Bernoulli(
         "y", logit_p=pm.Flat("a") + pm.Normal("b", shape=4)[d.rows(GROUP)], observed=d.rows(FLIPS)
+    ),
+    "two means, and a group without one": lambda d: two_means(
+        d, lambda m, s: centred(m * np.array([0, 1, 1, 1]), s)
+    ),
+    "a mean that sets the spread too": lambda d: two_means(
+        d, lambda m, _: centred(m, pt.exp(m**2))
+    ),
+    "a mean with data of its own": lambda d: two_means(
+        d, lambda m, s: (effects := centred(m, s), pm.Normal("x", effects, observed=X[0, :4]))[0]
+    ),
+    "effects that are scaled unequally": lambda d: two_means(
+        d, lambda m, s: pm.Normal("effects", m + np.zeros(4)) * (1 + s * np.arange(4))
     ),
     "zero counts on both sides": lambda d: pm.Poisson(
         "y", pt.exp(pm.Flat("a") + pm.Flat("b") * d(GROUP)), observed=d.rows(GROUP == 1)

@@ -1,12 +1,16 @@
 """Improper posteriors under Flat priors: coefficients that are unidentified, or separated data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 import scipy
+from pytensor.graph.traversal import toposort
 from pytensor.scalar import Exp, Sigmoid
 
-from conjmc.eliminate.improper.linear import Linear, balanced, children, null_direction
+from conjmc.eliminate.improper.linear import Linear, balanced, null_direction
+from conjmc.eliminate.improper.regression import LOCATION_SCALE
+from conjmc.forms.affine import Affine
+from conjmc.graph.walk import Symbol
 from conjmc.errors import ImproperError, quoted
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.interpreter import core_op
@@ -23,20 +27,21 @@ def check_flat(linear: Linear, flat: Sequence[Variable]) -> None:
     if not flat:
         return
     graph, names = linear.graph, {variable.name for variable in flat}
-    below = children(graph, names)
+    linear = Linear(graph, linear.shapes, {})  # its own, as it will read some symbols otherwise
     columns = np.concatenate([linear.columns[variable.name] for variable in flat])
-    potentials = [p.symbol for p in graph.potentials.values() if p.parents & names]
-    pending, seen = [*potentials, *(s for v in below for s in v.inputs)], set()
-    uses = []  # the outermost affine expressions, through which alone the density sees them
-    while pending:
-        symbol = pending.pop()
-        if symbol in seen or names.isdisjoint(free_ancestors(graph, [symbol])):
-            continue
-        seen.add(symbol)
-        if (form := linear.form(symbol)) is None:
-            pending += symbol.owner.inputs
-        else:
-            uses.append(linear.design(form, form.shape, columns))
+    moving, below = set(names), list[Variable]()
+    for variable in graph.variables.values():
+        if variable.parents & moving:
+            _hold_others(linear, variable.inputs, moving)
+            if (location := _location(linear, variable, moving)) is None:
+                below.append(variable)
+            else:  # effects keep their density if they move with their prior's mean
+                linear.tie(variable, location)
+                moving.add(variable.name)
+    potentials = [p.symbol for p in graph.potentials.values() if p.parents & moving]
+    _hold_others(linear, potentials, moving)
+    forms = _outermost_forms(linear, [*potentials, *(x for v in below for x in v.inputs)], moving)
+    uses = [linear.design(form, form.shape, columns) for form in forms]
     if not uses or not columns.size:
         return
 
@@ -49,6 +54,41 @@ def check_flat(linear: Linear, flat: Sequence[Variable]) -> None:
         raise ImproperError(
             f"the posterior of {blamed} is improper: the prior is Flat, and the data {why}"
         )
+
+
+def _location(linear: Linear, variable: Variable, moving: Set[str]) -> Affine | None:
+    """That of a free variable, if all that the `moving` variables do is to shift it."""
+    if variable.observed or variable.kind not in LOCATION_SCALE or variable.kind == "LogNormal":
+        return None
+    others = dict(variable.parameters)
+    location = others.pop(LOCATION_SCALE[variable.kind][0])
+    return None if free_ancestors(linear.graph, others.values()) & moving else linear.form(location)
+
+
+def _hold_others(linear: Linear, symbols: Sequence[Symbol], moving: Set[str]) -> None:
+    """A term in the other variables, such as `tau * z`, must not hide the sum that it is in."""
+    graph, moves = linear.graph, {linear.graph.variables[name].symbol for name in moving}
+    for node in toposort(symbols, blockers=graph.symbols):
+        if not moves.isdisjoint(node.inputs):
+            for symbol in (x for x in node.inputs if x not in moves):
+                linear.hold(symbol)
+            moves.update(node.outputs)
+
+
+def _outermost_forms(
+    linear: Linear, symbols: Sequence[Symbol], moving: Set[str]
+) -> Iterator[Affine]:
+    """The affine expressions through which alone the symbols see the `moving` variables."""
+    pending, seen = list(symbols), set()
+    while pending:
+        symbol = pending.pop()
+        if symbol in seen or moving.isdisjoint(free_ancestors(linear.graph, [symbol])):
+            continue
+        seen.add(symbol)
+        if (form := linear.form(symbol)) is None:
+            pending += symbol.owner.inputs
+        else:
+            yield form
 
 
 def _separating(linear: Linear, outcome: Variable, columns: Array) -> Array | None:

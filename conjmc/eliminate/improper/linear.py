@@ -1,6 +1,6 @@
 """Expressions as affine maps of a model's variables, and ranks that rounding does not change."""
 
-import itertools
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 
@@ -10,6 +10,7 @@ from pytensor.scalar import Second
 
 from conjmc.errors import FAILURES
 from conjmc.forms.affine import Affine
+from conjmc.forms.algebra import Value, broadcast
 from conjmc.forms.base import Opaque, Unsupported
 from conjmc.forms.monomial import ROUNDING
 from conjmc.graph.evaluate.interpreter import core_op
@@ -17,7 +18,7 @@ from conjmc.graph.model import ModelGraph, Variable
 from conjmc.graph.read.rules import FormReader
 from conjmc.graph.walk import Symbol
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Shape, Sparse, flatten, runs
+from conjmc.numerics.arrays import Array, Shape, Sparse, consecutive, flatten, runs
 
 MOST_ENTRIES, MOST_COLUMNS = 2_000_000, 500
 
@@ -32,9 +33,9 @@ class Linear:
         self, graph: ModelGraph, shapes: Mapping[str, Shape], fixed: Mapping[str, Array]
     ) -> None:
         self.graph, self.shapes, self.fixed = graph, shapes, fixed
-        ends = np.cumsum([0, *(math.prod(shapes[v.name]) for v in graph.free)])
-        spans = zip(graph.free, itertools.pairwise(ends), strict=True)
-        self.columns, self.width = {v.name: np.arange(*span) for v, span in spans}, int(ends[-1])
+        sizes = [math.prod(shapes[v.name]) for v in graph.free]
+        spans, self.width = zip(graph.free, consecutive(sizes), strict=True), sum(sizes)
+        self.columns = {v.name: np.arange(span.start, span.stop) for v, span in spans}
         self._leaves = {v.name: self._leaf(v) for v in graph.free if v.name not in fixed}
         leaves = graph.known({**fixed, **self._leaves})
         self._read = FormReader(leaves, graph.observations, lambda: np.empty((2, 0)))
@@ -48,16 +49,28 @@ class Linear:
         }
 
     def form(self, symbol: Symbol) -> Affine | None:
-        try:
-            [form] = self._read([symbol])
-        except FAILURES:  # that is for PyMC to report
-            raise Unsupported from None
-        if isinstance(form, np.ndarray):
+        if isinstance(form := self._value(symbol), np.ndarray):
             return Affine.constant(form)
         return form if isinstance(form, Affine) else None
 
+    def hold(self, symbol: Symbol) -> None:
+        """From now on, read an expression that is not affine as an unknown with no column."""
+        if isinstance(form := self._value(symbol), Opaque) and form.known_shape is not None:
+            zeros = Affine.constant(np.broadcast_to(0.0, form.shape))
+            self._read.define(symbol, dataclasses.replace(zeros, names=form.names))
+
+    def tie(self, variable: Variable, location: Affine) -> None:
+        """From now on, read a variable as its location plus noise that is held."""
+        self._read.define(variable.symbol, broadcast(location, self.shapes[variable.name]))
+
     def design(self, form: Affine, shape: Shape, columns: Array) -> Array:
         return dense(sparse.widen(form.matrix, self.width), flatten(form.pick, shape), columns)
+
+    def _value(self, symbol: Symbol) -> Value:
+        try:
+            return self._read([symbol])[0]
+        except FAILURES:  # that is for PyMC to report
+            raise Unsupported from None
 
     def _leaf(self, variable: Variable) -> Affine | Opaque:
         names, shape = frozenset([variable.name]), self.shapes[variable.name]

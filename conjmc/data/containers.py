@@ -62,7 +62,7 @@ def from_narwhals(data: Any) -> pd.Series | pd.DataFrame:
     """Return a narwhals column or table in pandas, with the same values, gaps and categories."""
     import narwhals.stable.v2 as nw
 
-    rows = unlabelled_rows(len(data))
+    rows = _unlabelled_rows(len(data))
     if isinstance(data, nw.Series):
         column: pd.Series = pd.Series(_pandas_array(data), rows, name=data.name or None, copy=False)
         return column
@@ -91,7 +91,7 @@ def _pandas_array(column: Any) -> Any:
     return cells.to_pandas().array
 
 
-def unlabelled_rows(count: int) -> pd.RangeIndex:
+def _unlabelled_rows(count: int) -> pd.RangeIndex:
     return pd.RangeIndex(count, name=_UNLABELLED)
 
 
@@ -133,7 +133,7 @@ def _unmasked(values: np.ma.MaskedArray[Any, Any]) -> Array:
 def _from_rows(name: str, rows: Sequence[Any]) -> Any:
     if rows and (isinstance(rows[0], pd.Series | Mapping) or hasattr(rows[0], "_fields")):
         try:
-            return pd.DataFrame(list(rows)).set_axis(unlabelled_rows(len(rows)))
+            return pd.DataFrame(list(rows)).set_axis(_unlabelled_rows(len(rows)))
         except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(f"`{name}` must have labels in all its rows, or in none.") from error
     if not _holds_a_mask(rows):
@@ -165,7 +165,7 @@ def _from_columns(name: str, entries: Mapping[Any, Any]) -> pd.Series | pd.DataF
     except ValueError as error:
         raise ValueError(f"`{name}` must be columns of one length: {error}.") from error
     has_labels = any(isinstance(column, pd.Series) for column in columns.values())
-    return frame if has_labels else frame.set_axis(unlabelled_rows(len(frame)))
+    return frame if has_labels else frame.set_axis(_unlabelled_rows(len(frame)))
 
 
 def _keys(columns: Mapping[Any, Any]) -> Index:

@@ -26,8 +26,8 @@ _SPECIAL_FUNCTION_WORK = 30
 
 
 @dataclass(frozen=True)
-class Prior:
-    """A conjugate prior. Its parameters are constants, or given values."""
+class DeclaredPrior:
+    """One variable's conjugate prior. Its parameters are constants, or given values."""
 
     kind: str
     shape: Shape
@@ -52,7 +52,7 @@ class Conjugate:
 
     def __init__(
         self,
-        priors: Mapping[str, Prior],
+        priors: Mapping[str, DeclaredPrior],
         groups: Sequence[FixedGroup],
         varying: Sequence[VaryingGroup],
         forms: Mapping[str, Form],
@@ -182,7 +182,9 @@ def _shared_parameters(family: Family) -> list[Array] | None:
     return [np.broadcast_to(x.ravel(), count) for x in parameters]
 
 
-def _updated(prior: Prior, before: Family | None, message: Message) -> tuple[Family, Array, Array]:
+def _updated(
+    prior: DeclaredPrior, before: Family | None, message: Message
+) -> tuple[Family, Array, Array]:
     """The posterior, each distribution's log evidence, and the size of what cancels."""
     assert before is not None
     after = before.update(message)

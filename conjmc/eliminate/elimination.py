@@ -9,7 +9,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.eliminate import causes, gaussian_terms, inputs, messages
-from conjmc.eliminate.conjugate import Conjugate, Prior
+from conjmc.eliminate.conjugate import Conjugate, DeclaredPrior
 from conjmc.eliminate.parsed import ParsedVariable
 from conjmc.eliminate.slots import Slots
 from conjmc.eliminate.unknowns import Unknowns
@@ -57,7 +57,7 @@ class Elimination:
         self._unknowns, self.tape = Unknowns(graph.variables, self._slots), self._slots.columns.tape
         leaves = {**graph.data, **Givens(graph, self._remainder, self._slots.columns).leaves}
         self._read = self.reader(leaves, graph.observations, lambda: self._slots.generic_points)
-        self._priors: dict[str, Prior] = {}
+        self._priors: dict[str, DeclaredPrior] = {}
         self._forms: dict[str, Form] = {}
         self.refusals: dict[str, Refusal] = {}
         self.unabsorbed: list[Variable] = []
@@ -106,7 +106,7 @@ class Elimination:
         if variable.kind not in PRIORS or shape is None or (given and variable.kind == "Uniform"):
             raise Refused.of(causes.of_prior(variable))
         keyed = {k: x.givens.cut(x) for k, x in given.items()}
-        prior = Prior(variable.kind, shape, parsed.constants | keyed)
+        prior = DeclaredPrior(variable.kind, shape, parsed.constants | keyed)
         if not given:
             if (family := prior.at(None)) is None:
                 raise Refused.of(causes.of_prior(variable))

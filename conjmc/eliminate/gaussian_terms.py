@@ -16,7 +16,7 @@ from conjmc.forms.algebra import Value, shape_of
 from conjmc.forms.base import Form, Opaque, Unsupported
 from conjmc.forms.monomial import Entry, Monomial
 from conjmc.gaussian.rows import Noise, Rows, pool
-from conjmc.graph.evaluate.interpreter import cholesky, cholesky_or_nan, core_op
+from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import Variable
 from conjmc.graph.read.givens import Deferred
 from conjmc.graph.walk import Symbol
@@ -100,7 +100,7 @@ def _noise(parsed: ParsedVariable, shape: Shape, slots: Slots) -> Noise:
     with parsed.reading("cov"):
         rows = matrices.scaled_blocks(algebra.as_monomial(tau))
         # The lower triangular W with `W.T @ W == tau`.
-        whitener = cholesky(rows.constant[..., ::-1, ::-1])[..., ::-1, ::-1].mT
+        whitener = dense.checked_cholesky(rows.constant[..., ::-1, ::-1])[..., ::-1, ::-1].mT
     assert isinstance(cov, Monomial)
     identity = np.eye(whitener.shape[-1])
     scales = cov.like_product(identity, rows.slot[..., None], -rows.power[..., None], cov.shape)
@@ -116,7 +116,7 @@ def _whitened(
     """Multiply by the inverse Cholesky factor of a covariance that the remainder decides."""
     width = shape[-1]
     inverse = cov.givens.cut(
-        cov, lambda x: dense.solve_triangular(cholesky_or_nan(x), np.eye(width))
+        cov, lambda x: dense.solve_triangular(dense.checked_cholesky_or_nan(x), np.eye(width))
     )
     diagonal = np.diagonal(inverse.key, axis1=-2, axis2=-1)
     slots.given.require_positive(diagonal)

@@ -18,7 +18,10 @@ from conjmc.numerics.arrays import Array, Shape
 
 
 def subset_fits(graph: ModelGraph, shapes: Mapping[str, Shape]) -> Guess | None:
-    """None for any other model. These are only starts, so a probe may show the mean linear."""
+    """A maker of fits, if it is a small regression with Student-t noise.
+
+    They are only starts, so a probe is enough to show that the mean is linear.
+    """
     heavy = [v for v in graph.variables.values() if v.observed and v.kind == "StudentT"]
     if not heavy or any(v.obstacle for v in heavy) or any(v.parents for v in graph.free):
         return None

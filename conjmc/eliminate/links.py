@@ -13,9 +13,8 @@ from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import ROUNDING, Entry, Monomial
 from conjmc.forms.scaled import Scaled
 from conjmc.gaussian.rows import Noise
-from conjmc.graph.evaluate.interpreter import cholesky
 from conjmc.numerics.arrays import Array, Shape, compact, flatten
-from conjmc.numerics.dense import solve_triangular
+from conjmc.numerics.dense import checked_cholesky, solve_triangular
 
 _NO_KEY = np.zeros((), dtype=int)
 
@@ -110,7 +109,8 @@ def vector_noise(cov: Value, shape: Shape, slots: Slots) -> Noise:
         _check_power(rows.slot, rows.power, -1.0, slots)
         constant = compact(rows.constant)
         constant = np.broadcast_to(constant, (*constant.shape[:-2], width, width))
-        whitener = solve_triangular(cholesky(constant), np.eye(width)).reshape(-1, width, width)
+        whitener = solve_triangular(checked_cholesky(constant), np.eye(width))
+        whitener = whitener.reshape(-1, width, width)
         which = flatten(np.arange(len(whitener)).reshape(constant.shape[:-2]), tuple(batch))
         slot = np.broadcast_to(rows.slot, shape).reshape(count, width)
         if width == 1:  # the noise of scalars is all in their weights

@@ -169,7 +169,7 @@ class Marginal:
 
     def recentre(self, point: Array, keep: bool = False) -> None:
         with np.errstate(all="ignore"):
-            self.conjugate.recentre(self._sources(point[None]), keep)
+            self.conjugate.recentre(self._run(point[None]).outputs[self._givens], keep)
 
     def chunks(self, count: int, size: int, elements: int = limits.CHUNK_MARGINAL) -> list[slice]:
         """Split `count` points so that no array outgrows `elements`, with `size` more a point."""
@@ -193,9 +193,6 @@ class Marginal:
     def _refuse(self, what: str, kind: Kind) -> Refused:
         return Refused(self._names, f"The density of {quoted(self._names)} {what}", kind=kind)
 
-    def _sources(self, points: Array) -> Sequence[Array]:
-        return self._run(points).outputs[self._givens]
-
     def _state(self, run: Outputs, count: int) -> Evaluation:
         log_jacobian = sum(run.outputs[self._jacobians], np.zeros(count))
         unabsorbed = sum(run.outputs[self._terms], np.zeros(count))
@@ -203,7 +200,7 @@ class Marginal:
         log_density = unabsorbed + closed_form.log_evidence + log_jacobian
         rounding = closed_form.rounding + np.finfo(float).eps * np.abs(log_density)
         # A huge concentration, as under a Pareto prior, would make false modes of the rounding.
-        error = rounding + run.cancellation * self._rows if run.cancellation.any() else rounding
+        error = rounding if run.cancellation is None else rounding + run.cancellation * self._rows
         if not (error < limits.MAX_ROUNDING).all():  # as wherever a term is not finite
             lost = ~(error < limits.MAX_ROUNDING + 1e-9 * np.abs(log_density))
             impossible = (unabsorbed == -np.inf) | (closed_form.log_evidence == -np.inf)

@@ -24,9 +24,10 @@ from conjmc.numerics.linking import connected
 
 
 class Unknowns:
-    """`islands` has the number of unconnected parts of each ICAR's map, if there are several.
+    """The unknowns of the Gaussian variables, and the terms that bear on them.
 
-    Such a prior is flat in the levels of the parts, but for their sum.
+    `islands` has the number of unconnected parts of each ICAR's map, if there are several. Such a
+    prior is flat in the levels of the parts, but for their sum.
     """
 
     def __init__(self, variables: Mapping[str, Variable], slots: Slots) -> None:

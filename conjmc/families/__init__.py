@@ -1,1 +1,1 @@
-"""Conjugate priors and the likelihoods that update them. Arrays in, arrays out."""
+"""Conjugate priors, their likelihoods, and the distributions that users get. Arrays only."""

@@ -1,4 +1,4 @@
-"""SciPy's version of each scalar distribution, for known parameters."""
+"""SciPy's version of each scalar distribution, for known parameters, and batches of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -95,8 +95,16 @@ class _Vectors(ABC):
         return np.asarray(self.marginals().std())
 
 
+class _Counts(_Vectors):
+    @abstractmethod
+    def logpmf(self, counts: ArrayLike) -> Array: ...
+
+    def pmf(self, counts: ArrayLike) -> Array:
+        return np.asarray(np.exp(self.logpmf(counts)))
+
+
 @dataclass(frozen=True)
-class Multinomial(_Vectors):
+class Multinomial(_Counts):
     """Counts of `n` trials with probabilities `p`."""
 
     CORE_NDIMS = (0, 1)
@@ -110,9 +118,6 @@ class Multinomial(_Vectors):
     def logpmf(self, counts: ArrayLike) -> Array:
         return _log_orderings(counts, self.n, lambda k: scipy.special.xlogy(k, self.p).sum(-1))
 
-    def pmf(self, counts: ArrayLike) -> Array:
-        return np.asarray(np.exp(self.logpmf(counts)))
-
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng = np.random.default_rng(random_state)
         batch = batch_shape(size, self.n.shape, self.p.shape[:-1])
@@ -120,7 +125,7 @@ class Multinomial(_Vectors):
 
 
 @dataclass(frozen=True)
-class DirichletMultinomial(_Vectors):
+class DirichletMultinomial(_Counts):
     """Counts of `n` trials whose probabilities follow Dirichlet(`a`)."""
 
     CORE_NDIMS = (1, 0)
@@ -137,9 +142,6 @@ class DirichletMultinomial(_Vectors):
         return _log_orderings(
             counts, self.n, lambda k: Dirichlet(self.a + k).log_normalizer() - prior
         )
-
-    def pmf(self, counts: ArrayLike) -> Array:
-        return np.asarray(np.exp(self.logpmf(counts)))
 
     def rvs(self, size: int | Shape | None = None, random_state: Any = None) -> Array:
         rng = np.random.default_rng(random_state)

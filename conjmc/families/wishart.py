@@ -8,7 +8,7 @@ import scipy
 
 from conjmc.families.base import Family, Frozen, Message
 from conjmc.numerics.arrays import Array
-from conjmc.numerics.dense import bartlett_factors
+from conjmc.numerics.dense import bartlett_factors, inverse_cholesky
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Wishart(Family):
         return np.asarray(root @ root.mT)
 
     def _scale_root(self) -> Array:
-        return np.linalg.inv(np.linalg.cholesky(self.scatter)).mT
+        return inverse_cholesky(self.scatter).mT
 
     def marginals(self) -> Frozen:
         from conjmc.families.extra import wishart_entry

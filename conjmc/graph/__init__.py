@@ -1,1 +1,1 @@
-"""The only code that knows PyMC's and PyTensor's ops."""
+"""Reads, rewrites and runs a model's PyTensor graph."""

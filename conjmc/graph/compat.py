@@ -1,4 +1,4 @@
-"""Every private name of PyMC, PyTensor and xarray that conjmc uses, and how versions differ.
+"""Every private name of PyMC, xarray and nutpie that conjmc uses, and how versions differ.
 
 So an upgrade breaks one file.
 """

@@ -1,1 +1,1 @@
-"""Log densities and their derivatives in a linear predictor. Arrays only."""
+"""The log likelihood of a factor model's table, and its derivatives. Arrays only."""

@@ -1,1 +1,1 @@
-"""Arrays, dense and sparse linear algebra, and threads."""
+"""Arrays, dense and sparse linear algebra, connected components, threads and the collector."""

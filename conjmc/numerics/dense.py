@@ -1,5 +1,6 @@
 """Linear algebra on stacks of matrices, where one bad matrix must not spoil the others."""
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -8,7 +9,8 @@ import scipy
 
 from conjmc.numerics.arrays import Array, Shape
 
-_MOST_UNROLLED, _LEAST_STACKED = 6, 64
+_MOST_UNROLLED, _LEAST_STACKED, _MOST_SCREENED = 6, 64, 16
+_LEAST_PIVOT = 1e-7  # as a share of its row's length
 
 
 def or_nan(function: Callable[[Array], Array], matrices: Array) -> Array:
@@ -29,13 +31,37 @@ def cholesky_or_nan(matrices: Array) -> Array:
     count, width, _ = matrices.shape
     if width > _MOST_UNROLLED or count < _LEAST_STACKED:
         return or_nan(np.linalg.cholesky, matrices)
-    entries, roots = np.moveaxis(matrices, 0, 2), np.zeros((width, width, count))
     with np.errstate(all="ignore"):
-        for j in range(width):
-            column = entries[j:, j] - np.einsum("iks,ks->is", roots[j:, :j], roots[j, :j])
-            roots[j:, j] = column / np.sqrt(column[0])
+        roots = _unrolled_cholesky(np.moveaxis(matrices, 0, 2))
     roots[..., np.isnan(roots[-1, -1])] = np.nan  # any pivot that is not positive spoils the last
     return np.moveaxis(roots, 2, 0)
+
+
+def checked_cholesky(matrix: Array) -> Array:
+    """The lower factor. NumPy alone would ignore the upper triangle and let NaN through."""
+    sd = _sds(matrix)
+    if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * sd[..., None] * sd[..., None, :]):
+        raise np.linalg.LinAlgError("Matrix is not symmetric and positive definite")
+    root = np.linalg.cholesky(matrix)
+    # Rounding lets some singular matrices through.
+    if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * sd):
+        raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
+    return root
+
+
+@np.errstate(all="ignore")
+def checked_cholesky_or_nan(matrices: Array) -> Array:
+    """Of a stack. Bisection is slow to find many bad ones, so small matrices are screened first."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return checked_cholesky(matrices)
+    if matrices.shape[-1] > _MOST_SCREENED:
+        return or_nan(checked_cholesky, matrices)
+    pivots = np.diagonal(_unrolled_cholesky(np.moveaxis(matrices, (-2, -1), (0, 1))))
+    is_good = (pivots > _LEAST_PIVOT * _sds(matrices)).reshape(len(matrices), -1).all(1)
+    roots = np.full(matrices.shape, np.nan)
+    if is_good.any():
+        roots[is_good] = or_nan(checked_cholesky, matrices[is_good])
+    return roots
 
 
 def solve_triangular(matrix: Array, columns: Array, lower: bool = True) -> Array:
@@ -94,11 +120,8 @@ def normal_draws_of_many(precision: Array, which: Array, shift: Array, noise: Ar
 
     LAPACK's cost for each call outweighs a small matrix's, so this runs down all of them together.
     """
-    root = precision.transpose(2, 3, 0, 1).copy()
+    root = _unrolled_cholesky(precision.transpose(2, 3, 0, 1))
     solved = shift.transpose(2, 0, 1).copy()
-    for k in range(len(root)):
-        root[k:, k] -= np.einsum("ijcn,jcn->icn", root[k:, :k], root[k, :k])
-        root[k:, k] /= np.sqrt(root[k, k])
     if not np.array_equal(which, np.arange(root.shape[-1])):
         root = root.take(which, axis=-1)
     for k in range(len(root)):
@@ -121,6 +144,19 @@ def bartlett_factors(degrees: Array, batch: Shape, rng: np.random.Generator) -> 
     squares = rng.chisquare(degrees, (*batch, width))  # these underflow with few degrees
     triangles[..., steps, steps] = np.sqrt(np.maximum(squares, np.finfo(float).tiny))
     return triangles
+
+
+def _unrolled_cholesky(entries: Array) -> Array:
+    """The lower factors of matrices on the first two axes, a column of all of them at a time."""
+    roots = np.zeros(entries.shape)
+    for j in range(len(roots)):
+        column = entries[j:, j] - np.einsum("ik...,k...->i...", roots[j:, :j], roots[j, :j])
+        np.divide(column, np.sqrt(column[0]), out=roots[j:, j])
+    return roots
+
+
+def _sds(matrices: Array) -> Array:
+    return np.asarray(np.sqrt(np.abs(np.diagonal(matrices, axis1=-2, axis2=-1))))
 
 
 def _solve_one(matrix: Array, columns: Array, lower: bool) -> Array:

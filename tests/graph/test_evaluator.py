@@ -13,7 +13,7 @@ from pytensor.scan.utils import until
 from scipy import integrate, linalg, stats
 
 import conjmc
-from conjmc.graph.evaluate.interpreter import cholesky_or_nan, evaluator
+from conjmc.graph.evaluate.interpreter import evaluator
 from conjmc.graph.evaluate.program import Program
 from tests.route_models import QUIET
 
@@ -139,12 +139,3 @@ def test_a_program_overwrites_nothing_that_is_still_needed(count):
     expected = [exp, (exp + values + 2) ** 2, np.cos(sin) * sin.mT, -values, values.max(1)]
     for result, truth in zip([*found, given], [*expected, values], strict=True):
         np.testing.assert_allclose(result, truth)
-
-
-@pytest.mark.parametrize("width", [3, 20])
-def test_bad_matrices_spoil_only_their_own_factors(width):
-    roots = np.tril(np.random.default_rng(0).uniform(0, 0.1, (9, width, width))) + np.eye(width)
-    matrices = roots @ roots.mT
-    matrices[1], matrices[3], matrices[4, 0, 1], matrices[7, 2, 2] = 1, -matrices[3], 0.5, np.nan
-    roots[[1, 3, 4, 7]] = np.nan
-    np.testing.assert_allclose(cholesky_or_nan(matrices), roots)

@@ -38,3 +38,12 @@ def test_broadcast_is_numpys(array, shape):
     else:
         np.testing.assert_array_equal(found := broadcast(array, shape), expected, strict=True)
         assert not found.flags.writeable
+
+
+@pytest.mark.parametrize("width", [3, 20])
+def test_bad_matrices_spoil_only_their_own_factors(width):
+    roots = np.tril(np.random.default_rng(0).uniform(0, 0.1, (9, width, width))) + np.eye(width)
+    matrices = roots @ roots.mT
+    matrices[1], matrices[3], matrices[4, 0, 1], matrices[7, 2, 2] = 1, -matrices[3], 0.5, np.nan
+    roots[[1, 3, 4, 7]] = np.nan
+    np.testing.assert_allclose(dense.checked_cholesky_or_nan(matrices), roots)

@@ -9,12 +9,12 @@ from pytensor.scalar import Exp, Sigmoid
 
 from conjmc.eliminate.improper.linear import Linear, balanced, null_direction
 from conjmc.eliminate.improper.regression import LOCATION_SCALE
-from conjmc.forms.affine import Affine
-from conjmc.graph.walk import Symbol
 from conjmc.errors import ImproperError, quoted
+from conjmc.forms.affine import Affine
 from conjmc.graph.dependence import free_ancestors
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import Variable
+from conjmc.graph.walk import Symbol
 from conjmc.numerics.arrays import Array, flatten
 
 _MOST_FOR_SEPARATION = 200_000

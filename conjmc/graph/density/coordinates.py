@@ -196,9 +196,15 @@ def shape_of_variable(graph: ModelGraph, variable: Variable, shapes: Mapping[str
     if None not in variable.symbol.type.shape:
         return tuple(variable.symbol.type.shape)
     parents = (graph.variables[name] for name in variable.parents)
-    blank = {v.symbol: pt.zeros(shapes[v.name], dtype=v.symbol.dtype) for v in parents}
-    lengths = graph_replace(list(variable.symbol.shape), blank, strict=False)
-    return tuple(map(int, graph.evaluator()(resolve_shapes(lengths))))
+    return tuple(map(int, graph.evaluator()(symbolic_shape(variable.symbol, parents, shapes))))
+
+
+def symbolic_shape(
+    symbol: Symbol, variables: Iterable[Variable], shapes: Mapping[str, Shape]
+) -> list[Symbol]:
+    """Its lengths by PyTensor's rules, given the `shapes` of the free `variables` that it uses."""
+    blank = {v.symbol: pt.zeros(shapes[v.name], dtype=v.symbol.dtype) for v in variables}
+    return list(resolve_shapes(graph_replace(list(symbol.shape), blank, strict=False)))
 
 
 def _transform(variable: Variable) -> Any:

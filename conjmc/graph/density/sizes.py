@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pytensor.tensor as pt
-from pymc.pytensorf import resolve_shapes
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.replace import graph_replace
 
 from conjmc.errors import FAILURES, Refused
-from conjmc.graph.density.coordinates import shape_of_variable
+from conjmc.graph.density.coordinates import shape_of_variable, symbolic_shape
 from conjmc.graph.density.forward import trial_run
 from conjmc.graph.evaluate.interpreter import core_op
 from conjmc.graph.model import ModelGraph
@@ -77,9 +74,8 @@ def _by_rules(graph: ModelGraph, symbol: Symbol, shapes: Mapping[str, Shape]) ->
     """The size by PyTensor's rules for shapes, which run no op."""
     lengths = [length or 1 for length in symbol.type.shape]
     if None in symbol.type.shape:
-        blank = {v.symbol: pt.zeros(shapes[v.name], dtype=v.symbol.dtype) for v in graph.free}
         with contextlib.suppress(*_CANNOT_TELL):
-            rules = list(resolve_shapes(graph_replace(list(symbol.shape), blank, strict=False)))
+            rules = symbolic_shape(symbol, graph.free, shapes)
             if _is_plain(graph, rules):
                 lengths = list(map(int, graph.evaluator()(rules)))
     return 8 * int(math.prod(lengths))

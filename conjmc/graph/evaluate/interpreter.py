@@ -23,14 +23,13 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.signal.conv import Convolve1d
 from scipy import special
 
+from conjmc.forms.functions import log1mexp
 from conjmc.graph.evaluate.stable import StableWalker
 from conjmc.graph.walk import Node, Symbol, Visit, Walker
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 
-_MOST_SCREENED = 16
 _MANY = 2**12
-_LEAST_PIVOT = 1e-7
 
 # A `scan` keeps one compiled step with its storage, which threads would overwrite for each other.
 _inner_graph_lock = threading.RLock()
@@ -146,45 +145,14 @@ def broadcasting_function(node: Node, nonempty: bool = False) -> Callable[..., A
     return None
 
 
-def cholesky(matrix: Array) -> Array:
-    """The lower factor. NumPy alone would ignore the upper triangle and let NaN through."""
-    sd = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
-    if not np.all(np.abs(matrix - matrix.mT) <= 1e-6 * sd[..., None] * sd[..., None, :]):
-        raise np.linalg.LinAlgError("Matrix is not symmetric and positive definite")
-    root = np.linalg.cholesky(matrix)
-    # Rounding lets some singular matrices through.
-    if np.any(np.diagonal(root, axis1=-2, axis2=-1) < _LEAST_PIVOT * sd):
-        raise np.linalg.LinAlgError("Matrix is singular, so not positive definite")
-    return root
-
-
-@np.errstate(all="ignore")
-def cholesky_or_nan(matrices: Array) -> Array:
-    """Of a stack. Bisection is slow to find many bad ones, so small matrices are screened first."""
-    with contextlib.suppress(np.linalg.LinAlgError):
-        return cholesky(matrices)
-    if matrices.shape[-1] > _MOST_SCREENED:
-        return dense.or_nan(cholesky, matrices)
-    rest, is_good, roots = matrices, np.ones(len(matrices), bool), np.full(matrices.shape, np.nan)
-    for j in range(matrices.shape[-1]):
-        is_fit = (rest[..., 0, 0] > _LEAST_PIVOT**2 * np.abs(matrices[..., j, j])) & np.isfinite(
-            rest[..., 0]
-        ).all(-1)
-        is_good &= is_fit.reshape(len(matrices), -1).all(1)
-        rest = rest[..., 1:, 1:] - rest[..., 1:, :1] / rest[..., :1, :1] * rest[..., :1, 1:]
-    if is_good.any():
-        roots[is_good] = dense.or_nan(cholesky, matrices[is_good])
-    return roots
-
-
 def fixed_factor(matrix: Array) -> Array:
     """The lower factor of a matrix that is symmetric, or is given by its lower triangle alone."""
-    return cholesky(matrix) if np.triu(matrix, 1).any() else _lower_factor(matrix)
+    return dense.checked_cholesky(matrix) if np.triu(matrix, 1).any() else _lower_factor(matrix)
 
 
 def _lower_factor(matrix: Array) -> Array:
     """PyTensor's op, which reads the lower triangle only."""
-    return cholesky(np.where(np.tri(matrix.shape[-1], dtype=bool), matrix, matrix.mT))
+    return dense.checked_cholesky(np.where(np.tri(matrix.shape[-1], dtype=bool), matrix, matrix.mT))
 
 
 def check_broadcast(symbols: Sequence[Symbol], values: Sequence[Any]) -> None:
@@ -213,7 +181,7 @@ _SCALAR_FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
     ps.Hyp2F1: _hyp2f1,
     ps.Softplus: lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
-    ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    ps.Log1mexp: log1mexp,
 }
 
 

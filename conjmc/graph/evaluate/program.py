@@ -42,13 +42,13 @@ class Outputs:
     """A run's outputs, and for each the draws at which anything behind it `overflowed`.
 
     `cancellation` is each draw's rounding error in a difference of log-gamma functions, as a mean
-    over the elements.
+    over the elements, or None if that is negligible.
     """
 
     outputs: list[Array]
     overflowed: list[Array | None]
     underflowed: bool
-    cancellation: Array
+    cancellation: Array | None
 
 
 class Program(Recording):
@@ -80,7 +80,6 @@ class Program(Recording):
         """Run on `count` draws. With `saturate`, nothing overflows to inf or underflows to 0."""
         overflowed: dict[int, Array] = {}
         rounded: dict[int, Array] = {}
-
         values = [*inputs, *self._constants[len(inputs) :]]
 
         def monitored(call: Call, arguments: list[Any], results: Sequence[Array]) -> Any:
@@ -92,8 +91,7 @@ class Program(Recording):
             if saturate:
                 results = [overflow.floored(call.node, arguments, x) for x in results]
             if masks:
-                registers = range(len(values))[cast(slice, call.sets)]
-                overflowed.update(dict.fromkeys(registers, functools.reduce(np.logical_or, masks)))
+                _mark(overflowed, call, functools.reduce(np.logical_or, masks))
             return results
 
         # NumPy loops over the axis that is contiguous, which should be the longer one.
@@ -113,8 +111,7 @@ class Program(Recording):
                 if id(call) in self._log_gammas or not rounded.keys().isdisjoint(call.uses):
                     errors = _cancellation(call, arguments, results, rounded, count)
                     if errors.max(initial=0) > _NEGLIGIBLE_ROUNDING:
-                        registers = range(len(values))[cast(slice, call.sets)]
-                        rounded.update(dict.fromkeys(registers, errors))
+                        _mark(rounded, call, errors)
                 values[cast(slice, call.sets)] = results
                 for index in call.spent:
                     values[index] = None
@@ -124,9 +121,8 @@ class Program(Recording):
             else np.broadcast_to(x, (count, *np.shape(x)))
             for i in self._outputs
         ]
-        cancellation = np.max(
-            [np.zeros(count), *(rounded[i] for i in self._outputs if i in rounded)], 0
-        )
+        lost = [rounded[i] for i in self._outputs if i in rounded]
+        cancellation = np.max(lost, axis=0) if lost else None
         return Outputs(
             outputs, list(map(overflowed.get, self._outputs)), flags.underflow, cancellation
         )
@@ -216,6 +212,12 @@ class Program(Recording):
         """Add a call, and make it on the trial values."""
         trials = function(*(x.trial if isinstance(x, Register) else x for x in inputs))
         return self._add(node, function, inputs, list(map(self._register, trials)))
+
+
+def _mark(marks: dict[int, Array], call: Call, by_draw: Array) -> None:
+    """Note a fault on the call's results, from which later calls inherit it."""
+    sets = cast(slice, call.sets)
+    marks.update(dict.fromkeys(range(sets.start, sets.stop), by_draw))
 
 
 def _cancellation(

@@ -124,8 +124,8 @@ class NonlinearReader(FormReader):
 
 def _nonlinear(node: Node, inputs: list[Value]) -> Value:
     shapes, moved = list(map(shape_of, inputs)), rearrange.moved_inputs(node)
-    if len(moved) > 1 and not any(hasattr(x, "names") for x in inputs[: moved.start]):
-        if any(hasattr(x, "names") for x in inputs[moved.stop :]):
+    if len(moved) > 1 and not any(isinstance(x, Form) for x in inputs[: moved.start]):
+        if any(isinstance(x, Form) for x in inputs[moved.stop :]):
             raise Unsupported
         sources = slice(moved.start, moved.stop)
         [places] = rearrange.origins(node, inputs, shapes[sources])

@@ -31,6 +31,7 @@ from conjmc.graph.evaluate.stable import StableWalker
 from conjmc.graph.read.givens import SUMS, Deferred
 from conjmc.graph.walk import Node, Symbol
 from conjmc.numerics.arrays import Array
+from conjmc.numerics.dense import checked_cholesky
 
 type GenericPoints = Callable[[], Array]  # two unremarkable values for every slot
 type Rule = Callable[..., Value]
@@ -264,7 +265,7 @@ def _inverse(node: Node, _: GenericPoints, matrix: Value) -> Value:
 def _cholesky(node: Node, _: GenericPoints, matrix: Value) -> Value:
     if core_op(node.op).lower:
         return matrices.root(as_monomial(matrix), interpreter.fixed_factor)
-    return matrices.transpose(matrices.root(as_monomial(matrix), interpreter.cholesky))
+    return matrices.transpose(matrices.root(as_monomial(matrix), checked_cholesky))
 
 
 @form_rule(Solve)

@@ -9,7 +9,7 @@ import scipy
 from conjmc import limits
 from conjmc.gaussian.cholesky import Cholesky, factorize
 from conjmc.gaussian.rows import Residuals, Rows
-from conjmc.numerics import sparse
+from conjmc.numerics import dense, sparse
 from conjmc.numerics.arrays import Array, Sparse, spans
 
 _WEAK = 1e-4  # a squared pivot this far below its diagonal entry has lost too many digits
@@ -61,7 +61,7 @@ class Block:
             draws = self.basis @ draws
         draws = draws.reshape(noise.shape)
         if self.wishart:
-            root = np.linalg.inv(np.linalg.cholesky(precision)).mT
+            root = dense.inverse_cholesky(precision).mT
             draws = np.matvec(root, draws.mT).mT
         elif self.slot.any():
             draws /= np.sqrt(precision[:, None, :, 0, 0])

@@ -9,7 +9,7 @@ import scipy
 from conjmc import limits
 from conjmc.gaussian.varying import Keyed
 from conjmc.numerics import sparse
-from conjmc.numerics.arrays import Array, Sparse
+from conjmc.numerics.arrays import Array, Sparse, runs
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _components(links: Sparse, unknowns: Array) -> Array:
 
 def _by_level(unknowns: Array, level: Array) -> Array:
     order, counts = np.argsort(level, kind="stable"), np.bincount(level)
-    position = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    _, position = runs(np.zeros_like(counts), counts)
     table = np.full((counts.max(), len(counts)), -1)
     table[position, level[order]] = unknowns[order]
     return table

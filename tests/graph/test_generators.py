@@ -120,6 +120,7 @@ SIMULATED = {
     "Truncated, by rejection": lambda a: pm.Truncated.dist(pm.Poisson.dist(a), 1, 4, 40),
     # conjmc has generators of its own for these.
     **{name: DRAWN[name] for name in ("Bernoulli", "Categorical", "HalfNormal", "Multinomial")},
+    **{name: DRAWN[name] for name in ("Cauchy", "StudentT")},
 }
 SETTINGS = np.array([[1.3, 2.6], [2.9, 1.7]])
 

@@ -135,11 +135,25 @@ def _multinomial(rng: np.random.Generator, n: Array, p: Array, size: Shape) -> A
     return np.asarray(basic.multinomial.rng_fn(rng, n, p / p.sum(-1, keepdims=True), size))
 
 
+def _located(standard: Array, loc: Array, scale: Array) -> Array:
+    """For the same draws as PyMC's, without the second that it takes to import `scipy.stats`."""
+    if np.any(~(scale >= 0)):
+        raise ValueError("scale < 0")
+    return np.asarray(loc + scale * standard)
+
+
 def _half_normal(rng: np.random.Generator, loc: Array, sigma: Array, size: Shape) -> Array:
-    """The same draws as PyMC's, without the second that it takes to import `scipy.stats`."""
-    if np.any(~(sigma >= 0)):
-        raise ValueError("sigma < 0")
-    return np.asarray(loc + sigma * np.abs(rng.standard_normal(size)))
+    return _located(np.abs(rng.standard_normal(size)), loc, sigma)
+
+
+def _cauchy(rng: np.random.Generator, loc: Array, scale: Array, size: Shape) -> Array:
+    return _located(np.tan(np.pi * (rng.random(size) - 0.5)), loc, scale)
+
+
+def _student_t(rng: np.random.Generator, nu: Array, loc: Array, scale: Array, size: Shape) -> Array:
+    if np.any(~(nu > 0)):
+        raise ValueError("nu <= 0")
+    return _located(rng.standard_t(nu, size), loc, scale)
 
 
 def _time_left(rng: np.random.Generator, rate: Array, size: Shape) -> Array:
@@ -166,8 +180,10 @@ def _hurdle(positive: Generator, rng: np.random.Generator, psi: Array, *rest: An
 OWN: dict[type, Generator] = {
     basic.BernoulliRV: _bernoulli,
     basic.CategoricalRV: _categorical,
+    basic.CauchyRV: _cauchy,
     basic.HalfNormalRV: _half_normal,
     basic.MultinomialRV: _multinomial,
+    basic.StudentTRV: _student_t,
     multivariate.CARRV: _car,
 }
 POSITIVE: dict[type, Generator] = {

@@ -17,7 +17,7 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from conjmc.graph.evaluate import overflow, scans
+from conjmc.graph.evaluate import branches, overflow, scans
 from conjmc.graph.evaluate.batched import Loop, batched_function
 from conjmc.graph.evaluate.familiar import require_familiar
 from conjmc.graph.evaluate.interpreter import core_op, real_ufunc, run, walk_inside
@@ -71,6 +71,7 @@ class Program(Recording):
         super().__init__(inputs, outputs, known, aliases, inputs.values())
         self._inner = max(self._shapes.values(), key=math.prod, default=(1,))[-1]
         self._steps = list(self._scheduled())
+        self._used_if = branches.conditions_of(self._calls, self._outputs, self._shapes)
         self._log_gammas = {id(x) for x in self._calls if isinstance(core_op(x.node.op), GammaLn)}
 
     def __call__(self, inputs: Sequence[Array], count: int) -> list[Array]:
@@ -101,6 +102,8 @@ class Program(Recording):
                 arguments = [values[index] for index in call.uses]
                 if not is_ufunc:
                     results = call.function(*arguments)
+                elif conditions := self._used_if.get(cast(slice, call.sets).start):
+                    results = [branches.where_used(call, conditions, values)]
                 elif spare is None or saturate:
                     results = [call.function(*arguments, dtype=float, order=order)]
                 else:

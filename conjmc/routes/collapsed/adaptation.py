@@ -20,6 +20,7 @@ from conjmc.routes.collapsed.tail_coverage import cover_tails
 _ROUNDS = 12
 _ROUND_WORK = 2e8
 _GOOD_EFFICIENCY = 0.6
+_MOST_RATIO = 5.0  # of the posterior's density to the proposal's, with no search of the tails
 _MOST_FITTED, _LEAST_FITTED_SHARE = 16, 1e-6  # other basins keep their Laplace approximations
 _KEPT_SHARE = 0.08  # of the proposals stay with the modes as they were found
 
@@ -38,6 +39,10 @@ class _Fit:
     @property
     def log_mass(self) -> float:
         return float(scipy.special.logsumexp(self.log_ratios) - np.log(len(self.points)))
+
+    @property
+    def largest_ratio(self) -> float:
+        return float(np.exp(self.log_ratios.max() - self.log_mass))
 
 
 def adapt(
@@ -58,7 +63,9 @@ def adapt(
         plain = Blend.of(fit.proposal.base if isinstance(fit.proposal, Tilted) else fit.proposal)
         if (blend := with_shelves(plain, log_density, top, rng)) is plain:
             nearly_gaussian = not fit.rounds and fit.efficiency > _GOOD_EFFICIENCY
-            is_plain = tilted or (nearly_gaussian and (expensive or not result.irregular))
+            # A few large weights hardly lower the efficiency, but a chain sticks at their points.
+            is_mild = not result.irregular and fit.largest_ratio < _MOST_RATIO
+            is_plain = tilted or (nearly_gaussian and (expensive or is_mild))
             # Past a truncation, even a nearly Gaussian mode may trail off into a long ridge.
             if not is_plain or any("Truncated" in v.label for v in marginal.graph.observed):
                 return cover_tails(log_density, top, plain, fit.points, fit.logps, chains, rng)

@@ -62,7 +62,6 @@ def sparse_factors(rng: np.random.Generator) -> None:
 
 
 def small_network(rng: np.random.Generator) -> None:
-    """Only a search shows that no proposal fits it."""
     x = rng.normal(size=(100, 2))
     logit = pm.math.tanh(x @ pm.Normal("inner", shape=(2, 5))) @ pm.Normal("outer", shape=5)
     pm.Bernoulli("y", logit_p=logit, observed=x[:, 0] * (1 + x[:, 1]) > 0)

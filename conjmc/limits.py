@@ -87,6 +87,7 @@ MAX_SCAN_WORK = 3e10  # of the scans for an unknown period: some minutes
 # Memory: each keeps one structure to a few GB
 
 MAX_DENSE = 6000  # Gaussian unknowns that all depend on each other
+MAX_VARYING_DENSE = 1300  # the same, if their coefficients all vary: `MAX_PRODUCTS` allows no more
 MAX_CUMSUM = 4000  # terms, each of which depends on all before it
 MAX_FILL = 100_000_000  # entries that a sparse factorisation adds in one step
 MAX_PAIRS = 40_000_000  # of entries that a factorisation multiplies, or that two blocks share

@@ -197,6 +197,8 @@ def matmul(left: Value, right: Value, generic_points: Array) -> Value:
         return affine.contract(as_affine(form), weights)
     if not _any(Scaled, left, right):
         raise Unsupported("a product")
+    if _any(Affine, left, right):
+        scaled.require_solvable(*((rows, columns) if isinstance(left, Scaled) else (columns, rows)))
     return affine.contract(as_affine(multiply(form, weights)), np.ones(1))
 
 

@@ -1,15 +1,17 @@
 """Forms that are multiplied by values which depend on the remainder."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from conjmc import limits
 from conjmc.forms import affine, monomial
 from conjmc.forms.affine import Affine
 from conjmc.forms.base import Form, Unsupported
 from conjmc.forms.monomial import Monomial
-from conjmc.forms.tape import Columns
+from conjmc.forms.tape import ONE, Columns
 from conjmc.numerics import sparse
 from conjmc.numerics.arrays import Array, Shape, compact, distinct, flatten, moved
 
@@ -73,6 +75,23 @@ def as_affine(form: Scaled) -> Affine:
     matrix = sparse.from_rows(weights.reshape(-1, 1), columns, len(form.columns))
     matrix.eliminate_zeros()
     return Affine(form.names, np.zeros(()), matrix, np.broadcast_to(pick, form.shape))
+
+
+def require_solvable(factor: Scaled, form: Affine) -> None:
+    """Refuse a sum of products, over the last axis, that would take seconds to prove too large.
+
+    That is one with many rows, each of many unknowns whose coefficients vary apart.
+    """
+    most, weights = limits.MAX_VARYING_DENSE, factor.constant()
+    *rows, terms = np.broadcast_shapes(compact(factor.key).shape, compact(form.pick).shape)
+    per_term = form.matrix.nnz / max(form.matrix.shape[0], 1)
+    per_row = terms * per_term * np.count_nonzero(weights) / max(weights.size, 1)
+    if min(math.prod(rows), per_row) <= most:
+        return
+    [unknowns], _ = distinct(factor.columns.unknown[form.matrix.indices] - ONE)
+    [keys], _ = distinct(factor.key)
+    if len(unknowns) > most and (len(keys) * per_term) ** 2 > 2 * limits.MAX_PRODUCTS:
+        raise Unsupported(f"a dense matrix that is not known, of over {most:,} rows and columns")
 
 
 def times_affine(factor: Scaled, form: Affine) -> Affine:

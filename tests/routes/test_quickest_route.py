@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import conjmc
 from conjmc.errors import Kind
+from conjmc.gaussian import varying
 from conjmc.graph.read.pymc_model import read_model
 from conjmc.mcmc.search import multistart
 from conjmc.plan import Planner
@@ -93,6 +94,38 @@ def test_factors_that_gibbs_declines_are_handed_over_with_no_search(shape, words
     assert explanation.route == "mcmc"
     assert explanation.refusals[0].kind is Kind.TOO_EXPENSIVE
     assert words in explanation.refusals[0].reason
+
+
+@pytest.mark.parametrize("activation", [pt.tanh, lambda x: pt.maximum(x, 0)])
+def test_a_network_is_handed_over_with_no_search(activation, monkeypatch):
+    monkeypatch.delattr(multistart._Searches, "start_from_prior")
+    x = np.random.default_rng(0).normal(size=(50, 2))
+    with pm.Model():
+        logit = activation(x @ pm.Normal("inner", shape=(2, 5))) @ pm.Normal("outer", shape=5)
+        pm.Bernoulli("y", logit_p=logit, observed=x[:, 0] > 0)
+        explanation = conjmc.explain()
+    assert explanation.route == "mcmc"
+    assert "hidden layer of `inner`" in explanation.refusals[0].reason
+
+
+def test_units_with_known_weights_are_no_network():
+    x = np.random.default_rng(0).normal(size=(50, 3))
+    with pm.Model() as model:
+        mean = pt.tanh(x @ pm.Normal("inner", shape=(3, 5))) @ np.arange(5)
+        pm.Logistic("y", mean, observed=x[:, 0])
+    assert Planner(read_model(model), is_for_draws=True).draft.route == "collapsed"
+
+
+def test_a_process_on_a_large_grid_is_handed_over_before_its_rows_are_made(monkeypatch):
+    monkeypatch.delattr(varying.VaryingBlock, "__init__")
+    x = np.linspace(0, 5, 40)[:, None]
+    with pm.Model():
+        kernels = [pm.gp.cov.Matern32(1, pm.Gamma(name, 2, 2)) for name in "ab"]
+        f = pm.gp.LatentKron(cov_funcs=kernels).prior("f", Xs=[x, x])
+        pm.Normal("y", f, observed=np.sin(x + x.T).ravel())
+        explanation = conjmc.explain()
+    assert explanation.route == "mcmc"
+    assert "over 1,300 rows and columns" in str(explanation)
 
 
 def test_rounding_at_a_huge_concentration_makes_no_false_mode():

@@ -3,7 +3,7 @@
 from conjmc import limits
 from conjmc.eliminate.remainder import Marginalised
 from conjmc.errors import Kind, Refused, quoted
-from conjmc.graph.dependence import has_product
+from conjmc.graph.dependence import has_hidden_layer, has_product
 from conjmc.graph.read.multimodality import is_signed
 
 
@@ -26,20 +26,23 @@ def require_affordable(part: Marginalised) -> None:
         )
 
 
-def require_no_factors(part: Marginalised) -> None:
-    """k factors have up to 2^k k! mirror images, on curved ridges, and each needs a proposal."""
+def require_no_mirror_images(part: Marginalised) -> None:
+    """k factors or hidden units have up to 2^k k!, on curved ridges, and each needs a proposal."""
     graph, marginal = part.graph, part.cases[0].marginal
     shapes = {name: form.shape for name, form in marginal.conjugate.forms.items()}
     shapes |= {axis.variable.name: axis.shape for axis in marginal.coordinates.axes}
-    matrices = [
-        v for v in graph.free if sum(n > 1 for n in shapes[v.name]) > 1 and is_signed(graph, v)
-    ]
+    signed = [variable for variable in graph.free if is_signed(graph, variable)]
+    matrices = [v for v in signed if sum(n > 1 for n in shapes[v.name]) > 1]
     symbols = [x for variable in graph.observed for x in variable.inputs]
     if len(matrices) > 1 and has_product(graph, symbols, matrices):
-        raise Refused(
-            part.remainder,
-            f"A product of the matrices {quoted(v.name for v in matrices)} has many mirror images, "
-            f"which the collapsed sampler covers for up to {limits.MAX_UNSCREENED} unknowns, not "
-            f"{part.dimension}",
-            kind=Kind.TOO_EXPENSIVE,
-        )
+        cause = f"A product of the matrices {quoted(v.name for v in matrices)}"
+    elif layers := [v.name for v in matrices if has_hidden_layer(graph, symbols, v, signed)]:
+        cause = f"The hidden layer of {quoted(layers)}"
+    else:
+        return
+    raise Refused(
+        part.remainder,
+        f"{cause} has many mirror images, which the collapsed sampler covers for up to "
+        f"{limits.MAX_UNSCREENED} unknowns, not {part.dimension}",
+        kind=Kind.TOO_EXPENSIVE,
+    )

@@ -14,7 +14,7 @@ from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.mcmc.search.tails import check_within_reach
 from conjmc.mcmc.stream import Request, Stream
 from conjmc.routes.collapsed import sampler
-from conjmc.routes.collapsed.cost import require_affordable, require_no_factors
+from conjmc.routes.collapsed.cost import require_affordable, require_no_mirror_images
 from conjmc.routes.component import Component
 from conjmc.routes.protocol import Part
 
@@ -38,7 +38,7 @@ class CollapsedPart(Part):
         if not is_taken:
             return None
         if (part := cls(component, marginalised)).is_screened:
-            require_no_factors(marginalised)
+            require_no_mirror_images(marginalised)
             require_affordable(marginalised)
         return part
 

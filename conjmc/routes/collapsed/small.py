@@ -9,7 +9,7 @@ from conjmc import limits
 from conjmc.eliminate.heavy_tails import subset_fits
 from conjmc.eliminate.remainder import unmarginalised
 from conjmc.errors import Refused
-from conjmc.routes.collapsed.cost import require_affordable, require_no_factors
+from conjmc.routes.collapsed.cost import require_affordable, require_no_mirror_images
 from conjmc.routes.collapsed.part import CollapsedPart
 from conjmc.routes.component import Component
 
@@ -32,7 +32,7 @@ class SmallPart(CollapsedPart):
         if component.context.demanded != cls.route:
             require_affordable(whole)
             if component.context.is_for_draws and whole.dimension > limits.MAX_UNSCREENED:
-                require_no_factors(whole)
+                require_no_mirror_images(whole)
         return cls(component, dataclasses.replace(whole, guess=subset_fits(graph, shapes)))
 
     @property

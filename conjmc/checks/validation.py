@@ -55,6 +55,7 @@ def validate(
         The free variables and Deterministics to compare. By default all of them, except
         Deterministics that `idata` lacks. In a factor model, what changes with a rotation of the
         components is left out, and the variances and covariances that they imply are compared.
+        A mixture's parameters are sorted over its components.
     random_seed : int, sequence of int or numpy.random.Generator, optional
         Seeds both samplers, with independent streams.
     **kwargs

@@ -38,3 +38,13 @@ def test_a_mistyped_name_is_refused(post, names):
 
 def test_leaving_out_everything(post):
     assert post.summary(var_names=["~p", "~mu", "~odds"]).empty
+
+
+def test_a_deterministic_that_fails_in_a_tail_is_named():
+    with pm.Model():
+        x = pm.Normal("x", 5.5)  # above 8 in 0.6% of draws
+        pm.Deterministic("price", pm.math.constant([1.0] * 8)[pm.math.floor(x).astype(int)])
+        post = conjmc.posterior()
+    with pytest.raises(conjmc.NotConjugateError, match="`price` cannot be computed"):
+        post.summary()
+    assert post.summary(var_names="x")["mean"].item() == 5.5

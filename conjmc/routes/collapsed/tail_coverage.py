@@ -21,7 +21,7 @@ from conjmc.routes.collapsed.ridges import along_ridge
 
 _ROUNDS, _MOVES = 10, 8
 _SELDOM = 10.0  # an importance ratio: the posterior's density over the proposal's
-_LITTLE = 0.002  # of the mass
+_LITTLE, _HOPELESS = 0.002, 0.25  # of the mass
 _HARDLY_EVER, _VERY_LITTLE = 40.0, 1e-4  # a far tail can still sway a mean
 _DETAIL = 4.0  # times the usual number of components, to follow a thin tail
 _PULL = 2  # the power of that ratio by which the particles are drawn on
@@ -46,13 +46,14 @@ def cover_tails(
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
     hidden, covered = list[float](), list[bool]()
     is_followed = np.full(2 * dimension, dimension == 1)  # up each coordinate, then down each
+    hints = np.zeros(2 * dimension, dtype=bool)
     for _ in range(_ROUNDS):
         tail = Blend.of(_fitted_to_excess(pool, proposal, count // 4, rng))
         pool.add(tail, count, rng)
         # A member overfits its own points, so the figures are of the proposal without it.
         weights, ratios = pool.weights, pool.ratios(proposal)
         hidden.append(weights[ratios > _SELDOM].sum())
-        hints = (weights * (ratios > _SELDOM)) @ _is_far(mode, pool.points) > _TRACE
+        hints |= (weights * (ratios > _SELDOM)) @ _is_far(mode, pool.points) > _TRACE
         proposal = _improved(pool, proposal, tail)
         far = float(weights[ratios > _HARDLY_EVER].sum())
         covered.append(hidden[-1] < _LITTLE and far < _VERY_LITTLE)
@@ -63,7 +64,9 @@ def cover_tails(
             whole = Blend.of(Proposal.fitted(pool.points, emphasis / emphasis.sum(), rng))
             pool.add(whole, count, rng)
             proposal = _improved(pool, proposal, whole)
-        if ridges := _ridges(pool, proposal, mode, hints, is_followed):
+        # Ridges are slow to follow, so they wait while the model is likely to be handed over.
+        is_hopeful = hidden[-1] < _HOPELESS
+        if is_hopeful and (ridges := _ridges(pool, proposal, mode, hints, is_followed)):
             pool.add(ridges, count // 2, rng)
             proposal = _improved(pool, proposal, ridges)
         # Once a tail has shown, one round that finds no more of it may be chance.

@@ -5,6 +5,7 @@
 ROUTES = (
     "conjmc.routes.factor.part:FactorPart",
     "conjmc.routes.exact.part:ExactPart",
+    "conjmc.routes.collapsed.kronecker:KroneckerPart",
     "conjmc.routes.crossed.part:CrossedPart",
     "conjmc.routes.mixture.part:MixturePart",
     "conjmc.routes.mixture.summed:SummedPart",

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.linalg import Cholesky, MatrixInverse
+from pytensor.tensor.linalg import Cholesky, Eigh, MatrixInverse
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.sort import ArgSortOp, SortOp
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
@@ -138,7 +139,9 @@ def batched_function(
             return [total.reshape(len(total), *shapes[0]).astype(np.result_type(*arrays[:2]))]
 
         return increment
-    return Loop(node, batched)
+    if type(op) is Blockwise and not op.batch_ndim(node):  # or each draw would make this node anew
+        node = op.core_op.make_node(*node.inputs)
+    return (_FiniteLoop if type(core_op(op)) is Eigh else Loop)(node, batched)
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,16 @@ class Loop:
         draws = range(len(arrays[self.batched.index(True)]))
         results = [run(self.node, [x[i, ...] if y else x for x, y in pairs]) for i in draws]
         return [np.stack(values) for values in zip(*results, strict=True)]
+
+
+class _FiniteLoop(Loop):
+    """For an op that raises an error unless its matrices are finite. Those draws get NaN."""
+
+    def __call__(self, *arrays: Any) -> list[Array]:
+        pairs = list(zip(arrays, self.batched, strict=True))
+        finite = np.all([np.isfinite(x).reshape(len(x), -1).all(1) for x, y in pairs if y], axis=0)
+        safe = [np.where(finite, x.T, 0).T if y else x for x, y in pairs]
+        return [np.where(finite, x.T, np.nan).T for x in super().__call__(*safe)]
 
 
 def _in_order(places: Array, shape: tuple[int, ...]) -> bool:

@@ -40,8 +40,9 @@ MAX_QUADRATURE_WORK_FOR_DRAWS = 30_000
 # Values of a switchpoint that are enumerated in the time that a sampler takes, half a second: with
 # a quadrature for each, and with a closed form.
 MAX_QUADRATURES_FOR_DRAWS, MAX_CLOSED_FORMS_FOR_DRAWS = 60, 400
-# Of a Gaussian process on a grid. With fewer cells, or more other unknowns, NUTS ends sooner.
-MIN_KRONECKER_CELLS, MAX_KRONECKER_REMAINDER = 300, 5
+# Of a Gaussian process on a grid. Fewer cells are cheap to treat as all linked. Proposals for more
+# other unknowns would outlast NUTS.
+MIN_KRONECKER_CELLS, MAX_KRONECKER_REMAINDER = 100, 5
 MAX_GAP_RATIO = 200  # in a switchpoint's series: proposals in the longest gap must hit the shortest
 MARGINAL_EVALUATIONS = 10_000  # of the remainder's density, in a typical run
 NUTS_START_WORK, NUTS_WORK_PER_INPUT = 2e9, 1e6  # to compile, and a run's passes over the data

@@ -122,7 +122,7 @@ def test_a_process_on_a_large_grid_is_handed_over_before_its_rows_are_made(monke
     with pm.Model():
         kernels = [pm.gp.cov.Matern32(1, pm.Gamma(name, 2, 2)) for name in "ab"]
         f = pm.gp.LatentKron(cov_funcs=kernels).prior("f", Xs=[x, x])
-        pm.Normal("y", f, observed=np.sin(x + x.T).ravel())
+        pm.Normal("y", f, (1 + x + x.T).ravel(), observed=np.sin(x + x.T).ravel())
         explanation = conjmc.explain()
     assert explanation.route == "mcmc"
     assert "over 1,300 rows and columns" in str(explanation)

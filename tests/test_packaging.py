@@ -62,6 +62,16 @@ conjmc.sample(model=model, quiet=True)
 print(*set(sys.modules) - before)
 """
 
+IMPORT_SPARSE_AFTERWARDS = """
+import sys
+import pytensor.tensor as pt
+from conjmc.graph.evaluate.stable import rewritten
+
+rewritten([pt.log(1 + pt.exp(pt.scalar()))])
+assert "pytensor.sparse" not in sys.modules
+import pytensor.sparse
+"""
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
@@ -101,6 +111,11 @@ def test_a_first_exact_sample_imports_next_to_nothing():
     added = subprocess.check_output([sys.executable, "-c", LIST_FIRST_CALLS_MODULES], text=True)
     watched = [name for name in added.split() if name.startswith(("arviz", "scipy", "conjmc"))]
     assert set(watched) == {"conjmc.routes.factor", "conjmc.routes.factor.part"}
+
+
+def test_pytensor_can_still_register_rewrites_after_a_graph_is_stabilised():
+    """PyTensor imports `sparse` when it first needs it, as to build a later model."""
+    subprocess.run([sys.executable, "-c", IMPORT_SPARSE_AFTERWARDS], check=True)
 
 
 def test_every_public_name_is_listed_and_can_be_had():

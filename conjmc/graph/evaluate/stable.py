@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile import optdb
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter
@@ -76,7 +77,9 @@ def rewritten(outputs: Sequence[Symbol]) -> list[Symbol]:
     with _lock, np.errstate(all="ignore"):
         # First, as an index would be moved inside a quotient that has no other use in a region.
         dfs_rewriter(local_softmax_stabilize).rewrite(graph)
-        rewrite_graph(graph, _REWRITES, exclude=_WITHOUT_NUMPY_FUNCTION + _NEEDING_A_COMPILER)
+        # To exclude a name is to reserve it, and a later import could not register that rewrite.
+        unwanted = _WITHOUT_NUMPY_FUNCTION + _NEEDING_A_COMPILER
+        rewrite_graph(graph, _REWRITES, exclude=[x for x in unwanted if x in optdb["specialize"]])
     return list(graph.outputs)
 
 

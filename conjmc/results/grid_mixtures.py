@@ -43,15 +43,16 @@ class QuadratureRule:
         grids = []
         for (region, grid), ratio in zip(self.grids, wanted, strict=True):
             if len(grid.spacing):
-                growth = _MOST_NODES / grid.significant(_DEPTH).sum()
+                depth = max(grid.depth, _DEPTH)
+                growth = _MOST_NODES / grid.significant(depth).sum()
                 if growth * ratio.prod() < 1:
                     if growth < 4:
                         raise OverBudget
                     ratio = ratio ** (np.log(2 / growth) / np.log(ratio.prod()))
                 parts = np.where(ratio == 1, 1, (1 / ratio).astype(int) + 1)
-                seeds = grid.subdivided(_DEPTH, parts)
+                seeds = grid.subdivided(depth, parts)
                 spacing = grid.spacing * ratio
-                grid = fill(region.log_density, grid.mode, spacing, seeds, _DEPTH, _MOST_NODES)
+                grid = fill(region.log_density, grid.mode, spacing, seeds, depth, _MOST_NODES)
             grids.append((region, grid))
         return QuadratureRule(self.quadrature, grids)
 
@@ -62,7 +63,9 @@ class QuadratureRule:
         """
         for which, ((region, grid), share) in enumerate(zip(self.grids, self.shares, strict=True)):
             depths = grid.log_weights.max() - grid.log_weights
-            shells = np.where((depths < _DEPTH) & (share > 0), np.digitize(depths, _SHELLS), -1)
+            shells = np.digitize(depths, _SHELLS)
+            depths = np.maximum(depths - max(grid.depth - _DEPTH, 0), 0)  # below its lowest mode
+            shells[(depths >= _DEPTH) | (share == 0)] = -1
             for shell in range(len(_SHELLS) + 1):
                 members = np.flatnonzero(shells == shell)
                 for chunk in region.case.marginal.chunks(len(members), size, limits.CHUNK_DENSE):
@@ -93,10 +96,10 @@ def mix(rule: QuadratureRule, size: int, component: _Component) -> Mixture:
         for nodes, case, state, which, places in rule.states(size):
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))
-            if nodes.depths.min() < 3 and which < len(rule.quadrature.region_grids):
+            grid = rule.grids[which][1]
+            if which < len(rule.quadrature.region_grids) and grid.significant(3)[places].any():
                 density = frozen.positive if isinstance(frozen, Hurdle) else frozen
-                largest = _largest_jumps(rule.grids[which][1], places, density)
-                jumps[which] = np.maximum(jumps[which], largest)
+                jumps[which] = np.maximum(jumps[which], _largest_jumps(grid, places, density))
         if jumps.max(initial=0) <= _LARGEST_JUMP:
             break
         try:

@@ -29,3 +29,27 @@ def test_a_far_mode_with_next_to_no_mass_counts_in_the_moments(centre):
     assert sd > 3 * np.sqrt(weights @ np.where(taus < 1e6, taus, 0) ** 2)
     assert post["tau"].mean() == pytest.approx(mean, rel=1e-3)
     assert post["tau"].std() == pytest.approx(sd, rel=1e-3)
+
+
+def two_bumps(depth, centre, log_near):
+    """Of log x: a density about 0, and a Normal one `depth` below it."""
+    with pm.Model() as model:
+        u = pm.math.log(pm.HalfFlat("x"))
+        pm.Potential("bumps", pm.math.logaddexp(log_near(u), -depth - (u - centre) ** 2 / 8) - u)
+    return conjmc.posterior(model)["x"]
+
+
+@pytest.mark.parametrize(("depth", "centre"), [(18, 16), (24, 18), (29, 20), (45, 28), (58, 30)])
+def test_a_mode_beyond_a_shallow_valley_is_no_sign_of_an_infinite_moment(depth, centre):
+    x = two_bumps(depth, centre, lambda u: -(u**2) / 8)
+    weights, bumps = special.softmax([0, -depth]), stats.lognorm(2, scale=np.exp([0, centre]))
+    mean = weights @ bumps.mean()
+    assert x.mean() == pytest.approx(mean, rel=1e-3)
+    assert x.var() == pytest.approx(weights @ bumps.moment(2) - mean**2, rel=1e-3)
+
+
+def test_a_tail_that_cannot_be_followed_far_still_has_no_variance():
+    def power_law(u):
+        return 1.5 * (u - 2 * pm.math.log1pexp(u)) + 1e-9 * pm.math.sqrt(30 - u)
+
+    assert two_bumps(21, 18, power_law).var() == np.inf

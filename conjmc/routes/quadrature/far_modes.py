@@ -8,50 +8,98 @@ import numpy as np
 
 from conjmc.mcmc.search.modes import Mode
 from conjmc.numerics.arrays import Array
-from conjmc.routes.quadrature.grid import Grid, OverBudget, ball, fill
+from conjmc.routes.quadrature.grid import (
+    Grid,
+    OverBudget,
+    ball,
+    fill,
+    spacing_for,
+    to_points,
+    to_stretched,
+)
 from conjmc.routes.quadrature.integration import Quadrature, Region
 
 _LEAST_SWAY = np.log(1e-6)
-_MOST_GRIDS, _MOST_NODES, _SPACING = 8, 60_000, 0.5
+_MOST_MODES, _MOST_NODES, _SPACING = 8, 60_000, 0.5
+_MOST_SHORTFALL = 3.0  # of a grid's depth below one of its modes
 
 
 @dataclass(frozen=True)
 class _Uncovered(Region):
-    """The mass that the case's other `grids` leave out, when they are summed to `depth`."""
+    """The mass that the case's other `grids` leave out."""
 
     grids: Sequence[Grid]
-    depth: float
-
-    def is_covered(self, points: Array) -> Array:
-        return np.asarray(np.any([grid.covers(points, self.depth) for grid in self.grids], axis=0))
 
     def log_density(self, points: Array) -> Array:
-        return np.where(self.is_covered(points), -np.inf, self.case.marginal.log_density(points))
+        is_covered = np.any([grid.covers(points) for grid in self.grids], axis=0)
+        return np.where(is_covered, -np.inf, self.case.marginal.log_density(points))
 
 
 def with_far_modes(
     quadrature: Quadrature, grids: Sequence[tuple[Region, Grid]], depth: float
 ) -> list[tuple[Region, Grid]]:
-    """`grids`, which reach `depth` below their peaks, and then one for each such mode."""
+    """`grids`, which reach `depth` below their peaks, extended as far below each such mode."""
     grids, dimension = list(grids), quadrature.marginalised.dimension
     if not dimension:
         return grids
-    top, most = grids[0][1].mode, len(grids) + _MOST_GRIDS
-    modes = [
-        (_log_sway(mode, top), case, mode)
+    sways = [
+        (_log_sway(mode, grids[0][1].mode), case, mode)
         for case, result in quadrature.found
         for mode in (*result.modes, *result.faint)
     ]
-    for sway, case, mode in sorted(modes, key=lambda entry: -entry[0]):
-        if sway < _LEAST_SWAY or len(grids) == most:
+    sways.sort(key=lambda entry: -entry[0])
+    modes = [(case, mode) for sway, case, mode in sways if sway >= _LEAST_SWAY]
+    # A grid must have its final depth before another takes what it leaves out.
+    for index, (region, grid) in enumerate(grids):
+        own = [mode for case, mode in modes if case is region.case]
+        grids[index] = region, _deepened(region, grid, own, depth)
+    spacing, seeds, tried = np.full(dimension, _SPACING), ball(dimension, 2, _SPACING), 0
+    for case, mode in modes:
+        others = [grid for region, grid in grids if region.case is case]
+        if any(grid.covers(mode.centre[None])[0] for grid in others):
+            continue
+        region = _Uncovered(case, [mode], [], others)
+        with contextlib.suppress(OverBudget):  # a ridge, or the noise of rounding
+            grid = fill(region.log_density, mode, spacing, seeds, depth, _MOST_NODES)
+            if np.isfinite(grid.log_mass):
+                own = [mode for its_case, mode in modes if its_case is case]
+                grids.append((region, _deepened(region, grid, own, depth)))
+        if (tried := tried + 1) == _MOST_MODES:
             break
-        region = _Uncovered(case, [mode], [], [x for own, x in grids if own.case is case], depth)
-        if not region.is_covered(mode.centre[None]).any():
-            spacing, seeds = np.full(dimension, _SPACING), ball(dimension, 2, _SPACING)
-            with contextlib.suppress(OverBudget):  # a ridge, or the noise of rounding
-                grid = fill(region.log_density, mode, spacing, seeds, depth, _MOST_NODES)
-                grids += [(region, grid)] if np.isfinite(grid.log_mass) else []
     return grids
+
+
+def _deepened(region: Region, grid: Grid, modes: Sequence[Mode], depth: float) -> Grid:
+    """The grid to `depth` below those of the modes that it runs into, if it can be had.
+
+    A mode near a grid's rim would be cut short, and would look like a tail that diverges.
+    """
+    if not modes:
+        return grid
+    centres = np.stack([mode.centre for mode in modes])
+    _, log_jacobians = to_points(grid.mode, to_stretched(grid.mode, centres))
+    logps = region.log_density(centres) + log_jacobians
+    for _ in range(_MOST_MODES):
+        wanted = np.nanmax(grid.logps) - logps + depth
+        is_near = (wanted < grid.depth + depth) & grid.covers(centres)
+        if not (short := np.flatnonzero(is_near & (wanted > grid.depth + _MOST_SHORTFALL))).size:
+            break
+        widest = np.min([spacing_for(grid.mode, modes[i]) for i in short], axis=0)
+        # A skewed mode needs closer nodes, which are cheap in few dimensions.
+        spacing = np.minimum(grid.spacing, widest * min(len(widest) / 3, 1))
+        parts, budget = np.ceil(grid.spacing / spacing), _MOST_NODES + 2 * len(grid.cells)
+        if parts.prod() * grid.significant(grid.depth).sum() > budget:
+            break
+        seeds = grid.subdivided(grid.depth, parts.astype(int))
+        try:
+            deeper = fill(region.log_density, grid.mode, spacing, seeds, max(wanted[short]), budget)
+        except OverBudget:
+            break
+        # A tail that cannot be followed to the new rim would seem to have ended.
+        if np.isnan(deeper.neighbours[..., deeper.significant(deeper.depth)]).any():
+            break
+        grid = deeper
+    return grid
 
 
 def _log_sway(mode: Mode, top: Mode) -> float:

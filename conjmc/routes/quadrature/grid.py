@@ -36,7 +36,8 @@ def to_stretched(mode: Mode, points: Array) -> Array:
 class Grid:
     """A grid's nodes, at `t = (cells + shift) * spacing`, in the order of their codes.
 
-    `logps` is the log density of t, and NaN where that could not be computed.
+    `logps` is the log density of t, and NaN where that could not be computed. The nodes reach
+    `depth` below the highest.
     """
 
     mode: Mode
@@ -44,6 +45,7 @@ class Grid:
     shift: Array
     cells: Array
     logps: Array
+    depth: float = 0.0
 
     @property
     def t(self) -> Array:
@@ -64,11 +66,11 @@ class Grid:
     def significant(self, depth: float) -> Array:
         return np.asarray(self.log_weights > self.log_weights.max() - depth)
 
-    def covers(self, points: Array, depth: float) -> Array:
-        """Whether each point is in the cell of a significant node."""
+    def covers(self, points: Array) -> Array:
+        """Whether each point is in the cell of a node within its depth."""
         cells = np.rint(to_stretched(self.mode, points) / self.spacing - self.shift)
         cells = cells.clip(self.cells.min(0) - 1, self.cells.max(0) + 1).astype(np.int64)
-        return np.isin(_encode(cells), _encode(self.cells[self.significant(depth)]))
+        return np.isin(_encode(cells), _encode(self.cells[self.significant(self.depth)]))
 
     @functools.cached_property
     def beside(self) -> Array:
@@ -100,6 +102,12 @@ class Grid:
         steps = [(np.arange(count) + 0.5) / count - 0.5 for count in parts]
         offsets = np.array(list(itertools.product(*steps))) * self.spacing
         return np.concatenate(self.t[self.significant(depth)] + offsets[:, None])
+
+
+def spacing_for(mode: Mode, other: Mode) -> Array:
+    """The widest at which a grid about `mode` does not step over the `other`."""
+    nudged = to_stretched(mode, other.centre) + 0.01 * np.eye(len(mode.centre))
+    return np.asarray(0.012 / other.distance(to_points(mode, nudged)[0]))
 
 
 def ball(dimension: int, radius: float, spacing: float) -> Array:
@@ -137,7 +145,7 @@ def fill(
         reach = np.arange(min(2 ** (round_number // dimension), 64 // dimension**2))
         new = _sorted_set(beside[missing][:, None] + outward[:, None] * reach)
         new = new[_find(codes, new) < 0]
-    return Grid(mode, spacing, shift, _decode(codes, dimension), logps)
+    return Grid(mode, spacing, shift, _decode(codes, dimension), logps, depth)
 
 
 def _sorted_set(codes: Array) -> Array:

@@ -12,7 +12,7 @@ from conjmc.errors import numerical_refusal
 from conjmc.mcmc.search.modes import Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array
-from conjmc.routes.quadrature.grid import Grid, OverBudget, ball, fill, to_points, to_stretched
+from conjmc.routes.quadrature.grid import Grid, OverBudget, ball, fill, spacing_for, to_stretched
 
 DEPTH = 14.0
 _AIMS = {1: 1e-8, 2: 2e-6}  # in few dimensions, far more than the tolerance costs next to nothing
@@ -165,9 +165,7 @@ def _first_spacing(region: Region) -> Array:
     spacing = np.full(len(main.centre), 1.0 if len(main.centre) > 2 else 0.8)
     for mode in lesser:
         if mode.log_mass > main.log_mass + np.log(limits.QUADRATURE_TOLERANCE / 100):
-            nudged = to_stretched(main, mode.centre) + 0.01 * np.eye(len(spacing))
-            steps, _ = to_points(main, nudged)
-            spacing = np.minimum(spacing, 0.012 / mode.distance(steps))
+            spacing = np.minimum(spacing, spacing_for(main, mode))
     return spacing
 
 

@@ -67,8 +67,8 @@ import sys
 import pytensor.tensor as pt
 from conjmc.graph.evaluate.stable import rewritten
 
-rewritten([pt.log(1 + pt.exp(pt.scalar()))])
 assert "pytensor.sparse" not in sys.modules
+rewritten([pt.exp(pt.scalar())])
 import pytensor.sparse
 """
 

@@ -20,7 +20,7 @@ from conjmc.routes.quadrature.grid import (
 from conjmc.routes.quadrature.integration import Quadrature, Region
 
 _LEAST_SWAY = np.log(1e-6)
-_MOST_MODES, _MOST_NODES, _SPACING = 8, 60_000, 0.5
+_MOST_MODES, _MOST_NODES = 8, 60_000
 _MOST_SHORTFALL = 3.0  # of a grid's depth below one of its modes
 
 
@@ -53,7 +53,8 @@ def with_far_modes(
     for index, (region, grid) in enumerate(grids):
         own = [mode for case, mode in modes if case is region.case]
         grids[index] = region, _deepened(region, grid, own, depth)
-    spacing, seeds, tried = np.full(dimension, _SPACING), ball(dimension, 2, _SPACING), 0
+    step = 0.5 if dimension < 3 else 0.8
+    spacing, seeds, tried = np.full(dimension, step), ball(dimension, 2, step), 0
     for case, mode in modes:
         others = [grid for region, grid in grids if region.case is case]
         if any(grid.covers(mode.centre[None])[0] for grid in others):
@@ -77,20 +78,20 @@ def _deepened(region: Region, grid: Grid, modes: Sequence[Mode], depth: float) -
     if not modes:
         return grid
     centres = np.stack([mode.centre for mode in modes])
-    _, log_jacobians = to_points(grid.mode, to_stretched(grid.mode, centres))
-    logps = region.log_density(centres) + log_jacobians
+    peaks, is_own = to_stretched(grid.mode, centres), [mode is grid.mode for mode in modes]
+    logps = region.log_density(centres) + to_points(grid.mode, peaks)[1]
     for _ in range(_MOST_MODES):
         wanted = np.nanmax(grid.logps) - logps + depth
-        is_near = (wanted < grid.depth + depth) & grid.covers(centres)
+        is_near = np.isfinite(wanted) & (grid.covers(centres) | is_own)
         if not (short := np.flatnonzero(is_near & (wanted > grid.depth + _MOST_SHORTFALL))).size:
             break
-        widest = np.min([spacing_for(grid.mode, modes[i]) for i in short], axis=0)
+        widest = np.min([spacing_for(grid.mode, modes[int(i)]) for i in short], axis=0)
         # A skewed mode needs closer nodes, which are cheap in few dimensions.
         spacing = np.minimum(grid.spacing, widest * min(len(widest) / 3, 1))
         parts, budget = np.ceil(grid.spacing / spacing), _MOST_NODES + 2 * len(grid.cells)
         if parts.prod() * grid.significant(grid.depth).sum() > budget:
             break
-        seeds = grid.subdivided(grid.depth, parts.astype(int))
+        seeds = np.concatenate([grid.subdivided(grid.depth, parts.astype(int)), peaks[short]])
         try:
             deeper = fill(region.log_density, grid.mode, spacing, seeds, max(wanted[short]), budget)
         except OverBudget:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conjmc.checks.ranks import Draws, Scores, comparable, pooled_ranks, spread_scores
-from conjmc.mcmc.diagnostics import mean_ess, rank_diagnostics, varies
+from conjmc.mcmc.convergence import mean_ess, rank_diagnostics, varies
 
 type Vector = NDArray[np.float64]
 

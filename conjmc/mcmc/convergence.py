@@ -1,4 +1,4 @@
-"""The warnings that PyMC's limits on R-hat and the effective sample size call for.
+"""Convergence diagnostics from ArviZ, and the warnings that PyMC's limits on them call for.
 
 Series are laid out as (quantity, chain, draw).
 """
@@ -6,11 +6,13 @@ Series are laid out as (quantity, chain, draw).
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import scipy
 
-from conjmc.mcmc.diagnostics import mean_ess, rank_diagnostics, varies
-from conjmc.numerics.arrays import Array
+from conjmc import limits
+from conjmc.numerics.arrays import Array, spans
 
 MAX_R_HAT, _MIN_ESS_PER_CHAIN, MIN_CHECKED_DRAWS = 1.01, 100, 100  # as in PyMC
 _MIN_TIMED_DRAWS, _TYPICAL_TIME = 40, 4.0
@@ -28,6 +30,38 @@ class Quantity:
     name: str
     predictive: bool | None = None
     element: tuple[str, int] | None = None
+
+
+def varies(series: Array) -> Array:
+    return np.asarray(np.ptp(series, axis=(1, 2)) != 0)
+
+
+def rank_diagnostics(series: Array) -> tuple[Array, Array]:
+    """The `r_hat` and `ess_bulk` of `az.summary`. NaN for a series that is constant or not finite.
+
+    ArviZ would rank each series three times, one by one, which a small model would notice. It also
+    declines a single chain, whose halves are compared here.
+    """
+    r_hat, ess = np.full((2, len(series)), np.nan)
+    usable, half = np.flatnonzero(varies(series)), series.shape[2] // 2
+    usable = usable[np.isfinite(series).all((1, 2))[usable]]
+    for span in spans(len(usable) * (half > 1), max(limits.CHUNK_ELEMENTWISE // series[0].size, 1)):
+        some = series[rows := usable[span]]
+        halves = np.concatenate([some[..., :half], some[..., -half:]], axis=1, dtype=float)
+        folded = np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
+        scores = _normal_scores(np.concatenate([halves, folded]))
+        with np.errstate(all="ignore"):  # chains that are stuck, each at its own value
+            r_hat[rows] = np.fmax(*_arviz().rhat(scores, method="identity").reshape(2, -1))
+            ess[rows] = _arviz().ess(scores[: len(rows)], method="identity")
+    return r_hat, ess
+
+
+def mean_ess(series: Array) -> Array:
+    """The effective sample size of each mean. NaN for a series that is constant."""
+    ess = np.full(len(series), np.nan)
+    if (moves := varies(series)).any():
+        ess[moves] = _arviz().ess(series[moves], method="mean")
+    return ess
 
 
 def autocorrelation_time(series: Array) -> float:
@@ -93,3 +127,22 @@ def warn_unless_converged(series: Array, quantities: Sequence[Quantity]) -> None
     elif all(quantities[index].predictive is False for index in failed):
         sentences.append("Predictions are not affected: all that is monitored for them passes.")
     _log.warning("%s Take more draws.", " ".join(sentences))
+
+
+def _normal_scores(series: Array) -> Array:
+    """Rank-normalise each series, as in Vehtari et al., Bayesian Analysis 16, 2021."""
+    flat, size = series.reshape(len(series), -1), series[0].size
+    order = (flat.argsort(1) + size * np.arange(len(flat))[:, None]).ravel()
+    values = flat.ravel()[order]
+    is_first = np.append(True, values[1:] != values[:-1])
+    is_first[::size] = True
+    counts = np.diff(firsts := np.flatnonzero(is_first), append=len(order))
+    of_half_ranks = scipy.special.ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
+    values[order] = of_half_ranks[2 * (firsts % size) + counts - 1].repeat(counts)
+    return np.reshape(values, series.shape)
+
+
+def _arviz() -> Any:
+    from arviz_stats.base import array_stats  # slow to import
+
+    return array_stats

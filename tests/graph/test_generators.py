@@ -120,7 +120,7 @@ SIMULATED = {
     "Truncated, by rejection": lambda a: pm.Truncated.dist(pm.Poisson.dist(a), 1, 4, 40),
     # conjmc has generators of its own for these.
     **{name: DRAWN[name] for name in ("Bernoulli", "Categorical", "HalfNormal", "Multinomial")},
-    **{name: DRAWN[name] for name in ("Cauchy", "StudentT", "TruncatedNormal")},
+    **{name: DRAWN[name] for name in ("Cauchy", "StudentT")},
 }
 SETTINGS = np.array([[1.3, 2.6], [2.9, 1.7]])
 
@@ -191,24 +191,6 @@ def assert_follows(build, settings, draws, normalised=True):
     means, errors = map(np.concatenate, zip(*found, strict=True))
     expected = 1 if normalised else np.median(means)
     np.testing.assert_array_less(np.abs(means - expected), 5.5 * errors + 1e-9)
-
-
-@pytest.mark.parametrize(
-    ("op", "parameters"),
-    [
-        (pt.random.basic.cauchy, (1, 2)),
-        (pt.random.basic.t, ([3, 9], 1, 2)),
-        (pm.TruncatedNormal.rv_op, (1, 2, [-np.inf, 0], [np.inf, 3])),
-        (pm.TruncatedNormal.rv_op, (1, 2, [-np.inf, 200], [-200, np.inf])),
-    ],
-)
-def test_what_stands_in_for_scipy_gives_its_draws(op, parameters):
-    parameters = [np.array(x, float) for x in parameters]
-    ours, theirs = (
-        draw(np.random.default_rng(0), *parameters, (200, 2))
-        for draw in (generators.OWN[type(op)], op.rng_fn)
-    )
-    np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 
 def test_every_entry_has_a_case():

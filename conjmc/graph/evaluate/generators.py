@@ -17,7 +17,6 @@ from pytensor.graph.traversal import applys_between
 from pytensor.scalar import Sigmoid
 from pytensor.tensor.random import basic
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
-from scipy import special
 
 from conjmc.graph import compat
 from conjmc.graph.evaluate.interpreter import core_op
@@ -157,21 +156,6 @@ def _student_t(rng: np.random.Generator, nu: Array, loc: Array, scale: Array, si
     return _located(rng.standard_t(nu, size), loc, scale)
 
 
-def _truncated_normal(
-    rng: np.random.Generator, mu: Array, sigma: Array, lower: Array, upper: Array, size: Shape
-) -> Array:
-    low, high = (np.asarray(bound - mu, float) / sigma for bound in (lower, upper))
-    if np.any(~(low < high)):
-        raise ValueError("lower >= upper")
-    # An interval in the upper tail is mirrored, as the CDF has its digits in the lower.
-    sign, share = np.where(low > -high, -1, 1), rng.random(size)
-    log_cdf = np.logaddexp(
-        np.log1p(-share) + special.log_ndtr(sign * low),
-        np.log(share) + special.log_ndtr(sign * high),
-    )
-    return _located(np.clip(sign * special.ndtri_exp(log_cdf), low, high), mu, sigma)
-
-
 def _time_left(rng: np.random.Generator, rate: Array, size: Shape) -> Array:
     """What is left of a unit of time after a Poisson process's first event, given there is one."""
     return np.asarray(np.maximum(1 + np.log1p(rng.random(size) * np.expm1(-rate)) / rate, 0))
@@ -200,7 +184,6 @@ OWN: dict[type, Generator] = {
     basic.HalfNormalRV: _half_normal,
     basic.MultinomialRV: _multinomial,
     basic.StudentTRV: _student_t,
-    continuous.TruncatedNormalRV: _truncated_normal,
     multivariate.CARRV: _car,
 }
 POSITIVE: dict[type, Generator] = {

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from conjmc.eliminate.marginal import Marginal
 from conjmc.graph.density.dequantised import Dequantised
 from conjmc.mcmc.search.modes import Mode, find_modes
 from conjmc.mcmc.search.periods import Periods
 from conjmc.numerics.arrays import Array
-from conjmc.numerics.peaks import prominent_peaks
 
 _FARTHEST, _LEAST_OUTWARDS = 1e8, 48  # in a mode's sds, and the points on the way
 _WIDENING, _PROMINENCE = 3.0, 1.0
@@ -158,4 +158,4 @@ def _local_maxima(logps: Array) -> Array:
     """A gap where the density cannot be computed is no valley."""
     known = np.flatnonzero(logps < np.inf)
     padded = np.pad(np.maximum(logps[known], -1e300), 1, constant_values=-1e300)
-    return np.asarray(known[prominent_peaks(padded, _PROMINENCE) - 1])
+    return np.asarray(known[scipy.signal.find_peaks(padded, prominence=_PROMINENCE)[0] - 1])

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 
 from conjmc.mcmc import trials
 from conjmc.mcmc.branches import WINDOW, WINDOW_TIMES, autocorrelation_times, largest_time
-from conjmc.mcmc.diagnostics import doubled_ranks
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.base import Kernel
 from conjmc.numerics.arrays import Array
@@ -120,6 +120,6 @@ def _times(series: Array, chains: int, with_ranks: int) -> Array:
     times = autocorrelation_times(by_chain)
     if count := min(with_ranks, _MOST_RANKED):
         first = by_chain[..., :count]
-        ranks = doubled_ranks(first.reshape(-1, count).T).T.reshape(first.shape)
+        ranks = scipy.stats.rankdata(first.reshape(-1, count), axis=0).reshape(first.shape)
         times[:count] = np.fmax(times[:count], autocorrelation_times(ranks))
     return times

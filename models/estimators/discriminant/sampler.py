@@ -15,9 +15,9 @@ from conjmc.mcmc.convergence import (
     MAX_R_HAT,
     MIN_CHECKED_DRAWS,
     Quantity,
+    rank_diagnostics,
     warn_unless_converged,
 )
-from conjmc.mcmc.diagnostics import rank_diagnostics
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.hmc import HMC, HMCState, StepSize
 from conjmc.models.estimators.discriminant.softmax import SoftmaxPosterior, Whitener

@@ -14,9 +14,9 @@ from conjmc.mcmc.convergence import (
     MIN_CHECKED_DRAWS,
     Quantity,
     autocorrelation_time,
+    rank_diagnostics,
     warn_unless_converged,
 )
-from conjmc.mcmc.diagnostics import rank_diagnostics
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.kernels.base import ChainState, Info, Kernel
 from conjmc.models.estimators.full.covariance import InverseWishart, Scatter, bartlett

@@ -28,6 +28,7 @@ _PULL = 2  # the power of that ratio by which the particles are drawn on
 _MOST_PULL = 300.0  # beyond this ratio, a tail with no mass would draw all the particles
 _SHARES = np.array([0.1, 0.2, 0.35, 0.5, 0.7])  # that a new member may get
 _MOST_STEPS = 64
+_RIDGE_WORK = 4000  # ridges times the dimension squared, beyond which NUTS is the quicker
 _FAR, _TRACE = 5.0, 1e-5  # standard deviations, and the hidden mass beyond that hints at a ridge
 
 
@@ -45,8 +46,7 @@ def cover_tails(
     pool = _Pool(log_density, proposal, points, logps)
     pool.add(proposal.widened(1 + 2.5 / np.sqrt(dimension)), count // 2, rng)
     hidden, covered = list[float](), list[bool]()
-    is_followed = np.full(2 * dimension, dimension == 1)  # up each coordinate, then down each
-    hints = np.zeros(2 * dimension, dtype=bool)
+    ridges, hints = _Ridges(pool, mode), np.zeros(2 * dimension, dtype=bool)
     for _ in range(_ROUNDS):
         tail = Blend.of(_fitted_to_excess(pool, proposal, count // 4, rng))
         pool.add(tail, count, rng)
@@ -66,9 +66,9 @@ def cover_tails(
             proposal = _improved(pool, proposal, whole)
         # Ridges are slow to follow, so they wait while the model is likely to be handed over.
         is_hopeful = hidden[-1] < _HOPELESS
-        if is_hopeful and (ridges := _ridges(pool, proposal, mode, hints, is_followed)):
-            pool.add(ridges, count // 2, rng)
-            proposal = _improved(pool, proposal, ridges)
+        if is_hopeful and (member := ridges.lacking_from(proposal, hints)):
+            pool.add(member, count // 2, rng)
+            proposal = _improved(pool, proposal, member)
         # Once a tail has shown, one round that finds no more of it may be chance.
         if all(covered[-2:]):
             break
@@ -94,23 +94,32 @@ def _is_far(mode: Mode, points: Array) -> Array:
     return np.hstack([scores, -scores]) > _FAR
 
 
-def _ridges(
-    pool: "_Pool", proposal: Blend, mode: Mode, hints: Array, is_followed: Array
-) -> Blend | None:
-    """A member on what the proposal lacks of the ridges in these directions, which it marks."""
-    links, dimension = list[Mode](), len(mode.centre)
-    for direction in np.flatnonzero(hints):
-        if is_followed[direction]:
-            continue
-        is_followed[direction] = True
-        down, coordinate = divmod(int(direction), dimension)
-        if chain := along_ridge(pool.log_density, mode, coordinate, -1 if down else 1):
-            centres, _, logps = stacked(chain)
-            is_followed |= _is_far(mode, centres).any(0)
-            is_lacking = logps - pool.log_evidence > proposal.log_density(centres)
-            links += itertools.compress(chain, is_lacking)
-    has_mass = log_mass_of(links) > pool.log_evidence + np.log(_TRACE)
-    return Blend.of(Proposal.at_modes(links)) if has_mass else None
+class _Ridges:
+    """Follows each direction from the mode at most once: up each coordinate, then down each."""
+
+    def __init__(self, pool: "_Pool", mode: Mode) -> None:
+        self._pool, self._mode, dimension = pool, mode, len(mode.centre)
+        self._is_followed = np.full(2 * dimension, dimension == 1)
+        self._affordable = _RIDGE_WORK // dimension**2
+
+    def lacking_from(self, proposal: Blend, hints: Array) -> Blend | None:
+        """A member on what the proposal lacks of the ridges in these directions."""
+        pool, mode, links = self._pool, self._mode, list[Mode]()
+        for direction in np.flatnonzero(hints):
+            if self._is_followed[direction]:
+                continue
+            if not self._affordable:
+                raise PoorFit
+            self._is_followed[direction] = True
+            self._affordable -= 1
+            down, coordinate = divmod(int(direction), len(mode.centre))
+            if chain := along_ridge(pool.log_density, mode, coordinate, -1 if down else 1):
+                centres, _, logps = stacked(chain)
+                self._is_followed |= _is_far(mode, centres).any(0)
+                is_lacking = logps - pool.log_evidence > proposal.log_density(centres)
+                links += itertools.compress(chain, is_lacking)
+        has_mass = log_mass_of(links) > pool.log_evidence + np.log(_TRACE)
+        return Blend.of(Proposal.at_modes(links)) if has_mass else None
 
 
 def _improved(pool: "_Pool", proposal: Blend, member: Blend) -> Blend:

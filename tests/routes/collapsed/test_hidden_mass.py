@@ -56,3 +56,13 @@ def test_the_ridge_of_a_truncated_normal_is_followed_to_its_end():
         tree = conjmc.sample(draws=10_000, **QUIET)
     far = masses[mu[:, 0] < -20].sum()
     assert np.mean(flat_draws(tree, "mu") < -20) == pytest.approx(far, rel=0.5)
+
+
+def test_a_ridge_that_costs_too_much_to_follow_is_not_left_out(monkeypatch):
+    monkeypatch.setattr("conjmc.routes.collapsed.tail_coverage._RIDGE_WORK", 0)
+    y = stats.truncnorm.rvs(-0.8, np.inf, 0.8, size=150, random_state=1)
+    with pm.Model() as model:
+        centre, scale = pm.Normal("mu", 0, 50), pm.HalfNormal("sigma", 10)
+        pm.TruncatedNormal("y", centre, scale, lower=0, observed=y)
+    with pytest.raises(conjmc.NotConjugateError, match="does not mix"):
+        conjmc.sample(model=model, **QUIET)

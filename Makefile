@@ -4,6 +4,8 @@ QUICK := tests/test_marketing.py::test_a_media_mix_predicts_the_weeks_ahead \
 	tests/test_marketing.py::test_agrees_with_plain_pymc[spend] \
 	tests/data/test_containers.py::test_impute_keeps_the_types_of_columns \
 	tests/eliminate/test_hurdles.py::test_a_table_of_days_by_arms_with_dims_and_gaps \
+	tests/models/estimators/test_mixed_pca.py::test_ratings_keep_their_order_in_pandas_arrow_dtypes \
+	tests/results/test_as_prior.py::test_three_batches_give_the_one_pass_posterior[pymc.dims] \
 	tests/plots/test_plot_arms.py tests/results/test_evidence.py tests/updating/test_storage.py
 # mypy, import-linter and the API reference see models/ as conjmc.models only when it lies inside the package.
 AS_SHIPPED := build/as-shipped

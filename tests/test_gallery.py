@@ -20,6 +20,7 @@ from tests.oracles import (
     log_joint,
     midpoints,
 )
+from tests.versions import IS_OLD_PYMC
 
 GALLERY = {}
 
@@ -373,6 +374,8 @@ GAUSSIAN = {
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 @pytest.mark.parametrize("name", GAUSSIAN)
 def test_gaussian_composites_are_exact(name):
+    if IS_OLD_PYMC and name == "observed matrices":
+        pytest.skip("this PyMC has no density for a stack of matrices")
     with pm.Model() as model:
         GAUSSIAN[name]()
     post, density = conjmc.posterior(model), log_joint(model)

@@ -25,6 +25,7 @@ from tests.random_models.links import oracle as link_oracle
 from tests.random_models.links import outcomes, predictors
 from tests.random_models.links.recipes import generate as generate_links
 from tests.random_models.planting import changing
+from tests.versions import needs_lkj
 
 
 def counts(d, _):
@@ -60,7 +61,7 @@ def test_a_slice_of_random_models(tmp_path, capsys):
     [
         (recipes.factors, 3, "gibbs"),
         (recipes.robust_hierarchy, 1, "nearly_conjugate"),
-        (recipes.correlated_effects, 0, "collapsed"),
+        pytest.param(recipes.correlated_effects, 0, "collapsed", marks=needs_lkj),
         (counts, 0, "exact"),
         (two_effects, 0, "exact"),
         (clipped, 0, "quadrature"),

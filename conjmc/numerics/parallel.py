@@ -80,8 +80,8 @@ def _is_shared(library: LibController) -> bool:
     """Whether another thread could restore what this one sets."""
     layer = library.internal_api, getattr(library, "threading_layer", None)
     is_per_thread = library.internal_api == "mkl" or layer == ("openblas", "openmp")
-    # The number of the user's `with` blocks around this thread. Older versions reserve nothing.
-    blocks = getattr(getattr(threadpoolctl, "CONTROLLING_THREAD_OWNERSHIP", None), "count", 0)
+    # The number of the user's `with` blocks around this thread.
+    blocks = getattr(threadpoolctl.CONTROLLING_THREAD_OWNERSHIP, "count", 0)
     return not is_per_thread and not blocks
 
 

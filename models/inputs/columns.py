@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from conjmc.data.codes import GAP, declared_levels, factorize
-from conjmc.data.containers import unwrap
 from conjmc.data.floats import as_floats
 from conjmc.data.labels import listed
 from conjmc.models.inputs.arrays import require_counts
-from conjmc.models.inputs.levels import FEW_LEVELS, NUMBERS, Column, read_levels
+from conjmc.models.inputs.levels import FEW_LEVELS, NUMBERS, Column, read_levels, with_levels
 from conjmc.models.inputs.views import View
 from conjmc.numerics.arrays import Array, consecutive
 
@@ -49,7 +48,7 @@ type AnyColumn = Column | Quantity
 def read_columns(frame: pd.DataFrame, kinds: Kinds) -> list[AnyColumn]:
     """Describe each column, as the kind that `kinds` gives it or else as its values suggest."""
     given = _given_kinds(kinds, frame.columns)
-    columns = ((name, _with_levels(cells)) for name, cells in frame.items())
+    columns = ((name, with_levels(cells)) for name, cells in frame.items())
     return [_read(name, x, given.get(name) or _kind_of(name, x)) for name, x in columns]
 
 
@@ -175,13 +174,6 @@ def _refuse_numbers_with_text(name: Hashable, cells: pd.Series) -> None:
             "`pd.to_numeric(column, errors='coerce')`. If all are labels, give it the kind "
             "'categorical'."
         )
-
-
-def _with_levels(cells: pd.Series) -> pd.Series:
-    """Return an Arrow dictionary that pandas holds as a Categorical, with its levels and order."""
-    if cells.dtype.type is pd.CategoricalDtype.type and isinstance(cells.dtype, pd.ArrowDtype):
-        return pd.Series(unwrap(cells.array.__arrow_array__()))
-    return cells
 
 
 def _content(cells: pd.Series) -> str:

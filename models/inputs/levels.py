@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from conjmc.cluster import is_lazy
@@ -123,6 +124,13 @@ def fill_gaps(original: Any, guesses: Mapping[int, pd.Categorical | Array]) -> A
     return rewrap(original, table if isinstance(held, list | tuple) else _narrowed(table, original))
 
 
+def with_levels(cells: pd.Series) -> pd.Series:
+    """Return an Arrow dictionary that pandas holds as a Categorical, with its levels and order."""
+    if cells.dtype.type is pd.CategoricalDtype.type and isinstance(cells.dtype, pd.ArrowDtype):
+        return pd.Series(unwrap(cells.array.__arrow_array__()))
+    return cells
+
+
 def _with_numbers(cells: pd.Series, gaps: Codes, guesses: Array) -> Any:
     numbers = as_floats("X", cells)
     numbers[gaps] = guesses
@@ -134,6 +142,9 @@ def _with_numbers(cells: pd.Series, gaps: Codes, guesses: Array) -> Any:
 
 
 def _with_labels(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
+    if (levelled := with_levels(cells)) is not cells:  # pandas 2 would lose the levels' order
+        dictionary = pa.array(_with_labels(levelled, gaps, labels)).cast(cells.dtype.pyarrow_dtype)
+        return pd.arrays.ArrowExtensionArray(dictionary)
     if isinstance(cells.dtype, pd.CategoricalDtype):
         declared = set(cells.cat.categories)
         cells = cells.cat.add_categories([x for x in dict.fromkeys(labels) if x not in declared])

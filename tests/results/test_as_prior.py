@@ -12,6 +12,7 @@ from scipy import stats
 
 import conjmc
 from tests.oracles import flat_draws, log_joint
+from tests.versions import OLD_ROUNDING
 
 RNG = np.random.default_rng(0)
 N = 36
@@ -220,7 +221,7 @@ def test_pymc_gives_the_prior_the_density_of_the_old_posterior(case):
     draws = post.sample(3, chains=1, random_seed=0)
     for i in range(3):
         point = {name: flat_draws(draws, name)[i] for name in names}
-        assert_allclose(prior(point), joint(point) - post.log_evidence, rtol=1e-9)
+        assert_allclose(prior(point), joint(point) - post.log_evidence, rtol=1e-9 + OLD_ROUNDING)
 
 
 def test_wisharts_that_saw_different_numbers_of_rows():

@@ -142,9 +142,13 @@ def _labelled_transform(distribution: Symbol, dims: tuple[str, ...]) -> Any:
         case "interval":
             bounds = evaluator({})(default.args_fn(*node.inputs))
             return transforms.IntervalTransform(*(_labelled_bound(x, dims) for x in bounds))
-        case name:
-            simple = transforms.LogTransform, transforms.LogOddsTransform
-            return {kind.name: kind() for kind in (*simple, transforms.CircularTransform)}.get(name)
+        case "log":
+            return transforms.LogTransform()
+        case "logodds":
+            return transforms.LogOddsTransform()
+        case "circular":  # PyMC 6.3 has neither this nor a circular distribution with dims
+            return transforms.CircularTransform()
+    return None
 
 
 def _labelled_bound(bound: Any, dims: tuple[str, ...]) -> Symbol:

@@ -15,6 +15,7 @@ from pytensor.graph.replace import graph_replace
 from scipy import stats
 
 from conjmc import models
+from tests.versions import OLD_ROUNDING
 
 RNG = np.random.default_rng(0)
 # Multiples of 1/1024 survive an offset of 1e9 exactly.
@@ -266,7 +267,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_density_matches_scipy(case):
     build, point, expected = CASES[case]
-    assert_allclose(log_joint(build(), **point), expected, rtol=1e-10)
+    assert_allclose(log_joint(build(), **point), expected, rtol=1e-10 + OLD_ROUNDING)
 
 
 @pytest.mark.filterwarnings("error::pymc.exceptions.ShapeWarning")

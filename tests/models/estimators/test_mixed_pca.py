@@ -32,13 +32,18 @@ KINDS = {"count0": "count", "count1": "count"}
 NUMBERS, WORDS = [f"normal{j}" for j in range(4)], np.array(["low", "fair", "good", "high", "top"])
 
 
+def as_words(frame, names):
+    """Before pandas 3, `astype` alone writes a gap as the word "nan"."""
+    return frame.astype(dict.fromkeys(names, "str")).where(frame.notna())
+
+
 def dress(cells):
     frame = pd.DataFrame(cells, columns=[column.name for column in COLUMNS])
     for column in COLUMNS[:6]:
         codes, labels = frame[column.name].fillna(-1).astype(int), WORDS[: len(column.levels)]
         frame[column.name] = pd.Categorical.from_codes(codes, labels, column.kind == "ordinal")
     frame[NUMBERS] = 50 + 10 * frame[NUMBERS]
-    return frame.astype({"categorical0": "str", "count0": "Int16"}).iloc[:, ::-1]
+    return as_words(frame, ["categorical0"]).astype({"count0": "Int16"}).iloc[:, ::-1]
 
 
 CELLS, TRUE_SCORES = simulate_cells(COLUMNS, TRUTH, 700)
@@ -150,7 +155,7 @@ def test_units_and_order_change_no_answer(fit):
 
 @pytest.mark.parametrize("container", [*containers.TABLES, *containers.MAPPINGS])
 def test_any_container_gives_the_same(fit, container):
-    rows = NEW[:12].astype({x.name: "str" for x in COLUMNS[:6]} | {"count0": float})
+    rows = as_words(NEW[:12], [x.name for x in COLUMNS[:6]]).astype({"count0": float})
     table = (containers.TABLES | containers.MAPPINGS)[container](rows.iloc[:, ::-1])
     assert_array_equal(fit.transform(table), fit.transform(NEW[:12]))
     filled = fit.impute(table)
@@ -161,7 +166,7 @@ def test_any_container_gives_the_same(fit, container):
 
 def test_a_polars_table_is_fitted_like_a_pandas_one():
     enums = {x.name: pl.Enum(WORDS[: len(x.levels)].tolist()) for x in COLUMNS[3:6]}
-    table = TRAIN[:60].astype({x.name: "str" for x in COLUMNS[:3]})
+    table = as_words(TRAIN[:60], [x.name for x in COLUMNS[:3]])
     held = pl.from_pandas(table).cast(dict.fromkeys(enums, pl.String)).cast(enums)
     first, second = (MixedPCA(1, KINDS, **QUICK).fit(x) for x in (table, held))
     pd.testing.assert_frame_equal(first.loadings_, second.loadings_)
@@ -175,7 +180,10 @@ def test_ratings_keep_their_order_in_pandas_arrow_dtypes():
     assert second.kinds_["ordinal0"] == "ordinal"
     assert second.categories_["ordinal0"].tolist() == WORDS.tolist()
     pd.testing.assert_frame_equal(first.loadings_, second.loadings_)
-    assert second.impute(held).dtypes.equals(held.dtypes)
+    filled, expected = second.impute(held), first.impute(table)["ordinal0"]
+    assert filled.dtypes.equals(held.dtypes)
+    assert pa.array(filled["ordinal0"]).to_pandas().cat.categories.tolist() == WORDS.tolist()
+    assert filled["ordinal0"].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("dtype", [str, object])

@@ -16,6 +16,9 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 from conjmc import models
+from tests.versions import needs_pandas_3
+
+pytestmark = needs_pandas_3
 
 FILES = Path(__file__).parents[2] / "files" / "estimators"
 OUTPUTS = dict(np.load(FILES / "outputs.npz"))

@@ -108,7 +108,7 @@ def test_a_shared_slope_on_a_year(offsets):
     with pm.Model() as model:
         trend = pm.Normal("offset", 0, 1000, shape=offsets) + pm.Normal("slope") * year
         pm.Poisson("y", pt.exp(product() + trend), observed=COUNTS)
-        tree = conjmc.sample(200, tune=50, route="gibbs", **QUICK)
+        tree = conjmc.sample(400, tune=50, route="gibbs", **QUICK)
     assert stein_error(model, tree) < MAX_ERROR
     # By the Poisson's information, the counts alone leave the slope this wide.
     least = 1 / np.sqrt(COUNTS.sum() * year.var())

@@ -142,7 +142,8 @@ def _with_numbers(cells: pd.Series, gaps: Codes, guesses: Array) -> Any:
 
 
 def _with_labels(cells: pd.Series, gaps: Codes, labels: list[Any]) -> Any:
-    if (levelled := with_levels(cells)) is not cells:  # pandas 2 would lose the levels' order
+    # pandas 2 would lose the order of an Arrow dictionary.
+    if isinstance(cells.dtype, pd.ArrowDtype) and (levelled := with_levels(cells)) is not cells:
         dictionary = pa.array(_with_labels(levelled, gaps, labels)).cast(cells.dtype.pyarrow_dtype)
         return pd.arrays.ArrowExtensionArray(dictionary)
     if isinstance(cells.dtype, pd.CategoricalDtype):

@@ -168,6 +168,7 @@ def _fitted_to_excess(
 ) -> Proposal:
     """A proposal fitted to the posterior times a power of its ratio to the proposal."""
 
+    @np.errstate(over="ignore")  # to minus infinity, far over a cliff
     def pulled(points: Array, logps: Array) -> Array:
         log_ratios = logps - pool.log_evidence - proposal.log_density(points[0])
         return np.asarray(logps + _PULL * np.minimum(log_ratios, np.log(_MOST_PULL)))

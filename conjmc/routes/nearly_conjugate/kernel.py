@@ -19,7 +19,6 @@ from conjmc.routes.nearly_conjugate.joint import Hyper
 from conjmc.routes.nearly_conjugate.jumps import Jump
 from conjmc.routes.nearly_conjugate.tails import LEAP, Leap, axes
 
-_WALK = 0.1, 1.2  # in standard deviations
 _TURN = 0.5 * np.pi, 0.7 * np.pi  # past a quarter, to make up for the rejections
 _SHORT_SHARE = 0.08  # of the turns are far shorter, which frees a chain where the density is steep
 _DIVERGENT = 50  # an error in the energy
@@ -92,8 +91,6 @@ class Correction(Kernel[State]):
             state, gain = self._propose(state, rng)
             info["scale_acceptance_rate"] = np.exp(np.fmax(np.minimum(gain, 0), -np.inf))
             info["undefined_share"] = 1.0 * np.isnan(gain)
-            if self.guide.joint.is_bilinear:
-                state = self._walk(state, self.proposal, rng)
         return state, {**info, "idle": state.idle.max(0), "lp": state.logp}
 
     def turn(
@@ -152,31 +149,9 @@ class Correction(Kernel[State]):
     def _propose(self, state: State, rng: np.random.Generator) -> tuple[State, Array]:
         assert state.proposals is not None
         hyper, log_proposal = next(state.proposals)
-        return self._move(state, hyper, log_proposal, state.log_proposal - log_proposal, rng)
-
-    def _walk(self, state: State, proposal: Blend, rng: np.random.Generator) -> State:
-        """A short step of the hyperparameters, into a tail where u must adapt on the way.
-
-        Multipliers shrink as the scores' scale grows, and the guide follows that only so far.
-        """
-        noise = rng.standard_normal(state.hyper.points.shape) * rng.uniform(*_WALK, len(state.logp))
-        points = (state.hyper.points + self.guide.mode.root @ noise / np.sqrt(len(noise))).T
-        hyper = self.guide.joint.hyper(points)
-        moved, _ = self._move(state, hyper, proposal.log_density(points), 0.0, rng)
-        return replace(moved, idle=state.idle)
-
-    def _move(
-        self,
-        state: State,
-        hyper: Hyper,
-        log_proposal: Array,
-        log_hastings: Array | float,
-        rng: np.random.Generator,
-    ) -> tuple[State, Array]:
-        """An accept step for these hyperparameters, with u held."""
         new = State.at(self.guide, hyper, state.u)
-        gain = new.logp + new.gaussian.log_volume + log_hastings
-        gain -= state.logp + state.gaussian.log_volume
+        gain = new.logp + new.gaussian.log_volume - log_proposal
+        gain -= state.logp + state.gaussian.log_volume - state.log_proposal
         gain[np.isneginf(hyper.logp)] = -np.inf
         rejected = ~accepts(gain, rng)
         new.gaussian.overwrite(state.gaussian, rejected)

@@ -204,3 +204,17 @@ def test_the_draws_meet_steins_identities(name):
     model = built(SPELLINGS[name])
     tree = conjmc.sample(model=model, route=ROUTE, random_seed=1, progressbar=False)
     assert stein_error(model, tree) < MAX_ERROR
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+@pytest.mark.parametrize("bounds", [{"lower": 0, "upper": 3}, {"lower": 0.2}])
+def test_bounded_discriminations_beside_an_unknown_scale_are_declined(bounds, is_centred):
+    """The guide cannot follow their product, so chains would miss the top 1% of the scale."""
+    correct = np.random.default_rng(0).random((50, 5)) < 0.5
+    with pm.Model() as model:
+        a, s = pm.TruncatedNormal("a", 1, 2, shape=5, **bounds), pm.LogNormal("s")
+        theta = pm.Normal("theta", 0, s if is_centred else 1, shape=(50, 1))
+        logit = a * ((theta if is_centred else s * theta) - pm.Normal("b", shape=5))
+        pm.Bernoulli("correct", logit_p=logit, observed=correct)
+    with pytest.raises(conjmc.NotConjugateError, match="bounded multiplier"):
+        conjmc.sample(model=model, route=ROUTE)

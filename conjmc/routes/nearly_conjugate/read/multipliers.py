@@ -14,6 +14,7 @@ import numpy as np
 from conjmc.errors import FAILURES
 from conjmc.forms import nonlinear, scaled
 from conjmc.forms.affine import Affine
+from conjmc.forms.base import Unsupported
 from conjmc.forms.expression import Expression, call, leaf, nodes, rebuilt
 from conjmc.forms.monomial import Monomial
 from conjmc.forms.nonlinear import Nonlinear, formula_of
@@ -108,6 +109,9 @@ def in_units(formula: Expression, unit_of: Callable[[Affine], Unit | None]) -> E
         if pair and pair[0].op == "exp" and nonlinear.is_affine(log := pair[0].args[0]):
             products[node] = (names := Nonlinear(log, ()).names), log, pair[1]
             units[names] = units.get(names) or unit_of(nonlinear.as_affine(pair[1]))
+        elif pair and not pair[0].is_constant and unit_of(nonlinear.as_affine(pair[1])):
+            # With no unit, the guide fails where the scale is large, and chains miss that tail.
+            raise Unsupported("a bounded multiplier of effects whose scale is unknown")
     for node in nodes([formula]):
         if node in products and (unit := units[products[node][0]]):
             done[node] = unit.product(*products[node][1:])

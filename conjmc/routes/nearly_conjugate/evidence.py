@@ -19,21 +19,33 @@ from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
 from conjmc.routes.nearly_conjugate.tails import axes
-from conjmc.routes.nearly_conjugate.warm_up import Tuned, is_cheap
+from conjmc.routes.nearly_conjugate.warm_up import POINTS, Tuned, is_cheap, require_open_tails
 
 _STAGES_PER_VARIANCE = 6  # of the excess, which leaves the log weights a variance of about 0.3
-_SPARE_STAGES = 24
+_SPARE_STAGES, _TRIAL_DRAWS = 24, 4000
 _BULK = 2.0  # standard deviations along one axis, and more along each of many
 _ROUND, _MOST_PASSES = 100, 20_000  # a chain's draws between two looks, and its most densities
 
 
 def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Estimate:
+    if tuned.kernel.proposal:  # annealing would miss whatever tail the chains cannot enter
+        require_open_tails(_trial_run(tuned, rng))
     share = _log_share_of_bulk(tuned, rng)
     if not share.error < limits.MAX_EVIDENCE_ERROR:
         raise numerical_refusal(names, "Too much of the mass of {} is in long tails or other modes")
     log_weights, work = _annealing(tuned, rng)
     bulk = log_mean_weight(log_weights, names, work, share.error)
     return Estimate(bulk.value - share.value, bulk.error)
+
+
+def _trial_run(tuned: Tuned, rng: np.random.Generator) -> Chunk:
+    """About the run that `sample` makes by default, of the hyperparameters alone."""
+    groups = [tuned.kernel.init(state, rng) for state in tuned.groups]
+    draws = _TRIAL_DRAWS // sum(len(state.logp) for state in groups)
+    thin = math.ceil(tuned.time / 2)
+    chains = Chains(tuned.kernel, groups, rng, draws * thin, thin=thin)
+    chunks = chains.chunks(draws, lambda state: {POINTS: state.hyper.points.T})
+    return Chunk.joined(list(chunks), axis=1)
 
 
 def _in_bulk(kernel: Correction, state: State) -> Array:

@@ -21,6 +21,8 @@ _ALTERNATIONS, _ROUNDS = 30, 10
 _DRAWS = 32
 _OUTWARDS, _NEGLIGIBLE = np.array([1, 2, 3, 4, 6, 9, 14]), 8.0  # in sds, and in log density
 _GOOD_VARIANCE = 0.05  # of the log weights
+_ASTRAY = 10.0  # in log density, for each unknown
+_FAILS = "The Gaussian model nearest to that of {} fails where it may have mass"
 
 
 class PoorGuide(Exception):
@@ -108,19 +110,20 @@ def defined_throughout(guide: Guide, x: Array, rng: np.random.Generator) -> Guid
         return guide
     joint = guide.joint.clipped()
     clipped = replace(guide, joint=joint).with_quadratic(joint.expand(x, guide.centre))
-    mended = replace(averaged(clipped, rng), joint=guide.joint)
-    # A row that keeps its slope and loses its curvature can pull the Gaussian far from all mass.
-    has_strayed = not _log_mass(mended) > _log_mass(guide) - joint.size - 2 * _NEGLIGIBLE
-    if has_strayed or _has_wall(mended, x, _NEGLIGIBLE):
-        raise PoorGuide("The Gaussian model nearest to that of {} fails where it may have mass")
-    return mended
+    if _has_wall(guide := replace(averaged(clipped, rng), joint=guide.joint), x, _NEGLIGIBLE):
+        raise PoorGuide(_FAILS)
+    return guide
 
 
-def _log_mass(guide: Guide) -> float:
-    """The model's own density at the guide's centre, times the field's volume there."""
-    gaussian = guide.given(guide.centre)
-    x = gaussian.colour(gaussian.centre)
-    return float((guide.joint.logp(x, guide.centre) + gaussian.log_volume)[0])
+def require_near(guide: Guide, x: Array, hyper: Hyper) -> None:
+    """Refuse a guide that is centred far below the field's mode, which is `x` at `hyper`.
+
+    A row with a slope and no curvature can pull the Gaussian away from all mass.
+    """
+    joint, gaussian = guide.joint, guide.given(guide.centre)
+    fall = joint.logp(x, hyper) - joint.logp(gaussian.colour(gaussian.centre), guide.centre)
+    if not fall[0] < _ASTRAY * (joint.size + 10):
+        raise PoorGuide(_FAILS)
 
 
 def _has_wall(guide: Guide, x: Array, depth: float) -> bool:

@@ -19,7 +19,13 @@ from conjmc.mcmc.stream import Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.component import Component, Point
 from conjmc.routes.nearly_conjugate import bilinear, evidence, rivals, sampler, tails
-from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide, averaged, defined_throughout
+from conjmc.routes.nearly_conjugate.guide import (
+    Guide,
+    PoorGuide,
+    averaged,
+    defined_throughout,
+    require_near,
+)
 from conjmc.routes.nearly_conjugate.joint import Hyper, Joint
 from conjmc.routes.nearly_conjugate.kernel import State
 from conjmc.routes.nearly_conjugate.read import model, near_miss
@@ -83,7 +89,8 @@ class NearlyConjugatePart(Part):
         return sampler.start(self._tuned, self._free, request, rng)
 
     def log_evidence(self, rng: np.random.Generator) -> Estimate:
-        return evidence.log_evidence(self._tuned, self._free, rng)
+        with self._handing_over():
+            return evidence.log_evidence(self._tuned, self._free, rng)
 
     @property
     def refusals(self) -> list[Refusal]:
@@ -106,6 +113,7 @@ class NearlyConjugatePart(Part):
             require_far_from_bounds(self.component.graph, self._point(*self._found.modes[0])[0])
             if not self.joint.is_bilinear:
                 guide = defined_throughout(averaged(guide, rng), self._found.modes[0][0], rng)
+                require_near(guide, *self._found.modes[0])
             if not guide.given(guide.centre).condition[0] < limits.MAX_CONDITION:
                 raise np.linalg.LinAlgError("a ridge with no end")
             self._check_density(guide, rng)

@@ -51,7 +51,7 @@ def start(tuned: Tuned, names: Set[str], request: Request, rng: np.random.Genera
 
     def finish(chunk: Chunk) -> Chunk:
         drawn, points = variables(joint, chunk), chunk.draws[POINTS]
-        seen.append(Chunk({}, chunk.stats))
+        seen.append(Chunk({POINTS: points}, chunk.stats))
         shapes.update({name: x.shape[2:] for name, x in drawn.items()})
         series = [
             np.moveaxis(drawn[name], (0, 1), (-2, -1))[np.unravel_index(place, shapes[name])]

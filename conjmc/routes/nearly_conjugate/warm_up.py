@@ -27,6 +27,8 @@ _MANY, _FEW = 64, 32  # short chains, of a cheap model and of any other
 _ACCEPTANCE, _HIGH_ACCEPTANCE, _DIVERGENT_SHARE = 0.75, 0.9, 0.03
 _KEPT_SHARE = 0.1  # of the proposals stay as they were before a refit
 _MONITORED = 8
+_OUTER_SHARE, _LEAST_OUTER = 0.02, 80  # of the draws
+_STICKY = 0.22  # of the usual acceptance rate; below it, simulated models lost over 1% of the mass
 # With multipliers: a path's first steps, and the work up to which many short chains pay.
 _BILINEAR_STEPS, _SMALL_BILINEAR_WORK = 4, 80_000
 _SPEED, _MOST_SPREAD, _STEPS_PER_SPEED = 1.2, 4.0, 3.3
@@ -111,13 +113,31 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
     return Tuned(run.kernel, run.groups, time, run.steps, elements)
 
 
-def require_free(stats: Chunk, time: float) -> None:
+def require_free(chunk: Chunk, time: float) -> None:
     """Refuse chains that were stuck, or that often met what cannot be computed."""
-    stuck = np.mean(stats.stats["idle"] > 30 + 15 * time)
-    if stuck > 0.002 or stats.stats["divergent_share"].mean() > 4 * _DIVERGENT_SHARE:
+    stats = chunk.stats
+    stuck = np.mean(stats["idle"] > 30 + 15 * time)
+    if stuck > 0.002 or stats["divergent_share"].mean() > 4 * _DIVERGENT_SHARE:
         raise PoorGuide("Some chains stick where the Gaussian model is a poor guide to {}")
-    if np.mean(stats.stats.get("undefined_share", 0)) > 5 * limits.MAX_UNDEFINED_SHARE:
+    if np.mean(stats.get("undefined_share", 0)) > 5 * limits.MAX_UNDEFINED_SHARE:
         raise PoorGuide("Rounding hides the density of {} where it may have mass")
+    require_open_tails(chunk)
+
+
+def require_open_tails(chunk: Chunk) -> None:
+    """Refuse draws of a hyperparameter that are hard to move from at one end of their range.
+
+    What is hard to leave is as hard to enter, so no diagnostic would show the mass beyond. Binary
+    data may say little against a huge spread of effects, though the Gaussian model does.
+    """
+    if "scale_acceptance_rate" not in chunk.stats:
+        return
+    rates = chunk.stats["scale_acceptance_rate"].ravel()
+    order = chunk.draws[POINTS].reshape(len(rates), -1).argsort(0)
+    count = max(round(_OUTER_SHARE * len(rates)), _LEAST_OUTER)
+    least = min(rates[outer].mean(0).min() for outer in (order[:count], order[-count:]))
+    if least < _STICKY * rates.mean():
+        raise PoorGuide("The posterior of {} may have a tail that the chains cannot enter")
 
 
 class _Run:

@@ -29,7 +29,7 @@ _ROUND, _MOST_PASSES = 100, 20_000  # a chain's draws between two looks, and its
 
 def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Estimate:
     if tuned.kernel.proposal:  # annealing would miss whatever tail the chains cannot enter
-        require_open_tails(_trial_run(tuned, rng))
+        require_open_tails(tuned.kernel.guide.joint, _trial_run(tuned, rng))
     share = _log_share_of_bulk(tuned, rng)
     if not share.error < limits.MAX_EVIDENCE_ERROR:
         raise numerical_refusal(names, "Too much of the mass of {} is in long tails or other modes")

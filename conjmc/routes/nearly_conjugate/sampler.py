@@ -62,7 +62,7 @@ def start(tuned: Tuned, names: Set[str], request: Request, rng: np.random.Genera
 
     def review(series: Array) -> tuple[Array, list[Quantity]]:
         try:
-            require_free(Chunk.joined(seen, axis=1), tuned.time)
+            require_free(joint, Chunk.joined(seen, axis=1), tuned.time)
         except PoorGuide as poor:
             raise numerical_refusal(names, str(poor)) from None
         quantities = [request.names.at(name, shapes[name], place) for name, place in elements]

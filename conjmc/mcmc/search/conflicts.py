@@ -25,6 +25,11 @@ def without_top_priors(marginal: Marginal, points: Array) -> Array:
     return marginal.without_priors(tops, points, with_jacobians=False)
 
 
+def top_priors(marginal: Marginal, points: Array) -> Array:
+    """The log prior of the variables that have no parents, with the Jacobians."""
+    return np.asarray(marginal.log_density(points) - without_top_priors(marginal, points))
+
+
 def overruling_starts(
     log_density: LogDensity, log_likelihood: LogDensity, mode: Mode
 ) -> list[Mode]:

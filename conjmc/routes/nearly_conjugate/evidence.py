@@ -18,8 +18,9 @@ from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array, spans
 from conjmc.numerics.parallel import in_chunks
 from conjmc.routes.nearly_conjugate.kernel import Correction, State
+from conjmc.routes.nearly_conjugate.sticking import require_open_tails
 from conjmc.routes.nearly_conjugate.tails import axes
-from conjmc.routes.nearly_conjugate.warm_up import POINTS, Tuned, is_cheap, require_open_tails
+from conjmc.routes.nearly_conjugate.warm_up import POINTS, Tuned, is_cheap
 
 _STAGES_PER_VARIANCE = 6  # of the excess, which leaves the log weights a variance of about 0.3
 _SPARE_STAGES, _TRIAL_DRAWS = 24, 4000

@@ -10,7 +10,7 @@ import numpy as np
 
 from conjmc import limits
 from conjmc.graph.read.multimodality import kinked
-from conjmc.mcmc.search.conflicts import overruling_starts, without_top_priors
+from conjmc.mcmc.search.conflicts import overruling_starts, top_priors
 from conjmc.mcmc.search.modes import Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
 from conjmc.mcmc.search.valleys import rims
@@ -103,7 +103,7 @@ def _require_no_overruled_prior(guide: Guide, x: Array) -> None:
     joint, mode = guide.joint, guide.mode
 
     def log_likelihood(points: Array) -> Array:
-        prior = joint.marginal.log_density(points) - without_top_priors(joint.marginal, points)
+        prior = top_priors(joint.marginal, points)
         return np.where(np.abs(prior) < _SWAMPING, guide.log_marginal(points) - prior, np.nan)
 
     for start in overruling_starts(guide.log_marginal, log_likelihood, mode):

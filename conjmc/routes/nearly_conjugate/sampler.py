@@ -13,14 +13,8 @@ from conjmc.mcmc.stream import Chunk, Request, Stream
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.guide import PoorGuide
 from conjmc.routes.nearly_conjugate.kernel import State
-from conjmc.routes.nearly_conjugate.warm_up import (
-    POINTS,
-    Tuned,
-    is_cheap,
-    record,
-    require_free,
-    variables,
-)
+from conjmc.routes.nearly_conjugate.sticking import require_free
+from conjmc.routes.nearly_conjugate.warm_up import POINTS, Tuned, is_cheap, record, variables
 
 _BRANCH_DRAWS = 60
 _SHOWN = ("lp", "acceptance_rate")

@@ -11,7 +11,6 @@ from conjmc import limits
 from conjmc.mcmc.branches import WINDOW, WINDOW_TIMES, autocorrelation_times, largest_time
 from conjmc.mcmc.driver import Chains
 from conjmc.mcmc.proposal import Blend, Proposal, kish_ess
-from conjmc.mcmc.search.conflicts import without_top_priors
 from conjmc.mcmc.shelves import with_shelves
 from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
@@ -25,12 +24,10 @@ from conjmc.routes.nearly_conjugate.tails import leaps, long_tailed
 POINTS, FIELD, _NOISE = " points", " field", " noise"  # beside the variables' names
 _CHEAP_WORK = 12_000  # of a gradient, below which a step is mostly overhead
 _MANY, _FEW = 64, 32  # short chains, of a cheap model and of any other
-_ACCEPTANCE, _HIGH_ACCEPTANCE, _DIVERGENT_SHARE = 0.75, 0.9, 0.03
+_ACCEPTANCE, _HIGH_ACCEPTANCE = 0.75, 0.9
+DIVERGENT_SHARE = 0.03
 _KEPT_SHARE = 0.1  # of the proposals stay as they were before a refit
 _MONITORED = 8
-_PRIOR_FALL = 4.0  # in log density, over one standard deviation
-_OUTER_SHARE, _LEAST_OUTER = 0.02, 80  # of the draws
-_STICKY = 0.22  # of the usual acceptance rate; below it, simulated models lost over 1% of the mass
 # With multipliers: a path's first steps, and the work up to which many short chains pay.
 _BILINEAR_STEPS, _SMALL_BILINEAR_WORK = 4, 80_000
 _SPEED, _MOST_SPREAD, _STEPS_PER_SPEED = 1.2, 4.0, 3.3
@@ -115,37 +112,6 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
     return Tuned(run.kernel, run.groups, time, run.steps, elements)
 
 
-def require_free(joint: Joint, chunk: Chunk, time: float) -> None:
-    """Refuse chains that were stuck, or that often met what cannot be computed."""
-    stats = chunk.stats
-    stuck = np.mean(stats["idle"] > 30 + 15 * time)
-    if stuck > 0.002 or stats["divergent_share"].mean() > 4 * _DIVERGENT_SHARE:
-        raise PoorGuide("Some chains stick where the Gaussian model is a poor guide to {}")
-    if np.mean(stats.get("undefined_share", 0)) > 5 * limits.MAX_UNDEFINED_SHARE:
-        raise PoorGuide("Rounding hides the density of {} where it may have mass")
-    require_open_tails(joint, chunk)
-
-
-def require_open_tails(joint: Joint, chunk: Chunk) -> None:
-    """Refuse draws of a hyperparameter that stick at one end, unless its prior ends there too.
-
-    What is hard to leave is as hard to enter, so no diagnostic would show the mass beyond. Binary
-    data may say little against a huge spread of effects, though the Gaussian model does.
-    """
-    if "scale_acceptance_rate" not in chunk.stats:
-        return
-    rates = chunk.stats["scale_acceptance_rate"].ravel()
-    points = chunk.draws[POINTS].reshape(len(rates), -1)
-    count, order = max(round(_OUTER_SHARE * len(rates)), _LEAST_OUTER), points.argsort(0)
-    for sign, outer in ((-1, order[:count]), (1, order[-count:])):
-        for axis in np.flatnonzero(rates[outer].mean(0) < _STICKY * rates.mean()):
-            ends = np.tile(points[outer[:, axis]].mean(0), (2, 1))
-            ends[1, axis] += sign * points[:, axis].std()
-            priors = joint.marginal.log_density(ends) - without_top_priors(joint.marginal, ends)
-            if not priors[0] - priors[1] > _PRIOR_FALL:
-                raise PoorGuide("The posterior of {} may have a tail that the chains cannot enter")
-
-
 class _Run:
     def __init__(self, kernel: Correction, groups: list[State], rng: np.random.Generator) -> None:
         self.kernel, self.steps, self._rng = kernel, 0, rng
@@ -164,7 +130,7 @@ class _Run:
         steps, rate = self.kernel.steps, float(chunk.stats["acceptance_rate"].mean())
         # Few steps reach a tail that the Gaussian lacks only seldom, so there must hardly be one.
         wanted = _ACCEPTANCE if steps > 1 else _HIGH_ACCEPTANCE
-        diverges = chunk.stats["divergent_share"].mean() > _DIVERGENT_SHARE + slack / 4
+        diverges = chunk.stats["divergent_share"].mean() > DIVERGENT_SHARE + slack / 4
         if rate >= wanted - slack * (1 - wanted) * 4 and not diverges:
             return True
         if steps == limits.MAX_CORRECTION_STEPS:

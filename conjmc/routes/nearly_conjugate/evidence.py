@@ -39,12 +39,16 @@ def log_evidence(tuned: Tuned, names: Set[str], rng: np.random.Generator) -> Est
     return Estimate(bulk.value - share.value, bulk.error)
 
 
+def _resumed(tuned: Tuned, draws: int, thin: int, rng: np.random.Generator) -> Chains[State]:
+    """The chains of the warm-up, to be continued in chunks of so many draws."""
+    groups = [tuned.kernel.init(state, rng) for state in tuned.groups]
+    return Chains(tuned.kernel, groups, rng, draws * thin, thin=thin)
+
+
 def _trial_run(tuned: Tuned, rng: np.random.Generator) -> Chunk:
     """About the run that `sample` makes by default, of the hyperparameters alone."""
-    groups = [tuned.kernel.init(state, rng) for state in tuned.groups]
-    draws = _TRIAL_DRAWS // sum(len(state.logp) for state in groups)
-    thin = math.ceil(tuned.time / 2)
-    chains = Chains(tuned.kernel, groups, rng, draws * thin, thin=thin)
+    draws = _TRIAL_DRAWS // sum(len(state.logp) for state in tuned.groups)
+    chains = _resumed(tuned, draws, math.ceil(tuned.time / 2), rng)
     chunks = chains.chunks(draws, lambda state: {POINTS: state.hyper.points.T})
     return Chunk.joined(list(chunks), axis=1)
 
@@ -63,8 +67,7 @@ def _log_share_of_bulk(tuned: Tuned, rng: np.random.Generator) -> Estimate:
     kernel, thin = tuned.kernel, math.ceil(tuned.time)
     if not (kernel.jumps or kernel.long_tailed):
         return Estimate(0.0)
-    groups = [kernel.init(state, rng) for state in tuned.groups]
-    chains = Chains(kernel, groups, rng, _ROUND * thin, thin=thin)
+    chains = _resumed(tuned, _ROUND, thin, rng)
     draws = _MOST_PASSES // (thin * (kernel.steps + 2))
     rounds = list[Array]()
     for _ in range(max(draws // _ROUND, 1)):

@@ -215,7 +215,7 @@ class ModelGraph:
         return None
 
     def observed_data(self) -> dict[str, Array]:
-        return {v.name: np.array(self.observed_value(v).transpose(v.axes)) for v in self.observed}
+        return {v.name: np.array(v.to_user_axes(self.observed_value(v))) for v in self.observed}
 
     def constant_data(self) -> dict[str, Array]:
         """The `pm.Data` that is not observed."""

@@ -80,8 +80,8 @@ def _element(source: Solved, selection: Selection) -> _Element | None:
     closed_form, name = plan_of(source.posterior).closed_form, selection.name
     if name not in closed_form.forms:
         return None
-    form, axes = closed_form.forms[name], source.graph.variables[name].axes
-    places = flat_indices(form.shape).transpose(axes)
+    form = closed_form.forms[name]
+    places = source.graph.variables[name].to_user_axes(flat_indices(form.shape))
     place = int(places.flat[selection.places[0]])
     at = tuple(map(int, np.unravel_index(place, form.shape)))
     whole = source.posterior[name]

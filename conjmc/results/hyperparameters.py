@@ -20,9 +20,11 @@ def parameters(plan: Plan) -> dict[str, dict[str, Any]]:
     graph, closed_form = plan.graph, plan.closed_form
     blocks = {name: copy.deepcopy(f.parameters()) for name, f in closed_form.families.items()}
     for name, block in blocks.items():
-        axes = graph.variables[name].axes
+        variable = graph.variables[name]
         block |= {
-            k: np.array(x).transpose(axes) for k, x in block.items() if np.ndim(x) == len(axes) > 1
+            k: variable.to_user_axes(np.array(x))
+            for k, x in block.items()
+            if np.ndim(x) == len(variable.axes) > 1
         }
     for group in closed_form.groups:
         blocks[", ".join(group.forms)] = _gaussian(graph, group, closed_form)
@@ -39,7 +41,7 @@ def parameters(plan: Plan) -> dict[str, dict[str, Any]]:
 
 def _gaussian(graph: ModelGraph, group: FixedGroup, closed_form: ClosedForm) -> dict[str, Any]:
     block = group.block
-    picks = [form.pick.transpose(graph.variables[name].axes) for name, form in group.forms.items()]
+    picks = [graph.variables[name].to_user_axes(form.pick) for name, form in group.forms.items()]
     rows = sparse.stack(
         [group.local(f.matrix[p.ravel()]) for f, p in zip(group.forms.values(), picks, strict=True)]
     )

@@ -60,7 +60,7 @@ class Observations:
             parts.setdefault(_MASS, []).append(values[masses])
             parts.setdefault(_SURFACES.get(variable.label, _DENSITY), []).append(values[~masses])
             if values.size:
-                shown = np.atleast_1d(values.transpose(variable.axes))
+                shown = np.atleast_1d(variable.to_user_axes(values))
                 variables.append(_Observed(variable.name, shown, _is_exchangeable(variable)))
         joined = {measure: np.sort(np.concatenate(arrays)) for measure, arrays in parts.items()}
         return cls(variables, {measure: x for measure, x in joined.items() if x.size})

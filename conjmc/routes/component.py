@@ -134,9 +134,11 @@ class Component:
 
     def _rivals(self) -> list[Point]:
         """The modes that an earlier route found, with their axes as they are here."""
-        free = {variable.name: np.argsort(variable.axes) for variable in self.graph.free}
+        free = {variable.name: variable for variable in self.graph.free}
         points = (x for modes in self.context.rivals for x in modes if x.keys() <= free.keys())
-        return [{name: x.transpose(free[name]) for name, x in point.items()} for point in points]
+        return [
+            {name: free[name].from_user_axes(x) for name, x in point.items()} for point in points
+        ]
 
     def _locate(self, marginalised: Marginalised, screen: Screen | None) -> list[SearchResult]:
         # An exact model needs no search.

@@ -86,10 +86,7 @@ def _log_densities(
             is_cellwise = term.ndim == len(variable.axes)
             terms[variable.name] = term.transpose(variable.axes) if is_cellwise else term
             aliases |= needed
-        given = {
-            v.symbol: stored.values_of(model[v.name]).transpose(0, *(np.argsort(v.axes) + 1))
-            for v in graph.free
-        }
+        given = {v.symbol: v.from_user_axes(stored.values_of(model[v.name])) for v in graph.free}
     # `az.loo` reads one observation at a time.
     values = over_draws(terms, given, stored.count, None, aliases, by_element=True)
     # PyMC rewrites whole graphs, so may find a density where this one underflows.

@@ -24,7 +24,7 @@ def start_values(
         try:
             [value] = graph.evaluator(values)([pt.as_tensor(given).astype(variable.symbol.dtype)])
             if value.ndim == len(variable.axes):
-                value = value.transpose(np.argsort(variable.axes))
+                value = variable.from_user_axes(value)
             values[name] = np.broadcast_to(value, shapes.get(name, value.shape))
         except (NotImplementedError, TypeError, ValueError) as error:
             # An `initval` goes stale when the data changes its shape, and a transformed value may

@@ -56,7 +56,7 @@ def at_rival_modes(
     tops = [basin[0].centre for basin in result.basins[:count]]
     draws = marginal.completed(np.stack(tops), rng)
     return [
-        {v.name: draws[v.name][i].transpose(v.axes) for v in marginal.graph.free}
+        {v.name: v.to_user_axes(draws[v.name][i]) for v in marginal.graph.free}
         for i in range(count)
     ]
 

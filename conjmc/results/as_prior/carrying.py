@@ -58,8 +58,7 @@ def carry(plan: Plan, absorbed: Callable[[], AbsorbedData]) -> CarriedPosterior 
     log_normalizer = sum(quadrature.log_evidence for quadrature in quadratures) + shift
     typical = {name: _typical(x) for name, x in draws.items()}
     started = {
-        v.name: dataclasses.replace(v, initval=typical[v.name].transpose(v.axes))
-        for v in graph.free
+        v.name: dataclasses.replace(v, initval=v.to_user_axes(typical[v.name])) for v in graph.free
     }
     graph = dataclasses.replace(graph, variables={**graph.variables, **started})
     return CarriedPosterior(graph, float(log_normalizer), sources, typical)

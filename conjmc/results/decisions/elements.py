@@ -161,7 +161,7 @@ class Elements:
 
     def _as_seen(self, values: Array) -> Array:
         """With the axes in the user's order."""
-        return values if self._variable is None else values.transpose(self._variable.axes)
+        return values if self._variable is None else self._variable.to_user_axes(values)
 
     @property
     def _along_support(self) -> bool:

@@ -130,11 +130,11 @@ class NearlyConjugatePart(Part):
         search = bilinear.search if joint.is_bilinear else rivals.search
         found = search(joint, x, hyper, starts, context.search_rng)
         if found.modes[1:]:  # for the next route, should this one give up
-            axes = {v.name: v.axes for v in self.component.graph.free}
+            free = {v.name: v for v in self.component.graph.free}
             points = [self._point(*mode)[0] for mode in found.modes]
             points = [x for x in points if not _fits_exactly(self.component.graph, x)]
             if points[1:]:
-                context.rivals.append([{k: x[k].transpose(axes[k]) for k in x} for x in points])
+                context.rivals.append([{k: free[k].to_user_axes(x[k]) for k in x} for x in points])
         if not found.is_joined:
             raise PoorGuide("The posterior of {} has several modes")
         return found

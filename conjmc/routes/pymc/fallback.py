@@ -71,10 +71,7 @@ def sample_some(
         )
     var_names = [variable.name for variable in kept]
     tree = sample_with_pymc(model=_submodel(model, component), var_names=var_names, **options)
-    draws = {
-        v.name: tree["posterior"][v.name].to_numpy().transpose(0, 1, *(np.argsort(v.axes) + 2))
-        for v in kept
-    }
+    draws = {v.name: v.from_user_axes(tree["posterior"][v.name].to_numpy()) for v in kept}
     stats = {str(name): x.to_numpy() for name, x in tree["sample_stats"].data_vars.items()}
     chunk = _without_padding(Chunk(draws, stats))
     if chunk.length < options["draws"]:

@@ -9,7 +9,7 @@ import xarray as xr
 from arviz_base.rcparams import rc_params
 
 import conjmc
-from conjmc.results.index_origin import index_origin
+from conjmc.results.index_origin import _settings_alone, index_origin
 from conjmc.results.tree import Labels
 
 LABELS = {
@@ -58,5 +58,5 @@ def test_the_origin_is_arvizs_before_it_is_imported(folder, tmp_path, monkeypatc
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     expected = rc_params()["data.index_origin"]
     monkeypatch.setattr("conjmc.results.index_origin.sys", SimpleNamespace(modules={}))
-    with az.rc_context({"data.index_origin": expected}):  # as an import here would leave it
-        assert index_origin() == expected
+    monkeypatch.setattr("conjmc.results.index_origin._settings_alone", _settings_alone.__wrapped__)
+    assert index_origin() == expected

@@ -105,9 +105,9 @@ def _log_densities(
 
 
 def _is_finite(values: Array) -> bool:
-    """With no temporary as long as `values`, as fresh memory is slow to touch."""
+    """The sum needs no long temporary, which is slow to touch, but it may overflow."""
     with np.errstate(all="ignore"):
-        return bool(np.isfinite(values.sum()))
+        return bool(np.isfinite(values.sum()) or np.isfinite(values).all())
 
 
 class Additions:

@@ -231,3 +231,12 @@ def test_defaults_that_a_library_spells_out_leave_the_starts_to_conjmc():
     options = started_apart({"init": "auto", "nuts_sampler": "pymc"}, rivals, 2)
     assert options["initvals"] == rivals[0]
     assert "initvals" not in started_apart({"nuts_sampler": "nutpie"}, rivals, 2)
+
+
+def test_finite_densities_whose_sum_overflows_need_no_pymc(monkeypatch):
+    monkeypatch.delattr("conjmc.workflow.log_density.hand_over")
+    draws = az.from_dict({"posterior": {"m": np.zeros((1, 8))}})
+    with pm.Model():
+        pm.Normal("y", pm.Normal("m"), observed=[1e154])
+        found = conjmc.compute_log_likelihood(draws)["log_likelihood"]["y"]
+    np.testing.assert_allclose(found, stats.norm.logpdf(1e154))

@@ -11,7 +11,7 @@ from conjmc.families.dirichlet import Dirichlet
 from conjmc.numerics.arrays import Array, Shape
 
 
-class Conditional(Protocol):
+class GibbsFamily(Protocol):
     """What a Gibbs sweep needs of a family."""
 
     def update(self, message: Message) -> Self: ...

@@ -27,7 +27,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Conditional:
+class BlockConditional:
     """The Gaussian of a block's unknowns.
 
     Attributes
@@ -52,9 +52,9 @@ class Conditional:
     log_integral: Array
     rounding: Array
 
-    def pick(self, tries: Array | int = 0) -> "Conditional":
+    def pick(self, tries: Array | int = 0) -> "BlockConditional":
         """One try for each state, so without that axis."""
-        return Conditional(*(x[np.arange(len(x)), tries] for x in vars(self).values()))
+        return BlockConditional(*(x[np.arange(len(x)), tries] for x in vars(self).values()))
 
 
 class FactorBlock:
@@ -113,7 +113,7 @@ class FactorBlock:
             on_itself.T.reshape(len(x), keys, keys),
         )
 
-    def at(self, held: Held, givens: Array) -> Conditional:
+    def at(self, held: Held, givens: Array) -> BlockConditional:
         """For `givens` of shape (states, tries, keys)."""
         lead, width, size = givens.shape[:2], self._width, len(self._border)
         scales, held_scales = givens[..., self._key], givens[..., self._held_key]
@@ -155,9 +155,9 @@ class FactorBlock:
         cancelled += np.matvec(held_scales**2, np.diagonal(held.on_itself, axis1=1, axis2=2))
         log_integral = log_volume - (pivots[..., -1] ** 2 - 1) / 2
         totals = log_volume, log_integral, np.finfo(float).eps * cancelled
-        return Conditional(givens, root, inverse_root, covariance, shift, border_root, *totals)
+        return BlockConditional(givens, root, inverse_root, covariance, shift, border_root, *totals)
 
-    def colour(self, picked: Conditional, noise: Array) -> Array:
+    def colour(self, picked: BlockConditional, noise: Array) -> Array:
         """The `unknowns`, from standard noise of shape (states, `noise_size`)."""
         root, (white, border) = picked.border_root, np.split(noise, [self._levels.size], axis=1)
         target = border - root[:, -1, :-1]
@@ -168,14 +168,14 @@ class FactorBlock:
         )
         return np.hstack([levels.reshape(len(noise), -1).take(self._present, axis=1), border])
 
-    def uncolour(self, picked: Conditional, x: Array) -> Array:
+    def uncolour(self, picked: BlockConditional, x: Array) -> Array:
         """The noise that gives these states. That of the padding has no meaning, and no effect."""
         root, border = picked.border_root, x[:, self._border]
         gaps = x.take(self._levels, axis=1) + self._shift(picked, border)
         levels = self._times(picked.root.swapaxes(1, 2), gaps).reshape(len(x), -1)
         return np.hstack([levels, np.vecmat(border, root[:, :-1, :-1]) + root[:, -1, :-1]])
 
-    def log_density(self, picked: Conditional, noise: Array) -> Array:
+    def log_density(self, picked: BlockConditional, noise: Array) -> Array:
         """That of the unknowns which this noise gives."""
         padding = noise[:, np.flatnonzero(self._levels < 0)]
         squares = np.vecdot(noise, noise) - np.vecdot(padding, padding)
@@ -235,7 +235,7 @@ class FactorBlock:
         """The border's columns in terms of its unknowns."""
         return np.asarray(givens[..., self._border_key, None] * self._border_owner)
 
-    def _shift(self, picked: Conditional, border: Array) -> Array:
+    def _shift(self, picked: BlockConditional, border: Array) -> Array:
         """Minus the levels' means, given the border."""
         columns = np.matvec(self._fold(picked.givens), border)[:, : self._linked]
         pull = np.zeros(picked.shift.shape)

@@ -21,7 +21,7 @@ class Terms:
     by_auxiliary: Array | None = None
 
 
-class Family(Protocol):
+class ItemFamily(Protocol):
     """Some items, each with a few linear predictors in every row.
 
     The predictors' loadings are `contrasts` (predictors, columns) times the table's, and `owners`

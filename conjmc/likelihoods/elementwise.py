@@ -8,14 +8,14 @@ import numpy as np
 
 from conjmc.forms.calculus import Function, derivative
 from conjmc.forms.expression import Expression, addends, combination, leaf, nodes
-from conjmc.likelihoods.base import Family, Pass, Terms
+from conjmc.likelihoods.base import ItemFamily, Pass, Terms
 from conjmc.numerics.arrays import Array, Sparse
 from conjmc.numerics.sparse import summing
 
 PREDICTOR = leaf(0)
 
 
-class Elementwise(Family):
+class Elementwise(ItemFamily):
     """Each item is one of the `columns`, and each of its cells has the log density `logp`.
 
     That formula's leaves are the predictor, then the auxiliary parameters that `slots` name, then

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from conjmc.likelihoods.base import Family, Pass, Terms
+from conjmc.likelihoods.base import ItemFamily, Pass, Terms
 from conjmc.numerics.arrays import Array
 
 _MAX_LOGIT = 600  # beyond it, a sum of odds may overflow
@@ -27,7 +27,7 @@ class Items:
     totals: Array
 
 
-class Softmax(Family):
+class Softmax(ItemFamily):
     """The predictors are the logits less that of the reference.
 
     The items are ordered by their number of levels, the most first, and the predictors by level. So

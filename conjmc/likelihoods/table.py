@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from conjmc import limits
-from conjmc.likelihoods.base import Family, Pass
+from conjmc.likelihoods.base import ItemFamily, Pass
 from conjmc.numerics.arrays import Array, consecutive, spans
 
 _MIN_ROWS = 128  # of a block
@@ -17,8 +17,8 @@ class TableLikelihood:
     """The items of some families, end to end, up to a constant.
 
     Loadings are (chains, columns, M), the design, scores over known ones, is (chains, M, n), and
-    `auxiliary` is as for a `Family`. If it `is_rounded`, families that have a compiled pass use
-    that, in single precision. The design must then be in that `dtype`, and in C order.
+    `auxiliary` is as for an `ItemFamily`. If it `is_rounded`, families that have a compiled pass
+    use that, in single precision. The design must then be in that `dtype`, and in C order.
 
     Attributes
     ----------
@@ -30,7 +30,7 @@ class TableLikelihood:
         Pairs of an item and an auxiliary parameter that it uses.
     """
 
-    def __init__(self, families: Sequence[Family], rows: int, is_rounded: bool = False) -> None:
+    def __init__(self, families: Sequence[ItemFamily], rows: int, is_rounded: bool = False) -> None:
         self.families, self.rows, self._is_rounded = families, rows, is_rounded
         self.dtype = np.dtype(np.float32 if is_rounded else float)
         self._items = consecutive([x.count for x in families])
@@ -105,7 +105,7 @@ class TableLikelihood:
     def _passes(self) -> list[Pass]:
         return [(self._is_rounded and x.compiled()) or self._in_numpy(x) for x in self.families]
 
-    def _in_numpy(self, family: Family) -> Pass:
+    def _in_numpy(self, family: ItemFamily) -> Pass:
         step = max(limits.CHUNK_ELEMENTWISE // len(family.owners), _MIN_ROWS)
         blocks = [(rows, family.block(rows)) for rows in spans(self.rows, step)]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conjmc.eliminate.improper.linear import Linear, dense, entries, largest, value_ancestors
-from conjmc.eliminate.improper.prior import LOGS, POWERS, Point, Prior, along
+from conjmc.eliminate.improper.prior import LOGS, POWERS, Point, PriorDensity, along
 from conjmc.eliminate.improper.regression import NOISE, Regression, data_of
 from conjmc.errors import ImproperError
 from conjmc.forms.monomial import ROUNDING
@@ -65,7 +65,7 @@ def check_collinear(linear: Linear, outcome: Variable) -> None:
     if (fit := combined.fit(np.arange(len(combined.targets)))) is None:
         return
     count, power = combined.counts[fit.exact].sum(), _determinant_power(graph, matrix, width)
-    prior = Prior(linear, [outcome])
+    prior = PriorDensity(linear, [outcome])
     if (
         matrix.name not in value_ancestors(graph, [outcome.parameters["mu"]])
         and prior.movable({matrix.name})
@@ -108,7 +108,7 @@ def _determinant_power(graph: ModelGraph, matrix: Variable, width: int) -> float
 
 
 def _reaches(
-    prior: Prior, matrix: Variable, outcome: Variable, contrast: Array, units: Array
+    prior: PriorDensity, matrix: Variable, outcome: Variable, contrast: Array, units: Array
 ) -> bool:
     """Whether the covariance is a multiple of the matrix, and may have this contrast near null."""
     near = np.eye(len(units)) - 0.999 * np.outer(contrast, contrast) / (contrast @ contrast)

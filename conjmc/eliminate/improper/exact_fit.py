@@ -14,7 +14,7 @@ import scipy
 
 from conjmc.eliminate.improper.covariance import MATRICES, correlations_hold, row_paths
 from conjmc.eliminate.improper.linear import MOST_COLUMNS, MOST_ENTRIES, Linear, value_ancestors
-from conjmc.eliminate.improper.prior import LOGS, POWERS, Point, Prior, along, as_unsupported
+from conjmc.eliminate.improper.prior import LOGS, POWERS, Point, PriorDensity, along, as_unsupported
 from conjmc.eliminate.improper.regression import LOCATION_SCALE, Fit, Regression, data_of
 from conjmc.errors import ImproperError, quoted
 from conjmc.forms.base import Unsupported
@@ -131,7 +131,7 @@ class ScalePaths:
         scales: Sequence[Symbol],
         regression: Regression,
     ) -> None:
-        self._graph, self._prior = linear.graph, Prior(linear, outcomes)
+        self._graph, self._prior = linear.graph, PriorDensity(linear, outcomes)
         self._outcomes, self._scales, self._regression = outcomes, scales, regression
         self._shapes = [data_of(self._graph, outcome).shape for outcome in outcomes]
         self._fits = dict[bytes, Fit | None]()

@@ -25,7 +25,7 @@ POWERS = 2.0 ** (-14 * np.arange(-30, 31))  # of two, so that 1 - x is exact
 LOGS = np.log(POWERS)
 
 
-class Prior:
+class PriorDensity:
     """The density without the `outcomes`. A variable that a batch leaves out is at `point`."""
 
     def __init__(self, linear: Linear, outcomes: Sequence[Variable]) -> None:

@@ -16,7 +16,7 @@ from conjmc.eliminate.remainder import all_shapes, to_demote, with_parents
 from conjmc.forms.affine import Affine
 from conjmc.gaussian.cholesky import require_small_gram
 from conjmc.gaussian.crossed import decentring, partition
-from conjmc.gaussian.factor_block import Conditional, FactorBlock, Held
+from conjmc.gaussian.factor_block import BlockConditional, FactorBlock, Held
 from conjmc.gaussian.pattern import dense_work
 from conjmc.gaussian.varying import Keyed
 from conjmc.graph.density.coordinates import Coordinates, can_remain, may_have_atoms
@@ -61,7 +61,7 @@ class Crossed:
         """For one effective draw. With more, a later route is likely to be quicker."""
         return min(self.rival_work / self.work, limits.MAX_CROSSED_SWEEPS)
 
-    def at(self, block: FactorBlock, held: Held, points: Array) -> tuple[Array, Conditional]:
+    def at(self, block: FactorBlock, held: Held, points: Array) -> tuple[Array, BlockConditional]:
         """The log densities of `points` (states, tries, d) with the block integrated out.
 
         They are NaN where rounding hides them.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from conjmc import limits
-from conjmc.gaussian.factor_block import Conditional, FactorBlock
+from conjmc.gaussian.factor_block import BlockConditional, FactorBlock
 from conjmc.mcmc.search.modes import LogDensity, Mode, choose_starts, find_modes
 from conjmc.mcmc.search.multistart import SEARCHES, scattered
 from conjmc.numerics.arrays import Array, spans
@@ -88,7 +88,7 @@ def log_density_of(model: Crossed, block: FactorBlock, x: Array) -> LogDensity:
 
 def _redraw(
     model: Crossed, block: FactorBlock, x: Array, point: Array, rng: np.random.Generator
-) -> Conditional:
+) -> BlockConditional:
     picked = model.at(block, block.hold(x), point[None, None])[1].pick()
     x[:, block.unknowns] = block.colour(picked, rng.standard_normal((1, block.noise_size)))
     return picked

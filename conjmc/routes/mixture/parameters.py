@@ -14,7 +14,7 @@ from conjmc import limits
 from conjmc.eliminate.marginal import Marginal
 from conjmc.families.base import TINY
 from conjmc.families.beta import Beta
-from conjmc.families.stick_breaking import Conditional
+from conjmc.families.stick_breaking import GibbsFamily
 from conjmc.graph.evaluate.program import Program
 from conjmc.graph.model import ModelGraph
 from conjmc.mcmc.kernels.base import ChainsLast
@@ -195,7 +195,7 @@ class Parameters:
     def features_of(self, values: Array) -> Array:
         return self.features(values, self.givens_of(values))
 
-    def prior_of(self, name: str, givens: Array) -> Conditional:
+    def prior_of(self, name: str, givens: Array) -> GibbsFamily:
         prior = self._fixed_priors.get(name) or self.reading.families[name](givens)
         assert prior is not None
         return prior
@@ -240,7 +240,7 @@ def is_possible(logps: Array) -> Array:
     return logps > IMPOSSIBLE * 1e-20
 
 
-def log_density_of(family: Conditional, values: Array) -> Array:
+def log_density_of(family: GibbsFamily, values: Array) -> Array:
     """For each of a first axis of values."""
     if isinstance(family, Beta):  # a draw may round to 1
         values = np.where(values == 1, np.nextafter(1, 0), np.where(values == 0, TINY, values))

@@ -14,7 +14,7 @@ from conjmc.mcmc.kernels.blockwise import Momenta, adapted, fresh_momenta
 from conjmc.numerics import dense
 from conjmc.numerics.arrays import Array
 from conjmc.routes.factor.kernels.expansion import Expansion
-from conjmc.routes.factor.kernels.items import Conditional, ItemColumns, ItemStep
+from conjmc.routes.factor.kernels.items import ItemColumns, ItemConditional, ItemStep
 from conjmc.routes.factor.kernels.levels import Levels
 from conjmc.routes.factor.kernels.mass import log_mass
 from conjmc.routes.factor.kernels.metric import Metric
@@ -188,7 +188,7 @@ class HamiltonianSweep(FactorSweep[HamiltonianState]):
             self._noncentred.move_scales(likelihood, point, tuning.metric.by_column, rng)
         if self._shared:
             self._shared(likelihood, point, tuning.metric.by_column, rng)
-        conditional = Conditional(self._step, likelihood, tuning.metric, point)
+        conditional = ItemConditional(self._step, likelihood, tuning.metric, point)
         items, info = self._step(conditional, state.items, path, rng)
         self.items.auxiliary.require_in_range(tau)
         cells = self.normal.draw(design, loadings, tau, rng)

@@ -49,7 +49,7 @@ class ItemStep:
 
     def __call__(
         self,
-        conditional: "Conditional",
+        conditional: "ItemConditional",
         momenta: Momenta,
         path: tuple[int, float],
         rng: np.random.Generator,
@@ -94,7 +94,7 @@ class ItemStep:
         """
         for _ in range(_FITTING_STEPS):
             metric = self.learnt(None, 1, likelihood, point, rng)
-            conditional = Conditional(self, likelihood, metric, point)
+            conditional = ItemConditional(self, likelihood, metric, point)
             start, newton = conditional.density(None, True)
             change = (metric.root_transposed @ newton.T).T
             length = np.sqrt(self.total(change**2) / np.bincount(self.group_of)) + 1e-12
@@ -110,7 +110,7 @@ class ItemStep:
                 break
 
 
-class Conditional:
+class ItemConditional:
     """The density of the items' parameters about a `point` of design (chains, M, n), loadings and
     tau, in the metric's coordinates."""
 

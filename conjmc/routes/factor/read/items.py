@@ -8,7 +8,7 @@ import numpy as np
 from conjmc.forms.base import Unsupported
 from conjmc.forms.expression import Expression
 from conjmc.graph.density.transforms import is_bounded
-from conjmc.likelihoods.base import Family
+from conjmc.likelihoods.base import ItemFamily
 from conjmc.likelihoods.elementwise import Elementwise
 from conjmc.likelihoods.softmax import Items, Softmax
 from conjmc.likelihoods.table import TableLikelihood
@@ -38,7 +38,7 @@ def gather_items(reading: Reading, layout: Layout, side: int, table: Table) -> I
     renumbered = [np.searchsorted(chosen, x) for x in columns]
     number = np.zeros(reading.first_normal, dtype=int)
     number[places] = 1 + np.arange(len(places))
-    found: list[Family] = []
+    found: list[ItemFamily] = []
     if levels:
         found.append(_softmax(reading, rows, renumbered, table.weighted.T[chosen], len(own[0])))
     for views in by_formula.values():

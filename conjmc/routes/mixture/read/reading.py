@@ -23,7 +23,7 @@ from conjmc.errors import Kind, Refused, quoted
 from conjmc.families.base import Accepts
 from conjmc.families.likelihoods import LIKELIHOODS, Likelihood, Role
 from conjmc.families.priors import PRIORS
-from conjmc.families.stick_breaking import Conditional, StickBreaking
+from conjmc.families.stick_breaking import GibbsFamily, StickBreaking
 from conjmc.forms import algebra
 from conjmc.forms.affine import Affine
 from conjmc.forms.algebra import Value
@@ -84,7 +84,7 @@ class Reading(Elimination):
         centres: Mapping[str, Array],
     ) -> None:
         self._all_shapes, self._centres, self._deviations = shapes, centres, _deviations(labels)
-        self.families: dict[str, Callable[[Array | None], Conditional | None]] = {}
+        self.families: dict[str, Callable[[Array | None], GibbsFamily | None]] = {}
         self.varying, self.exponents = set[str](), dict[str, float]()
         self.powers, self.gaussians = dict[str, Power](), dict[str, Affine]()
         self.margins, self._label_count = list[gaps.Margins](), labels.count

@@ -61,6 +61,8 @@ _POWERS = (ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Abs, ps.Sign, Cholesky, MatrixInve
 _SUMS = (ps.Add, ps.Sub, ps.Neg, Sum, *rearrange.UPDATES)
 _LINKS = (ps.Exp, ps.Sigmoid, Softmax)
 _PERIODIC = (ps.Sin, ps.Cos, ps.Tan)
+_KINKS = (ps.Maximum, ps.Minimum, ps.Clip, ps.Abs, ps.Switch, ps.LogicalComparison)
+PEAKED = ("Laplace", "AsymmetricLaplace")
 _ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
 
 
@@ -81,7 +83,16 @@ def is_regular(graph: ModelGraph) -> bool:
 
 def kinked(graph: ModelGraph) -> set[str]:
     """The variables whose priors have a sharp peak, at which a Gaussian misjudges a mode's mass."""
-    return {v.name for v in graph.free if v.label in ("Laplace", "AsymmetricLaplace")}
+    return {v.name for v in graph.free if v.label in PEAKED}
+
+
+def may_have_kinks(graph: ModelGraph) -> bool:
+    """Whether the density has one of the usual causes of a kink, such as a clip."""
+    if any(v.label in PEAKED for v in graph.variables.values()):
+        return True
+    nodes = applys_between(graph.symbols, graph.density_inputs)
+    # A regular model has these only where they do nothing, as in the `abs` of a precision.
+    return any(isinstance(core_op(node.op), _KINKS) for node in nodes) and not is_regular(graph)
 
 
 def is_signed(graph: ModelGraph, variable: Variable) -> bool:

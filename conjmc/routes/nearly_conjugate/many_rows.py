@@ -6,10 +6,9 @@ from typing import Self
 
 from conjmc import limits
 from conjmc.errors import Refused
+from conjmc.graph.read.multimodality import PEAKED
 from conjmc.routes.component import Component
 from conjmc.routes.nearly_conjugate.part import NearlyConjugatePart
-
-_KINKED = ("Laplace", "AsymmetricLaplace")
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class ManyRowsPart(NearlyConjugatePart):
                 is_slow = found.cases[0].marginal.work > limits.MAX_QUADRATURE_WORK_FOR_DRAWS
                 # Kinks take a grid in three dimensions to its limit of nodes.
                 is_slow |= found.dimension > 2 and any(
-                    v.label in _KINKED for v in component.graph.observed
+                    v.label in PEAKED for v in component.graph.observed
                 )
                 if is_plain and is_slow and component.suits_quadrature():
                     return super().match(component)

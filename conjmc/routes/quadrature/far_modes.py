@@ -25,7 +25,7 @@ _MOST_SHORTFALL = 3.0  # of a grid's depth below one of its modes
 
 
 @dataclass(frozen=True)
-class _Uncovered(Region):
+class FarRegion(Region):
     """The mass that the case's other `grids` leave out."""
 
     grids: Sequence[Grid]
@@ -59,7 +59,7 @@ def with_far_modes(
         others = [grid for region, grid in grids if region.case is case]
         if any(grid.covers(mode.centre[None])[0] for grid in others):
             continue
-        region = _Uncovered(case, [mode], [], others)
+        region = FarRegion(case, [mode], [], others)
         with contextlib.suppress(OverBudget):  # a ridge, or the noise of rounding
             grid = fill(region.log_density, mode, spacing, seeds, depth, _MOST_NODES)
             if np.isfinite(grid.log_mass):

@@ -1,5 +1,6 @@
 """Adaptive quadrature over the remainder: refines each region's grid until its error is small."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import scipy
 from conjmc import limits
 from conjmc.eliminate.remainder import Case, Marginalised
 from conjmc.errors import numerical_refusal
+from conjmc.graph.read.multimodality import may_have_kinks
 from conjmc.mcmc.search.modes import Mode, log_mass_of
 from conjmc.mcmc.search.multistart import SearchResult
 from conjmc.numerics.arrays import Array
@@ -131,6 +133,7 @@ def _converged(region: Region, slack: float) -> tuple[Grid, float]:
     depth = DEPTH + 4 * max(3 - dimension, 0)
     affordable = limits.QUADRATURE_WORK / marginal.work
     budget = float(np.clip(affordable, limits.MIN_QUADRATURE_NODES, limits.MAX_QUADRATURE_NODES))
+    is_kinked = may_have_kinks(marginal.graph)
     rounding = float(marginal.at(mode.centre[None]).rounding[0])
 
     spacing = _first_spacing(region)
@@ -143,19 +146,27 @@ def _converged(region: Region, slack: float) -> tuple[Grid, float]:
         budget -= len(grid.cells)
         rough = grid.roughness()
         is_rough = rough >= min(0.05 * rough.max(), 0.003)
-        ratio = np.where(is_rough, 0.55 if dimension < 3 else 0.7, 0.9)
+        # An axis that is resolved only gets a new offset, which leaves the nodes to the others.
+        ratio = np.select([is_rough, rough > aim / 5], [0.55 if dimension < 3 else 0.7, 0.9], 0.99)
         seeds = np.concatenate([grid.subdivided(depth + 1, np.full(dimension, 2)), peaks])
         try:
             finer = fill(region.log_density, mode, grid.spacing * ratio, seeds, depth, budget)
         except OverBudget:
-            return grid, max(errors[-2:]) + rounding
+            # Where two of the last three grids agree, the finest has about half the other's error.
+            last = errors[-2:]
+            return grid, (float(np.mean(last)) if min(last) <= aim else max(last)) + rounding
         at_jumps, lost = finer.unresolved()
         errors.append(_difference(grid, finer) + at_jumps + lost)
         grid = finer
         # No spacing recovers the mass where the density is NaN.
         floor = max(aim, rounding, min(2 * lost, limits.QUADRATURE_TOLERANCE / 10))
-        # At a jump the differences are erratic, so one that is small may be so by chance.
-        if errors[-1] <= floor and (dimension > 2 or errors[-2] <= 1e-3 * slack):
+        # At a kink the differences fall slowly and erratically, so one may be small by chance.
+        is_kinked |= any(later > earlier / 4 for earlier, later in itertools.pairwise(errors))
+        if is_kinked:
+            is_settled = errors[-2] <= max(floor, slack * limits.QUADRATURE_TOLERANCE / 2)
+        else:
+            is_settled = dimension > 2 or errors[-2] <= 1e-3 * slack
+        if errors[-1] <= floor and is_settled:
             return grid, errors[-1] + rounding + np.exp(-depth)
 
 

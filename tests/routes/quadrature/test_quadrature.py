@@ -149,6 +149,27 @@ def test_a_jump_at_the_largest_observation():
     assert_follows(draws, exact.cdf)
 
 
+@pytest.mark.parametrize("seed", [1, 32, 53, 54, 69])
+def test_grids_that_agree_by_chance_at_a_kink_are_refined_further(seed):
+    rng = np.random.default_rng(seed)
+    floor, y, sigma = rng.normal() / 2, rng.normal(size=3), rng.uniform(0.5, 1.5)
+    with pm.Model():
+        a = pm.Logistic("a", 0, 1)
+        pm.Normal("y", pt.maximum(a, floor), sigma, observed=y[0])
+        pm.Normal("z", pm.Logistic("b", a, 1), 1, observed=y[1])
+        pm.Normal("w", pm.Logistic("c", a, 1), 1, observed=y[2])
+        post = conjmc.posterior()
+    x, step = np.linspace(-15, 15, 301, retstep=True)
+    likelihoods = stats.norm.pdf(y[1:, None], x) * step
+
+    def density(a):
+        children = (likelihoods @ stats.logistic.pdf(x, a)).prod()
+        return stats.logistic.pdf(a) * stats.norm.pdf(y[0], max(a, floor), sigma) * children
+
+    evidence = integrate.quad(density, -20, 20, points=[floor])[0]
+    assert post.log_evidence == pytest.approx(np.log(evidence), abs=1e-4)
+
+
 def test_a_potential_shapes_the_posterior_and_voids_the_evidence():
     with pm.Model():
         x = pm.Normal("x")

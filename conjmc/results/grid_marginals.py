@@ -43,8 +43,9 @@ def _values(region: Region, points: Array, name: str) -> Array:
 
 def _along_its_axis(rule: QuadratureRule, name: str, element: int) -> CdfTable | None:
     """The table of an element that rises with one coordinate alone, as most do."""
-    curves = []
-    for (region, grid), share in zip(rule.quadrature.region_grids, rule.shares, strict=False):
+    curves, grids = [], rule.quadrature.region_grids
+    shares = scipy.special.softmax([grid.log_mass for _, grid in grids])
+    for (region, grid), share in zip(grids, shares, strict=True):
         if share < 1e-9:
             continue
         mode = grid.mode

@@ -14,7 +14,7 @@ from conjmc.families.base import Frozen
 from conjmc.families.hurdle import Hurdle
 from conjmc.families.mixture import Mixture, Nodes
 from conjmc.numerics.arrays import Array, Shape
-from conjmc.routes.quadrature.far_modes import with_far_modes
+from conjmc.routes.quadrature.far_modes import FarRegion, with_far_modes
 from conjmc.routes.quadrature.grid import Grid, OverBudget, fill, to_points
 from conjmc.routes.quadrature.integration import Quadrature, Region
 
@@ -96,8 +96,8 @@ def mix(rule: QuadratureRule, size: int, component: _Component) -> Mixture:
         for nodes, case, state, which, places in rule.states(size):
             frozen, shape, vector = component(case, state)
             parts.append((nodes, frozen))
-            grid = rule.grids[which][1]
-            if which < len(rule.quadrature.region_grids) and grid.significant(3)[places].any():
+            region, grid = rule.grids[which]
+            if not isinstance(region, FarRegion) and grid.significant(3)[places].any():
                 density = frozen.positive if isinstance(frozen, Hurdle) else frozen
                 jumps[which] = np.maximum(jumps[which], _largest_jumps(grid, places, density))
         if jumps.max(initial=0) <= _LARGEST_JUMP:

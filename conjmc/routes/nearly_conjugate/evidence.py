@@ -54,18 +54,20 @@ def _trial_run(tuned: Tuned, rng: np.random.Generator) -> Chunk:
 
 
 def _in_bulk(kernel: Correction, state: State) -> Array:
-    """Whether each chain is near the Gaussian, on the axes of the kernel's leaps and jumps."""
+    """Whether each chain is near the Gaussian, on the axes of the kernel's other moves."""
     places, count = kernel.guide.joint.whitener.pattern.place, len(state.logp)
     scores = [state.u[places[jump.lines.unknowns]] for jump in kernel.jumps]
     for unknown in kernel.long_tailed:
         scores.append(np.sum(axes(state.gaussian, np.full(count, unknown)) * state.u, axis=0))
+    if kernel.loose:
+        scores.append(state.u)
     squares = np.vstack([np.zeros(count), *scores]) ** 2
     return np.asarray(~np.any(squares > _BULK**2 + 2 * np.log(len(squares)), axis=0))
 
 
 def _log_share_of_bulk(tuned: Tuned, rng: np.random.Generator) -> Estimate:
     kernel, thin = tuned.kernel, math.ceil(tuned.time)
-    if not (kernel.jumps or kernel.long_tailed):
+    if not (kernel.jumps or kernel.long_tailed or kernel.loose):
         return Estimate(0.0)
     chains = _resumed(tuned, _ROUND, thin, rng)
     draws = _MOST_PASSES // (thin * (kernel.steps + 2))

@@ -187,7 +187,9 @@ class Joint:
 
     def expand(self, x: Array, hyper: Hyper, averaged: bool = False) -> Array:
         """The quadratic with each row's slope and curvature at each point, or with their means."""
-        z = self._z(x, hyper.givens[self._key])
+        return self.expand_at(self.z(x, hyper), averaged)
+
+    def expand_at(self, z: Array, averaged: bool = False) -> Array:
         linear = np.repeat(self._linear, 1 if averaged else z.shape[1], axis=1)
         kept = list[Array]()
         parts = [part for block in self.blocks for part in block.expand(z, linear, kept)]

@@ -22,6 +22,7 @@ from conjmc.routes.nearly_conjugate.tails import LEAP, Leap, axes
 _TURN = 0.5 * np.pi, 0.7 * np.pi  # past a quarter, to make up for the rejections
 _SHORT_SHARE = 0.08  # of the turns are far shorter, which frees a chain where the density is steep
 _DIVERGENT = 50  # an error in the energy
+_WALK = 1.5, 0.7  # in standard deviations
 _MOST_LEAPS = 3  # in a step
 _POOLED_ELEMENTS, _MOST_POOLED = 2**17, 16
 
@@ -59,7 +60,7 @@ class Correction(Kernel[State]):
     """Any `jumps`, a turn of u in so many `steps`, and a proposal of the hyperparameters.
 
     An element of u whose spread is wider than the Gaussian's may turn at greater `speeds`, which
-    is to give it a smaller mass.
+    is to give it a smaller mass. A `loose` guide fits where a scale is huge, and gets moves too.
     """
 
     guide: Guide
@@ -68,6 +69,7 @@ class Correction(Kernel[State]):
     long_tailed: tuple[int, ...] = ()
     jumps: Sequence[Jump | Leap] = ()
     speeds: Array | None = None
+    loose: Guide | None = None
 
     def init(self, state: State, rng: np.random.Generator) -> State:
         if self.proposal is None:
@@ -89,8 +91,14 @@ class Correction(Kernel[State]):
             state = self._leap(state, rng)
         if self.proposal:
             state, gain = self._propose(state, rng)
+            info["undefined_share"], reach = 1.0 * np.isnan(gain), np.full(len(gain), np.inf)
+            if self.loose:
+                walked, walk_gain = self._walk(self.loose, state, rng)
+                state, gain = self._under(self.guide, walked), np.fmax(gain, walk_gain)
+                state = replace(state, log_proposal=self.proposal.log_density(state.hyper.points.T))
+                reach = self._reach(walked)
             info["scale_acceptance_rate"] = np.exp(np.fmax(np.minimum(gain, 0), -np.inf))
-            info["undefined_share"] = 1.0 * np.isnan(gain)
+            info["reach"] = np.fmin(reach, self._reach(state))
         return state, {**info, "idle": state.idle.max(0), "lp": state.logp}
 
     def turn(
@@ -133,6 +141,13 @@ class Correction(Kernel[State]):
             new[..., rejected] = old[..., rejected]
         return replace(end, idle=np.stack([(state.idle[0] + 1) * rejected, state.idle[1]])), error
 
+    def _reach(self, state: State) -> Array:
+        """Each chain's largest noise, but for that of the unknowns which a jump can bring back."""
+        sizes, places = np.abs(state.u), self.guide.joint.whitener.pattern.place
+        for jump in self.jumps:
+            sizes[places[jump.lines.unknowns]] = 0
+        return np.asarray(sizes.max(0))
+
     def _leap(self, state: State, rng: np.random.Generator) -> State:
         """An independent proposal for one of the `long_tailed` unknowns, which the rest follow."""
         gaussian, count = state.gaussian, len(state.logp)
@@ -149,22 +164,24 @@ class Correction(Kernel[State]):
     def _propose(self, state: State, rng: np.random.Generator) -> tuple[State, Array]:
         assert state.proposals is not None
         hyper, log_proposal = next(state.proposals)
-        new = State.at(self.guide, hyper, state.u)
-        gain = new.logp + new.gaussian.log_volume - log_proposal
-        gain -= state.logp + state.gaussian.log_volume - state.log_proposal
-        gain[np.isneginf(hyper.logp)] = -np.inf
-        rejected = ~accepts(gain, rng)
-        new.gaussian.overwrite(state.gaussian, rejected)
-        return State(
-            state.hyper.where(rejected, hyper),
-            new.gaussian,
-            state.u,
-            np.where(rejected, state.x, new.x),
-            np.where(rejected, state.logp, new.logp),
-            np.stack([state.idle[0], (state.idle[1] + 1) * rejected]),
-            np.where(rejected, state.log_proposal, log_proposal),
-            state.proposals,
-        ), gain
+        new = replace(State.at(self.guide, hyper, state.u), log_proposal=log_proposal)
+        return _metropolis(state, new, rng)
+
+    def _walk(self, loose: Guide, state: State, rng: np.random.Generator) -> tuple[State, Array]:
+        """A turn, and random steps of the hyperparameters, in the noise of the `loose` guide."""
+        idle, state = state.idle, self.turn(self._under(loose, state), rng)[0]
+        state = replace(state, log_proposal=np.zeros(len(state.logp)))  # the steps are symmetric
+        for length in _WALK:
+            steps = length * loose.mode.root @ rng.standard_normal(state.hyper.points.shape)
+            new = State.at(loose, loose.joint.hyper((state.hyper.points + steps).T), state.u)
+            state, gain = _metropolis(state, new, rng)
+        return replace(state, idle=np.minimum(idle, state.idle)), gain
+
+    @staticmethod
+    def _under(guide: Guide, state: State) -> State:
+        """The same point, with the noise from which this guide makes it."""
+        gaussian = guide.given(state.hyper)
+        return replace(state, gaussian=gaussian, u=gaussian.uncolour(state.x) - gaussian.centre)
 
     def _proposals(
         self, proposal: Blend, count: int, rng: np.random.Generator
@@ -176,6 +193,25 @@ class Correction(Kernel[State]):
             points = proposal.draw_points(rng, steps * count)
             hyper, log_densities = joint.hyper(points), proposal.log_density(points)
             yield from ((hyper.take(x), log_densities[x]) for x in spans(len(points), count))
+
+
+def _metropolis(state: State, new: State, rng: np.random.Generator) -> tuple[State, Array]:
+    """Take or leave `new` hyperparameters at the same noise. Returns the log odds too."""
+    gain = new.logp + new.gaussian.log_volume - new.log_proposal
+    gain -= state.logp + state.gaussian.log_volume - state.log_proposal
+    gain[np.isneginf(new.hyper.logp)] = -np.inf
+    rejected = ~accepts(gain, rng)
+    new.gaussian.overwrite(state.gaussian, rejected)
+    return State(
+        state.hyper.where(rejected, new.hyper),
+        new.gaussian,
+        state.u,
+        np.where(rejected, state.x, new.x),
+        np.where(rejected, state.logp, new.logp),
+        np.stack([state.idle[0], (state.idle[1] + 1) * rejected]),
+        np.where(rejected, state.log_proposal, new.log_proposal),
+        state.proposals,
+    ), gain
 
 
 def _squares(phase: Array) -> Array:

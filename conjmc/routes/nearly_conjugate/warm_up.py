@@ -15,6 +15,7 @@ from conjmc.mcmc.shelves import with_shelves
 from conjmc.mcmc.stream import Chunk
 from conjmc.numerics.arrays import Array
 from conjmc.routes.nearly_conjugate.bilinear import refitted
+from conjmc.routes.nearly_conjugate.far_scales import loose_guide
 from conjmc.routes.nearly_conjugate.guide import Guide, PoorGuide
 from conjmc.routes.nearly_conjugate.joint import Joint
 from conjmc.routes.nearly_conjugate.jumps import Jump
@@ -95,6 +96,8 @@ def warm_up(guide: Guide, jumps: Sequence[Jump], rng: np.random.Generator) -> Tu
             run.refit(chunk)
         if joint.is_bilinear:
             run.set_speeds(chunk.draws[_NOISE].reshape(-1, joint.size).T)
+        elif joint.dimension and run.loosens(chunk):
+            continue
         if WINDOW_TIMES * time <= window:
             break
         if window >= WINDOW_TIMES * limits.MAX_CORRECTION_TIME:
@@ -151,6 +154,15 @@ class _Run:
         share = _KEPT_SHARE * min(len(self._first.members), 3)  # any others are on shelves
         self.kernel = replace(self.kernel, proposal=Blend.of(fitted).joined(self._first, share))
         self.groups = [self.kernel.init(state, self._rng) for state in self.groups]
+
+    def loosens(self, chunk: Chunk) -> bool:
+        """Whether the kernel takes a loose guide, which it does once at most."""
+        if self.kernel.loose:
+            return False
+        reach = chunk.stats["reach"].ravel()
+        loose = loose_guide(self.kernel.guide, chunk.draws[POINTS].reshape(len(reach), -1), reach)
+        self.kernel = replace(self.kernel, loose=loose)
+        return loose is not None
 
     def refit_guide(self, chunk: Chunk) -> None:
         """The chains stay where they are, and their noise is found anew."""

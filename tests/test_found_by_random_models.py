@@ -139,13 +139,3 @@ def test_a_guide_whose_curvature_is_clipped_does_not_stray_from_all_mass():
     model = links.generate(20724).model
     with pytest.raises(conjmc.NotConjugateError, match="fails where it may have mass"):
         conjmc.sample(model=model, route="nearly_conjugate", random_seed=1, progressbar=False)
-
-
-@pytest.mark.parametrize(
-    ("call", "options"), [(conjmc.sample, {"route": "nearly_conjugate"}), (conjmc.log_evidence, {})]
-)
-def test_a_tail_that_the_chains_cannot_enter_is_not_left_out(call, options):
-    """Groups of one binary row. By the oracle, a tenth of the mass is beyond the chains' reach."""
-    model = links.generate(30808).model
-    with pytest.raises(conjmc.NotConjugateError, match=r"cannot enter|stick"):
-        call(model=model, random_seed=2, **options)

@@ -18,6 +18,7 @@ _LEAST_REACH = 1.5  # about the largest of five standard normals
 _SUSPECT_REACH = 1.15  # times the usual
 _BEYOND = 5.0  # in an unconstrained coordinate, such as a log scale
 _LEAST_FALL = 6.0  # in log density, from the mode to there
+_LEAST_FURTHER_FALL = 1.5  # over as far again; one group with events gives 2.5 or more
 
 
 def outer_draws(points: Array) -> Array:
@@ -39,16 +40,22 @@ def loose_guide(guide: Guide, points: Array, reach: Array) -> Guide | None:
     if not (is_suspect := ratios.max(0) > _SUSPECT_REACH).any():
         return None
     ends = np.where(ratios[1] > ratios[0], points.max(0) + _BEYOND, points.min(0) - _BEYOND)
-    joint, gaussian = guide.joint.clipped(), guide.given(guide.centre)
-    hyper = joint.hyper(
-        np.stack([guide.mode.centre, np.where(is_suspect, ends, guide.mode.centre)])
-    )
-    found = maximise(joint, gaussian.colour(gaussian.centre).repeat(2, axis=1), hyper)
+    joint = guide.joint.clipped()
+    further = ends + _BEYOND * np.sign(ends - (centre := guide.mode.centre))
+    hyper = joint.hyper(np.where(is_suspect, [centre, ends, further], centre))
+    gaussian = guide.given(hyper)  # the mode's own field, times a huge scale, would overflow
+    found = maximise(joint, gaussian.colour(gaussian.centre), hyper)
+    # Laplace's method misjudges the height of a shelf, but not that it is flat.
+    # A row that an effect outruns loses its curvature only at the very top.
+    top = maximise(joint, found.x, hyper, tolerance=1e-13)
+    _, far, beyond = top.logp + top.log_volume
+    if beyond > far - _LEAST_FURTHER_FALL:
+        raise PoorGuide(CLOSED)
     # Twice as far, the rows that an effect outruns have next to no curvature left.
-    quadratic = joint.expand_at(joint.z(found.x, hyper) @ np.array([[-1.0], [2.0]]))
+    quadratic = joint.expand_at(joint.z(found.x, hyper) @ np.array([[-1.0], [2.0], [0.0]]))
     if not np.isfinite(quadratic).all():
         return None
-    near, far = (loose := replace(guide, quadratic=quadratic)).log_marginal(hyper.points.T)
+    near, far, _ = (loose := replace(guide, quadratic=quadratic)).log_marginal(hyper.points.T)
     if far > near - _LEAST_FALL:  # the mass goes on beyond what this guide fits
         raise PoorGuide(CLOSED)
     return loose

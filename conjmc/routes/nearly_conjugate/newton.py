@@ -24,11 +24,17 @@ class Optimum:
     converged: Array
 
 
-def maximise(joint: Joint, x: Array, hyper: Hyper, iterations: int = _ITERATIONS) -> Optimum:
+def maximise(
+    joint: Joint,
+    x: Array,
+    hyper: Hyper,
+    iterations: int = _ITERATIONS,
+    tolerance: float = _TOLERANCE,
+) -> Optimum:
     """Under heavy tails its steps are erratic far from a mode, so `approach` comes first."""
     if joint.has_heavy_tails:
         x = approach(joint, x, hyper, min(iterations, _APPROACHES))
-    return _newton(joint, x, hyper, iterations, _TOLERANCE)
+    return _newton(joint, x, hyper, iterations, tolerance)
 
 
 def approach(joint: Joint, x: Array, hyper: Hyper, iterations: int) -> Array:

@@ -8,6 +8,7 @@ import pytest
 from scipy import special, stats
 
 import conjmc
+from tests.random_models.links import oracle, recipes
 
 EVENTS = np.zeros((4, 5), dtype=int)
 EVENTS[0, 1] = EVENTS[3, 0] = 1
@@ -62,11 +63,23 @@ def test_the_evidence_counts_the_tail(masses):
     assert np.mean(values) == pytest.approx(np.log(masses.sum()), abs=0.06)
 
 
-def test_a_spread_that_no_data_bounds_is_refused():
-    """Most of the mass is above 1e10, as it is under the prior."""
+def test_groups_of_one_binary_row_keep_their_tail():
+    """Under one guide, a tenth of the mass is beyond the largest draw."""
+    drawn = recipes.generate(30808)
+    with np.errstate(all="ignore"):
+        truth = oracle.solve(drawn, np.random.default_rng(0))
+    options = {"model": drawn.model, "route": "nearly_conjugate", "progressbar": False}
+    runs = accepted(lambda seed: conjmc.sample(random_seed=seed, **options), 3)
+    far = np.quantile(truth.draws[truth.names == "s"], 0.9)
+    assert np.mean([run.posterior["s"] > far for run in runs]) == pytest.approx(0.1, abs=0.035)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_spread_that_no_data_bounds_is_refused(seed):
+    """Every row is censored, and over half of the mass has a spread above 1,000."""
     with pm.Model():
-        effect = pm.Gamma("precision", 0.01, 0.01) ** -0.5 * pm.Normal("z", shape=4)
-        pm.Poisson("y", pm.math.exp(pm.Normal("level", 0, 5) + effect), observed=np.zeros(4, int))
-        for seed in range(3):
-            with pytest.raises(conjmc.NotConjugateError):
-                conjmc.sample(route="nearly_conjugate", random_seed=seed, progressbar=False)
+        effect = pm.Gamma("precision", 0.01, 0.01) ** -0.5 * pm.Normal("z", shape=(4, 1))
+        rows = pm.Normal.dist(pm.Normal("level", 0, 5) + effect + np.zeros(2))
+        pm.Censored("y", rows, 0, None, observed=np.zeros((4, 2)))
+        with pytest.raises(conjmc.NotConjugateError, match=r"cannot enter|stick|poor guide"):
+            conjmc.sample(route="nearly_conjugate", random_seed=seed, progressbar=False)
